@@ -1,0 +1,1 @@
+"""A system-wide Linux profiler: CPU, memory and garbage collection of unmodified programs."""

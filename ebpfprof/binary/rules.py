@@ -1,0 +1,65 @@
+"""Unwind rules and tables as the BPF unwinder reads them. `struct rule` in bpf/tables.h matches."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.arrays import U16, U32, Rows
+
+
+class Kind(IntEnum):
+    NONE = 0
+    """No unwind information covers the address."""
+    CFA = 1
+    """CFA = register + `cfa_offset`, dereferenced `derefs` times, + `cfa_addend`."""
+    PLT = 2
+    """CFA = sp + `cfa_offset`, and one word more if `(pc & 15) >= cfa_addend`."""
+    SIGNAL = 3
+    """The signal trampoline: sp points at a ucontext."""
+    ROOT = 4
+    """The outermost frame."""
+    UNSUPPORTED = 5
+    FRAME_POINTER = 6
+    """No CFI, but the compiler is known to keep frame pointers here."""
+
+
+class Saved(IntEnum):
+    """Where the caller's value of a register is."""
+
+    SAME = 0
+    UNKNOWN = 1
+    AT_CFA = 2
+    """In memory at CFA + offset."""
+    AT_REGISTER = 0x40
+    """Plus a DWARF register number: in memory at that register + offset."""
+    IN_REGISTER = 0x80
+    """Plus a DWARF register number: that register + offset."""
+
+
+RULE = np.dtype(
+    [
+        ("cfa_offset", "<i4"),
+        ("cfa_addend", "<i4"),
+        ("fp_offset", "<i4"),
+        ("base_offset", "<i4"),
+        ("ra_offset", "<i2"),
+        ("kind", "u1"),
+        ("cfa_register", "u1"),
+        ("derefs", "u1"),
+        ("ra_saved", "u1"),
+        ("fp_saved", "u1"),
+        ("base_saved", "u1"),
+    ]
+)
+"""`fp` is the frame pointer (rbp); `base` is the other register that CFAs are based on (rbx)."""
+
+
+class UnwindTable(NamedTuple):
+    """Row i holds from ELF address `origin + pcs[i]` up to the next row. The last is Kind.NONE."""
+
+    origin: int
+    pcs: U32
+    rule_indexes: U16
+    rules: Rows
+    """Distinct rules, of dtype RULE. Rule 0 is Kind.NONE."""

@@ -1,0 +1,1 @@
+"""Collectors turn ring-buffer records into the records of a recording."""

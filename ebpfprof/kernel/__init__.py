@@ -1,0 +1,1 @@
+"""The kernel interfaces: libbpf, perf events, rings and feature detection."""

@@ -1,0 +1,1 @@
+"""What is mapped where, through fork, exec, dlopen and exit."""

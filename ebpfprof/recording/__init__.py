@@ -1,0 +1,1 @@
+"""The recording: its data model, SQLite store and queries."""

@@ -1,0 +1,214 @@
+"""The records that collectors emit and a recording stores.
+
+Times are nanoseconds since the start of the run. Ids start at 1 and are never reused in a run.
+A record refers only to records sent before it. `Module`, `Process`, `Thread`, `Names` and `Fact`
+may be sent again, and then replace what was sent before.
+"""
+
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ebpfprof.arrays import I64, U8, U32, U64
+from ebpfprof.symbols import NameSource, Symbol
+
+
+class Profile(NamedTuple):
+    name: str
+    unit: str
+    """`nanoseconds`, `bytes` or `count`."""
+    title: str
+    level: bool = False
+    """Events are signed changes: the value at a time is their sum since the start."""
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        Profile("cpu", "nanoseconds", "CPU"),
+        Profile("offcpu", "nanoseconds", "Off CPU"),
+        Profile("runqueue", "nanoseconds", "Run queue"),
+        Profile("lock_wait", "nanoseconds", "Waiting for locks"),
+        Profile("lock_held", "nanoseconds", "Holding locks"),
+        Profile("alloc_space", "bytes", "Allocated bytes"),
+        Profile("alloc_objects", "count", "Allocated blocks"),
+        Profile("inuse_space", "bytes", "Live bytes", level=True),
+        Profile("inuse_objects", "count", "Live blocks", level=True),
+        Profile("page_faults", "count", "Page faults"),
+        Profile("gc_pause", "nanoseconds", "GC pauses"),
+        Profile("managed_space", "bytes", "Managed bytes"),
+        Profile("managed_objects", "count", "Managed objects"),
+    )
+}
+
+
+class Ending(IntEnum):
+    """How a stack walk ended. The values are stored, and equal `enum ending` in bpf/records.h."""
+
+    COMPLETE = 0
+    TOO_DEEP = 1
+    NO_UNWIND_INFO = 2
+    UNSUPPORTED_RULE = 3
+    UNKNOWN_REGISTER = 4
+    UNREADABLE_STACK = 5
+    UNKNOWN_MAPPING = 6
+    TABLE_NOT_READY = 7
+    MAPPING_CHANGED = 8
+    BAD_FRAME_POINTER = 9
+    COMPAT_PROCESS = 10
+    RUNTIME_ERROR = 11
+
+
+class Unmeasured(IntEnum):
+    """Stack keys that need no `Stacks` record: `[lost]`, `[skipped]` and `[other]`."""
+
+    LOST = 1
+    SKIPPED = 2
+    OTHER = 3
+
+
+class ModuleKind(StrEnum):
+    NATIVE = "native"
+    KERNEL = "kernel"
+    MANAGED = "managed"
+    """Interpreted or JIT-compiled code. A frame's address means something to its runtime alone."""
+    INTERPRETER = "interpreter"
+    """Native code of an interpreter, which folds away in stacks that have managed frames."""
+
+
+class _Record(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Run(_Record, frozen=True):
+    """The first record."""
+
+    started_unix_ns: int
+    command: str
+    """`attach`, `run`, `system`..."""
+    profiles: list[str]
+    """The profiles that are collected, even if they stay empty."""
+    settings: dict[str, Any]
+    """`hz`, `unwind`, `max_overhead`..."""
+    host: dict[str, Any]
+    """`hostname`, `kernel`, `cpus`, `ebpfprof` (our version)."""
+
+
+class Module(_Record, frozen=True):
+    id: int
+    kind: ModuleKind
+    name: str
+    path: str = ""
+    """As the target saw it."""
+    build_id: str = ""
+    debug_link: str = ""
+    debug_link_crc: int = 0
+    problem: str | None = None
+    """Why the file could not be read, if so."""
+
+
+class Process(_Record, frozen=True):
+    """One program image: an exec starts a new `Process` with the same pid."""
+
+    id: int
+    pid: int
+    name: str
+    start_ns: int
+    end_ns: int | None = None
+    labels: dict[str, str] = {}
+
+
+class Thread(_Record, frozen=True):
+    id: int
+    process: int
+    tid: int
+    name: str
+
+
+class Frames(_Record, frozen=True):
+    """New frames. A caller's address lies in its call instruction: the return address minus 1."""
+
+    ids: U32
+    modules: U32
+    addresses: U64
+    """ELF addresses in native modules."""
+
+
+class Names(_Record, frozen=True):
+    """Names for frames of one module. They follow their `Frames` by a moment, or never come."""
+
+    module: int
+    source: NameSource
+    frames: U32
+    symbols: list[list[Symbol]]
+    """For each frame: the function, then the functions inlined into it, outermost first."""
+
+
+class Stacks(_Record, frozen=True):
+    """New stacks. A key may come again, and several keys may stand for the same frames."""
+
+    keys: U64
+    endings: U8
+    depths: U32
+    frames: U32
+    """Frame ids of all the stacks in a row, each stack leaf first."""
+
+
+class Events(_Record, frozen=True):
+    """Weighted stacks of one profile, not always in order, and at times seconds late."""
+
+    profile: str
+    times: I64
+    threads: U32
+    stacks: U64
+    weights: I64
+
+
+class Armed(_Record, frozen=True):
+    """A probe was live for `armed_ns` of an interval. Process 0 stands for every target."""
+
+    probe: str
+    process: int
+    start_ns: int
+    end_ns: int
+    armed_ns: int
+
+
+class Readings(_Record, frozen=True):
+    """Points of time series, such as `rss_bytes`. Process 0 stands for the profiler itself."""
+
+    time_ns: int
+    process: int
+    values: dict[str, float]
+
+
+class Fact(_Record, frozen=True):
+    """A JSON document that is not a stack or a series: a verdict, a table, a warning."""
+
+    kind: str
+    key: str
+    value: dict[str, Any]
+
+
+class Progress(_Record, frozen=True):
+    """Sent every second, and last: the run has lasted this long. The store commits here."""
+
+    time_ns: int
+    finished: bool = False
+
+
+Record = (
+    Run
+    | Module
+    | Process
+    | Thread
+    | Frames
+    | Names
+    | Stacks
+    | Events
+    | Armed
+    | Readings
+    | Fact
+    | Progress
+)

@@ -1,0 +1,1 @@
+"""The terminal and JSON report, one module per section."""

@@ -1,0 +1,1 @@
+"""The HTTP server: dashboard, JSON API and /metrics."""

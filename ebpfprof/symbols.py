@@ -1,0 +1,24 @@
+"""What an address is called. Shared by the code that finds names and the code that stores them."""
+
+from enum import IntEnum
+
+import msgspec
+
+
+class Symbol(msgspec.Struct, frozen=True, array_like=True):
+    """A demangled function name without its parameter list, and a place in its source."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+    named: bool = True
+    """False for `module+0xSTART`."""
+
+
+class NameSource(IntEnum):
+    """The best source of names that a module had. A higher one replaces a lower one."""
+
+    NONE = 0
+    DYNSYM = 1
+    SYMTAB = 2
+    DEBUG_INFO = 3

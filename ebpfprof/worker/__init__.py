@@ -1,0 +1,1 @@
+"""The unprivileged, restartable process that parses binaries."""
