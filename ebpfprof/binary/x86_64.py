@@ -1,0 +1,3 @@
+"""What reading a binary needs to know about x86-64."""
+
+ELF_MACHINE = 62
