@@ -1,0 +1,3 @@
+.PHONY: bpf
+bpf:
+	.venv/bin/python scripts/compile.py

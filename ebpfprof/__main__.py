@@ -1,0 +1,5 @@
+"""`python -m ebpfprof`."""
+
+from ebpfprof.cli.main import main
+
+main()

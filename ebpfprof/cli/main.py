@@ -1,0 +1,106 @@
+"""The `ebpfprof` command: finds the chosen command's module and turns errors into exit statuses.
+
+A module of this package that has a `command` attribute is the command of the same name.
+"""
+
+import errno
+import importlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from ebpfprof.errors import UserError
+
+# `run` passes on its command's status, so its own failures take the one that env and timeout use.
+RUN_FAILED = 125
+
+
+def caller_environment() -> dict[bytes, bytes]:
+    """The environment that we were started with, without what we or Python have set since."""
+    entries = (
+        entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
+    )
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+class LazyCommands(click.Group):
+    """Imports only the chosen command, so that none pays for another's libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return getattr(importlib.import_module(f"{__package__}.{cmd_name}"), "command", None)
+
+
+@click.group(
+    cls=LazyCommands,
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Start with `sudo ebpfprof demo` or `sudo ebpfprof attach PID`.",
+)
+@click.version_option(package_name="ebpfprof", message="%(prog)s %(version)s")
+@click.pass_context
+def commands(ctx: click.Context) -> None:
+    """Profile running Linux programs without restarting or rebuilding them."""
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def main() -> NoReturn:
+    # OpenBLAS would start a spinning thread per core when numpy is imported; we multiply no matrix.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    sys.exit(exit_status(sys.argv[1:]))
+
+
+def exit_status(arguments: list[str]) -> int:
+    """Run a command line. A command ends with another status than 0 by `sys.exit`."""
+    failed, misused = (RUN_FAILED, RUN_FAILED) if arguments[:1] == ["run"] else (1, 2)
+    try:
+        try:
+            with commands.make_context("ebpfprof", arguments) as ctx:
+                commands.invoke(ctx)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except click.exceptions.Exit as early:
+        return early.exit_code
+    except UserError as error:
+        complain(error.cause, error.remedy)
+        return failed
+    except click.ClickException as error:
+        misuse = error.ctx if isinstance(error, click.UsageError) else None
+        path = misuse.command_path if misuse else "ebpfprof"
+        complain(" ".join(error.format_message().split()), f"See `{path} --help`.")
+        return misused
+    except (KeyboardInterrupt, click.Abort):
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        discard_output()
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            discard_output()
+            complain(f"Cannot write: {error.strerror}.", "Free some space, or write elsewhere.")
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)
+        return failed
+    return 0
+
+
+def complain(cause: str, remedy: str) -> None:
+    """Print two lines. They may quote a target's names, which must not control the terminal."""
+    for line in (f"ebpfprof: {cause}", remedy):
+        click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=True)
+
+
+def discard_output() -> None:
+    """Keep Python from failing again, aloud, when it flushes stdout at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
