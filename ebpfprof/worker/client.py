@@ -1,0 +1,207 @@
+"""The collector's handle on the worker process. Only `call` and `close` ever wait."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from ebpfprof import wire
+from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
+from ebpfprof.worker.lane import Lane, Task
+
+_MEMORY_BYTES = min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+_INHERITED = (
+    *("DEBUGINFOD_URLS", "DEBUGINFOD_TIMEOUT", "DEBUGINFOD_MAXSIZE", "DEBUGINFOD_MAXTIME"),
+    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH", "EBPFPROF_DEBUG"),
+)
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "LC_ALL": "C.UTF-8"}
+
+
+class Worker:
+    """Runs jobs in an unprivileged process, and replaces that process when it dies or hangs.
+
+    The process lives no longer than the thread that started it.
+    """
+
+    def __init__(self, memory_bytes: int = _MEMORY_BYTES, job_files: Sequence[Path] = ()) -> None:
+        """`job_files` define jobs beyond those of `worker/jobs/`."""
+        self.restarts = 0
+        self._memory_bytes = memory_bytes
+        self._job_files = [str(path) for path in job_files]
+        self._epoll = select.epoll()
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._epoll.register(self._wakeup, select.EPOLLIN)
+        self._lanes = self._urgent, self._slow = Lane(self._epoll), Lane(self._epoll)
+        self._finished: deque[tuple[Task, Any]] = deque()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._dying: list[subprocess.Popen[bytes]] = []
+        self._start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int | None:
+        """None between a crash and the next job."""
+        return self._process.pid if self._process else None
+
+    @property
+    def busy(self) -> bool:
+        """Some callback has yet to run."""
+        return bool(self._finished) or any(lane.running or lane.queue for lane in self._lanes)
+
+    def fileno(self) -> int:
+        """Readable when `pump` has work. It stays the same across restarts."""
+        return self._epoll.fileno()
+
+    def submit(
+        self, job: Job[R], files: Sequence[int], done: Callable[[R | Failure], None]
+    ) -> None:
+        """Queue a job with copies of `files`. A later `pump` calls `done`, exactly once."""
+        if len(files) > MAX_FILES:
+            raise ValueError(f"a job takes at most {MAX_FILES} files")
+        task = Task(job, [], done)
+        try:
+            task.files.extend(map(os.dup, files))
+        except OSError as error:
+            self._finish(task, Failure(f"cannot pass a file to the worker: {error.strerror}"))
+            return
+        (self._urgent if job.urgent else self._slow).queue.append(task)
+        self._dispatch()
+
+    def call(self, job: Job[R], files: Sequence[int]) -> R | Failure:
+        """Run a job and wait for it. Callbacks of other jobs run meanwhile."""
+        outcome: list[R | Failure] = []
+        self.submit(job, files, outcome.append)
+        while not outcome:
+            self._epoll.poll(0.25)
+            self.pump()
+        return outcome[0]
+
+    def pump(self) -> None:
+        """Move messages, enforce time limits and run callbacks. Call it a few times a second."""
+        self._dying = [process for process in self._dying if process.poll() is None]
+        self._collect()
+        self._dispatch()
+        while self._finished:
+            task, outcome = self._finished.popleft()
+            task.done(outcome)
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._wakeup)
+
+    def close(self) -> None:
+        """End the process. Unfinished jobs are dropped without their callbacks."""
+        if self._epoll.closed:
+            return
+        for task in (*self._kill(), *self._urgent.queue, *self._slow.queue):
+            task.close_files()
+        for lane in self._lanes:
+            lane.queue.clear()
+        self._finished.clear()
+        for process in self._dying:
+            with suppress(subprocess.TimeoutExpired):  # Stuck in a dead network file system.
+                process.wait(2)
+        self._epoll.close()
+        os.close(self._wakeup)
+
+    def _collect(self) -> None:
+        broken = None
+        for lane in self._lanes:
+            lane.send()
+            try:
+                if finished := lane.receive():
+                    self._finish(*finished)
+            except wire.WireError as error:
+                self._abort(lane.running, f"the worker's reply is not valid: {error}")
+            except OSError:
+                broken = lane  # Read on: the other lane may hold a complete reply.
+        if broken:
+            suspects = [lane.running for lane in self._lanes if lane.running]
+            self._abort(suspects[0] if len(suspects) == 1 else None, self._cause_of_death())
+        for lane in self._lanes:
+            if lane.running and lane.overdue:
+                self._abort(lane.running, f"it took more than {lane.running.job.seconds:g} s")
+
+    def _cause_of_death(self) -> str:
+        # Sockets close a moment before there is an exit status, so we may not learn it.
+        status = self._process.poll() if self._process else None
+        if status is not None and status < 0:
+            return f"the worker crashed ({signal.strsignal(-status)})"
+        return "the worker crashed"
+
+    def _abort(self, guilty: Task | None, reason: str) -> None:
+        for task in self._kill():
+            if task is guilty or task.interrupted:
+                self._finish(task, Failure(reason))
+            else:
+                task.interrupted = True
+                (self._urgent if task.job.urgent else self._slow).queue.appendleft(task)
+
+    def _dispatch(self) -> None:
+        for lane, other in (self._lanes, self._lanes[::-1]):
+            while lane.queue and not lane.running and _may_start(lane.queue[0], other):
+                try:
+                    if self._process is None:
+                        self._start()
+                        self.restarts += 1
+                except OSError as error:
+                    self._kill()
+                    reason = f"the worker cannot start: {error.strerror}"
+                    self._finish(lane.queue.popleft(), Failure(reason))
+                else:
+                    lane.start_next()
+                    lane.send()
+
+    def _finish(self, task: Task, outcome: object) -> None:
+        task.close_files()
+        self._finished.append((task, outcome))
+        os.eventfd_write(self._wakeup, 1)
+
+    def _start(self) -> None:
+        with ExitStack() as ends:
+            lanes = [ends.enter_context(lane.connect()).fileno() for lane in self._lanes]
+            settings = Settings(os.getpid(), lanes, self._memory_bytes, self._job_files)
+            script = Path(__file__).with_name("launch.py")
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", script, msgspec.json.encode(settings), *_library_folders()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if os.environ.get("EBPFPROF_DEBUG") else subprocess.DEVNULL,
+                pass_fds=lanes,
+                cwd="/",
+                env={name: os.environ[name] for name in _INHERITED if name in os.environ}
+                | _ENVIRONMENT,
+                start_new_session=True,
+            )
+
+    def _kill(self) -> list[Task]:
+        """Returns the jobs that were in flight."""
+        if self._process is not None:
+            self._process.kill()
+            self._dying.append(self._process)
+            self._process = None
+        return [task for lane in self._lanes if (task := lane.disconnect())]
+
+
+def _may_start(task: Task, other: Lane) -> bool:
+    """An interrupted job runs alone, so that a second crash shows who is guilty."""
+    if other.running:
+        return not (task.interrupted or other.running.interrupted)
+    return task.interrupted or not (other.queue and other.queue[0].interrupted)
+
+
+def _library_folders() -> list[str]:
+    """Where we found our dependencies: `-I` would not look in the user's site or PYTHONPATH."""
+    return [str(Path(msgspec.__file__).parent.parent)]

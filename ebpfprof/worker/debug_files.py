@@ -1,0 +1,73 @@
+"""Finds files that may hold a binary's debug info. The worker checks whether they do."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+
+from ebpfprof.files import open_regular
+
+_SYSTEM_FOLDER = "/usr/lib/debug"
+_MAX_CANDIDATES = 8
+_BUILD_ID = re.compile(r"(?:[0-9a-f]{2}){2,64}")
+
+
+def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: str) -> list[int]:
+    """Descriptors, for the caller to close, of the places where gdb would look.
+
+    `root_fd` is the root folder of the process that mapped `path`; our own is searched too.
+    """
+    folders = [folder for folder in os.environ.get("EBPFPROF_DEBUG_DIRS", "").split(":") if folder]
+    standard = list(_candidates(path, build_id, debug_link, _SYSTEM_FOLDER, beside_binary=True))
+    places: list[tuple[int | None, str]] = [
+        (None, candidate)
+        for folder in folders
+        for candidate in _candidates(path, build_id, debug_link, folder, beside_binary=False)
+    ]
+    # Even our own root is given as a descriptor, since that rules out /proc's links to open files.
+    own_root = os.open("/", os.O_PATH)
+    for root in (own_root,) if root_fd is None else (root_fd, own_root):
+        places += [(root, candidate) for candidate in standard]
+    found: dict[tuple[int, int], int] = {}
+    for place, candidate in places:
+        try:
+            descriptor = open_regular(candidate, place)
+        except OSError:
+            continue
+        status = os.fstat(descriptor)
+        identity = status.st_dev, status.st_ino
+        if identity in found or len(found) == _MAX_CANDIDATES or not _is_elf(descriptor, status):
+            os.close(descriptor)
+        else:
+            found[identity] = descriptor
+    os.close(own_root)
+    return list(found.values())
+
+
+def _is_elf(descriptor: int, status: os.stat_result) -> bool:
+    """The target chooses the path, and must not get root to hand the worker just any file."""
+    try:
+        # Files of /proc claim to be empty, and reading some of them has effects.
+        return status.st_size > 0 and os.pread(descriptor, 4, 0) == b"\x7fELF"
+    except OSError:
+        return False
+
+
+def _candidates(
+    path: str, build_id: str, debug_link: str, folder: str, beside_binary: bool
+) -> Iterator[str]:
+    if _BUILD_ID.fullmatch(build_id):
+        yield f"{folder}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"
+    name = posixpath.basename(debug_link)
+    if not beside_binary:
+        # A folder that the user names may simply hold debug files or unstripped copies.
+        binary = posixpath.basename(path)
+        yield from (f"{folder}/{file}" for file in (name, f"{binary}.debug", binary) if file)
+    if name and path.startswith("/"):
+        home = posixpath.dirname(posixpath.normpath(path))
+        if beside_binary:
+            yield f"{home}/{name}"
+            yield f"{home}/.debug/{name}"
+        yield f"{folder}{home}/{name}"
+        if home.startswith("/usr/"):  # Packages still say /lib where the kernel says /usr/lib.
+            yield f"{folder}{home.removeprefix('/usr')}/{name}"

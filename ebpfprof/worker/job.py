@@ -1,0 +1,59 @@
+"""What the worker can be asked to do, and how it answers."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
+
+import msgspec
+
+R = TypeVar("R")
+
+MAX_FILES = 32
+
+
+class Job(msgspec.Struct, Generic[R]):
+    """A request, in its fields, with a reply of type R. Subclasses live in `worker/jobs/`.
+
+    The collector imports these classes too, so a job imports its parser inside `run`.
+    """
+
+    urgent: ClassVar[bool] = False
+    """Urgent jobs have a thread of their own, and never wait behind the others."""
+    seconds: ClassVar[float] = 60.0
+    """The worker is killed when the job has run for longer."""
+
+    def run(self, files: Sequence[int]) -> R:
+        """Runs in the worker. The descriptors are closed afterwards; an exception is a Failure."""
+        raise NotImplementedError
+
+
+class Failure(msgspec.Struct, tag=True, frozen=True):
+    reason: str
+
+
+class Success(msgspec.Struct, Generic[R], tag=True):
+    result: R
+
+
+class Request(msgspec.Struct):
+    kind: str
+    """The name of the job's class."""
+    job: bytes
+
+
+class Settings(msgspec.Struct):
+    """The worker's command line."""
+
+    parent: int
+    lanes: list[int]
+    memory_bytes: int
+    job_files: list[str]
+
+
+def reply_type(kind: type[Job[Any]]) -> Any:
+    """`Success[R] | Failure`, for the R that a job's class declares."""
+    for ancestor in kind.__mro__:
+        for base in vars(ancestor).get("__orig_bases__", ()):
+            if get_origin(base) is Job:
+                success: Any = Success
+                return success[get_args(base)[0]] | Failure
+    raise TypeError(f"{kind.__name__} must derive from Job[its result type]")

@@ -1,0 +1,115 @@
+"""The worker process: imports everything, gives up root, then runs jobs on one thread a lane."""
+
+import ctypes
+import gc
+import importlib
+import os
+import pkgutil
+import resource
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import msgspec
+
+from ebpfprof import privileges, wire
+from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
+from ebpfprof.worker.launch import load_file
+
+_PACKAGES = ("ebpfprof.binary", "ebpfprof.worker.jobs")
+# Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
+_LATE_IMPORTS = ("numpy.ma", "zstandard")
+_MAX_REASON = 300
+
+_libc = ctypes.CDLL(None)
+
+
+def main(argument: str) -> NoReturn:
+    gc.disable()
+    settings = msgspec.json.decode(argument, type=Settings)
+    privileges.die_with_parent(settings.parent)
+    _preload(settings.job_files)
+    _confine(settings.memory_bytes)
+    gc.freeze()
+    gc.enable()
+    # numpy lets go of the GIL at every operation. With the default of 5 ms an urgent job would
+    # crawl whenever the other lane runs Python code.
+    sys.setswitchinterval(50e-6)
+    kinds = {kind.__name__: kind for kind in _subclasses(Job)}
+    first, *others = (socket.socket(fileno=lane) for lane in settings.lanes)
+    for lane in others:
+        threading.Thread(target=_serve, args=(lane, kinds), daemon=True).start()
+    _serve(first, kinds)
+
+
+def _preload(job_files: Sequence[str]) -> None:
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    for name in _PACKAGES:
+        package = importlib.import_module(name)
+        for module in pkgutil.walk_packages(package.__path__, f"{name}."):
+            importlib.import_module(module.name)
+    for number, path in enumerate(job_files):
+        load_file(f"extra_jobs_{number}", path)
+
+
+def _confine(memory_bytes: int) -> None:
+    # When the host runs out of memory, we should go before the target does.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
+        score.write(b"1000")
+    # RLIMIT_DATA leaves out read-only mappings of files, which may be of any size.
+    for limit, value in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError):  # The hard limit is lower already.
+            resource.setrlimit(limit, (value, value))
+    privileges.become(privileges.nobody() if os.geteuid() == 0 else None)
+
+
+def _subclasses(kind: type[Job[Any]]) -> Iterator[type[Job[Any]]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _serve(lane: socket.socket, kinds: dict[str, type[Job[Any]]]) -> NoReturn:
+    status = 1
+    try:
+        decoder = wire.Decoder[Request](Request)
+        files: list[int] = []
+        while True:
+            data, received, flags, _ = socket.recv_fds(lane, 1 << 16, MAX_FILES)
+            if not data or flags & socket.MSG_CTRUNC:
+                status = int(bool(data))
+                break
+            files += received
+            for request in decoder.feed(data):
+                lane.sendall(_answer(request, files, kinds))
+                while files:
+                    os.close(files.pop())
+                if hasattr(_libc, "malloc_trim"):
+                    _libc.malloc_trim(0)
+    finally:
+        os._exit(status)  # Without this lane the process is of no use, whatever the other does.
+
+
+def _answer(request: Request, files: list[int], kinds: dict[str, type[Job[Any]]]) -> bytes:
+    try:
+        (job,) = wire.Decoder[Job[Any]](kinds[request.kind]).feed(request.job)
+        reply = wire.encode(Success(job.run(files)))
+        if len(reply) <= wire.MAX_MESSAGE_BYTES:
+            return reply
+        reason = "the result is too large"
+    except MemoryError:
+        reason = "it needs more memory than the worker may use"
+    except Exception as error:
+        if os.environ.get("EBPFPROF_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        reason = str(error) if _is_ours(error) else f"{type(error).__name__}: {error}"
+    return wire.encode(Failure(reason[:_MAX_REASON].encode(errors="replace").decode()))
+
+
+def _is_ours(error: Exception) -> bool:
+    """Our own exceptions have messages that are meant for the user."""
+    return type(error).__module__.startswith("ebpfprof.")

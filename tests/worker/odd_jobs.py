@@ -1,0 +1,62 @@
+"""Jobs that show the worker's state, or misbehave."""
+
+import os
+import signal
+import sys
+from typing import ClassVar
+
+from ebpfprof.arrays import U64
+from ebpfprof.worker.job import Job
+
+
+class Double(Job[U64]):
+    numbers: U64
+
+    def run(self, files):
+        return self.numbers * 2
+
+
+class Status(Job[dict[str, str]]):
+    urgent: ClassVar[bool] = True
+
+    def run(self, files):
+        with open("/proc/thread-self/status") as status:
+            fields = {key: value.strip() for key, value in (line.split(":", 1) for line in status)}
+        return fields | {"environment": " ".join(os.environ), "modules": " ".join(sys.modules)}
+
+
+class Read(Job[bytes]):
+    """Waits for a byte from a pipe, and crashes if it is `!`."""
+
+    def run(self, files):
+        data = os.read(files[0], 1)
+        if data == b"!":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return data
+
+
+class UrgentRead(Read):
+    urgent: ClassVar[bool] = True
+
+
+class Hang(Read):
+    seconds: ClassVar[float] = 0.2
+
+
+class Crash(Job[int]):
+    urgent: ClassVar[bool] = True
+
+    def run(self, files):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class Allocate(Job[int]):
+    size: int
+
+    def run(self, files):
+        return len(bytearray(self.size))
+
+
+class Lie(Job[int]):
+    def run(self, files):
+        return "not a number"
