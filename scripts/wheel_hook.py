@@ -20,7 +20,7 @@ class WheelHook(BuildHookInterface):  # type: ignore[type-arg]
         if version == "editable":
             list(COMPILE["compile_all"](root / "ebpfprof"))
             return
-        # Compiling apart keeps stale objects out of the wheel, and root's files out of the checkout.
+        # This keeps stale objects out of the wheel, and root's files out of the checkout.
         self.scratch = tempfile.TemporaryDirectory()
         files = build_data["force_include"]
         for path in COMPILE["compile_all"](Path(self.scratch.name, "ebpfprof")):
