@@ -1,0 +1,96 @@
+"""What the commands that read a recording share: opening it, and checking their filters."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from ebpfprof import text
+from ebpfprof.errors import UserError
+from ebpfprof.recording.model import PROFILES
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
+from ebpfprof.recording.selection import Selection
+from ebpfprof.relabel import improve_names
+from ebpfprof.report.remedies import how_to_record
+
+_MOST_LISTED = 8
+
+
+def _nanoseconds(value: str) -> int:
+    return round(min(text.parse_duration(value), 1e9) * SECOND)
+
+
+class _Time(click.ParamType):
+    name = "seconds"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return _nanoseconds(value)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+
+
+TIME = _Time()
+"""A time from the start of a recording, in nanoseconds."""
+
+
+def open_named(path: Path) -> Recording:
+    """The recording, with the names of debug info that has been installed since."""
+    recording = Recording.open(path)
+    improve_names(recording)
+    return recording
+
+
+def check_selection(recording: Recording, selection: Selection) -> None:
+    """A filter that cannot match is a mistake: say what there is to choose from."""
+    _check_profile(recording, selection.profile)
+    _check_range(recording, selection)
+    processes = recording.processes.values()
+    for pid in selection.pids:
+        if not any(process.pid == pid for process in processes):
+            raise UserError(
+                f"{recording.path} has no process {pid}.",
+                f"It has {_listing(f'{p.pid} ({p.name})' for p in processes)}.",
+            )
+    within = Selection(pids=selection.pids)
+    threads = [
+        t for t in recording.threads.values() if within.admits(recording.process_of(t.id), t)
+    ]
+    for wanted in selection.threads:
+        if not any(wanted in (thread.name, str(thread.tid)) for thread in threads):
+            raise UserError(
+                f"{recording.path} has no thread {wanted!r}{' there' if selection.pids else ''}.",
+                f"It has {_listing(f'{t.tid} ({t.name})' for t in threads)}.",
+            )
+
+
+def _check_profile(recording: Recording, name: str) -> None:
+    recorded = recording.run.profiles
+    if name in recorded:
+        return
+    there_is = f"It has {_listing(recorded)}."
+    if name in PROFILES:
+        raise UserError(
+            f"{recording.path} has no {name} profile.", f"{there_is} {how_to_record(name)}".strip()
+        )
+    raise UserError(
+        f"There is no profile called {name!r}.", f"{recording.path} has {_listing(recorded)}."
+    )
+
+
+def _check_range(recording: Recording, selection: Selection) -> None:
+    start, end = selection.start_ns or 0, selection.end_ns
+    length = text.duration(recording.duration_ns)
+    remedy = f"Give times from the start of the recording, which lasts {length}."
+    if end is not None and end <= start:
+        raise UserError("The time range is empty: its end must be after its start.", remedy)
+    if start and start >= recording.duration_ns:
+        raise UserError(f"{text.duration(start)} is after the end of {recording.path}.", remedy)
+
+
+def _listing(items: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(items))
+    more = len(unique) - _MOST_LISTED
+    shown = text.printable(", ".join(unique[:_MOST_LISTED])) or "none"
+    return f"{shown} and {more} more" if more > 0 else shown

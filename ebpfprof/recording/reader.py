@@ -1,0 +1,225 @@
+"""A recording, saved or still being written. `query` asks the questions."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+import numpy as np
+
+from ebpfprof.arrays import I64, U32, U64
+from ebpfprof.recording.blocks import unpack_columns, unpack_strings
+from ebpfprof.recording.catalog import FrameTable, StackTree, within
+from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows
+from ebpfprof.recording.database import Database
+from ebpfprof.recording.model import Armed, Module, ModuleKind, Names, Process, Profile, Run, Thread
+from ebpfprof.recording.names import NameColumns, StringNumbers, to_columns
+from ebpfprof.recording.schema import MAX_ID, SECOND, SPANS, require
+from ebpfprof.recording.selection import Selection, profile_named
+from ebpfprof.recording.vectors import with_room
+from ebpfprof.symbols import NameSource
+
+T = TypeVar("T")
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+
+UNKNOWN = "[unknown]"
+_NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)
+_NO_PROCESS = Process(0, 0, UNKNOWN, 0)
+_NO_THREAD = Thread(0, 0, 0, UNKNOWN)
+
+
+class Recording:
+    """Stacks and events are as of the last `refresh`. Use it from one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run = Run(0, "", [], {}, {})
+        self.duration_ns = 0
+        self.finished = False
+        self.revision = 0
+        """Changes whenever an answer might."""
+        self.processes: dict[int, Process] = {}
+        self.threads: dict[int, Thread] = {}
+        self.stacks = StackTree()
+        self.frames = FrameTable()
+        self._modules: dict[int, Module] = {}
+        self._facts: dict[str, dict[str, dict[str, Any]]] = {}
+        self._stored_strings: I64 = np.zeros(1, np.int64)
+        self._stored_string_count = 1
+        self._seen: dict[str, int] = {}
+        self._database = Database(path)
+
+    @classmethod
+    def open(cls, path: Path | str) -> Self:
+        recording = cls(Path(path))
+        try:
+            recording.refresh()
+        except BaseException:
+            recording.close()
+            raise
+        return recording
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def refresh(self) -> bool:
+        """Take in what the writer has committed since last time, and say if there was any."""
+        before = (dict(self._seen), self.run, self.duration_ns, self.finished)
+        with self._database.snapshot() as database:
+            self._load_runs(database)
+            self._load_documents(database)
+            self._load_blocks(database)
+            (newest,) = database.execute("SELECT max(serial) FROM events").fetchone()
+            self._seen["events"] = newest or 0
+        changed = before != (self._seen, self.run, self.duration_ns, self.finished)
+        self.revision += changed
+        return changed
+
+    def profiles(self) -> list[Profile]:
+        """Those that were collected, even if they stayed empty."""
+        return [profile_named(name) for name in self.run.profiles]
+
+    def modules(self) -> list[tuple[Module, NameSource]]:
+        return [(module, self.frames.source_of(module.id)) for module in self._modules.values()]
+
+    def module(self, module_id: int) -> Module:
+        return self._modules.get(module_id, _NO_MODULE)
+
+    def thread(self, thread_id: int) -> Thread:
+        return self.threads.get(thread_id, _NO_THREAD)
+
+    def process_of(self, thread_id: int) -> Process:
+        return self.processes.get(self.thread(thread_id).process, _NO_PROCESS)
+
+    def frames_of(self, module_id: int) -> tuple[U32, U64]:
+        """The ids and addresses of a module's frames."""
+        ids = np.flatnonzero(self.frames.module == module_id)
+        return ids.astype(np.uint32), self.frames.address[ids]
+
+    def overlay(self, names: Names) -> None:
+        """Use better names from now on. The file stays as it is."""
+        strings = StringNumbers()
+        columns = to_columns([names], strings)
+        self.frames.name(columns, np.append(0, self.frames.add_strings(strings.take_new())))
+        self.revision += 1
+
+    def facts(self, kind: str) -> dict[str, dict[str, Any]]:
+        """By key. Their contents come from the file unchecked."""
+        return dict(self._facts.get(kind, {}))
+
+    def readings(self, name: str, process: int = 0) -> tuple[I64, Floats]:
+        """The times and values of a series."""
+        points = self._rows(
+            tuple[int, float],
+            "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns",
+            (process, name),
+        )
+        times = np.array([time for time, _ in points], np.int64)
+        return times, np.array([value for _, value in points], np.float64)
+
+    def latest_readings(self, process: int = 0) -> dict[str, float]:
+        """The last value of each series."""
+        latest: dict[str, float] = {}
+        last = (
+            "SELECT name, value FROM readings WHERE process = ? {} ORDER BY name DESC, time_ns DESC"
+        )
+        # One step through the index for each name, rather than a scan of every point.
+        with self._database.snapshot() as database:
+            row = database.execute(last.format("") + " LIMIT 1", (process,)).fetchone()
+            while row:
+                name, value = msgspec.convert(row, tuple[str, float])
+                require(name not in latest, "the readings are out of order")
+                latest[name] = value
+                earlier = last.format("AND name < ?") + " LIMIT 1"
+                row = database.execute(earlier, (process, name)).fetchone()
+        return {name: value for name, value in latest.items() if np.isfinite(value)}
+
+    def armed(self, probe: str | None = None) -> list[Armed]:
+        rows = self._rows(
+            tuple[str, int, int, int, int],
+            "SELECT * FROM armed WHERE ?1 IS NULL OR probe = ?1 ORDER BY start_ns",
+            (probe,),
+        )
+        return [Armed(*row) for row in rows]
+
+    def chunks(self, selection: Selection, coarsest_s: int = SPANS[-1]) -> Iterator[EventRows]:
+        """The selected events, piece by piece and in no order, from rollups up to that span."""
+        start = 0 if selection.kind.level else selection.start_ns or 0
+        end = FOREVER_S * SECOND if selection.end_ns is None else selection.end_ns
+        admitted = self._admitted(selection) if selection.pids or selection.threads else None
+        with self._database.snapshot() as database:
+            horizons = database.execute("SELECT * FROM horizons").fetchall()
+            kept_from = dict(msgspec.convert(horizons, list[tuple[int, int]]))
+            search = ChunkSearch(database, selection.profile, self._seen["events"], kept_from)
+            for rows in search.between(start, end, coarsest_s):
+                require(within(rows.stacks, self.stacks.count), "an event has no stack")
+                require(within(rows.threads, 1 << 31), "an event has a bad thread")
+                yield rows if admitted is None else rows.take(np.isin(rows.threads, admitted))
+
+    def _admitted(self, selection: Selection) -> I64:
+        threads = self.threads.values()
+        return np.array([t.id for t in threads if selection.admits(self.process_of(t.id), t)], int)
+
+    def _rows(self, shape: type[T], sql: str, parameters: tuple[object, ...]) -> list[T]:
+        with self._database.snapshot() as database:
+            return [msgspec.convert(row, shape) for row in database.execute(sql, parameters)]
+
+    def _load_runs(self, database: sqlite3.Connection) -> None:
+        """Runs share one clock, so the first gives the start and the last gives the rest."""
+        rows = database.execute("SELECT end_ns, finished, document FROM runs ORDER BY id")
+        runs = msgspec.convert(rows.fetchall(), list[tuple[int, int, str]])
+        if runs:
+            documents = [msgspec.json.decode(document, type=Run) for *_, document in runs]
+            self.run = msgspec.structs.replace(
+                documents[-1],
+                started_unix_ns=documents[0].started_unix_ns,
+                profiles=list(dict.fromkeys(name for run in documents for name in run.profiles)),
+            )
+            self.duration_ns, self.finished = runs[-1][0], bool(runs[-1][1])
+            require(0 <= self.duration_ns < FOREVER_S * SECOND, "the run has a bad length")
+
+    def _load_documents(self, database: sqlite3.Connection) -> None:
+        tables: list[tuple[str, Any, dict[int, Any]]] = [
+            ("modules", Module, self._modules),
+            ("processes", Process, self.processes),
+            ("threads", Thread, self.threads),
+        ]
+        for table, record_type, records in tables:
+            for (document,) in self._new_rows(database, table, "CAST(document AS BLOB)"):
+                record = msgspec.json.decode(document or b"", type=record_type)
+                require(0 <= record.id < MAX_ID, f"one of the {table} has a bad id")
+                records[record.id] = record
+        for row in self._new_rows(database, "facts", "kind, key, document"):
+            kind, key, document = msgspec.convert(row, tuple[str, str, str])
+            value = msgspec.json.decode(document, type=dict[str, Any])
+            self._facts.setdefault(kind, {})[key] = value
+
+    def _load_blocks(self, database: sqlite3.Connection) -> None:
+        for (block,) in self._new_rows(database, "frames", "data"):
+            self.frames.extend(block)
+        for (block,) in self._new_rows(database, "stacks", "data"):
+            self.frames.reserve(self.stacks.extend(block))
+        for (block,) in self._new_rows(database, "strings", "data"):
+            numbers = self.frames.add_strings(unpack_strings(block))
+            start, end = self._stored_string_count, self._stored_string_count + len(numbers)
+            self._stored_strings = with_room(self._stored_strings, end)
+            self._stored_strings[start:end] = numbers
+            self._stored_string_count = end
+        for (block,) in self._new_rows(database, "names", "data"):
+            names = NameColumns(*unpack_columns(block, len(NameColumns._fields)))
+            self.frames.name(names, self._stored_strings[: self._stored_string_count])
+
+    def _new_rows(
+        self, database: sqlite3.Connection, table: str, columns: str
+    ) -> Iterator[list[Any]]:
+        sql = f"SELECT serial, {columns} FROM {table} WHERE serial > ? ORDER BY serial"
+        for serial, *row in database.execute(sql, (self._seen.get(table, 0),)):
+            yield row
+            self._seen[table] = serial

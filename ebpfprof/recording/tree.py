@@ -1,0 +1,131 @@
+"""A call tree as flat arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebpfprof.arrays import I64
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.vectors import runs, sum_by
+
+
+class FunctionCost(NamedTuple):
+    label: Label
+    self_weight: int
+    total: int
+
+
+@dataclass(frozen=True)
+class CallTree:
+    """Node 0 is the root and its own parent. Nodes are breadth first, and siblings by name."""
+
+    labels: list[Label]
+    parent: I64
+    label: I64
+    depth: I64
+    self_weight: I64
+
+    @cached_property
+    def total(self) -> I64:
+        return self.subtree_sums(self.self_weight)
+
+    def subtree_sums(self, values: I64) -> I64:
+        sums = values.copy()
+        for level in reversed(self._levels):
+            np.add.at(sums, self.parent[level], sums[level].copy())
+        return sums
+
+    def lefts(self) -> I64:
+        """Where each node starts in a flame graph, in units of weight."""
+        return self._offsets(self.total, 0)
+
+    def preorder(self) -> I64:
+        """Each node's rank in a depth-first walk."""
+        return self._offsets(self._sizes, 1)
+
+    def children(self, node: int) -> range:
+        first, end = np.searchsorted(self.parent, (node, node + 1)).tolist()
+        return range(max(first, 1), end)
+
+    def path(self, node: int) -> list[Label]:
+        """From the process down to the node."""
+        labels = []
+        while node:
+            labels.append(self.labels[self.label[node]])
+            node = int(self.parent[node])
+        return labels[::-1]
+
+    def stacks(self) -> Iterator[tuple[I64, I64, I64]]:
+        """Batches of the weighted stacks, sorted: weights, lengths, and labels process first."""
+        leaves = np.flatnonzero(self.self_weight)
+        leaves = leaves[self.preorder()[leaves].argsort()]
+        for batch in batches(self.depth[leaves]):
+            nodes = leaves[batch]
+            lengths = self.depth[nodes]
+            yield self.self_weight[nodes], lengths, self.label[unroll(self.parent, nodes, lengths)]
+
+    def outermost(self) -> I64:
+        """The nodes with no ancestor of the same label. Their totals count recursion once."""
+        starts = self.label * len(self.label) + self.preorder()
+        order = starts.argsort()
+        reach = np.maximum.accumulate((starts + self._sizes)[order])
+        return order[np.concatenate(([True], starts[order[1:]] >= reach[:-1]))]
+
+    def label_weights(self) -> tuple[I64, I64]:
+        """The self and total weight of each label."""
+        nodes = self.outermost()
+        return (
+            sum_by(self.label, self.self_weight, len(self.labels)),
+            sum_by(self.label[nodes], self.total[nodes], len(self.labels)),
+        )
+
+    def functions(self) -> list[FunctionCost]:
+        """Dearest first, by self weight and then by total."""
+        own, total = self.label_weights()
+        order = np.lexsort((-total, -own))
+        rows = zip(order.tolist(), own[order].tolist(), total[order].tolist(), strict=True)
+        return [
+            FunctionCost(self.labels[label], self_weight, total_weight)
+            for label, self_weight, total_weight in rows
+            if total_weight and self.labels[label].kind not in ("root", "process")
+        ]
+
+    @cached_property
+    def _levels(self) -> list[slice]:
+        return list(runs(self.depth))[1:]
+
+    @cached_property
+    def _sizes(self) -> I64:
+        return self.subtree_sums(np.ones(len(self.parent), np.int64))
+
+    def _offsets(self, widths: I64, indent: int) -> I64:
+        before = widths.cumsum() - widths
+        is_eldest = np.ones(len(widths), np.bool_)
+        is_eldest[2:] = self.parent[2:] != self.parent[1:-1]
+        eldest = np.flatnonzero(is_eldest)[is_eldest.cumsum() - 1]
+        offsets: I64 = before - before[eldest] + indent
+        offsets[0] = 0
+        for level in self._levels:
+            offsets[level] += offsets[self.parent[level]]
+        return offsets
+
+
+def batches(lengths: I64, limit: int = 1 << 18) -> Iterator[slice]:
+    """Stretches of stacks with about `limit` frames in all, to bound the memory of an export."""
+    return runs(lengths.cumsum() // limit)
+
+
+def unroll(parent: np.ndarray[Any, Any], nodes: I64, lengths: I64) -> I64:
+    """The last `length` nodes of the path to each node, outermost first, all in a row."""
+    order = (-lengths).argsort()
+    nodes, places = nodes[order], lengths.cumsum()[order] - 1
+    paths = np.empty(int(lengths.sum()), np.int64)
+    longer = len(lengths) - np.bincount(lengths).cumsum()
+    for step, count in enumerate(longer[:-1].tolist()):
+        nodes = nodes[:count]
+        paths[places[:count] - step] = nodes
+        nodes = parent[nodes]
+    return paths

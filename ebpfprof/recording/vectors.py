@@ -1,0 +1,60 @@
+"""Array idioms that the store and the queries share."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ebpfprof.arrays import I64
+
+Array = TypeVar("Array", bound=np.ndarray[Any, Any])
+
+
+def with_room(array: Array, length: int) -> Array:
+    """The array, or a copy padded with zeros, so that appending takes amortised constant time."""
+    if length <= len(array):
+        return array
+    grown = np.zeros(max(length, len(array) * 3 // 2), array.dtype)
+    grown[: len(array)] = array
+    return grown  # type: ignore[return-value]
+
+
+def sum_by(index: I64, values: I64, length: int) -> I64:
+    """Exact sums; `np.bincount` would round them to 53 bits."""
+    sums = np.zeros(length, np.int64)
+    np.add.at(sums, index, values)
+    return sums
+
+
+def distinct(keys: I64) -> tuple[I64, I64]:
+    """The sorted distinct keys, and each key's place among them. Lighter than `np.unique`."""
+    order = keys.argsort()
+    ordered = keys[order]
+    first = np.ones(len(keys), np.bool_)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    places = np.empty(len(keys), np.int64)
+    places[order] = first.cumsum() - 1
+    return ordered[first], places
+
+
+def ranges(starts: I64, lengths: I64) -> I64:
+    """`range(start, start + length)` for each pair, in a row."""
+    ends = lengths.cumsum()
+    return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - ends + lengths, lengths)
+
+
+def runs(values: I64) -> Iterator[slice]:
+    """The stretches of equal values."""
+    if len(values):
+        borders = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
+        for start, end in pairwise([0, *borders, len(values)]):
+            yield slice(start, end)
+
+
+def by_depth(depth: I64) -> list[I64]:
+    """For each depth from 0 to the greatest, the indexes that have it."""
+    counts = np.bincount(depth)
+    # numpy sorts 16-bit keys by radix, several times faster.
+    order = depth.astype(np.uint16 if len(counts) <= 1 << 16 else np.int64).argsort(kind="stable")
+    return [order[start:end] for start, end in pairwise([0, *counts.cumsum().tolist()])]

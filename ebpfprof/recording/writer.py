@@ -1,0 +1,170 @@
+"""Stores records in a new recording, as they come."""
+
+import math
+import sqlite3
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ebpfprof.errors import UserError
+from ebpfprof.recording import chunks, schema
+from ebpfprof.recording.batch import Batch, Statement
+from ebpfprof.recording.destination import Destination
+from ebpfprof.recording.model import (
+    Armed,
+    Fact,
+    Module,
+    Process,
+    Progress,
+    Readings,
+    Record,
+    Run,
+    Thread,
+)
+from ebpfprof.text import printable
+
+_DOCUMENT_TABLES = {Module: "modules", Process: "processes", Thread: "threads"}
+_MAX_HELD_VALUES = 1 << 18
+_CHECKPOINT_EVERY_S = 10
+_WAIT_FOR_READERS_S = 3
+
+
+class Writer:
+    """Everything up to the last `Progress` survives kill -9 and a full disk.
+
+    After a failed commit the rows are kept, and the next `Progress` tries them again.
+    """
+
+    def __init__(self, path: Path, *, force: bool = False) -> None:
+        self._path = path
+        self._batch = Batch()
+        self._pending: list[Statement] = []
+        self._now_s = 0
+        self._checkpoint_s = 0
+        self._failed = False
+        self._closed = False
+        self._destination = Destination(path, force=force)
+        try:
+            self._database = _create(path)
+        except sqlite3.Error as error:
+            self._destination.undo()
+            raise self._explain(error, kept=False) from error
+
+    def write(self, record: Record) -> None:
+        match record:
+            case Run():
+                self._queue("INSERT INTO runs VALUES (1, 0, 0, 0, ?)", _json(record))
+                self._commit()
+            case Progress():
+                self._queue(
+                    "UPDATE runs SET end_ns = ?, finished = ?", record.time_ns, record.finished
+                )
+                self._now_s = record.time_ns // schema.SECOND
+                self._commit()
+                self._destination.keep()
+            case Module() | Process() | Thread():
+                table = _DOCUMENT_TABLES[type(record)]
+                self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
+            case Fact():
+                row = (record.kind, record.key, _json(record.value))
+                self._queue("REPLACE INTO facts VALUES (NULL, ?, ?, ?)", *row)
+            case Armed():
+                fields = msgspec.structs.astuple(record)
+                self._queue("INSERT INTO armed VALUES (?, ?, ?, ?, ?)", *fields)
+            case Readings():
+                for name, value in record.values.items():
+                    if math.isfinite(value):
+                        point = (record.process, name, record.time_ns, value)
+                        self._queue("REPLACE INTO readings VALUES (?, ?, ?, ?)", *point)
+            case _:
+                self._batch.add(record)
+                if self._batch.held > _MAX_HELD_VALUES:
+                    self._pending += self._batch.drain()
+
+    def close(self) -> None:
+        """Commit what is left and make the recording one plain file."""
+        if self._closed:
+            return
+        self._closed = True
+        already_told = self._failed
+        try:
+            self._commit()
+        except UserError:
+            if not already_told:
+                raise
+        finally:
+            self._leave_wal()
+            self._database.close()
+            self._destination.keep()
+
+    def discard(self) -> None:
+        """Remove the file of a run that never began, and bring back the one that it replaced."""
+        if not self._closed:
+            self._closed = True
+            self._database.close()
+            self._destination.undo()
+
+    def _queue(self, sql: str, *parameters: object) -> None:
+        self._pending.append((sql, parameters))
+
+    def _commit(self) -> None:
+        self._pending += self._batch.drain()
+        try:
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                for statement in self._pending:
+                    self._database.execute(*statement)
+                chunks.roll_up(self._database, self._now_s)
+        except sqlite3.Error as error:
+            self._failed = True
+            raise self._explain(error, kept=True) from error
+        self._pending, self._failed = [], False
+        if self._now_s >= self._checkpoint_s:
+            # So that a copy of the main file alone, without its log, is never far behind.
+            self._checkpoint_s = self._now_s + _CHECKPOINT_EVERY_S
+            with suppress(sqlite3.Error):
+                self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def _leave_wal(self) -> None:
+        """If this fails the log stays, and the recording is as readable as after kill -9."""
+        deadline = time.monotonic() + _WAIT_FOR_READERS_S
+        while time.monotonic() < deadline:
+            try:
+                self._database.execute("PRAGMA journal_mode = DELETE")
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    return
+                time.sleep(0.01)
+            else:
+                return
+
+    def _explain(self, error: sqlite3.Error, *, kept: bool) -> UserError:
+        # SQLite reports a full disk as an I/O error when it cannot grow its shared-memory file.
+        full = error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+        cause = "the disk is full" if full else str(error)
+        remedy = "Free some space, or choose another disk with -o."
+        return UserError(
+            f"Cannot write {printable(str(self._path))}: {cause}.",
+            f"{remedy} What was recorded until now can still be read." if kept else remedy,
+        )
+
+
+def _create(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path.absolute(), isolation_level=None, check_same_thread=False)
+    try:
+        # An empty file has nothing to lose, and each sync would delay the start.
+        database.execute("PRAGMA synchronous = OFF")
+        database.executescript(";".join(["BEGIN", *schema.CREATE, "COMMIT"]))
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA cache_size = -512")
+    except sqlite3.Error:
+        database.close()
+        raise
+    return database
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
