@@ -1,3 +1,88 @@
-.PHONY: bpf
-bpf:
-	.venv/bin/python scripts/compile.py
+# Every target installs what it lacks, on Debian 12 or newer. See docs/development.md.
+
+PYTHON ?= /usr/bin/python3
+PREFIX ?= /usr/local
+EBPFPROF_TOOLS ?= /opt/ebpfprof-test-tools
+
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+RUNTIME_PACKAGES := python3-venv libbpf1
+C_FILES = $(shell find $(wildcard bpf demo bench tests) -name '*.[ch]' -o -name '*.cc')
+
+# Under sudo, root must leave no files of its own in the checkout.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 \
+	PYTEST_ADDOPTS=-pno:cacheprovider HYPOTHESIS_STORAGE_DIRECTORY=$(EBPFPROF_TOOLS)/hypothesis)
+# Tests and benchmarks expect plain root, not somebody's sudo.
+AS_ROOT = $(SUDO) env -u SUDO_UID -u SUDO_GID -u SUDO_USER \
+	PATH="$$PATH" CI="$$CI" EBPFPROF_TOOLS=$(EBPFPROF_TOOLS)
+
+.PHONY: help demo install uninstall bpf test test-kernels test-tools lint format bench clean
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
+
+demo: bpf ## Profile a bundled program and serve the dashboard
+	$(SUDO) $(BIN)/ebpfprof demo $(ARGS)
+
+install: ## Install the ebpfprof command (with sudo)
+	@mkdir -p -m 755 $(PREFIX)/lib $(PREFIX)/bin && test -w $(PREFIX)/lib || \
+		{ echo "$(PREFIX) is not writable. Run: sudo make install" >&2; exit 1; }
+	@scripts/apt-install $(RUNTIME_PACKAGES)
+	umask 022 && $(PYTHON) -m venv $(PREFIX)/lib/ebpfprof && \
+		PYTHONDONTWRITEBYTECODE=1 $(PREFIX)/lib/ebpfprof/bin/python $(PIP_INSTALL) .
+	ln -sf ../lib/ebpfprof/bin/ebpfprof $(PREFIX)/bin/ebpfprof
+	@echo "Installed. Try: sudo ebpfprof doctor"
+
+uninstall: ## Remove it (with sudo); recordings stay
+	rm -rf $(PREFIX)/bin/ebpfprof $(PREFIX)/lib/ebpfprof /var/cache/ebpfprof
+
+bpf: .venv/.runtime ## Compile the BPF programs and the demo program
+	@$(BIN)/python scripts/compile.py
+	@$(if $(SUDO),$(BIN)/python -m compileall -q ebpfprof)
+
+test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
+	$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
+
+test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels under QEMU
+	$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
+	$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm $(ARGS)
+
+test-tools: .venv/.dev
+	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py
+
+lint: .venv/.dev ## Check style, types and the direction of imports
+	@scripts/apt-install clang-format shellcheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	@clang-format --dry-run -Werror $(C_FILES)
+	shellcheck .ci/run scripts/apt-install scripts/no-services/* tests/vm/init
+
+format: .venv/.dev ## Format the Python and the C
+	@scripts/apt-install clang-format
+	$(BIN)/ruff format .
+	@clang-format -i $(C_FILES)
+
+bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
+	@scripts/apt-install linux-perf
+	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
+
+clean: ## Remove what was built in the checkout
+	rm -rf .venv ebpfprof/demo ebpfprof/kernel/objects node_modules
+
+$(BIN)/pip:
+	@scripts/apt-install $(RUNTIME_PACKAGES)
+	$(PYTHON) -m venv .venv
+
+# Without clang there is a compiler only while pip builds, so a change to the C installs again.
+.venv/.runtime: pyproject.toml $(if $(shell command -v clang),,scripts/compile.py \
+		$(shell find bpf demo -name '*.[ch]')) | $(BIN)/pip
+	$(BIN)/python $(PIP_INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	@scripts/apt-install clang libc6-dev
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.runtime
