@@ -1,0 +1,1 @@
+"""What the addresses of one ELF file, or of the kernel, are called."""

@@ -1,0 +1,115 @@
+"""The kernel's functions, by their offset from `_text` modulo 2**64."""
+
+import os
+import re
+
+import numpy as np
+
+from ebpfprof.arrays import U64
+from ebpfprof.binary.names.demangle import function_name
+from ebpfprof.symbols import Symbol
+
+_NAME_COLUMN = len("ffffffff81000000 T ")
+_PAGE = 4096
+# The padding in front of a function, and the borders of sections.
+_NOT_A_FUNCTION = re.compile(
+    r"__(pfx|cfi)_.*|_[se]?(init)?text|_.*_(text|thunk)_(start|end)|__(start|stop|end)_.*"
+)
+
+
+class KernelSymbols:
+    """/proc/kallsyms has no sizes: a function is taken to end where the next symbol starts."""
+
+    def __init__(self, descriptor: int) -> None:
+        text = bytearray()
+        while piece := os.pread(descriptor, 1 << 16, len(text)):
+            text += piece
+        self._base = _address(b"_text", text)
+        self._core_size = max(0, _address(b"_etext", text) - self._base)
+        characters = np.frombuffer(text, np.uint8)
+        ends = np.flatnonzero(characters == ord("\n")) + 1
+        lines = np.concatenate(([0], ends))[:-1]
+        valid = (ends - lines > _NAME_COLUMN) & bool(self._base)
+        lines, ends = lines[valid], ends[valid]
+        self._starts = np.empty(0, np.uint64)
+        if not len(lines):
+            return
+        # A window that slides over the text picks a column out of every line at once.
+        digits = np.ndarray(len(text) - 15, "S16", text, strides=(1,))[lines]
+        addresses = np.frombuffer(bytes.fromhex(digits.tobytes().decode()), ">u8")
+        heads = np.ndarray(len(text) - 7, "S8", text, strides=(1,))
+        head = heads[np.minimum(lines + _NAME_COLUMN - 2, len(heads) - 1)]
+        padding = (head == b"t __pfx_") | (head == b"T __pfx_")
+        wanted = np.isin(characters[lines + _NAME_COLUMN - 2], list(b"tTwW")) & ~padding
+        # Only the names of functions are kept, which is a quarter of the text.
+        edges = np.zeros(len(text) + 1, np.int8)
+        edges[lines[wanted] + _NAME_COLUMN], edges[ends[wanted]] = 1, -1
+        self._names = characters[np.cumsum(edges, out=edges)[:-1].view(bool)].tobytes()
+        lengths = np.where(wanted, ends - lines - _NAME_COLUMN, 0)
+        order = np.argsort(addresses, kind="stable")
+        self._starts = addresses[order].astype(np.uint64)
+        self._name_offsets = np.where(wanted, np.cumsum(lengths) - lengths, -1)[order].astype("i4")
+
+    @property
+    def visible(self) -> bool:
+        """With kernel.kptr_restrict every address reads as zero."""
+        return bool(self._base)
+
+    def all_in_core(self, offsets: U64) -> bool:
+        """Elsewhere lie modules and BPF programs, which come and go."""
+        return not self._base or bool((offsets < self._core_size).all())
+
+    def symbols(self, offsets: U64) -> list[list[Symbol]]:
+        addresses = offsets + np.uint64(self._base)
+        following = np.searchsorted(self._starts, addresses, side="right").tolist()
+        functions = {position: self._function_before(position) for position in set(following)}
+        result = []
+        for offset, address, position in zip(
+            offsets.tolist(), addresses.tolist(), following, strict=True
+        ):
+            name, end = functions[position]
+            named = address < end
+            result.append([Symbol(name if named else f"kernel+{offset:#x}", named=named)])
+        return result
+
+    def _function_before(self, position: int) -> tuple[str, int]:
+        """Its name and its end, which is 0 if there is none."""
+        if position == 0:
+            return "", 0
+        start = self._starts[position - 1]
+        aliases = map(self._entry, range(int(np.searchsorted(self._starts, start)), position))
+        functions = [
+            (name, owner) for name, owner in aliases if name and not _NOT_A_FUNCTION.fullmatch(name)
+        ]
+        if not functions:
+            return "", 0
+        name, owner = min(functions, key=lambda function: _rank(function[0]))
+        end = int(self._starts[position]) if position < len(self._starts) else 2**64
+        if owner == "[bpf]":
+            end = min(end, int(start) + _PAGE)
+        elif not 0 <= int(start) - self._base < self._core_size and not self._continues(
+            position, owner
+        ):
+            end = min(end, (int(start) | _PAGE - 1) + 1)  # A module's last function.
+        return function_name(name), end
+
+    def _continues(self, position: int, owner: str) -> bool:
+        """One of the next two symbols (the first may be padding) is a function of this owner."""
+        following = range(position, min(position + 2, len(self._starts)))
+        return any(name and other == owner for name, other in map(self._entry, following))
+
+    def _entry(self, position: int) -> tuple[str, str]:
+        """A function's name and its module in brackets."""
+        offset = int(self._name_offsets[position])
+        line = self._names[offset : self._names.find(b"\n", offset)] if offset >= 0 else b""
+        name, _, owner = line.decode(errors="replace").partition("\t")
+        return name, owner
+
+
+def _address(name: bytes, text: bytearray) -> int:
+    line = text.find(b" %s\n" % name) + 1 - _NAME_COLUMN
+    return int(text[line : line + 16], 16) if line >= 0 else 0
+
+
+def _rank(name: str) -> tuple[bool, int, int, str]:
+    return name.startswith("__ia32_"), len(name) - len(name.lstrip("_")), len(name), name

@@ -1,0 +1,65 @@
+"""Which function a PLT stub leads to. Stubs have no symbols, so their jump is decoded."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.arrays import Rows
+from ebpfprof.binary.elf import ElfFile
+
+_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
+_RELOCATION = np.dtype([("slot", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<u8")])
+_DT_PLTRELSZ, _DT_JMPREL = 2, 23
+_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE = 6, 7, 37
+_ENDBR = rb"(?:\xf3\x0f\x1e\xfa)?"
+# [endbr64] [mov $index, %r11d, from mold] [bnd] jmp *slot(%rip)
+_JUMP = re.compile(_ENDBR + rb"(?:\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
+_SHORT_STUB = re.compile(rb"\xff\x25....\x66\x90", re.DOTALL)
+
+
+class Callee(NamedTuple):
+    symbol: int
+    """An index into the dynamic symbols, or 0 for an indirect function of this file."""
+    resolver: int
+
+
+class Plt:
+    def __init__(self, binary: ElfFile) -> None:
+        self._binary = binary
+        self._sections = [header for name in _SECTIONS if (header := binary.section_header(name))]
+        self._relocations: dict[str, Rows] = {}
+
+    def callee(self, address: int) -> Callee | None:
+        section = next((s for s in self._sections if 0 <= address - s.address < s.size), None)
+        if section is None and self._binary.sections:
+            return None
+        slot = self._slot(address, section.address if section else 0)
+        if slot is None:
+            return None
+        # Outside .plt.got a jump through an ordinary GOT slot is a function's own tail call.
+        for table in (".rela.plt", ".rela.dyn") if section else (".rela.plt",):
+            relocations = self._table(table)
+            for found in relocations[relocations["slot"] == slot][:1]:
+                return Callee(int(found["symbol"]), int(found["addend"]))
+        return None
+
+    def _slot(self, address: int, base: int) -> int | None:
+        for size, pattern in ((8, _SHORT_STUB), (16, _JUMP)):
+            start = address - (address - base) % size
+            code = self._binary.read(start, size)
+            if pattern.match(code) and (jump := _JUMP.match(code)):
+                return (start + jump.end() + int.from_bytes(jump[1], "little", signed=True)) % 2**64
+        return None
+
+    def _table(self, name: str) -> Rows:
+        if name not in self._relocations:
+            tags, data = self._binary.dynamic, b""
+            if section := self._binary.section(name):
+                data = section.data
+            elif name == ".rela.plt" and _DT_JMPREL in tags:
+                data = self._binary.read(tags[_DT_JMPREL], tags.get(_DT_PLTRELSZ, 0))
+            rows = np.frombuffer(data, _RELOCATION, len(data) // _RELOCATION.itemsize)
+            calls = np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE))
+            self._relocations[name] = rows[calls]
+        return self._relocations[name]

@@ -1,0 +1,121 @@
+"""The files that can name one binary's code, each checked to belong to it."""
+
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
+
+from ebpfprof.binary.elf import BadBinary, ElfFile
+from ebpfprof.binary.names.symbol_table import Definition, SymbolTable
+
+T = TypeVar("T")
+
+_MAX_MINI_DEBUG_INFO = 256 << 20
+_CHUNK = 1 << 20
+
+
+class Identity(NamedTuple):
+    build_id: str
+    debug_link_crc: int | None
+
+    @classmethod
+    def of(cls, binary: ElfFile) -> Self:
+        link = unless_corrupt(lambda: binary.debug_link)
+        return cls(binary.build_id, link[1] if link else None)
+
+    def matches(self, candidate: ElfFile) -> bool:
+        if self.build_id and candidate.build_id:
+            return self.build_id == candidate.build_id
+        return self.debug_link_crc is not None and self.debug_link_crc == _crc(candidate)
+
+
+class Sources:
+    """A binary and its debug files. The descriptors stay the caller's."""
+
+    def __init__(self, files: Sequence[ElfFile]) -> None:
+        self.files = list(files)
+
+    @classmethod
+    def of(cls, binary: ElfFile, candidates: Sequence[int] = ()) -> Self:
+        return cls([binary, *matching(Identity.of(binary), candidates)])
+
+    def find(self, name: str) -> Definition | None:
+        """The function or variable with this mangled name, exported or not."""
+        return next((found for table in self.tables() if (found := table.find(name))), None)
+
+    def tables(self) -> Iterator[SymbolTable]:
+        """Each is read only when the one before has not served."""
+        if self.static_table:
+            yield self.static_table
+        if self.dynamic_table:
+            yield self.dynamic_table
+        if self.mini_table:
+            yield self.mini_table
+
+    @cached_property
+    def binary(self) -> ElfFile | None:
+        """The file with the code in it. In a debug file `.text` is only a header."""
+        return next((f for f in self.files if not f.sections or f.section_header(".text")), None)
+
+    @property
+    def dwarf(self) -> list[ElfFile]:
+        return [file for file in self.files if file.section_header(".debug_info")]
+
+    @cached_property
+    def static_table(self) -> SymbolTable | None:
+        """The fullest: a binary may have been stripped of its local symbols only."""
+        tables = [unless_corrupt(SymbolTable.static, file) for file in self.files]
+        return max(filter(None, tables), key=lambda table: table.nbytes, default=None)
+
+    @cached_property
+    def dynamic_table(self) -> SymbolTable | None:
+        return self.binary and unless_corrupt(SymbolTable.dynamic, self.binary)
+
+    @cached_property
+    def mini_table(self) -> SymbolTable | None:
+        """MiniDebugInfo: the functions that are not exported."""
+        return self.binary and unless_corrupt(_mini_debug_info, self.binary)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, SymbolTable))
+
+
+def matching(identity: Identity, candidates: Sequence[int]) -> Iterator[ElfFile]:
+    for descriptor in candidates:
+        with suppress(BadBinary):
+            if identity.matches(candidate := ElfFile(descriptor)):
+                yield candidate
+
+
+def unless_corrupt(read: Callable[..., T], *arguments: object) -> T | None:
+    """One damaged source must not cost the names that the others give."""
+    try:
+        return read(*arguments)
+    except BadBinary:
+        return None
+
+
+def _crc(file: ElfFile) -> int:
+    crc = 0
+    for offset in range(0, file.size, _CHUNK):
+        crc = zlib.crc32(file.read_at(offset, min(_CHUNK, file.size - offset)), crc)
+    return crc
+
+
+def _mini_debug_info(binary: ElfFile) -> SymbolTable | None:
+    section = binary.section(".gnu_debugdata")
+    if section is None:
+        return None
+    try:
+        unpacker = lzma.LZMADecompressor(memlimit=_MAX_MINI_DEBUG_INFO)
+        image = unpacker.decompress(section.data, _MAX_MINI_DEBUG_INFO)
+    except lzma.LZMAError as error:
+        raise BadBinary("its MiniDebugInfo is corrupt") from error
+    with open(os.memfd_create("MiniDebugInfo"), "wb") as file:
+        file.write(image)
+        file.flush()
+        return SymbolTable.static(ElfFile(file.fileno()))

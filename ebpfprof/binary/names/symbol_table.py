@@ -1,0 +1,201 @@
+"""One table of ELF symbols: by address for naming frames, and by name for placing probes."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ebpfprof.arrays import I64, U64, Bools
+from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.binary.names.demangle import MAX_MANGLED
+
+_ENTRY = np.dtype(
+    [
+        *(("name", "<u4"), ("info", "u1"), ("other", "u1")),
+        *(("section", "<u2"), ("address", "<u8"), ("size", "<u8")),
+    ]
+)
+_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 4, 5, 6, 10
+_DT_GNU_HASH, _DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
+_VERSION_HIDDEN = 0x8000
+_SHN_ABS = 0xFFF1
+_MAX_ALIASES = 256
+
+
+class SymbolKind(IntEnum):
+    LABEL = 0
+    OBJECT = 1
+    FUNCTION = 2
+    THREAD_LOCAL = 6
+    INDIRECT_FUNCTION = 10
+    """The address is that of the resolver, which picks the implementation."""
+
+
+class Definition(NamedTuple):
+    address: int
+    size: int
+    kind: SymbolKind
+
+
+class SymbolTable:
+    def __init__(self, elf: ElfFile, entries: bytes, strings: bytes, versions: bytes = b"") -> None:
+        self._entries = np.frombuffer(entries, _ENTRY, len(entries) // _ENTRY.itemsize)
+        self._strings = strings
+        self._versions = np.frombuffer(versions, "<u2", len(versions) // 2)
+        self._code_sections = [n for n, s in enumerate(elf.sections) if s.flags & SHF_EXECINSTR]
+        self.nbytes = 2 * len(entries) + len(strings)
+
+    @classmethod
+    def static(cls, elf: ElfFile) -> Self | None:
+        """`.symtab`."""
+        return cls._from_section(elf, SHT_SYMTAB, b"")
+
+    @classmethod
+    def dynamic(cls, elf: ElfFile) -> Self | None:
+        """`.dynsym`, found the way the loader does if no section header tells."""
+        versions = elf.section(".gnu.version")
+        if table := cls._from_section(elf, SHT_DYNSYM, versions.data if versions else b""):
+            return table
+        tags = elf.dynamic
+        if elf.sections or not {_DT_SYMTAB, _DT_STRTAB, _DT_STRSZ} <= tags.keys():
+            return None
+        count = _dynamic_count(elf)
+        return cls(
+            elf,
+            elf.read(tags[_DT_SYMTAB], count * _ENTRY.itemsize),
+            elf.read(tags[_DT_STRTAB], tags[_DT_STRSZ]),
+            elf.read(tags[_DT_VERSYM], count * 2) if _DT_VERSYM in tags else b"",
+        )
+
+    @classmethod
+    def _from_section(cls, elf: ElfFile, kind: int, versions: bytes) -> Self | None:
+        header = next((section for section in elf.sections if section.type == kind), None)
+        if header is None or header.link >= len(elf.sections):
+            return None
+        return cls(elf, elf.contents(header), elf.contents(elf.sections[header.link]), versions)
+
+    def name(self, index: int) -> str:
+        """As it stands in the table; empty if there is none."""
+        if index >= len(self._entries):
+            return ""
+        start = int(self._entries["name"][index])
+        end = self._strings.find(b"\0", start, start + MAX_MANGLED)
+        return self._strings[start : end if end >= 0 else start + MAX_MANGLED].decode(
+            errors="replace"
+        )
+
+    def find(self, name: str) -> Definition | None:
+        """The definition of a mangled name: its default version, and a global before a local."""
+        named = np.isin(self._entries["name"], list(self._offsets_of(name.encode())))
+        kinds = self._entries["info"] & 15
+        found = np.flatnonzero(named & self._defined & np.isin(kinds, list(SymbolKind)))
+        if not len(found):
+            return None
+        entry = self._entries[min(found[:_MAX_ALIASES].tolist(), key=self._rank)]
+        return Definition(int(entry["address"]), int(entry["size"]), SymbolKind(entry["info"] & 15))
+
+    def functions_at(self, addresses: U64) -> I64:
+        """For each address a symbol whose size covers it, for `best_alias`, or -1."""
+        indexes, starts, ends, widest = self._functions
+        if not len(indexes):
+            return np.full(len(addresses), -1)
+        nearest = np.searchsorted(starts, addresses, side="right") - 1
+        # Past the end of a nested symbol we are in the one around it.
+        chosen = np.where(addresses < ends[nearest], nearest, widest[nearest])
+        return np.where((nearest >= 0) & (addresses < ends[chosen]), chosen, -1)
+
+    def best_alias(self, function: int) -> str:
+        """The name that programmers know, of those that share a function's start and size."""
+        indexes, starts, ends, _ = self._functions
+        first = function
+        while (
+            first > max(0, function - _MAX_ALIASES)
+            and starts[first - 1] == starts[function]
+            and ends[first - 1] == ends[function]
+        ):
+            first -= 1
+        return self._best(indexes[first : function + 1].tolist())
+
+    def label_before(self, address: int) -> tuple[int, str] | None:
+        """The nearest symbol of code at or below an address, if that symbol has no size."""
+        indexes, starts = self._labels
+        last = int(np.searchsorted(starts, np.uint64(address), side="right"))
+        if last == 0:
+            return None
+        start = starts[last - 1]
+        sized = self._functions[1]
+        if np.searchsorted(sized, start) != np.searchsorted(sized, np.uint64(address), "right"):
+            return None
+        first = max(int(np.searchsorted(starts, start)), last - _MAX_ALIASES)
+        return int(start), self._best(indexes[first:last].tolist())
+
+    def _best(self, aliases: list[int]) -> str:
+        return self.name(aliases[0] if len(aliases) == 1 else min(aliases, key=self._rank))
+
+    def _rank(self, index: int) -> tuple[bool, bool, bool, int, int, str]:
+        # Locals come last, so that the choice is the same whether or not a file is stripped.
+        name, _, version = self.name(index).partition("@")
+        superseded = version[:1] not in ("", "@") or (
+            index < len(self._versions) and bool(self._versions[index] & _VERSION_HIDDEN)
+        )
+        local = bool(self._entries["info"][index] >> 4 == 0)
+        return not name, local, superseded, len(name) - len(name.lstrip("_")), len(name), name
+
+    def _offsets_of(self, name: bytes) -> Iterator[int]:
+        # A linker lets a name be the tail of another, so any place in the strings may start one.
+        at = -1
+        while name and (at := self._strings.find(name, at + 1)) >= 0:
+            if self._strings[at + len(name) : at + len(name) + 1] in (b"\0", b"@"):
+                yield at
+
+    @property
+    def _defined(self) -> Bools:
+        defined: Bools = (self._entries["section"] != 0) & (self._entries["section"] != _SHN_ABS)
+        return defined
+
+    @property
+    def _code(self) -> Bools:
+        kinds = self._entries["info"] & 15
+        functions = (kinds == SymbolKind.FUNCTION) | (kinds == SymbolKind.INDIRECT_FUNCTION)
+        in_code = np.isin(self._entries["section"], self._code_sections)
+        code: Bools = self._defined & (functions | (in_code & (kinds == SymbolKind.LABEL)))
+        return code
+
+    @cached_property
+    def _functions(self) -> tuple[I64, U64, U64, I64]:
+        """By start, the longest first: index, start, end, and who reaches furthest so far."""
+        indexes = np.flatnonzero(self._code & (self._entries["size"] > 0))
+        starts, sizes = self._entries["address"][indexes], self._entries["size"][indexes]
+        order = np.lexsort((~sizes, starts))
+        ends = (starts + sizes)[order]
+        furthest = ends == np.maximum.accumulate(ends)
+        widest = np.maximum.accumulate(np.where(furthest, np.arange(len(ends)), 0))
+        return indexes[order], starts[order], ends, widest
+
+    @cached_property
+    def _labels(self) -> tuple[I64, U64]:
+        indexes = np.flatnonzero(self._code & (self._entries["size"] == 0))
+        indexes = indexes[np.argsort(self._entries["address"][indexes])]
+        return indexes, self._entries["address"][indexes]
+
+
+def _dynamic_count(elf: ElfFile) -> int:
+    """Only the hash tables say how many dynamic symbols there are."""
+    try:
+        if _DT_HASH in elf.dynamic:
+            return int(struct.unpack("<II", elf.read(elf.dynamic[_DT_HASH], 8))[1])
+        if _DT_GNU_HASH not in elf.dynamic:
+            return 0
+        table = elf.dynamic[_DT_GNU_HASH]
+        bucket_count, first, bloom_words, _ = struct.unpack("<4I", elf.read(table, 16))
+        buckets = table + 16 + 8 * bloom_words
+        last = int(np.frombuffer(elf.read(buckets, 4 * bucket_count), "<u4").max(initial=0))
+        if last < first:
+            return int(first)
+        chain = elf.read(buckets + 4 * (bucket_count + last - first), 1 << 16)
+        return last + 1 + int(np.argmax(np.frombuffer(chain, "<u4", len(chain) // 4) & 1))
+    except (struct.error, ValueError) as error:
+        raise BadBinary("its symbol hash table is corrupt") from error

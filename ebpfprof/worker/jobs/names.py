@@ -1,0 +1,92 @@
+"""Jobs that give addresses their names."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import msgspec
+
+from ebpfprof.arrays import U64
+from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.worker.job import Job
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.names.kallsyms import KernelSymbols
+    from ebpfprof.binary.names.sources import Identity
+
+_KALLSYMS_SECONDS = 10
+# On older kernels a few hundred per-CPU variables come before `_text`.
+_KALLSYMS_HEAD = 1 << 18
+
+_kallsyms: dict[tuple[int, int], tuple[float, "KernelSymbols"]] = {}
+
+
+class FoundNames(msgspec.Struct):
+    source: NameSource
+    symbols: list[list[Symbol]]
+    """For each address: the function, then the functions inlined into it, outermost first."""
+
+
+class NameAddresses(Job[FoundNames]):
+    """Names ELF addresses. The files are the binary, then any candidates for its debug file."""
+
+    seconds: ClassVar[float] = 240.0  # Half of it is for debuginfod.
+
+    module_name: str
+    addresses: U64
+
+    def run(self, files: Sequence[int]) -> FoundNames:
+        from ebpfprof.binary.names import cache
+
+        namer = cache.namer_for(files, self._identity())
+        try:
+            symbols = namer.symbols(self.module_name, self.addresses)
+        finally:
+            cache.trim()
+        return FoundNames(namer.source, symbols)
+
+    def _identity(self) -> "Identity | None":
+        return None
+
+
+class NameRecordedAddresses(NameAddresses):
+    """The same for a binary that may be gone or replaced: all the files are mere candidates."""
+
+    build_id: str
+    debug_link_crc: int | None
+
+    def _identity(self) -> "Identity":
+        from ebpfprof.binary.names.sources import Identity
+
+        return Identity(self.build_id, self.debug_link_crc)
+
+
+class NameKernelAddresses(Job[FoundNames]):
+    """Names offsets from `_text`, modulo 2**64. The file is /proc/kallsyms, opened by root."""
+
+    addresses: U64
+
+    def run(self, files: Sequence[int]) -> FoundNames:
+        from ebpfprof.binary.names.kallsyms import KernelSymbols
+
+        status = os.fstat(files[0])
+        key = status.st_dev, status.st_ino
+        expiry, table = _kallsyms.get(key, (0.0, None))
+        if table is None or (time.monotonic() > expiry and not table.all_in_core(self.addresses)):
+            _kallsyms.clear()
+            table = KernelSymbols(files[0])
+            _kallsyms[key] = time.monotonic() + _KALLSYMS_SECONDS, table
+        symbols = table.symbols(self.addresses)
+        return FoundNames(NameSource.SYMTAB if table.visible else NameSource.NONE, symbols)
+
+
+def kernel_text_address(kallsyms: int) -> int | None:
+    """The address of `_text`, or None if kernel.kptr_restrict hides it. For the collector."""
+    head = b""
+    while len(head) < _KALLSYMS_HEAD and (piece := os.pread(kallsyms, 4096, len(head))):
+        head += piece
+        if match := re.search(rb"([0-9a-f]{16}) . _text\n", head[-len(piece) - 32 :]):
+            return int(match[1], 16) or None
+    return None
