@@ -35,7 +35,7 @@ install: ## Install the ebpfprof command (with sudo)
 	@echo "Installed. Try: sudo ebpfprof doctor"
 
 uninstall: ## Remove it (with sudo); recordings stay
-	rm -rf $(PREFIX)/bin/ebpfprof $(PREFIX)/lib/ebpfprof /var/cache/ebpfprof
+	rm -rf $(PREFIX)/bin/ebpfprof $(PREFIX)/lib/ebpfprof
 
 bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 	@$(BIN)/python scripts/compile.py

@@ -6,6 +6,7 @@ A module of this package that has a `command` attribute is the command of the sa
 import errno
 import importlib
 import os
+import pkgutil
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import NoReturn
 
 import click
 
+from ebpfprof import cli
 from ebpfprof.errors import UserError
+from ebpfprof.text import printable
 
 # `run` passes on its command's status, so its own failures take the one that env and timeout use.
 RUN_FAILED = 125
@@ -31,12 +34,23 @@ class LazyCommands(click.Group):
     """Imports only the chosen command, so that none pays for another's libraries."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
+        return sorted(module.name for module in pkgutil.iter_modules(cli.__path__))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        return getattr(importlib.import_module(f"{__package__}.{cmd_name}"), "command", None)
+        return getattr(importlib.import_module(f"{cli.__name__}.{cmd_name}"), "command", None)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if self.get_command(ctx, args[0]) is None:
+            import difflib
+
+            similar = difflib.get_close_matches(args[0], self.list_commands(ctx))
+            hints = [f" Did you mean '{name}'?" for name in similar if self.get_command(ctx, name)]
+            ctx.fail(f"No such command '{args[0]}'.{hints[0] if hints else ''}")
+        return super().resolve_command(ctx, args)
 
 
 @click.group(
@@ -98,7 +112,7 @@ def exit_status(arguments: list[str]) -> int:
 def complain(cause: str, remedy: str) -> None:
     """Print two lines. They may quote a target's names, which must not control the terminal."""
     for line in (f"ebpfprof: {cause}", remedy):
-        click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=True)
+        click.echo(printable(line), err=True)
 
 
 def discard_output() -> None:

@@ -32,6 +32,7 @@ class Check(NamedTuple):
     name: str
     attempt: Callable[[], str]
     needs_root: bool = False
+    optional: bool = False
 
 
 class Capability(IntEnum):
