@@ -1,0 +1,17 @@
+"""The report's findings in plain words, each with the place of its evidence."""
+
+from ebpfprof import report
+from ebpfprof.dashboard.packing import Document
+from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+
+def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
+    return {"findings": report.findings(recording)}
+
+
+def exported(recording: Recording, selection: Selection) -> list[Parameters]:
+    """They are about the whole recording, and would give away what a filter left out."""
+    filters = (selection.pids, selection.threads, selection.start_ns, selection.end_ns)
+    return [] if any(filters) else [{}]

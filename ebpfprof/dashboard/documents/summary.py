@@ -1,0 +1,37 @@
+"""What was recorded, and how far it can be trusted. The page polls this while it is live."""
+
+from ebpfprof import report
+from ebpfprof.dashboard.packing import Document
+from ebpfprof.dashboard.parameters import SECOND, Parameters
+from ebpfprof.recording.model import PROFILES
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+
+def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
+    run = recording.run
+    collected = {profile.name: profile for profile in recording.profiles()}
+    return {
+        "file": recording.path.name,
+        "command": run.command,
+        "host": run.host,
+        "settings": run.settings,
+        "started_unix_s": run.started_unix_ns / SECOND,
+        "duration_s": recording.duration_ns / SECOND,
+        "finished": recording.finished,
+        "profiles": [
+            {**profile._asdict(), "collected": name in collected}
+            for name, profile in (PROFILES | collected).items()
+        ],
+        "has_interpreter": has_interpreter(recording),
+        "trust": report.trust(recording),
+        "notices": report.notices(recording),
+    }
+
+
+def has_interpreter(recording: Recording) -> bool:
+    return any(module.kind == "interpreter" for module, _ in recording.modules())
+
+
+def exported(recording: Recording, selection: Selection) -> list[Parameters]:
+    return [{}]

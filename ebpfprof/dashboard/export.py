@@ -1,0 +1,70 @@
+"""The data of a dashboard that has no server.
+
+Stacks, timelines and threads depend on the range that the reader drags, so `web/offline.js` sums
+them from the events. Every other document is answered beforehand.
+"""
+
+from urllib.parse import urlencode
+
+import numpy as np
+
+from ebpfprof.dashboard import documents
+from ebpfprof.dashboard.discovery import modules_of
+from ebpfprof.dashboard.documents import stacks, summary, threads
+from ebpfprof.dashboard.packing import Document
+from ebpfprof.dashboard.parameters import SECOND, selection_of
+from ebpfprof.recording import query
+from ebpfprof.recording.merge import merged_tree, same_function
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import MILLISECOND, UNMEASURED_ROOT
+from ebpfprof.recording.selection import Selection
+
+_DOCUMENTS = modules_of(documents)
+
+
+def snapshot(recording: Recording, selection: Selection) -> Document:
+    answers = {}
+    for name, module in _DOCUMENTS.items():
+        for parameters in getattr(module, "exported", lambda *_: [])(recording, selection):
+            asked = selection_of(recording, parameters)
+            narrowed = selection._replace(profile=asked.profile, pids=asked.pids or selection.pids)
+            key = f"{name}?{urlencode(sorted(parameters.items()))}"
+            answers[key] = module.document(recording, narrowed, parameters)
+    end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
+    answers["summary?"] |= {
+        "finished": True,
+        "extract": {
+            "profile": selection.profile,
+            "from": min(selection.start_ns or 0, end) / SECOND,
+            "to": end / SECOND,
+        },
+    }
+    return {
+        "answers": answers,
+        "events": {
+            profile.name: _events(recording, selection._replace(profile=profile.name))
+            for profile in recording.profiles()
+        },
+    }
+
+
+def _events(recording: Recording, selection: Selection) -> Document:
+    if selection.kind.level:
+        selection = selection._replace(start_ns=None)
+    rows = query.events(recording, selection)
+    ids, thread_of_row = np.unique(rows.threads, return_inverse=True)
+    trees = []
+    for interpreter_frames in (False, True) if summary.has_interpreter(recording) else (False,):
+        detail = selection._replace(lines=True, interpreter_frames=interpreter_frames)
+        tree, nodes = merged_tree(recording, detail, rows, same_function)
+        trees.append({"stacks": stacks.columns(tree), "node": nodes.astype(np.int32)})
+    measured = recording.stacks.root[rows.stacks] < UNMEASURED_ROOT
+    return {
+        "level": selection.kind.level,
+        "threads": [threads.describe(recording, recording.thread(id)) for id in ids.tolist()],
+        "millisecond": rows.times // MILLISECOND,
+        "thread": thread_of_row.astype(np.int32),
+        "weight": rows.weights,
+        "samples": np.where(measured, rows.counts, 0).astype(np.int32),
+        "trees": trees,
+    }

@@ -1,0 +1,53 @@
+"""The query string of a request, checked."""
+
+import math
+from collections.abc import Mapping
+
+from ebpfprof.errors import UserError
+from ebpfprof.recording.model import PROFILES
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+Parameters = Mapping[str, str]
+
+SECOND = 1_000_000_000
+_LARGEST = 1e9
+
+
+def number(parameters: Parameters, name: str) -> float | None:
+    text = parameters.get(name)
+    if not text:
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= _LARGEST:
+        raise UserError(f"{name}={text!r} is out of range.", "Give a number that is not negative.")
+    return value
+
+
+def nanoseconds(parameters: Parameters, name: str) -> int | None:
+    """From a parameter in seconds."""
+    seconds = number(parameters, name)
+    return None if seconds is None else round(seconds * SECOND)
+
+
+def selection_of(recording: Recording, parameters: Parameters) -> Selection:
+    """From `profile`, `pid`, `thread`, `from`, `to`, `lines` and `interpreter`."""
+    profile = parameters.get("profile") or "cpu"
+    if profile not in PROFILES and profile not in recording.run.profiles:
+        raise UserError(f"There is no profile {profile!r}.", f"Use one of: {', '.join(PROFILES)}.")
+    start, end = nanoseconds(parameters, "from"), nanoseconds(parameters, "to")
+    if start is not None and end is not None and end < start:
+        raise UserError("The range ends before it starts.", "Swap `from` and `to`.")
+    pid, thread = number(parameters, "pid"), parameters.get("thread")
+    return Selection(
+        profile,
+        pids=() if pid is None else (int(pid),),
+        threads=(thread,) if thread else (),
+        start_ns=start,
+        end_ns=end,
+        lines=parameters.get("lines") == "1",
+        interpreter_frames=parameters.get("interpreter") == "1",
+    )

@@ -1,0 +1,21 @@
+"""The whole dashboard in one file, with every profile. It opens on the selected one."""
+
+from typing import BinaryIO
+
+from ebpfprof.dashboard.assets import read_assets
+from ebpfprof.dashboard.bundle import single_page
+from ebpfprof.dashboard.export import snapshot
+from ebpfprof.dashboard.packing import pack
+from ebpfprof.formats import Format
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+# Now, because the server may no longer be allowed to read them when it is asked.
+_ASSETS = read_assets()
+
+
+def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
+    out.write(single_page(_ASSETS, pack(snapshot(recording, selection))).encode())
+
+
+FORMAT = Format(extensions=(".html", ".htm"), binary=False, write=write)

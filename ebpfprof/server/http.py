@@ -1,0 +1,87 @@
+"""The HTTP server, on background threads.
+
+Everything that it needs from the installation is loaded by the constructor, because the process
+may then drop the privileges that let it read the installation.
+"""
+
+import encodings.idna  # Werkzeug encodes host names with it.
+import encodings.latin_1  # noqa: F401
+import logging
+import sys
+import threading
+from typing import Any
+
+from waitress import wasyncore
+from waitress.channel import HTTPChannel
+from waitress.server import create_server
+from waitress.task import ThreadedTaskDispatcher, WSGITask
+
+from ebpfprof.server.access import CONNECTION
+from ebpfprof.server.app import create_app
+from ebpfprof.server.settings import Listener
+from ebpfprof.server.site import Site, Source
+
+THREADS = 8
+LARGEST_REQUEST = 64 * 1024
+# The thread that writes the recording gives up the GIL at every SQLite call, and waits this long
+# to get it back from a query. Python's default of 5 ms turns a commit into seconds.
+SWITCH_INTERVAL_S = 0.0002
+
+
+class _Task(WSGITask):
+    def get_environment(self) -> dict[str, Any]:
+        return {**super().get_environment(), CONNECTION: self.channel.socket}
+
+
+class _Channel(HTTPChannel):
+    task_class = _Task
+
+
+class HttpServer:
+    def __init__(
+        self,
+        listener: Listener,
+        recording_path: Source,
+        owner_uid: int,
+        baseline: Source | None = None,
+    ) -> None:
+        """The recording need not exist yet. `baseline` is a second one to compare it with."""
+        self._site = Site(listener, recording_path, baseline)
+        self._workers = ThreadedTaskDispatcher()
+        self._channels: dict[int, Any] = {}
+        # A full queue or a client that went away is no news, and would break the status line.
+        logging.getLogger("waitress").setLevel(logging.ERROR)
+        self._server: Any = create_server(
+            create_app(self._site, owner_uid),
+            map=self._channels,
+            _dispatcher=self._workers,
+            sockets=[listener.socket],
+            ident="ebpfprof",
+            asyncore_use_poll=True,
+            asyncore_loop_timeout=5,
+            channel_timeout=60,
+            channel_request_lookahead=1,
+            max_request_body_size=LARGEST_REQUEST,
+            max_request_header_size=LARGEST_REQUEST,
+            # Beyond this, waitress would spill a profile into a temporary file.
+            outbuf_overflow=sys.maxsize,
+            log_socket_errors=False,
+        )
+        self._server.channel_class = _Channel
+        self._loop = threading.Thread(target=self._server.run, name="http", daemon=True)
+
+    def start(self) -> None:
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        self._workers.set_thread_count(THREADS)
+        self._loop.start()
+
+    def stop(self) -> None:
+        """Close the port and the recording. Call it before the writer closes."""
+        self._site.stopping.set()
+        self._workers.shutdown(timeout=2)
+        if self._loop.is_alive():
+            self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
+            self._loop.join(timeout=2)
+        else:
+            wasyncore.close_all(self._channels)
+        self._site.close()

@@ -1,0 +1,63 @@
+"""CPU samples: how many, how good, and where the time went."""
+
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ebpfprof.recording import query
+from ebpfprof.recording.model import Ending, ModuleKind
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from ebpfprof.server.settings import WebSettings
+from ebpfprof.text import printable
+
+LONGEST_LABEL = 200
+
+
+def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+    health = query.health(recording, Selection("cpu"))
+    yield CounterMetricFamily("ebpfprof_samples", "CPU samples recorded.", health.samples)
+
+    truncated = CounterMetricFamily(
+        "ebpfprof_truncated_samples", "CPU samples with an incomplete stack.", labels=["reason"]
+    )
+    # Each reason starts at 0, or rate() would miss its first occurrence.
+    zeroes = {ending.name.lower(): 0 for ending in Ending if ending != Ending.COMPLETE}
+    for reason, count in (zeroes | health.truncated).items():
+        truncated.add_metric([reason], count)
+    yield truncated
+
+    seconds = CounterMetricFamily(
+        "ebpfprof_cpu_seconds",
+        "CPU time of the profiled processes, by the kind of code that was running.",
+        labels=["code"],
+    )
+    for kind in ModuleKind:
+        weight = sum(share.weight for share in health.modules if share.module.kind == kind)
+        seconds.add_metric([kind.value], weight / 1e9)
+    seconds.add_metric(["unknown"], (health.weight - sum(s.weight for s in health.modules)) / 1e9)
+    yield seconds
+
+    if health.named is not None:
+        yield GaugeMetricFamily(
+            "ebpfprof_named_ratio", "Share of CPU time in functions with a name.", health.named
+        )
+    if settings.metrics_functions:
+        yield _hottest(recording, settings.metrics_functions)
+
+
+def _hottest(recording: Recording, count: int) -> Metric:
+    weights: dict[tuple[str, str], int] = {}
+    for label, self_weight, _ in query.call_tree(recording, Selection("cpu")).functions():
+        if label.is_code and self_weight:
+            key = (printable(label.function)[:LONGEST_LABEL], printable(label.module))
+            if key in weights or len(weights) < count:
+                weights[key] = weights.get(key, 0) + self_weight
+    family = CounterMetricFamily(
+        "ebpfprof_function_cpu_seconds",
+        "CPU time in the hottest functions, without their callees.",
+        labels=["function", "module"],
+    )
+    for key, weight in weights.items():
+        family.add_metric(key, weight / 1e9)
+    return family

@@ -1,0 +1,61 @@
+"""The profiler's own health and cost."""
+
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server.settings import WebSettings
+
+_COUNTERS = {
+    "profiler_cpu_seconds": "CPU time of the profiler's own processes.",
+    "bpf_seconds": "Time spent in the profiler's BPF programs.",
+    "worker_restarts": "Restarts of the process that reads binaries.",
+}
+_GAUGES = {
+    "profiler_memory_bytes": ("profiler_memory_bytes", "The profiler's summed PSS and BPF maps."),
+    "hz": ("sampling_frequency_hertz", "The current rate of CPU sampling."),
+}
+
+
+def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+    latest = recording.latest_readings()
+
+    def under(prefix: str) -> dict[str, float]:
+        return {n.removeprefix(prefix): v for n, v in latest.items() if n.startswith(prefix)}
+
+    lost = dict.fromkeys(recording.run.profiles, 0.0) | under("lost.")
+    yield CounterMetricFamily("ebpfprof_lost", "Records that were dropped.", sum(lost.values()))
+    by_profile = CounterMetricFamily(
+        "ebpfprof_profile_lost", "Records that were dropped, by profile.", labels=["profile"]
+    )
+    for profile, count in lost.items():
+        by_profile.add_metric([profile], count)
+    yield by_profile
+
+    overhead = GaugeMetricFamily(
+        "ebpfprof_overhead_ratio",
+        "Estimated cost to the targets, as a share of their CPU time.",
+        labels=["collector"],
+    )
+    for collector, share in under("overhead.").items():
+        overhead.add_metric([collector], share)
+    yield overhead
+
+    for name, meaning in _COUNTERS.items():
+        if name in latest:
+            yield CounterMetricFamily(f"ebpfprof_{name}", meaning, latest[name])
+    for reading, (name, meaning) in _GAUGES.items():
+        if reading in latest:
+            yield GaugeMetricFamily(f"ebpfprof_{name}", meaning, latest[reading])
+
+    run = recording.run
+    yield GaugeMetricFamily(
+        "ebpfprof_start_time_seconds", "Unix time when profiling began.", run.started_unix_ns / 1e9
+    )
+    yield CounterMetricFamily(
+        "ebpfprof_recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9
+    )
+    build = GaugeMetricFamily("ebpfprof_build_info", "Always 1.", labels=["version"])
+    build.add_metric([str(run.host.get("ebpfprof", ""))], 1)
+    yield build

@@ -1,0 +1,40 @@
+"""`/export/FORMAT`: what `ebpfprof export` writes, as a download."""
+
+import io
+import re
+
+from flask import Blueprint, Response, request
+from werkzeug.exceptions import NotFound
+
+from ebpfprof import formats
+from ebpfprof.dashboard.parameters import selection_of
+from ebpfprof.formats import Format
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from ebpfprof.server.site import Site
+
+
+def download(recording: Recording, selection: Selection, form: Format) -> Response:
+    """Never shown in place, so that no export runs with this origin's rights."""
+    out = io.BytesIO()
+    form.write(recording, selection, out)
+    name = re.sub(r"[^\w.-]", "_", f"{recording.path.stem}-{selection.profile}", flags=re.ASCII)
+    return Response(
+        out.getvalue(),
+        mimetype="application/octet-stream",
+        headers={"Content-Disposition": f'attachment; filename="{name}{form.extensions[0]}"'},
+    )
+
+
+def blueprint(site: Site) -> Blueprint:
+    routes = Blueprint("export", __name__)
+    known = {name: formats.load(name) for name in formats.names()}
+
+    @routes.get("/export/<name>")
+    def export(name: str) -> Response:
+        if name not in known:
+            raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
+        with site.reading() as recording:
+            return download(recording, selection_of(recording, request.args), known[name])
+
+    return routes

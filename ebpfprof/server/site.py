@@ -1,0 +1,48 @@
+"""What the routes share: the listener, and the recordings behind one lock."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from werkzeug.exceptions import NotFound
+
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server.settings import Listener
+
+Source = Path | Recording
+"""A path is opened by the first request, so that an unvisited server costs no memory."""
+
+
+class Site:
+    def __init__(self, listener: Listener, recording: Source, baseline: Source | None) -> None:
+        self.listener = listener
+        self.stopping = threading.Event()
+        self._sources = {False: recording} | ({True: baseline} if baseline else {})
+        # One query at a time: a reader is not thread-safe, and the writer has one rival at most.
+        self._lock = threading.RLock()
+
+    @property
+    def has_baseline(self) -> bool:
+        return True in self._sources
+
+    @contextmanager
+    def reading(self, *, baseline: bool = False) -> Iterator[Recording]:
+        """The recording, up to date and for this thread alone."""
+        if baseline not in self._sources:
+            raise NotFound("There is no baseline. Give one to `ebpfprof serve --baseline`.")
+        with self._lock:
+            source = self._sources[baseline]
+            if isinstance(source, Path):
+                source = self._sources[baseline] = Recording.open(source)
+            else:
+                source.refresh()
+            yield source
+
+    def close(self) -> None:
+        if not self._lock.acquire(timeout=2):
+            return
+        for source in self._sources.values():
+            if isinstance(source, Recording):
+                source.close()
+        self._lock.release()

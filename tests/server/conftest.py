@@ -1,0 +1,15 @@
+import pytest
+
+from tests.server import shop as shop_recording
+from tests.server.client import serving
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    return shop_recording.write(tmp_path_factory.mktemp("shop") / "shop.ebpfprof")
+
+
+@pytest.fixture(scope="session")
+def server(shop):
+    with serving(shop) as listener:
+        yield listener

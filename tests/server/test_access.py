@@ -1,0 +1,134 @@
+import http.client
+import json
+
+import pytest
+
+from ebpfprof.server.app import create_app
+from ebpfprof.server.site import Site
+from tests import needs
+from tests.server.client import OWNER, STRANGER, ask, serving
+
+TOKEN = "correct+horse/battery-staple"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+PROFILE = "/export/folded"
+
+
+@pytest.fixture(scope="module")
+def with_token(shop, tmp_path_factory):
+    token_file = tmp_path_factory.mktemp("token") / "token"
+    token_file.write_text(TOKEN)
+    with serving(shop, token_file=token_file) as listener:
+        yield listener
+
+
+def test_another_user_gets_nothing_but_metrics(shop):
+    needs.root()
+    with serving(shop, owner=OWNER) as listener:
+        for uid in (0, OWNER):
+            assert "parse_request" in ask(listener, PROFILE, uid=uid).text
+        rules = create_app(Site(listener, shop, None), OWNER).url_map.iter_rules()
+        paths = {rule.rule for rule in rules if not rule.arguments}
+        paths |= {PROFILE, "/api/stacks", "/web/main.js", "/debug/pprof/profile", "/missing"}
+        for path in paths - {"/metrics"} | {"/metrics/../api/stacks", "//api/stacks"}:
+            assert ask(listener, path, uid=STRANGER).status == 403, path
+        claims = {"X-Forwarded-For": "127.0.0.1", "Authorization": "Bearer ", "Cookie": "a="}
+        assert ask(listener, PROFILE, claims, uid=STRANGER).status == 403
+        assert "ebpfprof_samples_total" in ask(listener, "/metrics", uid=STRANGER).text
+
+
+def test_the_token_lets_another_user_in(with_token):
+    needs.root()
+    assert "parse_request" in ask(with_token, PROFILE, BEARER, uid=STRANGER).text
+    for wrong in ("", "Bearer", f"Bearer {TOKEN[:-1]}", f"Basic {TOKEN}", "Bearer \xe9"):
+        reply = ask(with_token, PROFILE, {"Authorization": wrong}, uid=STRANGER)
+        assert (reply.status, reply.headers["WWW-Authenticate"][:6]) == (401, "Bearer")
+
+
+def test_the_cookie_opens_the_page_and_no_data(with_token):
+    needs.root()
+    assert "Set-Cookie" not in ask(with_token, "/?token=wrong", uid=STRANGER).headers
+    reply = ask(with_token, f"/?token={TOKEN}", uid=STRANGER)
+    cookie = {"Cookie": reply.headers["Set-Cookie"].partition(";")[0]}
+    assert TOKEN not in cookie["Cookie"]
+    assert ask(with_token, "/web/main.js", cookie, uid=STRANGER).status == 200
+    assert ask(with_token, "/api/stacks", cookie, uid=STRANGER).status == 401
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        ("localhost:9999", 200),
+        ("127.0.0.1:9999", 200),
+        ("[::1]:9999", 200),
+        ("LOCALHOST", 200),
+        ("rebound.test:7878", 403),
+        ("localhost.rebound.test", 403),
+        ("127.0.0.1.rebound.test", 403),
+        ("[", 403),
+        ("", 403),
+    ],
+)
+def test_host(server, host, status):
+    assert ask(server, PROFILE, {"Host": host}).status == status
+    assert ask(server, "/metrics", {"Host": host}).status == status
+
+
+def test_beyond_loopback_any_name_reaches_metrics_and_the_token_the_rest(shop):
+    named = {"Host": "db7.test:7878"}
+    with serving(shop, "0.0.0.0:0") as listener:
+        assert ask(listener, "/metrics", named).status == 200
+        assert ask(listener, PROFILE, named).status == 401
+        named["Authorization"] = f"Bearer {listener.token}"
+        assert ask(listener, PROFILE, named).status == 200
+
+
+def test_ipv6(shop):
+    with serving(shop, "[::1]:0") as listener:
+        assert listener.url == f"http://[::1]:{listener.port}/"
+        client = http.client.HTTPConnection("::1", listener.port)
+        client.request("GET", PROFILE)
+        assert b"parse_request" in client.getresponse().read()
+        client.close()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"},
+    ],
+)
+def test_other_origins_are_refused(server, headers):
+    reply = ask(server, PROFILE, headers)
+    assert reply.status == 403
+    assert not [name for name in reply.headers if name.lower().startswith("access-control")]
+
+
+def test_a_link_from_elsewhere_opens_the_page_but_a_frame_does_not(server):
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert ask(server, "/", link).status == 200
+    assert ask(server, "/", link | {"Sec-Fetch-Dest": "iframe"}).status == 403
+
+
+def test_only_a_same_origin_json_post_reaches_a_route(server):
+    def post(**headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return ask(server, "/api/stacks", headers, "POST", body=json.dumps({})).status
+
+    assert post(Content_Type="text/plain") == 415
+    assert post(Content_Type="application/json", Origin="http://elsewhere.test") == 403
+    assert post(Content_Type="application/json", Origin=server.url.rstrip("/")) == 405
+    assert ask(server, "/api/stacks", method="OPTIONS").status == 415
+
+
+@pytest.mark.parametrize("path", ["/", "/api/summary", "/export/svg", "/missing"])
+def test_every_reply_is_locked_down(server, path):
+    headers = ask(server, path).headers
+    policy = headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert "frame-ancestors 'none'" in policy
+    assert "unsafe" not in policy
+    assert headers["X-Content-Type-Options"] == "nosniff"
+    assert headers["Cross-Origin-Resource-Policy"] == "same-origin"
