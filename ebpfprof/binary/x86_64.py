@@ -1,14 +1,25 @@
 """What reading a binary needs to know about x86-64."""
 
 import re
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from iced_x86 import Instruction
 
 ELF_MACHINE = 62
 WORD = 8
+CALL_ALIGNMENT = 16
+"""Of the stack at a call, and so of every CFA."""
+CODE_ALIGNMENT = 16
 
 # DWARF register numbers, from the System V ABI.
 AX, DX, CX, BASE, SI, DI, FP, SP = range(8)
 RA = 16
 GENERAL_REGISTERS = 16
+NO_REGISTER = -1
+CALLER_SAVED = sum(1 << register for register in (AX, DX, CX, SI, DI, 8, 9, 10, 11))
 
 PLT_EXPRESSION = re.compile(
     rb"\x77([\x00-\x3f])\x80\x00\x3f\x1a([\x30-\x3f])\x2a\x33\x24\x22", re.DOTALL
@@ -18,5 +29,152 @@ PLT_EXPRESSION = re.compile(
 UCONTEXT_SP, UCONTEXT_PC = 160, 168
 """Offsets in the kernel's `struct ucontext`."""
 
-SIGRETURN_CODE = (b"\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05", b"\xb8\x0f\x00\x00\x00\x0f\x05")
-"""`mov $SYS_rt_sigreturn, %rax` or `%eax`, then `syscall`."""
+SIGRETURN_MOVES = (b"\x48\xc7\xc0", b"\xb8")
+SIGRETURN_TAIL = b"\x0f\x00\x00\x00\x0f\x05"
+"""`mov` to rax or eax, then the number of rt_sigreturn and `syscall`."""
+
+CLONE_CHILD = re.compile(rb"\x0f\x05\x48?\x85\xc0\x75.(?=\x48?\x31\xed)", re.DOTALL)
+"""`syscall; test; jnz`, before the `xor %ebp, %ebp` that marks a new thread's outermost frame."""
+
+_LONG_NOP = rb"\x0f\x1f(?:\x00|\x40\x00|\x44\x00{2}|\x80\x00{4}|\x84\x00{5})"
+_NOP = rb"(?:\x66{0,6}\x2e?(?:\x90|" + _LONG_NOP + rb")|\xcc)"
+PADDING = re.compile(rb"(?:" + _NOP + rb"|\x00\x00+)*+")
+PADDING_END = re.compile(rb"(?:" + _NOP + rb"|\xc3)\Z")
+PADDING_FIRST_BYTES = b"\x00\x0f\x2e\x66\x90\xcc"
+SYSTEM_CALL = b"\x0f\x05"
+
+_ENDBR = rb"(?:\xf3\x0f\x1e\xfa)"
+PLT_HEADER = re.compile(rb"\xff\x35.{4}(\xf2?\xff\x25.{4})", re.DOTALL)
+"""Entered with one word pushed. The group is the jump that follows a second push."""
+PLT_HEADER_WITH_INDEX = re.compile(
+    rb"(" + _ENDBR + rb"?\x41\x53)(\xff\x35.{4})(\xff\x25.{4})", re.DOTALL
+)
+"""mold's, which pushes both words itself. Each group starts with one more word pushed."""
+PLT_LAZY_ENTRIES = {
+    11: re.compile(rb"(?:\xff\x25.{4}\x68.{4}\xe9.{4})++", re.DOTALL),
+    9: re.compile(rb"(?:" + _ENDBR + rb"\x68.{4}(?:\xf2\xe9.{4}|\xe9.{4}\x66)\x90)++", re.DOTALL),
+}
+"""Runs of 16-byte entries, by the offset in each from which one word is pushed."""
+PLT_JUMPS = re.compile(
+    rb"(?:" + _ENDBR + rb"?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}" + _NOP + rb"*+)++", re.DOTALL
+)
+
+
+class Action(IntEnum):
+    """What an instruction does to the stack and the flow of control."""
+
+    OTHER = 0
+    ADD = 1
+    """register = base + amount"""
+    LOAD = 2
+    """register = memory[base + amount]"""
+    STORE = 3
+    """memory[base + amount] = register"""
+    PUSH = 4
+    POP = 5
+    LEAVE = 6
+    BRANCH = 7
+    JUMP = 8
+    CALL = 9
+    """As for branches and jumps, amount is the target, or 0 if that is computed."""
+    RETURN = 10
+    TRAP = 11
+    INVALID = 12
+
+
+Step = tuple[Action, int, int, int, int, int]
+"""Action, register, base, amount, a mask of the registers written, and the instruction's size."""
+
+
+class Disassembler:
+    """Reduces instructions to steps. Making one imports the disassembler, which takes a while."""
+
+    def __init__(self) -> None:
+        import iced_x86
+
+        self._iced = iced_x86
+        self._info = iced_x86.InstructionInfoFactory()
+        names = ["RAX", "RDX", "RCX", "RBX", "RSI", "RDI", "RBP", "RSP"]
+        names += [f"R{number}" for number in range(8, GENERAL_REGISTERS)]
+        self._numbers = {getattr(iced_x86.Register, name): n for n, name in enumerate(names)}
+        self._forms: dict[tuple[int, int, int], tuple[Action, int, int, int, int]] = {}
+        self._decoders: dict[int, iced_x86.Decoder] = {}
+
+    def steps(self, code: bytes, start: int, address: int) -> Iterator[Step]:
+        """From `address` to the end of `code`, which is at `start`. Run one iterator at a time."""
+        decoder = self._decoders.get(start)
+        if decoder is None:
+            decoder = self._decoders[start] = self._iced.Decoder(64, code)
+        decoder.position, decoder.ip = address - start, address
+        forms, numbers = self._forms, self._numbers
+        branch, store = Action.BRANCH, Action.STORE
+        for instruction in decoder:
+            key = (instruction.code, instruction.op0_register, instruction.op1_register)
+            form = forms.get(key)
+            if form is None:
+                form = forms[key] = self._form(instruction)
+            action, register, base, sign, written = form
+            amount = 0
+            if not action:
+                pass
+            elif action >= branch:
+                amount = instruction.near_branch_target
+            elif sign:
+                amount = sign * _signed(instruction.immediate(1))
+            elif base == NO_REGISTER and action <= store and not instruction.memory_index:
+                base = numbers.get(instruction.memory_base, NO_REGISTER)
+                amount = _signed(instruction.memory_displacement)
+            yield action, register, base, amount, written, instruction.len
+
+    def _form(self, instruction: "Instruction") -> tuple[Action, int, int, int, int]:
+        """What follows from the opcode and first two registers. `sign` is the immediate's."""
+        iced, number = self._iced, self._numbers.get
+        mnemonic, flow, access = iced.Mnemonic, iced.FlowControl, iced.OpAccess
+        writes = (access.WRITE, access.COND_WRITE, access.READ_WRITE, access.READ_COND_WRITE)
+        info = self._info.info(instruction)
+        written = 1 << CX if instruction.is_string_instruction else 0
+        for used in info.used_registers():
+            whole = number(iced.RegisterExt.full_register(used.register))
+            if whole is not None and used.access in writes:
+                written |= 1 << whole
+        first = number(instruction.op0_register, NO_REGISTER)
+        second = number(instruction.op1_register, NO_REGISTER)
+        name, increment = instruction.mnemonic, instruction.stack_pointer_increment
+        action, register, base, sign = Action.OTHER, first, NO_REGISTER, 0
+
+        if name == mnemonic.SYSCALL:
+            written |= 1 << AX
+        elif name in (mnemonic.HLT, mnemonic.UD2, mnemonic.UD1, mnemonic.INT3):
+            action = Action.TRAP
+        elif instruction.is_invalid or instruction.is_privileged:
+            action = Action.INVALID
+        elif name == mnemonic.CALL:
+            action, written = Action.CALL, CALLER_SAVED
+        elif name == mnemonic.JMP:
+            action = Action.JUMP
+        elif name == mnemonic.RET and increment == WORD and instruction.op_count == 0:
+            action, written = Action.RETURN, 0
+        elif instruction.flow_control == flow.CONDITIONAL_BRANCH:
+            action = Action.BRANCH
+        elif instruction.flow_control != flow.NEXT:
+            action = Action.INVALID
+        elif instruction.code == iced.Code.LEAVEQ:
+            action = Action.LEAVE
+        elif abs(increment) == WORD and name != mnemonic.ENTER:
+            action = Action.PUSH if increment < 0 else Action.POP
+        elif instruction.op0_kind == iced.OpKind.MEMORY and info.op0_access in writes:
+            action, register = Action.STORE, second if name == mnemonic.MOV else NO_REGISTER
+        elif first != NO_REGISTER:
+            from_memory = instruction.op1_kind == iced.OpKind.MEMORY
+            immediates = (iced.OpKind.IMMEDIATE8TO64, iced.OpKind.IMMEDIATE32TO64)
+            if name == mnemonic.LEA or (name == mnemonic.MOV and second != NO_REGISTER):
+                action, base = Action.ADD, second
+            elif name == mnemonic.MOV and from_memory:
+                action = Action.LOAD
+            elif name in (mnemonic.ADD, mnemonic.SUB) and instruction.op1_kind in immediates:
+                action, base, sign = Action.ADD, first, 1 if name == mnemonic.ADD else -1
+        return action, register, base, sign, written
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64) if value >> 63 else value

@@ -1,6 +1,6 @@
 """Unwind tables for one ELF file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.rules import UnwindTable
 from ebpfprof.binary.unwind import entries
 from ebpfprof.binary.unwind.cfi import add_cfi
+from ebpfprof.binary.unwind.stubs import add_libc_trampolines
+from ebpfprof.binary.unwind.synthesis import add_synthesised
 from ebpfprof.binary.unwind.table import TableBuilder
 
 RowSource = Callable[[TableBuilder, ElfFile], None]
@@ -18,30 +20,25 @@ RowSource = Callable[[TableBuilder, ElfFile], None]
 def unwind_table(
     elf: ElfFile, debug: ElfFile | None = None, sources: Iterable[RowSource] = ()
 ) -> UnwindTable:
-    """Rows from .eh_frame, then .debug_frame, then `sources`, then the machine code itself."""
+    """Rows from .eh_frame, then `sources`, then .debug_frame, then the machine code itself."""
     code = entries.code_segments(elf.segments)
     builder = TableBuilder(code[0].address if code else 0)
-    for section in _sections(elf, debug):
-        add_cfi(builder, section)
+    add_libc_trampolines(builder, elf)
+    add_cfi(builder, entries.eh_frame(elf))
     for source in sources:
         source(builder, elf)
+    add_cfi(builder, entries.debug_frame(elf, debug))
+    add_synthesised(builder, elf, debug)
     return builder.finish()
 
 
 def function_ranges(elf: ElfFile, debug: ElfFile | None = None) -> tuple[U64, U64]:
     """The starts and ends of the FDEs: sorted, and disjoint."""
     starts = ends = np.zeros(0, np.int64)
-    for section in _sections(elf, debug):
+    for section in filter(None, (entries.eh_frame(elf), entries.debug_frame(elf, debug))):
         starts = np.append(starts, section.fdes["start"])
         ends = np.append(ends, section.fdes["end"])
     starts, firsts = np.unique(starts, return_index=True)
     ends = ends[firsts]
     ends[:-1] = np.minimum(ends[:-1], starts[1:])
     return starts.astype(np.uint64), ends.astype(np.uint64)
-
-
-def _sections(elf: ElfFile, debug: ElfFile | None) -> Iterator[entries.Entries]:
-    if section := entries.eh_frame(elf):
-        yield section
-    if section := entries.debug_frame(elf, debug):
-        yield section

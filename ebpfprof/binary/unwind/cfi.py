@@ -41,7 +41,9 @@ _HOW[list(_REGISTER_RULES)] = list(_REGISTER_RULES.values())
 _ADVANCES = {Op.ADVANCE_LOC1: "<u1", Op.ADVANCE_LOC2: "<u2", Op.ADVANCE_LOC4: "<u4"}
 
 
-def add_cfi(builder: TableBuilder, entries: Entries) -> None:
+def add_cfi(builder: TableBuilder, entries: Entries | None) -> None:
+    if entries is None:
+        return
     expressions: dict[bytes, int] = {}
     known: dict[Row, int] = {}
     layers = []

@@ -6,6 +6,7 @@ import numpy as np
 
 from ebpfprof.arrays import I64, U16, U32
 from ebpfprof.binary.rules import RULE, Kind, Saved, UnwindTable
+from ebpfprof.binary.x86_64 import SP, WORD
 
 MAX_RULES = 1 << 16
 MAX_SPAN = (1 << 32) - 1
@@ -35,6 +36,18 @@ NONE = Rule(Kind.NONE)
 UNSUPPORTED = Rule(Kind.UNSUPPORTED)
 ROOT = Rule(Kind.ROOT)
 SIGNAL = Rule(Kind.SIGNAL)
+
+Range = tuple[int, int, Rule]
+"""The start and end of some code, and its rule."""
+
+
+def pushed(words: int) -> Rule:
+    """For code that has only pushed some words since it was called."""
+    return Rule(Kind.CFA, SP, (words + 1) * WORD, ra_saved=Saved.AT_CFA, ra_offset=-WORD)
+
+
+def plt_rule(cfa_offset: int, threshold: int) -> Rule:
+    return pushed(0)._replace(kind=Kind.PLT, cfa_offset=cfa_offset, cfa_addend=threshold)
 
 
 class Layer(NamedTuple):
@@ -71,8 +84,8 @@ class TableBuilder:
         pcs = np.insert(starts, before_gap + 1, ends[before_gap]) - self.origin
         return Layer(pcs.astype(np.uint32), np.insert(rule_indexes, before_gap + 1, 0))
 
-    def add_ranges(self, ranges: list[tuple[int, int, Rule]]) -> None:
-        """Add a few (start, end, rule) in any order."""
+    def add_ranges(self, ranges: list[Range]) -> None:
+        """Add rows in any order. For very many, `layer` and `add` are faster."""
         ranges = sorted(ranges)
         bounds = np.array([row[:2] for row in ranges], np.int64).reshape(-1, 2)
         indexes = np.array([self.index(rule) for _, _, rule in ranges], np.uint16)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind.expressions import CFA, Value, reduce
-from ebpfprof.binary.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule
+from ebpfprof.binary.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule, plt_rule
 
 TRACKED = (x86_64.RA, x86_64.FP, x86_64.BASE, x86_64.SP)
 HOW_BITS = 3
@@ -43,8 +43,7 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
         cfa = Value(argument, row.cfa_offset)
     elif how == How.VAL_EXPRESSION:
         if plt := x86_64.PLT_EXPRESSION.fullmatch(expressions[argument]):
-            threshold = plt[2][0] - _DW_OP_LIT0
-            return Rule(Kind.PLT, x86_64.SP, plt[1][0], 0, threshold, Saved.AT_CFA, -x86_64.WORD)
+            return plt_rule(plt[1][0], plt[2][0] - _DW_OP_LIT0)
         # An offset that was set meanwhile is ignored, as in gdb. OCaml's runtime relies on it.
         cfa = reduce(expressions[argument])
     ra, fp, base, sp = (_value(cell, expressions) for cell in row[2:])
