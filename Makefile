@@ -51,13 +51,14 @@ test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels u
 test-tools: .venv/.dev
 	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py
 
-lint: .venv/.dev ## Check style, types and the direction of imports
+lint: .venv/.dev node_modules/.package-lock.json ## Check style, types and the direction of imports
 	@scripts/apt-install clang-format shellcheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	@clang-format --dry-run -Werror $(C_FILES)
+	npm run --silent check
 	shellcheck .ci/run scripts/apt-install scripts/no-services/* tests/vm/init
 
 format: .venv/.dev ## Format the Python and the C
@@ -71,6 +72,10 @@ bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
 
 clean: ## Remove what was built in the checkout
 	rm -rf .venv ebpfprof/demo ebpfprof/kernel/objects node_modules
+
+node_modules/.package-lock.json: package-lock.json
+	@command -v npm >/dev/null || scripts/apt-install npm
+	npm ci --no-audit --no-fund --ignore-scripts
 
 $(BIN)/pip:
 	@scripts/apt-install $(RUNTIME_PACKAGES)

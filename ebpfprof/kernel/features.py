@@ -5,8 +5,9 @@ import errno
 import os
 import struct
 
+from ebpfprof.kernel.x86_64 import SYS_BPF
+
 # From linux/bpf.h.
-_SYS_BPF = 321
 _BPF_PROG_LOAD = 5
 _BPF_LINK_CREATE = 28
 _BPF_PROG_TYPE_KPROBE = 2
@@ -50,7 +51,7 @@ def _link_error(attach_type: int, pid: int = 0) -> int:
 
 def _bpf(command: int, attributes: bytes) -> int:
     libc = ctypes.CDLL(None, use_errno=True)
-    result: int = libc.syscall(_SYS_BPF, command, attributes, len(attributes))
+    result: int = libc.syscall(SYS_BPF, command, attributes, len(attributes))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

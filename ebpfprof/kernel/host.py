@@ -16,12 +16,12 @@ from ebpfprof.kernel.release import (
     read_setting,
     upstream_version,
 )
+from ebpfprof.kernel.x86_64 import PAGE_SIZE, SYS_PERF_EVENT_OPEN
 
 BTF = "/sys/kernel/btf/vmlinux"
 _INITIAL_USER_NAMESPACE = 0xEFFFFFFD  # PROC_USER_INIT_INO in linux/proc_ns.h
 _BPF_MAP_TYPE_RINGBUF = 27
-_SYS_PERF_EVENT_OPEN = 298
-_RING_BYTES_PER_CPU = 1 << 20
+_LOCKED_BYTES_PER_CPU = 65 * PAGE_SIZE  # a ring of kernel.sideband, with its header
 _FORBIDDEN_REMEDY = (
     "In a container, add --privileged; otherwise allow it in the seccomp, SELinux or AppArmor "
     "policy, or boot a kernel built with {}."
@@ -136,7 +136,7 @@ def check_memlock() -> str:
     if Capability.CAP_IPC_LOCK.held or limit == resource.RLIM_INFINITY:
         return "no limit"
     allowance = int(read_setting("/proc/sys/kernel/perf_event_mlock_kb") or 0) * 1024
-    needed = (_RING_BYTES_PER_CPU - allowance) * (os.cpu_count() or 1)
+    needed = (_LOCKED_BYTES_PER_CPU - allowance) * (os.cpu_count() or 1)
     if limit < needed:
         raise UserError(
             f"The limit on locked memory is {limit // 1024} KB, and {needed // 1024} KB is needed.",
@@ -156,10 +156,11 @@ def check_bpf_call() -> str:
 
 
 def check_perf_events() -> str:
+    check_processor()  # Elsewhere the same number is another system call.
     # A struct perf_event_attr for a disabled cpu-clock event.
     attributes = ctypes.create_string_buffer(struct.pack("II32xQ", 1, 64, 1), 64)
     libc = ctypes.CDLL(None, use_errno=True)
-    event = libc.syscall(_SYS_PERF_EVENT_OPEN, attributes, 0, -1, -1, ctypes.c_ulong(0))
+    event = libc.syscall(SYS_PERF_EVENT_OPEN, attributes, 0, -1, -1, ctypes.c_ulong(0))
     if event < 0:
         raise UserError(
             f"The kernel refuses perf_event_open ({os.strerror(ctypes.get_errno())}).",

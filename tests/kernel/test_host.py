@@ -30,6 +30,14 @@ def locked_down(mode):
     )
 
 
+def without_locked_memory(allowance_kb):
+    setting = unfit.after(
+        f"mount -t tmpfs none /mnt; echo {allowance_kb} >/mnt/kb; "
+        "mount --bind /mnt/kb /proc/sys/kernel/perf_event_mlock_kb; umount /mnt; ulimit -l 0"
+    )
+    return [*setting, *unfit.without_capability("ipc_lock")]
+
+
 def test_a_fit_host_passes_and_keeps_no_descriptor():
     needs.root()
     before = os.listdir("/proc/self/fd")
@@ -51,11 +59,7 @@ def test_a_fit_host_passes_and_keeps_no_descriptor():
         (lambda: [needs.tool("setarch"), "i686"], "this is i686", "x86-64"),
         (lambda: [needs.tool("setarch"), "--uname-2.6"], "too old", "6.1.36"),
         (lambda: locked_down("none integrity [confidentiality]"), "lockdown", "=integrity"),
-        (
-            lambda: [needs.tool("prlimit"), "--memlock=0", *unfit.without_capability("ipc_lock")],
-            "locked memory is 0 KB",
-            "ulimit -l",
-        ),
+        (lambda: without_locked_memory(allowance_kb=64), "locked memory is 0 KB", "ulimit -l"),
     ],
 )
 def test_an_unfit_host_gets_cause_and_remedy(prefix, cause, remedy):
@@ -67,6 +71,7 @@ def test_an_unfit_host_gets_cause_and_remedy(prefix, cause, remedy):
 def test_what_does_no_harm_is_accepted():
     assert complaint(locked_down("none [integrity] confidentiality")) == []
     assert complaint([needs.tool("prlimit"), "--memlock=0"]) == []
+    assert complaint(without_locked_memory(allowance_kb=516)) == []
 
 
 def test_an_old_libbpf_is_refused(tmp_path):
