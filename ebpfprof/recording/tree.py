@@ -34,7 +34,7 @@ class CallTree:
 
     def subtree_sums(self, values: I64) -> I64:
         sums = values.copy()
-        for level in reversed(self._levels):
+        for level in reversed(self.levels):
             np.add.at(sums, self.parent[level], sums[level].copy())
         return sums
 
@@ -44,7 +44,7 @@ class CallTree:
 
     def preorder(self) -> I64:
         """Each node's rank in a depth-first walk."""
-        return self._offsets(self._sizes, 1)
+        return self._preorder
 
     def children(self, node: int) -> range:
         first, end = np.searchsorted(self.parent, (node, node + 1)).tolist()
@@ -67,16 +67,21 @@ class CallTree:
             lengths = self.depth[nodes]
             yield self.self_weight[nodes], lengths, self.label[unroll(self.parent, nodes, lengths)]
 
-    def outermost(self) -> I64:
-        """The nodes with no ancestor of the same label. Their totals count recursion once."""
-        starts = self.label * len(self.label) + self.preorder()
+    def outermost(self, nodes: I64) -> I64:
+        """Those of the nodes that are not below another of them with the same label."""
+        starts = self.label[nodes] * len(self.label) + self._preorder[nodes]
         order = starts.argsort()
-        reach = np.maximum.accumulate((starts + self._sizes)[order])
-        return order[np.concatenate(([True], starts[order[1:]] >= reach[:-1]))]
+        starts, nodes = starts[order], nodes[order]
+        reach = np.maximum.accumulate(starts + self._sizes[nodes])
+        return nodes[starts >= np.append(0, reach)[:-1]]
+
+    def total_of(self, nodes: I64) -> int:
+        """The weight under nodes of one label, counting recursion once."""
+        return int(self.total[self.outermost(nodes)].sum())
 
     def label_weights(self) -> tuple[I64, I64]:
         """The self and total weight of each label."""
-        nodes = self.outermost()
+        nodes = self.outermost(np.arange(len(self.label)))
         return (
             sum_by(self.label, self.self_weight, len(self.labels)),
             sum_by(self.label[nodes], self.total[nodes], len(self.labels)),
@@ -94,12 +99,17 @@ class CallTree:
         ]
 
     @cached_property
-    def _levels(self) -> list[slice]:
+    def levels(self) -> list[slice]:
+        """The nodes of each depth from 1."""
         return list(runs(self.depth))[1:]
 
     @cached_property
     def _sizes(self) -> I64:
         return self.subtree_sums(np.ones(len(self.parent), np.int64))
+
+    @cached_property
+    def _preorder(self) -> I64:
+        return self._offsets(self._sizes, 1)
 
     def _offsets(self, widths: I64, indent: int) -> I64:
         before = widths.cumsum() - widths
@@ -108,7 +118,7 @@ class CallTree:
         eldest = np.flatnonzero(is_eldest)[is_eldest.cumsum() - 1]
         offsets: I64 = before - before[eldest] + indent
         offsets[0] = 0
-        for level in self._levels:
+        for level in self.levels:
             offsets[level] += offsets[self.parent[level]]
         return offsets
 

@@ -1,1 +1,30 @@
-"""The terminal and JSON report, one module per section."""
+"""What a recording says: for a terminal, as JSON, and as findings in plain words."""
+
+from typing import Any, TextIO
+
+from ebpfprof.recording.reader import Recording
+from ebpfprof.report import layout
+from ebpfprof.report.section import Finding
+from ebpfprof.report.whole import Report
+
+__all__ = ["Finding", "Report", "document", "findings", "notices", "render", "trust"]
+
+
+def render(recording: Recording, stream: TextIO) -> None:
+    layout.show(Report(recording).lines(layout.width_of(stream)), stream)
+
+
+def document(recording: Recording) -> dict[str, Any]:
+    return Report(recording).document()
+
+
+def findings(recording: Recording) -> list[Finding]:
+    return Report(recording).findings()
+
+
+def trust(recording: Recording) -> str:
+    return " | ".join(Report(recording).trust())
+
+
+def notices(recording: Recording) -> list[str]:
+    return Report(recording).notices()

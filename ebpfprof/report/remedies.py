@@ -1,9 +1,18 @@
 """What a user can do about each way in which a recording falls short."""
 
-from ebpfprof.recording.model import Ending
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ebpfprof import text
+from ebpfprof.recording.model import Ending, Module, ModuleKind
+from ebpfprof.recording.reader import Recording
+from ebpfprof.symbols import NameSource
+
+_DPKG_LISTS = Path("/var/lib/dpkg/info")
 
 _TRUNCATIONS = {
-    Ending.TOO_DEEP: "deeper than the unwinder follows. The innermost frames are kept.",
+    Ending.TOO_DEEP: "at the depth limit, which means deep recursion. The innermost frames are kept.",
     Ending.NO_UNWIND_INFO: "in code without unwind tables. Build it with"
     " -fasynchronous-unwind-tables or with frame pointers.",
     Ending.UNSUPPORTED_RULE: "at an unwind rule that ebpfprof cannot follow, usually in"
@@ -42,10 +51,53 @@ _FLAGS = {
 
 
 def explain_truncation(reason: str) -> str:
-    """Completes "N stacks end ...", for a lower-cased `Ending` name."""
+    """Completes "N stacks [truncated] ...", for a lower-cased `Ending` name."""
     known = {ending.name.lower(): words for ending, words in _TRUNCATIONS.items()}
     return known.get(reason, "for a reason that this release does not know. Upgrade ebpfprof.")
 
 
 def how_to_record(profile: str) -> str:
     return f"{profile} is recorded {_FLAGS[profile]}." if profile in _FLAGS else ""
+
+
+def explain_missing_names(recording: Recording, module: Module, share: float) -> str:
+    """Why a module that has `share` of the CPU time in unnamed functions has no names for them."""
+    unnamed = f"{text.percent(share)} of the CPU time has no function name"
+    if module.problem:
+        return f"{unnamed}: {module.name} could not be read ({module.problem.rstrip('.')})."
+    if module.kind == ModuleKind.KERNEL:
+        return (
+            f"{unnamed}: the kernel hides its symbols."
+            " Set the sysctl kernel.kptr_restrict to 1 or 0, then record again."
+        )
+    if module.kind == ModuleKind.MANAGED:
+        return f"{unnamed}: it is in code made at run time, as by a JIT compiler ({module.name})."
+    if not module.path.startswith("/"):
+        return f"{unnamed}: {module.name} names only the functions that it exports."
+    if recording.frames.source_of(module.id) >= NameSource.SYMTAB:
+        return f"{unnamed}: the symbols of {module.name} leave out some of its code."
+    package = _debug_package(recording, module.path)
+    return (
+        f"{module.name} is stripped, so {unnamed}. Install {package or 'its debug symbols'}"
+        " or set DEBUGINFOD_URLS, then run the report again."
+    )
+
+
+def _debug_package(recording: Recording, path: str) -> str | None:
+    """Debian's name for the debug symbols of a file of this host."""
+    packaged = path.startswith(("/usr/", "/lib", "/bin/", "/sbin/"))
+    if not packaged or recording.run.host.get("hostname") != os.uname().nodename:
+        return None
+    # dpkg lists many files under /lib and /bin that the kernel knows under /usr.
+    entry = f"{path.removeprefix('/usr')}\n".encode()
+    with suppress(OSError):
+        for listing in _DPKG_LISTS.glob("*.list"):
+            paths = listing.read_bytes()
+            if entry in paths and (b"\n" + entry in paths or b"\n/usr" + entry in paths):
+                package = listing.stem.partition(":")[0]
+                if package == "libc6":
+                    return "libc6-dbg"
+                if package.startswith(("python3.", "libpython3.")):
+                    return f"{package.removeprefix('lib').partition('-')[0]}-dbg"
+                return f"{package}-dbgsym"
+    return None

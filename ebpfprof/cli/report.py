@@ -1,0 +1,30 @@
+"""`ebpfprof report`: what a recording says."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from ebpfprof.cli.reading import open_named
+from ebpfprof.report import Report, layout, tables
+
+
+@click.command("report")
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@click.option("--table", type=click.Choice(tables.names()), help="Print this table instead.")
+def command(file: Path, as_json: bool, table: str | None) -> None:
+    """Print the report of a recording."""
+    with open_named(file) as recording:
+        report, width = Report(recording), layout.width_of(sys.stdout)
+        chosen = tables.build(report, table) if table else None
+        if as_json:
+            document = report.document()
+            if table and chosen:
+                document[table] = chosen.document()
+            click.echo(json.dumps(document, indent=2))
+        elif chosen:
+            layout.show([*report.header(width), [], *chosen.lines(width)], sys.stdout)
+        else:
+            layout.show(report.lines(width), sys.stdout)

@@ -1,0 +1,39 @@
+"""The tables of `report --table`. Each module here defines `build`, and is named after its table."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+
+from ebpfprof.errors import UserError
+from ebpfprof.report.table import Table
+from ebpfprof.report.whole import Report
+
+_HEAP = ("heap calls", "They are recorded with --heap sampled or --heap exact.")
+_NEEDS = {
+    "callers": _HEAP,
+    "frees": _HEAP,
+    "libraries": _HEAP,
+    "pools": ("pool allocations", "They are recorded with --heap, for a declared pool allocator."),
+    "calls": ("timed calls", "They are recorded with --calls PATTERN."),
+}
+
+
+def _present() -> set[str]:
+    return {module.name for module in pkgutil.iter_modules(__path__)}
+
+
+def names() -> list[str]:
+    return sorted(_present() | _NEEDS.keys())
+
+
+def build(report: Report, name: str) -> Table:
+    """A module's `build` gives None when the recording lacks its data."""
+    table = None
+    if name in _present():
+        builder: Callable[[Report], Table | None]
+        builder = importlib.import_module(f"{__name__}.{name}").build
+        table = builder(report)
+    if table is None:
+        data, remedy = _NEEDS.get(name, ("data", "Record again with its collector on."))
+        raise UserError(f"{report.recording.path} has no {data} for the {name} table.", remedy)
+    return table
