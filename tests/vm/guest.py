@@ -53,7 +53,10 @@ def run(series, command, *, out=None, share=(), timeout=150, cpus=2, options=(),
         write_job(job, command, share)
         qemu = [
             needs.tool("qemu-system-x86_64"),
-            *("-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
+            # With a thread for each CPU, QEMU 7.2 now and then runs code that another CPU has just
+            # patched, and the kernel dies on a breakpoint that is no longer there.
+            *("-accel", "tcg,thread=single"),
+            *("-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
             *("-cpu", "Nehalem", "-smp", str(cpus), "-m", "2G", "-serial", f"file:{job}/console"),
             *("-kernel", kernel / "vmlinux", "-initrd", write_initramfs(job, kernel)),
             *("-append", " ".join([*KERNEL_OPTIONS, *options])),
