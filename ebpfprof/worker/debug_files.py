@@ -24,6 +24,8 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
         for folder in folders
         for candidate in _candidates(path, build_id, debug_link, folder, beside_binary=False)
     ]
+    if os.environ.get("DEBUGINFOD_URLS") and _BUILD_ID.fullmatch(build_id):
+        places.append((None, f"{_debuginfod_cache()}/{build_id}/debuginfo"))
     # Even our own root is given as a descriptor, since that rules out /proc's links to open files.
     own_root = os.open("/", os.O_PATH)
     for root in (own_root,) if root_fd is None else (root_fd, own_root):
@@ -42,6 +44,12 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
             found[identity] = descriptor
     os.close(own_root)
     return list(found.values())
+
+
+def _debuginfod_cache() -> str:
+    """Where gdb and debuginfod-find keep what they have downloaded."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("DEBUGINFOD_CACHE_PATH") or f"{caches}/debuginfod_client"
 
 
 def _is_elf(descriptor: int, status: os.stat_result) -> bool:

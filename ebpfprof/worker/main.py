@@ -34,6 +34,7 @@ def main(argument: str) -> NoReturn:
     _preload(settings.job_files)
     _confine(settings.memory_bytes)
     gc.freeze()
+    gc.set_threshold(50_000)  # Replies are many small lists, with no cycles to find.
     gc.enable()
     # numpy lets go of the GIL at every operation. With the default of 5 ms an urgent job would
     # crawl whenever the other lane runs Python code.

@@ -2,15 +2,17 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arrays import U64
+from ebpfprof.arrays import I64, U64
 from ebpfprof.binary.names.demangle import function_name
 from ebpfprof.symbols import Symbol
 
 _NAME_COLUMN = len("ffffffff81000000 T ")
 _PAGE = 4096
+_PIECE = 1 << 18
 # The padding in front of a function, and the borders of sections.
 _NOT_A_FUNCTION = re.compile(
     r"__(pfx|cfi)_.*|_[se]?(init)?text|_.*_(text|thunk)_(start|end)|__(start|stop|end)_.*"
@@ -21,34 +23,21 @@ class KernelSymbols:
     """/proc/kallsyms has no sizes: a function is taken to end where the next symbol starts."""
 
     def __init__(self, descriptor: int) -> None:
-        text = bytearray()
-        while piece := os.pread(descriptor, 1 << 16, len(text)):
-            text += piece
-        self._base = _address(b"_text", text)
-        self._core_size = max(0, _address(b"_etext", text) - self._base)
-        characters = np.frombuffer(text, np.uint8)
-        ends = np.flatnonzero(characters == ord("\n")) + 1
-        lines = np.concatenate(([0], ends))[:-1]
-        valid = (ends - lines > _NAME_COLUMN) & bool(self._base)
-        lines, ends = lines[valid], ends[valid]
-        self._starts = np.empty(0, np.uint64)
-        if not len(lines):
-            return
-        # A window that slides over the text picks a column out of every line at once.
-        digits = np.ndarray(len(text) - 15, "S16", text, strides=(1,))[lines]
-        addresses = np.frombuffer(bytes.fromhex(digits.tobytes().decode()), ">u8")
-        heads = np.ndarray(len(text) - 7, "S8", text, strides=(1,))
-        head = heads[np.minimum(lines + _NAME_COLUMN - 2, len(heads) - 1)]
-        padding = (head == b"t __pfx_") | (head == b"T __pfx_")
-        wanted = np.isin(characters[lines + _NAME_COLUMN - 2], list(b"tTwW")) & ~padding
-        # Only the names of functions are kept, which is a quarter of the text.
-        edges = np.zeros(len(text) + 1, np.int8)
-        edges[lines[wanted] + _NAME_COLUMN], edges[ends[wanted]] = 1, -1
-        self._names = characters[np.cumsum(edges, out=edges)[:-1].view(bool)].tobytes()
-        lengths = np.where(wanted, ends - lines - _NAME_COLUMN, 0)
-        order = np.argsort(addresses, kind="stable")
-        self._starts = addresses[order].astype(np.uint64)
-        self._name_offsets = np.where(wanted, np.cumsum(lengths) - lengths, -1)[order].astype("i4")
+        self._base = end_of_text = 0
+        self._names = bytearray()
+        starts, offsets = [np.empty(0, np.uint64)], [np.empty(0, np.int32)]
+        for text in _whole_lines(descriptor):
+            self._base = self._base or _address(b"_text", text)
+            end_of_text = end_of_text or _address(b"_etext", text)
+            addresses, lengths, names = _columns(text)
+            starts.append(addresses)
+            places = len(self._names) + np.cumsum(lengths) - lengths
+            offsets.append(np.where(lengths > 0, places, -1).astype(np.int32))
+            self._names += names
+        self._core_size = max(0, end_of_text - self._base)
+        order = np.argsort(np.concatenate(starts), kind="stable")[: None if self._base else 0]
+        self._starts = np.concatenate(starts)[order]
+        self._name_offsets = np.concatenate(offsets)[order]
 
     @property
     def visible(self) -> bool:
@@ -106,7 +95,36 @@ class KernelSymbols:
         return name, owner
 
 
-def _address(name: bytes, text: bytearray) -> int:
+def _whole_lines(descriptor: int) -> Iterator[bytes]:
+    text, offset = bytearray(), 0
+    while piece := os.pread(descriptor, 1 << 16, offset):
+        text += piece
+        offset += len(piece)
+        if len(text) > _PIECE and (end := text.rfind(b"\n") + 1):
+            yield bytes(text[:end])
+            del text[:end]
+    if len(text) > _NAME_COLUMN:
+        yield bytes(text)
+
+
+def _columns(text: bytes) -> tuple[U64, I64, bytes]:
+    """Each line's address, and the names of functions alone: their lengths, and all in a row."""
+    characters = np.frombuffer(text, np.uint8)
+    ends = np.flatnonzero(characters == ord("\n")) + 1
+    lines = np.concatenate(([0], ends))[:-1]
+    # A window that slides over the text picks a column out of every line at once.
+    digits = np.ndarray(len(text) - 15, "S16", text, strides=(1,))[lines]
+    addresses = np.frombuffer(bytes.fromhex(digits.tobytes().decode()), ">u8").astype(np.uint64)
+    windows = np.ndarray(len(text) - 5, "S6", text, strides=(1,))
+    padding = windows[np.minimum(lines + _NAME_COLUMN, len(windows) - 1)] == b"__pfx_"
+    wanted = np.isin(characters[lines + _NAME_COLUMN - 2], list(b"tTwW")) & ~padding
+    lengths = np.where(wanted, ends - lines - _NAME_COLUMN, 0)
+    runs = np.column_stack((ends - lines - lengths, lengths)).ravel()
+    names = characters[: runs.sum()][np.repeat(np.tile([False, True], len(lines)), runs)]
+    return addresses, lengths, names.tobytes()
+
+
+def _address(name: bytes, text: bytes) -> int:
     line = text.find(b" %s\n" % name) + 1 - _NAME_COLUMN
     return int(text[line : line + 16], 16) if line >= 0 else 0
 

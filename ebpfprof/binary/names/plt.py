@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import Rows
+from ebpfprof.arrays import U64, Bools, Rows
 from ebpfprof.binary.elf import ElfFile
 
 _SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
@@ -30,10 +30,18 @@ class Plt:
         self._sections = [header for name in _SECTIONS if (header := binary.section_header(name))]
         self._relocations: dict[str, Rows] = {}
 
+    def covers(self, addresses: U64) -> Bools:
+        covered = np.zeros(len(addresses), bool)
+        for section in self._sections:
+            covered |= addresses - np.uint64(section.address) < np.uint64(section.size)
+        return covered
+
+    def may_cover(self, addresses: U64) -> Bools:
+        """Without section headers a stub can be anywhere."""
+        return self.covers(addresses) | (not self._binary.sections)
+
     def callee(self, address: int) -> Callee | None:
         section = next((s for s in self._sections if 0 <= address - s.address < s.size), None)
-        if section is None and self._binary.sections:
-            return None
         slot = self._slot(address, section.address if section else 0)
         if slot is None:
             return None

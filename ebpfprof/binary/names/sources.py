@@ -62,7 +62,9 @@ class Sources:
 
     @property
     def dwarf(self) -> list[ElfFile]:
-        return [file for file in self.files if file.section_header(".debug_info")]
+        """The fullest first: a binary may have debug info for a library that it links only."""
+        sizes = {file: h.size for file in self.files if (h := file.section_header(".debug_info"))}
+        return sorted(sizes, key=lambda file: -sizes[file])
 
     @cached_property
     def static_table(self) -> SymbolTable | None:

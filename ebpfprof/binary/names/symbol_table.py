@@ -1,5 +1,6 @@
 """One table of ELF symbols: by address for naming frames, and by name for placing probes."""
 
+import re
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
@@ -23,6 +24,7 @@ _DT_GNU_HASH, _DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
 _VERSION_HIDDEN = 0x8000
 _SHN_ABS = 0xFFF1
 _MAX_ALIASES = 256
+_BORDER = re.compile(r"caml.*code_(begin|end)|__(start|stop)_.*|_*etext|runtime\.e?text")
 
 
 class SymbolKind(IntEnum):
@@ -79,13 +81,7 @@ class SymbolTable:
 
     def name(self, index: int) -> str:
         """As it stands in the table; empty if there is none."""
-        if index >= len(self._entries):
-            return ""
-        start = int(self._entries["name"][index])
-        end = self._strings.find(b"\0", start, start + MAX_MANGLED)
-        return self._strings[start : end if end >= 0 else start + MAX_MANGLED].decode(
-            errors="replace"
-        )
+        return self._string(int(self._entries["name"][index])) if index < len(self._entries) else ""
 
     def find(self, name: str) -> Definition | None:
         """The definition of a mangled name: its default version, and a global before a local."""
@@ -97,42 +93,56 @@ class SymbolTable:
         entry = self._entries[min(found[:_MAX_ALIASES].tolist(), key=self._rank)]
         return Definition(int(entry["address"]), int(entry["size"]), SymbolKind(entry["info"] & 15))
 
-    def functions_at(self, addresses: U64) -> I64:
-        """For each address a symbol whose size covers it, for `best_alias`, or -1."""
+    def names_at(self, addresses: U64) -> tuple[list[str], I64]:
+        """The symbols whose sizes cover the addresses, and each address's place among them.
+
+        The name is empty for an address that none covers.
+        """
         indexes, starts, ends, widest = self._functions
         if not len(indexes):
-            return np.full(len(addresses), -1)
+            return [""], np.zeros(len(addresses), np.int64)
         nearest = np.searchsorted(starts, addresses, side="right") - 1
         # Past the end of a nested symbol we are in the one around it.
         chosen = np.where(addresses < ends[nearest], nearest, widest[nearest])
-        return np.where((nearest >= 0) & (addresses < ends[chosen]), chosen, -1)
+        covered = (nearest >= 0) & (addresses < ends[chosen])
+        functions, which = np.unique(np.where(covered, chosen, -1), return_inverse=True)
+        firsts = np.searchsorted(starts, starts[functions]).tolist()
+        offsets = self._entries["name"][indexes[functions]].tolist()
+        names = []
+        for last, first, offset in zip(functions.tolist(), firsts, offsets, strict=True):
+            if last <= first:
+                names.append(self._string(offset) if last >= 0 else "")
+            else:
+                aliases = slice(max(first, last - _MAX_ALIASES), last + 1)
+                names.append(self._best(indexes[aliases][ends[aliases] == ends[last]].tolist()))
+        return names, which
 
-    def best_alias(self, function: int) -> str:
-        """The name that programmers know, of those that share a function's start and size."""
-        indexes, starts, ends, _ = self._functions
-        first = function
-        while (
-            first > max(0, function - _MAX_ALIASES)
-            and starts[first - 1] == starts[function]
-            and ends[first - 1] == ends[function]
-        ):
-            first -= 1
-        return self._best(indexes[first : function + 1].tolist())
+    def labels_before(self, addresses: U64) -> U64:
+        """Where the nearest symbol of code at or below each address is, or 0 if it has a size."""
+        label, function = (
+            np.concatenate((np.zeros(1, np.uint64), starts))[
+                starts.searchsorted(addresses, "right")
+            ]
+            for starts in (self._labels[1], self._functions[1])
+        )
+        return np.where(label > function, label, np.uint64(0))
 
-    def label_before(self, address: int) -> tuple[int, str] | None:
-        """The nearest symbol of code at or below an address, if that symbol has no size."""
+    def label_name(self, address: int) -> str:
+        """Empty if the label only marks the border of some stretch of code."""
         indexes, starts = self._labels
-        last = int(np.searchsorted(starts, np.uint64(address), side="right"))
-        if last == 0:
-            return None
-        start = starts[last - 1]
-        sized = self._functions[1]
-        if np.searchsorted(sized, start) != np.searchsorted(sized, np.uint64(address), "right"):
-            return None
-        first = max(int(np.searchsorted(starts, start)), last - _MAX_ALIASES)
-        return int(start), self._best(indexes[first:last].tolist())
+        first = int(starts.searchsorted(np.uint64(address)))
+        aliases = slice(first, first + _MAX_ALIASES)
+        labels = indexes[aliases][starts[aliases] == starts[first]].tolist()
+        labels = [label for label in labels if not _BORDER.fullmatch(self.name(label))]
+        return self._best(labels) if labels else ""
+
+    def _string(self, start: int) -> str:
+        end = self._strings.find(b"\0", start, start + MAX_MANGLED)
+        text = self._strings[start : end if end >= 0 else start + MAX_MANGLED]
+        return text.decode(errors="replace")
 
     def _best(self, aliases: list[int]) -> str:
+        """The name that programmers know, of those that share a function."""
         return self.name(aliases[0] if len(aliases) == 1 else min(aliases, key=self._rank))
 
     def _rank(self, index: int) -> tuple[bool, bool, bool, int, int, str]:
