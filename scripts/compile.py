@@ -12,19 +12,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+CLANG = os.environ.get("CLANG", "clang")
 COMMON_FLAGS = ["-Wall", "-Werror", "-O2", "-g", f"-ffile-prefix-map={REPOSITORY}=."]
 BPF_FLAGS = ["--target=bpfel", "-mcpu=v3", "-nostdinc", "-Ibpf", "-c"]
 DEMO_FLAGS = ["-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-fasynchronous-unwind-tables"]
 
 
 def needs_zig() -> bool:
-    return shutil.which("clang") is None
+    return shutil.which(CLANG) is None
 
 
 def compiler(*zig_arguments: str) -> list[str]:
     """clang, or else the copy of clang inside the ziglang package."""
     if not needs_zig():
-        return ["clang"]
+        return [CLANG]
     if importlib.util.find_spec("ziglang") is None:
         sys.exit("No C compiler for BPF was found.\nInstall clang, or run `pip install ziglang`.")
     return [sys.executable, "-m", "ziglang", *zig_arguments]

@@ -13,7 +13,8 @@ COMPILE = runpy.run_path(str(Path(__file__).with_name("compile.py")))
 
 class WheelHook(BuildHookInterface):  # type: ignore[type-arg]
     def dependencies(self) -> list[str]:
-        return ["ziglang>=0.13"] if COMPILE["needs_zig"]() else []
+        # Each version gives the verifier different code, so only the tested one will do.
+        return ["ziglang~=0.17.1"] if COMPILE["needs_zig"]() else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
