@@ -22,6 +22,8 @@ class Kind(IntEnum):
     UNSUPPORTED = 5
     FRAME_POINTER = 6
     """No CFI, but the compiler is known to keep frame pointers here."""
+    INDEXED = 7
+    """As CFA, but starting from sp + 8 * register, as OpenSSL's Montgomery routines do."""
 
 
 class Saved(IntEnum):

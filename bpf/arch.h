@@ -1,0 +1,72 @@
+/* All that the BPF side knows of x86-64. Included by kernel.h. */
+#pragma once
+
+/* The kernel's struct pt_regs, whose layout is ABI. */
+struct cpu_registers {
+    u64 r15, r14, r13, r12, rbp, rbx, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi;
+    u64 syscall_number, rip, cs, flags, rsp, ss;
+};
+
+struct thread_struct {
+    unsigned long fsbase;
+} RELOCATED;
+
+/* DWARF register numbers. The stack pointer, the frame pointer and one more base of CFAs are
+ * tracked through every frame; the others are known where code was interrupted. */
+enum {
+    REGISTER_BASE = 3,
+    REGISTER_FP = 6,
+    REGISTER_SP = 7,
+    REGISTER_COUNT = 16
+};
+
+/* A function may keep data this far below the stack pointer. */
+#define RED_ZONE 128
+/* A frame pointer points at the caller's frame pointer, and the return address follows. */
+#define FRAME_RECORD_SIZE 16
+
+#define THREAD_POINTER(task) ((task)->thread.fsbase)
+#define PROGRAM_COUNTER(registers) ((registers)->rip)
+#define STACK_POINTER(registers) ((registers)->rsp)
+
+INLINE bool in_user_mode(const struct cpu_registers *registers)
+{
+    return registers->cs & 3;
+}
+
+INLINE bool in_32_bit_mode(const struct cpu_registers *registers)
+{
+    return (u16)registers->cs == 0x23; /* __USER32_CS */
+}
+
+/* `syscall` leaves the address after it in rcx. Signal delivery and exec move the pc away. */
+INLINE bool returns_from_syscall(const struct cpu_registers *registers)
+{
+    return (s64)registers->syscall_number >= 0 && registers->rcx == registers->rip;
+}
+
+INLINE void to_dwarf_order(u64 *to, const struct cpu_registers *from)
+{
+    to[0] = from->rax, to[1] = from->rdx, to[2] = from->rcx, to[3] = from->rbx;
+    to[4] = from->rsi, to[5] = from->rdi, to[6] = from->rbp, to[7] = from->rsp;
+    to[8] = from->r8, to[9] = from->r9, to[10] = from->r10, to[11] = from->r11;
+    to[12] = from->r12, to[13] = from->r13, to[14] = from->r14, to[15] = from->r15;
+}
+
+/* Fills in where a ucontext keeps each register, and returns where it keeps the pc. The order is
+ * that of struct sigcontext, which lies 40 bytes in. */
+INLINE u64 locate_in_ucontext(u64 *to, u64 ucontext)
+{
+    const u8 slots[REGISTER_COUNT] = {13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7};
+    u64 sigcontext = ucontext + 40;
+#pragma unroll
+    for (int i = 0; i < REGISTER_COUNT; i++)
+        to[i] = sigcontext + slots[i] * 8;
+    return sigcontext + 16 * 8;
+}
+
+/* A PLT entry is 16 bytes long and pushes one word, `push_end` bytes in. */
+INLINE u64 plt_pushed_bytes(u64 pc, u32 push_end)
+{
+    return (pc & 15) >= push_end ? 8 : 0;
+}

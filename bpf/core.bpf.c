@@ -1,0 +1,88 @@
+/* Follows targets through fork and exec, and holds the programs that the collector runs by hand.
+ * This object is loaded first. The others share its maps. */
+#include "unwinder.h"
+
+SEC("raw_tp/sched_process_fork")
+int follow_fork(struct raw_arguments *arguments)
+{
+    u32 parent_pid = process_id((struct task_struct *)arguments->values[0]);
+    u32 child_pid = process_id((struct task_struct *)arguments->values[1]);
+    if (child_pid == parent_pid || !child_pid)
+        return 0;
+    struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);
+    if (!parent) {
+        /* A stranger may be given the PID of a target that has exited. */
+        if (bpf_map_lookup_elem(&processes, &child_pid))
+            bpf_map_delete_elem(&processes, &child_pid);
+        return 0;
+    }
+    u64 now = bpf_ktime_get_ns();
+    struct process child = {.born = now, .as_of = now + 1, .layout = current_layout(parent)};
+    bpf_map_update_elem(&processes, &child_pid, &child, UPDATE_ANY);
+    return 0;
+}
+
+SEC("raw_tp/sched_process_exec")
+int follow_exec(struct raw_arguments *arguments)
+{
+    u32 pid = process_id(bpf_get_current_task_btf());
+    struct process *process = bpf_map_lookup_elem(&processes, &pid);
+    if (process)
+        process->born = bpf_ktime_get_ns();
+    return 0;
+}
+
+SEC("raw_tp")
+int learn_namespace(struct raw_arguments *arguments)
+{
+    struct own_namespace *own = array_entry(&own_namespace, 0);
+    struct task_struct *task = bpf_get_current_task_btf();
+    struct pid *pid = KERNEL_READ(task->thread_pid);
+    if (own) {
+        own->level = KERNEL_READ(pid->level);
+        own->namespace = upid_at_level(pid, own->level).ns;
+    }
+    return 0;
+}
+
+/* (pid, as_of): the entry, unless the process has forked or exec'ed since the collector looked. */
+INLINE struct process *process_as_of(const struct raw_arguments *arguments)
+{
+    u32 pid = arguments->values[0];
+    struct process *process = bpf_map_lookup_elem(&processes, &pid);
+    return process && arguments->values[1] > process->born ? process : NULL;
+}
+
+/* (pid, as_of, layout) */
+SEC("raw_tp")
+int set_layout(struct raw_arguments *arguments)
+{
+    struct process *process = process_as_of(arguments);
+    if (process) {
+        *(volatile u32 *)&process->layout = arguments->values[2];
+        *(volatile u64 *)&process->as_of = arguments->values[1];
+    }
+    return 0;
+}
+
+/* (pid, as_of) */
+SEC("raw_tp")
+int forget_process(struct raw_arguments *arguments)
+{
+    u32 pid = arguments->values[0];
+    if (process_as_of(arguments))
+        bpf_map_delete_elem(&processes, &pid);
+    return 0;
+}
+
+/* (layout): goes on with the walk in the `replay` map. */
+SEC("raw_tp")
+int replay_walk(struct raw_arguments *arguments)
+{
+    struct replay *copy = array_entry(&replay, 0);
+    if (!copy)
+        return 0;
+    copy->walk.layout = arguments->values[0];
+    copy->walk.replaying = true;
+    return run_walk(&copy->walk);
+}

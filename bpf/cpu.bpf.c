@@ -1,0 +1,20 @@
+/* The CPU sampler. A timer on each CPU runs it; it looks no further unless a target is running. */
+#include "unwinder.h"
+
+/* Samples run in an interrupt and do not nest, so one walk for each CPU is enough. */
+MAP(sample_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
+
+SEC("perf_event")
+int sample_cpu(struct bpf_perf_event_data *sample)
+{
+    struct target target;
+    if (!find_target(&target))
+        return 0;
+    struct walk *walk = array_entry(&sample_walk, 0);
+    if (!walk)
+        return 0;
+    u64 stack = capture_stack(walk, &target, in_user_mode(&sample->registers) ? NULL : sample);
+    emit_event(&target, PROFILE_CPU, stack, sample->sample_period);
+    charge(&target, PROFILE_CPU);
+    return 0;
+}

@@ -1,0 +1,158 @@
+/* One step of a walk through native code: from a frame to its caller. */
+#pragma once
+
+#include "uprobed.h"
+
+/* Follow frame pointers through code that has no unwind information. */
+SETTING bool frame_pointer_fallback = true;
+
+/* A frame pointer further than this above the stack pointer is taken for something else. */
+#define MAX_FRAME_SIZE (8 << 20)
+
+#define BIT(number) (1 << (number))
+
+/* A register of the caller, as a walk keeps it. */
+struct recovered {
+    u64 value;
+    bool known;
+    bool spilled;
+};
+
+INLINE struct recovered recover(struct walk *walk, u8 number, u8 saved, s32 offset, u64 cfa)
+{
+    if (saved == SAVED_AT_CFA)
+        return (struct recovered){cfa + offset, true, true};
+    if (saved == SAVED_SAME)
+        return (struct recovered){walk->registers[number], walk->known >> number & 1,
+                                  walk->spilled >> number & 1};
+    u64 value = 0;
+    if (saved == SAVED_UNKNOWN || read_register(walk, saved & SAVED_REGISTER_MASK, &value))
+        return (struct recovered){};
+    return (struct recovered){value + offset, true, saved < SAVED_IN_REGISTER};
+}
+
+VERIFIED_ONCE int recover_registers(struct walk *walk, const struct rule *rule, u64 cfa)
+{
+    if (!walk || !rule)
+        return 0;
+    struct recovered fp = recover(walk, REGISTER_FP, rule->fp_saved, rule->fp_offset, cfa);
+    struct recovered base = recover(walk, REGISTER_BASE, rule->base_saved, rule->base_offset, cfa);
+    walk->registers[REGISTER_SP] = cfa;
+    walk->registers[REGISTER_FP] = fp.value;
+    walk->registers[REGISTER_BASE] = base.value;
+    walk->known = BIT(REGISTER_SP) | fp.known << REGISTER_FP | base.known << REGISTER_BASE;
+    walk->spilled = fp.spilled << REGISTER_FP | base.spilled << REGISTER_BASE;
+    return 0;
+}
+
+VERIFIED_ONCE int return_through(struct walk *walk, u64 slot)
+{
+    if (!walk)
+        return WALK_OVER;
+    if (!read_word(walk, slot, &walk->pc))
+        return end_walk(walk, ENDING_UNREADABLE_STACK);
+    if (walk->trampoline && walk->pc == walk->trampoline && !walk->replaying)
+        walk->pc = displaced_return_address(slot);
+    return WALK_ON;
+}
+
+/* The CFA need not rise, nor stay in the thread's stack: runtimes switch stacks. */
+INLINE int follow_rule(struct walk *walk, const struct rule *rule)
+{
+    u64 cfa = walk->registers[REGISTER_SP];
+    enum ending problem;
+    if (rule->cfa_register != REGISTER_SP &&
+        (problem = read_register(walk, rule->cfa_register, &cfa)))
+        return end_walk(walk, problem);
+    if (rule->kind == RULE_INDEXED)
+        cfa = walk->registers[REGISTER_SP] + cfa * sizeof(u64);
+    cfa += rule->cfa_offset;
+    if (rule->derefs >= 1 && !read_word(walk, cfa, &cfa))
+        return end_walk(walk, ENDING_UNREADABLE_STACK);
+    if (rule->derefs >= 2 && !read_word(walk, cfa, &cfa))
+        return end_walk(walk, ENDING_UNREADABLE_STACK);
+    cfa += rule->kind == RULE_PLT ? plt_pushed_bytes(walk->pc, rule->cfa_addend) : rule->cfa_addend;
+
+    u64 place = cfa;
+    if (rule->ra_saved < SAVED_AT_CFA)
+        return end_walk(walk, ENDING_UNSUPPORTED_RULE);
+    if (rule->ra_saved != SAVED_AT_CFA &&
+        (problem = read_register(walk, rule->ra_saved & SAVED_REGISTER_MASK, &place)))
+        return end_walk(walk, problem);
+    place += rule->ra_offset;
+
+    recover_registers(walk, rule, cfa);
+    if (rule->ra_saved < SAVED_IN_REGISTER)
+        return return_through(walk, place);
+    walk->pc = place;
+    return WALK_ON;
+}
+
+INLINE int follow_signal_frame(struct walk *walk)
+{
+    u64 pc_slot = locate_in_ucontext(walk->registers, walk->registers[REGISTER_SP]);
+    u64 *sp = &walk->registers[REGISTER_SP];
+    if (!read_word(walk, pc_slot, &walk->pc) || !read_word(walk, *sp, sp))
+        return end_walk(walk, ENDING_UNREADABLE_STACK);
+    walk->known = BIT(REGISTER_COUNT) - 1;
+    walk->spilled = walk->known & ~BIT(REGISTER_SP);
+    walk->interrupted = true;
+    return WALK_ON;
+}
+
+INLINE int follow_frame_pointer(struct walk *walk, enum ending if_implausible)
+{
+    u64 fp = 0;
+    if (read_register(walk, REGISTER_FP, &fp) || fp % 8 ||
+        fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE)
+        return end_walk(walk, if_implausible);
+    walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
+    walk->registers[REGISTER_FP] = fp;
+    walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
+    walk->spilled = BIT(REGISTER_FP);
+    return return_through(walk, fp + sizeof(u64));
+}
+
+VERIFIED_ONCE int native_step(struct walk *walk)
+{
+    if (!walk)
+        return WALK_OVER;
+    /* A call may be a function's last instruction, so its return address may be another's first. */
+    u64 pc = walk->pc - !walk->interrupted;
+    union site site;
+    enum lookup found = find_site(walk->layout, pc, walk->replaying, &site);
+    if (found == SITE_PENDING)
+        return end_walk(walk, ENDING_TABLE_NOT_READY);
+    if (found == SITE_UNMAPPED)
+        return end_walk(walk, walk->guessed ? ENDING_NO_UNWIND_INFO : ENDING_UNKNOWN_MAPPING);
+
+    /* No call precedes the signal trampoline: its name is at the return address itself. */
+    if (site.rule.kind == RULE_SIGNAL && walk->stack.depth)
+        site.frame += !walk->interrupted;
+    if (!push_frame(walk, site.frame))
+        return end_walk(walk, ENDING_TOO_DEEP);
+    /* An address outside any file means something in this process alone. */
+    if (site.frame == pc)
+        walk->hash = mix(walk->hash, walk->born);
+    walk->interrupted = false;
+
+    switch (site.rule.kind) {
+    case RULE_CFA:
+    case RULE_PLT:
+    case RULE_INDEXED:
+        return follow_rule(walk, &site.rule);
+    case RULE_SIGNAL:
+        return follow_signal_frame(walk);
+    case RULE_ROOT:
+        return end_walk(walk, ENDING_COMPLETE);
+    case RULE_FRAME_POINTER:
+        return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER);
+    case RULE_NONE:
+        if (!frame_pointer_fallback)
+            return end_walk(walk, ENDING_NO_UNWIND_INFO);
+        walk->guessed = true;
+        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO);
+    default:
+        return end_walk(walk, ENDING_UNSUPPORTED_RULE);
+    }
+}

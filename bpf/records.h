@@ -1,0 +1,108 @@
+/* What crosses the rings. The collector reads these layouts from the object's BTF. */
+#pragma once
+
+#include "kernel.h"
+
+#define MAX_KERNEL_FRAMES 127
+#define MAX_FRAMES 1280
+
+enum profile {
+    PROFILE_CPU,
+    PROFILE_OFFCPU,
+    PROFILE_RUNQUEUE,
+    PROFILE_LOCK_WAIT,
+    PROFILE_LOCK_HELD,
+    PROFILE_ALLOC_SPACE,
+    PROFILE_ALLOC_OBJECTS,
+    PROFILE_INUSE_SPACE,
+    PROFILE_INUSE_OBJECTS,
+    PROFILE_PAGE_FAULTS,
+    PROFILE_GC_PAUSE,
+    PROFILE_MANAGED_SPACE,
+    PROFILE_MANAGED_OBJECTS,
+    PROFILE_COUNT,
+};
+
+/* How a walk ended. Equal to `Ending` in ebpfprof/recording/model.py. */
+enum ending {
+    ENDING_COMPLETE,
+    ENDING_TOO_DEEP,
+    ENDING_NO_UNWIND_INFO,
+    ENDING_UNSUPPORTED_RULE,
+    ENDING_UNKNOWN_REGISTER,
+    ENDING_UNREADABLE_STACK,
+    ENDING_UNKNOWN_MAPPING,
+    ENDING_TABLE_NOT_READY,
+    ENDING_MAPPING_CHANGED,
+    ENDING_BAD_FRAME_POINTER,
+    ENDING_COMPAT_PROCESS,
+    ENDING_RUNTIME_ERROR,
+};
+
+/* Stack keys below FIRST_STACK_KEY stand for weight that has no stack. */
+enum {
+    STACK_LOST = 1,
+    STACK_SKIPPED = 2,
+    STACK_OTHER = 3,
+    FIRST_STACK_KEY = 256
+};
+
+/* A frame is one word, told apart by its top bits:
+ *
+ *   0x0000, address (48 bits)                         code outside any file
+ *   module (24 bits, from 0x100), ELF address (40)    code in a file
+ *   0xffff...                                         kernel code
+ */
+#define FRAME_ADDRESS_BITS 40
+
+/* One sample, of a stack that was sent before it. */
+struct event {
+    u64 time;
+    u64 stack;
+    s64 weight;
+    u32 pid;
+    u32 tid;
+    u32 profile;
+    u32 unused;
+};
+
+/* Sent up to its last frame. */
+struct stack {
+    u64 key;
+    u64 time;
+    u32 pid;
+    u16 depth;
+    u8 ending;
+    u8 unused;
+    u64 frames[MAX_FRAMES]; /* leaf first */
+};
+
+/* A walk in progress. One that has to wait for a table is sent up to its last frame, after the
+ * pages of its stack, and comes back to be finished. */
+struct walk {
+    u64 pc;
+    u64 registers[REGISTER_COUNT];
+    u64 hash;
+    u64 born;       /* of the process */
+    u64 trampoline; /* what return probes put in place of a return address, or 0 */
+    u32 layout;
+    u16 known;   /* a bit for each register */
+    u16 spilled; /* the register's entry is the address of its value, which is read when needed */
+    bool interrupted; /* pc is the next instruction, not a return address */
+    bool replaying;   /* memory is read from the copy */
+    bool guessed;     /* a frame pointer was followed, so pc may be garbage */
+    u8 unused[5];
+    struct stack stack;
+};
+
+struct stack_page {
+    u64 key;
+    u64 address;
+    u8 bytes[PAGE_SIZE];
+    u8 odd; /* no walk has an odd size, so the size tells the two apart */
+} __attribute__((packed));
+
+EXPORT(enum, profile);
+EXPORT(enum, ending);
+EXPORT(struct, event);
+EXPORT(struct, stack_page);

@@ -1,0 +1,112 @@
+/* The unwinder that every probe shares: `capture_stack` returns a key for the current stack. */
+#pragma once
+
+#include "defer.h"
+#include "native.h"
+
+/* Keys of stacks that the collector has. One that is pushed out is merely sent again. */
+#define SENT_STACKS 131072
+MAP(sent_stacks, MAP_ARRAY, u32, u64, SENT_STACKS, MMAPABLE);
+
+CALLBACK long step(u32 index, struct walk **walk)
+{
+    return native_step(*walk) != WALK_ON;
+}
+
+VERIFIED_ONCE int run_walk(struct walk *walk)
+{
+    if (!walk)
+        return 0;
+    walk->stack.ending = ENDING_TOO_DEEP;
+    bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
+    return 0;
+}
+
+CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
+{
+    u64 depth = index;
+    OPAQUE(depth);
+    if (depth < MAX_KERNEL_FRAMES)
+        push_frame(*walk, (*walk)->stack.frames[depth] - (depth > 0));
+    return 0;
+}
+
+VERIFIED_ONCE int walk_user_stack(struct walk *walk)
+{
+    struct task_struct *task = bpf_get_current_task_btf();
+    struct cpu_registers registers;
+    bpf_probe_read_kernel(&registers, sizeof(registers), bpf_task_pt_regs(task));
+    if (!walk)
+        return WALK_OVER;
+    /* There is no user stack late in exit, in the middle of exec (the new program has no code
+     * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
+    if (!task->mm->start_code || !PROGRAM_COUNTER(&registers))
+        return end_walk(walk, ENDING_COMPLETE);
+    if (in_32_bit_mode(&registers))
+        return end_walk(walk, ENDING_COMPAT_PROCESS);
+
+    to_dwarf_order(walk->registers, &registers);
+    walk->pc = PROGRAM_COUNTER(&registers);
+    walk->known = BIT(REGISTER_COUNT) - 1;
+    walk->spilled = 0;
+    /* A system call, like a call, may be the last instruction of its function. */
+    walk->interrupted = !returns_from_syscall(&registers);
+    walk->replaying = false;
+    walk->guessed = false;
+    walk->trampoline = uprobe_page(task);
+    if (walk->trampoline)
+        leave_uprobe_page(walk, task);
+    return run_walk(walk);
+}
+
+INLINE u64 to_stack_key(u64 hash)
+{
+    return hash < FIRST_STACK_KEY ? hash + FIRST_STACK_KEY : hash;
+}
+
+/* The stack's key, once the collector is sure to get the stack; or else STACK_LOST. */
+VERIFIED_ONCE u64 send_stack(struct walk *walk)
+{
+    if (!walk)
+        return STACK_LOST;
+    struct stack *stack = &walk->stack;
+    if (stack->ending == ENDING_TABLE_NOT_READY || stack->ending == ENDING_UNKNOWN_MAPPING) {
+        /* Its frames are not known yet, so it gets a key of its own. */
+        stack->key = to_stack_key(mix(mix(stack->time, walk->registers[REGISTER_SP]), stack->pid));
+        if (defer_walk(walk))
+            return stack->key;
+    }
+
+    u64 key = stack->key = to_stack_key(mix(walk->hash, stack->ending));
+    u64 *sent = array_entry(&sent_stacks, (key >> 32) % SENT_STACKS);
+    u64 depth = stack->depth;
+    OPAQUE(depth);
+    if (!sent || depth > MAX_FRAMES)
+        return STACK_LOST;
+    if (*sent != key) {
+        u64 size = __builtin_offsetof(struct stack, frames) + depth * sizeof(u64);
+        if (bpf_ringbuf_output(&stacks, stack, size, wakeup_if_filling(&stacks)))
+            return STACK_LOST;
+        *sent = key;
+    }
+    return key;
+}
+
+/* `walk` is scratch space that nothing else uses until this returns. Kernel frames come first if
+ * `kernel_context`, the program's context, is given. */
+INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *kernel_context)
+{
+    walk->hash = 1;
+    walk->born = target->born;
+    walk->layout = target->layout;
+    walk->stack.time = target->time;
+    walk->stack.pid = target->pid;
+    walk->stack.depth = 0;
+    if (kernel_context) {
+        long size = bpf_get_stack(kernel_context, walk->stack.frames, MAX_KERNEL_FRAMES * 8, 0);
+        if (size > 0)
+            bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
+    }
+    walk_user_stack(walk);
+    return send_stack(walk);
+}

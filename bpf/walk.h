@@ -1,0 +1,63 @@
+/* The state of a stack walk: its frames, its registers and its view of the target's memory. */
+#pragma once
+
+#include "tables.h"
+
+#define MAX_COPIED_PAGES 64
+
+/* The collector puts a waiting walk and the copy of its stack here, and runs `replay_walk`. */
+struct replay {
+    u64 start;
+    u64 size;
+    u64 words[MAX_COPIED_PAGES * PAGE_SIZE / 8];
+    struct walk walk;
+};
+MAP(replay, MAP_ARRAY, u32, struct replay, 1, MMAPABLE);
+
+/* What a step function returns. */
+enum {
+    WALK_ON,
+    WALK_OVER
+};
+
+INLINE int end_walk(struct walk *walk, enum ending ending)
+{
+    walk->stack.ending = ending;
+    return WALK_OVER;
+}
+
+INLINE bool push_frame(struct walk *walk, u64 frame)
+{
+    u64 depth = walk->stack.depth;
+    OPAQUE(depth);
+    if (depth >= MAX_FRAMES)
+        return false;
+    walk->stack.frames[depth] = frame;
+    walk->stack.depth = depth + 1;
+    walk->hash = mix(walk->hash, frame);
+    return true;
+}
+
+INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
+{
+    if (!walk->replaying)
+        return bpf_probe_read_user(word, sizeof(*word), address) == 0;
+    struct replay *copy = array_entry(&replay, 0);
+    if (!copy || address % 8 || address - copy->start >= copy->size)
+        return false;
+    u64 index = (address - copy->start) / 8;
+    OPAQUE(index);
+    *word = copy->words[index % (sizeof(copy->words) / 8)];
+    return true;
+}
+
+/* Returns ENDING_COMPLETE if `value` was set, or else why not. */
+VERIFIED_ONCE int read_register(struct walk *walk, u64 number, u64 *value)
+{
+    if (!walk || !value || number >= REGISTER_COUNT || !(walk->known >> number & 1))
+        return ENDING_UNKNOWN_REGISTER;
+    *value = walk->registers[number];
+    if (walk->spilled >> number & 1 && !read_word(walk, *value, value))
+        return ENDING_UNREADABLE_STACK;
+    return ENDING_COMPLETE;
+}

@@ -1,0 +1,39 @@
+"""`ebpfprof run`."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from ebpfprof.cli.main import caller_environment, complain
+from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.errors import UserError
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("arguments", metavar="-- CMD...", nargs=-1, required=True)
+@recording_flags
+def command(arguments: tuple[str, ...], request: Request) -> None:
+    """Profile a command from its first instruction.
+
+    It runs as the user who called sudo and keeps its stdin and stdout; the report goes to stderr.
+    The exit status is the command's, 127 if it is not found, or 125 if ebpfprof fails.
+    """
+    sys.exit(profile_command(arguments, request))
+
+
+def profile_command(arguments: Sequence[str], request: Request) -> int:
+    """Returns the exit status. The command is never ended on our account, and always waited for."""
+    require_recording_host()
+    from ebpfprof.session.command import OUR_FAILURE, CannotStart, Command
+
+    target = None
+    try:
+        target = Command(arguments, caller_environment())
+        request.record(target, target.name, sys.stderr)
+    except UserError as error:
+        complain(error.cause, error.remedy)
+        return error.status if isinstance(error, CannotStart) else OUR_FAILURE
+    finally:
+        status = target.wait() if target else OUR_FAILURE
+    return status

@@ -1,0 +1,64 @@
+"""What a collector is, and what it has to work with."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ebpfprof.collectors.budget import Budget
+from ebpfprof.collectors.settings import Settings
+from ebpfprof.kernel.bpf import Bpf
+from ebpfprof.process.images import Image
+from ebpfprof.stacks.journal import Journal
+from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.worker.client import Worker
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    bpf: Bpf
+    unwinder: Unwinder
+    journal: Journal
+    worker: Worker
+    budget: Budget
+
+
+class Collector:
+    """One kind of probe. All methods run on the main loop and must not block it.
+
+    Times are `time.monotonic_ns()`. An exception after `start` removes this collector alone.
+    """
+
+    name: ClassVar[str]
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        """What it would record. It is not made if that is nothing."""
+        raise NotImplementedError
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def prepared(self) -> bool:
+        """The run starts when all collectors are, or after a few seconds."""
+        return True
+
+    @property
+    def fds(self) -> list[int]:
+        """Descriptors that call for `poll`. Asked once, before `start`."""
+        return []
+
+    def image_changed(self, image: Image) -> None:
+        """A target began, ended, or changed a mapping or a name. Also called before `start`."""
+
+    def start(self) -> None:
+        """Makes the probes live."""
+
+    def poll(self, now: int) -> None:
+        """Called whenever the loop wakes, and at least four times a second."""
+
+    def tick(self, now: int) -> None:
+        """Called once a second, and once after `stop`."""
+
+    def stop(self) -> None:
+        """Removes every probe. May be called twice, and without `start`."""

@@ -1,0 +1,105 @@
+"""perf events. The numbers are from include/uapi/linux/perf_event.h."""
+
+import ctypes
+import enum
+import errno
+import fcntl
+import os
+import struct
+import time
+from pathlib import Path
+
+from ebpfprof.kernel.bpf import Program
+from ebpfprof.kernel.x86_64 import SYS_PERF_EVENT_OPEN
+
+SOFTWARE = 1
+CPU_CLOCK = 0
+DUMMY = 9
+EVERY_PROCESS = -1
+
+_SET_OUTPUT = 0x2405
+_SET_BPF = 0x40042408
+_CLOSE_ON_EXEC = 8
+# struct perf_event_attr: type, size, config, sample_period, sample_type, read_format, flags,
+# wakeup_watermark, bp_type, config1, config2, then unused fields around clockid.
+_ATTRIBUTES = struct.Struct("<2I5Q2I2Q20xi16x")
+
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+
+
+class Flag(enum.IntFlag):
+    NONE = 0
+    INHERIT = 1 << 1
+    EXCLUDE_IDLE = 1 << 7
+    MMAP = 1 << 8
+    COMM = 1 << 9
+    TASK = 1 << 13
+    WATERMARK = 1 << 14
+    SAMPLE_ID_ALL = 1 << 18
+    MMAP2 = 1 << 23
+    COMM_EXEC = 1 << 24
+    USE_CLOCKID = 1 << 25
+
+
+def open_event(
+    event_type: int,
+    config: int,
+    *,
+    tid: int,
+    cpu: int,
+    flags: Flag = Flag.NONE,
+    period: int = 0,
+    sample_type: int = 0,
+    config1: int = 0,
+    config2: int = 0,
+) -> int:
+    """An enabled event, on the clock that BPF programs read."""
+    head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
+    packed = _ATTRIBUTES.pack(*head, 1, 0, config1, config2, time.CLOCK_MONOTONIC)
+    numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
+    fd: int = _syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def attach(fd: int, program: Program) -> None:
+    fcntl.ioctl(fd, _SET_BPF, program.fd)
+
+
+def redirect(fd: int, ring_owner: int) -> None:
+    fcntl.ioctl(fd, _SET_OUTPUT, ring_owner)
+
+
+def start_timers(program: Program, period_ns: int, cpus: list[int]) -> list[int]:
+    """Runs `program` on each busy CPU once a period, while the descriptors are open."""
+    timers = []
+    for cpu in cpus:
+        try:
+            timer = open_event(
+                SOFTWARE,
+                CPU_CLOCK,
+                tid=EVERY_PROCESS,
+                cpu=cpu,
+                flags=Flag.EXCLUDE_IDLE,
+                period=period_ns,
+            )
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # it has just gone offline
+                raise
+        else:
+            attach(timer, program)
+            timers.append(timer)
+    return timers
+
+
+def max_sample_rate() -> int:
+    return int(Path("/proc/sys/kernel/perf_event_max_sample_rate").read_text())
+
+
+def online_cpus() -> list[int]:
+    cpus: list[int] = []
+    for span in Path("/sys/devices/system/cpu/online").read_text().split(","):
+        first, _, last = span.partition("-")
+        cpus += range(int(first), int(last or first) + 1)
+    return cpus

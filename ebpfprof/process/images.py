@@ -1,0 +1,212 @@
+"""The profiled processes through time. Samples arrive late, so a little of the past is kept."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
+from ebpfprof.process import procfs
+from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.space import AddressSpace, Mapping
+
+_SECOND = 1_000_000_000
+_REMEMBER_NS = 3 * _SECOND
+_SETTLE_NS = 5 * _SECOND
+_REREAD_NS = _SECOND
+
+
+@dataclass(eq=False)
+class Image:
+    """One program in one process: a fork or an exec starts it, an exec or the exit ends it."""
+
+    id: int
+    pid: int
+    name: str
+    start: int
+    space: AddressSpace = field(default_factory=AddressSpace)
+    end: int | None = None
+    thread_names: dict[int, str] = field(default_factory=dict)
+    live_threads: set[int] = field(default_factory=set)
+    earlier_spaces: list[tuple[int, AddressSpace]] = field(default_factory=list)
+    """Each with the time at which some of its code was replaced."""
+    replaced_at: int | None = None
+    misleading_since: int | None = None
+    """Since then the kernel's layout has shown code that is no longer there."""
+    read_at: int = 0
+    exited_threads: list[tuple[int, int]] = field(default_factory=list)
+
+    def space_at(self, time: int) -> AddressSpace:
+        return next((space for until, space in self.earlier_spaces if time < until), self.space)
+
+    @property
+    def spaces(self) -> list[AddressSpace]:
+        return [*(space for _, space in self.earlier_spaces), self.space]
+
+    @property
+    def any_thread(self) -> int:
+        """An id under which /proc shows the process, even if its main thread has exited."""
+        return (
+            self.pid if self.pid in self.live_threads else min(self.live_threads, default=self.pid)
+        )
+
+
+class Images:
+    def __init__(self, sideband: Sideband, binaries: Binaries) -> None:
+        self._sideband = sideband
+        self._binaries = binaries
+        self._ids = itertools.count(1)
+        self._by_pid: dict[int, list[Image]] = {}
+        self._changed: dict[Image, None] = {}
+
+    def __iter__(self) -> Iterator[Image]:
+        return (image for history in self._by_pid.values() for image in history)
+
+    def knows(self, pid: int) -> bool:
+        return pid in self._by_pid
+
+    def current(self, pid: int) -> Image | None:
+        history = self._by_pid.get(pid)
+        return history[-1] if history and history[-1].end is None else None
+
+    def at(self, pid: int, time: int, now: int) -> Image:
+        """The image that a sample belongs to. The kernel's word that it is a target is taken."""
+        history = self._by_pid.get(pid)
+        if not history:
+            return self.adopt(pid, now)
+        return next((image for image in reversed(history) if image.start <= time), history[0])
+
+    def adopt(self, pid: int, now: int) -> Image:
+        """Starts to follow a running process."""
+        followed: set[int] = set()
+        # A thread that is born during a pass may have missed its parent's inheritance.
+        for _ in range(3):
+            new = [tid for tid in procfs.live_threads(pid) if tid not in followed]
+            self._sideband.follow(new)
+            followed.update(new)
+        image = self._begin(pid, procfs.thread_name(pid) or f"[pid {pid}]", now)
+        self._read_proc(image, now)
+        return image
+
+    def expect(self, pid: int, now: int) -> None:
+        """Starts to follow a process that is about to exec."""
+        self._sideband.follow([pid])
+        self._begin(pid, "", now)
+
+    def reread(self, image: Image, now: int) -> Image | None:
+        """For a pc that no news explains. The image that now describes the process, if it helps.
+
+        The kernel does not report mremap, and stops reporting on a process at a set-uid exec,
+        which it announces as an exit.
+        """
+        if now - image.read_at < _REREAD_NS or self._by_pid.get(image.pid, [None])[-1] is not image:
+            return None
+        image.read_at = now
+        if image.end is None:
+            self._read_proc(image, now)
+            return image
+        if not procfs.executable_mappings(image.pid, image.pid, now):
+            return None
+        successor = self.adopt(image.pid, now)
+        successor.start = image.end
+        return successor
+
+    def catch_up(self, now: int) -> None:
+        for news in self._sideband.read(now):
+            self._hear(news, now)
+
+    def take_changed(self) -> list[Image]:
+        """The images that began, ended, or changed a name or a mapping since the last call."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
+        """Returns the images that no further sample can belong to."""
+        horizon, gone = now - _REMEMBER_NS, []
+        for image in [image for image in self if image not in needed]:
+            image.earlier_spaces = [pair for pair in image.earlier_spaces if pair[0] > horizon]
+            while image.exited_threads and image.exited_threads[0][0] < horizon:
+                if (tid := image.exited_threads.pop(0)[1]) not in image.live_threads:
+                    image.thread_names.pop(tid, None)
+                    self._changed[image] = None
+            if image.replaced_at is not None and now - image.replaced_at > _SETTLE_NS:
+                image.space, image.replaced_at = image.space.settled(), None
+                self._changed[image] = None
+            if image.end is not None and image.end < horizon:
+                gone.append(image)
+                self._changed.pop(image, None)
+                self._by_pid[image.pid].remove(image)
+                if not self._by_pid[image.pid]:
+                    del self._by_pid[image.pid]
+        return gone
+
+    def _hear(self, news: News, now: int) -> None:
+        if isinstance(news, Missed):
+            for known in list(self):
+                if known.end is None:
+                    self._read_proc(known, now)
+            return
+        image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
+        if image is None:
+            return
+        match news:
+            case Mapped():
+                self._map(image, news)
+            case Forked() if news.pid == image.pid:
+                image.live_threads.add(news.tid)
+                image.thread_names[news.tid] = image.thread_names.get(news.parent_tid, image.name)
+            case Forked():
+                child = self._begin(news.pid, image.name, news.time)
+                child.space, child.replaced_at = image.space, image.replaced_at
+            case Named() if news.by_exec:
+                self._begin(news.pid, news.name, news.time)
+            case Named():
+                image.thread_names[news.tid] = news.name
+                if news.tid == image.pid:
+                    image.name = news.name
+                self._changed[image] = None
+            case Exited():
+                image.live_threads.discard(news.tid)
+                image.exited_threads.append((news.time, news.tid))
+                if not image.live_threads:
+                    self._end(image, news.time)
+
+    def _begin(self, pid: int, name: str, time: int) -> Image:
+        if previous := self.current(pid):
+            self._end(previous, time)
+        image = Image(
+            next(self._ids), pid, name, time, thread_names={pid: name}, live_threads={pid}
+        )
+        self._by_pid.setdefault(pid, []).append(image)
+        self._changed[image] = None
+        return image
+
+    def _end(self, image: Image, time: int) -> None:
+        image.end = time
+        self._changed[image] = None
+
+    def _map(self, image: Image, mapped: Mapped) -> None:
+        binary = self._binaries.behind(mapped)
+        new = Mapping(
+            mapped.start, mapped.end, mapped.start - mapped.offset if binary else 0, binary
+        )
+        if displaced := image.space.displaced_by(new):
+            image.earlier_spaces.append((mapped.time, image.space))
+            image.replaced_at = mapped.time
+            if image.misleading_since is None and not all(old.unsettled for old in displaced):
+                image.misleading_since = mapped.time
+        if (space := image.space.plus(new)) is not image.space:
+            image.space = space
+            self._changed[image] = None
+
+    def _read_proc(self, image: Image, now: int) -> None:
+        image.read_at = now
+        image.live_threads = set(procfs.live_threads(image.pid))
+        if not image.live_threads:
+            self._end(image, now)
+            return
+        for tid in image.live_threads:
+            image.thread_names[tid] = procfs.thread_name(tid) or image.name
+        image.name = image.thread_names.get(image.pid, image.name)
+        for mapped in procfs.executable_mappings(image.pid, image.any_thread, now):
+            self._map(image, mapped)
+        self._changed[image] = None

@@ -1,0 +1,1 @@
+"""One run of the profiler: its three processes, from start to report."""

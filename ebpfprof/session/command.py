@@ -1,0 +1,114 @@
+"""A command that we start, held back until every probe is live."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from ebpfprof import privileges
+from ebpfprof.errors import UserError
+from ebpfprof.process import procfs
+from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.text import printable
+
+OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
+_START_UP_LIBRARIES = ("libc.so.6", "ld-linux-x86-64.so.2")
+
+
+class CannotStart(UserError):
+    def __init__(self, name: str, status: int, reason: str) -> None:
+        super().__init__(
+            f"Cannot run {printable(name)}: {reason}.",
+            "Check the name and its permissions, or give its path: sudo has a PATH of its own.",
+        )
+        self.status = status
+
+
+class Command:
+    command = "run"
+
+    def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
+        """Forks. Call it before anything is opened or changed that the command must not get."""
+        self._arguments = list(arguments)
+        self._program = _find(arguments[0])
+        procfs.require_64_bit(self._program, printable(arguments[0]))
+        held, self._release = os.pipe()
+        self._failure, failure = os.pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            os.close(self._release)
+            self._start(held, failure, dict(environment))
+        os.close(held)
+        os.close(failure)
+        self._released = False
+        self.exit_fds = [os.pidfd_open(self.pid)]
+        self.name = os.path.basename(arguments[0])
+        self.description = f"{self.name} {self.pid}"
+
+    def enrol(self, unwinder: Unwinder) -> None:
+        unwinder.follow_from_exec(self.pid)
+        # Whatever is loaded in advance spares the first samples their copy of the stack.
+        ours = procfs.executable_mappings(os.getpid(), os.getpid(), 0)
+        libraries = [m.path for m in ours if os.path.basename(m.path) in _START_UP_LIBRARIES]
+        for path in (self._program, *libraries):
+            if binary := unwinder.binaries.at_path(path):
+                unwinder.tables.request(binary)
+
+    def begin(self) -> None:
+        self._released = True
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._release, b"go")
+        if failure := os.read(self._failure, 16):
+            error = OSError(int(failure), os.strerror(int(failure)))
+            status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+            raise CannotStart(self._arguments[0], status, os.strerror(int(failure)))
+
+    def interrupt(self, signal_number: int) -> None:
+        """Passes the signal on, unless the terminal has sent it to both of us."""
+        if signal_number != signal.SIGINT or not _in_foreground():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.exit_fds[0], signal_number)
+
+    def wait(self) -> int:
+        """The command's exit status, as a shell gives it. One that was never released gives up."""
+        if not self._released:
+            self.interrupt(signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return 128 - status if status < 0 else status
+
+    def _start(self, held: int, failure: int, environment: dict[bytes, bytes]) -> NoReturn:
+        try:
+            # Python ignores these, and an exec would keep that.
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            if account := privileges.sudo_caller():
+                os.setgroups(account.groups)
+                os.setgid(account.gid)
+                os.setuid(account.uid)
+                name, home = os.fsencode(account.name), os.fsencode(account.home)
+                environment |= {b"USER": name, b"LOGNAME": name, b"HOME": home}
+            if os.read(held, 2):
+                os.execve(self._program, self._arguments, environment)
+        except OSError as error:
+            os.write(failure, b"%d" % (error.errno or 0))
+        finally:
+            os._exit(OUR_FAILURE)
+
+
+def _find(name: str) -> str:
+    program = shutil.which(name) or shutil.which(name, os.F_OK)
+    if program and os.access(program, os.X_OK):
+        return program
+    if program or (os.sep in name and os.path.exists(name)):
+        raise CannotStart(name, NOT_EXECUTABLE, "it is not executable")
+    raise CannotStart(name, NOT_FOUND, "not found")
+
+
+def _in_foreground() -> bool:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            return os.tcgetpgrp(stream.fileno()) == os.getpgrp()
+    return False

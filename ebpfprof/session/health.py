@@ -1,0 +1,50 @@
+"""What the profiler itself costs, and how large its targets are."""
+
+import os
+
+from ebpfprof import text
+from ebpfprof.collectors.collector import Context
+from ebpfprof.process import procfs
+from ebpfprof.recording.model import Readings
+
+_SECOND = 10**9
+# Reading PSS walks our page tables, which takes milliseconds.
+_MEMORY_INTERVAL_NS = 5 * _SECOND
+
+
+class Health:
+    def __init__(self, context: Context, server_pid: int) -> None:
+        self._context, self._server_pid = context, server_pid
+        self._memory = 0
+        self._memory_read_at = 0
+
+    def record(self, now: int) -> None:
+        context, journal = self._context, self._context.journal
+        pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
+        if now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - journal.start < 3 * _SECOND:
+            self._memory_read_at = now
+            processes = sum(map(procfs.proportional_bytes, (os.getpid(), *pids)))
+            self._memory = processes + context.bpf.memory_bytes()
+        values: dict[str, float] = {
+            "profiler_cpu_seconds": sum(map(procfs.cpu_seconds, (os.getpid(), *pids))),
+            "profiler_memory_bytes": self._memory,
+            "bpf_seconds": context.budget.bpf_seconds(),
+            "worker_restarts": context.worker.restarts,
+            **{f"lost.{name}": count for name, count in context.unwinder.events.lost.items()},
+            **{f"overhead.{name}": share for name, share in context.budget.spent.items()},
+        }
+        journal.emit(Readings(journal.since_start(now), 0, values))
+
+        for image in context.unwinder.images:
+            if image.end is None and (rss := procfs.resident_bytes(image.any_thread)):
+                process = journal.process_id(image)
+                journal.emit(Readings(journal.since_start(now), process, {"rss_bytes": rss}))
+
+    def summary(self, now: int) -> str:
+        context, events = self._context, self._context.unwinder.events
+        minutes, seconds = divmod(round(context.journal.since_start(now) / _SECOND), 60)
+        return (
+            f"{minutes}:{seconds:02} | {events.counts['cpu']:,} samples, {events.lost.total():,} lost"
+            f" | overhead {text.percent(sum(context.budget.spent.values()))}"
+            f" | {text.size(self._memory)} | Ctrl-C ends"
+        )

@@ -1,0 +1,167 @@
+"""The collector's main loop."""
+
+import contextlib
+import os
+import select
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.recording.model import Progress
+from ebpfprof.session.health import Health
+from ebpfprof.session.server_link import ServerLink
+from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.status import StatusLine
+
+SECOND = 10**9
+_POLL_NS = SECOND // 4
+_BUSY_POLL_NS = SECOND // 200
+_PREPARE_NS = 5 * SECOND
+_FINISH_NS = 120 * SECOND
+
+
+class Loop:
+    def __init__(
+        self,
+        context: Context,
+        collectors: list[Collector],
+        server: ServerLink,
+        signals: StopSignals,
+        exit_fds: list[int],
+    ) -> None:
+        self._context, self._collectors = context, collectors
+        self._server, self._signals = server, signals
+        self._unwinder = context.unwinder
+        self._health = Health(context, server.pid)
+        self._status = StatusLine()
+        self._running = set(exit_fds)
+        self._has_exits = bool(exit_fds)
+        self._epoll = select.epoll()
+        own = [fd for collector in collectors for fd in collector.fds]
+        for fd in (*self._unwinder.fds, *own, *exit_fds, server.fileno(), signals.fd):
+            self._epoll.register(fd, select.EPOLLIN)
+
+    @property
+    def over(self) -> bool:
+        return bool(self._signals.count or (self._has_exits and not self._running))
+
+    def prepare(self) -> None:
+        """Waits for the targets' tables, so that the first samples are as cheap as the rest."""
+        self._turn(0)
+        self._turn_until(
+            time.monotonic_ns() + _PREPARE_NS,
+            lambda: (
+                self.over
+                or not (
+                    self._unwinder.tables.loading or any(not c.prepared for c in self._collectors)
+                )
+            ),
+        )
+
+    def run(self, duration_ns: int | None) -> None:
+        start = self._context.journal.start
+        end = None if duration_ns is None else start + duration_ns
+        self._context.journal.emit(Progress(0))
+        while True:
+            tick = start + ((time.monotonic_ns() - start) // SECOND + 1) * SECOND
+            self._turn_until(tick if end is None else min(tick, end), lambda: self.over)
+            now = time.monotonic_ns()
+            if self.over or (end is not None and now >= end):
+                return
+            if not self._server.full:
+                self._tick(now)
+                self._unwinder.tidy(now)
+                self._context.journal.emit(Progress(now - start))
+            self._status.show(self._health.summary(now))
+
+    def stop(self) -> None:
+        for collector in list(self._collectors):
+            with self._isolated(collector):
+                collector.stop()
+        self._status.clear()
+
+    def finish(self) -> None:
+        """Ends the run, and waits for the last stacks and names. Another signal cuts that short."""
+        end, signals = time.monotonic_ns(), self._signals.count
+        self.stop()
+        self._poll()
+        self._unwinder.detach()
+        self._tick(end)
+        while self._unwinder.unfinished and self._signals.count == signals:
+            if (now := time.monotonic_ns()) > end + _FINISH_NS:
+                break
+            if now > end + SECOND:
+                self._status.show("Reading names. Ctrl-C stops that and keeps the rest.")
+            self._turn(_POLL_NS)
+            self._unwinder.flush(end)
+        self._status.clear()
+        self._unwinder.give_up_waiting(end)
+        self._unwinder.flush(end)
+        self._health.record(end)
+        self._context.journal.emit(Progress(self._context.journal.since_start(end), finished=True))
+
+    def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
+        while not done() and (left := deadline - time.monotonic_ns()) > 0:
+            self._turn(min(left, _POLL_NS))
+
+    def _turn(self, timeout_ns: int) -> None:
+        self._server.send()
+        if self._unwinder.sideband.early:
+            timeout_ns = 0
+        elif self._server.behind:
+            timeout_ns = min(timeout_ns, _BUSY_POLL_NS)
+        for fd, _ in self._epoll.poll(timeout_ns / SECOND):
+            if fd in self._running:
+                self._running.remove(fd)
+                self._epoll.unregister(fd)
+            elif fd == self._signals.fd:
+                os.read(fd, 64)
+            elif fd == self._server.fileno():
+                self._server.listen()
+        if self._server.full:
+            time.sleep(_BUSY_POLL_NS / SECOND)
+        else:
+            self._poll()
+
+    def _poll(self) -> None:
+        # Collectors come first: the stacks and processes of their events are then surely known.
+        now = time.monotonic_ns()
+        for collector in list(self._collectors):
+            with self._isolated(collector):
+                collector.poll(now)
+        changed = self._unwinder.poll()
+        for collector in list(self._collectors):
+            with self._isolated(collector):
+                for image in changed:
+                    collector.image_changed(image)
+
+    def _tick(self, now: int) -> None:
+        for collector in list(self._collectors):
+            with self._isolated(collector):
+                collector.tick(now)
+        self._poll()
+        self._unwinder.flush(now)
+        self._health.record(now)
+
+    @contextlib.contextmanager
+    def _isolated(self, collector: Collector) -> Iterator[None]:
+        """A collector that fails loses its probes. The others go on."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get("EBPFPROF_DEBUG"):
+                traceback.print_exc()
+            self._collectors.remove(collector)
+            for fd in collector.fds:
+                with contextlib.suppress(OSError, ValueError):
+                    self._epoll.unregister(fd)
+            with contextlib.suppress(Exception):
+                collector.stop()
+            self._context.budget.spent.pop(collector.name, None)
+            seconds = self._context.journal.since_start(time.monotonic_ns()) / SECOND
+            self._context.journal.notice(
+                f"failed.{collector.name}",
+                f"The {collector.name} collector failed after {seconds:.1f} s and recorded nothing "
+                f"from then on: {error!r}. EBPFPROF_DEBUG=1 shows where.",
+            )

@@ -1,0 +1,113 @@
+"""Sets a run up, and takes it down again whatever happens."""
+
+import contextlib
+import dataclasses
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+from ebpfprof import __version__
+from ebpfprof.collectors.budget import Budget
+from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.registry import COLLECTORS
+from ebpfprof.collectors.settings import Settings
+from ebpfprof.errors import UserError
+from ebpfprof.kernel import perf
+from ebpfprof.kernel.bpf import Bpf
+from ebpfprof.recording.model import Record, Run
+from ebpfprof.session.loop import SECOND, Loop
+from ebpfprof.session.server_link import ServerLink
+from ebpfprof.session.server_process import Output
+from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.targets import Targets
+from ebpfprof.stacks.journal import Journal
+from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.text import printable
+from ebpfprof.worker.client import Worker
+
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
+
+
+def record(targets: Targets, settings: Settings, output: Output, duration_s: float | None) -> None:
+    """Profiles until the time is up, a signal comes or the targets exit; then prints the report."""
+    where = f"dashboard {output.listener.url}, " if output.listener else ""
+    banner = f"Profiling {targets.description}: {where}recording {output.path}"
+    server = ServerLink(output)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _collect(cleanup, server, targets, settings, printable(banner), duration_s)
+    except BaseException:
+        with contextlib.suppress(UserError):
+            server.close()
+        raise
+    server.close()
+
+
+def load_bpf(settings: Settings) -> Bpf:
+    return Bpf(
+        in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
+        frame_pointer_fallback=settings.unwind == "auto",
+    )
+
+
+def _collect(
+    cleanup: contextlib.ExitStack,
+    server: ServerLink,
+    targets: Targets,
+    settings: Settings,
+    banner: str,
+    duration_s: float | None,
+) -> None:
+    signals = StopSignals(targets.interrupt)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    worker = cleanup.enter_context(Worker())
+    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings)))
+    early: list[Record] = []
+    journal = Journal(early.append)
+    unwinder = Unwinder(bpf.core, journal, worker)
+    cleanup.callback(unwinder.detach)
+    context = Context(
+        settings, bpf, unwinder, journal, worker, Budget(settings.max_overhead, bpf.core)
+    )
+    collectors = [kind(context) for kind in COLLECTORS if kind.profiles(settings)]
+    profiles = [name for collector in collectors for name in collector.profiles(settings)]
+    server.listen()
+
+    loop = Loop(context, collectors, server, signals, targets.exit_fds)
+    cleanup.callback(loop.stop)
+    targets.enrol(unwinder)
+    loop.prepare()
+
+    journal.start, journal.emit = time.monotonic_ns(), server.emit
+    run = Run(time.time_ns(), targets.command, profiles, dataclasses.asdict(settings), _host())
+    for held_back in (run, *early):
+        journal.emit(held_back)
+    for collector in collectors:
+        collector.start()
+    with contextlib.suppress(OSError):
+        print(banner, file=sys.stderr, flush=True)
+    targets.begin()
+    loop.run(None if duration_s is None else round(duration_s * SECOND))
+    loop.finish()
+
+
+def _host() -> dict[str, object]:
+    uname = os.uname()
+    cpus = len(perf.online_cpus())
+    return {
+        "hostname": uname.nodename,
+        "kernel": uname.release,
+        "cpus": cpus,
+        "ebpfprof": __version__,
+    }
+
+
+def default_path(name: str) -> Path:
+    """A new file in the current folder."""
+    plain = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "_" for c in name)
+    stem = f"{plain.lstrip('.-') or 'profile'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path(f"{stem}.ebpfprof")
+    return Path(f"{stem}-{os.getpid()}.ebpfprof") if os.path.lexists(path) else path

@@ -1,0 +1,108 @@
+"""The server process: stores the records, answers HTTP and prints the report, without root."""
+
+import contextlib
+import importlib
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn, TextIO
+
+import msgspec
+
+from ebpfprof import privileges, wire
+from ebpfprof.errors import UserError
+from ebpfprof.recording.model import Progress, Record
+from ebpfprof.server.settings import Listener
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    force: bool
+    listener: Listener | None
+    report_to: TextIO
+
+
+class Answer(msgspec.Struct):
+    """To the collector: once when the file is open, and once more if anything goes wrong."""
+
+    cause: str = ""
+    remedy: str = ""
+
+
+def run_server(channel: socket.socket, output: Output) -> NoReturn:
+    """Runs in a fork of the collector, and ends when that closes the channel or dies."""
+    status = 1
+    try:
+        # These reach the whole process group. The collector decides when the run is over.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_IGN)
+        _serve(channel, output)
+        status = 0
+    except UserError as error:
+        with contextlib.suppress(OSError):
+            channel.sendall(wire.encode(Answer(error.cause, error.remedy)))
+    except BrokenPipeError:
+        status = 0  # nobody reads the report
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _serve(channel: socket.socket, output: Output) -> None:
+    # Everything is imported while we can still read an installation that is root's alone.
+    from ebpfprof import report
+    from ebpfprof.recording.reader import Recording
+    from ebpfprof.recording.writer import Writer
+
+    _import_all(report)
+    account = privileges.sudo_caller()
+    http = None
+    if output.listener:
+        from ebpfprof.server.http import HttpServer
+
+        http = HttpServer(output.listener, output.path, account.uid if account else 0)
+    privileges.become(account)
+
+    writer = Writer(output.path, force=output.force)
+    progress = None
+    try:
+        channel.sendall(wire.encode(Answer()))
+        if http:
+            http.start()
+        for record in _receive(channel):
+            writer.write(record)
+            if isinstance(record, Progress):
+                progress = record
+    finally:
+        if http:
+            http.stop()
+        if progress:
+            writer.close()
+        else:
+            writer.discard()
+    if progress and progress.finished:
+        with Recording.open(output.path) as recording:
+            report.render(recording, output.report_to)
+        output.report_to.flush()
+    sys.stderr.flush()
+
+
+def _import_all(package: ModuleType) -> None:
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+
+
+def _receive(channel: socket.socket) -> Iterator[Record]:
+    decoder = wire.Decoder[Record](Record)
+    with contextlib.suppress(ConnectionResetError):
+        while data := channel.recv(1 << 20):
+            yield from decoder.feed(data)

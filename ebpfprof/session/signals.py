@@ -1,0 +1,21 @@
+"""The signals that end a run cleanly."""
+
+import os
+import signal
+from collections.abc import Callable
+
+
+class StopSignals:
+    def __init__(self, forward: Callable[[int], None]) -> None:
+        self.count = 0
+        self._forward = forward
+        self.fd, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signal.SIGHUP, self._handle)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self.count += 1
+        self._forward(number)

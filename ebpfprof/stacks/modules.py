@@ -1,0 +1,121 @@
+"""Announces modules to the recording, and has the worker name their frames."""
+
+import os
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+
+from ebpfprof.arrays import U32, U64
+from ebpfprof.process.binaries import Binaries, Binary
+from ebpfprof.process.images import Image
+from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
+from ebpfprof.stacks.journal import Journal, as_text
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.job import Failure, Job
+from ebpfprof.worker.jobs.names import (
+    FoundNames,
+    NameAddresses,
+    NameKernelAddresses,
+    kernel_text_address,
+)
+
+KERNEL_MODULE = 1
+
+
+class Modules:
+    def __init__(self, journal: Journal, binaries: Binaries, worker: Worker) -> None:
+        self._journal, self._binaries, self._worker = journal, binaries, worker
+        self._announced: set[int] = set()
+        self._anonymous: dict[Image, int] = {}
+        self._unnamed: defaultdict[int, list[tuple[U32, U64]]] = defaultdict(list)
+        self._naming: set[int] = set()
+        self._kallsyms: int | None = None
+        self._kernel_text: int | None = None
+
+    @property
+    def awaiting_names(self) -> set[int]:
+        return self._naming | self._unnamed.keys()
+
+    def anonymous(self, image: Image) -> int:
+        """The module of an image's code outside any file."""
+        if image not in self._anonymous:
+            self._anonymous[image] = module = next(self._binaries.module_ids)
+            self._journal.emit(Module(module, ModuleKind.MANAGED, "[anon]"))
+        return self._anonymous[image]
+
+    def in_kernel(self, addresses: U64) -> tuple[int, U64]:
+        """Offsets from the kernel's text, so that a recording does not tell where that is."""
+        if KERNEL_MODULE not in self._announced:
+            self._announce_kernel()
+        if self._kernel_text is None:
+            return KERNEL_MODULE, np.zeros_like(addresses)
+        return KERNEL_MODULE, addresses - np.uint64(self._kernel_text)
+
+    def expect(self, frames: Frames) -> None:
+        """Call before the frames are sent."""
+        for module in np.unique(frames.modules).tolist():
+            binary = self._binaries.by_id.get(module)
+            if binary and module not in self._announced:
+                self._announce(binary)
+            if binary or (module == KERNEL_MODULE and self._kernel_text is not None):
+                own = frames.modules == module
+                self._unnamed[module].append((frames.ids[own], frames.addresses[own]))
+
+    def ask_for_names(self) -> None:
+        for module in self._unnamed.keys() - self._naming:
+            ids, addresses = map(np.concatenate, zip(*self._unnamed.pop(module), strict=True))
+            job: Job[FoundNames]
+            if module == KERNEL_MODULE and self._kallsyms is not None:
+                job, files = NameKernelAddresses(addresses), [self._kallsyms]
+            else:
+                binary = self._binaries.by_id[module]
+                job, files = NameAddresses(as_text(binary.name), addresses), binary.files
+                if not binary.description or binary.overwritten:
+                    continue
+            self._naming.add(module)
+            self._worker.submit(job, files, partial(self._named, module, ids))
+
+    def forget_image(self, image: Image) -> None:
+        self._anonymous.pop(image, None)
+
+    def forget_module(self, module: int) -> None:
+        self._announced.discard(module)
+
+    def _named(self, module: int, ids: U32, reply: FoundNames | Failure) -> None:
+        self._naming.discard(module)
+        binary = self._binaries.by_id.get(module)
+        if isinstance(reply, Failure):
+            self._journal.notice(
+                f"names.{module}",
+                f"Names in {as_text(binary.path) if binary else 'the kernel'} could not be read: "
+                f"{reply.reason}. Its frames are shown as addresses.",
+            )
+        elif len(reply.symbols) == len(ids) and not (binary and binary.overwritten):
+            self._journal.emit(Names(module, reply.source, ids, reply.symbols))
+
+    def _announce(self, binary: Binary) -> None:
+        self._announced.add(binary.id)
+        found = binary.description
+        identity = (
+            (found.build_id, found.debug_link, found.debug_link_crc) if found else ("", "", 0)
+        )
+        name, path = as_text(binary.name), as_text(binary.path)
+        self._journal.emit(
+            Module(binary.id, ModuleKind.NATIVE, name, path, *identity, binary.problem)
+        )
+
+    def _announce_kernel(self) -> None:
+        self._announced.add(KERNEL_MODULE)
+        self._journal.emit(Module(KERNEL_MODULE, ModuleKind.KERNEL, "kernel"))
+        try:
+            self._kallsyms = os.open("/proc/kallsyms", os.O_RDONLY)
+            self._kernel_text = kernel_text_address(self._kallsyms)
+        except OSError:
+            self._kernel_text = None
+        if self._kernel_text is None:
+            self._journal.notice(
+                "kallsyms",
+                "Kernel frames have no names, because /proc/kallsyms hides its addresses. "
+                "`sysctl kernel.kptr_restrict=1` shows them to root.",
+            )

@@ -1,0 +1,81 @@
+"""Brings each binary's unwind table from the cache or the worker into the kernel."""
+
+from functools import partial
+
+from ebpfprof.kernel.maps import Map
+from ebpfprof.process.binaries import VDSO, Binary
+from ebpfprof.stacks.cache import TableCache
+from ebpfprof.stacks.pages import to_pages
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.tables import BuildTable, Describe, Description, Table
+
+
+class Tables:
+    def __init__(self, pages: Map, worker: Worker) -> None:
+        self._pages = pages
+        self._worker = worker
+        self._cache = TableCache()
+        self._page_numbers: dict[Binary, list[int]] = {}
+        self._newly_ready: list[Binary] = []
+        self.loading: set[Binary] = set()
+
+    def request(self, binary: Binary) -> None:
+        if binary.ready or binary in self.loading:
+            return
+        self.loading.add(binary)
+        if binary.fd is None:
+            self._finish(binary, "its process or its file was gone before it could be opened")
+        else:
+            self._worker.submit(Describe(), [binary.fd], partial(self._described, binary))
+
+    def take_newly_ready(self) -> list[Binary]:
+        ready, self._newly_ready = self._newly_ready, []
+        return ready
+
+    def evict(self, binary: Binary) -> None:
+        for number in self._page_numbers.pop(binary, ()):
+            self._pages.delete((binary.id, number))
+
+    def _described(self, binary: Binary, reply: Description | Failure) -> None:
+        if isinstance(reply, Failure):
+            self._finish(binary, reply.reason)
+            return
+        binary.description = reply
+        path = "" if binary.path == VDSO else binary.path
+        binary.debug_files = open_debug_files(binary.root, path, reply.build_id, reply.debug_link)
+        if cached := self._cache.get(binary):
+            self._load(binary, cached)
+        else:
+            self._worker.submit(BuildTable(), binary.files, partial(self._built, binary))
+
+    def _built(self, binary: Binary, reply: Table | Failure) -> None:
+        if isinstance(reply, Failure):
+            self._finish(binary, reply.reason)
+        elif binary.overwritten:
+            self._finish(binary, "it was overwritten while it was being read")
+        else:
+            self._load(binary, reply)
+            self._cache.put(binary, reply)
+
+    def _load(self, binary: Binary, table: Table) -> None:
+        numbers = self._page_numbers[binary] = []
+        try:
+            for number, page in to_pages(table, self._pages.value):
+                self._pages.put((binary.id, number), page)
+                numbers.append(number)
+        except (OSError, ValueError, OverflowError) as error:
+            self.evict(binary)
+            full = isinstance(error, OSError)
+            self._finish(
+                binary, "the kernel has no room for its unwind table" if full else str(error)
+            )
+        else:
+            self._finish(binary, None)
+
+    def _finish(self, binary: Binary, problem: str | None) -> None:
+        binary.problem, binary.ready = problem, True
+        binary.forget_root()
+        self.loading.discard(binary)
+        self._newly_ready.append(binary)

@@ -1,0 +1,178 @@
+"""Keeps the kernel's unwinder supplied, and carries what it finds to the journal."""
+
+import os
+import struct
+import time
+
+from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.kernel.ring import Ring
+from ebpfprof.kernel.sideband import Sideband
+from ebpfprof.process import procfs
+from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.images import Image, Images
+from ebpfprof.recording.model import Ending
+from ebpfprof.stacks.events import EventQueue
+from ebpfprof.stacks.frames import Stack, StackTable
+from ebpfprof.stacks.journal import Journal
+from ebpfprof.stacks.layouts import Layouts
+from ebpfprof.stacks.modules import Modules
+from ebpfprof.stacks.replay import Replays
+from ebpfprof.stacks.tables import Tables
+from ebpfprof.worker.client import Worker
+
+_STACK_HEADER = struct.Struct("<QQIHBx")  # struct stack: key, time, pid, depth, ending
+_RELEASE_BINARIES_NS = 10 * 10**9
+
+
+class Unwinder:
+    def __init__(self, core: BpfObject, journal: Journal, worker: Worker) -> None:
+        self._core, self._journal, self._worker = core, journal, worker
+        core.programs["learn_namespace"].run()
+        self._links = [
+            core.programs[program].attach_to_tracepoint(tracepoint)
+            for program, tracepoint in (
+                ("follow_fork", "sched_process_fork"),
+                ("follow_exec", "sched_process_exec"),
+            )
+        ]
+        self._rings = {
+            name: Ring(core.maps[name]) for name in ("events", "stacks", "waiting_walks")
+        }
+        self.sideband = Sideband()
+        self.binaries = Binaries()
+        self.images = Images(self.sideband, self.binaries)
+        self.tables = Tables(core.maps["tables"], worker)
+        self.modules = Modules(journal, self.binaries, worker)
+        self.events = EventQueue(core, journal, self.images)
+        self.stacks = StackTable(journal, self.modules)
+        self._layouts = Layouts(core)
+        self._replays = Replays(core, self.images, self._layouts, self.activate, self.stacks.add)
+        self._active: set[Image] = set()
+        self._unpublished: set[Image] = set()
+        self._released_at = time.monotonic_ns()
+
+    @property
+    def fds(self) -> list[int]:
+        """`poll` has work when one of these is readable."""
+        rings = [ring.fd for ring in self._rings.values()]
+        return [*rings, *self.sideband.fds, self._worker.fileno()]
+
+    def follow(self, pid: int) -> Image:
+        """Makes a running process a target, and with it all that it starts."""
+        self._core.maps["processes"].put(pid, (time.monotonic_ns(), 0, 0, 0))
+        image = self.images.adopt(pid, time.monotonic_ns())
+        self.activate(image)
+        return image
+
+    def follow_from_exec(self, pid: int) -> None:
+        """For our own child, which becomes a target when it starts its command."""
+        self._core.maps["processes"].put(pid, (0, 0, 0, 0))
+        self.images.expect(pid, time.monotonic_ns())
+
+    def activate(self, image: Image) -> None:
+        """Loads its tables and keeps its layout current. A process that never runs needs neither."""
+        if image not in self._active:
+            self._active.add(image)
+            self._changed(image)
+
+    def poll(self) -> list[Image]:
+        """Returns the images that began, changed or ended."""
+        # Each is read before the things that it depends on, which are written earlier.
+        self.events.add(self._rings["events"].read_array(self.events.dtype))
+        stacks, walks = self._rings["stacks"].read(), self._rings["waiting_walks"].read()
+        now = time.monotonic_ns()
+        self.images.catch_up(now)
+        changed = self._take_changed()
+
+        self._worker.pump()
+        ready = self.tables.take_newly_ready()
+        if ready:
+            self._layouts.tables_changed()
+            self._unpublished |= {i for i in self._active if set(ready) & set(i.space.binaries)}
+        for binary in ready:
+            self._replays.retry(binary, now)
+        self._replays.receive(walks, now)
+        for record in stacks:
+            key, at, pid, _, ending = _STACK_HEADER.unpack_from(record)
+            image = self.images.at(pid, at, now)
+            if ending == Ending.UNKNOWN_MAPPING:  # and there was no room to defer it
+                self.activate(image)
+            self.stacks.add(Stack(key, ending, record[_STACK_HEADER.size :], image))
+        changed += self._take_changed()
+        self._publish(now)
+        return changed
+
+    def flush(self, now: int) -> None:
+        """Sends what has been read."""
+        self.stacks.flush()
+        # Behind a record that is still being written may lie the stack of an event that we have.
+        if self._rings["stacks"].caught_up and self._rings["waiting_walks"].caught_up:
+            self.events.flush(self._replays.waiting_keys, now)
+        self.modules.ask_for_names()
+
+    def tidy(self, now: int) -> None:
+        """Lets go of what no sample can need any more. Call it after `flush`."""
+        waiting = self._replays.images
+        for image in self.images.forget_the_past(now, waiting):
+            self._active.discard(image)
+            for keeper in (self.stacks, self.modules):
+                keeper.forget_image(image)
+            self._journal.forget(image)
+            if not procfs.live_threads(image.pid):
+                self._core.programs["forget_process"].run(image.pid, now)
+        self._layouts.sweep()
+        self._replays.drop_orphans()
+        if now - self._released_at > _RELEASE_BINARIES_NS:
+            self._released_at = now
+            self._release_binaries()
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._replays.waiting_keys or self.modules.awaiting_names)
+
+    def give_up_waiting(self, now: int) -> None:
+        self._replays.give_up(now)
+
+    def detach(self) -> None:
+        """From now on nothing of ours runs in the targets."""
+        while self._links:
+            os.close(self._links.pop())
+        self.sideband.unfollow()
+
+    def _take_changed(self) -> list[Image]:
+        changed = self.images.take_changed()
+        for image in changed:
+            self._journal.update(image)
+            # A child may be using its parent's layout without our knowing.
+            if image.misleading_since is not None:
+                self._active.add(image)
+            if image in self._active:
+                self._changed(image)
+        return changed
+
+    def _changed(self, image: Image) -> None:
+        self._unpublished.add(image)
+        for space in image.spaces:
+            for binary in space.binaries:
+                self.tables.request(binary)
+
+    def _publish(self, as_of: int) -> None:
+        for image in self._unpublished:
+            if image.end is None:
+                self._layouts.publish(image, as_of)
+            else:
+                self._layouts.withdraw(image)
+            if image.misleading_since is not None:
+                until = image.end or time.monotonic_ns()
+                self.events.distrust(image.pid, image.misleading_since, until)
+                image.misleading_since = None
+        self._unpublished.clear()
+
+    def _release_binaries(self) -> None:
+        used = {b for image in self.images for space in image.spaces for b in space.binaries}
+        used |= self.tables.loading
+        used |= {b for b in self.binaries.by_id.values() if b.id in self.modules.awaiting_names}
+        for binary in self.binaries.release_except(used):
+            self.tables.evict(binary)
+            self.stacks.forget_module(binary.id)
+            self.modules.forget_module(binary.id)

@@ -1,0 +1,63 @@
+"""What the unwinder needs of a binary."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import msgspec
+
+from ebpfprof.arrays import U16, U32
+from ebpfprof.worker.job import Job
+
+
+class LoadSegment(msgspec.Struct, array_like=True):
+    offset: int
+    address: int
+    size: int
+    executable: bool
+
+
+class Description(msgspec.Struct):
+    segments: list[LoadSegment]
+    build_id: str
+    debug_link: str
+    debug_link_crc: int
+
+
+class Describe(Job[Description]):
+    """Files: the binary."""
+
+    urgent: ClassVar[bool] = True
+
+    def run(self, files: Sequence[int]) -> Description:
+        from ebpfprof.binary.elf import ElfFile
+
+        with ElfFile(files[0]) as elf:
+            segments = [
+                LoadSegment(s.offset, s.address, s.size, s.executable) for s in elf.segments
+            ]
+            return Description(segments, elf.build_id, *(elf.debug_link or ("", 0)))
+
+
+class Table(msgspec.Struct):
+    """An `UnwindTable` in a form that can be sent and cached."""
+
+    origin: int
+    pcs: U32
+    rule_indexes: U16
+    rules: bytes
+
+
+class BuildTable(Job[Table]):
+    """Files: the binary, then what may be its debug files."""
+
+    urgent: ClassVar[bool] = True
+    seconds: ClassVar[float] = 30.0
+
+    def run(self, files: Sequence[int]) -> Table:
+        from ebpfprof.binary.elf import ElfFile
+        from ebpfprof.binary.names.sources import Identity, matching
+        from ebpfprof.binary.unwind import unwind_table
+
+        with ElfFile(files[0]) as elf:
+            table = unwind_table(elf, next(matching(Identity.of(elf), files[1:]), None))
+        return Table(table.origin, table.pcs, table.rule_indexes, table.rules.tobytes())
