@@ -9,6 +9,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.rules import UnwindTable
 from ebpfprof.binary.unwind import entries
 from ebpfprof.binary.unwind.cfi import add_cfi
+from ebpfprof.binary.unwind.ocaml import correct_ocaml
 from ebpfprof.binary.unwind.stubs import add_libc_trampolines
 from ebpfprof.binary.unwind.synthesis import add_synthesised
 from ebpfprof.binary.unwind.table import TableBuilder
@@ -25,6 +26,7 @@ def unwind_table(
     builder = TableBuilder(code[0].address if code else 0)
     add_libc_trampolines(builder, elf)
     add_cfi(builder, entries.eh_frame(elf))
+    correct_ocaml(builder, elf)
     for source in sources:
         source(builder, elf)
     add_cfi(builder, entries.debug_frame(elf, debug))

@@ -5,20 +5,30 @@ of its own, which is dropped if it contradicts itself or what is known.
 """
 
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.rules import Kind
-from ebpfprof.binary.unwind.frame import ENTRY, OUTERMOST, Contradiction, Frame, after, meet
+from ebpfprof.binary.unwind.frame import (
+    ENTRY,
+    OUTERMOST,
+    Contradiction,
+    Frame,
+    RegisterLost,
+    StackLost,
+    after,
+    meet,
+)
 from ebpfprof.binary.unwind.gaps import Gap
 from ebpfprof.binary.unwind.table import Range, TableBuilder
 from ebpfprof.binary.x86_64 import Action, Step
 
 MAX_STEPS = 400_000
-"""About a second's work. musl's libc takes a third of it."""
+"""About a second's work. musl's libc takes half of it."""
+FEW_OFFENCES = 32
 
 
 class Proof(Enum):
@@ -63,6 +73,8 @@ class Flow:
         self.disassembler = x86_64.Disassembler()
         self._transitions: dict[tuple[int, Step], tuple[Frame, Frame]] = {}
         self._distinct: dict[object, Frame] = {}
+        self._functions: Counter[int] = Counter()
+        self._offences: Counter[int] = Counter()
         self._gap_starts = [gap.start for gap in gaps]
         self._new_threads = {
             gap.start + match.end()
@@ -72,14 +84,22 @@ class Flow:
 
     def gap_at(self, address: int) -> Gap | None:
         gap = self.gaps[bisect_right(self._gap_starts, address) - 1]
-        return gap if gap.start <= address < gap.end else None
+        return gap if 0 <= address - gap.start < len(gap.code) else None
+
+    def is_foreign(self, gap: Gap) -> bool:
+        """Whether the code has a calling convention of its own, as V8's built-in functions do."""
+        return self._offences[gap.start] > FEW_OFFENCES + self._functions[gap.start] // 2
 
     def follow(self, start: int, frame: Frame, proof: Proof) -> bool:
         """Follow a function from one address. Returns whether its frames were kept."""
+        gap = self.gap_at(start)
+        if gap is None or self.is_foreign(gap):
+            return False
         owners: dict[int, Region] = {}
         try:
             first = self._explore(start, frame, owners, aligned=proof is not Proof.NOTHING)
-        except Contradiction:
+        except Contradiction as error:
+            self._offences[gap.start] += isinstance(error, RegisterLost) and frame is ENTRY
             return False
         regions, doubtful = self._explore_after_calls(start, first, owners)
         confirmed = [region for region in regions if region.confirmed]
@@ -91,6 +111,7 @@ class Flow:
         calls_prove = proof is Proof.CALL and not doubtful.issuperset(regions) and bool(first.calls)
         if not (proof is Proof.NOTHING or first.confirmed or calls_prove):
             return False
+        self._functions[gap.start] += frame is ENTRY
         for region in regions:
             if region is first or region.confirmed or region not in doubtful:
                 self.frames.update(region.frames)
@@ -117,6 +138,7 @@ class Flow:
         regions, doubtful, callees = [first], set(), set(first.callees)
         owners.update(dict.fromkeys(first.frames, first))
         in_doubt = False
+        usual_sp = max((frame.sp or 0 for _, frame in first.calls), default=0)
         for caller in regions:
             for address, frame in caller.calls:
                 gap = self.gap_at(address)
@@ -136,7 +158,11 @@ class Flow:
                     in_doubt = in_doubt or not self._starts_other_code(landing, owners)
                     continue
                 # Cold parts of many functions lie together before them, and most end in a call.
-                if address < start or caller in doubtful:
+                if address < start or caller in doubtful or _may_start_function(landing, region):
+                    doubtful.add(region)
+                # Arguments that were pushed for a call are popped, if it returns.
+                later = [other.sp or 0 for _, other in region.calls + region.switches]
+                if max([frame.sp or 0, *later]) < usual_sp:
                     doubtful.add(region)
                 region.sources.append(caller)
                 for join in region.joins:
@@ -163,7 +189,8 @@ class Flow:
         paths = [(start, frame)]
         while paths:
             address, frame = paths.pop()
-            self._run(address, frame, region, owners, paths, start)
+            if address not in region.frames or region.frames[address][0] is not frame:
+                self._run(address, frame, region, owners, paths, start)
         if aligned and not all(_is_aligned(frame) for _, frame in region.calls):
             if not region.confirmed and not region.joins:
                 raise Contradiction
@@ -207,7 +234,10 @@ class Flow:
             address += size
             if action < branch:
                 if written & frame.mask or base in frame.registers:
-                    frame = self._after(frame, step)
+                    try:
+                        frame = self._after(frame, step)
+                    except StackLost:
+                        return
                 continue
             if action is branch and not written & frame.mask:
                 paths.append((amount, frame))
@@ -217,7 +247,7 @@ class Flow:
                 region.calls.append((address, frame))
                 region.callees.append(amount)
             elif action is Action.RETURN:
-                if frame is OUTERMOST:
+                if frame is OUTERMOST or frame.rule.fp_saved or frame.rule.base_saved:
                     raise Contradiction
                 self._leave(frame, x86_64.WORD, region)
             elif amount:
@@ -249,6 +279,14 @@ class Flow:
             if frame.sp != -height:
                 raise Contradiction
             region.confirmed = True
+
+
+def _may_start_function(address: int, region: Region) -> bool:
+    """A function that opens with a computed jump gets no chance to contradict a wrong frame."""
+    if region.calls or not region.switches:
+        return False
+    sp = region.frames[address][0].sp if address in region.frames else None
+    return address % x86_64.CODE_ALIGNMENT == 0 or any(f.sp != sp for _, f in region.switches)
 
 
 def _is_aligned(frame: Frame) -> bool:

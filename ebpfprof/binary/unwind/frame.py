@@ -14,6 +14,14 @@ class Contradiction(Exception):
     """The code does not behave as a function with this frame would, or cannot be followed."""
 
 
+class StackLost(Contradiction):
+    """No register leads to the CFA any more."""
+
+
+class RegisterLost(Contradiction):
+    """A value of the caller's was overwritten without having been saved."""
+
+
 class Original(StrEnum):
     """A value of the caller's that the unwinder needs."""
 
@@ -44,12 +52,6 @@ class Frame(NamedTuple):
 
 def frame(registers: Registers, slots: Slots) -> Frame:
     """Raises Contradiction if the CFA or a value of the caller's is lost."""
-    has_frame_pointer = registers.get(FP) == -2 * WORD and slots.get(-2 * WORD) is Original.FP
-    for register in (FP if has_frame_pointer else SP, FP, BASE, *sorted(registers)):
-        if isinstance(offset := registers.get(register), int):
-            break
-    else:
-        raise Contradiction
     if len(slots) > MAX_SLOTS:
         raise Contradiction
     places = {value: (Saved.IN_REGISTER + number, 0) for number, value in registers.items()}
@@ -61,7 +63,13 @@ def frame(registers: Registers, slots: Slots) -> Frame:
     try:
         ra, fp, base = places[Original.RA], places[Original.FP], places[Original.BASE]
     except KeyError:
-        raise Contradiction from None
+        raise RegisterLost from None
+    has_frame_pointer = registers.get(FP) == -2 * WORD and slots.get(-2 * WORD) is Original.FP
+    for register in (FP if has_frame_pointer else SP, FP, BASE, *sorted(registers)):
+        if isinstance(offset := registers.get(register), int):
+            break
+    else:
+        raise StackLost
     rule = Rule(Kind.CFA, register, -offset, 0, 0, *ra, *fp, *base)
     return Frame(registers, slots, sum(1 << number for number in registers), rule)
 

@@ -21,12 +21,15 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
     starts = function_starts([elf, debug] if debug else [elf], gaps)
     flow = Flow(builder, gaps, starts)
     # Some libraries have an entry point that is an ordinary function. Its return gives it away.
-    if flow.gap_at(elf.entry) and flow.follow(elf.entry, OUTERMOST, Proof.NOTHING):
-        flow.pending = type(flow.pending)(start for start in flow.pending if start != elf.entry)
+    flow.follow(elf.entry, OUTERMOST, Proof.NOTHING)
     _follow_pending(flow)
-    for gap in gaps:
-        _sweep(flow, gap)
-    builder.add_ranges(list(flow.ranges()))
+    # Small gaps first: they hold the start-up code, and a large one may use up the budget.
+    for each in sorted(gaps, key=lambda gap: len(gap.code)):
+        _sweep(flow, each)
+    rows = [
+        row for row in flow.ranges() if (gap := flow.gap_at(row[0])) and not flow.is_foreign(gap)
+    ]
+    builder.add_ranges(rows)
 
 
 def _follow_pending(flow: Flow) -> None:
@@ -41,7 +44,9 @@ def _sweep(flow: Flow, gap: Gap) -> None:
     if gap.past_padding(gap.start) == gap.start:
         switches += filter(None, [from_rule(flow.builder.rule_at(gap.start - 1))])
     address, frames = gap.start, flow.frames
-    while address < gap.end and flow.steps_left > 0:
+    while address < gap.end and flow.steps_left > 0 and not flow.is_foreign(gap):
+        if address in flow.starts:
+            switches = []
         if address in frames:
             address += frames[address][1]
             if (frame := flow.switches.get(address)) and frame.sp != ENTRY.sp:
@@ -49,10 +54,9 @@ def _sweep(flow: Flow, gap: Gap) -> None:
                 switches = [frame, *others][:SWITCHES_TRIED]
         elif (landing := gap.past_padding(address)) != address:
             address = landing
-        elif address not in flow.starts and (
-            any(flow.follow(address, frame, Proof.RETURN) for frame in switches)
-            or flow.follow(address, ENTRY, Proof.CALL)
-        ):
+        elif any(flow.follow(address, frame, Proof.RETURN) for frame in switches):
+            _follow_pending(flow)
+        elif address not in flow.starts and flow.follow(address, ENTRY, Proof.CALL):
             _follow_pending(flow)
         else:
             address = _next_candidate(flow, gap, address)

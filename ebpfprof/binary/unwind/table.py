@@ -58,13 +58,16 @@ class Layer(NamedTuple):
 
 
 class TableBuilder:
-    """Collects rows. A source that is added later only fills what is still Kind.NONE."""
+    """Collects rows. Unless they go on top, those added later only fill what is Kind.NONE."""
 
     def __init__(self, origin: int) -> None:
         self.origin = origin
         self._indexes = {NONE: 0, UNSUPPORTED: 1}
         self._rules = [NONE, UNSUPPORTED]
         self._rows = Layer(np.zeros(1, np.uint32), np.zeros(1, np.uint16))
+
+    def __contains__(self, rule: Rule) -> bool:
+        return rule in self._indexes
 
     def index(self, rule: Rule) -> int:
         """The rule's number in this table."""
@@ -84,17 +87,17 @@ class TableBuilder:
         pcs = np.insert(starts, before_gap + 1, ends[before_gap]) - self.origin
         return Layer(pcs.astype(np.uint32), np.insert(rule_indexes, before_gap + 1, 0))
 
-    def add_ranges(self, ranges: list[Range]) -> None:
+    def add_ranges(self, ranges: list[Range], on_top: bool = False) -> None:
         """Add rows in any order. For very many, `layer` and `add` are faster."""
         ranges = sorted(ranges)
         bounds = np.array([row[:2] for row in ranges], np.int64).reshape(-1, 2)
         indexes = np.array([self.index(rule) for _, _, rule in ranges], np.uint16)
-        self.add(self.layer(bounds[:, 0], bounds[:, 1], indexes))
+        self.add(self.layer(bounds[:, 0], bounds[:, 1], indexes), on_top)
 
-    def add(self, layer: Layer) -> None:
+    def add(self, layer: Layer, on_top: bool = False) -> None:
         if len(layer.pcs) == 0:
             return
-        upper, lower = self._rows, _merged(layer)
+        upper, lower = (_merged(layer), self._rows) if on_top else (self._rows, _merged(layer))
         # The smaller layer goes into the larger one, so that no index array is as long as a table.
         if len(upper.pcs) < len(lower.pcs):
             pcs, below, above = _interleave(lower, upper)
@@ -107,6 +110,11 @@ class TableBuilder:
             return NONE
         row = self._rows.pcs.searchsorted(np.uint32(address - self.origin), "right") - 1
         return self._rules[int(self._rows.rule_indexes[row])]
+
+    def indexes_at(self, addresses: I64) -> U16:
+        rows = self._rows.pcs.searchsorted(addresses - self.origin, "right") - 1
+        indexes: U16 = self._rows.rule_indexes[rows]
+        return indexes
 
     def gaps(self, start: int, end: int) -> tuple[I64, I64]:
         """The starts and ends of what no row covers between two addresses."""
