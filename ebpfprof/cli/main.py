@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import click
 
-from ebpfprof import cli
+from ebpfprof import __version__, cli
 from ebpfprof.errors import UserError
 from ebpfprof.text import printable
 
@@ -60,7 +60,7 @@ class LazyCommands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `sudo ebpfprof demo` or `sudo ebpfprof attach PID`.",
 )
-@click.version_option(package_name="ebpfprof", message="%(prog)s %(version)s")
+@click.version_option(__version__, message="%(prog)s %(version)s")
 @click.pass_context
 def commands(ctx: click.Context) -> None:
     """Profile running Linux programs without restarting or rebuilding them."""

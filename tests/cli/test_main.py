@@ -2,11 +2,10 @@ import os
 import signal
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
-from tests import needs
+from ebpfprof import __version__
 
 # Adds a folder to the ebpfprof.cli package, so that a test can bring commands of its own.
 LAUNCHER = """
@@ -46,8 +45,7 @@ def ebpfprof(*arguments):
 
 
 def test_version_is_the_projects():
-    project = tomllib.loads((needs.REPOSITORY / "pyproject.toml").read_text())["project"]
-    assert ebpfprof("--version").stdout == f"ebpfprof {project['version']}\n"
+    assert ebpfprof("--version").stdout == f"ebpfprof {__version__}\n"
 
 
 def test_help_lists_commands_and_not_other_modules():

@@ -7,9 +7,10 @@ from ebpfprof.kernel.host import Check
 
 
 def check_programs() -> str:
-    from ebpfprof.kernel.bpf import Bpf
+    from ebpfprof.collectors.settings import Settings
+    from ebpfprof.session.record import load_bpf
 
-    with closing(Bpf()) as bpf:
+    with closing(load_bpf(Settings())) as bpf:
         bpf.load("cpu")
     return "the verifier accepts the unwinder"
 

@@ -1,0 +1,18 @@
+import functools
+import subprocess
+
+from tests import needs
+
+
+def make(target, prefix, *settings):
+    command = [needs.tool("make"), "-C", needs.REPOSITORY, target, f"PREFIX={prefix}", *settings]
+    subprocess.run(command, check=True, umask=0o077)
+
+
+@functools.cache
+def installed_prefix(tmp_path_factory):
+    """One installation for the whole test run, built as on a fresh Debian: without clang."""
+    needs.root()
+    prefix = tmp_path_factory.mktemp("prefix")
+    make("install", prefix, "CLANG=none", "PYTHONPATH=")
+    return prefix

@@ -1,0 +1,51 @@
+"""The product on Debian's own kernels. Emulation is slow, so each is booted once."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from tests import bookshop, needs
+from tests.install.prefix import installed_prefix
+from tests.vm import guest
+
+# The installation's BPF was compiled by ziglang, and the checkout's by clang.
+SCRIPT = """
+env -u PYTHONPATH "$1/bin/ebpfprof" doctor >$OUT/doctor.txt
+ebpfprof run --no-web -o /tmp/shop.ebpfprof -- "$0" 6
+cp /tmp/shop.ebpfprof $OUT
+"""
+UPROBES = {
+    "6.1": "without multi links, without sessions",
+    "6.12": "with multi links, without sessions",
+}
+
+pytestmark = pytest.mark.timeout(700)
+
+
+@pytest.fixture(scope="module", params=os.environ.get("EBPFPROF_KERNELS", "6.1").split())
+def visit(request, tmp_path_factory):
+    prefix = installed_prefix(tmp_path_factory)
+    out = tmp_path_factory.mktemp("guest")
+    command = ["sh", "-ec", SCRIPT, needs.file(bookshop.PROGRAM), prefix]
+    result = guest.run(request.param, command, out=out, timeout=420)
+    assert result.status == 0, result.stderr + (out / "doctor.txt").read_text()
+    assert f"Linux version {request.param}." in result.kernel_log
+    return request.param, out
+
+
+def test_a_profile_has_complete_named_stacks(visit):
+    _, out = visit
+    ebpfprof = [sys.executable, "-m", "ebpfprof"]
+    folded = bookshop.check_recording(ebpfprof, out / "shop.ebpfprof", samples=100)
+    assert re.search(r";hash_password;.*;do_syscall_64_\[k\];", folded)
+
+
+def test_doctor_finds_what_this_kernel_has(visit):
+    series, out = visit
+    text = (out / "doctor.txt").read_text()
+    # Debian's `uname -r` says 6.1.0.
+    assert int(re.search(rf"Linux {series}\.(\d+)", text)[1]) >= 36
+    assert re.search(r"ok +BPF programs", text)
+    assert re.search(rf"ok +uprobes +{UPROBES[series]}", text)
