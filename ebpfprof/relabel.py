@@ -70,7 +70,9 @@ def _improve(
     if not len(frames):
         return
     crc = module.debug_link_crc if module.debug_link else None
-    job = NameRecordedAddresses(module.name, addresses, module.build_id, crc)
+    job = NameRecordedAddresses(
+        module.name, addresses, build_id=module.build_id, debug_link_crc=crc
+    )
     found = worker.call(job, [file for file in files if _promise(module, file)])
     if isinstance(found, Failure) or found.source <= source:
         return

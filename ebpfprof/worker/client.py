@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 from ebpfprof.worker.lane import Lane, Task
 
 _MEMORY_BYTES = min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+_REMEMBERED_FAILURES = 256
 _INHERITED = (
     *("DEBUGINFOD_URLS", "DEBUGINFOD_TIMEOUT", "DEBUGINFOD_MAXSIZE", "DEBUGINFOD_MAXTIME"),
     *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
@@ -42,6 +43,7 @@ class Worker:
         self._epoll.register(self._wakeup, select.EPOLLIN)
         self._lanes = self._urgent, self._slow = Lane(self._epoll), Lane(self._epoll)
         self._finished: deque[tuple[Task, Any]] = deque()
+        self._failed: deque[Hashable] = deque(maxlen=_REMEMBERED_FAILURES)
         self._process: subprocess.Popen[bytes] | None = None
         self._dying: list[subprocess.Popen[bytes]] = []
         self._start()
@@ -78,7 +80,7 @@ class Worker:
         except OSError as error:
             self._finish(task, Failure(f"cannot pass a file to the worker: {error.strerror}"))
             return
-        (self._urgent if job.urgent else self._slow).queue.append(task)
+        self._lane_of(task).queue.append(task)
         self._dispatch()
 
     def call(self, job: Job[R], files: Sequence[int]) -> R | Failure:
@@ -122,7 +124,7 @@ class Worker:
             lane.send()
             try:
                 if finished := lane.receive():
-                    self._finish(*finished)
+                    self._conclude(*finished)
             except wire.WireError as error:
                 self._abort(lane.running, f"the worker's reply is not valid: {error}")
             except OSError:
@@ -144,10 +146,10 @@ class Worker:
     def _abort(self, guilty: Task | None, reason: str) -> None:
         for task in self._kill():
             if task is guilty or task.interrupted:
-                self._finish(task, Failure(reason))
+                self._conclude(task, Failure(reason))
             else:
                 task.interrupted = True
-                (self._urgent if task.job.urgent else self._slow).queue.appendleft(task)
+                self._lane_of(task).queue.appendleft(task)
 
     def _dispatch(self) -> None:
         for lane, other in (self._lanes, self._lanes[::-1]):
@@ -161,8 +163,21 @@ class Worker:
                     reason = f"the worker cannot start: {error.strerror}"
                     self._finish(lane.queue.popleft(), Failure(reason))
                 else:
+                    task = lane.queue[0]
+                    if self._failed and task.subject in self._failed:
+                        task.job = task.job.fallback() or task.job
                     lane.start_next()
                     lane.send()
+
+    def _lane_of(self, task: Task) -> Lane:
+        return self._urgent if task.job.urgent else self._slow
+
+    def _conclude(self, task: Task, outcome: object) -> None:
+        if isinstance(outcome, Failure) and task.job.fallback():
+            self._failed.append(task.subject)
+            self._lane_of(task).queue.appendleft(task)
+        else:
+            self._finish(task, outcome)
 
     def _finish(self, task: Task, outcome: object) -> None:
         task.close_files()

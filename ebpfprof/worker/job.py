@@ -1,7 +1,7 @@
 """What the worker can be asked to do, and how it answers."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -24,6 +24,10 @@ class Job(msgspec.Struct, Generic[R]):
     def run(self, files: Sequence[int]) -> R:
         """Runs in the worker. The descriptors are closed afterwards; an exception is a Failure."""
         raise NotImplementedError
+
+    def fallback(self) -> Self | None:
+        """A more modest job to run if this one fails, and from then on for the same files."""
+        return None
 
 
 class Failure(msgspec.Struct, tag=True, frozen=True):

@@ -5,7 +5,7 @@ import select
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,12 @@ class Task:
     done: Callable[[Any], None]
     interrupted: bool = False
     """The worker died under this job once, perhaps for another's fault. It now runs alone."""
+
+    @property
+    def subject(self) -> Hashable:
+        """The same for tasks that do the same to the same files."""
+        files = map(os.fstat, self.files)
+        return type(self.job), *((file.st_dev, file.st_ino, file.st_ctime_ns) for file in files)
 
     def close_files(self) -> None:
         while self.files:

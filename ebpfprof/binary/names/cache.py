@@ -1,10 +1,11 @@
 """Keeps what was parsed of recently named binaries, without keeping their files open."""
 
 import os
-from collections import OrderedDict
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, NamedTuple
+from dataclasses import dataclass
+from typing import IO
 
 from ebpfprof.binary.elf import BadBinary, ElfFile
 from ebpfprof.binary.names import debuginfod, dwz
@@ -13,37 +14,52 @@ from ebpfprof.binary.names.namer import Namer
 from ebpfprof.binary.names.sources import Identity, Sources, matching
 from ebpfprof.files import open_regular
 
-_MAX_BYTES = 48 << 20
+_USUAL_BYTES = 32 << 20
+_MAX_BYTES = 1 << 30
 _MAX_ENTRIES = 256
+# An entry outlasts its last use by this many times the CPU time that went into it, whatever its
+# size. Otherwise a large program and its libc would push each other out every second.
+_PATIENCE = 100
+_MAX_IDLE_SECONDS = 300
 
 
-class _Entry(NamedTuple):
+@dataclass
+class _Entry:
     namer: Namer
     borrowed: list[tuple[ElfFile, int]]
     """Each file that came from the caller, and its place among the caller's descriptors."""
     download: IO[bytes] | None
+    cpu_seconds: float = 0.0
+    keep_until: float = 0.0
 
 
-_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+_entries: dict[Hashable, _Entry] = {}
+"""The least recently used first."""
 
 
-def namer_for(files: Sequence[int], identity: Identity | None = None) -> Namer:
-    """Good while `files` are open. Without `identity`, the first of them is the binary."""
-    key = identity, tuple(map(_file_key, files))
-    entry = _entries[key] = _entries.pop(key, None) or _load(files, identity)
+@contextmanager
+def namer_for(files: Sequence[int], identity: Identity | None, dwarf: bool) -> Iterator[Namer]:
+    """Without `identity`, the first of the files is the binary and tells it."""
+    started = time.thread_time()
+    key = identity, dwarf, tuple(map(_file_key, files))
+    entry = _entries.pop(key, None) or _load(files, identity, dwarf)
     for file, place in entry.borrowed:
         file.fd = files[place]
-    return entry.namer
+    yield entry.namer
+    entry.cpu_seconds += time.thread_time() - started
+    entry.keep_until = time.monotonic() + min(_PATIENCE * entry.cpu_seconds, _MAX_IDLE_SECONDS)
+    _entries[key] = entry
+    _trim()
 
 
-def trim() -> None:
-    """The newest entry stays whatever its size: it would only be parsed again in a second."""
+def _trim() -> None:
     size = sum(entry.namer.nbytes for entry in _entries.values())
-    while len(_entries) > 1 and (size > _MAX_BYTES or len(_entries) > _MAX_ENTRIES):
-        _, oldest = _entries.popitem(last=False)
-        size -= oldest.namer.nbytes
-        if oldest.download:
-            oldest.download.close()
+    for key, entry in list(_entries.items())[:-1]:
+        limit = _MAX_BYTES if time.monotonic() < entry.keep_until else _USUAL_BYTES
+        if size > limit or len(_entries) > _MAX_ENTRIES:
+            size -= _entries.pop(key).namer.nbytes
+            if entry.download:
+                entry.download.close()
 
 
 def _file_key(descriptor: int) -> tuple[int, ...]:
@@ -51,13 +67,15 @@ def _file_key(descriptor: int) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _load(files: Sequence[int], identity: Identity | None) -> _Entry:
+def _load(files: Sequence[int], identity: Identity | None, dwarf: bool) -> _Entry:
     if identity is None:
         sources = Sources.of(ElfFile(files[0]), files[1:])
         identity = Identity.of(sources.files[0])
     else:
         sources = Sources(list(matching(identity, files)))
     borrowed = [(file, files.index(file.fd)) for file in sources.files]
+    if not dwarf:
+        return _Entry(Namer(sources, None), borrowed, None)
     download = None
     lines = next(filter(None, map(_lines, sources.dwarf)), None)
     if lines is None and (download := debuginfod.download(identity.build_id)):

@@ -128,5 +128,5 @@ def _ocaml(symbol: str) -> str | None:
 def _split_ocaml_4(name: str) -> tuple[str, str, str]:
     """A function's own name may hold `__` too, so the module ends with the last capital part."""
     parts = name.split("__")
-    count = max((n for n, part in enumerate(parts, 1) if part[:1].isupper()), default=0)
+    count = max((n for n, part in enumerate(parts[:-1], 1) if part[:1].isupper()), default=0)
     return "__".join(parts[:count]), "__", "__".join(parts[count:])

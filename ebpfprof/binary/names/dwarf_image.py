@@ -21,7 +21,7 @@ _FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 _SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 _ET_DYN, _SHT_PROGBITS, _SHT_STRTAB = 3, 1, 3
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 _mmap = ctypes.CDLL(None).mmap
 _mmap.restype = ctypes.c_void_p
@@ -60,7 +60,8 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
     names_offset = table + count * _SECTION_HEADER.size
     own = sum(len(s) for s in sections.values() if not isinstance(s, SectionHeader))
     file_offset = -(-(names_offset + len(names) + own) // mmap.PAGESIZE) * mmap.PAGESIZE
-    with mmap.mmap(-1, file_offset + elf.size, mmap.MAP_PRIVATE) as memory:
+    # Shared, or the room for the file would count against the worker's memory limit.
+    with mmap.mmap(-1, file_offset + elf.size, mmap.MAP_SHARED | _MAP_NORESERVE) as memory:
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + file_offset
         flags = mmap.MAP_PRIVATE | _MAP_FIXED
         if _mmap(start, elf.size, mmap.PROT_READ, flags, elf.fd, 0) != start:

@@ -1,6 +1,6 @@
 """Files, lines and inlined functions, from only those compilation units that were sampled.
 
-Indexing all of glibc's DWARF takes 0.25 s and 50 MB, of which a profile needs a hundredth.
+Indexing all of glibc's DWARF takes 0.25 s and 50 MB, and a profile needs little of it.
 """
 
 import struct

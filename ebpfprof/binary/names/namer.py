@@ -22,7 +22,7 @@ class Namer:
         self._sources = sources
         self._lines = lines
         self._extents = Extents(sources)
-        self._plt = sources.binary and Plt(sources.binary)
+        self._plt = Plt(sources.binary) if sources.binary else None
 
     @property
     def source(self) -> NameSource:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
-from ebpfprof.binary.elf import BadBinary, ElfFile
+from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
 from ebpfprof.binary.names.symbol_table import Definition, SymbolTable
 
 T = TypeVar("T")
@@ -57,8 +57,7 @@ class Sources:
 
     @cached_property
     def binary(self) -> ElfFile | None:
-        """The file with the code in it. In a debug file `.text` is only a header."""
-        return next((f for f in self.files if not f.sections or f.section_header(".text")), None)
+        return next(filter(_has_code, self.files), None)
 
     @property
     def dwarf(self) -> list[ElfFile]:
@@ -74,12 +73,12 @@ class Sources:
 
     @cached_property
     def dynamic_table(self) -> SymbolTable | None:
-        return self.binary and unless_corrupt(SymbolTable.dynamic, self.binary)
+        return unless_corrupt(SymbolTable.dynamic, self.binary) if self.binary else None
 
     @cached_property
     def mini_table(self) -> SymbolTable | None:
         """MiniDebugInfo: the functions that are not exported."""
-        return self.binary and unless_corrupt(_mini_debug_info, self.binary)
+        return unless_corrupt(_mini_debug_info, self.binary) if self.binary else None
 
     @property
     def nbytes(self) -> int:
@@ -99,6 +98,12 @@ def unless_corrupt(read: Callable[..., T], *arguments: object) -> T | None:
         return read(*arguments)
     except BadBinary:
         return None
+
+
+def _has_code(file: ElfFile) -> bool:
+    """A debug file has only the headers of the sections that hold code."""
+    code = (section for section in file.sections if section.flags & SHF_EXECINSTR)
+    return not file.sections or any(section.type != SHT_NOBITS for section in code)
 
 
 def _crc(file: ElfFile) -> int:

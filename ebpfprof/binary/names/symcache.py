@@ -32,10 +32,10 @@ class SymCache:
         self._base = elf.segments[0].address if elf.segments else 0
         with image(elf, sections, self._base) as memory, _ffi.from_buffer(memory) as data:
             try:
-                self._cache: Any = next(Archive.from_bytes(data).iter_objects()).make_symcache()
+                cache: Any = next(Archive.from_bytes(data).iter_objects()).make_symcache()
             except (SymbolicError, StopIteration) as error:
                 raise BadBinary("its debug info is corrupt") from error
-        self._handle = self._cache._get_objptr()
+        self._owner, self._handle = cache, cache._get_objptr()
         self.nbytes: int = _lib.symbolic_symcache_get_size(self._handle)
 
     def places(self, address: int) -> list[Place]:

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import msgspec
 
@@ -36,22 +36,23 @@ class NameAddresses(Job[FoundNames]):
 
     module_name: str
     addresses: U64
+    dwarf: bool = True
 
     def run(self, files: Sequence[int]) -> FoundNames:
         from ebpfprof.binary.names import cache
 
-        namer = cache.namer_for(files, self._identity())
-        try:
+        with cache.namer_for(files, self._identity(), self.dwarf) as namer:
             symbols = namer.symbols(self.module_name, self.addresses)
-        finally:
-            cache.trim()
-        return FoundNames(namer.source, symbols)
+            return FoundNames(namer.source, symbols)
+
+    def fallback(self) -> Self | None:
+        return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None
 
     def _identity(self) -> "Identity | None":
         return None
 
 
-class NameRecordedAddresses(NameAddresses):
+class NameRecordedAddresses(NameAddresses, kw_only=True):
     """The same for a binary that may be gone or replaced: all the files are mere candidates."""
 
     build_id: str

@@ -1,0 +1,197 @@
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ebpfprof import privileges
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.job import Failure
+from tests import needs
+from tests.worker import odd_jobs
+from tests.worker.naming import nm, split
+
+CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")
+
+
+@pytest.fixture
+def worker():
+    with Worker(memory_bytes=256 << 20, job_files=[Path(odd_jobs.__file__)]) as worker:
+        yield worker
+
+
+@pytest.fixture
+def pipe():
+    ends = os.pipe()
+    yield ends
+    for end in ends:
+        os.close(end)
+
+
+def drain(worker):
+    while worker.busy:
+        select.select([worker], [], [], 0.1)
+        worker.pump()
+
+
+def python(code, *arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, **options
+    )
+
+
+def test_large_messages_in_order_without_leaking_descriptors(worker, pipe):
+    before = os.listdir("/proc/self/fd")
+    results, sizes = [], [1_000_000, 0, 3]
+    for size in sizes:
+        worker.submit(odd_jobs.Double(np.arange(size, dtype=np.uint64)), pipe, results.append)
+    assert results == []
+    drain(worker)
+    for size, result in zip(sizes, results, strict=True):
+        assert np.array_equal(result, np.arange(0, 2 * size, 2))
+    assert os.listdir("/proc/self/fd") == before
+    assert select.select([worker], [], [], 0)[0] == []
+
+
+def test_it_is_nobody_without_capabilities(monkeypatch):
+    needs.root()
+    monkeypatch.setenv("A_SECRET", "1")
+    with Worker(job_files=[Path(odd_jobs.__file__)]) as worker:
+        status = worker.call(odd_jobs.Status(), [])
+        assert os.getsid(worker.pid) == worker.pid
+        assert os.stat(f"/proc/{worker.pid}/mem").st_uid == 0  # It is not dumpable.
+    assert status["Uid"].split() == [str(privileges.nobody().uid)] * 4
+    assert status["Gid"].split() == [str(privileges.nobody().gid)] * 4
+    assert (status["Groups"], status["NoNewPrivs"]) == ("", "1")
+    assert {int(status[name], 16) for name in CAPABILITY_SETS} == {0}
+    assert "A_SECRET" not in status["environment"]
+
+
+def test_root_can_stay_root_without_capabilities():
+    needs.root()
+    code = "from ebpfprof.privileges import *; become(None); os.system('cat /proc/self/status')"
+    status = dict(line.split(":", 1) for line in python(code).stdout.splitlines())
+    assert status["Uid"].split() == ["0"] * 4
+    assert {int(status[name], 16) for name in CAPABILITY_SETS} == {0}
+
+
+@pytest.mark.parametrize(
+    ("uid", "name"),
+    [("65534", "nobody"), ("54321", "54321"), ("0", None), ("-1", None), ("", None)],
+)
+def test_the_caller_of_sudo(monkeypatch, uid, name):
+    needs.root()
+    monkeypatch.setenv("SUDO_UID", uid)
+    monkeypatch.setenv("SUDO_GID", "100")
+    caller = privileges.sudo_caller()
+    assert (caller and caller.name) == name
+
+
+def test_an_urgent_job_overtakes_a_slow_one(worker, pipe):
+    slow = []
+    worker.submit(odd_jobs.Read(), [pipe[0]], slow.append)
+    assert "Uid" in worker.call(odd_jobs.Status(), [])
+    assert slow == []
+    os.write(pipe[1], b"x")
+    drain(worker)
+    assert slow == [b"x"]
+
+
+def test_a_stopped_worker_does_not_block_the_caller(worker):
+    os.kill(worker.pid, signal.SIGSTOP)
+    results = []
+    worker.submit(odd_jobs.Double(np.ones(1_000_000, np.uint64)), [], results.append)
+    worker.pump()
+    assert worker.busy
+    os.kill(worker.pid, signal.SIGCONT)
+    drain(worker)
+    assert results[0].sum() == 2_000_000
+
+
+def test_a_crash_fails_only_the_guilty_job(worker, pipe):
+    descriptor, results = worker.fileno(), {}
+    worker.submit(odd_jobs.Read(), [pipe[0]], lambda result: results.update(bystander=result))
+    worker.submit(odd_jobs.Crash(), [], lambda result: results.update(guilty=result))
+    while not worker.restarts:
+        select.select([worker], [], [], 0.1)
+        worker.pump()
+    os.write(pipe[1], b"x")
+    drain(worker)
+    assert results["bystander"] == b"x"
+    assert "crashed" in results["guilty"].reason
+    assert worker.fileno() == descriptor
+
+
+def test_a_hang_fails_only_the_guilty_job(worker, pipe):
+    bystander = []
+    worker.submit(odd_jobs.UrgentRead(), [pipe[0]], bystander.append)
+    assert worker.call(odd_jobs.Hang(), [pipe[0]]) == Failure("it took more than 0.2 s")
+    os.write(pipe[1], b"xxx")
+    drain(worker)
+    assert (bystander, worker.restarts) == ([b"x"], 1)
+
+
+def test_the_memory_limit(worker):
+    assert "memory" in worker.call(odd_jobs.Allocate(300 << 20), []).reason
+    assert worker.call(odd_jobs.Allocate(1 << 20), []) == 1 << 20
+
+
+def test_a_reply_of_the_wrong_type_is_refused(worker):
+    assert "not valid" in worker.call(odd_jobs.Lie(), []).reason
+    assert worker.call(odd_jobs.Allocate(1), []) == 1
+
+
+def test_it_dies_with_its_parent_even_when_busy():
+    code = """if True:
+        import os, sys
+        from ebpfprof.worker.client import Worker
+        from tests.worker import odd_jobs
+        worker = Worker(job_files=[odd_jobs.__file__])
+        worker.call(odd_jobs.Status(), [])
+        worker.submit(odd_jobs.Read(), os.pipe(), print)
+        worker.submit(odd_jobs.UrgentRead(), os.pipe(), print)
+        print(worker.pid, flush=True)
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=needs.REPOSITORY, **pipes) as parent:
+        child = os.pidfd_open(int(parent.stdout.readline()))
+        parent.kill()
+    assert select.select([child], [], [], 30)[0] == [child]
+    os.close(child)
+
+
+def test_an_installation_that_only_root_can_read(build, tmp_path):
+    """The worker runs the caller's copy, imports nothing late, and nothing from its folder."""
+    needs.root()
+    tmp_path.chmod(0o700)
+    shutil.copytree(needs.REPOSITORY / "ebpfprof", tmp_path / "ebpfprof")
+    program = build("names_sample.c", "-g")
+    stripped, debug = split(program, tmp_path, "--compress-debug-sections=zstd")
+    code = """if True:
+        import os, sys, numpy
+        from ebpfprof.worker.client import Worker
+        from ebpfprof.worker.jobs.names import NameAddresses, NameKernelAddresses
+        jobs, address, *paths = sys.argv[1:]
+        sys.path.append(os.path.dirname(jobs))
+        from odd_jobs import Status
+        assert not {"symbolic", "pycxxfilt"} & sys.modules.keys()
+        assert sys.modules["ebpfprof"].__file__.startswith(os.getcwd())
+        open("pycxxfilt.py", "w").write("raise SystemExit")
+        with Worker(job_files=[jobs]) as worker:
+            before = worker.call(Status(), [])["modules"]
+            addresses = numpy.arange(int(address), -1, -1, dtype="i8").astype("u8")
+            files = [os.open(path, os.O_RDONLY) for path in paths]
+            print(worker.call(NameAddresses("m", addresses), files).symbols[0][0].file)
+            worker.call(NameKernelAddresses(addresses), [os.open("/proc/kallsyms", 0)]).symbols
+            assert worker.call(Status(), [])["modules"] == before
+    """
+    address = str(nm(program)["main"][0])
+    result = python(code, odd_jobs.__file__, address, stripped, debug, cwd=tmp_path)
+    assert result.stderr == ""
+    assert result.stdout.endswith("names_sample.c\n")
