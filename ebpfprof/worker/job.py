@@ -49,6 +49,7 @@ class Settings(msgspec.Struct):
 
     parent: int
     lanes: list[int]
+    """Descriptors: the urgent lane's, then the slow lane's."""
     memory_bytes: int
     job_files: list[str]
 

@@ -1,16 +1,18 @@
 """The worker process: imports everything, gives up root, then runs jobs on one thread a lane."""
 
+import _thread
 import ctypes
 import gc
 import importlib
 import os
 import pkgutil
 import resource
+import signal
 import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -21,8 +23,9 @@ from ebpfprof.worker.launch import load_file
 
 _PACKAGES = ("ebpfprof.binary", "ebpfprof.worker.jobs")
 # Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
-_LATE_IMPORTS = ("numpy.ma", "zstandard")
+_LATE_IMPORTS = ("numpy.ma", "zstandard", "iced_x86")
 _MAX_REASON = 300
+_MAX_PAUSE_SECONDS = 1.0
 
 _libc = ctypes.CDLL(None)
 
@@ -36,14 +39,41 @@ def main(argument: str) -> NoReturn:
     gc.freeze()
     gc.set_threshold(50_000)  # Replies are many small lists, with no cycles to find.
     gc.enable()
-    # numpy lets go of the GIL at every operation. With the default of 5 ms an urgent job would
-    # crawl whenever the other lane runs Python code.
+    # For when both lanes do run: the default of 5 ms would be paid at every numpy operation.
     sys.setswitchinterval(50e-6)
     kinds = {kind.__name__: kind for kind in _subclasses(Job)}
-    first, *others = (socket.socket(fileno=lane) for lane in settings.lanes)
-    for lane in others:
-        threading.Thread(target=_serve, args=(lane, kinds), daemon=True).start()
-    _serve(first, kinds)
+    urgent, slow = (socket.socket(fileno=lane) for lane in settings.lanes)
+    precedence = _Precedence()
+    threading.Thread(target=_serve, args=(urgent, kinds, precedence), daemon=True).start()
+    _serve(slow, kinds, nullcontext())
+
+
+class _Precedence:
+    """Pauses the main thread's Python code while an urgent job runs on another thread.
+
+    numpy lets go of the GIL at every operation, and a job that has to win it back each time takes
+    five times as long. Python runs a signal's handler in the main thread, between two bytecodes.
+    """
+
+    def __init__(self) -> None:
+        self._over = threading.Event()
+        self._pausing = False
+        self._over.set()
+        signal.signal(signal.SIGUSR1, self._pause)
+
+    def __enter__(self) -> None:
+        self._over.clear()
+        _thread.interrupt_main(signal.SIGUSR1)
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+
+    def _pause(self, *_: object) -> None:
+        if not self._pausing:  # Handlers nest, and the event's lock does not.
+            self._pausing = True
+            # Not for ever: the paused code may hold a lock that the urgent job needs.
+            self._over.wait(_MAX_PAUSE_SECONDS)
+            self._pausing = False
 
 
 def _preload(job_files: Sequence[str]) -> None:
@@ -74,7 +104,9 @@ def _subclasses(kind: type[Job[Any]]) -> Iterator[type[Job[Any]]]:
         yield from _subclasses(child)
 
 
-def _serve(lane: socket.socket, kinds: dict[str, type[Job[Any]]]) -> NoReturn:
+def _serve(
+    lane: socket.socket, kinds: dict[str, type[Job[Any]]], turn: AbstractContextManager[None]
+) -> NoReturn:
     status = 1
     try:
         decoder = wire.Decoder[Request](Request)
@@ -86,7 +118,8 @@ def _serve(lane: socket.socket, kinds: dict[str, type[Job[Any]]]) -> NoReturn:
                 break
             files += received
             for request in decoder.feed(data):
-                lane.sendall(_answer(request, files, kinds))
+                with turn:
+                    lane.sendall(_answer(request, files, kinds))
                 while files:
                     os.close(files.pop())
                 if hasattr(_libc, "malloc_trim"):

@@ -26,13 +26,10 @@ class Status(Job[dict[str, str]]):
 
 
 class Read(Job[bytes]):
-    """Waits for a byte from a pipe, and crashes if it is `!`."""
+    """Waits for a byte from a pipe."""
 
     def run(self, files):
-        data = os.read(files[0], 1)
-        if data == b"!":
-            os.kill(os.getpid(), signal.SIGSEGV)
-        return data
+        return os.read(files[0], 1)
 
 
 class UrgentRead(Read):
@@ -47,7 +44,7 @@ class Crash(Job[int]):
     urgent: ClassVar[bool] = True
 
     def run(self, files):
-        os.kill(os.getpid(), signal.SIGSEGV)
+        signal.raise_signal(signal.SIGSEGV)
 
 
 class Allocate(Job[int]):

@@ -1,3 +1,4 @@
+import ast
 import os
 import select
 import shutil
@@ -164,6 +165,20 @@ def test_it_dies_with_its_parent_even_when_busy():
         parent.kill()
     assert select.select([child], [], [], 30)[0] == [child]
     os.close(child)
+
+
+def test_what_a_parser_imports_inside_a_function_is_loaded_beforehand(worker):
+    loaded = set(worker.call(odd_jobs.Status(), [])["modules"].split())
+    for folder in ("ebpfprof/binary", "ebpfprof/worker/jobs"):
+        for path in (needs.REPOSITORY / folder).rglob("*.py"):
+            functions = [
+                n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.FunctionDef
+            ]
+            for node in (node for function in functions for node in ast.walk(function)):
+                if isinstance(node, ast.Import):
+                    assert {alias.name for alias in node.names} <= loaded, path
+                elif isinstance(node, ast.ImportFrom):
+                    assert node.module in loaded, path
 
 
 def test_an_installation_that_only_root_can_read(build, tmp_path):
