@@ -135,7 +135,10 @@ INLINE u64 step_if_not_above(u64 key, u64 wanted, u64 step)
     OPAQUE(difference);
     u64 mask = (difference >> 63) - 1;
     OPAQUE(mask);
-    return step & mask;
+    step &= mask;
+    /* Or the compiler adds the steps with OR, over which the verifier of 6.1 forgets bounds. */
+    OPAQUE(step);
+    return step;
 }
 
 INLINE struct mapping *find_mapping(u32 layout, u64 pc)
@@ -150,7 +153,7 @@ INLINE struct mapping *find_mapping(u32 layout, u64 pc)
         u64 index = 0;
 #pragma unroll
         for (u64 step = CHUNK_MAPPINGS / 2; step; step /= 2)
-            index |= step_if_not_above(chunk->mappings[index | step].start, pc, step);
+            index += step_if_not_above(chunk->mappings[index + step].start, pc, step);
         struct mapping *mapping = &chunk->mappings[index];
         return mapping->start <= pc && pc < mapping->end ? mapping : NULL;
     }
@@ -172,7 +175,7 @@ VERIFIED_ONCE int find_rule_index(u32 module, u64 address)
         u64 index = 0;
 #pragma unroll
         for (u64 step = PAGE_ROWS / 2; step; step /= 2)
-            index |= step_if_not_above(page->pcs[index | step], address, step);
+            index += step_if_not_above(page->pcs[index + step], address, step);
         key.part = page->values[index];
         if (!page->height)
             return key.part;

@@ -10,7 +10,9 @@ MAP(sent_stacks, MAP_ARRAY, u32, u64, SENT_STACKS, MMAPABLE);
 
 CALLBACK long step(u32 index, struct walk **walk)
 {
-    return native_step(*walk) != WALK_ON;
+    u64 outcome = (u32)native_step(*walk);
+    OPAQUE(outcome);
+    return outcome != WALK_ON;
 }
 
 VERIFIED_ONCE int run_walk(struct walk *walk)
@@ -31,7 +33,8 @@ CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
     return 0;
 }
 
-VERIFIED_ONCE int walk_user_stack(struct walk *walk)
+/* Returns before the walk runs: 6.1 allows all nested calls 512 bytes of stack together. */
+VERIFIED_ONCE int start_user_walk(struct walk *walk)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     struct cpu_registers registers;
@@ -56,7 +59,7 @@ VERIFIED_ONCE int walk_user_stack(struct walk *walk)
     walk->trampoline = uprobe_page(task);
     if (walk->trampoline)
         leave_uprobe_page(walk, task);
-    return run_walk(walk);
+    return WALK_ON;
 }
 
 INLINE u64 to_stack_key(u64 hash)
@@ -107,6 +110,7 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
         if (size > 0)
             bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
     }
-    walk_user_stack(walk);
+    if (start_user_walk(walk) == WALK_ON)
+        run_walk(walk);
     return send_stack(walk);
 }

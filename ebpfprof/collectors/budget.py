@@ -5,6 +5,10 @@ from ebpfprof.kernel.bpf import BpfObject
 PRIORITY = ("cpu", "gc", "managed", "heap")
 
 
+def rank(collector: str) -> int:
+    return PRIORITY.index(collector) if collector in PRIORITY else len(PRIORITY)
+
+
 class Budget:
     def __init__(self, limit: float | None, core: BpfObject) -> None:
         self._limit = limit
@@ -16,7 +20,7 @@ class Budget:
         """What the collectors before it have left, or None if there is no limit."""
         if self._limit is None:
             return None
-        earlier = PRIORITY[: PRIORITY.index(collector)] if collector in PRIORITY else PRIORITY
+        earlier = PRIORITY[: rank(collector)]
         return max(0.0, self._limit - sum(self.spent.get(name, 0.0) for name in earlier))
 
     def charged(self, profile_id: int) -> tuple[int, int]:

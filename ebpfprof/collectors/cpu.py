@@ -75,3 +75,6 @@ class CpuCollector(Collector):
             )
             return affordable
         return affordable if affordable == wanted or affordable > 1.25 * self._hz else self._hz
+
+
+COLLECTOR = CpuCollector

@@ -158,5 +158,5 @@ def _refusal(name: str, number: int) -> UserError:
         os.write(2, "".join(libbpf.warnings).encode())
     return UserError(
         f"The kernel refused the BPF object `{name}`: {os.strerror(number)}.",
-        "Run `sudo ebpfprof doctor`; EBPFPROF_DEBUG=1 shows the kernel's log.",
+        "EBPFPROF_DEBUG=1 shows the kernel's reason; report it with the output of `uname -a`.",
     )

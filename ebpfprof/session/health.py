@@ -44,7 +44,8 @@ class Health:
         context, events = self._context, self._context.unwinder.events
         minutes, seconds = divmod(round(context.journal.since_start(now) / _SECOND), 60)
         return (
-            f"{minutes}:{seconds:02} | {events.counts['cpu']:,} samples, {events.lost.total():,} lost"
+            f"{minutes}:{seconds:02}"
+            f" | {events.counts['cpu']:,} samples, {events.lost.total():,} lost"
             f" | overhead {text.percent(sum(context.budget.spent.values()))}"
             f" | {text.size(self._memory)} | Ctrl-C ends"
         )

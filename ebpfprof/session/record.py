@@ -11,7 +11,7 @@ from pathlib import Path
 from ebpfprof import __version__
 from ebpfprof.collectors.budget import Budget
 from ebpfprof.collectors.collector import Context
-from ebpfprof.collectors.registry import COLLECTORS
+from ebpfprof.collectors.registry import collector_classes
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.errors import UserError
 from ebpfprof.kernel import perf
@@ -72,7 +72,7 @@ def _collect(
     context = Context(
         settings, bpf, unwinder, journal, worker, Budget(settings.max_overhead, bpf.core)
     )
-    collectors = [kind(context) for kind in COLLECTORS if kind.profiles(settings)]
+    collectors = [kind(context) for kind in collector_classes() if kind.profiles(settings)]
     profiles = [name for collector in collectors for name in collector.profiles(settings)]
     server.listen()
 

@@ -70,7 +70,7 @@ class Unwinder:
         self.images.expect(pid, time.monotonic_ns())
 
     def activate(self, image: Image) -> None:
-        """Loads its tables and keeps its layout current. A process that never runs needs neither."""
+        """Loads its tables and keeps its layout current. An idle process needs neither."""
         if image not in self._active:
             self._active.add(image)
             self._changed(image)

@@ -1,0 +1,1 @@
+"""Benchmarks, each paired with a peer. `python -m bench` runs them."""
