@@ -19,6 +19,8 @@ from tests.vm import kernels
 MODULES = ["virtio_pci", "9pnet_virtio", "9p", "overlay"]
 KERNEL_OPTIONS = [
     *("console=ttyS0", "loglevel=5", "panic=-1", "oops=panic", "reboot=t"),
+    # QEMU 7.2's cmpxchg16b can leave garbage in RFLAGS, and the slab allocator uses it constantly.
+    "clearcpuid=cx16",
     # The rest only makes emulation faster, or keeps a busy host from upsetting the guest's clock.
     *("mitigations=off", "cryptomgr.notests", "init_on_alloc=0", "tsc=reliable", "no_timer_check"),
 ]

@@ -13,7 +13,7 @@ from tests.vm import guest
 # The installation's BPF was compiled by ziglang, and the checkout's by clang.
 SCRIPT = """
 env -u PYTHONPATH "$1/bin/ebpfprof" doctor >$OUT/doctor.txt
-ebpfprof run --no-web -o /tmp/shop.ebpfprof -- "$0" 6
+ebpfprof run --no-web --max-overhead off -o /tmp/shop.ebpfprof -- "$0" 6
 cp /tmp/shop.ebpfprof $OUT
 """
 UPROBES = {
