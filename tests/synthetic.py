@@ -2,11 +2,13 @@
 
 import io
 from collections import defaultdict
+from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 import numpy as np
 
 from ebpfprof import formats
+from ebpfprof.cli.main import exit_status
 from ebpfprof.recording import model
 from ebpfprof.recording.model import Ending, ModuleKind, Unmeasured
 from ebpfprof.recording.reader import Recording
@@ -170,3 +172,14 @@ def folded(path, **selection):
     stacks = {stack: int(weight) for stack, weight in (line.rsplit(" ", 1) for line in lines)}
     assert len(stacks) == len(lines), "a stack is listed twice"
     return stacks
+
+
+def ebpfprof(*arguments):
+    """The status, stdout and stderr of a command that reads recordings, run in this process."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            status = exit_status([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+    return status, out.buffer.getvalue().decode(), err.buffer.getvalue().decode()

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from ebpfprof import formats
-from ebpfprof.cli.reading import TIME, check_selection, open_named
+from ebpfprof.cli.reading import TIME, check_selection, explain_if_empty, open_named
 from ebpfprof.errors import UserError
 from ebpfprof.recording.destination import Destination, cannot_write
 from ebpfprof.recording.reader import Recording
@@ -65,6 +65,8 @@ def command(
     selection = Selection(profile, pids, threads, start_ns, end_ns, lines, interpreter_frames)
     with open_named(file) as recording:
         check_selection(recording, selection)
+        if notice := explain_if_empty(recording, selection):
+            click.echo(notice, err=True)
         if output is None:
             chosen.write(recording, selection, sys.stdout.buffer)
         else:

@@ -7,6 +7,7 @@ import click
 
 from ebpfprof import text
 from ebpfprof.errors import UserError
+from ebpfprof.recording import query
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
@@ -63,6 +64,18 @@ def check_selection(recording: Recording, selection: Selection) -> None:
                 f"{recording.path} has no thread {wanted!r}{' there' if selection.pids else ''}.",
                 f"It has {_listing(f'{t.tid} ({t.name})' for t in threads)}.",
             )
+
+
+def explain_if_empty(recording: Recording, selection: Selection) -> str | None:
+    """Says so if valid filters select nothing, and when the selected threads did have events."""
+    if len(query.totals(recording, selection).weights):
+        return None
+    notice = f"The output is empty: the {text.printable(selection.profile)} profile has nothing"
+    times = query.events(recording, selection._replace(start_ns=None, end_ns=None)).times
+    if not len(times):
+        return f"{notice}{' for these threads' if selection.pids or selection.threads else ''}."
+    first, last = text.duration(times[0]), text.duration(times[-1])
+    return f"{notice} at that time. Its events are between {first} and {last}."
 
 
 def _check_profile(recording: Recording, name: str) -> None:

@@ -17,11 +17,10 @@ from ebpfprof.recording.model import Armed, Module, ModuleKind, Names, Process, 
 from ebpfprof.recording.names import NameColumns, StringNumbers, to_columns
 from ebpfprof.recording.schema import MAX_ID, SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
-from ebpfprof.recording.vectors import with_room
+from ebpfprof.recording.vectors import Floats, with_room
 from ebpfprof.symbols import NameSource
 
 T = TypeVar("T")
-Floats = np.ndarray[Any, np.dtype[np.float64]]
 
 UNKNOWN = "[unknown]"
 _NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)

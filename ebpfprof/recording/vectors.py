@@ -8,6 +8,7 @@ import numpy as np
 
 from ebpfprof.arrays import I64
 
+Floats = np.ndarray[Any, np.dtype[np.float64]]
 Array = TypeVar("Array", bound=np.ndarray[Any, Any])
 
 

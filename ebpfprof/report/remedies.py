@@ -12,7 +12,7 @@ from ebpfprof.symbols import NameSource
 _DPKG_LISTS = Path("/var/lib/dpkg/info")
 
 _TRUNCATIONS = {
-    Ending.TOO_DEEP: "at the depth limit, which means deep recursion. The innermost frames are kept.",
+    Ending.TOO_DEEP: "at the depth limit, as in deep recursion. The innermost frames are kept.",
     Ending.NO_UNWIND_INFO: "in code without unwind tables. Build it with"
     " -fasynchronous-unwind-tables or with frame pointers.",
     Ending.UNSUPPORTED_RULE: "at an unwind rule that ebpfprof cannot follow, usually in"

@@ -8,7 +8,7 @@ from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
 Value = str | int | float | None
 
 _GAP = "  "
-_NARROWEST_NAME = 8
+_NARROWEST_NAME = 6
 
 
 class Column(NamedTuple):

@@ -34,8 +34,9 @@ class Report:
         notices = self.notices()
         if not self.recording.finished:
             notices.insert(0, _UNFINISHED.format(text.duration(self.recording.duration_ns)))
-        for notice in notices:
-            lines += _with_margin("NOTE", paragraph(notice, width - _MARGIN, Style.WARNING))
+        for index, notice in enumerate(notices):
+            note = _with_margin("NOTE", paragraph(notice, width - _MARGIN, Style.WARNING))
+            lines += note[1:] if index else note
         return lines
 
     def header(self, width: int) -> list[Line]:

@@ -71,10 +71,8 @@ class Cpu(Section):
         if not self._hotspots:
             return []
         spot = self._hotspots[0]
-        share = text.percent(self._share(spot.self_weight + spot.kernel_weight))
+        share = text.percent(self._share(max(spot.self_weight, spot.kernel_weight)))
         where = "the kernel, entered from " if spot.kernel_weight > spot.self_weight else ""
-        if where:
-            share = text.percent(self._share(spot.kernel_weight))
         sentence = f"{share} of the CPU time is in {where}{_brief(spot.label)}"
         if spot.callers and spot.callers[0][1] > 0.5:
             caller, part = spot.callers[0]

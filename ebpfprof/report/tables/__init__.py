@@ -1,4 +1,4 @@
-"""The tables of `report --table`. Each module here defines `build`, and is named after its table."""
+"""The tables of `report --table`. Each is a module of its name that defines `build`."""
 
 import importlib
 import pkgutil

@@ -1,0 +1,240 @@
+"""Which functions cost more or less in B than in A, beyond the noise.
+
+A faster or slower machine moves every function alike, so each is judged against the rest. The one
+that best explains the difference is reported and its samples are set aside, until what is left
+looks the same on both sides. So a change is reported once, and not again for each of its callers.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ebpfprof.analysis import noise
+from ebpfprof.analysis.matching import stable_label, unchanged_modules
+from ebpfprof.analysis.pool import Part, Pool
+from ebpfprof.arrays import I64
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
+from ebpfprof.recording.selection import Selection
+
+DEFAULT_DRIFT = 0.25
+SMALLEST_CHANGE = 0.01
+"""As a share of the total."""
+
+_MOST_CHANGES = 25
+_MOST_TRIED = 200
+_TIE = 4.0
+"""A difference in the G statistic that is no reason to prefer one explanation."""
+
+
+class Side(NamedTuple):
+    recording: Recording
+    selection: Selection = Selection()
+    ops: float | None = None
+    """The operations done. Without them on both sides, costs are per second."""
+
+
+class Change(msgspec.Struct, frozen=True):
+    function: str
+    file: str | None
+    caller: str | None
+    with_callees: bool
+    a: float
+    b: float
+    against_rest: float | None
+    """The relative change once the change common to all other code is taken out."""
+    growth: float
+    """As a share of A's total: as measured or against the rest, whichever goes further."""
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    profile: str
+    unit: str
+    per: str | None
+    """`second` or `operation`; None for a level profile without operations."""
+    samples_a: int
+    samples_b: int
+    total_a: float
+    total_b: float
+    rest_change: float | None
+    """The relative change of all the code that did not move against the rest."""
+    rest_changed: bool
+    """Whether that is more than the machine's drift explains."""
+    sensitivity: float | None
+    """The growth that a function with a tenth of the total needs in order to show."""
+    findings: list[Change]
+    """The greatest growth first; then the greatest saving."""
+
+
+class _Candidate(NamedTuple):
+    function: int
+    callees: bool
+    evidence: float
+    grew: bool
+
+
+def compare(a: Side, b: Side, drift: float = DEFAULT_DRIFT) -> Comparison:
+    """`drift` is how far all costs may move together before that counts as a change."""
+    return _Search(a, b, drift).run()
+
+
+class _Search:
+    def __init__(self, a: Side, b: Side, drift: float) -> None:
+        unchanged = unchanged_modules(a.recording, b.recording)
+        stable = cache(lambda label: stable_label(label, unchanged))
+        numbers: dict[Label, int] = {}
+        self.a, self.b = (Pool(side.recording, side.selection, stable, numbers) for side in (a, b))
+        self.labels = list(numbers)
+        self.profile, self.drift = a.selection.kind, drift
+        self.per: str | None
+        if a.ops and b.ops:
+            self.per, self.units = "operation", (a.ops, b.ops)
+        elif self.profile.level:
+            self.per, self.units = None, (1, 1)
+        else:
+            self.per = "second"
+            self.units = (max(self.a.duration_ns, 1) / SECOND, max(self.b.duration_ns, 1) / SECOND)
+        self.total_a, self.total_b = self.a.weight / self.units[0], self.b.weight / self.units[1]
+        self.limit = noise.threshold(self._count_tests())
+
+    def run(self) -> Comparison:
+        everything = self._rest()
+        moved = []
+        while len(moved) < _MOST_CHANGES and (found := self._next()):
+            moved.append((found, self._set_aside(found)))
+
+        rest = self._rest()
+        rest_a, rest_b = self._costs(rest)
+        factor = rest_b / rest_a if rest_a > 0 and rest_b > 0 else None
+        # A program that is always busy has no more time to give: per second, the rest only yields.
+        yielded = self.per == "second" and factor and not self._beyond_drift(everything)
+        rest_changed = self._beyond_drift(rest) and not yielded
+        changes = [self._change(found, parts, factor, rest_changed) for found, parts in moved]
+        if rest_changed:
+            changes += self._moved_with_rest()
+        return Comparison(
+            profile=self.profile.name,
+            unit=self.profile.unit,
+            per=self.per,
+            samples_a=self.a.samples,
+            samples_b=self.b.samples,
+            total_a=self.total_a,
+            total_b=self.total_b,
+            rest_change=factor and factor - 1,
+            rest_changed=rest_changed,
+            sensitivity=noise.smallest_visible(0.1, self.a.samples, self.b.samples, self.limit),
+            findings=sorted(changes, key=lambda change: (change.growth < 0, -abs(change.growth))),
+        )
+
+    def _count_tests(self) -> int:
+        """Functions that have the very same samples, as a wrapper and its callee, are one test."""
+        tests = set()
+        for callees in (False, True):
+            (a, whole_a), (b, whole_b) = self._weights(callees)
+            large = (a >= SMALLEST_CHANGE * whole_a) | (b >= SMALLEST_CHANGE * whole_b)
+            tests |= set(zip(a[large].tolist(), b[large].tolist(), strict=True))
+        return len(tests)
+
+    def _weights(self, callees: bool) -> list[tuple[I64, int]]:
+        return [pool.costs(len(self.labels), callees=callees) for pool in (self.a, self.b)]
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        is_code = np.array([label.is_code for label in self.labels])
+        for callees in (False, True):
+            (a, whole_a), (b, whole_b) = self._weights(callees)
+            if min(whole_a, whole_b) <= 0:
+                continue
+            unit_a, unit_b = self.a.sample_weight, self.b.sample_weight
+            evidence = noise.evidence(a / unit_a, whole_a / unit_a, b / unit_b, whole_b / unit_b)
+            shift = b / whole_b - a / whole_a
+            large = np.abs(shift) * whole_a >= SMALLEST_CHANGE * self.a.weight
+            for function in np.flatnonzero(is_code & large & (evidence >= self.limit**2)).tolist():
+                yield _Candidate(function, callees, evidence[function], bool(shift[function] > 0))
+
+    def _next(self) -> _Candidate | None:
+        """The best explanation of what still differs."""
+        ranked = sorted(self._candidates(), key=lambda candidate: -candidate.evidence)
+        ties: list[_Candidate] = []
+        for candidate in ranked[:_MOST_TRIED]:
+            if ties and candidate.evidence < ties[0].evidence * 0.95 - _TIE:
+                break
+            if self._deviations(candidate) >= self.limit:
+                ties.append(candidate)
+        if not ties:
+            return None
+        # "This grew" and "all else shrank" fit equally well. Counted operations tell which it was.
+        directions = {tie.grew: tie for tie in reversed(ties)}
+        grew = max(directions)
+        if self.per != "second":
+            grew = min(directions, key=lambda way: self._rest_movement(directions[way]))
+        pool = self.b if grew else self.a
+        return max(
+            (tie for tie in ties if tie.grew == grew),
+            key=lambda tie: (pool.mean_depth(tie.function), not tie.callees),
+        )
+
+    def _split(self, candidate: _Candidate) -> tuple[tuple[Part, Part], tuple[Part, Part]]:
+        own, rest = [], []
+        for pool in (self.a, self.b):
+            nodes = pool.nodes_of(candidate.function, callees=candidate.callees)
+            own.append(pool.part(nodes))
+            rest.append(pool.part(pool.scope(callees=candidate.callees) & ~nodes))
+        return (own[0], own[1]), (rest[0], rest[1])
+
+    def _deviations(self, candidate: _Candidate) -> float:
+        kernel = self.labels[candidate.function].kind == "kernel"
+        return noise.deviations(*self._split(candidate), candidate.evidence, kernel=kernel)
+
+    def _rest_movement(self, candidate: _Candidate) -> float:
+        a, b = self._costs(self._split(candidate)[1])
+        return abs(a - b) / max(a + b, 1e-300)
+
+    def _set_aside(self, candidate: _Candidate) -> tuple[Part, Part]:
+        own, _ = self._split(candidate)
+        for pool in (self.a, self.b):
+            pool.remove(pool.nodes_of(candidate.function, callees=candidate.callees))
+        return own
+
+    def _moved_with_rest(self) -> Iterator[Change]:
+        (a, _), (b, _) = self._weights(callees=False)
+        moves = np.abs(b / self.units[1] - a / self.units[0])
+        for function in (-moves).argsort()[:_MOST_CHANGES].tolist():
+            if moves[function] > SMALLEST_CHANGE * self.total_a:
+                candidate = _Candidate(function, False, 0, False)
+                own, _ = self._split(candidate)
+                if self._beyond_drift(own, drift=0):
+                    yield self._change(candidate, own, None, rest_changed=True)
+
+    def _rest(self) -> tuple[Part, Part]:
+        return self.a.part(self.a.scope(callees=False)), self.b.part(self.b.scope(callees=False))
+
+    def _costs(self, parts: tuple[Part, Part]) -> tuple[float, float]:
+        return parts[0].weight / self.units[0], parts[1].weight / self.units[1]
+
+    def _beyond_drift(self, parts: tuple[Part, Part], drift: float | None = None) -> bool:
+        allowed = self.drift if drift is None else drift
+        return noise.beyond_drift(*parts, self.units[0] / self.units[1], allowed, self.limit)
+
+    def _change(
+        self, found: _Candidate, parts: tuple[Part, Part], factor: float | None, rest_changed: bool
+    ) -> Change:
+        a, b = self._costs(parts)
+        growth = b - a
+        if factor and not rest_changed:
+            growth = (max if found.grew else min)(growth, b / factor - a)
+        label = self.labels[found.function]
+        caller = (self.b if b else self.a).main_caller(found.function)
+        return Change(
+            function=label.text,
+            file=label.file or None,
+            caller=caller.text if caller else None,
+            with_callees=found.callees,
+            a=a,
+            b=b,
+            against_rest=b / factor / a - 1 if a and factor else None,
+            growth=growth / (self.total_a or self.total_b),
+        )

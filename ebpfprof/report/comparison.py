@@ -1,0 +1,68 @@
+"""The result of a diff, for a terminal."""
+
+from ebpfprof import text
+from ebpfprof.analysis.diff import Change, Comparison
+from ebpfprof.recording.selection import profile_named
+from ebpfprof.report.layout import Line, Style, paragraph
+from ebpfprof.report.table import Column, Table, Value
+
+
+def signed(share: float) -> str:
+    return f"{share:+.1%}" if abs(share) < 0.0995 else f"{share:+,.0%}"
+
+
+def lines(comparison: Comparison, width: int) -> list[Line]:
+    unit, findings = comparison.unit, comparison.findings
+    verdict = f"{text.counted(len(findings), 'change')} beyond the noise."
+    found = paragraph(verdict if findings else "No change beyond the noise.", width, Style.STRONG)
+    if findings:
+        columns = [
+            Column("growth", "OF TOTAL", "share"),
+            Column("a", "A", unit),
+            Column("b", "B", unit),
+            Column("change", "CHANGE", "share"),
+            Column("against_rest", "VS REST", "share"),
+            Column("function", "FUNCTION", "name"),
+        ]
+        found += [[], *Table(columns, [_row(change) for change in findings]).lines(width), []]
+
+    a, b = comparison.total_a, comparison.total_b
+    per = f" per {comparison.per}" if comparison.per else ""
+    totals = (
+        f"{profile_named(comparison.profile).title}{per}: {text.quantity(a, unit)} in A,"
+        f" {text.quantity(b, unit)} in B{f' ({signed(b / a - 1)})' if a else ''},"
+        f" from {comparison.samples_a:,} and {comparison.samples_b:,} samples."
+    )
+    return found + paragraph(totals, width) + paragraph(_caveats(comparison), width, Style.FAINT)
+
+
+def _row(change: Change) -> list[Value]:
+    name = change.function + (f" {change.file}" if change.file else "")
+    name += " and its callees" if change.with_callees else ""
+    name += f" <- {text.shorten(change.caller, 30)}" if change.caller else ""
+    moved = "new" if not change.a else signed(change.b / change.a - 1) if change.b else "gone"
+    against_rest = signed(change.against_rest) if change.against_rest and change.b else None
+    return [signed(change.growth), change.a, change.b, moved, against_rest, name]
+
+
+def _caveats(comparison: Comparison) -> str:
+    sentences = []
+    rest = comparison.rest_change
+    if rest is not None and comparison.rest_changed:
+        sentences.append(
+            f"Costs moved together by {signed(rest)}, more than a machine's drift explains:"
+            " check that A and B did the same work on like machines."
+        )
+    elif rest is not None and abs(rest) >= 0.05:
+        sentences.append(
+            f"The {'rest' if comparison.findings else 'whole'} moved together by {signed(rest)},"
+            " which a machine's speed or load can explain."
+        )
+    if comparison.sensitivity is None:
+        sentences.append("There are too few samples to see any but the grossest change.")
+    else:
+        sentences.append(
+            "A function with a tenth of the total must grow by about"
+            f" {comparison.sensitivity:.0%} to show; more samples show less."
+        )
+    return " ".join(sentences)

@@ -1,0 +1,217 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from collections import Counter
+from typing import Literal
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+
+from ebpfprof.symbols import Symbol
+from ebpfprof.text import printable
+from tests import needs, synthetic
+from tests.recording import oracle
+from tests.synthetic import HOSTILE_NAMES, Frame, Sample, ebpfprof
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+class SpeedscopeFrame(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    file: str = ""
+    line: int = 0
+
+
+class SpeedscopeProfile(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    type: Literal["sampled"]
+    name: str
+    unit: Literal["bytes", "nanoseconds", "none"]
+    start_value: int
+    end_value: int
+    samples: list[list[int]]
+    weights: list[int]
+
+
+class Speedscope(msgspec.Struct):
+    """What speedscope's published schema requires."""
+
+    schema: Literal["https://www.speedscope.app/file-format-schema.json"] = msgspec.field(
+        name="$schema"
+    )
+    shared: dict[Literal["frames"], list[SpeedscopeFrame]]
+    profiles: list[SpeedscopeProfile]
+
+
+def speedscope_stacks(data):
+    document, stacks = msgspec.json.decode(data, type=Speedscope), Counter()
+    [profile] = document.profiles
+    for frames, weight in zip(profile.samples, profile.weights, strict=True):
+        stacks[";".join(document.shared["frames"][frame].name for frame in frames)] += weight
+    assert profile.end_value == stacks.total()
+    return stacks
+
+
+def pprof(folder, data, *flags):
+    (folder / "profile").write_bytes(data)
+    command = [needs.tool("go"), "tool", "pprof", *flags, folder / "profile"]
+    environment = os.environ | {"GOCACHE": os.environ.get("GOCACHE", str(folder / "go"))}
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, env=environment
+    ).stdout
+
+
+def pprof_stacks(folder, data):
+    stacks = Counter()
+    for trace in re.split(r"-+\+-+\n", pprof(folder, data, "-traces", "-unit=ns"))[1:-1]:
+        process = re.search(r"process: +(.*)", trace)[1]
+        weight, frames = re.search(r"^ *(\d+)ns +(.*)", trace, re.M | re.S).groups()
+        names = [line.strip().removesuffix(" (inline)") for line in frames.splitlines()]
+        stacks[";".join([process, *reversed(names)] if names != [process] else names)] += int(
+            weight
+        )
+    return stacks
+
+
+def svg_boxes(data):
+    """The tooltip, weight and rectangle of each frame."""
+    return [
+        (box.find(f"{SVG}title").text, int(box.get("data-weight")), box.find(f"{SVG}rect").attrib)
+        for box in ElementTree.fromstring(data).iter(f"{SVG}g")
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_format_holds_the_input(tmp_path, seed):
+    samples = oracle.random_samples(seed)
+    path = synthetic.write(tmp_path / "r", samples)
+    filters = oracle.random_selection(seed) | {"lines": False} if seed else {}
+    expected = oracle.folded(samples, **filters)
+    assert speedscope_stacks(synthetic.export(path, "speedscope", **filters)) == expected
+    assert pprof_stacks(tmp_path, synthetic.export(path, "pprof", **filters)) == expected
+    boxes = svg_boxes(synthetic.export(path, "svg", **filters))
+    assert sum(weight for _, weight, _ in boxes[:1]) == sum(expected.values())
+
+
+def test_pprof_has_lines_inlining_mappings_and_labels(tmp_path):
+    outer = Frame("outer", file="a.c", line=3, inlined=[Symbol("inner", "a.h", 7)], address=0x1234)
+    sample = Sample([Frame("start", "libc.so.6"), outer], 64, profile="alloc_space", tid=101)
+    data = synthetic.export(
+        synthetic.write(tmp_path / "r", [sample]), "pprof", profile="alloc_space"
+    )
+    raw = pprof(tmp_path, data, "-raw")
+    assert "alloc_space/bytes" in raw
+    assert re.search(r"0x1234 M=1 inner a\.h:7.*\n +outer a\.c:3", raw)
+    assert re.search(r"1: 0x0/0x1235/0x0 /synthetic/app 0{39}1 ", raw)
+    assert "pid:[100] process:[app] thread:[app] tid:[101]" in raw
+
+
+def test_svg_draws_weights_to_scale(tmp_path):
+    path = synthetic.write(tmp_path / "r", [("main;a", 250), ("main;b", 750)])
+    everything, _, _, a, b = svg_boxes(synthetic.export(path, "svg"))
+    assert (a[0], b[0]) == ("a in app (250 ns, 25.00%)", "b in app (750 ns, 75.00%)")
+    width = float(everything[2]["width"])
+    assert float(a[2]["width"]) == pytest.approx(width / 4, abs=1)
+    assert float(b[2]["x"]) - float(a[2]["x"]) == pytest.approx(width / 4, abs=1)
+    assert int(a[2]["y"]) < int(everything[2]["y"])
+
+
+def test_hostile_names_stay_text(tmp_path):
+    samples = [
+        Sample([Frame(name, name, file=name, line=1)], 5, process=f"{name}!", pid=pid)
+        for pid, name in enumerate(HOSTILE_NAMES, 1)
+    ]
+    path = synthetic.write(tmp_path / "r", samples)
+    shown = [printable(name) for name in HOSTILE_NAMES]
+    assert all(name.isprintable() for name in shown)
+    both = {f"{name}!;{name}": 5 for name in shown}
+
+    assert synthetic.folded(path) == {"{0}!;{0}".format(n.replace(";", ":")): 5 for n in shown}
+    assert pprof_stacks(tmp_path, synthetic.export(path, "pprof")) == both
+    data = synthetic.export(path, "speedscope")
+    assert speedscope_stacks(data) == both
+    assert b"</script" not in data
+
+    data = synthetic.export(path, "svg")
+    tags = {element.tag.removeprefix(SVG) for element in ElementTree.fromstring(data).iter()}
+    assert tags == {"svg", "style", "rect", "text", "g", "title"}
+    assert {title.split(" in ")[0] for title, _, _ in svg_boxes(data)} >= set(shown)
+
+
+@pytest.fixture
+def recording(tmp_path):
+    samples = [
+        Sample([Frame("early", file="a.c", line=4)], 1, 0.5, pid=1),
+        Sample("late", 2, 2.5, pid=1, tid=2, thread="io"),
+        Sample("other", 4, 2.5, process="db", pid=9),
+    ]
+    return synthetic.write(tmp_path / "r", samples)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "app;early 1\napp;late 2\ndb;other 4\n"),
+        ("--profile cpu --format folded --pid 9", "db;other 4\n"),
+        ("--thread io", "app;late 2\n"),
+        ("--thread 2 --thread 9 -o -", "app;late 2\ndb;other 4\n"),
+        ("--from 0.5 --to 2.5 --lines", "app;early (a.c:4) 1\n"),
+    ],
+)
+def test_filters(recording, flags, expected):
+    assert ebpfprof("export", recording, *flags.split()) == (0, expected, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--pid 5", "It has 1 (app), 9 (db)."),
+        ("--pid 1 --thread db", "It has 1 (app), 2 (io)."),
+        ("--profile cpus", "has cpu."),
+        ("--profile offcpu", "--off-cpu"),
+        ("--from 9", "lasts 3.00 s"),
+        ("--from 2 --to 1", "range is empty"),
+        ("--to soon", "not a duration"),
+    ],
+)
+def test_a_filter_that_cannot_match_says_what_there_is(recording, flags, expected):
+    status, out, err = ebpfprof("export", recording, *flags.split())
+    assert (status != 0, out, len(err.splitlines())) == (True, "", 2)
+    assert expected in err
+
+
+def test_an_empty_result_is_pointed_out(recording):
+    status, out, err = ebpfprof("export", recording, "--pid", 9, "--to", 1)
+    assert (status, out) == (0, "")
+    assert "between 2.50 s and 2.50 s" in err
+
+
+def test_output_files(recording, tmp_path):
+    out = tmp_path / "out.json"
+    assert ebpfprof("export", recording, "-o", out) == (0, "", "")
+    assert json.loads(out.read_text())["exporter"] == "ebpfprof"
+    assert "--force" in ebpfprof("export", recording, "-o", out)[2]
+    assert ebpfprof("export", recording, "-o", out, "--force", "--format", "folded")[0] == 0
+    assert out.read_text().startswith("app;early 1\n")
+    assert "recording itself" in ebpfprof("export", recording, "-o", recording, "--force")[2]
+    assert ebpfprof("export", recording, "-o", os.devnull)[0] == 0
+    assert sorted(os.listdir(tmp_path)) == ["out.json", "r"]
+
+
+def test_no_binary_to_a_terminal_and_no_noise_from_a_closed_pipe(recording):
+    def export_to(descriptor, *flags):
+        command = [sys.executable, "-m", "ebpfprof", "export", recording, *flags]
+        try:
+            return subprocess.run(command, stdout=descriptor, stderr=subprocess.PIPE, text=True)
+        finally:
+            os.close(descriptor)
+
+    controller, terminal = pty.openpty()
+    assert "would garble the terminal" in export_to(terminal, "--format", "pprof").stderr
+    os.close(controller)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert export_to(writer).stderr == ""
