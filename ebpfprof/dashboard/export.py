@@ -1,6 +1,6 @@
 """The data of a dashboard that has no server.
 
-Stacks, timelines and threads depend on the range that the reader drags, so `web/offline.js` sums
+Stacks, timelines, threads and diffs depend on the range that the reader drags, so `web/offline.js` sums
 them from the events. Every other document is answered beforehand.
 """
 

@@ -1,15 +1,15 @@
 """What was recorded, and how far it can be trusted. The page polls this while it is live."""
 
-from ebpfprof import report
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import SECOND, Parameters
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.report import Report
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    run = recording.run
+    run, report = recording.run, Report(recording)
     collected = {profile.name: profile for profile in recording.profiles()}
     return {
         "file": recording.path.name,
@@ -24,8 +24,8 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
             for name, profile in (PROFILES | collected).items()
         ],
         "has_interpreter": has_interpreter(recording),
-        "trust": report.trust(recording),
-        "notices": report.notices(recording),
+        "trust": " · ".join(report.trust()),
+        "notices": report.notices(),
     }
 
 

@@ -5,11 +5,17 @@ from werkzeug.exceptions import NotFound
 
 from ebpfprof.dashboard import documents
 from ebpfprof.dashboard.discovery import modules_of
-from ebpfprof.dashboard.packing import pack, to_json
+from ebpfprof.dashboard.packing import Document, pack, to_json
 from ebpfprof.dashboard.parameters import selection_of
 from ebpfprof.server.site import Site
 
 PACKED = "application/octet-stream"
+
+
+def reply(document: Document) -> Response:
+    if request.headers.get("Accept") == PACKED:
+        return Response(pack(document), mimetype=PACKED)
+    return Response(to_json(document), mimetype="application/json")
 
 
 def blueprint(site: Site) -> Blueprint:
@@ -20,13 +26,11 @@ def blueprint(site: Site) -> Blueprint:
     def answer(name: str) -> Response:
         if name not in modules:
             raise NotFound(f"There is no such document. Use one of: {', '.join(modules)}.")
-        with site.reading(baseline=request.args.get("baseline") == "1") as recording:
+        with site.reading() as recording:
             selection = selection_of(recording, request.args)
             document = modules[name].document(recording, selection, request.args)
         if name == "summary":
             document["has_baseline"] = site.has_baseline
-        if request.headers.get("Accept") == PACKED:
-            return Response(pack(document), mimetype=PACKED)
-        return Response(to_json(document), mimetype="application/json")
+        return reply(document)
 
     return routes

@@ -1,0 +1,27 @@
+"""`/api/diff`: the selection (B) against the range `a_from` to `a_to`, or the baseline (A)."""
+
+from flask import Blueprint, Response, request
+
+from ebpfprof.analysis.diff import Side
+from ebpfprof.dashboard.comparison import comparison
+from ebpfprof.dashboard.parameters import nanoseconds, selection_of
+from ebpfprof.server.routes.api import reply
+from ebpfprof.server.site import Site
+
+
+def blueprint(site: Site) -> Blueprint:
+    routes = Blueprint("diff", __name__)
+
+    @routes.get("/api/diff")
+    def diff() -> Response:
+        start, end = nanoseconds(request.args, "a_from"), nanoseconds(request.args, "a_to")
+        against_baseline = start is None and end is None
+        with site.reading() as after, site.reading(baseline=against_baseline) as before:
+            b = selection_of(after, request.args)
+            a = b._replace(start_ns=start, end_ns=end)
+            if against_baseline:
+                # Ids mean nothing in another run.
+                a = a._replace(pids=(), threads=tuple(t for t in a.threads if not t.isdigit()))
+            return reply(comparison(Side(before, a), Side(after, b)))
+
+    return routes

@@ -1,0 +1,68 @@
+"""Driving the dashboard in Chromium."""
+
+import contextlib
+import os
+
+from playwright.sync_api import sync_playwright
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+]
+ROW = 19
+
+
+@contextlib.contextmanager
+def chromium(executable, *flags):
+    # Playwright would pass on a proxy's address, and nothing here leaves the machine.
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=executable, args=[*FLAGS, *flags], env=environment
+        )
+        yield browser
+        browser.close()
+
+
+def settle(page):
+    """Wait until the page has drawn what its URL asks for."""
+    page.wait_for_selector("main[aria-busy=false]")
+
+
+def visit(page, url):
+    page.goto("about:blank")
+    page.goto(url)
+    settle(page)
+
+
+def point(page, selector, across, down):
+    """A share of an element's width, and pixels from its top."""
+    box = page.locator(selector).first.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down
+
+
+def frame_point(page, across, depth):
+    return point(page, ".flame canvas", across, (depth + 0.5) * ROW)
+
+
+def frame_at(page, across, depth):
+    """The lines of the tooltip over a frame."""
+    page.mouse.move(*frame_point(page, across, depth))
+    tooltip = page.locator(".tooltip:visible")
+    return tooltip.inner_text().splitlines() if tooltip.count() else []
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=2)
+    page.mouse.up()
+    settle(page)
+
+
+def drag_timeline(page, start, end):
+    drag(page, *(point(page, ".timeline canvas", across, 30) for across in (start, end)))

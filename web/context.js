@@ -1,0 +1,112 @@
+// What a view is given: the user's filters, and the documents that answer them.
+
+import { queryString } from "./server.js";
+import { chosen, chosenRange } from "./state.js";
+import { Tree } from "./tree.js";
+
+/** @import { Query } from "./server.js" */
+/** @import { Range } from "./state.js" */
+
+/**
+ * @typedef {object} View
+ * @property {string} id
+ * @property {string} title
+ * @property {() => Panel} create
+ *
+ * @typedef {object} Panel
+ * @property {HTMLElement} element
+ * @property {(context: Context) => Promise<() => HTMLElement | void>} load Fetches, and returns
+ *   the function that draws. That is called only if the user has not moved on, and may return an
+ *   empty state to be shown instead of `element`.
+ *
+ * @typedef {{name: string, unit: string, title: string, level: boolean, collected: boolean}} Profile
+ *
+ * @typedef {object} Summary
+ * @property {string} file
+ * @property {string} command
+ * @property {Record<string, unknown>} host
+ * @property {Record<string, unknown>} settings
+ * @property {number} started_unix_s
+ * @property {number} duration_s
+ * @property {boolean} finished
+ * @property {Profile[]} profiles
+ * @property {boolean} has_interpreter
+ * @property {boolean} [has_baseline]
+ * @property {string} trust
+ * @property {string[]} notices
+ * @property {Range & {profile: string}} [extract] present in an HTML export
+ */
+
+const MOST_KEPT = 12;
+
+/** The answers about one moment of a recording. */
+export class Answers {
+  /** @type {Map<string, Promise<any>>} Least recently used first. */
+  #known = new Map();
+
+  /**
+   * @param {(name: string, query: Query) => Promise<any>} ask
+   * @param {Summary} summary
+   */
+  constructor(ask, summary) {
+    this.ask = ask;
+    this.summary = summary;
+  }
+
+  /**
+   * @template T
+   * @param {string} key
+   * @param {() => Promise<T>} make
+   * @returns {Promise<T>}
+   */
+  remember(key, make) {
+    const answer = this.#known.get(key) ?? make();
+    this.#known.delete(key);
+    this.#known.set(key, answer);
+    answer.catch(() => this.#known.delete(key));
+    if (this.#known.size > MOST_KEPT) this.#known.delete([...this.#known.keys()][0]);
+    return answer;
+  }
+}
+
+export class Context {
+  /** @param {Answers} answers */
+  constructor(answers) {
+    const { summary } = answers;
+    this.answers = answers;
+    this.summary = summary;
+    const name = chosen("profile") || summary.extract?.profile;
+    this.profile = summary.profiles.find((p) => p.name === name) ?? summary.profiles[0];
+    /** All the time that there is. */
+    this.whole = {
+      from: summary.extract?.from ?? 0,
+      to: summary.extract?.to ?? summary.duration_s,
+    };
+    /** The time that the timeline shows. */
+    this.window = chosenRange("window_", this.whole) ?? this.whole;
+    /** The time that was dragged over, if any. */
+    this.selection = chosenRange("", this.whole);
+    /** The time that the views cover. */
+    this.range = this.selection ?? this.whole;
+    /** @type {Query} */
+    this.filters = {
+      profile: this.profile.name,
+      pid: chosen("pid"),
+      thread: chosen("thread"),
+      ...this.selection,
+    };
+  }
+
+  /** @type {(name: string, query?: Query) => Promise<any>} The document /api/NAME. */
+  get(name, query = {}) {
+    const { answers } = this;
+    return answers.remember(`${name}?${queryString(query)}`, () => answers.ask(name, query));
+  }
+
+  /** @param {Query} changes to the user's filters */
+  tree(changes = {}) {
+    const query = { ...this.filters, lines: 1, interpreter: chosen("interpreter"), ...changes };
+    const build = async () => new Tree(await this.answers.ask("stacks", query));
+    return this.answers.remember(`tree?${queryString(query)}`, build);
+  }
+}

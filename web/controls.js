@@ -1,0 +1,36 @@
+// Controls that several views share. Each shows a part of the state, and changes it.
+
+import { h } from "./dom.js";
+import { choose, chosen, toggle } from "./state.js";
+
+/** @import { Changes } from "./state.js" */
+
+/** @param {string} placeholder */
+export function searchBox(placeholder) {
+  const element = h("input", {
+    type: "search",
+    placeholder,
+    ariaLabel: "Search",
+    spellcheck: false,
+  });
+  element.oninput = () => choose({ search: element.value }, { replace: true });
+  return { element, sync: () => void (element.value = chosen("search")) };
+}
+
+/**
+ * @param {string} text
+ * @param {string} name in the state
+ * @param {Changes} changes that go with it
+ */
+export function checkbox(text, name, changes = {}) {
+  const input = h("input", { type: "checkbox", onchange: () => toggle(name, changes) });
+  return {
+    element: h("label", { className: "check" }, input, text),
+    sync: (shown = true) => {
+      input.checked = Boolean(chosen(name));
+      /** @type {HTMLElement} */ (input.parentElement).hidden = !shown;
+    },
+  };
+}
+
+export const interpreterSwitch = () => checkbox("Interpreter frames", "interpreter");

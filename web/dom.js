@@ -1,0 +1,103 @@
+// Building elements. Strings only ever become text nodes and attribute values, never markup.
+
+/** @typedef {Node | string | false | null | undefined} Child */
+
+/**
+ * Spell out the characters that would hide text or turn it round.
+ * @param {string} text
+ */
+export function printable(text) {
+  return text.replace(/[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, (character) => {
+    return `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  });
+}
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<Omit<HTMLElementTagNameMap[Tag], "style">>} properties
+ * @param {Child[]} children
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
+export function h(tag, properties = {}, ...children) {
+  const element = document.createElement(tag);
+  Object.assign(element, properties);
+  return fill(element, ...children);
+}
+
+/**
+ * Replace an element's children. The keyboard's focus stays on the link or button of that name.
+ * @template {HTMLElement} Parent
+ * @param {Parent} parent
+ * @param {Child[]} children
+ */
+export function fill(parent, ...children) {
+  const focused = parent.contains(document.activeElement) ? document.activeElement : null;
+  const present = /** @type {(Node | string)[]} */ (children.filter(Boolean));
+  parent.replaceChildren(...present.map((c) => (typeof c === "string" ? printable(c) : c)));
+  if (focused && focused !== document.activeElement) {
+    const twins = /** @type {NodeListOf<HTMLElement>} */ (parent.querySelectorAll(focused.tagName));
+    [...twins].find((t) => t.textContent === focused.textContent)?.focus({ preventScroll: true });
+  }
+  return parent;
+}
+
+/** @type {(className: string, ...children: Child[]) => HTMLDivElement} */
+export const div = (className, ...children) => h("div", { className }, ...children);
+
+/** @type {(className: string, ...children: Child[]) => HTMLSpanElement} */
+export const span = (className, ...children) => h("span", { className }, ...children);
+
+/** @type {(text: string, onclick: () => void, title?: string) => HTMLButtonElement} */
+export const button = (text, onclick, title = "") => h("button", { onclick, title }, text);
+
+/** @type {(title: string, ...children: Child[]) => HTMLElement} */
+export const card = (title, ...children) =>
+  h("section", { className: "card" }, h("h2", {}, title), ...children);
+
+/** @type {(title: string, ...children: Child[]) => HTMLElement} */
+export const emptyState = (title, ...children) => div("empty", h("h2", {}, title), ...children);
+
+/** @param {string} name of a variable in theme.css */
+export function themed(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+/**
+ * Give a canvas one pixel for each of the screen's, and a clean surface.
+ * @param {HTMLCanvasElement} canvas
+ * @param {number} width
+ * @param {number} height
+ */
+export function surface(canvas, width, height) {
+  const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
+  if (canvas.width !== across || canvas.height !== down) {
+    Object.assign(canvas, { width: across, height: down });
+  }
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+  pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+  pen.clearRect(0, 0, width, height);
+  pen.textBaseline = "middle";
+  pen.textAlign = "left";
+  return pen;
+}
+
+const tip = h("div", { className: "tooltip", role: "tooltip", hidden: true });
+
+/**
+ * @param {MouseEvent} event
+ * @param {Child[]} children
+ */
+export function showTip(event, ...children) {
+  document.body.append(fill(tip, ...children));
+  tip.hidden = false;
+  const below = event.clientY + 18 + tip.offsetHeight < innerHeight;
+  const x = Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 8), 0);
+  const y = below ? event.clientY + 18 : event.clientY - tip.offsetHeight - 10;
+  tip.style.translate = `${x}px ${y}px`;
+}
+
+export function hideTip() {
+  tip.hidden = true;
+}

@@ -1,0 +1,137 @@
+// The bars round the view: what is shown, the tabs and filters, and how far to trust it.
+
+import { button, div, fill, h, span } from "./dom.js";
+import { download } from "./server.js";
+import { choose, chosen, linkTo, rangeChanges } from "./state.js";
+import { counted, period, quantity } from "./units.js";
+
+/** @import { Context, View } from "./context.js" */
+/** @import { Changes } from "./state.js" */
+
+const FORMATS = {
+  html: "This dashboard (HTML)",
+  svg: "Flame graph (SVG)",
+  pprof: "pprof",
+  speedscope: "speedscope",
+  folded: "Folded stacks",
+};
+
+/** @typedef {"live" | "paused" | "stalled" | "gone" | "saved"} Liveness */
+
+const STATUS = {
+  live: "Live",
+  paused: "Paused",
+  stalled: "No new data",
+  gone: "Disconnected",
+  saved: "",
+};
+
+export class Header {
+  #title = div("title");
+  #status = button("", () => choose({ paused: chosen("paused") ? null : 1 }), "Pause or go on (P)");
+  #profiles = h("select", { ariaLabel: "Profile" });
+  #listed = "";
+  #tabs = h("nav", { ariaLabel: "Views" });
+  #filters = div("filters");
+  #export = h("details", { className: "menu" }, h("summary", {}, "Export"));
+  /** @type {Context | null} */
+  #context = null;
+  tabs = div("tabs", this.#tabs, this.#filters);
+  footer = h("footer");
+
+  /** @param {{theme: () => void, help: () => void, fail: (error: Error) => void}} actions */
+  constructor(actions) {
+    this.#profiles.onchange = () => choose({ profile: this.#profiles.value, zoom: [] });
+    const formats = Object.entries(FORMATS).map(([format, text]) =>
+      button(text, () => {
+        const query = { ...this.#context?.filters, interpreter: chosen("interpreter") };
+        download(format, query).catch(actions.fail);
+      }),
+    );
+    this.#export.append(div("menu-items", ...formats));
+    addEventListener("click", ({ target }) => {
+      if (target !== this.#export.firstChild) this.#export.open = false;
+    });
+    this.element = h(
+      "header",
+      {},
+      h("a", { className: "brand", href: "#" }, "ebpfprof"),
+      this.#profiles,
+      this.#title,
+      this.#status,
+      this.#export,
+      button("Theme", actions.theme, "Light or dark (T)"),
+      button("Keys", actions.help, "Keyboard shortcuts (?)"),
+    );
+  }
+
+  /** @param {Liveness} liveness */
+  showStatus(liveness) {
+    fill(this.#status, STATUS[liveness]).className = `status ${liveness}`;
+    this.#status.hidden = liveness === "saved";
+  }
+
+  /** @type {(context: Context, views: View[], current: View) => void} */
+  show(context, views, current) {
+    const { summary } = context;
+    this.#context = context;
+    this.#export.hidden = Boolean(summary.extract);
+    document.title = `${summary.file} · ebpfprof`;
+    const started = new Date(summary.started_unix_s * 1000);
+    const about = [
+      quantity(summary.duration_s * 1e9, "nanoseconds"),
+      summary.host.hostname,
+      started.toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
+    ];
+    fill(this.#title, h("h1", {}, summary.file), span("muted", about.filter(Boolean).join(" · ")));
+
+    const tabs = views.map(({ id, title }) => {
+      const ariaCurrent = id === current.id ? "page" : null;
+      return h("a", { href: linkTo({ view: id }), ariaCurrent }, title);
+    });
+    fill(this.#tabs, ...tabs);
+    this.#showProfiles(context);
+    this.#showFilters(context);
+    const notices = counted(summary.notices.length, "notice");
+    fill(
+      this.footer,
+      span("muted", "Whole recording"),
+      h("span", { className: "trust", title: summary.trust }, summary.trust),
+      summary.notices.length > 0 && h("a", { href: linkTo({ view: "overview" }) }, notices),
+    );
+  }
+
+  /** @param {Context} context */
+  #showProfiles({ summary, profile }) {
+    // Rebuilding the list would close it under the user's hand.
+    const listed = JSON.stringify(summary.profiles);
+    if (listed !== this.#listed) {
+      this.#listed = listed;
+      const options = (/** @type {boolean} */ collected) =>
+        summary.profiles
+          .filter((one) => one.collected === collected)
+          .map((one) => h("option", { value: one.name }, one.title));
+      const absent = h("optgroup", { label: "Not recorded" }, ...options(false));
+      fill(this.#profiles, ...options(true), absent.hasChildNodes() && absent);
+    }
+    if (this.#profiles.value !== profile.name) this.#profiles.value = profile.name;
+  }
+
+  /** @param {Context} context */
+  #showFilters({ selection, window, whole, filters }) {
+    /** @type {(text: string, changes: Changes) => HTMLElement} */
+    const chip = (text, changes) =>
+      h("a", { className: "chip", href: linkTo(changes), title: "Remove this filter" }, text);
+    /** @type {(text: string, changes: Changes) => HTMLElement} */
+    const action = (text, changes) => h("a", { href: linkTo(changes) }, text);
+    const fillsWindow = selection && period(selection) === period(window);
+    fill(
+      this.#filters,
+      selection && !fillsWindow && action("Zoom in", rangeChanges("window_", selection)),
+      window !== whole && action("Zoom out", rangeChanges("window_", null)),
+      selection && chip(period(selection), rangeChanges("", null)),
+      Boolean(filters.pid) && chip(`process ${filters.pid}`, { pid: null }),
+      Boolean(filters.thread) && chip(`thread ${filters.thread}`, { thread: null }),
+    );
+  }
+}

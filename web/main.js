@@ -1,0 +1,135 @@
+// Draws the page whenever the URL changes, and whenever a live recording has grown.
+
+import { Answers, Context } from "./context.js";
+import { emptyState, fill, h, hideTip } from "./dom.js";
+import { collectorOff } from "./empty.js";
+import { Header } from "./header.js";
+import { listenForKeys, showKeys, switchTheme } from "./keys.js";
+import { openSnapshot } from "./offline.js";
+import { askServer } from "./server.js";
+import { chosen } from "./state.js";
+import { Timeline } from "./timeline.js";
+import { VIEWS } from "./views/index.js";
+
+const POLL_MS = 1000;
+const STALLED_MS = 6000;
+// A live page waits this many times as long as its last update took, to spare the profiled host.
+const REST = 9;
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const header = new Header({ theme: switchTheme, help: showKeys, fail });
+const timeline = new Timeline();
+const stage = h("main");
+const alert = h("div", { className: "alert", role: "alert", hidden: true });
+const panels = new Map(VIEWS.map((view) => [view, view.create()]));
+
+/** @type {Answers} */
+let answers;
+let newest = 0;
+let pointerIsDown = false;
+
+/** @param {unknown} error whose message is a cause and a remedy, a line each */
+function fail(error) {
+  const lines = (error instanceof Error ? error.message : String(error)).trim().split("\n");
+  fill(alert, ...lines.map((line) => h("span", {}, line))).hidden = false;
+}
+
+/**
+ * Fetch all that the URL asks for.
+ * @param {Answers} source
+ * @returns {Promise<() => void>} what draws it
+ */
+async function load(source) {
+  const context = new Context(source);
+  const [view, panel] = [...panels].find(([{ id }]) => id === chosen("view")) ?? [...panels][0];
+  const [drawView, drawTimeline] = await Promise.all([
+    context.profile.collected ? panel.load(context) : () => collectorOff(context.profile),
+    timeline.load(context),
+  ]);
+  return () => {
+    header.show(context, VIEWS, view);
+    drawTimeline();
+    if (stage.firstChild !== panel.element) stage.replaceChildren(panel.element);
+    const instead = drawView();
+    if (instead) stage.replaceChildren(instead);
+  };
+}
+
+async function render() {
+  const turn = ++newest;
+  const dark = chosen("theme") ? chosen("theme") === "dark" : prefersDark.matches;
+  document.documentElement.dataset.theme = dark ? "dark" : "light";
+  stage.ariaBusy = "true";
+  try {
+    const draw = await load(answers);
+    if (turn !== newest) return;
+    draw();
+    alert.hidden = true;
+  } catch (error) {
+    if (turn !== newest) return;
+    fail(error);
+    header.show(
+      new Context(answers),
+      VIEWS,
+      VIEWS.find((v) => v.id === chosen("view")) ?? VIEWS[0],
+    );
+    // What was drawn answers another question, and must not pass for the answer to this one.
+    stage.replaceChildren(emptyState("This view could not be loaded"));
+  }
+  stage.ariaBusy = "false";
+  dispatchEvent(new Event("drawn"));
+}
+
+/** Keep up with a live recording. New data is fetched aside, so zooming never waits for it. */
+async function follow() {
+  let [took, advancedAt] = [0, performance.now()];
+  while (!answers.summary.finished) {
+    await new Promise((resolve) => setTimeout(resolve, Math.max(POLL_MS, took * REST)));
+    const start = performance.now();
+    took = 0;
+    if (chosen("paused")) header.showStatus("paused");
+    if (chosen("paused") || document.hidden) continue;
+    try {
+      const next = new Answers(answers.ask, await answers.ask("summary", {}));
+      const { duration_s, finished } = next.summary;
+      if (duration_s !== answers.summary.duration_s || finished) {
+        advancedAt = start;
+        await load(next);
+        // Replacing a link between press and release would swallow the click.
+        if (pointerIsDown || chosen("paused")) continue;
+        answers = next;
+        await render();
+      }
+      header.showStatus(start - advancedAt > STALLED_MS ? "stalled" : "live");
+      took = performance.now() - start;
+    } catch (error) {
+      header.showStatus("gone");
+      fail(error);
+      took = POLL_MS / 2;
+    }
+  }
+  header.showStatus("saved");
+}
+
+async function start() {
+  document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
+  const snapshot = document.getElementById("snapshot")?.textContent;
+  const ask = snapshot ? await openSnapshot(snapshot) : askServer;
+  answers = new Answers(ask, await ask("summary", {}));
+  header.showStatus(answers.summary.finished ? "saved" : chosen("paused") ? "paused" : "live");
+
+  addEventListener("hashchange", () => {
+    hideTip();
+    render();
+  });
+  prefersDark.onchange = render;
+  addEventListener("pointerdown", (event) => (pointerIsDown = event.button === 0));
+  addEventListener("pointermove", (event) => (pointerIsDown = event.buttons === 1));
+  addEventListener("pointerup", () => (pointerIsDown = false));
+  listenForKeys(VIEWS);
+  await render();
+  await follow();
+}
+
+header.showStatus("saved");
+start().catch(fail);

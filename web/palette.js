@@ -1,0 +1,49 @@
+// Frames are coloured by the kind of their code, in shades that a name always keeps.
+
+import { span, themed } from "./dom.js";
+
+/** @import { Func } from "./tree.js" */
+
+/** @type {Record<string, string>} */
+export const KINDS = {
+  native: "Native",
+  kernel: "Kernel",
+  managed: "Managed",
+  interpreter: "Interpreter",
+  unmeasured: "Not measured",
+};
+
+const SHADES = 8;
+
+/** @type {(name: string) => number} */
+function shadeOf(name) {
+  let hash = name.length;
+  for (let at = Math.max(name.length - 12, 0); at < name.length; at++) {
+    hash = (hash * 31 + name.charCodeAt(at)) % 65521;
+  }
+  return hash % SHADES;
+}
+
+/** @returns {(func: Func) => string} for the theme of the moment */
+export function kindColours() {
+  const shades = Object.fromEntries(
+    Object.keys(KINDS).map((kind) => {
+      const [hue, saturation, lightness] = themed(kind).split(" ").map(parseFloat);
+      const shade = (/** @type {number} */ n) =>
+        `hsl(${hue + 2.5 * n - 9} ${saturation}% ${lightness + ((n * 3) % SHADES) - 4}%)`;
+      return [kind, Array.from({ length: SHADES }, (_, n) => shade(n))];
+    }),
+  );
+  const neutral = themed("frame-neutral");
+  return (func) => shades[func.kind]?.[shadeOf(func.name)] ?? neutral;
+}
+
+/** @type {(kind: string) => HTMLElement} */
+export const swatch = (kind) => span(`swatch ${kind}`);
+
+/** @param {Func[]} functions */
+export function legend(functions) {
+  const present = new Set(functions.map((func) => func.total && func.kind));
+  const kinds = Object.keys(KINDS).filter((kind) => present.has(kind));
+  return kinds.map((kind) => span("key", swatch(kind), KINDS[kind]));
+}

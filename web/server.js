@@ -1,0 +1,58 @@
+// Asking the server.
+
+import { h } from "./dom.js";
+import { unpack } from "./packing.js";
+
+/** @typedef {Record<string, string | number | null | undefined>} Query */
+
+/** The token leaves the address bar, so that a link to a view can be shared without it. */
+function takeToken() {
+  const given = new URLSearchParams(location.search).get("token")?.replaceAll(" ", "+");
+  if (given) history.replaceState(null, "", location.pathname + location.hash);
+  try {
+    if (given) localStorage.setItem("token", given);
+    return localStorage.getItem("token");
+  } catch {
+    return given; // The browser is set to store nothing.
+  }
+}
+
+const token = takeToken();
+
+/**
+ * Sorted and without empty values, so that equal questions have equal texts.
+ * @param {Query} query
+ */
+export function queryString(query) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  const parameters = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
+  parameters.sort();
+  return parameters.toString();
+}
+
+/** @type {(path: string, query: Query) => Promise<Response>} */
+async function request(path, query) {
+  const headers = new Headers({ Accept: "application/octet-stream" });
+  if (token) headers.set("Authorization", `Bearer ${token}`);
+  const response = await fetch(`${path}?${queryString(query)}`, { headers }).catch(() => {
+    throw new Error(
+      "ebpfprof is no longer running.\nOpen its recording again with: ebpfprof serve FILE",
+    );
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response;
+}
+
+/** @type {(name: string, query: Query) => Promise<any>} */
+export async function askServer(name, query) {
+  return unpack(await (await request(`api/${name}`, query)).arrayBuffer());
+}
+
+/** @type {(format: string, query: Query) => Promise<void>} */
+export async function download(format, query) {
+  const response = await request(`export/${format}`, query);
+  const name = response.headers.get("Content-Disposition")?.split('"')[1];
+  const href = URL.createObjectURL(await response.blob());
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

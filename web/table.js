@@ -1,0 +1,111 @@
+// A table that sorts by any column, and keeps its order in the URL.
+
+import { button, div, fill, h, printable, span } from "./dom.js";
+import { swatch } from "./palette.js";
+import { choose, chosen, linkTo } from "./state.js";
+import { count, percent, quantity } from "./units.js";
+
+/** @import { Child } from "./dom.js" */
+/** @import { Changes } from "./state.js" */
+/** @import { Func } from "./tree.js" */
+
+/**
+ * @template Row
+ * @typedef {object} Column
+ * @property {string} title
+ * @property {"name" | "text" | "number" | "weight" | "trace"} style decides its width
+ * @property {(row: Row) => number | string} [value] what it sorts by, if it does
+ * @property {(row: Row) => Child} [cell] the value, unless given
+ */
+
+const PAGE = 100;
+
+/** @template Row */
+export class Table {
+  element = div("table");
+  #limit = PAGE;
+
+  /**
+   * @param {string} stateName
+   * @param {string} defaultOrder a column's title, after a minus for the largest first
+   */
+  constructor(stateName, defaultOrder) {
+    this.stateName = stateName;
+    this.defaultOrder = defaultOrder;
+  }
+
+  /**
+   * @param {Column<Row>[]} columns
+   * @param {Row[]} rows
+   * @param {(row: Row) => boolean} isCurrent
+   */
+  show(columns, rows, isCurrent = () => false) {
+    const order = chosen(this.stateName) || this.defaultOrder;
+    const sign = order.startsWith("-") ? -1 : 1;
+    const sorting = columns.find((column) => column.title === order.replace(/^-/, ""));
+    const keyed = rows.map((row) => ({ row, key: sorting?.value?.(row) ?? 0 }));
+    keyed.sort((a, b) => (a.key < b.key ? -sign : a.key > b.key ? sign : 0));
+
+    const heads = columns.map((column) => {
+      const { title, style, value } = column;
+      const descend = column === sorting ? sign > 0 : style === "weight" || style === "number";
+      const sort = () => choose({ [this.stateName]: descend ? `-${title}` : title });
+      const ariaSort = column === sorting ? (sign > 0 ? "ascending" : "descending") : null;
+      return h("th", { className: style, ariaSort }, value ? button(title, sort) : title);
+    });
+    const lines = keyed.slice(0, this.#limit).map(({ row }) => {
+      const cells = columns.map(({ style, cell, value }) => {
+        return h("td", { className: style }, cell ? cell(row) : String(value?.(row)));
+      });
+      return h("tr", { className: isCurrent(row) ? "current" : "" }, ...cells);
+    });
+    const showMore = () => {
+      this.#limit *= 5;
+      this.show(columns, rows, isCurrent);
+    };
+    const hidden = rows.length - lines.length;
+    fill(
+      this.element,
+      h("table", {}, h("thead", {}, h("tr", {}, ...heads)), h("tbody", {}, ...lines)),
+      hidden > 0 && div("more", button("Show more", showMore), `${count(hidden)} not shown`),
+    );
+  }
+}
+
+/**
+ * A weight, and its share of the whole as a number and a bar.
+ * @template Row
+ * @param {string} title
+ * @param {(row: Row) => number} value
+ * @param {number} whole
+ * @param {string} unit
+ * @returns {Column<Row>}
+ */
+export function weightColumn(title, value, whole, unit) {
+  const cell = (/** @type {Row} */ row) => {
+    const share = span("share", percent(value(row), whole));
+    share.style.setProperty("--share", `${(100 * value(row)) / whole}%`);
+    return span("weighed", quantity(value(row), unit), share);
+  };
+  return { title, style: "weight", value, cell };
+}
+
+/** @type {(text: string, changes: Changes, icon?: Child) => HTMLElement} */
+export const link = (text, changes, icon) =>
+  h("a", { href: linkTo(changes), title: printable(text) }, icon, text);
+
+/** @type {(key: string) => Changes} Leads to a function's callers, callees and lines. */
+export const aboutFunction = (key) => ({ view: "functions", fn: key, callers: [], callees: [] });
+
+/** @type {(whole: number, unit: string) => Column<Func>[]} */
+export const functionColumns = (whole, unit) => [
+  weightColumn("Self", (func) => func.self, whole, unit),
+  weightColumn("Total", (func) => func.total, whole, unit),
+  {
+    title: "Function",
+    style: "name",
+    value: (func) => func.name,
+    cell: (func) => link(func.name, aboutFunction(func.key), swatch(func.kind)),
+  },
+  { title: "Module", style: "text", value: (func) => func.module },
+];

@@ -1,0 +1,218 @@
+// The tracks above every view. Dragging over them selects the time that the views cover.
+
+import { div, fill, h, hideTip, showTip, span, surface, themed } from "./dom.js";
+import { choose, chosen, chosenRange, rangeChanges } from "./state.js";
+import { clock, period, quantity, rate, roundStep } from "./units.js";
+
+/** @import { Context, Profile } from "./context.js" */
+/** @import { Range } from "./state.js" */
+
+/**
+ * @typedef {object} Track
+ * @property {string} title
+ * @property {string} colour a variable of theme.css
+ * @property {number} start
+ * @property {number} bucket
+ * @property {Float64Array} values
+ * @property {number} peak
+ * @property {(value: number) => string} format
+ */
+
+const AXIS = 18;
+const TRACK = 36;
+const BUCKETS = 300;
+// Any finer, and a track at 99 Hz shows the beat of the sampling rather than the program.
+const FINEST_S = 0.1;
+/** @type {Record<string, string>} Shown whenever they were collected. */
+const STANDING = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
+
+/** @type {(values: Float64Array) => number} */
+export const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
+
+/** @type {(context: Context, profile: Profile) => Promise<Track>} */
+async function profileTrack(context, profile) {
+  const { from, to } = context.window;
+  const bucket = roundStep(Math.max((to - from) / BUCKETS, FINEST_S));
+  const query = { ...context.filters, profile: profile.name, from, to, bucket };
+  /** @type {Float64Array} */
+  const weights = (await context.get("timeline", query)).weights;
+  // A sliver of a last bucket would turn one sample into a spike.
+  const whole = weights.subarray(0, Math.max(Math.round((to - from) / bucket), 1));
+  const values = profile.level
+    ? weights
+    : whole.map((weight, at) => weight / Math.min(bucket, to - from - at * bucket));
+  return {
+    title: profile.title,
+    colour: STANDING[profile.name] ?? "accent",
+    start: from,
+    bucket,
+    values,
+    peak: largest(values),
+    format: (value) => (profile.level ? quantity(value, profile.unit) : rate(value, profile)),
+  };
+}
+
+/** @type {(context: Context) => Promise<Track | null>} */
+async function memoryTrack(context) {
+  const rss = await context.get("rss", { pid: context.filters.pid });
+  if (!rss?.weights.length) return null;
+  return {
+    title: "Resident memory",
+    colour: "track-rss",
+    start: rss.start_s,
+    bucket: rss.bucket_s,
+    values: rss.weights,
+    peak: largest(rss.weights),
+    format: (value) => quantity(value, "bytes"),
+  };
+}
+
+export class Timeline {
+  #labels = div("track-labels");
+  #canvas = h("canvas", { tabIndex: 0, ariaLabel: "Timeline" });
+  #plot = div("track-plot", this.#canvas);
+  element = h("section", { className: "timeline" }, this.#labels, this.#plot);
+  /** @type {Context | null} */
+  #context = null;
+  /** @type {Track[]} */
+  #tracks = [];
+  /** @type {{anchor: number, x: number, range: Range | null} | null} */
+  #drag = null;
+
+  constructor() {
+    const canvas = this.#canvas;
+    canvas.onpointerdown = (event) => {
+      if (event.button) return;
+      canvas.setPointerCapture(event.pointerId);
+      this.#drag = { anchor: this.#timeAt(event.offsetX), x: event.offsetX, range: null };
+    };
+    canvas.onpointermove = (event) => this.#onMove(event);
+    canvas.onpointerup = () => {
+      const drag = this.#drag;
+      this.#drag = null;
+      if (drag) choose(rangeChanges("", drag.range));
+    };
+    canvas.onpointercancel = () => (this.#drag = null);
+    canvas.onpointerleave = hideTip;
+    canvas.onkeydown = (event) => this.#onKey(event);
+    new ResizeObserver(() => this.#paint()).observe(this.#plot);
+  }
+
+  /** @param {Context} context */
+  async load(context) {
+    const shown = context.summary.profiles.filter(
+      (profile) => profile.collected && (profile.name in STANDING || profile === context.profile),
+    );
+    const loading = shown.map((profile) => profileTrack(context, profile));
+    const tracks = await Promise.all([
+      ...loading.slice(0, 1),
+      memoryTrack(context),
+      ...loading.slice(1),
+    ]);
+    return () => {
+      this.#context = context;
+      this.#tracks = tracks.filter((track) => track !== null);
+      const labels = this.#tracks.map(({ title, format, peak }) => {
+        return div("track-label", title, span("muted", `peak ${format(peak)}`));
+      });
+      fill(this.#labels, div("track-hint", "Drag to filter"), ...labels);
+      this.#paint();
+    };
+  }
+
+  /** @param {number} x rounded to what a pixel can tell apart */
+  #timeAt(x) {
+    const { from, to } = this.#context?.window ?? { from: 0, to: 0 };
+    const perPixel = (to - from) / this.#plot.clientWidth;
+    const grain = 10 ** Math.max(Math.round(Math.log10(perPixel)), -3);
+    return Math.min(Math.max(Math.round((from + x * perPixel) / grain) * grain, from), to);
+  }
+
+  /** @param {PointerEvent} event */
+  #onMove(event) {
+    const time = this.#timeAt(event.offsetX);
+    const drag = this.#drag;
+    if (drag && (drag.range || Math.abs(event.offsetX - drag.x) > 2)) {
+      drag.range = { from: Math.min(drag.anchor, time), to: Math.max(drag.anchor, time) };
+      this.#paint();
+      showTip(event, period(drag.range));
+      return;
+    }
+    const readings = this.#tracks.map(({ title, values, start, bucket, format }) => {
+      const value = values[Math.floor((time - start) / bucket)];
+      return value !== undefined && div("", span("muted", `${title} `), format(value));
+    });
+    showTip(event, div("name", clock(time)), ...readings);
+  }
+
+  /** @param {KeyboardEvent} event arrows move the selection, and with Shift its end alone */
+  #onKey(event) {
+    const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!direction || !this.#context || event.altKey) return;
+    event.preventDefault();
+    const { window } = this.#context;
+    const step = roundStep((window.to - window.from) / 20);
+    const now = chosenRange("", window);
+    let next = { from: window.from, to: window.from + step };
+    if (now && event.shiftKey) next = { from: now.from, to: now.to + direction * step };
+    else if (now) next = { from: now.from + direction * step, to: now.to + direction * step };
+    if (next.from >= window.from - 1e-6 && next.from < Math.min(next.to - 1e-6, window.to)) {
+      choose(rangeChanges("", next), { replace: true });
+    }
+  }
+
+  #paint() {
+    if (!this.#context) return;
+    const { window, whole, selection } = this.#context;
+    const [width, height] = [this.#plot.clientWidth, AXIS + TRACK * this.#tracks.length];
+    const pen = surface(this.#canvas, width, height);
+    const length = window.to - window.from;
+    if (length <= 0) return;
+    /** @type {(time: number) => number} */
+    const x = (time) => Math.round(((time - window.from) / length) * width);
+
+    pen.font = `11px ${themed("sans")}`;
+    const step = roundStep((length * 90) / width);
+    for (let tick = Math.ceil(window.from / step); tick * step < window.to; tick++) {
+      pen.fillStyle = themed("line");
+      pen.fillRect(x(tick * step), 0, 1, height);
+      pen.fillStyle = themed("muted");
+      if (x(tick * step) < width - 40) pen.fillText(clock(tick * step), x(tick * step) + 5, 10);
+    }
+    this.#tracks.forEach(({ values, start, bucket, peak, colour }, index) => {
+      const floor = AXIS + TRACK * (index + 1);
+      pen.beginPath();
+      pen.moveTo(x(start) - 1, floor);
+      values.forEach((value, at) => {
+        const y = floor - (value / (peak || 1)) * (TRACK - 6);
+        pen.lineTo(x(start + at * bucket), y);
+        pen.lineTo(x(start + (at + 1) * bucket), y);
+      });
+      pen.fillStyle = pen.strokeStyle = themed(colour);
+      pen.stroke();
+      pen.lineTo(x(start + values.length * bucket), floor);
+      pen.globalAlpha = 0.3;
+      pen.fill();
+      pen.globalAlpha = 1;
+    });
+
+    const selected = this.#drag?.range ?? selection;
+    const before = chosen("view") === "compare" ? chosenRange("a_", whole) : null;
+    if (selected) {
+      pen.fillStyle = themed("veil");
+      pen.fillRect(0, AXIS, x(selected.from), height);
+      pen.fillRect(x(selected.to), AXIS, width, height);
+    }
+    /** @type {(range: Range, colour: string, name: string) => void} */
+    const bracket = (range, colour, name) => {
+      const [left, across] = [x(range.from), x(range.to) - x(range.from)];
+      Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: 2 });
+      pen.strokeRect(left + 1, AXIS, Math.max(across - 2, 1), height - AXIS - 1);
+      if (name) pen.fillRect(left, AXIS, 18, 16);
+      pen.fillStyle = themed("panel");
+      pen.fillText(name, left + 5, AXIS + 8);
+    };
+    if (before) bracket(before, themed("muted"), "A");
+    if (selected) bracket(selected, themed("accent"), before ? "B" : "");
+  }
+}

@@ -1,0 +1,211 @@
+// A call tree in flat arrays, depth first, so that a subtree is a stretch of indexes.
+// Its nodes tell source lines apart; frames.js joins them by function as they are drawn.
+
+/**
+ * @typedef {object} Stacks As /api/stacks sends it: node 0 is the root, parents come first.
+ * @property {{name: string[], module: string[], kind: string[], file: (string | null)[],
+ *   line: (number | null)[]}} labels
+ * @property {Int32Array} parent
+ * @property {Int32Array} label
+ * @property {Float64Array} self
+ */
+
+/**
+ * @typedef {object} Func
+ * @property {number} id
+ * @property {string} key names it in a URL
+ * @property {string} name
+ * @property {string} module
+ * @property {string} kind
+ * @property {string | null} file
+ * @property {number} self
+ * @property {number} total with recursion counted once
+ */
+
+/** @type {(func: Func) => boolean} */
+export const isCode = (func) => !["root", "process", "unmeasured"].includes(func.kind);
+
+export class Tree {
+  /**
+   * @param {Stacks} stacks
+   * @param {Float64Array | null} before for a comparison, the part of `stacks.self` that is A's
+   */
+  constructor(stacks, before = null) {
+    const count = stacks.parent.length;
+    this.labels = stacks.labels;
+    /** @type {Func[]} */
+    this.functions = [];
+    /** @type {Map<string, Func>} */
+    this.byKey = new Map();
+    const funcOfLabel = Int32Array.from(stacks.labels.name, (_, label) => this.#intern(label));
+
+    const sizes = new Int32Array(count).fill(1);
+    for (let node = count - 1; node > 0; node--) sizes[stacks.parent[node]] += sizes[node];
+
+    const parent = (this.parent = new Int32Array(count));
+    /** One past the last node of each subtree. */
+    const end = (this.end = new Int32Array(count));
+    const label = (this.label = new Int32Array(count));
+    const func = (this.func = new Int32Array(count));
+    const self = (this.self = new Float64Array(count));
+    const [place, next] = [new Int32Array(count), new Int32Array(count)];
+    for (let node = 0; node < count; node++) {
+      const above = stacks.parent[node];
+      const at = (place[node] = next[above]);
+      next[above] += sizes[node];
+      next[node] = at + 1;
+      parent[at] = place[above];
+      end[at] = at + sizes[node];
+      label[at] = stacks.label[node];
+      func[at] = funcOfLabel[stacks.label[node]];
+      self[at] = stacks.self[node];
+    }
+    this.total = this.#subtreeSums(self.slice());
+    /** @type {Float64Array | null} */
+    this.before = null;
+    if (before) {
+      const placed = new Float64Array(count);
+      for (let node = 0; node < count; node++) placed[place[node]] = before[node];
+      this.before = this.#subtreeSums(placed);
+    }
+    this.weight = this.total[0];
+    this.#sumFunctions();
+  }
+
+  /** @param {number} label */
+  #intern(label) {
+    const { name, module, kind, file } = this.labels;
+    const home = kind[label] === "managed" ? (file[label] ?? module[label]) : module[label];
+    const key = label ? `${name[label]}@${home || kind[label]}` : "";
+    let func = this.byKey.get(key);
+    if (!func) {
+      func = {
+        id: this.functions.length,
+        key,
+        name: name[label],
+        module: module[label],
+        kind: kind[label],
+        file: file[label],
+        self: 0,
+        total: 0,
+      };
+      this.functions.push(func);
+      this.byKey.set(key, func);
+    }
+    return func.id;
+  }
+
+  /** @param {Float64Array} values */
+  #subtreeSums(values) {
+    const { parent } = this;
+    for (let node = values.length - 1; node > 0; node--) values[parent[node]] += values[node];
+    return values;
+  }
+
+  #sumFunctions() {
+    const { func, end, self, total, functions } = this;
+    const reach = new Int32Array(functions.length);
+    const [selfs, totals] = [new Float64Array(reach.length), new Float64Array(reach.length)];
+    for (let node = 0; node < func.length; node++) {
+      const id = func[node];
+      selfs[id] += self[node];
+      if (node < reach[id]) continue;
+      totals[id] += total[node];
+      reach[id] = end[node];
+    }
+    for (const one of functions) [one.self, one.total] = [selfs[one.id], totals[one.id]];
+  }
+
+  /** Those that have any weight, without the root and the processes. */
+  costs() {
+    return this.functions.filter((f) => f.total > 0 && f.kind !== "root" && f.kind !== "process");
+  }
+
+  /** @param {string} wanted a key, or else the name of which the heaviest function is taken */
+  find(wanted) {
+    const named = () => this.functions.filter((func) => func.name === wanted);
+    const found = this.byKey.get(wanted) ?? named().sort((a, b) => b.total - a.total)[0];
+    return wanted && found?.total > 0 ? found : null;
+  }
+
+  /**
+   * The nodes of the marked functions that have none of them above.
+   * @param {Uint8Array} marked by function id
+   */
+  outermost(marked) {
+    const { func, end } = this;
+    const nodes = [];
+    for (let node = 0; node < func.length;) {
+      if (marked[func[node]]) {
+        nodes.push(node);
+        node = end[node];
+      } else node++;
+    }
+    return nodes;
+  }
+
+  /** @param {Uint8Array} marked the weight of the stacks that hold any of these functions */
+  weightUnder(marked) {
+    return this.outermost(marked).reduce((sum, node) => sum + this.total[node], 0);
+  }
+
+  /** @param {Func} wanted */
+  lines(wanted) {
+    const { func, label, end, labels } = this;
+    /** @type {Map<number, {file: string, line: number, self: number, total: number, reach: number}>} */
+    const lines = new Map();
+    for (let node = 0; node < func.length; node++) {
+      if (func[node] !== wanted.id) continue;
+      const [file, line] = [labels.file[label[node]] ?? "", labels.line[label[node]] ?? 0];
+      const cost = lines.get(label[node]) ?? { file, line, self: 0, total: 0, reach: 0 };
+      lines.set(label[node], cost);
+      cost.self += this.self[node];
+      if (node < cost.reach) continue;
+      cost.total += this.total[node];
+      cost.reach = end[node];
+    }
+    return [...lines.values()].filter((cost) => cost.total > 0);
+  }
+
+  /**
+   * @param {string} search part of a name in any case, or a /regular expression/
+   * @returns {Uint8Array | null} by function id
+   */
+  matches(search) {
+    if (!search) return null;
+    let pattern = new RegExp(search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+    try {
+      if (/^\/.+\/$/.test(search)) pattern = new RegExp(search.slice(1, -1));
+    } catch {
+      // Half typed: go on taking it as plain text.
+    }
+    return Uint8Array.from(this.functions, (func) => +(func.id > 0 && pattern.test(func.name)));
+  }
+}
+
+/**
+ * One tree of A and B, each scaled. Equal functions meet when frames are drawn.
+ * @type {(a: Stacks, scaleA: number, b: Stacks, scaleB: number) => Tree}
+ */
+export function comparisonTree(a, scaleA, b, scaleB) {
+  const [shift, labelShift] = [b.parent.length - 1, b.labels.name.length];
+  const count = shift + a.parent.length;
+  const [parent, label] = [new Int32Array(count), new Int32Array(count)];
+  const [self, before] = [new Float64Array(count), new Float64Array(count)];
+  parent.set(b.parent);
+  label.set(b.label);
+  self.set(b.self.map((weight) => weight * scaleB));
+  for (let node = 1; node < a.parent.length; node++) {
+    parent[shift + node] = a.parent[node] && a.parent[node] + shift;
+    label[shift + node] = a.label[node] + labelShift;
+    self[shift + node] = before[shift + node] = a.self[node] * scaleA;
+  }
+  const labels = {
+    name: b.labels.name.concat(a.labels.name),
+    module: b.labels.module.concat(a.labels.module),
+    kind: b.labels.kind.concat(a.labels.kind),
+    file: b.labels.file.concat(a.labels.file),
+    line: b.labels.line.concat(a.labels.line),
+  };
+  return new Tree({ labels, parent, label, self }, before);
+}

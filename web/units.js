@@ -1,0 +1,88 @@
+// Numbers as people read them.
+
+/**
+ * Three significant digits, under the largest unit that fits.
+ * @param {number} value
+ * @param {[number, string][]} units largest first
+ */
+function scaled(value, units) {
+  const fits = units.find(([size]) => Math.abs(value) >= size * 0.9995);
+  const [size, name] = fits ?? units[units.length - 1];
+  const number = Math.abs(value / size) < 1000 ? (value / size).toPrecision(3) : value / size;
+  return value ? `${count(Number(number), 3)} ${name}` : "0";
+}
+
+const FORMATS = [0, 1, 2, 3].map((d) => new Intl.NumberFormat("en", { maximumFractionDigits: d }));
+
+/** @type {(value: number, decimals?: number) => string} */
+export const count = (value, decimals = 0) => FORMATS[decimals].format(value);
+
+/** @type {(value: number, noun: string, many?: string) => string} */
+export const counted = (value, noun, many = `${noun}s`) =>
+  `${count(value)} ${value === 1 ? noun : many}`;
+
+/** @type {Record<string, [number, string][]>} */
+const UNITS = {
+  nanoseconds: [
+    [3600e9, "h"],
+    [60e9, "min"],
+    [1e9, "s"],
+    [1e6, "ms"],
+    [1e3, "µs"],
+    [1, "ns"],
+  ],
+  bytes: [
+    [1e12, "TB"],
+    [1e9, "GB"],
+    [1e6, "MB"],
+    [1e3, "KB"],
+    [1, "B"],
+  ],
+};
+
+/** @type {(value: number, unit: string) => string} */
+export const quantity = (value, unit) =>
+  unit in UNITS ? scaled(value, UNITS[unit]) : count(value, Math.abs(value) < 10 ? 2 : 0);
+
+/**
+ * A profile's weight per second.
+ * @param {number} value
+ * @param {{name: string, unit: string}} profile
+ */
+export function rate(value, profile) {
+  if (profile.name !== "cpu") return `${quantity(value, profile.unit)}/s`;
+  return `${(value / 1e9).toFixed(value && Math.abs(value) < 1e7 ? 3 : 2)} cores`;
+}
+
+/**
+ * Never rounds a part up to the whole, or something down to nothing.
+ * @param {number} part
+ * @param {number} whole
+ */
+export function percent(part, whole) {
+  const share = whole ? (100 * part) / whole : 0;
+  if (share > 0 && share < 0.05) return "<0.1%";
+  if (share >= 99.95 && share < 100 - 1e-9) return ">99.9%";
+  return `${share.toFixed(1)}%`;
+}
+
+/** @param {number} seconds since the start of the recording */
+export function clock(seconds) {
+  const milliseconds = Math.round(seconds * 1000);
+  const rest = (milliseconds % 60000) / 1000;
+  const minutes = Math.floor(milliseconds / 60000);
+  if (!minutes) return `${rest} s`;
+  const pad = (/** @type {number} */ value) => (value < 10 ? `0${value}` : `${value}`);
+  if (minutes < 60) return `${minutes}:${pad(rest)}`;
+  return `${Math.floor(minutes / 60)}:${pad(minutes % 60)}:${pad(rest)}`;
+}
+
+/** @type {(range: {from: number, to: number}) => string} */
+export const period = ({ from, to }) => `${clock(from)} – ${clock(to)}`;
+
+// From a minute on, whole minutes and hours, which the recording keeps ready summed.
+const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600];
+
+/** @type {(seconds: number) => number} The first round length of time that is no shorter. */
+export const roundStep = (seconds) =>
+  STEPS.find((step) => step >= seconds) ?? 3600 * Math.ceil(seconds / 3600);

@@ -1,0 +1,61 @@
+// The flame graph, with search and the figures of the frame that is zoomed to.
+
+import { checkbox, interpreterSwitch, searchBox } from "../controls.js";
+import { div, fill, span } from "../dom.js";
+import { nothingSelected } from "../empty.js";
+import { FlameGraph, weightFigures } from "../flamegraph.js";
+import { rootFrame } from "../frames.js";
+import { legend, swatch } from "../palette.js";
+import { choose, chosen, chosenList } from "../state.js";
+import { aboutFunction, link } from "../table.js";
+import { isCode } from "../tree.js";
+import { counted, percent } from "../units.js";
+
+/** @import { Panel, View } from "../context.js" */
+
+/** @returns {Panel} */
+export function flamePanel() {
+  const graph = new FlameGraph("Flame graph");
+  const search = searchBox("Search functions  /");
+  const inverted = checkbox("Inverted", "inverted", { zoom: [] });
+  const interpreter = interpreterSwitch();
+  const [matched, keys, detail] = [span("matched"), div("legend"), div("detail")];
+  const toolbar = div("toolbar", search.element, inverted.element, interpreter.element);
+  toolbar.append(matched, keys);
+
+  return {
+    element: div("card stack", toolbar, graph.element, detail),
+    async load(context) {
+      const tree = await context.tree();
+      return () => {
+        if (tree.weight <= 0) return nothingSelected(context);
+        search.sync();
+        inverted.sync();
+        interpreter.sync(context.summary.has_interpreter);
+        fill(keys, ...legend(tree.functions));
+
+        const matches = tree.matches(chosen("search"));
+        const found = matches ? tree.functions.filter((f) => f.total && matches[f.id]).length : 0;
+        const share = matches && percent(tree.weightUnder(matches), tree.weight);
+        fill(matched, share && `${share} matched, in ${counted(found, "function")}`);
+
+        const root = rootFrame(tree, Boolean(chosen("inverted")));
+        const zoom = chosenList("zoom");
+        const figures = weightFigures(context.profile.unit);
+        const focus = root.follow(zoom);
+        const { func } = focus;
+        fill(
+          detail,
+          span("name", swatch(func.kind), func.name),
+          span("figures", figures(focus)),
+          isCode(func) && link("Callers, callees and lines", aboutFunction(func.key)),
+          zoom.length ? link("Reset zoom", { zoom: [] }) : span("muted", "Click a frame to zoom"),
+        );
+        graph.show({ root, zoom, matches, figures, onZoom: (to) => choose({ zoom: to.path() }) });
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const flame = { id: "flame", title: "Flame graph", create: flamePanel };

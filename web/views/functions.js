@@ -1,0 +1,105 @@
+// Every function in a table, and beside it the callers, callees and lines of one.
+
+import { interpreterSwitch, searchBox } from "../controls.js";
+import { card, div, fill, h, printable, span } from "../dom.js";
+import { nothingSelected } from "../empty.js";
+import { FlameGraph, weightFigures } from "../flamegraph.js";
+import { rootFrame } from "../frames.js";
+import { swatch } from "../palette.js";
+import { choose, chosen, chosenList } from "../state.js";
+import { Table, functionColumns, link, weightColumn } from "../table.js";
+import { counted } from "../units.js";
+
+/** @import { Panel, View } from "../context.js" */
+/** @import { Column } from "../table.js" */
+/** @import { Func, Tree } from "../tree.js" */
+
+/** @typedef {ReturnType<Tree["lines"]>[number]} Line */
+
+/** @type {(whole: number, unit: string) => Column<Line>[]} */
+const lineColumns = (whole, unit) => [
+  weightColumn("Self", (line) => line.self, whole, unit),
+  weightColumn("Total", (line) => line.total, whole, unit),
+  {
+    title: "Line",
+    style: "name",
+    value: ({ file, line }) => `${file}:${String(line).padStart(9)}`,
+    cell: ({ file, line }) =>
+      h("span", { title: printable(file) }, line ? `${file.split("/").pop()}:${line}` : "unknown"),
+  },
+];
+
+function functionDetail() {
+  const graphs = { callers: new FlameGraph("Callers"), callees: new FlameGraph("Callees") };
+  /** @type {Table<Line>} */
+  const lines = new Table("line_sort", "-Total");
+  const heading = div("detail card");
+  const noLines = h("p", { className: "muted" }, "None: its module has no debug information.");
+  const linesCard = card("Lines", lines.element, noLines);
+  linesCard.classList.add("lines");
+  const [callers, callees] = [
+    card("Called from", graphs.callers.element),
+    card("Calls", graphs.callees.element),
+  ];
+
+  /** @type {(tree: Tree, func: Func, unit: string) => void} */
+  const show = (tree, func, unit) => {
+    const figures = weightFigures(unit);
+    const exactly = `/^${func.name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$/`;
+    fill(
+      heading,
+      span("name", swatch(func.kind), func.name),
+      span("figures", func.module),
+      link("Find in the flame graph", { view: "flame", search: exactly, zoom: [] }),
+    );
+    const costs = tree.lines(func);
+    lines.show(lineColumns(tree.weight, unit), costs);
+    noLines.hidden = costs.some((cost) => cost.line);
+    lines.element.hidden = !noLines.hidden;
+    for (const [name, graph] of Object.entries(graphs)) {
+      graph.show({
+        root: rootFrame(tree, name === "callers", func),
+        zoom: chosenList(name),
+        figures,
+        onZoom: (frame) => choose({ [name]: frame.path() }),
+      });
+    }
+  };
+  return { element: div("sandwich", heading, linesCard, callers, callees), show };
+}
+
+/** @returns {Panel} */
+function create() {
+  const search = searchBox("Filter functions  /");
+  const interpreter = interpreterSwitch();
+  const shown = span("muted");
+  /** @type {Table<Func>} */
+  const table = new Table("sort", "-Self");
+  const detail = functionDetail();
+  const toolbar = div("toolbar", search.element, interpreter.element, shown);
+
+  return {
+    element: div("split", div("card stack", toolbar, table.element), detail.element),
+    async load(context) {
+      const tree = await context.tree();
+      return () => {
+        if (tree.weight <= 0) return nothingSelected(context);
+        const { unit } = context.profile;
+        const matches = tree.matches(chosen("search"));
+        const all = tree.costs();
+        const rows = all.filter((func) => !matches || matches[func.id]);
+        const func =
+          tree.find(chosen("fn")) ??
+          (rows.length ? rows : all).reduce((a, b) => (b.self > a.self ? b : a), tree.functions[0]);
+        search.sync();
+        interpreter.sync(context.summary.has_interpreter);
+        fill(shown, counted(rows.length, "function"));
+        table.show(functionColumns(tree.weight, unit), rows, (row) => row === func);
+        detail.show(tree, func, unit);
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const functions = { id: "functions", title: "Functions", create };

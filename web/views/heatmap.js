@@ -1,0 +1,162 @@
+// A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
+
+import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "../dom.js";
+import { choose, rangeChanges } from "../state.js";
+import { largest } from "../timeline.js";
+import { clock, period, rate, roundStep } from "../units.js";
+import { flamePanel } from "./flame.js";
+
+/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Range } from "../state.js" */
+
+const ROWS = 50;
+const CELL_HEIGHT = 4;
+const WIDEST_CELL = 192;
+const MOST_SECONDS = 300;
+const [LEFT, TOP] = [52, 18];
+
+/**
+ * The seconds to draw: all of the timeline's, or else a page round the selection or at the end.
+ * @type {(context: Context) => Range}
+ */
+function page({ window, selection }) {
+  let from = Math.floor(window.from);
+  if (window.to - from > MOST_SECONDS) {
+    const half = MOST_SECONDS / 2;
+    const latest = Math.ceil(window.to - MOST_SECONDS);
+    const near = selection ? Math.floor(selection.from / half - 0.5) * half : latest;
+    from = Math.max(from, Math.min(near, latest));
+  }
+  return { from, to: Math.min(from + MOST_SECONDS, window.to) };
+}
+
+class HeatMap {
+  #canvas = h("canvas", { ariaLabel: "Heat map" });
+  element = div("heat", this.#canvas);
+  /** @type {{context: Context, from: number, weights: Float64Array} | null} */
+  #data = null;
+  /** @type {[anchor: number, reached: number] | null} */
+  #drag = null;
+
+  constructor() {
+    const canvas = this.#canvas;
+    canvas.onpointerdown = (event) => {
+      const cell = this.#cellAt(event);
+      if (event.button || cell === null) return;
+      canvas.setPointerCapture(event.pointerId);
+      this.#drag = [cell, cell];
+    };
+    canvas.onpointermove = (event) => {
+      const cell = this.#cellAt(event);
+      if (cell === null || !this.#data) return hideTip();
+      if (this.#drag) {
+        this.#drag[1] = cell;
+        this.#paint();
+        return showTip(event, period(this.#range(this.#drag)));
+      }
+      const figure = rate(this.#data.weights[cell] * ROWS, this.#data.context.profile);
+      showTip(event, div("name", period(this.#range([cell, cell]))), figure);
+    };
+    canvas.onpointerup = () => {
+      const drag = this.#drag;
+      this.#drag = null;
+      if (drag) choose({ ...rangeChanges("", this.#range(drag)), zoom: [] });
+    };
+    canvas.onpointercancel = () => (this.#drag = null);
+    canvas.onpointerleave = hideTip;
+    new ResizeObserver(() => this.#paint()).observe(this.element);
+  }
+
+  /** @type {(context: Context, from: number, weights: Float64Array) => void} */
+  show(context, from, weights) {
+    this.#data = { context, from, weights };
+    this.#paint();
+  }
+
+  get #cellWidth() {
+    const columns = Math.ceil((this.#data?.weights.length ?? 0) / ROWS);
+    return Math.min((this.element.clientWidth - LEFT) / columns, WIDEST_CELL);
+  }
+
+  /** @param {PointerEvent} event */
+  #cellAt({ offsetX, offsetY }) {
+    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / CELL_HEIGHT), 0), ROWS - 1);
+    const cell = Math.floor((offsetX - LEFT) / this.#cellWidth) * ROWS + row;
+    return cell >= 0 && cell < (this.#data?.weights.length ?? 0) ? cell : null;
+  }
+
+  /** @type {(cells: [number, number]) => Range} */
+  #range(cells) {
+    const start = this.#data?.from ?? 0;
+    return { from: start + Math.min(...cells) / ROWS, to: start + (Math.max(...cells) + 1) / ROWS };
+  }
+
+  #paint() {
+    if (!this.#data) return;
+    const { context, from, weights } = this.#data;
+    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * CELL_HEIGHT);
+    const width = this.#cellWidth;
+    const selected = this.#drag ? this.#range(this.#drag) : context.selection;
+    const peak = largest(weights) || 1;
+    const [heat, accent] = [themed("heat"), themed("accent")];
+    weights.forEach((weight, cell) => {
+      const time = from + (cell + 0.5) / ROWS;
+      const inside = selected && time >= selected.from && time < selected.to;
+      const column = Math.floor(cell / ROWS);
+      const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
+      const y = TOP + (cell % ROWS) * CELL_HEIGHT;
+      pen.fillStyle = inside ? accent : heat;
+      pen.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
+      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), CELL_HEIGHT);
+    });
+    Object.assign(pen, { globalAlpha: 1, fillStyle: themed("muted") });
+    pen.font = `11px ${themed("sans")}`;
+    const step = roundStep(Math.max(70 / width, 1));
+    for (let second = 0; second * ROWS < weights.length; second += step) {
+      pen.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
+    }
+    pen.textAlign = "right";
+    for (let row = 0; row < ROWS; row += 10) {
+      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * CELL_HEIGHT + 6);
+    }
+  }
+}
+
+/** @returns {Panel} */
+function create() {
+  const map = new HeatMap();
+  const flame = flamePanel();
+  const [caption, below] = [div("toolbar"), div("stack")];
+
+  return {
+    element: div("stack", div("card", caption, map.element), below),
+    async load(context) {
+      const { profile, window } = context;
+      if (profile.level) {
+        const why = `“${profile.title}” is a level, not a rate: see its track on the timeline.`;
+        return () => emptyState("This profile has no heat map", h("p", {}, why));
+      }
+      const shown = page(context);
+      const [{ weights }, drawFlame] = await Promise.all([
+        context.get("timeline", { ...context.filters, ...shown, bucket: 1 / ROWS }),
+        flame.load(context),
+      ]);
+      return () => {
+        const partial = shown.from > window.from || shown.to < window.to;
+        fill(
+          caption,
+          span("muted", "A column is a second. Click a cell or drag over a patch for its stacks."),
+          partial && span("", `Showing ${period(shown)}; select on the timeline to move.`),
+          div("legend", "0", span("ramp"), rate(largest(weights) * ROWS, profile)),
+        );
+        map.show(context, shown.from, weights);
+        if (below.firstChild !== flame.element) below.replaceChildren(flame.element);
+        const instead = drawFlame();
+        if (instead) below.replaceChildren(instead);
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const heatmap = { id: "heatmap", title: "Heat map", create };

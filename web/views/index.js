@@ -1,0 +1,10 @@
+// The tabs, in order. The first is the one that the page opens on.
+
+import { compare } from "./compare.js";
+import { flame } from "./flame.js";
+import { functions } from "./functions.js";
+import { heatmap } from "./heatmap.js";
+import { overview } from "./overview.js";
+import { processes, threads } from "./threads.js";
+
+export const VIEWS = [overview, flame, functions, heatmap, threads, processes, compare];

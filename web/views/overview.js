@@ -1,0 +1,122 @@
+// The answer first: findings in plain words, then the evidence in brief.
+
+import { card, div, fill, h, span } from "../dom.js";
+import { nothingSelected } from "../empty.js";
+import { FlameGraph, weightFigures } from "../flamegraph.js";
+import { rootFrame } from "../frames.js";
+import { KINDS, swatch } from "../palette.js";
+import { choose, linkTo, rangeChanges } from "../state.js";
+import { Table, aboutFunction, functionColumns } from "../table.js";
+import { percent, period, quantity, rate } from "../units.js";
+
+/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Func, Tree } from "../tree.js" */
+
+/**
+ * @typedef {object} Finding
+ * @property {string} text
+ * @property {number} severity
+ * @property {string | null} profile
+ * @property {string | null} function
+ * @property {number | null} start_ns
+ * @property {number | null} end_ns
+ */
+
+const HOTTEST = 30;
+const SEVERITIES = ["info", "warning", "problem"];
+
+/** @param {Finding} finding */
+function findingItem(finding) {
+  const { start_ns: from, end_ns: to } = finding;
+  const range = from === null || to === null ? null : { from: from / 1e9, to: to / 1e9 };
+  const href = linkTo({
+    ...(finding.function && !range ? aboutFunction(finding.function) : { view: "flame" }),
+    ...rangeChanges("", range),
+    profile: finding.profile,
+    pid: null,
+    thread: null,
+    zoom: [],
+    search: null,
+  });
+  return h("li", { className: SEVERITIES[finding.severity] }, h("a", { href }, finding.text));
+}
+
+/** @type {(tree: Tree, context: Context) => HTMLElement[]} */
+function breakdown(tree, { profile, range, selection }) {
+  const kinds = Object.keys(KINDS)
+    .map((kind) => {
+      const weight = tree.functions.reduce((sum, f) => sum + (f.kind === kind ? f.self : 0), 0);
+      return { kind, weight };
+    })
+    .filter(({ weight }) => weight > 0)
+    .sort((a, b) => b.weight - a.weight);
+  const segments = kinds.map(({ kind, weight }) => {
+    const segment = swatch(kind);
+    segment.style.flexGrow = String((100 * weight) / tree.weight);
+    return segment;
+  });
+  const total = quantity(tree.weight, profile.unit);
+  const when = selection ? `during ${period(range)}` : "in all";
+  const [headline, aside] = profile.level
+    ? [total, "at the end of the range"]
+    : [rate(tree.weight / (range.to - range.from), profile), `${total} ${when}`];
+  const keys = kinds.map(({ kind, weight }) => {
+    return span("key", swatch(kind), `${KINDS[kind]} ${percent(weight, tree.weight)}`);
+  });
+  return [
+    div("headline", h("strong", {}, headline), span("muted", aside), div("legend", ...keys)),
+    div("segments", ...segments),
+  ];
+}
+
+/** @returns {Panel} */
+function create() {
+  const findings = h("ul", { className: "findings" });
+  const split = div("breakdown");
+  /** @type {Table<Func>} */
+  const table = new Table("top_sort", "-Self");
+  const graph = new FlameGraph("Flame graph");
+  const cards = [
+    card("Findings in the whole recording", findings),
+    div("card", split, table.element),
+    div("card wide", graph.element),
+  ];
+
+  return {
+    element: div("overview", ...cards),
+    async load(context) {
+      const [tree, found] = await Promise.all([context.tree(), context.get("findings")]);
+      return () => {
+        const notices = context.summary.notices.map((text) =>
+          h("li", { className: "notice" }, text),
+        );
+        if (tree.weight <= 0) {
+          const empty = nothingSelected(context);
+          empty.append(h("ul", { className: "findings" }, ...notices));
+          return empty;
+        }
+        const items = found?.findings.map(findingItem) ?? [];
+        const none = found ? "Nothing stands out." : "An export with filters holds no findings.";
+        fill(
+          findings,
+          ...items,
+          !items.length && h("li", { className: "muted" }, none),
+          ...notices,
+        );
+        fill(split, ...breakdown(tree, context));
+        const { unit } = context.profile;
+        const hottest = tree.costs().sort((a, b) => b.self - a.self);
+        table.show(functionColumns(tree.weight, unit), hottest.slice(0, HOTTEST));
+        graph.show({
+          root: rootFrame(tree, false),
+          zoom: [],
+          figures: weightFigures(unit),
+          onZoom: (frame) => choose({ view: "flame", zoom: frame.path(), inverted: null }),
+        });
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const overview = { id: "overview", title: "Overview", create };

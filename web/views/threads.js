@@ -1,0 +1,164 @@
+// Threads, and processes as their sums. Choosing one filters every view.
+
+import { div, h, surface, themed } from "../dom.js";
+import { nothingSelected } from "../empty.js";
+import { Table, link, weightColumn } from "../table.js";
+import { largest } from "../timeline.js";
+import { count, period, rate, roundStep } from "../units.js";
+
+/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Column } from "../table.js" */
+
+/**
+ * @typedef {object} Row
+ * @property {number} tid
+ * @property {string} name
+ * @property {number} pid
+ * @property {string} process
+ * @property {Record<string, string>} labels
+ * @property {number} weight
+ * @property {number} samples
+ * @property {number} threads
+ * @property {Float64Array | null} trace known for the heaviest threads alone
+ */
+
+const BUCKETS = 120;
+
+/** @type {(context: Context) => Promise<Row[]>} */
+async function threadRows(context) {
+  const bucket = roundStep(Math.max((context.range.to - context.range.from) / BUCKETS, 0.05));
+  const query = { ...context.filters, ...context.range, bucket };
+  const { threads, buckets, activity } = await context.get("threads", query);
+  return threads.map((/** @type {Row} */ thread, /** @type {number} */ at) => {
+    const trace = activity.subarray(at * buckets, (at + 1) * buckets);
+    return { ...thread, threads: 1, trace: trace.length ? trace : null };
+  });
+}
+
+/** @type {(context: Context) => Promise<Row[]>} */
+async function processRows(context) {
+  /** @type {Map<string, Row>} */
+  const sums = new Map();
+  for (const row of await threadRows(context)) {
+    const key = `${row.pid} ${row.process}`;
+    const sum = sums.get(key);
+    if (!sum) sums.set(key, row);
+    else {
+      const { trace } = row;
+      sum.weight += row.weight;
+      sum.samples += row.samples;
+      sum.threads++;
+      sum.trace = trace && sum.trace && sum.trace.map((weight, at) => weight + trace[at]);
+    }
+  }
+  return [...sums.values()];
+}
+
+/** @type {(trace: Float64Array, peak: number) => HTMLElement} */
+function sparkline(trace, peak) {
+  const canvas = h("canvas");
+  const [step, height] = [4, 20];
+  const pen = surface(canvas, trace.length * step, height);
+  canvas.style.width = "100%";
+  pen.fillStyle = themed("track-cpu");
+  trace.forEach((weight, at) => {
+    const bar = weight > 0 ? Math.max((weight / peak) * height, 1) : 0;
+    pen.fillRect(at * step, height - bar, step, bar);
+  });
+  return canvas;
+}
+
+/**
+ * @param {string} stateName
+ * @param {(context: Context) => Promise<Row[]>} fetchRows
+ * @param {(rows: Row[]) => Column<Row>[]} naming the first columns
+ * @returns {Panel}
+ */
+function panel(stateName, fetchRows, naming) {
+  /** @type {Table<Row>} */
+  const table = new Table(stateName, "-Total");
+  return {
+    element: div("card stack", table.element),
+    async load(context) {
+      const rows = await fetchRows(context);
+      return () => {
+        if (!rows.length) return nothingSelected(context);
+        const { profile, range } = context;
+        const whole = rows.reduce((sum, row) => sum + row.weight, 0);
+        const peak = rows.reduce(
+          (most, { trace }) => Math.max(most, trace ? largest(trace) : 0),
+          0,
+        );
+        /** @type {Column<Row>[]} */
+        const columns = [
+          ...naming(rows),
+          weightColumn("Total", (row) => row.weight, whole, profile.unit),
+          {
+            title: "Average",
+            style: "number",
+            value: (row) => row.weight,
+            cell: (row) =>
+              profile.level ? "" : rate(row.weight / (range.to - range.from), profile),
+          },
+          {
+            title: "Samples",
+            style: "number",
+            value: (r) => r.samples,
+            cell: (r) => count(r.samples),
+          },
+          {
+            title: period(range),
+            style: "trace",
+            cell: (r) => r.trace && sparkline(r.trace, peak),
+          },
+        ];
+        table.show(columns, rows);
+      };
+    },
+  };
+}
+
+/** @type {Column<Row>} */
+const PID = { title: "PID", style: "number", value: (row) => row.pid };
+
+/** @type {View} */
+export const threads = {
+  id: "threads",
+  title: "Threads",
+  create: () =>
+    panel("thread_sort", threadRows, () => [
+      {
+        title: "Thread",
+        style: "name",
+        value: (row) => row.name,
+        cell: (row) => link(row.name || "(unnamed)", { view: "flame", thread: row.tid, zoom: [] }),
+      },
+      { title: "TID", style: "number", value: (row) => row.tid },
+      { title: "Process", style: "text", value: (row) => row.process },
+      PID,
+    ]),
+};
+
+/** @type {(rows: Row[]) => Column<Row>[]} A cgroup, a unit, a container: whatever was recorded. */
+const labelColumns = (rows) =>
+  [...new Set(rows.flatMap((row) => Object.keys(row.labels)))].map((title) => {
+    return { title, style: "text", value: (row) => row.labels[title] ?? "" };
+  });
+
+/** @type {View} */
+export const processes = {
+  id: "processes",
+  title: "Processes",
+  create: () =>
+    panel("process_sort", processRows, (rows) => [
+      {
+        title: "Process",
+        style: "name",
+        value: (row) => row.process,
+        cell: (row) => link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
+      },
+      PID,
+      { title: "Threads", style: "number", value: (row) => row.threads },
+      ...labelColumns(rows),
+    ]),
+};
