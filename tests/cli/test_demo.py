@@ -4,7 +4,6 @@ import re
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,8 +11,8 @@ import pytest
 
 from tests import bookshop, needs
 from tests.kernel import unfit
+from tests.profiling import EBPFPROF
 
-EBPFPROF = [sys.executable, "-m", "ebpfprof"]
 SOMEBODY = 61234
 
 

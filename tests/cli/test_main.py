@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ebpfprof import __version__
+from tests.profiling import ebpfprof
 
 # Adds a folder to the ebpfprof.cli package, so that a test can bring commands of its own.
 LAUNCHER = """
@@ -40,10 +41,6 @@ def call(command, **settings):
     return subprocess.run(command, **{"capture_output": True, "text": True, **settings})
 
 
-def ebpfprof(*arguments):
-    return call([sys.executable, "-m", "ebpfprof", *arguments])
-
-
 def test_version_is_the_projects():
     assert ebpfprof("--version").stdout == f"ebpfprof {__version__}\n"
 
@@ -66,14 +63,14 @@ def test_only_the_chosen_command_is_imported(command_line):
 
 @pytest.mark.parametrize("name", ["nonesuch", "main", "../errors", "__init__"])
 def test_unknown_command(name):
-    result = ebpfprof(name)
+    result = ebpfprof(name, check=False)
     assert result.returncode == 2
     assert result.stderr.startswith(f"ebpfprof: No such command '{name}'.")
     assert len(result.stderr.splitlines()) == 2
 
 
 def test_misspelt_command_gets_a_suggestion():
-    assert "Did you mean 'doctor'?" in ebpfprof("docter").stderr
+    assert "Did you mean 'doctor'?" in ebpfprof("docter", check=False).stderr
 
 
 @pytest.mark.parametrize(("name", "status"), [("extra", 1), ("run", 125)])

@@ -10,9 +10,10 @@ def make(target, prefix, *settings):
 
 
 @functools.cache
-def installed_prefix(tmp_path_factory):
+def installed_prefix(scratch):
     """One installation for the whole test run, built as on a fresh Debian: without clang."""
     needs.root()
-    prefix = tmp_path_factory.mktemp("prefix")
+    prefix = scratch / "prefix"
+    prefix.mkdir(exist_ok=True)
     make("install", prefix, "CLANG=none", "PYTHONPATH=")
     return prefix

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(400)
 @pytest.fixture
 def prefix(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    return installed_prefix(tmp_path_factory)
+    return installed_prefix(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture

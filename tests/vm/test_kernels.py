@@ -2,18 +2,18 @@
 
 import os
 import re
-import sys
 
 import pytest
 
 from tests import bookshop, needs
 from tests.install.prefix import installed_prefix
+from tests.profiling import EBPFPROF
 from tests.vm import guest
 
 # The installation's BPF was compiled by ziglang, and the checkout's by clang.
 SCRIPT = """
 env -u PYTHONPATH "$1/bin/ebpfprof" doctor >$OUT/doctor.txt
-ebpfprof run --no-web --max-overhead off -o /tmp/shop.ebpfprof -- "$0" 6
+ebpfprof run --no-web --hz 199 --max-overhead off -o /tmp/shop.ebpfprof -- "$0" 6
 cp /tmp/shop.ebpfprof $OUT
 """
 UPROBES = {
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(700)
 
 @pytest.fixture(scope="module", params=os.environ.get("EBPFPROF_KERNELS", "6.1").split())
 def visit(request, tmp_path_factory):
-    prefix = installed_prefix(tmp_path_factory)
+    prefix = installed_prefix(tmp_path_factory.getbasetemp())
     out = tmp_path_factory.mktemp("guest")
     command = ["sh", "-ec", SCRIPT, needs.file(bookshop.PROGRAM), prefix]
     result = guest.run(request.param, command, out=out, timeout=420)
@@ -37,8 +37,7 @@ def visit(request, tmp_path_factory):
 
 def test_a_profile_has_complete_named_stacks(visit):
     _, out = visit
-    ebpfprof = [sys.executable, "-m", "ebpfprof"]
-    folded = bookshop.check_recording(ebpfprof, out / "shop.ebpfprof", samples=100)
+    folded = bookshop.check_recording(EBPFPROF, out / "shop.ebpfprof", samples=100)
     assert re.search(r";hash_password;.*;do_syscall_64_\[k\];", folded)
 
 
