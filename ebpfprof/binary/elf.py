@@ -28,9 +28,9 @@ SHN_XINDEX = 0xFFFF
 ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
 NT_GNU_BUILD_ID = 3
 
-_FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-_PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
-_SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
+FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
+SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 _COMPRESSION_HEADER = struct.Struct("<IIQQ")
 
 
@@ -74,18 +74,18 @@ class ElfFile:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.size = os.fstat(fd).st_size
-        _check_identity(self.read_at(0, min(self.size, _FILE_HEADER.size)))
-        header = _FILE_HEADER.unpack(self.read_at(0, _FILE_HEADER.size))
+        _check_identity(self.read_at(0, min(self.size, FILE_HEADER.size)))
+        header = FILE_HEADER.unpack(self.read_at(0, FILE_HEADER.size))
         _, _, machine, _, entry, programs, sections, _, _, _, program_count, _, count, names = (
             header
         )
         if machine != x86_64.ELF_MACHINE:
             raise BadBinary("it was built for another processor")
         self.entry: int = entry
-        table = self.read_at(programs, program_count * _PROGRAM_HEADER.size)
+        table = self.read_at(programs, program_count * PROGRAM_HEADER.size)
         self._programs = [
             (kind, Segment(offset, address, size, bool(flags & PF_X)), alignment)
-            for kind, flags, offset, address, _, size, _, alignment in _PROGRAM_HEADER.iter_unpack(
+            for kind, flags, offset, address, _, size, _, alignment in PROGRAM_HEADER.iter_unpack(
                 table
             )
         ]
@@ -137,23 +137,25 @@ class ElfFile:
             header = self._by_name.get(".z" + name[1:])
         return header if header and header.type != SHT_NOBITS else None
 
-    def section(self, name: str) -> Section | None:
+    def section(self, name: str, limit: int = MAX_READ) -> Section | None:
         header = self.section_header(name)
-        return Section(header.address, self.contents(header)) if header else None
+        return Section(header.address, self.contents(header, limit)) if header else None
 
-    def contents(self, header: SectionHeader) -> bytes:
+    def contents(self, header: SectionHeader, limit: int = MAX_READ) -> bytes:
         """A section's bytes, decompressed."""
         if header.type == SHT_NOBITS:
             return b""
+        if limit < header.size <= self.size:
+            raise BadBinary("a section is too large")
         data = self.read_at(header.offset, header.size)
         if header.flags & SHF_COMPRESSED:
             if len(data) < _COMPRESSION_HEADER.size:
                 raise BadBinary("a compressed section is corrupt")
             method, _, size, _ = _COMPRESSION_HEADER.unpack_from(data)
-            return _decompress(method, memoryview(data)[_COMPRESSION_HEADER.size :], size)
+            return _decompress(method, memoryview(data)[_COMPRESSION_HEADER.size :], size, limit)
         if header.name.startswith(".zdebug") and data.startswith(b"ZLIB"):
             size = int.from_bytes(data[4:12], "big")
-            return _decompress(ELFCOMPRESS_ZLIB, memoryview(data)[12:], size)
+            return _decompress(ELFCOMPRESS_ZLIB, memoryview(data)[12:], size, limit)
         return data
 
     def notes(self) -> Iterator[Note]:
@@ -204,13 +206,13 @@ class ElfFile:
     def _section_headers(self, offset: int, count: int, names_index: int) -> list[SectionHeader]:
         if offset == 0:
             return []
-        first = _SECTION_HEADER.unpack(self.read_at(offset, _SECTION_HEADER.size))
+        first = SECTION_HEADER.unpack(self.read_at(offset, SECTION_HEADER.size))
         # Numbers too large for the file header are kept in the first section header.
         count = count or first[5]
         names_index = first[6] if names_index == SHN_XINDEX else names_index
         if not names_index < count <= MAX_HEADERS:
             raise BadBinary("its section headers are corrupt")
-        rows = list(_SECTION_HEADER.iter_unpack(self.read_at(offset, count * _SECTION_HEADER.size)))
+        rows = list(SECTION_HEADER.iter_unpack(self.read_at(offset, count * SECTION_HEADER.size)))
         names = self.read_at(rows[names_index][4], min(rows[names_index][5], 16 * MAX_SMALL_TABLE))
         return [
             SectionHeader(
@@ -244,8 +246,8 @@ def _notes(data: bytes, alignment: int) -> Iterator[Note]:
         at = (start + size + alignment - 1) & -alignment
 
 
-def _decompress(method: int, data: memoryview, size: int) -> bytes:
-    if size > MAX_READ:
+def _decompress(method: int, data: memoryview, size: int, limit: int) -> bytes:
+    if size > limit:
         raise BadBinary("a section is too large")
     if method == ELFCOMPRESS_ZLIB:
         try:

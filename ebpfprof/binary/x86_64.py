@@ -26,6 +26,11 @@ PLT_EXPRESSION = re.compile(
 )
 """`rsp + A + (((rip & 15) >= B) << 3)`, with A as a SLEB128 and B as a DW_OP_lit."""
 
+INDEXED_EXPRESSION = re.compile(
+    rb"\x77([\x00-\x3f])([\x70-\x7f])\x00\x38\x1e\x22\x06\x23([\x00-\x7f])", re.DOTALL
+)
+"""`*(rsp + A + 8 * B) + C`, in OpenSSL's Montgomery multiplication. B is a DW_OP_breg."""
+
 UCONTEXT_SP, UCONTEXT_PC = 160, 168
 """Offsets in the kernel's `struct ucontext`."""
 
@@ -81,7 +86,7 @@ OCAML_STACK_SWITCHES = (
 
 
 class Action(IntEnum):
-    """What an instruction does to the stack and the flow of control."""
+    """What an instruction does. The order matters: a straight line ends at those after BRANCH."""
 
     OTHER = 0
     ADD = 1
@@ -135,13 +140,13 @@ class Disassembler:
                 form = forms[key] = self._form(instruction)
             action, register, base, sign, written = form
             amount = 0
-            if not action:
-                pass
-            elif action >= branch:
+            if action >= branch:
                 amount = instruction.near_branch_target
             elif sign:
                 amount = sign * _signed(instruction.immediate(1))
-            elif base == NO_REGISTER and action <= store and not instruction.memory_index:
+            elif (
+                action and base == NO_REGISTER and action <= store and not instruction.memory_index
+            ):
                 base = numbers.get(instruction.memory_base, NO_REGISTER)
                 amount = _signed(instruction.memory_displacement)
             yield action, register, base, amount, written, instruction.len

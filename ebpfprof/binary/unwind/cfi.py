@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from ebpfprof.arrays import I64, U16, Bools, Rows
+from ebpfprof.binary.elf import BadBinary
 from ebpfprof.binary.unwind.encoding import integers, lebs
 from ebpfprof.binary.unwind.entries import Entries
 from ebpfprof.binary.unwind.instructions import Instructions, Op, split
@@ -18,7 +19,9 @@ from ebpfprof.binary.unwind.translate import HOW_BITS, TRACKED, How, Row, transl
 
 BATCH_BYTES = 1 << 18
 """Programs are run in batches, so that the work arrays stay small and in the processor's cache."""
-MAX_PROGRAM = 16 << 20
+MAX_PROGRAM = 4 << 20
+MAX_DISTINCT = 1 << 18
+"""Rows and expressions. The largest libraries have a few thousand."""
 MAX_EXPRESSION = 64
 
 _REGISTER_RULES = {
@@ -51,6 +54,8 @@ def add_cfi(builder: TableBuilder, entries: Entries | None) -> None:
         batch = _Batch(split(entries.data, fdes), fdes, expressions)
         starts, ends, lasts = batch.ranges()
         distinct, numbers = _distinct(batch.cells(lasts))
+        if max(len(known), len(distinct), len(expressions)) > MAX_DISTINCT:
+            raise BadBinary("its call frame information is corrupt")
         texts = list(expressions)
         for row in distinct:
             if row not in known:

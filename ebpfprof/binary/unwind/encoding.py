@@ -78,4 +78,6 @@ def lebs(data: U8, offsets: I64, signed: bool = False) -> tuple[I64, I64]:
 
 def concatenated_ranges(starts: I64, sizes: I64) -> I64:
     """`start, start + 1, ...` of every range, one range after the other."""
-    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    offsets: I64 = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+    offsets += np.arange(len(offsets))
+    return offsets

@@ -51,7 +51,7 @@ class Cie(NamedTuple):
 
 
 def eh_frame(elf: ElfFile) -> Entries | None:
-    section = _section(elf, ".eh_frame") or _eh_frame_by_segment(elf)
+    section = elf.section(".eh_frame", MAX_SECTION) or _eh_frame_by_segment(elf)
     return _entries(section, elf.segments, is_eh=True) if section else None
 
 
@@ -59,16 +59,9 @@ def debug_frame(elf: ElfFile, debug: ElfFile | None) -> Entries | None:
     """The .debug_frame of a binary or of its debug file. A bad one is as good as none."""
     for file in (elf, debug):
         with suppress(BadBinary):
-            if file and (section := _section(file, ".debug_frame")):
+            if file and (section := file.section(".debug_frame", MAX_SECTION)):
                 return _entries(section, elf.segments, is_eh=False)
     return None
-
-
-def _section(elf: ElfFile, name: str) -> Section | None:
-    header = elf.section_header(name)
-    if header and header.size > MAX_SECTION:
-        raise BadBinary(f"its {name} is too large")
-    return elf.section(name)
 
 
 def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
@@ -95,7 +88,12 @@ def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
 
 def _entries(section: Section, segments: list[Segment], is_eh: bool) -> Entries:
     data = np.frombuffer(section.data + bytes(encoding.PADDING), np.uint8)
-    cies, found = _walk(section.data, is_eh)
+    return Entries(
+        data, _usable(_fdes(data, section.address, *_walk(section.data, is_eh)), segments)
+    )
+
+
+def _fdes(data: U8, address: int, cies: list[Cie], found: I64) -> Rows:
     bodies, ends, numbers = found.T
     program, program_size, code_factor, data_factor, encodings, augmented = (
         np.array(cies, np.int32).reshape(-1, len(Cie._fields))[numbers].T
@@ -109,14 +107,14 @@ def _entries(section: Section, segments: list[Segment], is_eh: bool) -> Entries:
         at, width = bodies[which], np.dtype(kind).itemsize
         starts = integers(data, at, kind)
         if pointer_encoding & encoding.PC_RELATIVE:
-            starts += at + section.address % (1 << 63)
+            starts += at + address % (1 << 63)
         fdes["start"][which] = starts
         fdes["end"][which] = starts + integers(data, at + width, kind)
         skip, after = lebs(data, at + 2 * width)
         after += np.minimum(skip.view(np.uint64), MAX_SECTION).astype(np.int64)
         fdes["program"][which] = np.where(augmented[which], after, at + 2 * width)
     fdes["program_size"] = ends - fdes["program"]
-    return Entries(data, _usable(fdes, segments))
+    return fdes
 
 
 def _usable(fdes: Rows, segments: list[Segment]) -> Rows:
@@ -128,7 +126,8 @@ def _usable(fdes: Rows, segments: list[Segment]) -> Rows:
     keep = np.flatnonzero(inside & (starts > 0) & (starts < ends) & (fdes["program_size"] >= 0))
     fdes = fdes[keep[np.argsort(starts[keep], kind="stable")]]
     fdes["end"][:-1] = np.minimum(fdes["end"][:-1], fdes["start"][1:])
-    return fdes[fdes["start"] < fdes["end"]]
+    is_empty = fdes["start"] == fdes["end"]
+    return fdes[~is_empty] if is_empty.any() else fdes
 
 
 def code_segments(segments: list[Segment]) -> list[Segment]:

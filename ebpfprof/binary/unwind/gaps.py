@@ -14,6 +14,7 @@ from ebpfprof.binary.unwind.table import TableBuilder
 MAX_GAPS = 1 << 14
 MAX_BYTES = 16 << 20
 MAX_SECTIONS = 64
+MAX_PADDING = 4096
 MAX_SYMBOL_TABLE = 64 << 20
 MAX_STARTS = 1 << 16
 GO_TEXT = 1 << 16
@@ -41,7 +42,8 @@ class Gap(NamedTuple):
         return self.start + len(self.code)
 
     def past_padding(self, address: int) -> int:
-        padding = x86_64.PADDING.match(self.code, address - self.start)
+        at = address - self.start
+        padding = x86_64.PADDING.match(self.code, at, at + MAX_PADDING)
         return self.start + padding.end() if padding else address
 
 

@@ -112,7 +112,7 @@ def split(data: U8, fdes: Rows) -> Instructions:
         _OPS.take(code.take(offsets)),
         np.repeat(np.arange(count), np.diff(firsts, append=len(offsets))),
         firsts,
-        offsets.searchsorted(own_starts) - 1,
+        np.asarray(offsets.searchsorted(own_starts) - 1),
         overrun[:count] | overrun[count:],
     )
 

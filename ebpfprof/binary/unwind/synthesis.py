@@ -5,6 +5,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.unwind.flow import Flow, Proof
 from ebpfprof.binary.unwind.frame import ENTRY, OUTERMOST, Frame, from_rule
 from ebpfprof.binary.unwind.gaps import Gap, find_gaps, function_starts
+from ebpfprof.binary.unwind.regions import Explorer
 from ebpfprof.binary.unwind.stubs import add_stubs
 from ebpfprof.binary.unwind.table import TableBuilder
 from ebpfprof.binary.x86_64 import Action
@@ -18,66 +19,68 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
         gaps = find_gaps(builder, elf)
     if not gaps:
         return
-    starts = function_starts([elf, debug] if debug else [elf], gaps)
-    flow = Flow(builder, gaps, starts)
+    flow = Flow(Explorer(builder, gaps, function_starts([elf, debug] if debug else [elf], gaps)))
     # Some libraries have an entry point that is an ordinary function. Its return gives it away.
     flow.follow(elf.entry, OUTERMOST, Proof.NOTHING)
     _follow_pending(flow)
     # Small gaps first: they hold the start-up code, and a large one may use up the budget.
-    for each in sorted(gaps, key=lambda gap: len(gap.code)):
-        _sweep(flow, each)
-    rows = [
-        row for row in flow.ranges() if (gap := flow.gap_at(row[0])) and not flow.is_foreign(gap)
-    ]
-    builder.add_ranges(rows)
+    for gap in sorted(gaps, key=lambda gap: len(gap.code)):
+        _sweep(flow, gap)
+    builder.add_ranges(list(flow.ranges()))
 
 
 def _follow_pending(flow: Flow) -> None:
-    while flow.pending and flow.steps_left > 0:
+    while flow.pending and flow.explorer.steps_left > 0:
         flow.follow(flow.pending.popleft(), ENTRY, Proof.NOTHING)
 
 
 def _sweep(flow: Flow, gap: Gap) -> None:
     """Try what nothing has led to: cases of a switch, and functions called through pointers."""
-    switches: list[Frame] = []
+    explorer, address = flow.explorer, gap.start
     # The FDE before may end early, as in glibc's clone.
-    if gap.past_padding(gap.start) == gap.start:
-        switches += filter(None, [from_rule(flow.builder.rule_at(gap.start - 1))])
-    address, frames = gap.start, flow.frames
-    while address < gap.end and flow.steps_left > 0 and not flow.is_foreign(gap):
-        if address in flow.starts:
+    before = from_rule(explorer.builder.rule_at(gap.start - 1))
+    switches = [before] if before and gap.past_padding(address) == address else []
+    while address < gap.end and explorer.steps_left > 0:
+        if address in explorer.starts:
             switches = []
-        if address in frames:
-            address += frames[address][1]
-            if (frame := flow.switches.get(address)) and frame.sp != ENTRY.sp:
+        if address in explorer.kept:
+            address += explorer.kept[address][1]
+            if (frame := flow.switches.get(address)) and frame.rule not in (
+                ENTRY.rule,
+                OUTERMOST.rule,
+            ):
                 others = [other for other in switches if other.rule != frame.rule]
                 switches = [frame, *others][:SWITCHES_TRIED]
+        elif flow.is_foreign(gap):
+            return
         elif (landing := gap.past_padding(address)) != address:
             address = landing
-        elif any(flow.follow(address, frame, Proof.RETURN) for frame in switches):
-            _follow_pending(flow)
-        elif address not in flow.starts and flow.follow(address, ENTRY, Proof.CALL):
+        elif address not in explorer.starts and _guess(flow, address, switches):
             _follow_pending(flow)
         else:
-            address = _next_candidate(flow, gap, address)
+            address = _next_candidate(explorer, gap, address)
 
 
-def _next_candidate(flow: Flow, gap: Gap, address: int) -> int:
-    """The next address that the instruction before it does not run into."""
-    for action, _, _, _, _, size in flow.disassembler.steps(gap.code, gap.start, address):
-        flow.steps_left -= 1
-        if action is Action.INVALID or flow.steps_left < 0:
+def _guess(flow: Flow, address: int, switches: list[Frame]) -> bool:
+    if any(flow.follow(address, frame, Proof.RETURN) for frame in switches):
+        return True
+    # After a switch, what looks like a thunk may be a case of an interpreter's loop.
+    return flow.follow(address, ENTRY, Proof.CALL if switches else Proof.THUNK)
+
+
+def _next_candidate(explorer: Explorer, gap: Gap, address: int) -> int:
+    """The next address that the instruction before it need not run into."""
+    for action, _, _, _, _, size in explorer.disassembler.steps(gap.code, gap.start, address):
+        explorer.steps_left -= 1
+        if action is Action.INVALID or explorer.steps_left < 0:
             break
         address += size
-        if (
-            action in (Action.JUMP, Action.RETURN, Action.TRAP, Action.CALL)
-            or address in flow.frames
-        ):
+        if action > Action.BRANCH or address in explorer.kept:
             return address
     # This is data. Code starts again at an aligned address, after padding.
     alignment = x86_64.CODE_ALIGNMENT
     for candidate in range((address + alignment) & -alignment, gap.end, alignment):
         at = candidate - gap.start
-        if candidate in flow.frames or x86_64.PADDING_END.search(gap.code, max(at - 8, 0), at):
+        if candidate in explorer.kept or x86_64.PADDING_END.search(gap.code, max(at - 8, 0), at):
             return candidate
     return gap.end

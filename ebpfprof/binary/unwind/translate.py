@@ -10,7 +10,7 @@ from ebpfprof.binary.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule, plt_ru
 
 TRACKED = (x86_64.RA, x86_64.FP, x86_64.BASE, x86_64.SP)
 HOW_BITS = 3
-_DW_OP_LIT0 = 0x30
+_DW_OP_LIT0, _DW_OP_BREG0 = 0x30, 0x70
 
 
 class How(IntEnum):
@@ -38,7 +38,7 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
     if row.ra == How.UNDEFINED:
         return ROOT
     argument, how = divmod(row.cfa, 1 << HOW_BITS)
-    cfa = None
+    kind, cfa = Kind.CFA, None
     if how == How.REGISTER and 0 <= argument < x86_64.GENERAL_REGISTERS:
         cfa = Value(argument, row.cfa_offset)
     elif how == How.VAL_EXPRESSION:
@@ -46,6 +46,9 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
             return plt_rule(plt[1][0], plt[2][0] - _DW_OP_LIT0)
         # An offset that was set meanwhile is ignored, as in gdb. OCaml's runtime relies on it.
         cfa = reduce(expressions[argument])
+        if (indexed := x86_64.INDEXED_EXPRESSION.fullmatch(expressions[argument])) and not row.sp:
+            offset, register, addend = b"".join(indexed.groups())
+            kind, cfa = Kind.INDEXED, Value(register - _DW_OP_BREG0, offset, 1, addend)
     ra, fp, base, sp = (_value(cell, expressions) for cell in row[2:])
     if cfa is None or ra is None:
         return UNSUPPORTED
@@ -62,7 +65,7 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
         return UNSUPPORTED
     fp_place = (Saved.SAME, 0) if row.fp == How.SAME else _place(fp, cfa)
     base_place = (Saved.SAME, 0) if row.base == How.SAME else _place(base, cfa)
-    return Rule(Kind.CFA, *cfa, *ra_place, *fp_place, *base_place)
+    return Rule(kind, *cfa, *ra_place, *fp_place, *base_place)
 
 
 def _value(cell: int, expressions: list[bytes]) -> Value | None:
