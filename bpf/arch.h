@@ -45,6 +45,12 @@ INLINE bool returns_from_syscall(const struct cpu_registers *registers)
     return (s64)registers->syscall_number >= 0 && registers->rcx == registers->rip;
 }
 
+/* clone or clone3 has returned 0, and the child has yet to run its first instruction. */
+INLINE bool returns_as_clone(const struct cpu_registers *registers)
+{
+    return (registers->syscall_number == 56 || registers->syscall_number == 435) && !registers->rax;
+}
+
 INLINE void to_dwarf_order(u64 *to, const struct cpu_registers *from)
 {
     to[0] = from->rax, to[1] = from->rdx, to[2] = from->rcx, to[3] = from->rbx;

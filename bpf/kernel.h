@@ -161,6 +161,7 @@ struct task_struct {
     struct task_struct *group_leader;
     struct pid *thread_pid;
     struct mm_struct *mm;
+    struct completion *vfork_done;
     struct uprobe_task *utask;
     struct thread_struct thread;
 } RELOCATED;

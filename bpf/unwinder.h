@@ -45,6 +45,9 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
      * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
     if (!task->mm->start_code || !PROGRAM_COUNTER(&registers))
         return end_walk(walk, ENDING_COMPLETE);
+    /* Nor has a new thread, or a child of posix_spawn, put anything on its own stack yet. */
+    if (returns_as_clone(&registers) && (task->pid != task->tgid || task->vfork_done))
+        return end_walk(walk, ENDING_COMPLETE);
     if (in_32_bit_mode(&registers))
         return end_walk(walk, ENDING_COMPAT_PROCESS);
 

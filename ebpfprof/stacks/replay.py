@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import zstandard
 
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.x86_64 import PAGE_SIZE
@@ -19,6 +20,7 @@ from ebpfprof.stacks.frames import Stack
 from ebpfprof.stacks.layouts import Layouts
 
 MAX_WAITING_BYTES = 48 << 20
+_COMPRESS_ABOVE_BYTES = 4 << 20
 _PAGE_HEADER = struct.Struct("<2Q")  # struct stack_page: key, address
 _UNFINISHED = (Ending.TABLE_NOT_READY, Ending.UNKNOWN_MAPPING)
 
@@ -30,6 +32,7 @@ class _Walk:
     start: int
     memory: bytes
     image: Image
+    compressed: bool = False
 
 
 class Replays:
@@ -55,6 +58,8 @@ class Replays:
         self._orphans: set[int] = set()
         self._waiting: defaultdict[Binary, list[_Walk]] = defaultdict(list)
         self._waiting_bytes = 0
+        self._pack = zstandard.ZstdCompressor(level=-1).compress
+        self._unpack = zstandard.ZstdDecompressor().decompress
         self.waiting_keys: set[int] = set()
 
     @property
@@ -109,8 +114,9 @@ class Replays:
             if mapping.binary and not mapping.binary.ready:
                 return self._wait(walk, mapping.binary)
             if not copied:
-                self._replay["start"], self._replay["size"] = walk.start, len(walk.memory)
-                self._words[: len(walk.memory)] = np.frombuffer(walk.memory, np.uint8)
+                memory = self._unpack(walk.memory) if walk.compressed else walk.memory
+                self._replay["start"], self._replay["size"] = walk.start, len(memory)
+                self._words[: len(memory)] = np.frombuffer(memory, np.uint8)
                 copied = True
             depth = int(self._stack["depth"])
             self._program.run(self._layouts.of(space))
@@ -119,6 +125,9 @@ class Replays:
                 return self._finish(walk, ending)
 
     def _wait(self, walk: _Walk, binary: Binary) -> None:
+        if self._waiting_bytes > _COMPRESS_ABOVE_BYTES and not walk.compressed:
+            # The copy gives back the room that the compressor reserved.
+            walk.memory, walk.compressed = bytes(memoryview(self._pack(walk.memory))), True
         if self._waiting_bytes + len(walk.memory) > MAX_WAITING_BYTES:
             self._finish(walk, Ending.TABLE_NOT_READY)
             return

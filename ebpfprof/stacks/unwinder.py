@@ -48,6 +48,7 @@ class Unwinder:
         self._layouts = Layouts(core)
         self._replays = Replays(core, self.images, self._layouts, self.activate, self.stacks.add)
         self._active: set[Image] = set()
+        self._commands: set[int] = set()
         self._unpublished: set[Image] = set()
         self._released_at = time.monotonic_ns()
 
@@ -68,6 +69,7 @@ class Unwinder:
         """For our own child, which becomes a target when it starts its command."""
         self._core.maps["processes"].put(pid, (0, 0, 0, 0))
         self.images.expect(pid, time.monotonic_ns())
+        self._commands.add(pid)
 
     def activate(self, image: Image) -> None:
         """Loads its tables and keeps its layout current. An idle process needs neither."""
@@ -144,7 +146,7 @@ class Unwinder:
         for image in changed:
             self._journal.update(image)
             # A child may be using its parent's layout without our knowing.
-            if image.misleading_since is not None:
+            if image.misleading_since is not None or image.pid in self._commands:
                 self._active.add(image)
             if image in self._active:
                 self._changed(image)

@@ -1,0 +1,23 @@
+/* Spins in code that it has written itself, which has a frame pointer and no unwind information. */
+#include "spin.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+/* push rbp; mov rbp, rsp; 1: dec rdi; jnz 1b; pop rbp; ret */
+static const char code[] = "\x55\x48\x89\xe5\x48\xff\xcf\x75\xfb\x5d\xc3";
+
+KEPT void call_generated(void (*count_down)(long))
+{
+    while (thread_seconds() < 0.4)
+        count_down(3000000);
+}
+
+int main(void)
+{
+    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(page, code, sizeof(code));
+    mprotect(page, 4096, PROT_READ | PROT_EXEC);
+    call_generated(page);
+    return 0;
+}

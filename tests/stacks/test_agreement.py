@@ -1,0 +1,38 @@
+"""What Python and the BPF programs must agree on."""
+
+import contextlib
+
+import pytest
+
+from ebpfprof.binary import rules
+from ebpfprof.collectors.settings import Settings
+from ebpfprof.recording.model import PROFILES, Ending
+from ebpfprof.session.record import load_bpf
+from tests import needs
+
+
+@pytest.fixture(scope="module")
+def types():
+    needs.root()
+    with contextlib.closing(load_bpf(Settings())) as bpf:
+        return bpf.core.types
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "ours"),
+    [
+        ("ending", "ENDING_", Ending),
+        ("rule_kind", "RULE_", rules.Kind),
+        ("saved", "SAVED_", rules.Saved),
+    ],
+)
+def test_enums(types, name, prefix, ours):
+    assert types.enum(name) == {prefix + member.name: member.value for member in ours}
+
+
+def test_profiles(types):
+    assert list(types.enum("profile"))[:-1] == [f"PROFILE_{name.upper()}" for name in PROFILES]
+
+
+def test_rules(types):
+    assert types.struct("rule").descr == rules.RULE.descr
