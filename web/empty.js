@@ -21,7 +21,7 @@ const COLLECTORS = [
 export function collectorOff(profile) {
   const [, tells, flags] = COLLECTORS.find(([prefix]) => profile.name.startsWith(prefix)) ?? [];
   const remedy = flags
-    ? "To get it, record again with:"
+    ? "Record it with:"
     : "It needs a runtime that ebpfprof can observe, and a recording without --no-gc.";
   return emptyState(
     `${profile.title}: not recorded`,

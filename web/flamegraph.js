@@ -18,6 +18,7 @@ const PADDING = 4;
  * @property {(frame: Frame) => string} figures
  * @property {(frame: Frame) => void} onZoom
  * @property {Uint8Array | null} [matches] by function id
+ * @property {string} [search] when it changes, the widest match is brought into sight
  * @property {(frame: Frame) => string} [colour]
  */
 
@@ -39,6 +40,8 @@ export class FlameGraph {
   #rows = [];
   /** @type {[depth: number, left: number, weight: number][]} Runs of frames too thin to draw. */
   #slivers = [];
+  /** @type {Frame[]} */
+  #matched = [];
   #scale = 0;
   #canvas = h("canvas");
   #sheet = div("flame-sheet", this.#canvas);
@@ -60,6 +63,8 @@ export class FlameGraph {
       const frame = this.#frameAt(event);
       this.#canvas.style.cursor = frame ? "pointer" : "";
       if (frame) showTip(event, ...this.#describe(frame));
+      else if (this.#overSliver(event))
+        showTip(event, "Frames too thin to draw: zoom in on their caller");
       else hideTip();
     };
     this.#canvas.onclick = (event) => {
@@ -72,7 +77,8 @@ export class FlameGraph {
 
   /** @param {Picture} picture */
   show(picture) {
-    const previous = this.focus?.path().join();
+    const previous = this.focus?.path().join() ?? "";
+    const searched = this.#picture?.search;
     this.#picture = picture;
     this.focus = picture.root.follow(picture.zoom);
     this.#cursor &&= picture.root.follow(this.#cursor.path());
@@ -80,6 +86,11 @@ export class FlameGraph {
     if (this.focus.path().join() !== previous) {
       // Some of the callers stay in sight, and most of the room goes to the callees.
       this.element.scrollTop = this.focus.depth * ROW - this.element.clientHeight / 3;
+    } else if (picture.search !== searched && this.#matched.length) {
+      this.#reveal(
+        this.#matched.reduce((a, b) => (b.total > a.total ? b : a)),
+        3 * ROW,
+      );
     }
   }
 
@@ -108,6 +119,8 @@ export class FlameGraph {
       }
       row = next;
     }
+    const matches = this.#picture?.matches;
+    this.#matched = matches ? this.#rows.flat().filter((frame) => matches[frame.func.id]) : [];
     this.#sheet.style.height = `${this.#rows.length * ROW}px`;
     this.#paint();
   }
@@ -153,7 +166,12 @@ export class FlameGraph {
         pen.fillText(text, x + PADDING, y + ROW / 2, width - PADDING);
       }
     }
-    pen.globalAlpha = 1;
+    // A strip along the top shows where the matches are, those out of sight too.
+    Object.assign(pen, { globalAlpha: 1, fillStyle: match });
+    for (const frame of this.#matched) {
+      const [x, width] = this.#extent(frame);
+      pen.fillRect(x, 0, width, 3);
+    }
     if (this.#cursor) {
       const [x, width] = this.#extent(this.#cursor);
       Object.assign(pen, { strokeStyle: themed("text"), lineWidth: 2 });
@@ -167,6 +185,25 @@ export class FlameGraph {
       const [x, width] = this.#extent(frame);
       return offsetX >= x && offsetX < x + width;
     });
+  }
+
+  /** @param {MouseEvent} event */
+  #overSliver({ offsetX, offsetY }) {
+    const row = Math.floor((offsetY + this.element.scrollTop) / ROW);
+    const at = (this.focus?.left ?? 0) + offsetX / this.#scale;
+    return this.#slivers.some(
+      ([depth, left, weight]) => depth === row && at >= left && at < left + weight,
+    );
+  }
+
+  /** @type {(frame: Frame, margin: number) => void} */
+  #reveal(frame, margin) {
+    const { scrollTop, clientHeight } = this.element;
+    const top = frame.depth * ROW;
+    this.element.scrollTop = Math.max(
+      Math.min(scrollTop, top - margin),
+      top + ROW + margin - clientHeight,
+    );
   }
 
   /** @type {(frame: Frame) => Child[]} */
@@ -205,9 +242,7 @@ export class FlameGraph {
     this.#cursor = frame;
     if (frame) {
       this.#spoken.textContent = `${printable(frame.func.name)}: ${this.#picture?.figures(frame)}`;
-      const { scrollTop, clientHeight } = this.element;
-      const top = frame.depth * ROW;
-      this.element.scrollTop = Math.max(Math.min(scrollTop, top), top + ROW - clientHeight);
+      this.#reveal(frame, 0);
     }
     this.#paint();
   }

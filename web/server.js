@@ -31,7 +31,7 @@ export function queryString(query) {
 }
 
 /** @type {(path: string, query: Query) => Promise<Response>} */
-async function request(path, query) {
+export async function request(path, query) {
   const headers = new Headers({ Accept: "application/octet-stream" });
   if (token) headers.set("Authorization", `Bearer ${token}`);
   const response = await fetch(`${path}?${queryString(query)}`, { headers }).catch(() => {

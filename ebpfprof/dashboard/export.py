@@ -1,7 +1,7 @@
 """The data of a dashboard that has no server.
 
-Stacks, timelines, threads and diffs depend on the range that the reader drags, so `web/offline.js` sums
-them from the events. Every other document is answered beforehand.
+Stacks, timelines, threads and diffs depend on the range that the reader drags, so
+`web/offline.js` sums them from the events. Every other document is answered beforehand.
 """
 
 from urllib.parse import urlencode

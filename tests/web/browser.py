@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import re
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 FLAGS = [
     "--disable-gpu",
@@ -66,3 +67,17 @@ def drag(page, start, end):
 
 def drag_timeline(page, start, end):
     drag(page, *(point(page, ".timeline canvas", across, 30) for across in (start, end)))
+
+
+def expect_table(page, rows, within="main"):
+    """The first rows of a table, each as its cells' text with spaces between."""
+    for row, text in enumerate(rows):
+        line = page.locator(f"{within} table").first.locator("tbody tr").nth(row)
+        pattern = r"\s+".join(map(re.escape, text.split()))
+        expect(line).to_have_text(re.compile(rf"^\s*{pattern}\s*$"), use_inner_text=True)
+
+
+def open_view(page, title):
+    page.locator("nav").get_by_text(title).click()
+    expect(page.locator("nav [aria-current]")).to_have_text(title)
+    settle(page)

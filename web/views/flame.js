@@ -51,7 +51,14 @@ export function flamePanel() {
           isCode(func) && link("Callers, callees and lines", aboutFunction(func.key)),
           zoom.length ? link("Reset zoom", { zoom: [] }) : span("muted", "Click a frame to zoom"),
         );
-        graph.show({ root, zoom, matches, figures, onZoom: (to) => choose({ zoom: to.path() }) });
+        graph.show({
+          root,
+          zoom,
+          matches,
+          search: chosen("search"),
+          figures,
+          onZoom: (to) => choose({ zoom: to.path() }),
+        });
       };
     },
   };

@@ -10,10 +10,11 @@ import { flamePanel } from "./flame.js";
 /** @import { Range } from "../state.js" */
 
 const ROWS = 50;
-const CELL_HEIGHT = 4;
 const WIDEST_CELL = 192;
 const MOST_SECONDS = 300;
 const [LEFT, TOP] = [52, 18];
+
+const cellHeight = () => (innerHeight < 850 ? 3 : 5);
 
 /**
  * The seconds to draw: all of the timeline's, or else a page round the selection or at the end.
@@ -80,7 +81,7 @@ class HeatMap {
 
   /** @param {PointerEvent} event */
   #cellAt({ offsetX, offsetY }) {
-    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / CELL_HEIGHT), 0), ROWS - 1);
+    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / cellHeight()), 0), ROWS - 1);
     const cell = Math.floor((offsetX - LEFT) / this.#cellWidth) * ROWS + row;
     return cell >= 0 && cell < (this.#data?.weights.length ?? 0) ? cell : null;
   }
@@ -94,7 +95,7 @@ class HeatMap {
   #paint() {
     if (!this.#data) return;
     const { context, from, weights } = this.#data;
-    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * CELL_HEIGHT);
+    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * cellHeight());
     const width = this.#cellWidth;
     const selected = this.#drag ? this.#range(this.#drag) : context.selection;
     const peak = largest(weights) || 1;
@@ -104,10 +105,10 @@ class HeatMap {
       const inside = selected && time >= selected.from && time < selected.to;
       const column = Math.floor(cell / ROWS);
       const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
-      const y = TOP + (cell % ROWS) * CELL_HEIGHT;
+      const y = TOP + (cell % ROWS) * cellHeight();
       pen.fillStyle = inside ? accent : heat;
       pen.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
-      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), CELL_HEIGHT);
+      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), cellHeight());
     });
     Object.assign(pen, { globalAlpha: 1, fillStyle: themed("muted") });
     pen.font = `11px ${themed("sans")}`;
@@ -117,7 +118,7 @@ class HeatMap {
     }
     pen.textAlign = "right";
     for (let row = 0; row < ROWS; row += 10) {
-      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * CELL_HEIGHT + 6);
+      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * cellHeight() + 6);
     }
   }
 }

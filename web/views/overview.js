@@ -30,7 +30,7 @@ function findingItem(finding) {
   const { start_ns: from, end_ns: to } = finding;
   const range = from === null || to === null ? null : { from: from / 1e9, to: to / 1e9 };
   const href = linkTo({
-    ...(finding.function && !range ? aboutFunction(finding.function) : { view: "flame" }),
+    ...(finding.function ? aboutFunction(finding.function) : { view: "flame" }),
     ...rangeChanges("", range),
     profile: finding.profile,
     pid: null,
@@ -77,9 +77,12 @@ function create() {
   const table = new Table("top_sort", "-Self");
   const graph = new FlameGraph("Flame graph");
   const cards = [
-    card("Findings in the whole recording", findings),
-    div("card", split, table.element),
-    div("card wide", graph.element),
+    div(
+      "stack",
+      card("Findings in the whole recording", findings),
+      div("card stack", table.element),
+    ),
+    div("card", split, graph.element),
   ];
 
   return {

@@ -18,7 +18,7 @@ import { count, period, rate, roundStep } from "../units.js";
  * @property {Record<string, string>} labels
  * @property {number} weight
  * @property {number} samples
- * @property {number} threads
+ * @property {Set<number>} tids
  * @property {Float64Array | null} trace known for the heaviest threads alone
  */
 
@@ -29,25 +29,31 @@ async function threadRows(context) {
   const bucket = roundStep(Math.max((context.range.to - context.range.from) / BUCKETS, 0.05));
   const query = { ...context.filters, ...context.range, bucket };
   const { threads, buckets, activity } = await context.get("threads", query);
-  return threads.map((/** @type {Row} */ thread, /** @type {number} */ at) => {
+  const rows = threads.map((/** @type {Row} */ thread, /** @type {number} */ at) => {
     const trace = activity.subarray(at * buckets, (at + 1) * buckets);
-    return { ...thread, threads: 1, trace: trace.length ? trace : null };
+    return { ...thread, tids: new Set([thread.tid]), trace: trace.length ? trace : null };
   });
+  // A thread is recorded anew after each exec.
+  return summed(rows, (row) => [row.pid, row.process, row.tid, row.name]);
 }
 
 /** @type {(context: Context) => Promise<Row[]>} */
-async function processRows(context) {
+const processRows = async (context) =>
+  summed(await threadRows(context), (row) => [row.pid, row.process]);
+
+/** @type {(rows: Row[], identify: (row: Row) => unknown[]) => Row[]} */
+function summed(rows, identify) {
   /** @type {Map<string, Row>} */
   const sums = new Map();
-  for (const row of await threadRows(context)) {
-    const key = `${row.pid} ${row.process}`;
+  for (const row of rows) {
+    const key = JSON.stringify(identify(row));
     const sum = sums.get(key);
     if (!sum) sums.set(key, row);
     else {
       const { trace } = row;
       sum.weight += row.weight;
       sum.samples += row.samples;
-      sum.threads++;
+      sum.tids.add(row.tid);
       sum.trace = trace && sum.trace && sum.trace.map((weight, at) => weight + trace[at]);
     }
   }
@@ -158,7 +164,7 @@ export const processes = {
         cell: (row) => link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
       },
       PID,
-      { title: "Threads", style: "number", value: (row) => row.threads },
+      { title: "Threads", style: "number", value: (row) => row.tids.size },
       ...labelColumns(rows),
     ]),
 };

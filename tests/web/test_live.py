@@ -1,0 +1,39 @@
+"""The dashboard of a real program, while it runs."""
+
+import re
+import signal
+
+from playwright.sync_api import expect
+
+from tests import profiling
+from tests.web.browser import ROW, frame_at, frame_point, visit
+
+
+def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, build, tmp_path):
+    flags = (*profiling.CPU_ONLY, "--listen", "127.0.0.1:0")
+    with (
+        profiling.started([build("web_kitchen.c", "-g")]) as target,
+        profiling.attached(tmp_path / "live", str(target.pid), flags=flags) as profile,
+    ):
+        url = re.search(r"http://[\d.:]+/", profile.banner)[0]
+        visit(page, f"{url}#view=flame&search=/^(knead_dough|bake_bread)$/")
+        expect(page.locator(".status")).to_have_text("Live")
+        expect(page.locator(".matched")).to_have_text(re.compile(r"(9\d|100)\.\d% .* 1 function"))
+        # The names of libc's frames may come a moment later, and would end the zoom's path.
+        expect(page.locator("footer")).to_contain_text(re.compile(r"\d{3} samples"))
+        depths = range(int(page.locator(".flame canvas").bounding_box()["height"] // ROW))
+        stack = [name for depth in depths for name in frame_at(page, 0.5, depth)[:1]]
+        kitchen = stack.index("kitchen")
+        assert stack[kitchen - 1 : kitchen + 2] == ["main", "kitchen", "knead_dough"]
+
+        page.mouse.click(*frame_point(page, 0.5, kitchen))
+        target.send_signal(signal.SIGUSR1)
+        expect(page.locator(".matched")).to_contain_text("2 functions")
+        expect(page.locator(".detail .name")).to_have_text("kitchen")
+        assert console == []
+
+    expect(page.locator(".status")).to_have_text("Disconnected")
+    expect(page.get_by_role("alert")).to_contain_text("ebpfprof serve")
+    expect(page.locator(".detail .name")).to_have_text("kitchen")
+    page.goto("about:blank")
+    console.clear()
