@@ -121,12 +121,14 @@ class _Describer:
         return 100 + self._id("stack", (sample.ending, frames), describe)
 
 
-def records(samples, *, duration=None, extra=(), finished=True, profiles=(), sources=None):
+def records(
+    samples, *, command="attach", duration=None, extra=(), finished=True, profiles=(), sources=None
+):
     """A whole run. Samples go in the order given, with a Progress whenever a new second begins."""
     samples = [Sample(*sample) for sample in samples]
     names = list(dict.fromkeys(["cpu", *profiles, *(sample.profile for sample in samples)]))
     host = {"hostname": "synthetic", "kernel": "6.1.0", "cpus": 2, "ebpfprof": "0"}
-    yield model.Run(1_700_000_000 * SECOND, "attach", names, {"hz": 100}, host)
+    yield model.Run(1_700_000_000 * SECOND, command, names, {"hz": 100}, host)
     describer, now, waiting = _Describer(sources or {}), 0, defaultdict(list)
 
     def flush():

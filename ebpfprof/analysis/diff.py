@@ -67,7 +67,7 @@ class Comparison(msgspec.Struct, frozen=True):
     sensitivity: float | None
     """The growth that a function with a tenth of the total needs in order to show."""
     findings: list[Change]
-    """The greatest growth first; then the greatest saving."""
+    """The greatest growth first, then the greatest saving, then what only moved with the rest."""
 
 
 class _Candidate(NamedTuple):
@@ -90,6 +90,10 @@ class _Search:
         self.a, self.b = (Pool(side.recording, side.selection, stable, numbers) for side in (a, b))
         self.labels = list(numbers)
         self.profile, self.drift = a.selection.kind, drift
+        self.whole_jobs = all(
+            side.recording.run.command == "run" and pool.duration_ns == side.recording.duration_ns
+            for side, pool in ((a, self.a), (b, self.b))
+        )
         self.per: str | None
         if a.ops and b.ops:
             self.per, self.units = "operation", (a.ops, b.ops)
@@ -103,17 +107,16 @@ class _Search:
 
     def run(self) -> Comparison:
         everything = self._rest()
-        moved = []
+        moved: list[tuple[_Candidate, tuple[Part, Part]]] = []
         while len(moved) < _MOST_CHANGES and (found := self._next()):
             moved.append((found, self._set_aside(found)))
 
         rest = self._rest()
         rest_a, rest_b = self._costs(rest)
         factor = rest_b / rest_a if rest_a > 0 and rest_b > 0 else None
-        # A program that is always busy has no more time to give: per second, the rest only yields.
-        yielded = self.per == "second" and factor and not self._beyond_drift(everything)
-        rest_changed = self._beyond_drift(rest) and not yielded
+        rest_changed = self._beyond_drift(rest) and not (factor and self._paced(everything, rest))
         changes = [self._change(found, parts, factor, rest_changed) for found, parts in moved]
+        changes.sort(key=lambda c: ((c.against_rest or c.growth) < 0, -abs(c.growth)))
         if rest_changed:
             changes += self._moved_with_rest()
         return Comparison(
@@ -127,8 +130,19 @@ class _Search:
             rest_change=factor and factor - 1,
             rest_changed=rest_changed,
             sensitivity=noise.smallest_visible(0.1, self.a.samples, self.b.samples, self.limit),
-            findings=sorted(changes, key=lambda change: (change.growth < 0, -abs(change.growth))),
+            findings=changes,
         )
+
+    def _paced(self, everything: tuple[Part, Part], rest: tuple[Part, Part]) -> bool:
+        """Whether the rest's cost per second moved only because it got more or less of the time.
+
+        It does in a program that is always busy, when one function takes another share; and in a
+        job that does the same work in another time, as when it has to compete for the CPU.
+        """
+        if self.per != "second":
+            return False
+        same_work = not noise.beyond_drift(*rest, 1, self.drift, self.limit)
+        return (self.whole_jobs and same_work) or not self._beyond_drift(everything)
 
     def _count_tests(self) -> int:
         """Functions that have the very same samples, as a wrapper and its callee, are one test."""

@@ -18,6 +18,9 @@ from ebpfprof.recording.vectors import Floats, sum_by
 
 SLICES = 10
 
+_INTERRUPTS = ("asm_sysvec_", "asm_common_interrupt", "asm_spurious_interrupt")
+"""x86's entry points. What runs under them is the machine's work, on whoever's time it falls."""
+
 
 class Part(NamedTuple):
     """Some samples of one side."""
@@ -59,8 +62,9 @@ class Pool:
         self._outermost = tree.outermost(np.arange(len(tree.label)))
         self._in_code = np.array([label.is_code for label in labels])[tree.label]
         marks = np.array([label == TRUNCATED for label in labels])
-        self._complete = ~self._below(marks[tree.label])
-        self._left = self._in_code.copy()
+        self._complete: Bools = ~self._below(marks[tree.label])
+        interrupts = np.array([label.function.startswith(_INTERRUPTS) for label in labels])
+        self._left: Bools = self._in_code & ~self._below(interrupts[tree.label])
 
         measured = self.part(self._left)
         self.sample_weight = measured.variance / measured.weight if measured.weight > 0 else 1.0

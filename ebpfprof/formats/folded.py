@@ -22,7 +22,8 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     tree = query.call_tree(recording, selection, identity=_frame)
     texts = np.array([_frame(label) for label in tree.labels], object)
     for weights, lengths, labels in tree.stacks():
-        frames, start, pieces = texts[labels].tolist(), 0, []
+        frames, start = texts[labels].tolist(), 0
+        pieces: list[bytes] = []
         for weight, end in zip(weights.tolist(), lengths.cumsum().tolist(), strict=True):
             pieces += (b";".join(frames[start:end]), b" %d\n" % weight)
             start = end

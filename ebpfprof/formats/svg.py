@@ -1,4 +1,7 @@
-"""A flame graph in one SVG file. It has no script, so it shows wherever an image does."""
+"""A flame graph in one SVG file. It has no script, so it shows wherever an image does.
+
+The root is at the top: one deep, thin stack would otherwise push all that matters off the screen.
+"""
 
 import colorsys
 import zlib
@@ -59,7 +62,7 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     for node in shown.tolist():
         label, weight = tree.labels[tree.label[node]], int(tree.total[node])
         cost = f"{text.quantity(weight, selection.kind.unit)}, {weight / whole:.2%}"
-        x, y = _MARGIN + lefts[node] * scale, height - _MARGIN - _ROW * (tree.depth[node] + 1)
+        x, y = _MARGIN + lefts[node] * scale, _HEADER + _ROW * tree.depth[node]
         parts.append(_box(label, cost, weight, x, y, weight * scale))
     out.write("\n".join([*parts, "</svg>\n"]).encode())
 

@@ -7,6 +7,7 @@ from ebpfprof.recording.schema import ROOTS
 from ebpfprof.recording.vectors import ranges, with_room
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_STRIDE = 8
 
 
 class KeyTable:
@@ -15,7 +16,7 @@ class KeyTable:
     def __init__(self) -> None:
         self.count = 0
         self._keys: U64 = np.zeros(1024, np.uint64)
-        self._slots: U32 = np.zeros(4096, np.uint32)
+        self._slots: U32 = np.zeros(1 << 15, np.uint32)
 
     def find(self, keys: U64) -> I64:
         """Each key's number, or 0."""
@@ -105,10 +106,18 @@ class StackInterner:
         places = ranges((roots << 24) + 1, lengths)
         sums = _mix((places << 32 | frames).view(np.uint64)).cumsum()
         before = np.where(starts > 0, sums[starts - 1], np.uint64(0))
-        numbers, new = self._paths.add(sums - before.repeat(lengths))
 
-        nodes = numbers + (ROOTS - 1)
-        new_places = places[new]
-        parents = np.where(new_places & 0xFFFFFF == 1, new_places >> 24, nodes[new - 1])
-        leaves = np.where(lengths > 0, nodes[ends - 1], roots)
-        return leaves[::-1], nodes[new] - parents, frames[new].astype(np.int64)
+        # A look-up is a cache miss, and most of a new stack is a known prefix: stride over it.
+        strides = lengths // _STRIDE
+        stack = np.arange(len(lengths)).repeat(strides)
+        at = starts[stack] + ranges(np.ones_like(strides), strides) * _STRIDE - 1
+        known = self._paths.find(sums[at] - before[stack]) > 0
+        skipped = np.maximum(np.bincount(stack[known], minlength=len(lengths)) * _STRIDE - 1, 0)
+        counts = lengths - skipped
+        at = ranges(starts + skipped, counts)
+        numbers, new = self._paths.add(sums[at] - before.repeat(counts))
+
+        nodes, at = numbers + (ROOTS - 1), at[new]
+        parents = np.where(places[at] & 0xFFFFFF == 1, places[at] >> 24, nodes[new - 1])
+        leaves = np.where(lengths > 0, nodes[counts.cumsum() - 1], roots)
+        return leaves[::-1], nodes[new] - parents, frames[at].astype(np.int64)

@@ -159,13 +159,14 @@ def _chain(forest: _Forest, lengths: I64) -> tuple[I64, I64, I64]:
 
 def _merge(parents: I64, labels: I64, depths: I64) -> tuple[I64, I64, I64, I64]:
     """Joins siblings of one label. Gives parents, labels and depths, and where each node went."""
+    bits = int(labels.max()).bit_length()
     merged = np.zeros(len(parents), np.int64)
     levels, count = [np.zeros(1, np.int64)], 1
     for nodes in by_depth(depths)[1:]:
-        level, places = distinct(merged[parents[nodes]] << 32 | labels[nodes])
+        level, places = distinct(merged[parents[nodes]] << bits | labels[nodes])
         merged[nodes] = places + count
         levels.append(level)
         count += len(level)
     keys = np.concatenate(levels)
     depth = np.arange(len(levels)).repeat([len(level) for level in levels])
-    return keys >> 32, keys & _LOW, depth, merged
+    return keys >> bits, keys & ((1 << bits) - 1), depth, merged

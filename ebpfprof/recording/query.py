@@ -67,7 +67,7 @@ class Health(NamedTuple):
 
 def totals(recording: Recording, selection: Selection) -> EventRows:
     """One row for each thread and stack that has any weight."""
-    rows = chunks.total(recording.chunks(selection))
+    rows = recording.summed(selection)
     return rows.take(rows.weights != 0)
 
 
@@ -135,7 +135,7 @@ def histogram(recording: Recording, selection: Selection, bucket_ns: int) -> His
 
 
 def health(recording: Recording, selection: Selection) -> Health:
-    rows = chunks.total(recording.chunks(selection))
+    rows = recording.summed(selection)
     roots = recording.stacks.root[rows.stacks].astype(np.int64)
     counts = sum_by(roots, rows.counts, ROOTS)[:UNMEASURED_ROOT].tolist()
     truncated: Counter[str] = Counter()

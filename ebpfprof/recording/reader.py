@@ -11,7 +11,7 @@ import numpy as np
 from ebpfprof.arrays import I64, U32, U64
 from ebpfprof.recording.blocks import unpack_columns, unpack_strings
 from ebpfprof.recording.catalog import FrameTable, StackTree, within
-from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows
+from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
 from ebpfprof.recording.database import Database
 from ebpfprof.recording.model import Armed, Module, ModuleKind, Names, Process, Profile, Run, Thread
 from ebpfprof.recording.names import NameColumns, StringNumbers, to_columns
@@ -47,6 +47,7 @@ class Recording:
         self._stored_strings: I64 = np.zeros(1, np.int64)
         self._stored_string_count = 1
         self._seen: dict[str, int] = {}
+        self._summed: tuple[tuple[int, Selection], EventRows] | None = None
         self._database = Database(path)
 
     @classmethod
@@ -161,6 +162,13 @@ class Recording:
                 require(within(rows.stacks, self.stacks.count), "an event has no stack")
                 require(within(rows.threads, 1 << 31), "an event has a bad thread")
                 yield rows if admitted is None else rows.take(np.isin(rows.threads, admitted))
+
+    def summed(self, selection: Selection) -> EventRows:
+        """A row for each selected thread and stack. One view asks several times, so it is kept."""
+        question = (self.revision, selection._replace(lines=False, interpreter_frames=False))
+        if self._summed is None or self._summed[0] != question:
+            self._summed = question, total(self.chunks(selection))
+        return self._summed[1]
 
     def _admitted(self, selection: Selection) -> I64:
         threads = self.threads.values()

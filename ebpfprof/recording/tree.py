@@ -9,7 +9,7 @@ import numpy as np
 
 from ebpfprof.arrays import I64
 from ebpfprof.recording.labels import Label
-from ebpfprof.recording.vectors import runs, sum_by
+from ebpfprof.recording.vectors import runs, sort_with_order, sum_by
 
 
 class FunctionCost(NamedTuple):
@@ -70,8 +70,8 @@ class CallTree:
     def outermost(self, nodes: I64) -> I64:
         """Those of the nodes that are not below another of them with the same label."""
         starts = self.label[nodes] * len(self.label) + self._preorder[nodes]
-        order = starts.argsort()
-        starts, nodes = starts[order], nodes[order]
+        starts, order = sort_with_order(starts)
+        nodes = nodes[order]
         reach = np.maximum.accumulate(starts + self._sizes[nodes])
         return nodes[starts >= np.append(0, reach)[:-1]]
 

@@ -28,10 +28,22 @@ def sum_by(index: I64, values: I64, length: int) -> I64:
     return sums
 
 
+def sort_with_order(keys: I64) -> tuple[I64, I64]:
+    """The sorted keys, and where each came from."""
+    bits = len(keys).bit_length()
+    if bits < 9 or int(keys.view(np.uint64).max()) >> (63 - bits):
+        order = keys.argsort()
+        return keys[order], order
+    # numpy sorts values several times faster than it sorts indexes, so let each carry its own.
+    packed = keys << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    return packed >> bits, packed & ((1 << bits) - 1)
+
+
 def distinct(keys: I64) -> tuple[I64, I64]:
     """The sorted distinct keys, and each key's place among them. Lighter than `np.unique`."""
-    order = keys.argsort()
-    ordered = keys[order]
+    ordered, order = sort_with_order(keys)
     first = np.ones(len(keys), np.bool_)
     np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
     places = np.empty(len(keys), np.int64)
@@ -42,7 +54,9 @@ def distinct(keys: I64) -> tuple[I64, I64]:
 def ranges(starts: I64, lengths: I64) -> I64:
     """`range(start, start + length)` for each pair, in a row."""
     ends = lengths.cumsum()
-    return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - ends + lengths, lengths)
+    values: I64 = (starts - ends + lengths).repeat(lengths)
+    values += np.arange(len(values))
+    return values
 
 
 def runs(values: I64) -> Iterator[slice]:

@@ -51,7 +51,7 @@ def _caveats(comparison: Comparison) -> str:
     if rest is not None and comparison.rest_changed:
         sentences.append(
             f"Costs moved together by {signed(rest)}, more than a machine's drift explains:"
-            " check that A and B did the same work on like machines."
+            " check that A and B had the same load and as much of the CPU, or give --ops."
         )
     elif rest is not None and abs(rest) >= 0.05:
         sentences.append(

@@ -42,6 +42,8 @@ def width_of(stream: TextIO) -> int:
 def cells(text: str) -> int:
     """The columns that the text takes when shown."""
     text = printable(text)
+    if text.isascii():
+        return len(text)
     return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text)
 
 

@@ -90,11 +90,14 @@ def _debug_package(recording: Recording, path: str) -> str | None:
         return None
     # dpkg lists many files under /lib and /bin that the kernel knows under /usr.
     entry = f"{path.removeprefix('/usr')}\n".encode()
+    stem = os.path.basename(path).lower().partition(".")[0][:5]
     with suppress(OSError):
-        for listing in _DPKG_LISTS.glob("*.list"):
-            paths = listing.read_bytes()
+        listings = [name for name in os.listdir(_DPKG_LISTS) if name.endswith(".list")]
+        # A package is usually named like its file, so few of the lists need reading.
+        for listing in sorted(listings, key=lambda name: not name.startswith(stem)):
+            paths = (_DPKG_LISTS / listing).read_bytes()
             if entry in paths and (b"\n" + entry in paths or b"\n/usr" + entry in paths):
-                package = listing.stem.partition(":")[0]
+                package = listing.removesuffix(".list").partition(":")[0]
                 if package == "libc6":
                     return "libc6-dbg"
                 if package.startswith(("python3.", "libpython3.")):

@@ -10,7 +10,7 @@ from ebpfprof.recording.model import Ending, Events
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
-from tests import synthetic
+from tests import needs, profiling, synthetic
 from tests.synthetic import SECOND, Sample, ebpfprof
 
 SERVICE = {
@@ -115,6 +115,40 @@ def test_new_and_vanished_functions(tmp_path):
 
 def test_more_truncated_stacks_are_no_change(tmp_path):
     assert changes(tmp_path, SERVICE, SERVICE, truncated=0.3) == []
+
+
+def test_interrupts_are_not_the_programs_work(tmp_path):
+    disturbed = SERVICE | {"main;serve;parse;asm_common_interrupt_[k];handle_softirqs_[k]": 10}
+    assert changes(tmp_path, SERVICE, disturbed) == []
+
+
+def test_a_real_function_made_dearer_is_first(build, tmp_path):
+    needs.root()
+    for name, percent in (("a", 100), ("b", 150)):
+        flags = [*profiling.CPU_ONLY, "--no-web", "--hz", 9999, "-o", tmp_path / name]
+        program = build("tunable.c", name=f"tunable-{name}")
+        profiling.ebpfprof("run", *flags, "--", program, 8000, percent)
+    findings = json.loads(ebpfprof("diff", tmp_path / "a", tmp_path / "b", "--json")[1])["findings"]
+    assert (findings[0]["function"], findings[0]["caller"]) == ("parse", "main")
+
+
+@pytest.mark.parametrize(("command", "found"), [("run", 0), ("attach", 2)])
+def test_a_job_that_had_to_wait_for_the_cpu_is_no_cheaper(tmp_path, command, found):
+    job = [Sample(stack, time=tick / 1000) for tick in range(1000) for stack in ("a", "b")]
+    quick = synthetic.write(tmp_path / "quick", job, duration=1, command=command)
+    starved = synthetic.write(tmp_path / "starved", job, duration=2, command=command)
+    assert len(json.loads(ebpfprof("diff", quick, starved, "--json")[1])["findings"]) == found
+
+
+def test_live_bytes_are_compared_as_levels(tmp_path):
+    def heap(name, leaked):
+        blocks = ["cache"] * 500 + ["table"] * 500 + ["leak"] * leaked
+        samples = [Sample(site, 64, profile="inuse_space") for site in blocks]
+        return synthetic.write(tmp_path / name, samples, duration=1 + leaked)
+
+    out = ebpfprof("diff", heap("a", 10), heap("b", 300), "--profile", "inuse_space", "--json")[1]
+    [change] = json.loads(out)["findings"]
+    assert (change["function"], change["a"], change["b"]) == ("leak", 640, 19_200)
 
 
 def test_two_ranges_of_one_recording(tmp_path):

@@ -116,7 +116,7 @@ def test_svg_draws_weights_to_scale(tmp_path):
     width = float(everything[2]["width"])
     assert float(a[2]["width"]) == pytest.approx(width / 4, abs=1)
     assert float(b[2]["x"]) - float(a[2]["x"]) == pytest.approx(width / 4, abs=1)
-    assert int(a[2]["y"]) < int(everything[2]["y"])
+    assert int(a[2]["y"]) > int(everything[2]["y"])
 
 
 def test_hostile_names_stay_text(tmp_path):

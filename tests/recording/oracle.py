@@ -27,7 +27,7 @@ def random_samples(seed, count=300, seconds=5, profile="cpu"):
     stacks, samples = [[]], []
     for index in range(count):
         base = rng.choice(stacks)
-        stacks.append(base[: rng.randint(0, len(base))] + rng.choices(FRAMES, k=rng.randint(0, 6)))
+        stacks.append(base[: rng.randint(0, len(base))] + rng.choices(FRAMES, k=rng.randint(0, 12)))
         stack = rng.choice(list(Unmeasured)) if rng.random() < 0.05 else rng.choice(stacks)
         ending = rng.choice(list(Ending)) if rng.random() < 0.2 else Ending.COMPLETE
         milliseconds = seconds * 1000 * index // count

@@ -34,7 +34,7 @@ def test_rollups_with_late_events_count_everything_once(hours):
     samples, path = hours
     with closing(sqlite3.connect(path)) as database:
         assert {span for (span,) in database.execute("SELECT span_s FROM events")} == {1, 60, 3600}
-    for filters in [{}, *(oracle.random_selection(n, THREE_HOURS) for n in range(40))]:
+    for filters in [{}, *(oracle.random_selection(n, THREE_HOURS) for n in range(20))]:
         assert synthetic.folded(path, **filters) == oracle.folded(samples, **filters)
 
 

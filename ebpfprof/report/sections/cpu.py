@@ -14,6 +14,7 @@ from ebpfprof.report.section import Finding, Section
 _ROWS = 12
 _JSON_ROWS = 50
 _WORTH_A_ROW = 0.005
+_WORTH_NAMING_A_CALLER = 0.2
 _WORTH_ADVICE = 0.01
 _WORTH_A_REASON = 0.001
 _FEW_SAMPLES = 100
@@ -126,6 +127,8 @@ class Cpu(Section):
         room -= cells(name)
         callers = ""
         for label, part in spot.callers:
+            if part < _WORTH_NAMING_A_CALLER:
+                break
             suffix = "" if part > 0.9 else f" ({text.percent(part)})"
             left = room - cells(f"{callers} <- {suffix}")
             if left < cells(label.function) and (callers or left < 16):

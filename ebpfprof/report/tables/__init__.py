@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
 
 from ebpfprof.errors import UserError
 from ebpfprof.report.table import Table
@@ -27,12 +26,10 @@ def names() -> list[str]:
 
 
 def build(report: Report, name: str) -> Table:
-    """A module's `build` gives None when the recording lacks its data."""
-    table = None
+    """A module's `build(report)` gives a `Table`, or None when the recording lacks its data."""
+    table: Table | None = None
     if name in _present():
-        builder: Callable[[Report], Table | None]
-        builder = importlib.import_module(f"{__name__}.{name}").build
-        table = builder(report)
+        table = importlib.import_module(f"{__name__}.{name}").build(report)
     if table is None:
         data, remedy = _NEEDS.get(name, ("data", "Record again with its collector on."))
         raise UserError(f"{report.recording.path} has no {data} for the {name} table.", remedy)
