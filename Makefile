@@ -61,13 +61,14 @@ lint: .venv/.dev node_modules/.package-lock.json ## Check style, types and the d
 	npm run --silent check
 	shellcheck .ci/run scripts/apt-install scripts/no-services/* tests/vm/init
 
-format: .venv/.dev ## Format the Python and the C
+format: .venv/.dev node_modules/.package-lock.json ## Format the Python, the C and the dashboard
 	@scripts/apt-install clang-format
 	$(BIN)/ruff format .
 	@clang-format -i $(C_FILES)
+	npm run --silent format
 
 bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
-	@scripts/apt-install linux-perf
+	@scripts/apt-install bpfcc-tools heaptrack linux-perf
 	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 
 clean: ## Remove what was built in the checkout
