@@ -117,7 +117,7 @@ def test_run_passes_on_streams_and_status(tmp_path, script, status):
     bare = subprocess.run(command, input="hello\n", capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (status, bare.stdout)
     (recording,) = tmp_path.iterdir()
-    assert re.match(f"Profiling .*{recording.name}\n.*samples", result.stderr, re.DOTALL)
+    assert re.match(f"Profiling .*{recording.name}\n.* lost", result.stderr, re.DOTALL)
 
 
 def test_run_of_what_cannot_be_run(tmp_path):
@@ -127,7 +127,7 @@ def test_run_of_what_cannot_be_run(tmp_path):
 
 
 def test_the_command_runs_on_when_the_time_is_up(tmp_path):
-    script = "until grep -q samples log; do sleep 0.1; done; exit 3"
+    script = "until grep -q lost log; do sleep 0.1; done; exit 3"
     with (tmp_path / "log").open("w") as log:
         command = [*profiling.EBPFPROF, "run", "-d", "0.3", "-o", "run", *QUICK, "sh", "-c", script]
         assert subprocess.call(command, cwd=tmp_path, stderr=log, env=profiling.ENVIRONMENT) == 3

@@ -43,7 +43,7 @@ def test_a_stripped_function_is_one_row_until_its_debug_info_is_installed(build,
     objcopy("--only-keep-debug", full, build_id_path(tmp_path / "debug", full))
     later = {"EBPFPROF_DEBUG_DIRS": str(tmp_path / "debug")}
     assert re.search(
-        r";heavy nested.c:8;spin spin.h:\d+",
+        r";heavy \(\S*nested.c:6\);spin \(\S*spin.h:\d+\)",
         profiling.ebpfprof("export", profile.path, "--lines", env=later).stdout,
     )
 
@@ -75,7 +75,9 @@ def test_every_kind_of_debug_file_is_used_and_kept_in_the_recording(build, tmp_p
     placed = profile.folded("--lines")
     for kind in kinds:
         assert profile.under(kind, "_start", "main", "heavy", "spin")
-        assert bool(profiling.under(placed, kind, "heavy nested.c:8")) == (kind != "mini")
+        assert any("nested.c:6)" in ";".join(stack) for stack in profiling.under(placed, kind)) == (
+            kind != "mini"
+        )
 
 
 def garble_unwind_info(image, library):
