@@ -25,11 +25,12 @@ def command(arguments: tuple[str, ...], request: Request) -> None:
 def profile_command(arguments: Sequence[str], request: Request) -> int:
     """Returns the exit status. The command is never ended on our account, and always waited for."""
     require_recording_host()
+    from ebpfprof.runtimes.registry import with_runtime_flags
     from ebpfprof.session.command import OUR_FAILURE, CannotStart, Command
 
     target = None
     try:
-        target = Command(arguments, caller_environment())
+        target = Command(*with_runtime_flags(arguments, caller_environment()))
         request.record(target, target.name, sys.stderr)
     except UserError as error:
         complain(error.cause, error.remedy)

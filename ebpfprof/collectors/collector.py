@@ -7,6 +7,7 @@ from ebpfprof.collectors.budget import Budget
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.process.images import Image
+from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.worker.client import Worker
@@ -20,6 +21,7 @@ class Context:
     journal: Journal
     worker: Worker
     budget: Budget
+    runtimes: Runtimes
 
 
 class Collector:

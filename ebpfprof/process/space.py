@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ebpfprof.process.binaries import Binary
+from ebpfprof.worker.jobs.tables import LoadSegment
 
 
 class Mapping(NamedTuple):
@@ -22,9 +23,11 @@ class Mapping(NamedTuple):
     @property
     def bias(self) -> int:
         """A run-time address minus this is its ELF address, or else its offset in the file."""
-        first, end = self.start - self.origin, self.end - self.origin
         description = self.binary.description if self.binary else None
-        segments = description.segments if description else []
+        return self.bias_among(description.segments if description else [])
+
+    def bias_among(self, segments: Iterable[LoadSegment]) -> int:
+        first, end = self.start - self.origin, self.end - self.origin
         # With lld a segment shares its first page with the one before: take the executable one.
         for segment in sorted(segments, key=lambda segment: not segment.executable):
             if segment.offset < end and first < segment.offset + segment.size:

@@ -17,6 +17,8 @@ from ebpfprof.errors import UserError
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.recording.model import Record, Run
+from ebpfprof.runtimes.detection import Runtimes
+from ebpfprof.runtimes.runtime import Host
 from ebpfprof.session.loop import SECOND, Loop
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.server_process import Output
@@ -69,11 +71,13 @@ def _collect(
     journal = Journal(early.append)
     unwinder = Unwinder(bpf.core, journal, worker)
     cleanup.callback(unwinder.detach)
-    context = Context(
-        settings, bpf, unwinder, journal, worker, Budget(settings.max_overhead, bpf.core)
-    )
+    budget = Budget(settings.max_overhead, bpf.core)
+    runtimes = Runtimes(Host(bpf, unwinder, journal, worker))
+    context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes)
     collectors = [kind(context) for kind in collector_classes() if kind.profiles(settings)]
-    profiles = [name for collector in collectors for name in collector.profiles(settings)]
+    profiles = list(
+        {name: None for collector in collectors for name in collector.profiles(settings)}
+    )
     server.listen()
 
     loop = Loop(context, collectors, server, signals, targets.exit_fds)

@@ -35,6 +35,9 @@ class Layouts:
             self._by_space[space] = self._by_content.get(content) or self._upload(content)
         return self._by_space[space]
 
+    def is_published(self, image: Image) -> bool:
+        return image in self._published
+
     def tables_changed(self) -> None:
         self._by_space.clear()
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,10 @@ from ebpfprof.worker.jobs.names import (
 )
 
 KERNEL_MODULE = 1
+_MAX_UNCLAIMED_BATCHES = 16
+
+Namer = Callable[[int, U32, U64, Callable[[], None]], None]
+"""Gets a module, new frames' ids and addresses, and what to call once it has emitted `Names`."""
 
 
 class Modules:
@@ -30,6 +35,9 @@ class Modules:
         self._anonymous: dict[Image, int] = {}
         self._unnamed: defaultdict[int, list[tuple[U32, U64]]] = defaultdict(list)
         self._naming: set[int] = set()
+        self._namers: dict[int, Namer] = {}
+        self._unclaimed: dict[int, list[tuple[U32, U64]]] = {}
+        self._interpreters: set[int] = set()
         self._kallsyms: int | None = None
         self._kernel_text: int | None = None
 
@@ -41,8 +49,21 @@ class Modules:
         """The module of an image's code outside any file."""
         if image not in self._anonymous:
             self._anonymous[image] = module = next(self._binaries.module_ids)
+            self._unclaimed[module] = []
             self._journal.emit(Module(module, ModuleKind.MANAGED, "[anon]"))
         return self._anonymous[image]
+
+    def name_with(self, module: int, namer: Namer) -> None:
+        """A runtime takes over the names of an anonymous module, or of a binary."""
+        self._namers[module] = namer
+        if earlier := self._unclaimed.pop(module, None):
+            self._unnamed[module] += earlier
+
+    def mark_interpreter(self, binary: Binary) -> None:
+        """Its frames fold away in stacks that have named managed frames."""
+        self._interpreters.add(binary.id)
+        if binary.id in self._announced:
+            self._announce(binary)
 
     def in_kernel(self, addresses: U64) -> tuple[int, U64]:
         """Offsets from the kernel's text, so that a recording does not tell where that is."""
@@ -58,18 +79,27 @@ class Modules:
             binary = self._binaries.by_id.get(module)
             if binary and module not in self._announced:
                 self._announce(binary)
-            if binary or (module == KERNEL_MODULE and self._kernel_text is not None):
-                own = frames.modules == module
-                self._unnamed[module].append((frames.ids[own], frames.addresses[own]))
+            own = frames.modules == module
+            batch = frames.ids[own], frames.addresses[own]
+            in_kernel = module == KERNEL_MODULE and self._kernel_text is not None
+            if binary or in_kernel or module in self._namers:
+                self._unnamed[module].append(batch)
+            elif module in self._unclaimed:
+                self._unclaimed[module] = [*self._unclaimed[module], batch][:_MAX_UNCLAIMED_BATCHES]
 
     def ask_for_names(self) -> None:
         for module in self._unnamed.keys() - self._naming:
             ids, addresses = map(np.concatenate, zip(*self._unnamed.pop(module), strict=True))
+            if namer := self._namers.get(module):
+                self._naming.add(module)
+                namer(module, ids, addresses, partial(self._naming.discard, module))
+                continue
             job: Job[FoundNames]
             if module == KERNEL_MODULE and self._kallsyms is not None:
                 job, files = NameKernelAddresses(addresses), [self._kallsyms]
+            elif (binary := self._binaries.by_id.get(module)) is None:
+                continue
             else:
-                binary = self._binaries.by_id[module]
                 job, files = NameAddresses(as_text(binary.name), addresses), binary.files
                 if not binary.description or binary.overwritten:
                     continue
@@ -77,10 +107,14 @@ class Modules:
             self._worker.submit(job, files, partial(self._named, module, ids))
 
     def forget_image(self, image: Image) -> None:
-        self._anonymous.pop(image, None)
+        if module := self._anonymous.pop(image, None):
+            self.forget_module(module)
 
     def forget_module(self, module: int) -> None:
         self._announced.discard(module)
+        self._interpreters.discard(module)
+        self._namers.pop(module, None)
+        self._unclaimed.pop(module, None)
 
     def _named(self, module: int, ids: U32, reply: FoundNames | Failure) -> None:
         self._naming.discard(module)
@@ -101,9 +135,8 @@ class Modules:
             (found.build_id, found.debug_link, found.debug_link_crc) if found else ("", "", 0)
         )
         name, path = as_text(binary.name), as_text(binary.path)
-        self._journal.emit(
-            Module(binary.id, ModuleKind.NATIVE, name, path, *identity, binary.problem)
-        )
+        kind = ModuleKind.INTERPRETER if binary.id in self._interpreters else ModuleKind.NATIVE
+        self._journal.emit(Module(binary.id, kind, name, path, *identity, binary.problem))
 
     def _announce_kernel(self) -> None:
         self._announced.add(KERNEL_MODULE)

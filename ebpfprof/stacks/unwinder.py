@@ -45,12 +45,12 @@ class Unwinder:
         self.modules = Modules(journal, self.binaries, worker)
         self.events = EventQueue(core, journal, self.images)
         self.stacks = StackTable(journal, self.modules)
-        self._layouts = Layouts(core)
-        self._replays = Replays(core, self.images, self._layouts, self.activate, self.stacks.add)
+        self.layouts = Layouts(core)
+        self._replays = Replays(core, self.images, self.layouts, self.activate, self.stacks.add)
         self._active: set[Image] = set()
         self._commands: set[int] = set()
         self._unpublished: set[Image] = set()
-        self._released_at = time.monotonic_ns()
+        self._released_at = self._caught_up_at = time.monotonic_ns()
 
     @property
     def fds(self) -> list[int]:
@@ -77,19 +77,24 @@ class Unwinder:
             self._active.add(image)
             self._changed(image)
 
+    def republish(self, image: Image) -> None:
+        """Gives the kernel the image's layout at once, even if it is idle."""
+        if image.end is None:
+            self.layouts.publish(image, self._caught_up_at)
+
     def poll(self) -> list[Image]:
         """Returns the images that began, changed or ended."""
         # Each is read before the things that it depends on, which are written earlier.
         self.events.add(self._rings["events"].read_array(self.events.dtype))
         stacks, walks = self._rings["stacks"].read(), self._rings["waiting_walks"].read()
-        now = time.monotonic_ns()
+        now = self._caught_up_at = time.monotonic_ns()
         self.images.catch_up(now)
         changed = self._take_changed()
 
         self._worker.pump()
         ready = self.tables.take_newly_ready()
         if ready:
-            self._layouts.tables_changed()
+            self.layouts.tables_changed()
             self._unpublished |= {i for i in self._active if set(ready) & set(i.space.binaries)}
         for binary in ready:
             self._replays.retry(binary, now)
@@ -122,7 +127,7 @@ class Unwinder:
             self._journal.forget(image)
             if not procfs.live_threads(image.pid):
                 self._core.programs["forget_process"].run(image.pid, now)
-        self._layouts.sweep()
+        self.layouts.sweep()
         self._replays.drop_orphans()
         if now - self._released_at > _RELEASE_BINARIES_NS:
             self._released_at = now
@@ -150,6 +155,8 @@ class Unwinder:
                 self._active.add(image)
             if image in self._active:
                 self._changed(image)
+            elif self.layouts.is_published(image):
+                self._unpublished.add(image)
         return changed
 
     def _changed(self, image: Image) -> None:
@@ -161,9 +168,9 @@ class Unwinder:
     def _publish(self, as_of: int) -> None:
         for image in self._unpublished:
             if image.end is None:
-                self._layouts.publish(image, as_of)
+                self.layouts.publish(image, as_of)
             else:
-                self._layouts.withdraw(image)
+                self.layouts.withdraw(image)
             if image.misleading_since is not None:
                 until = image.end or time.monotonic_ns()
                 self.events.distrust(image.pid, image.misleading_since, until)

@@ -1,0 +1,31 @@
+"""The language runtimes that were found, and what could not be observed in them."""
+
+from typing import Any
+
+from ebpfprof.report.section import Section
+
+
+class Runtimes(Section):
+    title = "LANG"
+    order = 90
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "runtimes": [
+                {
+                    "pid": fact["pid"],
+                    "runtime": fact["runtime"],
+                    "version": fact["version"],
+                    "observed": not fact["problems"],
+                    "reason": " ".join(fact["problems"].values()) or None,
+                }
+                for fact in self.recording.facts("runtime").values()
+            ]
+        }
+
+    def notices(self) -> list[str]:
+        facts = self.recording.facts("runtime").values()
+        return [problem for fact in facts for problem in fact["problems"].values()]
+
+
+SECTION = Runtimes

@@ -1,0 +1,84 @@
+"""What a language runtime is to the profiler, and what it has to work with."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
+
+from ebpfprof.kernel.bpf import Bpf
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image
+from ebpfprof.stacks.journal import Journal
+from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.jobs.survey import Clues, Evidence
+
+
+@dataclass(frozen=True)
+class Host:
+    bpf: Bpf
+    unwinder: Unwinder
+    journal: Journal
+    worker: Worker
+
+
+@dataclass(eq=False)
+class Build:
+    """A runtime in one binary, which many processes may map."""
+
+    runtime: "Runtime"
+    binary: Binary
+    evidence: Evidence
+    version: str | None = None
+    problem: str | None = None
+    """Why its frames cannot be shown: one sentence with the cause, and the remedy if any."""
+    ready: bool = True
+    """`Runtime.identify` clears it while a job of its own runs. Instances wait for it."""
+
+
+@dataclass(eq=False)
+class Instance:
+    """A runtime in one process image."""
+
+    build: Build
+    image: Image
+    bias: int
+    """An ELF address in the build's binary plus this is its address in the process."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """What is not observed (`frames`, `gc`) and why. The report follows changes."""
+
+    def address(self, symbol: str) -> int:
+        """Where one of the runtime's clues is in the process."""
+        return self.build.evidence.found[symbol].address + self.bias
+
+
+class Runtime(Protocol):
+    """Subclass it to get the defaults. All methods run on the main loop and must not block it."""
+
+    name: ClassVar[str]
+    """As in `report --json`."""
+    title: ClassVar[str]
+    """As its users write it."""
+    clues: ClassVar[Clues]
+    needs: ClassVar[str | None] = None
+    """The flags or variables that its frames need, for the report and `doctor` to name."""
+
+    host: Host
+
+    def __init__(self, host: Host) -> None:
+        """Called when the first binary with one of its marks turns up."""
+        self.host = host
+
+    @classmethod
+    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
+        """Adds what it `needs` to any command that `ebpfprof run` is about to start."""
+
+    def identify(self, build: Build) -> None:
+        """Fills in the version, and the problem of a build that is not supported."""
+
+    def begin(self, instance: Instance) -> None:
+        """A process image has the runtime, by attach, fork, exec or dlopen."""
+
+    def tick(self, now: int) -> None:
+        """Called once a second, and once at the end of the run."""
+
+    def end(self, instance: Instance) -> None:
+        """The image ended a few seconds ago, and no further sample will refer to it."""
