@@ -23,7 +23,7 @@ help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
 demo: bpf ## Profile a bundled program and serve the dashboard
-	$(SUDO) $(BIN)/ebpfprof demo $(ARGS)
+	@$(SUDO) $(BIN)/ebpfprof demo $(ARGS)
 
 install: ## Install the ebpfprof command (with sudo)
 	@mkdir -p -m 755 $(PREFIX)/lib $(PREFIX)/bin && test -w $(PREFIX)/lib || \
@@ -42,11 +42,11 @@ bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 	@$(if $(SUDO),$(BIN)/python -m compileall -q ebpfprof)
 
 test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
-	$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
+	@$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
 
 test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels under QEMU
-	$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
-	$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm $(ARGS)
+	@$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
+	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm $(ARGS)
 
 test-tools: .venv/.dev
 	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py
@@ -69,7 +69,7 @@ format: .venv/.dev node_modules/.package-lock.json ## Format the Python, the C a
 
 bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
 	@scripts/apt-install bpfcc-tools heaptrack linux-perf
-	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
+	@$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 
 clean: ## Remove what was built in the checkout
 	rm -rf .venv ebpfprof/demo ebpfprof/kernel/objects node_modules
