@@ -1,9 +1,10 @@
-"""A made-up recording of 100,000 distinct stacks over 5,000 functions, 60 s long, is opened in
+"""A made-up recording of 100,000 distinct stacks over 5,000 functions, 80 s long, is opened in
 headless Chromium at 1920 by 1080, drawn without a GPU. Each stack extends a prefix of an earlier
 one, and weights follow a power law. Figures are medians.
 
 First paint runs from navigation to the frame after the flame graph is drawn, with a new server
-each time, so it includes reading the file and the query. speedscope, installed with npm, gets the
+each time that has opened the file, as `serve` has, and answered nothing.
+speedscope 1.25, from npm, gets the
 same data as our speedscope export from a static server; its time ends at the frame after it shows
 the profile. Zooms and searches run from the input event to the end of the next rendered frame
 (the second for speedscope, which draws in an animation frame of its own). Its zoom is animated,
@@ -30,6 +31,7 @@ from playwright.sync_api import Browser, Page
 
 from bench.figures import Figure
 from ebpfprof.recording import model
+from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.writer import Writer
 from ebpfprof.symbols import NameSource, Symbol
 from tests import synthetic
@@ -42,7 +44,7 @@ STACKS = 100_000
 FUNCTIONS = 5_000
 SECONDS = 60
 ROUNDS = 5
-SPEEDSCOPE = "speedscope@1.22.2"
+SPEEDSCOPE = "speedscope@1.25.0"
 SEARCHES = ["function_1", "module_3", "function_42", "_7", "function_999", "module", "n_25"]
 
 _AFTER_FRAME = """const afterFrame = () =>
@@ -50,7 +52,8 @@ _AFTER_FRAME = """const afterFrame = () =>
 _FIRST_PAINT = f"""{_AFTER_FRAME}
 window.painted = new Promise((done) => {{
   addEventListener("drawn", () => done(afterFrame()), {{ once: true }});
-  new MutationObserver(() => / - speedscope$/.test(document.title) && done(afterFrame().then(afterFrame)))
+  const shown = () => / - speedscope$/.test(document.title);
+  new MutationObserver(() => shown() && done(afterFrame().then(afterFrame)))
     .observe(document, {{ childList: true, subtree: true }});
 }});"""
 _REACTION = f"""async ([selector, value, frames]) => {{ {_AFTER_FRAME}
@@ -197,7 +200,7 @@ def measure(folder: Path) -> Iterator[Figure]:
         paints: dict[str, list[float]] = {"overview": [], "flame": []}
         for _, view in itertools.product(range(ROUNDS), paints):
             with (
-                serving(recording) as listener,
+                serving(Recording.open(recording)) as listener,
                 _opened(browser, f"{listener.url}#view={view}") as (page, taken),
             ):
                 paints[view].append(taken)

@@ -58,9 +58,17 @@ export const card = (title, ...children) =>
 /** @type {(title: string, ...children: Child[]) => HTMLElement} */
 export const emptyState = (title, ...children) => div("empty", h("h2", {}, title), ...children);
 
+/** @param {string} text a quiet item of a list of findings */
+export const remark = (text) => h("li", { className: "remark" }, text);
+
+/** @type {Record<string, string>} Asking for a style makes the browser bring all up to date. */
+const variables = {};
+
 /** @param {string} name of a variable in theme.css */
 export function themed(name) {
-  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+  const root = document.documentElement;
+  const read = () => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
+  return (variables[`${root.dataset.theme} ${name}`] ??= read());
 }
 
 /**

@@ -1,6 +1,7 @@
 // A flame graph on a canvas, root at the top. The canvas is only as tall as its window.
 
 import { div, h, hideTip, printable, showTip, span, surface, themed } from "./dom.js";
+import { FlameLayout } from "./flame_layout.js";
 import { KINDS, kindColours, swatch } from "./palette.js";
 import { percent, quantity } from "./units.js";
 
@@ -8,7 +9,6 @@ import { percent, quantity } from "./units.js";
 /** @import { Frame } from "./frames.js" */
 
 const ROW = 19;
-const NARROWEST = 1.5;
 const PADDING = 4;
 
 /**
@@ -32,17 +32,13 @@ export const weightFigures = (unit) => (frame) => {
 export class FlameGraph {
   /** @type {Picture | null} */
   #picture = null;
-  /** @type {Frame | null} The frame that fills the width. */
-  focus = null;
+  /** @type {FlameLayout | null} */
+  #layout = null;
   /** @type {Frame | null} Where the keyboard is. */
   #cursor = null;
-  /** @type {Frame[][]} */
-  #rows = [];
-  /** @type {[depth: number, left: number, weight: number][]} Runs of frames too thin to draw. */
-  #slivers = [];
   /** @type {Frame[]} */
   #matched = [];
-  #scale = 0;
+  #painted = { clientHeight: 0, scrollTop: 0 };
   #canvas = h("canvas");
   #sheet = div("flame-sheet", this.#canvas);
   #spoken = h("div", { className: "spoken", role: "status" });
@@ -55,145 +51,120 @@ export class FlameGraph {
       this.#sheet,
       this.#spoken,
     );
-    this.element.onscroll = () => this.#paint();
+    this.element.onscroll = () => this.#catchUp();
     this.element.onkeydown = (event) => this.#onKey(event);
     this.element.onblur = () => this.#moveCursor(null);
     this.#canvas.onmouseleave = hideTip;
     this.#canvas.onmousemove = (event) => {
-      const frame = this.#frameAt(event);
-      this.#canvas.style.cursor = frame ? "pointer" : "";
-      if (frame) showTip(event, ...this.#describe(frame));
-      else if (this.#overSliver(event))
-        showTip(event, "Frames too thin to draw: zoom in on their caller");
-      else hideTip();
+      const found = this.#under(event);
+      this.#canvas.style.cursor = typeof found === "object" ? "pointer" : "";
+      if (!found) hideTip();
+      else if (found === "sliver") showTip(event, "Too thin to draw: zoom in on the frame above");
+      else showTip(event, ...this.#describe(found));
     };
     this.#canvas.onclick = (event) => {
-      const frame = this.#frameAt(event);
+      const found = this.#under(event);
       hideTip();
-      if (frame) this.#picture?.onZoom(frame);
+      if (typeof found === "object") this.#picture?.onZoom(found);
     };
-    new ResizeObserver(() => this.#redraw()).observe(this.element);
+    new ResizeObserver(() => this.#catchUp()).observe(this.element);
   }
 
   /** @param {Picture} picture */
   show(picture) {
-    const previous = this.focus?.path().join() ?? "";
-    const searched = this.#picture?.search;
+    const [zoomed, searched] = [this.#layout?.focus.path().join() ?? "", this.#picture?.search];
+    const focus = picture.root.follow(picture.zoom);
     this.#picture = picture;
-    this.focus = picture.root.follow(picture.zoom);
     this.#cursor &&= picture.root.follow(this.#cursor.path());
-    this.#redraw();
-    if (this.focus.path().join() !== previous) {
+    this.#layOut(focus);
+    if (focus.path().join() !== zoomed) {
       // Some of the callers stay in sight, and most of the room goes to the callees.
-      this.element.scrollTop = this.focus.depth * ROW - this.element.clientHeight / 3;
+      this.element.scrollTop = focus.depth * ROW - this.element.clientHeight / 3;
     } else if (picture.search !== searched && this.#matched.length) {
       this.#reveal(
         this.#matched.reduce((a, b) => (b.total > a.total ? b : a)),
         3 * ROW,
       );
     }
-  }
-
-  #redraw() {
-    const { focus } = this;
-    if (!focus || !this.element.clientWidth) return;
-    this.#scale = this.element.clientWidth / focus.total;
-    const narrowest = NARROWEST / this.#scale;
-    this.#rows = focus.ancestry().map((frame) => [frame]);
-    this.#slivers = [];
-    for (let row = [focus]; row.length; this.#rows.push(row)) {
-      /** @type {Frame[]} */
-      const next = [];
-      for (const frame of row) {
-        let sliver = null;
-        for (const child of frame.children()) {
-          if (child.total >= narrowest) {
-            next.push(child);
-            sliver = null;
-          } else if (sliver) sliver[2] += child.total;
-          else {
-            this.#slivers.push([child.depth, child.left, child.total]);
-            sliver = this.#slivers[this.#slivers.length - 1];
-          }
-        }
-      }
-      row = next;
-    }
-    const matches = this.#picture?.matches;
-    this.#matched = matches ? this.#rows.flat().filter((frame) => matches[frame.func.id]) : [];
-    this.#sheet.style.height = `${this.#rows.length * ROW}px`;
     this.#paint();
   }
 
-  /** @type {(frame: Frame) => [x: number, width: number]} */
-  #extent(frame) {
-    const focus = /** @type {Frame} */ (this.focus);
-    if (frame.depth < focus.depth) return [0, focus.total * this.#scale];
-    return [(frame.left - focus.left) * this.#scale, frame.total * this.#scale];
+  #catchUp() {
+    const { clientWidth, clientHeight, scrollTop } = this.element;
+    if (!this.#layout || !clientWidth) return;
+    if (clientWidth !== this.#layout.width) this.#layOut(this.#layout.focus);
+    else if (clientHeight === this.#painted.clientHeight && scrollTop === this.#painted.scrollTop)
+      return;
+    this.#paint();
+  }
+
+  /** @param {Frame} focus */
+  #layOut(focus) {
+    const { rows } = (this.#layout = new FlameLayout(focus, this.element.clientWidth));
+    const matches = this.#picture?.matches;
+    this.#matched = matches
+      ? rows.flatMap((row) => row.filter((frame) => matches[frame.func.id]))
+      : [];
+    this.#sheet.style.height = `${rows.length * ROW}px`;
   }
 
   #paint() {
-    const { focus } = this;
-    if (!this.#picture || !focus) return;
+    const layout = this.#layout;
+    if (!this.#picture || !layout) return;
     const { matches, colour } = this.#picture;
-    const { clientWidth, clientHeight, scrollTop } = this.element;
-    const pen = surface(this.#canvas, clientWidth, Math.min(clientHeight, this.#rows.length * ROW));
+    const { clientHeight, scrollTop } = this.element;
+    this.#painted = { clientHeight, scrollTop };
+    const pen = surface(
+      this.#canvas,
+      layout.width,
+      Math.min(clientHeight, layout.rows.length * ROW),
+    );
     const [ink, match, faded] = ["frame-ink", "frame-match", "frame-neutral"].map(themed);
     const byKind = kindColours();
     pen.font = `11.5px ${themed("mono")}`;
     const letter = pen.measureText("m").width;
+    /** @type {(x: number, y: number, width: number) => void} Whole pixels are sharp and quick. */
+    const box = (x, y, width) => {
+      const across = Math.round(x + width) - Math.round(x);
+      pen.fillRect(Math.round(x), y, across > 2 ? across - 1 : across, ROW - 1);
+    };
 
     pen.fillStyle = faded;
-    for (const [depth, left, weight] of this.#slivers) {
-      const width = weight * this.#scale;
-      if (width < 0.5) continue;
-      pen.fillRect((left - focus.left) * this.#scale, depth * ROW - scrollTop, width, ROW - 1);
-    }
+    for (const { depth, x, width } of layout.slivers) box(x, depth * ROW - scrollTop, width);
     const first = Math.floor(scrollTop / ROW);
-    for (const row of this.#rows.slice(first, first + clientHeight / ROW + 2)) {
+    for (const row of layout.rows.slice(first, first + clientHeight / ROW + 2)) {
       for (const frame of row) {
-        const [x, width] = this.#extent(frame);
+        const { x, width } = layout.extent(frame);
         const y = frame.depth * ROW - scrollTop;
         const matched = matches?.[frame.func.id];
-        pen.globalAlpha = !matched && (matches || frame.depth < focus.depth) ? 0.45 : 1;
+        const dimmed = !matched && (matches || frame.depth < layout.focus.depth);
+        pen.globalAlpha = dimmed ? 0.45 : 1;
         pen.fillStyle = matched ? match : (colour?.(frame) ?? byKind(frame.func));
-        pen.fillRect(x, y, width - (width > 4 ? 1 : 0.4), ROW - 1);
+        box(x, y, width);
         const room = Math.floor((width - 2 * PADDING) / letter);
-        if (room < 3) continue;
-        pen.globalAlpha = Math.min(pen.globalAlpha + 0.3, 1);
+        if (room < 4) continue;
+        pen.globalAlpha = dimmed ? 0.75 : 1;
         pen.fillStyle = ink;
         const text = shorten(printable(frame.func.name), room);
-        pen.fillText(text, x + PADDING, y + ROW / 2, width - PADDING);
+        pen.fillText(text, Math.round(x) + PADDING, y + ROW / 2, width - PADDING);
       }
     }
     // A strip along the top shows where the matches are, those out of sight too.
     Object.assign(pen, { globalAlpha: 1, fillStyle: match });
     for (const frame of this.#matched) {
-      const [x, width] = this.#extent(frame);
+      const { x, width } = layout.extent(frame);
       pen.fillRect(x, 0, width, 3);
     }
     if (this.#cursor) {
-      const [x, width] = this.#extent(this.#cursor);
+      const { x, width } = layout.extent(this.#cursor);
       Object.assign(pen, { strokeStyle: themed("text"), lineWidth: 2 });
       pen.strokeRect(x + 1, this.#cursor.depth * ROW - scrollTop + 1, width - 3, ROW - 3);
     }
   }
 
   /** @param {MouseEvent} event */
-  #frameAt({ offsetX, offsetY }) {
-    return this.#rows[Math.floor((offsetY + this.element.scrollTop) / ROW)]?.find((frame) => {
-      const [x, width] = this.#extent(frame);
-      return offsetX >= x && offsetX < x + width;
-    });
-  }
-
-  /** @param {MouseEvent} event */
-  #overSliver({ offsetX, offsetY }) {
-    const row = Math.floor((offsetY + this.element.scrollTop) / ROW);
-    const at = (this.focus?.left ?? 0) + offsetX / this.#scale;
-    return this.#slivers.some(
-      ([depth, left, weight]) => depth === row && at >= left && at < left + weight,
-    );
+  #under({ offsetX, offsetY }) {
+    return this.#layout?.at(Math.floor((offsetY + this.element.scrollTop) / ROW), offsetX);
   }
 
   /** @type {(frame: Frame, margin: number) => void} */
@@ -219,10 +190,11 @@ export class FlameGraph {
 
   /** @param {KeyboardEvent} event */
   #onKey(event) {
-    const at = this.#cursor ?? this.focus;
-    if (!at || event.altKey || event.ctrlKey || event.metaKey) return;
-    const row = this.#rows[at.depth] ?? [];
-    const callees = (this.#rows[at.depth + 1] ?? []).filter((frame) => frame.parent === at);
+    if (!this.#layout || event.altKey || event.ctrlKey || event.metaKey) return;
+    const { rows, focus } = this.#layout;
+    const at = this.#cursor ?? focus;
+    const row = rows[at.depth] ?? [];
+    const callees = (rows[at.depth + 1] ?? []).filter((frame) => frame.parent === at);
     /** @type {Record<string, Frame | null | undefined>} */
     const moves = {
       ArrowUp: at.parent,

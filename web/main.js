@@ -9,6 +9,7 @@ import { openSnapshot } from "./offline.js";
 import { askServer } from "./server.js";
 import { chosen } from "./state.js";
 import { Timeline } from "./timeline.js";
+import { count } from "./units.js";
 import { VIEWS } from "./views/index.js";
 
 const POLL_MS = 1000;
@@ -22,6 +23,7 @@ const timeline = new Timeline();
 const stage = h("main");
 const alert = h("div", { className: "alert", role: "alert", hidden: true });
 const panels = new Map(VIEWS.map((view) => [view, view.create()]));
+const current = () => [...panels].find(([{ id }]) => id === chosen("view")) ?? [...panels][0];
 
 /** @type {Answers} */
 let answers;
@@ -41,13 +43,12 @@ function fail(error) {
  */
 async function load(source) {
   const context = new Context(source);
-  const [view, panel] = [...panels].find(([{ id }]) => id === chosen("view")) ?? [...panels][0];
+  const [, panel] = current();
   const [drawView, drawTimeline] = await Promise.all([
     context.profile.collected ? panel.load(context) : () => collectorOff(context.profile),
     timeline.load(context),
   ]);
   return () => {
-    header.show(context, VIEWS, view);
     drawTimeline();
     if (stage.firstChild !== panel.element) stage.replaceChildren(panel.element);
     const instead = drawView();
@@ -58,25 +59,24 @@ async function load(source) {
 async function render() {
   const turn = ++newest;
   const dark = chosen("theme") ? chosen("theme") === "dark" : prefersDark.matches;
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
+  const { dataset } = document.documentElement;
+  if (dataset.theme !== (dark ? "dark" : "light")) dataset.theme = dark ? "dark" : "light";
   stage.ariaBusy = "true";
+  const loading = load(answers);
+  header.show(new Context(answers), VIEWS, current()[0]);
   try {
-    const draw = await load(answers);
+    const draw = await loading;
     if (turn !== newest) return;
-    draw();
+    stage.ariaBusy = "false";
     alert.hidden = true;
+    draw();
   } catch (error) {
     if (turn !== newest) return;
+    stage.ariaBusy = "false";
     fail(error);
-    header.show(
-      new Context(answers),
-      VIEWS,
-      VIEWS.find((v) => v.id === chosen("view")) ?? VIEWS[0],
-    );
     // What was drawn answers another question, and must not pass for the answer to this one.
     stage.replaceChildren(emptyState("This view could not be loaded"));
   }
-  stage.ariaBusy = "false";
   dispatchEvent(new Event("drawn"));
 }
 
@@ -115,7 +115,9 @@ async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
   const ask = snapshot ? await openSnapshot(snapshot) : askServer;
-  answers = new Answers(ask, await ask("summary", {}));
+  const summary = ask("summary", {});
+  count(0); // The first number is slow to format: get that done while the server works.
+  answers = new Answers(ask, await summary);
   header.showStatus(answers.summary.finished ? "saved" : chosen("paused") ? "paused" : "live");
 
   addEventListener("hashchange", () => {

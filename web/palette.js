@@ -43,7 +43,8 @@ export const swatch = (kind) => span(`swatch ${kind}`);
 
 /** @param {Func[]} functions */
 export function legend(functions) {
-  const present = new Set(functions.map((func) => func.total && func.kind));
-  const kinds = Object.keys(KINDS).filter((kind) => present.has(kind));
+  const kinds = Object.keys(KINDS).filter((kind) =>
+    functions.some((f) => f.kind === kind && f.total),
+  );
   return kinds.map((kind) => span("key", swatch(kind), KINDS[kind]));
 }

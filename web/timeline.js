@@ -67,6 +67,9 @@ async function memoryTrack(context) {
   };
 }
 
+/** @type {(context: Context) => Range | null} */
+const compared = ({ whole }) => (chosen("view") === "compare" ? chosenRange("a_", whole) : null);
+
 export class Timeline {
   #labels = div("track-labels");
   #canvas = h("canvas", { tabIndex: 0, ariaLabel: "Timeline" });
@@ -78,6 +81,10 @@ export class Timeline {
   #tracks = [];
   /** @type {{anchor: number, x: number, range: Range | null} | null} */
   #drag = null;
+  // What is on the canvas, so that a zoom or a search does not pay for painting it again.
+  #drawn = "";
+  /** @type {unknown} */
+  #answers = null;
 
   constructor() {
     const canvas = this.#canvas;
@@ -91,6 +98,7 @@ export class Timeline {
       const drag = this.#drag;
       this.#drag = null;
       if (drag) choose(rangeChanges("", drag.range));
+      this.#drawn = "";
     };
     canvas.onpointercancel = () => (this.#drag = null);
     canvas.onpointerleave = hideTip;
@@ -111,6 +119,10 @@ export class Timeline {
     ]);
     return () => {
       this.#context = context;
+      const { filters, window, profile } = context;
+      const inputs = JSON.stringify([filters, window, profile, compared(context), themed("text")]);
+      if (inputs === this.#drawn && context.answers === this.#answers) return;
+      [this.#drawn, this.#answers] = [inputs, context.answers];
       this.#tracks = tracks.filter((track) => track !== null);
       const labels = this.#tracks.map(({ title, format, peak }) => {
         return div("track-label", title, span("muted", `peak ${format(peak)}`));
@@ -163,7 +175,7 @@ export class Timeline {
 
   #paint() {
     if (!this.#context) return;
-    const { window, whole, selection } = this.#context;
+    const { window, selection } = this.#context;
     const [width, height] = [this.#plot.clientWidth, AXIS + TRACK * this.#tracks.length];
     const pen = surface(this.#canvas, width, height);
     const length = window.to - window.from;
@@ -197,7 +209,7 @@ export class Timeline {
     });
 
     const selected = this.#drag?.range ?? selection;
-    const before = chosen("view") === "compare" ? chosenRange("a_", whole) : null;
+    const before = compared(this.#context);
     if (selected) {
       pen.fillStyle = themed("veil");
       pen.fillRect(0, AXIS, x(selected.from), height);

@@ -12,10 +12,14 @@ function scaled(value, units) {
   return value ? `${count(Number(number), 3)} ${name}` : "0";
 }
 
-const FORMATS = [0, 1, 2, 3].map((d) => new Intl.NumberFormat("en", { maximumFractionDigits: d }));
+/** @type {Intl.NumberFormat[]} Made when first used: the first takes tens of milliseconds. */
+const formats = [];
 
 /** @type {(value: number, decimals?: number) => string} */
-export const count = (value, decimals = 0) => FORMATS[decimals].format(value);
+export const count = (value, decimals = 0) =>
+  (formats[decimals] ??= new Intl.NumberFormat("en", { maximumFractionDigits: decimals })).format(
+    value,
+  );
 
 /** @type {(value: number, noun: string, many?: string) => string} */
 export const counted = (value, noun, many = `${noun}s`) =>

@@ -20,9 +20,7 @@ def single_page(assets: dict[str, str], packed: bytes) -> str:
     page = assets["index.html"]
     style = "".join(assets[name] for name in _STYLESHEET.findall(page))
     head, entry, tail = _SCRIPT.split(_STYLESHEET.sub("", page))
-    modules: dict[str, str] = {}
-    _link(assets, entry, modules)
-    script = "const modules = {};\n" + "".join(modules.values())
+    script = joined_script(assets, entry)
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
@@ -35,6 +33,13 @@ def single_page(assets: dict[str, str], packed: bytes) -> str:
         f'<script type="application/octet-stream" id="snapshot">{data}</script>\n'
         f'<script type="module">{script}</script>{tail}'
     )
+
+
+def joined_script(assets: dict[str, str], entry: str) -> str:
+    """A module with all that it imports."""
+    modules: dict[str, str] = {}
+    _link(assets, entry, modules)
+    return "const modules = {};\n" + "".join(modules.values())
 
 
 def _link(assets: dict[str, str], name: str, modules: dict[str, str]) -> None:

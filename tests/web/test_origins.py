@@ -48,7 +48,8 @@ def test_another_origin_cannot_read_or_frame(page, console, server, other_port, 
     assert page.evaluate(ATTEMPTS, server.url) == ["refused"] * 5
     page.evaluate(
         """(src) => new Promise((onload) =>
-          document.body.append(Object.assign(document.createElement("iframe"), { src, onload })))""",
+          document.body.append(Object.assign(document.createElement("iframe"), { src, onload }))
+        )""",
         server.url,
     )
     assert page.frames[1].url != server.url

@@ -31,6 +31,7 @@ def test_hostile_names_stay_text(page, tmp_path):
     with serving(path) as listener:
         for url in (listener.url, (tmp_path / "r.html").as_uri()):
             visit(page, url)
+            expect(page.locator(".findings .notice", has_text=names[-3])).to_be_visible()
             for title in every_view(page):
                 if title in ("Overview", "Functions", "Threads", "Processes"):
                     text = page.locator("main").text_content()

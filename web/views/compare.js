@@ -1,6 +1,6 @@
 // A differential flame graph: the selected time (B) against another range or recording (A).
 
-import { button, card, div, emptyState, fill, h, span, themed } from "../dom.js";
+import { button, card, div, emptyState, fill, h, remark, span, themed } from "../dom.js";
 import { FlameGraph } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
 import { swatch } from "../palette.js";
@@ -68,8 +68,6 @@ function changeColours({ sampleA, sampleB }) {
 
 /** @type {(verdict: Verdict | null, cost: (weight: number) => string) => HTMLElement[]} */
 function verdictItems(verdict, cost) {
-  /** @param {string} text */
-  const remark = (text) => h("li", { className: "remark" }, text);
   if (!verdict) return [remark("The list needs the recording itself: ebpfprof serve FILE")];
   const items = verdict.findings.map(({ function: text, caller, with_callees, a, b }) => {
     const name = text.replace(/_\[k\]$/, "");

@@ -1,6 +1,6 @@
 // The answer first: findings in plain words, then the evidence in brief.
 
-import { card, div, fill, h, span } from "../dom.js";
+import { card, div, fill, h, remark, span } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { FlameGraph, weightFigures } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
@@ -39,6 +39,14 @@ function findingItem(finding) {
     search: null,
   });
   return h("li", { className: SEVERITIES[finding.severity] }, h("a", { href }, finding.text));
+}
+
+/** @param {{findings: Finding[]} | null} answer */
+function findingItems(answer) {
+  if (!answer) return [remark("An export with filters holds no findings.")];
+  return answer.findings.length
+    ? answer.findings.map(findingItem)
+    : [remark("Nothing stands out.")];
 }
 
 /** @type {(tree: Tree, context: Context) => HTMLElement[]} */
@@ -88,7 +96,10 @@ function create() {
   return {
     element: div("overview", ...cards),
     async load(context) {
-      const [tree, found] = await Promise.all([context.tree(), context.get("findings")]);
+      const tree = await context.tree();
+      const found = context.get("findings");
+      // They take a query of their own, which the first paint does not wait for.
+      if (findings.hasChildNodes()) await found;
       return () => {
         const notices = context.summary.notices.map((text) =>
           h("li", { className: "notice" }, text),
@@ -98,13 +109,9 @@ function create() {
           empty.append(h("ul", { className: "findings" }, ...notices));
           return empty;
         }
-        const items = found?.findings.map(findingItem) ?? [];
-        const none = found ? "Nothing stands out." : "An export with filters holds no findings.";
-        fill(
-          findings,
-          ...items,
-          !items.length && h("li", { className: "muted" }, none),
-          ...notices,
+        found.then(
+          (answer) => fill(findings, ...findingItems(answer), ...notices),
+          (error) => fill(findings, remark(error.message.split("\n")[0])),
         );
         fill(split, ...breakdown(tree, context));
         const { unit } = context.profile;

@@ -6,12 +6,14 @@ from flask import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
 from ebpfprof.dashboard.assets import MEDIA_TYPES, read_assets
+from ebpfprof.dashboard.bundle import joined_script
 from ebpfprof.server.site import Site
 
 
 def blueprint(site: Site) -> Blueprint:
     routes = Blueprint("page", __name__)
-    assets = read_assets()
+    # Imports within imports cost a round trip each: a third of a second before the first query.
+    assets = read_assets() | {"main.js": joined_script(read_assets(), "main.js")}
 
     @routes.get("/")
     def index() -> Response:
