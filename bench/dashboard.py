@@ -2,13 +2,12 @@
 headless Chromium at 1920 by 1080, drawn without a GPU. Each stack extends a prefix of an earlier
 one, and weights follow a power law. Figures are medians.
 
-First paint runs from navigation to the frame after the flame graph is drawn, with a new server
-each time that has opened the file, as `serve` has, and answered nothing.
-speedscope 1.25, from npm, gets the
-same data as our speedscope export from a static server; its time ends at the frame after it shows
-the profile. Zooms and searches run from the input event to the end of the next rendered frame
-(the second for speedscope, which draws in an animation frame of its own). Its zoom is animated,
-and is not timed.
+First paint runs from navigation, in a tab opened a second before, to the frame after the flame
+graph is drawn. Each round has a new server that has opened the file, as `serve` has, and answered
+nothing. speedscope 1.25, from npm, gets our speedscope export from a static server; its time ends
+at the frame after it shows the profile. Zooms and searches run from the input event to the end of
+the next rendered frame (the second for speedscope, which draws in an animation frame of its own).
+Its zoom is animated, and is not timed.
 
 The last row writes one second of 1,000 events while a client asks for all stacks without pause.
 """
@@ -143,6 +142,7 @@ def _record(path: Path) -> float:
 def _opened(browser: Browser, url: str) -> Iterator[tuple[Page, float]]:
     with browser.new_page(viewport={"width": 1920, "height": 1080}) as page:
         page.add_init_script(_FIRST_PAINT)
+        time.sleep(1)  # Chromium is still starting the tab's processes.
         page.goto(url, wait_until="commit")
         page.wait_for_function("'painted' in window")
         yield page, page.evaluate("window.painted")

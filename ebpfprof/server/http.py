@@ -51,7 +51,7 @@ class HttpServer:
         self._channels: dict[int, Any] = {}
         # A full queue or a client that went away is no news, and would break the status line.
         logging.getLogger("waitress").setLevel(logging.ERROR)
-        self._server: Any = create_server(
+        server: Any = create_server(
             create_app(self._site, owner_uid),
             map=self._channels,
             _dispatcher=self._workers,
@@ -67,7 +67,8 @@ class HttpServer:
             outbuf_overflow=sys.maxsize,
             log_socket_errors=False,
         )
-        self._server.channel_class = _Channel
+        server.channel_class = _Channel
+        self._server = server
         self._loop = threading.Thread(target=self._server.run, name="http", daemon=True)
 
     def start(self) -> None:
