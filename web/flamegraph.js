@@ -100,7 +100,11 @@ export class FlameGraph {
 
   /** @param {Frame} focus */
   #layOut(focus) {
-    const { rows } = (this.#layout = new FlameLayout(focus, this.element.clientWidth));
+    const width = this.element.clientWidth;
+    if (this.#layout?.focus !== focus || this.#layout.width !== width) {
+      this.#layout = new FlameLayout(focus, width);
+    }
+    const { rows } = this.#layout;
     const matches = this.#picture?.matches;
     this.#matched = matches
       ? rows.flatMap((row) => row.filter((frame) => matches[frame.func.id]))
