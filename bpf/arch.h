@@ -76,3 +76,36 @@ INLINE u64 plt_pushed_bytes(u64 pc, u32 push_end)
 {
     return (pc & 15) >= push_end ? 8 : 0;
 }
+
+#define RETURN_VALUE(registers) ((registers)->rax)
+#define BREAKPOINT_SIZE 1
+#define TRAMPOLINE_SIZE 17
+
+/* Since Linux 6.11 the return trampoline is `push %rax; push %rcx; push %r11; mov; syscall;
+ * pop %r11; pop %rcx; ret`. Before, it is a breakpoint, and a return instance is found at once. */
+INLINE u64 trampoline_pushed_bytes(u64 offset)
+{
+    return offset <= 2 ? 8 * offset : offset <= 13 ? 24 : offset == 15 ? 16 : 8;
+}
+
+/* Whether the pc is past a breakpoint whose instruction has yet to run. That matters for a one-byte
+ * push, and then the top of the stack tells. Functions are aligned, and padded with breakpoints. */
+INLINE bool has_just_trapped(u64 pc, const u64 *registers)
+{
+    u64 word = 0;
+    bpf_probe_read_user(&word, 1, pc - 1);
+    if (word != 0xcc || pc % 16 == 0 || bpf_probe_read_user(&word, 8, registers[REGISTER_SP]))
+        return false;
+    return word != registers[REGISTER_FP] && word != registers[REGISTER_BASE] &&
+           word != registers[0] && word != registers[2];
+}
+
+/* `condition` is the low four bits of the branch's opcode. The last of them negates. */
+INLINE bool branch_is_taken(u8 condition, u64 flags)
+{
+    u64 carry = flags & 1, parity = flags >> 2 & 1, zero = flags >> 6 & 1, sign = flags >> 7 & 1;
+    u64 overflow = flags >> 11 & 1, less = sign ^ overflow;
+    u64 truths = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 | parity << 5 |
+                 less << 6 | (less | zero) << 7;
+    return (truths >> (condition >> 1 & 7) ^ condition) & 1;
+}

@@ -20,6 +20,7 @@ VERIFIED_ONCE int send_stack_page(u64 key, u64 address)
     }
     page->key = key;
     page->address = address;
+    restore_return_addresses(page);
     bpf_ringbuf_submit(page, RING_NO_WAKEUP);
     return 1;
 }

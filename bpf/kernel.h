@@ -141,13 +141,8 @@ struct return_instance {
     struct return_instance *next;
 } RELOCATED;
 
-enum uprobe_task_state {
-    UTASK_RUNNING,
-    UTASK_SSTEP
-};
-
 struct uprobe_task {
-    enum uprobe_task_state state;
+    unsigned long xol_vaddr;
     unsigned long vaddr;
     struct return_instance *return_instances;
 } RELOCATED;

@@ -91,7 +91,8 @@ struct walk {
     bool interrupted; /* pc is the next instruction, not a return address */
     bool replaying;   /* memory is read from the copy */
     bool guessed;     /* a frame pointer was followed, so pc may be garbage */
-    u8 unused[5];
+    bool returned;    /* it starts in a return probe, at a return address */
+    u8 unused[4];
     struct stack stack;
 };
 

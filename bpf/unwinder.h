@@ -59,9 +59,7 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->interrupted = !returns_from_syscall(&registers);
     walk->replaying = false;
     walk->guessed = false;
-    walk->trampoline = uprobe_page(task);
-    if (walk->trampoline)
-        leave_uprobe_page(walk, task);
+    undo_uprobes(walk);
     return WALK_ON;
 }
 

@@ -1,11 +1,12 @@
 """What a collector is, and what it has to work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ebpfprof.collectors.budget import Budget
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import Bpf
+from ebpfprof.probes.arming import Arming
 from ebpfprof.process.images import Image
 from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.stacks.journal import Journal
@@ -22,6 +23,7 @@ class Context:
     worker: Worker
     budget: Budget
     runtimes: Runtimes
+    arming: Arming = field(default_factory=Arming)
 
 
 class Collector:

@@ -50,7 +50,7 @@ class BpfObject:
         shared: Mapping[str, Map],
         *,
         entries: Mapping[str, int] | None = None,
-        attach_types: Mapping[str, int] | None = None,
+        uprobe_type: int = 0,
         leave_out: Collection[str] = (),
     ) -> None:
         """`settings` that the object does not declare are ignored; `entries` resizes maps."""
@@ -72,8 +72,8 @@ class BpfObject:
                 checked(lib.bpf_map__set_max_entries(handle, entries[map_name]))
         for program, handle in self._each("program"):
             checked(lib.bpf_program__set_autoload(handle, program not in leave_out))
-            if attach_types and program in attach_types:
-                checked(lib.bpf_program__set_expected_attach_type(handle, attach_types[program]))
+            if lib.bpf_program__section_name(handle) == b"uprobe":
+                checked(lib.bpf_program__set_expected_attach_type(handle, uprobe_type))
 
         libbpf.warnings.clear()
         if (result := lib.bpf_object__load(self._handle)) < 0:
@@ -129,8 +129,16 @@ class Bpf:
         self.core = BpfObject("core", settings, {})
         self._objects = [self.core]
 
-    def load(self, name: str, settings: Mapping[str, Any] | None = None, **how: Any) -> BpfObject:
-        loaded = BpfObject(name, {**self._settings, **(settings or {})}, self.core.maps, **how)
+    def load(
+        self,
+        name: str,
+        settings: Mapping[str, Any] | None = None,
+        sharing: BpfObject | None = None,
+        **how: Any,
+    ) -> BpfObject:
+        """It shares the core's maps, and those of `sharing`."""
+        shared = {**self.core.maps, **(sharing.maps if sharing else {})}
+        loaded = BpfObject(name, {**self._settings, **(settings or {})}, shared, **how)
         self._objects.append(loaded)
         return loaded
 

@@ -13,6 +13,7 @@ from ebpfprof.kernel.bpf import Program
 from ebpfprof.kernel.x86_64 import SYS_PERF_EVENT_OPEN
 
 SOFTWARE = 1
+TRACEPOINT = 2
 CPU_CLOCK = 0
 DUMMY = 9
 EVERY_PROCESS = -1
@@ -29,6 +30,7 @@ _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 class Flag(enum.IntFlag):
     NONE = 0
+    DISABLED = 1
     INHERIT = 1 << 1
     EXCLUDE_IDLE = 1 << 7
     MMAP = 1 << 8

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
 from ebpfprof.process import procfs
-from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.binaries import Binaries, Binary
 from ebpfprof.process.space import AddressSpace, Mapping
 
 _SECOND = 1_000_000_000
@@ -34,6 +34,8 @@ class Image:
     """Since then the kernel's layout has shown code that is no longer there."""
     read_at: int = 0
     exited_threads: list[tuple[int, int]] = field(default_factory=list)
+    expected: list[Binary] = field(default_factory=list)
+    """What a command that has yet to exec is going to map, its executable first."""
 
     def space_at(self, time: int) -> AddressSpace:
         return next((space for until, space in self.earlier_spaces if time < until), self.space)
@@ -87,10 +89,10 @@ class Images:
         self._read_proc(image, now)
         return image
 
-    def expect(self, pid: int, now: int) -> None:
+    def expect(self, pid: int, now: int) -> Image:
         """Starts to follow a process that is about to exec."""
         self._sideband.follow([pid])
-        self._begin(pid, "", now)
+        return self._begin(pid, "", now)
 
     def reread(self, image: Image, now: int) -> Image | None:
         """For a pc that no news explains. The image that now describes the process, if it helps.

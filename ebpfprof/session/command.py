@@ -15,7 +15,6 @@ from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.text import printable
 
 OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
-_START_UP_LIBRARIES = ("libc.so.6", "ld-linux-x86-64.so.2")
 
 
 class CannotStart(UserError):
@@ -32,7 +31,7 @@ class Command:
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
         """Forks. Call it before anything is opened or changed that the command must not get."""
-        self._arguments = list(arguments)
+        self._arguments, self._environment = list(arguments), environment
         self._program = _find(arguments[0])
         procfs.require_64_bit(self._program, printable(arguments[0]))
         held, self._release = os.pipe()
@@ -49,13 +48,7 @@ class Command:
         self.description = f"{self.name} {self.pid}"
 
     def enrol(self, unwinder: Unwinder) -> None:
-        unwinder.follow_from_exec(self.pid)
-        # Whatever is loaded in advance spares the first samples their copy of the stack.
-        ours = procfs.executable_mappings(os.getpid(), os.getpid(), 0)
-        libraries = [m.path for m in ours if os.path.basename(m.path) in _START_UP_LIBRARIES]
-        for path in (self._program, *libraries):
-            if binary := unwinder.binaries.at_path(path):
-                unwinder.tables.request(binary)
+        unwinder.follow_from_exec(self.pid, self._program, self._environment)
 
     def begin(self) -> None:
         self._released = True

@@ -74,6 +74,7 @@ def _collect(
     budget = Budget(settings.max_overhead, bpf.core)
     runtimes = Runtimes(Host(bpf, unwinder, journal, worker))
     context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes)
+    cleanup.callback(context.arming.close)
     collectors = [kind(context) for kind in collector_classes() if kind.profiles(settings)]
     profiles = list(
         {name: None for collector in collectors for name in collector.profiles(settings)}

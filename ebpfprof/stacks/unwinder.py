@@ -3,6 +3,7 @@
 import os
 import struct
 import time
+from collections.abc import Mapping
 
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.ring import Ring
@@ -10,6 +11,7 @@ from ebpfprof.kernel.sideband import Sideband
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries
 from ebpfprof.process.images import Image, Images
+from ebpfprof.process.loader import predict_binaries
 from ebpfprof.recording.model import Ending
 from ebpfprof.stacks.events import EventQueue
 from ebpfprof.stacks.frames import Stack, StackTable
@@ -65,10 +67,14 @@ class Unwinder:
         self.activate(image)
         return image
 
-    def follow_from_exec(self, pid: int) -> None:
+    def follow_from_exec(self, pid: int, program: str, environment: Mapping[bytes, bytes]) -> None:
         """For our own child, which becomes a target when it starts its command."""
         self._core.maps["processes"].put(pid, (0, 0, 0, 0))
-        self.images.expect(pid, time.monotonic_ns())
+        image = self.images.expect(pid, time.monotonic_ns())
+        image.expected = predict_binaries(program, environment, self.binaries, self._worker)
+        # Whatever is loaded in advance spares the first samples their copy of the stack.
+        for binary in image.expected:
+            self.tables.request(binary)
         self._commands.add(pid)
 
     def activate(self, image: Image) -> None:
@@ -179,6 +185,7 @@ class Unwinder:
 
     def _release_binaries(self) -> None:
         used = {b for image in self.images for space in image.spaces for b in space.binaries}
+        used |= {binary for image in self.images for binary in image.expected}
         used |= self.tables.loading
         used |= {b for b in self.binaries.by_id.values() if b.id in self.modules.awaiting_names}
         for binary in self.binaries.release_except(used):

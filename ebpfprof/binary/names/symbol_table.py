@@ -93,6 +93,25 @@ class SymbolTable:
         entry = self._entries[min(found[:_MAX_ALIASES].tolist(), key=self._rank)]
         return Definition(int(entry["address"]), int(entry["size"]), SymbolKind(entry["info"] & 15))
 
+    def functions_with(self, text: bytes, anywhere: bool) -> Iterator[tuple[str, Definition]]:
+        """Those whose mangled names start with `text`, or hold it anywhere."""
+        if text not in self._strings:
+            return
+        entries = self._entries[self._code]
+        if text:
+            found = np.array([m.start() for m in re.finditer(re.escape(text), self._strings)])
+            following = found[np.minimum(found.searchsorted(entries["name"]), len(found) - 1)]
+            distance = following - entries["name"]
+            near = (distance >= 0) & (distance < (MAX_MANGLED if anywhere else 1))
+            if anywhere:
+                ends = np.flatnonzero(np.frombuffer(self._strings + b"\0", np.uint8) == 0)
+                near &= (
+                    following < ends[np.minimum(ends.searchsorted(entries["name"]), len(ends) - 1)]
+                )
+            entries = entries[near]
+        for name, info, _, _, address, size in entries.tolist():
+            yield self._string(name), Definition(address, size, SymbolKind(info & 15))
+
     def names_at(self, addresses: U64) -> tuple[list[str], I64]:
         """The symbols whose sizes cover the addresses, and each address's place among them.
 

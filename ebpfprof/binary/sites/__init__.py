@@ -1,0 +1,1 @@
+"""Where probes go in one binary: functions, their exits, and USDT markers."""

@@ -1,0 +1,183 @@
+"""Finds functions by name or pattern, and places their probes."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from ebpfprof.arrays import U64
+from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.names.demangle import function_name
+from ebpfprof.binary.names.plt import Plt
+from ebpfprof.binary.names.sources import Sources, unless_corrupt
+from ebpfprof.binary.names.symbol_table import Definition, SymbolKind
+from ebpfprof.binary.sites import placement
+from ebpfprof.binary.sites.body import Body, Extent
+from ebpfprof.binary.sites.model import Exit, Function
+from ebpfprof.binary.sites.x86_64 import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
+from ebpfprof.binary.unwind import function_ranges
+
+_MAX_FOLLOWED = 16
+_CLONE = re.compile(r"(?:\.(?:isra|constprop|specialized|clone)\.\d+)+")
+_RENAMED = re.compile(r"(?:\.(?:lto_priv|llvm|__uniq)\.\d+|\.localalias(?:\.\d+)?)+")
+_PIECE = re.compile(r"\.(?:cold|part|__part)\b")
+# They throw, return twice, or look at their return address.
+_NO_RETURN_PROBE = re.compile(
+    r"_Zn[wa]m(?!.*nothrow).*|tc_new(?:array)?(?:_aligned)?|mi_new(?!.*nothrow).*"
+    r"|_*(?:sig)?setjmp|_*vfork|(?:get|swap)context|dl(?:m?open|v?sym)|backtrace"
+    r"|__cxa_(?:re)?throw|_Unwind_.*|caml.*"
+)
+
+
+@dataclass
+class _Match:
+    size: int
+    arguments: int = 0
+    names: list[str] = field(default_factory=list)
+    symbols: set[str] = field(default_factory=set)
+
+
+class FunctionFinder:
+    def __init__(self, elf: ElfFile, sources: Sources) -> None:
+        self._elf, self._sources = elf, sources
+        self.go = any(elf.section_header(name) for name in (".gopclntab", ".go.buildinfo"))
+        self._plt = Plt(elf)
+        self._matches: dict[int, _Match] = {}
+
+    def match_names(self, wanted: Mapping[str, int]) -> None:
+        for name, arguments in wanted.items():
+            # Of several versions, the default one is what programs call.
+            if found := self._sources.find(name):
+                self._match(name, name, found, arguments)
+            for symbol, found in self._functions_named(f"{name}."):
+                if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
+                    self._match(name, symbol, found, arguments)
+
+    def match_patterns(self, patterns: Sequence[str]) -> None:
+        for pattern in patterns:
+            for symbol, found in self._functions_named(_surely_in_symbol(pattern), anywhere=True):
+                if not _PIECE.search(symbol):
+                    name = function_name(symbol)
+                    if fnmatchcase(name, pattern) or symbol.partition("@")[0] == pattern:
+                        self._match(name, symbol, found, 0)
+
+    def place(self, with_exits: bool, follow: bool, limit: int) -> tuple[list[Function], int]:
+        """The functions, and how many more matched."""
+        chosen = list(self._matches.items())[:limit]
+        placed = [self._place(address, match, with_exits, follow) for address, match in chosen]
+        functions = [function for function in placed if function]
+        return functions, len(self._matches) - len(functions)
+
+    def _functions_named(
+        self, text: str, anywhere: bool = False
+    ) -> Iterator[tuple[str, Definition]]:
+        for table in self._sources.tables():
+            yield from table.functions_with(text.encode(), anywhere)
+
+    def _match(self, name: str, symbol: str, found: Definition, arguments: int) -> None:
+        if found.kind in (SymbolKind.FUNCTION, SymbolKind.LABEL):
+            match = self._matches.setdefault(found.address, _Match(found.size))
+            match.arguments = max(match.arguments, arguments)
+            match.symbols.add(symbol.partition("@")[0])
+            if name not in match.names:
+                match.names.append(name)
+
+    def _place(
+        self, address: int, match: _Match, with_exits: bool, follow: bool
+    ) -> Function | None:
+        extent = (address, address + match.size) if match.size else self._extent_around(address)
+        if placement.file_offset(self._elf, address) is None:
+            return None
+        cold = [
+            (found.address, found.address + found.size)
+            for symbol in match.symbols
+            for _, found in self._functions_named(f"{symbol}.cold")
+        ]
+        # Without a known end, only the first instruction is known to be this function's.
+        end = extent[1] if extent else address + 16
+        # Static functions of one name cannot be told apart by their cold parts' names.
+        body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extent_around)
+        registers = (GO_ARGUMENT_REGISTERS if self.go else ARGUMENT_REGISTERS)[: match.arguments]
+        sites = placement.entry_sites(self._elf, body, registers, self.go)[: None if extent else 1]
+        if (entry := placement.cheapest(sites)) is None:
+            return None
+        reentered = entry.address in body.targets or sites[0].address in body.targets
+        unsafe = (
+            self.go
+            or any(map(_NO_RETURN_PROBE.fullmatch, match.symbols))
+            or any(instruction.loads_sp for instruction in body.instructions.values())
+        )
+        paired = None if unsafe else placement.cheapest([s for s in sites if not s.sp_moved])
+        first = next((i for i in body.instructions.values() if not i.is_padding), None)
+        exported = self._sources.dynamic_table
+        return Function(
+            tuple(match.names),
+            address,
+            end - address if extent else 0,
+            entry,
+            paired,
+            exported=bool(exported and any(map(exported.find, match.symbols))),
+            clone=all(map(_CLONE.search, match.symbols)),
+            exits=self._exits(body, follow) if with_exits and extent else None,
+            jumps_to=first.target
+            if first and first.flow is Flow.JUMP and body.leaving == [first]
+            else 0,
+            reentered=reentered,
+        )
+
+    def _exits(self, body: Body, follow: bool) -> list[Exit] | None:
+        exits, visited = placement.exits(self._elf, body), {body.start}
+        if exits is None:
+            return None
+        found: dict[int, Exit] = {}
+        while exits:
+            way_out = exits.pop(0)
+            if follow and way_out.callee in visited:
+                continue
+            if imported := self._imported(way_out.callee):
+                way_out = msgspec.structs.replace(way_out, imported=imported)
+            elif (
+                follow
+                and len(visited) < _MAX_FOLLOWED
+                and (further := self._callee_exits(way_out.callee))
+            ):
+                visited.add(way_out.callee)
+                exits += further
+                continue
+            found[way_out.site.address] = way_out
+        return list(found.values())
+
+    def _callee_exits(self, address: int) -> list[Exit] | None:
+        extent = self._extent_around(address) if address else None
+        if extent is None or self._plt.covers(np.array([address], np.uint64))[0]:
+            return None
+        body = Body(self._elf, (address, extent[1]), (), self._extent_around)
+        return placement.exits(self._elf, body)
+
+    def _imported(self, address: int) -> str:
+        if not self._plt.covers(np.array([address], np.uint64))[0]:
+            return ""
+        callee, table = unless_corrupt(self._plt.callee, address), self._sources.dynamic_table
+        return table.name(callee.symbol) if callee and table else ""
+
+    def _extent_around(self, address: int) -> Extent | None:
+        starts, ends = self._ranges
+        nearest = int(starts.searchsorted(np.uint64(address), "right")) - 1
+        if nearest < 0 or address >= ends[nearest]:
+            return None
+        return int(starts[nearest]), int(ends[nearest])
+
+    @cached_property
+    def _ranges(self) -> tuple[U64, U64]:
+        none = np.zeros(0, np.uint64)
+        return unless_corrupt(function_ranges, self._elf) or (none, none)
+
+
+def _surely_in_symbol(pattern: str) -> str:
+    """Spares most symbols their demangling. Mangling abbreviates, but keeps other words whole."""
+    literal = re.sub(r"\[.*\]|operator.*|<.*|std::\w*", "*", pattern)
+    return max(re.findall(r"[A-Za-z0-9_]+", literal), key=len, default="")

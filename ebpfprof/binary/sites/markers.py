@@ -1,0 +1,68 @@
+"""USDT markers, from the notes that <sys/sdt.h> leaves."""
+
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.names.sources import Sources
+from ebpfprof.binary.sites.model import MAX_ARGUMENTS, Argument, Marker, Site
+from ebpfprof.binary.sites.placement import file_offset
+from ebpfprof.binary.sites.x86_64 import PC, WHOLE_REGISTERS, decode
+
+_NOTE = (b"stapsdt", 3)
+_ADDRESSES = struct.Struct("<3Q")
+_NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
+_MEMORY = re.compile(
+    rf"(?P<before>{_NUMBER})?\+?(?P<symbol>[A-Za-z_.][\w.$]*)?(?P<after>{_NUMBER})?"
+    r"\((?:%(?P<base>\w+))?(?:,%(?P<index>\w+)(?:,(?P<scale>[1248]))?)?\)"
+)
+_UNKNOWN = Argument(size=0)
+
+
+def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Iterator[Marker]:
+    """Patterns are globs on `provider:name`."""
+    anchor = elf.section_header(".stapsdt.base")
+    for note in elf.notes():
+        if (note.owner, note.type) != _NOTE or len(note.data) < _ADDRESSES.size:
+            continue
+        address, noted_anchor, semaphore = _ADDRESSES.unpack_from(note.data)
+        texts = note.data[_ADDRESSES.size :].decode(errors="replace").split("\0")
+        provider, name, operands = [*texts, "", ""][:3]
+        if not any(fnmatchcase(f"{provider}:{name}", pattern) for pattern in patterns):
+            continue
+        # Prelinking moves the code, but not the addresses in the notes.
+        moved = anchor.address - noted_anchor if anchor and noted_anchor else 0
+        address += moved
+        offset = file_offset(elf, address)
+        counter = file_offset(elf, semaphore + moved, executable=False) if semaphore else 0
+        if offset is None or counter is None:
+            continue
+        nop = decode(elf.read(address, 16), address)[0]
+        if nop.is_padding and nop.probeable:
+            places = operands.replace(", ", ",").split()[:MAX_ARGUMENTS]
+            arguments = tuple(parse_argument(text, address, sources) for text in places)
+            yield Marker(provider, name, Site(address, offset, nop.emulated, 0, arguments, counter))
+
+
+def parse_argument(text: str, address: int, sources: Sources) -> Argument:
+    """Such as `-4@%eax`, `8@$5`, `8@-16(%rbp)`, `4@(%rax,%rdx,4)` or `8@8+heap(%rip)`."""
+    width, _, place = text.rpartition("@")
+    if not re.fullmatch(r"-?[1248]|", width):
+        return _UNKNOWN
+    size, found = int(width or 8), _UNKNOWN
+    if place[:1] == "%" and place[1:] in WHOLE_REGISTERS:
+        found = Argument(WHOLE_REGISTERS[place[1:]], 0, size)
+    elif re.fullmatch(rf"\${_NUMBER}", place):
+        found = Argument("", int(place[1:], 0), size)
+    elif parts := _MEMORY.fullmatch(place):
+        base, index = (parts[which] or "" for which in ("base", "index"))
+        offset = sum(int(parts[which] or "0", 0) for which in ("before", "after"))
+        if parts["symbol"]:
+            if (symbol := sources.find(parts["symbol"])) is None:
+                return _UNKNOWN
+            offset += symbol.address - (address if base == PC else 0)
+        if all(not name or WHOLE_REGISTERS.get(name) == name for name in (base, index)):
+            found = Argument(base, offset, size, True, index, int(parts["scale"] or 1))
+    return found if -(2**31) <= found.offset < 2**31 else _UNKNOWN

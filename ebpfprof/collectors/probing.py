@@ -1,0 +1,260 @@
+"""The base of every collector that uses uprobes. It follows the targets and pays the budget."""
+
+import contextlib
+import os
+import select
+import time
+from collections import deque
+from typing import Any, ClassVar
+
+from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.probes.coverage import Coverage
+from ebpfprof.probes.probe import CannotProbe, HitCosts, Pacing, Probe, Window
+from ebpfprof.probes.programs import ProbePrograms
+from ebpfprof.probes.schedule import Schedule
+from ebpfprof.probes.search import Search
+from ebpfprof.probes.subjects import Subject, has_shadow_stack
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+
+_START_SECONDS = 20
+_STOP_SECONDS = 2
+# Most children of a shell are gone by then, and one window would say little of them.
+_MINIMUM_AGE_NS = 500 * 10**6
+_TAIL_LATENCY = (
+    "Probes are armed in windows of a few milliseconds, to stay within --max-overhead. That bounds "
+    "the loss of throughput, but a request can be delayed by a whole window: for a service whose "
+    "tail latency matters, use --max-overhead 0.1."
+)
+
+
+class ProbeCollector(Collector):
+    object_name: ClassVar[str | None] = None
+    """Of the BPF object, if it is not the collector's."""
+
+    def wanted(self) -> FindSites:
+        raise NotImplementedError
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        """The executable comes first in `found`. Called again whenever that may have changed."""
+        raise NotImplementedError
+
+    def pacing(self) -> Pacing:
+        return Pacing()
+
+    def load_options(self) -> dict[str, Any]:
+        return {}
+
+    def loaded(self, bpf: BpfObject) -> None:
+        """The object has been loaded, because a target needs it."""
+
+    def window_closed(self, window: Window) -> None:
+        pass
+
+    def gave_up(self, image: Image, reason: str) -> None:
+        self.context.journal.notice(
+            f"probes.{self.name}.stopped",
+            f"The {self.name} probes on process {image.pid} are off: {reason}.",
+        )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.ever_windowed = False
+        self._epoll = select.epoll()
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.watch(self._wakeup)
+        self._search: Search | None = None
+        self._probe_programs: ProbePrograms | None = None
+        self._subjects: dict[int, Subject] = {}
+        self._ending: list[Schedule] = []
+        self._undecided: set[Subject] = set()
+        self._news: deque[Window | tuple[Schedule, Exception]] = deque()
+        self._coverage = Coverage(self.name, context.journal)
+        self._probing = self._stopped = False
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._probe_programs is not None
+
+    @property
+    def bpf(self) -> BpfObject:
+        return self._programs().bpf
+
+    @property
+    def hit_costs(self) -> HitCosts:
+        trial = self.context.arming.tried
+        return trial.costs if trial else HitCosts()
+
+    def return_probe_hazard(self) -> str | None:
+        """Why this host must not have return probes. `choose` is asked again if that changes."""
+        trial = self.context.arming.tried
+        return trial.return_hazard if trial else None
+
+    def windowed(self, image: Image) -> bool:
+        subject = self._subjects.get(image.pid)
+        return bool(subject and subject.schedule and subject.schedule.windowed)
+
+    def watch(self, fd: int) -> None:
+        """Has `poll` called while the descriptor is readable."""
+        self._epoll.register(fd, select.EPOLLIN)
+
+    @property
+    def fds(self) -> list[int]:
+        return [self._epoll.fileno()]
+
+    @property
+    def prepared(self) -> bool:
+        return not self._undecided
+
+    def image_changed(self, image: Image) -> None:
+        if self._stopped:
+            return
+        images, subject = self.context.unwinder.images, self._subjects.get(image.pid)
+        if subject and not subject.follow(images):
+            subject.end(self.context.arming)
+            self._undecided.discard(self._subjects.pop(image.pid))
+            if subject.schedule:
+                self._ending.append(subject.schedule)
+        if current := images.current(image.pid):
+            self._decide(self._subjects.setdefault(image.pid, Subject(current)))
+
+    def start(self) -> None:
+        self._probing = True
+        for subject in self._subjects.values():
+            self._apply(subject)
+        deadline = time.monotonic() + _START_SECONDS
+        for schedule in self._schedules():
+            schedule.live.wait(max(0, deadline - time.monotonic()))
+
+    def poll(self, now: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._wakeup)
+        for subject in list(self._undecided):
+            self._decide(subject)
+        self._hear()
+
+    def tick(self, now: int) -> None:
+        self._hear()
+        self._coverage.flush()
+        for subject in list(self._subjects.values()):
+            if subject.outgrew_start_up(now):
+                self._decide(subject)
+        schedules, allowed = self._schedules(), self._allowed()
+        for schedule in schedules:
+            schedule.allowed = allowed
+        if (share := self._coverage.overhead([s.meter for s in schedules if s.meter])) is not None:
+            self.context.budget.spent[self.name] = share
+        self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
+        if self._probe_programs:
+            self.context.arming.request(self._probe_programs.forget_released)
+        while self._search and self._search.failures:
+            binary, reason = self._search.failures.pop()
+            text = f"{binary.name} could not be searched for functions to probe: {reason}."
+            self.context.journal.notice(f"probes.search.{binary.name}", text)
+
+    def stop(self) -> None:
+        self._stopped, self._probing = True, False
+        self._undecided.clear()
+        for subject in self._subjects.values():
+            subject.end(self.context.arming)
+        deadline = time.monotonic() + _STOP_SECONDS
+        for schedule in self._schedules():
+            schedule.over.wait(max(0, deadline - time.monotonic()))
+
+    def _schedules(self) -> list[Schedule]:
+        return [*self._ending, *(s.schedule for s in self._subjects.values() if s.schedule)]
+
+    def _allowed(self) -> float | None:
+        return self.context.budget.left_for(self.name) if self.pacing().budgeted else None
+
+    def _wake(self, *_: object) -> None:
+        os.eventfd_write(self._wakeup, 1)
+
+    def _programs(self) -> ProbePrograms:
+        if self._probe_programs is None:
+            arming = self.context.arming
+            arming.trial.add_done_callback(self._wake)
+            programs = ProbePrograms(self._load, arming.multi.attach_type if arming.multi else 0)
+            self._probe_programs = programs
+            arming.watch(programs.alarms.fd, lambda: self._raise_alarms(programs))
+            self.loaded(programs.bpf)
+        return self._probe_programs
+
+    def _load(self, attach_type: int, first: BpfObject | None) -> BpfObject:
+        name, options = self.object_name or self.name, self.load_options()
+        return self.context.bpf.load(name, sharing=first, uprobe_type=attach_type, **options)
+
+    def _raise_alarms(self, programs: ProbePrograms) -> None:
+        """On the arming thread."""
+        slots = {int.from_bytes(record, "little") for record in programs.alarms.read()}
+        for subject in list(self._subjects.values()):
+            if subject.schedule and subject.schedule.slot in slots:
+                self.context.arming.resume(subject.schedule.task)
+
+    def _decide(self, subject: Subject) -> None:
+        if self._stopped or subject.given_up:
+            return
+        self._search = self._search or Search(self.wanted(), self.context.worker, self._wake)
+        self._undecided.add(subject)
+        if (found := self._search.results(subject.binaries())) is None:
+            return
+        if subject.searched != (basis := (subject.image, list(found), self.return_probe_hazard())):
+            subject.searched, subject.chosen = basis, self.choose(subject.image, found)
+        if subject.chosen:
+            for probe in subject.chosen:
+                self._programs().hold(probe.binary)
+            if subject.image.name:
+                self.context.unwinder.activate(subject.image)
+            if not self.context.arming.trial.done():
+                return
+            if basis[2] != self.return_probe_hazard():
+                self._decide(subject)
+                return
+        self._undecided.discard(subject)
+        subject.adopt_choice()
+        self._apply(subject)
+
+    def _apply(self, subject: Subject) -> None:
+        if not self._probing or subject.given_up or not (subject.probes or subject.schedule):
+            return
+        if subject.schedule is None:
+            if has_shadow_stack(subject.image):
+                subject.given_up = True
+                self.gave_up(
+                    subject.image, "it has a shadow stack, which some kernels' probes upset"
+                )
+                return
+            parts = (self.context.arming, self._programs(), self.pacing())
+            subject.schedule = Schedule(*parts, subject.image, self._tell)
+            newborn = subject.image.start > self.context.journal.start
+            if newborn and self._allowed() is not None and not self.pacing().start_wide:
+                subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS
+        schedule = subject.schedule
+        if schedule.probes != subject.probes:
+            schedule.probes, schedule.allowed = subject.probes, self._allowed()
+            self.context.arming.resume(schedule.task)
+
+    def _tell(self, news: Window | tuple[Schedule, Exception]) -> None:
+        """On the arming thread. The loop comes by often enough."""
+        self._news.append(news)
+
+    def _hear(self) -> None:
+        while self._news:
+            news = self._news.popleft()
+            if isinstance(news, Window):
+                if not news.continuous and not self.ever_windowed and news.scale > 2:
+                    self.ever_windowed = True
+                    self.context.journal.notice("probes.windowed", _TAIL_LATENCY)
+                self._coverage.add(news)
+                self.window_closed(news)
+                continue
+            schedule, error = news
+            if not isinstance(error, CannotProbe | OSError):
+                raise error
+            subject = self._subjects.get(schedule.image.pid)
+            if subject and subject.schedule is schedule:
+                subject.given_up = True
+                refusal = isinstance(error, OSError) and f"the kernel refused one: {error.strerror}"
+                self.gave_up(schedule.image, refusal or str(error))

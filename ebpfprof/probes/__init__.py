@@ -1,0 +1,1 @@
+"""Uprobes for every collector: attached with a PID filter, and armed as the budget allows."""

@@ -1,0 +1,168 @@
+"""The thread that arms and disarms the probes of all collectors, and what they share."""
+
+import contextlib
+import functools
+import os
+import random
+import select
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ebpfprof.kernel.features import has_uprobe_multi
+from ebpfprof.probes.probe import CannotProbe
+from ebpfprof.probes.trial import Trial, run_trial
+from ebpfprof.probes.ways import Group, KeptEvents, MultiLinks, PmuEvents, Way
+
+Task = Generator[int, None, None]
+"""Yields the monotonic time at which it wants to go on. It may be resumed earlier."""
+
+ARMING_SHARE = 0.009
+"""Of wall time, over all targets: forks anywhere on the host wait while a breakpoint is set."""
+_CLOSERS = 32
+_TIDY_NS = 10 * 10**9
+_EXIT_SECONDS = 5
+
+
+class Arming:
+    """Costs nothing until a probe is wanted."""
+
+    def __init__(self) -> None:
+        self.spent_ns = 0
+        """CPU time that went into setting and removing breakpoints."""
+        self.in_use: set[tuple[Group, int]] = set()
+        self._only = os.environ.get("EBPFPROF_UPROBES", "")
+        self._due: dict[Task, int] = {}
+        self._requests: deque[Callable[[], object]] = deque()
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._thread: threading.Thread | None = None
+        self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=_hurry)
+        self._events: KeptEvents | PmuEvents | None = None
+        self._free_at = 0
+        self._closing = False
+
+    @functools.cached_property
+    def multi(self) -> MultiLinks | None:
+        return MultiLinks() if self._only in ("", "multi") and has_uprobe_multi() else None
+
+    def way(self, main_thread: bool) -> Way:
+        """A multi link sets no breakpoint once the process's main thread has gone."""
+        if self.multi and main_thread:
+            return self.multi
+        if self._events is None and self._only != "pmu":
+            with contextlib.suppress(OSError):
+                self._events = KeptEvents()
+        self._events = self._events or PmuEvents()
+        return self._events
+
+    @functools.cached_property
+    def trial(self) -> Future[Trial]:
+        """Asking starts it. It is over before any task runs."""
+        future: Future[Trial] = Future()
+        self.request(functools.partial(self._try, future))
+        return future
+
+    @property
+    def tried(self) -> Trial | None:
+        """The trial's result, if there is one by now."""
+        future = vars(self).get("trial")
+        return self.trial.result() if future and future.done() and not future.exception() else None
+
+    def request(self, action: Callable[[], object]) -> None:
+        """Has the thread call it."""
+        if self._thread is None:
+            self._epoll = select.epoll()
+            self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self.watch(self._wakeup, lambda: _drain(self._wakeup))
+            # With the default, a busy main loop would keep a window open for 5 ms more each call.
+            sys.setswitchinterval(100e-6)
+            self._due[self._tidy()] = 0
+            self._thread = threading.Thread(target=self._serve, name="arm", daemon=True)
+            self._thread.start()
+        self._requests.append(action)
+        os.eventfd_write(self._wakeup, 1)
+
+    def resume(self, task: Task) -> None:
+        """Starts a task, or ends its wait."""
+        self.request(lambda: self._due.update({task: 0}))
+
+    def watch(self, fd: int, readable: Callable[[], None]) -> None:
+        self._readers[fd] = readable
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def reserve(self, cost_ns: int) -> int:
+        """The time at which a window may open that takes this long to arm and disarm."""
+        turn = max(self._free_at, time.monotonic_ns())
+        self._free_at = turn + round(cost_ns / ARMING_SHARE * random.uniform(0.5, 1.5))
+        return turn
+
+    def close_later(self, *fds: int) -> Future[int]:
+        """On a thread of their own, since a close may wait. The result is the CPU time taken."""
+        return self._closers.submit(_close, fds)
+
+    def close(self) -> None:
+        """Does not wait long: whatever is left goes when we exit."""
+        if self._thread is not None:
+            self._closing = True
+            os.eventfd_write(self._wakeup, 1)
+            self._thread.join(_EXIT_SECONDS)
+
+    def _serve(self) -> None:
+        while not self._closing:
+            while self._requests:
+                self._requests.popleft()()
+            task = min(self._due, key=self._due.__getitem__)
+            wait = self._due[task] - time.monotonic_ns()
+            if wait <= 0:
+                try:
+                    self._due[task] = next(task)
+                except StopIteration:
+                    del self._due[task]
+                continue
+            for fd, _ in self._epoll.poll(wait / 1e9):
+                self._readers[fd]()
+        for task in self._due:
+            task.close()
+        self._closers.shutdown()
+        if isinstance(self._events, KeptEvents):
+            self._events.close()
+
+    def _try(self, future: Future[Trial]) -> None:
+        try:
+            future.set_result(run_trial(self.way(main_thread=True), self.close_later))
+        except OSError as error:
+            future.set_exception(CannotProbe(f"the kernel refused a uprobe: {error.strerror}"))
+        except Exception as error:
+            future.set_exception(error)
+        _hurry()
+
+    def _tidy(self) -> Task:
+        while True:
+            yield time.monotonic_ns() + _TIDY_NS
+            if isinstance(self._events, KeptEvents):
+                in_use = {group for group, _ in self.in_use}
+                self._events.drop_unused(in_use, self._closers.submit)
+
+
+def _close(fds: tuple[int, ...]) -> int:
+    start = time.thread_time_ns()
+    for fd in fds:
+        os.close(fd)
+    return time.thread_time_ns() - start
+
+
+def _drain(eventfd: int) -> None:
+    with contextlib.suppress(BlockingIOError):
+        os.eventfd_read(eventfd)
+
+
+def _hurry() -> None:
+    """While this thread waits for a CPU the target stays armed, and it may be using them all."""
+    try:
+        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -20)

@@ -1,0 +1,42 @@
+"""Tells the recording for how long a collector's probes were armed, and what they cost."""
+
+from collections.abc import Iterable
+
+from ebpfprof.probes.meter import Meter
+from ebpfprof.probes.probe import Window
+from ebpfprof.process.images import Image
+from ebpfprof.recording.model import Armed
+from ebpfprof.stacks.journal import Journal
+
+_MEMORY = 0.7
+
+
+class Coverage:
+    def __init__(self, name: str, journal: Journal) -> None:
+        self._name, self._journal = name, journal
+        self._spans: dict[Image, tuple[int, int, int]] = {}
+        self._read: dict[Meter, tuple[int, float]] = {}
+        self._cost = self._basis = 0.0
+
+    def add(self, window: Window) -> None:
+        since, _, armed = self._spans.get(window.image, (window.since, 0, 0))
+        self._spans[window.image] = since, window.end, armed + window.end - window.start
+
+    def flush(self) -> None:
+        journal = self._journal
+        for image, (since, end, armed) in self._spans.items():
+            if image.name:  # A command that has yet to exec is no process of the recording.
+                span = journal.since_start(since), journal.since_start(end)
+                armed = min(armed, span[1] - span[0])
+                journal.emit(Armed(self._name, journal.process_id(image), *span, armed))
+        self._spans.clear()
+
+    def overhead(self, meters: Iterable[Meter]) -> float | None:
+        """The share of the probed processes' time over the last few seconds, if there is news."""
+        before, self._read = self._read, {meter: (meter.cost, meter.basis) for meter in meters}
+        cost = sum(now[0] - before.get(meter, (0, 0))[0] for meter, now in self._read.items())
+        basis = sum(now[1] - before.get(meter, (0, 0))[1] for meter, now in self._read.items())
+        if not basis:
+            return None
+        self._cost, self._basis = _MEMORY * self._cost + cost, _MEMORY * self._basis + basis
+        return min(1.0, self._cost / self._basis)

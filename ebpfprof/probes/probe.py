@@ -1,0 +1,77 @@
+"""What a collector asks of the probe layer, and what it hears back."""
+
+import enum
+from dataclasses import dataclass
+
+from ebpfprof.binary.sites.model import Site
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image
+
+
+class Stay(enum.Enum):
+    """How long a probe is armed, when staying armed would exceed the budget."""
+
+    WINDOW = enum.auto()
+    LINGER = enum.auto()
+    """Also for `Pacing.linger_ns` after each window, and while BPF holds the window."""
+    ALWAYS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Probe:
+    program: str
+    binary: Binary
+    site: Site
+    tag: int = 0
+    """Given to the program as `hit.tag`."""
+    returning: bool = False
+    stay: Stay = Stay.WINDOW
+
+
+@dataclass(frozen=True)
+class Pacing:
+    start_wide: bool = False
+    """Stay armed until that proves too dear, rather than start with windows."""
+    linger_ns: int = 0
+    budgeted: bool = True
+
+
+@dataclass(frozen=True)
+class Window:
+    """Programs saw PHASE_OPEN from `start` to `end`, and PHASE_LINGER until `lingered`."""
+
+    image: Image
+    number: int
+    since: int
+    """The end of the window before it."""
+    start: int
+    end: int
+    lingered: int
+    hits: int
+    cost_ns: int
+    continuous: bool
+    """A slice of a time in which the probes stayed armed."""
+
+    @property
+    def scale(self) -> float:
+        """From what was seen in it to the whole time that it stands for."""
+        return (self.end - self.since) / max(1, self.end - self.start)
+
+    @property
+    def distortion(self) -> float:
+        """The share of it that the target spent in probes."""
+        return min(1.0, self.cost_ns / max(1, self.end - self.start))
+
+
+@dataclass(frozen=True)
+class HitCosts:
+    """Nanoseconds that a probe with an empty program takes from the target."""
+
+    emulated: int = 1_000
+    stepped: int = 15_000
+    returning: int = 500
+    """On top of the trap at the function's entry."""
+
+
+class CannotProbe(Exception):
+    """The message says why, as a clause."""

@@ -1,0 +1,286 @@
+"""When one collector's probes are armed in one process. Runs on the arming thread."""
+
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+
+from ebpfprof.probes.arming import Arming, Task
+from ebpfprof.probes.attachment import Alike, Attachment, sort_alike
+from ebpfprof.probes.meter import Meter
+from ebpfprof.probes.probe import CannotProbe, Pacing, Probe, Stay, Window
+from ebpfprof.probes.programs import ProbePrograms
+from ebpfprof.probes.residents import Residents
+from ebpfprof.process.images import Image
+
+_MS = 10**6
+_CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/uprobe.h
+SHORTEST_NS = _MS
+MOST_DELAY_NS = 5 * _MS
+"""What one window may take from the target."""
+_LONGEST_NS = 100 * _MS
+_SLICE_NS = 250 * _MS
+_BURST_NS = 1000 * _MS
+"""Probes that stay armed may spend this much time's allowance at once."""
+_LONGEST_HOLD_NS = 2000 * _MS
+_AIM = 0.9
+_WIDEN_BELOW = 0.7
+_MEMORY = 0.8
+STALL_NS = 250 * _MS
+_STALLS_TO_STOP = 4
+_BACK_OFF = 10
+_STALLED = (
+    "setting or removing its breakpoints stalled {count} times, last for {seconds:.1f} s: some "
+    "process that maps the same files holds its own memory map for long, as MAP_POPULATE does"
+)
+_CANNOT_CYCLE = (
+    "staying armed would exceed --max-overhead, and this kernel can only remove probes quickly "
+    "through tracefs, which cannot be mounted here"
+)
+
+
+class Schedule:
+    """The main thread calls `became`, sets `probes`, `allowed` and `ending`, and resumes `task`."""
+
+    def __init__(
+        self,
+        arming: Arming,
+        programs: ProbePrograms,
+        pacing: Pacing,
+        image: Image,
+        report: Callable[["Window | tuple[Schedule, Exception]"], None],
+    ) -> None:
+        self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
+        self.image = image
+        self._images = deque([image])
+        self.not_before = 0
+        self.probes: tuple[Probe, ...] = ()
+        self.allowed: float | None = None
+        self.ending = False
+        self.windowed = False
+        self.slot: int | None = None
+        self.meter: Meter | None = None
+        self.live, self.over = threading.Event(), threading.Event()
+        self.task = self._run()
+        self._attachment = Attachment(arming, programs, image.pid)
+        self._residents = Residents(programs)
+        self._in_force: tuple[Probe, ...] = ()
+        self._number = self._stalls = self._widen_after = 0
+        self._since = time.monotonic_ns()
+        self._hold_off = _BURST_NS
+        self._recent = [0.0, 0.0, 0.0]
+        """Cost, length and the target's time of the last few windows."""
+
+    def became(self, image: Image) -> None:
+        self._images.append(image)
+        self.image = image
+
+    def _run(self) -> Task:
+        pid = self.image.pid
+        try:
+            self._arming.trial.result()
+            while time.monotonic_ns() < self.not_before and not self.ending:
+                yield self.not_before
+            self.slot = self._programs.enrol(pid)
+            self.meter = Meter(pid, self._programs.windows[self.slot])
+            wide = self._pacing.start_wide or self.allowed is None
+            self.meter.credit = self._burst if wide else 0
+            while not self.ending:
+                wide = yield from self._window(self.slot, self.meter, wide)
+                if not wide:
+                    yield from self._rest(self.meter)
+        except ProcessLookupError:
+            pass
+        except Exception as error:
+            self._report((self, error))
+        finally:
+            self._attachment.remove(self._attachment.present)
+            if self.slot is not None:
+                self._programs.dismiss(pid, self.slot)
+            self.live.set()
+            self.over.set()
+
+    @property
+    def _share(self) -> float:
+        return 1.0 if self.allowed is None else _AIM * self.allowed
+
+    @property
+    def _burst(self) -> float:
+        return max(MOST_DELAY_NS, self._share * _BURST_NS)
+
+    def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
+        """Returns whether the next one is to follow at once, and to stay open."""
+        wanted = yield from self._arm(wide)
+        self._number = next(self._programs.numbers)
+        meter.read(self._share, self._burst)
+        hits, cost, basis = meter.hits, meter.cost, meter.basis
+        start = self._programs.set_phase(slot, self._number, _OPEN)
+        self.live.set()
+        if not wide:
+            planned = start + self._length(meter)
+            meter.set_alarm(MOST_DELAY_NS)
+            while time.monotonic_ns() < planned and not self.ending:
+                yield planned
+                meter.read(self._share, self._burst)
+                if meter.cost - cost >= MOST_DELAY_NS:
+                    break
+            wide = self._learn(meter.cost - cost, time.monotonic_ns() - start, meter.basis - basis)
+        if wide and not self.windowed:
+            self._since = start
+        while wide and self._can_stay(wanted):
+            if self.allowed is not None and meter.credit < 0:
+                wide, self._widen_after = False, time.monotonic_ns() + self._hold_off
+                self._hold_off = min(2 * self._hold_off, 60 * _BURST_NS)
+                break
+            meter.set_alarm(None if self.allowed is None else meter.credit)
+            yield start + _SLICE_NS
+            meter.read(self._share, self._burst)
+            if (now := time.monotonic_ns()) >= start + _SLICE_NS:
+                self._emit(start, now, now, meter.hits - hits, meter.cost - cost)
+                start, hits, cost, self.windowed = now, meter.hits, meter.cost, False
+        continuous = start == self._since
+        self.windowed = not wide and not (self.ending and continuous)
+        end = self._programs.set_phase(slot, self._number, _LINGER)
+        meter.read(self._share, self._burst)
+        hits, cost = meter.hits - hits, meter.cost - cost
+        if not wide:
+            yield from self._disarm(slot, end)
+        lingered = self._programs.set_phase(slot, self._number, _CLOSED)
+        self._emit(start, end, lingered, hits, cost)
+        return wide
+
+    def _arm(self, wide: bool) -> Generator[int, None, list[Alike]]:
+        attachment, trial = self._attachment, self._arming.trial.result()
+        self._in_force = probes = self.probes
+        self._programs.describe(probes, trial.costs)
+        resident, cycled = self._residents.split(probes)
+        # Those that linger come first, so that nothing is seen without what ends it.
+        cycled.sort(key=lambda probe: (probe.stay is not Stay.LINGER, not probe.returning))
+        wanted = [*sort_alike(resident), *sort_alike(cycled)]
+        orphaned = not attachment.anchors <= self.image.live_threads
+        attachment.remove(a for a in attachment.present if orphaned or a not in wanted)
+        while not attachment.settled:
+            yield time.monotonic_ns() + 2 * _MS
+        self._attach(wanted, wide)
+        return wanted
+
+    def _attach(self, wanted: list[Alike], wide: bool) -> None:
+        tid = self.image.any_thread
+        way = self._arming.way(main_thread=tid == self.image.pid)
+        if not (wide or way.cycles):
+            raise CannotProbe(_CANNOT_CYCLE)
+        hazard = self._arming.trial.result().return_hazard
+        if hazard and any(alike[0].returning for alike in wanted):
+            raise CannotProbe(hazard)
+        self._attachment.prepare(wanted, way)
+        start = time.monotonic_ns()
+        try:
+            self._attachment.add(wanted, way, tid)
+        except ProcessLookupError:
+            if tid == self.image.pid and len(self.image.live_threads) < 2:
+                raise
+            # That thread has just exited. The next attempt takes another.
+            self._attachment.anchors.add(-1)
+        if not wide and self._number:
+            self._note_stall(time.monotonic_ns() - start)
+
+    def _can_stay(self, wanted: list[Alike]) -> bool:
+        """Adds new probes, unless others have to go."""
+        if self.ending or not self._attachment.anchors <= self.image.live_threads:
+            return False
+        if (probes := self.probes) != self._in_force:
+            if not set(probes) >= set(self._in_force):
+                return False
+            self._programs.describe(probes, self._arming.trial.result().costs)
+            known = set(self._in_force)
+            wanted += sort_alike(probe for probe in probes if probe not in known)
+            self._in_force = probes
+            self._attach(wanted, wide=True)
+        return True
+
+    def _disarm(self, slot: int, end: int) -> Task:
+        attachment, window = self._attachment, self._programs.windows[slot]
+        cycled = [alike for alike in attachment.present if not self._residents.holds(alike)]
+        attachment.remove(alike for alike in cycled if alike[0].stay is Stay.WINDOW)
+        while (now := time.monotonic_ns()) < end + self._pacing.linger_ns or (
+            window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self.ending
+        ):
+            yield max(end + self._pacing.linger_ns, now + _MS)
+        attachment.remove(cycled)
+
+    def _rest(self, meter: Meter) -> Task:
+        """Until the budget has paid for the next window, and it is our turn."""
+        if not self._arming.way(self.image.any_thread == self.image.pid).cycles:
+            raise CannotProbe(_CANNOT_CYCLE)
+        closed = time.monotonic_ns()
+        meter.set_alarm(None)
+        while not self._attachment.settled and not self.ending:
+            yield time.monotonic_ns() + 5 * _MS
+        self._note_overrun(closed)
+        self._residents.review(self._in_force)
+        turn = max(self._arming.reserve(self._attachment.take_work_ns()), self.not_before)
+        needed = SHORTEST_NS * self._density * random.uniform(0.5, 1.5)
+        meter.read(self._share, self._burst)
+        cost, basis = meter.cost, meter.basis
+        while not self.ending:
+            tolerated = 0.2 * self._share * (meter.basis - basis) + 0.2 * _MS
+            if meter.cost - cost > tolerated and self._residents.evict_busy():
+                attachment = self._attachment
+                attachment.remove(a for a in attachment.present if not self._residents.holds(a))
+            now = time.monotonic_ns()
+            wait = max(turn - now, (needed - meter.credit) / max(self._share, 1e-6))
+            if wait <= 0:
+                return
+            meter.set_alarm(_MS)
+            yield now + min(round(wait), _SLICE_NS)
+            meter.read(self._share, self._burst)
+
+    @property
+    def _density(self) -> float:
+        """Cost for each nanosecond of a window."""
+        cost, length, _ = self._recent
+        return cost / length if length else 1.0
+
+    def _length(self, meter: Meter) -> int:
+        """Fixed in advance: a window that ended on what it saw would under-count busy times."""
+        affordable = min(meter.credit, 0.8 * MOST_DELAY_NS) / max(self._density, 1e-3)
+        longest = max(MOST_DELAY_NS, min(_LONGEST_NS, self._recent[1]))
+        return round(max(SHORTEST_NS, min(affordable, longest)))
+
+    def _learn(self, *measured: float) -> bool:
+        """Whether staying armed seems affordable."""
+        self._recent = [
+            _MEMORY * old + new for old, new in zip(self._recent, measured, strict=True)
+        ]
+        cost, _, basis = self._recent
+        cheap = cost < _WIDEN_BELOW * self._share * basis
+        return cheap and time.monotonic_ns() >= self._widen_after
+
+    def _note_overrun(self, closed: int) -> None:
+        """The last hit, by BPF's clock, shows when the breakpoints were really gone."""
+        last = max(
+            map(self._programs.last_hit, self._residents.split(self._in_force)[1]), default=0
+        )
+        self._note_stall(min(last, int(self._programs.windows["last_hit"][self.slot])) - closed)
+
+    def _note_stall(self, nanoseconds: int) -> None:
+        if nanoseconds > 4 * MOST_DELAY_NS:
+            self.not_before = time.monotonic_ns() + _BACK_OFF * nanoseconds
+        if nanoseconds > STALL_NS:
+            self._stalls += 1
+            if self._stalls >= _STALLS_TO_STOP:
+                raise CannotProbe(_STALLED.format(count=self._stalls, seconds=nanoseconds / 1e9))
+
+    def _emit(self, start: int, end: int, lingered: int, hits: int, cost: int) -> None:
+        since, self._since = self._since, end
+        images, number, whole = self._images, self._number, since == start
+        # Each program that the process has run meanwhile gets its part.
+        while len(images) > 1 and (split := images[1].start) < end:
+            earlier = images.popleft()
+            if split > start:
+                self._report(Window(earlier, number, since, start, split, split, 0, 0, whole))
+            since, start = max(since, split), max(start, split)
+        if (exited := images[0].end) is not None and start < exited < end:
+            end = exited
+        self._report(Window(images[0], number, since, start, end, lingered, hits, cost, whole))

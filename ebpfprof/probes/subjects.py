@@ -1,0 +1,77 @@
+"""A process under one collector's probes. They are tied to the process, so they survive exec."""
+
+from dataclasses import dataclass, field
+
+from ebpfprof.probes.arming import Arming
+from ebpfprof.probes.probe import Probe
+from ebpfprof.probes.schedule import Schedule
+from ebpfprof.process import procfs
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image, Images
+
+_START_UP_NS = 10**9
+
+
+@dataclass(eq=False)
+class Subject:
+    image: Image
+    chosen: list[Probe] = field(default_factory=list)
+    searched: object = None
+    """What `chosen` was chosen from."""
+    probes: tuple[Probe, ...] = ()
+    schedule: Schedule | None = None
+    given_up: bool = False
+    _expected: list[Binary] = field(default_factory=list)
+    _starting_until: int | None = None
+    """A new program maps its libraries one by one. Until then no probe is taken away."""
+
+    def follow(self, images: Images) -> bool:
+        """False once it has exited, or another thread than the main one has exec'ed."""
+        while (end := self.image.end) is not None:
+            pid = self.image.pid
+            successor = images.at(pid, end, end) if images.knows(pid) else self.image
+            if successor is self.image or pid not in self.image.live_threads:
+                return False
+            self._expected = self.image.expected or self._expected
+            self._starting_until, self.image = end + _START_UP_NS, successor
+            if self.schedule:
+                self.schedule.became(successor)
+        return True
+
+    def binaries(self) -> list[Binary]:
+        """In the order in which the loader looks symbols up, as far as addresses tell it."""
+        mapped = self.image.space.binaries
+        # The executable lies lowest, and each library below those that were loaded before it.
+        main = next((b for b in mapped if ".so" not in b.name and b.path[:1] == "/"), None)
+        libraries = [binary for binary in reversed(mapped) if binary is not main]
+        expected = self.image.expected or (
+            self._expected if main in (None, *self._expected) else []
+        )
+        return list(dict.fromkeys([*expected, *([main] if main else []), *libraries]))
+
+    def adopt_choice(self) -> None:
+        probes = {_place(probe): probe for probe in self.chosen}
+        if self._starting_until is not None:
+            probes = {_place(probe): probe for probe in self.probes} | probes
+        self.probes = tuple(probes.values())
+
+    def outgrew_start_up(self, now: int) -> bool:
+        """True once."""
+        if self._starting_until is None or now < self._starting_until:
+            return False
+        self._starting_until, self._expected = None, []
+        return True
+
+    def end(self, arming: Arming) -> None:
+        if self.schedule and not self.schedule.ending:
+            self.schedule.ending = True
+            arming.resume(self.schedule.task)
+
+
+def has_shadow_stack(image: Image) -> bool:
+    features = procfs.read(image.any_thread, "status").partition("\nx86_Thread_features:")[2]
+    return "shstk" in features.partition("\n")[0]
+
+
+def _place(probe: Probe) -> object:
+    return probe.binary, probe.site.offset, probe.program, probe.returning

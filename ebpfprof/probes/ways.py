@@ -1,0 +1,170 @@
+"""The three ways to put breakpoints in one process, and to take them out again."""
+
+import itertools
+import os
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ebpfprof.kernel import uprobes
+from ebpfprof.kernel.tracefs import Tracefs
+from ebpfprof.kernel.uprobes import Breakpoint
+from ebpfprof.kernel.x86_64 import PAGE_SIZE
+
+GROUP_COOKIE = 1 << 63
+"""Equal to the one in bpf/uprobe.h."""
+_UNUSED_SECONDS = 30
+_DEFINE_TRIES = 3
+
+_group_ids = itertools.count(1)
+
+
+class ProbedFile:
+    """A descriptor of its own: the number of a binary's may come to stand for another file."""
+
+    def __init__(self, fd: int) -> None:
+        own = os.dup(fd)
+        self.path = uprobes.path_of(own)
+        weakref.finalize(self, os.close, own)
+
+
+@dataclass(eq=False)
+class Group:
+    """Breakpoints in one file that run one program, and come and go together."""
+
+    program: int
+    file: ProbedFile
+    breakpoints: tuple[Breakpoint, ...]
+    returning: bool
+    id: int = field(default_factory=lambda: next(_group_ids))
+
+    @property
+    def cookie(self) -> int:
+        """A perf event has one cookie for all its breakpoints."""
+        return GROUP_COOKIE | self.id
+
+
+def distinct_in_page(breakpoints: list[Breakpoint]) -> list[tuple[Breakpoint, ...]]:
+    """Splits them so that BPF can tell those of a group apart without knowing the load address."""
+    parts: list[dict[int, Breakpoint]] = []
+    for each in breakpoints:
+        place = each.offset % PAGE_SIZE
+        if all(place in part for part in parts):
+            parts.append({})
+        next(part for part in parts if place not in part)[place] = each
+    return [tuple(part.values()) for part in parts]
+
+
+class Way(Protocol):
+    name: str
+    attach_type: int
+    """What programs must be loaded with."""
+    cycles: bool
+    """Its breakpoints go quickly enough for windows."""
+
+    def attach(self, group: Group, tid: int) -> list[int]:
+        """Descriptors that keep the breakpoints in the thread's process while they are open."""
+
+
+class MultiLinks:
+    """The thread must be the main one."""
+
+    name = "multi links"
+    attach_type = uprobes.MULTI_ATTACH_TYPE
+    cycles = True
+
+    def attach(self, group: Group, tid: int) -> list[int]:
+        path = group.file.path
+        return [uprobes.link_multi(group.program, path, group.breakpoints, group.returning, tid)]
+
+
+class PmuEvents:
+    """Each takes several grace periods to close, during which its breakpoint stays."""
+
+    name = "the uprobe PMU"
+    attach_type = 0
+    cycles = False
+
+    def attach(self, group: Group, tid: int) -> list[int]:
+        links: list[int] = []
+        try:
+            for each in group.breakpoints:
+                event = uprobes.open_pmu_event(group.file.path, each, group.returning, tid)
+                links.append(uprobes.link_event(group.program, event, group.cookie))
+        except OSError:
+            for link in links:
+                os.close(link)
+            raise
+        return links
+
+
+@dataclass
+class _Kept:
+    name: str
+    id: int
+    link: int
+    used_at: float = 0.0
+
+
+class KeptEvents:
+    """The program is attached once, to an event on an idle child of ours, which makes the slow
+    part of closing unnecessary for every other event of the same definition."""
+
+    name = "kept events"
+    attach_type = 0
+    cycles = True
+
+    def __init__(self) -> None:
+        self._tracefs = Tracefs()
+        self._tracefs.sweep()
+        self._idle = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", "import posix; posix.read(0, 1)"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        self._kept: dict[Group, _Kept] = {}
+
+    def attach(self, group: Group, tid: int) -> list[int]:
+        if group not in self._kept:
+            self._kept[group] = self._define(group)
+        self._kept[group].used_at = time.monotonic()
+        return [uprobes.open_trace_event(self._kept[group].id, tid)]
+
+    def drop_unused(self, in_use: set[Group], later: Callable[..., object]) -> None:
+        """A definition holds its file, and with it the file system."""
+        for group, kept in list(self._kept.items()):
+            if group in in_use:
+                kept.used_at = time.monotonic()
+            elif time.monotonic() - kept.used_at > _UNUSED_SECONDS:
+                later(self._drop, self._kept.pop(group))
+
+    def close(self) -> None:
+        while self._kept:
+            self._drop(self._kept.popitem()[1])
+        self._idle.kill()
+        self._idle.communicate()
+        self._tracefs.close()
+
+    def _define(self, group: Group, tries: int = _DEFINE_TRIES) -> _Kept:
+        name = self._tracefs.define(group.file.path, group.breakpoints, group.returning)
+        try:
+            event_id = self._tracefs.event_id(name)
+            event = uprobes.open_trace_event(event_id, self._idle.pid)
+            return _Kept(name, event_id, uprobes.link_event(group.program, event, group.cookie))
+        except OSError:
+            self._tracefs.remove(name)
+            if tries == 1:
+                raise
+        # A profiler that was starting may have swept it before it was in use.
+        return self._define(group, tries - 1)
+
+    def _drop(self, kept: _Kept) -> None:
+        os.close(kept.link)
+        self._tracefs.remove(kept.name)

@@ -1,0 +1,55 @@
+"""Where probes go in a binary."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec import field
+
+from ebpfprof.binary.sites.model import Argument, Exit, Function, Marker, Site, Sites
+from ebpfprof.worker.job import Job
+
+__all__ = ["Argument", "Exit", "FindSites", "Function", "Marker", "Site", "Sites"]
+
+_DT_NEEDED, _DT_SONAME = 1, 14
+
+
+class FindSites(Job[Sites]):
+    """Files: the binary, then what may be its debug files."""
+
+    urgent: ClassVar[bool] = True
+    seconds: ClassVar[float] = 30.0
+
+    functions: dict[str, int] = field(default_factory=dict)
+    """Linker names, each with the number of its arguments that a probe needs."""
+    patterns: list[str] = field(default_factory=list)
+    """Globs on demangled names."""
+    exits: bool = False
+    through_tail_calls: bool = False
+    """A tail call within the binary is replaced by the exits of its callee."""
+    markers: list[str] = field(default_factory=list)
+    """Globs on `provider:name`."""
+    symbols: list[str] = field(default_factory=list)
+    limit: int = 256
+    """On the number of functions."""
+
+    def run(self, files: Sequence[int]) -> Sites:
+        from ebpfprof.binary.elf import ElfFile
+        from ebpfprof.binary.names.sources import Sources
+        from ebpfprof.binary.sites.functions import FunctionFinder
+        from ebpfprof.binary.sites.markers import find_markers
+
+        elf = ElfFile(files[0])
+        sources = Sources.of(elf, files[1:])
+        finder = FunctionFinder(elf, sources)
+        finder.match_names(self.functions)
+        finder.match_patterns(self.patterns)
+        functions, left_out = finder.place(self.exits, self.through_tail_calls, self.limit)
+        return Sites(
+            functions,
+            list(find_markers(elf, sources, self.markers)) if self.markers else [],
+            {name: found.address for name in self.symbols if (found := sources.find(name))},
+            has_symtab=sources.static_table is not None,
+            dynamic=_DT_NEEDED in elf.dynamic or _DT_SONAME in elf.dynamic,
+            go=finder.go,
+            left_out=left_out,
+        )
