@@ -10,6 +10,7 @@ SETTING bool frame_pointer_fallback = true;
 #define MAX_FRAME_SIZE (8 << 20)
 
 #define BIT(number) (1 << (number))
+#define TRACKED_REGISTERS (BIT(REGISTER_SP) | BIT(REGISTER_FP) | BIT(REGISTER_BASE))
 
 /* A register of the caller, as a walk keeps it. */
 struct recovered {
@@ -45,13 +46,28 @@ VERIFIED_ONCE int recover_registers(struct walk *walk, const struct rule *rule, 
     return 0;
 }
 
-VERIFIED_ONCE int return_through(struct walk *walk, u64 slot)
+/* `recover_registers` for nearly all frames: registers are left alone, or pushed. */
+INLINE void recover_pushed_registers(struct walk *walk, const struct rule *rule, u64 cfa)
 {
-    if (!walk)
-        return WALK_OVER;
-    if (!read_word(walk, slot, &walk->pc))
+    u16 pushed = 0;
+    if (rule->fp_saved == SAVED_AT_CFA) {
+        walk->registers[REGISTER_FP] = cfa + rule->fp_offset;
+        pushed = BIT(REGISTER_FP);
+    }
+    if (rule->base_saved == SAVED_AT_CFA) {
+        walk->registers[REGISTER_BASE] = cfa + rule->base_offset;
+        pushed |= BIT(REGISTER_BASE);
+    }
+    walk->registers[REGISTER_SP] = cfa;
+    walk->known = (walk->known & TRACKED_REGISTERS) | pushed;
+    walk->spilled |= pushed;
+}
+
+INLINE int return_through(struct walk *walk, u64 slot)
+{
+    if (!read_through_window(walk, slot, &walk->pc))
         return end_walk(walk, ENDING_UNREADABLE_STACK);
-    if (walk->trampoline && walk->pc == walk->trampoline && !walk->replaying)
+    if (walk->pc == walk->trampoline && walk->trampoline && !walk->replaying)
         walk->pc = displaced_return_address(slot);
     return WALK_ON;
 }
@@ -81,7 +97,10 @@ INLINE int follow_rule(struct walk *walk, const struct rule *rule)
         return end_walk(walk, problem);
     place += rule->ra_offset;
 
-    recover_registers(walk, rule, cfa);
+    if ((rule->fp_saved | rule->base_saved) & ~SAVED_AT_CFA)
+        recover_registers(walk, rule, cfa);
+    else
+        recover_pushed_registers(walk, rule, cfa);
     if (rule->ra_saved < SAVED_IN_REGISTER)
         return return_through(walk, place);
     walk->pc = place;

@@ -4,9 +4,10 @@
 #include "records.h"
 #include "targets.h"
 
+/* The loader makes them larger on a host with many CPUs. */
 RING(events, 1 << 20);
-RING(stacks, 2 << 20);
-RING(waiting_walks, 8 << 20); /* struct stack_page and struct walk */
+RING(stacks, 1 << 20);
+RING(waiting_walks, 4 << 20); /* struct stack_page and struct walk */
 
 struct loss_key {
     u32 pid;

@@ -5,6 +5,7 @@
 
 #define MAX_KERNEL_FRAMES 127
 #define MAX_FRAMES 1280
+#define WINDOW_WORDS 64
 
 enum profile {
     PROFILE_CPU,
@@ -93,6 +94,10 @@ struct walk {
     bool guessed;     /* a frame pointer was followed, so pc may be garbage */
     bool returned;    /* it starts in a return probe, at a return address */
     u8 unused[4];
+    /* A piece of the stack, which holds the next few return addresses. */
+    u64 window_start;
+    u64 window_size;
+    u64 window[WINDOW_WORDS];
     struct stack stack;
 };
 

@@ -20,6 +20,7 @@ VERIFIED_ONCE int run_walk(struct walk *walk)
     if (!walk)
         return 0;
     walk->stack.ending = ENDING_TOO_DEEP;
+    walk->window_size = 0;
     bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
     return 0;
 }

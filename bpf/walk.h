@@ -51,6 +51,38 @@ INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
     return true;
 }
 
+/* Reads ahead from `address`, but not into the next page, which may not be resident. */
+VERIFIED_ONCE int move_window(struct walk *walk, u64 address)
+{
+    if (!walk)
+        return false;
+    u64 size = PAGE_SIZE - address % PAGE_SIZE;
+    OPAQUE(size);
+    if (size > sizeof(walk->window))
+        size = sizeof(walk->window);
+    bool ahead = !walk->replaying && address % 8 == 0;
+    bool read = ahead ? bpf_probe_read_user(walk->window, size, address) == 0
+                      : read_word(walk, address, walk->window);
+    walk->window_start = address;
+    walk->window_size = read && ahead ? size : 0;
+    return read;
+}
+
+/* As `read_word`, for addresses that rise slowly. A helper call costs more than all else that a
+ * frame needs. */
+INLINE bool read_through_window(struct walk *walk, u64 address, u64 *word)
+{
+    u64 offset = address - walk->window_start;
+    if (offset >= walk->window_size || offset % 8) {
+        offset = 0;
+        if (!move_window(walk, address))
+            return false;
+    }
+    OPAQUE(offset);
+    *word = walk->window[offset / 8 % WINDOW_WORDS];
+    return true;
+}
+
 /* Returns ENDING_COMPLETE if `value` was set, or else why not. */
 VERIFIED_ONCE int read_register(struct walk *walk, u64 number, u64 *value)
 {

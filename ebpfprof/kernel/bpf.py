@@ -21,6 +21,7 @@ OBJECTS = Path(__file__).parent / "objects"
 # their sizes, retval.
 _RUN_OPTIONS = struct.Struct("<3Q2I2Q3I4x")
 _RUN_ARGUMENTS = 4
+_RING = 27
 
 
 class Program:
@@ -70,6 +71,9 @@ class BpfObject:
                 checked(lib.bpf_map__reuse_fd(handle, shared[map_name].fd))
             elif entries and map_name in entries:
                 checked(lib.bpf_map__set_max_entries(handle, entries[map_name]))
+            elif lib.bpf_map__type(handle) == _RING:
+                larger = lib.bpf_map__max_entries(handle) * _ring_scale()
+                checked(lib.bpf_map__set_max_entries(handle, larger))
         for program, handle in self._each("program"):
             checked(lib.bpf_program__set_autoload(handle, program not in leave_out))
             if lib.bpf_program__section_name(handle) == b"uprobe":
@@ -149,6 +153,12 @@ class Bpf:
     def close(self) -> None:
         while self._objects:
             self._objects.pop().close()
+
+
+def _ring_scale() -> int:
+    """Rings are declared for a small host. More CPUs fill them faster."""
+    cpus = os.cpu_count() or 1
+    return 1 if cpus <= 8 else 2 if cpus <= 32 else 4
 
 
 def _read_object(name: str) -> bytes:

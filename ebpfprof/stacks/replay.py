@@ -5,7 +5,7 @@ The kernel's own unwinder goes on with them, over a copy of the stack that is ne
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,6 +65,10 @@ class Replays:
     @property
     def images(self) -> set[Image]:
         return {walk.image for walks in self._waiting.values() for walk in walks}
+
+    @property
+    def awaited(self) -> Container[Binary]:
+        return self._waiting.keys()
 
     def receive(self, records: list[bytes], now: int) -> None:
         for record in records:

@@ -1,5 +1,7 @@
 """Brings each binary's unwind table from the cache or the worker into the kernel."""
 
+import os
+from collections.abc import Container
 from functools import partial
 
 from ebpfprof.kernel.maps import Map
@@ -20,6 +22,8 @@ class Tables:
         self._page_numbers: dict[Binary, list[int]] = {}
         self._newly_ready: list[Binary] = []
         self.loading: set[Binary] = set()
+        self._unbuilt: list[Binary] = []
+        self._building = False
 
     def request(self, binary: Binary) -> None:
         if binary.ready or binary in self.loading:
@@ -29,6 +33,14 @@ class Tables:
             self._finish(binary, "its process or its file was gone before it could be opened")
         else:
             self._worker.submit(Describe(), [binary.fd], partial(self._described, binary))
+
+    def build_next(self, awaited: Container[Binary]) -> None:
+        """One at a time, so that a large library that nobody runs holds up no sample for long."""
+        if self._unbuilt and not self._building:
+            binary = min(self._unbuilt, key=lambda b: (b not in awaited, os.fstat(b.files[0]).st_size))
+            self._unbuilt.remove(binary)
+            self._building = True
+            self._worker.submit(BuildTable(), binary.files, partial(self._built, binary))
 
     def take_newly_ready(self) -> list[Binary]:
         ready, self._newly_ready = self._newly_ready, []
@@ -48,9 +60,10 @@ class Tables:
         if cached := self._cache.get(binary):
             self._load(binary, cached)
         else:
-            self._worker.submit(BuildTable(), binary.files, partial(self._built, binary))
+            self._unbuilt.append(binary)
 
     def _built(self, binary: Binary, reply: Table | Failure) -> None:
+        self._building = False
         if isinstance(reply, Failure):
             self._finish(binary, reply.reason)
         elif binary.overwritten:

@@ -113,6 +113,7 @@ class Unwinder:
             self.stacks.add(Stack(key, ending, record[_STACK_HEADER.size :], image))
         changed += self._take_changed()
         self._publish(now)
+        self.tables.build_next(self._replays.awaited)
         return changed
 
     def flush(self, now: int) -> None:
