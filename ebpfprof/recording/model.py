@@ -184,7 +184,10 @@ class Readings(_Record, frozen=True):
 
 
 class Fact(_Record, frozen=True):
-    """A JSON document that is not a stack or a series: a verdict, a table, a warning."""
+    """A JSON document that is not a stack or a series: a verdict, a table, a warning.
+
+    A list of keys under `stack_keys` is stored under `stacks`, as nodes of the recording's tree.
+    """
 
     kind: str
     key: str

@@ -40,6 +40,11 @@ class EventQueue:
         if len(events):
             self._new.append(events)
 
+    def add_for_threads(self, events: Rows, threads: U32) -> None:
+        """For events that must keep their thread ids, even if the threads have long gone."""
+        held, owners = self._held
+        self._held = np.concatenate([held, events], dtype=self.dtype), np.append(owners, threads)
+
     def distrust(self, pid: int, start: int, end: int) -> None:
         """Stacks of this time may name code that had been replaced, so they are not shown."""
         self._misled.append((pid, start, end))
