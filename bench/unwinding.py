@@ -2,7 +2,7 @@
 on a C program that spins 30 frames deep, as the median of three runs; warm is 9,999 Hz.
 
 The first complete stack is timed from the start of `ebpfprof attach`, with an empty cache of
-tables, to the time stamp of the first sample, which must be complete; the median of three runs.
+tables, until a reader of the recording sees a complete stack; the median of three runs.
 Memory is the highest summed PSS of the three processes, read every 50 ms, plus the BPF maps, with
 default flags and the dashboard's server running.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from bench import bpf_time, workloads
 from bench.figures import Figure
+from ebpfprof.errors import UserError
 from ebpfprof.process import procfs
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
@@ -54,15 +55,21 @@ def _sample_us(folder: Path, pid: int, hz: int, seconds: float) -> float:
 
 
 def _first_stack_s(folder: Path, name: str) -> float:
-    path, cold = folder / "first", {"EBPFPROF_CACHE_DIR": str(folder / f"{time.time_ns()}")}
+    path, cold = folder / f"{time.time_ns()}", {"EBPFPROF_CACHE_DIR": f"{folder}/{time.time_ns()}"}
     with workloads.running(name, folder) as pid:
-        began = time.time_ns()
-        profiling.ebpfprof("attach", pid, "-d", 1, "-o", path, "--force", env=cold)
-    with Recording.open(path) as recording:
-        first = int(query.events(recording, Selection()).times[0])
-        health = query.health(recording, Selection(end_ns=first + 10**6))
-        assert health.complete == health.samples > 0
-        return (recording.run.started_unix_ns + first - began) / 1e9
+        began = time.monotonic()
+        command = [*profiling.EBPFPROF, "attach", pid, "-o", path]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with profiling.started(command, env=profiling.ENVIRONMENT | cold, **quiet):
+            while not _has_complete_stack(path):
+                time.sleep(0.03)
+            return time.monotonic() - began
+
+
+def _has_complete_stack(path: Path) -> bool:
+    with contextlib.suppress(UserError), Recording.open(path) as recording:
+        return query.health(recording, Selection()).complete > 0
+    return False
 
 
 def _peak_memory(folder: Path, name: str) -> int:

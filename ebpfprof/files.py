@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import stat
+from collections.abc import Iterable
 
 # From asm/unistd.h and linux/openat2.h.
 _SYS_OPENAT2 = 437
@@ -51,3 +52,12 @@ def _locate_in_root(name: bytes, root_fd: int) -> int:
             break
     code = ctypes.get_errno()
     raise OSError(code, os.strerror(code), os.fsdecode(name))
+
+
+def close_all_except(kept: Iterable[int]) -> None:
+    """For a fork that will not exec. The standard streams stay open."""
+    first = 3
+    for fd in sorted(kept):
+        os.closerange(first, fd)
+        first = max(first, fd + 1)
+    os.closerange(first, 2**31 - 1)

@@ -1,6 +1,7 @@
 """The flags that every recording command has."""
 
 import functools
+import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,13 +34,19 @@ class Request:
     def record(self, targets: "Targets", name: str, report_to: TextIO) -> None:
         from ebpfprof.session.record import default_path, record
         from ebpfprof.session.server_process import Output
+        from ebpfprof.worker.client import Worker
 
-        listener = bind(self.web) if self.web else None
-        output = Output(self.path or default_path(name), self.force, listener, report_to)
-        record(targets, self.settings, output, self.duration_s)
+        # Forked before the token is read.
+        with Worker(fork=True) as worker:
+            listener = bind(self.web) if self.web else None
+            output = Output(self.path or default_path(name), self.force, listener, report_to)
+            record(targets, self.settings, output, worker, self.duration_s)
 
 
 def require_recording_host() -> None:
+    # Imports make no garbage, and collecting in a fork copies the pages that it shares. Each of
+    # the three processes turns the collector on again when it has started.
+    gc.disable()
     from ebpfprof.kernel.host import require_fit_host
     from ebpfprof.process import procfs
 

@@ -28,6 +28,7 @@ class CannotStart(UserError):
 
 class Command:
     command = "run"
+    can_wait = True
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
         """Forks. Call it before anything is opened or changed that the command must not get."""

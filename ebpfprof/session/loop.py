@@ -17,6 +17,7 @@ from ebpfprof.session.status import StatusLine
 SECOND = 10**9
 _POLL_NS = SECOND // 4
 _BUSY_POLL_NS = SECOND // 200
+_FIRST_NS = SECOND // 25
 _PREPARE_NS = 5 * SECOND
 _FINISH_NS = 120 * SECOND
 
@@ -36,6 +37,8 @@ class Loop:
         self._health = Health(context, server.pid)
         self._status = StatusLine()
         self._running = set(exit_fds)
+        self._prepare_until = 0
+        self._was_prepared = False
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
         own = [fd for collector in collectors for fd in collector.fds]
@@ -46,30 +49,50 @@ class Loop:
     def over(self) -> bool:
         return bool(self._signals.count or (self._has_exits and not self._running))
 
-    def prepare(self) -> None:
-        """Waits for the targets' tables, so that the first samples are as cheap as the rest."""
+    def prepare(self, can_wait: bool) -> None:
+        """Waits for the targets' tables and probes, so that the first samples are like the rest.
+
+        A large table takes so long that sampling starts without it, unless the target can wait.
+        """
+        self._prepare_until = time.monotonic_ns() + _PREPARE_NS
         self._turn(0)
         self._turn_until(
-            time.monotonic_ns() + _PREPARE_NS,
-            lambda: (
-                self.over
-                or not (
-                    self._unwinder.tables.loading or any(not c.prepared for c in self._collectors)
-                )
-            ),
+            self._prepare_until,
+            lambda: self._prepared() or (not can_wait and self._unwinder.tables.slow),
         )
+        self._was_prepared = self._prepared()
 
-    def run(self, duration_ns: int | None) -> None:
+    def run(self, duration_ns: int | None, announce: Callable[[], None]) -> None:
+        """Calls `announce` once every probe is live."""
         start = self._context.journal.start
-        end = None if duration_ns is None else start + duration_ns
-        self._context.journal.emit(Progress(0))
+        end = start + (duration_ns or 2**63)
+        if not self._was_prepared:
+            self._run_until(end, self._prepared)
+        announce()
+        self._context.journal.emit(Progress(time.monotonic_ns() - start))
+        self._run_until(end, lambda: self.over)
+
+    def _prepared(self) -> bool:
+        waiting = self._unwinder.tables.loading or not all(c.prepared for c in self._collectors)
+        return self.over or not waiting or time.monotonic_ns() >= self._prepare_until
+
+    def _run_until(self, end: int, done: Callable[[], bool]) -> None:
+        start = self._context.journal.start
         while True:
             tick = start + ((time.monotonic_ns() - start) // SECOND + 1) * SECOND
-            self._turn_until(tick if end is None else min(tick, end), lambda: self.over)
+            # The first samples go out at once: somebody is looking at an empty page.
+            first = not self._unwinder.events.counts and tick - start < _PREPARE_NS
+            self._turn_until(
+                min(tick, end, time.monotonic_ns() + _FIRST_NS if first else end), done
+            )
             now = time.monotonic_ns()
-            if self.over or (end is not None and now >= end):
+            if now >= end or done():
                 return
-            if not self._server.full:
+            if now < tick:
+                self._poll()
+                self._unwinder.flush(now)
+                self._context.journal.emit(Progress(now - start))
+            elif not self._server.full:
                 self._tick(now)
                 self._unwinder.tidy(now)
                 self._context.journal.emit(Progress(now - start))

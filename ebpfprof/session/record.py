@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import resource
 import sys
@@ -32,14 +33,16 @@ from ebpfprof.worker.client import Worker
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 
 
-def record(targets: Targets, settings: Settings, output: Output, duration_s: float | None) -> None:
+def record(
+    targets: Targets, settings: Settings, output: Output, worker: Worker, duration_s: float | None
+) -> None:
     """Profiles until the time is up, a signal comes or the targets exit; then prints the report."""
     where = f"dashboard {output.listener.url}, " if output.listener else ""
     banner = f"Profiling {targets.description}: {where}recording {output.path}"
     server = ServerLink(output)
     try:
         with contextlib.ExitStack() as cleanup:
-            _collect(cleanup, server, targets, settings, printable(banner), duration_s)
+            _collect(cleanup, server, worker, targets, settings, printable(banner), duration_s)
     except BaseException:
         with contextlib.suppress(UserError):
             server.close()
@@ -57,6 +60,7 @@ def load_bpf(settings: Settings) -> Bpf:
 def _collect(
     cleanup: contextlib.ExitStack,
     server: ServerLink,
+    worker: Worker,
     targets: Targets,
     settings: Settings,
     banner: str,
@@ -65,7 +69,7 @@ def _collect(
     signals = StopSignals(targets.interrupt)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    worker = cleanup.enter_context(Worker())
+    cleanup.callback(worker.close)
     bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings)))
     early: list[Record] = []
     journal = Journal(early.append)
@@ -84,7 +88,9 @@ def _collect(
     loop = Loop(context, collectors, server, signals, targets.exit_fds)
     cleanup.callback(loop.stop)
     targets.enrol(unwinder)
-    loop.prepare()
+    gc.freeze()
+    gc.enable()
+    loop.prepare(targets.can_wait)
 
     journal.start, journal.emit = time.monotonic_ns(), server.emit
     run = Run(time.time_ns(), targets.command, profiles, dataclasses.asdict(settings), _host())
@@ -92,10 +98,13 @@ def _collect(
         journal.emit(held_back)
     for collector in collectors:
         collector.start()
-    with contextlib.suppress(OSError):
-        print(banner, file=sys.stderr, flush=True)
-    targets.begin()
-    loop.run(None if duration_s is None else round(duration_s * SECOND))
+
+    def announce() -> None:
+        with contextlib.suppress(OSError):
+            print(banner, file=sys.stderr, flush=True)
+        targets.begin()
+
+    loop.run(None if duration_s is None else round(duration_s * SECOND), announce)
     loop.finish()
 
 

@@ -14,11 +14,10 @@ MAX_BACKLOG_BYTES = 32 << 20
 
 class ServerLink:
     def __init__(self, output: Output) -> None:
-        """Forks. Call it before anything is opened that the server must not hold."""
+        """Forks. Call it before any thread starts."""
         self._channel, theirs = socket.socketpair()
         self.pid = os.fork()
         if not self.pid:
-            self._channel.close()
             run_server(theirs, output)
         theirs.close()
         if output.listener:

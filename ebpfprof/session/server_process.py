@@ -1,6 +1,7 @@
 """The server process: stores the records, answers HTTP and prints the report, without root."""
 
 import contextlib
+import gc
 import importlib
 import os
 import pkgutil
@@ -18,6 +19,7 @@ import msgspec
 
 from ebpfprof import privileges, wire
 from ebpfprof.errors import UserError
+from ebpfprof.files import close_all_except
 from ebpfprof.recording.model import Progress, Record
 from ebpfprof.server.settings import Listener
 
@@ -44,6 +46,8 @@ def run_server(channel: socket.socket, output: Output) -> NoReturn:
         # These reach the whole process group. The collector decides when the run is over.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_IGN)
+        listening = [output.listener.socket] if output.listener else []
+        close_all_except(own.fileno() for own in (channel, *listening))
         _serve(channel, output)
         status = 0
     except UserError as error:
@@ -71,6 +75,8 @@ def _serve(channel: socket.socket, output: Output) -> None:
 
         http = HttpServer(output.listener, output.path, account.uid if account else 0)
     privileges.become(account)
+    gc.freeze()
+    gc.enable()
 
     writer = Writer(output.path, force=output.force)
     progress = None

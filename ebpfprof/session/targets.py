@@ -13,6 +13,8 @@ class Targets(Protocol):
     command: str
     """The command of ours that profiles them."""
     description: str
+    can_wait: bool
+    """Nothing runs until `begin`, so nothing is missed by a slow start."""
     exit_fds: list[int]
     """The run ends when all of these are readable."""
 
@@ -27,6 +29,7 @@ class Targets(Protocol):
 
 class RunningProcesses:
     command = "attach"
+    can_wait = False
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pidfds: dict[int, int] = {}

@@ -1,6 +1,5 @@
 """Brings each binary's unwind table from the cache or the worker into the kernel."""
 
-import os
 from collections.abc import Container
 from functools import partial
 
@@ -12,6 +11,8 @@ from ebpfprof.worker.client import Worker
 from ebpfprof.worker.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.tables import BuildTable, Describe, Description, Table
+
+_LARGE_BYTES = 32 << 20
 
 
 class Tables:
@@ -34,10 +35,15 @@ class Tables:
         else:
             self._worker.submit(Describe(), [binary.fd], partial(self._described, binary))
 
+    @property
+    def slow(self) -> bool:
+        """A table that takes a good part of a second has yet to be built."""
+        return any(_size(binary) > _LARGE_BYTES for binary in self._unbuilt)
+
     def build_next(self, awaited: Container[Binary]) -> None:
         """One at a time, so that a large library that nobody runs holds up no sample for long."""
         if self._unbuilt and not self._building:
-            binary = min(self._unbuilt, key=lambda b: (b not in awaited, os.fstat(b.files[0]).st_size))
+            binary = min(self._unbuilt, key=lambda b: (b not in awaited, _size(b)))
             self._unbuilt.remove(binary)
             self._building = True
             self._worker.submit(BuildTable(), binary.files, partial(self._built, binary))
@@ -92,3 +98,7 @@ class Tables:
         binary.forget_root()
         self.loading.discard(binary)
         self._newly_ready.append(binary)
+
+
+def _size(binary: Binary) -> int:
+    return binary.identity.size if binary.identity else 0

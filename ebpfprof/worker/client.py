@@ -4,27 +4,19 @@ import os
 import select
 import signal
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-
 from ebpfprof import wire
+from ebpfprof.worker import spawn
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 from ebpfprof.worker.lane import Lane, Task
 
 _MEMORY_BYTES = min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 _REMEMBERED_FAILURES = 256
-_INHERITED = (
-    *("DEBUGINFOD_URLS", "DEBUGINFOD_TIMEOUT", "DEBUGINFOD_MAXSIZE", "DEBUGINFOD_MAXTIME"),
-    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH", "EBPFPROF_DEBUG"),
-)
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "LC_ALL": "C.UTF-8"}
 
 
 class Worker:
@@ -33,8 +25,10 @@ class Worker:
     The process lives no longer than the thread that started it.
     """
 
-    def __init__(self, memory_bytes: int = _MEMORY_BYTES, job_files: Sequence[Path] = ()) -> None:
-        """`job_files` define jobs beyond those of `worker/jobs/`."""
+    def __init__(
+        self, memory_bytes: int = _MEMORY_BYTES, job_files: Sequence[Path] = (), fork: bool = False
+    ) -> None:
+        """`job_files` define jobs beyond those of `worker/jobs/`. For `fork`, see `spawn.Fork`."""
         self.restarts = 0
         self._memory_bytes = memory_bytes
         self._job_files = [str(path) for path in job_files]
@@ -44,9 +38,9 @@ class Worker:
         self._lanes = self._urgent, self._slow = Lane(self._epoll), Lane(self._epoll)
         self._finished: deque[tuple[Task, Any]] = deque()
         self._failed: deque[Hashable] = deque(maxlen=_REMEMBERED_FAILURES)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._dying: list[subprocess.Popen[bytes]] = []
-        self._start()
+        self._process: spawn.Child | None = None
+        self._dying: list[spawn.Child] = []
+        self._start(spawn.Fork if fork else spawn.execute)
 
     def __enter__(self) -> Self:
         return self
@@ -184,22 +178,11 @@ class Worker:
         self._finished.append((task, outcome))
         os.eventfd_write(self._wakeup, 1)
 
-    def _start(self) -> None:
+    def _start(self, launch: Callable[[Settings], spawn.Child] = spawn.execute) -> None:
         with ExitStack() as ends:
             lanes = [ends.enter_context(lane.connect()).fileno() for lane in self._lanes]
             settings = Settings(os.getpid(), lanes, self._memory_bytes, self._job_files)
-            script = Path(__file__).with_name("launch.py")
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", script, msgspec.json.encode(settings), *_library_folders()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=None if os.environ.get("EBPFPROF_DEBUG") else subprocess.DEVNULL,
-                pass_fds=lanes,
-                cwd="/",
-                env={name: os.environ[name] for name in _INHERITED if name in os.environ}
-                | _ENVIRONMENT,
-                start_new_session=True,
-            )
+            self._process = launch(settings)
 
     def _kill(self) -> list[Task]:
         """Returns the jobs that were in flight."""
@@ -215,8 +198,3 @@ def _may_start(task: Task, other: Lane) -> bool:
     if other.running:
         return not (task.interrupted or other.running.interrupted)
     return task.interrupted or not (other.queue and other.queue[0].interrupted)
-
-
-def _library_folders() -> list[str]:
-    """Where we found our dependencies: `-I` would not look in the user's site or PYTHONPATH."""
-    return [str(Path(msgspec.__file__).parent.parent)]

@@ -17,6 +17,9 @@ if __name__ == "__main__":
     sys.path += [folder for folder in sys.argv[2:] if folder not in sys.path]
     # The very copy of ebpfprof that the collector runs, however that one was found.
     load_file("ebpfprof", os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py"))
+    import msgspec
+
+    from ebpfprof.worker.job import Settings
     from ebpfprof.worker.main import main
 
-    main(sys.argv[1])
+    main(msgspec.json.decode(sys.argv[1], type=Settings))

@@ -15,8 +15,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
-import msgspec
-
 from ebpfprof import privileges, wire
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
 from ebpfprof.worker.launch import load_file
@@ -24,15 +22,17 @@ from ebpfprof.worker.launch import load_file
 _PACKAGES = ("ebpfprof.binary", "ebpfprof.worker.jobs")
 # Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
 _LATE_IMPORTS = ("numpy.ma", "zstandard", "iced_x86")
+_M_ARENA_MAX = -8
 _MAX_REASON = 300
 _MAX_PAUSE_SECONDS = 1.0
 
 _libc = ctypes.CDLL(None)
 
 
-def main(argument: str) -> NoReturn:
+def main(settings: Settings) -> NoReturn:
     gc.disable()
-    settings = msgspec.json.decode(argument, type=Settings)
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)  # An arena for each lane would keep twice the memory.
     privileges.die_with_parent(settings.parent)
     _preload(settings.job_files)
     _confine(settings.memory_bytes)
