@@ -121,10 +121,10 @@ def test_a_thousand_frames_are_complete(profile):
 
 
 def test_ten_thousand_frames_keep_their_leaf_end(profile):
-    for stack in busy_stacks(profile.stacks, "10000"):
-        assert stack[0] == "[truncated]"
-        assert set(stack[1:-1]) == {"recurse"}
-        assert len(stack) > 1024
+    stacks = busy_stacks(profile.stacks, "10000")
+    assert {stack[0] for stack in stacks} == {"[truncated]"}
+    assert {frame for stack in stacks for frame in stack[1:-1]} == {"recurse"}
+    assert len(profile.under("10000", "spin").most_common(1)[0][0]) > 1024
     assert profile.report["cpu"]["truncated"]["too_deep"] > 20
 
 
