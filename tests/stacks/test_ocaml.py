@@ -45,15 +45,14 @@ def test_each_function_gets_its_share_of_the_programs_clock(
 ):
     seconds = SECONDS / 2 if mode == "domains" else SECONDS
     profile = profiling.run(tmp_path / "run", [programs[version](), mode, seconds], DWARF)
-    clocks = [[float(word) for word in line.split()] for line in profile.stdout.splitlines()]
-    allocating, counting = map(sum, zip(*clocks, strict=True))
-    truth = allocating / (allocating + counting)
+    *clocks, whole = map(float, profile.stdout.split())
+    truths = sum(clocks[::2]) / whole, sum(clocks[1::2]) / whole
     shares = profile.share(*callers, "Work.allocate"), profile.share(*callers, "Work.count")
-    print(f"OCaml {version} {mode}: truth {truth:.1%}, ours {shares[0]:.1%} and {shares[1]:.1%}")
+    print(f"OCaml {version} {mode}: truth {truths}, ours {shares}")
 
     assert profile.report["cpu"]["samples"] >= 10_000
     assert profile.complete >= 0.995
-    assert shares == pytest.approx((truth, 1 - truth), abs=0.02)
+    assert shares == pytest.approx(truths, abs=0.02)
     collector = "caml_call_gc"
     assert profile.share("Work.allocate", collector) > 0.05
     assert (

@@ -24,3 +24,5 @@ let () =
       Work.run "plain";
       Domain.join other
   | other -> Work.run other
+
+let () = Work.finish ()

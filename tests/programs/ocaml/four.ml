@@ -1,1 +1,3 @@
-let () = Work.run Sys.argv.(1)
+let () =
+  Work.run Sys.argv.(1);
+  Work.finish ()

@@ -30,6 +30,9 @@ let[@inline never] alternate around =
   done;
   print_string (Printf.sprintf "%f %f\n" spent.(0) spent.(1))
 
+(* Last, the seconds of the whole process. *)
+let finish () = Printf.printf "%f\n" (Sys.time ())
+
 let run = function
   | "callback" -> alternate call_back_from_c
   | _ -> alternate (fun step -> step ())
