@@ -83,7 +83,6 @@ def _collect(
     profiles = list(
         {name: None for collector in collectors for name in collector.profiles(settings)}
     )
-    server.listen()
 
     loop = Loop(context, collectors, server, signals, targets.exit_fds)
     cleanup.callback(loop.stop)
@@ -91,6 +90,7 @@ def _collect(
     gc.freeze()
     gc.enable()
     loop.prepare(targets.can_wait)
+    server.wait_until_open()
 
     journal.start, journal.emit = time.monotonic_ns(), server.emit
     run = Run(time.time_ns(), targets.command, profiles, dataclasses.asdict(settings), _host())

@@ -24,7 +24,7 @@ class ServerLink:
             output.listener.close()
         self._answers = wire.Decoder[Answer](Answer)
         self._backlog = bytearray()
-        self._closed = False
+        self._open = self._closed = False
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -49,6 +49,10 @@ class ServerLink:
         except BlockingIOError:
             pass
         except ConnectionError:
+            self.listen()
+
+    def wait_until_open(self) -> None:
+        while not self._open:
             self.listen()
 
     def listen(self) -> None:
@@ -88,4 +92,5 @@ class ServerLink:
         for answer in self._answers.feed(data):
             if answer.cause:
                 raise UserError(answer.cause, answer.remedy)
+            self._open = True
         return bool(data)
