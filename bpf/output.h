@@ -21,6 +21,9 @@ struct loss {
 /* Preallocated, so that counting a loss does not itself fail when memory is short. */
 MAP(losses, MAP_HASH, struct loss_key, struct loss, 2048, 0);
 
+/* Tells the collector at a glance whether `losses` is worth reading. */
+MAP(loss_count, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+
 struct cost {
     u64 calls;
     u64 nanoseconds;
@@ -49,6 +52,9 @@ VERIFIED_ONCE int count_loss(u32 pid, u32 profile, s64 weight)
         __sync_fetch_and_add(&loss->count, 1);
         __sync_fetch_and_add(&loss->weight, weight);
     }
+    u64 *count = array_entry(&loss_count, 0);
+    if (count)
+        __sync_fetch_and_add(count, 1);
     return 0;
 }
 

@@ -4,6 +4,7 @@ A module of this package that has a `command` attribute is the command of the sa
 """
 
 import errno
+import gc
 import importlib
 import os
 import pkgutil
@@ -71,7 +72,11 @@ def commands(ctx: click.Context) -> None:
 def main() -> NoReturn:
     # OpenBLAS would start a spinning thread per core when numpy is imported; we multiply no matrix.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    sys.exit(exit_status(sys.argv[1:]))
+    # Imports make many objects and no garbage.
+    gc.set_threshold(100_000)
+    status = exit_status(sys.argv[1:])
+    gc.freeze()  # Or Python looks through everything once more on its way out.
+    sys.exit(status)
 
 
 def exit_status(arguments: list[str]) -> int:

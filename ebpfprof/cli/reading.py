@@ -13,7 +13,6 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.relabel import improve_names
-from ebpfprof.report.remedies import how_to_record
 
 _MOST_LISTED = 8
 
@@ -84,6 +83,8 @@ def _check_profile(recording: Recording, name: str) -> None:
         return
     there_is = f"It has {_listing(recorded)}."
     if name in PROFILES:
+        from ebpfprof.report.remedies import how_to_record
+
         raise UserError(
             f"{recording.path} has no {name} profile.", f"{there_is} {how_to_record(name)}".strip()
         )

@@ -48,6 +48,11 @@ class Collector:
         return True
 
     @property
+    def hurried(self) -> bool:
+        """It needs `poll` four times a second. Each wake-up costs more than 100 samples do."""
+        return False
+
+    @property
     def fds(self) -> list[int]:
         """Descriptors that call for `poll`. Asked once, before `start`."""
         return []
@@ -59,7 +64,7 @@ class Collector:
         """Makes the probes live."""
 
     def poll(self, now: int) -> None:
-        """Called whenever the loop wakes, and at least four times a second."""
+        """Called whenever the loop wakes."""
 
     def tick(self, now: int) -> None:
         """Called once a second, and once after `stop`."""

@@ -128,6 +128,10 @@ class ProbeCollector(Collector):
         for schedule in self._schedules():
             schedule.live.wait(max(0, deadline - time.monotonic()))
 
+    @property
+    def hurried(self) -> bool:
+        return self.is_loaded or not self.prepared
+
     def poll(self, now: int) -> None:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wakeup)

@@ -51,6 +51,9 @@ class Ring:
     def read_array(self, record: np.dtype[Any]) -> Rows:
         """The records so far, if all are of one type whose size is a multiple of 8."""
         position, end = self._consumed[0], self._produced[0]
+        if position == end:
+            self.caught_up = True
+            return np.empty(0, record)
         stride = _HEADER_BYTES + record.itemsize
         count, at = (end - position) // stride, PAGE_SIZE + (position & self._mask)
         # Headers are copied first: the body of a record that was complete by then is complete.

@@ -1,7 +1,7 @@
 """What /proc says of a process. Any process may be gone at any moment."""
 
 import os
-from pathlib import Path
+import time
 
 from ebpfprof.errors import UserError
 from ebpfprof.files import open_regular
@@ -15,7 +15,8 @@ _ELF32 = b"\x7fELF\x01"
 def read(pid: int, name: str) -> str:
     """The file's text, or nothing."""
     try:
-        return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
     except OSError:
         return ""
 
@@ -63,8 +64,10 @@ def proportional_bytes(pid: int) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Its own time and that of the children that it has waited for."""
-    return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+    except OSError:
+        return 0.0
 
 
 def _field(text: str, name: str) -> str:

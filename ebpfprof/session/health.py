@@ -1,6 +1,7 @@
 """What the profiler itself costs, and how large its targets are."""
 
 import os
+import resource
 
 from ebpfprof import text
 from ebpfprof.collectors.collector import Context
@@ -9,12 +10,13 @@ from ebpfprof.recording.model import Readings
 
 _SECOND = 10**9
 # Reading PSS walks our page tables, which takes milliseconds.
-_MEMORY_INTERVAL_NS = 5 * _SECOND
+_MEMORY_INTERVAL_NS = 15 * _SECOND
 
 
 class Health:
     def __init__(self, context: Context, server_pid: int) -> None:
         self._context, self._server_pid = context, server_pid
+        self._cpu_seconds = 0.0
         self._memory = 0
         self._memory_read_at = 0
 
@@ -25,8 +27,12 @@ class Health:
             self._memory_read_at = now
             processes = sum(map(procfs.proportional_bytes, (os.getpid(), *pids)))
             self._memory = processes + context.bpf.memory_bytes()
+        # A worker that has died counts among the children.
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        running = sum(map(procfs.cpu_seconds, (os.getpid(), *pids)))
+        self._cpu_seconds = max(self._cpu_seconds, running + ended.ru_utime + ended.ru_stime)
         values: dict[str, float] = {
-            "profiler_cpu_seconds": sum(map(procfs.cpu_seconds, (os.getpid(), *pids))),
+            "profiler_cpu_seconds": self._cpu_seconds,
             "profiler_memory_bytes": self._memory,
             "bpf_seconds": context.budget.bpf_seconds(),
             "worker_restarts": context.worker.restarts,

@@ -96,7 +96,8 @@ class Loop:
                 self._tick(now)
                 self._unwinder.tidy(now)
                 self._context.journal.emit(Progress(now - start))
-            self._status.show(self._health.summary(now))
+            if self._status.enabled:
+                self._status.show(self._health.summary(now))
 
     def stop(self) -> None:
         for collector in list(self._collectors):
@@ -111,13 +112,14 @@ class Loop:
         self._poll()
         self._unwinder.detach()
         self._tick(end)
+        self._unwinder.flush(end, last=True)
         while self._unwinder.unfinished and self._signals.count == signals:
             if (now := time.monotonic_ns()) > end + _FINISH_NS:
                 break
             if now > end + SECOND:
                 self._status.show("Reading names. Ctrl-C stops that and keeps the rest.")
             self._turn(_POLL_NS)
-            self._unwinder.flush(end)
+            self._unwinder.flush(end, last=True)
         self._status.clear()
         self._unwinder.give_up_waiting(end)
         self._unwinder.flush(end)
@@ -126,7 +128,8 @@ class Loop:
 
     def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
         while not done() and (left := deadline - time.monotonic_ns()) > 0:
-            self._turn(min(left, _POLL_NS))
+            hurried = self._context.worker.busy or any(c.hurried for c in self._collectors)
+            self._turn(min(left, _POLL_NS) if hurried else left)
 
     def _turn(self, timeout_ns: int) -> None:
         self._server.send()

@@ -9,12 +9,12 @@ _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[2K"
 
 class StatusLine:
     def __init__(self) -> None:
-        self._enabled = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
+        self.enabled = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
         self._rows = 0
 
     def show(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            if not self._enabled or _in_background():
+            if not self.enabled or _in_background():
                 return
             columns, rows = os.get_terminal_size(_STDERR)
             columns, rows = columns or 80, rows or 24

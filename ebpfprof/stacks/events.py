@@ -29,6 +29,7 @@ class EventQueue:
         self._held = np.empty(0, self.dtype), np.empty(0, np.uint32)
         self._misled: list[tuple[int, int, int]] = []
         self._losses = core.maps["losses"]
+        self._loss_count, self._loss_count_seen = core.maps["loss_count"].view(), 0
         self._losses_seen: dict[tuple[int, int], tuple[int, int]] = {}
         for number in self._profile_names:
             self._losses.put((0, number), (0, 0))
@@ -92,6 +93,9 @@ class EventQueue:
         return threads
 
     def _add_losses(self, now: int) -> None:
+        if self._loss_count[0] == self._loss_count_seen:
+            return
+        self._loss_count_seen = int(self._loss_count[0])
         for key in self._losses:
             pid, number = key.item()
             count, weight = self._losses.get(key).item()

@@ -22,6 +22,7 @@ from ebpfprof.worker.jobs.names import (
 )
 
 KERNEL_MODULE = 1
+_MAX_NAME_DELAY_NS = 5 * 10**9
 _MAX_UNCLAIMED_BATCHES = 16
 
 Namer = Callable[[int, U32, U64, Callable[[], None]], None]
@@ -35,6 +36,7 @@ class Modules:
         self._anonymous: dict[Image, int] = {}
         self._unnamed: defaultdict[int, list[tuple[U32, U64]]] = defaultdict(list)
         self._naming: set[int] = set()
+        self._asked: dict[int, tuple[int, int]] = {}
         self._namers: dict[int, Namer] = {}
         self._unclaimed: dict[int, list[tuple[U32, U64]]] = {}
         self._interpreters: set[int] = set()
@@ -87,8 +89,11 @@ class Modules:
             elif module in self._unclaimed:
                 self._unclaimed[module] = [*self._unclaimed[module], batch][:_MAX_UNCLAIMED_BATCHES]
 
-    def ask_for_names(self) -> None:
+    def ask_for_names(self, now: int | None = None) -> None:
+        """With the time, the few frames that a long-known binary still gains wait for company."""
         for module in self._unnamed.keys() - self._naming:
+            if now is not None and module not in self._namers and self._can_wait(module, now):
+                continue
             ids, addresses = map(np.concatenate, zip(*self._unnamed.pop(module), strict=True))
             if namer := self._namers.get(module):
                 self._naming.add(module)
@@ -106,6 +111,13 @@ class Modules:
             self._naming.add(module)
             self._worker.submit(job, files, partial(self._named, module, ids))
 
+    def _can_wait(self, module: int, now: int) -> bool:
+        first, last = self._asked.get(module, (now, 0))
+        if now - last < min((now - first) // 2, _MAX_NAME_DELAY_NS):
+            return True
+        self._asked[module] = first, now
+        return False
+
     def forget_image(self, image: Image) -> None:
         if module := self._anonymous.pop(image, None):
             self.forget_module(module)
@@ -114,6 +126,7 @@ class Modules:
         self._announced.discard(module)
         self._interpreters.discard(module)
         self._namers.pop(module, None)
+        self._asked.pop(module, None)
         self._unclaimed.pop(module, None)
 
     def _named(self, module: int, ids: U32, reply: FoundNames | Failure) -> None:

@@ -116,13 +116,13 @@ class Unwinder:
         self.tables.build_next(self._replays.awaited)
         return changed
 
-    def flush(self, now: int) -> None:
+    def flush(self, now: int, last: bool = False) -> None:
         """Sends what has been read."""
         self.stacks.flush()
         # Behind a record that is still being written may lie the stack of an event that we have.
         if self._rings["stacks"].caught_up and self._rings["waiting_walks"].caught_up:
             self.events.flush(self._replays.waiting_keys, now)
-        self.modules.ask_for_names()
+        self.modules.ask_for_names(None if last else now)
 
     def tidy(self, now: int) -> None:
         """Lets go of what no sample can need any more. Call it after `flush`."""
