@@ -28,7 +28,7 @@ class Namer:
     def source(self) -> NameSource:
         if self._lines:
             return NameSource.DEBUG_INFO
-        if self._sources.static_table or self._sources.mini_table:
+        if self._sources.static_table or self._sources.mini_table or self._sources.go:
             return NameSource.SYMTAB
         return NameSource.DYNSYM if self._sources.dynamic_table else NameSource.NONE
 
@@ -39,6 +39,14 @@ class Namer:
 
     def symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         """For each address: its function, then those inlined into it, outermost first."""
+        if not self._sources.go:
+            return self._native_symbols(module_name, addresses)
+        found = dict(self._sources.go.symbols(addresses))
+        if rest := [n for n in range(len(addresses)) if n not in found]:
+            found.update(zip(rest, self._native_symbols(module_name, addresses[rest]), strict=True))
+        return [found[n] for n in range(len(addresses))]
+
+    def _native_symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         names, which = self._sized_symbols(addresses)
         # The addresses of a function share one answer, and its memory, until lines part them.
         answers = [[Symbol(_function_name(name))] for name in names]

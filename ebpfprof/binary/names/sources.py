@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
 from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
-from ebpfprof.binary.names.symbol_table import Definition, SymbolTable
+from ebpfprof.binary.go.functions import GoFunctions
+from ebpfprof.binary.names.symbol_table import Definition, SymbolKind, SymbolTable
 
 T = TypeVar("T")
 
@@ -44,7 +45,11 @@ class Sources:
 
     def find(self, name: str) -> Definition | None:
         """The function or variable with this mangled name, exported or not."""
-        return next((found for table in self.tables() if (found := table.find(name))), None)
+        found = next((found for table in self.tables() if (found := table.find(name))), None)
+        if found or not self.go or (function := self.go.find(name)) is None:
+            return found
+        start, end = int(self.go.starts[function]), int(self.go.ends[function])
+        return Definition(start, end - start, SymbolKind.FUNCTION)
 
     def tables(self) -> Iterator[SymbolTable]:
         """Each is read only when the one before has not served."""
@@ -80,9 +85,14 @@ class Sources:
         """MiniDebugInfo: the functions that are not exported."""
         return unless_corrupt(_mini_debug_info, self.binary) if self.binary else None
 
+    @cached_property
+    def go(self) -> GoFunctions | None:
+        return unless_corrupt(GoFunctions.of, self.binary) if self.binary else None
+
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in vars(self).values() if isinstance(part, SymbolTable))
+        parts = vars(self).values()
+        return sum(part.nbytes for part in parts if isinstance(part, SymbolTable | GoFunctions))
 
 
 def matching(identity: Identity, candidates: Sequence[int]) -> Iterator[ElfFile]:

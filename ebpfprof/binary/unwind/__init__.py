@@ -9,6 +9,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.rules import UnwindTable
 from ebpfprof.binary.unwind import entries
 from ebpfprof.binary.unwind.cfi import add_cfi
+from ebpfprof.binary.unwind.go import add_go
 from ebpfprof.binary.unwind.ocaml import correct_ocaml
 from ebpfprof.binary.unwind.stubs import add_libc_trampolines
 from ebpfprof.binary.unwind.synthesis import add_synthesised
@@ -21,12 +22,13 @@ RowSource = Callable[[TableBuilder, ElfFile], None]
 def unwind_table(
     elf: ElfFile, debug: ElfFile | None = None, sources: Iterable[RowSource] = ()
 ) -> UnwindTable:
-    """Rows from .eh_frame, then `sources`, then .debug_frame, then the machine code itself."""
+    """Rows from .eh_frame, Go's tables, `sources`, .debug_frame, then the machine code itself."""
     code = entries.code_segments(elf.segments)
     builder = TableBuilder(code[0].address if code else 0)
     add_libc_trampolines(builder, elf)
     add_cfi(builder, entries.eh_frame(elf))
     correct_ocaml(builder, elf)
+    add_go(builder, elf)
     for source in sources:
         source(builder, elf)
     add_cfi(builder, entries.debug_frame(elf, debug))

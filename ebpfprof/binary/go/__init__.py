@@ -1,0 +1,1 @@
+"""Go's own table of functions, which stripping leaves in place."""
