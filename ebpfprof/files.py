@@ -28,7 +28,7 @@ def open_regular(path: str | os.PathLike[str], root_fd: int | None = None) -> in
     if b"\0" in name:
         raise OSError(errno.EINVAL, "not a file name", path)
     # O_PATH runs no driver's open routine and does not wait for the other end of a FIFO.
-    handle = os.open(name, os.O_PATH) if root_fd is None else _locate_in_root(name, root_fd)
+    handle = os.open(name, os.O_PATH) if root_fd is None else locate_in_root(name, root_fd)
     try:
         if not stat.S_ISREG(os.fstat(handle).st_mode):
             raise OSError(errno.EINVAL, "not a regular file", path)
@@ -38,7 +38,7 @@ def open_regular(path: str | os.PathLike[str], root_fd: int | None = None) -> in
         os.close(handle)
 
 
-def _locate_in_root(name: bytes, root_fd: int) -> int:
+def locate_in_root(name: bytes, root_fd: int) -> int:
     how = (ctypes.c_uint64 * 3)(
         os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
     )

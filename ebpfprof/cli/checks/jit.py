@@ -1,0 +1,13 @@
+"""The flags that JIT runtimes need before their frames have names."""
+
+from ebpfprof.kernel.host import Check
+
+
+def flags_needed() -> str:
+    from ebpfprof.runtimes.registry import runtime_classes
+
+    needs = [f"{kind.title} with {kind.needs}" for kind in runtime_classes().values() if kind.needs]
+    return f"`run` sets these; to attach, start {'; '.join(needs)}"
+
+
+CHECKS = [Check("JIT flags", flags_needed, optional=True)]
