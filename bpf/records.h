@@ -50,11 +50,23 @@ enum {
 
 /* A frame is one word, told apart by its top bits:
  *
- *   0x0000, address (48 bits)                         code outside any file
- *   module (24 bits, from 0x100), ELF address (40)    code in a file
- *   0xffff...                                         kernel code
+ *   0x0000, address (48 bits)                          code outside any file
+ *   0, module (23 bits, from 0x100), ELF address (40)  code in a file
+ *   0b10, ends a run (1), code (43), position (18)     interpreted code
+ *   0xc, index of the next (12), address (48)          no frame, but an anchor: see interpreted.h
+ *   0xd000...                                          the next frame calls an interpreter's loop
+ *   0xffff...                                          kernel code
  */
 #define FRAME_ADDRESS_BITS 40
+#define ADDRESS_BITS 48
+#define ADDRESS_MASK ((1ull << ADDRESS_BITS) - 1)
+#define FRAME_INTERPRETED (0x8ull << 60)
+#define FRAME_ENDS_RUN (1ull << 61)
+#define FRAME_ANCHOR (0xcull << 60)
+#define FRAME_LOOP_CALL (0xdull << 60)
+#define CODE_SHIFT 21 /* from a code's key to its bits in a frame */
+#define POSITION_BITS 18
+#define UNKNOWN_POSITION ((1 << POSITION_BITS) - 1)
 
 /* One sample, of a stack that was sent before it. */
 struct event {
@@ -78,6 +90,49 @@ struct stack {
     u64 frames[MAX_FRAMES]; /* leaf first */
 };
 
+enum code_part_kind {
+    PART_LINES,
+    PART_LINE_INDEX,
+    PART_FILE,
+    PART_NAME,
+};
+#define NOT_A_STACK 0xff
+#define CHUNK_BYTES 512
+#define CHUNK_WORDS (CHUNK_BYTES / 8)
+
+/* A chunk of an interpreter's code object, sent up to its last byte. It starts like a stack and
+ * shares their ring, so that it arrives before the first stack that needs it. */
+struct code_part {
+    u64 key;
+    u64 time;
+    u32 pid;
+    u16 unused_depth;
+    u8 ending; /* NOT_A_STACK */
+    u8 unused;
+    s32 first_line;
+    u32 offset;
+    u8 kind;
+    u8 width;
+    u8 padding[6];
+    u64 words[CHUNK_WORDS];
+};
+
+/* The state of a walk through an interpreter's frames. */
+struct interpreted {
+    u64 bias;  /* of the interpreter's binary */
+    u64 frame; /* the next one */
+    u64 outer; /* the walker's own note of what lies further out */
+    /* Of the latest frame, which the next one often shares. */
+    u64 code, instructions, code_length, file, file_hash;
+    /* Calls of the interpreter's loop are known by anchors, or else by this range of frames. */
+    u64 loop_start, loop_size;
+    u16 anchor; /* the next one's index among the frames, plus 1 */
+    u16 last_anchor;
+    u8 ending;
+    bool run_open;
+    u8 unused[2];
+};
+
 /* A walk in progress. One that has to wait for a table is sent up to its last frame, after the
  * pages of its stack, and comes back to be finished. */
 struct walk {
@@ -98,6 +153,8 @@ struct walk {
     u64 window_start;
     u64 window_size;
     u64 window[WINDOW_WORDS];
+    struct interpreted interpreted;
+    struct code_part code; /* scratch space too */
     struct stack stack;
 };
 

@@ -3,16 +3,16 @@
 
 #include "defer.h"
 #include "native.h"
-
-/* Keys of stacks that the collector has. One that is pushed out is merely sent again. */
-#define SENT_STACKS 131072
-MAP(sent_stacks, MAP_ARRAY, u32, u64, SENT_STACKS, MMAPABLE);
+#include "python.h"
+#include "ruby.h"
 
 CALLBACK long step(u32 index, struct walk **walk)
 {
-    u64 outcome = (u32)native_step(*walk);
-    OPAQUE(outcome);
-    return outcome != WALK_ON;
+    if (is_over(native_step(*walk)))
+        return 1;
+    if ((*walk)->interpreted.anchor || (*walk)->interpreted.loop_size)
+        mark_loop_call(*walk);
+    return 0;
 }
 
 VERIFIED_ONCE int run_walk(struct walk *walk)
@@ -22,6 +22,43 @@ VERIFIED_ONCE int run_walk(struct walk *walk)
     walk->stack.ending = ENDING_TOO_DEEP;
     walk->window_size = 0;
     bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
+    if (walk->stack.ending == ENDING_COMPLETE)
+        walk->stack.ending = walk->interpreted.ending;
+    return 0;
+}
+
+VERIFIED_ONCE int walk_interpreter(struct walk *walk)
+{
+    if (!walk)
+        return 0;
+    u32 key = walk->layout;
+    struct mapped_interpreter *mapped = bpf_map_lookup_elem(&mapped_interpreters, &key);
+    if (!mapped)
+        return 0;
+    key = mapped->module;
+    struct interpreter *interpreter = bpf_map_lookup_elem(&interpreters, &key);
+    if (!interpreter)
+        return 0;
+    walk->interpreted = (struct interpreted){.bias = mapped->bias};
+    u64 hash = walk->hash;
+    u16 depth = walk->stack.depth;
+
+    if (interpreter->walker == WALKER_PYTHON)
+        walk_python(walk, (struct python *)interpreter->settings);
+    else if (interpreter->walker == WALKER_RUBY)
+        walk_ruby(walk, (struct ruby *)interpreter->settings);
+
+    bool failed = walk->interpreted.ending == ENDING_RUNTIME_ERROR;
+    if (interpreter->walked < COUNTED_WALKS) {
+        interpreter->failed += failed;
+        interpreter->walked += !failed && walk->stack.depth > depth;
+    }
+    /* The frames before an impossible one may be stale too. */
+    if (failed || !walk->interpreted.code) {
+        walk->hash = hash;
+        walk->stack.depth = depth;
+        walk->interpreted.anchor = walk->interpreted.loop_size = 0;
+    }
     return 0;
 }
 
@@ -61,6 +98,8 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->replaying = false;
     walk->guessed = false;
     undo_uprobes(walk);
+    walk->interpreted.anchor = walk->interpreted.loop_size = 0;
+    walk->interpreted.ending = ENDING_COMPLETE;
     return WALK_ON;
 }
 
@@ -83,7 +122,7 @@ VERIFIED_ONCE u64 send_stack(struct walk *walk)
     }
 
     u64 key = stack->key = to_stack_key(mix(walk->hash, stack->ending));
-    u64 *sent = array_entry(&sent_stacks, (key >> 32) % SENT_STACKS);
+    u64 *sent = sent_entry(key);
     u64 depth = stack->depth;
     OPAQUE(depth);
     if (!sent || depth > MAX_FRAMES)
@@ -112,7 +151,10 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
         if (size > 0)
             bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
     }
-    if (start_user_walk(walk) == WALK_ON)
+    if (start_user_walk(walk) == WALK_ON) {
+        if (walk->layout & 1)
+            walk_interpreter(walk);
         run_walk(walk);
+    }
     return send_stack(walk);
 }

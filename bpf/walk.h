@@ -14,11 +14,29 @@ struct replay {
 };
 MAP(replay, MAP_ARRAY, u32, struct replay, 1, MMAPABLE);
 
+/* Keys of the stacks and code that the collector has. One that is pushed out is sent again. */
+#define SENT_STACKS 131072
+MAP(sent_stacks, MAP_ARRAY, u32, u64, SENT_STACKS, MMAPABLE);
+
+INLINE u64 *sent_entry(u64 key)
+{
+    return array_entry(&sent_stacks, (key >> 32) % SENT_STACKS);
+}
+
 /* What a step function returns. */
 enum {
     WALK_ON,
     WALK_OVER
 };
+
+/* A step's outcome as a callback of `bpf_loop` must return it. The compiler may know that it is 0
+ * or 1 already, but the verifier does not. */
+INLINE long is_over(int step)
+{
+    u64 outcome = (u32)step;
+    OPAQUE(outcome);
+    return outcome != WALK_ON;
+}
 
 INLINE int end_walk(struct walk *walk, enum ending ending)
 {

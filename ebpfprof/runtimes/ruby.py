@@ -1,18 +1,60 @@
-"""CRuby."""
+"""CRuby. Its frames are walked by bpf/ruby.h."""
 
-from ebpfprof.runtimes.runtime import Build, Runtime
+from functools import partial
+
+from ebpfprof.runtimes.runtime import Build
+from ebpfprof.runtimes.walked import WalkedRuntime
+from ebpfprof.stacks.frames import frame_word
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.ruby import LocateRuby, RubyPlaces
 from ebpfprof.worker.jobs.survey import Clues
 
+# Of rb_control_frame_t and struct rb_iseq_constant_body, in vm_core.h.
+OFFSETS = {
+    "3.1": {
+        "frame_bytes": 64,
+        "body_lines": 120,
+        "body_line_count": 136,
+        "body_line_index": 144,
+        "short_length_in_flags": True,
+        "first_line_is_fixnum": True,
+    },
+    "3.4": {"frame_bytes": 56, "body_lines": 112, "body_line_count": 128, "body_line_index": 136},
+}
 
-class Ruby(Runtime):
-    name = "ruby"
+
+class Ruby(WalkedRuntime):
+    name = walker = "ruby"
     title = "Ruby"
-    clues = Clues(marks=("ruby_version",))
+    clues = Clues(marks=("ruby_version",), symbols=("ruby_platform",))
 
     def identify(self, build: Build) -> None:
         text = build.evidence.found["ruby_version"].head
         build.version = text.partition(b"\0")[0][:16].decode(errors="replace")
-        build.problem = f"Ruby {build.version} is not supported, so it has native frames only."
+        if offsets := OFFSETS.get(build.version.rpartition(".")[0]):
+            build.ready = False
+            done = partial(self._located, build, offsets)
+            self.host.worker.submit(LocateRuby(), build.binary.files[:1], done)
+        else:
+            self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
+
+    def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
+        build.ready = True
+        if isinstance(reply, Failure):
+            self.refuse(build, reply.reason)
+            return
+        platform = build.evidence.found.get("ruby_platform")
+        on_musl = platform and b"musl" in platform.head.partition(b"\0")[0]
+        settings = {
+            **offsets,
+            "module_id": reply.module_id,
+            "first_slot": reply.first_slot,
+            "slot_count": reply.slot_count,
+            "loop_start": frame_word(build.binary, reply.loop_start),
+            "loop_size": reply.loop_size,
+            "vector_entry_bytes": 8 if on_musl else 16,
+        }
+        self.walk(build, settings, "ruby")
 
 
 RUNTIME = Ruby

@@ -5,8 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.arrays import U32, U64
+from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
-from ebpfprof.recording.model import Frames, Stacks
+from ebpfprof.recording.model import Ending, Frames, Stacks
+from ebpfprof.stacks.code import NOT_A_STACK
+from ebpfprof.stacks.interpreted import FIRST_INTERPRETED_WORD, interleave, is_interpreted
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.modules import Modules
 
@@ -14,6 +17,10 @@ from ebpfprof.stacks.modules import Modules
 _ADDRESS_BITS = 40
 _FIRST_FILE_WORD = 1 << 48
 _FIRST_KERNEL_WORD = 0xFFFF << 48
+
+
+def frame_word(binary: Binary, address: int) -> int:
+    return binary.id << _ADDRESS_BITS | address % (1 << _ADDRESS_BITS)
 
 
 class Stack(NamedTuple):
@@ -34,7 +41,10 @@ class StackTable:
         self._frame_count = 0
 
     def add(self, stack: Stack) -> None:
-        self._new.append(stack)
+        if stack.ending == NOT_A_STACK:
+            self._modules.code.receive(stack.image, stack.key, stack.words)
+        else:
+            self._new.append(stack)
 
     def flush(self) -> None:
         if not self._new:
@@ -43,8 +53,9 @@ class StackTable:
         self._new = []
         words = np.frombuffer(b"".join(chunks), np.uint64)
         depths = np.fromiter(map(len, chunks), np.uint32, len(chunks)) // np.uint32(8)
+        words, depths = interleave(words, depths, np.array(endings) == Ending.COMPLETE)
         ids = np.empty(len(words), np.uint32)
-        private = words < _FIRST_FILE_WORD
+        private = (words < _FIRST_FILE_WORD) | is_interpreted(words)
         ids[~private] = self._intern(words[~private], None)
         if private.any():
             owners = np.repeat([image.id for image in images], depths)
@@ -76,7 +87,12 @@ class StackTable:
         modules = (words >> np.uint64(_ADDRESS_BITS)).astype(np.uint32)
         addresses = words & np.uint64((1 << _ADDRESS_BITS) - 1)
         if image:
-            modules[:], addresses = self._modules.anonymous(image), words
+            addresses, interpreted = words % np.uint64(FIRST_INTERPRETED_WORD), is_interpreted(words)
+            if interpreted.any():
+                new = ids[interpreted], words[interpreted]
+                modules[interpreted] = self._modules.interpreted(image, *new)
+            if not interpreted.all():
+                modules[~interpreted] = self._modules.anonymous(image)
         elif (kernel := words >= _FIRST_KERNEL_WORD).any():
             modules[kernel], addresses[kernel] = self._modules.in_kernel(words[kernel])
         frames = Frames(ids, modules, addresses)

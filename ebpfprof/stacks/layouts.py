@@ -1,15 +1,24 @@
 """Tells the kernel what each process has mapped. Equal address spaces share a layout."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.x86_64 import USER_ADDRESS_LIMIT
+from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.worker.jobs.tables import LoadSegment
 
 NO_LAYOUT = 0
+
+
+class _Content(NamedTuple):
+    mappings: bytes
+    interpreter: tuple[int, int] | None
+    """`struct mapped_interpreter`."""
 
 
 class Layouts:
@@ -18,8 +27,10 @@ class Layouts:
         self._set_layout = core.programs["set_layout"]
         self._states = core.types.enum("mapping_state")
         self._mapping = self._chunks.value["mappings"].base
-        self._ids = itertools.count(1)
-        self._by_content: dict[bytes, int] = {}
+        self._mapped_interpreters = core.maps["mapped_interpreters"]
+        self._interpreters: dict[Binary, list[LoadSegment]] = {}
+        self._ids = itertools.count(2, 2)
+        self._by_content: dict[_Content, int] = {}
         self._by_space: dict[AddressSpace, int] = {}
         self._published: dict[Image, int] = {}
 
@@ -31,9 +42,21 @@ class Layouts:
     def of(self, space: AddressSpace) -> int:
         """The layout's id, which holds until the next `sweep`."""
         if space not in self._by_space:
-            content = self._encode(space)
+            content = _Content(self._encode(space), self._mapped_interpreter(space))
             self._by_space[space] = self._by_content.get(content) or self._upload(content)
         return self._by_space[space]
+
+    def interpret(self, binary: Binary, segments: list[LoadSegment] | None) -> None:
+        """Layouts with this binary have its frames walked from now on; or, with None, no longer."""
+        self._interpreters.pop(binary, None)
+        if segments is not None:
+            self._interpreters[binary] = segments
+        self._by_space.clear()
+
+    def interpreter_in(self, space: AddressSpace) -> Binary | None:
+        """Of several, the one that was met first."""
+        mapped = space.binaries if self._interpreters else ()
+        return next((binary for binary in self._interpreters if binary in mapped), None)
 
     def is_published(self, image: Image) -> bool:
         return image in self._published
@@ -70,17 +93,27 @@ class Layouts:
         bias, module = mapping.bias % 2**64, binary.id if binary else 0
         return mapping.start, mapping.end, bias, module, self._states[state], mapping.unsettled, 0
 
-    def _upload(self, content: bytes) -> int:
-        layout, size = next(self._ids), self._chunks.value.itemsize
+    def _mapped_interpreter(self, space: AddressSpace) -> tuple[int, int] | None:
+        if (binary := self.interpreter_in(space)) is None:
+            return None
+        mapping = next(mapping for mapping in space.mappings if mapping.binary is binary)
+        return mapping.bias_among(self._interpreters[binary]) % 2**64, binary.id
+
+    def _upload(self, content: _Content) -> int:
+        layout, size = next(self._ids) + bool(content.interpreter), self._chunks.value.itemsize
         try:
-            for part, at in enumerate(range(0, len(content), size)):
-                self._chunks.put((layout, part), content[at : at + size])
+            for part, at in enumerate(range(0, len(content.mappings), size)):
+                self._chunks.put((layout, part), content.mappings[at : at + size])
+            if content.interpreter:
+                self._mapped_interpreters.put(layout, content.interpreter)
         except OSError:
             self._delete(layout, content)
             return NO_LAYOUT
         self._by_content[content] = layout
         return layout
 
-    def _delete(self, layout: int, content: bytes) -> None:
-        for part in range(len(content) // self._chunks.value.itemsize):
+    def _delete(self, layout: int, content: _Content) -> None:
+        for part in range(len(content.mappings) // self._chunks.value.itemsize):
             self._chunks.delete((layout, part))
+        if content.interpreter:
+            self._mapped_interpreters.delete(layout)

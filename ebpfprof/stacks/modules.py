@@ -8,9 +8,11 @@ from functools import partial
 import numpy as np
 
 from ebpfprof.arrays import U32, U64
+from ebpfprof.kernel.maps import Map
 from ebpfprof.process.binaries import Binaries, Binary
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
+from ebpfprof.stacks.code import CodeBook, Language
 from ebpfprof.stacks.journal import Journal, as_text
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
@@ -30,7 +32,8 @@ Namer = Callable[[int, U32, U64, Callable[[], None]], None]
 
 
 class Modules:
-    def __init__(self, journal: Journal, binaries: Binaries, worker: Worker) -> None:
+    def __init__(self, journal: Journal, binaries: Binaries, worker: Worker, sent: Map) -> None:
+        self.code = CodeBook(journal, worker, lambda: sent.view().fill(0))
         self._journal, self._binaries, self._worker = journal, binaries, worker
         self._announced: set[int] = set()
         self._anonymous: dict[Image, int] = {}
@@ -40,12 +43,14 @@ class Modules:
         self._namers: dict[int, Namer] = {}
         self._unclaimed: dict[int, list[tuple[U32, U64]]] = {}
         self._interpreters: set[int] = set()
+        self._language_modules: dict[str, int] = {}
+        self._languages: dict[int, Language] = {}
         self._kallsyms: int | None = None
         self._kernel_text: int | None = None
 
     @property
     def awaiting_names(self) -> set[int]:
-        return self._naming | self._unnamed.keys()
+        return {*self._naming, *self._unnamed, *self.code.naming}
 
     def anonymous(self, image: Image) -> int:
         """The module of an image's code outside any file."""
@@ -66,6 +71,23 @@ class Modules:
         self._interpreters.add(binary.id)
         if binary.id in self._announced:
             self._announce(binary)
+
+    def add_language(self, interpreter: Binary, name: str, line_format: str) -> None:
+        """The frames that the kernel finds in this interpreter go to the module of that name."""
+        if name not in self._language_modules:
+            self._language_modules[name] = module = next(self._binaries.module_ids)
+            self._journal.emit(Module(module, ModuleKind.MANAGED, name))
+        self._languages[interpreter.id] = Language(self._language_modules[name], line_format)
+        self.mark_interpreter(interpreter)
+
+    def interpreted(self, image: Image, ids: U32, words: U64) -> int:
+        """The module of these new frames, which get their names from the code book."""
+        mapped = {binary.id for space in image.spaces for binary in space.binaries}
+        for interpreter, language in self._languages.items():
+            if interpreter in mapped:
+                self.code.expect(image, language, ids, words)
+                return language.module
+        return self.anonymous(image)
 
     def in_kernel(self, addresses: U64) -> tuple[int, U64]:
         """Offsets from the kernel's text, so that a recording does not tell where that is."""
@@ -91,6 +113,7 @@ class Modules:
 
     def ask_for_names(self, now: int | None = None) -> None:
         """With the time, the few frames that a long-known binary still gains wait for company."""
+        self.code.ask_for_names()
         for module in self._unnamed.keys() - self._naming:
             if now is not None and module not in self._namers and self._can_wait(module, now):
                 continue
@@ -127,6 +150,7 @@ class Modules:
         self._interpreters.discard(module)
         self._namers.pop(module, None)
         self._asked.pop(module, None)
+        self._languages.pop(module, None)
         self._unclaimed.pop(module, None)
 
     def _named(self, module: int, ids: U32, reply: FoundNames | Failure) -> None:

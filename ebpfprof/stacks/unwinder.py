@@ -44,7 +44,7 @@ class Unwinder:
         self.binaries = Binaries()
         self.images = Images(self.sideband, self.binaries)
         self.tables = Tables(core.maps["tables"], worker)
-        self.modules = Modules(journal, self.binaries, worker)
+        self.modules = Modules(journal, self.binaries, worker, core.maps["sent_stacks"])
         self.events = EventQueue(core, journal, self.images)
         self.stacks = StackTable(journal, self.modules)
         self.layouts = Layouts(core)

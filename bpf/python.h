@@ -1,0 +1,248 @@
+/* CPython's frames. ebpfprof/runtimes/cpython/ supplies the offsets. */
+#pragma once
+
+#include "interpreted.h"
+
+struct python {
+    u64 runtime;   /* the ELF address of _PyRuntime */
+    u64 code_type; /* and of PyCode_Type */
+    u16 minor;
+    u16 first_interpreter, next_interpreter, first_thread;
+    u16 next_thread, thread_interpreter, thread_id, thread_frame, thread_cframe;
+    u16 cframe_frame, cframe_previous;
+    u16 frame_previous, frame_code, frame_position, frame_entry, frame_bytes;
+    u16 code_name, code_file, code_lines, code_first_line, code_version, code_size;
+    u16 ascii_text, wide_text;
+};
+EXPORT(struct, python);
+
+/* Offsets that are the same in every supported version. */
+enum {
+    PY_TYPE = 8,
+    PY_SIZE = 16,
+    PY_STRING_HASH = 24,
+    PY_STRING_STATE = 32,
+    PY_BYTES_DATA = 32,
+};
+#define PY_COMPACT (1 << 5)
+#define PY_ASCII (1 << 6)
+/* From this `owner` on, a frame only stands for an entry from C, and lies on the native stack. */
+#define PY_OWNED_BY_C 3
+#define PY_MAX_THREADS 4096
+
+/* Spares a search through all threads. `check` covers the process, the thread and the value. */
+#define CACHED_THREADS 4096
+struct cached_thread {
+    u64 state;
+    u64 check;
+};
+MAP(python_threads, MAP_ARRAY, u32, struct cached_thread, CACHED_THREADS, 0);
+
+struct python_walk {
+    struct walk *walk;
+    const struct python *py;
+};
+
+/* Sets the walk up if this thread state is the running thread's, and has a frame. */
+VERIFIED_ONCE int enter_python_thread(struct walk *walk, const struct python *py, u64 thread)
+{
+    /* pthread_self() is the thread pointer, in glibc and in musl. */
+    if (!walk || !py || !load(walk, thread, py->thread_id + 8) ||
+        loaded(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
+        return false;
+    struct interpreted *state = &walk->interpreted;
+    state->outer = py->thread_cframe ? loaded(walk, py->thread_cframe) : 0;
+    state->frame = py->thread_frame ? loaded(walk, py->thread_frame)
+                                    : word_at(state->outer + py->cframe_frame);
+    return state->frame != 0;
+}
+
+struct python_search {
+    struct python_walk of;
+    u64 interpreter;
+    u64 thread;
+};
+
+CALLBACK long try_python_thread(u32 index, struct python_search *search)
+{
+    struct walk *walk = search->of.walk;
+    const struct python *py = search->of.py;
+    if (!search->thread) {
+        search->interpreter = word_at(search->interpreter + py->next_interpreter);
+        if (!search->interpreter)
+            return 1;
+        search->thread = word_at(search->interpreter + py->first_thread);
+        return 0;
+    }
+    if (enter_python_thread(walk, py, search->thread))
+        return 1;
+    /* The first thread is checked against a known value. A later one may just have ended. */
+    if (loaded(walk, py->thread_interpreter) != search->interpreter) {
+        walk->interpreted.ending = index ? ENDING_COMPLETE : ENDING_RUNTIME_ERROR;
+        return 1;
+    }
+    search->thread = loaded(walk, py->next_thread);
+    return 0;
+}
+
+VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py)
+        return false;
+    u64 key = mix(mix(walk->born, walk->stack.pid), THREAD_POINTER(bpf_get_current_task_btf()));
+    struct cached_thread *cached = array_entry(&python_threads, (key >> 32) % CACHED_THREADS);
+    if (!cached)
+        return false;
+    u64 thread = *(volatile u64 *)&cached->state;
+    if (cached->check == mix(key, thread) && enter_python_thread(walk, py, thread))
+        return true;
+
+    u64 first = word_at(walk->interpreted.bias + py->runtime + py->first_interpreter);
+    if (!first)
+        return false;
+    struct python_search search = {{walk, py}, first, word_at(first + py->first_thread)};
+    bpf_loop(PY_MAX_THREADS, try_python_thread, &search, 0);
+    if (!walk->interpreted.frame)
+        return false;
+    *cached = (struct cached_thread){search.thread, mix(key, search.thread)};
+    return true;
+}
+
+/* Returns the string's own hash, or -1 if it has none yet. */
+VERIFIED_ONCE u64 locate_python_string(struct walk *walk, const struct python *py, u64 string,
+                                       struct span *text)
+{
+    if (!walk || !py || !text)
+        return 0;
+    *text = (struct span){};
+    if (!load(walk, string, PY_STRING_STATE + 8) || !(loaded(walk, PY_STRING_STATE) & PY_COMPACT))
+        return 0;
+    u64 state = loaded(walk, PY_STRING_STATE);
+    text->address = string + (state & PY_ASCII ? py->ascii_text : py->wide_text);
+    text->width = state >> 2 & 7;
+    text->size = loaded(walk, PY_SIZE) * text->width;
+    return loaded(walk, PY_STRING_HASH);
+}
+
+INLINE u64 hash_python_string(struct walk *walk, const struct python *py, u64 string,
+                              struct span *text)
+{
+    u64 hash = locate_python_string(walk, py, string, text);
+    return hash == -1 ? hash_memory(walk, text->address, text->size, CHUNK_BYTES) : hash;
+}
+
+enum {
+    PYTHON_CODE,
+    PYTHON_SHIM,
+    PYTHON_NOT_CODE
+};
+
+VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *py, u64 code)
+{
+    if (!walk || !py || !load(walk, code, py->code_lines + 8))
+        return PYTHON_NOT_CODE;
+    struct interpreted *state = &walk->interpreted;
+    if (loaded(walk, PY_TYPE) != state->bias + py->code_type)
+        return PYTHON_NOT_CODE;
+    u64 name = loaded(walk, py->code_name), file = loaded(walk, py->code_file);
+    u64 lines = loaded(walk, py->code_lines);
+    u32 first_line = LOADED(u32, walk, py->code_first_line);
+    /* Since 3.13 a call of a class has a frame of the interpreter's own under __init__. */
+    if (!first_line && name == file)
+        return PYTHON_SHIM;
+    state->code = code;
+    state->code_length = loaded(walk, PY_SIZE);
+
+    /* Since 3.12 each code object has a number of its own. */
+    u32 version = py->code_version ? LOADED(u32, walk, py->code_version) : 0;
+    u64 fingerprint = mix(mix(mix(code, file), first_line), version);
+    struct span span = {};
+    if (!version) {
+        if (file != state->file)
+            state->file_hash = hash_python_string(walk, py, file, &span);
+        state->file = file;
+        fingerprint = mix(fingerprint, state->file_hash);
+        fingerprint = mix(fingerprint, hash_python_string(walk, py, name, &span));
+        fingerprint ^= hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE),
+                                   HASHED_TABLE_BYTES);
+    }
+    if (!is_new_code(walk, fingerprint, first_line))
+        return PYTHON_CODE;
+
+    span = (struct span){lines + PY_BYTES_DATA, word_at(lines + PY_SIZE)};
+    if (!send_part(walk, PART_LINES, &span))
+        return PYTHON_CODE;
+    locate_python_string(walk, py, file, &span);
+    if (!send_part(walk, PART_FILE, &span))
+        return PYTHON_CODE;
+    locate_python_string(walk, py, name, &span);
+    if (send_part(walk, PART_NAME, &span))
+        remember_code(walk);
+    return PYTHON_CODE;
+}
+
+/* Before 3.12 each call of the loop links a `cframe` on its native stack into a list. */
+VERIFIED_ONCE int anchor_at_cframe(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py || !walk->interpreted.outer)
+        return 0;
+    u64 cframe = walk->interpreted.outer;
+    walk->interpreted.outer = word_at(cframe + py->cframe_previous);
+    /* The last in the list is a part of the thread state. */
+    if (walk->interpreted.outer)
+        push_anchor(walk, cframe);
+    return 0;
+}
+
+VERIFIED_ONCE int python_step(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py)
+        return WALK_OVER;
+    struct interpreted *state = &walk->interpreted;
+    u64 frame = state->frame;
+    if (!frame) {
+        if (py->minor < 12)
+            anchor_at_cframe(walk, py);
+        return WALK_OVER;
+    }
+    if (!load(walk, frame, py->frame_bytes))
+        return end_interpreted(walk, ENDING_RUNTIME_ERROR);
+    state->frame = loaded(walk, py->frame_previous);
+    u64 code = loaded(walk, py->frame_code) & -8; /* 3.14 keeps tags in the low bits */
+    u64 position = loaded(walk, py->frame_position);
+    u8 entry = LOADED(u8, walk, py->frame_entry);
+    if (py->minor >= 12 && entry >= PY_OWNED_BY_C) {
+        if (state->run_open) {
+            end_run(walk);
+            push_anchor(walk, frame);
+        }
+        return WALK_ON;
+    }
+
+    int found = code == state->code ? PYTHON_CODE : identify_python_code(walk, py, code);
+    if (found == PYTHON_SHIM)
+        return WALK_ON;
+    /* The instruction's index plus 1, as the index is -1 before the first. */
+    position = py->minor == 10 ? (u32)(position + 1) : (position + 2 - code - py->code_size) / 2;
+    if (found != PYTHON_CODE || (py->minor > 10 && position > state->code_length + 1))
+        return end_interpreted(walk, ENDING_RUNTIME_ERROR);
+    if (push_interpreted(walk, position) != WALK_ON)
+        return WALK_OVER;
+    if (py->minor == 10 || (py->minor == 11 && entry)) {
+        end_run(walk);
+        anchor_at_cframe(walk, py);
+    }
+    return WALK_ON;
+}
+
+CALLBACK long next_python_frame(u32 index, struct python_walk *of)
+{
+    return is_over(python_step(of->walk, of->py));
+}
+
+INLINE void walk_python(struct walk *walk, const struct python *py)
+{
+    struct python_walk of = {walk, py};
+    if (find_python_thread(walk, py))
+        bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
+}

@@ -1,0 +1,89 @@
+"""CPython. Its frames are walked by bpf/python.h."""
+
+import struct
+
+from ebpfprof.runtimes.cpython.offsets import CONFIRMED, DESCRIBED, OFFSETS
+from ebpfprof.runtimes.runtime import Build
+from ebpfprof.runtimes.walked import OTHER_LAYOUT, WalkedRuntime
+from ebpfprof.worker.jobs.survey import Clues, Evidence
+
+_BASIC_SIZE = 32  # tp_basicsize, in a type object
+_BYTES_BASIC_SIZE = 33
+_DEBUG_COOKIE = b"xdebugpy"
+_FINAL_RELEASE = 0xF0
+
+
+class _Unsupported(Exception):
+    pass
+
+
+class CPython(WalkedRuntime):
+    name = "cpython"
+    title = "CPython"
+    walker = "python"
+    clues = Clues(
+        marks=("_PyRuntime",),
+        symbols=(
+            *("Py_Version", "PyCode_Type", "PyBytes_Type", "PyUnicode_Type"),
+            *("PyAIter_Check", "_Py_NegativeRefcount", "_Py_DecRefShared"),
+        ),
+        texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
+    )
+
+    def identify(self, build: Build) -> None:
+        build.version = _version(build.evidence)
+        minor = int(build.version.split(".")[1]) if build.version else 0
+        try:
+            settings = _settings(build.evidence, minor)
+        except _Unsupported as why:
+            self.refuse(build, str(why))
+        else:
+            self.walk(build, settings, "python3.10" if minor == 10 else "python3.11")
+
+
+def _version(evidence: Evidence) -> str | None:
+    if (number := evidence.found.get("Py_Version")) and len(number.head) >= 4:
+        return ".".join(map(str, number.head[3:0:-1]))
+    # Before 3.11 there is only a string. The function is new in 3.10.
+    return (evidence.texts[0] or "3.10") if "PyAIter_Check" in evidence.found else evidence.texts[1]
+
+
+def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
+    """Raises unless all that the binary says of itself agrees with our offsets."""
+    found = evidence.found
+    if minor not in OFFSETS or ("Py_Version" in found and found["Py_Version"].head[3] != 3):
+        raise _Unsupported(f"ebpfprof knows 3.{min(OFFSETS)} to 3.{max(OFFSETS)}")
+    if "Py_Version" in found and found["Py_Version"].head[0] < _FINAL_RELEASE:
+        raise _Unsupported("it is a pre-release")
+    if "_Py_DecRefShared" in found:
+        raise _Unsupported("it is a free-threaded build")
+    if "_Py_NegativeRefcount" in found:
+        raise _Unsupported("it is a debug build")
+
+    def word(symbol: str, offset: int) -> int:
+        head = found[symbol].head if symbol in found else b""
+        if len(head) < offset + 8:
+            raise _Unsupported(f"it does not define {symbol}")
+        return int(struct.unpack_from("<Q", head, offset)[0])
+
+    offsets = dict(OFFSETS[minor])
+    known = [
+        (word("PyCode_Type", _BASIC_SIZE), offsets["code_size"]),
+        (word("PyUnicode_Type", _BASIC_SIZE), offsets["wide_text"] + 8),
+        (word("PyBytes_Type", _BASIC_SIZE), _BYTES_BASIC_SIZE),
+    ]
+    if minor in CONFIRMED:
+        offsets |= {name: word("_PyRuntime", 8 * at) for name, at in DESCRIBED.items()}
+        known += [(word("_PyRuntime", 8 * at), offsets[n]) for n, at in CONFIRMED[minor].items()]
+        known.append((word("_PyRuntime", 0), int.from_bytes(_DEBUG_COOKIE, "little")))
+    if any(said != expected for said, expected in known) or max(offsets.values()) >= 2**16:
+        raise _Unsupported(OTHER_LAYOUT)
+    return offsets | {
+        "minor": minor,
+        "runtime": found["_PyRuntime"].address,
+        "code_type": found["PyCode_Type"].address,
+        "frame_bytes": max(at for name, at in offsets.items() if name.startswith("frame_")) + 8,
+    }
+
+
+RUNTIME = CPython

@@ -1,0 +1,47 @@
+"""Names the frames of interpreters, from copies of their code objects."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ebpfprof.symbols import Symbol
+from ebpfprof.worker.job import Job
+
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+
+Text = tuple[bytes, int]
+"""With the width of a character, or 0 for UTF-8."""
+
+
+class Code(msgspec.Struct, array_like=True, gc=False):
+    """A part is cut short where it was too long or could not be read."""
+
+    first_line: int
+    name: Text = (b"", 0)
+    file: Text = (b"", 0)
+    lines: bytes = b""
+    line_index: bytes = b""
+
+
+class NameCode(Job[list[list[Symbol]]]):
+    line_format: str
+    wanted: list[tuple[Code, list[int | None]]]
+    """Each with positions in it: an instruction's index plus 1."""
+
+    def run(self, files: Sequence[int]) -> list[list[Symbol]]:
+        from ebpfprof.binary.names.bytecode_lines import FORMATS
+
+        symbols = []
+        for code, positions in self.wanted:
+            name, file = _decode(code.name), _decode(code.file) or None
+            line_at = FORMATS[self.line_format](code.lines, code.line_index, code.first_line)
+            for position in positions:
+                line = position and line_at(position - 1)
+                line = code.first_line if position == 0 else line
+                known = line if line and 0 < line < 2**31 else None
+                symbols.append([Symbol(name or "[unknown]", file, known, named=bool(name))])
+        return symbols
+
+
+def _decode(text: Text) -> str:
+    return text[0].decode(_ENCODINGS.get(text[1], "utf-8"), errors="replace")
