@@ -136,6 +136,9 @@ VERIFIED_ONCE int native_step(struct walk *walk)
 {
     if (!walk)
         return WALK_OVER;
+    /* Ruby starts the stack of a fiber with a null return address. */
+    if (!walk->pc && !walk->guessed && walk->interpreted.loop_size)
+        return end_walk(walk, ENDING_COMPLETE);
     /* A call may be a function's last instruction, so its return address may be another's first. */
     u64 pc = walk->pc - !walk->interrupted;
     union site site;

@@ -163,8 +163,8 @@ VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *p
         state->file = file;
         fingerprint = mix(fingerprint, state->file_hash);
         fingerprint = mix(fingerprint, hash_python_string(walk, py, name, &span));
-        fingerprint ^= hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE),
-                                   HASHED_TABLE_BYTES);
+        fingerprint ^=
+            hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE), HASHED_TABLE_BYTES);
     }
     if (!is_new_code(walk, fingerprint, first_line))
         return PYTHON_CODE;
@@ -194,10 +194,8 @@ VERIFIED_ONCE int anchor_at_cframe(struct walk *walk, const struct python *py)
     return 0;
 }
 
-VERIFIED_ONCE int python_step(struct walk *walk, const struct python *py)
+INLINE int python_step(struct walk *walk, const struct python *py)
 {
-    if (!walk || !py)
-        return WALK_OVER;
     struct interpreted *state = &walk->interpreted;
     u64 frame = state->frame;
     if (!frame) {

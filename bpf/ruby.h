@@ -42,6 +42,8 @@ enum {
 #define RB_ARRAY 0x07
 #define RB_IS_ISEQ(flags) (((flags)&0xf01f) == 0x701a)
 #define RB_USER1 (1 << 13) /* an array is embedded; a string is not */
+#define RB_FRAME_KIND 0x7fff0001
+#define RB_DUMMY_FRAME 0x79990001
 #define RB_FRAME_FINISH 0x20
 #define RB_FRAME_OF_C 0x80
 #define THREAD_VECTOR 8 /* in the control block that the thread pointer points at */
@@ -62,11 +64,19 @@ CALLBACK long try_ruby_context(u32 index, struct ruby_walk *of)
         return 0;
     u64 end = context.stack + context.stack_words * 8;
     if (context.stack_words > RB_MAX_STACK_WORDS || context.frame <= context.stack ||
-        context.frame >= end || (end - context.frame) % of->rb->frame_bytes)
+        context.frame >= end)
         return 0;
-    of->walk->interpreted.frame = context.frame;
-    /* The outermost frame is a dummy. */
-    of->walk->interpreted.outer = end - of->rb->frame_bytes;
+    /* The outermost frame is a dummy, which gives a known value to check the frames' size by. */
+    u64 outermost = end - of->rb->frame_bytes;
+    u64 flags = word_at(word_at(outermost + __builtin_offsetof(struct ruby_frame, environment)));
+    struct interpreted *state = &of->walk->interpreted;
+    if ((flags & RB_FRAME_KIND) != RB_DUMMY_FRAME || (end - context.frame) % of->rb->frame_bytes) {
+        state->ending = ENDING_RUNTIME_ERROR;
+        return 0;
+    }
+    state->frame = context.frame;
+    state->outer = outermost;
+    state->ending = ENDING_COMPLETE;
     return 1;
 }
 
@@ -136,9 +146,9 @@ VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u
     return true;
 }
 
-VERIFIED_ONCE int ruby_step(struct walk *walk, const struct ruby *rb)
+INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
 {
-    if (!walk || !rb || walk->interpreted.frame >= walk->interpreted.outer)
+    if (walk->interpreted.frame >= walk->interpreted.outer)
         return WALK_OVER;
     struct interpreted *state = &walk->interpreted;
     struct ruby_frame frame;
@@ -173,8 +183,8 @@ INLINE void walk_ruby(struct walk *walk, const struct ruby *rb)
     u64 vector = word_at(THREAD_POINTER(bpf_get_current_task_btf()) + THREAD_VECTOR);
     u64 block = word_at(vector + module * rb->vector_entry_bytes);
     struct ruby_walk of = {walk, rb, block + rb->first_slot * 8};
-    bpf_loop(block < PAGE_SIZE || block >> ADDRESS_BITS ? 0 : rb->slot_count, try_ruby_context,
-             &of, 0);
+    bpf_loop(block < PAGE_SIZE || block >> ADDRESS_BITS ? 0 : rb->slot_count, try_ruby_context, &of,
+             0);
     bpf_loop(4 * MAX_FRAMES, next_ruby_frame, &of, 0);
     state->loop_start = rb->loop_start;
     state->loop_size = rb->loop_size;

@@ -57,7 +57,7 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk)
     if (failed || !walk->interpreted.code) {
         walk->hash = hash;
         walk->stack.depth = depth;
-        walk->interpreted.anchor = walk->interpreted.loop_size = 0;
+        walk->interpreted.anchor = 0;
     }
     return 0;
 }

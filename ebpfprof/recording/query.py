@@ -9,8 +9,9 @@ from ebpfprof.arrays import I64
 from ebpfprof.errors import UserError
 from ebpfprof.recording import chunks
 from ebpfprof.recording.chunks import EventRows
+from ebpfprof.recording.labels import folds_interpreter, frames_of_kind
 from ebpfprof.recording.merge import Identity, merged_tree, same_function
-from ebpfprof.recording.model import Ending, Module, Process, Thread, Unmeasured
+from ebpfprof.recording.model import Ending, Module, ModuleKind, Process, Thread, Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import MILLISECOND, ROOTS, SECOND, SPANS, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
@@ -134,6 +135,16 @@ def histogram(recording: Recording, selection: Selection, bucket_ns: int) -> His
     return Histogram(start, bucket_ns, weights.cumsum() if selection.kind.level else weights)
 
 
+def _visible_leaves(recording: Recording, selection: Selection, stacks: I64) -> I64:
+    """The innermost frame of each stack that does not fold away."""
+    nodes, folding = stacks.copy(), np.flatnonzero(folds_interpreter(recording, selection, stacks))
+    if len(folding):
+        interpreter = frames_of_kind(recording, ModuleKind.INTERPRETER)
+        while len(folding := folding[interpreter[recording.stacks.frame[nodes[folding]]]]):
+            nodes[folding] = recording.stacks.parent[nodes[folding]]
+    return recording.stacks.frame[nodes].astype(np.int64)
+
+
 def health(recording: Recording, selection: Selection) -> Health:
     rows = recording.summed(selection)
     roots = recording.stacks.root[rows.stacks].astype(np.int64)
@@ -144,7 +155,7 @@ def health(recording: Recording, selection: Selection) -> Health:
             truncated[_ENDING_NAMES.get(ending, "unknown")] += count
 
     framed = rows.take(rows.stacks >= ROOTS)
-    table, frames = recording.frames, recording.stacks.frame[framed.stacks]
+    table, frames = recording.frames, _visible_leaves(recording, selection, framed.stacks)
     unnamed = np.where(table.named[table.first_symbol[frames]], 0, framed.weights)
     modules, places = distinct(table.module[frames].astype(np.int64))
     shares = map(

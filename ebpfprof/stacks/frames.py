@@ -87,7 +87,10 @@ class StackTable:
         modules = (words >> np.uint64(_ADDRESS_BITS)).astype(np.uint32)
         addresses = words & np.uint64((1 << _ADDRESS_BITS) - 1)
         if image:
-            addresses, interpreted = words % np.uint64(FIRST_INTERPRETED_WORD), is_interpreted(words)
+            addresses, interpreted = (
+                words % np.uint64(FIRST_INTERPRETED_WORD),
+                is_interpreted(words),
+            )
             if interpreted.any():
                 new = ids[interpreted], words[interpreted]
                 modules[interpreted] = self._modules.interpreted(image, *new)

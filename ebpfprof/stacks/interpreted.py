@@ -20,7 +20,7 @@ def is_interpreted(words: U64) -> Bools:
 def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32]:
     """Stacks in a row, as the kernel sent them, to the same stacks in the order of their calls."""
     interpreted, tags = is_interpreted(words), words >> np.uint64(60)
-    if not interpreted.any():
+    if not interpreted.any() and _LOOP_CALL not in tags:
         return words, depths
     owners = np.arange(len(depths)).repeat(depths)
     ends_run = interpreted & (words & _ENDS_RUN != 0)

@@ -1,4 +1,5 @@
-/* Prints the offsets in ebpfprof/runtimes/cpython/offsets.py for the headers that it is built with. */
+/* Prints the offsets in ebpfprof/runtimes/cpython/offsets.py for the headers that it is built with.
+ */
 #define Py_BUILD_CORE
 #include <Python.h>
 #include <frameobject.h>

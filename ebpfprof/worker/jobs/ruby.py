@@ -42,7 +42,9 @@ class LocateRuby(Job[RubyPlaces]):
             sources = Sources.of(elf)
             context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
             slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
-            place = (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
+            place = (
+                (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
+            )
             return RubyPlaces(_module_id(elf), *slots, *place)
 
 
