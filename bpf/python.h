@@ -100,7 +100,11 @@ VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
     u64 first = word_at(walk->interpreted.bias + py->runtime + py->first_interpreter);
     if (!first)
         return false;
-    struct python_search search = {{walk, py}, first, word_at(first + py->first_thread)};
+    struct python_search search = {{walk, py}, first};
+    if (bpf_probe_read_user(&search.thread, sizeof(search.thread), first + py->first_thread)) {
+        walk->interpreted.ending = ENDING_RUNTIME_ERROR;
+        return false;
+    }
     bpf_loop(PY_MAX_THREADS, try_python_thread, &search, 0);
     if (!walk->interpreted.frame)
         return false;

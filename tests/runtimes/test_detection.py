@@ -1,0 +1,60 @@
+"""The ways in which a process comes to have a runtime."""
+
+import subprocess
+
+from tests import profiling
+from tests.runtimes import scenes
+from tests.runtimes.pythons import python
+
+FLAGS = [*profiling.CPU_ONLY, "--hz", "1000"]
+SCRIPT = """
+import sys, time
+def busy(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end: sum(range(1000))
+busy(float(sys.argv[1]))
+"""
+MANY_THREADS = """
+import sys, threading, time
+def busy():
+    print(flush=True), sys.stdin.readline()
+    end = time.process_time() + 0.3
+    while time.process_time() < end: sum(range(1000))
+    print(flush=True), sys.stdin.readline()
+for _ in range(200):
+    threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+busy()
+"""
+
+
+def test_a_script_of_100_ms_gets_its_names(tmp_path):
+    script = tmp_path / "short"
+    script.write_text(f"#!{python(11)} -S{SCRIPT}")
+    script.chmod(0o755)
+    profile = profiling.run(tmp_path / "profile", [script, 0.1], FLAGS)
+    assert profile.share("<module>", "busy") > 0.6
+    assert all("busy" in stack for stack in profile.under("clock_gettime"))
+
+
+def test_attach_finds_the_thread_among_many(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with profiling.started([python(11), "-Sc", MANY_THREADS], **pipes) as target:
+        target.stdout.readline()
+        flags = [*FLAGS, "--no-web"]
+        with profiling.attached(tmp_path / "profile", target.pid, flags=flags) as profile:
+            print(file=target.stdin, flush=True)
+            target.stdout.readline()
+    assert profile.share("<module>", "busy") > 0.99
+    (entry,) = profile.report["runtimes"]
+    assert (entry["pid"], entry["runtime"], entry["observed"]) == (target.pid, "cpython", True)
+
+
+def test_a_shared_interpreter_is_found_after_exec_and_dlopen(tmp_path, build):
+    command = ["env", build("embeds_python.c"), "-Sc", SCRIPT, 1]
+    profile = profiling.run(tmp_path / "profile", command, FLAGS)
+    scenes.always(profile, "main", "<module>", "busy")
+    assert [entry["runtime"] for entry in profile.report["runtimes"]] == ["cpython"]
+
+
+def test_other_programs_have_no_runtime(tmp_path):
+    assert profiling.run(tmp_path / "profile", ["true"]).report["runtimes"] == []

@@ -1,0 +1,36 @@
+"""Runs of interpreted frames find their places, also while a call is half set up."""
+
+import numpy as np
+import pytest
+
+from ebpfprof.stacks.interpreted import interleave
+
+MARKS = {"@": 0xC << 60 | 0x7FFF_0000_1000, "|": 0xD << 60}
+
+
+def word(token):
+    """Capitals are interpreted frames, and a full stop ends a run."""
+    if token[0].isupper():
+        return 0x8 << 60 | token.endswith(".") << 61 | ord(token[0])
+    return MARKS.get(token) or (0xFFFF << 48 if token == "k" else 0x100 << 40) | ord(token)
+
+
+CASES = [
+    ("k A B. @ C. @ x | e y | e z", True, "k x A B e y C e z"),
+    ("A. B. x | e z", True, "x A B e z"),
+    ("B. x | e y | e z", True, "x e y B e z"),
+    ("A. @ B. @ x | e y", False, "x A e y B"),
+    ("x | e z", True, "x e z"),
+    ("k x y", True, "k x y"),
+    ("", True, ""),
+]
+
+
+@pytest.mark.parametrize("cases", [CASES, *([case] for case in CASES)])
+def test_stacks_are_put_in_the_order_of_their_calls(cases):
+    sent, complete, wanted = zip(*cases, strict=True)
+    words = np.array([word(token) for stack in sent for token in stack.split()], np.uint64)
+    depths = np.array([len(stack.split()) for stack in sent], np.uint32)
+    words, depths = interleave(words, depths, np.array(complete))
+    assert words.tolist() == [word(token) for stack in wanted for token in stack.split()]
+    assert depths.tolist() == [len(stack.split()) for stack in wanted]

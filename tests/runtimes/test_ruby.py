@@ -1,0 +1,100 @@
+"""One profile of each Ruby, and all that it must show."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import needs, profiling
+from tests.runtimes import scenes
+from tests.runtimes.scenes import always
+
+SCRIPT = scenes.PROGRAMS / "scenes.rb"
+RUBIES = {"3.1": Path("/usr/bin/ruby3.1"), "3.4": needs.TOOLS / "ruby34/bin/ruby"}
+BUSY = "def busy = (nil while Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID) < 0.4); busy"
+
+
+def library_of(ruby):
+    listing = subprocess.check_output(["ldd", needs.file(ruby)], text=True)
+    return Path(re.search(r"libruby\S+ => (\S+)", listing)[1])
+
+
+@pytest.fixture(scope="module", params=["3.1", "3.4", "3.4 stripped"])
+def profile(request, tmp_path_factory):
+    folder, (version, *stripped) = tmp_path_factory.mktemp("ruby"), request.param.split()
+    command = [needs.file(RUBIES[version]), "--disable-gems", SCRIPT, scenes.SPLIT_SECONDS]
+    if stripped:
+        subprocess.run(["strip", "-o", folder / "libruby.so", library_of(command[0])], check=True)
+        # Nothing can know of this library in advance, so the script waits for it to be read.
+        wait = "sleep 1; load ARGV.shift"
+        command = ["env", f"LD_PRELOAD={folder}/libruby.so", *command[:2], "-e", wait, *command[2:]]
+    taken = scenes.take(folder / "profile", command)
+    taken.version = version
+    return taken
+
+
+def test_two_callers_get_their_shares(profile):
+    scenes.check_split(profile)
+
+
+def test_frames_have_their_files_and_lines(profile):
+    scenes.check_lines(profile, SCRIPT)
+    calls = {
+        (caller, callee.split()[0])
+        for stack in profile.lines
+        for caller, callee in zip(stack, stack[1:], strict=False)  # noqa: RUF007
+        if callee.startswith("at_line_")
+    }
+    assert calls == {(f"long_body (<long>:{n})", f"at_line_{n}") for n in range(37, 601, 37)}
+
+
+def test_code_that_is_freed_never_lends_its_name(profile):
+    scenes.check_churn(profile)
+
+
+def test_threads_and_fibers_have_their_own_frames(profile):
+    for body in ("in_first_thread", "in_second_thread", "in_fiber"):
+        always(profile, "block in main", body)
+        assert not profile.under("main", body)
+    assert not profile.under("[truncated]", "in_fiber", "spin")
+
+
+def test_a_native_frame_keeps_its_place_between_ruby_frames(profile):
+    compared = profile.under("compared", "spin")
+    assert compared
+    for stack in compared:
+        between = stack[stack.index("through_c") + 1 : stack.index("block in through_c")]
+        assert any("sort" in frame for frame in between), stack
+
+
+def test_kernel_frames_come_last(profile):
+    scenes.check_kernel_frames(profile)
+
+
+def test_blocks_recursion_and_names_beyond_ascii(profile):
+    always(profile, "main", "in_block", "block in in_block")
+    always(profile, "main", "計算")
+    scenes.check_recursion(profile)
+
+
+def test_a_forked_child_has_frames(profile):
+    assert profile.under("main", "block in main", "in_child").total() > 0.05e9
+
+
+def test_the_report_names_the_runtime(profile):
+    assert profile.complete > 0.99
+    assert len(profile.report["runtimes"]) == 2
+    for entry in profile.report["runtimes"]:
+        assert (entry["runtime"], entry["observed"], entry["reason"]) == ("ruby", True, None)
+        assert entry["version"].startswith(profile.version)
+
+
+@pytest.mark.parametrize(("claim", "why"), [(b"9.9", "knows 3.1 and 3.4"), (b"3.4", "laid out")])
+def test_another_build_gets_native_frames_and_one_line(tmp_path, claim, why):
+    ruby = RUBIES["3.1"]
+    copy = scenes.patched(library_of(ruby), tmp_path / "libruby.so", "ruby_version", 0, claim)
+    command = ["env", f"LD_PRELOAD={copy}", ruby, "--disable-gems", "-e", f"sleep 1; {BUSY}"]
+    profile = profiling.run(tmp_path / "profile", command, scenes.FLAGS)
+    scenes.check_refused(profile, "ruby", why, {"busy", "<main>"})
+    assert profile.share("rb_vm_exec") > 0.5
