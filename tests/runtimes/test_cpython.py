@@ -6,7 +6,7 @@ import pytest
 
 from tests import profiling
 from tests.runtimes import scenes
-from tests.runtimes.pythons import PYTHONS, stripped_python
+from tests.runtimes.interpreters import PYTHONS, stripped_python
 from tests.runtimes.scenes import always
 
 SCRIPT = scenes.PROGRAMS / "scenes.py"

@@ -9,7 +9,7 @@ from ebpfprof.binary.names.bytecode_lines import FORMATS
 from ebpfprof.runtimes.cpython.offsets import DESCRIBED, OFFSETS
 from tests import profiling
 from tests.runtimes import scenes
-from tests.runtimes.pythons import PYTHONS, python, stripped_python
+from tests.runtimes.interpreters import PYTHONS, python, stripped_python
 
 BUSY = """
 import time

@@ -4,7 +4,7 @@ import subprocess
 
 from tests import profiling
 from tests.runtimes import scenes
-from tests.runtimes.pythons import python
+from tests.runtimes.interpreters import python
 
 FLAGS = [*profiling.CPU_ONLY, "--hz", "1000"]
 SCRIPT = """

@@ -8,10 +8,10 @@ import pytest
 
 from tests import needs, profiling
 from tests.runtimes import scenes
+from tests.runtimes.interpreters import RUBIES
 from tests.runtimes.scenes import always
 
 SCRIPT = scenes.PROGRAMS / "scenes.rb"
-RUBIES = {"3.1": Path("/usr/bin/ruby3.1"), "3.4": needs.TOOLS / "ruby34/bin/ruby"}
 BUSY = "def busy = (nil while Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID) < 0.4); busy"
 
 

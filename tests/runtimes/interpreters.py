@@ -1,6 +1,7 @@
 """The interpreters that the tests run on."""
 
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from tests import needs
@@ -12,6 +13,8 @@ PYTHONS = {
     13: needs.TOOLS / "python313/bin/python3.13",
     14: needs.TOOLS / "python314/bin/python3.14",
 }
+RUBIES = {"3.1": Path("/usr/bin/ruby3.1"), "3.4": needs.TOOLS / "ruby34/bin/ruby"}
+PY_SPY = Path(sysconfig.get_path("scripts")) / "py-spy"
 
 
 def python(minor):
