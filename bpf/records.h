@@ -21,6 +21,8 @@ enum profile {
     PROFILE_GC_PAUSE,
     PROFILE_MANAGED_SPACE,
     PROFILE_MANAGED_OBJECTS,
+    PROFILE_MANAGED_DIED,
+    PROFILE_MANAGED_SURVIVED,
     PROFILE_COUNT,
 };
 
@@ -141,6 +143,7 @@ struct walk {
     u64 hash;
     u64 born;       /* of the process */
     u64 trampoline; /* what return probes put in place of a return address, or 0 */
+    u64 leaf;       /* a frame to start with, such as the class of an object, or 0 */
     u32 layout;
     u16 known;   /* a bit for each register */
     u16 spilled; /* the register's entry is the address of its value, which is read when needed */

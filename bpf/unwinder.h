@@ -146,6 +146,8 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
     walk->stack.time = target->time;
     walk->stack.pid = target->pid;
     walk->stack.depth = 0;
+    if (walk->leaf)
+        push_frame(walk, walk->leaf);
     if (kernel_context) {
         long size = bpf_get_stack(kernel_context, walk->stack.frames, MAX_KERNEL_FRAMES * 8, 0);
         if (size > 0)

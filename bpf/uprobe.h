@@ -249,14 +249,21 @@ INLINE void release_walk(struct walk *walk)
 }
 
 /* A stack key, or STACK_LOST. In a return probe the leaf is the caller. */
-INLINE u64 probe_stack(const struct hit *hit)
+INLINE u64 probe_stack_under(const struct hit *hit, u64 leaf)
 {
     struct walk *walk = claim_walk();
     if (!walk)
         return STACK_LOST;
     walk->returned = hit->site->returning;
+    walk->leaf = leaf;
     u64 stack = capture_stack(walk, &hit->target, NULL);
     walk->returned = false;
+    walk->leaf = 0;
     release_walk(walk);
     return stack;
+}
+
+INLINE u64 probe_stack(const struct hit *hit)
+{
+    return probe_stack_under(hit, 0);
 }

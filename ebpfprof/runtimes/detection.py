@@ -34,6 +34,13 @@ class Runtimes:
     def settled(self) -> bool:
         return not (self._surveying or self._unready)
 
+    def knows(self, binaries: list[Binary]) -> bool:
+        """Whether `on_build` has been called for every runtime in them."""
+        for binary in binaries:
+            self._request(binary)
+        unready = (build.binary for build in self._unready)
+        return self._surveying.union(unready).isdisjoint(binaries)
+
     def of(self, image: Image) -> list[Instance]:
         return list(self._instances.get(image, {}).values())
 

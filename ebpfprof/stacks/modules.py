@@ -60,6 +60,13 @@ class Modules:
             self._journal.emit(Module(module, ModuleKind.MANAGED, "[anon]"))
         return self._anonymous[image]
 
+    def invent(self, name: str, namer: Namer) -> int:
+        """A module for frames that are not code, such as the classes of objects."""
+        module = next(self._binaries.module_ids)
+        self._journal.emit(Module(module, ModuleKind.MANAGED, name))
+        self.name_with(module, namer)
+        return module
+
     def name_with(self, module: int, namer: Namer) -> None:
         """A runtime takes over the names of an anonymous module, or of a binary."""
         self._namers[module] = namer

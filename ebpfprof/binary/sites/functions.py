@@ -42,7 +42,8 @@ class _Match:
 
 
 class FunctionFinder:
-    def __init__(self, elf: ElfFile, sources: Sources) -> None:
+    def __init__(self, elf: ElfFile, sources: Sources, early_exits: bool = False) -> None:
+        self._exits_of = placement.early_exits if early_exits else placement.exits
         self._elf, self._sources = elf, sources
         self.go = any(elf.section_header(name) for name in (".gopclntab", ".go.buildinfo"))
         self._plt = Plt(elf)
@@ -56,6 +57,10 @@ class FunctionFinder:
             for symbol, found in self._functions_named(f"{name}."):
                 if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
                     self._match(name, symbol, found, arguments)
+
+    def match_addresses(self, wanted: Mapping[str, int]) -> None:
+        for name, address in wanted.items():
+            self._matches.setdefault(address, _Match(0, 2, symbols={name})).names.append(name)
 
     def match_patterns(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:
@@ -130,7 +135,7 @@ class FunctionFinder:
         )
 
     def _exits(self, body: Body, follow: bool) -> list[Exit] | None:
-        exits, visited = placement.exits(self._elf, body), {body.start}
+        exits, visited = self._exits_of(self._elf, body), {body.start}
         if exits is None:
             return None
         found: dict[int, Exit] = {}
@@ -156,7 +161,7 @@ class FunctionFinder:
         if extent is None or self._plt.covers(np.array([address], np.uint64))[0]:
             return None
         body = Body(self._elf, (address, extent[1]), (), self._extent_around)
-        return placement.exits(self._elf, body)
+        return self._exits_of(self._elf, body)
 
     def _imported(self, address: int) -> str:
         if not self._plt.covers(np.array([address], np.uint64))[0]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.sites.body import Body
+from ebpfprof.binary.sites.endings import Endings
 from ebpfprof.binary.sites.model import Argument, Exit, Site
 from ebpfprof.binary.sites.x86_64 import SP, Flow, Instruction
 
@@ -39,6 +40,26 @@ def exits(elf: ElfFile, body: Body) -> list[Exit] | None:
         site = Site(instruction.address, offset, instruction.emulated, condition=condition)
         found.append(Exit(site, instruction.flow is not Flow.RETURN, instruction.target))
     return found if body.understood else None
+
+
+def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
+    """Like `exits`, with the last branch before a return in its place where there is one."""
+    if (plain := exits(elf, body)) is None:
+        return None
+    endings, found = Endings(body), dict[int, Exit]()
+    for way_out in plain:
+        passages = endings.leading_to(body.instructions[way_out.site.address])
+        for instruction, condition, result in passages:
+            if (offset := file_offset(elf, address := instruction.address)) is None:
+                return plain
+            # A branch that was found before leads out whichever way it goes.
+            if address in found and (found[address].callee or way_out.callee):
+                return plain
+            taken_if = None if address in found else condition
+            arguments = (Argument(result),) if result and address not in found else ()
+            site = Site(address, offset, instruction.emulated, 0, arguments, condition=taken_if)
+            found[address] = Exit(site, way_out.tail_call, way_out.callee)
+    return list(found.values())
 
 
 def _straight_line(

@@ -31,6 +31,10 @@ class FindSites(Job[Sites]):
     symbols: list[str] = field(default_factory=list)
     limit: int = 256
     """On the number of functions."""
+    addresses: dict[str, int] = field(default_factory=dict)
+    """Functions that have no symbol, by the names to give them. Two arguments are to be had."""
+    early_exits: bool = False
+    """Cheaper exits, a few instructions early: argument 0 is the result, if it can be had."""
 
     def run(self, files: Sequence[int]) -> Sites:
         from ebpfprof.binary.elf import ElfFile
@@ -40,8 +44,9 @@ class FindSites(Job[Sites]):
 
         elf = ElfFile(files[0])
         sources = Sources.of(elf, files[1:])
-        finder = FunctionFinder(elf, sources)
+        finder = FunctionFinder(elf, sources, self.early_exits)
         finder.match_names(self.functions)
+        finder.match_addresses(self.addresses)
         finder.match_patterns(self.patterns)
         functions, left_out = finder.place(self.exits, self.through_tail_calls, self.limit)
         return Sites(

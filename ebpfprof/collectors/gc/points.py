@@ -1,0 +1,103 @@
+"""Probes the points of each runtime that turns up. Until one does, nothing is loaded."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ebpfprof.arrays import U32, U64, Rows
+from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.gc.code import Code
+from ebpfprof.collectors.gc.observatory import Observatory
+from ebpfprof.collectors.probing import ProbeCollector
+from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.kernel.ring import Ring
+from ebpfprof.probes.probe import Probe, Window
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image
+from ebpfprof.recording.model import Names
+from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.worker.jobs.sites import Sites
+
+_HOT_PROGRAMS = ("on_boehm_request", "on_boehm_object", "on_boehm_marked")
+_WALK_GAP_NS = 2_000_000
+_SHORT_WALK_GAP_NS = 250_000
+"""Windows of hot points are short, and should yield several stacks each."""
+
+
+class PointCollector(ProbeCollector):
+    object_name = "gc"
+    hot: ClassVar[bool]
+    """Which of the points are this collector's."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._observatory = Observatory.of(context)
+        self._ring: Ring | None = None
+        self._unread: list[Rows] = []
+
+    def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
+        return self._observatory.search(binaries)
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        return [
+            probe
+            for watch in self._observatory.watches(found)
+            if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot])
+            for probe in self._code.probes(points, watch.binary, watch.number)
+        ]
+
+    def load_options(self) -> dict[str, Any]:
+        unlimited = self.context.settings.max_overhead is None
+        profile = "managed_objects" if self.hot else "gc_pause"
+        settings = {
+            "class_module": self.context.unwinder.modules.invent("[classes]", self._name_classes),
+            "charged_profile": self.context.unwinder.events.profile_ids[profile],
+            "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
+            "every_pause_has_a_stack": unlimited,
+        }
+        return {"settings": settings, "leave_out": () if self.hot else _HOT_PROGRAMS}
+
+    def loaded(self, bpf: BpfObject) -> None:
+        self._ring, self._row = Ring(bpf.maps["gc_events"]), bpf.types.struct("gc_event")
+        self.watch(self._ring.fd)
+
+    def window_closed(self, window: Window) -> None:
+        for account in self._observatory.accounts(window.image):
+            account.add_window(window, self.hot)
+
+    def poll(self, now: int) -> None:
+        super().poll(now)
+        self._read()
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        self._read()
+        if self._unread:
+            rows, self._unread = np.concatenate(self._unread, dtype=self._row), []
+            self._observatory.add(rows, self.hot, now)
+        self._observatory.tick(self.name, now)
+
+    def stop(self) -> None:
+        super().stop()
+        self._observatory.stopped.add(self.name)
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return Code(self.bpf)
+
+    def _read(self) -> None:
+        if self._ring and len(rows := self._ring.read_array(self._row)):
+            self._unread.append(rows)
+
+    def _name_classes(
+        self, module: int, ids: U32, addresses: U64, done: Callable[[], None]
+    ) -> None:
+        symbols = []
+        for address in addresses.tolist():
+            raw = self.bpf.maps["class_names"].get(address).tobytes().partition(b"\0")[0]
+            watch = self._observatory.by_number[address >> 32]
+            symbols.append([Symbol(f"new {watch.observer.class_name(raw)}")])
+        self.context.journal.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
+        done()

@@ -1,0 +1,1 @@
+"""How each runtime's garbage collector is observed: one module, named as the runtime is."""
