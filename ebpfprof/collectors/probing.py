@@ -96,6 +96,11 @@ class ProbeCollector(Collector):
         subject = self._subjects.get(image.pid)
         return bool(subject and subject.schedule and subject.schedule.windowed)
 
+    def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
+        """None while the worker is at it."""
+        self._search = self._search or Search(self.wanted(), self.context.worker, self._wake)
+        return self._search.results(binaries)
+
     def watch(self, fd: int) -> None:
         """Has `poll` called while the descriptor is readable."""
         self._epoll.register(fd, select.EPOLLIN)
@@ -200,9 +205,8 @@ class ProbeCollector(Collector):
     def _decide(self, subject: Subject) -> None:
         if self._stopped or subject.given_up:
             return
-        self._search = self._search or Search(self.wanted(), self.context.worker, self._wake)
         self._undecided.add(subject)
-        if (found := self._search.results(subject.binaries())) is None:
+        if (found := self.search(subject.binaries())) is None:
             return
         if subject.searched != (basis := (subject.image, list(found), self.return_probe_hazard())):
             subject.searched, subject.chosen = basis, self.choose(subject.image, found)
