@@ -1,6 +1,7 @@
 /* One step of a walk through native code: from a frame to its caller. */
 #pragma once
 
+#include "generated.h"
 #include "uprobed.h"
 
 /* Follow frame pointers through code that has no unwind information. */
@@ -72,6 +73,16 @@ INLINE int return_through(struct walk *walk, u64 slot)
     return WALK_ON;
 }
 
+/* 0 if it cannot be read. Without a goroutine, the depth is the stack pointer itself. */
+INLINE u64 goroutine_stack_pointer(struct walk *walk, u64 slot)
+{
+    u64 word = 0, top = 0;
+    if (!read_word(walk, slot + 8, &top) || (top && !read_word(walk, top + 8, &top)) ||
+        !read_word(walk, slot, &word))
+        return 0;
+    return top ? top - word : word;
+}
+
 /* The CFA need not rise, nor stay in the thread's stack: runtimes switch stacks. */
 INLINE int follow_rule(struct walk *walk, const struct rule *rule)
 {
@@ -83,6 +94,8 @@ INLINE int follow_rule(struct walk *walk, const struct rule *rule)
     if (rule->kind == RULE_INDEXED)
         cfa = walk->registers[REGISTER_SP] + cfa * sizeof(u64);
     cfa += rule->cfa_offset;
+    if (rule->kind == RULE_GOROUTINE && !(cfa = goroutine_stack_pointer(walk, cfa)))
+        return end_walk(walk, ENDING_UNREADABLE_STACK);
     if (rule->derefs >= 1 && !read_word(walk, cfa, &cfa))
         return end_walk(walk, ENDING_UNREADABLE_STACK);
     if (rule->derefs >= 2 && !read_word(walk, cfa, &cfa))
@@ -119,17 +132,28 @@ INLINE int follow_signal_frame(struct walk *walk)
     return WALK_ON;
 }
 
-INLINE int follow_frame_pointer(struct walk *walk, enum ending if_implausible)
+INLINE int follow_frame_pointer(struct walk *walk, enum ending if_implausible, bool generated)
 {
     u64 fp = 0;
     if (read_register(walk, REGISTER_FP, &fp) || fp % 8 ||
-        fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE)
+        (fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE &&
+         !(generated && returns_to_generated_code(walk, fp))))
         return end_walk(walk, if_implausible);
     walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
     walk->registers[REGISTER_FP] = fp;
     walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
     walk->spilled = BIT(REGISTER_FP);
     return return_through(walk, fp + sizeof(u64));
+}
+
+INLINE int follow_generated_code(struct walk *walk, bool interrupted)
+{
+    u64 words = interrupted ? words_without_frame(walk) : 0;
+    if (!words)
+        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO, true);
+    walk->known &= TRACKED_REGISTERS;
+    walk->registers[REGISTER_SP] += words * sizeof(u64);
+    return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
 }
 
 VERIFIED_ONCE int native_step(struct walk *walk)
@@ -156,24 +180,28 @@ VERIFIED_ONCE int native_step(struct walk *walk)
     /* An address outside any file means something in this process alone. */
     if (site.frame == pc)
         walk->hash = mix(walk->hash, walk->born);
+    bool interrupted = walk->interrupted;
     walk->interrupted = false;
 
     switch (site.rule.kind) {
     case RULE_CFA:
     case RULE_PLT:
     case RULE_INDEXED:
+    case RULE_GOROUTINE:
         return follow_rule(walk, &site.rule);
     case RULE_SIGNAL:
         return follow_signal_frame(walk);
     case RULE_ROOT:
         return end_walk(walk, ENDING_COMPLETE);
     case RULE_FRAME_POINTER:
-        return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER);
+        return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, false);
     case RULE_NONE:
         if (!frame_pointer_fallback)
             return end_walk(walk, ENDING_NO_UNWIND_INFO);
         walk->guessed = true;
-        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO);
+        if (site.frame == pc)
+            return follow_generated_code(walk, interrupted);
+        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO, false);
     default:
         return end_walk(walk, ENDING_UNSUPPORTED_RULE);
     }

@@ -13,6 +13,7 @@ enum rule_kind {
     RULE_UNSUPPORTED,
     RULE_FRAME_POINTER,
     RULE_INDEXED,
+    RULE_GOROUTINE,
 };
 
 enum saved {

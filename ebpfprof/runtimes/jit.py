@@ -31,7 +31,7 @@ class JitRuntime(Runtime):
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._code: dict[Instance, JitCode] = {}
+        self.code: dict[Instance, JitCode] = {}
 
     @classmethod
     def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
@@ -45,14 +45,14 @@ class JitRuntime(Runtime):
         build.version = next(filter(None, build.evidence.texts), None)
 
     def begin(self, instance: Instance) -> None:
-        self._code[instance] = JitCode(self, instance)
+        self.code[instance] = JitCode(self, instance)
 
     def tick(self, now: int) -> None:
-        for code in self._code.values():
+        for code in self.code.values():
             code.look_for_news()
 
     def end(self, instance: Instance) -> None:
-        if code := self._code.pop(instance, None):
+        if code := self.code.pop(instance, None):
             code.close()
 
     def without_map(self) -> str:

@@ -39,6 +39,8 @@ class StackTable:
         self._shared = _FrameIds()
         self._private: dict[Image, _FrameIds] = {}
         self._frame_count = 0
+        self.roots: dict[Image, bytes] = {}
+        """The frame word at which a runtime starts the stacks of its own threads."""
 
     def add(self, stack: Stack) -> None:
         if stack.ending == NOT_A_STACK:
@@ -49,7 +51,8 @@ class StackTable:
     def flush(self) -> None:
         if not self._new:
             return
-        keys, endings, chunks, images = zip(*self._new, strict=True)
+        stacks_seen = map(self._rooted, self._new) if self.roots else self._new
+        keys, endings, chunks, images = zip(*stacks_seen, strict=True)
         self._new = []
         words = np.frombuffer(b"".join(chunks), np.uint64)
         depths = np.fromiter(map(len, chunks), np.uint32, len(chunks)) // np.uint32(8)
@@ -67,9 +70,15 @@ class StackTable:
 
     def forget_image(self, image: Image) -> None:
         self._private.pop(image, None)
+        self.roots.pop(image, None)
 
     def forget_module(self, module: int) -> None:
         self._shared.remove(module << _ADDRESS_BITS, module + 1 << _ADDRESS_BITS)
+
+    def _rooted(self, stack: Stack) -> Stack:
+        root = self.roots.get(stack.image)
+        at_root = root and stack.words.endswith(root)
+        return stack._replace(ending=Ending.COMPLETE) if at_root else stack
 
     def _intern(self, words: U64, image: Image | None) -> U32:
         """The words of code outside any file mean something in their own image alone."""

@@ -1,5 +1,6 @@
 """Rows for Go code, from the table of stack depths that its own tracebacks use."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ from ebpfprof.arrays import I64, U8
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import BadBinary, ElfFile
 from ebpfprof.binary.go.functions import MAX_STEPS, STACK_DEPTHS, GoFunctions
-from ebpfprof.binary.rules import Saved
+from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind.table import (
     ROOT,
     SIGNAL,
@@ -28,6 +29,8 @@ _TOP_FRAME, _WRITES_SP = 1, 2  # FuncFlag in internal/abi/symtab.go
 _FRAMELESS = pushed(0)._replace(base_saved=Saved.UNKNOWN)
 _FRAMED = _FRAMELESS._replace(fp_saved=Saved.AT_CFA, fp_offset=-2 * WORD)
 _BY_FRAME_POINTER = _FRAMED._replace(cfa_register=FP, cfa_offset=2 * WORD)
+_SAVES_DEPTH = re.compile(rb"\x48\x29\xd7\x48\x89(?:\x3c\x24|\x7c\x24(.))", re.DOTALL)
+"""`sub %rdx, %rdi; mov %rdi, offset(%rsp)`, in asmcgocall."""
 _NEVER_SWITCH_BACK = {
     # The goroutine that these have left may be running on another thread, or have a new stack.
     "runtime.mcall": ROOT,
@@ -109,15 +112,33 @@ def _special_rows(builder: TableBuilder, elf: ElfFile, functions: GoFunctions) -
             if name != "runtime.sigtramp":
                 yield start, end, ROOT
             continue
-        switches = _stack_switches(elf.read(start, min(end - start, MAX_SPECIAL_BYTES)), start)
+        code = elf.read(start, min(end - start, MAX_SPECIAL_BYTES))
+        switches = _stack_switches(code, start)
         if switches and name in _NEVER_SWITCH_BACK:
             yield switches[0][1], end, _NEVER_SWITCH_BACK[name]
         elif switches:
             # On the other stack, only rbp still leads back.
-            framed = builder.rule_at(switches[0][0]).fp_saved == Saved.AT_CFA
-            for pc in range(switches[0][1], switches[-1][1]):
-                if not framed or builder.rule_at(pc).cfa_offset > WORD:
-                    yield pc, pc + 1, _BY_FRAME_POINTER
+            own = builder.rule_at(switches[0][0])
+            rules = {
+                pc: _BY_FRAME_POINTER
+                for pc in range(switches[0][1], switches[-1][1])
+                if own.fp_saved != Saved.AT_CFA or builder.rule_at(pc).cfa_offset > WORD
+            }
+            if name == "runtime.asmcgocall":
+                rules |= _calls_to_c(code, start, own)
+            yield from ((pc, pc + 1, rule) for pc, rule in rules.items())
+
+
+def _calls_to_c(code: bytes, address: int, own: Rule) -> dict[int, Rule]:
+    """A callback may move the goroutine's stack, and leave the rbp that C has saved dangling."""
+    from iced_x86 import Decoder, Mnemonic
+
+    if not (match := _SAVES_DEPTH.search(code)):
+        return {}
+    slot = match[1][0] if match[1] else 0
+    rule = own._replace(kind=Kind.GOROUTINE, cfa_offset=slot, cfa_addend=own.cfa_offset)
+    later = Decoder(64, code[match.end() :], ip=address + match.end())
+    return {call.next_ip - 1: rule for call in later if call.mnemonic == Mnemonic.CALL}
 
 
 def _stack_switches(code: bytes, address: int) -> list[tuple[int, int]]:
