@@ -85,7 +85,7 @@ class JitCode:
 
     def look_for_news(self) -> None:
         self._look()
-        if len(self._ids) and self._version != self._named_version:
+        if len(self._ids) and not self._closed and self._version != self._named_version:
             # A frame that is expected again brings a call of `_name`, which a run's end waits for.
             module = np.array([self._module], np.uint32)
             self._host.unwinder.modules.expect(Frames(self._ids[:1], module, self._addresses[:1]))
@@ -102,12 +102,13 @@ class JitCode:
 
     def _look(self) -> None:
         image = self._instance.image
-        if self._host.unwinder.images.current(image.pid) not in (image, None):
+        images, now = self._host.unwinder.images, time.monotonic_ns()
+        if images.knows(image.pid) and images.at(image.pid, now, now) is not image:
             self.close()  # After an exec, the file at that path is the next program's.
         if self._closed or not self._open():
             return
         assert self._fd is not None
-        status, now = os.fstat(self._fd), time.monotonic_ns()
+        status = os.fstat(self._fd)
         if status.st_size < self._version[0] and not self._runtime.writes_snapshots:
             self._refuse("it was cut short while it was in use")
             return
@@ -126,8 +127,6 @@ class JitCode:
             return False
         if self._fd is not None:
             self._instance.problems.pop("frames", None)
-        elif self._file.reachable and not self._version[0]:
-            self._instance.problems["frames"] = self._runtime.without_map()
         return self._fd is not None
 
     def _refuse(self, reason: str) -> None:
@@ -147,6 +146,9 @@ class JitCode:
         self._symbols += [None] * int(new.sum())
         if self._fd is None:
             self._emit(known, [UNKNOWN_CODE] * int(new.sum()))
+            # A child between its fork and its exec has the runtime too, but never a map.
+            if self._file.reachable and not self._version[0]:
+                self._instance.problems["frames"] = self._runtime.without_map()
             done()
             return
         first = known if self._version == self._named_version else 0

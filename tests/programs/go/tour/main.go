@@ -92,12 +92,8 @@ func generic[T any](s *shelf, _ T) { s.outer() }
 func main() {
 	seconds, _ := strconv.ParseFloat(os.Args[2], 64)
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGUSR1)
-	for _, visit := range []func(){printCallers, func() {
-		for os.Args[1] == "callers" && cpu() < seconds {
-			work(1_000_000)
-		}
-	}} {
-		generic(&shelf{visit}, 1)
+	if os.Args[1] == "callers" {
+		generic(&shelf{printCallers}, 1)
 	}
 	for cpu() < seconds {
 		switch os.Args[1] {

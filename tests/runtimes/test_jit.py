@@ -1,0 +1,135 @@
+"""Real programs of each compiled runtime, under `run`, attached to, and in a container."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from ebpfprof.runtimes.registry import with_runtime_flags
+from tests import needs, profiling
+from tests.conftest import PROGRAMS
+from tests.runtimes.go_programs import STRIPPED, build_go
+from tests.worker.naming import run
+
+SOURCES = PROGRAMS / "jit"
+HZ = 4999
+FAST = [*profiling.CPU_ONLY, "--hz", str(HZ)]
+
+
+def go(release):
+    def prepare(_):
+        command = [build_go(release, "tour", *STRIPPED), "split"]
+        return command, "main.main", "main.heavy", "main.light", "main.work"
+
+    return prepare
+
+
+def erlang(prefix):
+    def prepare(folder):
+        erl = needs.file(prefix / "bin/erl") if prefix else needs.tool("erl")
+        subprocess.run([f"{erl}c", "-o", folder, SOURCES / "split.erl"], check=True)
+        command = [erl, "-noshell", "-pa", folder, "-run", "split", "main"]
+        return command, "split:repeat/1", "split:heavy/0", "split:light/0", "split:work/2"
+
+    return prepare
+
+
+def mono(folder):
+    run("mcs", f"-out:{folder}/Split.exe", SOURCES / "Split.cs")
+    command = [needs.tool("mono"), folder / "Split.exe"]
+    return command, "Split.Main", "Split.Heavy", "Split.Light", "Split.Work"
+
+
+def node(_):
+    command = [needs.tool("node"), "--no-turbo-inlining", SOURCES / "split.js"]
+    return command, "main", "heavy", "light", "work"
+
+
+def hotspot(folder):
+    run("javac", "-d", folder, SOURCES / "Split.java")
+    # Methods have no names while they are interpreted.
+    flags = ["-Xcomp", "-XX:CompileCommand=compileonly,Split::*", "-XX:-Inline"]
+    command = [needs.tool("java"), *flags, "-cp", folder, "Split"]
+    return command, "JavaMain", "Split.heavy", "Split.light", "Split.work"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "prepare"),
+    [
+        pytest.param("go", go("debian"), id="go-debian"),
+        pytest.param("go", go("current"), id="go-current", marks=pytest.mark.long),
+        pytest.param("erlang", erlang(None), id="erlang-debian"),
+        pytest.param(
+            "erlang", erlang(needs.TOOLS / "erlang27"), id="erlang-27", marks=pytest.mark.long
+        ),
+        pytest.param("mono", mono, id="mono"),
+        pytest.param("node", node, id="node"),
+        pytest.param("hotspot", hotspot, id="hotspot"),
+    ],
+)
+def test_two_callers_share_one_function_75_to_25(runtime, prepare, tmp_path):
+    command, main, heavy, light, work = prepare(tmp_path)
+    folder = tmp_path / "empty"
+    folder.mkdir()
+    profile = profiling.run(tmp_path / "split.ebpfprof", [*command, "3"], FAST, cwd=folder)
+    total = profile.under(work).total()
+    shares = [profile.under(main, caller, work).total() / total for caller in (heavy, light)]
+    print(f"{total * HZ / 1e9:.0f} samples: {shares}, {profile.complete:.1%} complete")
+    assert total * HZ / 1e9 >= 10_000
+    assert shares == pytest.approx([0.75, 0.25], abs=0.03)
+    assert profile.under("[truncated]", work).total() < 0.02 * total
+    found = [entry for entry in profile.report["runtimes"] if entry["runtime"] == runtime]
+    assert re.fullmatch(r"\d+(\.\d+)*", found[0]["version"])
+    assert not any("perf map" in (entry["reason"] or "") for entry in found)
+    assert not list(folder.iterdir())
+
+
+def test_a_container_s_map_is_read_from_its_own_tmp_under_its_own_pid(tmp_path):
+    """It is written while we watch, and is gone with the container."""
+    command, *_ = node(tmp_path)
+    script = 'mount -t tmpfs none /tmp && exec "$1" "$2" - "$3"'
+    container = [needs.tool("unshare"), "--mount", "--pid", "--fork", "sh", "-c", script, "sh"]
+    with open(command[2]) as source:
+        words = [*container, *command[:2], "1"]
+        profile = profiling.run(tmp_path / "boxed.ebpfprof", words, FAST, stdin=source)
+    assert profile.share("main", "heavy", "work") > 0.3
+
+
+@pytest.mark.parametrize("flags", [[], ["--perf-basic-prof-only-functions"]], ids=["bare", "flag"])
+def test_attaching_finds_the_map_or_names_the_flag(flags, tmp_path):
+    script = "function spin() { for (let i = 0; i < 1e6; i++); } console.log(); for (;;) spin();"
+    command = [needs.tool("node"), "--no-turbo-inlining", *flags, "-e", script]
+    with profiling.started(command, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        path = tmp_path / "attached.ebpfprof"
+        profiling.ebpfprof("attach", "--no-web", "-o", path, *FAST, "--duration", "1", target.pid)
+    profile = profiling.Profile(path)
+    reason = profile.report["runtimes"][0]["reason"] or ""
+    if flags:
+        os.unlink(f"/tmp/perf-{target.pid}.map")
+        assert profile.share("spin") > 0.5 and "perf map" not in reason
+    else:
+        assert not profile.under("spin") and "--perf-basic-prof" in reason
+        assert profile.share("[JIT code]") > 0.5
+
+
+def test_run_keeps_what_the_user_has_set():
+    given = {
+        b"NODE_OPTIONS": b"--max-old-space-size=99",
+        b"MONO_DEBUG": b"casts",
+        b"JAVA_TOOL_OPTIONS": b"-XX:-PreserveFramePointer",
+        b"ERL_OTP27_FLAGS": b"+JPperf false",
+    }
+    arguments, environment = with_runtime_flags(["make"], given)
+    assert arguments == ["make"]
+    assert re.fullmatch(rb"--perf-basic.* --max-old-space-size=99", environment[b"NODE_OPTIONS"])
+    assert environment[b"MONO_DEBUG"] == b"casts,disable_omit_fp"
+    assert environment[b"JAVA_TOOL_OPTIONS"].endswith(b" -XX:-PreserveFramePointer")
+    assert environment[b"ERL_OTP27_FLAGS"] == b"+JPperf false"
+    assert with_runtime_flags(arguments, environment) == (arguments, environment)
+
+
+def test_doctor_names_the_flags():
+    text = profiling.ebpfprof("doctor", check=False).stdout
+    assert all(f in text for f in ("+JPperf", "--jitmap", "--perf-basic-prof", "FramePointer"))
