@@ -71,6 +71,8 @@ class JitCode:
         self._fd: int | None = None
         self._version = self._named_version = 0, 0
         self._sizes = deque([(0, 0)])
+        """Times and sizes of the map. The first is from before any sample that is yet to come."""
+        self._late_until = 0
         self._ids: U32 = np.zeros(0, np.uint32)
         self._addresses: U64 = np.zeros(0, np.uint64)
         self._since: I64 = np.zeros(0, np.int64)
@@ -113,8 +115,13 @@ class JitCode:
             self._refuse("it was cut short while it was in use")
             return
         self._version = status.st_size, status.st_mtime_ns
-        self._sizes.append((now, status.st_size))
-        while len(self._sizes) > 1 and self._sizes[1][0] < now - _SAMPLE_DELAY_NS:
+        if status.st_size != self._sizes[-1][1]:
+            self._sizes.append((now, status.st_size))
+        # A sample that waits for an unwind table may be of any age.
+        if self._host.unwinder.tables.loading:
+            self._late_until = now + 2 * _SAMPLE_DELAY_NS
+        horizon = now - _SAMPLE_DELAY_NS if now > self._late_until else 0
+        while len(self._sizes) > 1 and self._sizes[1][0] < horizon:
             self._sizes.popleft()
 
     def _open(self) -> bool:
