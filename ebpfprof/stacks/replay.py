@@ -55,6 +55,7 @@ class Replays:
         self._header_bytes = self._walk.itemsize - self._stack["frames"].nbytes
         self._page_bytes = core.types.struct("stack_page").itemsize
         self._pages: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
+        self._received: list[_Walk] = []
         self._orphans: set[int] = set()
         self._waiting: defaultdict[Binary, list[_Walk]] = defaultdict(list)
         self._waiting_bytes = 0
@@ -71,6 +72,7 @@ class Replays:
         return self._waiting.keys()
 
     def receive(self, records: list[bytes], now: int) -> None:
+        """Takes walks in and activates their processes. `advance` then goes on with them."""
         for record in records:
             if len(record) == self._page_bytes:
                 key, address = _PAGE_HEADER.unpack_from(record)
@@ -80,7 +82,13 @@ class Replays:
             image = self._images.at(int(self._stack["pid"]), int(self._stack["time"]), now)
             self._activate(image)
             start, memory = _join(self._pages.pop(int(self._stack["key"]), []))
-            self._advance(_Walk(record, start, memory, image), now)
+            self._received.append(_Walk(record, start, memory, image))
+
+    def advance(self, now: int) -> None:
+        walks, self._received = self._received, []
+        for walk in walks:
+            self._restore(walk.state)
+            self._advance(walk, now)
 
     def retry(self, binary: Binary, now: int) -> None:
         """Goes on with the walks that wait for this binary; ends them if it is still not ready."""

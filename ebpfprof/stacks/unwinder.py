@@ -102,9 +102,12 @@ class Unwinder:
         if ready:
             self.layouts.tables_changed()
             self._unpublished |= {i for i in self._active if set(ready) & set(i.space.binaries)}
+        self._replays.receive(walks, now)
+        # First, because every sample until then is one more walk to replay.
+        self._publish(now)
         for binary in ready:
             self._replays.retry(binary, now)
-        self._replays.receive(walks, now)
+        self._replays.advance(now)
         for record in stacks:
             key, at, pid, _, ending = _STACK_HEADER.unpack_from(record)
             image = self.images.at(pid, at, now)
