@@ -206,3 +206,18 @@ def test_command_refuses_what_it_cannot_compare(tmp_path):
         status, _, err = ebpfprof("diff", a, *arguments)
         assert status in (1, 2)
         assert cause in err
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_twenty_pairs_of_real_runs_and_one_regression(build, tmp_path):
+    def findings(first, second):
+        for name, percent in (("a", first), ("b", second)):
+            flags = [*profiling.CPU_ONLY, "--hz", 4999, "--force"]
+            profiling.run(tmp_path / name, [build("tunable.c"), 12000, percent], flags)
+        return json.loads(ebpfprof("diff", tmp_path / "a", tmp_path / "b", "--json")[1])["findings"]
+
+    false_findings = [finding for _ in range(20) for finding in findings(100, 100)]
+    print(len(false_findings), "findings in 20 pairs")
+    assert len(false_findings) <= 1
+    assert findings(100, 120)[0]["function"] == "parse"

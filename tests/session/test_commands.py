@@ -240,3 +240,19 @@ def test_hostile_process_names_stay_text(build, tmp_path):
     assert "\x1b" not in profile.stderr
     assert all(stack[1] == "_start" for stack in profile.under("spin"))
     assert profile.under("spin")
+
+
+def test_a_server_that_is_held_up_costs_no_sample(build, tmp_path):
+    """A stopped server stands for the slowest of queries."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {"WAIT": "1"}}
+    flags = [*profiling.CPU_ONLY, "--hz", "15000", "--listen", "127.0.0.1:0"]
+    with profiling.started([build("lifecycle.c"), 1.2, "threads"], **pipes) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "run", target.pid, flags=flags) as profile:
+            ours = children(profile.process.pid)
+            (server,) = (pid for pid in ours if status_of(pid)["Uid"][0] == "0")
+            os.kill(server, signal.SIGSTOP)
+            truth = float(target.communicate("\n")[0])
+            os.kill(server, signal.SIGCONT)
+    assert profile.report["cpu"]["lost"] == 0
+    assert profile.stacks.total() / 1e9 == pytest.approx(truth, rel=0.1)

@@ -81,3 +81,21 @@ def open_view(page, title):
     page.locator("nav").get_by_text(title).click()
     expect(page.locator("nav [aria-current]")).to_have_text(title)
     settle(page)
+
+
+def darkest_cell(page):
+    """The top of the heat map's hottest cell."""
+    darkest = page.evaluate(
+        """() => {
+          const canvas = document.querySelector(".heat canvas");
+          const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+          let best = 0;
+          // Inside the axes, and clear of the lost samples in the last row.
+          for (let y = 20; y < canvas.height - 6; y++) for (let x = 60; x < canvas.width; x++) {
+            const at = y * canvas.width + x;
+            if (data[4 * at + 3] > data[4 * best + 3]) best = at;
+          }
+          return [(best % canvas.width + 5) / canvas.width, Math.floor(best / canvas.width) + 1];
+        }"""
+    )
+    return point(page, ".heat canvas", *darkest)

@@ -6,7 +6,8 @@ import signal
 from playwright.sync_api import expect
 
 from tests import profiling
-from tests.web.browser import ROW, frame_at, frame_point, visit
+from tests.server.client import serving
+from tests.web.browser import ROW, darkest_cell, drag, frame_at, frame_point, open_view, visit
 
 
 def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, build, tmp_path):
@@ -41,3 +42,16 @@ def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, b
     expect(page.locator(".detail .name")).to_have_text("kitchen")
     page.goto("about:blank")
     console.clear()
+
+
+def test_the_stack_of_a_spike_is_two_clicks_away(page, build, tmp_path):
+    flags = [*profiling.CPU_ONLY, "--hz", "999"]
+    profile = profiling.run(tmp_path / "spike", [build("spike.c")], flags)
+    with serving(profile.path) as listener:
+        visit(page, listener.url)
+        open_view(page, "Heat map")
+        x, y = darkest_cell(page)
+        drag(page, (x, y + 1), (x, y + 4))
+        expect(page.locator(".chip")).to_be_visible()
+        stack = [name for depth in range(8) for name in frame_at(page, 0.5, depth)[:1]]
+    assert stack[stack.index("main") + 1] == "rebuild_index"

@@ -7,13 +7,13 @@ from playwright.sync_api import expect
 
 from tests import synthetic
 from tests.web.browser import (
+    darkest_cell,
     drag,
     drag_timeline,
     expect_table,
     frame_at,
     frame_point,
     open_view,
-    point,
     settle,
     visit,
 )
@@ -103,20 +103,7 @@ def test_the_timeline_filters_every_view(page, url):
 
 def test_the_heat_map_finds_the_spike(page, url):
     visit(page, f"{url}#view=heatmap")
-    darkest = page.evaluate(
-        """() => {
-          const canvas = document.querySelector(".heat canvas");
-          const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-          let best = 0;
-          // Inside the axes, and clear of the lost samples in the last row.
-          for (let y = 20; y < canvas.height - 6; y++) for (let x = 60; x < canvas.width; x++) {
-            const at = y * canvas.width + x;
-            if (data[4 * at + 3] > data[4 * best + 3]) best = at;
-          }
-          return [(best % canvas.width + 5) / canvas.width, Math.floor(best / canvas.width) + 1];
-        }"""
-    )
-    x, y = point(page, ".heat canvas", *darkest)
+    x, y = darkest_cell(page)
     drag(page, (x, y), (x, y + 27))
     expect(page.locator(".chip")).to_have_text("6.2 s \N{EN DASH} 6.4 s")
     assert frame_at(page, 0.9, 3)[::2] == [
