@@ -156,6 +156,28 @@ INLINE int follow_generated_code(struct walk *walk, bool interrupted)
     return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
 }
 
+/* Ruby's YJIT pushes three registers, the base last, when C enters its code, and calls within that
+ * code by jumps. It is entered from the interpreter's loop, or from code close to that. */
+#define YJIT_PUSHED_BYTES 24
+#define NEAR_THE_LOOP (256 << 10)
+
+VERIFIED_ONCE int leave_yjit(struct walk *walk)
+{
+    if (!walk)
+        return false;
+    u64 sp = walk->registers[REGISTER_SP], caller = 0;
+    u64 loop = walk->interpreted.bias + walk->interpreted.loop_start % (1ull << FRAME_ADDRESS_BITS);
+    if (!read_word(walk, sp + YJIT_PUSHED_BYTES, &caller) ||
+        caller - loop + NEAR_THE_LOOP > 2 * NEAR_THE_LOOP)
+        return false;
+    walk->pc = caller;
+    walk->registers[REGISTER_SP] = sp + YJIT_PUSHED_BYTES + sizeof(caller);
+    walk->registers[REGISTER_BASE] = sp;
+    walk->known = (walk->known & TRACKED_REGISTERS) | BIT(REGISTER_BASE);
+    walk->spilled |= BIT(REGISTER_BASE);
+    return true;
+}
+
 VERIFIED_ONCE int native_step(struct walk *walk)
 {
     if (!walk)
@@ -196,6 +218,8 @@ VERIFIED_ONCE int native_step(struct walk *walk)
     case RULE_FRAME_POINTER:
         return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, false);
     case RULE_NONE:
+        if (site.frame == pc && walk->interpreted.loop_size && leave_yjit(walk))
+            return WALK_ON;
         if (!frame_pointer_fallback)
             return end_walk(walk, ENDING_NO_UNWIND_INFO);
         walk->guessed = true;

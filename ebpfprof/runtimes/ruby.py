@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ebpfprof.runtimes.runtime import Build
+from ebpfprof.runtimes.runtime import Build, Instance
 from ebpfprof.runtimes.walked import WalkedRuntime
 from ebpfprof.stacks.frames import frame_word
 from ebpfprof.worker.job import Failure
@@ -37,6 +37,10 @@ class Ruby(WalkedRuntime):
             self.host.worker.submit(LocateRuby(), build.binary.files[:1], done)
         else:
             self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
+
+    def begin(self, instance: Instance) -> None:
+        super().begin(instance)
+        self.host.unwinder.modules.fold_anonymous(instance.image)
 
     def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
         build.ready = True

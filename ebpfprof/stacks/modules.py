@@ -79,6 +79,10 @@ class Modules:
         if binary.id in self._announced:
             self._announce(binary)
 
+    def fold_anonymous(self, image: Image) -> None:
+        """For an interpreter with a JIT compiler, whose code its walked frames stand for."""
+        self._journal.emit(Module(self.anonymous(image), ModuleKind.INTERPRETER, "[anon]"))
+
     def add_language(self, interpreter: Binary, name: str, line_format: str) -> None:
         """The frames that the kernel finds in this interpreter go to the module of that name."""
         if name not in self._language_modules:

@@ -90,6 +90,18 @@ def test_the_report_names_the_runtime(profile):
         assert entry["version"].startswith(profile.version)
 
 
+def test_code_from_yjit_has_complete_stacks_of_ruby_frames(tmp_path):
+    script = "def leaf = (i = 0; i += 1 while i < 9999); def root = 30_000.times { leaf }; root"
+    command = [needs.file(RUBIES["3.4"]), "--disable-gems", "--yjit", "-e", script]
+    profile = profiling.run(tmp_path / "profile", command, scenes.FLAGS)
+    unfolded = profile.folded("--interpreter-frames")
+    compiled = sum(weight for stack, weight in unfolded.items() if "[anon]" in stack[-1])
+    assert compiled > 0.5 * unfolded.total()
+    assert profile.complete > 0.98
+    assert profile.share("main", "<main>", "root", "block in root", "leaf") > 0.5
+    assert not any("[anon]" in stack[-1] for stack in profile.under("leaf"))
+
+
 @pytest.mark.parametrize(("claim", "why"), [(b"9.9", "knows 3.1 and 3.4"), (b"3.4", "laid out")])
 def test_another_build_gets_native_frames_and_one_line(tmp_path, claim, why):
     ruby = RUBIES["3.1"]
