@@ -63,11 +63,12 @@ INLINE bool load(struct walk *walk, u64 address, u64 size)
     return size <= CHUNK_BYTES && !bpf_probe_read_user(walk->code.words, size, address);
 }
 
+/* By index, or newer compilers load each byte by itself. Volatile, as it is read as any type. */
 #define LOADED(type, walk, offset)                                                                 \
     ({                                                                                             \
-        u64 at_ = (offset);                                                                        \
-        OPAQUE(at_);                                                                               \
-        *(type *)((u8 *)(walk)->code.words + (at_ & (CHUNK_BYTES - sizeof(type))));                \
+        u64 index_ = (offset) / sizeof(type);                                                      \
+        OPAQUE(index_);                                                                            \
+        ((volatile type *)(walk)->code.words)[index_ % (CHUNK_BYTES / sizeof(type))];              \
     })
 
 INLINE u64 loaded(const struct walk *walk, u64 offset)
