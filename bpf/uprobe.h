@@ -175,8 +175,10 @@ INLINE u64 probe_argument(const struct hit *hit, const struct cpu_registers *reg
     if (argument->size == 8 && !argument->scale)
         return value;
     u64 bytes = argument->size < 0 ? -argument->size : argument->size;
+    if (!bytes)
+        return 0;
     OPAQUE(bytes);
-    if (!bytes || bytes > 8)
+    if (bytes > 8)
         return 0;
     if (argument->scale) {
         u64 address = value + register_at(registers, argument->index) * argument->scale;

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from ebpfprof.allocators.declaration import Declaration, read_declaration
 from ebpfprof.cli.web_flags import web_flags
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.server.settings import WebSettings, bind
@@ -78,6 +79,12 @@ def _overhead(_context: click.Context, _flag: click.Parameter, text: str) -> flo
     return percent / 100
 
 
+def _pools(
+    _context: click.Context, _flag: click.Parameter, paths: tuple[Path, ...]
+) -> tuple[Declaration, ...]:
+    return tuple(map(read_declaration, dict.fromkeys(paths)))
+
+
 _FLAGS = [
     click.option(
         "-d",
@@ -123,6 +130,20 @@ _FLAGS = [
         default=Settings.heap,
         show_default=True,
         help="Native heap probes. `exact` implies --max-overhead off.",
+    ),
+    click.option(
+        "--pools",
+        type=click.Path(path_type=Path, readable=False),
+        multiple=True,
+        callback=_pools,
+        metavar="FILE",
+        help="Count the objects of a pool allocator that this TOML file declares.",
+    ),
+    click.option(
+        "--calls",
+        multiple=True,
+        metavar="PATTERN",
+        help="Count and time every call of the functions that match, whatever that costs.",
     ),
     click.option("--no-gc", "gc", flag_value=False, default=True, help="No GC probes."),
 ]

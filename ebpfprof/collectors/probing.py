@@ -72,7 +72,7 @@ class ProbeCollector(Collector):
         self._undecided: set[Subject] = set()
         self._news: deque[Window | tuple[Schedule, Exception]] = deque()
         self._coverage = Coverage(self.name, context.journal)
-        self._probing = self._stopped = False
+        self._probing = self.stopped = False
 
     @property
     def is_loaded(self) -> bool:
@@ -114,7 +114,7 @@ class ProbeCollector(Collector):
         return not self._undecided
 
     def image_changed(self, image: Image) -> None:
-        if self._stopped:
+        if self.stopped:
             return
         images, subject = self.context.unwinder.images, self._subjects.get(image.pid)
         if subject and not subject.follow(images):
@@ -164,7 +164,7 @@ class ProbeCollector(Collector):
             self.context.journal.notice(f"probes.search.{binary.name}", text)
 
     def stop(self) -> None:
-        self._stopped, self._probing = True, False
+        self.stopped, self._probing = True, False
         self._undecided.clear()
         for subject in self._subjects.values():
             subject.end(self.context.arming)
@@ -203,7 +203,7 @@ class ProbeCollector(Collector):
                 self.context.arming.resume(subject.schedule.task)
 
     def _decide(self, subject: Subject) -> None:
-        if self._stopped or subject.given_up:
+        if self.stopped or subject.given_up:
             return
         self._undecided.add(subject)
         if (found := self.search(subject.binaries())) is None:

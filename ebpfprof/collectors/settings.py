@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ebpfprof.allocators.declaration import Declaration
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -11,3 +13,5 @@ class Settings:
     """A share of the target's time; None for no limit."""
     heap: str = "sampled"
     gc: bool = True
+    calls: tuple[str, ...] = ()
+    pools: tuple[Declaration, ...] = ()

@@ -15,9 +15,11 @@ from ebpfprof.kernel.x86_64 import SYS_PERF_EVENT_OPEN
 SOFTWARE = 1
 TRACEPOINT = 2
 CPU_CLOCK = 0
+MINOR_FAULTS, MAJOR_FAULTS = 5, 6
 DUMMY = 9
 EVERY_PROCESS = -1
 
+_SET_PERIOD = 0x40082404
 _SET_OUTPUT = 0x2405
 _SET_BPF = 0x40042408
 _CLOSE_ON_EXEC = 8
@@ -69,22 +71,28 @@ def attach(fd: int, program: Program) -> None:
     fcntl.ioctl(fd, _SET_BPF, program.fd)
 
 
+def set_period(fd: int, period: int) -> None:
+    fcntl.ioctl(fd, _SET_PERIOD, struct.pack("Q", period))
+
+
 def redirect(fd: int, ring_owner: int) -> None:
     fcntl.ioctl(fd, _SET_OUTPUT, ring_owner)
 
 
-def start_timers(program: Program, period_ns: int, cpus: list[int]) -> list[int]:
+def start_timers(
+    program: Program, period: int, cpus: list[int], counter: int = CPU_CLOCK
+) -> list[int]:
     """Runs `program` on each busy CPU once a period, while the descriptors are open."""
     timers = []
     for cpu in cpus:
         try:
             timer = open_event(
                 SOFTWARE,
-                CPU_CLOCK,
+                counter,
                 tid=EVERY_PROCESS,
                 cpu=cpu,
                 flags=Flag.EXCLUDE_IDLE,
-                period=period_ns,
+                period=period,
             )
         except OSError as error:
             if error.errno != errno.ENODEV:  # it has just gone offline

@@ -85,7 +85,7 @@ class Schedule:
             self.slot = self._programs.enrol(pid)
             self.meter = Meter(pid, self._programs.windows[self.slot])
             wide = self._pacing.start_wide or self.allowed is None
-            self.meter.credit = self._burst if wide else 0
+            self.meter.credit = self._burst if wide else MOST_DELAY_NS / 2
             while not self.ending:
                 wide = yield from self._window(self.slot, self.meter, wide)
                 if not wide:

@@ -50,7 +50,8 @@ class Subject:
         return list(dict.fromkeys([*expected, *([main] if main else []), *libraries]))
 
     def adopt_choice(self) -> None:
-        probes = {_place(probe): probe for probe in self.chosen}
+        loading = self._starting_until is not None or bool(self.image.expected)
+        probes = {_place(p): p for p in self.chosen if not (loading and p.site.late)}
         if self._starting_until is not None:
             probes = {_place(probe): probe for probe in self.probes} | probes
         self.probes = tuple(probes.values())

@@ -25,6 +25,8 @@ from ebpfprof.kernel import libbpf
 from ebpfprof.kernel.features import has_uprobe_multi
 from ebpfprof.kernel.tracefs import Tracefs
 from ebpfprof.probes import arming
+from ebpfprof.probes.probe import HitCosts
+from ebpfprof.probes.trial import Trial
 from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.runtimes.runtime import Host
 from ebpfprof.session.record import load_bpf
@@ -164,9 +166,14 @@ def main(program, rounds):
         target.stdout.readline()
         target.send_signal(signal.SIGSTOP)
     warm(worker, targets[0].pid)
+    with contextlib.closing(load_bpf(Settings())) as bpf:
+        for name in ("calls", "pools"):  # This kernel's verifier must take them too.
+            bpf.load(name)
     for number in range(rounds):
         way, target = ways[number % len(ways)], targets[(number + number // 3) % len(targets)]
         os.environ["EBPFPROF_UPROBES"] = way
+        if number == 1:  # Its process takes most of a round to start.
+            arming.run_trial = lambda *_: Trial(HitCosts(20_000, 40_000, 20_000), None)
         budget = None if way == "pmu" or number % 7 == 6 else 0.5
         killed = number % 5 != 4
         seen, tell = os.pipe()

@@ -1,17 +1,23 @@
 /* A target for probes that checks every result, so that any harm shows.
  *
- *   probed count N      N calls of each function; prints the sums of their arguments
+ *   probed count N      N calls of each function
  *   probed busy THREADS calls until stdin ends; forks, takes signals and allocates meanwhile
  *   probed orphan 1     the same, after its main thread has exited
  *   probed jailed 1     the same, under a seccomp filter that kills for unknown system calls
+ *   probed surge US     slow until a line comes on stdin, then busy
+ *   probed family N     N calls; then, each after a line on stdin, N in a child, N more after
+ *                       an exec, and N of `inflateEnd` from a library that it opens
+ *   probed populate MB  busy, while another thread keeps populating this much memory
  *   probed slow US      a call every US microseconds until stdin ends
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -19,7 +25,8 @@
 
 /* pushed: starts with a push. moved: has moved sp and both arguments before its first branch.
  * stepped: has nothing that the kernel emulates. forked: leaves by a conditional tail call. */
-asm(".macro begin name\n.p2align 4\n.globl \\name\n.type \\name, @function\n\\name: .cfi_startproc\n.endm\n"
+asm(".macro begin name\n.p2align 4\n.globl \\name\n.type \\name, @function\n\\name: "
+    ".cfi_startproc\n.endm\n"
     ".macro end name\n.cfi_endproc\n.size \\name, . - \\name\n.endm\n"
     ".text\n"
     "begin pushed\n push %rbx\n .cfi_adjust_cfa_offset 8\n lea (%rdi,%rsi), %rax\n"
@@ -34,7 +41,7 @@ long pushed(long, long), moved(long, long), stepped(long, long), forked(long, lo
 
 unsigned short semaphore __attribute__((section(".probes")));
 int global = -5;
-static volatile int over;
+static volatile int over, told;
 
 static void require(int condition, const char *what)
 {
@@ -97,8 +104,16 @@ static void *await_end(void *unused)
 {
     char byte;
     while (read(0, &byte, 1))
-        ;
+        told = 1;
     over = 1;
+    return NULL;
+}
+
+static void *populate(void *megabytes)
+{
+    long size = (long)megabytes << 20, flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
+    while (!over)
+        munmap(mmap(NULL, size, PROT_WRITE, flags, -1, 0), size);
     return NULL;
 }
 
@@ -111,24 +126,62 @@ static void jail(void)
     require(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, 2, filter), "jail");
 }
 
+static void await_line(void)
+{
+    char byte;
+    printf("%d\n", getpid());
+    fflush(stdout);
+    require(read(0, &byte, 1) == 1, "stdin");
+}
+
+static void count_to(long amount)
+{
+    for (long number = 0; number < amount; number++)
+        outer(number);
+}
+
+static int family(char **words, long amount)
+{
+    await_line();
+    count_to(amount);
+    if (!strcmp(words[1], "family")) {
+        int status;
+        if (fork())
+            return wait(&status) < 0 || status;
+        await_line();
+        count_to(amount);
+        execl("/proc/self/exe", "probed", "heir", words[2], NULL);
+    }
+    int (*end)(void *) = dlsym(dlopen("libz.so.1", RTLD_NOW), "inflateEnd");
+    await_line();
+    for (long number = 0; number < amount; number++)
+        end(NULL);
+    return 0;
+}
+
 int main(int count, char **words)
 {
     long amount = atol(words[2]);
     pthread_t thread;
     if (!strcmp(words[1], "count")) {
-        for (long number = 0; number < amount; number++)
-            outer(number);
+        count_to(amount);
         return 0;
     }
+    if (!strcmp(words[1], "family") || !strcmp(words[1], "heir"))
+        return family(words, amount);
     if (!strcmp(words[1], "jailed"))
         jail();
     pthread_create(&thread, NULL, await_end, NULL);
     puts("ready");
     fflush(stdout);
-    if (!strcmp(words[1], "slow")) {
+    if (!strcmp(words[1], "slow") || !strcmp(words[1], "surge")) {
         while (!over)
-            outer(usleep(amount));
+            outer(told ? 0 : usleep(amount));
         return 0;
+    }
+    if (!strcmp(words[1], "populate")) {
+        pthread_create(&thread, NULL, populate, (void *)amount);
+        amount = 1;
     }
     signal(SIGVTALRM, on_timer);
     setitimer(ITIMER_VIRTUAL, &(struct itimerval){{0, 5000}, {0, 5000}}, NULL);

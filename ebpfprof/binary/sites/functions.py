@@ -132,6 +132,7 @@ class FunctionFinder:
             if first and first.flow is Flow.JUMP and body.leaving == [first]
             else 0,
             reentered=reentered,
+            first=sites[0],
         )
 
     def _exits(self, body: Body, follow: bool) -> list[Exit] | None:

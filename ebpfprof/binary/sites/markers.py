@@ -11,6 +11,8 @@ from ebpfprof.binary.sites.model import MAX_ARGUMENTS, Argument, Marker, Site
 from ebpfprof.binary.sites.placement import file_offset
 from ebpfprof.binary.sites.x86_64 import PC, WHOLE_REGISTERS, decode
 
+_PT_GNU_RELRO = 0x6474E552
+_PAGE = 4096
 _NOTE = (b"stapsdt", 3)
 _ADDRESSES = struct.Struct("<3Q")
 _NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
@@ -43,7 +45,17 @@ def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Ite
         if nop.is_padding and nop.probeable:
             places = operands.replace(", ", ",").split()[:MAX_ARGUMENTS]
             arguments = tuple(parse_argument(text, address, sources) for text in places)
-            yield Marker(provider, name, Site(address, offset, nop.emulated, 0, arguments, counter))
+            late = bool(counter) and _mapped_twice(elf, counter)
+            site = Site(address, offset, nop.emulated, 0, arguments, counter, late=late)
+            yield Marker(provider, name, site)
+
+
+def _mapped_twice(elf: ElfFile, offset: int) -> bool:
+    """The kernel counts in the first writable mapping of a semaphore's page. With lld that is the
+    segment before it, until the loader makes that one read-only."""
+    relro = elf.program_header(_PT_GNU_RELRO)
+    earlier = [s for s in elf.segments if relro and s.address == relro.address]
+    return any(offset - offset % _PAGE < s.offset + s.size <= offset for s in earlier)
 
 
 def parse_argument(text: str, address: int, sources: Sources) -> Argument:

@@ -32,6 +32,8 @@ class Site(msgspec.Struct, frozen=True, array_like=True):
     """The file offset of a counter that the kernel raises while a marker is probed."""
     condition: int | None = None
     """The condition code of a branch that counts only when it is taken."""
+    late: bool = False
+    """It must not be attached before the loader has finished with the file."""
 
 
 class Exit(msgspec.Struct, frozen=True, array_like=True):
@@ -60,6 +62,13 @@ class Function(msgspec.Struct, frozen=True):
     """Where it leads, if it is nothing but a jump."""
     reentered: bool = False
     """A loop leads back to `entry`, so one call may hit it many times, in the same frame."""
+    first: Site | None = None
+
+    @property
+    def entry_apart(self) -> Site:
+        """For use with `exits`: never a branch that is an exit only when it is taken."""
+        branches = {e.site.offset for e in self.exits or () if e.site.condition is not None}
+        return self.first if self.first and self.entry.offset in branches else self.entry
 
 
 class Marker(msgspec.Struct, frozen=True):

@@ -1,0 +1,50 @@
+/* pace calls|faults SECONDS: prints the CPU nanoseconds of one call of `step`, or of one fault. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#define BATCH 1024
+
+static volatile long sink;
+
+__attribute__((noipa)) static long leaf(long number)
+{
+    return sink = number;
+}
+
+__attribute__((noipa)) long step(long number)
+{
+    return leaf(number) + number;
+}
+
+static void fault(void)
+{
+    char *pages = mmap(NULL, BATCH * 4096, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise(pages, BATCH * 4096, MADV_NOHUGEPAGE);
+    for (long page = 0; page < BATCH; page++)
+        ((volatile char *)pages)[page * 4096] = 1;
+    munmap(pages, BATCH * 4096);
+}
+
+static double cpu_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+int main(int count, char **words)
+{
+    long done = 0;
+    double start = cpu_seconds(), spent = 0;
+    for (; spent < atof(words[2]); spent = cpu_seconds() - start, done += BATCH) {
+        if (words[1][0] == 'f')
+            fault();
+        else
+            for (long number = 0; number < BATCH; number++)
+                step(number);
+    }
+    printf("%f\n", spent * 1e9 / done);
+    return 0;
+}

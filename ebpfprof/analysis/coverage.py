@@ -1,0 +1,24 @@
+"""For how long a collector's probes were armed in each process."""
+
+from collections import Counter
+
+from ebpfprof.recording.reader import Recording
+
+
+def armed_time(recording: Recording, probe: str) -> Counter[int]:
+    times: Counter[int] = Counter()
+    for armed in recording.armed(probe):
+        times[armed.process] += armed.armed_ns
+    return times
+
+
+def armed_share(recording: Recording, probe: str) -> dict[int, float]:
+    """Of the time from when they were first armed to when they last were."""
+    spans: dict[int, tuple[int, int]] = {}
+    for armed in recording.armed(probe):
+        start, end = spans.get(armed.process, (armed.start_ns, armed.end_ns))
+        spans[armed.process] = min(start, armed.start_ns), max(end, armed.end_ns)
+    times = armed_time(recording, probe)
+    return {
+        p: times[p] / (end - start) if end > start else 1.0 for p, (start, end) in spans.items()
+    }

@@ -1,0 +1,51 @@
+"""What was taken from and given back to each pool."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from ebpfprof.analysis.coverage import armed_share
+from ebpfprof.recording.reader import Recording
+
+
+class Pool(NamedTuple):
+    """Counts are of the calls that were seen. Pools of one name in a process are added up."""
+
+    pid: int | None
+    allocator: str
+    pool: str
+    allocs: int
+    frees: int | None = None
+    resets: int | None = None
+    bytes: int | None = None
+    live: int | None = None
+    """Allocated since the probes went live, and not freed. None if a free may have been missed."""
+    live_bytes: int | None = None
+    coverage: float | None = None
+
+
+def pools(recording: Recording) -> list[Pool]:
+    """Those that hold most first, then the busiest."""
+    found, others, shares = [], [], armed_share(recording, "pools")
+    for key, fact in recording.facts("pools").items():
+        if key == "other":
+            others.append(Pool(None, "", "[other]", fact["allocs"]))
+            continue
+        named: defaultdict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+        for row in fact["pools"]:
+            address = f"{row['address']:#x}" if row["address"] else row["allocator"]
+            named[row["allocator"], row["name"] or address].append(row)
+        process = recording.processes[fact["process"]]
+        for names, rows in named.items():
+            total = {
+                k: sum(row[k] for row in rows) for k in rows[0] if k not in ("allocator", "name")
+            }
+            sized = all(row["sized"] or not row["allocs"] for row in rows)
+            tracked = fact["unbroken"] and not total["untracked"]
+            counts = total["allocs"], total["frees"], total["resets"]
+            levels = (
+                total["live"] if tracked else None,
+                total["live_bytes"] if tracked and sized else None,
+            )
+            size = total["bytes"] if sized else None
+            found.append(Pool(process.pid, *names, *counts, size, *levels, shares.get(process.id)))
+    return sorted(found, key=lambda p: (-(p.live_bytes or 0), -(p.bytes or 0), -p.allocs)) + others

@@ -1,0 +1,86 @@
+"""The functions that `--calls` matched."""
+
+from functools import cached_property
+from typing import Any
+
+from ebpfprof import text
+from ebpfprof.analysis.calls import Calls, by_function, by_thread
+from ebpfprof.recording.reader import Recording
+from ebpfprof.report.layout import Line, Style
+from ebpfprof.report.section import Section
+from ebpfprof.report.table import Column, Table, Value
+
+_ROWS = 10
+FIGURES = [
+    Column("calls", "CALLS", "count"),
+    Column("timed", "TIMED", "count"),
+    Column("total_ns", "TOTAL", "nanoseconds"),
+    Column("mean_ns", "MEAN", "nanoseconds"),
+    Column("max_ns", "MAX", "nanoseconds"),
+    Column("bytes_per_call", "BYTES/CALL", "bytes"),
+]
+_NAMES = [Column("function", "FUNCTION", "name"), Column("module", "MODULE", "name")]
+_THREAD = [
+    Column("pid", "PID", "id"),
+    Column("tid", "TID", "id"),
+    Column("thread", "THREAD", "name"),
+]
+
+
+def _figures(row: Calls) -> list[Value]:
+    total = row.nanoseconds if row.timed else None
+    return [row.calls, row.timed, total, row.mean_ns, row.max_ns, row.bytes_per_call]
+
+
+def thread_table(recording: Recording, rows: list[Calls]) -> Table:
+    cells: list[list[Value]] = []
+    for row in rows:
+        process = recording.processes.get(row.process)
+        thread = recording.thread(row.thread) if row.thread else None
+        who: list[Value] = [process.pid if process else None, thread.tid if thread else None]
+        cells.append(
+            [*_figures(row), row.function, row.module, *who, thread.name if thread else "[other]"]
+        )
+    total: list[Value] = [sum(row.calls for row in rows), sum(row.timed for row in rows)]
+    total += [*[""] * 4, "total", *[""] * 4]
+    note = "Times are wall-clock, with callees, of the TIMED calls: those whose end was seen."
+    return Table([*FIGURES, *_NAMES, *_THREAD], cells, total, note)
+
+
+class CallSection(Section):
+    title = "CALLS"
+    order = 70
+
+    @cached_property
+    def _rows(self) -> list[Calls]:
+        return by_thread(self.recording)
+
+    def lines(self, width: int) -> list[Line]:
+        if not (functions := by_function(self._rows)):
+            return []
+        rows = [[*_figures(row), row.function] for row in functions[:_ROWS]]
+        more = len(functions) > _ROWS or len(self._rows) > len(functions)
+        note = "`ebpfprof report --table calls` lists every function and thread." if more else ""
+        heading, *body = Table([*FIGURES, _NAMES[0]], rows, note=note).lines(width)
+        return [[span._replace(style=Style.FAINT) for span in heading], *body]
+
+    def document(self) -> dict[str, Any]:
+        return {"calls": thread_table(self.recording, self._rows).document()}
+
+    def notices(self) -> list[str]:
+        notices = []
+        if cut := [row.function for row in by_function(self._rows) if row.cut]:
+            calls = text.counted(sum(row.cut for row in self._rows), "call")
+            notices.append(
+                f"{calls} of {text.shorten(', '.join(cut), 80)} ended in a tail call that cannot be"
+                " followed, and went untimed. Match the caller or the callee instead."
+            )
+        if any(row.timed and row.bytes is None for row in self._rows):
+            notices.append(
+                "Bytes per call are known only while the heap's probes stay armed."
+                " Record with --heap exact for them."
+            )
+        return notices
+
+
+SECTION = CallSection

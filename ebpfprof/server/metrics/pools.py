@@ -1,0 +1,39 @@
+"""Declared allocators. A pool's name comes from the target, so it is shown like a function's."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ebpfprof.analysis.pools import Pool, pools
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server.settings import WebSettings
+from ebpfprof.text import printable
+
+_FAMILIES = [
+    (CounterMetricFamily, "allocations", "allocs", "Objects seen to be taken from pools."),
+    (CounterMetricFamily, "frees", "frees", "Objects seen to be given back."),
+    (CounterMetricFamily, "allocated_bytes", "bytes", "Bytes seen to be taken."),
+    (GaugeMetricFamily, "live_objects", "live", "Objects taken and not given back, if known."),
+    (GaugeMetricFamily, "live_bytes", "live_bytes", "Their bytes, if known."),
+]
+
+
+def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+    if not (found := pools(recording)):
+        return
+    # The first to be seen keep their labels, so that no counter ever falls.
+    seen = (row["name"] for f in recording.facts("pools").values() for row in f.get("pools", ()))
+    shown = list(dict.fromkeys(filter(None, seen)))[: settings.metrics_functions]
+    series: defaultdict[tuple[str, str], list[Pool]] = defaultdict(list)
+    for pool in found:
+        series[printable(pool.allocator), pool.pool if pool.pool in shown else ""].append(pool)
+    running = {process.pid for process in recording.processes.values() if process.end_ns is None}
+    for kind, name, field, meaning in _FAMILIES:
+        family = kind(f"ebpfprof_pool_{name}", meaning, labels=["allocator", "pool"])
+        for labels, members in series.items():
+            counted = [p for p in members if kind is CounterMetricFamily or p.pid in running]
+            values = [getattr(pool, field) for pool in counted]
+            if None not in values:
+                family.add_metric(labels, sum(values))
+        yield family

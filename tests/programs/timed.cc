@@ -1,0 +1,130 @@
+// Calls functions of known number and length from several threads, and prints its own account:
+// for each function, its calls and the sum and the maximum of their nanoseconds.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <pthread.h>
+#include <string>
+#include <thread>
+#include <ucontext.h>
+#include <vector>
+
+#define KEPT __attribute__((noipa))
+
+static long now()
+{
+    return std::chrono::steady_clock::now().time_since_epoch().count();
+}
+
+KEPT static void wait_for(long nanoseconds)
+{
+    for (long end = now() + nanoseconds; now() < end;)
+        ;
+}
+
+static thread_local ucontext_t outside, inside;
+static void (*volatile unknown)(long) = wait_for;
+
+namespace job
+{
+KEPT int plain(int number)
+{
+    wait_for(number == 7 ? 40'000'000 : 1'000'000);
+    return number + 1;
+}
+
+KEPT void tail_call()
+{
+    wait_for(2'000'000);
+}
+
+KEPT void blind_tail_call()
+{
+    unknown(1000);
+}
+
+KEPT void allocating()
+{
+    void *volatile first = malloc(1000), *volatile second = malloc(234);
+    free(first);
+    free(second);
+}
+
+KEPT int recursive(int depth)
+{
+    volatile int result = depth ? recursive(depth - 1) : 0;
+    return result + 1;
+}
+
+KEPT int throwing(int number)
+{
+    if (number % 2)
+        throw number;
+    return number;
+}
+
+KEPT int switching()
+{
+    return swapcontext(&inside, &outside) + 1;
+}
+} // namespace job
+
+struct Account {
+    long calls, sum, longest;
+};
+static std::map<std::string, Account> accounts;
+static std::mutex lock;
+
+template <class Call> static void account(const char *name, Call call)
+{
+    long start = now();
+    call();
+    long time = now() - start;
+    std::lock_guard<std::mutex> held(lock);
+    Account &own = accounts[name];
+    own = {own.calls + 1, own.sum + time, std::max(own.longest, time)};
+}
+
+static void work(int rounds)
+{
+    pthread_setname_np(pthread_self(), ("rounds" + std::to_string(rounds)).c_str());
+    std::vector<char> stack(1 << 16);
+    getcontext(&inside);
+    inside.uc_stack = {stack.data(), 0, stack.size()};
+    makecontext(
+        &inside,
+        [] {
+            while (job::switching())
+                ;
+        },
+        0);
+    int caught = 0;
+    for (int number = 0; number < rounds; number++) {
+        account("plain", [=] { job::plain(number); });
+        account("tail_call", job::tail_call);
+        job::blind_tail_call();
+        job::allocating();
+        job::recursive(3);
+        swapcontext(&outside, &inside);
+        try {
+            job::throwing(number);
+        } catch (int) {
+            caught++;
+        }
+    }
+    if (caught != rounds / 2)
+        abort();
+}
+
+int main()
+{
+    // One after the other: a thread that waits for a CPU on its way in has a longer time by its own
+    // clock.
+    for (int rounds : {20, 40, 60})
+        std::thread(work, rounds).join();
+    for (auto &[name, own] : accounts)
+        printf("%s %ld %ld %ld\n", name.c_str(), own.calls, own.sum, own.longest);
+}
