@@ -19,7 +19,7 @@ from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
-_START_SECONDS = 20
+_START_SECONDS = 60
 _STOP_SECONDS = 2
 # Most children of a shell are gone by then, and one window would say little of them.
 _MINIMUM_AGE_NS = 500 * 10**6
@@ -126,10 +126,16 @@ class ProbeCollector(Collector):
             self._decide(self._subjects.setdefault(image.pid, Subject(current)))
 
     def start(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        # The run has waited for us, but not for long. A command must not start unprobed.
+        while self._undecided and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.context.worker.pump()
+            for subject in list(self._undecided):
+                self._decide(subject)
         self._probing = True
         for subject in self._subjects.values():
             self._apply(subject)
-        deadline = time.monotonic() + _START_SECONDS
         for schedule in self._schedules():
             schedule.live.wait(max(0, deadline - time.monotonic()))
 

@@ -22,6 +22,7 @@ Task = Generator[int, None, None]
 
 ARMING_SHARE = 0.009
 """Of wall time, over all targets: forks anywhere on the host wait while a breakpoint is set."""
+_MS = 10**6
 _CLOSERS = 32
 _TIDY_NS = 10 * 10**9
 _EXIT_SECONDS = 5
@@ -121,9 +122,11 @@ class Arming:
                     self._due[task] = next(task)
                 except StopIteration:
                     del self._due[task]
-                continue
-            for fd, _ in self._epoll.poll(wait / 1e9):
-                self._readers[fd]()
+            elif wait < _MS:
+                time.sleep(wait / 1e9)
+            else:  # epoll would round up to a whole millisecond.
+                for fd, _ in self._epoll.poll((wait // _MS - 0.5) / 1e3):
+                    self._readers[fd]()
         for task in self._due:
             task.close()
         self._closers.shutdown()

@@ -201,12 +201,13 @@ class Schedule:
 
     def _disarm(self, slot: int, end: int) -> Task:
         attachment, window = self._attachment, self._programs.windows[slot]
+        linger_ns = self._pacing.linger_ns
         cycled = [alike for alike in attachment.present if not self._residents.holds(alike)]
         attachment.remove(alike for alike in cycled if alike[0].stay is Stay.WINDOW)
-        while (now := time.monotonic_ns()) < end + self._pacing.linger_ns or (
+        while (now := time.monotonic_ns()) < end + linger_ns or (
             window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self.ending
         ):
-            yield max(end + self._pacing.linger_ns, now + _MS)
+            yield end + linger_ns if now < end + linger_ns else now + _MS // 2
         attachment.remove(cycled)
 
     def _rest(self, meter: Meter) -> Task:
