@@ -108,6 +108,8 @@ def exit_status(arguments: list[str]) -> int:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             discard_output()
             complain(f"Cannot write: {error.strerror}.", "Free some space, or write elsewhere.")
+        elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            complain(f"{error.strerror}.", "Raise the limit, as with `ulimit -n 65536`.")
         else:
             sys.excepthook(type(error), error, error.__traceback__)
         return failed

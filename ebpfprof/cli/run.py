@@ -1,5 +1,6 @@
 """`ebpfprof run`."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -31,6 +32,10 @@ def profile_command(arguments: Sequence[str], request: Request) -> int:
     target = None
     try:
         target = Command(*with_runtime_flags(arguments, caller_environment()))
+        # They are the command's alone, so that its closing them is seen at the other end.
+        with open(os.devnull, "r+b") as nothing:
+            for stream in (0, 1):
+                os.dup2(nothing.fileno(), stream)
         request.record(target, target.name, sys.stderr)
     except UserError as error:
         complain(error.cause, error.remedy)

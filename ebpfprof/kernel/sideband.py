@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import resource
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Missed(NamedTuple):
     """A ring was full. What it would have said must be read from /proc."""
 
     time: int
+    records: int
 
 
 News = Mapped | Named | Forked | Exited | Missed
@@ -89,10 +91,8 @@ class Sideband:
     def follow(self, tids: list[int]) -> None:
         """Reports on these threads and all that they start; perhaps on others too."""
         cpus = len(self._owners)
-        if (
-            len(self._events) + len(tids) * cpus > _MAX_THREAD_EVENTS
-            or cpus > _MAX_INHERITED_EVENTS
-        ):
+        most = min(_MAX_THREAD_EVENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        if len(self._events) + len(tids) * cpus > most or cpus > _MAX_INHERITED_EVENTS:
             self.follow_all()
         elif not self._hears_all:
             for tid in tids:
@@ -158,7 +158,7 @@ def _parse(data: bytes) -> Iterator[News]:
         elif kind == _EXIT:
             yield Exited(time, *struct.unpack_from("<I4xI", body))
         elif kind == _LOST:
-            yield Missed(time)
+            yield Missed(time, *struct.unpack_from("<8xQ", body))
 
 
 def _text(field: bytes) -> str:

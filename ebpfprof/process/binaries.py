@@ -15,6 +15,7 @@ from ebpfprof.worker.jobs.tables import Description
 VDSO = "[vdso]"
 FIRST_MODULE_ID = 0x100
 """Lower ids would make frames that look like plain addresses: see bpf/records.h."""
+_PAGE = 4096
 _DELETED = " (deleted)"
 
 
@@ -43,7 +44,8 @@ class Binary:
     description: Description | None = None
     debug_files: list[int] = field(default_factory=list)
     problem: str | None = None
-    """Why it has no unwind table."""
+    """Why it has no unwind table, or no further names."""
+    has_table: bool = False
     ready: bool = False
     """Its table is in the kernel, or never will be."""
 
@@ -77,8 +79,15 @@ class Binary:
         self.fd, self.debug_files = None, []
 
     def _stamp(self) -> tuple[int, int] | None:
-        status = None if self.fd is None else os.fstat(self.fd)
-        return status and (status.st_size, status.st_mtime_ns)
+        """Not the modification time, which `touch` changes. The first page has the build id."""
+        if self.fd is None:
+            return None
+        try:
+            size = os.fstat(self.fd).st_size
+            ends = os.pread(self.fd, _PAGE, 0) + os.pread(self.fd, _PAGE, max(0, size - _PAGE))
+        except OSError:
+            return None
+        return size, hash(ends)
 
 
 class Binaries:

@@ -59,6 +59,7 @@ class Images:
         self._ids = itertools.count(1)
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
+        self.missed = 0
 
     def __iter__(self) -> Iterator[Image]:
         return (image for history in self._by_pid.values() for image in history)
@@ -143,6 +144,7 @@ class Images:
 
     def _hear(self, news: News, now: int) -> None:
         if isinstance(news, Missed):
+            self.missed += news.records
             for known in list(self):
                 if known.end is None:
                     self._read_proc(known, now)

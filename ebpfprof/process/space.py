@@ -1,11 +1,14 @@
 """The executable mappings of one address space."""
 
 import bisect
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ebpfprof.process.binaries import Binary
 from ebpfprof.worker.jobs.tables import LoadSegment
+
+_CROWDED = 512
 
 
 class Mapping(NamedTuple):
@@ -68,7 +71,9 @@ class AddressSpace:
         middle.sort(key=lambda mapping: mapping.start)
         if tuple(middle) == overlapped:
             return self
-        return AddressSpace((*self.mappings[: span.start], *middle, *self.mappings[span.stop :]))
+        mappings = (*self.mappings[: span.start], *middle, *self.mappings[span.stop :])
+        crowded = new.binary is None and len(mappings) > _CROWDED
+        return AddressSpace(_bridge_anonymous(mappings) if crowded else mappings)
 
     def settled(self) -> "AddressSpace":
         return AddressSpace(mapping._replace(unsettled=False) for mapping in self.mappings)
@@ -80,3 +85,10 @@ class AddressSpace:
     def _overlap(self, start: int, end: int) -> slice:
         first = bisect.bisect_right(self.mappings, start, key=lambda mapping: mapping.end)
         return slice(first, bisect.bisect_left(self.mappings, end, key=lambda m: m.start))
+
+
+def _bridge_anonymous(mappings: Iterable[Mapping]) -> Iterator[Mapping]:
+    """A JIT may map more pieces than a layout holds. All between two files become one."""
+    for anonymous, group in itertools.groupby(mappings, lambda mapping: mapping.binary is None):
+        run = list(group)
+        yield from [run[0]._replace(end=run[-1].end)] if anonymous else run

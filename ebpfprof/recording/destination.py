@@ -80,6 +80,6 @@ def cannot_write(path: Path, error: OSError) -> UserError:
     if error.errno in (errno.EACCES, errno.EPERM):
         return UserError(
             f"Cannot write {name}: permission denied for user {os.geteuid()} in {folder}.",
-            "Choose a folder that this user can write to with -o.",
+            "It is written without root's privileges: choose a folder of this user's with -o.",
         )
     return UserError(f"Cannot write {name}: {error.strerror}.", "Choose another place with -o.")

@@ -1,16 +1,17 @@
 """A command that we start, held back until every probe is live."""
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from ebpfprof import privileges
 from ebpfprof.errors import UserError
 from ebpfprof.process import procfs
+from ebpfprof.session.targets import has_exited
 from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.text import printable
 
@@ -56,13 +57,13 @@ class Command:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._release, b"go")
         if failure := os.read(self._failure, 16):
-            error = OSError(int(failure), os.strerror(int(failure)))
-            status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
-            raise CannotStart(self._arguments[0], status, os.strerror(int(failure)))
+            if int(failure) == errno.ENOENT:
+                raise CannotStart(self._arguments[0], NOT_FOUND, "its interpreter was not found")
+            raise CannotStart(self._arguments[0], NOT_EXECUTABLE, os.strerror(int(failure)))
 
     def interrupt(self, signal_number: int) -> None:
         """Passes the signal on, unless the terminal has sent it to both of us."""
-        if signal_number != signal.SIGINT or not _in_foreground():
+        if signal_number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self.exit_fds[0], signal_number)
 
@@ -70,6 +71,9 @@ class Command:
         """The command's exit status, as a shell gives it. One that was never released gives up."""
         if not self._released:
             self.interrupt(signal.SIGKILL)
+        elif os.isatty(2) and not has_exited(self.exit_fds[0]):
+            with contextlib.suppress(OSError):
+                os.write(2, f"{printable(self.description)} runs on; waiting for it.\n".encode())
         status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return 128 - status if status < 0 else status
 
@@ -85,11 +89,21 @@ class Command:
                 name, home = os.fsencode(account.name), os.fsencode(account.home)
                 environment |= {b"USER": name, b"LOGNAME": name, b"HOME": home}
             if os.read(held, 2):
-                os.execve(self._program, self._arguments, environment)
+                _execute(self._program, self._arguments, environment)
         except OSError as error:
             os.write(failure, b"%d" % (error.errno or 0))
         finally:
             os._exit(OUR_FAILURE)
+
+
+def _execute(program: str, arguments: list[str], environment: dict[bytes, bytes]) -> None:
+    """As execvp does, takes a file that the kernel does not know for a shell script."""
+    try:
+        os.execve(program, arguments, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        os.execve("/bin/sh", ["/bin/sh", program, *arguments[1:]], environment)
 
 
 def _find(name: str) -> str:
@@ -102,7 +116,8 @@ def _find(name: str) -> str:
 
 
 def _in_foreground() -> bool:
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return os.tcgetpgrp(stream.fileno()) == os.getpgrp()
-    return False
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -13,6 +13,7 @@ from ebpfprof.session.health import Health
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.signals import StopSignals
 from ebpfprof.session.status import StatusLine
+from ebpfprof.stacks.journal import as_text
 
 SECOND = 10**9
 _POLL_NS = SECOND // 4
@@ -111,6 +112,7 @@ class Loop:
         self.stop()
         self._poll()
         self._unwinder.detach()
+        self._mention_survivors()
         self._tick(end)
         self._unwinder.flush(end, last=True)
         while self._unwinder.unfinished and self._signals.count == signals:
@@ -125,6 +127,16 @@ class Loop:
         self._unwinder.flush(end)
         self._health.record(end)
         self._context.journal.emit(Progress(self._context.journal.since_start(end), finished=True))
+
+    def _mention_survivors(self) -> None:
+        alive = [image for image in self._unwinder.images if image.end is None]
+        if self._has_exits and not self._running and alive:
+            named = ", ".join(f"{as_text(image.name)} {image.pid}" for image in alive[:5])
+            self._context.journal.notice(
+                "survivors",
+                f"The run ended with its target, but left children running: {named}. "
+                f"`ebpfprof attach {alive[0].pid}` profiles one that runs as a daemon.",
+            )
 
     def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
         while not done() and (left := deadline - time.monotonic_ns()) > 0:

@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import os
 import resource
-import sys
 import time
 from pathlib import Path
 
@@ -66,7 +65,14 @@ def _collect(
     banner: str,
     duration_s: float | None,
 ) -> None:
-    signals = StopSignals(targets.interrupt)
+
+    def interrupt(number: int) -> None:
+        targets.interrupt(number)
+        # The first signal ends the run, the second the wait for names. By now the server is stuck.
+        if signals.count > 2:
+            server.abandon()
+
+    signals = StopSignals(interrupt)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     cleanup.callback(worker.close)
@@ -101,7 +107,7 @@ def _collect(
 
     def announce() -> None:
         with contextlib.suppress(OSError):
-            print(banner, file=sys.stderr, flush=True)
+            os.write(2, f"{banner}\n".encode())  # A buffer would fail again at exit.
         targets.begin()
 
     loop.run(None if duration_s is None else round(duration_s * SECOND), announce)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 
 from ebpfprof import wire
@@ -20,6 +21,7 @@ class ServerLink:
         if not self.pid:
             run_server(theirs, output)
         theirs.close()
+        self._pidfd = os.pidfd_open(self.pid)
         if output.listener:
             output.listener.close()
         self._answers = wire.Decoder[Answer](Answer)
@@ -62,6 +64,11 @@ class ServerLink:
                 "The process that writes the recording has died.",
                 "The file holds what came before. `dmesg` tells if it ran out of memory.",
             )
+
+    def abandon(self) -> None:
+        """What it has committed stays readable."""
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def close(self) -> None:
         """Sends the rest, and waits until the recording is closed and the report printed."""

@@ -7,7 +7,6 @@ import os
 import pkgutil
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ def run_server(channel: socket.socket, output: Output) -> NoReturn:
         with contextlib.suppress(OSError):
             channel.sendall(wire.encode(Answer(error.cause, error.remedy)))
     except BrokenPipeError:
-        status = 0  # nobody reads the report
+        status = 0  # the collector has given up
     except BaseException:
         traceback.print_exc()
     finally:
@@ -79,6 +78,7 @@ def _serve(channel: socket.socket, output: Output) -> None:
     gc.enable()
 
     writer = Writer(output.path, force=output.force)
+    wherever = os.open(output.path, os.O_PATH)  # it may be moved meanwhile
     progress = None
     try:
         channel.sendall(wire.encode(Answer()))
@@ -96,10 +96,17 @@ def _serve(channel: socket.socket, output: Output) -> None:
         else:
             writer.discard()
     if progress and progress.finished:
-        with Recording.open(output.path) as recording:
-            report.render(recording, output.report_to)
-        output.report_to.flush()
-    sys.stderr.flush()
+        try:
+            with Recording.open(Path(os.readlink(f"/proc/self/fd/{wherever}"))) as recording:
+                report.render(recording, output.report_to)
+            output.report_to.flush()
+        except BrokenPipeError:
+            pass  # nobody reads it
+        except OSError as error:
+            raise UserError(
+                f"Cannot print the report: {error.strerror}.",
+                f"The recording is whole: `ebpfprof report {output.path}` prints it.",
+            ) from error
 
 
 def _import_all(package: ModuleType) -> None:

@@ -89,7 +89,7 @@ class Layouts:
         elif not binary.ready:
             state = "MAPPING_PENDING"
         else:
-            state = "MAPPING_NO_TABLE" if binary.problem else "MAPPING_TABLE"
+            state = "MAPPING_TABLE" if binary.has_table else "MAPPING_NO_TABLE"
         bias, module = mapping.bias % 2**64, binary.id if binary else 0
         return mapping.start, mapping.end, bias, module, self._states[state], mapping.unsettled, 0
 

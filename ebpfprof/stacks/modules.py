@@ -140,10 +140,21 @@ class Modules:
                 continue
             else:
                 job, files = NameAddresses(as_text(binary.name), addresses), binary.files
-                if not binary.description or binary.overwritten:
+                if not binary.description or self._overwritten(binary):
                     continue
             self._naming.add(module)
             self._worker.submit(job, files, partial(self._named, module, ids))
+
+    def hurry(self, image: Image) -> None:
+        """It has ended, so its files may soon be overwritten, as by the next build."""
+        for binary in image.space.binaries:
+            self._asked.pop(binary.id, None)
+
+    def _overwritten(self, binary: Binary) -> bool:
+        if overwritten := binary.overwritten:
+            binary.problem = "it was overwritten during the run"
+            self._announce(binary)
+        return overwritten
 
     def _can_wait(self, module: int, now: int) -> bool:
         first, last = self._asked.get(module, (now, 0))
@@ -173,7 +184,7 @@ class Modules:
                 f"Names in {as_text(binary.path) if binary else 'the kernel'} could not be read: "
                 f"{reply.reason}. Its frames are shown as addresses.",
             )
-        elif len(reply.symbols) == len(ids) and not (binary and binary.overwritten):
+        elif len(reply.symbols) == len(ids) and not (binary and self._overwritten(binary)):
             self._journal.emit(Names(module, reply.source, ids, reply.symbols))
 
     def _announce(self, binary: Binary) -> None:

@@ -94,7 +94,7 @@ class Tables:
             self._finish(binary, None)
 
     def _finish(self, binary: Binary, problem: str | None) -> None:
-        binary.problem, binary.ready = problem, True
+        binary.problem, binary.ready, binary.has_table = problem, True, problem is None
         binary.forget_root()
         self.loading.discard(binary)
         self._newly_ready.append(binary)

@@ -51,6 +51,7 @@ class Unwinder:
         self._replays = Replays(core, self.images, self.layouts, self.activate, self.stacks.add)
         self._active: set[Image] = set()
         self._commands: set[int] = set()
+        self._missed_told = 0
         self._unpublished: set[Image] = set()
         self._released_at = self._caught_up_at = time.monotonic_ns()
 
@@ -122,6 +123,13 @@ class Unwinder:
     def flush(self, now: int, last: bool = False) -> None:
         """Sends what has been read."""
         self.stacks.flush()
+        if self.images.missed > self._missed_told:
+            self._missed_told = self.images.missed
+            self._journal.notice(
+                "sideband",
+                f"The profiler fell behind and missed {self.images.missed:,} reports of forks, "
+                "execs and mappings, so short processes may lack stacks. Give it more CPU.",
+            )
         # Behind a record that is still being written may lie the stack of an event that we have.
         if self._rings["stacks"].caught_up and self._rings["waiting_walks"].caught_up:
             self.events.flush(self._replays.waiting_keys, now)
@@ -160,6 +168,8 @@ class Unwinder:
         changed = self.images.take_changed()
         for image in changed:
             self._journal.update(image)
+            if image.end is not None:
+                self.modules.hurry(image)
             # A child may be using its parent's layout without our knowing.
             if image.misleading_since is not None or image.pid in self._commands:
                 self._active.add(image)

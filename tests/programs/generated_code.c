@@ -13,8 +13,11 @@ KEPT void call_generated(void (*count_down)(long))
         count_down(3000000);
 }
 
-int main(void)
+/* Usage: generated_code [PIECES]: first maps that many more pieces of code, none adjacent. */
+int main(int argc, char **argv)
 {
+    for (int i = argc > 1 ? 2 * atoi(argv[1]) : 0; i; i--)
+        mmap(NULL, 4096, i % 2 ? PROT_EXEC : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(page, code, sizeof(code));
     mprotect(page, 4096, PROT_READ | PROT_EXEC);

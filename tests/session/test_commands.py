@@ -256,3 +256,28 @@ def test_a_server_that_is_held_up_costs_no_sample(build, tmp_path):
             os.kill(server, signal.SIGCONT)
     assert profile.report["cpu"]["lost"] == 0
     assert profile.stacks.total() / 1e9 == pytest.approx(truth, rel=0.1)
+
+
+def test_a_script_without_a_shebang_and_one_whose_interpreter_is_missing(tmp_path):
+    script = tmp_path / "script"
+    script.touch(0o755)
+    script.write_text("exit 9\n")
+    assert ebpfprof("run", *QUICK, "-o", tmp_path / "a", script, check=False).returncode == 9
+    script.write_text("#!/no/such/shell\n")
+    result = ebpfprof("run", *QUICK, "-o", tmp_path / "b", script, check=False)
+    assert (result.returncode, "interpreter" in result.stderr) == (127, True)
+
+
+def test_a_report_that_nobody_can_read_does_not_change_the_status(tmp_path):
+    command = [*profiling.EBPFPROF, "run", *QUICK, "sh", "-c", "mv *.ebpfprof moved; exit 7"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.call(command, cwd=tmp_path, stderr=writer, env=profiling.ENVIRONMENT) == 7
+    os.close(writer)
+    assert profiling.Profile(tmp_path / "moved").report["duration_s"] > 0
+
+
+def test_a_daemon_that_outlives_the_command_is_named(tmp_path):
+    profile = profiling.run(tmp_path / "run", ["sh", "-c", "sleep 60 > /dev/null 2>&1 & echo $!"])
+    os.kill(int(profile.stdout), signal.SIGKILL)
+    assert f"attach {int(profile.stdout)}" in " ".join(profile.stderr.split())

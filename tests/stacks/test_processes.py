@@ -174,3 +174,38 @@ def test_what_a_stopped_profiler_misses_is_counted_and_drawn(build, tmp_path):
     assert profile.report["cpu"]["lost"] > 1000
     assert profile.under("lifecycle", "[lost]")
     assert seconds(profile.stacks) == pytest.approx(truth, rel=0.1)
+
+
+def test_more_mappings_than_a_layout_holds(build, tmp_path):
+    profile = profiling.run(tmp_path / "run", [build("generated_code.c"), 4300])
+    assert profile.share("_start", "main", "call_generated") > 0.7
+
+
+def test_a_touched_binary_keeps_its_names_and_an_overwritten_one_says_why_not(build, tmp_path):
+    program = shutil.copy(build("nested.c"), tmp_path / "nested")
+    script = f"{program} 1 & while kill -0 $! 2> /dev/null; do touch {program}; sleep 0.05; done"
+    touched = profiling.run(tmp_path / "touched", ["bash", "-c", script], DWARF)
+    assert seconds(touched.under("nested", "_start", "main", "spin")) == pytest.approx(1, rel=0.15)
+
+    script = f"{program} 0.3; cp {renamed(build, 'impostor')} {program}"
+    overwritten = profiling.run(tmp_path / "overwritten", ["sh", "-c", script], DWARF)
+    assert not overwritten.under("impostor")
+    assert overwritten.under("heavy") or "overwritten" in overwritten.stderr
+
+
+def test_missed_news_of_mappings_is_told(build, tmp_path):
+    command = [build("lifecycle.c"), 0, "exec", build("generated_code.c"), 12000]
+    with profiling.started(command, **WAITING) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "run", target.pid, flags=ATTACH) as profile:
+            profile.process.send_signal(signal.SIGSTOP)
+            target.communicate("\n")
+            profile.process.send_signal(signal.SIGCONT)
+    assert "missed" in profile.stdout
+
+
+def test_a_32_bit_child_is_drawn_as_truncated(build, tmp_path):
+    command = ["sh", "-c", f"{build('nested.c', '-m32')} 0.3; true"]
+    profile = profiling.run(tmp_path / "run", command, DWARF)
+    assert profile.share("nested", "[truncated]") > 0.8
+    assert profile.report["cpu"]["truncated"]["compat_process"] > 100
