@@ -13,6 +13,7 @@ from ebpfprof.kernel.perf import Flag
 from ebpfprof.kernel.x86_64 import PAGE_SIZE
 
 _RING_BYTES = 64 * PAGE_SIZE
+_USUAL_RECORD_BYTES = 256
 # Following threads takes an event for each thread and CPU, and a copy of those at each clone.
 # Beyond this many it is cheaper for the target that we hear of every process and discard most.
 _MAX_THREAD_EVENTS = 1024
@@ -64,7 +65,6 @@ class Missed(NamedTuple):
     """A ring was full. What it would have said must be read from /proc."""
 
     time: int
-    records: int
 
 
 News = Mapped | Named | Forked | Exited | Missed
@@ -158,7 +158,10 @@ def _parse(data: bytes) -> Iterator[News]:
         elif kind == _EXIT:
             yield Exited(time, *struct.unpack_from("<I4xI", body))
         elif kind == _LOST:
-            yield Missed(time, *struct.unpack_from("<8xQ", body))
+            yield Missed(time)
+    # The kernel tells of a loss with its next record, which may never come.
+    if len(data) > _RING_BYTES - _USUAL_RECORD_BYTES:
+        yield Missed(time)
 
 
 def _text(field: bytes) -> str:

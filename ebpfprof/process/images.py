@@ -59,7 +59,7 @@ class Images:
         self._ids = itertools.count(1)
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
-        self.missed = 0
+        self.missed = False
 
     def __iter__(self) -> Iterator[Image]:
         return (image for history in self._by_pid.values() for image in history)
@@ -144,7 +144,7 @@ class Images:
 
     def _hear(self, news: News, now: int) -> None:
         if isinstance(news, Missed):
-            self.missed += news.records
+            self.missed = True
             for known in list(self):
                 if known.end is None:
                     self._read_proc(known, now)

@@ -51,7 +51,6 @@ class Unwinder:
         self._replays = Replays(core, self.images, self.layouts, self.activate, self.stacks.add)
         self._active: set[Image] = set()
         self._commands: set[int] = set()
-        self._missed_told = 0
         self._unpublished: set[Image] = set()
         self._released_at = self._caught_up_at = time.monotonic_ns()
 
@@ -123,11 +122,11 @@ class Unwinder:
     def flush(self, now: int, last: bool = False) -> None:
         """Sends what has been read."""
         self.stacks.flush()
-        if self.images.missed > self._missed_told:
-            self._missed_told = self.images.missed
+        if self.images.missed:
+            self.images.missed = False
             self._journal.notice(
                 "sideband",
-                f"The profiler fell behind and missed {self.images.missed:,} reports of forks, "
+                "The profiler fell behind and missed reports of forks, "
                 "execs and mappings, so short processes may lack stacks. Give it more CPU.",
             )
         # Behind a record that is still being written may lie the stack of an event that we have.

@@ -138,7 +138,7 @@ def _answer(request: Request, files: list[int], kinds: dict[str, type[Job[Any]]]
     except MemoryError:
         reason = "it needs more memory than the worker may use"
     except Exception as error:
-        if os.environ.get("EBPFPROF_DEBUG"):
+        if os.environ.get("EBPFPROF_DEBUG") and not _is_ours(error):
             sys.excepthook(type(error), error, error.__traceback__)
         reason = str(error) if _is_ours(error) else f"{type(error).__name__}: {error}"
     return wire.encode(Failure(reason[:_MAX_REASON].encode(errors="replace").decode()))
