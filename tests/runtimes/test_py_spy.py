@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from ebpfprof.process import procfs
 from tests import needs, profiling
 from tests.runtimes.interpreters import PY_SPY
 
@@ -44,18 +46,25 @@ def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
         profiling.started(command, **how) as target,
         profiling.attached(tmp_path / "profile", target.pid, flags=flags) as profile,
     ):
-        spy = [needs.file(PY_SPY), "record", "-p", target.pid, "-r", 250, "-f", "raw", "-o", theirs]
+        spy = [needs.file(PY_SPY), "record", "-p", target.pid, "-r", 100, "-f", "raw", "-o", theirs]
         with profiling.started(spy, stdout=subprocess.PIPE) as peer:
             peer.stdout.readline()
-            target.communicate("\n")
+            print(file=target.stdin, flush=True)
+            while target.poll() is None and procfs.cpu_seconds(target.pid) < 40:
+                time.sleep(0.5)
+            target.kill()
+            target.wait()
             peer.communicate()
 
     lines = (line.rpartition(" ") for line in theirs.read_text().splitlines())
     counts = Counter({tuple(stack.split(";")): int(count) for stack, _, count in lines})
     ours, spied = innermost_functions(profile.folded("--lines")), innermost_functions(counts)
-    assert counts.total() > 4000 and profile.complete > 0.99
+    assert counts.total() > 3000 and profile.complete > 0.99
     for key in dict(ours.most_common(10) + spied.most_common(10)):
         print(f"{ours[key]:6.2%} {spied[key]:6.2%}", *key)
-    for key in dict(ours.most_common(10) + spied.most_common(10)):
-        noise = (max(ours[key], spied[key]) / counts.total()) ** 0.5
-        assert abs(ours[key] - spied[key]) < 4 * noise + 0.1 * spied[key], key
+    # py-spy samples by the wall clock, so on busy cores it counts one spot many times while the
+    # target waits for a CPU. Its shares are rougher than its number of samples suggests.
+    for one, other in ((ours, spied), (spied, ours)):
+        for key, share in one.most_common(10):
+            assert key in dict(other.most_common(15))
+            assert abs(share - other[key]) < 0.01, key
