@@ -76,6 +76,36 @@ INLINE u64 loaded(const struct walk *walk, u64 offset)
     return LOADED(u64, walk, offset);
 }
 
+/* Frames that lie next to each other are read together, into the window that the native walk will
+ * use later. Makes sure that it holds `size` bytes at `address`, by reading from `start` to `end`.
+ */
+INLINE bool in_window(struct walk *walk, u64 address, u64 size, u64 start, u64 end)
+{
+    u64 offset = address - walk->window_start;
+    if (offset < walk->window_size && offset + size <= walk->window_size)
+        return true;
+    size = end - start;
+    OPAQUE(size);
+    walk->window_start = start;
+    walk->window_size = size;
+    return size <= sizeof(walk->window) && !bpf_probe_read_user(walk->window, size, start);
+}
+
+INLINE u64 window_word(const struct walk *walk, u64 address)
+{
+    u64 index = (address - walk->window_start) / 8;
+    OPAQUE(index);
+    return walk->window[index % WINDOW_WORDS];
+}
+
+/* Text that was evaluated has a "file" such as <string> or (eval), and often the same name too. Its
+ * line table is all that tells it from other such text. Elsewhere that read is spared. */
+INLINE bool is_evaluated(const struct span *file)
+{
+    u8 first = word_at(file->address);
+    return first == '<' || first == '(';
+}
+
 INLINE int end_interpreted(struct walk *walk, enum ending ending)
 {
     walk->interpreted.ending = ending;

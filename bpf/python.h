@@ -162,13 +162,16 @@ VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *p
     u64 fingerprint = mix(mix(mix(code, file), first_line), version);
     struct span span = {};
     if (!version) {
-        if (file != state->file)
+        if (file != state->file) {
+            state->file = file;
             state->file_hash = hash_python_string(walk, py, file, &span);
-        state->file = file;
-        fingerprint = mix(fingerprint, state->file_hash);
+            state->evaluated = is_evaluated(&span);
+        }
+        fingerprint = mix(mix(mix(fingerprint, state->file_hash), lines), state->code_length);
         fingerprint = mix(fingerprint, hash_python_string(walk, py, name, &span));
-        fingerprint ^=
-            hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE), HASHED_TABLE_BYTES);
+        if (state->evaluated)
+            fingerprint ^= hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE),
+                                       HASHED_TABLE_BYTES);
     }
     if (!is_new_code(walk, fingerprint, first_line))
         return PYTHON_CODE;
@@ -207,12 +210,16 @@ INLINE int python_step(struct walk *walk, const struct python *py)
             anchor_at_cframe(walk, py);
         return WALK_OVER;
     }
-    if (!load(walk, frame, py->frame_bytes))
+    /* Since 3.11 the callers' frames mostly lie just below. */
+    u64 end = frame + py->frame_bytes, start = end - sizeof(walk->window);
+    if (py->minor == 10 || start < (frame & -(u64)PAGE_SIZE))
+        start = frame;
+    if (frame % 8 || !in_window(walk, frame, py->frame_bytes, start, end))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    state->frame = loaded(walk, py->frame_previous);
-    u64 code = loaded(walk, py->frame_code) & -8; /* 3.14 keeps tags in the low bits */
-    u64 position = loaded(walk, py->frame_position);
-    u8 entry = LOADED(u8, walk, py->frame_entry);
+    state->frame = window_word(walk, frame + py->frame_previous);
+    u64 code = window_word(walk, frame + py->frame_code) & -8; /* 3.14 has tags in the low bits */
+    u64 position = window_word(walk, frame + py->frame_position);
+    u8 entry = window_word(walk, frame + py->frame_entry) >> py->frame_entry % 8 * 8;
     if (py->minor >= 12 && entry >= PY_OWNED_BY_C) {
         if (state->run_open) {
             end_run(walk);

@@ -132,7 +132,8 @@ struct interpreted {
     u16 last_anchor;
     u8 ending;
     bool run_open;
-    u8 unused[2];
+    bool evaluated; /* of `file` */
+    u8 unused;
 };
 
 /* A walk in progress. One that has to wait for a table is sent up to its last frame, after the

@@ -125,13 +125,16 @@ VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u
         if (!locate_ruby_string(rb, path, &span))
             return false;
         state->file = path;
+        state->evaluated = is_evaluated(&span);
         state->file_hash = hash_memory(walk, span.address, span.size, CHUNK_BYTES);
     }
     if (!locate_ruby_string(rb, label, &span))
         return false;
     u64 fingerprint = mix(mix(state->file_hash, first_line), state->code_length);
     fingerprint = mix(fingerprint, hash_memory(walk, span.address, span.size, CHUNK_BYTES));
-    fingerprint = mix(fingerprint, hash_memory(walk, lines, lines_size, HASHED_TABLE_BYTES));
+    fingerprint = mix(mix(fingerprint, lines), lines_size);
+    if (state->evaluated)
+        fingerprint = mix(fingerprint, hash_memory(walk, lines, lines_size, HASHED_TABLE_BYTES));
     if (!is_new_code(walk, mix(fingerprint, iseq), first_line))
         return true;
 
@@ -151,9 +154,15 @@ INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
     if (walk->interpreted.frame >= walk->interpreted.outer)
         return WALK_OVER;
     struct interpreted *state = &walk->interpreted;
-    struct ruby_frame frame;
-    if (bpf_probe_read_user(&frame, sizeof(frame), state->frame))
+    u64 at = state->frame, end = at + sizeof(walk->window);
+    if (!in_window(walk, at, sizeof(struct ruby_frame), at,
+                   end < state->outer ? end : state->outer))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
+    struct ruby_frame frame = {
+        .pc = window_word(walk, at),
+        .iseq = window_word(walk, at + __builtin_offsetof(struct ruby_frame, iseq)),
+        .environment = window_word(walk, at + __builtin_offsetof(struct ruby_frame, environment)),
+    };
     state->frame += rb->frame_bytes;
     if (!frame.iseq)
         return WALK_ON;

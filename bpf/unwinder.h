@@ -48,6 +48,7 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk)
     else if (interpreter->walker == WALKER_RUBY)
         walk_ruby(walk, (struct ruby *)interpreter->settings);
 
+    walk->window_size = 0;
     bool failed = walk->interpreted.ending == ENDING_RUNTIME_ERROR;
     if (interpreter->walked < COUNTED_WALKS) {
         interpreter->failed += failed;

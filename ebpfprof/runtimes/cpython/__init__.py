@@ -78,11 +78,12 @@ def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
         known.append((word("_PyRuntime", 0), int.from_bytes(_DEBUG_COOKIE, "little")))
     if any(said != expected for said, expected in known) or max(offsets.values()) >= 2**16:
         raise _Unsupported(OTHER_LAYOUT)
+    last_in_frame = max(at for name, at in offsets.items() if name.startswith("frame_"))
     return offsets | {
         "minor": minor,
         "runtime": found["_PyRuntime"].address,
         "code_type": found["PyCode_Type"].address,
-        "frame_bytes": max(at for name, at in offsets.items() if name.startswith("frame_")) + 8,
+        "frame_bytes": last_in_frame // 8 * 8 + 8,
     }
 
 
