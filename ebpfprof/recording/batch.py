@@ -51,6 +51,11 @@ class Batch:
         self._frames, self._names, self._walks, self.held = [], [], [], 0
         return statements
 
+    def nodes_of(self, keys: list[int]) -> list[int]:
+        """As of the last `drain`."""
+        nodes: list[int] = self._node_of_key[self._keys.find(np.array(keys, np.uint64))].tolist()
+        return nodes
+
     def _frame_rows(self) -> Iterator[Statement]:
         if self._frames:
             ids = np.concatenate([frames.ids for frames in self._frames]).astype(np.int64)

@@ -68,7 +68,11 @@ class Writer:
                 table = _DOCUMENT_TABLES[type(record)]
                 self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
             case Fact():
-                row = (record.kind, record.key, _json(record.value))
+                document = dict(record.value)
+                if "stack_keys" in document:
+                    self._pending += self._batch.drain()
+                    document["stacks"] = self._batch.nodes_of(document.pop("stack_keys"))
+                row = (record.kind, record.key, _json(document))
                 self._queue("REPLACE INTO facts VALUES (NULL, ?, ?, ?)", *row)
             case Armed():
                 fields = msgspec.structs.astuple(record)

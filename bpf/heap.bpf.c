@@ -1,0 +1,285 @@
+/* The native heap: one program for the start of every allocator function, and one for its end. */
+#include "allocated.h"
+#include "heap_call.h"
+
+/* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
+#define MAX_WEIGHT 1024
+#define FREE_CALLS_PER_SAMPLE 8
+
+/* For the benchmark that sets our cost against that of the probes alone. */
+SETTING bool do_nothing = false;
+
+INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_registers *registers)
+{
+    struct heap_thread *thread =
+        bpf_task_storage_get(&heap_threads, hit->target.task, NULL, STORAGE_CREATE);
+    if (!thread)
+        return NULL;
+    thread->time = hit->target.time;
+    thread->hit_frame = probe_frame(hit, registers);
+    thread->hit_tag = hit->tag;
+    if (thread->window != (u32)hit->window_number || thread->born != hit->target.born) {
+        thread->born = hit->target.born;
+        thread->window = hit->window_number;
+        thread->window_start = hit->target.time;
+        thread->pid = hit->target.pid;
+        thread->tid = hit->target.tid;
+        thread->frame = thread->freed = 0;
+    }
+    return thread;
+}
+
+INLINE u32 one_in(u64 count)
+{
+    return count <= 1 || bpf_get_prandom_u32() % count == 0 ? count : 0;
+}
+
+/* Credits a free to the stack and the thread that allocated the block. */
+VERIFIED_ONCE int tally_release(struct heap_thread *thread)
+{
+    struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
+    if (!process)
+        return 0;
+    /* A block of an earlier window may have been freed long ago, unseen. */
+    const struct block *block = &thread->release.block;
+    if (block->time < thread->born || (windows_possible && block->window != thread->window))
+        return 0;
+    struct tally_key key = {block->stack, thread->born, thread->window, block->tid, TALLY_RELEASED};
+    key.bucket = bit_length(thread->time > block->time ? thread->time - block->time : 0);
+    struct tally released = {1, block_weight(block), block_weight(block) * block_size(block)};
+    if (!add_tally(&key, &released, true))
+        __sync_fetch_and_add(&process->lost_frees, 1);
+    return 0;
+}
+
+/* The block is taken out now: once it is free, another thread may be given its address. */
+INLINE void begin_release(struct heap_thread *thread, const struct heap_process *process)
+{
+    struct release *release = &thread->release;
+    release->address = thread->arguments[0];
+    release->tracked = release->address &&
+                       take_block(thread->pid, thread->window, release->address, &release->block);
+    release->weight = 0;
+    if (allocator_of(thread->hit_tag) == ALLOCATOR_MMAP)
+        release->weight = release->tracked; /* any other mapping may be a file's */
+    else if (release->address)
+        release->weight = one_in(process->interval ? FREE_CALLS_PER_SAMPLE : 1);
+}
+
+VERIFIED_ONCE int finish_release(struct heap_thread *thread)
+{
+    struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
+    if (!process || !thread->release.address)
+        return 0;
+    struct release *release = &thread->release;
+    release->address = 0;
+    if (allocator_of(thread->tag) != ALLOCATOR_MMAP)
+        __sync_fetch_and_add(&process->net_blocks, -1);
+    if (release->tracked)
+        tally_release(thread);
+    if (release->weight) {
+        u64 bytes =
+            release->tracked ? block_weight(&release->block) * block_size(&release->block) : 0;
+        struct tally_key key = {release->caller, thread->born,    thread->window,
+                                thread->tid,     TALLY_FREE_CALL, !release->tracked};
+        struct tally calls = {1, release->weight, release->weight * bytes};
+        add_tally_or_other(&key, &calls);
+    }
+    return 0;
+}
+
+INLINE bool frees_only(enum signature signature)
+{
+    return signature == SIGNATURE_FREE || signature == SIGNATURE_MUNMAP;
+}
+
+INLINE bool frees(enum signature signature)
+{
+    return frees_only(signature) || signature == SIGNATURE_REALLOC ||
+           signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
+}
+
+/* False if the call is not the program's own, or has been counted already. */
+VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
+{
+    struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
+    if (!process || is_nested(thread))
+        return false;
+    if (thread->frame)
+        finish_release(thread);
+    thread->frame = 0;
+    enum signature signature = signature_of(thread->hit_tag);
+    u64 *arguments = thread->arguments;
+    if (signature == SIGNATURE_MMAP && (!arguments[2] || !(arguments[3] & MAP_ANONYMOUS) ||
+                                        is_allocator_code(thread->pid, caller)))
+        return false;
+    /* No probe tells when a free ends, so one that goes on to another is known by its block. */
+    if (signature == SIGNATURE_FREE && arguments[0] == thread->freed &&
+        thread->hit_tag != thread->freed_tag)
+        return false;
+    thread->freed = signature == SIGNATURE_FREE ? arguments[0] : 0;
+    thread->freed_tag = thread->tag = thread->hit_tag;
+    thread->release.address = thread->release.weight = thread->weight = 0;
+    if (frees(signature))
+        begin_release(thread, process);
+    if (frees_only(signature))
+        return true;
+    if (signature == SIGNATURE_MREMAP && !thread->release.tracked)
+        return false;
+
+    thread->frame = thread->hit_frame;
+    thread->caller = caller;
+    thread->out = arguments[0];
+    thread->size = requested_size(thread);
+    /* Poisson sampling in proportion to size, with probabilities that make whole weights. */
+    u64 size = thread->size ? thread->size : 1, interval = process->interval;
+    thread->weight = size >= interval ? 1 : one_in((interval + size - 1) / size);
+    return true;
+}
+
+VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
+{
+    if (!thread)
+        return 0;
+    struct block *block = &thread->block;
+    u64 size = thread->size, weight = thread->weight > MAX_WEIGHT ? MAX_WEIGHT : thread->weight;
+    struct tally_key key = {STACK_SKIPPED, thread->born,    thread->window,
+                            thread->tid,   TALLY_ALLOCATED, bit_length(size)};
+    struct tally tally = {0, thread->weight - weight, (thread->weight - weight) * size};
+    if (tally.blocks)
+        add_tally(&key, &tally, true);
+    key.stack = block->stack;
+    tally = (struct tally){1, weight, weight * size};
+    if (!add_tally_or_other(&key, &tally)) {
+        count_loss(thread->pid, PROFILE_ALLOC_SPACE, tally.bytes);
+        count_loss(thread->pid, PROFILE_ALLOC_OBJECTS, tally.blocks);
+        return 0;
+    }
+    block->stack = key.stack;
+    block->time = thread->time;
+    block->shape =
+        size << BLOCK_SIZE_SHIFT | allocator_of(thread->tag) << BLOCK_WEIGHT_BITS | weight;
+    block->tid = thread->tid;
+    block->window = thread->window;
+    bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
+    if (keep_block(thread->pid, address, block, recent))
+        return 0;
+    /* Its free will not be recognised, so it must not count as live. */
+    key.kind = TALLY_UNTRACKED;
+    struct heap_process *process = heap_process(thread->pid);
+    if (!add_tally(&key, &tally, true) && process)
+        __sync_fetch_and_add(&process->lost_frees, 1);
+    return 0;
+}
+
+VERIFIED_ONCE int end_call(struct heap_thread *thread, u64 address)
+{
+    struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
+    if (!process)
+        return 0;
+    thread->frame = 0;
+    bool mapped = allocator_of(thread->tag) == ALLOCATOR_MMAP;
+    if (signature_of(thread->tag) == SIGNATURE_POSIX_MEMALIGN) {
+        if ((u32)address || bpf_probe_read_user(&address, sizeof(address), thread->out))
+            return 0;
+    }
+    struct release *release = &thread->release;
+    if (!address || address >= IMPOSSIBLE_SIZE || thread->size >= IMPOSSIBLE_SIZE) {
+        /* A resize that fails keeps the old block, but one to size 0 may free it. */
+        if (!thread->size && !mapped) {
+            finish_release(thread);
+        } else if (release->address && release->tracked) {
+            if (!keep_block(thread->pid, release->address, &release->block, false))
+                tally_release(thread);
+        }
+        return 0;
+    }
+    finish_release(thread);
+    if (!mapped)
+        __sync_fetch_and_add(&process->net_blocks, 1);
+    /* It exists for the threads whose calls are being timed. */
+    u64 *bytes = bpf_task_storage_get(&allocated_bytes, bpf_get_current_task_btf(), NULL, 0);
+    if (bytes)
+        *bytes += thread->size;
+    /* A block that we still hold at this address was freed where no probe saw it. */
+    if (take_block(thread->pid, thread->window, address, &release->block))
+        tally_release(thread);
+    if (thread->weight)
+        tally_allocation(thread, address);
+    return 0;
+}
+
+/* After a window, frees are still seen for a moment. That weeds out short-lived blocks. */
+VERIFIED_ONCE int linger(struct heap_thread *thread)
+{
+    if (!thread)
+        return 0;
+    thread->frame = 0;
+    struct block *block = &thread->release.block;
+    if (frees(signature_of(thread->hit_tag)) &&
+        take_block(thread->pid, thread->window, thread->arguments[0], block))
+        tally_release(thread);
+    return 0;
+}
+
+VERIFIED_ONCE int note_sample(struct heap_thread *thread, u64 stack)
+{
+    struct heap_control *control = array_entry(&heap_control, 0);
+    if (!thread || !control)
+        return 0;
+    thread->block.stack = thread->release.caller = stack;
+    if (stack == STACK_LOST)
+        count_loss(thread->pid, PROFILE_ALLOC_SPACE, 0);
+    /* For a mean, one sample in a few is enough, and an update may be lost. */
+    if (thread->time % 8 == 0) {
+        control->samples++;
+        control->sample_nanoseconds += bpf_ktime_get_ns() - thread->time;
+    }
+    return 0;
+}
+
+SEC("uprobe")
+int enter_allocator(struct cpu_registers *registers)
+{
+    struct hit hit;
+    if (do_nothing || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
+        return 0;
+    struct heap_thread *thread = current_thread(&hit, registers);
+    if (!thread)
+        return 0;
+    enum signature signature = signature_of(hit.tag);
+    thread->arguments[0] = probe_argument(&hit, registers, 0);
+    if (signature != SIGNATURE_MALLOC && signature != SIGNATURE_FREE) {
+        thread->arguments[1] = probe_argument(&hit, registers, 1);
+        thread->arguments[2] = probe_argument(&hit, registers, 2);
+        thread->arguments[3] = probe_argument(&hit, registers, 3);
+    }
+    if (hit.phase == PHASE_LINGER) {
+        linger(thread);
+        if (collect_survivors(thread->pid, thread->window))
+            release_window(&hit);
+    } else if (begin_call(thread, frees_only(signature) ? 0 : probe_caller(&hit, registers))) {
+        if (thread->weight && first_to_hold(thread->pid, thread->window))
+            hold_window(&hit);
+        if (thread->weight || thread->release.weight)
+            note_sample(thread, probe_stack(&hit));
+        if (frees_only(signature_of(thread->tag)))
+            finish_release(thread);
+    }
+    end_probe(&hit, PROFILE_ALLOC_SPACE);
+    return 0;
+}
+
+/* A return probe, or a probe on a `ret` of a function that must not have one. */
+SEC("uprobe")
+int leave_allocator(struct cpu_registers *registers)
+{
+    struct hit hit;
+    if (do_nothing || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
+        return 0;
+    struct heap_thread *thread = current_thread(&hit, registers);
+    if (thread && thread->frame && thread->frame == thread->hit_frame)
+        end_call(thread, RETURN_VALUE(registers));
+    end_probe(&hit, PROFILE_ALLOC_SPACE);
+    return 0;
+}

@@ -1,0 +1,191 @@
+"""All that is known of one process's heap, and its way into the recording."""
+
+import msgspec
+import numpy as np
+
+from ebpfprof import heap_facts
+from ebpfprof.arrays import Rows
+from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.heap.interval import Interval
+from ebpfprof.collectors.heap.sums import Sums
+from ebpfprof.collectors.heap.tallies import Kind
+from ebpfprof.collectors.heap.watch import SECOND, Watch
+from ebpfprof.probes.probe import Window
+from ebpfprof.process import procfs
+from ebpfprof.process.images import Image
+from ebpfprof.recording.model import Fact, Readings, Unmeasured
+
+_MOST_DETAILS = 20_000
+_DETAILS_PER_SECOND = 1000
+_WINDOWED_SHARE = 0.1
+_LONGEST_WINDOW_NS = SECOND // 5
+
+
+class Account:
+    def __init__(self, context: Context, image: Image) -> None:
+        self._context, self._journal = context, context.journal
+        self.image = image
+        self.summary = heap_facts.Summary(mode=context.settings.heap)
+        self.interval = Interval()
+        self.watch = Watch()
+        self.start = self.end = 0
+        self.closed = False
+        self.continuous: int | None = None
+        """The number of the window that is still open, if the probes now stay armed."""
+        self._continuous_since = self._cycled_ns = 0
+        self._cycled_open_ns = self._distorted_ns = 0.0
+        self._exact_level = Sums.empty(3)  # blocks, bytes, samples
+        self._published_level = Sums.empty(2)
+        self._sizes, self._lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
+        self._threads: dict[int, int] = {}
+        self._details_due = 0
+        self._stale = False
+
+    @property
+    def tracked(self) -> int:
+        return int(self._exact_level.values[:, 2].sum())
+
+    @property
+    def period(self) -> tuple[int, int]:
+        """What the survivors are evidence of. There are none while the probes stay armed."""
+        end = self.end if self.continuous is None else self._continuous_since
+        return max(self.start, end - heap_facts.HORIZON_NS), end
+
+    def add_window(self, window: Window) -> None:
+        self.start, self.end = self.start or window.since, window.end
+        self.summary.armed_ns += window.end - window.start
+        if window.number == self.continuous:
+            return
+        if self._context.settings.max_overhead is None:
+            self.continuous, self._continuous_since = window.number, window.start
+            return
+        self._exact_level = Sums.empty(3)
+        # The first slice after a gap is not called continuous, but no short window is so long.
+        lasting = window.continuous or window.end - window.start > _LONGEST_WINDOW_NS
+        self.continuous = window.number if lasting else None
+        if lasting:
+            self._continuous_since = window.start
+        else:
+            self._cycled_ns += window.end - window.since
+            self._cycled_open_ns += window.end - window.start
+            self._distorted_ns += window.distortion * (window.end - window.start)
+
+    def add_tallies(self, rows: Rows, now: int) -> None:
+        """`scale` makes a row stand for the time between windows too."""
+        self._stale = True
+        allocated, released, calls, untracked = (rows[rows["kind"] == kind] for kind in Kind)
+        self.interval.observe(allocated)
+        self.summary.samples += int(allocated["samples"].sum())
+        self.summary.untracked += int(untracked["samples"].sum())
+
+        blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
+        self._emit("alloc", Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus(), now)
+        self._sizes = _with_buckets(self._sizes, allocated)
+        self._lifetimes = _with_buckets(self._lifetimes, released)
+        count = _scaled(calls, "blocks")
+        columns = count, _scaled(calls, "bytes"), count * calls["bucket"]
+        frees = Sums.of(calls["stack"], self._thread_ids(calls["tid"]), *columns)
+        self._frees = self._frees.plus(frees).at_most(_MOST_DETAILS)
+
+        counted = (rows["kind"] != Kind.FREE_CALL) & (rows["stack"] != Unmeasured.SKIPPED)
+        if self._context.settings.max_overhead is not None:
+            counted &= rows["window"] == (self.continuous or -1)
+        rows = rows[counted]
+        sign = np.where(rows["kind"] == Kind.ALLOCATED, 1, -1)
+        changes = (sign * rows[name] for name in ("blocks", "bytes", "samples"))
+        self._exact_level = self._exact_level.plus(Sums.of(rows["stack"], rows["tid"], *changes))
+
+    def publish(self, now: int, *, final: bool) -> None:
+        if not self.start:
+            return
+        evidence = {}
+        if self._stale or len(self.watch.blocks) or final:
+            evidence = self.watch.evidence(*self.period)
+            exact = self._exact_level._replace(values=self._exact_level.values[:, :2])
+            # A free can be read a moment before the allocation that another thread is tallying.
+            exact = exact.take(exact.values.min(axis=1) >= 0)
+            self._set_level(exact.plus(self.watch.level(evidence)), now)
+        self._publish_summary()
+        if final or ((self._stale or evidence) and now >= self._details_due):
+            self._stale = False
+            self._publish_details(evidence, now)
+
+    def release(self, now: int) -> None:
+        """The process has gone, and its memory with it."""
+        self.closed = True
+        self._set_level(Sums.empty(2), now)
+
+    def record_size(self, now: int, net_blocks: int) -> None:
+        lines = procfs.read(self.image.any_thread, "status").splitlines()
+        sizes = {f[0]: int(f[1]) * 1024 for f in map(str.split, lines[1:]) if f[-1:] == ["kB"]}
+        if "RssAnon:" in sizes:
+            values: dict[str, float] = {
+                "heap_bytes": sizes["RssAnon:"] + sizes.get("VmSwap:", 0),
+                "heap_mapped_bytes": sizes["VmData:"],
+                "heap_net_blocks": net_blocks,
+            }
+            process = self._journal.process_id(self.image)
+            self._journal.emit(Readings(self._journal.since_start(now), process, values))
+
+    def _set_level(self, level: Sums, now: int) -> None:
+        self._emit("inuse", level.plus(self._published_level.negated()), now)
+        self._published_level = level
+
+    def _emit(self, family: str, sums: Sums, now: int) -> None:
+        queue = self._context.unwinder.events
+        for weights, profile in zip(sums.values.T, ("objects", "space"), strict=True):
+            if (some := weights != 0).any():
+                events = np.zeros(some.sum(), queue.dtype)
+                events["time"], events["profile"] = now, queue.profile_ids[f"{family}_{profile}"]
+                events["stack"], events["weight"] = sums.stacks[some], weights[some]
+                queue.add_for_threads(events, self._thread_ids(sums.parts[some]))
+
+    def _thread_ids(self, tids: np.ndarray) -> np.ndarray:
+        """Remembered here, since a block can outlive the thread that allocated it."""
+        distinct, places = np.unique(tids, return_inverse=True)
+        for tid in set(distinct.tolist()) - self._threads.keys():
+            self._threads[tid] = self._journal.thread_id(self.image, tid)
+        return np.array([self._threads[tid] for tid in distinct.tolist()], np.uint32)[places]
+
+    def _publish_summary(self) -> None:
+        summary, clock = self.summary, self._journal.since_start
+        summary.start_ns, summary.end_ns = clock(self.start), clock(self.end)
+        armed = self.continuous is not None
+        summary.continuous_since_ns = clock(self._continuous_since) if armed else None
+        if self._context.settings.max_overhead is not None:
+            cycled = self._cycled_ns > _WINDOWED_SHARE * (self.end - self.start)
+            summary.mode = "windowed" if cycled or not armed else "sampled"
+        if self._cycled_open_ns:
+            summary.distortion = self._distorted_ns / self._cycled_open_ns
+        self._fact(heap_facts.SUMMARY, msgspec.to_builtins(summary))
+
+    def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
+        tables = self._sizes, self._lifetimes, self._frees
+        watched = np.array(list(evidence), np.uint64)
+        keys = np.unique(np.concatenate([watched, *(table.stacks for table in tables)]))
+        sizes, lifetimes, frees = (
+            np.column_stack([keys.searchsorted(table.stacks), table.parts, table.values]).tolist()
+            for table in tables
+        )
+        for index, survivors in zip(keys.searchsorted(watched), evidence.values(), strict=True):
+            survivors.stack = int(index)
+        period = map(self._journal.since_start, self.period)
+        details = heap_facts.Details([], sizes, lifetimes, frees, [*evidence.values()], *period)
+        self._context.unwinder.stacks.flush()
+        self._fact(heap_facts.DETAILS, msgspec.to_builtins(details) | {"stack_keys": keys.tolist()})
+        rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)
+        self._details_due = now + int((1.5 + rows / _DETAILS_PER_SECOND) * SECOND)
+
+    def _fact(self, kind: str, value: dict[str, object]) -> None:
+        self._journal.emit(Fact(kind, str(self._journal.process_id(self.image)), value))
+
+
+def _scaled(rows: Rows, name: str) -> np.ndarray:
+    """Exact where the scale is 1, however large the sum."""
+    scaled: np.ndarray = rows[name] + np.rint(rows[name] * (rows["scale"] - 1)).astype(np.int64)
+    return scaled
+
+
+def _with_buckets(histograms: Sums, rows: Rows) -> Sums:
+    more = Sums.of(rows["stack"], rows["bucket"], rows["samples"], _scaled(rows, "blocks"))
+    return histograms.plus(more).at_most(_MOST_DETAILS)

@@ -1,0 +1,215 @@
+"""Ties the heap's probes, the kernel's maps and each process's account together."""
+
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from ebpfprof.arrays import Rows
+from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.heap import allocators
+from ebpfprof.collectors.heap.account import Account
+from ebpfprof.collectors.heap.origins import Origin, Origins
+from ebpfprof.collectors.heap.survivors import SurvivorMaps
+from ebpfprof.collectors.heap.tallies import TALLY, Tallies
+from ebpfprof.collectors.heap.watch import SECOND
+from ebpfprof.collectors.probing import ProbeCollector
+from ebpfprof.collectors.settings import Settings
+from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.probes.probe import Pacing, Probe, Window
+from ebpfprof.process.binaries import Binary
+from ebpfprof.process.images import Image
+from ebpfprof.stacks.journal import as_text
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+
+_LINGER_NS = 250_000
+_SWAP_GRACE_NS = SECOND // 20
+_REMEMBER_NS = 15 * SECOND
+_SWEEP_NS = 5 * SECOND
+_LAST_CHECK_S = 2
+_EXACT_ENTRIES = {
+    "heap_blocks": 1 << 21,
+    "heap_tallies_0": 1 << 17,
+    "heap_tallies_1": 1 << 17,
+}
+_STACKS_SHARE = 0.005
+"""Of the wall time, which stacks may take however few the calls."""
+_UNBUDGETED_STACKS = 0.25
+"""Of what the probes cost anyway. Under a budget stacks may cost as much as the probes."""
+
+
+class HeapCollector(ProbeCollector):
+    name = "heap"
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        if settings.heap == "off":
+            return []
+        return ["alloc_space", "alloc_objects", "inuse_space", "inuse_objects"]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._exact = context.settings.heap == "exact"
+        self._budget = context.settings.max_overhead
+        self._factor = int.from_bytes(os.urandom(8)) | 1
+        self._accounts: dict[Image, Account] = {}
+        self._allocators: dict[Image, str] = {}
+        self._origins = Origins()
+        self._unplaced: Rows = np.zeros(0, TALLY)
+        self._swapped_at: int | None = None
+        self._sweep_at: int | None = None
+
+    def wanted(self) -> FindSites:
+        return allocators.wanted()
+
+    def pacing(self) -> Pacing:
+        return Pacing(linger_ns=_LINGER_NS)
+
+    def load_options(self) -> dict[str, Any]:
+        entries = dict(_EXACT_ENTRIES) if self._exact else {}
+        if self._budget is None:
+            entries |= {"heap_recent": 1, "heap_survivors": 1}
+        settings = {
+            "windows_possible": self._budget is not None,
+            "fingerprint_factor": self._factor,
+        }
+        return {"settings": settings, "entries": entries}
+
+    def loaded(self, bpf: BpfObject) -> None:
+        self._tallies = Tallies(bpf)
+        self._maps = SurvivorMaps(bpf, self._factor, budgeted=self._budget is not None)
+        self._processes = bpf.maps["heap_processes"].view()
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        choice = allocators.choose(found, return_probes=not self.return_probe_hazard())
+        if choice.problem and found:
+            program = as_text(next(iter(found)).name)
+            self.context.journal.notice(f"heap.{program}", f"{program}: {choice.problem}")
+        if choice.allocator is not None:
+            self._allocators[image] = choice.allocator.name.lower()
+            mappings = [m for m in image.space.mappings if m.binary in choice.libraries][:4]
+            ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
+            self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
+        return choice.probes
+
+    def window_closed(self, window: Window) -> None:
+        if not window.image.name:  # a command that has yet to exec
+            return
+        if (account := self._accounts.get(window.image)) is None:
+            account = self._accounts[window.image] = Account(self.context, window.image)
+        before = account.continuous
+        account.add_window(window)
+        if before is not None and before != account.continuous:
+            self._sweep_at = 0
+        continuous = window.number == account.continuous
+        scale = 1.0 if continuous else window.scale
+        self._origins.add(Origin(window.number, account, scale, window.end, continuous))
+
+    def poll(self, now: int) -> None:
+        super().poll(now)
+        if not self.is_loaded:
+            return
+        self._maps.finish_checks()
+        if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._stopped:
+            self._take_tallies(self._swapped_at)
+            self._publish(self._swapped_at)
+            self._swapped_at = None
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        if not self.is_loaded:
+            return
+        if self._stopped:
+            self._finish(now)
+            return
+        if self._swapped_at is None:
+            self._tallies.swap()
+            self._swapped_at = now
+        for account in self._living():
+            net_blocks = self._kernel_view(account)["net_blocks"]
+            account.record_size(now, int(net_blocks))
+        if not self._maps.busy:
+            self._tend_survivors(now)
+            self._maps.start_checks(self._living(), lambda a: a.watch.due(now, now - a.period[0]))
+
+    def _living(self) -> list[Account]:
+        return [account for image, account in self._accounts.items() if image.end is None]
+
+    def _kernel_view(self, account: Account) -> Any:
+        return self._processes[account.image.pid % len(self._processes)]
+
+    def _take_tallies(self, now: int) -> None:
+        """Rows wait until their window is over, since its length gives their scale."""
+        rows = np.append(self._unplaced, self._tallies.take())
+        waiting = np.ones(len(rows), np.bool_)
+        placed: dict[Account, list[Rows]] = {}
+        for origin, own in self._origins.split(rows["window"], rows["born"]):
+            rows["scale"][own], waiting[own] = origin.scale, False
+            placed.setdefault(origin.account, []).append(rows[own])
+        rows["scale"][waiting] -= 1  # counts the tries
+        self._unplaced = rows[waiting & (rows["scale"] > -_REMEMBER_NS / SECOND)]
+        for account, parts in placed.items():
+            if not account.closed:
+                account.add_tallies(np.concatenate(parts), now)
+                self._steer(account)
+
+    def _steer(self, account: Account) -> None:
+        if self._exact:
+            return
+        costs, sample_ns = self.hit_costs, self._tallies.sample_ns
+        share = (2 * costs.emulated + costs.returning) / sample_ns
+        wall_share = min(_STACKS_SHARE, (self._budget or 1) / 6)
+        interval = account.interval.choose(
+            share if self._budget else share * _UNBUDGETED_STACKS,
+            wall_share * SECOND / sample_ns,
+            sum(other.tracked for other in self._accounts.values()),
+        )
+        self._kernel_view(account)["interval"] = account.summary.interval_bytes = interval
+
+    def _publish(self, now: int) -> None:
+        for image, account in list(self._accounts.items()):
+            # By then its last window has been reported, and its last tallies taken.
+            over = image.end is not None and image.end < now - SECOND // 2
+            account.summary.allocator = self._allocators.get(image)
+            account.summary.lost_frees = int(self._kernel_view(account)["lost_frees"])
+            account.publish(now, final=over or self._stopped)
+            if over and not self._stopped:
+                account.release(now)
+                self._maps.forget(account.watch.blocks["key"])
+                del self._accounts[image]
+                if account.tracked:
+                    self._sweep_at = self._sweep_at or now + _SWEEP_NS
+        for image in [i for i in self._allocators if i.end and i not in self._accounts]:
+            if image.end is not None and image.end < now - 2 * SECOND:
+                del self._allocators[image]
+                if not self.context.unwinder.images.current(image.pid):
+                    self.bpf.maps["heap_code"].delete(image.pid)
+
+    def _tend_survivors(self, now: int) -> None:
+        accounts = set(self._accounts.values())
+        cycling = any(account.continuous is None for account in accounts)
+        if cycling or any(len(account.watch.blocks) for account in accounts):
+            self._maps.collect(accounts, self._origins)
+        everywhere = self._sweep_at is not None and now >= self._sweep_at
+        if everywhere or cycling:
+            self._maps.sweep(accounts, self._origins, everywhere=everywhere)
+        if everywhere:
+            self._sweep_at = None
+        if self._sweep_at is None:
+            # Only now can no block in the maps still refer to an old window.
+            self._origins.forget(now - _REMEMBER_NS)
+            if cycling:
+                self._sweep_at = now + _SWEEP_NS
+
+    def _finish(self, now: int) -> None:
+        self._take_tallies(now)
+        self._tallies.swap()
+        self._take_tallies(now)
+        deadline = time.monotonic() + _LAST_CHECK_S
+        self._maps.finish_checks(_LAST_CHECK_S)
+        if self._budget is not None and not self._maps.busy:
+            self._tend_survivors(now)
+            self._maps.start_checks(self._living(), lambda a: np.arange(len(a.watch.blocks)))
+            self._maps.finish_checks(max(deadline - time.monotonic(), 0))
+        self._publish(now)

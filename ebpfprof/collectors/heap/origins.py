@@ -1,0 +1,48 @@
+"""Which process, and how much time, a window's number stands for."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebpfprof.arrays import Bools
+from ebpfprof.collectors.heap.account import Account
+
+
+class Origin(NamedTuple):
+    number: int
+    account: Account
+    scale: float
+    end: int
+    continuous: bool
+
+    @property
+    def open(self) -> bool:
+        """Every free of its blocks is still being seen."""
+        return self.account.continuous == self.number and not self.account.closed
+
+
+class Origins:
+    def __init__(self) -> None:
+        # A window in which the process execs has a part for each program, in order.
+        self._parts: dict[int, dict[Account, Origin]] = {}
+
+    def add(self, origin: Origin) -> None:
+        self._parts.setdefault(origin.number, {})[origin.account] = origin
+
+    def split(
+        self, numbers: np.ndarray[Any, Any], times: np.ndarray[Any, Any]
+    ) -> Iterator[tuple[Origin, Bools]]:
+        """The rows of each known window, given for each row a time in its program's life."""
+        for number in np.unique(numbers).tolist():
+            left = numbers == number
+            for origin in self._parts.get(number, {}).values():
+                end = origin.account.image.end
+                if (own := left if end is None else left & (times < end)).any():
+                    yield origin, own
+                    left = left & ~own
+
+    def forget(self, before: int) -> None:
+        for number, parts in list(self._parts.items()):
+            if all(origin.end < before and not origin.open for origin in parts.values()):
+                del self._parts[number]

@@ -1,0 +1,67 @@
+"""What the heap collector records besides its profiles. Each fact's key is a process id."""
+
+import msgspec
+
+SUMMARY = "heap"
+DETAILS = "heap.details"
+HORIZON_NS = 600 * 10**9
+"""Verdicts are about the last ten minutes."""
+SLICES = 16
+"""The period of the evidence is cut into this many."""
+SETTLING_SLICES = 2
+"""A block that is freed after it has lasted this long is freed late."""
+
+
+class Summary(msgspec.Struct):
+    allocator: str | None = None
+    mode: str = "sampled"
+    start_ns: int = 0
+    end_ns: int = 0
+    armed_ns: int = 0
+    continuous_since_ns: int | None = None
+    """No call has been missed from then to the end."""
+    distortion: float = 0.0
+    """The share of the windows that the target spent in probes."""
+    interval_bytes: int = 0
+    samples: int = 0
+    untracked: int = 0
+    """Sampled blocks that found no room in the map of live blocks."""
+    lost_frees: int = 0
+
+
+class Survivors(msgspec.Struct, array_like=True):
+    """What became of one stack's blocks that outlived their windows."""
+
+    stack: int
+    intact: list[int]
+    """Those that still look allocated, by the slice in which they were."""
+    intact_bytes: list[int]
+    """What they stand for."""
+    freed_late: int
+    came_back: int
+    """Their addresses were seen again although they looked intact."""
+    came_back_late: int
+    verifiable: bool
+    """The allocator marks a freed block, so one that looks intact is allocated."""
+
+    @property
+    def recycled(self) -> bool:
+        """Looking intact means nothing here, since the blocks are reused with equal contents."""
+        intact = sum(self.intact)
+        late = self.came_back_late > max(min(3, intact // 10), self.freed_late // 4)
+        return late or self.came_back > max(2, intact // 2, self.freed_late)
+
+
+class Details(msgspec.Struct):
+    """Rows begin with an index of `stacks`. A bucket is the number of bits that a value needs."""
+
+    stacks: list[int] = []
+    sizes: list[tuple[int, int, int, int]] = []
+    """Stack, bucket of bytes, samples, blocks."""
+    lifetimes: list[tuple[int, int, int, int]] = []
+    """Stack, bucket of nanoseconds, samples, blocks."""
+    frees: list[tuple[int, int, int, int, int]] = []
+    """The freeing stack, thread id, calls, bytes, calls whose block was not being tracked."""
+    survivors: list[Survivors] = []
+    evidence_start_ns: int = 0
+    evidence_end_ns: int = 0
