@@ -70,6 +70,12 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < abs(share) < 0.0995 else f"{share:.0%}"
 
 
+def wall_clock(unix_ns: int) -> str:
+    """Such as `14:05:09 UTC`."""
+    minutes, seconds = divmod(unix_ns // 10**9 % 86400, 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02} UTC"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """Such as `1 sample` or `1,024 samples`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -32,7 +32,9 @@ class Request:
     force: bool
     web: WebSettings | None
 
-    def record(self, targets: "Targets", name: str, report_to: TextIO) -> None:
+    def record(
+        self, targets: "Targets", name: str, report_to: TextIO, *, as_json: bool = False
+    ) -> None:
         from ebpfprof.session.record import default_path, record
         from ebpfprof.session.server_process import Output
         from ebpfprof.worker.client import Worker
@@ -40,7 +42,9 @@ class Request:
         # Forked before the token is read.
         with Worker(fork=True) as worker:
             listener = bind(self.web) if self.web else None
-            output = Output(self.path or default_path(name), self.force, listener, report_to)
+            output = Output(
+                self.path or default_path(name), self.force, listener, report_to, as_json
+            )
             record(targets, self.settings, output, worker, self.duration_s)
 
 

@@ -14,11 +14,15 @@ from ebpfprof.report import Report, layout, tables
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 @click.option("--table", type=click.Choice(tables.names()), help="Print this table instead.")
-def command(file: Path, as_json: bool, table: str | None) -> None:
+@click.option("--sort", metavar="COLUMN", help="Sort the table by a column, named as in its JSON.")
+def command(file: Path, as_json: bool, table: str | None, sort: str | None) -> None:
     """Print the report of a recording."""
+    if sort and not table:
+        raise click.UsageError("--sort needs --table.")
     with open_named(file) as recording:
         report, width = Report(recording), layout.width_of(sys.stdout)
         chosen = tables.build(report, table) if table else None
+        chosen = chosen.sorted_by(sort) if chosen and sort else chosen
         if as_json:
             document = report.document()
             if table and chosen:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -46,6 +47,10 @@ class Subject:
         return query.call_tree(self.recording, Selection())
 
     @cached_property
+    def heap(self) -> Heap:
+        return Heap(self.recording)
+
+    @cached_property
     def readings(self) -> dict[str, float]:
         """The profiler's latest about itself."""
         return self.recording.latest_readings()
@@ -61,6 +66,11 @@ class Section:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.recording = subject.recording
+
+    @property
+    def leads(self) -> bool:
+        """It is what the user asked for, so it comes first."""
+        return False
 
     def lines(self, width: int) -> list[Line]:
         return []

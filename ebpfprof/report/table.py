@@ -1,8 +1,10 @@
 """A table of `report --table`, as text or JSON."""
 
+import math
 from typing import Any, NamedTuple
 
 from ebpfprof import text
+from ebpfprof.errors import UserError
 from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
 
 Value = str | int | float | None
@@ -34,6 +36,21 @@ class Table(NamedTuple):
     def document(self) -> list[dict[str, Any]]:
         keys = [column.key for column in self.columns]
         return [dict(zip(keys, row, strict=True)) for row in self.rows]
+
+    def sorted_by(self, key: str) -> "Table":
+        """Names ascend and figures descend."""
+        keys = [column.key for column in self.columns]
+        if key not in keys:
+            raise UserError(f"This table has no column {key!r}.", f"Sort by {', '.join(keys)}.")
+        index = keys.index(key)
+
+        def rank(row: list[Value]) -> tuple[float, str]:
+            value = row[index]
+            if isinstance(value, str) or value is None:
+                return math.inf, value or ""
+            return value if self.columns[index].unit == "id" else -value, ""
+
+        return self._replace(rows=sorted(self.rows, key=rank))
 
     def lines(self, width: int) -> list[Line]:
         """Names are shortened to fit; numbers never are."""

@@ -24,12 +24,12 @@ _UNFINISHED = (
 class Report:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self._subject = Subject(recording)
-        self.sections = [section(self._subject) for section in SECTIONS]
+        self.subject = Subject(recording)
+        self.sections = [section(self.subject) for section in SECTIONS]
 
     def lines(self, width: int) -> list[Line]:
         lines = self.header(width)
-        for section in self.sections:
+        for section in sorted(self.sections, key=lambda section: not section.leads):
             lines += _with_margin(section.title, section.lines(width - _MARGIN))
         notices = self.notices()
         if not self.recording.finished:
@@ -70,7 +70,7 @@ class Report:
             "host": run.host,
             "profiles": run.profiles,
             "overhead": self._overhead(),
-            "profiler": self._subject.readings,
+            "profiler": self.subject.readings,
             # Scripts rely on these keys, whether or not a section has something to put there.
             "heap": {"allocator": None, "mode": "off"},
             "leaks": [],
@@ -85,12 +85,12 @@ class Report:
 
     def _overhead(self) -> float | None:
         """The estimated share of the target's CPU time, as a mean over the run."""
-        names = [name for name in self._subject.readings if name.startswith("overhead.")]
+        names = [name for name in self.subject.readings if name.startswith("overhead.")]
         means = [float(self.recording.readings(name)[1].mean()) for name in names]
         return sum(means) if means else None
 
     def _headline(self, width: int) -> Line:
-        duration, health = self.recording.duration_ns, self._subject.cpu_health
+        duration, health = self.recording.duration_ns, self.subject.cpu_health
         figures = f"   {text.duration(duration)}"
         if duration and health.weight > 0:
             figures += f"   {health.weight / duration:.2f} cores"

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import json
 import os
 import pkgutil
 import signal
@@ -29,6 +30,7 @@ class Output:
     force: bool
     listener: Listener | None
     report_to: TextIO
+    as_json: bool = False
 
 
 class Answer(msgspec.Struct):
@@ -98,7 +100,10 @@ def _serve(channel: socket.socket, output: Output) -> None:
     if progress and progress.finished:
         try:
             with Recording.open(Path(os.readlink(f"/proc/self/fd/{wherever}"))) as recording:
-                report.render(recording, output.report_to)
+                if output.as_json:
+                    print(json.dumps(report.document(recording), indent=2), file=output.report_to)
+                else:
+                    report.render(recording, output.report_to)
             output.report_to.flush()
         except BrokenPipeError:
             pass  # nobody reads it

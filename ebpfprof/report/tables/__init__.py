@@ -11,6 +11,7 @@ _HEAP = ("heap calls", "They are recorded with --heap sampled or --heap exact.")
 _NEEDS = {
     "callers": _HEAP,
     "frees": _HEAP,
+    "functions": _HEAP,
     "libraries": _HEAP,
     "pools": ("pool allocations", "They are recorded with --heap, for a declared pool allocator."),
     "calls": ("timed calls", "They are recorded with --calls PATTERN."),

@@ -1,0 +1,1 @@
+"""What a recording says about the native heap."""

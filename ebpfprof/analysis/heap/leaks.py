@@ -1,0 +1,192 @@
+"""Gives each allocation site a verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof import text
+from ebpfprof.analysis.heap import rules
+from ebpfprof.analysis.heap.rules import Growth, Judgement, Levels, Verdict
+from ebpfprof.analysis.heap.sites import Site
+from ebpfprof.analysis.heap.usage import Heap, Place, Usage, is_lower_bound
+from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Details, Survivors
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.model import Process
+from ebpfprof.recording.schema import SECOND
+
+_LEAST_GROWTH = 64 * 1024
+_NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
+
+
+class Leak(NamedTuple):
+    process: Process
+    site: Site
+    """That of the stack with the best evidence."""
+    judgement: Judgement
+    usage: Usage
+
+
+def leaks(heap: Heap) -> list[Leak]:
+    """Worst first."""
+    places: defaultdict[int, list[Place]] = defaultdict(list)
+    for place in heap.usage:
+        if place[0] in heap.summaries and place[0] in heap.recording.processes:
+            places[place[0]].append(place)
+    levels: dict[tuple[str, int], dict[Place, int]] = {}
+
+    def level(profile: str, time_ns: int) -> dict[Place, int]:
+        if (profile, time_ns) not in levels:
+            levels[profile, time_ns] = heap.weights(profile, time_ns)
+        return levels[profile, time_ns]
+
+    found = [
+        leak
+        for process, own in places.items()
+        for leak in _Trial(heap, process, level).leaks([stack for _, stack in own])
+    ]
+    order = list(Verdict)
+    return sorted(
+        found,
+        key=lambda leak: (
+            order.index(leak.judgement.verdict),
+            -(leak.judgement.bytes_per_second or 0),
+            -leak.usage.live_bytes,
+            -leak.usage.alloc_bytes,
+        ),
+    )
+
+
+class _Trial:
+    """Of one process."""
+
+    def __init__(
+        self, heap: Heap, process: int, level: Callable[[str, int], dict[Place, int]]
+    ) -> None:
+        self._heap, self._process, self._level = heap, process, level
+        self._summary = summary = heap.summaries[process]
+        self._details = details = heap.details.get(process, Details())
+        since, end = summary.continuous_since_ns, summary.end_ns
+        self._start, self._end = details.evidence_start_ns, details.evidence_end_ns
+        self._armed = since is not None and end - since >= min(rules.SHORTEST_NS, self._span)
+        if since is not None and self._armed:
+            self._start, self._end = max(since, end - HORIZON_NS), end
+        self._judged_from = self._start + self._span * rules.FIRST_JUDGED_SLICE // SLICES
+
+        self._samples: Counter[int] = Counter()
+        self._freed_late: Counter[int] = Counter()
+        for index, _, samples, _ in details.sizes:
+            self._samples[details.stacks[index]] += samples
+        late = (self._span * SETTLING_SLICES // SLICES).bit_length()
+        for index, bucket, _, blocks in details.lifetimes:
+            self._freed_late[details.stacks[index]] += blocks if bucket >= late else 0
+        self._survivors: defaultdict[int, list[Survivors]] = defaultdict(list)
+        for survivors in details.survivors:
+            self._survivors[details.stacks[survivors.stack]].append(survivors)
+
+    def leaks(self, stacks: list[int]) -> list[Leak]:
+        heap, by_caller = self._heap, defaultdict[Label, list[int]](list)
+        for stack in stacks:
+            if heap.sites[stack].caller.is_code:
+                by_caller[heap.sites[stack].caller].append(stack)
+        found = []
+        for own in by_caller.values():
+            usages = {stack: heap.usage[self._process, stack] for stack in own}
+            own.sort(key=lambda stack: (-usages[stack].live_bytes, -usages[stack].alloc_bytes))
+            judgement, example = self._judge(own), own[0]
+            # One path to a much-used line may leak while the others hide it.
+            if judgement.verdict != Verdict.GROWING and len(own) > 1:
+                for stack in (stack for stack in own if usages[stack].live):
+                    if (alone := self._judge([stack])).verdict == Verdict.GROWING:
+                        judgement, example = alone, stack
+                        break
+            usage = Usage(*map(sum, zip(*usages.values(), strict=True)))
+            process = heap.recording.processes[self._process]
+            found.append(Leak(process, heap.sites[example], judgement, usage))
+        return self._with_true_rates(found)
+
+    @property
+    def _span(self) -> int:
+        return max(self._end - self._start, 0)
+
+    def _judge(self, stacks: list[int]) -> Judgement:
+        if self._summary.lost_frees:
+            return Judgement(Verdict.INCONCLUSIVE, "some frees could not be counted")
+        if self._span < rules.SHORTEST_NS:
+            short = f"watched for only {text.duration(self._span)}; a verdict takes 10 s or more"
+            return Judgement(Verdict.INCONCLUSIVE, short)
+        samples = sum(self._samples[stack] for stack in stacks)
+        if not self._armed:
+            merged = _merged([found for stack in stacks for found in self._survivors[stack]])
+            return rules.judge_survivors(merged, samples, self._span, self._growth)
+        blocks, sizes = (
+            [sum(level.get((self._process, stack), 0) for stack in stacks) for level in series]
+            for series in self._series
+        )
+        allocs = sum(self._heap.usage[self._process, stack].allocs for stack in stacks)
+        late = sum(self._freed_late[stack] for stack in stacks)
+        levels = Levels(blocks, sizes, max(allocs / max(samples, 1), 1), late)
+        first, *_, last = self._steps
+        return rules.judge_levels(levels, samples, last - first, self._growth)
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """Levels change once a second, so the steps are whole seconds, and between two changes."""
+        last = self._end // SECOND * SECOND - SECOND // 2
+        step = max(round((last - self._judged_from) / rules.STEPS / SECOND), 1) * SECOND
+        return [last - step * back for back in range(rules.STEPS, -1, -1)]
+
+    @cached_property
+    def _series(self) -> list[list[dict[Place, int]]]:
+        profiles = "inuse_objects", "inuse_space"
+        return [[self._level(profile, time) for time in self._steps] for profile in profiles]
+
+    @cached_property
+    def _growth(self) -> Growth:
+        """Blocks that are never written make only the mapped size grow."""
+        rate = self._steady_rate("heap_bytes") or self._steady_rate("heap_mapped_bytes")
+        times, blocks = self._heap.recording.readings("heap_net_blocks", self._process)
+        ends = np.interp([self._steps[0], self._steps[-1]], times, blocks) if len(times) else [0, 0]
+        return Growth(rate, ends[1] - ends[0])
+
+    def _steady_rate(self, reading: str) -> float:
+        times, sizes = self._heap.recording.readings(reading, self._process)
+        judged = (times >= self._judged_from) & (times <= self._end + SECOND)
+        times, sizes = times[judged], sizes[judged]
+        if len(times) < 5:
+            return 0
+        first, middle, last = sizes[0], sizes[len(sizes) // 2], sizes[-1]
+        if (
+            last - first < _LEAST_GROWTH
+            or min(middle - first, last - middle) <= (last - first) / 10
+        ):
+            return 0
+        return float((last - first) * SECOND / (times[-1] - times[0]))
+
+    def _with_true_rates(self, found: list[Leak]) -> list[Leak]:
+        """Where windows give only shares, the heap's measured growth is divided by them."""
+        whole = sum(leak.judgement.bytes_per_second or 0 for leak in found)
+        if self._armed or not whole or not is_lower_bound(self._summary):
+            return found
+        factor = self._growth.bytes_per_second / whole
+        return [
+            leak._replace(judgement=leak.judgement._replace(bytes_per_second=rate * factor))
+            if (rate := leak.judgement.bytes_per_second)
+            else leak
+            for leak in found
+        ]
+
+
+def _merged(parts: list[Survivors]) -> Survivors:
+    parts = [_NO_SURVIVORS, *parts]
+    return Survivors(
+        0,
+        [sum(counts) for counts in zip(*(part.intact for part in parts), strict=True)],
+        [sum(sizes) for sizes in zip(*(part.intact_bytes for part in parts), strict=True)],
+        sum(part.freed_late for part in parts),
+        sum(part.came_back for part in parts),
+        sum(part.came_back_late for part in parts),
+        all(part.verifiable for part in parts),
+    )

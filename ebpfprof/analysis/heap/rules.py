@@ -1,0 +1,136 @@
+"""The rules that turn one site's evidence into a verdict. When in doubt they say so."""
+
+import itertools
+from enum import StrEnum
+from typing import NamedTuple
+
+from ebpfprof import text
+from ebpfprof.heap_facts import SETTLING_SLICES, SLICES, Survivors
+from ebpfprof.recording.schema import SECOND
+
+SHORTEST_NS = 9 * SECOND
+"""Less says nothing about a leak."""
+FIRST_JUDGED_SLICE = 5
+"""The time before it is left for caches to fill."""
+STEPS = 6
+
+_FEWEST_BLOCKS = 8
+_FEWEST_SAMPLES = 20
+# So many blocks were due in a time without any, which chance does once in a thousand times.
+_OVERDUE = 7
+
+
+class Verdict(StrEnum):
+    """Worst first."""
+
+    GROWING = "growing"
+    INCONCLUSIVE = "inconclusive"
+    PLATEAU = "plateau"
+    CHURN = "churn"
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    evidence: str
+    bytes_per_second: float | None = None
+    blocks: int = 0
+    """The samples that the verdict rests on."""
+
+
+class Growth(NamedTuple):
+    """Of the whole process, in the judged time."""
+
+    bytes_per_second: float
+    """0 unless it grew in both halves."""
+    blocks: float
+    """Allocations less frees. It means something only if no call was missed."""
+
+
+class Levels(NamedTuple):
+    """A site's live blocks at even steps through the judged time, when no call was missed."""
+
+    blocks: list[int]
+    sizes: list[int]
+    weight: float
+    """The blocks that one sample stands for."""
+    freed_late: int
+
+
+def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth) -> Judgement:
+    """For windows, which miss most frees."""
+    settled = found.intact[: SLICES - SETTLING_SLICES]
+    kept, died = sum(settled), found.freed_late + found.came_back_late
+    settling = text.duration(span_ns * SETTLING_SLICES / SLICES)
+    if found.recycled:
+        returns = f"{text.counted(found.came_back, 'block')} looked unchanged but were reused"
+        return Judgement(
+            Verdict.CHURN if found.came_back >= kept else Verdict.INCONCLUSIVE, returns
+        )
+    if died >= 3 and died > kept / 10:
+        replaced = f"{died:,} of {kept + died:,} blocks that lasted {settling} were freed later"
+        if not kept:
+            return Judgement(Verdict.CHURN, replaced)
+        steady = died > kept / 3 and kept >= _FEWEST_BLOCKS and any(found.intact[-3:])
+        return Judgement(Verdict.PLATEAU if steady else Verdict.INCONCLUSIVE, replaced, blocks=kept)
+    if not kept and samples >= _FEWEST_SAMPLES:
+        return Judgement(Verdict.CHURN, f"none of {samples:,} sampled blocks stayed")
+    if kept < _FEWEST_BLOCKS:
+        few = f"too few to tell: {kept} of {text.counted(samples, 'sampled block')} stayed"
+        return Judgement(Verdict.INCONCLUSIVE, few, blocks=kept)
+
+    # The last slice is left out, since its blocks may not have been checked yet.
+    last = max(index for index, count in enumerate(found.intact[:-1]) if count)
+    judged = settled[FIRST_JUDGED_SLICE:]
+    thirds = [sum(judged[start : start + 3]) for start in (0, 3, 6)]
+    quiet = SLICES - 2 - last
+    dried_up = sum(settled[:-3]) >= 20 * (thirds[-1] + 1)
+    if quiet * kept / (last + 1) > _OVERDUE or dried_up:
+        stopped = f"{text.counted(kept, 'block')} stayed, but hardly any from the last seconds"
+        if found.verifiable:
+            return Judgement(Verdict.PLATEAU, stopped, blocks=kept)
+        unsure = f"{stopped}; this allocator does not show whether they have been freed"
+        return Judgement(Verdict.INCONCLUSIVE, unsure, blocks=kept)
+
+    stayed = f"{text.counted(kept, 'sampled block')} unchanged for {settling} or more"
+    if sum(thirds) < _FEWEST_BLOCKS or not all(thirds) or thirds[-1] * 9 < sum(thirds):
+        return Judgement(Verdict.INCONCLUSIVE, f"{stayed}, but not at a steady rate", blocks=kept)
+    seconds = span_ns * len(judged) / SLICES / SECOND
+    rate = sum(found.intact_bytes[FIRST_JUDGED_SLICE : len(settled)]) / seconds
+    if rate > 3 * growth.bytes_per_second or not growth.bytes_per_second:
+        doubt = f"{stayed}, but the heap has not grown to match"
+        return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
+    return Judgement(Verdict.GROWING, f"{stayed}, from all through the run", rate, kept)
+
+
+def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> Judgement:
+    """For probes that stayed armed, so that a block that counts as live is live."""
+    blocks, sizes, weight = levels.blocks, levels.sizes, levels.weight
+    gained, seconds = blocks[-1] - blocks[0], text.duration(span_ns)
+    steps = [after - before for before, after in itertools.pairwise(sizes)]
+    thirds = [steps[start] + steps[start + 1] for start in (0, 2, 4)]
+    live = round(blocks[-1] / weight)
+    change = f"live blocks went from {blocks[0]:,} to {blocks[-1]:,} in the last {seconds}"
+
+    if gained >= _FEWEST_BLOCKS * weight and min(steps) >= 0 and min(thirds) > 0:
+        rate = sum(steps) * SECOND / span_ns
+        stopped = steps[-1] * 4 * STEPS < sum(steps) and gained > STEPS * 3 * _OVERDUE * weight
+        if stopped or thirds[-1] * 7 < sum(thirds):
+            return Judgement(Verdict.INCONCLUSIVE, f"{change}, ever more slowly", blocks=live)
+        if levels.freed_late > gained / 10:
+            return Judgement(
+                Verdict.INCONCLUSIVE, f"{change}, but old ones are freed too", blocks=live
+            )
+        # New blocks may just be replacing some from before the probes were there.
+        if growth.blocks < gained / 2 and growth.bytes_per_second < rate / 2:
+            doubt = f"{change}, but the heap has not grown to match"
+            return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=live)
+        return Judgement(Verdict.GROWING, f"{change}, and never fell", rate, live)
+
+    allocated = samples * weight
+    if min(blocks[-3:]) * 20 <= allocated and samples >= _FEWEST_SAMPLES and thirds[-1] <= 0:
+        return Judgement(Verdict.CHURN, f"{live:,} of {samples:,} sampled blocks are live")
+    if blocks[-1] and abs(thirds[-1]) * 50 <= sizes[-1] and live >= _FEWEST_BLOCKS:
+        return Judgement(Verdict.PLATEAU, f"{change}, and have levelled off", blocks=live)
+    if min(steps) < 0 and max(blocks) * 5 <= allocated and samples >= _FEWEST_SAMPLES:
+        return Judgement(Verdict.CHURN, f"{live:,} of {samples:,} sampled blocks are live")
+    return Judgement(Verdict.INCONCLUSIVE, change, blocks=live)

@@ -1,0 +1,110 @@
+"""Finds, in a stack that ends in the allocator, the line that asked for the memory."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.recording.labels import TRUNCATED, Label, label_frames, root_label
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import ROOTS
+
+_DEPTH = 16
+_ALLOCATORS_PREFIX = re.compile(r"^(__GI_)?(__libc_|_rjem_|je_|tc_|mi_|default_|_+)?")
+_OTHER_NAMES = {
+    "cfree": "free",
+    "mmap64": "mmap",
+    "new": "operator new",
+    "newarray": "operator new[]",
+    "delete": "operator delete",
+    "deletearray": "operator delete[]",
+}
+# Parts of the allocator's interface that are built on another part.
+_BUILT_ON_MALLOC = re.compile(r"strn?dup|operator (new|delete)(\[\])?")
+_WRAPPER = re.compile(
+    r"""
+      \w*(malloc|[^a-z]calloc|realloc|memalign|zalloc|strn?dup|memdup)
+         (array|0|_n|0_n|_usable|_usable_internal|_internal|_impl|_or_die|_safe|_checked|_wrapper)?
+    | (x|z|ztry|k|my|sqlite3|_?pymem_raw|_?pyobject_)?calloc(_usable|_usable_internal)?
+    | (x|l_|ngx_|mem_|my_|safe_|checked_|caml_stat_)?alloc
+    | (x|z|g_|my_?|safe_|crypto_|sqlite3_|_?pymem_(raw)?|_?pyobject_|caml_stat_)?free(_usable)?
+    | pool_(get_from_os|put_to_os|alloc_nocache|free_nocache) | __pool_(alloc|free)
+    | operator\ (new|delete).*
+    | <?(std|__gnu_cxx|alloc|core|hashbrown)::.*
+    | (__rustc::)?__r(ust|dl|g)_\w*alloc\w*
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class Site(NamedTuple):
+    method: str
+    """The allocator's function, such as `calloc`; empty for weight that has no stack."""
+    caller: Label
+    """The first frame above the wrappers."""
+    wrappers: tuple[str, ...]
+    """Outermost first."""
+    above: tuple[Label, ...]
+    """Innermost first."""
+    library: str
+    """Of the caller."""
+
+
+def place(label: Label) -> str:
+    """Such as `check_auth svc.c:14`."""
+    if label.file and label.line:
+        return f"{label.function} {label.file.rpartition('/')[2]}:{label.line}"
+    return label.function
+
+
+def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, Site]:
+    """Stacks that the recording does not have are left out."""
+    tree = recording.stacks
+    known = [stack for stack in set(stacks) if 0 <= stack < tree.count]
+    nodes, columns = np.array(known, np.int64), []
+    for _ in range(_DEPTH):
+        columns.append(np.where(nodes >= ROOTS, tree.frame[nodes].astype(np.int64), 0))
+        nodes = tree.parent[nodes].astype(np.int64)
+    rows = np.stack(columns, 1)
+    used = np.unique(rows[rows > 0])
+    named = label_frames(recording, used, lines=True)
+    spelled = [named.labels[index] for index in named.indexes.tolist()]
+    labels = {
+        frame: spelled[start : start + length][::-1]
+        for frame, start, length in zip(
+            used.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True
+        )
+    }
+    sites = {}
+    for stack, (leaf, *rest) in zip(known, rows.tolist(), strict=True):
+        if leaf:
+            callers = [label for frame in rest if frame for label in labels[frame]]
+            sites[stack] = _site(_method(labels[leaf][-1].function), callers)
+        else:
+            mark = root_label(int(tree.root[stack])) or TRUNCATED
+            sites[stack] = Site("", mark, (), (), mark.function)
+    return sites
+
+
+def _site(method: str, callers: list[Label]) -> Site:
+    while callers and _BUILT_ON_MALLOC.fullmatch(name := _method(callers[0].function)):
+        method, callers = name, callers[1:]
+    if not callers:
+        return Site(method, TRUNCATED, (), (), TRUNCATED.function)
+    first = next((i for i, label in enumerate(callers) if not _is_wrapper(label.function)), 0)
+    wrappers = tuple(label.function for label in callers[:first])[::-1]
+    caller = callers[first]
+    return Site(method, caller, wrappers, tuple(callers[first + 1 :]), caller.module)
+
+
+@functools.lru_cache(4096)
+def _method(function: str) -> str:
+    name = _ALLOCATORS_PREFIX.sub("", function)
+    return _OTHER_NAMES.get(name, name)
+
+
+@functools.lru_cache(4096)
+def _is_wrapper(function: str) -> bool:
+    return bool(_WRAPPER.fullmatch(function))

@@ -1,0 +1,130 @@
+"""A recording's heap profiles and facts, by process and allocation site."""
+
+import contextlib
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from ebpfprof import heap_facts
+from ebpfprof.analysis.heap.sites import Site, sites_of
+from ebpfprof.heap_facts import Details, Summary
+from ebpfprof.recording import query
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.vectors import distinct, sum_by
+
+T = TypeVar("T")
+
+Place = tuple[int, int]
+"""A process id and a stack."""
+
+_PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
+_DISTORTED = 0.2
+
+
+class Usage(NamedTuple):
+    """A free is credited to the stack that allocated the block."""
+
+    allocs: int = 0
+    alloc_bytes: int = 0
+    live: int = 0
+    live_bytes: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+class Heap:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.summaries = self._facts(heap_facts.SUMMARY, Summary)
+
+    @property
+    def collected(self) -> bool:
+        return "alloc_space" in self.recording.run.profiles
+
+    @cached_property
+    def details(self) -> dict[int, Details]:
+        found = self._facts(heap_facts.DETAILS, Details)
+        return {process: details for process, details in found.items() if self._sound(details)}
+
+    @cached_property
+    def usage(self) -> dict[Place, Usage]:
+        """Live blocks are those at the end of the recording, or just before the process ended."""
+        columns = [self.weights(profile) for profile in _PROFILES]
+        places = {place for column in columns for place in column}
+        return {place: Usage(*(column.get(place, 0) for column in columns)) for place in places}
+
+    @cached_property
+    def total(self) -> Usage:
+        return Usage(*map(sum, zip(*self.usage.values(), strict=True)))
+
+    @cached_property
+    def sites(self) -> dict[int, Site]:
+        listed = [stack for details in self.details.values() for stack in details.stacks]
+        return sites_of(self.recording, [*listed, *(stack for _, stack in self.usage)])
+
+    @cached_property
+    def main(self) -> Summary:
+        """That of the process that allocated most."""
+        sizes: defaultdict[int, int] = defaultdict(int)
+        for (process, _), usage in self.usage.items():
+            sizes[process] += usage.alloc_bytes
+        process = max(self.summaries, key=sizes.__getitem__, default=0)
+        return self.summaries.get(process) or Summary(mode=self._asked_mode)
+
+    @property
+    def mode(self) -> str:
+        """The least complete of the processes that allocated."""
+        if not self.collected:
+            return "off"
+        if any(s.mode == "windowed" and s.samples for s in self.summaries.values()):
+            return "windowed"
+        return self.main.mode
+
+    @property
+    def lower_bound(self) -> bool:
+        return any(map(is_lower_bound, self.summaries.values()))
+
+    def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
+        rows = query.totals(self.recording, Selection(profile, end_ns=end_ns))
+        threads, of_row = distinct(rows.threads)
+        owners = np.array([self.recording.thread(t).process for t in threads.tolist()], np.int64)
+        keys, places = distinct(owners[of_row] << 32 | rows.stacks)
+        sums = sum_by(places, rows.weights, len(keys)).tolist()
+        return {
+            divmod(key, 1 << 32): weight for key, weight in zip(keys.tolist(), sums, strict=True)
+        }
+
+    @property
+    def _asked_mode(self) -> str:
+        return "exact" if self.recording.run.settings.get("heap") == "exact" else "sampled"
+
+    def _facts(self, kind: str, shape: type[T]) -> dict[int, T]:
+        found = {}
+        for key, value in self.recording.facts(kind).items():
+            with contextlib.suppress(ValueError, msgspec.ValidationError):
+                found[int(key)] = msgspec.convert(value, shape)
+        return found
+
+    def _sound(self, details: Details) -> bool:
+        histograms = details.sizes + details.lifetimes
+        used = [row[0] for row in (*histograms, *details.frees)]
+        return (
+            all(0 <= stack < self.recording.stacks.count for stack in details.stacks)
+            and all(
+                0 <= i < len(details.stacks) for i in used + [s.stack for s in details.survivors]
+            )
+            and all(0 <= row[1] <= 64 for row in histograms)
+            and all(
+                len(s.intact) == len(s.intact_bytes) == heap_facts.SLICES for s in details.survivors
+            )
+        )
+
+
+def is_lower_bound(summary: Summary) -> bool:
+    """A program that is held up by the probes does less in a window than between two."""
+    return summary.mode == "windowed" and summary.distortion > _DISTORTED

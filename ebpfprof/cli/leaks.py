@@ -1,0 +1,28 @@
+"""`ebpfprof leaks`."""
+
+import dataclasses
+import sys
+
+import click
+
+from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.errors import UserError
+
+_DURATION_S = 30
+
+
+@click.command("leaks")
+@click.argument("pid", type=click.IntRange(min=1))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@recording_flags
+def command(pid: int, as_json: bool, request: Request) -> None:
+    """Watch a running process, for 30 s by default, and say which lines leak."""
+    if request.settings.heap == "off":
+        raise UserError("Leaks cannot be found with --heap off.", "Leave that flag out.")
+    require_recording_host()
+    from ebpfprof.session.targets import RunningProcesses
+
+    targets = RunningProcesses((pid,))
+    targets.command = "leaks"
+    request = dataclasses.replace(request, duration_s=request.duration_s or _DURATION_S)
+    request.record(targets, targets.names[0], sys.stdout, as_json=as_json)

@@ -1,0 +1,165 @@
+"""Who allocates from the native heap."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from ebpfprof import text
+from ebpfprof.analysis.heap.histograms import Bucket, Histograms, histograms, median
+from ebpfprof.analysis.heap.sites import place
+from ebpfprof.analysis.heap.usage import Usage
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.schema import SECOND
+from ebpfprof.report.layout import Line, Style, paragraph
+from ebpfprof.report.section import Finding, Section
+from ebpfprof.report.table import Column, Table, Value
+
+_ROWS = 6
+_JSON_ROWS = 200
+_WORTH_A_FINDING = 10**6
+_COLUMNS = [
+    Column("share", "SHARE", "share"),
+    Column("bytes", "BYTES", "bytes"),
+    Column("blocks", "BLOCKS", "count"),
+    Column("live", "LIVE", "bytes"),
+    Column("size", "SIZE", "id"),
+    Column("lifetime", "LIFETIME", "id"),
+    Column("caller", "", "name"),
+]
+
+
+class NativeHeap(Section):
+    title = "HEAP"
+    order = 40
+
+    def lines(self, width: int) -> list[Line]:
+        heap, total = self.subject.heap, self.subject.heap.total
+        if not total.allocs:
+            return []
+        rows: list[list[Value]] = []
+        for key, usage in self._ranked[:_ROWS]:
+            size, lifetime = map(median, self._histograms[key])
+            # A window sees only the frees of the shortest-lived blocks.
+            lifetime = None if heap.mode == "windowed" else lifetime
+            typical = size and f"<{text.size(size)}", lifetime and f"<{text.duration(lifetime)}"
+            share = usage.alloc_bytes / max(total.alloc_bytes, 1)
+            figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
+            rows.append([*figures, *typical, place(key[1])])
+        heading, *body = Table(_COLUMNS, rows).lines(width)
+        about = "At least " if heap.lower_bound else "" if heap.mode == "exact" else "About "
+        summary = (
+            f"{about}{text.size(total.alloc_bytes)} in {text.counted(total.allocs, 'block')} "
+            f"allocated, {text.size(total.live_bytes)} of it still live"
+        )
+        faint = [span._replace(style=Style.FAINT) for span in heading]
+        return [*paragraph(summary, width), faint, *body]
+
+    def trust(self) -> list[str]:
+        heap = self.subject.heap
+        if not heap.collected:
+            return []
+        if not heap.summaries:
+            return ["heap: no allocator probed"]
+        return [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
+
+    def notices(self) -> list[str]:
+        heap, notices = self.subject.heap, []
+        if heap.lower_bound and heap.total.allocs:
+            notices.append(
+                "The target allocates so fast that the heap probes slow it while a window is open. "
+                "The shares of the heap profiles hold, but their amounts are lower bounds, and "
+                "busy phases count for too little. --heap exact counts every call, at a high cost."
+            )
+        if untracked := sum(summary.untracked for summary in heap.summaries.values()):
+            notices.append(
+                f"The map of live blocks was full for {text.counted(untracked, 'block')}, which "
+                "count as allocated and freed, and never as a leak. --heap sampled needs less room."
+            )
+        if lost := sum(summary.lost_frees for summary in heap.summaries.values()):
+            notices.append(
+                f"{text.counted(lost, 'free')} could not be counted, so live bytes are too high "
+                "and there are no leak verdicts. Leave the profiler some CPU and memory."
+            )
+        if lost := int(self.subject.readings.get("lost.alloc_space", 0)):
+            notices.append(
+                f"The stacks of {text.counted(lost, 'heap call')} could not be read in time, and "
+                "are shown as [lost]. Leave the profiler some CPU."
+            )
+        return notices
+
+    def findings(self) -> list[Finding]:
+        total = self.subject.heap.total.alloc_bytes
+        if total < _WORTH_A_FINDING or not (key := self._ranked[0][0])[1].is_code:
+            return []
+        share = text.percent(self._ranked[0][1].alloc_bytes / total)
+        sentence = f"{share} of the allocated bytes come from {text.shorten(place(key[1]), 80)}."
+        return [Finding(sentence, "alloc_space", key[1].function)]
+
+    def thread_columns(self) -> list[tuple[Column, dict[int, float]]]:
+        calls, sizes = defaultdict[int, float](int), defaultdict[int, float](int)
+        for details in self.subject.heap.details.values():
+            for _, thread, count, size, _ in details.frees:
+                calls[thread] += count
+                sizes[thread] += size
+        columns = Column("free_calls", "FREES", "count"), Column("free_bytes", "FREED", "bytes")
+        return list(zip(columns, (calls, sizes), strict=True)) if calls else []
+
+    def document(self) -> dict[str, Any]:
+        heap = self.subject.heap
+        if not heap.collected:
+            return {}
+        unmeasured: Counter[str] = Counter()
+        for (_, caller), usage in self._ranked:
+            if not caller.is_code:
+                unmeasured[caller.function] += usage.alloc_bytes
+        overhead = self.recording.readings("overhead.heap")[1]
+        document = {
+            "allocator": heap.main.allocator,
+            "mode": heap.mode,
+            "lower_bound": heap.lower_bound,
+            "overhead": float(overhead.mean()) if len(overhead) else None,
+            "start_s": heap.main.start_ns / SECOND,
+            "end_s": heap.main.end_ns / SECOND,
+            "samples": sum(summary.samples for summary in heap.summaries.values()),
+            **heap.total._asdict(),
+            "unmeasured_bytes": unmeasured,
+            "processes": [
+                {"pid": self._pid(process), **msgspec.structs.asdict(summary)}
+                for process, summary in heap.summaries.items()
+            ],
+            "sites": [self._site(*entry) for entry in self._ranked[:_JSON_ROWS]],
+        }
+        return {"heap": document}
+
+    @cached_property
+    def _ranked(self) -> list[tuple[tuple[int, Label], Usage]]:
+        heap, sums = self.subject.heap, defaultdict[tuple[int, Label], Usage](Usage)
+        for (process, stack), usage in heap.usage.items():
+            key = process, heap.sites[stack].caller
+            sums[key] = sums[key].plus(usage)
+        return sorted(sums.items(), key=lambda item: (-item[1].alloc_bytes, place(item[0][1])))
+
+    @cached_property
+    def _histograms(self) -> dict[tuple[int, Label], Histograms]:
+        return defaultdict(lambda: Histograms([], []), histograms(self.subject.heap))
+
+    def _pid(self, process: int) -> int | None:
+        known = self.recording.processes.get(process)
+        return known.pid if known else None
+
+    def _site(self, key: tuple[int, Label], usage: Usage) -> dict[str, Any]:
+        (process, caller), (sizes, lifetimes) = key, self._histograms[key]
+        return {
+            "pid": self._pid(process),
+            "function": caller.function,
+            "file": caller.file,
+            "line": caller.line,
+            **usage._asdict(),
+            "sizes": list(map(Bucket._asdict, sizes)),
+            "lifetimes_ns": list(map(Bucket._asdict, lifetimes)),
+        }
+
+
+SECTION = NativeHeap

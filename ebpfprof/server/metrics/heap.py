@@ -1,0 +1,50 @@
+"""The native heap, summed over the profiled processes."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ebpfprof.analysis.heap.leaks import leaks
+from ebpfprof.analysis.heap.rules import Verdict
+from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server.settings import WebSettings
+
+
+def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+    heap = Heap(recording)
+    if not heap.collected:
+        return
+    bound = " A lower bound while ebpfprof_heap_lower_bound is 1."
+    yield CounterMetricFamily(
+        "ebpfprof_heap_allocated_bytes", f"Bytes allocated.{bound}", heap.total.alloc_bytes
+    )
+    yield CounterMetricFamily(
+        "ebpfprof_heap_allocations", f"Blocks allocated.{bound}", heap.total.allocs
+    )
+    found = [leak.judgement for leak in leaks(heap) if leak.process.end_ns is None]
+    gauges = {
+        "live_bytes": (
+            f"Bytes allocated since the start and not freed.{bound}",
+            heap.total.live_bytes,
+        ),
+        "live_blocks": (f"Blocks allocated since the start and not freed.{bound}", heap.total.live),
+        "lower_bound": ("1 if the probes slow a target during its windows.", heap.lower_bound),
+        "leak_bytes_per_second": (
+            "Growth of the allocation sites that are judged to be growing.",
+            sum(judgement.bytes_per_second or 0 for judgement in found),
+        ),
+    }
+    for name, (description, value) in gauges.items():
+        yield GaugeMetricFamily(f"ebpfprof_heap_{name}", description, value)
+
+    mode = GaugeMetricFamily("ebpfprof_heap_mode", "How the heap is probed.", labels=["mode"])
+    for name in ("exact", "sampled", "windowed"):
+        mode.add_metric([name], name == heap.mode)
+    yield mode
+    sites = GaugeMetricFamily("ebpfprof_heap_sites", "Allocation sites.", labels=["verdict"])
+    counts = Counter(judgement.verdict for judgement in found)
+    for verdict in Verdict:
+        sites.add_metric([verdict.value], counts[verdict])
+    yield sites

@@ -1,0 +1,164 @@
+// The native heap: which lines leak, what their blocks are like, and who allocates and frees.
+
+import { button, card, div, emptyState, fill, h, span } from "../dom.js";
+import { collectorOff } from "../empty.js";
+import { choose, chosen } from "../state.js";
+import { Table, aboutFunction, link } from "../table.js";
+import { count, percent, quantity } from "../units.js";
+
+/** @import { Panel, View } from "../context.js" */
+/** @import { Column } from "../table.js" */
+
+/** @typedef {{pid: number, function: string, file: string | null, line: number | null}} Place */
+/** @typedef {{below: number, blocks: number}} Bucket */
+/** @typedef {Place & {sizes: Bucket[], lifetimes_ns: Bucket[]}} Site */
+/**
+ * @typedef {Place & {verdict: string, bytes_per_second: number | null, live_bytes: number,
+ *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
+ */
+/** @typedef {(string | number)[]} Row */
+/**
+ * @typedef {object} HeapTable
+ * @property {string} title
+ * @property {{title: string, unit: string}[]} columns
+ * @property {Row[]} rows
+ * @property {Row} total
+ * @property {string} note
+ */
+
+const VERDICTS = ["growing", "inconclusive", "plateau", "churn"];
+const MOST_CALLERS = 4;
+
+/** @type {(site: Place) => string} */
+const place = ({ function: name, file, line }) =>
+  line ? `${name} ${file?.split("/").pop()}:${line}` : name;
+
+/** @type {(site: Place) => string} */
+const keyOf = (site) => `${site.pid} ${place(site)}`;
+
+/** @type {Column<Leak>[]} */
+const LEAK_COLUMNS = [
+  {
+    title: "Verdict",
+    style: "text",
+    value: (leak) => VERDICTS.indexOf(leak.verdict),
+    cell: (leak) => span(`verdict ${leak.verdict}`, leak.verdict),
+  },
+  {
+    title: "Growth",
+    style: "number",
+    value: (leak) => leak.bytes_per_second ?? 0,
+    cell: ({ bytes_per_second: rate }) => (rate ? `+${quantity(rate, "bytes")}/s` : ""),
+  },
+  {
+    title: "Live",
+    style: "number",
+    value: (leak) => leak.live_bytes,
+    cell: (leak) => quantity(leak.live_bytes, "bytes"),
+  },
+  {
+    title: "Site",
+    style: "name",
+    value: place,
+    cell: (leak) => link(place(leak), { site: keyOf(leak) }),
+  },
+];
+
+/** @type {(title: string, buckets: Bucket[], unit: string) => HTMLElement} */
+function histogram(title, buckets, unit) {
+  const whole = buckets.reduce((sum, { blocks }) => sum + blocks, 0);
+  const rows = buckets.flatMap(({ below, blocks }) => {
+    const bar = span("bar");
+    bar.style.width = `${(100 * blocks) / whole}%`;
+    bar.title = `${count(blocks)} blocks`;
+    return [span("", `< ${quantity(below, unit)}`), bar, span("muted", percent(blocks, whole))];
+  });
+  const body = whole ? div("buckets", ...rows) : span("muted", "None was seen.");
+  return div("histogram", h("h3", {}, title), body);
+}
+
+/** @type {(leak: Leak, site: Site | undefined, windowed: boolean) => HTMLElement[]} */
+function siteDetail(leak, site, windowed) {
+  const path = [leak.method, ...[...leak.wrappers].reverse(), leak.function];
+  const caveat = leak.verdict === "growing" ? " A cache that is still filling looks the same." : "";
+  const profile = leak.live_bytes ? "inuse_space" : "alloc_space";
+  return [
+    div(
+      "detail",
+      span("name", place(leak)),
+      span("figures"),
+      link("Lines and callers", { ...aboutFunction(leak.function), profile }),
+    ),
+    h("p", {}, span(`verdict ${leak.verdict}`, leak.verdict), ` ${leak.evidence}.${caveat}`),
+    h("p", { className: "muted" }, [...path, ...leak.callers.slice(0, MOST_CALLERS)].join(" ← ")),
+    div(
+      "histograms",
+      histogram("Sizes", site?.sizes ?? [], "bytes"),
+      histogram(
+        windowed ? "Lifetimes, of blocks freed within a window" : "Lifetimes, of freed blocks",
+        site?.lifetimes_ns ?? [],
+        "nanoseconds",
+      ),
+    ),
+  ];
+}
+
+/** @type {(table: HeapTable) => Column<Row>[]} */
+const tableColumns = ({ columns }) =>
+  columns.map(({ title, unit }, index) => ({
+    title: title[0] + title.slice(1).toLowerCase(),
+    style: unit !== "name" ? "number" : title === "METHOD" ? "text" : "name",
+    value: (row) => row[index],
+    cell: (row) => (unit === "name" ? String(row[index]) : quantity(Number(row[index]), unit)),
+  }));
+
+/** @returns {Panel} */
+function create() {
+  /** @type {Table<Leak>} */
+  const verdicts = new Table("leak_sort", "Verdict");
+  /** @type {Table<Row>} */
+  const figures = new Table("heap_sort", "");
+  const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("muted")];
+  const leaksCard = card("Leak verdicts, for the whole recording", verdicts.element);
+
+  return {
+    element: div("memory", leaksCard, detail, div("card stack", toolbar, figures.element, note)),
+    async load(context) {
+      const answer = await context.get("memory");
+      return () => {
+        const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
+        if (profile && !profile.collected) return collectorOff(profile);
+        if (!answer) return emptyState("An export with filters holds no heap tables");
+        /** @type {{heap: {mode: string, sites: Site[]}, leaks: Leak[], tables: HeapTable[]}} */
+        const { heap, leaks, tables } = answer;
+        const { pid } = context.filters;
+        const rows = leaks.filter((leak) => !pid || String(leak.pid) === String(pid));
+        if (!rows.length) {
+          const why = "The target has not called malloc or new, or has a heap of its own.";
+          return emptyState("No allocations yet", h("p", {}, why));
+        }
+        const leak = rows.find((row) => keyOf(row) === chosen("site")) ?? rows[0];
+        const site = heap.sites.find((other) => keyOf(other) === keyOf(leak));
+        verdicts.show(LEAK_COLUMNS, rows, (row) => row === leak);
+        fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
+
+        const table = tables.find(({ title }) => title === chosen("table")) ?? tables[0];
+        const switches = tables.map(({ title }) => {
+          const choice = button(title, () => choose({ table: title, heap_sort: null }));
+          choice.ariaPressed = String(title === table.title);
+          return choice;
+        });
+        const columns = tableColumns(table);
+        const totals = columns
+          .filter(({ style }) => style === "number")
+          .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
+        fill(toolbar, div("switches", ...switches), span("muted", `In all: ${totals.join(", ")}`));
+        figures.show(columns, table.rows);
+        fill(note, table.note);
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const memory = { id: "memory", title: "Memory", create };
