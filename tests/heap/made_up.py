@@ -1,0 +1,33 @@
+"""A recording of 30 s in which check_auth leaks 6,400 bytes a second and parse churns."""
+
+import msgspec
+
+from ebpfprof import heap_facts
+from ebpfprof.recording.model import Fact, Readings, Stacks
+from tests import synthetic
+from tests.synthetic import SECOND, Frame, Sample
+
+LEAK = ["main", Frame("check_auth", file="src/svc.c", line=14), "xmalloc", "malloc"]
+CHURN = ["main", Frame("parse", file="src/svc.c", line=40), "calloc"]
+
+
+def write(path):
+    samples = []
+    for second in range(1, 30):
+        for stack, families, blocks in ((LEAK, ["alloc", "inuse"], 100), (CHURN, ["alloc"], 900)):
+            for family in families:
+                samples.append(Sample(stack, blocks, time=second, profile=f"{family}_objects"))
+                samples.append(Sample(stack, 64 * blocks, time=second, profile=f"{family}_space"))
+        samples.append(Sample(CHURN, SECOND, time=second))
+    stacks = [record for record in synthetic.records(samples) if isinstance(record, Stacks)]
+    keys = list(dict.fromkeys(key for record in stacks for key in record.keys.tolist()))
+    summary = heap_facts.Summary("glibc", "exact", 0, 30 * SECOND, 30 * SECOND, 0, samples=29000)
+    details = heap_facts.Details(
+        sizes=[(0, 7, 2900, 2900), (1, 7, 26100, 26100)], lifetimes=[(1, 12, 26100, 26100)]
+    )
+    extra = [
+        Fact(heap_facts.SUMMARY, "1", msgspec.to_builtins(summary)),
+        Fact(heap_facts.DETAILS, "1", msgspec.to_builtins(details) | {"stack_keys": keys}),
+        *(Readings(s * SECOND, 1, {"heap_net_blocks": 100 * s}) for s in range(1, 30)),
+    ]
+    return synthetic.write(path, samples, duration=30, extra=extra)

@@ -1,0 +1,53 @@
+"""Debian's redis and haproxy on a loopback port, and steady load for them."""
+
+import contextlib
+import socket
+import subprocess
+import time
+
+from tests import needs, profiling
+from tests.stacks.test_real_programs import HAPROXY, free_port
+
+_SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@contextlib.contextmanager
+def serving(name, folder, env=None, prefix=()):
+    """Yields the PID and the port."""
+    port = free_port()
+    if name == "redis":
+        command = [needs.tool("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", ""]
+    else:
+        (folder / "haproxy.cfg").write_text(HAPROXY.format(port=port))
+        # Without its pools, which would keep it from calling malloc at all.
+        command = [
+            needs.tool("haproxy"),
+            "-db",
+            "-dMno-cache,no-global",
+            "-f",
+            folder / "haproxy.cfg",
+        ]
+    with profiling.started([*prefix, *command], env=env, cwd=folder, **_SILENT) as process:
+        while process.poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.02)
+        yield process.pid, port
+
+
+def redis_load(port, requests, *more):
+    flags = ["-p", port, "-n", requests, "-c", 16, "-P", 8, "-r", 10000]
+    request = ["set", "key:__rand_int__", "__rand_int__" + "x" * 80]
+    return [needs.tool("redis-benchmark"), *flags, *more, *request]
+
+
+@contextlib.contextmanager
+def loaded(name, port):
+    if name == "redis":
+        command = redis_load(port, 2 * 10**9)
+    else:
+        command = [needs.tool("wrk"), "-t1", "-c16", "-d1h", f"http://127.0.0.1:{port}/"]
+    with profiling.started(command, **_SILENT):
+        time.sleep(1)
+        yield

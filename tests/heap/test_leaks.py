@@ -1,0 +1,142 @@
+"""Verdicts on running programs, with default flags."""
+
+import json
+import os
+import statistics
+import sys
+
+import pytest
+
+from ebpfprof.recording.reader import Recording
+from tests import needs, profiling
+from tests.conftest import PROGRAMS
+from tests.heap import programs, servers
+from tests.heap.programs import built, growing, verdicts
+from tests.vm import guest
+
+HONEST = ["churn", "mid_lived", "cache"]
+MISLEADING = ["refilled", "unwritten", "evicting"]
+BURSTS = ["merged", "burst"]
+"""A leak would only fill the memory that these leave, and the heap would not grow."""
+NEVER_KEPT = {"churn", "mid_lived", "no_leak", "refilled", "unwritten", "merged", "burst"}
+
+
+def leaks(pid, folder, *flags):
+    needs.root()
+    path = folder / "leaks.ebpfprof"
+    result = profiling.ebpfprof("leaks", pid, "--json", "--no-web", "-o", path, *flags)
+    report = json.loads(result.stdout)
+    for leak in report["leaks"]:
+        print(leak["verdict"], leak["function"], leak["bytes_per_second"], leak["evidence"])
+    return report
+
+
+def watch_service(build, folder, allocator, ways, seconds, *flags):
+    """The report, and the service's calls a second."""
+    command = [built(build, "heap_service.c", allocator, *flags), seconds / 3.5, *ways]
+    with programs.waiting(command) as service:
+        programs.go(service)
+        report = leaks(service.pid, folder, "-d", seconds)
+        service.kill()
+        rate = statistics.median(map(float, service.stdout))
+    assert (report["heap"]["allocator"], report["heap"]["mode"]) == (allocator, "windowed")
+    found = verdicts(report)
+    assert all(found.get(way) != "plateau" for way in NEVER_KEPT), found
+    return report, rate
+
+
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc"])
+def test_only_the_leak_grows_among_misleading_blocks(build, tmp_path, allocator):
+    """The leak is large, so that a short run on a loaded machine sees enough of it."""
+    ways = [*HONEST, *MISLEADING, "leak"]
+    report, rate = watch_service(build, tmp_path, allocator, ways, 16, "-DLEAK_ONE_IN=30")
+    assert growing(report) == {"leak"}
+    leak = report["leaks"][0]
+    lines = (PROGRAMS / "heap_service.c").read_text().splitlines()
+    assert "the leaking line" in lines[leak["line"] - 1]
+    assert leak["file"].endswith("heap_service.c") and leak["wrappers"] == ["xmalloc"]
+    # A round makes ten calls.
+    assert 0.3 < leak["bytes_per_second"] / (rate / 10 / 30 * 64) < 4
+    assert verdicts(report)["churn"] == "churn"
+    first_section = profiling.ebpfprof("report", tmp_path / "leaks.ebpfprof").stdout.split("\n\n")[
+        1
+    ]
+    assert first_section.startswith("LEAKS  GROWING") and "(via xmalloc)" in first_section
+
+
+def test_the_demo_leaks_where_it_says(tmp_path):
+    needs.root()
+    path = tmp_path / "demo.ebpfprof"
+    profiling.ebpfprof("demo", "--no-web", "-d", 12, "-o", path)
+    report = profiling.Profile(path).report
+    assert growing(report) == {"check_session"}
+    assert report["leaks"][0]["bytes_per_second"] == pytest.approx(200 * 512, rel=0.25)
+    assert verdicts(report)["render_page"] == "churn"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("allocator", programs.LIBRARIES)
+def test_one_block_in_500_at_five_million_calls_a_second(build, tmp_path, allocator):
+    report, rate = watch_service(build, tmp_path, allocator, [*HONEST, "leak"], 30)
+    print(f"{rate:,.0f} calls a second")
+    assert growing(report) == {"leak"} and rate > 5e6
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc", "musl"])
+def test_nothing_grows_without_the_leak(build, tmp_path, allocator):
+    report, _ = watch_service(
+        build, tmp_path, allocator, [*HONEST, *MISLEADING, *BURSTS, "no_leak"], 30
+    )
+    assert not growing(report)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc"])
+def test_leaks_of_constants_and_of_running_counters(build, tmp_path, allocator):
+    ways = ["churn", "mid_lived", "refilled", "constant_leak", "counting_leak"]
+    report, _ = watch_service(build, tmp_path, allocator, ways, 30)
+    assert growing(report) == {"constant_leak", "counting_leak"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["redis", "haproxy"])
+def test_real_servers_do_not_leak(tmp_path, name):
+    with servers.serving(name, tmp_path) as (pid, port), servers.loaded(name, port):
+        report = leaks(pid, tmp_path)
+    assert report["heap"]["samples"] > 5000 and not growing(report)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "sizes"), [("redis", (90, 130)), ("haproxy", (700, 1500))])
+def test_a_leak_planted_in_a_real_server_is_found(build, tmp_path, name, sizes):
+    env = os.environ | {
+        "LD_PRELOAD": str(build("heap_drop_frees.c", "-shared", "-fPIC")),
+        "DROP_FROM": str(sizes[0]),
+        "DROP_TO": str(sizes[1]),
+        "DROP_ONE_IN": "100",
+    }
+    with servers.serving(name, tmp_path, env) as (pid, port), servers.loaded(name, port):
+        report = leaks(pid, tmp_path)
+    sites = [site for site in report["heap"]["sites"] if site["function"] in growing(report)]
+    assert sites
+    for site in sites:
+        assert any(sizes[0] <= bucket["below"] <= 2 * sizes[1] for bucket in site["sizes"])
+
+
+@pytest.mark.long
+def test_windows_find_the_leak_on_linux_6_1(build, tmp_path):
+    """Emulation makes a probe many times dearer, so the run is longer."""
+    service = built(build, "heap_service.c")
+    script = (
+        f"echo | {service} 10 {' '.join(HONEST)} leak >/dev/null & "
+        f"{sys.executable} -m ebpfprof leaks $! -d 180 --no-web -o $OUT/leaks.ebpfprof; kill $!"
+    )
+    result = guest.run("6.1", ["sh", "-c", script], out=tmp_path, share=[service], timeout=500)
+    print(result.stdout, result.stderr)
+    report = profiling.Profile(tmp_path / "leaks.ebpfprof").report
+    with Recording.open(tmp_path / "leaks.ebpfprof") as recording:
+        share = sum(span.armed_ns for span in recording.armed("heap")) / recording.duration_ns
+    print(f"armed for {share:.1%} of the time")
+    assert report["heap"]["mode"] == "windowed" and 0 < share < 2 * 0.03
+    assert growing(report) == {"leak"}

@@ -1,0 +1,82 @@
+"""The rules for verdicts, and for telling a wrapper from a site."""
+
+import pytest
+
+from ebpfprof.analysis.heap.rules import Growth, Levels, judge_levels, judge_survivors
+from ebpfprof.analysis.heap.sites import sites_of
+from ebpfprof.heap_facts import Survivors
+from ebpfprof.recording import query
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from tests import synthetic
+
+SPAN = 32 * 10**9
+GROWS, FLAT = Growth(1e5, 1e4), Growth(0, 0)
+STEADY = [5] * 16
+
+
+def survivors(intact, freed_late=0, came_back=0, came_back_late=0, verifiable=True, each=6400):
+    sizes = [count * each for count in intact]
+    return Survivors(0, intact, sizes, freed_late, came_back, came_back_late, verifiable)
+
+
+@pytest.mark.parametrize(
+    ("found", "growth", "verdict"),
+    [
+        (survivors(STEADY), GROWS, "growing"),
+        (survivors([*STEADY[:-1], 900]), GROWS, "growing"),
+        (survivors(STEADY), FLAT, "inconclusive"),
+        (survivors(STEADY, each=10**6), GROWS, "inconclusive"),
+        (survivors([0, 1] * 7 + [0, 0]), GROWS, "inconclusive"),
+        (survivors([0] * 15 + [900]), GROWS, "churn"),
+        (survivors([0] * 11 + [50] * 5), GROWS, "inconclusive"),
+        (survivors([50] * 5 + [0] * 11), GROWS, "plateau"),
+        (survivors([50] * 12 + [0] * 4), GROWS, "plateau"),
+        (survivors([50] * 5 + [0] * 11, verifiable=False), GROWS, "inconclusive"),
+        (survivors(STEADY, freed_late=60), GROWS, "plateau"),
+        (survivors(STEADY, freed_late=12), GROWS, "inconclusive"),
+        (survivors(STEADY, came_back=300), GROWS, "churn"),
+        (survivors([500] * 16, came_back=9, came_back_late=5), GROWS, "inconclusive"),
+    ],
+)
+def test_survivors(found, growth, verdict):
+    assert judge_survivors(found, 5000, SPAN, growth).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("blocks", "freed_late", "growth", "verdict"),
+    [
+        (range(300, 1000, 100), 0, GROWS, "growing"),
+        (range(300, 1000, 100), 0, Growth(0, 600), "growing"),
+        (range(300, 1000, 100), 0, FLAT, "inconclusive"),
+        (range(300, 1000, 100), 200, GROWS, "inconclusive"),
+        (range(7), 0, GROWS, "inconclusive"),
+        ([300, 600, 900, 1000, 1000, 1000, 1000], 0, GROWS, "plateau"),
+        ([300, 600, 800, 900, 950, 980, 1000], 0, GROWS, "inconclusive"),
+        ([300, 400, 500, 600, 700, 800, 0], 0, GROWS, "churn"),
+        ([30, 45, 40, 60, 55, 70, 90], 0, GROWS, "churn"),
+        ([0] * 7, 0, GROWS, "churn"),
+    ],
+)
+def test_levels(blocks, freed_late, growth, verdict):
+    levels = Levels(list(blocks), [64 * count for count in blocks], 1, freed_late)
+    assert judge_levels(levels, 1000, SPAN, growth).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("stack", "caller", "method"),
+    [
+        ("main;check_auth;xmalloc;__libc_malloc", "check_auth", "malloc"),
+        ("main;sdsnew;zmalloc_usable;ztrymalloc_usable;je_calloc", "sdsnew", "calloc"),
+        ("main;copy;__strdup;malloc", "copy", "strdup"),
+        ("main;add;std::vector<int>::push_back;operator new;malloc", "add", "operator new"),
+        ("main;parse;alloc::raw_vec::finish_grow;__rust_realloc;realloc", "parse", "realloc"),
+        ("main;session_alloc;malloc", "session_alloc", "malloc"),
+        ("main;session_free;zfree;cfree", "session_free", "free"),
+        ("xmalloc;malloc", "xmalloc", "malloc"),
+    ],
+)
+def test_the_site_is_above_the_wrappers(tmp_path, stack, caller, method):
+    with Recording.open(synthetic.write(tmp_path / "r", [(stack, 1)])) as recording:
+        [site] = sites_of(recording, query.totals(recording, Selection()).stacks.tolist()).values()
+    assert (site.caller.function, site.method) == (caller, method)

@@ -1,0 +1,79 @@
+"""`--heap sampled`: unbiased without a budget, and fair and harmless with one."""
+
+import pytest
+
+from tests import profiling
+from tests.heap import programs
+from tests.heap.programs import built, measured, profiled
+
+LONG_INTERVAL = """
+from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+loaded = Heap.loaded
+Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill(2048 * 24))
+Heap._steer = lambda *_: None
+"""
+BROKEN = """
+from ebpfprof.collectors.heap.account import Account
+Account.add_tallies = None
+"""
+
+
+def test_estimates_are_close_without_a_budget(build, tmp_path):
+    command = [built(build, "heap_ledger.c"), 1_200_000, "mix"]
+    profile, ledger = profiled(tmp_path, command, programs.UNBUDGETED)
+    found, heap = measured(profile), profile.report["heap"]
+    total = sum(size for _, size, _, _ in ledger.values())
+    print(heap["samples"], {name: found[name][1] / ledger[name][1] for name in ledger})
+    assert heap["mode"] == "sampled" and 100_000 < heap["samples"] < 0.9 * heap["allocs"]
+    assert heap["alloc_bytes"] == pytest.approx(total, rel=0.02)
+    for function, (_, size, _, _) in ledger.items():
+        assert size > 0.05 * total and found[function][1] == pytest.approx(size, rel=0.05)
+    assert heap["live_bytes"] == 0
+
+
+def test_shares_are_close_in_windows(build, tmp_path):
+    command = [built(build, "heap_ledger.c"), 100_000_000, "mix"]
+    profile, ledger = profiled(tmp_path, command, programs.QUIET)
+    found, heap = measured(profile), profile.report["heap"]
+    total = sum(size for _, size, _, _ in ledger.values())
+    print(heap["samples"], {name: found[name][1] / heap["alloc_bytes"] for name in ledger})
+    assert heap["mode"] == "windowed" and heap["lower_bound"] and heap["alloc_bytes"] < total
+    assert found["[skipped]"][1] < 0.1 * heap["alloc_bytes"]
+    for function, (_, size, _, _) in ledger.items():
+        assert found[function][1] / heap["alloc_bytes"] == pytest.approx(size / total, abs=0.1)
+    text = profiling.ebpfprof("report", profile.path).stdout
+    assert all(words in text for words in ("heap: glibc, windowed", "overhead", "At least"))
+
+
+def test_a_samples_excess_weight_is_skipped_and_never_live(build, tmp_path):
+    env = programs.patched(tmp_path, LONG_INTERVAL)
+    with (
+        programs.waiting([built(build, "heap_ledger.c"), 400_000, "keep"]) as process,
+        profiling.attached(tmp_path / "s", process.pid, flags=programs.UNBUDGETED, env=env) as p,
+    ):
+        programs.go(process)
+        programs.read_ledger(process)
+    found, heap = measured(p), p.report["heap"]
+    # Each sample stands for 2,048 blocks, of which its stack is blamed for half.
+    assert found["[skipped]"][0] == found["by_small_blocks"][0] == 1024 * heap["samples"]
+    assert heap["live"] == found["by_small_blocks"][0]
+    assert heap["allocs"] == pytest.approx(400_000, rel=0.33)
+
+
+def test_children_that_are_forked_in_windows_are_unharmed(build, tmp_path):
+    """The program checks how each of them ends."""
+    command = [built(build, "heap_ledger.c"), 500, "fork"]
+    profile, _ = profiled(tmp_path, command, (*programs.QUIET, "--max-overhead", "30"))
+    assert measured(profile)["by_malloc_call"][0] > 0
+    assert not programs.growing(profile.report)
+
+
+def test_a_failure_of_the_collector_costs_only_its_own_data(build, tmp_path):
+    env = programs.patched(tmp_path, BROKEN) | {"EBPFPROF_DEBUG": ""}
+    # With its probes still armed, this would take many minutes.
+    command = [built(build, "heap_ledger.c"), 150_000_000, "pairs"]
+    path = tmp_path / "failed.ebpfprof"
+    profile = profiling.run(path, command, ["--heap", "exact"], env=env, input="\n")
+    assert profile.stdout.endswith("done\n") and profile.report["cpu"]["samples"] > 50
+    assert any("heap collector failed" in notice for notice in profile.report["notices"])
+    assert profile.report["heap"]["allocs"] == 0 and not profile.report["leaks"]

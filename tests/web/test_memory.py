@@ -1,0 +1,33 @@
+"""The way from the overview to a leaking line."""
+
+from playwright.sync_api import expect
+
+from tests import synthetic
+from tests.heap import made_up
+from tests.server.client import serving
+from tests.web.browser import expect_table, open_view, settle, visit
+
+
+def test_the_leaking_line_is_one_click_from_the_overview(page, tmp_path):
+    with serving(made_up.write(tmp_path / "leak.ebpfprof")) as listener:
+        visit(page, listener.url)
+        page.locator(".findings .problem a", has_text="check_auth svc.c:14").click()
+        settle(page)
+        expect(page.locator(".lines tbody")).to_contain_text("svc.c:14")
+
+
+def test_the_memory_view_served_and_exported(page, tmp_path):
+    path = made_up.write(tmp_path / "leak.ebpfprof")
+    (tmp_path / "leak.html").write_bytes(synthetic.export(path, "html"))
+    with serving(path) as listener:
+        for url in (listener.url, (tmp_path / "leak.html").as_uri()):
+            visit(page, url)
+            open_view(page, "Memory")
+            rows = ["growing +6.4 KB/s 186 KB check_auth svc.c:14", "churn 0 parse svc.c:40"]
+            expect_table(page, rows)
+            expect(page.locator(".site")).to_contain_text("malloc ← xmalloc ← check_auth ← main")
+            page.get_by_role("link", name="parse svc.c:40").click()
+            expect(page.locator(".histograms")).to_contain_text("< 4.1 µs")
+            page.get_by_role("button", name="Live bytes").click()
+            first = "2,900 0 186 KB 0 2,900 186 KB check_auth svc.c:14 malloc"
+            expect_table(page, [first], within=".memory > .stack")
