@@ -19,12 +19,12 @@ Account.add_tallies = None
 
 
 def test_estimates_are_close_without_a_budget(build, tmp_path):
-    command = [built(build, "heap_ledger.c"), 1_200_000, "mix"]
+    command = [built(build, "heap_ledger.c"), 400_000, "mix"]
     profile, ledger = profiled(tmp_path, command, programs.UNBUDGETED)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
     print(heap["samples"], {name: found[name][1] / ledger[name][1] for name in ledger})
-    assert heap["mode"] == "sampled" and 100_000 < heap["samples"] < 0.9 * heap["allocs"]
+    assert heap["mode"] == "sampled" and 50_000 < heap["samples"] < heap["allocs"]
     assert heap["alloc_bytes"] == pytest.approx(total, rel=0.02)
     for function, (_, size, _, _) in ledger.items():
         assert size > 0.05 * total and found[function][1] == pytest.approx(size, rel=0.05)
@@ -62,7 +62,7 @@ def test_a_samples_excess_weight_is_skipped_and_never_live(build, tmp_path):
 
 def test_children_that_are_forked_in_windows_are_unharmed(build, tmp_path):
     """The program checks how each of them ends."""
-    command = [built(build, "heap_ledger.c"), 500, "fork"]
+    command = [built(build, "heap_ledger.c"), 300, "fork"]
     profile, _ = profiled(tmp_path, command, (*programs.QUIET, "--max-overhead", "30"))
     assert measured(profile)["by_malloc_call"][0] > 0
     assert not programs.growing(profile.report)

@@ -17,7 +17,7 @@ from ebpfprof.recording.model import Fact, Readings, Unmeasured
 
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
-_WINDOWED_SHARE = 0.1
+_MOSTLY_ARMED = 0.9
 _LONGEST_WINDOW_NS = SECOND // 5
 
 
@@ -32,7 +32,7 @@ class Account:
         self.closed = False
         self.continuous: int | None = None
         """The number of the window that is still open, if the probes now stay armed."""
-        self._continuous_since = self._cycled_ns = 0
+        self._continuous_since = 0
         self._cycled_open_ns = self._distorted_ns = 0.0
         self._exact_level = Sums.empty(3)  # blocks, bytes, samples
         self._published_level = Sums.empty(2)
@@ -66,7 +66,6 @@ class Account:
         if lasting:
             self._continuous_since = window.start
         else:
-            self._cycled_ns += window.end - window.since
             self._cycled_open_ns += window.end - window.start
             self._distorted_ns += window.distortion * (window.end - window.start)
 
@@ -153,7 +152,7 @@ class Account:
         armed = self.continuous is not None
         summary.continuous_since_ns = clock(self._continuous_since) if armed else None
         if self._context.settings.max_overhead is not None:
-            cycled = self._cycled_ns > _WINDOWED_SHARE * (self.end - self.start)
+            cycled = summary.armed_ns < _MOSTLY_ARMED * (self.end - self.start)
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
