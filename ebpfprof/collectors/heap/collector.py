@@ -59,6 +59,7 @@ class HeapCollector(ProbeCollector):
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
+        self._finishing = False
 
     def wanted(self) -> FindSites:
         return allocators.wanted()
@@ -111,7 +112,7 @@ class HeapCollector(ProbeCollector):
         if not self.is_loaded:
             return
         self._maps.finish_checks()
-        if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._stopped:
+        if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._finishing:
             self._take_tallies(self._swapped_at)
             self._publish(self._swapped_at)
             self._swapped_at = None
@@ -120,7 +121,7 @@ class HeapCollector(ProbeCollector):
         super().tick(now)
         if not self.is_loaded:
             return
-        if self._stopped:
+        if self._finishing:
             self._finish(now)
             return
         if self._swapped_at is None:
@@ -132,6 +133,10 @@ class HeapCollector(ProbeCollector):
         if not self._maps.busy:
             self._tend_survivors(now)
             self._maps.start_checks(self._living(), lambda a: a.watch.due(now, now - a.period[0]))
+
+    def stop(self) -> None:
+        super().stop()
+        self._finishing = True
 
     def _living(self) -> list[Account]:
         return [account for image, account in self._accounts.items() if image.end is None]
@@ -173,8 +178,8 @@ class HeapCollector(ProbeCollector):
             over = image.end is not None and image.end < now - SECOND // 2
             account.summary.allocator = self._allocators.get(image)
             account.summary.lost_frees = int(self._kernel_view(account)["lost_frees"])
-            account.publish(now, final=over or self._stopped)
-            if over and not self._stopped:
+            account.publish(now, final=over or self._finishing)
+            if over and not self._finishing:
                 account.release(now)
                 self._maps.forget(account.watch.blocks["key"])
                 del self._accounts[image]
