@@ -159,7 +159,7 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
     struct sampler *sampler = &mutator->pause_sampler;
     if (!every_pause_has_a_stack && event->pause_weight < PAUSE_WITH_OWN_STACK)
         event->pause_weight =
-            sample_weight(sampler, event->pause_weight, event->time, PAUSE_WITH_OWN_STACK);
+            sample_weight(sampler, event->pause_weight, event->time, PAUSE_WITH_OWN_STACK / 2);
     event->pause_skipped = sampler->skipped;
     sampler->skipped = 0;
     mutator->wants_pause_stack = event->pause_weight != 0;

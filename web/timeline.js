@@ -124,6 +124,10 @@ export class Timeline {
       if (inputs === this.#drawn && context.answers === this.#answers) return;
       [this.#drawn, this.#answers] = [inputs, context.answers];
       this.#tracks = tracks.filter((track) => track !== null);
+      // Most programs have no collector.
+      if (profile.name !== "gc_pause") {
+        this.#tracks = this.#tracks.filter(({ colour, peak }) => peak || colour !== "track-gc");
+      }
       const labels = this.#tracks.map(({ title, format, peak }) => {
         return div("track-label", title, span("muted", `peak ${format(peak)}`));
       });

@@ -3,12 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from ebpfprof import text
 from ebpfprof.recording import query
-from ebpfprof.recording.gc import GcSummary, Pause
+from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
@@ -23,12 +26,76 @@ _RUNTIME_FUNCTION = re.compile(
 )
 _RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$")
 _MOST_STACKS = 2000
+_FULL_COVERAGE = 0.99
+
+
+class Fate(NamedTuple):
+    """Of the sampled bytes from one line, at their first collection."""
+
+    site: Label
+    died: int
+    survived: int
+
+    @property
+    def survival(self) -> float:
+        return self.survived / (self.died + self.survived)
 
 
 def summaries(recording: Recording) -> list[GcSummary]:
     """Those that paused longest first."""
     found = [msgspec.convert(fact, GcSummary) for fact in recording.facts("gc").values()]
     return sorted(found, key=lambda summary: -summary.paused_ns)
+
+
+def figures(summary: GcSummary, number: int, generation: Generation) -> dict[str, Any]:
+    """An entry of `gc` in `report --json`."""
+    return {
+        "pid": summary.pid,
+        "runtime": summary.runtime,
+        "generation": number,
+        "name": generation.name,
+        "count": generation.collections,
+        "pauses": generation.pauses,
+        "pause_ns": generation.pause_ns,
+        "p50_pause_ns": generation.percentile(0.5),
+        "p99_pause_ns": generation.percentile(0.99),
+        "max_pause_ns": generation.max_pause_ns or 0,
+        "wall_share": summary.share(generation.paused_ns),
+        "coverage": summary.coverage,
+        "reclaimed_bytes": generation.reclaimed_bytes,
+        "reclaimed_objects": generation.reclaimed_objects,
+    }
+
+
+def windowed(summary: GcSummary) -> bool:
+    return summary.armed_ns < _FULL_COVERAGE * (summary.watched_ns - summary.late_ns)
+
+
+def caveat(summary: GcSummary) -> str | None:
+    """What the reader must know if some collections went unseen."""
+    if windowed(summary):
+        return (
+            "Collections were too frequent to watch within --max-overhead. These are the ones in"
+            f" {text.percent(summary.coverage)} of the time; a longer pause may have been missed."
+            " --max-overhead off sees every one."
+        )
+    if summary.coverage < _FULL_COVERAGE:
+        return f"Its first {text.duration(summary.late_ns)} passed before it was probed."
+    return None
+
+
+def allocation_profile(summary: GcSummary) -> str:
+    return "managed_space" if summary.allocated_bytes else "managed_objects"
+
+
+def fates(recording: Recording, summary: GcSummary) -> list[Fate]:
+    """The heaviest first; none unless the runtime tells."""
+    died, survived = (
+        heaviest(recording, profile, summary.pid)[0]
+        for profile in ("managed_died", "managed_survived")
+    )
+    sites = (site for site, _ in (died + survived).most_common() if site.is_code)
+    return [Fate(site, died[site], survived[site]) for site in sites]
 
 
 def program_frames(path: Sequence[Label]) -> list[Label]:
@@ -59,14 +126,15 @@ def around(pause: Pause) -> tuple[int, int]:
 
 
 def trigger_of(recording: Recording, pid: int, pause: Pause) -> list[Label]:
-    """The program's frames, innermost first; none if the pause has no stack."""
+    """The program's frames, innermost first and recursion once; none if the pause has no stack."""
     start, end = around(pause)
     selection = Selection("gc_pause", (pid,), start_ns=start, end_ns=end, lines=True)
     rows = query.events(recording, selection)
     if not len(matches := np.flatnonzero(rows.weights == pause.weight)):
         return []
     tree, nodes = merged_tree(recording, selection, rows.take(matches[:1]), same_function)
-    return program_frames(tree.path(int(nodes[0])))
+    frames = program_frames(tree.path(int(nodes[0])))
+    return [next(calls) for _, calls in groupby(frames, lambda frame: frame.function)]
 
 
 def heaviest(

@@ -65,6 +65,8 @@ class GcSummary(msgspec.Struct, frozen=True):
     allocated_objects: int | None = None
     allocation_coverage: float = 1.0
     allocation: str | None = None
+    late_ns: int = 0
+    """The process ran this long before its probes were first armed. Part of `watched_ns`."""
 
     @property
     def coverage(self) -> float:

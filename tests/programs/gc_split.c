@@ -52,8 +52,9 @@ int main(int argc, char **argv)
     GC_set_on_collection_event(on_event);
     GC_INIT();
     kept = GC_MALLOC(KEPT * sizeof(*kept));
-    if (argc > 2 && !GC_expand_hp(atol(argv[2])))
-        return 1;
+    for (int gigabytes = argc > 2 ? atoi(argv[2]) : 0; gigabytes > 0; gigabytes--)
+        if (!GC_expand_hp(1 << 30))
+            return 1;
     for (int round = atoi(argv[1]); round > 0; round--) {
         allocate();
         compute(round);

@@ -21,14 +21,14 @@ class _Windows:
     """Of one collector. Allocations wait here until it is known what their window stands for."""
 
     def __init__(self) -> None:
-        self.armed_ns = self.watched_ns = self.horizon = 0
+        self.armed_ns = self.watched_ns = self.since = self.horizon = 0
         self.waiting: list[Rows] = []
         self._recent: list[tuple[int, float]] = []
 
     def add(self, window: Window) -> None:
         self.armed_ns += window.end - window.start
         self.watched_ns += window.end - window.since
-        self.horizon = window.lingered
+        self.since, self.horizon = self.since or window.since, window.lingered
         self._recent.append((window.lingered, window.scale))
 
     def take(self, final: bool) -> tuple[Rows, Rows] | None:
@@ -139,12 +139,15 @@ class Account:
     def _summary(self) -> GcSummary:
         build, rare, hot = self.instance.build, self._windows[False], self._windows[True]
         sampling = hot if hot.watched_ns else rare
+        born = self.instance.image.start
+        late = max(0, rare.since - born) if born > self._journal.start else 0
         return GcSummary(
             pid=self.instance.image.pid,
             process=self._journal.process_id(self.instance.image),
             runtime=build.runtime.name,
             title=" ".join(filter(None, (build.runtime.title, build.version))),
-            watched_ns=rare.watched_ns,
+            watched_ns=rare.watched_ns + late,
+            late_ns=late,
             armed_ns=rare.armed_ns,
             paused_ns=self._pauses.paused_ns,
             generations=self._pauses.summaries(),

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 from ebpfprof import text
@@ -16,17 +15,18 @@ from ebpfprof.report.table import Column, Table, Value
 
 _PROCESSES_SHOWN = 5
 _PROCESSES_TRACED = 20
+_SITES_LISTED = 50
 _WORTH_NAMING = 0.05
-_WINDOWED_BELOW = 0.995
 _LONG_PAUSE_NS = 10_000_000
 _SPIKE_NS = 100_000_000
 _LARGE_SHARE = 0.1
 _COLUMNS = [
-    Column("generation", "", "name"),
+    Column("name", "", "name"),
     Column("count", "COUNT", "count"),
     Column("pauses", "PAUSES", "count"),
-    *(Column(title.lower(), title, "nanoseconds") for title in ("TOTAL", "P50", "P99", "MAX")),
-    Column("share", "OF WALL", "share"),
+    Column("pause_ns", "TOTAL", "nanoseconds"),
+    *(Column(f"{key}_pause_ns", key.upper(), "nanoseconds") for key in ("p50", "p99", "max")),
+    Column("wall_share", "OF WALL", "share"),
 ]
 
 
@@ -61,6 +61,12 @@ class Gc(Section):
                 for summary in self._summaries
                 for number, generation in enumerate(summary.generations)
             ],
+            "survival": [
+                {"pid": summary.pid, **(_where(fate.site) or {}), "survived": fate.survival}
+                | {"died": 1 - fate.survival}
+                for summary in self._summaries[:_PROCESSES_TRACED]
+                for fate in pauses.fates(self.recording, summary)[:_SITES_LISTED]
+            ],
             "managed_heaps": [
                 {
                     name: getattr(summary, name)
@@ -87,9 +93,8 @@ class Gc(Section):
         return found
 
     def trust(self) -> list[str]:
-        coverage = min((s.coverage for s in self._summaries if s.paused_ns), default=1.0)
-        windowed = coverage < _WINDOWED_BELOW
-        return [f"gc: windowed, {text.percent(coverage)} coverage"] if windowed else []
+        shares = [summary.coverage for summary in self._summaries if pauses.windowed(summary)]
+        return [f"gc: windowed, {text.percent(min(shares))} coverage"] if shares else []
 
     def notices(self) -> list[str]:
         if not (lost := int(self.subject.readings.get("lost.gc_pause", 0))):
@@ -121,24 +126,7 @@ class Gc(Section):
         self, summary: GcSummary, number: int, generation: Generation
     ) -> dict[str, Any]:
         trigger = next(iter(self._trigger(summary, number)), None)
-        return {
-            "pid": summary.pid,
-            "runtime": summary.runtime,
-            "generation": number,
-            "name": generation.name,
-            "count": generation.collections,
-            "pauses": generation.pauses,
-            "pause_ns": generation.pause_ns,
-            "p50_pause_ns": generation.percentile(0.5),
-            "p99_pause_ns": generation.percentile(0.99),
-            "max_pause_ns": generation.max_pause_ns or 0,
-            "wall_share": summary.share(generation.paused_ns),
-            "coverage": summary.coverage,
-            "reclaimed_bytes": generation.reclaimed_bytes,
-            "reclaimed_objects": generation.reclaimed_objects,
-            "longest_trigger": trigger
-            and {"function": trigger.function, "file": trigger.file, "line": trigger.line},
-        }
+        return pauses.figures(summary, number, generation) | {"longest_trigger": _where(trigger)}
 
     def _longest_pause(self, summary: GcSummary, number: int, generation: Generation) -> Finding:
         pause = generation.longest[0]
@@ -148,7 +136,7 @@ class Gc(Section):
             f"in {_generation_name(number, generation, 'generation')}"
         )
         if frames:
-            sentence += f", triggered in {_chain(_distinct(frames)[:2], ', called from ')}"
+            sentence += f", triggered in {_chain(frames[:2], ', called from ')}"
         severity = Severity((pause.ns >= _LONG_PAUSE_NS) + (pause.ns >= _SPIKE_NS))
         function = frames[0].function if frames else None
         return Finding(f"{sentence}.", "gc_pause", function, *pauses.around(pause), severity)
@@ -175,13 +163,7 @@ class Gc(Section):
             yield from Table(_COLUMNS, [_row(summary, *each) for each in used]).lines(width)
         for sentence in self._evidence(summary, used):
             yield from paragraph(sentence, width, hang=2)
-        if summary.coverage < _WINDOWED_BELOW:
-            windowed = (
-                f"Collections were too frequent to watch within --max-overhead. These are"
-                f" the ones in {text.percent(summary.coverage)} of the time; a longer pause may"
-                " have been missed. --max-overhead off sees every one."
-            )
-            yield from paragraph(windowed, width, Style.WARNING)
+        yield from paragraph(pauses.caveat(summary) or "", width, Style.WARNING)
 
     def _evidence(self, summary: GcSummary, used: list[tuple[int, Generation]]) -> Iterator[str]:
         for number, generation in sorted(used, key=lambda each: -(each[1].max_pause_ns or 0))[:2]:
@@ -190,18 +172,21 @@ class Gc(Section):
                 yield (
                     f"Longest of {_generation_name(number, generation)}: {text.duration(pause.ns)}"
                     f" at {text.duration(pause.start_ns)},"
-                    f" triggered in {_chain(_distinct(frames)[:3], ' <- ')}"
+                    f" triggered in {_chain(frames[:3], ' <- ')}"
                 )
         lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
         if total:
             yield f"Pause time by trigger: {_shares(_placed(lines), total)}"
-        profile = "managed_space" if summary.allocated_bytes else "managed_objects"
+        profile = pauses.allocation_profile(summary)
         lines, classes, total = pauses.heaviest(self.recording, profile, summary.pid)
         if total:
             amount = text.size(total) if summary.allocated_bytes else text.counted(total, "object")
             yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(_placed(lines), total)}"
         if by_class := _shares(classes.most_common(4), total):
             yield f"By class: {by_class}"
+        if fates := pauses.fates(self.recording, summary)[:4]:
+            shares = (f"{text.percent(f.survival)} from {pauses.place(f.site)}" for f in fates)
+            yield f"Survived their first collection: {', '.join(shares)}"
         sizes = (summary.heap_bytes, summary.peak_heap_bytes, summary.live_bytes)
         named = zip(sizes, ("at the end", "at most", "live"), strict=True)
         if parts := [f"{text.size(size)} {when}" for size, when in named if size is not None]:
@@ -213,17 +198,12 @@ def _generation_name(number: int, generation: Generation, word: str = "gen") -> 
 
 
 def _row(summary: GcSummary, number: int, generation: Generation) -> list[Value]:
-    return [
-        _generation_name(number, generation),
-        *(generation.collections, generation.pauses, generation.pause_ns),
-        *(generation.percentile(0.5), generation.percentile(0.99), generation.max_pause_ns),
-        summary.share(generation.paused_ns),
-    ]
+    figures = pauses.figures(summary, number, generation)
+    return [_generation_name(number, generation), *(figures[each.key] for each in _COLUMNS[1:])]
 
 
-def _distinct(frames: list[Label]) -> list[Label]:
-    """Recursion shows once."""
-    return [next(calls) for _, calls in groupby(frames, lambda frame: frame.function)]
+def _where(label: Label | None) -> dict[str, Any] | None:
+    return label and {"function": label.function, "file": label.file, "line": label.line}
 
 
 def _chain(frames: list[Label], separator: str) -> str:

@@ -1,0 +1,86 @@
+"""Each process's collections over the whole recording, with the code behind its longest pauses."""
+
+import numpy as np
+
+from ebpfprof.analysis import pauses
+from ebpfprof.dashboard.packing import Document
+from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+_MOST_PROCESSES = 6
+_MOST_ROWS = 8
+_MOST_POINTS = 600
+
+
+def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
+    def chosen(pid: int) -> bool:
+        return not selection.pids or pid in selection.pids
+
+    found = [summary for summary in pauses.summaries(recording) if chosen(summary.pid)]
+    facts = [fact for fact in recording.facts("runtime").values() if chosen(fact["pid"])]
+    return {
+        "processes": [_process(recording, summary) for summary in found[:_MOST_PROCESSES]],
+        "more": max(0, len(found) - _MOST_PROCESSES),
+        "problems": sorted({fact["problems"].get("gc") for fact in facts} - {None}),
+    }
+
+
+def exported(recording: Recording, selection: Selection) -> list[Parameters]:
+    """It would give away what a filter of times or threads left out."""
+    if selection.threads or selection.start_ns or selection.end_ns:
+        return []
+    pids = [summary.pid for summary in pauses.summaries(recording)[:_MOST_PROCESSES]]
+    return [{}, *({"pid": str(pid)} for pid in pids if pid in (selection.pids or pids))]
+
+
+def _process(recording: Recording, summary: GcSummary) -> Document:
+    generations = list(enumerate(summary.generations))
+    longest = [(pause, number) for number, each in generations for pause in each.longest]
+    longest.sort(key=lambda pair: -pair[0].ns)
+    profile = pauses.allocation_profile(summary)
+    lines, classes, total = pauses.heaviest(recording, profile, summary.pid)
+    survival = {fate.site: fate.survival for fate in pauses.fates(recording, summary)}
+    return {
+        "pid": summary.pid,
+        "title": f"{summary.title} in {recording.processes[summary.process].name} {summary.pid}",
+        "share": summary.share(summary.paused_ns),
+        "caveat": pauses.caveat(summary),
+        "generations": [pauses.figures(summary, *each) for each in generations],
+        "longest": [
+            {
+                "start_ns": pause.start_ns,
+                "ns": pause.ns,
+                "generation": number,
+                "frames": list(map(_frame, pauses.trigger_of(recording, summary.pid, pause)[:3])),
+            }
+            for pause, number in longest[:_MOST_ROWS]
+        ],
+        "heap": {
+            field: _series(recording, reading, summary.process)
+            for field, reading in HEAP_READINGS.items()
+        },
+        "allocation": {
+            "title": summary.allocation or "Allocated",
+            "profile": profile,
+            "total": total,
+            "lines": [
+                _frame(label) | {"weight": weight, "survival": survival.get(label)}
+                for label, weight in lines.most_common(_MOST_ROWS)
+            ],
+            "classes": [{"name": n, "weight": w} for n, w in classes.most_common(_MOST_ROWS)],
+        },
+    }
+
+
+def _frame(label: Label) -> Document:
+    return {"function": label.function if label.is_code else None, "place": pauses.place(label)}
+
+
+def _series(recording: Recording, reading: str, process: int) -> Document:
+    times, values = recording.readings(reading, process)
+    firsts = np.arange(0, len(times), len(times) // _MOST_POINTS + 1)
+    peaks = np.maximum.reduceat(values, firsts) if len(firsts) else values
+    return {"times_ns": times[firsts].astype(np.float64), "bytes": peaks}

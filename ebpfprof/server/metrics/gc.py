@@ -1,0 +1,84 @@
+"""Garbage collection, summed by runtime: a series for each process would have no bound."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from ebpfprof.analysis.pauses import summaries
+from ebpfprof.recording.gc import GcSummary, Generation
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
+from ebpfprof.server.settings import WebSettings
+
+# From 10 µs to 5 s. Each is one of the recording's own bounds, so the counts are exact.
+_BOUNDS = [round(step * 10**power) for power in range(4, 10) for step in (1, 2.5, 5)]
+_TOTALS = {
+    "allocated_bytes": "Bytes allocated in garbage-collected heaps.",
+    "allocated_objects": "Objects allocated in garbage-collected heaps.",
+}
+_LEVELS = {
+    "heap_bytes": "Size of the running processes' garbage-collected heaps.",
+    "live_bytes": "What was live in them after the latest collection.",
+}
+
+
+def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+    found = summaries(recording)
+    running = [s for s in found if recording.processes[s.process].end_ns is None]
+    yield from _by_generation(found)
+    for field, meaning in _TOTALS.items():
+        counter = CounterMetricFamily(f"ebpfprof_managed_{field}", meaning, labels=["runtime"])
+        for runtime, amount in _summed(found, field).items():
+            counter.add_metric([runtime], amount)
+        yield counter
+    for field, meaning in _LEVELS.items():
+        gauge = GaugeMetricFamily(f"ebpfprof_managed_{field}", meaning, labels=["runtime"])
+        for runtime, amount in _summed(running, field).items():
+            gauge.add_metric([runtime], amount)
+        yield gauge
+    coverage = GaugeMetricFamily(
+        "ebpfprof_gc_coverage_ratio",
+        "Share of the time in which collections were observed.",
+        labels=["runtime"],
+    )
+    watched = _summed(found, "watched_ns")
+    for runtime, armed in _summed(found, "armed_ns").items():
+        coverage.add_metric([runtime], armed / max(1, watched[runtime]))
+    yield coverage
+
+
+def _summed(found: list[GcSummary], field: str) -> dict[str, int]:
+    """A runtime that cannot give the figure gets no series."""
+    sums: defaultdict[str, int] = defaultdict(int)
+    for summary in found:
+        if (amount := getattr(summary, field)) is not None:
+            sums[summary.runtime] += amount
+    return sums
+
+
+def _by_generation(found: list[GcSummary]) -> Iterator[Metric]:
+    groups: defaultdict[tuple[str, str], list[Generation]] = defaultdict(list)
+    for summary in found:
+        for number, generation in enumerate(summary.generations):
+            groups[summary.runtime, str(number)].append(generation)
+    labels = ["runtime", "generation"]
+    pauses = HistogramMetricFamily("ebpfprof_gc_pause_seconds", "Observed pauses.", labels=labels)
+    collections = CounterMetricFamily(
+        "ebpfprof_gc_collections", "Observed collections.", labels=labels
+    )
+    for key, generations in sorted(groups.items()):
+        counts = [bucket for generation in generations for bucket in generation.buckets]
+        buckets: list[tuple[str, float]] = [
+            (str(limit / SECOND), sum(count for bound, count in counts if bound <= limit))
+            for limit in _BOUNDS
+        ]
+        buckets.append(("+Inf", sum(count for _, count in counts)))
+        pauses.add_metric(key, buckets, sum(each.pause_ns for each in generations) / SECOND)
+        collections.add_metric(key, sum(each.collections for each in generations))
+    yield from (pauses, collections)

@@ -1,0 +1,114 @@
+"""What a user must be told, and programs that probes could upset."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests import needs, profiling
+from tests.gc.observing import PROGRAMS, Observed, boehm, observe, ocaml, python, ruby
+
+
+def assert_unchanged(folder, command):
+    plain = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    observed = observe(folder, command)
+    assert observed.own["result"] == json.loads(plain.stdout)["result"]
+    return observed
+
+
+def test_the_first_finding_names_the_generation_the_pause_and_the_line(tmp_path):
+    observed = observe(tmp_path, [python(11), "-S", PROGRAMS / "gc_service.py", 130])
+    full = observed.report["gc"][2]
+    assert 0 < full["max_pause_ns"] <= observed.own["slowest_ns"]
+    assert full["longest_trigger"]["line"] in (10, 14)
+    assert "gc_service.py:1" in observed.stderr.partition("Longest of gen 2 (full)")[2]
+    # A busy host can stretch a young collection beyond a full one.
+    worst = max(observed.report["gc"], key=lambda generation: generation["max_pause_ns"])
+    first = observed.report["findings"][0]["text"]
+    assert first.startswith("The longest GC pause")
+    assert f"generation {worst['generation']} ({worst['name']})" in first
+    assert f"gc_service.py:{worst['longest_trigger']['line']}" in first
+    said, unit = first.partition("took ")[2].partition(",")[0].split()
+    scale = {"ms": 1e6, "s": 1e9}[unit]
+    assert float(said) * scale == pytest.approx(worst["max_pause_ns"], rel=0.01)
+
+
+def test_a_heap_above_4_gb(tmp_path):
+    observed = observe(tmp_path, [boehm(tmp_path), 1, 5])
+    assert observed.heap["heap_bytes"] == observed.own["heap"] > 5 << 30
+    assert "Heap: 5.37 GB at the end" in observed.stderr
+
+
+def test_a_build_without_entry_points_is_not_observed(tmp_path):
+    original, stripped = python(13), tmp_path / "python3"
+    shutil.copy(original, stripped)
+    subprocess.run([needs.tool("strip"), stripped], check=True)
+    home = {"PYTHONHOME": str(original.parent.parent)}
+    observed = observe(tmp_path, [stripped, "-S", PROGRAMS / "gc_split.py", 2], env=home)
+    assert sum(observed.own["counts"]) > 0
+    (runtime,) = observed.report["runtimes"]
+    assert not runtime["observed"]
+    assert "not observed" in runtime["reason"]
+    assert "install its debug symbols" in runtime["reason"]
+    assert observed.report["gc"] == []
+    assert "CPython: not observed" in observed.stderr
+    assert "no collection" not in observed.stderr
+
+
+def test_ocaml_effects_raising_finalisers_and_domains(tmp_path):
+    observed = assert_unchanged(tmp_path, [ocaml(tmp_path, 5, "gc_effects.ml")])
+    assert observed.own["result"][0] == 5
+    assert observed.counts == observed.own["counts"]
+    assert observed.heap["allocated_bytes"] == pytest.approx(observed.own["bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("version", ["3.1", pytest.param("3.4", marks=pytest.mark.long)])
+def test_ruby_fibers_and_raising_finalizers(tmp_path, version):
+    command = [ruby(version), "--disable-gems", PROGRAMS / "gc_fibers.rb"]
+    observed = assert_unchanged(tmp_path, command)
+    assert observed.counts == observed.own["counts"]
+
+
+@pytest.mark.parametrize("minor", [13, pytest.param(11, marks=pytest.mark.long)])
+def test_python_finalizers_that_raise_and_collect(tmp_path, minor):
+    observed = assert_unchanged(tmp_path, [python(minor), "-S", PROGRAMS / "gc_finalizers.py"])
+    assert observed.counts == observed.own["counts"]
+    assert [generation["pauses"] for generation in observed.report["gc"]] == observed.counts
+
+
+def test_frequent_collections_are_windowed_and_the_total_still_holds(tmp_path):
+    command, small_heap = [ocaml(tmp_path, 4), 150], {"OCAMLRUNPARAM": "s=4k"}
+    observed = observe(tmp_path, command, ["--max-overhead", "3"], env=small_heap)
+    minor = observed.report["gc"][0]
+    assert 0 < minor["coverage"] < 0.9
+    assert 0 < minor["count"] < observed.own["counts"][0]
+    assert "gc: windowed" in observed.stderr
+    assert "a longer pause may have been missed" in " ".join(observed.stderr.split())
+    # The runtime's counter is read in windows only, so the last stretch may be missing.
+    assert 0.5 < observed.heap["allocated_bytes"] / observed.own["bytes"] < 1.2
+
+
+def maps_of(process):
+    listing = [needs.tool("bpftool"), "--json", "map", "show"]
+    names = {each["id"]: each.get("name") for each in json.loads(subprocess.check_output(listing))}
+    details = [path.read_text() for path in needs.file(f"/proc/{process.pid}/fdinfo").iterdir()]
+    return {names.get(int(d.split("map_id:")[1].split()[0])) for d in details if "map_id:" in d}
+
+
+@pytest.mark.parametrize(
+    ("collected", "flags", "loads"),
+    [(False, [], False), (True, ["--no-gc"], False), (True, [], True)],
+)
+def test_bpf_is_loaded_only_for_a_runtime(tmp_path, collected, flags, loads):
+    script = "import gc,sys\nprint(flush=True)\nfor _ in sys.stdin: print(gc.collect(), flush=True)"
+    command = [python(11), "-Sc", script] if collected else ["sh", "-c", "echo; exec cat"]
+    flags = ["--no-web", "--heap", "off", "--max-overhead", "off", *flags]
+    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "gc.prof", target.pid, flags=flags) as profile:
+            assert ("gc_events" in maps_of(profile.process)) == loads
+            for _ in range(3):
+                print(file=target.stdin, flush=True)
+                target.stdout.readline()
+    assert Observed(profile.path).counts == ([0, 0, 3] if loads else [])

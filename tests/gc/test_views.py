@@ -1,0 +1,39 @@
+"""The report and the metrics, on figures that are known."""
+
+import json
+
+import pytest
+
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server.metrics import gc
+from tests import synthetic
+from tests.gc import staged
+
+
+def test_the_report(tmp_path):
+    report = json.loads(synthetic.ebpfprof("report", staged.write(tmp_path / "r"), "--json")[1])
+    assert report["findings"][0]["text"] == (
+        "The longest GC pause of CPython 3.11 took 238 ms, in generation 1 (full), triggered in"
+        " build_tree app.py:8, called from serve app.py:30."
+    )
+    full = report["gc"][1]
+    assert (full["count"], full["max_pause_ns"], full["p99_pause_ns"]) == (2, 238e6, 238e6)
+    assert full["p50_pause_ns"] == pytest.approx(90e6, rel=0.025)
+    assert full["wall_share"] == pytest.approx(0.0328)
+
+
+def test_the_metrics(tmp_path):
+    with Recording.open(staged.write(tmp_path / "r")) as recording:
+        values = {
+            (sample.name.removeprefix("ebpfprof_"), *sample.labels.values()): sample.value
+            for family in gc.families(recording, None)
+            for sample in family.samples
+        }
+    assert values["gc_pause_seconds_bucket", "cpython", "0", "0.0005"] == 0
+    assert values["gc_pause_seconds_bucket", "cpython", "0", "0.001"] == 100
+    assert values["gc_pause_seconds_bucket", "cpython", "1", "0.1"] == 1
+    assert values["gc_pause_seconds_sum", "cpython", "1"] == 0.328
+    assert values["gc_collections_total", "cpython", "1"] == 2
+    assert values["managed_heap_bytes", "cpython"] == 6 << 30
+    assert values["managed_allocated_objects_total", "cpython"] == 70_000
+    assert ("managed_live_bytes", "cpython") not in values

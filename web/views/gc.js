@@ -1,0 +1,226 @@
+// Garbage collection: the longest pauses and the lines behind them, the heap, and who fills it.
+
+import { card, div, emptyState, fill, h, span } from "../dom.js";
+import { linkTo, rangeChanges } from "../state.js";
+import { Table, aboutFunction, link, weightColumn } from "../table.js";
+import { clock, count, counted, percent, quantity } from "../units.js";
+
+/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Column } from "../table.js" */
+/** @import { Changes } from "../state.js" */
+
+/**
+ * @typedef {{function: string | null, place: string}} Place
+ * @typedef {{start_ns: number, ns: number, generation: number, frames: Place[]}} Pause
+ * @typedef {{times_ns: Float64Array, bytes: Float64Array}} Series
+ * @typedef {Place & {weight: number, survival: number | null}} Site
+ * @typedef {{name: string, weight: number}} Kind
+ * @typedef {{name: string, generation: number} & Record<string, any>} Generation
+ *
+ * @typedef {object} Process
+ * @property {number} pid
+ * @property {string} title
+ * @property {number} share
+ * @property {string | null} caveat
+ * @property {Generation[]} generations
+ * @property {Pause[]} longest
+ * @property {{heap_bytes: Series, live_bytes: Series}} heap
+ * @property {{title: string, profile: string, total: number, lines: Site[], classes: Kind[]}} allocation
+ */
+
+/** @type {(ns: number | null) => string} */
+const lasting = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
+
+/**
+ * @template Row
+ * @param {string} name of its order in the URL
+ * @param {string} order
+ * @param {Column<Row>[]} columns
+ * @param {Row[]} rows
+ */
+function tableOf(name, order, columns, rows) {
+  /** @type {Table<Row>} */
+  const table = new Table(name, order);
+  table.show(columns, rows);
+  return table.element;
+}
+
+/** @param {Process} process */
+function generationTable({ generations }) {
+  /** @type {(title: string, key: string, spell: (value: number) => string) => Column<Generation>} */
+  const figure = (title, key, spell) => {
+    return { title, style: "number", value: (row) => row[key], cell: (row) => spell(row[key]) };
+  };
+  /** @type {Column<Generation>[]} */
+  const columns = [
+    { title: "Generation", style: "name", value: (row) => `${row.generation} (${row.name})` },
+    figure("Count", "count", count),
+    figure("Pauses", "pauses", count),
+    figure("Total", "pause_ns", lasting),
+    figure("p50", "p50_pause_ns", lasting),
+    figure("p99", "p99_pause_ns", lasting),
+    figure("Max", "max_pause_ns", lasting),
+    figure("Of wall", "wall_share", (share) => percent(share, 1)),
+  ];
+  return tableOf("gc_sort", "Generation", columns, generations);
+}
+
+/** @type {(pid: number, pause: Pause) => Changes} Leads to its stack alone. */
+function aboutPause(pid, { start_ns, frames }) {
+  const from = Math.floor(start_ns / 1e6) / 1e3;
+  return {
+    ...(frames[0]?.function ? aboutFunction(frames[0].function) : { view: "flame" }),
+    ...rangeChanges("", { from, to: from + 0.001 }),
+    profile: "gc_pause",
+    pid,
+    thread: null,
+  };
+}
+
+/** @param {Process} process */
+function pauseTable({ pid, longest, generations }) {
+  const trigger = (/** @type {Pause} */ pause) => {
+    const [first, ...callers] = pause.frames;
+    if (!first) return span("muted", "too short and frequent to get a stack each");
+    const chain = callers.map(({ place }) => ` ← ${place}`).join("");
+    return span("gc-trigger", link(first.place, aboutPause(pid, pause)), span("muted", chain));
+  };
+  /** @type {Column<Pause>[]} */
+  const columns = [
+    { title: "Pause", style: "number", value: (p) => p.ns, cell: (p) => lasting(p.ns) },
+    {
+      title: "At",
+      style: "number",
+      value: (p) => p.start_ns,
+      cell: (p) => clock(p.start_ns / 1e9),
+    },
+    { title: "Of", style: "number", value: (p) => generations[p.generation].name },
+    { title: "Triggered in", style: "name", cell: trigger },
+  ];
+  return tableOf("pause_sort", "-Pause", columns, longest);
+}
+
+/** @type {(series: Series, end: number, peak: number, className: string) => Element} */
+function steps({ times_ns, bytes }, end, peak, className) {
+  const namespace = "http://www.w3.org/2000/svg";
+  const [svg, path] = ["svg", "path"].map((name) => document.createElementNS(namespace, name));
+  const corners = [...bytes].map((size, at) => `H${times_ns[at] / end}V${1 - size / peak}`);
+  path.setAttribute("d", bytes.length ? `M${times_ns[0] / end} 1${corners.join("")}H1V1` : "");
+  svg.setAttribute("viewBox", "0 0 1 1");
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("class", className);
+  svg.append(path);
+  return svg;
+}
+
+/** @type {(process: Process, seconds: number) => HTMLElement} */
+function chart({ pid, longest, heap }, seconds) {
+  const end = seconds * 1e9;
+  const peak = Math.max(0, ...heap.heap_bytes.bytes, ...heap.live_bytes.bytes);
+  const marks = longest.map((pause) => {
+    const title = `${lasting(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
+    const mark = h("a", { href: linkTo(aboutPause(pid, pause)), title, ariaLabel: title });
+    mark.style.left = `${(100 * pause.start_ns) / end}%`;
+    mark.style.width = `${(100 * pause.ns) / end}%`;
+    mark.style.height = `${(100 * pause.ns) / longest[0].ns}%`;
+    return mark;
+  });
+  const sizes = peak ? Object.entries(heap).map(([name, s]) => steps(s, end, peak, name)) : [];
+  const plot = div("gc-plot");
+  plot.append(...sizes, ...marks);
+  const key = (/** @type {string} */ name, /** @type {string} */ text) =>
+    span("key", span(`swatch ${name}`), text);
+  const legend = div(
+    "legend",
+    longest.length > 0 && key("gc-pause", `Longest pauses, up to ${lasting(longest[0].ns)}`),
+    peak > 0 && key("heap_bytes", `Heap, up to ${quantity(peak, "bytes")}`),
+    heap.live_bytes.bytes.length > 0 && key("live_bytes", "Live"),
+  );
+  const axis = div("gc-axis muted", span("", clock(0)), span("", clock(seconds)));
+  return div("gc-chart", legend, plot, axis);
+}
+
+/** @param {Process} process */
+function allocationCards({ pid, allocation: { title, profile, total, lines, classes } }) {
+  if (!total) return [];
+  const unit = profile === "managed_space" ? "bytes" : "count";
+  const place = (/** @type {Site} */ site) =>
+    site.function
+      ? link(site.place, { ...aboutFunction(site.function), profile, pid })
+      : site.place;
+  /** @type {Column<Site>[]} */
+  const columns = [
+    weightColumn("Total", (site) => site.weight, total, unit),
+    { title: "Line", style: "name", value: (site) => site.place, cell: place },
+  ];
+  if (lines.some((site) => site.survival !== null)) {
+    const cell = (/** @type {Site} */ { survival }) =>
+      survival === null ? "–" : percent(survival, 1);
+    columns.push({ title: "Survived", style: "number", value: (s) => s.survival ?? -1, cell });
+  }
+  /** @type {Column<Kind>[]} */
+  const classColumns = [
+    weightColumn("Total", (kind) => kind.weight, total, unit),
+    { title: "Class", style: "name", value: (kind) => kind.name },
+  ];
+  return [
+    card(`${title}, by line`, tableOf("site_sort", "-Total", columns, lines)),
+    classes.length > 0 && card("By class", tableOf("class_sort", "-Total", classColumns, classes)),
+  ];
+}
+
+/** @type {(process: Process, context: Context) => HTMLElement} */
+function processPanel(process, context) {
+  const { title, share, caveat, longest } = process;
+  const paused = longest.length ? `${percent(share, 1)} of wall time` : "No collection";
+  return div(
+    "gc-process",
+    div(
+      "card",
+      div("headline", h("strong", {}, paused), span("muted", `${title}, in the whole recording`)),
+      caveat && notices([caveat]),
+      chart(process, context.whole.to),
+    ),
+    longest.length > 0 && card("Longest pauses", pauseTable(process)),
+    longest.length > 0 && card("By generation", generationTable(process)),
+    div("gc-allocation", ...allocationCards(process)),
+  );
+}
+
+/** @param {string[]} texts */
+const notices = (texts) =>
+  h("ul", { className: "findings" }, ...texts.map((t) => h("li", { className: "notice" }, t)));
+
+/** @returns {Panel} */
+function create() {
+  const element = div("gc");
+  return {
+    element,
+    async load(context) {
+      /** @type {{processes: Process[], more: number, problems: string[]} | null} */
+      const answer = await context.get("gc", { pid: context.filters.pid });
+      return () => {
+        if (!answer?.processes.length) {
+          const why = answer
+            ? "It needs a runtime that ebpfprof can observe, and a recording without --no-gc."
+            : "This export holds no collections for these filters.";
+          const title = "Garbage collection: not observed";
+          return emptyState(
+            title,
+            answer?.problems.length ? notices(answer.problems) : h("p", {}, why),
+          );
+        }
+        const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
+        fill(
+          element,
+          answer.problems.length > 0 && div("card", notices(answer.problems)),
+          ...answer.processes.map((process) => processPanel(process, context)),
+          answer.more > 0 && h("p", { className: "muted" }, more),
+        );
+      };
+    },
+  };
+}
+
+/** @type {View} */
+export const gc = { id: "gc", title: "GC", create };
