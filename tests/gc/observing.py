@@ -17,22 +17,22 @@ NO_BUDGET = ("--max-overhead", "off")
 MILLISECOND = 10**6
 
 
-def ocaml(folder, version, source="gc_split.ml", *flags):
+def ocaml(folder, version, source="gc_split.ml", text=None):
     """Compiles a program with OCaml 4 or 5."""
     home = needs.TOOLS / "ocaml5"
     compiler = needs.tool("ocamlopt") if version == 4 else needs.file(home / "bin/ocamlopt")
     own = {"PATH": f"{home}/bin:{os.environ['PATH']}", "OCAMLLIB": f"{home}/lib/ocaml"}
-    (folder / source).write_text((PROGRAMS / source).read_text())
+    (folder / source).write_text(text or (PROGRAMS / source).read_text())
     program = folder / f"ocaml{version}"
     environment = os.environ | (own if version == 5 else {})
-    command = [compiler, "-g", *flags, source, "-o", program]
+    command = [compiler, "-g", source, "-o", program]
     subprocess.run(command, check=True, cwd=folder, env=environment)
     return program
 
 
-def boehm(folder, *flags):
+def boehm(folder, *flags, source=PROGRAMS / "gc_split.c"):
     needs.file("/usr/include/gc.h")
-    source, program = PROGRAMS / "gc_split.c", folder / "boehm"
+    program = folder / "boehm"
     subprocess.run([needs.tool("gcc"), "-O2", "-g", source, "-o", program, *flags, "-lgc"], check=True)
     return program
 

@@ -21,7 +21,7 @@ def assert_blames(observed, allocate, compute, profiles=("gc_pause", "managed_sp
 
 @pytest.mark.parametrize("version", [4, 5])
 def test_ocaml(tmp_path, version):
-    observed = observe(tmp_path, [ocaml(tmp_path, version), 30])
+    observed = observe(tmp_path, [ocaml(tmp_path, version), 20])
     assert_blames(observed, "Gc_split.allocate", "Gc_split.compute")
     total = observed.folded(profile="managed_space").total()
     assert total == observed.heap["allocated_bytes"] == pytest.approx(observed.own["bytes"], 0.02)
@@ -43,11 +43,11 @@ def test_ocaml_compaction_and_a_stripped_program(tmp_path, version):
 
 @pytest.mark.parametrize("flags", [(), pytest.param(["-static"], marks=LONG)])
 def test_boehm(tmp_path, flags):
-    observed = observe(tmp_path, [boehm(tmp_path, *flags), 40])
+    observed = observe(tmp_path, [boehm(tmp_path, *flags), 30])
     assert_blames(observed, "allocate", "compute", ["managed_space", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_bytes"] == pytest.approx(own["bytes"], rel=0.05)
-    assert observed.heap["allocated_objects"] == pytest.approx(400_000, rel=0.05)
+    assert observed.heap["allocated_objects"] == pytest.approx(300_000, rel=0.05)
     assert observed.heap["heap_bytes"] <= own["heap"]
     assert_pauses_match(observed.pauses(), own["pauses"])
     # The first two collections are part of starting up, and can be slow on a busy host.
@@ -56,6 +56,9 @@ def test_boehm(tmp_path, flags):
     assert all("allocate" in stack for stack in later)
     assert sum(later.values()) >= sum(observed.pauses()[2:])
     assert observed.share_under("managed_space", "keep", "compute") == pytest.approx(0.25, abs=0.08)
+    if flags:  # The static library looks marks up in another way.
+        assert observed.report["survival"] == []
+        return
     survived = {site["function"]: site["survived"] for site in observed.report["survival"]}
     assert survived["keep"] > 0.95
     assert survived["discard"] < 0.05

@@ -44,8 +44,8 @@ def test_a_build_without_entry_points_is_not_observed(tmp_path):
     original, stripped = python(13), tmp_path / "python3"
     shutil.copy(original, stripped)
     subprocess.run([needs.tool("strip"), stripped], check=True)
-    home = {"PYTHONHOME": str(original.parent.parent)}
-    observed = observe(tmp_path, [stripped, "-S", PROGRAMS / "gc_split.py", 2], env=home)
+    (tmp_path / "pyvenv.cfg").write_text(f"home = {original.parent}\n")
+    observed = observe(tmp_path, [stripped, "-S", PROGRAMS / "gc_split.py", 2])
     assert sum(observed.own["counts"]) > 0
     (runtime,) = observed.report["runtimes"]
     assert not runtime["observed"]

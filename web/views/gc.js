@@ -172,7 +172,7 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
 /** @type {(process: Process, context: Context) => HTMLElement} */
 function processPanel(process, context) {
   const { title, share, caveat, longest } = process;
-  const paused = longest.length ? `${percent(share, 1)} of wall time` : "No collection";
+  const paused = longest.length ? `Paused ${percent(share, 1)} of wall time` : "No collection";
   return div(
     "gc-process",
     div(

@@ -42,13 +42,11 @@ def numbers(listing: Listing) -> dict[str, int]:
     }
     code = listing.function(listing.address("GC_is_marked"))
     indexed = [each for each in code if each.memory_index and each.mnemonic != iced.Mnemonic.NOP]
-    variables = [each.ip_rel_memory_address for each in code if each.is_ip_rel_memory_operand][:1]
     if (
         len(indexed) == 3
         and set(displacements(code)) >= _INDEX_MEMBERS
         and indexed[2].mnemonic == iced.Mnemonic.MOVSX  # A byte for each mark, not a bit.
-        # The heap's size is the first member of GC_arrays, which holds the index too.
-        and found.get("GC_get_heap_size.0.base") in variables
+        and "GC_get_heap_size.0.offset" in found
     ):
         found["top_index"] = indexed[0].memory_displacement
         found["marks"] = indexed[2].memory_displacement

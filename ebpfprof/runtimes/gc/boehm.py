@@ -59,9 +59,7 @@ class BoehmGc(Observer):
             for way_out in function.exits or ()
             if not way_out.tail_call
         )
-        arrays = at.symbol("GC_get_heap_size.0.base")
-        if at.has("GC_get_heap_size.0.offset"):
-            arrays = arrays.load()
+        arrays = at.symbol("GC_get_heap_size.0.base").load()
         marks = Note(owner=arrays + at.number("top_index"), extra=at.number("marks"))
         return [
             entry.emits(Allocate(size, 1), hot=True, program="on_boehm_request"),
