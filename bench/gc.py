@@ -19,8 +19,7 @@ from bench.figures import Figure, alternate, median_ratio
 from bench.gc_workloads import WORKLOADS, Command, Workload
 from ebpfprof.analysis.pauses import summaries
 from ebpfprof.recording.reader import Recording
-from tests import needs, profiling
-from tests.heap.programs import bcc_environment
+from tests import profiling
 
 TITLE = "Garbage collection"
 _PAIRS = 20
@@ -58,14 +57,14 @@ def _slowdown(workload: Workload, folder: Path) -> Figure:
     if language := workload.ugc_language:
         times = alternate(
             _UGC_PAIRS,
-            alone=lambda: _after_waiting(command, language, None),
-            traced=lambda: _after_waiting(command, language, folder),
+            alone=lambda: _after_waiting(command, language, traced=False),
+            traced=lambda: _after_waiting(command, language, traced=True),
         )
         peer = f"ugc {median_ratio(times['traced'], times['alone']) - 1:+.1%}"
     return Figure(f"{workload.title}, slowdown", ours, peer, "5%", slowdown <= 0.05)
 
 
-def _after_waiting(command: Command, language: str, ugc_folder: Path | None) -> float:
+def _after_waiting(command: Command, language: str, traced: bool) -> float:
     waiting = [*command[:-1], f"{_WAIT[language]}{command[-1]}"]
     with profiling.started(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
 
@@ -75,10 +74,9 @@ def _after_waiting(command: Command, language: str, ugc_folder: Path | None) -> 
             return time.perf_counter() - start
 
         target.stdout.readline()
-        if ugc_folder is None:
+        if not traced:
             return finish()
         # It prints only the pauses over a second, so that its output costs nothing.
-        ugc = [needs.tool("ugc"), "-l", language, "-M", 1000, target.pid]
-        with profiling.started(ugc, stdout=subprocess.PIPE, env=bcc_environment(ugc_folder)) as tool:
+        with bcc.started("ugc", "-l", language, "-M", 1000, target.pid) as tool:
             assert "Tracing" in tool.stdout.readline()
             return finish()

@@ -33,7 +33,9 @@ def ocaml(folder, version, source="gc_split.ml", text=None):
 def boehm(folder, *flags, source=PROGRAMS / "gc_split.c"):
     needs.file("/usr/include/gc.h")
     program = folder / "boehm"
-    subprocess.run([needs.tool("gcc"), "-O2", "-g", source, "-o", program, *flags, "-lgc"], check=True)
+    subprocess.run(
+        [needs.tool("gcc"), "-O2", "-g", source, "-o", program, *flags, "-lgc"], check=True
+    )
     return program
 
 
