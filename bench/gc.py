@@ -19,7 +19,7 @@ from bench.figures import Figure, alternate, median_ratio
 from bench.gc_workloads import WORKLOADS, Command, Workload
 from ebpfprof.analysis.pauses import summaries
 from ebpfprof.recording.reader import Recording
-from tests import profiling
+from tests import bcc, profiling
 
 TITLE = "Garbage collection"
 _PAIRS = 20
