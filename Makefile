@@ -5,6 +5,8 @@ PREFIX ?= /usr/local
 EBPFPROF_TOOLS ?= /opt/ebpfprof-test-tools
 
 BIN := .venv/bin
+CONFIG := $(PREFIX)/etc/ebpfprof.toml
+UNIT := $(PREFIX)/lib/systemd/system/ebpfprof.service
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 RUNTIME_PACKAGES := python3-venv libbpf1
 C_FILES = $(shell find $(wildcard bpf demo bench tests) -name '*.[ch]' -o -name '*.cc')
@@ -32,10 +34,16 @@ install: ## Install the ebpfprof command (with sudo)
 	umask 022 && $(PYTHON) -m venv $(PREFIX)/lib/ebpfprof && \
 		PYTHONDONTWRITEBYTECODE=1 $(PREFIX)/lib/ebpfprof/bin/python $(PIP_INSTALL) .
 	ln -sf ../lib/ebpfprof/bin/ebpfprof $(PREFIX)/bin/ebpfprof
+	install -D -m 644 -t $(PREFIX)/share/ebpfprof deploy/alerts.yml deploy/grafana.json
+	test -e $(CONFIG) || install -D -m 644 deploy/ebpfprof.toml $(CONFIG)
+	umask 022 && mkdir -p $(dir $(UNIT)) && \
+		sed 's|/usr/local/|$(PREFIX)/|g' deploy/ebpfprof.service > $(UNIT)
 	@echo "Installed. Try: sudo ebpfprof doctor"
 
-uninstall: ## Remove it (with sudo); recordings stay
-	rm -rf $(PREFIX)/bin/ebpfprof $(PREFIX)/lib/ebpfprof
+uninstall: ## Remove it (with sudo); recordings and an edited configuration stay
+	rm -rf $(PREFIX)/bin/ebpfprof $(PREFIX)/lib/ebpfprof $(PREFIX)/share/ebpfprof $(UNIT)
+	rmdir $(dir $(UNIT)) $(PREFIX)/lib/systemd 2>/dev/null || true
+	! cmp -s deploy/ebpfprof.toml $(CONFIG) || rm $(CONFIG)
 
 bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 	@$(BIN)/python scripts/compile.py

@@ -11,7 +11,7 @@ int follow_fork(struct raw_arguments *arguments)
     if (child_pid == parent_pid || !child_pid)
         return 0;
     struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);
-    if (!parent) {
+    if (!parent || system_wide) {
         /* A stranger may be given the PID of a target that has exited. */
         if (bpf_map_lookup_elem(&processes, &child_pid))
             bpf_map_delete_elem(&processes, &child_pid);

@@ -52,6 +52,7 @@ enum {
     MAP_HASH = 1,
     MAP_ARRAY = 2,
     MAP_PERCPU_ARRAY = 6,
+    MAP_CGROUP_ARRAY = 8,
     MAP_LRU_HASH = 9,
     MAP_RINGBUF = 27,
     MAP_TASK_STORAGE = 29,
@@ -85,7 +86,9 @@ HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *val
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(7, u32, bpf_get_prandom_u32, void);
+HELPER(37, long, bpf_current_task_under_cgroup, void *map, u32 index);
 HELPER(67, long, bpf_get_stack, void *context, void *buffer, u32 size, u64 flags);
+HELPER(80, u64, bpf_get_current_cgroup_id, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);

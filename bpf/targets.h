@@ -7,7 +7,7 @@ struct process {
     u64 born;  /* its latest fork or exec; 0 for a command that has yet to exec */
     u64 as_of; /* `layout` describes the process at this time, so it holds if later than `born` */
     u32 layout;
-    u32 unused;
+    u32 cgroup; /* the low half of its id when last sampled, if `system_wide` */
 };
 
 /* By PID in the profiler's namespace. */
@@ -21,6 +21,11 @@ MAP(own_namespace, MAP_ARRAY, u32, struct own_namespace, 1, 0);
 
 /* Spares the common case, a profiler on the host, every translation of ids. */
 SETTING bool in_pid_namespace = false;
+
+/* Every process of the PID namespace is a target; with `in_cgroup`, while it is in that subtree. */
+SETTING bool system_wide = false;
+SETTING bool in_cgroup = false;
+MAP(profiled_cgroup, MAP_CGROUP_ARRAY, u32, u32, 1, 0);
 
 INLINE struct upid upid_at_level(struct pid *pid, u64 level)
 {
@@ -54,6 +59,24 @@ INLINE u32 current_layout(const struct process *process)
     return process->as_of > process->born ? process->layout : 0;
 }
 
+/* Whether the running thread is a target of a system-wide run. Its process gets an entry only
+ * now, without a layout, so its first sample is deferred and the collector hears of it. */
+VERIFIED_ONCE int admit(u32 pid)
+{
+    if (!pid || (in_cgroup && bpf_current_task_under_cgroup(&profiled_cgroup, 0) != 1))
+        return false;
+    u32 cgroup = bpf_get_current_cgroup_id();
+    struct process *known = bpf_map_lookup_elem(&processes, &pid);
+    if (known) {
+        if (known->cgroup != cgroup)
+            known->cgroup = cgroup;
+        return true;
+    }
+    struct process first = {.born = bpf_ktime_get_ns(), .cgroup = cgroup};
+    bpf_map_update_elem(&processes, &pid, &first, UPDATE_NOEXIST);
+    return true;
+}
+
 /* The running thread, if it is profiled. */
 struct target {
     struct task_struct *task;
@@ -68,6 +91,8 @@ INLINE bool find_target(struct target *target)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     u32 pid = in_pid_namespace ? process_id(task) : task->tgid;
+    if (system_wide && !admit(pid))
+        return false;
     struct process *process = bpf_map_lookup_elem(&processes, &pid);
     if (!process || !process->born)
         return false;

@@ -30,11 +30,16 @@ export function queryString(query) {
   return parameters.toString();
 }
 
-/** @type {(path: string, query: Query) => Promise<Response>} */
-export async function request(path, query) {
+/** @type {(path: string, query: Query, posted?: object) => Promise<Response>} */
+export async function request(path, query, posted) {
   const headers = new Headers({ Accept: "application/octet-stream" });
   if (token) headers.set("Authorization", `Bearer ${token}`);
-  const response = await fetch(`${path}?${queryString(query)}`, { headers }).catch(() => {
+  if (posted) headers.set("Content-Type", "application/json");
+  // Under the page's own referrer policy a POST's Origin would be "null", which the server refuses.
+  /** @type {RequestInit} */
+  const post = { method: "POST", body: JSON.stringify(posted), referrerPolicy: "same-origin" };
+  const how = { headers, ...(posted && post) };
+  const response = await fetch(`${path}?${queryString(query)}`, how).catch(() => {
     throw new Error(
       "ebpfprof is no longer running.\nOpen its recording again with: ebpfprof serve FILE",
     );

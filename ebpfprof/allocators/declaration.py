@@ -1,17 +1,16 @@
 """Reads a TOML file that says where an allocator's functions have their arguments."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ebpfprof.errors import UserError
 from ebpfprof.text import shorten
+from ebpfprof.toml_file import nearest, parse_toml
 
 MAX_LOADS = 2
 MAX_FUNCTIONS = 32
-_MAX_BYTES = 1 << 16
 _ARGUMENTS = 6
 _KEYS = {
     "alloc": ("function", "pool", "size", "name", "return_probe"),
@@ -68,7 +67,7 @@ def shipped() -> list[Declaration]:
 
 def read_declaration(path: Path) -> Declaration:
     """The allocator is named after the file."""
-    document = _parse(path)
+    document = parse_toml(path, 'Each line is like [[alloc]] or size = "arg1".')
     functions: dict[str, DeclaredFunction] = {}
     for kind, tables in document.items():
         if kind not in _KEYS:
@@ -76,7 +75,7 @@ def read_declaration(path: Path) -> Declaration:
             hint = (
                 "Put it under [[alloc]], [[free]] or [[reset]]."
                 if misplaced
-                else _nearest(kind, _KEYS)
+                else nearest(kind, _KEYS)
             )
             _refuse(path, f"unknown key `{shorten(kind, 40)}`", hint)
         for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
@@ -94,35 +93,12 @@ def read_declaration(path: Path) -> Declaration:
     return Declaration(path.stem, tuple(functions.values()))
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    import tomllib
-
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        _refuse(path, str(error.strerror), "Give --pools the path of a TOML file.")
-    if len(data) > _MAX_BYTES:
-        _refuse(
-            path, "it is too large to be a declaration", "Give --pools the path of a TOML file."
-        )
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    # Only comments can hold anything but ASCII, so an old code page does no harm.
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace")).replace("\xa0", " ")
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        _refuse(path, f"not valid TOML: {error}", 'Each line is like [[alloc]] or size = "arg1".')
-
-
 def _function(path: Path, where: str, kind: str, table: object) -> DeclaredFunction:
     if not isinstance(table, dict):
         _refuse(path, f"`{kind}` is not a table", f'Write [[{kind}]], and function = "…" below it.')
     for key in table:
         if key not in _KEYS[kind]:
-            _refuse(
-                path, f"unknown key `{shorten(key, 40)}` in {where}", _nearest(key, _KEYS[kind])
-            )
+            _refuse(path, f"unknown key `{shorten(key, 40)}` in {where}", nearest(key, _KEYS[kind]))
     for key in _REQUIRED[kind]:
         if key not in table:
             _refuse(
@@ -165,13 +141,6 @@ def _place(text: str, loads_left: int) -> Place | None:
 
 def _number(text: str) -> int:
     return int(text, 16 if text.startswith("0x") else 10)
-
-
-def _nearest(word: str, known: Collection[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(word[:100].lower(), known, 1, 0.5)
-    return f"{f'Did you mean `{close[0]}`? ' if close else ''}The keys here are {', '.join(known)}."
 
 
 def _refuse(path: Path, problem: str, remedy: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """What a collector is, and what it has to work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -24,6 +25,8 @@ class Context:
     budget: Budget
     runtimes: Runtimes
     arming: Arming = field(default_factory=Arming)
+    wants: Callable[[str, Image], bool] = field(default=lambda collector, image: True)
+    """Whether a collector is switched on for a target. `image_changed` follows a change."""
 
 
 class Collector:

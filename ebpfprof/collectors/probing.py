@@ -117,12 +117,14 @@ class ProbeCollector(Collector):
         if self.stopped:
             return
         images, subject = self.context.unwinder.images, self._subjects.get(image.pid)
-        if subject and not subject.follow(images):
+        current = images.current(image.pid)
+        wanted = current is None or self.context.wants(self.name, current)
+        if subject and not (subject.follow(images) and wanted):
             subject.end(self.context.arming)
             self._undecided.discard(self._subjects.pop(image.pid))
             if subject.schedule:
                 self._ending.append(subject.schedule)
-        if current := images.current(image.pid):
+        if current and wanted:
             self._decide(self._subjects.setdefault(image.pid, Subject(current)))
 
     def start(self) -> None:

@@ -56,10 +56,11 @@ def open_event(
     sample_type: int = 0,
     config1: int = 0,
     config2: int = 0,
+    wakeup: int = 1,
 ) -> int:
     """An enabled event, on the clock that BPF programs read."""
     head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
-    packed = _ATTRIBUTES.pack(*head, 1, 0, config1, config2, time.CLOCK_MONOTONIC)
+    packed = _ATTRIBUTES.pack(*head, wakeup, 0, config1, config2, time.CLOCK_MONOTONIC)
     numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
     fd: int = _syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers)
     if fd < 0:

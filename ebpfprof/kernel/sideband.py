@@ -71,10 +71,14 @@ News = Mapped | Named | Forked | Exited | Missed
 
 
 class Sideband:
-    def __init__(self) -> None:
+    def __init__(self, prompt: bool = True) -> None:
+        """Unless `prompt`, news wakes nobody until a ring starts to fill."""
+        wakeup = 1 if prompt else _RING_BYTES // 4
         # The rings belong to silent events of our own, which do not hang up when a target exits.
         self._owners = {
-            cpu: perf.open_event(perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK)
+            cpu: perf.open_event(
+                perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK, wakeup=wakeup
+            )
             for cpu in perf.online_cpus()
         }
         self._rings = [mmap.mmap(fd, PAGE_SIZE + _RING_BYTES) for fd in self._owners.values()]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries, Binary
+from ebpfprof.process.dormant import Backlog, Dormant, Item
 from ebpfprof.process.space import AddressSpace, Mapping
 
 _SECOND = 1_000_000_000
@@ -36,6 +37,7 @@ class Image:
     exited_threads: list[tuple[int, int]] = field(default_factory=list)
     expected: list[Binary] = field(default_factory=list)
     """What a command that has yet to exec is going to map, its executable first."""
+    labels: dict[str, str] = field(default_factory=dict)
 
     def space_at(self, time: int) -> AddressSpace:
         return next((space for until, space in self.earlier_spaces if time < until), self.space)
@@ -56,13 +58,23 @@ class Images:
     def __init__(self, sideband: Sideband, binaries: Binaries) -> None:
         self._sideband = sideband
         self._binaries = binaries
-        self._ids = itertools.count(1)
+        self.ids = itertools.count(1)
+        self._dormant: Dormant | None = None
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
         self.missed = False
 
     def __iter__(self) -> Iterator[Image]:
         return (image for history in self._by_pid.values() for image in history)
+
+    def follow_everything(self) -> None:
+        """Hears of every process, and makes an image of one only when it is sampled."""
+        self._dormant = Dormant()
+        self._sideband.follow_all()
+
+    def touch(self, image: Image) -> None:
+        """Has the collectors look at it again."""
+        self._changed[image] = None
 
     def knows(self, pid: int) -> bool:
         return pid in self._by_pid
@@ -73,6 +85,9 @@ class Images:
 
     def at(self, pid: int, time: int, now: int) -> Image:
         """The image that a sample belongs to. The kernel's word that it is a target is taken."""
+        backlogs = self._dormant.backlogs if self._dormant else {}
+        if pid in backlogs and (backlogs[pid].start <= time or not self.knows(pid)):
+            self._wake(pid, backlogs.pop(pid), now)
         history = self._by_pid.get(pid)
         if not history:
             return self.adopt(pid, now)
@@ -115,7 +130,10 @@ class Images:
 
     def catch_up(self, now: int) -> None:
         for news in self._sideband.read(now):
-            self._hear(news, now)
+            if self._dormant and isinstance(news, Missed):
+                self._dormant.backlogs.clear()
+            if isinstance(news, Missed) or not self._put_aside(news):
+                self._hear(news, now)
 
     def take_changed(self) -> list[Image]:
         """The images that began, ended, or changed a name or a mapping since the last call."""
@@ -125,6 +143,8 @@ class Images:
     def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
         """Returns the images that no further sample can belong to."""
         horizon, gone = now - _REMEMBER_NS, []
+        if self._dormant:
+            self._dormant.expire(now)
         for image in [image for image in self if image not in needed]:
             image.earlier_spaces = [pair for pair in image.earlier_spaces if pair[0] > horizon]
             while image.exited_threads and image.exited_threads[0][0] < horizon:
@@ -141,6 +161,39 @@ class Images:
                 if not self._by_pid[image.pid]:
                     del self._by_pid[image.pid]
         return gone
+
+    def _put_aside(self, news: Item) -> bool:
+        if self._dormant is None or not 0 < news.pid < 2**31:  # or not of our PID namespace
+            return False
+        if isinstance(news, Forked) and news.pid != news.parent_pid:
+            if previous := self.current(news.pid):
+                self._end(previous, news.time)
+            backlog = self._dormant.begin(news.pid, news.time)
+            if parent := self.current(news.parent_pid):
+                backlog.name, backlog.space = parent.name, parent.space
+            else:
+                self._dormant.inherit(backlog, news)
+            return True
+        unheard_of = news.pid not in self._dormant.backlogs and not self.current(news.pid)
+        if unheard_of and isinstance(news, Named) and news.by_exec:
+            self._dormant.begin(news.pid, news.time)
+        return self._dormant.keep(news)
+
+    def _wake(self, pid: int, backlog: Backlog, now: int) -> None:
+        # The binaries of an inherited space are closed once no image has them.
+        usable = all(binary.id in self._binaries.by_id for binary in backlog.space.binaries)
+        if (backlog.name is None or not usable) and not backlog.execs:
+            self.adopt(pid, now).start = backlog.start
+            return
+        image = self._begin(pid, backlog.name or f"[pid {pid}]", backlog.start)
+        if usable:
+            image.space = backlog.space
+        for item in backlog.news:
+            if isinstance(item, Named) and item.by_exec:
+                # A set-uid exec is announced as an exit first.
+                self._begin(pid, item.name, item.time)
+            else:
+                self._hear(item._replace(tid=pid) if isinstance(item, Mapped) else item, now)
 
     def _hear(self, news: News, now: int) -> None:
         if isinstance(news, Missed):
@@ -177,9 +230,7 @@ class Images:
     def _begin(self, pid: int, name: str, time: int) -> Image:
         if previous := self.current(pid):
             self._end(previous, time)
-        image = Image(
-            next(self._ids), pid, name, time, thread_names={pid: name}, live_threads={pid}
-        )
+        image = Image(next(self.ids), pid, name, time, thread_names={pid: name}, live_threads={pid})
         self._by_pid.setdefault(pid, []).append(image)
         self._changed[image] = None
         return image

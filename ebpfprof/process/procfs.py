@@ -70,6 +70,15 @@ def cpu_seconds(pid: int) -> float:
         return 0.0
 
 
+def parent_of(pid: int) -> int:
+    return int("".join(_stat(pid)[1:2]) or 0)
+
+
+def start_ticks(pid: int) -> int:
+    """With its PID this tells a process from every other; 0 if it is gone."""
+    return int("".join(_stat(pid)[19:20]) or 0)
+
+
 def _field(text: str, name: str) -> str:
     return "".join(text.partition(f"\n{name}:")[2].split(maxsplit=1)[:1])
 

@@ -12,7 +12,7 @@ from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.interning import KeyTable, StackInterner
 from ebpfprof.recording.model import Events, Frames, Names, Stacks, Unmeasured
 from ebpfprof.recording.names import StringNumbers, to_columns
-from ebpfprof.recording.schema import UNMEASURED_ROOT
+from ebpfprof.recording.schema import ROOTS, UNMEASURED_ROOT
 from ebpfprof.recording.vectors import with_room
 
 Statement = tuple[str, tuple[object, ...]]
@@ -21,19 +21,33 @@ Statement = tuple[str, tuple[object, ...]]
 class Batch:
     """Holds records back, since numpy's cost is mostly per call and small blocks compress badly."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_node: int = ROOTS, first_string: int = 1) -> None:
+        self._first_node, self._first_string = first_node, first_string
         self.held = 0
         """Roughly how many values are waiting."""
         self._frames: list[Frames] = []
         self._names: list[Names] = []
         self._walks: list[Stacks | Events] = []
-        self._strings = StringNumbers()
-        self._interner = StackInterner()
+        self._strings = StringNumbers(first_string)
+        self._interner = StackInterner(first_node)
         self._keys = KeyTable()
         # A key that was never described has number 0, and its weight is drawn as lost.
         self._node_of_key: U32 = np.array([UNMEASURED_ROOT + Unmeasured.LOST], np.uint32)
         unmeasured = np.array(list(Unmeasured), np.int64)
         self._bind(unmeasured.astype(np.uint64), unmeasured + UNMEASURED_ROOT)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The numbers that the next node and the next string will get."""
+        return {
+            "stacks": self._first_node + self._interner.added,
+            "strings": self._first_string + self._strings.added,
+        }
+
+    @property
+    def entries(self) -> int:
+        """The size of the dictionaries, which only grow."""
+        return self._keys.count + self._interner.added + 4 * self._strings.added
 
     def add(self, record: Frames | Names | Stacks | Events) -> None:
         if isinstance(record, Frames):

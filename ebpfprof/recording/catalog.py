@@ -18,6 +18,14 @@ def within(values: I64, limit: int) -> bool:
     return not len(values) or int(values.view(np.uint64).max()) < limit
 
 
+def known_part(length: int, count: int, total: int | None) -> int:
+    """How much of a block we have already. One that was joined from several gives its `total`."""
+    if total is None:
+        return 0
+    require(isinstance(total, int) and 0 <= total - count <= length, "a block is out of place")
+    return length - (total - count)
+
+
 class StackTree:
     """The prefix tree. A stack is a node; a root tells how the walk ended, and has no frame."""
 
@@ -28,9 +36,11 @@ class StackTree:
         self.depth: U32 = np.zeros(ROOTS, np.uint32)
         self.root: U8 = np.arange(ROOTS, dtype=np.uint8)
 
-    def extend(self, block: bytes) -> int:
+    def extend(self, block: bytes, total: int | None = None) -> int:
         """Add a block of nodes, and give the highest frame id in it."""
         steps_back, frames = unpack_table(block, 2)
+        known = known_part(len(frames), self.count, total)
+        steps_back, frames = steps_back[known:], frames[known:]
         start, end = self.count, self.count + len(frames)
         parents = np.arange(start, end) - steps_back
         require(within(steps_back - 1, end) and within(parents, end), "a stack has a bad parent")

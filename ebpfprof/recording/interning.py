@@ -88,8 +88,13 @@ class StackInterner:
     million nodes, the chance that any two collide is 3 in a million.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_node: int = ROOTS) -> None:
+        self._first_node = first_node
         self._paths = KeyTable()
+
+    @property
+    def added(self) -> int:
+        return self._paths.count
 
     def add(self, endings: U8, depths: U32, frames: U32) -> tuple[I64, I64, I64]:
         """Each stack's node; then for each new node, how far back its parent is, and its frame."""
@@ -117,7 +122,7 @@ class StackInterner:
         at = ranges(starts + skipped, counts)
         numbers, new = self._paths.add(sums[at] - before.repeat(counts))
 
-        nodes, at = numbers + (ROOTS - 1), at[new]
+        nodes, at = numbers + (self._first_node - 1), at[new]
         parents = np.where(places[at] & 0xFFFFFF == 1, places[at] >> 24, nodes[new - 1])
         leaves = np.where(lengths > 0, nodes[counts.cumsum() - 1], roots)
         return leaves[::-1], nodes[new] - parents, frames[at].astype(np.int64)

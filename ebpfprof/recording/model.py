@@ -82,7 +82,7 @@ class _Record(msgspec.Struct, tag=True, frozen=True):
 
 
 class Run(_Record, frozen=True):
-    """The first record."""
+    """The first record. Sent again if a profile is added."""
 
     started_unix_ns: int
     command: str
@@ -199,6 +199,23 @@ class Progress(_Record, frozen=True):
 
     time_ns: int
     finished: bool = False
+
+
+class Resume(msgspec.Struct, frozen=True):
+    """From the store: where the clock and the ids of a run go on from the runs before it."""
+
+    time_ns: int = 0
+    last_process: int = 0
+    last_thread: int = 0
+
+
+class Switch(msgspec.Struct, frozen=True):
+    """From the server: the user turns a collector on or off for one process."""
+
+    process: int
+    pid: int
+    collector: str
+    on: bool
 
 
 Record = (

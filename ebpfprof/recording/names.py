@@ -26,12 +26,15 @@ class NameColumns(NamedTuple):
 
 
 class StringNumbers:
-    """Numbers strings from 1 in the order that they come. None is 0."""
+    """Numbers strings in the order that they come. None is 0."""
 
-    def __init__(self) -> None:
-        self._numbers: defaultdict[str | None, int] = defaultdict(count().__next__)
-        self._numbers[None]
+    def __init__(self, first: int = 1) -> None:
+        self._numbers: defaultdict[str | None, int] = defaultdict(count(first).__next__, {None: 0})
         self._taken = 1
+
+    @property
+    def added(self) -> int:
+        return len(self._numbers) - 1
 
     def number(self, strings: Sequence[str | None]) -> I64:
         return np.fromiter(map(self._numbers.__getitem__, strings), np.int64, len(strings))

@@ -15,24 +15,26 @@ UNMEASURED_ROOT = 240
 """...this plus an `Unmeasured`."""
 
 MAX_ID = 1 << 27
-"""Frame, thread and module ids index arrays, so a file may not claim larger ones."""
+"""Frame and module ids index arrays, so a file may not claim larger ones."""
 
 # AUTOINCREMENT never reuses a serial, so a reader catches up by asking for the higher ones.
 _SERIAL = "serial INTEGER PRIMARY KEY AUTOINCREMENT"
 _DOCUMENTS = f"({_SERIAL}, id INTEGER NOT NULL UNIQUE, document TEXT NOT NULL)"
+_BLOCKS = f"({_SERIAL}, data BLOB NOT NULL, total INTEGER)"
 
 TABLES = {
     "runs": "(id INTEGER PRIMARY KEY, start_ns INTEGER NOT NULL, end_ns INTEGER NOT NULL,"
-    " finished INTEGER NOT NULL, document TEXT NOT NULL)",
+    " finished INTEGER NOT NULL, document TEXT NOT NULL, last_process INTEGER NOT NULL,"
+    " last_thread INTEGER NOT NULL, last_fact INTEGER NOT NULL)",
     "modules": _DOCUMENTS,
     "processes": _DOCUMENTS,
     "threads": _DOCUMENTS,
     "facts": f"({_SERIAL}, kind TEXT NOT NULL, key TEXT NOT NULL, document TEXT NOT NULL,"
     " UNIQUE (kind, key))",
-    "frames": f"({_SERIAL}, data BLOB NOT NULL)",
-    "stacks": f"({_SERIAL}, data BLOB NOT NULL)",
-    "strings": f"({_SERIAL}, data BLOB NOT NULL)",
-    "names": f"({_SERIAL}, data BLOB NOT NULL)",
+    "frames": _BLOCKS,
+    "stacks": _BLOCKS,
+    "strings": _BLOCKS,
+    "names": _BLOCKS,
     "events": f"({_SERIAL}, profile TEXT NOT NULL, span_s INTEGER NOT NULL,"
     " start_s INTEGER NOT NULL, rolled_into INTEGER NOT NULL DEFAULT 0, data BLOB NOT NULL)",
     "horizons": "(span_s INTEGER PRIMARY KEY, kept_from_s INTEGER NOT NULL)",

@@ -20,12 +20,18 @@ from ebpfprof.recording.model import (
     Progress,
     Readings,
     Record,
+    Resume,
     Run,
     Thread,
 )
 from ebpfprof.text import printable
 
 _DOCUMENT_TABLES = {Module: "modules", Process: "processes", Thread: "threads"}
+_THIS_RUN = "WHERE id = (SELECT max(id) FROM runs)"
+_NEW_RUN = (
+    "INSERT INTO runs VALUES"
+    " (NULL, ?1, ?1, 0, ?4, ?2, ?3, (SELECT coalesce(max(serial), 0) FROM facts))"
+)
 _MAX_HELD_VALUES = 1 << 18
 _CHECKPOINT_EVERY_S = 10
 _WAIT_FOR_READERS_S = 3
@@ -37,6 +43,8 @@ class Writer:
     After a failed commit the rows are kept, and the next `Progress` tries them again.
     """
 
+    resume = Resume()
+
     def __init__(self, path: Path, *, force: bool = False) -> None:
         self._path = path
         self._batch = Batch()
@@ -45,25 +53,31 @@ class Writer:
         self._checkpoint_s = 0
         self._failed = False
         self._closed = False
-        self._destination = Destination(path, force=force)
+        self._run_began = False
+        self._destination: Destination | None = None
         try:
-            self._database = _create(path)
+            self._database = self._open(force)
         except sqlite3.Error as error:
-            self._destination.undo()
+            self._undo()
             raise self._explain(error, kept=False) from error
 
     def write(self, record: Record) -> None:
         match record:
+            case Run() if self._run_began:
+                self._queue(f"UPDATE runs SET document = ? {_THIS_RUN}", _json(record))
             case Run():
-                self._queue("INSERT INTO runs VALUES (1, 0, 0, 0, ?)", _json(record))
+                self._run_began = True
+                self._queue(_NEW_RUN, *msgspec.structs.astuple(self.resume), _json(record))
                 self._commit()
             case Progress():
                 self._queue(
-                    "UPDATE runs SET end_ns = ?, finished = ?", record.time_ns, record.finished
+                    f"UPDATE runs SET end_ns = ?, finished = ? {_THIS_RUN}",
+                    record.time_ns,
+                    record.finished,
                 )
                 self._now_s = record.time_ns // schema.SECOND
                 self._commit()
-                self._destination.keep()
+                self._settle()
             case Module() | Process() | Thread():
                 table = _DOCUMENT_TABLES[type(record)]
                 self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
@@ -101,13 +115,25 @@ class Writer:
         finally:
             self._leave_wal()
             self._database.close()
-            self._destination.keep()
+            self._settle()
 
     def discard(self) -> None:
         """Remove the file of a run that never began, and bring back the one that it replaced."""
         if not self._closed:
             self._closed = True
             self._database.close()
+            self._undo()
+
+    def _open(self, force: bool) -> sqlite3.Connection:
+        self._destination = Destination(self._path, force=force)
+        return connect(self._path, create=True)
+
+    def _settle(self) -> None:
+        if self._destination:
+            self._destination.keep()
+
+    def _undo(self) -> None:
+        if self._destination:
             self._destination.undo()
 
     def _queue(self, sql: str, *parameters: object) -> None:
@@ -155,12 +181,14 @@ class Writer:
         )
 
 
-def _create(path: Path) -> sqlite3.Connection:
+def connect(path: Path, *, create: bool = False) -> sqlite3.Connection:
     database = sqlite3.connect(path.absolute(), isolation_level=None, check_same_thread=False)
     try:
-        # An empty file has nothing to lose, and each sync would delay the start.
-        database.execute("PRAGMA synchronous = OFF")
-        database.executescript(";".join(["BEGIN", *schema.CREATE, "COMMIT"]))
+        if create:
+            # An empty file has nothing to lose, and each sync would delay the start.
+            database.execute("PRAGMA synchronous = OFF")
+            database.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            database.executescript(";".join(["BEGIN", *schema.CREATE, "COMMIT"]))
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA cache_size = -512")

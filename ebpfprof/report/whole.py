@@ -62,7 +62,7 @@ class Report:
     def document(self) -> dict[str, Any]:
         run = self.recording.run
         document: dict[str, Any] = {
-            "duration_s": self.recording.duration_ns / SECOND,
+            "duration_s": self.recording.recorded_ns / SECOND,
             "finished": self.recording.finished,
             "started_unix_s": run.started_unix_ns / SECOND,
             "command": run.command,
@@ -90,7 +90,7 @@ class Report:
         return sum(means) if means else None
 
     def _headline(self, width: int) -> Line:
-        duration, health = self.recording.duration_ns, self.subject.cpu_health
+        duration, health = self.recording.recorded_ns, self.subject.cpu_health
         figures = f"   {text.duration(duration)}"
         if duration and health.weight > 0:
             figures += f"   {health.weight / duration:.2f} cores"

@@ -46,13 +46,13 @@ class HttpServer:
         baseline: Source | None = None,
     ) -> None:
         """The recording need not exist yet. `baseline` is a second one to compare it with."""
-        self._site = Site(listener, recording_path, baseline)
+        self.site = Site(listener, recording_path, baseline)
         self._workers = ThreadedTaskDispatcher()
         self._channels: dict[int, Any] = {}
         # A full queue or a client that went away is no news, and would break the status line.
         logging.getLogger("waitress").setLevel(logging.ERROR)
         server: Any = create_server(
-            create_app(self._site, owner_uid),
+            create_app(self.site, owner_uid),
             map=self._channels,
             _dispatcher=self._workers,
             sockets=[listener.socket],
@@ -78,11 +78,11 @@ class HttpServer:
 
     def stop(self) -> None:
         """Close the port and the recording. Call it before the writer closes."""
-        self._site.stopping.set()
+        self.site.stopping.set()
         self._workers.shutdown(timeout=2)
         if self._loop.is_alive():
             self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
             self._loop.join(timeout=2)
         else:
             wasyncore.close_all(self._channels)
-        self._site.close()
+        self.site.close()

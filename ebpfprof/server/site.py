@@ -1,13 +1,15 @@
 """What the routes share: the listener, and the recordings behind one lock."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from werkzeug.exceptions import NotFound
 
+from ebpfprof.recording.model import Switch
 from ebpfprof.recording.reader import Recording
+from ebpfprof.server.push import Pusher
 from ebpfprof.server.settings import Listener
 
 Source = Path | Recording
@@ -18,6 +20,8 @@ class Site:
     def __init__(self, listener: Listener, recording: Source, baseline: Source | None) -> None:
         self.listener = listener
         self.stopping = threading.Event()
+        self.switch: Callable[[Switch], None] | None = None
+        self.pusher: Pusher | None = None
         self._sources = {False: recording} | ({True: baseline} if baseline else {})
         # One query at a time: a reader is not thread-safe, and the writer has one rival at most.
         self._lock = threading.RLock()

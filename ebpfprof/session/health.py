@@ -2,10 +2,12 @@
 
 import os
 import resource
+import time
 
 from ebpfprof import text
 from ebpfprof.collectors.collector import Context
 from ebpfprof.process import procfs
+from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Readings
 
 _SECOND = 10**9
@@ -19,11 +21,15 @@ class Health:
         self._cpu_seconds = 0.0
         self._memory = 0
         self._memory_read_at = 0
+        self._began = time.monotonic_ns()
+        self._sizes: dict[Image, int] = {}
 
     def record(self, now: int) -> None:
         context, journal = self._context, self._context.journal
         pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
-        if now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - journal.start < 3 * _SECOND:
+        system_wide = context.unwinder.system_wide
+        due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * _SECOND
+        if due:
             self._memory_read_at = now
             processes = sum(map(procfs.proportional_bytes, (os.getpid(), *pids)))
             self._memory = processes + context.bpf.memory_bytes()
@@ -41,10 +47,18 @@ class Health:
         }
         journal.emit(Readings(journal.since_start(now), 0, values))
 
-        for image in context.unwinder.images:
+        if due or not system_wide:
+            self._record_sizes(now)
+
+    def _record_sizes(self, now: int) -> None:
+        unwinder, journal = self._context.unwinder, self._context.journal
+        known, self._sizes = self._sizes if unwinder.system_wide else {}, {}
+        for image in unwinder.images:
             if image.end is None and (rss := procfs.resident_bytes(image.any_thread)):
-                process = journal.process_id(image)
-                journal.emit(Readings(journal.since_start(now), process, {"rss_bytes": rss}))
+                self._sizes[image] = rss
+                if rss != known.get(image):
+                    process = journal.process_id(image)
+                    journal.emit(Readings(journal.since_start(now), process, {"rss_bytes": rss}))
 
     def summary(self, now: int) -> str:
         context, events = self._context, self._context.unwinder.events

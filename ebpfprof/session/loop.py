@@ -48,7 +48,9 @@ class Loop:
 
     @property
     def over(self) -> bool:
-        return bool(self._signals.count or (self._has_exits and not self._running))
+        return bool(
+            self._signals.count or self._server.renew or (self._has_exits and not self._running)
+        )
 
     def prepare(self, can_wait: bool) -> None:
         """Waits for the targets' tables and probes, so that the first samples are like the rest.
@@ -63,10 +65,10 @@ class Loop:
         )
         self._was_prepared = self._prepared()
 
-    def run(self, duration_ns: int | None, announce: Callable[[], None]) -> None:
+    def run(self, duration_ns: int | None, announce: Callable[[], None], resumed_ns: int) -> None:
         """Calls `announce` once every probe is live."""
         start = self._context.journal.start
-        end = start + (duration_ns or 2**63)
+        end = start + resumed_ns + (duration_ns or 2**63)
         if not self._was_prepared:
             self._run_until(end, self._prepared)
         announce()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import os
 import resource
 import time
@@ -23,6 +24,7 @@ from ebpfprof.session.loop import SECOND, Loop
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.server_process import Output
 from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.system import Switchboard, System
 from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
@@ -34,8 +36,11 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 
 def record(
     targets: Targets, settings: Settings, output: Output, worker: Worker, duration_s: float | None
-) -> None:
-    """Profiles until the time is up, a signal comes or the targets exit; then prints the report."""
+) -> bool:
+    """Profiles until the time is up, a signal comes or the targets exit; then prints the report.
+
+    Returns True if the run ended instead because the store asked for a new one.
+    """
     where = f"dashboard {output.listener.url}, " if output.listener else ""
     banner = f"Profiling {targets.description}: {where}recording {output.path}"
     server = ServerLink(output)
@@ -47,10 +52,13 @@ def record(
             server.close()
         raise
     server.close()
+    return server.renew
 
 
-def load_bpf(settings: Settings) -> Bpf:
+def load_bpf(settings: Settings, system: System | None = None) -> Bpf:
     return Bpf(
+        system_wide=system is not None,
+        in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
         frame_pointer_fallback=settings.unwind == "auto",
     )
@@ -76,19 +84,20 @@ def _collect(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     cleanup.callback(worker.close)
-    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings)))
+    system = targets if isinstance(targets, System) else None
+    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system)))
     early: list[Record] = []
     journal = Journal(early.append)
-    unwinder = Unwinder(bpf.core, journal, worker)
+    unwinder = Unwinder(bpf.core, journal, worker, system_wide=system is not None)
     cleanup.callback(unwinder.detach)
     budget = Budget(settings.max_overhead, bpf.core)
     runtimes = Runtimes(Host(bpf, unwinder, journal, worker))
     context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes)
     cleanup.callback(context.arming.close)
-    collectors = [kind(context) for kind in collector_classes() if kind.profiles(settings)]
-    profiles = list(
-        {name: None for collector in collectors for name in collector.profiles(settings)}
-    )
+    kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
+    profiles = list({name: None for kind in kinds for name in kind.profiles(settings)})
+    board = Switchboard(context, system) if system else None
+    collectors = board.collectors() if board else [kind(context) for kind in kinds]
 
     loop = Loop(context, collectors, server, signals, targets.exit_fds)
     cleanup.callback(loop.stop)
@@ -96,10 +105,15 @@ def _collect(
     gc.freeze()
     gc.enable()
     loop.prepare(targets.can_wait)
-    server.wait_until_open()
+    resume = server.wait_until_open()
+    if board:
+        unwinder.images.ids = itertools.count(resume.last_process + 1)
+        journal.thread_count = resume.last_thread
 
-    journal.start, journal.emit = time.monotonic_ns(), server.emit
+    journal.start, journal.emit = time.monotonic_ns() - resume.time_ns, server.emit
     run = Run(time.time_ns(), targets.command, profiles, dataclasses.asdict(settings), _host())
+    if board:
+        board.run, server.on_switch = run, board.switch
     for held_back in (run, *early):
         journal.emit(held_back)
     for collector in collectors:
@@ -110,7 +124,7 @@ def _collect(
             os.write(2, f"{banner}\n".encode())  # A buffer would fail again at exit.
         targets.begin()
 
-    loop.run(None if duration_s is None else round(duration_s * SECOND), announce)
+    loop.run(None if duration_s is None else round(duration_s * SECOND), announce, resume.time_ns)
     loop.finish()
 
 

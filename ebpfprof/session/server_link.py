@@ -4,10 +4,11 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 
 from ebpfprof import wire
 from ebpfprof.errors import UserError
-from ebpfprof.recording.model import Record
+from ebpfprof.recording.model import Record, Resume, Switch
 from ebpfprof.session.server_process import Answer, Output, run_server
 
 MAX_BACKLOG_BYTES = 32 << 20
@@ -26,7 +27,11 @@ class ServerLink:
             output.listener.close()
         self._answers = wire.Decoder[Answer](Answer)
         self._backlog = bytearray()
-        self._open = self._closed = False
+        self._resume: Resume | None = None
+        self._closed = False
+        self.renew = False
+        """The store needs a new run, to let go of old stacks."""
+        self.on_switch: Callable[[Switch], None] | None = None
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -53,9 +58,10 @@ class ServerLink:
         except ConnectionError:
             self.listen()
 
-    def wait_until_open(self) -> None:
-        while not self._open:
+    def wait_until_open(self) -> Resume:
+        while self._resume is None:
             self.listen()
+        return self._resume
 
     def listen(self) -> None:
         """Waits for the server's next word, and raises it if it is an error."""
@@ -99,5 +105,8 @@ class ServerLink:
         for answer in self._answers.feed(data):
             if answer.cause:
                 raise UserError(answer.cause, answer.remedy)
-            self._open = True
+            self._resume = self._resume or answer.resume
+            self.renew |= answer.renew
+            if answer.switch and self.on_switch and not self._closed:
+                self.on_switch(answer.switch)
         return bool(data)

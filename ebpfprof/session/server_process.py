@@ -13,15 +13,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import msgspec
 
 from ebpfprof import privileges, wire
 from ebpfprof.errors import UserError
 from ebpfprof.files import close_all_except
-from ebpfprof.recording.model import Progress, Record
+from ebpfprof.recording.model import Progress, Record, Resume, Switch
 from ebpfprof.server.settings import Listener
+
+if TYPE_CHECKING:
+    from ebpfprof.recording.retention import Retention
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,19 @@ class Output:
     listener: Listener | None
     report_to: TextIO
     as_json: bool = False
+    retention: "Retention | None" = None
+    """Makes the file a daemon's store."""
+    push: str | None = None
 
 
 class Answer(msgspec.Struct):
-    """To the collector: once when the file is open, and once more if anything goes wrong."""
+    """To the collector: when the file is open, if anything goes wrong, and a daemon's requests."""
 
     cause: str = ""
     remedy: str = ""
+    resume: Resume = Resume()
+    switch: Switch | None = None
+    renew: bool = False
 
 
 def run_server(channel: socket.socket, output: Output) -> NoReturn:
@@ -75,28 +84,40 @@ def _serve(channel: socket.socket, output: Output) -> None:
         from ebpfprof.server.http import HttpServer
 
         http = HttpServer(output.listener, output.path, account.uid if account else 0)
+    keeper = None
+    if output.retention:
+        from ebpfprof.session.store_keeper import StoreKeeper
+
+        keeper = StoreKeeper(output.path, output.retention, output.push, http)
     privileges.become(account)
     gc.freeze()
     gc.enable()
 
-    writer = Writer(output.path, force=output.force)
-    wherever = os.open(output.path, os.O_PATH)  # it may be moved meanwhile
-    progress = None
-    try:
-        channel.sendall(wire.encode(Answer()))
-        if http:
-            http.start()
-        for record in _receive(channel):
-            writer.write(record)
-            if isinstance(record, Progress):
-                progress = record
-    finally:
-        if http:
-            http.stop()
-        if progress:
-            writer.close()
-        else:
-            writer.discard()
+    def answer(**news: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # the records that it sent are still to be read
+            channel.sendall(wire.encode(Answer(**news)))
+
+    if keeper:
+        progress = keeper.keep(_receive(channel), answer, force=output.force)
+        wherever = os.open(output.path, os.O_PATH) if progress and progress.finished else -1
+    else:
+        writer, progress = Writer(output.path, force=output.force), None
+        wherever = os.open(output.path, os.O_PATH)  # it may be moved meanwhile
+        try:
+            answer()
+            if http:
+                http.start()
+            for record in _receive(channel):
+                writer.write(record)
+                if isinstance(record, Progress):
+                    progress = record
+        finally:
+            if http:
+                http.stop()
+            if progress:
+                writer.close()
+            else:
+                writer.discard()
     if progress and progress.finished:
         try:
             with Recording.open(Path(os.readlink(f"/proc/self/fd/{wherever}"))) as recording:

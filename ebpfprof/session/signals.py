@@ -16,6 +16,8 @@ class StopSignals:
         signal.signal(signal.SIGQUIT, self._handle)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             signal.signal(signal.SIGHUP, self._handle)
+        # A daemon that starts itself afresh holds them back until now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
 
     def _handle(self, number: int, _frame: object) -> None:
         self.count += 1

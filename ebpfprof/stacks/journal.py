@@ -16,7 +16,7 @@ class Journal:
         """The monotonic time at which the recording's clock shows 0."""
         self._processes: dict[Image, Process] = {}
         self._threads: dict[Image, dict[int, Thread]] = {}
-        self._thread_count = 0
+        self.thread_count = 0
 
     def since_start(self, monotonic_ns: int) -> int:
         return max(0, monotonic_ns - self.start)
@@ -35,9 +35,9 @@ class Journal:
         self.process_id(image)
         threads = self._threads[image]
         if tid not in threads:
-            self._thread_count += 1
+            self.thread_count += 1
             name = as_text(image.thread_names.get(tid, image.name))
-            threads[tid] = Thread(self._thread_count, image.id, tid, name)
+            threads[tid] = Thread(self.thread_count, image.id, tid, name)
             self.emit(threads[tid])
         return threads[tid].id
 
@@ -61,7 +61,7 @@ class Journal:
     def _announce(self, image: Image) -> None:
         end = None if image.end is None else self.since_start(image.end)
         name, start = as_text(image.name), self.since_start(image.start)
-        process = Process(image.id, image.pid, name, start, end)
+        process = Process(image.id, image.pid, name, start, end, image.labels)
         if self._processes.get(image) != process:
             self._processes[image] = process
             self.emit(process)

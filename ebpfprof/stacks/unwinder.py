@@ -24,10 +24,15 @@ from ebpfprof.worker.client import Worker
 
 _STACK_HEADER = struct.Struct("<QQIHBx")  # struct stack: key, time, pid, depth, ending
 _RELEASE_BINARIES_NS = 10 * 10**9
+# A host runs the same short programs again and again.
+_RELEASE_SYSTEM_BINARIES_NS = 120 * 10**9
 
 
 class Unwinder:
-    def __init__(self, core: BpfObject, journal: Journal, worker: Worker) -> None:
+    def __init__(
+        self, core: BpfObject, journal: Journal, worker: Worker, system_wide: bool = False
+    ) -> None:
+        self.system_wide = system_wide
         self._core, self._journal, self._worker = core, journal, worker
         core.programs["learn_namespace"].run()
         self._links = [
@@ -40,7 +45,7 @@ class Unwinder:
         self._rings = {
             name: Ring(core.maps[name]) for name in ("events", "stacks", "waiting_walks")
         }
-        self.sideband = Sideband()
+        self.sideband = Sideband(prompt=not system_wide)
         self.binaries = Binaries()
         self.images = Images(self.sideband, self.binaries)
         self.tables = Tables(core.maps["tables"], worker)
@@ -146,7 +151,8 @@ class Unwinder:
                 self._core.programs["forget_process"].run(image.pid, now)
         self.layouts.sweep()
         self._replays.drop_orphans()
-        if now - self._released_at > _RELEASE_BINARIES_NS:
+        interval = _RELEASE_SYSTEM_BINARIES_NS if self.system_wide else _RELEASE_BINARIES_NS
+        if now - self._released_at > interval:
             self._released_at = now
             self._release_binaries()
 

@@ -77,6 +77,14 @@ def test_it_profiles_a_process_and_serves_the_dashboard(prefix, package, tmp_pat
     bookshop.check_recording([ebpfprof], recording, samples=300)
 
 
+def test_it_ships_the_daemons_unit_and_configuration(prefix):
+    unit = prefix / "lib/systemd/system/ebpfprof.service"
+    program, _, _, config = re.search("ExecStart=(.*)", unit.read_text())[1].split()
+    assert (program, config) == (f"{prefix}/bin/ebpfprof", f"{prefix}/etc/ebpfprof.toml")
+    assert (prefix / "etc/ebpfprof.toml").is_file()
+    assert (prefix / "share/ebpfprof/alerts.yml").is_file()
+
+
 def test_uninstall_removes_only_what_was_installed(prefix, tmp_path):
     subprocess.run(["cp", "-al", prefix / "bin", prefix / "lib", tmp_path], check=True)
     (tmp_path / "bin/neighbour").touch()

@@ -3,6 +3,7 @@
 import { div, h, surface, themed } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { Table, link, weightColumn } from "../table.js";
+import { switchColumns } from "../switches.js";
 import { largest } from "../timeline.js";
 import { count, period, rate, roundStep } from "../units.js";
 
@@ -78,15 +79,16 @@ function sparkline(trace, peak) {
  * @param {string} stateName
  * @param {(context: Context) => Promise<Row[]>} fetchRows
  * @param {(rows: Row[]) => Column<Row>[]} naming the first columns
+ * @param {(context: Context) => Promise<Column<Row>[]>} [fetchMore] the ones after those
  * @returns {Panel}
  */
-function panel(stateName, fetchRows, naming) {
+function panel(stateName, fetchRows, naming, fetchMore) {
   /** @type {Table<Row>} */
   const table = new Table(stateName, "-Total");
   return {
     element: div("card stack", table.element),
     async load(context) {
-      const rows = await fetchRows(context);
+      const [rows, more] = await Promise.all([fetchRows(context), fetchMore?.(context) ?? []]);
       return () => {
         if (!rows.length) return nothingSelected(context);
         const { profile, range } = context;
@@ -98,6 +100,7 @@ function panel(stateName, fetchRows, naming) {
         /** @type {Column<Row>[]} */
         const columns = [
           ...naming(rows),
+          ...more,
           weightColumn("Total", (row) => row.weight, whole, profile.unit),
           {
             title: "Average",
@@ -156,15 +159,21 @@ export const processes = {
   id: "processes",
   title: "Processes",
   create: () =>
-    panel("process_sort", processRows, (rows) => [
-      {
-        title: "Process",
-        style: "name",
-        value: (row) => row.process,
-        cell: (row) => link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
-      },
-      PID,
-      { title: "Threads", style: "number", value: (row) => row.tids.size },
-      ...labelColumns(rows),
-    ]),
+    panel(
+      "process_sort",
+      processRows,
+      (rows) => [
+        {
+          title: "Process",
+          style: "name",
+          value: (row) => row.process,
+          cell: (row) =>
+            link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
+        },
+        PID,
+        { title: "Threads", style: "number", value: (row) => row.tids.size },
+        ...labelColumns(rows),
+      ],
+      switchColumns,
+    ),
 };

@@ -54,6 +54,7 @@ class HeapCollector(ProbeCollector):
         self._budget = context.settings.max_overhead
         self._factor = int.from_bytes(os.urandom(8)) | 1
         self._accounts: dict[Image, Account] = {}
+        self._switched_off: dict[Image, int] = {}
         self._allocators: dict[Image, str] = {}
         self._origins = Origins()
         self._unplaced: Rows = np.zeros(0, TALLY)
@@ -93,6 +94,11 @@ class HeapCollector(ProbeCollector):
             ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
             self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
         return choice.probes
+
+    def image_changed(self, image: Image) -> None:
+        super().image_changed(image)
+        if image in self._accounts and not self.context.wants(self.name, image):
+            self._switched_off.setdefault(image, time.monotonic_ns())
 
     def window_closed(self, window: Window) -> None:
         if not window.image.name:  # a command that has yet to exec
@@ -176,6 +182,8 @@ class HeapCollector(ProbeCollector):
         for image, account in list(self._accounts.items()):
             # By then its last window has been reported, and its last tallies taken.
             over = image.end is not None and image.end < now - SECOND // 2
+            # Frees are missed from a switch on, so its blocks can no longer be called live.
+            over |= self._switched_off.get(image, now) < now - SECOND
             account.summary.allocator = self._allocators.get(image)
             account.summary.lost_frees = int(self._kernel_view(account)["lost_frees"])
             account.publish(now, final=over or self._finishing)
@@ -183,6 +191,7 @@ class HeapCollector(ProbeCollector):
                 account.release(now)
                 self._maps.forget(account.watch.blocks["key"])
                 del self._accounts[image]
+                self._switched_off.pop(image, None)
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
         for image in [i for i in self._allocators if i.end and i not in self._accounts]:

@@ -15,11 +15,11 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     bucket = SECOND * (recording.duration_ns // (MOST_POINTS * SECOND) + 1)
     ends = np.minimum(np.arange(0, recording.duration_ns, bucket) + bucket, recording.duration_ns)
     total, measured = np.zeros(len(ends)), False
-    for process in recording.processes.values():
-        if selection.pids and process.pid not in selection.pids:
-            continue
-        times, values = recording.readings("rss_bytes", process.id)
-        if len(times):
+    chosen = [p for p in recording.processes.values() if p.pid in (selection.pids or [p.pid])]
+    series = recording.each_series("rss_bytes", [process.id for process in chosen])
+    for process in chosen:
+        if process.id in series:
+            times, values = series[process.id]
             measured = True
             latest = np.maximum(times.searchsorted(ends, "right") - 1, 0)
             # At a bucket's end alone, so that two images of one pid never add up.

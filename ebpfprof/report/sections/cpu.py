@@ -81,7 +81,7 @@ class Cpu(Section):
         return [Finding(f"{sentence}.", "cpu", spot.label.function)]
 
     def document(self) -> dict[str, Any]:
-        health, duration = self.subject.cpu_health, self.recording.duration_ns
+        health, duration = self.subject.cpu_health, self.recording.recorded_ns
         functions = self.subject.cpu_tree.functions()[:_JSON_ROWS]
         cpu = {
             "samples": health.samples,

@@ -11,6 +11,9 @@ from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.settings import WebSettings
 
+_STALE_NS = 300 * 10**9
+"""A verdict must not keep an alert firing after its probes have been switched off."""
+
 
 def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     heap = Heap(recording)
@@ -23,7 +26,16 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "ebpfprof_heap_allocations", f"Blocks allocated.{bound}", heap.total.allocs
     )
-    found = [leak.judgement for leak in leaks(heap) if leak.process.end_ns is None]
+    watched = {
+        process
+        for process, summary in heap.summaries.items()
+        if summary.end_ns > recording.duration_ns - _STALE_NS
+    }
+    found = [
+        leak.judgement
+        for leak in leaks(heap)
+        if leak.process.end_ns is None and leak.process.id in watched
+    ]
     gauges = {
         "live_bytes": (
             f"Bytes allocated since the start and not freed.{bound}",

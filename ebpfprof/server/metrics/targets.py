@@ -16,5 +16,5 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "ebpfprof_target_resident_memory_bytes",
         "Summed resident memory of the profiled processes.",
-        sum(recording.latest_readings(process).get("rss_bytes", 0) for process in running),
+        recording.latest_sum("rss_bytes", running),
     )

@@ -1,16 +1,17 @@
 """`/metrics`, which anyone may read. It is computed at most once per commit of the recording."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from flask import Blueprint, Response
 from prometheus_client.exposition import generate_latest
-from prometheus_client.metrics_core import Metric
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from werkzeug.exceptions import ServiceUnavailable
 
 from ebpfprof.dashboard.discovery import modules_of
 from ebpfprof.errors import UserError
 from ebpfprof.server import metrics
+from ebpfprof.server.push import Pusher
 from ebpfprof.server.site import Site
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -24,11 +25,38 @@ class _Families(Collector):
         return self._families
 
 
+class _Counters:
+    """Prometheus takes any fall for a restart from zero, and would count the rest again. One can
+    come when time moves to another label, as when a binary turns out to be an interpreter."""
+
+    def __init__(self) -> None:
+        self._highest: dict[object, float] = {}
+
+    def hold(self, families: list[Metric], run: int) -> None:
+        before, self._highest = self._highest, {}
+        for family in families:
+            for index, sample in enumerate(family.samples if family.type == "counter" else ()):
+                series = (run, sample.name, *sample.labels.values())
+                self._highest[series] = value = max(sample.value, before.get(series, 0))
+                family.samples[index] = sample._replace(value=value)
+
+
+def _push_families(pusher: Pusher) -> Iterator[Metric]:
+    pushes = CounterMetricFamily("ebpfprof_pushes", "Profiles for --push.", labels=["outcome"])
+    for outcome, count in pusher.outcomes.items():
+        pushes.add_metric([outcome], count)
+    yield pushes
+    yield GaugeMetricFamily(
+        "ebpfprof_push_spool_bytes", "Profiles that wait to be pushed.", pusher.spooled_bytes
+    )
+
+
 def blueprint(site: Site) -> Blueprint:
     routes = Blueprint("metrics", __name__)
     modules = modules_of(metrics).values()
     settings = site.listener.settings
     revision, text = -1, b""
+    counters = _Counters()
 
     @routes.get("/metrics")
     def scrape() -> Response:
@@ -36,7 +64,10 @@ def blueprint(site: Site) -> Blueprint:
         try:
             with site.reading() as recording:
                 if recording.revision != revision:
-                    found = [f for module in modules for f in module.families(recording, settings)]
+                    run = recording.latest_run()
+                    found = [f for module in modules for f in module.families(run, settings)]
+                    counters.hold(found, recording.resumed.time_ns)
+                    found += _push_families(site.pusher) if site.pusher else ()
                     revision, text = recording.revision, generate_latest(_Families(found))
         except UserError:
             # Its text names the file.

@@ -48,7 +48,8 @@ def blueprint(site: Site) -> Blueprint:
                 waiting.release()
             selection = selection._replace(start_ns=now, end_ns=end)
         with site.reading() as recording:
-            return download(recording, selection, formats.load("pprof"))
+            # A scraper takes differences of `allocs`, so retention must not lower it.
+            return download(recording.latest_run(), selection, formats.load("pprof"))
 
     return routes
 

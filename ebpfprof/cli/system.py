@@ -1,0 +1,70 @@
+"""`ebpfprof system`."""
+
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+
+DEFAULT_STORE = Path("system.ebpfprof")
+_DEFAULTS = {"hz": 19, "heap": "off"}
+
+
+def _config(context: click.Context, _flag: click.Parameter, path: Path | None) -> None:
+    if path is not None:
+        from ebpfprof.cli.system_config import load
+
+        context.meta["retention"], context.meta["rules"] = load(context, path)
+
+
+def _url(_context: click.Context, _flag: click.Parameter, text: str | None) -> str | None:
+    if text is None:
+        return None
+    try:
+        url = urlsplit(text)
+        plain = text.isascii() and text.isprintable() and not set(text) & set(" ?#")
+        if plain and url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return text
+    except ValueError:
+        pass
+    raise click.BadParameter("it is not a URL such as http://pyroscope:4040.")
+
+
+@click.command("system")
+@click.option("--cgroup", metavar="PATH", help="Profile only this cgroup2 subtree.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=_config,
+    help="A TOML file with defaults for these flags, retention, and rules for processes.",
+)
+@click.option("--push", metavar="URL", callback=_url, help="Send CPU profiles to this Pyroscope.")
+@recording_flags
+def command(cgroup: str | None, push: str | None, request: Request) -> None:
+    """Profile every process, for as long as it runs. A restart goes on in the same file."""
+    require_recording_host()
+    from ebpfprof.recording.retention import Retention
+    from ebpfprof.session.daemon import run_daemon
+    from ebpfprof.session.server_process import Output
+    from ebpfprof.session.system import System
+
+    meta = click.get_current_context().meta
+    keep = Retention(**meta.get("retention", {}))
+    path = request.path or DEFAULT_STORE
+    output = Output(path, request.force, None, sys.stdout, retention=keep, push=push)
+    system = System(cgroup, meta.get("rules", []))
+    run_daemon(system, request.settings, output, request.web, request.duration_s)
+
+
+for _flag in command.params:
+    if isinstance(_flag, click.Option):
+        _flag.default = _DEFAULTS.get(_flag.name or "", _flag.default)
+        if _flag.name == "output":
+            _flag.help = f"The store, which a restart goes on with.  [default: {DEFAULT_STORE}]"
+        elif _flag.name == "duration":
+            _flag.help = "Stop after 30, 30s, 5m or 1h.  [default: at Ctrl-C or SIGTERM]"

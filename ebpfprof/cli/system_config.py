@@ -1,0 +1,88 @@
+"""The daemon's configuration file."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+import msgspec
+
+from ebpfprof.collectors.rules import Rule
+from ebpfprof.errors import UserError
+from ebpfprof.text import parse_duration
+from ebpfprof.toml_file import read_toml
+
+_MANUAL = "docs/system.md"
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", re.IGNORECASE)
+_LONGEST_S = 3650 * 86400
+
+
+class Limits(msgspec.Struct, frozen=True):
+    seconds_for: str | None = None
+    minutes_for: str | None = None
+    age: str | None = None
+    size: str | None = None
+
+
+class Config(msgspec.Struct, frozen=True):
+    """All but the last two are named as the flags' parameters are."""
+
+    cgroup: str | None = None
+    output: str | None = None
+    listen: str | None = None
+    token_file: str | None = None
+    metrics_functions: int | None = None
+    push: str | None = None
+    hz: int | None = None
+    unwind: Literal["auto", "dwarf"] | None = None
+    max_overhead: float | str | None = None
+    heap: Literal["off", "sampled", "exact"] | None = None
+    gc: bool | None = None
+    retention: Limits = Limits()
+    process: list[Rule] = []
+
+
+def load(context: click.Context, path: Path) -> tuple[dict[str, int], list[Rule]]:
+    """Makes the file's values the flags' defaults. Returns the retention and the rules."""
+    config = read_toml(path, Config, _MANUAL)
+    defaults: dict[str, Any] = {}
+    for flag in context.command.params:
+        if (value := getattr(config, flag.name or "", None)) is None:
+            continue
+        if flag.name in ("output", "token_file"):
+            value = path.parent / value
+        elif flag.name == "max_overhead":
+            value = str(value)
+        try:
+            if "\0" in str(value):
+                raise click.BadParameter("it holds a NUL character.")
+            flag.process_value(context, value)
+        except click.BadParameter as error:
+            raise UserError(f"{path}: `{flag.name}`: {error.message}", f"See {_MANUAL}.") from None
+        defaults[flag.name or ""] = value
+    context.default_map = defaults
+    for index, rule in enumerate(config.process):
+        if rule.heap is None and rule.gc is None:
+            raise UserError(
+                f"{path}: `process[{index}]` switches nothing.", "Give it `heap` or `gc`."
+            )
+    given = msgspec.structs.asdict(config.retention).items()
+    return {key: _limit(path, key, text) for key, text in given if text is not None}, config.process
+
+
+def _limit(path: Path, key: str, text: str) -> int:
+    cause = f"{path}: `retention.{key}` cannot be {text!r}."
+    if key == "size":
+        if (size := _SIZE.fullmatch(text.strip())) and float(size[1]) >= 1:
+            unit: int = (1024 if size[3] else 1000) ** ("MGT".index(size[2].upper()) + 2)
+            return round(float(size[1]) * unit)
+        raise UserError(cause, 'Give a size from "1 MB" up, such as "500 MB" or "2 GiB".')
+    try:
+        seconds = parse_duration(text)
+    except ValueError:
+        seconds = 0
+    least = 60 if key == "seconds_for" else 3600
+    if not least <= seconds <= _LONGEST_S:
+        shortest = "1m" if least == 60 else "1h"
+        raise UserError(cause, f'Give a time from "{shortest}" to "3650d", such as "12h" or "7d".')
+    return round(seconds)

@@ -1,0 +1,47 @@
+rule_files:
+  - ../../deploy/alerts.yml
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'ebpfprof_heap_sites{instance="leaky",verdict="growing"}', values: "1x60" }
+      - { series: 'ebpfprof_heap_sites{instance="filled",verdict="growing"}', values: "1x20 0x40" }
+      - { series: 'ebpfprof_heap_sites{instance="filled",verdict="plateau"}', values: "0x20 1x40" }
+    alert_rule_test:
+      - { eval_time: 20m, alertname: EbpfprofLeak }
+      - eval_time: 55m
+        alertname: EbpfprofLeak
+        exp_alerts:
+          - exp_labels: { instance: leaky, verdict: growing, severity: warning }
+            exp_annotations:
+              summary: "Memory has been growing at an allocation site on leaky."
+              description: "The Memory view names the line. A cache that is still filling looks the same."
+
+  - interval: 1m
+    input_series:
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="slow",runtime="go",le="0.25"}', values: "0+90x30" }
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="slow",runtime="go",le="1.0"}', values: "0+100x30" }
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="slow",runtime="go",le="+Inf"}', values: "0+100x30" }
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="fast",runtime="go",le="0.25"}', values: "0+999x30" }
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="fast",runtime="go",le="1.0"}', values: "0+1000x30" }
+      - { series: 'ebpfprof_gc_pause_seconds_bucket{instance="fast",runtime="go",le="+Inf"}', values: "0+1000x30" }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: EbpfprofLongGcPauses
+        exp_alerts:
+          - exp_labels: { instance: slow, runtime: go, severity: warning }
+            exp_annotations:
+              summary: "Over 1% of go's GC pauses on slow exceed 250 ms."
+              description: "The gc_pause profile shows the code that triggers them."
+
+  - interval: 1m
+    input_series:
+      - { series: 'ebpfprof_recorded_seconds_total{instance="full"}', values: "0+60x5 300x25" }
+      - { series: 'ebpfprof_recorded_seconds_total{instance="well"}', values: "0+60x30" }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: EbpfprofNotRecording
+        exp_alerts:
+          - exp_labels: { instance: full, severity: warning }
+            exp_annotations:
+              summary: "The store of ebpfprof on full is not advancing."
+              description: "Its disk may be full: see `journalctl -u ebpfprof`."

@@ -1,0 +1,20 @@
+"""Switching a daemon's probes from the Processes view."""
+
+from playwright.sync_api import expect
+
+from tests.system.host import Cgroup, build_tenants, daemon
+from tests.web.browser import visit
+
+
+def test_a_switch_shows_when_it_was_turned(page, console, tmp_path):
+    with Cgroup() as cgroup, daemon(tmp_path / "out", cgroup, "--hz", "199") as profile:
+        tenant = cgroup.start(build_tenants(tmp_path) / "plain", 20, 20, under="shop.service")
+        visit(page, f"{profile.url}#view=processes")
+        switch = page.get_by_role("switch", name=f"gc probes of process {tenant.pid}")
+        expect(switch).to_have_text("on", timeout=30_000)
+        expect(page.locator("main")).to_contain_text("shop.service")
+        switch.click()
+        expect(switch).to_contain_text("off at", timeout=30_000)
+        assert console == []
+        page.goto("about:blank")
+        console.clear()
