@@ -1,7 +1,7 @@
 """A loop of calls to an empty function, or of page faults, times itself by its own CPU clock. Each
 slowdown is the median of 7 alternating pairs of 2 s, beside the same for two bare runs. The windows
-have an entry and a return probe and the default budget, which the CPU sampler shares. The costs of a
-hit are those that ebpfprof calibrates with an empty program.
+have an entry and a return probe and the default budget, which the CPU sampler shares. The costs of
+a hit are those that ebpfprof calibrates with an empty program.
 """
 
 import json

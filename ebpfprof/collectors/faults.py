@@ -12,8 +12,10 @@ from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import perf
 from ebpfprof.probes.meter import IDLE_SHARE
 
-_ENTRY_NS = 150
-"""Of a fault that runs the program but takes no stack."""
+_ENTRY_NS = 600
+"""Of a fault that runs the program but takes no stack. A fault leaves the caches cold."""
+_COUNTING_NS = 50
+"""Of every fault, while the events are open."""
 _LONGEST_PERIOD = 127
 _REVIEW_NS = 200 * 10**6
 _WHOLE = 65536
@@ -77,7 +79,8 @@ class FaultCollector(Collector):
     def tick(self, now: int) -> None:
         if now - self._ticked.time > _REVIEW_NS:
             before, self._ticked = self._ticked, self._read(now)
-            cost = self._ticked.cost_ns - before.cost_ns
+            faults = int((self._ticked.entries - before.entries).sum() * self._settings["period"])
+            cost = self._ticked.cost_ns - before.cost_ns + faults * _COUNTING_NS
             self.context.budget.spent[self.name] = min(1.0, cost / self._ticked.basis_since(before))
         if self._events and perf.online_cpus() != self._cpus:
             self._open()
