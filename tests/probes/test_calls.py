@@ -53,6 +53,11 @@ def test_a_call_whose_end_is_not_seen_is_not_timed(profile):
     assert any("job::blind_tail_call ended in a tail call" in n for n in profile.report["notices"])
 
 
+def test_bytes_per_call_are_exact(profile):
+    assert [row["bytes_per_call"] for row in rows(profile, "job::allocating")] == [1234] * 3
+    assert [row["bytes_per_call"] for row in rows(profile, "job::plain")] == [0] * 3
+
+
 def test_the_report_the_table_and_the_metrics_show_it(profile):
     assert "job::tail_call" in profile.stderr.partition("CALLS")[2]
     assert "rounds60" in ebpfprof("report", profile.path, "--table", "calls").stdout
