@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from bench.figures import Figure, alternate, median_ratio
@@ -47,9 +48,8 @@ def measure(folder: Path) -> Iterator[Figure]:
         ("Slowdown of a tight loop under windows", "calls", windowed),
         ("Slowdown of a loop of page faults, default flags", "faults", lambda: profiled("faults")),
     ):
-        times = alternate(
-            _PAIRS, ours=ours, bare=lambda k=kind: bare(k), again=lambda k=kind: bare(k)
-        )  # type: ignore[misc]
+        alone = partial(bare, kind)
+        times = alternate(_PAIRS, ours=ours, bare=alone, again=alone)
         slowdown, noise = (
             median_ratio(times[side], times["bare"]) - 1 for side in ("ours", "again")
         )

@@ -45,7 +45,7 @@ def link_multi(
     columns = zip(*breakpoints, strict=True)
     arrays = [(ctypes.c_uint64 * len(breakpoints))(*column) for column in columns]
     name = ctypes.create_string_buffer(path.encode())
-    addresses = map(ctypes.addressof, (name, *arrays))
+    addresses = [ctypes.addressof(name), *(ctypes.addressof(array) for array in arrays)]
     fields = (program, attach_type, *addresses, len(breakpoints), returning, pid)
     return _bpf(_LINK_CREATE, struct.pack("I4xI4x4QIIi4x", *fields))
 

@@ -71,7 +71,7 @@ def profile(pid, worker, budget, seconds, windows_seen):
         collector = tally.Tally(context)
         cleanup.callback(collector.stop)
         unwinder.follow(pid)
-        faulthandler.dump_traceback_later(60, exit=True)
+        faulthandler.dump_traceback_later(360, exit=True)
 
         def turn():
             for image in unwinder.poll():
@@ -177,7 +177,7 @@ def main(program, rounds):
         budget = None if way == "pmu" or number % 7 == 6 else 0.5
         killed = number % 5 != 4
         seen, tell = os.pipe()
-        arguments = (target.pid, worker, budget, 60 if killed else 0.5, tell)
+        arguments = (target.pid, worker, budget, 300 if killed else 0.5, tell)
         profiler = in_child(lambda arguments=arguments: profile(*arguments))
         os.close(tell)
         assert os.read(seen, 1), "the profiler saw no hit"
