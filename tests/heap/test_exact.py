@@ -110,6 +110,7 @@ def test_a_stripped_static_allocator_is_reported(build, tmp_path):
     profile, _ = profiled(tmp_path, [program, 200000, "keep"])
     assert profile.report["heap"]["allocator"] is None
     assert any("allocator cannot be found" in notice for notice in profile.report["notices"])
+    assert profile.folded(profile="page_faults").total() > 500
 
 
 @pytest.mark.parametrize("situation", ["inside", "seccomp", "orphan"])
