@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ebpfprof.analysis.heap.usage import provenance
 from ebpfprof.arrays import I64
 from ebpfprof.formats import Format
 from ebpfprof.formats._pprof_messages import Profile
@@ -107,6 +108,7 @@ class _Encoder:
         end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
         part.time_nanos = min(max(recording.run.started_unix_ns + start, 0), _MAX_INT64)
         part.duration_nanos = max(end - start, 0)
+        part.comment.extend(map(self._string, provenance(recording, kind.name)))
 
         self._locations(part, np.flatnonzero(self._used))
         for mark, location in self._marks.items():

@@ -4,6 +4,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from ebpfprof.analysis.heap.usage import provenance
 from ebpfprof.formats import Format
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
@@ -31,7 +32,8 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
         # Encoded batch by batch: as Python lists, the stacks would take ten times the memory.
         samples.append(msgspec.Raw(msgspec.json.encode(stacks)[1:-1]))
         weights += batch_weights.tolist()
-    name = printable(f"{recording.path.name}: {selection.kind.title}")
+    title = " | ".join([selection.kind.title, *provenance(recording, selection.profile)])
+    name = printable(f"{recording.path.name}: {title}")
     profile = {
         "type": "sampled",
         "name": name,

@@ -12,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ebpfprof import text
+from ebpfprof.analysis.heap.usage import provenance
 from ebpfprof.formats import Format
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
@@ -80,7 +81,9 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
     when = f"from {text.duration(start)} to" if start else "in"
     when = "at" if selection.kind.level else when
     notes = [f"{text.quantity(health.weight, selection.kind.unit)} {when} {text.duration(end)}"]
-    if health.samples:
+    if how := provenance(recording, selection.profile):
+        notes += how
+    elif health.samples:
         notes.append(f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost")
         notes.append(f"{text.percent(health.complete / health.samples)} complete")
     if health.named is not None:

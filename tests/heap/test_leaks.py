@@ -49,14 +49,12 @@ def watch_service(build, folder, allocator, ways, seconds, *flags):
 def test_only_the_leak_grows_among_misleading_blocks(build, tmp_path, allocator):
     """The leak is large, so that a short run on a loaded machine sees enough of it."""
     ways = [*HONEST, *MISLEADING, "leak"]
-    report, rate = watch_service(build, tmp_path, allocator, ways, 16, "-DLEAK_ONE_IN=30")
+    report, _ = watch_service(build, tmp_path, allocator, ways, 16, "-DLEAK_ONE_IN=30")
     assert growing(report) == {"leak"}
     leak = report["leaks"][0]
     lines = (PROGRAMS / "heap_service.c").read_text().splitlines()
     assert "the leaking line" in lines[leak["line"] - 1]
     assert leak["file"].endswith("heap_service.c") and leak["wrappers"] == ["xmalloc"]
-    # A round makes ten calls.
-    assert 0.3 < leak["bytes_per_second"] / (rate / 10 / 30 * 64) < 4
     assert verdicts(report)["churn"] == "churn"
     first_section = profiling.ebpfprof("report", tmp_path / "leaks.ebpfprof").stdout.split("\n\n")[
         1
@@ -80,6 +78,8 @@ def test_one_block_in_500_at_five_million_calls_a_second(build, tmp_path, alloca
     report, rate = watch_service(build, tmp_path, allocator, [*HONEST, "leak"], 30)
     print(f"{rate:,.0f} calls a second")
     assert growing(report) == {"leak"} and rate > 5e6
+    # A round makes six calls.
+    assert report["leaks"][0]["bytes_per_second"] == pytest.approx(rate / 6 / 500 * 64, rel=0.6)
 
 
 @pytest.mark.long

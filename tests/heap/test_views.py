@@ -1,5 +1,7 @@
 """The heap in /metrics, in the contract's JSON, and in recordings that are damaged."""
 
+import gzip
+
 import pytest
 
 from ebpfprof import heap_facts, report
@@ -33,6 +35,12 @@ def test_the_contracts_json(tmp_path):
         ["growing", "check_auth", "src/svc.c", 14],
         ["churn", "parse", "src/svc.c", 40],
     ]
+
+
+@pytest.mark.parametrize("format_name", ["svg", "speedscope", "pprof"])
+def test_exports_state_the_mode(tmp_path, format_name):
+    data = synthetic.export(made_up.write(tmp_path / "r"), format_name, profile="alloc_space")
+    assert b"heap: glibc, exact" in (gzip.decompress(data) if format_name == "pprof" else data)
 
 
 @pytest.mark.parametrize(

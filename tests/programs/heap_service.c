@@ -133,9 +133,9 @@ SITE void burst(uint64_t round)
 /* A block is replaced at random, after about half of the filling time. */
 SITE void evicting(uint64_t round)
 {
-    static void *blocks[1 << 17];
-    if (round % 16 == 0 && PACED(2 * (1 << 17) / filling)) {
-        void **place = &blocks[random() % (1 << 17)];
+    static void *blocks[1 << 15];
+    if (round % 16 == 0 && PACED(2 * (1 << 15) / filling)) {
+        void **place = &blocks[random() % (1 << 15)];
         release(*place);
         *place = filled(xmalloc(SIZE));
     }

@@ -16,6 +16,7 @@ import { count, percent, quantity } from "../units.js";
  * @typedef {Place & {verdict: string, bytes_per_second: number | null, live_bytes: number,
  *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
  */
+/** @typedef {{mode: string, lower_bound: boolean, sites: Site[]}} Heap */
 /** @typedef {(string | number)[]} Row */
 /**
  * @typedef {object} HeapTable
@@ -36,8 +37,8 @@ const place = ({ function: name, file, line }) =>
 /** @type {(site: Place) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
 
-/** @type {Column<Leak>[]} */
-const LEAK_COLUMNS = [
+/** @type {(lowerBound: boolean) => Column<Leak>[]} */
+const leakColumns = (lowerBound) => [
   {
     title: "Verdict",
     style: "text",
@@ -54,7 +55,7 @@ const LEAK_COLUMNS = [
     title: "Live",
     style: "number",
     value: (leak) => leak.live_bytes,
-    cell: (leak) => quantity(leak.live_bytes, "bytes"),
+    cell: ({ live_bytes: size }) => `${lowerBound && size ? "≥ " : ""}${quantity(size, "bytes")}`,
   },
   {
     title: "Site",
@@ -103,13 +104,19 @@ function siteDetail(leak, site, windowed) {
   ];
 }
 
+/** @type {(value: string | number | null, unit: string) => string} */
+function spell(value, unit) {
+  if (typeof value !== "number" || unit === "id") return String(value ?? "-");
+  return unit === "share" ? percent(value, 1) : quantity(value, unit);
+}
+
 /** @type {(table: HeapTable) => Column<Row>[]} */
 const tableColumns = ({ columns }) =>
   columns.map(({ title, unit }, index) => ({
     title: title[0] + title.slice(1).toLowerCase(),
     style: unit !== "name" ? "number" : title === "METHOD" ? "text" : "name",
     value: (row) => row[index],
-    cell: (row) => (unit === "name" ? String(row[index]) : quantity(Number(row[index]), unit)),
+    cell: (row) => spell(row[index], unit),
   }));
 
 /** @returns {Panel} */
@@ -129,7 +136,7 @@ function create() {
         const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
         if (profile && !profile.collected) return collectorOff(profile);
         if (!answer) return emptyState("An export with filters holds no heap tables");
-        /** @type {{heap: {mode: string, sites: Site[]}, leaks: Leak[], tables: HeapTable[]}} */
+        /** @type {{heap: Heap, leaks: Leak[], tables: HeapTable[]}} */
         const { heap, leaks, tables } = answer;
         const { pid } = context.filters;
         const rows = leaks.filter((leak) => !pid || String(leak.pid) === String(pid));
@@ -139,7 +146,7 @@ function create() {
         }
         const leak = rows.find((row) => keyOf(row) === chosen("site")) ?? rows[0];
         const site = heap.sites.find((other) => keyOf(other) === keyOf(leak));
-        verdicts.show(LEAK_COLUMNS, rows, (row) => row === leak);
+        verdicts.show(leakColumns(heap.lower_bound), rows, (row) => row === leak);
         fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
 
         const table = tables.find(({ title }) => title === chosen("table")) ?? tables[0];
@@ -150,7 +157,7 @@ function create() {
         });
         const columns = tableColumns(table);
         const totals = columns
-          .filter(({ style }) => style === "number")
+          .filter((_, index) => typeof table.total[index] === "number")
           .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
         fill(toolbar, div("switches", ...switches), span("muted", `In all: ${totals.join(", ")}`));
         figures.show(columns, table.rows);

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from ebpfprof import heap_facts
+from ebpfprof import heap_facts, text
 from ebpfprof.analysis.heap.sites import Site, sites_of
 from ebpfprof.heap_facts import Details, Summary
 from ebpfprof.recording import query
@@ -89,6 +89,11 @@ class Heap:
     def lower_bound(self) -> bool:
         return any(map(is_lower_bound, self.summaries.values()))
 
+    @property
+    def overhead(self) -> float | None:
+        shares = self.recording.readings("overhead.heap")[1]
+        return float(shares.mean()) if len(shares) else None
+
     def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
         rows = query.totals(self.recording, Selection(profile, end_ns=end_ns))
         threads, of_row = distinct(rows.threads)
@@ -123,6 +128,17 @@ class Heap:
                 len(s.intact) == len(s.intact_bytes) == heap_facts.SLICES for s in details.survivors
             )
         )
+
+
+def provenance(recording: Recording, profile: str) -> list[str]:
+    """What an export of this profile must say about how it was measured, if it is the heap's."""
+    heap = Heap(recording)
+    if profile not in _PROFILES or not heap.summaries:
+        return []
+    phrases = [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
+    if heap.overhead is not None:
+        phrases.append(f"overhead {text.percent(heap.overhead)}")
+    return phrases + ["amounts are lower bounds"] * heap.lower_bound
 
 
 def is_lower_bound(summary: Summary) -> bool:

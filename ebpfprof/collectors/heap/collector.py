@@ -160,12 +160,13 @@ class HeapCollector(ProbeCollector):
             placed.setdefault(origin.account, []).append(rows[own])
         rows["scale"][waiting] -= 1  # counts the tries
         self._unplaced = rows[waiting & (rows["scale"] > -_REMEMBER_NS / SECOND)]
+        tracked = sum(account.tracked for account in self._accounts.values())
         for account, parts in placed.items():
             if not account.closed:
                 account.add_tallies(np.concatenate(parts), now)
-                self._steer(account)
+                self._steer(account, tracked)
 
-    def _steer(self, account: Account) -> None:
+    def _steer(self, account: Account, tracked: int) -> None:
         if self._exact:
             return
         costs, sample_ns = self.hit_costs, self._tallies.sample_ns
@@ -174,7 +175,7 @@ class HeapCollector(ProbeCollector):
         interval = account.interval.choose(
             share if self._budget else share * _UNBUDGETED_STACKS,
             wall_share * SECOND / sample_ns,
-            sum(other.tracked for other in self._accounts.values()),
+            max(tracked, account.tracked),
         )
         self._kernel_view(account)["interval"] = account.summary.interval_bytes = interval
 

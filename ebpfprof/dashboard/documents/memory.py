@@ -8,9 +8,15 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.report import Report
 from ebpfprof.report.sections.heap import NativeHeap
 from ebpfprof.report.sections.leaks import Leaks
-from ebpfprof.report.tables import callers, frees, functions, libraries
+from ebpfprof.report.tables import callers, frees, functions, libraries, pools
 
-_TABLES = {"Callers": callers, "Functions": functions, "Libraries": libraries, "Frees": frees}
+_TABLES = {
+    "Callers": callers,
+    "Functions": functions,
+    "Libraries": libraries,
+    "Frees": frees,
+    "Pools": pools,
+}
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:

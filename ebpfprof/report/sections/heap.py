@@ -114,12 +114,11 @@ class NativeHeap(Section):
         for (_, caller), usage in self._ranked:
             if not caller.is_code:
                 unmeasured[caller.function] += usage.alloc_bytes
-        overhead = self.recording.readings("overhead.heap")[1]
         document = {
             "allocator": heap.main.allocator,
             "mode": heap.mode,
             "lower_bound": heap.lower_bound,
-            "overhead": float(overhead.mean()) if len(overhead) else None,
+            "overhead": heap.overhead,
             "start_s": heap.main.start_ns / SECOND,
             "end_s": heap.main.end_ns / SECOND,
             "samples": sum(summary.samples for summary in heap.summaries.values()),
