@@ -64,7 +64,7 @@ def per_call(folder: Path) -> Iterator[Figure]:
     bare = best(contextlib.nullcontext)
     empty = best(ours(programs.UNBUDGETED, _EMPTY_PROGRAMS))
     unsampled = best(ours(programs.UNBUDGETED, _NEVER_SAMPLE))
-    exact, memleak = best(ours(programs.EXACT)), best(programs.memleak)
+    exact = best(ours(programs.EXACT))
     heaptrack = best(contextlib.nullcontext, (needs.tool("heaptrack"), "-o", folder / "heaptrack"))
     yield Figure(
         "A malloc and free that are not sampled",
@@ -73,6 +73,12 @@ def per_call(folder: Path) -> Iterator[Figure]:
         "at most 1.3 times",
         unsampled <= 1.3 * empty,
     )
+    try:
+        memleak = best(programs.memleak)
+    except AssertionError:
+        peer = f"memleak could not attach; heaptrack, preloaded, {heaptrack:,.0f} ns"
+        yield Figure("A malloc and free, `--heap exact`", f"{exact:,.0f} ns", peer, "", None)
+        return
     yield Figure(
         "A malloc and free, `--heap exact`",
         f"{exact:,.0f} ns, {memleak / exact:.1f} times cheaper than memleak",

@@ -18,7 +18,6 @@ LIBRARIES = {
     "tcmalloc": ("-DWITH_PVALLOC", "-ltcmalloc_minimal"),
     "mimalloc": ("-DWITH_PVALLOC", "-lmimalloc"),
 }
-LIBC = "/usr/lib/x86_64-linux-gnu/libc.so.6"
 QUIET = ("--no-web", "--no-gc", "--hz", "19")
 EXACT = (*QUIET, "--heap", "exact")
 UNBUDGETED = (*QUIET, "--max-overhead", "off")
@@ -113,7 +112,7 @@ def memleak(pid):
         for part in (headers, built_for):
             subprocess.run(["cp", "-rsfn", *part.glob("[ai][rn]c*"), source], check=True)
         env = os.environ | {"BCC_KERNEL_SOURCE": source, "PYTHONUNBUFFERED": "1"}
-        command = [needs.tool("memleak-bpfcc"), "-p", pid, "-O", LIBC, "-o", 0, 1]
+        command = [needs.tool("memleak-bpfcc"), "-p", pid, 1]
         with profiling.started(command, stdout=subprocess.PIPE, env=env) as process:
             assert any("outstanding" in line for line in iter(process.stdout.readline, ""))
             yield process
