@@ -54,7 +54,6 @@ def has_breakpoints(pid):
     return int(code[1]) > 0
 
 
-@pytest.mark.long
 def test_kill_9_loses_two_seconds_at_most_and_a_restart_goes_on(tmp_path, cgroup, tenants):
     path = tmp_path / "out"
     command = [*profiling.EBPFPROF, "system", "--cgroup", cgroup.path, "-o", path, *QUICK]
