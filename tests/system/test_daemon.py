@@ -191,10 +191,9 @@ def test_prometheus_scrapes_it_and_every_shipped_query_finds_data(tmp_path, cgro
             [needs.tool("prometheus"), *flags, f"--web.listen-address={address}"]
         ):
             for query in queries:
-                print(query)
                 wait_for(lambda: has_data(query))  # noqa: B023
-        go = needs.file(needs.TOOLS / "go/bin/go")
-        pprof = [go, "tool", "pprof", "-top", f"{profile.url}debug/pprof/profile?seconds=3"]
+        pprof = [needs.tool("go"), "tool", "pprof", "-top", "-symbolize=none"]
+        pprof.append(f"{profile.url}debug/pprof/profile?seconds=10")
         environment = {"HOME": str(tmp_path), "PATH": "/usr/bin"}
         assert "plain_work" in subprocess.check_output(pprof, text=True, env=environment)
 
