@@ -21,7 +21,7 @@ def _nanoseconds(value: str) -> int:
     return round(min(text.parse_duration(value), 1e9) * SECOND)
 
 
-class _Time(click.ParamType):
+class _Time(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic from click 8.5
     name = "seconds"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
