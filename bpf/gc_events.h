@@ -42,6 +42,7 @@ struct gc_event {
     u64 live_bytes;
     u64 total_bytes;
     u64 total_objects;
+    u64 own[5]; /* for a runtime that has a program of its own */
 };
 EXPORT(struct, gc_event);
 RING(gc_events, 2 << 20);

@@ -24,6 +24,8 @@ CLASSES = "[classes]"
 _RUNTIME_FUNCTION = re.compile(
     r"caml_|GC_|runtime\.|libgc\.so|\w+_slice$|do_compaction$|_+(libc_)?start"
 )
+# What Mono's and HotSpot's compiled code calls the allocator through.
+_JIT_STUB = re.compile(r"\(wrapper |_\w+_Java$|\w+ Runtime1 stub$")
 _RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$")
 _MOST_STACKS = 2000
 _FULL_COVERAGE = 0.99
@@ -101,6 +103,7 @@ def fates(recording: Recording, summary: GcSummary) -> list[Fate]:
 def program_frames(path: Sequence[Label]) -> list[Label]:
     """The frames of a path from the root, without those of the runtime, innermost first."""
     frames = [label for label in reversed(path) if label.is_code and label.module != CLASSES]
+    frames = [label for label in frames if not _JIT_STUB.match(label.function)] or frames
     if managed := [label for label in frames if label.kind == "managed" and label.named]:
         return managed
     own = [

@@ -58,9 +58,11 @@ class FunctionFinder:
                 if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
                     self._match(name, symbol, found, arguments)
 
-    def match_addresses(self, wanted: Mapping[str, int]) -> None:
+    def match_addresses(self, wanted: Mapping[str, int], arguments: int = 2) -> None:
         for name, address in wanted.items():
-            self._matches.setdefault(address, _Match(0, 2, symbols={name})).names.append(name)
+            self._matches.setdefault(address, _Match(0, arguments, symbols={name})).names.append(
+                name
+            )
 
     def match_patterns(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:

@@ -41,12 +41,12 @@ class PointCollector(ProbeCollector):
         return self._observatory.search(binaries)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        return [
-            probe
-            for watch in self._observatory.watches(found)
-            if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot])
-            for probe in self._code.probes(points, watch.binary, watch.number)
-        ]
+        probes = []
+        for watch in self._observatory.watches(found):
+            if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot]):
+                watch.observer.prepare(self.bpf)
+                probes += self._code.probes(points, watch.binary, watch.number)
+        return probes
 
     def load_options(self) -> dict[str, Any]:
         unlimited = self.context.settings.max_overhead is None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ebpfprof.arrays import Rows
+from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.runtimes.gc.events import Event
 from ebpfprof.runtimes.gc.values import Operand, Value, symbol
 from ebpfprof.runtimes.runtime import Build, Instance
@@ -114,6 +115,9 @@ class Observer:
 
     def plan(self, found: Sites) -> Plan:
         raise NotImplementedError
+
+    def prepare(self, bpf: BpfObject) -> None:
+        """Fills the maps of a program of its own. Called whenever points are about to be armed."""
 
     def class_name(self, raw: bytes) -> str:
         return raw.decode(errors="replace")

@@ -1,12 +1,16 @@
 """Where probes go in a binary."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import field
 
 from ebpfprof.binary.sites.model import Argument, Exit, Function, Marker, Site, Sites
 from ebpfprof.worker.job import Job
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.elf import ElfFile
+    from ebpfprof.binary.names.sources import Sources
 
 __all__ = ["Argument", "Exit", "FindSites", "Function", "Marker", "Site", "Sites"]
 
@@ -39,11 +43,14 @@ class FindSites(Job[Sites]):
     def run(self, files: Sequence[int]) -> Sites:
         from ebpfprof.binary.elf import ElfFile
         from ebpfprof.binary.names.sources import Sources
+
+        elf = ElfFile(files[0])
+        return self.search(elf, Sources.of(elf, files[1:]))
+
+    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
         from ebpfprof.binary.sites.functions import FunctionFinder
         from ebpfprof.binary.sites.markers import find_markers
 
-        elf = ElfFile(files[0])
-        sources = Sources.of(elf, files[1:])
         finder = FunctionFinder(elf, sources, self.early_exits)
         finder.match_names(self.functions)
         finder.match_addresses(self.addresses)

@@ -1,0 +1,22 @@
+"""What a recording holds about a BEAM's processes and functions: facts of kind `erlang`."""
+
+import msgspec
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of an Erlang process or a function, while the probes were armed."""
+
+    name: str
+    words: int
+    collections: int
+    pause_ns: int
+    binary_bytes: int
+    erlang_pid: str | None = None
+    peak_heap_bytes: int | None = None
+
+
+class ErlangUsage(msgspec.Struct, frozen=True):
+    pid: int
+    process: int
+    processes: list[Usage]
+    functions: list[Usage]

@@ -1,0 +1,69 @@
+"""Go. A collection stops the world twice. Only entries are probed: Go moves its stacks."""
+
+from ebpfprof.runtimes.gc.events import (
+    Allocate,
+    Cancel,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    Total,
+    Trigger,
+)
+from ebpfprof.runtimes.gc.observer import NotObserved, Observer, Places, Plan
+from ebpfprof.runtimes.gc.values import argument, recall
+from ebpfprof.worker.jobs.go_gc import TOTAL_ALLOCATED, FindGoCollector
+from ebpfprof.worker.jobs.sites import Sites
+
+_STOP, _RESTART = "runtime.stopTheWorldWithSema", "runtime.startTheWorldWithSema"
+# Of all the goroutines that call gcStart, only the one that starts the cycle gets this far.
+_STARTED = "runtime.gcBgMarkStartWorkers"
+_FIRST_PAUSE, _SECOND_PAUSE = "runtime.finishsweep_m", "runtime.gcMarkTermination"
+_MARKED = "runtime.(*gcControllerState).resetLive"
+_SPAN_TAKEN = "runtime.(*gcControllerState).update"
+
+# From gcControllerState in runtime/mgcpacer.go, counted from totalAlloc.
+_HEAP_IN_USE, _HEAP_FREE = -24, -8
+_OLDEST, _NEWEST_LAYOUT = 19, 26
+
+
+class GoGc(Observer):
+    remedy = f"build it with Go 1.{_OLDEST} or later, without obfuscation"
+
+    def search(self) -> FindGoCollector:
+        phases = dict.fromkeys((_STOP, _RESTART, _STARTED, _FIRST_PAUSE, _SECOND_PAUSE), 0)
+        return FindGoCollector(functions=phases | {_MARKED: 2, _SPAN_TAKEN: 2})
+
+    def plan(self, found: Sites) -> Plan:
+        if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
+            raise NotObserved("its version is too old or unknown")
+        at = Places(found)
+        # The world is also stopped for other ends, such as runtime.ReadMemStats.
+        collected, collects = recall("collected"), Remember("collected", 1)
+        restart = at.entry(_RESTART)
+        points = [
+            at.entry(_STARTED).emits(Trigger(keep=True)),
+            at.entry(_STOP).emits(Stop(shared=True), Remember("collected", 0)),
+            at.entry(_FIRST_PAUSE).emits(collects),
+            at.entry(_SECOND_PAUSE).emits(Start(0), collects),
+            restart.emits(Resume(shared=True), when=collected),
+            restart.emits(Cancel(shared=True), when=collected.equals(0)),
+        ]
+        if at.has(_MARKED):
+            points.append(at.entry(_MARKED).emits(Heap(live=argument(1))))
+        if at.has(TOTAL_ALLOCATED):
+            total = at.symbol(TOTAL_ALLOCATED)
+            points.append(restart.emits(Total(total.load())))
+            if release <= _NEWEST_LAYOUT:
+                points.append(
+                    restart.emits(Heap(total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)))
+                )
+        if at.has(_SPAN_TAKEN):
+            # The span's free room, which is negative when a processor gives its spans back.
+            room = argument(1)
+            points.append(at.entry(_SPAN_TAKEN).emits(Allocate(room), when=room > 0, hot=True))
+        return Plan(("full",), points)
+
+
+OBSERVER = GoGc
