@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.gc import observing
+from tests.gc import churn, observing
 
 _OCAML = """
 type tree = Leaf | Node of tree * tree
@@ -64,4 +64,11 @@ WORKLOADS = [
     Workload("Ruby 3.4", lambda _: [observing.ruby("3.4"), "-e", _RUBY]),
     Workload("CPython 3.11", lambda _: [observing.python(11), "-c", _PYTHON], "python"),
     Workload("CPython 3.14", lambda _: [observing.python(14), "-c", _PYTHON]),
+    Workload("Erlang 25", lambda folder: churn.erlang(folder, 25, "bench", "mix", 60_000)),
+    Workload("Erlang 27", lambda folder: churn.erlang(folder, 27, "bench", "mix", 60_000)),
+    Workload("Mono 6.8", lambda folder: churn.mono(folder, "1000", "0")),
+    Workload("Go 1.19", lambda folder: churn.go(folder, "1.19", "800", "0")),
+    Workload("Go 1.26", lambda folder: churn.go(folder, "latest", "800", "0")),
+    Workload("HotSpot 17", lambda folder: churn.java(folder, ["-Xmx256m"], "2000"), "java"),
+    Workload("Node 20", lambda _: churn.node([], "1500", "0")),
 ]

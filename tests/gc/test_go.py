@@ -1,0 +1,37 @@
+"""Go, against runtime.MemStats."""
+
+import pytest
+
+from tests.gc import churn
+from tests.gc.observing import assert_pauses_match, observe
+
+VERSIONS = ["1.19", "latest"]
+
+
+@pytest.mark.parametrize("stripped", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("version", VERSIONS)
+def test_agrees_with_the_runtime(tmp_path, version, stripped):
+    command = churn.go(tmp_path, version, 60, 0, "stall", stripped=stripped)
+    go = observe(tmp_path, command, env={"GODEBUG": "asyncpreemptoff=1", "GOMAXPROCS": "2"})
+    assert go.counts == go.own["collections"]
+    assert go.heap["allocated_bytes"] == pytest.approx(go.own["bytes"], rel=0.05)
+    assert go.share_under("managed_space", "main.allocate", "main.compute") >= 0.9
+    assert go.report["gc"][0]["longest_trigger"]["function"] in ("main.allocate", "main.main")
+    # The runtime adds up the two pauses of a cycle.
+    pauses = go.pauses()
+    cycles = [first + second for first, second in zip(pauses[::2], pauses[1::2], strict=True)]
+    assert_pauses_match(cycles, go.own["pauses"][: len(cycles)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", VERSIONS)
+def test_heap_above_4_gb(tmp_path, version):
+    go = observe(tmp_path, churn.go(tmp_path, version, 1, 4400))
+    assert go.heap["heap_bytes"] == pytest.approx(go.own["heap"], rel=0.01)
+    assert go.heap["heap_bytes"] >= go.heap["live_bytes"] > 1 << 32
+
+
+def test_an_obfuscated_runtime_is_not_observed(tmp_path):
+    program, *arguments = churn.go(tmp_path, "1.19", 200, 0)
+    program.write_bytes(program.read_bytes().replace(b"TheWorldWithSema", b"x" * 16))
+    churn.assert_not_observed(observe(tmp_path, [program, *arguments]), "without obfuscation")

@@ -1,0 +1,25 @@
+// Allocates in one function and computes in another. Needs --expose-gc.
+// Arguments: rounds, and megabytes to keep.
+const v8 = require("v8");
+let chain, survivors, result = 0;
+const kept = [];
+
+function allocate() {
+  chain = null;
+  for (let i = 0; i < 12000; i++) chain = { next: chain, a: i, b: i, c: i };
+  for (let i = 0; i < 3000; i++) survivors = { next: survivors, a: i };
+}
+
+function compute() {
+  for (let i = 0; i < 200000; i++) result = (result * 31 + i) & 0xffff;
+}
+
+for (let i = 0; i < Number(process.argv[3]); i += 100) kept.push(new Array(100 << 17).fill(0.5));
+for (let i = 0; i < Number(process.argv[2]); i++) {
+  allocate();
+  compute();
+  if (i % 50 == 0) survivors = null;
+}
+gc();
+const heap = v8.getHeapStatistics();
+console.log(JSON.stringify({ heap: heap.total_heap_size, live: heap.used_heap_size }));
