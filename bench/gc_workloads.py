@@ -69,6 +69,6 @@ WORKLOADS = [
     Workload("Mono 6.8", lambda folder: churn.mono(folder, "1000", "0")),
     Workload("Go 1.19", lambda folder: churn.go(folder, "1.19", "800", "0")),
     Workload("Go 1.26", lambda folder: churn.go(folder, "latest", "800", "0")),
-    Workload("HotSpot 17", lambda folder: churn.java(folder, ["-Xmx256m"], "2000"), "java"),
+    Workload("HotSpot 17", lambda folder: churn.java(folder, ["-Xmx256m"], "2000")),
     Workload("Node 20", lambda _: churn.node([], "1500", "0")),
 ]

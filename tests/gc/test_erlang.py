@@ -43,7 +43,7 @@ class Beam(Observed):
         return {row["name"]: row for row in vm[table]}
 
     def assert_counts_match(self):
-        """Collections before or after its trace may have been seen or not. Usually there are none."""
+        """Any collections before or after its trace may have been seen or not."""
         assert 0 <= sum(self.counts) - self.counted <= self.untraced
         traced = Counter(collection.generation for collection in self.traced)
         for generation, count in enumerate(self.counts):
