@@ -89,7 +89,7 @@ def measured(profile):
 
 def assert_exact(profile, ledger):
     found = measured(profile)
-    assert ledger and {function: found[function] for function in ledger} == ledger
+    assert ledger and {function: found[function] for function in ledger} == ledger, (found, ledger)
     return found
 
 

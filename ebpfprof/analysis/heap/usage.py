@@ -22,7 +22,6 @@ Place = tuple[int, int]
 """A process id and a stack."""
 
 _PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
-_DISTORTED = 0.2
 
 
 class Usage(NamedTuple):
@@ -142,5 +141,8 @@ def provenance(recording: Recording, profile: str) -> list[str]:
 
 
 def is_lower_bound(summary: Summary) -> bool:
-    """A program that is held up by the probes does less in a window than between two."""
-    return summary.mode == "windowed" and summary.distortion > _DISTORTED
+    """A program that is held up by the probes does less in a window than between two.
+
+    How much less cannot be told: one that also waits for a CPU looks as if it were not held up.
+    """
+    return summary.mode == "windowed" and summary.samples > 0

@@ -68,7 +68,7 @@ class NativeHeap(Section):
         heap, notices = self.subject.heap, []
         if heap.lower_bound and heap.total.allocs:
             notices.append(
-                "The target allocates so fast that the heap probes slow it while a window is open. "
+                "The heap probes are armed in windows, and slow the target while one is open. "
                 "The shares of the heap profiles hold, but their amounts are lower bounds, and "
                 "busy phases count for too little. --heap exact counts every call, at a high cost."
             )

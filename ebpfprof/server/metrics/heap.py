@@ -42,7 +42,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
             heap.total.live_bytes,
         ),
         "live_blocks": (f"Blocks allocated since the start and not freed.{bound}", heap.total.live),
-        "lower_bound": ("1 if the probes slow a target during its windows.", heap.lower_bound),
+        "lower_bound": ("1 if a target is probed in windows.", heap.lower_bound),
         "leak_bytes_per_second": (
             "Growth of the allocation sites that are judged to be growing.",
             sum(judgement.bytes_per_second or 0 for judgement in found),
