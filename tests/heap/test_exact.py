@@ -121,10 +121,11 @@ def test_awkward_targets(build, tmp_path, situation):
 
 def test_a_command_is_counted_from_its_start_and_through_exec(build, tmp_path):
     program = built(build, "heap_ledger.c")
-    command = ["sh", "-c", f"exec {program} 1000 pairs"]
+    command = ["sh", "-c", f"exec {program} 20 pairs"]
     profile = profiling.run(tmp_path / "run.ebpfprof", command, programs.EXACT[1:], input="\n")
     found = programs.measured(profile)
-    assert found["by_malloc_call"] == (1000, 64000, 1000, 64000)
+    assert found["by_malloc_call"] == (20, 1280, 20, 1280)
+    assert profile.report["heap"]["allocator"] == "glibc"
     assert found["main"] == (100, 10000, 0, 0)
 
 

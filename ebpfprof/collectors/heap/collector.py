@@ -55,7 +55,8 @@ class HeapCollector(ProbeCollector):
         self._factor = int.from_bytes(os.urandom(8)) | 1
         self._accounts: dict[Image, Account] = {}
         self._switched_off: dict[Image, int] = {}
-        self._allocators: dict[Image, str] = {}
+        self._allocators: dict[int, str] = {}
+        """By PID: a brief program may end before it is looked at, probed as the one before it."""
         self._origins = Origins()
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
@@ -89,7 +90,7 @@ class HeapCollector(ProbeCollector):
             program = as_text(next(iter(found)).name)
             self.context.journal.notice(f"heap.{program}", f"{program}: {choice.problem}")
         if choice.allocator is not None:
-            self._allocators[image] = choice.allocator.name.lower()
+            self._allocators[image.pid] = choice.allocator.name.lower()
             mappings = [m for m in image.space.mappings if m.binary in choice.libraries][:4]
             ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
             self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
@@ -185,7 +186,8 @@ class HeapCollector(ProbeCollector):
             over = image.end is not None and image.end < now - SECOND // 2
             # Frees are missed from a switch on, so its blocks can no longer be called live.
             over |= self._switched_off.get(image, now) < now - SECOND
-            account.summary.allocator = self._allocators.get(image)
+            if image.end is None or not account.summary.allocator:
+                account.summary.allocator = self._allocators.get(image.pid)
             account.summary.lost_frees = int(self._kernel_view(account)["lost_frees"])
             account.publish(now, final=over or self._finishing)
             if over and not self._finishing:
@@ -195,11 +197,9 @@ class HeapCollector(ProbeCollector):
                 self._switched_off.pop(image, None)
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
-        for image in [i for i in self._allocators if i.end and i not in self._accounts]:
-            if image.end is not None and image.end < now - 2 * SECOND:
-                del self._allocators[image]
-                if not self.context.unwinder.images.current(image.pid):
-                    self.bpf.maps["heap_code"].delete(image.pid)
+        for pid in [p for p in self._allocators if not self.context.unwinder.images.knows(p)]:
+            del self._allocators[pid]
+            self.bpf.maps["heap_code"].delete(pid)
 
     def _tend_survivors(self, now: int) -> None:
         accounts = set(self._accounts.values())
