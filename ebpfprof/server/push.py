@@ -20,7 +20,7 @@ from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 
 INTERVAL_S = 10
-SETTLE_S = 5
+SETTLE_S = 10
 """Events that wait for an unwind table, and names, come this much later at most, as a rule."""
 MAX_SPOOL_BYTES = 16 << 20
 MAX_ATTEMPTS = 10

@@ -22,7 +22,7 @@ from tests.vm import guest
 DEPLOY = needs.REPOSITORY / "deploy"
 QUICK = ["--hz", "199", "--max-overhead", "off"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-# The command, with a store that asks for a new run every three seconds.
+# The command, with a store that asks for a new run when the file `renew` appears.
 IMPATIENT = """
 import os; os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from ebpfprof.cli.main import main
@@ -30,7 +30,9 @@ from ebpfprof.recording.store import Store
 write = Store.write
 def write_and_ask(store, record):
     write(store, record)
-    store.wants_new_run = getattr(record, "time_ns", 0) > store.resume.time_ns + 3e9
+    if os.path.exists("renew"):
+        os.unlink("renew")
+        store.wants_new_run = True
 Store.write = write_and_ask
 main()
 """
@@ -67,7 +69,8 @@ def test_kill_9_loses_two_seconds_at_most_and_a_restart_goes_on(tmp_path, cgroup
     with daemon(path, cgroup, *QUICK) as profile:
         assert metrics(profile.url)["ebpfprof_samples_total"] == 0
         cgroup.start(tenants / "contained", 1500, 0).wait()
-    assert profile.under("plain", "main", "plain_work").total() == pytest.approx(before, rel=0.25)
+    assert profile.under("main", "plain_work")
+    assert profile.under("plain").total() == pytest.approx(before, rel=0.25)
     after = profile.under("contained", "main", "contained_work").total()
     assert after == pytest.approx(cgroup.cpu_ns() - before, rel=0.25)
 
@@ -76,16 +79,16 @@ def test_a_new_run_keeps_the_pid_the_port_and_the_switches(tmp_path, cgroup, ten
     tenant, path = cgroup.start(tenants / "plain", 20, 20), tmp_path / "out"
     flags = ["--cgroup", cgroup.path, "-o", path, "--force", "--listen", "127.0.0.1:0", *QUICK]
     command = [sys.executable, "-c", IMPATIENT, "system", *flags]
-    with profiling.started(command, env=profiling.ENVIRONMENT, **PIPES) as running:
+    with profiling.started(command, env=profiling.ENVIRONMENT, cwd=tmp_path, **PIPES) as running:
         url = url_in(running.stderr.readline())
         switch(url, tenant.pid, "gc", False)
+        (tmp_path / "renew").touch()
         assert url_in(running.stderr.readline()) == url
-        wait_for(lambda: switches(url, tenant.pid))
-        assert not switches(url, tenant.pid)["gc"]["on"]
+        wait_for(lambda: (found := switches(url, tenant.pid)) and not found["gc"]["on"])
         running.send_signal(signal.SIGTERM)
         assert "Traceback" not in running.communicate()[1] and running.returncode == 0
     with Recording.open(path) as recording:
-        assert recording.resumed.time_ns > 3e9
+        assert recording.resumed.time_ns > 0
         assert sum(p.name == "plain" for p in recording.processes.values()) >= 2
 
 

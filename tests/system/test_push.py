@@ -47,7 +47,7 @@ def pushing(tmp_path, monkeypatch):
     path = synthetic.write(tmp_path / "out", samples)
 
     def pushing(url):
-        told, lengths = [], iter(range(15, 66, 10))
+        told, lengths = [], iter(range(20, 71, 10))
         pusher = push.Pusher(url, told.append)
         with Recording.open(path) as recording:
 
