@@ -2,7 +2,7 @@
 20 alternating pairs of runs, alone and under `ebpfprof run` with default flags, so CPU samples and
 the native heap's probes are part of it. The time is the program's own, from exec to exit. Coverage
 is the median share of the time in which collections were watched. GC_WORKLOADS picks some by the
-start of their names, with commas between.
+start of their names, with commas between, and GC_PAIRS changes the number of pairs.
 
 bcc's ugc works on the builds that have USDT markers. It attaches to a running process, so that
 waits for it, and the pairs, five of them, time only what follows. It takes no stacks.
@@ -22,7 +22,7 @@ from ebpfprof.recording.reader import Recording
 from tests import bcc, profiling
 
 TITLE = "Garbage collection"
-_PAIRS = 20
+_PAIRS = int(os.environ.get("GC_PAIRS", "20"))
 _UGC_PAIRS = 5
 _WAIT = {"python": "print(flush=True);input()\n", "ruby": "puts;$stdout.flush;$stdin.gets\n"}
 

@@ -11,7 +11,7 @@ _OCAML = """
 type tree = Leaf | Node of tree * tree
 let rec build depth = if depth = 0 then Leaf else Node (build (depth - 1), build (depth - 1))
 let kept = Array.make 64 Leaf
-let () = for i = 1 to 90_000 do kept.(i land 63) <- build 10 done
+let () = for i = 1 to 18_000 do kept.(i land 63) <- build 10 done
 """
 _BOEHM = """
 #include <gc.h>
@@ -32,7 +32,7 @@ _PYTHON = """
 def build(depth):
     return [build(depth - 1), build(depth - 1)] if depth else []
 kept = [None] * 64
-for i in range(5000):
+for i in range(3000):
     kept[i % 64] = build(9)
 """
 
