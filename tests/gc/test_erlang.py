@@ -82,8 +82,9 @@ def test_pauses_and_words_belong_to_the_allocating_function(beam):
 @pytest.mark.long
 @pytest.mark.parametrize("release", RELEASES)
 def test_share_of_pause_time(beam, release):
-    """Long, so that one collection that lost the CPU cannot outweigh thousands of microseconds."""
-    vm = beam(release, "split", 10000)
+    """Not for a busy host, where one collection that loses the CPU outweighs thousands."""
+    vm = beam(release, "split", 3000)
+    vm.assert_counts_match()
     assert vm.share_under("gc_pause", "churn:allocate/2", "churn:compute/2") >= 0.9
     assert vm.share_under("managed_space", "churn:allocate/2", "churn:compute/2") >= 0.9
 

@@ -14,7 +14,7 @@ function compute() {
   for (let i = 0; i < 200000; i++) result = (result * 31 + i) & 0xffff;
 }
 
-for (let i = 0; i < Number(process.argv[3]); i += 100) kept.push(new Array(100 << 17).fill(0.5));
+for (let i = 0; i < Number(process.argv[3]); i += 100) kept.push(new Array(100 << 17));
 for (let i = 0; i < Number(process.argv[2]); i++) {
   allocate();
   compute();
