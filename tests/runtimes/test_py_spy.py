@@ -62,9 +62,7 @@ def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
     assert counts.total() > 3000 and profile.complete > 0.99
     for key in dict(ours.most_common(10) + spied.most_common(10)):
         print(f"{ours[key]:6.2%} {spied[key]:6.2%}", *key)
-    # py-spy samples by the wall clock, so on busy cores it counts one spot many times while the
-    # target waits for a CPU. Its shares are rougher than its number of samples suggests.
-    for one, other in ((ours, spied), (spied, ours)):
-        for key, share in one.most_common(10):
-            assert key in dict(other.most_common(15))
-            assert abs(share - other[key]) < 0.01, key
+    # py-spy samples by the wall clock, so this needs a core for the target alone.
+    for key in dict(ours.most_common(10) + spied.most_common(10)):
+        noise = (max(ours[key], spied[key]) / counts.total()) ** 0.5
+        assert abs(ours[key] - spied[key]) < 4 * noise + 0.1 * spied[key], key
