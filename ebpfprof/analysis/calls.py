@@ -64,9 +64,8 @@ def by_thread(recording: Recording) -> list[Calls]:
         has_bytes = heap_share.get(process, 0) > 0.999 and heap_ns[process] >= 0.9 * own_ns[process]
         for row in fact["rows"]:
             fields = {name: row[name] for name in Calls.__dataclass_fields__ if name in row}
-            rows.append(
-                Calls(**fields | {"process": process, "bytes": row["bytes"] if has_bytes else None})
-            )
+            fields.update(process=process, bytes=row["bytes"] if has_bytes else None)
+            rows.append(Calls(**fields))
     return _merged(rows, per_thread=True)
 
 
