@@ -4,7 +4,7 @@
 
 /* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
 #define MAX_WEIGHT 1024
-#define FREE_CALLS_PER_SAMPLE 8
+#define FREE_CALLS_PER_SAMPLE 32
 
 /* For the benchmark that sets our cost against that of the probes alone. */
 SETTING bool do_nothing = false;

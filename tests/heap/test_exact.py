@@ -176,8 +176,9 @@ def test_outstanding_bytes_equal_those_of_memleak(build, tmp_path):
     with programs.waiting(command) as process, programs.memleak(process.pid) as memleak:
         programs.go(process)
         programs.read_ledger(process)
-        time.sleep(2.5)
-        memleak.send_signal(signal.SIGINT)
-        latest = memleak.communicate()[0].split("stacks with outstanding allocations")[-1]
+        time.sleep(3.5)
+        memleak.kill()
+        # The last table may be cut short.
+        latest = memleak.communicate()[0].split("stacks with outstanding allocations")[-2]
     outstanding = sum(map(int, re.findall(r"(\d+) bytes in \d+ allocations", latest)))
     assert outstanding == profile.report["heap"]["live_bytes"] == 2000 * 24
