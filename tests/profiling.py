@@ -13,7 +13,11 @@ from tests import needs
 
 EBPFPROF = [sys.executable, "-m", "ebpfprof"]
 ENVIRONMENT = {
-    **{name: value for name, value in os.environ.items() if not name.startswith("SUDO_")},
+    **{
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SUDO_", "COLUMNS"))
+    },
     "PYTHONPATH": str(needs.REPOSITORY),
     "EBPFPROF_DEBUG": "1",
 }

@@ -4,6 +4,7 @@ import re
 import select
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def test_a_signal_ends_it_with_a_report_and_a_recording(home):
 
 
 def test_the_program_ends_with_the_duration_even_where_tmp_is_noexec(home):
-    noexec = unfit.after("mount --bind /tmp /tmp; mount -o remount,bind,noexec /tmp")
+    # The checkout and its environment may themselves be under /tmp.
+    ours = "; ".join(f"mount --bind {path} {path}" for path in (needs.REPOSITORY, sys.prefix))
+    noexec = unfit.after(f"{ours}; mount --rbind /tmp /tmp; mount -o remount,bind,noexec /tmp")
     with demo(home, "-d", "0.3", "--no-web", prefix=noexec) as (process, _, pid):
         _, errors = process.communicate()
     assert process.returncode == 0, errors

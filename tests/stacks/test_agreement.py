@@ -31,7 +31,8 @@ def test_enums(types, name, prefix, ours):
 
 
 def test_profiles(types):
-    assert list(types.enum("profile"))[:-1] == [f"PROFILE_{name.upper()}" for name in PROFILES]
+    """BPF has further ones, which the report reads and no view draws."""
+    assert types.enum("profile").keys() >= {f"PROFILE_{name.upper()}" for name in PROFILES}
 
 
 def test_rules(types):

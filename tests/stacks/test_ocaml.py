@@ -62,5 +62,6 @@ def test_each_function_gets_its_share_of_the_programs_clock(
         )
         > 0.02
     )
-    if mode != "domains":  # there the counting domain has to join the other's collections
+    # OCaml 5 polls in loops, so there the counting function too can run a slice that was asked for.
+    if version == "4.13":
         assert profile.share("Work.count", collector) < 0.005
