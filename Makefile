@@ -50,7 +50,7 @@ bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 	@$(if $(SUDO),$(BIN)/python -m compileall -q ebpfprof)
 
 test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
-	@$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
+	@$(AS_ROOT) $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels under QEMU
 	@$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
