@@ -4,7 +4,7 @@ on a C program that spins 30 frames deep, as the median of three runs; warm is 9
 The first complete stack is timed from the start of `ebpfprof attach`, with an empty cache of
 tables, until a reader of the recording sees a complete stack; the median of three runs.
 Memory is the highest summed PSS of the three processes, read every 50 ms, plus the BPF maps, with
-default flags and the dashboard's server running.
+the dashboard's server running; rings count twice. CPU only is `--heap off --no-gc`.
 """
 
 import contextlib
@@ -36,13 +36,15 @@ def measure(folder: Path) -> Iterator[Figure]:
         for what, hz, seconds, limit in (("warm", 9999, 1, 5), ("at 99 Hz", 99, 4, 25)):
             cost = statistics.median(_sample_us(folder, target.pid, hz, seconds) for _ in range(3))
             yield Figure(f"30 frames, {what}", f"{cost:.1f} µs", "", f"{limit} µs", cost <= limit)
-    for name, limit in (("python3", 1), ("clang", 2)):
-        delay = statistics.median(_first_stack_s(folder, name) for _ in range(3))
-        what = f"First complete stack, {name}"
-        yield Figure(what, f"{delay:.2f} s", "", f"{limit} s", delay <= limit)
-    for name in ("python3", "redis", "clang"):
-        peak = _peak_memory(folder, name) / 1e6
-        yield Figure(f"Peak memory, {name}", f"{peak:.0f} MB", "", "150 MB", peak <= 150)
+    for mode, flags in (("CPU only", ["--heap", "off", "--no-gc"]), ("default flags", [])):
+        for name, limit in (("python3", 1), ("clang", 2)):
+            delay = statistics.median(_first_stack_s(folder, name, flags) for _ in range(3))
+            what = f"First complete stack, {name}, {mode}"
+            yield Figure(what, f"{delay:.2f} s", "", f"{limit} s", delay <= limit)
+        for name in ("python3", "redis", "clang"):
+            peak = _peak_memory(folder, name, flags) / 1e6
+            what = f"Peak memory, {name}, {mode}"
+            yield Figure(what, f"{peak:.0f} MB", "", "150 MB", peak <= 150)
 
 
 def _sample_us(folder: Path, pid: int, hz: int, seconds: float) -> float:
@@ -54,11 +56,11 @@ def _sample_us(folder: Path, pid: int, hz: int, seconds: float) -> float:
     return float(spent / profile.report["cpu"]["samples"] / 1e3)
 
 
-def _first_stack_s(folder: Path, name: str) -> float:
+def _first_stack_s(folder: Path, name: str, flags: list[str]) -> float:
     path, cold = folder / f"{time.time_ns()}", {"EBPFPROF_CACHE_DIR": f"{folder}/{time.time_ns()}"}
     with workloads.running(name, folder) as pid:
         began = time.monotonic()
-        command = [*profiling.EBPFPROF, "attach", pid, "-o", path]
+        command = [*profiling.EBPFPROF, "attach", pid, "-o", path, *flags]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with profiling.started(command, env=profiling.ENVIRONMENT | cold, **quiet):
             while not _has_complete_stack(path):
@@ -72,8 +74,8 @@ def _has_complete_stack(path: Path) -> bool:
     return False
 
 
-def _peak_memory(folder: Path, name: str) -> int:
-    peak, flags = 0, ["--force", "-d", 8]
+def _peak_memory(folder: Path, name: str, flags: list[str]) -> int:
+    peak, flags = 0, [*flags, "--force", "-d", "5"]
     with (
         workloads.running(name, folder) as pid,
         profiling.attached(folder / "memory", pid, flags=flags) as profile,

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.collectors.probing import ProbeCollector
+from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Progress
 from ebpfprof.session.health import Health
 from ebpfprof.session.server_link import ServerLink
@@ -40,6 +42,8 @@ class Loop:
         self._running = set(exit_fds)
         self._prepare_until = 0
         self._was_prepared = False
+        self._untold: dict[Image, None] | None = None
+        """Images that the collectors with probes hear of only when the first tables are loaded."""
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
         own = [fd for collector in collectors for fd in collector.fds]
@@ -58,6 +62,7 @@ class Loop:
         A large table takes so long that sampling starts without it, unless the target can wait.
         """
         self._prepare_until = time.monotonic_ns() + _PREPARE_NS
+        self._untold = None if can_wait else {}
         self._turn(0)
         self._turn_until(
             self._prepare_until,
@@ -76,7 +81,11 @@ class Loop:
         self._run_until(end, lambda: self.over)
 
     def _prepared(self) -> bool:
-        waiting = self._unwinder.tables.loading or not all(c.prepared for c in self._collectors)
+        waiting = (
+            self._unwinder.tables.loading
+            or self._untold
+            or not all(collector.prepared for collector in self._collectors)
+        )
         return self.over or not waiting or time.monotonic_ns() >= self._prepare_until
 
     def _run_until(self, end: int, done: Callable[[], bool]) -> None:
@@ -171,10 +180,21 @@ class Loop:
             with self._isolated(collector):
                 collector.poll(now)
         changed = self._unwinder.poll()
+        for_probes = self._once_tables_are_loaded(changed, now)
         for collector in list(self._collectors):
             with self._isolated(collector):
-                for image in changed:
+                for image in for_probes if isinstance(collector, ProbeCollector) else changed:
                     collector.image_changed(image)
+
+    def _once_tables_are_loaded(self, changed: list[Image], now: int) -> list[Image]:
+        """The search for probe sites would keep the worker from the tables that samples need."""
+        if self._untold is None:
+            return changed
+        self._untold.update(dict.fromkeys(changed))
+        if self._unwinder.tables.loading and now < self._prepare_until - SECOND:
+            return []
+        untold, self._untold = list(self._untold), None
+        return untold
 
     def _tick(self, now: int) -> None:
         for collector in list(self._collectors):
