@@ -3,7 +3,7 @@ server running, then `export --format folded`; the peer is `perf record --call-g
 `perf script`. Both have run once before, so our cache of tables is warm. CPU time is that
 of the tool's own processes, start-up included; neither side's time in the sampling interrupt is in
 it. The cost of a further sample is the difference from a 2 s run, over the difference in samples.
-One pair of runs each.
+One pair of runs each. On clang `perf script` gets `--no-inline`, without which it takes minutes.
 """
 
 import os
@@ -70,7 +70,8 @@ def _perf(folder: Path, name: str, seconds: int) -> Cost:
     flags = ["-e", "cpu-clock", "-F", HZ, "--call-graph", "dwarf", "--no-buildid-cache", "-o", path]
     with workloads.running(name, folder) as pid:
         spent, said = _cpu_seconds(["perf", "record", *flags, "-p", pid, "--", "sleep", seconds])
-    spent += _cpu_seconds(["perf", "script", "-i", path])[0]
+    inlining = ["--no-inline"] if name == "clang" else []
+    spent += _cpu_seconds(["perf", "script", *inlining, "-i", path])[0]
     size = path.stat().st_size
     path.unlink()
     return Cost(spent, int(re.findall(r"\((\d+) samples\)", said)[0]), size)
