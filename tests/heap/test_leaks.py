@@ -125,6 +125,7 @@ def test_a_leak_planted_in_a_real_server_is_found(build, tmp_path, name, sizes):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_windows_find_the_leak_on_linux_6_1(build, tmp_path):
     """Emulation makes a probe many times dearer, so the run is longer."""
     service = built(build, "heap_service.c")
