@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import msgspec
+import numpy.ma  # noqa: F401  # numpy.unique would import it when it may be out of our reach.
 
 from ebpfprof import privileges, wire
 from ebpfprof.errors import UserError
