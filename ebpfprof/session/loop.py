@@ -22,6 +22,7 @@ _POLL_NS = SECOND // 4
 _BUSY_POLL_NS = SECOND // 200
 _FIRST_NS = SECOND // 25
 _PREPARE_NS = 5 * SECOND
+_HOLD_NS = 60 * SECOND
 _FINISH_NS = 120 * SECOND
 
 
@@ -61,7 +62,7 @@ class Loop:
 
         A large table takes so long that sampling starts without it, unless the target can wait.
         """
-        self._prepare_until = time.monotonic_ns() + _PREPARE_NS
+        self._prepare_until = time.monotonic_ns() + (_HOLD_NS if can_wait else _PREPARE_NS)
         self._untold = None if can_wait else {}
         self._turn(0)
         self._turn_until(
