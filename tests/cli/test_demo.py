@@ -38,6 +38,7 @@ def demo(home, *flags, prefix=()):
             yield process, banner, int(re.search(r"bookshop (\d+)", banner)[1])
         finally:
             process.kill()
+            process.communicate()  # until the server process has closed the recording
 
 
 def test_a_signal_ends_it_with_a_report_and_a_recording(home):
