@@ -23,6 +23,8 @@ _START_SECONDS = 60
 _STOP_SECONDS = 2
 # Most children of a shell are gone by then, and one window would say little of them.
 _MINIMUM_AGE_NS = 500 * 10**6
+# A host may have hundreds of probed processes, most of them quiet.
+_SYSTEM_SLICE_NS = 10**9
 _TAIL_LATENCY = (
     "Probes are armed in windows of a few milliseconds, to stay within --max-overhead. That bounds "
     "the loss of throughput, but a request can be delayed by a whole window: for a service whose "
@@ -143,6 +145,8 @@ class ProbeCollector(Collector):
 
     @property
     def hurried(self) -> bool:
+        if self.context.unwinder.system_wide:
+            return not self.prepared or any(schedule.windowed for schedule in self._schedules())
         return self.is_loaded or not self.prepared
 
     def poll(self, now: int) -> None:
@@ -244,6 +248,8 @@ class ProbeCollector(Collector):
                 return
             parts = (self.context.arming, self._programs(), self.pacing())
             subject.schedule = Schedule(*parts, subject.image, self._tell)
+            if self.context.unwinder.system_wide:
+                subject.schedule.slice_ns = _SYSTEM_SLICE_NS
             newborn = subject.image.start > self.context.journal.start
             if newborn and self._allowed() is not None and not self.pacing().start_wide:
                 subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS

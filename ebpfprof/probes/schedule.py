@@ -55,6 +55,8 @@ class Schedule:
         self.image = image
         self._images = deque([image])
         self.not_before = 0
+        self.slice_ns = _SLICE_NS
+        """How often probes that stay armed are reported. All schedules wake together for it."""
         self.probes: tuple[Probe, ...] = ()
         self.allowed: float | None = None
         self.ending = False
@@ -134,9 +136,10 @@ class Schedule:
                 self._hold_off = min(2 * self._hold_off, 60 * _BURST_NS)
                 break
             meter.set_alarm(None if self.allowed is None else meter.credit)
-            yield start + _SLICE_NS
+            slice_end = start - start % self.slice_ns + self.slice_ns
+            yield slice_end
             meter.read(self._share, self._burst)
-            if (now := time.monotonic_ns()) >= start + _SLICE_NS:
+            if (now := time.monotonic_ns()) >= slice_end:
                 self._emit(start, now, now, meter.hits - hits, meter.cost - cost)
                 start, hits, cost, self.windowed = now, meter.hits, meter.cost, False
         continuous = start == self._since

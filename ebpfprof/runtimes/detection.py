@@ -34,6 +34,11 @@ class Runtimes:
     def settled(self) -> bool:
         return not (self._surveying or self._unready)
 
+    @property
+    def images(self) -> list[Image]:
+        """Those that have a runtime."""
+        return list(self._instances)
+
     def knows(self, binaries: list[Binary]) -> bool:
         """Whether `on_build` has been called for every runtime in them."""
         for binary in binaries:

@@ -34,7 +34,8 @@ class _Windows:
     def take(self, final: bool) -> tuple[Rows, Rows] | None:
         """Rows and the scale of each."""
         recent, self._recent = self._recent or [(self.horizon, 1.0)], self._recent[-1:]
-        if not self.waiting:
+        if not any(map(len, self.waiting)):
+            self.waiting.clear()
             return None
         rows = np.concatenate(self.waiting, dtype=self.waiting[0].dtype)
         known = final | (rows["time"] <= self.horizon)

@@ -32,6 +32,10 @@ class Ledger:
 
     def settle(self, horizon: int, now: int, final: bool) -> Rows:
         """The events to record. All samples before `horizon` have been added."""
+        unexplained = self._first and self._last[1] - self._first[1] > self._explained
+        if not (len(self._samples) or len(self._readings) or unexplained):
+            self._settled_at = now
+            return self._samples
         readings = self._readings[self._readings[:, 0].argsort()]
         usable = final | (readings[:, 0] <= max(horizon, now - _PATIENCE_NS))
         self._readings, samples = readings[~usable], self._samples

@@ -119,7 +119,7 @@ class Observatory:
 
     def _settle(self, now: int) -> None:
         known = set(self._context.unwinder.images)
-        for image in known:
+        for image in self._context.runtimes.images:
             self.accounts(image)
         for instance, account in list(self._accounts.items()):
             end = instance.image.end
