@@ -19,11 +19,11 @@ from ebpfprof.recording import model
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
 from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.units import SECOND
 from tests.server.client import ask, serving
 from tests.system.host import Cgroup, build_tenants, daemon, metrics
 
 TITLE = "The system-wide daemon"
-SECOND = 10**9
 MEMORY = "ebpfprof_profiler_memory_bytes"
 
 

@@ -36,6 +36,8 @@ class Collector:
     """
 
     name: ClassVar[str]
+    searches_binaries: ClassVar[bool] = False
+    """Then it hears of the first images only once their unwind tables are loaded."""
 
     @classmethod
     def profiles(cls, settings: Settings) -> list[str]:

@@ -33,6 +33,7 @@ _TAIL_LATENCY = (
 
 
 class ProbeCollector(Collector):
+    searches_binaries = True
     object_name: ClassVar[str | None] = None
     """Of the BPF object, if it is not the collector's."""
 

@@ -9,11 +9,11 @@ from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries, Binary
 from ebpfprof.process.dormant import Backlog, Dormant, Item
 from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.units import SECOND
 
-_SECOND = 1_000_000_000
-_REMEMBER_NS = 3 * _SECOND
-_SETTLE_NS = 5 * _SECOND
-_REREAD_NS = _SECOND
+_REMEMBER_NS = 3 * SECOND
+_SETTLE_NS = 5 * SECOND
+_REREAD_NS = SECOND
 
 
 @dataclass(eq=False)

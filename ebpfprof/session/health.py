@@ -9,10 +9,10 @@ from ebpfprof.collectors.collector import Context
 from ebpfprof.process import procfs
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Readings
+from ebpfprof.units import SECOND
 
-_SECOND = 10**9
 # Reading PSS walks our page tables, which takes milliseconds.
-_MEMORY_INTERVAL_NS = 15 * _SECOND
+_MEMORY_INTERVAL_NS = 15 * SECOND
 
 
 class Health:
@@ -28,7 +28,7 @@ class Health:
         context, journal = self._context, self._context.journal
         pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
         system_wide = context.unwinder.system_wide
-        due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * _SECOND
+        due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * SECOND
         if due:
             self._memory_read_at = now
             processes = sum(map(procfs.proportional_bytes, (os.getpid(), *pids)))
@@ -62,7 +62,7 @@ class Health:
 
     def summary(self, now: int) -> str:
         context, events = self._context, self._context.unwinder.events
-        minutes, seconds = divmod(round(context.journal.since_start(now) / _SECOND), 60)
+        minutes, seconds = divmod(round(context.journal.since_start(now) / SECOND), 60)
         return (
             f"{minutes}:{seconds:02}"
             f" | {events.counts['cpu']:,} samples, {events.lost.total():,} lost"

@@ -1,28 +1,25 @@
 """The collector's main loop."""
 
-import contextlib
 import os
 import select
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ebpfprof.collectors.collector import Collector, Context
-from ebpfprof.collectors.probing import ProbeCollector
-from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Progress
 from ebpfprof.session.health import Health
+from ebpfprof.session.roster import Roster
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.startup import PATIENCE_NS, Startup
 from ebpfprof.session.status import StatusLine
+from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import as_text
+from ebpfprof.units import SECOND
 
-SECOND = 10**9
 _POLL_NS = SECOND // 4
 _BUSY_POLL_NS = SECOND // 200
 _FIRST_NS = SECOND // 25
-_PREPARE_NS = 5 * SECOND
-_HOLD_NS = 60 * SECOND
 _FINISH_NS = 120 * SECOND
 
 
@@ -33,22 +30,21 @@ class Loop:
         collectors: list[Collector],
         server: ServerLink,
         signals: StopSignals,
-        exit_fds: list[int],
+        targets: Targets,
     ) -> None:
-        self._context, self._collectors = context, collectors
+        exit_fds = targets.exit_fds
+        self._context = context
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
         self._health = Health(context, server.pid)
         self._status = StatusLine()
         self._running = set(exit_fds)
-        self._prepare_until = 0
         self._was_prepared = False
-        self._untold: dict[Image, None] | None = None
-        """Images that the collectors with probes hear of only when the first tables are loaded."""
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
-        own = [fd for collector in collectors for fd in collector.fds]
-        for fd in (*self._unwinder.fds, *own, *exit_fds, server.fileno(), signals.fd):
+        self._roster = Roster(context, collectors, self._epoll)
+        self._startup = Startup(self._unwinder.tables, self._roster, targets.can_wait)
+        for fd in (*self._unwinder.fds, *exit_fds, server.fileno(), signals.fd):
             self._epoll.register(fd, select.EPOLLIN)
 
     @property
@@ -57,44 +53,29 @@ class Loop:
             self._signals.count or self._server.renew or (self._has_exits and not self._running)
         )
 
-    def prepare(self, can_wait: bool) -> None:
-        """Waits for the targets' tables and probes, so that the first samples are like the rest.
-
-        A large table takes so long that sampling starts without it, unless the target can wait.
-        """
-        self._prepare_until = time.monotonic_ns() + (_HOLD_NS if can_wait else _PREPARE_NS)
-        self._untold = None if can_wait else {}
+    def prepare(self) -> None:
+        """Waits for the targets' tables and probes, so that the first samples are like the rest."""
+        startup = self._startup
         self._turn(0)
-        self._turn_until(
-            self._prepare_until,
-            lambda: self._prepared() or (not can_wait and self._unwinder.tables.slow),
-        )
-        self._was_prepared = self._prepared()
+        self._turn_until(startup.deadline, lambda: self.over or startup.may_sample)
+        self._was_prepared = startup.complete
 
     def run(self, duration_ns: int | None, announce: Callable[[], None], resumed_ns: int) -> None:
         """Calls `announce` once every probe is live."""
         start = self._context.journal.start
         end = start + resumed_ns + (duration_ns or 2**63)
         if not self._was_prepared:
-            self._run_until(end, self._prepared)
+            self._run_until(end, lambda: self.over or self._startup.complete)
         announce()
         self._context.journal.emit(Progress(time.monotonic_ns() - start))
         self._run_until(end, lambda: self.over)
-
-    def _prepared(self) -> bool:
-        waiting = (
-            self._unwinder.tables.loading
-            or self._untold
-            or not all(collector.prepared for collector in self._collectors)
-        )
-        return self.over or not waiting or time.monotonic_ns() >= self._prepare_until
 
     def _run_until(self, end: int, done: Callable[[], bool]) -> None:
         start = self._context.journal.start
         while True:
             tick = start + ((time.monotonic_ns() - start) // SECOND + 1) * SECOND
             # The first samples go out at once: somebody is looking at an empty page.
-            first = not self._unwinder.events.counts and tick - start < _PREPARE_NS
+            first = not self._unwinder.events.counts and tick - start < PATIENCE_NS
             self._turn_until(
                 min(tick, end, time.monotonic_ns() + _FIRST_NS if first else end), done
             )
@@ -113,9 +94,7 @@ class Loop:
                 self._status.show(self._health.summary(now))
 
     def stop(self) -> None:
-        for collector in list(self._collectors):
-            with self._isolated(collector):
-                collector.stop()
+        self._roster.stop()
         self._status.clear()
 
     def finish(self) -> None:
@@ -152,7 +131,7 @@ class Loop:
 
     def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
         while not done() and (left := deadline - time.monotonic_ns()) > 0:
-            hurried = self._context.worker.busy or any(c.hurried for c in self._collectors)
+            hurried = self._context.worker.busy or self._roster.hurried
             self._turn(min(left, _POLL_NS) if hurried else left)
 
     def _turn(self, timeout_ns: int) -> None:
@@ -177,52 +156,12 @@ class Loop:
     def _poll(self) -> None:
         # Collectors come first: the stacks and processes of their events are then surely known.
         now = time.monotonic_ns()
-        for collector in list(self._collectors):
-            with self._isolated(collector):
-                collector.poll(now)
+        self._roster.poll(now)
         changed = self._unwinder.poll()
-        for_probes = self._once_tables_are_loaded(changed, now)
-        for collector in list(self._collectors):
-            with self._isolated(collector):
-                for image in for_probes if isinstance(collector, ProbeCollector) else changed:
-                    collector.image_changed(image)
-
-    def _once_tables_are_loaded(self, changed: list[Image], now: int) -> list[Image]:
-        """The search for probe sites would keep the worker from the tables that samples need."""
-        if self._untold is None:
-            return changed
-        self._untold.update(dict.fromkeys(changed))
-        if self._unwinder.tables.loading and now < self._prepare_until - SECOND:
-            return []
-        untold, self._untold = list(self._untold), None
-        return untold
+        self._roster.images_changed(changed, self._startup.after_tables(changed, now))
 
     def _tick(self, now: int) -> None:
-        for collector in list(self._collectors):
-            with self._isolated(collector):
-                collector.tick(now)
+        self._roster.tick(now)
         self._poll()
         self._unwinder.flush(now)
         self._health.record(now)
-
-    @contextlib.contextmanager
-    def _isolated(self, collector: Collector) -> Iterator[None]:
-        """A collector that fails loses its probes. The others go on."""
-        try:
-            yield
-        except Exception as error:
-            if os.environ.get("EBPFPROF_DEBUG"):
-                traceback.print_exc()
-            self._collectors.remove(collector)
-            for fd in collector.fds:
-                with contextlib.suppress(OSError, ValueError):
-                    self._epoll.unregister(fd)
-            with contextlib.suppress(Exception):
-                collector.stop()
-            self._context.budget.spent.pop(collector.name, None)
-            seconds = self._context.journal.since_start(time.monotonic_ns()) / SECOND
-            self._context.journal.notice(
-                f"failed.{collector.name}",
-                f"The {collector.name} collector failed after {seconds:.1f} s and recorded nothing "
-                f"from then on: {error!r}. EBPFPROF_DEBUG=1 shows where.",
-            )

@@ -20,7 +20,7 @@ from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.recording.model import Record, Run
 from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.runtimes.runtime import Host
-from ebpfprof.session.loop import SECOND, Loop
+from ebpfprof.session.loop import Loop
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.server_process import Output
 from ebpfprof.session.signals import StopSignals
@@ -29,6 +29,7 @@ from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.text import printable
+from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
@@ -99,12 +100,12 @@ def _collect(
     board = Switchboard(context, system) if system else None
     collectors = board.collectors() if board else [kind(context) for kind in kinds]
 
-    loop = Loop(context, collectors, server, signals, targets.exit_fds)
+    loop = Loop(context, collectors, server, signals, targets)
     cleanup.callback(loop.stop)
     targets.enrol(unwinder)
     gc.freeze()
     gc.enable()
-    loop.prepare(targets.can_wait)
+    loop.prepare()
     resume = server.wait_until_open()
     if board:
         unwinder.images.ids = itertools.count(resume.last_process + 1)

@@ -1,0 +1,40 @@
+"""What the start of a run waits for, in which order, and for how long."""
+
+import time
+
+from ebpfprof.process.images import Image
+from ebpfprof.session.roster import Roster
+from ebpfprof.stacks.tables import Tables
+from ebpfprof.units import SECOND
+
+PATIENCE_NS = 5 * SECOND
+_HOLD_NS = 60 * SECOND
+
+
+class Startup:
+    def __init__(self, tables: Tables, roster: Roster, can_wait: bool) -> None:
+        """`can_wait` if the target has yet to start, so that waiting loses nothing."""
+        self._tables, self._roster, self._can_wait = tables, roster, can_wait
+        self.deadline = time.monotonic_ns() + (_HOLD_NS if can_wait else PATIENCE_NS)
+        self._untold: dict[Image, None] | None = None if can_wait else {}
+
+    @property
+    def complete(self) -> bool:
+        """Every table is loaded and every probe is ready, or the wait has been too long."""
+        waiting = self._tables.loading or self._untold or not self._roster.prepared
+        return not waiting or time.monotonic_ns() >= self.deadline
+
+    @property
+    def may_sample(self) -> bool:
+        """A large table takes so long that sampling starts without it."""
+        return self.complete or (not self._can_wait and self._tables.slow)
+
+    def after_tables(self, changed: list[Image], now: int) -> list[Image]:
+        """Holds images back at first: a search for probe sites would delay the first tables."""
+        if self._untold is None:
+            return changed
+        self._untold.update(dict.fromkeys(changed))
+        if self._tables.loading and now < self.deadline - SECOND:
+            return []
+        untold, self._untold = list(self._untold), None
+        return untold
