@@ -18,7 +18,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 \
 AS_ROOT = $(SUDO) env -u SUDO_UID -u SUDO_GID -u SUDO_USER \
 	PATH="$$PATH" CI="$$CI" EBPFPROF_TOOLS=$(EBPFPROF_TOOLS)
 
-.PHONY: help demo install uninstall bpf test test-kernels test-tools lint format bench clean
+.PHONY: help demo install uninstall bpf test test-kernels test-tools fuzz lint format bench clean
 .NOTPARALLEL:
 
 help:
@@ -55,6 +55,10 @@ test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
 test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels under QEMU
 	@$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
 	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm $(ARGS)
+
+fuzz: test-tools ## Fuzz the parsers for ten minutes each; ARGS go to `python -m tests.fuzz`
+	@$(BIN)/python $(PIP_INSTALL) --editable '.[fuzz]'
+	@$(BIN)/python -m tests.fuzz $(ARGS)
 
 test-tools: .venv/.dev
 	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py

@@ -41,6 +41,11 @@ def eh_frame(fdes, initial=STANDARD_CIE):
     return b"".join(parts) + bytes(4)
 
 
+def note(owner, kind, data):
+    padded = (part + bytes(-len(part) % 4) for part in (owner + b"\0", data))
+    return struct.pack("<III", len(owner) + 1, len(data), kind) + b"".join(padded)
+
+
 def elf_image(text, sections):
     """One executable segment at TEXT, and sections by name: bytes, or (flags, bytes)."""
     names = b"\0" + b"".join(name.encode() + b"\0" for name in [*sections, ".shstrtab"])
