@@ -1,13 +1,13 @@
 """Real programs that stay busy for as long as they are needed."""
 
 import contextlib
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from tests import profiling
+from tests.ports import free_port
 
 _PERL = "my %h; while (1) { $h{$_ % 1000} = join ',', map { $_ * 2 } 1 .. 20 for 1 .. 10000 }"
 _PYTHON = "import json\nwhile True: json.loads(json.dumps([{'n': n} for n in range(1000)]))"
@@ -40,8 +40,7 @@ def running(name: str, folder: Path) -> Iterator[int]:
             source.write_text(headers + "".join(_CXX_UNIT.format(n=n) for n in range(400)))
             pid = start("clang++", "-std=c++20", "-O2", "-c", source, "-o", folder / "long.o")
         else:
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                port = listener.getsockname()[1]
+            port = free_port()
             pid = start("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "")
             time.sleep(0.3)
             start(

@@ -1,12 +1,12 @@
 """Debian's redis and haproxy on a loopback port, and steady load for them."""
 
 import contextlib
-import socket
 import subprocess
 import time
 
 from tests import needs, profiling
-from tests.stacks.test_real_programs import HAPROXY, free_port
+from tests.ports import free_port, wait_until_listening
+from tests.stacks.test_real_programs import HAPROXY
 
 _SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -28,11 +28,7 @@ def serving(name, folder, env=None, prefix=()):
             folder / "haproxy.cfg",
         ]
     with profiling.started([*prefix, *command], env=env, cwd=folder, **_SILENT) as process:
-        while process.poll() is None:
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.02)
+        wait_until_listening(process, port)
         yield process.pid, port
 
 

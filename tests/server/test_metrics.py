@@ -1,5 +1,4 @@
 import json
-import socket
 import subprocess
 import time
 import urllib.request
@@ -8,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import needs, synthetic
+from tests.ports import free_port
 from tests.server.client import ask, serving
 from tests.synthetic import HOSTILE_NAMES, Sample
 
@@ -82,8 +82,7 @@ def test_prometheus_scrapes_it(server, tmp_path):
     job = {"job_name": "e", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (tmp_path / "config.yml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [needs.tool("prometheus"), "--config.file=config.yml", "--storage.tsdb.path=data"]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     found, deadline = [], time.monotonic() + 60

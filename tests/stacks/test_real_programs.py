@@ -1,12 +1,11 @@
 """Debian's own builds, which have no frame pointers, with a cold cache of tables."""
 
-import socket
 import subprocess
-import time
 
 import pytest
 
 from tests import needs, profiling
+from tests.ports import free_port, wait_until_listening
 
 DWARF = [*profiling.CPU_ONLY, "--unwind", "dwarf", "--hz", "999"]
 HAPROXY = """
@@ -33,18 +32,9 @@ def cold(tmp_path):
     return {"EBPFPROF_CACHE_DIR": str(tmp_path / "cache")}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def profile_server(path, server, port, load, env):
     with profiling.started(server, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.02)
+        wait_until_listening(process, port)
         with profiling.attached(path, process.pid, flags=[*DWARF, "--no-web"], env=env) as profile:
             subprocess.run(load, check=True, stdout=subprocess.DEVNULL)
     return profile

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import pytest
 
 from ebpfprof.recording.reader import Recording
 from tests import needs, profiling
+from tests.ports import free_port
 from tests.server import client
 from tests.system.host import ask, daemon, metrics, proc, url_in, wait_for
 from tests.vm import guest
@@ -171,8 +171,7 @@ def test_prometheus_scrapes_it_and_every_shipped_query_finds_data(tmp_path, cgro
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     queries += re.findall(r"ebpfprof_\w+", (DEPLOY / "alerts.yml").read_text())
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
 
     def has_data(query):
         query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")

@@ -11,6 +11,7 @@ import pytest
 from ebpfprof.symbols import NameSource
 from ebpfprof.worker.client import Worker
 from tests import needs
+from tests.ports import free_port
 from tests.worker.naming import build_id, names, nm, split
 
 
@@ -56,8 +57,7 @@ def wait_for(url):
 
 def test_the_real_debuginfod_after_a_server_with_the_wrong_file(build, tmp_path, ask):
     program = build("names_sample.c", "-g")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [needs.tool("debuginfod"), "-d", ":memory:", "-p", str(port), "-F", tmp_path]
     with (
