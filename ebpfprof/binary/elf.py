@@ -9,18 +9,23 @@ import struct
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 from ebpfprof.binary import x86_64
 
 MAX_READ = 1 << 30
 """The most that one section may hold, compressed or not."""
+MAX_ADDRESS = 1 << 62
+"""No process has a segment beyond this, and below it sums of addresses fit in 64 bits."""
 MAX_HEADERS = 1 << 18
 MAX_NAME = 256
 MAX_SMALL_TABLE = 1 << 20
 """For notes and the dynamic table, which are a few hundred bytes in practice."""
 
-PT_LOAD, PT_DYNAMIC, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 4, 0x6474E550
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE = 1, 2, 3, 4
+PT_GNU_EH_FRAME, PT_GNU_RELRO = 0x6474E550, 0x6474E552
 PF_X = 1
 SHT_SYMTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 7, 8, 11
 SHF_EXECINSTR, SHF_COMPRESSED = 0x4, 0x800
@@ -90,6 +95,8 @@ class ElfFile:
             )
         ]
         self.segments = [segment for kind, segment, _ in self._programs if kind == PT_LOAD]
+        if any(segment.address + segment.size > MAX_ADDRESS for segment in self.segments):
+            raise BadBinary("its program headers are corrupt")
         try:
             self.sections = self._section_headers(sections, count, names)
         except BadBinary:
@@ -194,14 +201,12 @@ class ElfFile:
     @cached_property
     def dynamic(self) -> dict[int, int]:
         """The value of each tag of the dynamic table; of a repeated tag, the first."""
-        tags: dict[int, int] = {}
-        if segment := self.program_header(PT_DYNAMIC):
-            data = self.read_at(segment.offset, min(segment.size, MAX_SMALL_TABLE) & ~15)
-            for tag, value in struct.iter_unpack("<qQ", data):
-                if tag == 0:
-                    break
-                tags.setdefault(tag, value)
-        return tags
+        return dict(reversed(self.dynamic_entries()))
+
+    def dynamic_entries(self) -> list[tuple[int, int]]:
+        segment = self.program_header(PT_DYNAMIC) or Segment(0, 0, 0, False)
+        data = self.read_at(segment.offset, min(segment.size, MAX_SMALL_TABLE) & ~15)
+        return list(takewhile(itemgetter(0), struct.iter_unpack("<qQ", data)))
 
     def _section_headers(self, offset: int, count: int, names_index: int) -> list[SectionHeader]:
         if offset == 0:

@@ -48,20 +48,20 @@ PADDING_END = re.compile(rb"(?:" + _NOP + rb"|\xc3)\Z")
 PADDING_FIRST_BYTES = b"\x00\x0f\x2e\x66\x90\xcc"
 SYSTEM_CALL = b"\x0f\x05"
 
-_ENDBR = rb"(?:\xf3\x0f\x1e\xfa)"
+ENDBR = rb"(?:\xf3\x0f\x1e\xfa)"
 PLT_HEADER = re.compile(rb"\xff\x35.{4}(\xf2?\xff\x25.{4})", re.DOTALL)
 """Entered with one word pushed. The group is the jump that follows a second push."""
 PLT_HEADER_WITH_INDEX = re.compile(
-    rb"(" + _ENDBR + rb"?\x41\x53)(\xff\x35.{4})(\xff\x25.{4})", re.DOTALL
+    rb"(" + ENDBR + rb"?\x41\x53)(\xff\x35.{4})(\xff\x25.{4})", re.DOTALL
 )
 """mold's, which pushes both words itself. Each group starts with one more word pushed."""
 PLT_LAZY_ENTRIES = {
     11: re.compile(rb"(?:\xff\x25.{4}\x68.{4}\xe9.{4})++", re.DOTALL),
-    9: re.compile(rb"(?:" + _ENDBR + rb"\x68.{4}(?:\xf2\xe9.{4}|\xe9.{4}\x66)\x90)++", re.DOTALL),
+    9: re.compile(rb"(?:" + ENDBR + rb"\x68.{4}(?:\xf2\xe9.{4}|\xe9.{4}\x66)\x90)++", re.DOTALL),
 }
 """Runs of 16-byte entries, by the offset in each from which one word is pushed."""
 PLT_JUMPS = re.compile(
-    rb"(?:" + _ENDBR + rb"?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}" + _NOP + rb"*+)++", re.DOTALL
+    rb"(?:" + ENDBR + rb"?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}" + _NOP + rb"*+)++", re.DOTALL
 )
 
 OCAML_SCRATCH = 11
@@ -143,12 +143,12 @@ class Disassembler:
             if action >= branch:
                 amount = instruction.near_branch_target
             elif sign:
-                amount = sign * _signed(instruction.immediate(1))
+                amount = sign * signed(instruction.immediate(1))
             elif (
                 action and base == NO_REGISTER and action <= store and not instruction.memory_index
             ):
                 base = numbers.get(instruction.memory_base, NO_REGISTER)
-                amount = _signed(instruction.memory_displacement)
+                amount = signed(instruction.memory_displacement)
             yield action, register, base, amount, written, instruction.len
 
     def _form(self, instruction: "Instruction") -> tuple[Action, int, int, int, int]:
@@ -202,5 +202,6 @@ class Disassembler:
         return action, register, base, sign, written
 
 
-def _signed(value: int) -> int:
+def signed(value: int) -> int:
+    """The disassembler gives displacements and immediates as unsigned 64-bit numbers."""
     return value - (1 << 64) if value >> 63 else value

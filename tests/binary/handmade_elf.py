@@ -4,7 +4,7 @@ import os
 import struct
 from contextlib import contextmanager
 
-from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.elf import SHT_NOTE, ElfFile
 
 TEXT = 0x1000
 STANDARD_CIE = bytes([0x0C, 7, 8, 0x90, 1])
@@ -52,9 +52,10 @@ def elf_image(text, sections):
     body, headers = text, [bytes(64)]
     for name, contents in {**sections, ".shstrtab": names}.items():
         flags, data = contents if isinstance(contents, tuple) else (0, contents)
+        kind = SHT_NOTE if name.startswith(".note") else 1
         name_at = names.index(b"\0" + name.encode() + b"\0") + 1
         place = (TEXT + len(body), len(data))
-        headers.append(struct.pack("<IIQQQQIIQQ", name_at, 1, flags, 0, *place, 0, 0, 1, 0))
+        headers.append(struct.pack("<IIQQQQIIQQ", name_at, kind, flags, 0, *place, 0, 0, 1, 0))
         body += data
     start = struct.pack(
         "<16sHHIQQQIHHHHHH",

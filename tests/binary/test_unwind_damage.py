@@ -1,61 +1,12 @@
-"""A damaged file gives BadBinary or a well-formed table, and nothing else."""
+"""Forged sizes and endless code cost little. tests/fuzz has the random damage."""
 
-import random
 import tracemalloc
 
-import numpy as np
-import pytest
-
-from ebpfprof.binary.elf import BadBinary
-from ebpfprof.binary.unwind import function_ranges, regions, unwind_table
+from ebpfprof.binary.unwind import regions, unwind_table
 from tests.binary.handmade_elf import TEXT, elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at
-
-EXTREMES = [b"\xff" * 8, bytes(8), b"\xff" * 7 + b"\x7f", b"\x80" * 12, b"\xff\xff\xff\x7f"]
-
-
-def damaged_copies(image, count, seed):
-    with in_memory(image) as elf:
-        places = [(0, 64 + 56 * 13), (len(image) - 64 * len(elf.sections), len(image))]
-        places += [
-            (s.offset, s.offset + s.size)
-            for s in elf.sections
-            if s.size and (s.flags & 4 or "frame" in s.name or s.type in (2, 6, 7, 11))
-        ]
-    generator = random.Random(seed)
-    for _ in range(count):
-        copy = bytearray(image)
-        if generator.random() < 0.2:
-            copy[0x28:0x30] = bytes(8)
-        place = generator.choice(places[:2] + places)
-        for _ in range(generator.choice([1, 3, 20])):
-            at = generator.randrange(*place)
-            damage = generator.choice([generator.randbytes(1), generator.choice(EXTREMES)])
-            copy[at : at + len(damage)] = damage
-        yield copy[: generator.randrange(len(copy))] if generator.random() < 0.05 else copy
-
-
-def loads(image):
-    try:
-        with in_memory(image) as elf:
-            table, (starts, ends) = unwind_table(elf), function_ranges(elf)
-            assert isinstance(elf.build_id, str)
-    except BadBinary:
-        return False
-    assert (np.diff(table.pcs.astype(np.int64)) > 0).all()
-    assert table.rule_indexes[-1] == 0
-    assert table.rule_indexes.max() < len(table.rules)
-    assert (starts < ends).all()
-    assert (ends[:-1] <= starts[1:]).all()
-    return True
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("flags", [[], ["-g", "-gz", "-fno-asynchronous-unwind-tables"]])
-def test_random_damage(build, flags):
-    image = build("cfi_tour.c", *flags).read_bytes()
-    loaded = sum(map(loads, damaged_copies(image, 150, seed=1)))
-    assert 100 < loaded < 150
+from tests.fuzz.limits import attempt
+from tests.fuzz.targets import cfi
 
 
 def test_forged_sizes_allocate_nothing(build):
@@ -65,7 +16,7 @@ def test_forged_sizes_allocate_nothing(build):
     tracemalloc.start()
     try:
         for at in sizes:
-            loads(image[:at] + (200 << 20).to_bytes(8, "little") + image[at + 8 :])
+            attempt(cfi, image[:at] + (200 << 20).to_bytes(8, "little") + image[at + 8 :])
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()

@@ -1,7 +1,6 @@
 """A short, seeded round of what `make fuzz` does, without its guidance by coverage."""
 
 import random
-from collections import Counter
 
 import pytest
 
@@ -25,9 +24,7 @@ def test_damaged_input_is_read_or_refused(name):
     target, chance = TARGETS[name], random.Random(1)
     seeds = list(target.seeds())
     assert any(attempt(target.parse, seed) for seed in seeds)
-    found = Counter(
-        attempt(target.parse, damaged(chance.choice(seeds), chance)) for _ in range(200)
-    )
+    found = {attempt(target.parse, damaged(chance.choice(seeds), chance)) for _ in range(300)}
     assert len(found) > 1, "the damage never reached the parser"
 
 

@@ -8,22 +8,17 @@ import subprocess
 import pytest
 
 from tests import needs, profiling
+from tests.worker import naming
 
 DWARF = [*profiling.CPU_ONLY, "--unwind", "dwarf", "--hz", "999"]
 
 
 def objcopy(*arguments):
-    subprocess.run([needs.tool("objcopy"), *arguments], check=True)
-
-
-def address_of(program, function):
-    listing = subprocess.check_output([needs.tool("nm"), program], text=True)
-    return int(re.search(rf"(?m)^(\w+) [tT] {function}$", listing)[1], 16)
+    naming.run("objcopy", *arguments)
 
 
 def build_id_path(folder, program):
-    notes = subprocess.check_output([needs.tool("readelf"), "-n", program], text=True)
-    build_id = re.search(r"Build ID: (\w+)", notes)[1]
+    build_id = naming.build_id(program)
     path = folder / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug"
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
@@ -33,7 +28,7 @@ def test_a_stripped_function_is_one_row_until_its_debug_info_is_installed(build,
     full = build("nested.c", "-g", "-rdynamic")
     objcopy("--strip-all", full, tmp_path / "nested")
     profile = profiling.run(tmp_path / "run", [tmp_path / "nested", 0.4], DWARF)
-    unnamed = f"nested+{address_of(full, 'spin'):#x}"
+    unnamed = f"nested+{naming.nm(full)['spin'].start:#x}"
     assert {stack[stack.index("heavy") + 1] for stack in profile.under("heavy", unnamed)} == {
         unnamed
     }

@@ -11,6 +11,7 @@ import numpy as np
 
 from ebpfprof.arrays import I64, U64
 from ebpfprof.binary.elf import BadBinary, ElfFile
+from ebpfprof.binary.elf_records import string_at
 from ebpfprof.binary.go.module import GO_1_20, GoModule, find_module, is_go
 from ebpfprof.binary.names.demangle import limited
 from ebpfprof.symbols import Symbol
@@ -35,7 +36,9 @@ class GoFunctions:
         self.nbytes = len(self.data)
         magic, count, *parts = self._unpack("<I4xQ16x5Q", 0)
         self._names, self._units, self._files, self.pc_tables, functions = parts
-        if not 0 < count <= MAX_FUNCTIONS or max(parts) + 8 * (count + 1) > len(self.data):
+        if count > MAX_FUNCTIONS:
+            raise BadBinary(f"it has more than {MAX_FUNCTIONS} Go functions")
+        if not count or max(parts) + 8 * (count + 1) > len(self.data):
             raise BadBinary("its Go function table is corrupt")
         self._words = np.frombuffer(self.data, "<u4", len(self.data) // 4)
         index = np.frombuffer(self.data, "<u4", 2 * count + 2, functions).astype(np.int64)
@@ -156,8 +159,7 @@ class GoFunctions:
         return int(self._words[at]) if at < len(self._words) else _ABSENT
 
     def _string(self, start: int) -> str:
-        end = self.data.find(b"\0", start, start + MAX_STRING)
-        return self.data[start : end if end >= 0 else start + MAX_STRING].decode(errors="replace")
+        return string_at(self.data, start, MAX_STRING)
 
     def _unpack(self, layout: str, at: int) -> tuple[int, ...]:
         try:

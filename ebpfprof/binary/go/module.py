@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.binary.elf import BadBinary, ElfFile
+from ebpfprof.binary.elf_records import own_relocations
 
 GO_1_18, GO_1_20 = 0xFFFFFFF0, 0xFFFFFFF1
 MAX_BYTES = 256 << 20
@@ -16,7 +17,7 @@ MAX_CANDIDATES = 16
 
 _SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _HEADER = re.compile(rb"[\xf0\xf1]\xff\xff\xff\0\0\x01\x08")
-_DT_RELA, _DT_RELASZ, _R_X86_64_RELATIVE = 7, 8, 8
+_R_X86_64_RELATIVE = 8
 # Places of words in `moduledata`, from runtime/symtab.go.
 _NAMES, _TEXT, _WORDS = 1, 22, 41
 _FUNCTION_DATA = {GO_1_18: 38, GO_1_20: 40}
@@ -65,10 +66,8 @@ def _data(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
 
 def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[list[int]]:
     # lld leaves the pointers of a position-independent program to the loader.
-    size = min(elf.dynamic.get(_DT_RELASZ, 0), MAX_BYTES)
-    data = elf.read(elf.dynamic.get(_DT_RELA, 0), size)
-    rows = np.frombuffer(data, "<u8", len(data) // 24 * 3).reshape(-1, 3)
-    places, _, values = rows[rows[:, 1] == _R_X86_64_RELATIVE].T
+    relocations = own_relocations(elf, _R_X86_64_RELATIVE, MAX_BYTES)
+    places, values = relocations["slot"], relocations["addend"]
     for place in places[values == address][:MAX_CANDIDATES]:
         inside = places - place < 8 * _WORDS
         words = np.zeros(_WORDS, np.uint64)

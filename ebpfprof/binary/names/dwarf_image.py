@@ -2,12 +2,20 @@
 
 import ctypes
 import mmap
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ebpfprof.binary import x86_64
-from ebpfprof.binary.elf import PT_LOAD, SHF_COMPRESSED, BadBinary, ElfFile, SectionHeader
+from ebpfprof.binary.elf import (
+    FILE_HEADER,
+    PROGRAM_HEADER,
+    PT_LOAD,
+    SECTION_HEADER,
+    SHF_COMPRESSED,
+    BadBinary,
+    ElfFile,
+    SectionHeader,
+)
 
 Contents = bytes | bytearray | SectionHeader
 """A section's bytes, or its header if the file holds it uncompressed."""
@@ -17,9 +25,6 @@ _SECTIONS = (
     *("info", "abbrev", "line", "line_str", "str"),
     *("str_offsets", "addr", "ranges", "rnglists"),
 )
-_FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-_PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
-_SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 _ET_DYN, _SHT_PROGBITS, _SHT_STRTAB = 3, 1, 3
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
@@ -56,8 +61,8 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
     """New headers and the sections that are in memory, followed by a mapping of the real file."""
     names = b"\0.shstrtab\0" + b"".join(f".debug_{name}\0".encode() for name in sections)
     count = len(sections) + 2
-    table = _FILE_HEADER.size + _PROGRAM_HEADER.size
-    names_offset = table + count * _SECTION_HEADER.size
+    table = FILE_HEADER.size + PROGRAM_HEADER.size
+    names_offset = table + count * SECTION_HEADER.size
     own = sum(len(s) for s in sections.values() if not isinstance(s, SectionHeader))
     file_offset = -(-(names_offset + len(names) + own) // mmap.PAGESIZE) * mmap.PAGESIZE
     # Shared, or the room for the file would count against the worker's memory limit.
@@ -79,15 +84,15 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
             rows.append((title, _SHT_PROGBITS, offset, size_of(section)))
         memory.seek(0)
         memory.write(_file_header(table, count))
-        memory.write(_PROGRAM_HEADER.pack(PT_LOAD, 0, 0, base, base, 0, 0, 1))
+        memory.write(PROGRAM_HEADER.pack(PT_LOAD, 0, 0, base, base, 0, 0, 1))
         for title, kind, offset, size in rows:
-            memory.write(_SECTION_HEADER.pack(title, kind, 0, 0, offset, size, 0, 0, 1, 0))
+            memory.write(SECTION_HEADER.pack(title, kind, 0, 0, offset, size, 0, 0, 1, 0))
         yield memory
 
 
 def _file_header(section_table: int, section_count: int) -> bytes:
-    return _FILE_HEADER.pack(
+    return FILE_HEADER.pack(
         *(b"\x7fELF\x02\x01\x01", _ET_DYN, x86_64.ELF_MACHINE, 1, 0),
-        *(_FILE_HEADER.size, section_table, 0, _FILE_HEADER.size),
-        *(_PROGRAM_HEADER.size, 1, _SECTION_HEADER.size, section_count, 1),
+        *(FILE_HEADER.size, section_table, 0, FILE_HEADER.size),
+        *(PROGRAM_HEADER.size, 1, SECTION_HEADER.size, section_count, 1),
     )

@@ -21,6 +21,12 @@ class Extents:
         inside = addresses < ends[nearest]
         return np.where(inside, starts[nearest], addresses), inside
 
+    def around(self, address: int) -> tuple[int, int] | None:
+        """The start and end of the FDE that covers an address."""
+        starts, ends = self._ranges
+        nearest = starts.searchsorted(np.uint64(address), "right") - 1
+        return (int(starts[nearest]), int(ends[nearest])) if address < ends[nearest] else None
+
     def unbroken(self, start: int, address: int) -> bool:
         """The code from `start` to `address` lies in one section and touches no FDE."""
         starts, ends = self._ranges

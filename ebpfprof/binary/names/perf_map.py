@@ -36,8 +36,12 @@ class PerfMap:
 
     def catch_up(self, fd: int) -> None:
         """A last line without its newline is left for later: the writer may be buffering."""
-        if os.fstat(fd).st_size > MAX_BYTES:
+        size = os.fstat(fd).st_size
+        if size > MAX_BYTES:
             raise BadBinary(f"it is larger than {MAX_BYTES >> 20} MB")
+        # Counting lines is far faster than parsing them.
+        chunks = (os.pread(fd, _CHUNK, at) for at in range(self.size, size, _CHUNK))
+        self._check_room(sum(chunk.count(b"\n") for chunk in chunks))
         while self.size <= MAX_BYTES and (chunk := os.pread(fd, _CHUNK, self.size)):
             if not (end := chunk.rfind(b"\n") + 1) and len(chunk) < _CHUNK:
                 return
@@ -46,11 +50,14 @@ class PerfMap:
                 (int(match[1], 16), int(match[2], 16), self.size + match.end())
                 for match in _ENTRY.finditer(chunk, start, end)
             ]
-            if len(self._entries) + len(rows) > MAX_ENTRIES:
-                raise BadBinary(f"it has more than {MAX_ENTRIES} entries")
+            self._check_room(len(rows))
             self._entries = np.concatenate([self._entries, np.array(rows, np.int64).reshape(-1, 3)])
             self._in_long_line = not end
             self.size += end or len(chunk)
+
+    def _check_room(self, more: int) -> None:
+        if len(self._entries) + more > MAX_ENTRIES:
+            raise BadBinary(f"it has more than {MAX_ENTRIES} entries")
 
     def names(
         self, fd: int, addresses: U64, since: I64, tidy: Callable[[str], str]

@@ -7,14 +7,12 @@ import numpy as np
 
 from ebpfprof.arrays import U64, Bools, Rows
 from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.elf_records import DT_JMPREL, DT_PLTRELSZ, PLT_SECTIONS, RELOCATION, records
+from ebpfprof.binary.x86_64 import ENDBR
 
-_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
-_RELOCATION = np.dtype([("slot", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<u8")])
-_DT_PLTRELSZ, _DT_JMPREL = 2, 23
 _R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE = 6, 7, 37
-_ENDBR = rb"(?:\xf3\x0f\x1e\xfa)?"
 # [endbr64] [mov $index, %r11d, from mold] [bnd] jmp *slot(%rip)
-_JUMP = re.compile(_ENDBR + rb"(?:\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
+_JUMP = re.compile(ENDBR + rb"?(?:\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
 _SHORT_STUB = re.compile(rb"\xff\x25....\x66\x90", re.DOTALL)
 
 
@@ -27,7 +25,9 @@ class Callee(NamedTuple):
 class Plt:
     def __init__(self, binary: ElfFile) -> None:
         self._binary = binary
-        self._sections = [header for name in _SECTIONS if (header := binary.section_header(name))]
+        self._sections = [
+            header for name in PLT_SECTIONS if (header := binary.section_header(name))
+        ]
         self._relocations: dict[str, Rows] = {}
 
     def covers(self, addresses: U64) -> Bools:
@@ -65,9 +65,9 @@ class Plt:
             tags, data = self._binary.dynamic, b""
             if section := self._binary.section(name):
                 data = section.data
-            elif name == ".rela.plt" and _DT_JMPREL in tags:
-                data = self._binary.read(tags[_DT_JMPREL], tags.get(_DT_PLTRELSZ, 0))
-            rows = np.frombuffer(data, _RELOCATION, len(data) // _RELOCATION.itemsize)
+            elif name == ".rela.plt" and DT_JMPREL in tags:
+                data = self._binary.read(tags[DT_JMPREL], tags.get(DT_PLTRELSZ, 0))
+            rows = records(data, RELOCATION)
             calls = np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE))
             self._relocations[name] = rows[calls]
         return self._relocations[name]

@@ -11,18 +11,21 @@ import numpy as np
 
 from ebpfprof.arrays import I64, U64, Bools
 from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.binary.elf_records import (
+    DT_GNU_HASH,
+    DT_HASH,
+    DT_STRSZ,
+    DT_STRTAB,
+    DT_SYMTAB,
+    DT_VERSYM,
+    SHN_ABS,
+    SYMBOL,
+    records,
+    string_at,
+)
 from ebpfprof.binary.names.demangle import MAX_MANGLED
 
-_ENTRY = np.dtype(
-    [
-        *(("name", "<u4"), ("info", "u1"), ("other", "u1")),
-        *(("section", "<u2"), ("address", "<u8"), ("size", "<u8")),
-    ]
-)
-_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 4, 5, 6, 10
-_DT_GNU_HASH, _DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
 _VERSION_HIDDEN = 0x8000
-_SHN_ABS = 0xFFF1
 _MAX_ALIASES = 256
 _BORDER = re.compile(r"caml.*code_(begin|end)|__(start|stop)_.*|_*etext|runtime\.e?text")
 
@@ -44,7 +47,7 @@ class Definition(NamedTuple):
 
 class SymbolTable:
     def __init__(self, elf: ElfFile, entries: bytes, strings: bytes, versions: bytes = b"") -> None:
-        self._entries = np.frombuffer(entries, _ENTRY, len(entries) // _ENTRY.itemsize)
+        self._entries = records(entries, SYMBOL)
         self._strings = strings
         self._versions = np.frombuffer(versions, "<u2", len(versions) // 2)
         self._code_sections = [n for n, s in enumerate(elf.sections) if s.flags & SHF_EXECINSTR]
@@ -62,14 +65,14 @@ class SymbolTable:
         if table := cls._from_section(elf, SHT_DYNSYM, versions.data if versions else b""):
             return table
         tags = elf.dynamic
-        if elf.sections or not {_DT_SYMTAB, _DT_STRTAB, _DT_STRSZ} <= tags.keys():
+        if elf.sections or not {DT_SYMTAB, DT_STRTAB, DT_STRSZ} <= tags.keys():
             return None
         count = _dynamic_count(elf)
         return cls(
             elf,
-            elf.read(tags[_DT_SYMTAB], count * _ENTRY.itemsize),
-            elf.read(tags[_DT_STRTAB], tags[_DT_STRSZ]),
-            elf.read(tags[_DT_VERSYM], count * 2) if _DT_VERSYM in tags else b"",
+            elf.read(tags[DT_SYMTAB], count * SYMBOL.itemsize),
+            elf.read(tags[DT_STRTAB], tags[DT_STRSZ]),
+            elf.read(tags[DT_VERSYM], count * 2) if DT_VERSYM in tags else b"",
         )
 
     @classmethod
@@ -156,9 +159,7 @@ class SymbolTable:
         return self._best(labels) if labels else ""
 
     def _string(self, start: int) -> str:
-        end = self._strings.find(b"\0", start, start + MAX_MANGLED)
-        text = self._strings[start : end if end >= 0 else start + MAX_MANGLED]
-        return text.decode(errors="replace")
+        return string_at(self._strings, start, MAX_MANGLED)
 
     def _best(self, aliases: list[int]) -> str:
         """The name that programmers know, of those that share a function."""
@@ -182,7 +183,7 @@ class SymbolTable:
 
     @property
     def _defined(self) -> Bools:
-        defined: Bools = (self._entries["section"] != 0) & (self._entries["section"] != _SHN_ABS)
+        defined: Bools = (self._entries["section"] != 0) & (self._entries["section"] != SHN_ABS)
         return defined
 
     @property
@@ -214,11 +215,11 @@ class SymbolTable:
 def _dynamic_count(elf: ElfFile) -> int:
     """Only the hash tables say how many dynamic symbols there are."""
     try:
-        if _DT_HASH in elf.dynamic:
-            return int(struct.unpack("<II", elf.read(elf.dynamic[_DT_HASH], 8))[1])
-        if _DT_GNU_HASH not in elf.dynamic:
+        if DT_HASH in elf.dynamic:
+            return int(struct.unpack("<II", elf.read(elf.dynamic[DT_HASH], 8))[1])
+        if DT_GNU_HASH not in elf.dynamic:
             return 0
-        table = elf.dynamic[_DT_GNU_HASH]
+        table = elf.dynamic[DT_GNU_HASH]
         bucket_count, first, bloom_words, _ = struct.unpack("<4I", elf.read(table, 16))
         buckets = table + 16 + 8 * bloom_words
         last = int(np.frombuffer(elf.read(buckets, 4 * bucket_count), "<u4").max(initial=0))

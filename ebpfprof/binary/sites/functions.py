@@ -4,22 +4,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
 
 import msgspec
 import numpy as np
 
-from ebpfprof.arrays import U64
 from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.go.module import is_go
 from ebpfprof.binary.names.demangle import function_name
+from ebpfprof.binary.names.extents import Extents
 from ebpfprof.binary.names.plt import Plt
 from ebpfprof.binary.names.sources import Sources, unless_corrupt
 from ebpfprof.binary.names.symbol_table import Definition, SymbolKind
 from ebpfprof.binary.sites import placement
-from ebpfprof.binary.sites.body import Body, Extent
+from ebpfprof.binary.sites.body import Body
 from ebpfprof.binary.sites.model import Exit, Function
 from ebpfprof.binary.sites.x86_64 import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
-from ebpfprof.binary.unwind import function_ranges
 
 _MAX_FOLLOWED = 16
 _CLONE = re.compile(r"(?:\.(?:isra|constprop|specialized|clone)\.\d+)+")
@@ -45,8 +44,8 @@ class FunctionFinder:
     def __init__(self, elf: ElfFile, sources: Sources, early_exits: bool = False) -> None:
         self._exits_of = placement.early_exits if early_exits else placement.exits
         self._elf, self._sources = elf, sources
-        self.go = any(elf.section_header(name) for name in (".gopclntab", ".go.buildinfo"))
-        self._plt = Plt(elf)
+        self.go = is_go(elf)
+        self._plt, self._extents = Plt(elf), Extents(sources)
         self._matches: dict[int, _Match] = {}
 
     def match_names(self, wanted: Mapping[str, int]) -> None:
@@ -96,7 +95,7 @@ class FunctionFinder:
     def _place(
         self, address: int, match: _Match, with_exits: bool, follow: bool
     ) -> Function | None:
-        extent = (address, address + match.size) if match.size else self._extent_around(address)
+        extent = (address, address + match.size) if match.size else self._extents.around(address)
         if placement.file_offset(self._elf, address) is None:
             return None
         cold = [
@@ -107,7 +106,7 @@ class FunctionFinder:
         # Without a known end, only the first instruction is known to be this function's.
         end = extent[1] if extent else address + 16
         # Static functions of one name cannot be told apart by their cold parts' names.
-        body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extent_around)
+        body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extents.around)
         registers = (GO_ARGUMENT_REGISTERS if self.go else ARGUMENT_REGISTERS)[: match.arguments]
         sites = placement.entry_sites(self._elf, body, registers, self.go)[: None if extent else 1]
         if (entry := placement.cheapest(sites)) is None:
@@ -160,10 +159,10 @@ class FunctionFinder:
         return list(found.values())
 
     def _callee_exits(self, address: int) -> list[Exit] | None:
-        extent = self._extent_around(address) if address else None
+        extent = self._extents.around(address) if address else None
         if extent is None or self._plt.covers(np.array([address], np.uint64))[0]:
             return None
-        body = Body(self._elf, (address, extent[1]), (), self._extent_around)
+        body = Body(self._elf, (address, extent[1]), (), self._extents.around)
         return self._exits_of(self._elf, body)
 
     def _imported(self, address: int) -> str:
@@ -171,18 +170,6 @@ class FunctionFinder:
             return ""
         callee, table = unless_corrupt(self._plt.callee, address), self._sources.dynamic_table
         return table.name(callee.symbol) if callee and table else ""
-
-    def _extent_around(self, address: int) -> Extent | None:
-        starts, ends = self._ranges
-        nearest = int(starts.searchsorted(np.uint64(address), "right")) - 1
-        if nearest < 0 or address >= ends[nearest]:
-            return None
-        return int(starts[nearest]), int(ends[nearest])
-
-    @cached_property
-    def _ranges(self) -> tuple[U64, U64]:
-        none = np.zeros(0, np.uint64)
-        return unless_corrupt(function_ranges, self._elf) or (none, none)
 
 
 def _surely_in_symbol(pattern: str) -> str:

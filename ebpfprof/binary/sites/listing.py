@@ -1,18 +1,17 @@
 """Reads a runtime's machine code, for the functions and offsets that no symbol names."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import iced_x86 as iced
 import numpy as np
 
 from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.names.sources import Sources, unless_corrupt
+from ebpfprof.binary.names.extents import Extents
+from ebpfprof.binary.names.sources import Sources
 from ebpfprof.binary.sites import placement, x86_64
 from ebpfprof.binary.sites.body import Body
 from ebpfprof.binary.sites.endings import Endings, Passage
 from ebpfprof.binary.sites.model import Site
-from ebpfprof.binary.unwind import function_ranges
 
 _MAX_FUNCTION = 1 << 17
 
@@ -28,6 +27,7 @@ class Load(NamedTuple):
 class Listing:
     def __init__(self, elf: ElfFile, sources: Sources) -> None:
         self.elf, self._sources = elf, sources
+        self._extents = Extents(sources)
 
     def address(self, name: str) -> int:
         """0 if there is no such symbol."""
@@ -111,16 +111,7 @@ class Listing:
         ]
 
     def _extent(self, address: int) -> tuple[int, int]:
-        starts, ends = self._ranges
-        nearest = int(starts.searchsorted(np.uint64(address), "right")) - 1
-        if not address or nearest < 0 or address >= ends[nearest]:
-            return 0, 0
-        return int(starts[nearest]), int(ends[nearest])
-
-    @cached_property
-    def _ranges(self) -> tuple[np.ndarray, np.ndarray]:
-        none = np.zeros(0, np.uint64)
-        return unless_corrupt(function_ranges, self.elf) or (none, none)
+        return self._extents.around(address) or (0, 0)
 
 
 def displacements(instructions: list[iced.Instruction]) -> list[int]:

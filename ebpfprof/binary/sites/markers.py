@@ -5,13 +5,15 @@ import struct
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.elf import PT_GNU_RELRO, BadBinary, ElfFile
 from ebpfprof.binary.names.sources import Sources
 from ebpfprof.binary.sites.model import MAX_ARGUMENTS, Argument, Marker, Site
 from ebpfprof.binary.sites.placement import file_offset
 from ebpfprof.binary.sites.x86_64 import PC, WHOLE_REGISTERS, decode
 
-_PT_GNU_RELRO = 0x6474E552
+MAX_MARKERS = 1024
+"""That match. Each may cost a search of the symbols for each of its arguments."""
+
 _PAGE = 4096
 _NOTE = (b"stapsdt", 3)
 _ADDRESSES = struct.Struct("<3Q")
@@ -26,14 +28,10 @@ _UNKNOWN = Argument(size=0)
 def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Iterator[Marker]:
     """Patterns are globs on `provider:name`."""
     anchor = elf.section_header(".stapsdt.base")
-    for note in elf.notes():
-        if (note.owner, note.type) != _NOTE or len(note.data) < _ADDRESSES.size:
-            continue
-        address, noted_anchor, semaphore = _ADDRESSES.unpack_from(note.data)
-        texts = note.data[_ADDRESSES.size :].decode(errors="replace").split("\0")
-        provider, name, operands = [*texts, "", ""][:3]
-        if not any(fnmatchcase(f"{provider}:{name}", pattern) for pattern in patterns):
-            continue
+    notes = list(_matching_notes(elf, patterns))
+    if len(notes) > MAX_MARKERS:
+        raise BadBinary(f"it has more than {MAX_MARKERS} markers of the wanted names")
+    for provider, name, operands, (address, noted_anchor, semaphore) in notes:
         # Prelinking moves the code, but not the addresses in the notes.
         moved = anchor.address - noted_anchor if anchor and noted_anchor else 0
         address += moved
@@ -42,7 +40,7 @@ def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Ite
         if offset is None or counter is None:
             continue
         nop = decode(elf.read(address, 16), address)[0]
-        if nop.is_padding and nop.probeable:
+        if nop.is_nop and nop.probeable:
             places = operands.replace(", ", ",").split()[:MAX_ARGUMENTS]
             arguments = tuple(parse_argument(text, address, sources) for text in places)
             late = bool(counter) and _mapped_twice(elf, counter)
@@ -50,10 +48,21 @@ def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Ite
             yield Marker(provider, name, site)
 
 
+def _matching_notes(
+    elf: ElfFile, patterns: Sequence[str]
+) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
+    for note in elf.notes():
+        if (note.owner, note.type) == _NOTE and len(note.data) >= _ADDRESSES.size:
+            texts = note.data[_ADDRESSES.size :].decode(errors="replace").split("\0")
+            provider, name, operands = [*texts, "", ""][:3]
+            if any(fnmatchcase(f"{provider}:{name}", pattern) for pattern in patterns):
+                yield provider, name, operands, _ADDRESSES.unpack_from(note.data)
+
+
 def _mapped_twice(elf: ElfFile, offset: int) -> bool:
     """The kernel counts in the first writable mapping of a semaphore's page. With lld that is the
     segment before it, until the loader makes that one read-only."""
-    relro = elf.program_header(_PT_GNU_RELRO)
+    relro = elf.program_header(PT_GNU_RELRO)
     earlier = [s for s in elf.segments if relro and s.address == relro.address]
     return any(offset - offset % _PAGE < s.offset + s.size <= offset for s in earlier)
 

@@ -13,9 +13,11 @@ _MAX_OFFSET = 1 << 30
 
 
 def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | None:
+    """None unless the file has that byte: the kernel is going to change it in the target."""
     for segment in elf.segments:
         if 0 <= address - segment.address < segment.size and segment.executable == executable:
-            return segment.offset + address - segment.address
+            offset = segment.offset + address - segment.address
+            return offset if offset < elf.size else None
     return None
 
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import iced_x86 as iced
 
+from ebpfprof.binary.x86_64 import WORD, signed
+
 ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 GO_ARGUMENT_REGISTERS = ("rax", "rbx", "rcx", "rdi", "rsi", "r8", "r9", "r10", "r11")
 SP, FP, PC = "rsp", "rbp", "rip"
-WORD = 8
 
 # A push of a register, a relative jump, call or branch, or the one-byte nop.
 _EMULATED = re.compile(rb"\x41?[\x50-\x57]|\x90|\xf2?(?:[\x70-\x7f\xe8\xe9\xeb]|\x0f[\x80-\x8f])")
@@ -118,6 +119,10 @@ class Instruction:
         return self._decoded.code in (iced.Code.ADD_RM64_R64, iced.Code.ADD_R64_RM64)
 
     @property
+    def is_nop(self) -> bool:
+        return self._decoded.mnemonic == iced.Mnemonic.NOP
+
+    @property
     def is_padding(self) -> bool:
         mnemonic = iced.Mnemonic
         return self._decoded.mnemonic in (mnemonic.NOP, mnemonic.ENDBR64, mnemonic.INT3)
@@ -138,9 +143,9 @@ class Instruction:
             copy = first, second, 0
         elif first and name == mnemonic.LEA and not decoded.memory_index:
             base = _NAMES.get(decoded.memory_base, PC)
-            copy = None if base == PC else (first, base, _signed(decoded.memory_displacement))
+            copy = None if base == PC else (first, base, signed(decoded.memory_displacement))
         elif first and name in (mnemonic.ADD, mnemonic.SUB) and decoded.op1_kind in _IMMEDIATES:
-            amount = _signed(decoded.immediate(1))
+            amount = signed(decoded.immediate(1))
             copy = first, first, amount if name == mnemonic.ADD else -amount
         return Effect(written, copy, stores)
 
@@ -160,7 +165,3 @@ def decode(code: bytes, address: int) -> list[Instruction]:
         Instruction(each, code[each.ip - address : each.next_ip - address])
         for each in iced.Decoder(64, code, ip=address)
     ]
-
-
-def _signed(value: int) -> int:
-    return value - (1 << 64) if value >> 63 else value

@@ -132,7 +132,7 @@ def _usable(fdes: Rows, segments: list[Segment]) -> Rows:
 
 def code_segments(segments: list[Segment]) -> list[Segment]:
     """The executable segments in order: one or two, unless the headers are forged."""
-    code = [s for s in segments if s.executable and s.size and s.address + s.size < 1 << 62]
+    code = [s for s in segments if s.executable and s.size]
     return sorted(code, key=lambda segment: segment.address)[:16]
 
 

@@ -8,6 +8,9 @@ import numpy as np
 from ebpfprof.arrays import I64, Bools
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.binary.elf_records import SYMBOL, records
+from ebpfprof.binary.go.module import is_go
+from ebpfprof.binary.names.symbol_table import SymbolKind
 from ebpfprof.binary.unwind.entries import code_segments
 from ebpfprof.binary.unwind.table import TableBuilder
 
@@ -19,16 +22,6 @@ MAX_SYMBOL_TABLE = 64 << 20
 MAX_STARTS = 1 << 16
 GO_TEXT = 1 << 16
 """In a Go binary, a larger gap is Go code, whose frames and stacks follow other conventions."""
-STT_FUNC, STT_GNU_IFUNC = 2, 10
-
-_SYMBOL = np.dtype(
-    {
-        "names": ["name", "info", "value"],
-        "formats": ["<u4", "u1", "<i8"],
-        "offsets": [0, 4, 8],
-        "itemsize": 24,
-    }
-)
 
 
 class Gap(NamedTuple):
@@ -49,7 +42,7 @@ class Gap(NamedTuple):
 
 def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
     """In order, without those that only hold padding."""
-    is_go = any(note.owner == b"Go" for note in elf.notes()) or elf.section_header(".gopclntab")
+    go = is_go(elf)
     gaps: list[Gap] = []
     room, reads = MAX_BYTES, MAX_GAPS
     for name, low, high in _code_ranges(elf):
@@ -57,7 +50,7 @@ def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
         keep = ~_is_alignment(elf, starts, ends)
         for start, end in zip(starts[keep][:reads].tolist(), ends[keep].tolist(), strict=False):
             reads -= 1
-            if not (is_go and end - start > GO_TEXT):
+            if not (go and end - start > GO_TEXT):
                 gap = Gap(start, elf.read(start, min(end - start, room)), name)
                 room -= len(gap.code)
                 if gap.past_padding(start) < gap.end:
@@ -66,7 +59,7 @@ def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
 
 
 def function_starts(files: list[ElfFile], gaps: list[Gap]) -> list[int]:
-    bounds = np.array([(gap.start, gap.end) for gap in gaps], np.int64).ravel()
+    bounds = np.array([(gap.start, gap.end) for gap in gaps], np.uint64).ravel()
     starts: set[int] = set()
     for file in files:
         tables = [s for s in file.sections if s.type in (SHT_SYMTAB, SHT_DYNSYM)]
@@ -74,13 +67,12 @@ def function_starts(files: list[ElfFile], gaps: list[Gap]) -> list[int]:
             if table.size > MAX_SYMBOL_TABLE or table.link >= len(file.sections):
                 continue
             with suppress(BadBinary):
-                data = file.read_at(table.offset, table.size)
-                symbols = np.frombuffer(data, _SYMBOL, len(data) // _SYMBOL.itemsize)
+                symbols = records(file.read_at(table.offset, table.size), SYMBOL)
                 kinds = symbols["info"] & 15
-                wanted = (kinds == STT_FUNC) | (kinds == STT_GNU_IFUNC)
-                wanted &= bounds.searchsorted(symbols["value"], "right") % 2 == 1
+                wanted = (kinds == SymbolKind.FUNCTION) | (kinds == SymbolKind.INDIRECT_FUNCTION)
+                wanted &= bounds.searchsorted(symbols["address"], "right") % 2 == 1
                 names = file.sections[table.link]
-                for name, _, address in symbols[wanted][:MAX_STARTS].tolist():
+                for name, *_, address, _ in symbols[wanted][:MAX_STARTS].tolist():
                     text = file.read_at(names.offset + name, max(min(names.size - name, 1024), 0))
                     # The part of a function that the compiler moved away is entered by a jump.
                     if b".cold" not in text.partition(b"\0")[0]:

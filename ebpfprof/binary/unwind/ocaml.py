@@ -12,6 +12,7 @@ import numpy as np
 
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.elf_records import DT_STRSZ, DT_STRTAB
 from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind.entries import code_segments
 from ebpfprof.binary.unwind.table import Range, Rule, TableBuilder, pushed
@@ -19,7 +20,6 @@ from ebpfprof.binary.unwind.table import Range, Rule, TableBuilder, pushed
 MAX_CODE = 256 << 20
 MAX_NAMES = 64 << 20
 MAX_MATCHES = 1 << 20
-DT_STRTAB, DT_STRSZ = 5, 10
 
 CALL_TO_C = pushed(0)._replace(derefs=1, cfa_addend=2 * x86_64.WORD)
 """In OCaml 5's runtime, while C code runs on the system stack. It gives away a stripped program."""

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.elf_records import DT_NEEDED, PLT_SECTIONS
 from ebpfprof.binary.unwind.entries import code_segments
 from ebpfprof.binary.unwind.gaps import Gap
 from ebpfprof.binary.unwind.table import SIGNAL, Range, TableBuilder, plt_rule, pushed
 
-DT_NEEDED = 1
 MAX_SEARCH = 64 << 20
 PIECE = 1 << 20
 OVERLAP = 16
 MAX_TRAMPOLINES = 16
-PLT_SECTIONS = (".plt", ".plt.got", ".plt.sec", ".iplt")
 
 
 def add_libc_trampolines(builder: TableBuilder, elf: ElfFile) -> None:

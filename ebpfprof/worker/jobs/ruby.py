@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
-import numpy as np
 
 from ebpfprof.worker.job import Job
 
@@ -12,8 +11,6 @@ if TYPE_CHECKING:
     from ebpfprof.binary.elf import ElfFile
     from ebpfprof.binary.names.symbol_table import Definition
 
-_PT_INTERP = 3
-_DT_RELA, _DT_RELASZ = 7, 8
 _R_X86_64_DTPMOD64 = 16
 _MAX_SLOTS = 64
 _MAX_EVAL_BYTES = 4096
@@ -57,17 +54,15 @@ def _thread_local_words(elf: "ElfFile") -> int:
 
 def _module_id(elf: "ElfFile") -> int:
     """Where the loader writes the library's number among the thread-local blocks."""
-    from ebpfprof.binary.elf import BadBinary
+    from ebpfprof.binary.elf import PT_INTERP, BadBinary
+    from ebpfprof.binary.elf_records import own_relocations
 
-    if elf.program_header(_PT_INTERP) or not elf.dynamic:
+    if elf.program_header(PT_INTERP) or not elf.dynamic:
         return 0
-    data = elf.read(elf.dynamic.get(_DT_RELA, 0), elf.dynamic.get(_DT_RELASZ, 0))
-    relocations = np.frombuffer(data, "<u8", len(data) // 24 * 3).reshape(-1, 3)
-    # Without a symbol, the relocation is about the library itself.
-    own = relocations[relocations[:, 1] == _R_X86_64_DTPMOD64]
+    own = own_relocations(elf, _R_X86_64_DTPMOD64)
     if not len(own):
         raise BadBinary("its thread-local variables cannot be found")
-    return int(own[0, 0])
+    return int(own["slot"][0])
 
 
 def _callee(elf: "ElfFile", function: "Definition | None") -> tuple[int, int]:

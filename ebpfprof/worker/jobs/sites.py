@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Argument", "Exit", "FindSites", "Function", "Marker", "Site", "Sites"]
 
-_DT_NEEDED, _DT_SONAME = 1, 14
-
 
 class FindSites(Job[Sites]):
     """Files: the binary, then what may be its debug files."""
@@ -48,6 +46,7 @@ class FindSites(Job[Sites]):
         return self.search(elf, Sources.of(elf, files[1:]))
 
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+        from ebpfprof.binary.elf_records import DT_NEEDED, DT_SONAME
         from ebpfprof.binary.sites.functions import FunctionFinder
         from ebpfprof.binary.sites.markers import find_markers
 
@@ -61,7 +60,7 @@ class FindSites(Job[Sites]):
             list(find_markers(elf, sources, self.markers)) if self.markers else [],
             {name: found.address for name in self.symbols if (found := sources.find(name))},
             has_symtab=sources.static_table is not None,
-            dynamic=_DT_NEEDED in elf.dynamic or _DT_SONAME in elf.dynamic,
+            dynamic=DT_NEEDED in elf.dynamic or DT_SONAME in elf.dynamic,
             go=finder.go,
             left_out=left_out,
         )

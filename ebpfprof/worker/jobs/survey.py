@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import msgspec
 
 from ebpfprof.worker.job import Job
-from ebpfprof.worker.jobs.tables import LoadSegment
+from ebpfprof.worker.jobs.tables import LoadSegment, load_segments
 
 if TYPE_CHECKING:
     from ebpfprof.binary.elf import ElfFile
@@ -96,5 +96,5 @@ def _gather(elf: "ElfFile", clues: Clues) -> Evidence:
     return Evidence(
         found,
         [match and match[1][:HEAD_BYTES].decode(errors="replace") for match in matches],
-        [LoadSegment(s.offset, s.address, s.size, s.executable) for s in elf.segments],
+        load_segments(elf),
     )

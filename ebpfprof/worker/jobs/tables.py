@@ -1,12 +1,15 @@
 """What the unwinder needs of a binary."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
 from ebpfprof.arrays import U16, U32
 from ebpfprof.worker.job import Job
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.elf import ElfFile
 
 
 class LoadSegment(msgspec.Struct, array_like=True):
@@ -14,6 +17,10 @@ class LoadSegment(msgspec.Struct, array_like=True):
     address: int
     size: int
     executable: bool
+
+
+def load_segments(elf: "ElfFile") -> list[LoadSegment]:
+    return [LoadSegment(*segment) for segment in elf.segments]
 
 
 class Description(msgspec.Struct):
@@ -32,10 +39,7 @@ class Describe(Job[Description]):
         from ebpfprof.binary.elf import ElfFile
 
         with ElfFile(files[0]) as elf:
-            segments = [
-                LoadSegment(s.offset, s.address, s.size, s.executable) for s in elf.segments
-            ]
-            return Description(segments, elf.build_id, *(elf.debug_link or ("", 0)))
+            return Description(load_segments(elf), elf.build_id, *(elf.debug_link or ("", 0)))
 
 
 class Table(msgspec.Struct):
