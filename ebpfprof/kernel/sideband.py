@@ -1,6 +1,7 @@
 """The kernel's own news of forks, execs, exits and executable mappings, in order of time."""
 
 import contextlib
+import errno
 import mmap
 import os
 import resource
@@ -73,15 +74,11 @@ News = Mapped | Named | Forked | Exited | Missed
 class Sideband:
     def __init__(self, prompt: bool = True) -> None:
         """Unless `prompt`, news wakes nobody until a ring starts to fill."""
-        wakeup = 1 if prompt else _RING_BYTES // 4
-        # The rings belong to silent events of our own, which do not hang up when a target exits.
-        self._owners = {
-            cpu: perf.open_event(
-                perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK, wakeup=wakeup
-            )
-            for cpu in perf.online_cpus()
-        }
-        self._rings = [mmap.mmap(fd, PAGE_SIZE + _RING_BYTES) for fd in self._owners.values()]
+        self._wakeup = 1 if prompt else _RING_BYTES // 4
+        self._cpus = perf.online_cpus()
+        self._owners: dict[int, int] = {}
+        self._rings: list[mmap.mmap] = []
+        self._add_rings()
         self._events: list[int] = []
         self._hears_all = False
         self.early: list[News] = []
@@ -111,6 +108,15 @@ class Sideband:
             for fd in replaced:
                 os.close(fd)
 
+    def follow_new_cpus(self, now: int) -> None:
+        """What happened on a CPU between its coming online and this call is missed."""
+        before, self._cpus = self._cpus, perf.online_cpus()
+        if set(self._cpus) - set(before):
+            self._add_rings()
+            self._hears_all = False
+            self.follow_all()
+            self.early.append(Missed(now))
+
     def read(self, now: int) -> list[News]:
         """All news up to `now`. Later news may follow something that another CPU's ring holds."""
         news = self.early + [item for ring in self._rings for item in _parse(_take(ring))]
@@ -122,11 +128,29 @@ class Sideband:
         while self._events:
             os.close(self._events.pop())
 
+    def _add_rings(self) -> None:
+        """The rings belong to silent events of our own, which do not hang up with a target."""
+        for cpu in set(self._cpus) - self._owners.keys():
+            owner = self._owners[cpu] = perf.open_event(
+                perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK, wakeup=self._wakeup
+            )
+            self._rings.append(mmap.mmap(owner, PAGE_SIZE + _RING_BYTES))
+
     def _open(self, tid: int, flags: Flag) -> None:
         for cpu, owner in self._owners.items():
-            fd = perf.open_event(
-                perf.SOFTWARE, perf.DUMMY, tid=tid, cpu=cpu, flags=flags, sample_type=_SAMPLE_TIME
-            )
+            try:
+                fd = perf.open_event(
+                    perf.SOFTWARE,
+                    perf.DUMMY,
+                    tid=tid,
+                    cpu=cpu,
+                    flags=flags,
+                    sample_type=_SAMPLE_TIME,
+                )
+            except OSError as error:
+                if error.errno == errno.ENODEV:  # it has gone offline
+                    continue
+                raise
             self._events.append(fd)
             perf.redirect(fd, owner)
 

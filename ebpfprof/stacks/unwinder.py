@@ -131,8 +131,8 @@ class Unwinder:
             self.images.missed = False
             self._journal.notice(
                 "sideband",
-                "The profiler fell behind and missed reports of forks, "
-                "execs and mappings, so short processes may lack stacks. Give it more CPU.",
+                "The profiler missed reports of forks, execs and mappings, so short processes may "
+                "lack stacks. Either a CPU came online, or it fell behind and needs more CPU.",
             )
         # Behind a record that is still being written may lie the stack of an event that we have.
         if self._rings["stacks"].caught_up and self._rings["waiting_walks"].caught_up:
@@ -141,6 +141,7 @@ class Unwinder:
 
     def tidy(self, now: int) -> None:
         """Lets go of what no sample can need any more. Call it after `flush`."""
+        self.sideband.follow_new_cpus(now)
         waiting = self._replays.images
         for image in self.images.forget_the_past(now, waiting):
             self._active.discard(image)
