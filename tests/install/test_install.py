@@ -4,6 +4,7 @@ import ast
 import re
 import signal
 import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -56,8 +57,7 @@ def test_every_import_is_a_declared_dependency(prefix, package):
     subprocess.run([python, "-I", "-c", f"import {', '.join(sorted(names))}"], check=True)
 
 
-def test_it_profiles_a_process_and_serves_the_dashboard(prefix, package, tmp_path):
-    ebpfprof, recording = prefix / "bin/ebpfprof", tmp_path / "shop.ebpfprof"
+def assert_profiles_and_serves(ebpfprof, package, recording):
     with subprocess.Popen([package / "demo/bookshop"]) as shop:
         try:
             attach = [ebpfprof, "attach", str(shop.pid), "--hz", "499", "-o", recording]
@@ -75,6 +75,30 @@ def test_it_profiles_a_process_and_serves_the_dashboard(prefix, package, tmp_pat
     assert profiler.returncode == 0, errors
     assert "<script" in page
     bookshop.check_recording([ebpfprof], recording, samples=300)
+
+
+def test_it_profiles_a_process_and_serves_the_dashboard(prefix, package, tmp_path):
+    assert_profiles_and_serves(prefix / "bin/ebpfprof", package, tmp_path / "shop.ebpfprof")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_installs_it(source, tmp_path, monkeypatch):
+    """Both are made from the last commit."""
+    needs.root()
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    pip, wanted = ["venv/bin/pip", "--quiet"], f"git+file://{needs.REPOSITORY}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", wanted], check=True)
+        (wanted,) = tmp_path.glob("ebpfprof-*-py3-none-linux_x86_64.whl")
+        # Installing it must need no compiler.
+        monkeypatch.setenv("CLANG", "false")
+    subprocess.run([*pip, "install", wanted], check=True)
+    (package,) = tmp_path.glob("venv/lib/python3*/site-packages/ebpfprof")
+    assert_profiles_and_serves(tmp_path / "venv/bin/ebpfprof", package, tmp_path / "shop.ebpfprof")
 
 
 def test_it_ships_the_daemons_unit_and_configuration(prefix):
