@@ -16,9 +16,9 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 \
 	PYTEST_ADDOPTS=-pno:cacheprovider HYPOTHESIS_STORAGE_DIRECTORY=$(EBPFPROF_TOOLS)/hypothesis)
 # Tests and benchmarks expect plain root, not somebody's sudo.
 AS_ROOT = $(SUDO) env -u SUDO_UID -u SUDO_GID -u SUDO_USER \
-	PATH="$$PATH" CI="$$CI" EBPFPROF_TOOLS=$(EBPFPROF_TOOLS)
+	PATH="$$PATH" CI="$$CI" EBPFPROF_KERNELS="$${EBPFPROF_KERNELS:-6.1}" EBPFPROF_TOOLS=$(EBPFPROF_TOOLS)
 
-.PHONY: help demo install uninstall bpf test test-kernels test-tools fuzz lint format bench clean
+.PHONY: help demo install uninstall bpf test test-kernels soak test-tools fuzz lint format bench clean
 .NOTPARALLEL:
 
 help:
@@ -52,9 +52,13 @@ bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
 	@$(AS_ROOT) $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-test-kernels: test-tools bpf ## Take profiles on Debian's 6.1 and 6.12 kernels under QEMU
+test-kernels: test-tools bpf ## Test on Debian's 6.1 and 6.12 kernels under QEMU
 	@$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
-	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm $(ARGS)
+	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm -m '' \
+		--ignore tests/vm/test_soak.py $(ARGS)
+
+soak: test-tools bpf ## Attach, detach and kill -9 200 times under QEMU; takes an hour
+	@$(AS_ROOT) $(BIN)/python -m pytest tests/vm/test_soak.py -m long $(ARGS)
 
 fuzz: test-tools ## Fuzz the parsers for ten minutes each; ARGS go to `python -m tests.fuzz`
 	@$(BIN)/python $(PIP_INSTALL) --editable '.[fuzz]'

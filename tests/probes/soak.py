@@ -6,7 +6,6 @@ Each profiler is a fork of this process, because an emulated machine imports slo
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import json
 import os
@@ -16,12 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from ebpfprof.collectors.budget import Budget
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.settings import Settings
-from ebpfprof.kernel import libbpf
 from ebpfprof.kernel.features import has_uprobe_multi
 from ebpfprof.kernel.tracefs import Tracefs
 from ebpfprof.probes import arming
@@ -34,6 +31,7 @@ from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.worker.job import Job
 from tests.probes import tally
+from tests.vm.traces import bpf_objects, changed_code, eventually_empty
 
 PROBES = [
     *("outer", "outer:return", "pushed", "pushed:return", "moved", "stepped", "forked:exit"),
@@ -103,40 +101,6 @@ def in_child(action):
         sys.excepthook(*sys.exc_info())
         os._exit(1)
     os._exit(0)
-
-
-def bpf_objects():
-    found = set()
-    for kind in ("prog", "map", "link"):
-        number = ctypes.c_uint(0)
-        while not getattr(libbpf.library(), f"bpf_{kind}_get_next_id")(
-            number, ctypes.byref(number)
-        ):
-            found.add((kind, number.value))
-    return found
-
-
-def changed_code(pid):
-    """The files whose code in the process differs from what is on disk."""
-    tid = max(map(int, os.listdir(f"/proc/{pid}/task")))
-    changed = []
-    with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
-        for line in Path(f"/proc/{tid}/maps").read_text().splitlines():
-            span, access, offset, _, _, *path = line.split()
-            if "x" in access and path and path[0].startswith("/"):
-                start, end = (int(address, 16) for address in span.split("-"))
-                with open(path[0], "rb") as file:
-                    on_disk = os.pread(file.fileno(), end - start, int(offset, 16))
-                if os.pread(memory.fileno(), len(on_disk), start) != on_disk:
-                    changed.append(path[0])
-    return changed
-
-
-def eventually_empty(leftovers):
-    deadline = time.monotonic() + 60
-    while (left := leftovers()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not left, left
 
 
 def warm(worker, pid):

@@ -16,6 +16,7 @@ from pathlib import Path
 from tests import needs
 from tests.vm import kernels
 
+CHOSEN = os.environ.get("EBPFPROF_KERNELS", "6.1").split()
 MODULES = ["virtio_pci", "9pnet_virtio", "9p", "overlay"]
 KERNEL_OPTIONS = [
     *("console=ttyS0", "loglevel=5", "panic=-1", "oops=panic", "reboot=t"),

@@ -1,6 +1,5 @@
 """The product on Debian's own kernels. Emulation is slow, so each is booted once."""
 
-import os
 import re
 
 import pytest
@@ -24,7 +23,7 @@ UPROBES = {
 pytestmark = pytest.mark.timeout(700)
 
 
-@pytest.fixture(scope="module", params=os.environ.get("EBPFPROF_KERNELS", "6.1").split())
+@pytest.fixture(scope="module", params=guest.CHOSEN)
 def visit(request, tmp_path_factory):
     prefix = installed_prefix(tmp_path_factory.getbasetemp())
     out = tmp_path_factory.mktemp("guest")
