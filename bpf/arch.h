@@ -77,6 +77,13 @@ INLINE u64 plt_pushed_bytes(u64 pc, u32 push_end)
     return (pc & 15) >= push_end ? 8 : 0;
 }
 
+#define SYSCALL_WAIT4 61
+#define SYSCALL_FUTEX 202
+#define SYSCALL_WAITID 247
+#define SYSCALL_ARGUMENT_0(registers) ((registers)->rdi)
+#define SYSCALL_ARGUMENT_1(registers) ((registers)->rsi)
+#define SYSCALL_ARGUMENT_2(registers) ((registers)->rdx)
+
 #define RETURN_VALUE(registers) ((registers)->rax)
 #define BREAKPOINT_SIZE 1
 #define TRAMPOLINE_SIZE 17

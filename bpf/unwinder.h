@@ -109,13 +109,18 @@ INLINE u64 to_stack_key(u64 hash)
     return hash < FIRST_STACK_KEY ? hash + FIRST_STACK_KEY : hash;
 }
 
+INLINE bool awaits_table(const struct stack *stack)
+{
+    return stack->ending == ENDING_TABLE_NOT_READY || stack->ending == ENDING_UNKNOWN_MAPPING;
+}
+
 /* The stack's key, once the collector is sure to get the stack; or else STACK_LOST. */
 VERIFIED_ONCE u64 send_stack(struct walk *walk)
 {
     if (!walk)
         return STACK_LOST;
     struct stack *stack = &walk->stack;
-    if (stack->ending == ENDING_TABLE_NOT_READY || stack->ending == ENDING_UNKNOWN_MAPPING) {
+    if (awaits_table(stack)) {
         /* Its frames are not known yet, so it gets a key of its own. */
         stack->key = to_stack_key(mix(mix(stack->time, walk->registers[REGISTER_SP]), stack->pid));
         if (defer_walk(walk))

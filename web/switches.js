@@ -1,4 +1,4 @@
-// A daemon's heap and GC probes, switched on and off for each process.
+// A daemon's collectors, switched on and off for each process.
 
 import { h } from "./dom.js";
 import { request } from "./server.js";
@@ -8,7 +8,9 @@ import { clock } from "./units.js";
 /** @import { Column } from "./table.js" */
 
 /** @typedef {{on: boolean, changes: {time_s: number, on: boolean}[]}} State */
-/** @typedef {{pid: number, name: string, heap: State, gc: State}} Switches */
+/** @typedef {{pid: number, name: string, heap: State, gc: State, off_cpu: State, locks: State}} Switches */
+
+const TITLES = { heap: "Heap probes", gc: "GC probes", off_cpu: "Off CPU", locks: "Locks" };
 
 /** @type {(pid: number, collector: string, state: State) => HTMLElement} */
 function toggle(pid, collector, { on, changes }) {
@@ -39,8 +41,8 @@ export async function switchColumns(context) {
   const answer = command === "system" && !finished ? await context.get("switches", {}) : null;
   if (!answer) return [];
   const running = new Map(answer.processes.map((process) => [process.pid, process]));
-  return /** @type {const} */ (["heap", "gc"]).map((collector) => ({
-    title: collector === "gc" ? "GC probes" : "Heap probes",
+  return /** @type {const} */ (["heap", "gc", "off_cpu", "locks"]).map((collector) => ({
+    title: TITLES[collector],
     style: "text",
     value: (row) => Number(running.get(row.pid)?.[collector].on ?? -1),
     cell(row) {

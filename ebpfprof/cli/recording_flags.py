@@ -150,6 +150,8 @@ _FLAGS = [
         help="Count and time every call of the functions that match, whatever that costs.",
     ),
     click.option("--no-gc", "gc", flag_value=False, default=True, help="No GC probes."),
+    click.option("--off-cpu", is_flag=True, help="Where threads sleep, block and wait for a CPU."),
+    click.option("--locks", is_flag=True, help="Who waits for locks, and who holds them."),
 ]
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from ebpfprof.collectors.rules import Rule
 from ebpfprof.errors import UserError
+from ebpfprof.switches import SWITCHES
 from ebpfprof.text import parse_duration
 from ebpfprof.toml_file import read_toml
 
@@ -38,6 +39,8 @@ class Config(msgspec.Struct, frozen=True):
     max_overhead: float | str | None = None
     heap: Literal["off", "sampled", "exact"] | None = None
     gc: bool | None = None
+    off_cpu: bool | None = None
+    locks: bool | None = None
     retention: Limits = Limits()
     process: list[Rule] = []
 
@@ -62,9 +65,10 @@ def load(context: click.Context, path: Path) -> tuple[dict[str, int], list[Rule]
         defaults[flag.name or ""] = value
     context.default_map = defaults
     for index, rule in enumerate(config.process):
-        if rule.heap is None and rule.gc is None:
+        if all(getattr(rule, switch) is None for switch in SWITCHES):
             raise UserError(
-                f"{path}: `process[{index}]` switches nothing.", "Give it `heap` or `gc`."
+                f"{path}: `process[{index}]` switches nothing.",
+                "Give it `heap`, `gc`, `off_cpu` or `locks`.",
             )
     given = msgspec.structs.asdict(config.retention).items()
     return {key: _limit(path, key, text) for key, text in given if text is not None}, config.process

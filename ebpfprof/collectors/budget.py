@@ -2,7 +2,9 @@
 
 from ebpfprof.kernel.bpf import BpfObject
 
-PRIORITY = ("cpu", "gc", "managed", "heap")
+PRIORITY = ("cpu", "gc", "managed", "locks", "off_cpu", "heap")
+_SHARING = ("locks", "off_cpu")
+"""They leave those after them what those spend, up to half."""
 
 
 def rank(collector: str) -> int:
@@ -21,7 +23,9 @@ class Budget:
         if self._limit is None:
             return None
         earlier = PRIORITY[: rank(collector)]
-        return max(0.0, self._limit - sum(self.spent.get(name, 0.0) for name in earlier))
+        left = max(0.0, self._limit - sum(self.spent.get(name, 0.0) for name in earlier))
+        later = PRIORITY[rank(collector) + 1 :] if collector in _SHARING else ()
+        return left - min(sum(self.spent.get(name, 0.0) for name in later), left / 2)
 
     def charged(self, profile_id: int) -> tuple[int, int]:
         """The calls and nanoseconds that BPF programs have charged to a profile so far."""

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import msgspec
 
-SWITCH_OF = {"heap": "heap", "gc": "gc", "managed": "gc"}
+SWITCH_OF = {"heap": "heap", "gc": "gc", "managed": "gc", "off_cpu": "off_cpu", "locks": "locks"}
 """By the collector's name."""
 
 
@@ -18,6 +18,8 @@ class Rule(msgspec.Struct, frozen=True):
     container: str | None = None
     heap: bool | None = None
     gc: bool | None = None
+    off_cpu: bool | None = None
+    locks: bool | None = None
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         patterns = {key: getattr(self, key) for key in ("name", "cgroup", "unit", "container")}

@@ -13,5 +13,7 @@ class Settings:
     """A share of the target's time; None for no limit."""
     heap: str = "sampled"
     gc: bool = True
+    off_cpu: bool = False
+    locks: bool = False
     calls: tuple[str, ...] = ()
     pools: tuple[Declaration, ...] = ()

@@ -1,5 +1,6 @@
 """Loads our compiled BPF objects. Maps of the same name are shared between them."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -22,6 +23,7 @@ OBJECTS = Path(__file__).parent / "objects"
 _RUN_OPTIONS = struct.Struct("<3Q2I2Q3I4x")
 _RUN_ARGUMENTS = 4
 _RING = 27
+_TRACE_ITER = 28
 
 
 class Program:
@@ -36,9 +38,21 @@ class Program:
         _RUN_OPTIONS.pack_into(options, 0, _RUN_OPTIONS.size, 0, 0, 0, 0, address, 0, size, 0, 0)
         checked(library().bpf_prog_test_run_opts(self.fd, options))
 
-    def attach_to_tracepoint(self, name: str) -> int:
-        """A descriptor that keeps the program attached while it is open."""
-        return checked(library().bpf_raw_tracepoint_open(name.encode(), self.fd))
+    def attach_to_tracepoint(self, name: str | None = None) -> int:
+        """A descriptor that keeps the program attached while it is open.
+
+        A `tp_btf` program knows its tracepoint, and takes no name.
+        """
+        return checked(library().bpf_raw_tracepoint_open(name.encode() if name else None, self.fd))
+
+    def iterate(self) -> None:
+        """Runs an `iter` program, which must print nothing, on each of its objects."""
+        with contextlib.ExitStack() as cleanup:
+            link = checked(library().bpf_link_create(self.fd, 0, _TRACE_ITER, None))
+            cleanup.callback(os.close, link)
+            iterator = checked(library().bpf_iter_create(link))
+            cleanup.callback(os.close, iterator)
+            os.read(iterator, 1)
 
 
 class BpfObject:

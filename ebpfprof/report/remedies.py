@@ -37,7 +37,7 @@ _TRUNCATIONS = {
 _FLAGS = {
     "offcpu": "with --off-cpu",
     "runqueue": "with --off-cpu",
-    "lock_wait": "with --locks",
+    "lock_wait": "with --off-cpu or --locks",
     "lock_held": "with --locks",
     "alloc_space": "with --heap sampled or --heap exact",
     "alloc_objects": "with --heap sampled or --heap exact",

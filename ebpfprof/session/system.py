@@ -15,6 +15,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Run, Switch
 from ebpfprof.stacks.journal import as_text
 from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.switches import default_switches
 
 _REVIEW_NS = 10 * 10**9
 _KEPT_CHANGES = 50
@@ -53,7 +54,7 @@ class Switchboard(Collector):
         super().__init__(context)
         self._system = system
         self._processes = context.bpf.core.maps["processes"]
-        self._defaults = {"heap": context.settings.heap != "off", "gc": context.settings.gc}
+        self._defaults = default_switches(dataclasses.asdict(context.settings))
         self._changes: dict[Image, dict[str, list[tuple[int, bool]]]] = {}
         self._outside: set[int] = set()
         self._reviewed_at = time.monotonic_ns()
@@ -69,7 +70,7 @@ class Switchboard(Collector):
         """Itself, and then the others. One that is off loads nothing until a process wants it."""
         settings = self.context.settings
         heap = "sampled" if settings.heap == "off" else settings.heap
-        able = dataclasses.replace(settings, heap=heap, gc=True)
+        able = dataclasses.replace(settings, heap=heap, gc=True, off_cpu=True, locks=True)
         context = dataclasses.replace(self.context, settings=able, wants=self._wants)
         made: list[Collector] = [self]
         for kind in collector_classes():

@@ -81,7 +81,7 @@ def test_the_shipped_file_holds_the_defaults(parse):
         ('push = "pyroscope:4040"', "`push`", "http://"),
         ('[retention]\nage = "7 weeks"', "`retention.age`", '"7d"'),
         ('[retention]\nsize = "500"', "`retention.size`", '"500 MB"'),
-        ('[[process]]\nname = "x"', "`process[0]`", "`heap` or `gc`"),
+        ('[[process]]\nname = "x"', "`process[0]`", "`heap`, `gc`, `off_cpu` or `locks`"),
         ("[process]\nheap = true", "`process`", "expected array"),
         ("hz = ", "line 1", "not valid TOML"),
         (b'cgroup = "caf\xe9"', "a value", "UTF-8"),

@@ -5,7 +5,7 @@ import { nothingSelected } from "../empty.js";
 import { Table, link, weightColumn } from "../table.js";
 import { switchColumns } from "../switches.js";
 import { largest } from "../timeline.js";
-import { count, period, rate, roundStep } from "../units.js";
+import { count, period, quantity, rate, roundStep } from "../units.js";
 
 /** @import { Context, Panel, View } from "../context.js" */
 /** @import { Column } from "../table.js" */
@@ -34,8 +34,7 @@ async function threadRows(context) {
     const trace = activity.subarray(at * buckets, (at + 1) * buckets);
     return { ...thread, tids: new Set([thread.tid]), trace: trace.length ? trace : null };
   });
-  // A thread is recorded anew after each exec.
-  return summed(rows, (row) => [row.pid, row.process, row.tid, row.name]);
+  return summed(rows, threadIdentity);
 }
 
 /** @type {(context: Context) => Promise<Row[]>} */
@@ -130,22 +129,68 @@ function panel(stateName, fetchRows, naming, fetchMore) {
 /** @type {Column<Row>} */
 const PID = { title: "PID", style: "number", value: (row) => row.pid };
 
+/** @type {Record<string, string>} */
+const TIME_TITLES = {
+  offcpu_ns: "Blocked",
+  wakeups: "Wake-ups",
+  runqueue_mean_ns: "Queue mean",
+  runqueue_max_ns: "Queue max",
+  lock_wait_ns: "Lock wait",
+  lock_held_ns: "Lock held",
+  allocator_ns: "Allocator",
+};
+
+/** @type {(row: Row) => unknown[]} A thread is recorded anew after each exec. */
+const threadIdentity = (row) => [row.pid, row.process, row.tid, row.name];
+
+/** @type {(context: Context) => Promise<Column<Row>[]>} */
+async function timeColumns(context) {
+  const { pid, thread } = context.filters;
+  /** @type {{columns: string[], threads: (Row & Record<string, number | null>)[]} | null} */
+  const answer = await context.get("thread_times", { pid, thread, ...context.selection });
+  if (!answer) return [];
+  const known = new Map(answer.threads.map((row) => [String(threadIdentity(row)), row]));
+  return answer.columns
+    .filter((key) => key in TIME_TITLES)
+    .map((key) => {
+      /** @type {(row: Row) => number | null} */
+      const figure = (row) => known.get(String(threadIdentity(row)))?.[key] ?? null;
+      return {
+        title: TIME_TITLES[key],
+        style: "number",
+        value: (row) => figure(row) ?? -1,
+        cell(row) {
+          const value = figure(row);
+          return value === null
+            ? "-"
+            : quantity(value, key.endsWith("_ns") ? "nanoseconds" : "count");
+        },
+      };
+    });
+}
+
 /** @type {View} */
 export const threads = {
   id: "threads",
   title: "Threads",
   create: () =>
-    panel("thread_sort", threadRows, () => [
-      {
-        title: "Thread",
-        style: "name",
-        value: (row) => row.name,
-        cell: (row) => link(row.name || "(unnamed)", { view: "flame", thread: row.tid, zoom: [] }),
-      },
-      { title: "TID", style: "number", value: (row) => row.tid },
-      { title: "Process", style: "text", value: (row) => row.process },
-      PID,
-    ]),
+    panel(
+      "thread_sort",
+      threadRows,
+      () => [
+        {
+          title: "Thread",
+          style: "name",
+          value: (row) => row.name,
+          cell: (row) =>
+            link(row.name || "(unnamed)", { view: "flame", thread: row.tid, zoom: [] }),
+        },
+        { title: "TID", style: "number", value: (row) => row.tid },
+        { title: "Process", style: "text", value: (row) => row.process },
+        PID,
+      ],
+      timeColumns,
+    ),
 };
 
 /** @type {(rows: Row[]) => Column<Row>[]} A cgroup, a unit, a container: whatever was recorded. */

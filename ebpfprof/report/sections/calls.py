@@ -5,6 +5,7 @@ from typing import Any
 
 from ebpfprof import text
 from ebpfprof.analysis.calls import Calls, by_function, by_thread
+from ebpfprof.analysis.waiting.times import ALLOCATOR, Times
 from ebpfprof.recording.reader import Recording
 from ebpfprof.report.layout import Line, Style
 from ebpfprof.report.section import Section
@@ -19,6 +20,11 @@ FIGURES = [
     Column("max_ns", "MAX", "nanoseconds"),
     Column("bytes_per_call", "BYTES/CALL", "bytes"),
 ]
+_PER_CALL = {
+    "lock_wait": Column("lock_wait_ns_per_call", "LOCK WAIT", "nanoseconds"),
+    "lock_held": Column("lock_held_ns_per_call", "LOCK HELD", "nanoseconds"),
+    ALLOCATOR: Column("allocator_ns_per_call", "ALLOCATOR", "nanoseconds"),
+}
 _NAMES = [Column("function", "FUNCTION", "name"), Column("module", "MODULE", "name")]
 _THREAD = [
     Column("pid", "PID", "id"),
@@ -32,19 +38,34 @@ def _figures(row: Calls) -> list[Value]:
     return [row.calls, row.timed, total, row.mean_ns, row.max_ns, row.bytes_per_call]
 
 
+def _per_call(times: Times, profile: str, rows: list[Calls]) -> list[Value]:
+    known = [row.thread and row.calls and times.knows(profile, row.process) for row in rows]
+    if not any(known):
+        return [None] * len(rows)
+    time_of = times.within(profile, {row.function for row in rows})
+    return [
+        time_of(row.thread, row.function) / row.calls if is_known else None
+        for row, is_known in zip(rows, known, strict=True)
+    ]
+
+
 def thread_table(recording: Recording, rows: list[Calls]) -> Table:
+    times = Times(recording)
+    per_call = [_per_call(times, profile, rows) for profile in _PER_CALL]
     cells: list[list[Value]] = []
-    for row in rows:
+    for row, *spent in zip(rows, *per_call, strict=True):
         process = recording.processes.get(row.process)
         thread = recording.thread(row.thread) if row.thread else None
         who: list[Value] = [process.pid if process else None, thread.tid if thread else None]
-        cells.append(
-            [*_figures(row), row.function, row.module, *who, thread.name if thread else "[other]"]
-        )
+        who.append(thread.name if thread else "[other]")
+        cells.append([*_figures(row), *spent, row.function, row.module, *who])
     total: list[Value] = [sum(row.calls for row in rows), sum(row.timed for row in rows)]
-    total += [*[""] * 4, "total", *[""] * 4]
-    note = "Times are wall-clock, with callees, of the TIMED calls: those whose end was seen."
-    return Table([*FIGURES, *_NAMES, *_THREAD], cells, total, note)
+    total += [*[""] * 7, "total", *[""] * 4]
+    note = (
+        "Times are wall-clock, with callees, of the TIMED calls: those whose end was seen."
+        " LOCK WAIT, LOCK HELD and ALLOCATOR are per call."
+    )
+    return Table([*FIGURES, *_PER_CALL.values(), *_NAMES, *_THREAD], cells, total, note)
 
 
 class CallSection(Section):

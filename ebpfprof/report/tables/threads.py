@@ -1,8 +1,12 @@
 """A row for each thread, with a column for every profile that was recorded."""
 
+from collections.abc import Mapping
+
+from ebpfprof.analysis.waiting import times
 from ebpfprof.recording import query
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report.table import Column, Table, Value
+from ebpfprof.report.waiting import NOT_ADDITIVE, THREAD_COLUMNS
 from ebpfprof.report.whole import Report
 
 _SUFFIXES = {"nanoseconds": "_ns", "bytes": "_bytes"}
@@ -16,8 +20,13 @@ _IDENTITY = [
 
 def build(report: Report) -> Table:
     recording = report.recording
-    measures: list[tuple[Column, dict[int, float]]] = []
+    waiting = times.Times(recording).of_threads()
+    measures: list[tuple[Column, Mapping[int, float | None]]] = [
+        (THREAD_COLUMNS[key], figures) for key, figures in waiting.items()
+    ]
     for profile in recording.profiles():
+        if profile.name in times.PROFILES:
+            continue
         totals = query.thread_totals(recording, Selection(profile.name))
         weights: dict[int, float] = {total.thread.id: total.weight for total in totals}
         key = profile.name + _SUFFIXES.get(profile.unit, "")
@@ -36,10 +45,13 @@ def build(report: Report) -> Table:
         measures += section.thread_columns()
 
     rows: list[list[Value]] = []
-    for thread_id in dict.fromkeys(thread for _, values in measures for thread in values):
+    for thread_id in dict.fromkeys(t for _, values in measures for t in values if values[t]):
         thread, process = recording.thread(thread_id), recording.process_of(thread_id)
         figures = [values.get(thread_id, 0) for _, values in measures]
         rows.append([process.pid, process.name, thread.tid, thread.name, *figures])
     total: list[Value] = ["", "total", "", ""]
-    total += [round(sum(values.values()), 9) for _, values in measures]
+    for column, values in measures:
+        total.append(
+            "" if column.key in NOT_ADDITIVE else round(sum(filter(None, values.values())), 9)
+        )
     return Table(_IDENTITY + [column for column, _ in measures], rows, total)

@@ -19,7 +19,13 @@ MOST_WAITING = 4
 STALLED_S = 10.0
 POLL_S = 0.25
 
-PROFILES_BY_PATH = {"profile": "cpu", "heap": "inuse_space", "allocs": "alloc_space"}
+PROFILES_BY_PATH = {
+    "profile": "cpu",
+    "heap": "inuse_space",
+    "allocs": "alloc_space",
+    "block": "offcpu",
+    "mutex": "lock_wait",
+}
 
 
 def blueprint(site: Site) -> Blueprint:
@@ -27,6 +33,7 @@ def blueprint(site: Site) -> Blueprint:
     waiting = threading.Semaphore(MOST_WAITING)
 
     @routes.get("/debug/pprof/<any(profile, heap, allocs):path>")
+    @routes.get("/debug/pprof/<any(block, mutex):path>")
     def profile(path: str) -> Response:
         length = nanoseconds(request.args, "seconds") or None
         if length and length > LONGEST_NS:

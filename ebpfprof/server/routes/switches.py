@@ -1,6 +1,4 @@
-"""`POST /api/switch`: turns a daemon's heap or GC probes on or off for one process."""
-
-from typing import Literal
+"""`POST /api/switch`: turns one of a daemon's collectors on or off for one process."""
 
 import msgspec
 from flask import Blueprint, Response, request
@@ -9,11 +7,12 @@ from werkzeug.exceptions import Conflict, NotFound
 from ebpfprof.errors import UserError
 from ebpfprof.recording.model import Switch
 from ebpfprof.server.site import Site
+from ebpfprof.switches import SwitchName
 
 
 class _Wish(msgspec.Struct, forbid_unknown_fields=True):
     pid: int
-    collector: Literal["heap", "gc"]
+    collector: SwitchName
     on: bool
 
 
@@ -28,7 +27,9 @@ def blueprint(site: Site) -> Blueprint:
             wish = msgspec.json.decode(request.get_data(), type=_Wish)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise UserError(
-                f"{error}.", 'Send {"pid": 1234, "collector": "heap" or "gc", "on": true or false}.'
+                f"{error}.",
+                'Send {"pid": 1234, "collector": "heap", "gc", "off_cpu" or "locks",'
+                ' "on": true or false}.',
             ) from None
         with site.reading() as recording:
             running = (p for p in recording.processes.values() if p.end_ns is None)

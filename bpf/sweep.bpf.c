@@ -1,0 +1,118 @@
+/* Visits every watched thread, about once a second. It reports the waits that have not ended, so
+ * that an idle or deadlocked thread is seen, and takes the stacks that they lack. */
+#include "waiters.h"
+
+#include "sleeper.h"
+
+/* A shorter wait will probably be over before its stack has been taken. */
+#define LONG_WAIT 10000000
+#define MOST_WALKS_PUT_OFF 5
+
+struct bpf_iter__task {
+    void *meta;
+    struct task_struct *task;
+};
+
+/* For a thread whose last switch was not seen. */
+INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    if (!sleeper || !SCHEDULED(task)->__state || SCHEDULED(task)->on_cpu)
+        return;
+    waiter->since = 0;
+    waiter->switches = switch_count(task);
+    begin_sleeper(sleeper, task);
+    waiter->for_lock = waits_for_lock(&sleeper->registers);
+    waiter->for_exit = waits_for_exit(&sleeper->registers);
+    waiter->began = now;
+    waiter->runnable_at = waiter->stack = waiter->too_long = waiter->walks_put_off = 0;
+    __sync_val_compare_and_swap(&waiter->since, 0, now);
+}
+
+INLINE bool is_in_same_wait(const struct waiter *waiter, struct task_struct *task)
+{
+    return waiter->since && waiter->switches == switch_count(task) && !SCHEDULED(task)->on_cpu;
+}
+
+VERIFIED_ONCE int aim_at(struct waiter *waiter, u64 now)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    u32 pid = waiter ? waiter->pid : 0;
+    struct process *process = bpf_map_lookup_elem(&processes, &pid);
+    if (!sleeper || !process)
+        return false;
+    sleeper->target.time = now;
+    sleeper->target.born = process->born;
+    sleeper->target.pid = pid;
+    sleeper->target.layout = current_layout(process);
+    return true;
+}
+
+VERIFIED_ONCE int send_ongoing(struct waiter *waiter, u64 now)
+{
+    u64 since = waiter ? waiter->since : 0;
+    if (!since || since >= now)
+        return 0;
+    struct wait wait = part_of_wait(waiter, WAIT_ONGOING, since, now);
+    waiter->too_long = 0;
+    if (__sync_val_compare_and_swap(&waiter->since, since, now) == since)
+        send_wait(&wait);
+    return 0;
+}
+
+SEC("iter.s/task")
+int sweep_threads(struct bpf_iter__task *context)
+{
+    struct task_struct *task = context->task;
+    if (!task)
+        return 0;
+    u32 pid = process_id(task), watch = watch_of(pid);
+    struct waiter *waiter = find_waiter(task);
+    if (!watch) {
+        if (waiter)
+            forget_waiter(task);
+        return 0;
+    }
+    struct wait_control *control = array_entry(&wait_control, 0);
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    bool known = waiter != NULL;
+    if (!control || !sleeper || (!known && !(waiter = add_waiter(task))))
+        return 0;
+    u64 now = bpf_ktime_get_ns();
+    waiter->pid = pid;
+    waiter->tid = thread_id(task);
+    waiter->watch = watch;
+    send_unsampled(waiter, now);
+    if (!control->paused) {
+        waiter->recent /= 2;
+        waiter->recent_locked /= 2;
+    } else if (known && !(is_in_same_wait(waiter, task) && SCHEDULED(task)->__state)) {
+        send_unseen(waiter, task, now);
+        waiter->since = 0;
+    }
+    note_counters(waiter, task, now);
+    if (!waiter->since || waiter->switches != switch_count(task))
+        find_asleep(waiter, task, now);
+    if (!is_in_same_wait(waiter, task) || (!(watch & WATCH_OFF_CPU) && !waiter->for_lock))
+        return 0;
+    bool is_long = waiter->began + LONG_WAIT < now || !known;
+    if (!is_long && !control->thorough)
+        return 0;
+
+    if (!waiter->stack && is_long) {
+        u64 switches = waiter->switches, stack = 0;
+        if (control->walk_time > 0 && aim_at(waiter, now))
+            stack = capture_sleeper(sleeper, task);
+        control->walk_time -= bpf_ktime_get_ns() - now;
+        /* Copying a page may have slept, and the thread may have run or exited meanwhile. */
+        waiter = find_waiter(task);
+        if (!waiter || waiter->switches != switches || !is_in_same_wait(waiter, task))
+            return 0;
+        bool wanting = !stack || awaits_table(&sleeper->walk.stack);
+        if (wanting && !control->thorough && waiter->walks_put_off++ < MOST_WALKS_PUT_OFF)
+            return 0;
+        waiter->stack = stack;
+    }
+    send_ongoing(waiter, now);
+    return 0;
+}

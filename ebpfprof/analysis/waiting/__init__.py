@@ -1,0 +1,1 @@
+"""Where threads wait, and who holds the locks."""

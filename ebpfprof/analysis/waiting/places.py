@@ -1,0 +1,69 @@
+"""Finds, in a stack that ends in the kernel or in a lock, the line that chose to wait."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.tree import CallTree
+from ebpfprof.recording.vectors import distinct, sum_by
+
+_SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
+_SYSTEM_FUNCTION = re.compile(
+    r"_.*|(pthread|sem|lll|futex|clock)_.*|(u|nano)?sleep|syscall|start_thread|clone3?"
+    r"|<?(std|core)::.*|(runtime|sync|syscall|internal/[\w/]+)\..*"
+)
+
+
+class Place(NamedTuple):
+    caller: Label
+    """The innermost frame of the program's own, or else the innermost outside the kernel."""
+    call: str
+    """What it called, such as `nanosleep`; empty if that is the kernel."""
+    weight: int
+
+
+def places(recording: Recording, selection: Selection) -> list[Place]:
+    """The heaviest first. `[skipped]` and its like are among them."""
+    tree = query.call_tree(recording, selection._replace(lines=True))
+    callers, calls = _callers(tree)
+    count = len(tree.labels)
+    keys, of_node = distinct(tree.label[callers] * count + tree.label[calls])
+    sums: dict[tuple[Label, str], int] = {}
+    weights = sum_by(of_node, tree.self_weight, len(keys))
+    for key, weight in zip(keys[weights > 0].tolist(), weights[weights > 0].tolist(), strict=True):
+        caller, call = (tree.labels[index] for index in divmod(key, count))
+        pair = caller, _plain(call.function) if call.is_code and call.named else ""
+        sums[pair] = sums.get(pair, 0) + weight
+    return sorted((Place(*pair, weight) for pair, weight in sums.items()), key=lambda p: -p.weight)
+
+
+def _callers(tree: CallTree) -> tuple[np.ndarray, np.ndarray]:
+    """For each node, that of its caller and that of its call, or 0."""
+    is_user = np.array([label.kind != "kernel" for label in tree.labels])[tree.label]
+    is_own = np.array(list(map(_is_own, tree.labels)))[tree.label]
+    nodes = np.arange(len(tree.label))
+    own, user, calls = (np.zeros_like(nodes) for _ in range(3))
+    for level in tree.levels:
+        above = tree.parent[level]
+        own[level] = np.where(is_own[level], nodes[level], own[above])
+        user[level] = np.where(is_user[level], nodes[level], user[above])
+        called = np.where(is_own[above] & is_user[level], nodes[level], calls[above])
+        calls[level] = np.where(is_own[level], 0, called)
+    return np.where(own > 0, own, user), calls
+
+
+def _is_own(label: Label) -> bool:
+    if label.kind != "native":
+        return label.kind == "managed"
+    return not (
+        _SYSTEM_MODULE.fullmatch(label.module) or _SYSTEM_FUNCTION.fullmatch(label.function)
+    )
+
+
+def _plain(function: str) -> str:
+    return re.sub(r"^(__GI_)?_*(libc_)?", "", function)

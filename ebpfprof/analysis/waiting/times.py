@@ -1,0 +1,156 @@
+"""How each thread spent its time, and how much of that was within a function.
+
+A figure is None where its collector was off.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+import numpy as np
+
+from ebpfprof import heap_facts
+from ebpfprof.analysis.switching import Switching
+from ebpfprof.analysis.waiting.longest import waits_of
+from ebpfprof.arrays import Bools
+from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.merge import merged_tree, same_function
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import UNMEASURED_ROOT
+from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.tree import CallTree, unroll
+
+ALLOCATOR = "allocator"
+"""Stands where a profile would: the part of `cpu` that is in the native allocator."""
+PROFILES = ("offcpu", "runqueue", "lock_wait", "lock_held")
+
+_ALLOCATOR_MODULE = re.compile(r"lib(je|tc|mi)malloc.*")
+_ALLOCATOR_FUNCTION = re.compile(
+    r"(__GI_)?(__libc_|_int_|_rjem_|je_|tc_|mi_|_+)?"
+    r"((m|c|re|v|pv|aligned_)alloc|c?free|(posix_)?memalign|reallocarray|(m|r|d|sd)allocx)"
+    r"|operator (new|delete)(\[\])?"
+)
+_TRAPS = ("asm_exc_int3", "asm_exc_debug")
+_DECORATION = re.compile(r"^(__GI_)?_+|(\.(isra|constprop|part|cold|lto_priv)(\.\d+)?)+$")
+
+Figures = dict[int, float | None]
+
+
+class Times:
+    def __init__(self, recording: Recording, selection: Selection | None = None) -> None:
+        self._recording, self._selection = recording, selection or Selection()
+        self._switching = Switching(recording)
+        self._sums: dict[str, Counter[int]] = {}
+
+    def of_threads(self) -> dict[str, Figures]:
+        """By the key of the column, for the columns of which anything is known."""
+        wakeups, queued = self._figures("wakeups"), self._figures("runqueue")
+        runs = self._summed("wakeups") + self._summed("preemptions")
+        longest = {t: ns for w in waits_of(self._recording) for t, ns in w.longest_queued.items()}
+        whole = self._selection.start_ns is None and self._selection.end_ns is None
+        columns: dict[str, Figures] = {
+            "offcpu_ns": self._figures("offcpu"),
+            "wakeups": wakeups,
+            "runqueue_ns": queued,
+            "runqueue_mean_ns": {
+                t: ns / runs[t] if ns and runs[t] else None for t, ns in queued.items()
+            },
+            "runqueue_max_ns": {t: longest.get(t) if whole else None for t in queued},
+            **{f"{name}_ns": self._figures(name) for name in ("lock_wait", "lock_held", ALLOCATOR)},
+        }
+        return {key: of for key, of in columns.items() if any(v is not None for v in of.values())}
+
+    def knows(self, profile: str, process: int) -> bool:
+        if profile == ALLOCATOR:
+            return process in self._allocating
+        if profile == "lock_held":
+            return process in self._probed
+        switches = ("off_cpu", "locks") if profile == "lock_wait" else ("off_cpu",)
+        return any(self._switching.was_on(process, switch) for switch in switches)
+
+    def within(self, profile: str, functions: Collection[str]) -> Callable[[int, str], float]:
+        """The time of a thread in stacks that hold a function, with its part of `[skipped]`."""
+        tree, nodes, threads, weights = self._rows(profile)
+        names = {name: number for number, name in enumerate(set(map(_bare, functions)))}
+        numbers = np.array([names.get(_bare(label.function), -1) for label in tree.labels])
+        sums: Counter[tuple[int, int]] = Counter()
+        lengths = tree.depth[nodes]
+        frames = numbers[tree.label[unroll(tree.parent, nodes, lengths)]]
+        rows = np.arange(len(nodes)).repeat(lengths)
+        for row, number in np.unique(np.stack([rows, frames], 1)[frames >= 0], axis=0).tolist():
+            sums[int(threads[row]), number] += int(weights[row])
+        measured = _by_thread(threads, weights)
+        whole = self._summed(profile)
+
+        def time_of(thread: int, function: str) -> float:
+            own = sums[thread, names[_bare(function)]]
+            return own * whole[thread] / measured[thread] if own else 0.0
+
+        return time_of
+
+    def _figures(self, profile: str) -> Figures:
+        sums, threads = self._summed(profile), self._recording.threads.values()
+        processes = {thread.process for thread in threads}
+        known = {process for process in processes if self.knows(profile, process)}
+        known |= {self._recording.thread(thread).process for thread in sums}
+        return {t.id: sums[t.id] if t.process in known else None for t in threads}
+
+    def _summed(self, profile: str) -> Counter[int]:
+        if profile not in self._sums:
+            if profile == ALLOCATOR:
+                self._sums[profile] = _by_thread(*self._rows(profile)[2:])
+            else:
+                rows = query.totals(self._recording, self._selection._replace(profile=profile))
+                self._sums[profile] = _by_thread(rows.threads, rows.weights)
+        return self._sums[profile]
+
+    def _rows(self, profile: str) -> tuple[CallTree, np.ndarray, np.ndarray, np.ndarray]:
+        """The tree, and the node, thread and weight of each row that has a stack."""
+        name = "cpu" if profile == ALLOCATOR else profile
+        selection = self._selection._replace(profile=name, interpreter_frames=True)
+        rows = query.totals(self._recording, selection)
+        rows = rows.take(self._recording.stacks.root[rows.stacks] < UNMEASURED_ROOT)
+        tree, nodes = merged_tree(self._recording, selection, rows, same_function)
+        if profile == ALLOCATOR:
+            # Time in the traps of the heap's probes is ours, not the allocator's.
+            trapped = _at_or_under(tree, lambda label: label.function in _TRAPS)
+            kept = (_at_or_under(tree, _is_allocator) & ~trapped)[nodes]
+            rows, nodes = rows.take(kept), nodes[kept]
+        return tree, nodes, rows.threads, rows.weights
+
+    @cached_property
+    def _probed(self) -> set[int]:
+        return {armed.process for armed in self._recording.armed("locks")}
+
+    @cached_property
+    def _allocating(self) -> set[int]:
+        """Elsewhere the allocator may be one that has no names, or that is not known."""
+        probed = {int(key) for key in self._recording.facts(heap_facts.SUMMARY) if key.isdecimal()}
+        return probed | {self._recording.thread(t).process for t in self._summed(ALLOCATOR)}
+
+
+def _by_thread(threads: np.ndarray, weights: np.ndarray) -> Counter[int]:
+    distinct, of_row = np.unique(threads, return_inverse=True)
+    sums = np.zeros(len(distinct), np.int64)
+    np.add.at(sums, of_row, weights)
+    return Counter(dict(zip(distinct.tolist(), sums.tolist(), strict=True)))
+
+
+def _at_or_under(tree: CallTree, wanted: Callable[[Label], bool]) -> Bools:
+    marked: Bools = np.array(list(map(wanted, tree.labels)))[tree.label]
+    for level in tree.levels:
+        marked[level] |= marked[tree.parent[level]]
+    return marked
+
+
+def _is_allocator(label: Label) -> bool:
+    return label.kind == "native" and bool(
+        _ALLOCATOR_MODULE.fullmatch(label.module) or _ALLOCATOR_FUNCTION.fullmatch(label.function)
+    )
+
+
+def _bare(function: str) -> str:
+    """Aliases and a compiler's copies are one function."""
+    return _DECORATION.sub("", function)
