@@ -9,7 +9,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.report import layout
 from ebpfprof.report.section import Finding, Section, Severity
 from ebpfprof.report.sections import SECTIONS
-from ebpfprof.report.table import Column
+from ebpfprof.report.table import Column, Table
 from ebpfprof.symbols import NameSource
 from tests import synthetic
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample, ebpfprof
@@ -79,6 +79,19 @@ def test_tables(proxy):
     status, _, err = ebpfprof("report", proxy, "--table", "frees")
     assert status == 1
     assert "--heap" in err
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+def test_a_wide_table_keeps_its_names_and_every_figure(width):
+    figures = [Column(f"c{n}", f"FIGURE {n}", "count") for n in range(12)]
+    names = [Column("tid", "TID", "id"), Column("thread", "THREAD", "name")]
+    table = Table(names + figures, [[4121, "compaction-worker-11", *range(100, 112)]])
+    lines = ["".join(span.text for span in line) for line in table.lines(width)]
+    rows = [line.split() for line in lines[1::3]]
+    assert max(map(len, lines)) <= width
+    assert all(row[:2] == ["4121", "compaction-worker-11"] for row in rows)
+    assert [int(figure) for row in rows for figure in row[2:]] == list(range(100, 112))
+    assert (len(rows) == 1) == (width == 200)
 
 
 def test_an_idle_target(tmp_path):
