@@ -45,9 +45,8 @@ class Pool:
         stable: Callable[[Label], Label],
         numbers: dict[Label, int],
     ) -> None:
-        start = min(selection.start_ns or 0, recording.duration_ns)
-        end = recording.duration_ns if selection.end_ns is None else selection.end_ns
-        self.duration_ns = max(min(end, recording.duration_ns) - start, 0)
+        start, end = recording.span(selection)
+        self.duration_ns = end - start
         parts = _sliced(recording, selection, start, self.duration_ns)
         rows = EventRows.joined(parts)
         self.tree, self._nodes = merged_tree(recording, selection, rows, stable)

@@ -104,10 +104,9 @@ class _Encoder:
         hz = recording.run.settings.get("hz")
         timed = kind.name == "cpu" and isinstance(hz, int | float) and hz >= 1
         part.period = round(SECOND / hz) if timed and hz else 1
-        start = min(selection.start_ns or 0, recording.duration_ns)
-        end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
+        start, end = recording.span(selection)
         part.time_nanos = min(max(recording.run.started_unix_ns + start, 0), _MAX_INT64)
-        part.duration_nanos = max(end - start, 0)
+        part.duration_nanos = end - start
         part.comment.extend(map(self._string, provenance(recording, kind.name)))
 
         self._locations(part, np.flatnonzero(self._used))

@@ -13,7 +13,6 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.text import printable
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
-_UNITS = {"nanoseconds": "nanoseconds", "bytes": "bytes"}
 
 
 def _frame(label: Label) -> dict[str, Any]:
@@ -37,7 +36,7 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     profile = {
         "type": "sampled",
         "name": name,
-        "unit": _UNITS.get(selection.kind.unit, "none"),
+        "unit": "none" if selection.kind.unit == "count" else selection.kind.unit,
         "startValue": 0,
         "endValue": sum(weights),
         "samples": samples,

@@ -76,8 +76,7 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
     yield f'<text class="title" x="{_MARGIN}" y="26">{_safe(title)}</text>'
 
     health = query.health(recording, selection)
-    start = selection.start_ns or 0
-    end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
+    start, end = recording.span(selection)
     when = f"from {text.duration(start)} to" if start else "in"
     when = "at" if selection.kind.level else when
     notes = [f"{text.quantity(health.weight, selection.kind.unit)} {when} {text.duration(end)}"]

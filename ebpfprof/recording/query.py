@@ -117,11 +117,8 @@ def process_totals(recording: Recording, selection: Selection) -> list[ProcessTo
 def histogram(recording: Recording, selection: Selection, bucket_ns: int) -> Histogram:
     """The weight in each bucket of time; for a level profile, the level at each bucket's end."""
     bucket_ns = min(max(bucket_ns, MILLISECOND), chunks.FOREVER_S * SECOND)
-    end = recording.duration_ns
-    if selection.end_ns is not None:
-        end = min(end, selection.end_ns)
-    start = min(max(selection.start_ns or 0, 0), recording.duration_ns)
-    count = max(-((start - end) // bucket_ns), 0)
+    start, end = recording.span(selection)
+    count = -((start - end) // bucket_ns)
     if count > MAX_BUCKETS:
         raise UserError(
             f"That makes {count:,} buckets of time.", "Choose wider buckets or a shorter range."

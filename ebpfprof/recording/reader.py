@@ -27,6 +27,7 @@ from ebpfprof.recording.model import (
     Thread,
 )
 from ebpfprof.recording.names import NameColumns, StringNumbers, to_columns
+from ebpfprof.recording.retention import horizons
 from ebpfprof.recording.schema import MAX_ID, SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
 from ebpfprof.recording.vectors import Floats, with_room
@@ -49,11 +50,6 @@ class _RunRow(msgspec.Struct, array_like=True):
     last_process: int
     last_thread: int
     last_fact: int
-
-
-def _horizons(database: sqlite3.Connection) -> dict[int, int]:
-    rows = database.execute("SELECT * FROM horizons").fetchall()
-    return dict(msgspec.convert(rows, list[tuple[int, int]]))
 
 
 class Recording:
@@ -139,6 +135,12 @@ class Recording:
     @property
     def _since_ns(self) -> int:
         return self.resumed.time_ns if self._last_run_only else 0
+
+    def span(self, selection: Selection) -> tuple[int, int]:
+        """The start and end of the selected time, within the recording."""
+        end = self.duration_ns if selection.end_ns is None else selection.end_ns
+        start = min(max(selection.start_ns or 0, 0), self.duration_ns)
+        return start, max(min(end, self.duration_ns), start)
 
     def profiles(self) -> list[Profile]:
         """Those that were collected, even if they stayed empty."""
@@ -230,7 +232,7 @@ class Recording:
         end = FOREVER_S * SECOND if selection.end_ns is None else selection.end_ns
         admitted = self._admitted(selection) if selection.pids or selection.threads else None
         with self._database.snapshot() as database:
-            kept_from = _horizons(database)
+            kept_from = horizons(database)
             if kept_from.get(SPANS[-1], 0) != self._kept_from_s:
                 raise UserError("The daemon has just deleted old data.", "Ask again.")
             search = ChunkSearch(database, selection.profile, self._seen["events"], kept_from)
@@ -258,7 +260,7 @@ class Recording:
 
     def _load_runs(self, database: sqlite3.Connection) -> None:
         """Runs share one clock. Deleting old data numbers the stacks afresh."""
-        if (kept_from_s := _horizons(database).get(SPANS[-1], 0)) != self._kept_from_s:
+        if (kept_from_s := horizons(database).get(SPANS[-1], 0)) != self._kept_from_s:
             self._kept_from_s = kept_from_s
             self._forget()
         rows = database.execute("SELECT * FROM runs ORDER BY id").fetchall()

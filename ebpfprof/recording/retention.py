@@ -3,6 +3,7 @@
 import sqlite3
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_columns, unpack_strings
@@ -31,7 +32,9 @@ def used_bytes(database: sqlite3.Connection) -> int:
 
 
 def horizons(database: sqlite3.Connection) -> dict[int, int]:
-    return dict(database.execute("SELECT * FROM horizons"))
+    """For a span, the second before which its chunks have been dropped."""
+    rows = database.execute("SELECT * FROM horizons").fetchall()
+    return dict(msgspec.convert(rows, list[tuple[int, int]]))
 
 
 def drop_detail(database: sqlite3.Connection, fine: int, coarse: int, before_s: int) -> None:

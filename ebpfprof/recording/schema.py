@@ -1,10 +1,10 @@
 """The layout of a recording file. docs/recording-format.md describes it in full."""
 
+from ebpfprof.units import MILLISECOND as MILLISECOND
+from ebpfprof.units import SECOND as SECOND
+
 APPLICATION_ID = int.from_bytes(b"ePrf")
 VERSION = 1
-
-MILLISECOND = 1_000_000
-SECOND = 1_000_000_000
 
 SPANS = (1, 60, 3600)
 """The seconds that a chunk of events covers: as collected, then the two rollups."""

@@ -130,7 +130,7 @@ def _explain(error: OSError | UnicodeError, address: str, host: str) -> UserErro
         return UserError(f"{cause}: permission denied.", "Choose a port above 1023.")
     return UserError(
         f"{cause}: this host has no such address.",
-        "Give --listen one that `ip address` shows, or pass --no-web.",
+        "Give --listen one that `ip address` shows.",
     )
 
 

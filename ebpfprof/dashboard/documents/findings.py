@@ -13,5 +13,5 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
 
 def exported(recording: Recording, selection: Selection) -> list[Parameters]:
     """They are about the whole recording, and would give away what a filter left out."""
-    filters = (selection.pids, selection.threads, selection.start_ns, selection.end_ns)
+    filters = (selection.pids, selection.threads, selection.start_ns, selection.end_ns is not None)
     return [] if any(filters) else [{}]

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, Parameters
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 
 MOST_POINTS = 2000

@@ -1,9 +1,10 @@
 """What was recorded, and how far it can be trusted. The page polls this while it is live."""
 
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, Parameters
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report import Report
 

@@ -43,8 +43,7 @@ def describe(recording: Recording, thread: Thread) -> Document:
 def _activity(
     recording: Recording, selection: Selection, bucket: int, threads: list[int]
 ) -> Document:
-    start = selection.start_ns or 0
-    end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
+    start, end = recording.span(selection)
     count = min(max(-((start - end) // bucket), 1), MOST_BUCKETS)
     weights = np.zeros((len(threads), count), np.int64)
     ids = np.array(threads, np.int64)

@@ -1,9 +1,10 @@
 """A profile's weight in buckets of time, `bucket` seconds wide."""
 
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, Parameters, nanoseconds
+from ebpfprof.dashboard.parameters import Parameters, nanoseconds
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 
 

@@ -7,8 +7,9 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound, ServiceUnavailable, TooManyRequests
 
 from ebpfprof import formats
-from ebpfprof.dashboard.parameters import SECOND, nanoseconds, selection_of
+from ebpfprof.dashboard.parameters import nanoseconds, selection_of
 from ebpfprof.errors import UserError
+from ebpfprof.recording.schema import SECOND
 from ebpfprof.server.routes.export import download
 from ebpfprof.server.site import Site
 
