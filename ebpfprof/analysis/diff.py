@@ -6,22 +6,24 @@ looks the same on both sides. So a change is reported once, and not again for ea
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from ebpfprof.analysis import noise
-from ebpfprof.analysis.matching import stable_label, unchanged_modules
+from ebpfprof.analysis import comparability, noise
+from ebpfprof.analysis.matching import Matching
 from ebpfprof.analysis.pool import Part, Pool
 from ebpfprof.arrays import I64
+from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 
 DEFAULT_DRIFT = 0.25
+EXACT_DRIFT = 0.05
+"""For amounts that do not depend on the machine's speed, such as bytes per operation."""
 SMALLEST_CHANGE = 0.01
 """As a share of the total."""
 
@@ -36,6 +38,14 @@ class Side(NamedTuple):
     selection: Selection = Selection()
     ops: float | None = None
     """The operations done. Without them on both sides, costs are per second."""
+
+    @property
+    def seconds(self) -> float:
+        """Without a range, the time between a daemon's runs does not count."""
+        if self.selection.start_ns is None and self.selection.end_ns is None:
+            return self.recording.recorded_ns / SECOND
+        start, end = self.recording.span(self.selection)
+        return (end - start) / SECOND
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -68,6 +78,8 @@ class Comparison(msgspec.Struct, frozen=True):
     """The growth that a function with a tenth of the total needs in order to show."""
     findings: list[Change]
     """The greatest growth first, then the greatest saving, then what only moved with the rest."""
+    caveats: list[str] = []
+    """What was not recorded or cannot be told apart, each with its remedy."""
 
 
 class _Candidate(NamedTuple):
@@ -77,17 +89,27 @@ class _Candidate(NamedTuple):
     grew: bool
 
 
-def compare(a: Side, b: Side, drift: float = DEFAULT_DRIFT) -> Comparison:
+def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     """`drift` is how far all costs may move together before that counts as a change."""
-    return _Search(a, b, drift).run()
+    matching, profile = Matching(a.recording, b.recording), a.selection.profile
+    if drift is None:
+        exact = all(
+            side.ops and comparability.counts_exactly(side.recording, profile) for side in (a, b)
+        )
+        drift = EXACT_DRIFT if exact else DEFAULT_DRIFT
+    sides = {"the recording": a} if a.recording is b.recording else {"A": a, "B": b}
+    caveats = [
+        gap for name, s in sides.items() for gap in comparability.gaps(s.recording, profile, name)
+    ]
+    if a.recording is not b.recording:
+        caveats += comparability.blind_spots(matching, query.call_tree(b.recording, b.selection))
+    return msgspec.structs.replace(_Search(a, b, matching, drift).run(), caveats=caveats)
 
 
 class _Search:
-    def __init__(self, a: Side, b: Side, drift: float) -> None:
-        unchanged = unchanged_modules(a.recording, b.recording)
-        stable = cache(lambda label: stable_label(label, unchanged))
+    def __init__(self, a: Side, b: Side, matching: Matching, drift: float) -> None:
         numbers: dict[Label, int] = {}
-        self.a, self.b = (Pool(side.recording, side.selection, stable, numbers) for side in (a, b))
+        self.a, self.b = (Pool(s.recording, s.selection, matching.label, numbers) for s in (a, b))
         self.labels = list(numbers)
         self.profile, self.drift = a.selection.kind, drift
         self.whole_jobs = all(
@@ -100,8 +122,7 @@ class _Search:
         elif self.profile.level:
             self.per, self.units = None, (1, 1)
         else:
-            self.per = "second"
-            self.units = (max(self.a.duration_ns, 1) / SECOND, max(self.b.duration_ns, 1) / SECOND)
+            self.per, self.units = "second", (a.seconds or 1, b.seconds or 1)
         self.total_a, self.total_b = self.a.weight / self.units[0], self.b.weight / self.units[1]
         self.limit = noise.threshold(self._count_tests())
 

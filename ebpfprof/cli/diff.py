@@ -10,8 +10,9 @@ import click
 import msgspec
 
 from ebpfprof import text
-from ebpfprof.analysis.diff import DEFAULT_DRIFT, Side, compare
+from ebpfprof.analysis.diff import DEFAULT_DRIFT, EXACT_DRIFT, Comparison, Side, compare
 from ebpfprof.cli.reading import TIME, check_selection, open_named
+from ebpfprof.cli.writing import output_file
 from ebpfprof.errors import UserError
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report import comparison as comparison_text
@@ -66,24 +67,33 @@ def count(value: str) -> float:
 @click.option(
     "--drift",
     type=percentage,
-    default=DEFAULT_DRIFT * 100,
-    show_default=True,
     metavar="PERCENT",
-    help="How far the machine's speed may differ between A and B.",
+    help="How far the machine's speed may differ between A and B."
+    f"  [default: {DEFAULT_DRIFT:.0%}; {EXACT_DRIFT:.0%} for heap amounts per operation]",
 )
 @click.option("--range-a", type=TIME, nargs=2, metavar="FROM TO", help="Only these seconds of A.")
 @click.option("--range-b", type=TIME, nargs=2, metavar="FROM TO", help="Only these seconds of B.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@click.option(
+    "-o",
+    "--output",
+    type=_FILE,
+    metavar="FILE.html",
+    help="Also write the differential flame graph.",
+)
+@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 def command(
     a: Path,
     b: Path,
     profile: str,
     ops: tuple[float, float] | None,
     fail_above: float | None,
-    drift: float,
+    drift: float | None,
     range_a: Range,
     range_b: Range,
     as_json: bool,
+    output: Path | None,
+    force: bool,
 ) -> None:
     """Compare recording B with the baseline A."""
     with ExitStack() as stack:
@@ -97,14 +107,17 @@ def command(
             selection = Selection(profile, start_ns=start, end_ns=end)
             check_selection(recording, selection)
             sides.append(Side(recording, selection, done))
-        comparison = compare(sides[0], sides[1], drift / 100)
+        comparison = compare(sides[0], sides[1], None if drift is None else drift / 100)
+        # A gate must not pass because a recording went wrong.
+        for path, samples in ((a, comparison.samples_a), (b, comparison.samples_b)):
+            if not samples:
+                raise UserError(
+                    f"{path} has no {profile} samples to compare.", "Record it again, under load."
+                )
+        if output:
+            with output_file(output, [a, b], force=force) as out:
+                out.write(_page(sides[0], sides[1], comparison))
 
-    # A gate must not pass because a recording went wrong.
-    for path, samples in ((a, comparison.samples_a), (b, comparison.samples_b)):
-        if not samples:
-            raise UserError(
-                f"{path} has no {profile} samples to compare.", "Record it again, under load."
-            )
     limit = math.inf if fail_above is None else fail_above / 100
     over = [change for change in comparison.findings if change.growth > limit]
     if as_json:
@@ -118,3 +131,26 @@ def command(
             err=True,
         )
         sys.exit(REGRESSION)
+    if fail_above is not None and (warning := _too_coarse(comparison, fail_above)):
+        click.echo(warning, err=True)
+
+
+def _page(a: Side, b: Side, comparison: Comparison) -> bytes:
+    from ebpfprof.dashboard.export import diff_snapshot
+    from ebpfprof.formats.html import page
+
+    return page(diff_snapshot(a, b, comparison))
+
+
+def _too_coarse(comparison: Comparison, fail_above: float) -> str | None:
+    """Passing means little if growth at the limit would not have shown."""
+    remedy = "Record for longer, or with a higher --hz."
+    if comparison.sensitivity is None:
+        return f"Passed, but with too few samples for that to mean much. {remedy}"
+    # That of a function with a tenth of the total, as a share of the total.
+    if (visible := comparison.sensitivity / 10) * 100 > fail_above > 0:
+        return (
+            f"Passed, but growth under about {text.percent(visible)} of the total would not have"
+            f" shown, and the limit is {fail_above:g}%. {remedy}"
+        )
+    return None

@@ -1,6 +1,5 @@
 """`ebpfprof export`: one profile of a recording in another tool's format."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -8,9 +7,8 @@ import click
 
 from ebpfprof import formats
 from ebpfprof.cli.reading import TIME, check_selection, explain_if_empty, open_named
+from ebpfprof.cli.writing import output_file
 from ebpfprof.errors import UserError
-from ebpfprof.recording.destination import Destination, cannot_write
-from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.text import printable
 
@@ -55,7 +53,7 @@ def command(
     """Convert a recording to a flame graph, or for another tool."""
     if output == Path("-"):
         output = None
-    format_name = format_name or (output and formats.name_for_file(output.name)) or "folded"
+    format_name = format_name or _format_for(output)
     chosen = formats.load(format_name)
     if output is None and chosen.binary and sys.stdout.isatty():
         raise UserError(
@@ -70,33 +68,16 @@ def command(
         if output is None:
             chosen.write(recording, selection, sys.stdout.buffer)
         else:
-            _write_file(chosen, recording, selection, output, force)
+            with output_file(output, [file], force=force) as out:
+                chosen.write(recording, selection, out)
 
 
-def _write_file(
-    chosen: formats.Format, recording: Recording, selection: Selection, output: Path, force: bool
-) -> None:
-    if os.path.exists(output) and output.samefile(recording.path):
-        raise UserError(
-            f"{printable(str(output))} is the recording itself.", "Choose another name with -o."
+def _format_for(output: Path | None) -> str:
+    name = output and formats.name_for_file(output.name)
+    if output and output.suffix and not name:
+        click.echo(
+            f"{printable(output.name)} gets folded stacks, since its extension names no format."
+            " Choose another with --format.",
+            err=True,
         )
-    destination = None if _is_stream(output) else Destination(output, force=force)
-    try:
-        with output.open("ab") as out:
-            chosen.write(recording, selection, out)
-    except BaseException as error:
-        if destination:
-            destination.undo()
-        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            raise cannot_write(output, error) from error
-        raise
-    if destination:
-        destination.keep()
-
-
-def _is_stream(output: Path) -> bool:
-    """A device, a pipe or a name for a descriptor is written to, not replaced."""
-    if not os.path.exists(output) or output.is_dir():
-        return False
-    names_descriptor = str(output.parent) in ("/dev", "/dev/fd", "/proc/self/fd")
-    return not output.is_file() or (names_descriptor and output.is_symlink())
+    return name or "folded"

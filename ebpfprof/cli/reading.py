@@ -81,16 +81,15 @@ def _check_profile(recording: Recording, name: str) -> None:
     recorded = recording.run.profiles
     if name in recorded:
         return
-    there_is = f"It has {_listing(recorded)}."
+    listing = text.printable(", ".join(recorded)) or "none"
     if name in PROFILES:
         from ebpfprof.report.remedies import how_to_record
 
         raise UserError(
-            f"{recording.path} has no {name} profile.", f"{there_is} {how_to_record(name)}".strip()
+            f"{recording.path} has no {name} profile.",
+            f"It has {listing}. {how_to_record(name)}".strip(),
         )
-    raise UserError(
-        f"There is no profile called {name!r}.", f"{recording.path} has {_listing(recorded)}."
-    )
+    raise UserError(f"There is no profile called {name!r}.", f"{recording.path} has {listing}.")
 
 
 def _check_range(recording: Recording, selection: Selection) -> None:

@@ -8,15 +8,17 @@ from urllib.parse import urlencode
 
 import numpy as np
 
+from ebpfprof.analysis.diff import Comparison, Side
 from ebpfprof.dashboard import documents
+from ebpfprof.dashboard.comparison import comparison
 from ebpfprof.dashboard.discovery import modules_of
 from ebpfprof.dashboard.documents import stacks, summary, threads
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, selection_of
+from ebpfprof.dashboard.parameters import selection_of
 from ebpfprof.recording import query
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND, UNMEASURED_ROOT
+from ebpfprof.recording.schema import MILLISECOND, SECOND, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 
 _DOCUMENTS = modules_of(documents)
@@ -30,12 +32,12 @@ def snapshot(recording: Recording, selection: Selection) -> Document:
             narrowed = selection._replace(profile=asked.profile, pids=asked.pids or selection.pids)
             key = f"{name}?{urlencode(sorted(parameters.items()))}"
             answers[key] = module.document(recording, narrowed, parameters)
-    end = min(selection.end_ns or recording.duration_ns, recording.duration_ns)
+    start, end = recording.span(selection)
     answers["summary?"] |= {
         "finished": True,
         "extract": {
             "profile": selection.profile,
-            "from": min(selection.start_ns or 0, end) / SECOND,
+            "from": start / SECOND,
             "to": end / SECOND,
         },
     }
@@ -46,6 +48,14 @@ def snapshot(recording: Recording, selection: Selection) -> Document:
             for profile in recording.profiles()
         },
     }
+
+
+def diff_snapshot(a: Side, b: Side, verdict: Comparison) -> Document:
+    """B's dashboard, which opens on its comparison with A."""
+    document = snapshot(b.recording, b.selection)
+    document["answers"]["summary?"]["has_baseline"] = True
+    document["answers"]["baseline?"] = comparison(a, b, verdict)
+    return document
 
 
 def _events(recording: Recording, selection: Selection) -> Document:

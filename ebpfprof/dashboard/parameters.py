@@ -7,14 +7,14 @@ from ebpfprof.errors import UserError
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.units import SECOND as SECOND
 
 Parameters = Mapping[str, str]
 
-SECOND = 1_000_000_000
 _LARGEST = 1e9
 
 
-def number(parameters: Parameters, name: str) -> float | None:
+def number(parameters: Parameters, name: str, largest: float = _LARGEST) -> float | None:
     text = parameters.get(name)
     if not text:
         return None
@@ -22,7 +22,7 @@ def number(parameters: Parameters, name: str) -> float | None:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 <= value <= _LARGEST:
+    if not 0 <= value <= largest:
         raise UserError(f"{name}={text!r} is out of range.", "Give a number that is not negative.")
     return value
 

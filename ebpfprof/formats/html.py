@@ -5,7 +5,7 @@ from typing import BinaryIO
 from ebpfprof.dashboard.assets import read_assets
 from ebpfprof.dashboard.bundle import single_page
 from ebpfprof.dashboard.export import snapshot
-from ebpfprof.dashboard.packing import pack
+from ebpfprof.dashboard.packing import Document, pack
 from ebpfprof.formats import Format
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -14,8 +14,12 @@ from ebpfprof.recording.selection import Selection
 _ASSETS = read_assets()
 
 
+def page(document: Document) -> bytes:
+    return single_page(_ASSETS, pack(document)).encode()
+
+
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
-    out.write(single_page(_ASSETS, pack(snapshot(recording, selection))).encode())
+    out.write(page(snapshot(recording, selection)))
 
 
 FORMAT = Format(extensions=(".html", ".htm"), binary=False, write=write)

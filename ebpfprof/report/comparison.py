@@ -3,8 +3,10 @@
 from ebpfprof import text
 from ebpfprof.analysis.diff import Change, Comparison
 from ebpfprof.recording.selection import profile_named
-from ebpfprof.report.layout import Line, Style, paragraph
+from ebpfprof.report.layout import Line, Style, cells, fit, paragraph
 from ebpfprof.report.table import Column, Table, Value
+
+_FIGURES_WIDTH = 47
 
 
 def signed(share: float) -> str:
@@ -24,7 +26,8 @@ def lines(comparison: Comparison, width: int) -> list[Line]:
             Column("against_rest", "VS REST", "share"),
             Column("function", "FUNCTION", "name"),
         ]
-        found += [[], *Table(columns, [_row(change) for change in findings]).lines(width), []]
+        rows = [_row(change, max(width - _FIGURES_WIDTH, 24)) for change in findings]
+        found += [[], *Table(columns, rows).lines(width), []]
 
     a, b = comparison.total_a, comparison.total_b
     per = f" per {comparison.per}" if comparison.per else ""
@@ -33,19 +36,33 @@ def lines(comparison: Comparison, width: int) -> list[Line]:
         f" {text.quantity(b, unit)} in B{f' ({signed(b / a - 1)})' if a else ''},"
         f" from {comparison.samples_a:,} and {comparison.samples_b:,} samples."
     )
-    return found + paragraph(totals, width) + paragraph(_caveats(comparison), width, Style.FAINT)
+    found += paragraph(totals, width) + paragraph(" ".join(remarks(comparison)), width, Style.FAINT)
+    for caveat in comparison.caveats:
+        found += paragraph(caveat, width, Style.WARNING)
+    return found
 
 
-def _row(change: Change) -> list[Value]:
-    name = change.function + (f" {change.file}" if change.file else "")
-    name += " and its callees" if change.with_callees else ""
-    name += f" <- {text.shorten(change.caller, 30)}" if change.caller else ""
+def _name(change: Change, room: int) -> str:
+    """The function first. Its file and its caller are added where there is room."""
+    callees = " and its callees" if change.with_callees else ""
+    name = fit(change.function, room - len(callees))
+    if change.file and cells(longer := f"{name} {change.file}") + len(callees) <= room:
+        name = longer
+    name += callees
+    left = room - cells(f"{name} <- ")
+    if change.caller and left >= min(cells(change.caller), 12):
+        name += f" <- {fit(change.caller, left)}"
+    return name
+
+
+def _row(change: Change, room: int) -> list[Value]:
     moved = "new" if not change.a else signed(change.b / change.a - 1) if change.b else "gone"
     against_rest = signed(change.against_rest) if change.against_rest and change.b else None
-    return [signed(change.growth), change.a, change.b, moved, against_rest, name]
+    return [signed(change.growth), change.a, change.b, moved, against_rest, _name(change, room)]
 
 
-def _caveats(comparison: Comparison) -> str:
+def remarks(comparison: Comparison) -> list[str]:
+    """How all costs moved together, and how small a change would have shown."""
     sentences = []
     rest = comparison.rest_change
     if rest is not None and comparison.rest_changed:
@@ -56,7 +73,7 @@ def _caveats(comparison: Comparison) -> str:
     elif rest is not None and abs(rest) >= 0.05:
         sentences.append(
             f"The {'rest' if comparison.findings else 'whole'} moved together by {signed(rest)},"
-            " which a machine's speed or load can explain."
+            " which chance, or a machine's speed or load, can explain."
         )
     if comparison.sensitivity is None:
         sentences.append("There are too few samples to see any but the grossest change.")
@@ -65,4 +82,4 @@ def _caveats(comparison: Comparison) -> str:
             "A function with a tenth of the total must grow by about"
             f" {comparison.sensitivity:.0%} to show; more samples show less."
         )
-    return " ".join(sentences)
+    return sentences

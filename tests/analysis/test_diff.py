@@ -10,8 +10,9 @@ from ebpfprof.recording.model import Ending, Events
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
+from ebpfprof.symbols import NameSource, Symbol
 from tests import needs, profiling, synthetic
-from tests.synthetic import SECOND, Sample, ebpfprof
+from tests.synthetic import SECOND, Frame, Sample, ebpfprof
 
 SERVICE = {
     "main;serve;parse": 25,
@@ -180,6 +181,53 @@ def test_two_ranges_of_one_recording(tmp_path):
 )
 def test_functions_are_matched_across_rebuilds(a, b, same):
     assert (stable_label(a, {"lib"}) == stable_label(b, {"lib"})) == same
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "caveat"),
+    [
+        ("stripped", "stripped", "app-2 is stripped, so 75% of the total counts as one function"),
+        ("debug", "stripped", "app-2 has more symbols on one side, so 75%"),
+        ("symbols", "debug", "app-2 has more symbols on one side, so 75%"),
+    ],
+)
+def test_a_renamed_or_stripped_rebuild_is_no_regression(tmp_path, before, after, caveat):
+    def build(name, kind):
+        def frame(function, number):
+            if kind == "stripped":
+                return Frame(f"{name}+{len(name + kind) * number:#x}", name, named=False)
+            return Frame(function, name, inlined=[Symbol("inlined")] * (kind == "debug"))
+
+        stacks = [[frame("main", 1), frame(f"step{n}", n)] for n in (2, 3, 4)]
+        stacks.append([frame("main", 1), Frame("memcpy", "libc.so.6")])
+        samples = [Sample(stack, time=tick / 500) for tick in range(500) for stack in stacks]
+        source = {"stripped": NameSource.DYNSYM, "symbols": NameSource.SYMTAB}
+        sources = {name: source.get(kind, NameSource.DEBUG_INFO)}
+        return synthetic.write(tmp_path / name, samples, sources=sources)
+
+    paths = build("app-1", before), build("app-2", after)
+    status, out, _ = ebpfprof("diff", *paths, "--fail-above", 5, "--json")
+    assert (status, json.loads(out)["findings"]) == (0, [])
+    assert json.loads(out)["caveats"][0].startswith(caveat)
+
+
+def test_bytes_per_operation_do_not_drift_with_the_machine(tmp_path):
+    def heap(name, size):
+        samples = [Sample("main;reply", size, profile="alloc_space")] * 5000
+        return synthetic.write(tmp_path / name, samples)
+
+    flags = [heap("a", 100), heap("b", 120), "--profile", "alloc_space", "--fail-above", 10]
+    assert ebpfprof("diff", *flags, "--ops", 5000, 5000)[0] == 3
+    assert ebpfprof("diff", *flags)[0] == 0
+
+
+def test_a_gate_says_when_it_could_not_have_failed(tmp_path):
+    few, many = record(tmp_path / "few", SERVICE, 1, 500), record(tmp_path / "many", SERVICE, 2)
+    status, _, err = ebpfprof("diff", few, few, "--fail-above", 2)
+    assert (status, err.startswith("Passed, but growth under about")) == (0, True)
+    assert ebpfprof("diff", many, many, "--fail-above", 2)[::2] == (0, "")
+    killed = synthetic.write(tmp_path / "killed", [("main", SECOND)], finished=False)
+    assert "is in B: it is unfinished" in ebpfprof("diff", few, killed)[1]
 
 
 def test_command_gates_a_release(tmp_path):

@@ -215,3 +215,14 @@ def test_no_binary_to_a_terminal_and_no_noise_from_a_closed_pipe(recording):
     reader, writer = os.pipe()
     os.close(reader)
     assert export_to(writer).stderr == ""
+
+
+def test_a_range_that_ends_at_zero_is_empty_and_not_the_whole(tmp_path):
+    path = synthetic.write(tmp_path / "r", [("main;secret", 10**9)], duration=5)
+    assert b"0 ns in 0 ns" in synthetic.export(path, "svg", end_ns=0)
+
+
+def test_an_extension_that_names_no_format_is_pointed_out(tmp_path):
+    path = synthetic.write(tmp_path / "r", [("main", 7)])
+    status, _, err = synthetic.ebpfprof("export", path, "-o", tmp_path / "cpu.png")
+    assert (status, err.startswith("cpu.png gets folded stacks")) == (0, True)

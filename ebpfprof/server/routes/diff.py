@@ -4,7 +4,7 @@ from flask import Blueprint, Response, request
 
 from ebpfprof.analysis.diff import Side
 from ebpfprof.dashboard.comparison import comparison
-from ebpfprof.dashboard.parameters import nanoseconds, selection_of
+from ebpfprof.dashboard.parameters import nanoseconds, number, selection_of
 from ebpfprof.server.routes.api import reply
 from ebpfprof.server.site import Site
 
@@ -22,6 +22,8 @@ def blueprint(site: Site) -> Blueprint:
             if against_baseline:
                 # Ids mean nothing in another run.
                 a = a._replace(pids=(), threads=tuple(t for t in a.threads if not t.isdigit()))
-            return reply(comparison(Side(before, a), Side(after, b)))
+            ops = [number(request.args, name, largest=1e30) for name in ("a_ops", "b_ops")]
+            ops_a, ops_b = ops if all(count and count >= 1 for count in ops) else (None, None)
+            return reply(comparison(Side(before, a, ops_a), Side(after, b, ops_b)))
 
     return routes
