@@ -1,6 +1,6 @@
 // Controls that several views share. Each shows a part of the state, and changes it.
 
-import { h } from "./dom.js";
+import { button, div, h } from "./dom.js";
 import { choose, chosen, toggle } from "./state.js";
 
 /** @import { Changes } from "./state.js" */
@@ -34,3 +34,16 @@ export function checkbox(text, name, changes = {}) {
 }
 
 export const interpreterSwitch = () => checkbox("Interpreter frames", "interpreter");
+
+/**
+ * Buttons of which one is pressed.
+ * @type {(titles: string[], current: string, changes: (title: string) => Changes) => HTMLElement}
+ */
+export function choices(titles, current, changes) {
+  const buttons = titles.map((title) => {
+    const choice = button(title, () => choose(changes(title)));
+    choice.ariaPressed = String(title === current);
+    return choice;
+  });
+  return div("choices", ...buttons);
+}

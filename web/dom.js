@@ -61,6 +61,19 @@ export const emptyState = (title, ...children) => div("empty", h("h2", {}, title
 /** @param {string} text a quiet item of a list of findings */
 export const remark = (text) => h("li", { className: "remark" }, text);
 
+/** @param {string[]} texts what the reader must know before trusting the figures */
+export const notices = (texts) =>
+  h("ul", { className: "findings" }, ...texts.map((t) => h("li", { className: "notice" }, t)));
+
+/** @type {(title: string, ...children: Child[]) => void} */
+export function showDialog(title, ...children) {
+  const close = button("Close", () => dialog.close());
+  const dialog = h("dialog", { ariaLabel: title }, h("h2", {}, title), ...children, close);
+  dialog.onclose = () => dialog.remove();
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
 /** @type {Record<string, string>} Asking for a style makes the browser bring all up to date. */
 const variables = {};
 
@@ -88,6 +101,7 @@ export function surface(canvas, width, height) {
   pen.clearRect(0, 0, width, height);
   pen.textBaseline = "middle";
   pen.textAlign = "left";
+  pen.lineWidth = 1;
   return pen;
 }
 

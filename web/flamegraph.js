@@ -225,10 +225,13 @@ export class FlameGraph {
 }
 
 /**
- * A qualified name keeps its end, which is the part that tells it from its neighbours.
+ * A qualified name loses its scopes first, and an address its module: the end tells them apart.
  * @type {(name: string, room: number) => string}
  */
 function shorten(name, room) {
   if (name.length <= room) return name;
-  return /::|\+0x/.test(name) ? `…${name.slice(1 - room)}` : `${name.slice(0, room - 1)}…`;
+  const scopes = name.replace(/<.*/, "").lastIndexOf("::");
+  const own = scopes < 0 ? name : name.slice(scopes + 2);
+  if (own.length < room || /\+0x\w+$/.test(name)) return `…${name.slice(1 - room)}`;
+  return own.length === room ? own : `${own.slice(0, room - 1)}…`;
 }

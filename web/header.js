@@ -1,6 +1,6 @@
 // The bars round the view: what is shown, the tabs and filters, and how far to trust it.
 
-import { button, div, fill, h, span } from "./dom.js";
+import { button, div, fill, h, notices, showDialog, span } from "./dom.js";
 import { download } from "./server.js";
 import { choose, chosen, linkTo, rangeChanges } from "./state.js";
 import { counted, period, quantity } from "./units.js";
@@ -92,12 +92,12 @@ export class Header {
     fill(this.#tabs, ...tabs);
     this.#showProfiles(context);
     this.#showFilters(context);
-    const notices = counted(summary.notices.length, "notice");
+    const showNotices = () => showDialog("Notices", notices(summary.notices));
     fill(
       this.footer,
       span("muted", "Whole recording"),
       h("span", { className: "trust", title: summary.trust }, summary.trust),
-      summary.notices.length > 0 && h("a", { href: linkTo({ view: "overview" }) }, notices),
+      summary.notices.length > 0 && button(counted(summary.notices.length, "notice"), showNotices),
     );
   }
 

@@ -1,6 +1,6 @@
 // Shortcuts that work in every view, and the sheet that lists them.
 
-import { button, h } from "./dom.js";
+import { h, showDialog } from "./dom.js";
 import { choose, chosen, toggle } from "./state.js";
 
 /** @import { View } from "./context.js" */
@@ -18,17 +18,9 @@ const SHEET = [
   ["?", "This list"],
 ];
 
-const dialog = h(
-  "dialog",
-  { ariaLabel: "Keyboard shortcuts" },
-  h("h2", {}, "Keyboard shortcuts"),
-  h("dl", {}, ...SHEET.flatMap(([keys, does]) => [h("dt", {}, keys), h("dd", {}, does)])),
-  button("Close", () => dialog.close()),
-);
-
 export function showKeys() {
-  document.body.append(dialog);
-  dialog.showModal();
+  const entries = SHEET.flatMap(([keys, does]) => [h("dt", {}, keys), h("dd", {}, does)]);
+  showDialog("Keyboard shortcuts", h("dl", {}, ...entries));
 }
 
 export function switchTheme() {
@@ -36,7 +28,7 @@ export function switchTheme() {
 }
 
 function stepBack() {
-  const groups = [["search"], ["zoom"], ["from", "to"], ["thread"], ["pid"]];
+  const groups = [["search"], ["zoom", "diff_zoom"], ["from", "to"], ["thread"], ["pid"]];
   const names = groups.find((group) => group.some(chosen)) ?? [];
   choose(Object.fromEntries(names.map((name) => [name, null])));
 }
@@ -66,10 +58,11 @@ export function listenForKeys(views) {
   };
   addEventListener("keydown", (event) => {
     const { target, key } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey || dialog.open) return;
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (document.querySelector("dialog[open]")) return;
     if (target instanceof HTMLSelectElement) return;
-    if (target instanceof HTMLInputElement && target.type === "search") {
-      if (key === "Escape") choose({ search: null });
+    if (target instanceof HTMLInputElement && target.type !== "checkbox") {
+      if (key === "Escape" && target.type === "search") choose({ search: null });
       if (key === "Escape" || key === "Enter") target.blur();
     } else if (Object.hasOwn(actions, key.toLowerCase())) {
       event.preventDefault();

@@ -23,12 +23,16 @@ const timeline = new Timeline();
 const stage = h("main");
 const alert = h("div", { className: "alert", role: "alert", hidden: true });
 const panels = new Map(VIEWS.map((view) => [view, view.create()]));
-const current = () => [...panels].find(([{ id }]) => id === chosen("view")) ?? [...panels][0];
 
 /** @type {Answers} */
 let answers;
 let newest = 0;
 let pointerIsDown = false;
+
+function current() {
+  const wanted = chosen("view") || (answers.summary.has_baseline && "compare");
+  return [...panels].find(([{ id }]) => id === wanted) ?? [...panels][0];
+}
 
 /** @param {unknown} error whose message is a cause and a remedy, a line each */
 function fail(error) {

@@ -103,11 +103,21 @@ export async function openSnapshot(encoded) {
   for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   const { answers, events } = unpack(await new Response(stream).arrayBuffer());
-  const end = answers["summary?"].extract.to;
+  const { extract } = answers["summary?"];
+
+  /** @param {Query} query */
+  function baseline({ profile, from, to, pid, thread }) {
+    if (profile === extract.profile && !(from || to || pid || thread)) return answers["baseline?"];
+    throw new Error(
+      `This file holds one comparison, of ${extract.profile} without filters.\n` +
+        "For others: ebpfprof serve NEW --baseline OLD",
+    );
+  }
 
   return async (name, query) => {
+    if (name === "diff" && !query.a_to) return baseline(query);
     if (!(name in SUMMED)) return answers[`${name}?${queryString(query)}`] ?? null;
     const profile = events[query.profile ?? "cpu"];
-    return SUMMED[name](profile, select(profile, query), query, end);
+    return SUMMED[name](profile, select(profile, query), query, extract.to);
   };
 }

@@ -13,7 +13,7 @@ import { count, percent, quantity } from "./units.js";
  * @template Row
  * @typedef {object} Column
  * @property {string} title
- * @property {"name" | "text" | "number" | "weight" | "trace"} style decides its width
+ * @property {"name" | "text" | "short" | "number" | "weight" | "trace"} style decides its width
  * @property {(row: Row) => number | string} [value] what it sorts by, if it does
  * @property {(row: Row) => Child} [cell] the value, unless given
  */

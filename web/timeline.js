@@ -2,70 +2,14 @@
 
 import { div, fill, h, hideTip, showTip, span, surface, themed } from "./dom.js";
 import { choose, chosen, chosenRange, rangeChanges } from "./state.js";
-import { clock, period, quantity, rate, roundStep } from "./units.js";
+import { loadTracks } from "./tracks.js";
+import { clock, period, roundStep } from "./units.js";
 
-/** @import { Context, Profile } from "./context.js" */
+/** @import { Context } from "./context.js" */
 /** @import { Range } from "./state.js" */
-
-/**
- * @typedef {object} Track
- * @property {string} title
- * @property {string} colour a variable of theme.css
- * @property {number} start
- * @property {number} bucket
- * @property {Float64Array} values
- * @property {number} peak
- * @property {(value: number) => string} format
- */
+/** @import { Track } from "./tracks.js" */
 
 const AXIS = 18;
-const TRACK = 36;
-const BUCKETS = 300;
-// Any finer, and a track at 99 Hz shows the beat of the sampling rather than the program.
-const FINEST_S = 0.1;
-/** @type {Record<string, string>} Shown whenever they were collected. */
-const STANDING = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
-
-/** @type {(values: Float64Array) => number} */
-export const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
-
-/** @type {(context: Context, profile: Profile) => Promise<Track>} */
-async function profileTrack(context, profile) {
-  const { from, to } = context.window;
-  const bucket = roundStep(Math.max((to - from) / BUCKETS, FINEST_S));
-  const query = { ...context.filters, profile: profile.name, from, to, bucket };
-  /** @type {Float64Array} */
-  const weights = (await context.get("timeline", query)).weights;
-  // A sliver of a last bucket would turn one sample into a spike.
-  const whole = weights.subarray(0, Math.max(Math.round((to - from) / bucket), 1));
-  const values = profile.level
-    ? weights
-    : whole.map((weight, at) => weight / Math.min(bucket, to - from - at * bucket));
-  return {
-    title: profile.title,
-    colour: STANDING[profile.name] ?? "accent",
-    start: from,
-    bucket,
-    values,
-    peak: largest(values),
-    format: (value) => (profile.level ? quantity(value, profile.unit) : rate(value, profile)),
-  };
-}
-
-/** @type {(context: Context) => Promise<Track | null>} */
-async function memoryTrack(context) {
-  const rss = await context.get("rss", { pid: context.filters.pid });
-  if (!rss?.weights.length) return null;
-  return {
-    title: "Resident memory",
-    colour: "track-rss",
-    start: rss.start_s,
-    bucket: rss.bucket_s,
-    values: rss.weights,
-    peak: largest(rss.weights),
-    format: (value) => quantity(value, "bytes"),
-  };
-}
 
 /** @type {(context: Context) => Range | null} */
 const compared = ({ whole }) => (chosen("view") === "compare" ? chosenRange("a_", whole) : null);
@@ -103,31 +47,20 @@ export class Timeline {
     canvas.onpointercancel = () => (this.#drag = null);
     canvas.onpointerleave = hideTip;
     canvas.onkeydown = (event) => this.#onKey(event);
-    new ResizeObserver(() => this.#paint()).observe(this.#plot);
+    const observer = new ResizeObserver(() => this.#paint());
+    for (const part of [this.#labels, this.#plot]) observer.observe(part);
   }
 
   /** @param {Context} context */
   async load(context) {
-    const shown = context.summary.profiles.filter(
-      (profile) => profile.collected && (profile.name in STANDING || profile === context.profile),
-    );
-    const loading = shown.map((profile) => profileTrack(context, profile));
-    const tracks = await Promise.all([
-      ...loading.slice(0, 1),
-      memoryTrack(context),
-      ...loading.slice(1),
-    ]);
+    const tracks = await loadTracks(context);
     return () => {
       this.#context = context;
       const { filters, window, profile } = context;
       const inputs = JSON.stringify([filters, window, profile, compared(context), themed("text")]);
       if (inputs === this.#drawn && context.answers === this.#answers) return;
       [this.#drawn, this.#answers] = [inputs, context.answers];
-      this.#tracks = tracks.filter((track) => track !== null);
-      // Most programs have no collector.
-      if (profile.name !== "gc_pause") {
-        this.#tracks = this.#tracks.filter(({ colour, peak }) => peak || colour !== "track-gc");
-      }
+      this.#tracks = tracks;
       const labels = this.#tracks.map(({ title, format, peak }) => {
         return div("track-label", title, span("muted", `peak ${format(peak)}`));
       });
@@ -180,7 +113,8 @@ export class Timeline {
   #paint() {
     if (!this.#context) return;
     const { window, selection } = this.#context;
-    const [width, height] = [this.#plot.clientWidth, AXIS + TRACK * this.#tracks.length];
+    const [width, height] = [this.#plot.clientWidth, this.#labels.clientHeight];
+    const track = (height - AXIS) / this.#tracks.length;
     const pen = surface(this.#canvas, width, height);
     const length = window.to - window.from;
     if (length <= 0) return;
@@ -196,11 +130,11 @@ export class Timeline {
       if (x(tick * step) < width - 40) pen.fillText(clock(tick * step), x(tick * step) + 5, 10);
     }
     this.#tracks.forEach(({ values, start, bucket, peak, colour }, index) => {
-      const floor = AXIS + TRACK * (index + 1);
+      const floor = AXIS + track * (index + 1);
       pen.beginPath();
       pen.moveTo(x(start) - 1, floor);
       values.forEach((value, at) => {
-        const y = floor - (value / (peak || 1)) * (TRACK - 6);
+        const y = floor - (value / (peak || 1)) * (track - 5);
         pen.lineTo(x(start + at * bucket), y);
         pen.lineTo(x(start + (at + 1) * bucket), y);
       });

@@ -25,6 +25,9 @@
 /** @type {(func: Func) => boolean} */
 export const isCode = (func) => !["root", "process", "unmeasured"].includes(func.kind);
 
+/** @type {(text: string) => string} As a part of a regular expression. */
+export const literal = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+
 export class Tree {
   /**
    * @param {Stacks} stacks
@@ -173,7 +176,7 @@ export class Tree {
    */
   matches(search) {
     if (!search) return null;
-    let pattern = new RegExp(search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+    let pattern = new RegExp(literal(search), "i");
     try {
       if (/^\/.+\/$/.test(search)) pattern = new RegExp(search.slice(1, -1));
     } catch {
@@ -181,31 +184,4 @@ export class Tree {
     }
     return Uint8Array.from(this.functions, (func) => +(func.id > 0 && pattern.test(func.name)));
   }
-}
-
-/**
- * One tree of A and B, each scaled. Equal functions meet when frames are drawn.
- * @type {(a: Stacks, scaleA: number, b: Stacks, scaleB: number) => Tree}
- */
-export function comparisonTree(a, scaleA, b, scaleB) {
-  const [shift, labelShift] = [b.parent.length - 1, b.labels.name.length];
-  const count = shift + a.parent.length;
-  const [parent, label] = [new Int32Array(count), new Int32Array(count)];
-  const [self, before] = [new Float64Array(count), new Float64Array(count)];
-  parent.set(b.parent);
-  label.set(b.label);
-  self.set(b.self.map((weight) => weight * scaleB));
-  for (let node = 1; node < a.parent.length; node++) {
-    parent[shift + node] = a.parent[node] && a.parent[node] + shift;
-    label[shift + node] = a.label[node] + labelShift;
-    self[shift + node] = before[shift + node] = a.self[node] * scaleA;
-  }
-  const labels = {
-    name: b.labels.name.concat(a.labels.name),
-    module: b.labels.module.concat(a.labels.module),
-    kind: b.labels.kind.concat(a.labels.kind),
-    file: b.labels.file.concat(a.labels.file),
-    line: b.labels.line.concat(a.labels.line),
-  };
-  return new Tree({ labels, parent, label, self }, before);
 }

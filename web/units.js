@@ -55,8 +55,21 @@ export const quantity = (value, unit) =>
  */
 export function rate(value, profile) {
   if (profile.name !== "cpu") return `${quantity(value, profile.unit)}/s`;
+  if (value > 0 && value < 5e5) return "<0.001 cores";
   return `${(value / 1e9).toFixed(value && Math.abs(value) < 1e7 ? 3 : 2)} cores`;
 }
+
+/**
+ * What a stretch of time held. A pause counts whole where it starts, so it has no rate there.
+ * @param {number} weight
+ * @param {number} seconds
+ * @param {{name: string, unit: string, level: boolean}} profile
+ */
+export const intensity = (weight, seconds, profile) =>
+  isRate(profile) ? rate(weight / seconds, profile) : quantity(weight, profile.unit);
+
+/** @type {(profile: {name: string, level: boolean}) => boolean} */
+export const isRate = ({ name, level }) => !level && name !== "gc_pause";
 
 /**
  * Never rounds a part up to the whole, or something down to nothing.
@@ -90,3 +103,6 @@ const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 6
 /** @type {(seconds: number) => number} The first round length of time that is no shorter. */
 export const roundStep = (seconds) =>
   STEPS.find((step) => step >= seconds) ?? 3600 * Math.ceil(seconds / 3600);
+
+/** @type {(values: Float64Array) => number} */
+export const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);

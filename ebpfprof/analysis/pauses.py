@@ -141,10 +141,11 @@ def trigger_of(recording: Recording, pid: int, pause: Pause) -> list[Label]:
 
 
 def heaviest(
-    recording: Recording, profile: str, pid: int
+    recording: Recording, profile: str, pid: int, within: Selection | None = None
 ) -> tuple[Counter[Label], Counter[str], int]:
     """A profile's weight by the program's innermost line and by class, and all of it."""
-    tree = query.call_tree(recording, Selection(profile, (pid,), lines=True))
+    selection = (within or Selection())._replace(profile=profile, pids=(pid,), lines=True)
+    tree = query.call_tree(recording, selection)
     lines: Counter[Label] = Counter()
     classes: Counter[str] = Counter()
     for node in np.argsort(tree.self_weight)[::-1][:_MOST_STACKS].tolist():

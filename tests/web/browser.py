@@ -83,19 +83,21 @@ def open_view(page, title):
     settle(page)
 
 
-def darkest_cell(page):
-    """The top of the heat map's hottest cell."""
-    darkest = page.evaluate(
+def drag_from_darkest_cell(page, cells):
+    """Select so many cells of the heat map, from the first of its hottest."""
+    across, down, height = page.evaluate(
         """() => {
           const canvas = document.querySelector(".heat canvas");
           const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+          const [axis, cell] = [18, (canvas.height - 18) / 50];
           let best = 0;
           // Inside the axes, and clear of the lost samples in the last row.
-          for (let y = 20; y < canvas.height - 6; y++) for (let x = 60; x < canvas.width; x++) {
+          for (let y = axis; y < axis + 49 * cell; y++) for (let x = 60; x < canvas.width; x++) {
             const at = y * canvas.width + x;
             if (data[4 * at + 3] > data[4 * best + 3]) best = at;
           }
-          return [(best % canvas.width + 5) / canvas.width, Math.floor(best / canvas.width) + 1];
+          return [(best % canvas.width + 5) / canvas.width, Math.floor(best / canvas.width), cell];
         }"""
     )
-    return point(page, ".heat canvas", *darkest)
+    x, y = point(page, ".heat canvas", across, down + height / 2)
+    drag(page, (x, y), (x, y + (cells - 1) * height))

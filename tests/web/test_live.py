@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests import profiling
 from tests.server.client import serving
-from tests.web.browser import ROW, darkest_cell, drag, frame_at, frame_point, open_view, visit
+from tests.web.browser import ROW, drag_from_darkest_cell, frame_at, frame_point, open_view, visit
 
 
 def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, build, tmp_path):
@@ -50,8 +50,7 @@ def test_the_stack_of_a_spike_is_two_clicks_away(page, build, tmp_path):
     with serving(profile.path) as listener:
         visit(page, listener.url)
         open_view(page, "Heat map")
-        x, y = darkest_cell(page)
-        drag(page, (x, y + 1), (x, y + 4))
+        drag_from_darkest_cell(page, 2)
         expect(page.locator(".chip")).to_be_visible()
         stack = [name for depth in range(8) for name in frame_at(page, 0.5, depth)[:1]]
     assert stack[stack.index("main") + 1] == "rebuild_index"

@@ -9,7 +9,7 @@ from ebpfprof.recording import model
 from tests import synthetic
 from tests.server.client import serving
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample
-from tests.web.browser import expect_table, frame_at, open_view, visit
+from tests.web.browser import drag_timeline, expect_table, frame_at, open_view, visit
 
 
 def every_view(page):
@@ -88,10 +88,19 @@ def test_two_builds_are_compared(page, tmp_path):
         ]
         return synthetic.write(tmp_path / name, samples)
 
-    with serving(build("new", 2), baseline=build("old", 1)) as listener:
-        visit(page, f"{listener.url}#view=compare")
+    old, new, report = build("old", 1), build("new", 2), tmp_path / "diff.html"
+    with serving(new, baseline=old) as listener:
+        visit(page, listener.url)
         expect(page.locator(".findings li").first).to_contain_text("hash +100%")
         assert frame_at(page, 0.1, 3)[::2] == ["hash", "0.20 cores → 0.40 cores (+100%)"]
+
+        assert synthetic.ebpfprof("diff", old, new, "--ops", 200, 200, "-o", report)[0] == 0
+        for url in (f"{listener.url}#a_ops=200&b_ops=200", report.as_uri()):
+            visit(page, url)
+            expect(page.locator(".findings li").first).to_contain_text("hash +100%")
+            assert frame_at(page, 0.1, 3)[::2] == ["hash", "10 ms → 20 ms (+100%)"]
+    drag_timeline(page, 0.2, 0.4)
+    expect(page.get_by_role("alert")).to_contain_text("This file holds one comparison")
 
 
 def test_a_filtered_export_holds_nothing_else(page, shop, tmp_path):

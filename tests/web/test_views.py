@@ -7,8 +7,7 @@ from playwright.sync_api import expect
 
 from tests import synthetic
 from tests.web.browser import (
-    darkest_cell,
-    drag,
+    drag_from_darkest_cell,
     drag_timeline,
     expect_table,
     frame_at,
@@ -33,7 +32,9 @@ def test_a_finding_leads_to_its_lines_callers_and_callees(page, url):
     expect(page.locator("footer")).to_contain_text("1,120 samples, 3 lost")
     expect(page.locator(".headline")).to_contain_text("1.12 cores")
     expect(page.locator(".headline")).to_contain_text("Kernel 17.8%")
-    expect(page.locator(".findings")).to_contain_text("[truncated]")
+    page.locator("footer").get_by_role("button", name="notice").click()
+    expect(page.get_by_role("dialog")).to_contain_text("[truncated]")
+    page.keyboard.press("Escape")
     expect(page.locator(".timeline")).to_contain_text("peak 60.8 MB")
     page.locator(".findings a", has_text="parse_request").first.click()
     expect_table(page, ["3 s 26.7% 3 s 26.7% http.c:40", "1 s 8.9% 2 s 17.8% http.c:52"], ".lines")
@@ -103,8 +104,7 @@ def test_the_timeline_filters_every_view(page, url):
 
 def test_the_heat_map_finds_the_spike(page, url):
     visit(page, f"{url}#view=heatmap")
-    x, y = darkest_cell(page)
-    drag(page, (x, y), (x, y + 27))
+    drag_from_darkest_cell(page, 10)
     expect(page.locator(".chip")).to_have_text("6.2 s \N{EN DASH} 6.4 s")
     assert frame_at(page, 0.9, 3)[::2] == [
         "rebuild_index",
@@ -119,8 +119,7 @@ def test_two_ranges_are_compared_per_second(page, url):
     drag_timeline(page, 0.62, 0.64)
     assert frame_at(page, 0.9, 3)[::2] == ["rebuild_index", "0.00 cores → 1.00 cores (new)"]
     assert frame_at(page, 0.1, 2)[2].startswith("1.00 cores → 1.00 cores")
-    if url.startswith("http"):
-        expect(page.locator(".findings li").first).to_contain_text("rebuild_index new")
+    expect(page.locator(".findings a")).to_have_text([re.compile("^rebuild_index new")])
 
 
 def test_keyboard(page, url):

@@ -1,5 +1,7 @@
 // A differential flame graph: the selected time (B) against another range or recording (A).
 
+import { Comparison } from "../comparison.js";
+import { searchBox } from "../controls.js";
 import { button, card, div, emptyState, fill, h, remark, span, themed } from "../dom.js";
 import { FlameGraph } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
@@ -7,69 +9,39 @@ import { swatch } from "../palette.js";
 import { queryString } from "../server.js";
 import { choose, chosen, chosenList, chosenRange, linkTo, rangeChanges } from "../state.js";
 import { aboutFunction } from "../table.js";
-import { comparisonTree } from "../tree.js";
 import { count, period, quantity, rate } from "../units.js";
 
+/** @import { Side } from "../comparison.js" */
 /** @import { Context, Panel, View } from "../context.js" */
 /** @import { Frame } from "../frames.js" */
-/** @import { Query } from "../server.js" */
-/** @import { Stacks, Tree } from "../tree.js" */
-
-/**
- * @typedef {{file: string, stacks: Stacks, seconds: number, samples: number}} Side
- * @typedef {{function: string, caller: string | null, with_callees: boolean, a: number, b: number}} Change
- * @typedef {object} Verdict What `ebpfprof diff` says.
- * @property {Change[]} findings
- * @property {boolean} rest_changed
- * @property {number | null} rest_change
- * @property {number | null} sensitivity
- */
 
 // A frame stays grey while its change is within this many standard deviations of sampling noise.
 const DEVIATIONS = 3;
+const ROUGH =
+  "This file tests each function against sampling noise alone, so more load shows as growth." +
+  " ebpfprof diff also allows for that, and for a machine's drift.";
 
 /** @type {(a: number, b: number) => string} */
 function change(a, b) {
-  if (a <= 0 || b <= a * 1e-9) return a <= 0 ? "new" : "gone";
+  if (a <= b * 1e-9) return "new";
+  if (b <= a * 1e-9) return "gone";
   return `${b < a ? "−" : "+"}${count(Math.abs(100 * (b / a - 1)), 1)}%`;
 }
 
-/** @type {(context: Context, query: Query) => Promise<Compared>} */
-async function fetchComparison({ answers, profile }, query) {
-  /** @type {{a: Side, b: Side, verdict: Verdict | null}} */
-  const { a, b, verdict } = await answers.ask("diff", query);
-  const [scaleA, scaleB] = [a, b].map((side) => (profile.level ? 1 : 1 / (side.seconds || 1)));
-  const tree = comparisonTree(a.stacks, scaleA, b.stacks, scaleB);
-  const before = tree.before?.[0] ?? 0;
-  const [sampleA, sampleB] = [before / (a.samples || 1), (tree.weight - before) / (b.samples || 1)];
-  return { tree, verdict, fileA: a.file, sampleA, sampleB };
-}
-
-/**
- * @typedef {object} Compared
- * @property {Tree} tree
- * @property {Verdict | null} verdict
- * @property {string} fileA
- * @property {number} sampleA what one sample weighs in the tree
- * @property {number} sampleB
- */
-
-/** @type {(compared: Compared) => (frame: Frame) => string} */
-function changeColours({ sampleA, sampleB }) {
+/** @type {(compared: Comparison) => (frame: Frame) => string} */
+function changeColours(compared) {
   const [same, more, less] = ["frame-neutral", "frame-more", "frame-less"].map(themed);
   return ({ total, before }) => {
-    const growth = total - 2 * before;
-    // Had nothing changed, both sides would be counts drawn from their mean.
-    const noise = Math.sqrt((total / 2) * (sampleA + sampleB));
-    if (Math.abs(growth) <= DEVIATIONS * noise) return same;
-    return `hsl(${growth > 0 ? more : less} / ${Math.min(0.4 + Math.abs(growth) / total, 1)})`;
+    const deviations = compared.deviations(before, total - before);
+    if (Math.abs(deviations) <= DEVIATIONS) return same;
+    const strength = Math.min(0.4 + Math.abs(total - 2 * before) / total, 1);
+    return `hsl(${deviations > 0 ? more : less} / ${strength})`;
   };
 }
 
-/** @type {(verdict: Verdict | null, cost: (weight: number) => string) => HTMLElement[]} */
-function verdictItems(verdict, cost) {
-  if (!verdict) return [remark("The list needs the recording itself: ebpfprof serve FILE")];
-  const items = verdict.findings.map(({ function: text, caller, with_callees, a, b }) => {
+/** @type {(compared: Comparison, cost: (weight: number) => string) => HTMLElement[]} */
+function changeItems(compared, cost) {
+  const items = compared.changes().map(({ function: text, caller, with_callees, a, b }) => {
     const name = text.replace(/_\[k\]$/, "");
     const what = [with_callees && "with its callees", caller && `called from ${caller}`];
     return h(
@@ -84,15 +56,22 @@ function verdictItems(verdict, cost) {
     );
   });
   if (!items.length) items.push(h("li", {}, "No change beyond the noise."));
-  const { rest_changed, rest_change, sensitivity } = verdict;
-  if (rest_changed && rest_change !== null) {
-    const moved = `Costs moved together by ${change(1, 1 + rest_change)}`;
-    items.push(remark(`${moved}: check that A and B did the same work.`));
-  }
-  const limit = sensitivity
-    ? `A function with a tenth of the total must grow by about ${count(100 * sensitivity)}% to show.`
-    : "There are too few samples to see any but the grossest change.";
-  return [...items, remark(limit)];
+  const { verdict, remarks = [ROUGH] } = compared.diff;
+  const caveats = (verdict?.caveats ?? []).map((text) => h("li", { className: "notice" }, text));
+  return [...items, ...caveats, ...remarks.map(remark)];
+}
+
+/** @type {(side: Side) => string} */
+const describe = ({ file, from = 0, seconds }) => `${file} ${period({ from, to: from + seconds })}`;
+
+/** @param {"a" | "b"} side */
+function operationsBox(side) {
+  const [name, label] = [`${side}_ops`, side.toUpperCase()];
+  const ariaLabel = `Operations in ${label}`;
+  const element = h("input", { type: "number", min: "1", placeholder: `in ${label}`, ariaLabel });
+  element.onchange = () => choose({ [name]: element.value });
+  const sync = () => document.activeElement !== element && (element.value = chosen(name));
+  return { element, sync };
 }
 
 /** @param {Context} context */
@@ -119,7 +98,14 @@ function howToCompare({ selection, whole }) {
 /** @returns {Panel} */
 function create() {
   const graph = new FlameGraph("Differential flame graph");
-  const [toolbar, changes] = [div("toolbar"), h("ul", { className: "findings" })];
+  const [sides, changes] = [div("toolbar"), h("ul", { className: "findings" })];
+  const search = searchBox("Search functions  /");
+  const boxes = [operationsBox("a"), operationsBox("b")];
+  const operations = div(
+    "toolbar",
+    span("muted", "Operations"),
+    ...boxes.map((box) => box.element),
+  );
   const forgetA = () => choose({ ...rangeChanges("a_", null), diff_zoom: [] });
   const chooseAgain = button("Choose A again", forgetA);
   const keys = div(
@@ -128,10 +114,15 @@ function create() {
     span("key", swatch("less"), "Cheaper"),
     span("key", swatch(""), "Within the noise"),
   );
-  const graphCard = div("card stack", toolbar, graph.element);
+  const graphCard = div("card stack", div("toolbar", search.element, keys), graph.element);
+  const listCard = div(
+    "stack",
+    div("card", sides, operations),
+    card("Changes beyond the noise", changes),
+  );
 
   return {
-    element: div("split graph-first", graphCard, card("Changes beyond the noise", changes)),
+    element: div("split graph-first", graphCard, listCard),
     async load(context) {
       const { summary, profile, selection } = context;
       const rangeA = chosenRange("a_", context.whole);
@@ -144,13 +135,17 @@ function create() {
         ...context.filters,
         a_from: rangeA?.from,
         a_to: rangeA?.to,
+        a_ops: chosen("a_ops"),
+        b_ops: chosen("b_ops"),
         interpreter: chosen("interpreter"),
       };
-      const compared = await context.answers.remember(`diff?${queryString(query)}`, () =>
-        fetchComparison(context, query),
-      );
-      /** @type {(weight: number) => string} */
-      const cost = (w) => (profile.level ? quantity(w, profile.unit) : rate(w, profile));
+      const { answers } = context;
+      const ask = async () => new Comparison(await answers.ask("diff", query), profile.level);
+      const compared = await answers.remember(`diff?${queryString(query)}`, ask);
+      const { a, b } = compared.diff;
+      /** @param {number} weight */
+      const cost = (weight) =>
+        b.ops || profile.level ? quantity(weight, profile.unit) : rate(weight, profile);
       /** @type {(frame: Frame) => string} */
       const figures = ({ total, before }) =>
         `${cost(before)} → ${cost(Math.max(total - before, 0))} (${change(before, total - before)})`;
@@ -159,20 +154,25 @@ function create() {
         if (compared.tree.weight <= 0)
           return emptyState("Neither A nor B has any data", button("Start again", forgetA));
         const root = rootFrame(compared.tree, false);
-        const a = rangeA ? period(rangeA) : compared.fileA;
-        const b = selection ? period(selection) : summary.file;
         fill(
-          toolbar,
-          span("", h("strong", {}, "A "), a),
-          span("", h("strong", {}, "B "), b),
-          span("muted", figures(root)),
+          sides,
+          div(
+            "headline",
+            h("strong", {}, figures(root)),
+            span("muted", b.ops ? "per operation" : ""),
+          ),
+          span("", h("strong", {}, "A "), rangeA ? period(rangeA) : describe(a)),
+          span("", h("strong", {}, "B "), rangeA && selection ? period(selection) : describe(b)),
           rangeA && chooseAgain,
-          keys,
         );
-        fill(changes, ...verdictItems(compared.verdict, cost));
+        for (const control of [search, ...boxes]) control.sync();
+        operations.hidden = Boolean(summary.extract);
+        fill(changes, ...changeItems(compared, cost));
         graph.show({
           root,
           zoom: chosenList("diff_zoom"),
+          matches: compared.tree.matches(chosen("search")),
+          search: chosen("search"),
           figures,
           colour: changeColours(compared),
           onZoom: (frame) => choose({ diff_zoom: frame.path() }),

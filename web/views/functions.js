@@ -8,6 +8,7 @@ import { rootFrame } from "../frames.js";
 import { swatch } from "../palette.js";
 import { choose, chosen, chosenList } from "../state.js";
 import { Table, functionColumns, link, weightColumn } from "../table.js";
+import { literal } from "../tree.js";
 import { counted } from "../units.js";
 
 /** @import { Panel, View } from "../context.js" */
@@ -33,10 +34,9 @@ function functionDetail() {
   const graphs = { callers: new FlameGraph("Callers"), callees: new FlameGraph("Callees") };
   /** @type {Table<Line>} */
   const lines = new Table("line_sort", "-Total");
-  const heading = div("detail card");
-  const noLines = h("p", { className: "muted" }, "None: its module has no debug information.");
-  const linesCard = card("Lines", lines.element, noLines);
-  linesCard.classList.add("lines");
+  const heading = div("detail");
+  const noLines = h("p", { className: "muted" }, "No lines: it has no debug information.");
+  const linesCard = div("card lines", heading, lines.element, noLines);
   const [callers, callees] = [
     card("Called from", graphs.callers.element),
     card("Calls", graphs.callees.element),
@@ -45,12 +45,15 @@ function functionDetail() {
   /** @type {(tree: Tree, func: Func, unit: string) => void} */
   const show = (tree, func, unit) => {
     const figures = weightFigures(unit);
-    const exactly = `/^${func.name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$/`;
     fill(
       heading,
       span("name", swatch(func.kind), func.name),
       span("figures", func.module),
-      link("Find in the flame graph", { view: "flame", search: exactly, zoom: [] }),
+      link("Find in the flame graph", {
+        view: "flame",
+        search: `/^${literal(func.name)}$/`,
+        zoom: [],
+      }),
     );
     const costs = tree.lines(func);
     lines.show(lineColumns(tree.weight, unit), costs);
@@ -65,7 +68,7 @@ function functionDetail() {
       });
     }
   };
-  return { element: div("sandwich", heading, linesCard, callers, callees), show };
+  return { element: div("sandwich", linesCard, callers, callees), show };
 }
 
 /** @returns {Panel} */
@@ -88,12 +91,14 @@ function create() {
         const matches = tree.matches(chosen("search"));
         const all = tree.costs();
         const rows = all.filter((func) => !matches || matches[func.id]);
+        const wanted = tree.find(chosen("fn"));
         const func =
-          tree.find(chosen("fn")) ??
+          wanted ??
           (rows.length ? rows : all).reduce((a, b) => (b.self > a.self ? b : a), tree.functions[0]);
         search.sync();
         interpreter.sync(context.summary.has_interpreter);
-        fill(shown, counted(rows.length, "function"));
+        const missing = !wanted && chosen("fn").replace(/@[^@]*$/, "");
+        fill(shown, missing ? `${missing} has no weight here` : counted(rows.length, "function"));
         table.show(functionColumns(tree.weight, unit), rows, (row) => row === func);
         detail.show(tree, func, unit);
       };

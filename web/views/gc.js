@@ -1,32 +1,38 @@
 // Garbage collection: the longest pauses and the lines behind them, the heap, and who fills it.
 
-import { card, div, emptyState, fill, h, span } from "../dom.js";
-import { linkTo, rangeChanges } from "../state.js";
+import { choices } from "../controls.js";
+import { card, div, emptyState, fill, h, notices, span } from "../dom.js";
+import { chosen, linkTo, rangeChanges } from "../state.js";
 import { Table, aboutFunction, link, weightColumn } from "../table.js";
 import { clock, count, counted, percent, quantity } from "../units.js";
 
-/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Panel, View } from "../context.js" */
 /** @import { Column } from "../table.js" */
-/** @import { Changes } from "../state.js" */
+/** @import { Changes, Range } from "../state.js" */
 
 /**
  * @typedef {{function: string | null, place: string}} Place
  * @typedef {{start_ns: number, ns: number, generation: number, frames: Place[]}} Pause
  * @typedef {{times_ns: Float64Array, bytes: Float64Array}} Series
- * @typedef {Place & {weight: number, survival: number | null}} Site
+ * @typedef {Place & {weight: number, survival?: number | null}} Site
  * @typedef {{name: string, weight: number}} Kind
  * @typedef {{name: string, generation: number} & Record<string, any>} Generation
  *
  * @typedef {object} Process
  * @property {number} pid
  * @property {string} title
+ * @property {string} name
  * @property {number} share
  * @property {string | null} caveat
  * @property {Generation[]} generations
  * @property {Pause[]} longest
+ * @property {{total: number, lines: Site[]}} triggers
  * @property {{heap_bytes: Series, live_bytes: Series}} heap
  * @property {{title: string, profile: string, total: number, lines: Site[], classes: Kind[]}} allocation
  */
+
+const WHOLE =
+  "An export shows these for the whole recording. The GC pauses profile follows the range.";
 
 /** @type {(ns: number | null) => string} */
 const lasting = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
@@ -55,7 +61,9 @@ function generationTable({ generations }) {
   const columns = [
     { title: "Generation", style: "name", value: (row) => `${row.generation} (${row.name})` },
     figure("Count", "count", count),
-    figure("Pauses", "pauses", count),
+    ...(generations.some((row) => row.pauses !== row.count)
+      ? [figure("Pauses", "pauses", count)]
+      : []),
     figure("Total", "pause_ns", lasting),
     figure("p50", "p50_pause_ns", lasting),
     figure("p99", "p99_pause_ns", lasting),
@@ -94,40 +102,38 @@ function pauseTable({ pid, longest, generations }) {
       value: (p) => p.start_ns,
       cell: (p) => clock(p.start_ns / 1e9),
     },
-    { title: "Of", style: "number", value: (p) => generations[p.generation].name },
+    { title: "Generation", style: "short", value: (p) => generations[p.generation].name },
     { title: "Triggered in", style: "name", cell: trigger },
   ];
-  return tableOf("pause_sort", "-Pause", columns, longest);
+  return div("pauses", tableOf("pause_sort", "-Pause", columns, longest));
 }
 
-/** @type {(series: Series, end: number, peak: number, className: string) => Element} */
-function steps({ times_ns, bytes }, end, peak, className) {
+/** @type {(series: Series, x: (ns: number) => number, peak: number, name: string) => Element} */
+function steps({ times_ns, bytes }, x, peak, name) {
   const namespace = "http://www.w3.org/2000/svg";
-  const [svg, path] = ["svg", "path"].map((name) => document.createElementNS(namespace, name));
-  const corners = [...bytes].map((size, at) => `H${times_ns[at] / end}V${1 - size / peak}`);
-  path.setAttribute("d", bytes.length ? `M${times_ns[0] / end} 1${corners.join("")}H1V1` : "");
+  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS(namespace, tag));
+  const corners = [...bytes].map((size, at) => `H${x(times_ns[at])}V${1 - size / peak}`);
+  path.setAttribute("d", bytes.length ? `M${x(times_ns[0])} 1${corners.join("")}H1V1` : "");
   svg.setAttribute("viewBox", "0 0 1 1");
   svg.setAttribute("preserveAspectRatio", "none");
-  svg.setAttribute("class", className);
+  svg.setAttribute("class", name);
   svg.append(path);
   return svg;
 }
 
-/** @type {(process: Process, seconds: number) => HTMLElement} */
-function chart({ pid, longest, heap }, seconds) {
-  const end = seconds * 1e9;
+/** @type {(process: Process, range: Range) => HTMLElement} */
+function chart({ pid, longest, heap }, { from, to }) {
+  const x = (/** @type {number} */ ns) => (ns / 1e9 - from) / (to - from);
   const peak = Math.max(0, ...heap.heap_bytes.bytes, ...heap.live_bytes.bytes);
   const marks = longest.map((pause) => {
     const title = `${lasting(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
     const mark = h("a", { href: linkTo(aboutPause(pid, pause)), title, ariaLabel: title });
-    mark.style.left = `${(100 * pause.start_ns) / end}%`;
-    mark.style.width = `${(100 * pause.ns) / end}%`;
+    mark.style.left = `${100 * x(pause.start_ns)}%`;
+    mark.style.width = `${pause.ns / 1e7 / (to - from)}%`;
     mark.style.height = `${(100 * pause.ns) / longest[0].ns}%`;
     return mark;
   });
-  const sizes = peak ? Object.entries(heap).map(([name, s]) => steps(s, end, peak, name)) : [];
-  const plot = div("gc-plot");
-  plot.append(...sizes, ...marks);
+  const sizes = peak ? Object.entries(heap).map(([name, s]) => steps(s, x, peak, name)) : [];
   const key = (/** @type {string} */ name, /** @type {string} */ text) =>
     span("key", span(`swatch ${name}`), text);
   const legend = div(
@@ -136,26 +142,40 @@ function chart({ pid, longest, heap }, seconds) {
     peak > 0 && key("heap_bytes", `Heap, up to ${quantity(peak, "bytes")}`),
     heap.live_bytes.bytes.length > 0 && key("live_bytes", "Live"),
   );
-  const axis = div("gc-axis muted", span("", clock(0)), span("", clock(seconds)));
-  return div("gc-chart", legend, plot, axis);
+  const axis = div("gc-axis muted", span("", clock(from)), legend, span("", clock(to)));
+  return div("gc-chart", div("gc-plot", ...sizes, ...marks), axis);
+}
+
+/** @type {(pid: number, profile: string, total: number, unit: string) => Column<Site>[]} */
+const siteColumns = (pid, profile, total, unit) => [
+  weightColumn("Total", (site) => site.weight, total, unit),
+  {
+    title: "Line",
+    style: "name",
+    value: (site) => site.place,
+    cell: (site) =>
+      site.function
+        ? link(site.place, { ...aboutFunction(site.function), profile, pid })
+        : site.place,
+  },
+];
+
+/** @param {Process} process */
+function triggerCard({ pid, triggers: { total, lines } }) {
+  const columns = siteColumns(pid, "gc_pause", total, "nanoseconds");
+  return (
+    total > 0 && card("Pause time, by line", tableOf("trigger_sort", "-Total", columns, lines))
+  );
 }
 
 /** @param {Process} process */
 function allocationCards({ pid, allocation: { title, profile, total, lines, classes } }) {
   if (!total) return [];
   const unit = profile === "managed_space" ? "bytes" : "count";
-  const place = (/** @type {Site} */ site) =>
-    site.function
-      ? link(site.place, { ...aboutFunction(site.function), profile, pid })
-      : site.place;
-  /** @type {Column<Site>[]} */
-  const columns = [
-    weightColumn("Total", (site) => site.weight, total, unit),
-    { title: "Line", style: "name", value: (site) => site.place, cell: place },
-  ];
-  if (lines.some((site) => site.survival !== null)) {
+  const columns = siteColumns(pid, profile, total, unit);
+  if (lines.some((site) => typeof site.survival === "number")) {
     const cell = (/** @type {Site} */ { survival }) =>
-      survival === null ? "–" : percent(survival, 1);
+      typeof survival === "number" ? percent(survival, 1) : "–";
     columns.push({ title: "Survived", style: "number", value: (s) => s.survival ?? -1, cell });
   }
   /** @type {Column<Kind>[]} */
@@ -169,36 +189,36 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
   ];
 }
 
-/** @type {(process: Process, context: Context) => HTMLElement} */
-function processPanel(process, context) {
-  const { title, share, caveat, longest } = process;
-  const paused = longest.length ? `Paused ${percent(share, 1)} of wall time` : "No collection";
+/** @type {(process: Process, range: Range) => HTMLElement} */
+function processPanel(process, range) {
+  const { title, share, caveat, longest, generations } = process;
+  const collected = generations.some((generation) => generation.pauses);
+  const paused = collected ? `Paused ${percent(share, 1)} of wall time` : "No collection";
+  const none = h("p", { className: "muted" }, "None of the recording's longest is in this range.");
   return div(
     "gc-process",
     div(
       "card",
-      div("headline", h("strong", {}, paused), span("muted", `${title}, in the whole recording`)),
-      caveat && notices([caveat]),
-      chart(process, context.whole.to),
+      div("headline", h("strong", {}, paused), span("muted", title)),
+      chart(process, range),
     ),
-    longest.length > 0 && card("Longest pauses", pauseTable(process)),
-    longest.length > 0 && card("By generation", generationTable(process)),
-    div("gc-allocation", ...allocationCards(process)),
+    collected && card("By generation, in the whole recording", generationTable(process)),
+    caveat && notices([caveat]),
+    collected && card("Longest pauses", longest.length ? pauseTable(process) : none),
+    div("gc-lines", triggerCard(process), ...allocationCards(process)),
   );
 }
 
-/** @param {string[]} texts */
-const notices = (texts) =>
-  h("ul", { className: "findings" }, ...texts.map((t) => h("li", { className: "notice" }, t)));
-
 /** @returns {Panel} */
 function create() {
-  const element = div("gc");
+  const element = div("gc column");
   return {
     element,
     async load(context) {
+      const { pid } = context.filters;
+      const selected = await context.get("gc", { pid, ...context.selection });
       /** @type {{processes: Process[], more: number, problems: string[]} | null} */
-      const answer = await context.get("gc", { pid: context.filters.pid });
+      const answer = selected ?? (await context.get("gc", { pid })); // An export has no ranges.
       return () => {
         if (!answer?.processes.length) {
           const why = answer
@@ -210,12 +230,17 @@ function create() {
             answer?.problems.length ? notices(answer.problems) : h("p", {}, why),
           );
         }
+        const { processes, problems } = answer;
+        const names = processes.map(({ name }) => name);
+        const shown = Math.max(names.indexOf(chosen("runtime")), 0);
         const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
+        const switches = choices(names, names[shown], (name) => ({ runtime: name }));
         fill(
           element,
-          answer.problems.length > 0 && div("card", notices(answer.problems)),
-          ...answer.processes.map((process) => processPanel(process, context)),
-          answer.more > 0 && h("p", { className: "muted" }, more),
+          names.length > 1 && div("toolbar", switches, answer.more > 0 && span("muted", more)),
+          problems.length > 0 && notices(problems),
+          !selected && context.selection && notices([WHOLE]),
+          processPanel(processes[shown], selected ? context.range : context.whole),
         );
       };
     },

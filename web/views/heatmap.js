@@ -2,8 +2,7 @@
 
 import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "../dom.js";
 import { choose, rangeChanges } from "../state.js";
-import { largest } from "../timeline.js";
-import { clock, period, rate, roundStep } from "../units.js";
+import { clock, intensity, largest, period, roundStep } from "../units.js";
 import { flamePanel } from "./flame.js";
 
 /** @import { Context, Panel, View } from "../context.js" */
@@ -13,8 +12,8 @@ const ROWS = 50;
 const WIDEST_CELL = 192;
 const MOST_SECONDS = 300;
 const [LEFT, TOP] = [52, 18];
-
-const cellHeight = () => (innerHeight < 850 ? 3 : 5);
+// A map of no more seconds than this stands beside its flame graph, and not above it.
+const NARROW_SECONDS = 75;
 
 /**
  * The seconds to draw: all of the timeline's, or else a page round the selection or at the end.
@@ -55,7 +54,7 @@ class HeatMap {
         this.#paint();
         return showTip(event, period(this.#range(this.#drag)));
       }
-      const figure = rate(this.#data.weights[cell] * ROWS, this.#data.context.profile);
+      const figure = intensity(this.#data.weights[cell], 1 / ROWS, this.#data.context.profile);
       showTip(event, div("name", period(this.#range([cell, cell]))), figure);
     };
     canvas.onpointerup = () => {
@@ -79,9 +78,13 @@ class HeatMap {
     return Math.min((this.element.clientWidth - LEFT) / columns, WIDEST_CELL);
   }
 
+  get #cellHeight() {
+    return Math.max(Math.floor((this.element.clientHeight - TOP) / ROWS), 1);
+  }
+
   /** @param {PointerEvent} event */
   #cellAt({ offsetX, offsetY }) {
-    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / cellHeight()), 0), ROWS - 1);
+    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / this.#cellHeight), 0), ROWS - 1);
     const cell = Math.floor((offsetX - LEFT) / this.#cellWidth) * ROWS + row;
     return cell >= 0 && cell < (this.#data?.weights.length ?? 0) ? cell : null;
   }
@@ -95,8 +98,8 @@ class HeatMap {
   #paint() {
     if (!this.#data) return;
     const { context, from, weights } = this.#data;
-    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * cellHeight());
-    const width = this.#cellWidth;
+    const [width, height] = [this.#cellWidth, this.#cellHeight];
+    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * height);
     const selected = this.#drag ? this.#range(this.#drag) : context.selection;
     const peak = largest(weights) || 1;
     const [heat, accent] = [themed("heat"), themed("accent")];
@@ -105,20 +108,21 @@ class HeatMap {
       const inside = selected && time >= selected.from && time < selected.to;
       const column = Math.floor(cell / ROWS);
       const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
-      const y = TOP + (cell % ROWS) * cellHeight();
+      const y = TOP + (cell % ROWS) * height;
       pen.fillStyle = inside ? accent : heat;
       pen.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
-      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), cellHeight());
+      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
     });
     Object.assign(pen, { globalAlpha: 1, fillStyle: themed("muted") });
     pen.font = `11px ${themed("sans")}`;
     const step = roundStep(Math.max(70 / width, 1));
-    for (let second = 0; second * ROWS < weights.length; second += step) {
+    const last = Math.min(weights.length / ROWS, (this.element.clientWidth - LEFT - 30) / width);
+    for (let second = 0; second < last; second += step) {
       pen.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
     }
     pen.textAlign = "right";
     for (let row = 0; row < ROWS; row += 10) {
-      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * cellHeight() + 6);
+      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * height + 6);
     }
   }
 }
@@ -128,9 +132,10 @@ function create() {
   const map = new HeatMap();
   const flame = flamePanel();
   const [caption, below] = [div("toolbar"), div("stack")];
+  const element = div("heat-view", div("card", caption, map.element), below);
 
   return {
-    element: div("stack", div("card", caption, map.element), below),
+    element,
     async load(context) {
       const { profile, window } = context;
       if (profile.level) {
@@ -146,10 +151,11 @@ function create() {
         const partial = shown.from > window.from || shown.to < window.to;
         fill(
           caption,
-          span("muted", "A column is a second. Click a cell or drag over a patch for its stacks."),
+          span("muted", "A column is a second. Drag for stacks."),
           partial && span("", `Showing ${period(shown)}; select on the timeline to move.`),
-          div("legend", "0", span("ramp"), rate(largest(weights) * ROWS, profile)),
+          div("legend", "0", span("ramp"), intensity(largest(weights), 1 / ROWS, profile)),
         );
+        element.classList.toggle("beside", shown.to - shown.from <= NARROW_SECONDS);
         map.show(context, shown.from, weights);
         if (below.firstChild !== flame.element) below.replaceChildren(flame.element);
         const instead = drawFlame();

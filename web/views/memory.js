@@ -1,8 +1,9 @@
 // The native heap: which lines leak, what their blocks are like, and who allocates and frees.
 
-import { button, card, div, emptyState, fill, h, span } from "../dom.js";
+import { choices } from "../controls.js";
+import { card, div, emptyState, fill, h, span } from "../dom.js";
 import { collectorOff } from "../empty.js";
-import { choose, chosen } from "../state.js";
+import { chosen } from "../state.js";
 import { Table, aboutFunction, link } from "../table.js";
 import { count, percent, quantity } from "../units.js";
 
@@ -21,13 +22,12 @@ import { count, percent, quantity } from "../units.js";
 /**
  * @typedef {object} HeapTable
  * @property {string} title
- * @property {{title: string, unit: string}[]} columns
+ * @property {{key: string, title: string, unit: string}[]} columns
  * @property {Row[]} rows
  * @property {Row} total
  * @property {string} note
  */
 
-const VERDICTS = ["growing", "inconclusive", "plateau", "churn"];
 const MOST_CALLERS = 4;
 
 /** @type {(site: Place) => string} */
@@ -37,12 +37,19 @@ const place = ({ function: name, file, line }) =>
 /** @type {(site: Place) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
 
-/** @type {(lowerBound: boolean) => Column<Leak>[]} */
-const leakColumns = (lowerBound) => [
+/** @type {Column<Leak>} */
+const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
+
+/** @type {(one: Leak, other: Leak) => number} */
+const worstFirst = (one, other) =>
+  (other.bytes_per_second ?? 0) - (one.bytes_per_second ?? 0) || other.live_bytes - one.live_bytes;
+
+/** @type {(lowerBound: boolean, several: boolean) => Column<Leak>[]} */
+const leakColumns = (lowerBound, several) => [
   {
     title: "Verdict",
     style: "text",
-    value: (leak) => VERDICTS.indexOf(leak.verdict),
+    value: (leak) => leak.verdict,
     cell: (leak) => span(`verdict ${leak.verdict}`, leak.verdict),
   },
   {
@@ -63,7 +70,15 @@ const leakColumns = (lowerBound) => [
     value: place,
     cell: (leak) => link(place(leak), { site: keyOf(leak) }),
   },
+  ...(several ? [PID] : []),
 ];
+
+/** @type {(value: number, unit: string) => string} Sizes are counted in powers of two. */
+function bound(value, unit) {
+  const power = Math.min(Math.floor(Math.log2(value) / 10), 3);
+  if (unit !== "bytes" || power < 1) return quantity(value, unit);
+  return `${count(value / 1024 ** power)} ${"KMG"[power - 1]}iB`;
+}
 
 /** @type {(title: string, buckets: Bucket[], unit: string) => HTMLElement} */
 function histogram(title, buckets, unit) {
@@ -72,7 +87,7 @@ function histogram(title, buckets, unit) {
     const bar = span("bar");
     bar.style.width = `${(100 * blocks) / whole}%`;
     bar.title = `${count(blocks)} blocks`;
-    return [span("", `< ${quantity(below, unit)}`), bar, span("muted", percent(blocks, whole))];
+    return [span("", `< ${bound(below, unit)}`), bar, span("muted", percent(blocks, whole))];
   });
   const body = whole ? div("buckets", ...rows) : span("muted", "None was seen.");
   return div("histogram", h("h3", {}, title), body);
@@ -96,7 +111,7 @@ function siteDetail(leak, site, windowed) {
       "histograms",
       histogram("Sizes", site?.sizes ?? [], "bytes"),
       histogram(
-        windowed ? "Lifetimes, of blocks freed within a window" : "Lifetimes, of freed blocks",
+        windowed ? "Lifetimes within a window" : "Lifetimes of freed blocks",
         site?.lifetimes_ns ?? [],
         "nanoseconds",
       ),
@@ -110,58 +125,77 @@ function spell(value, unit) {
   return unit === "share" ? percent(value, 1) : quantity(value, unit);
 }
 
+/** @param {string} text such as `check_auth svc.c:14` */
+function callerLink(text) {
+  const about = { ...aboutFunction(text.replace(/ \S+:\d+$/, "")), profile: "alloc_space" };
+  return text.startsWith("[") ? text : link(text, about);
+}
+
 /** @type {(table: HeapTable) => Column<Row>[]} */
-const tableColumns = ({ columns }) =>
-  columns.map(({ title, unit }, index) => ({
+const tableColumns = ({ title: table, columns }) =>
+  columns.map(({ key, title, unit }, index) => ({
     title: title[0] + title.slice(1).toLowerCase(),
-    style: unit !== "name" ? "number" : title === "METHOD" ? "text" : "name",
+    style: unit !== "name" ? "number" : key === "method" ? "text" : "name",
     value: (row) => row[index],
-    cell: (row) => spell(row[index], unit),
+    cell: (row) =>
+      key === "caller" && table !== "Frees"
+        ? callerLink(String(row[index]))
+        : spell(row[index], unit),
   }));
 
 /** @returns {Panel} */
 function create() {
   /** @type {Table<Leak>} */
-  const verdicts = new Table("leak_sort", "Verdict");
+  const verdicts = new Table("leak_sort", "-Growth");
   /** @type {Table<Row>} */
   const figures = new Table("heap_sort", "");
-  const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("muted")];
+  const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
   const leaksCard = card("Leak verdicts, for the whole recording", verdicts.element);
 
   return {
     element: div("memory", leaksCard, detail, div("card stack", toolbar, figures.element, note)),
     async load(context) {
-      const answer = await context.get("memory");
+      const { selection, filters } = context;
+      const { pid, thread } = filters;
+      const [answer, selected] = await Promise.all([
+        context.get("memory"),
+        (selection || pid || thread) && context.get("growth", { pid, thread, ...selection }),
+      ]);
       return () => {
         const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
         if (profile && !profile.collected) return collectorOff(profile);
         if (!answer) return emptyState("An export with filters holds no heap tables");
         /** @type {{heap: Heap, leaks: Leak[], tables: HeapTable[]}} */
         const { heap, leaks, tables } = answer;
-        const { pid } = context.filters;
-        const rows = leaks.filter((leak) => !pid || String(leak.pid) === String(pid));
+        const rows = leaks
+          .filter((leak) => !pid || String(leak.pid) === String(pid))
+          .sort(worstFirst);
         if (!rows.length) {
           const why = "The target has not called malloc or new, or has a heap of its own.";
           return emptyState("No allocations yet", h("p", {}, why));
         }
         const leak = rows.find((row) => keyOf(row) === chosen("site")) ?? rows[0];
         const site = heap.sites.find((other) => keyOf(other) === keyOf(leak));
-        verdicts.show(leakColumns(heap.lower_bound), rows, (row) => row === leak);
+        const several = rows.some((row) => row.pid !== leak.pid);
+        verdicts.show(leakColumns(heap.lower_bound, several), rows, (row) => row === leak);
         fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
 
-        const table = tables.find(({ title }) => title === chosen("table")) ?? tables[0];
-        const switches = tables.map(({ title }) => {
-          const choice = button(title, () => choose({ table: title, heap_sort: null }));
-          choice.ariaPressed = String(title === table.title);
-          return choice;
-        });
+        /** @type {HeapTable[]} */
+        const offered = selected ? [selected, ...tables] : tables;
+        const table = offered.find(({ title }) => title === chosen("table")) ?? offered[0];
+        const titles = offered.map(({ title }) => title);
+        const switches = choices(titles, table.title, (title) => ({
+          table: title,
+          heap_sort: null,
+        }));
         const columns = tableColumns(table);
         const totals = columns
           .filter((_, index) => typeof table.total[index] === "number")
           .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
-        fill(toolbar, div("switches", ...switches), span("muted", `In all: ${totals.join(", ")}`));
+        const scope = table === selected ? "In the selection" : "Whole recording";
+        fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ")}`));
         figures.show(columns, table.rows);
-        fill(note, table.note);
+        fill(note, table.note || tables[0].note);
       };
     },
   };

@@ -1,13 +1,13 @@
 // The answer first: findings in plain words, then the evidence in brief.
 
-import { card, div, fill, h, remark, span } from "../dom.js";
+import { card, div, fill, h, notices, remark, span } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { FlameGraph, weightFigures } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
 import { KINDS, swatch } from "../palette.js";
 import { choose, linkTo, rangeChanges } from "../state.js";
 import { Table, aboutFunction, functionColumns } from "../table.js";
-import { percent, period, quantity, rate } from "../units.js";
+import { intensity, isRate, percent, period, quantity } from "../units.js";
 
 /** @import { Context, Panel, View } from "../context.js" */
 /** @import { Func, Tree } from "../tree.js" */
@@ -22,7 +22,7 @@ import { percent, period, quantity, rate } from "../units.js";
  * @property {number | null} end_ns
  */
 
-const HOTTEST = 30;
+const HOTTEST = 10;
 const SEVERITIES = ["info", "warning", "problem"];
 
 /** @param {Finding} finding */
@@ -65,9 +65,12 @@ function breakdown(tree, { profile, range, selection }) {
   });
   const total = quantity(tree.weight, profile.unit);
   const when = selection ? `during ${period(range)}` : "in all";
-  const [headline, aside] = profile.level
-    ? [total, "at the end of the range"]
-    : [rate(tree.weight / (range.to - range.from), profile), `${total} ${when}`];
+  const headline = intensity(tree.weight, range.to - range.from, profile);
+  const aside = profile.level
+    ? "at the end of the range"
+    : isRate(profile)
+      ? `${total} ${when}`
+      : when;
   const keys = kinds.map(({ kind, weight }) => {
     return span("key", swatch(kind), `${KINDS[kind]} ${percent(weight, tree.weight)}`);
   });
@@ -84,11 +87,14 @@ function create() {
   /** @type {Table<Func>} */
   const table = new Table("top_sort", "-Self");
   const graph = new FlameGraph("Flame graph");
+  const noticesCard = card("Notices");
+  const noticesTitle = noticesCard.firstChild;
   const cards = [
     div(
-      "stack",
+      "column",
       card("Findings in the whole recording", findings),
-      div("card stack", table.element),
+      div("card", table.element),
+      noticesCard,
     ),
     div("card", split, graph.element),
   ];
@@ -101,18 +107,17 @@ function create() {
       // They take a query of their own, which the first paint does not wait for.
       if (findings.hasChildNodes()) await found;
       return () => {
-        const notices = context.summary.notices.map((text) =>
-          h("li", { className: "notice" }, text),
-        );
+        const told = context.summary.notices;
         if (tree.weight <= 0) {
           const empty = nothingSelected(context);
-          empty.append(h("ul", { className: "findings" }, ...notices));
+          empty.append(notices(told));
           return empty;
         }
         found.then(
-          (answer) => fill(findings, ...findingItems(answer), ...notices),
+          (answer) => fill(findings, ...findingItems(answer)),
           (error) => fill(findings, remark(error.message.split("\n")[0])),
         );
+        fill(noticesCard, noticesTitle, notices(told)).hidden = !told.length;
         fill(split, ...breakdown(tree, context));
         const { unit } = context.profile;
         const hottest = tree.costs().sort((a, b) => b.self - a.self);

@@ -4,8 +4,7 @@ import { div, h, surface, themed } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { Table, link, weightColumn } from "../table.js";
 import { switchColumns } from "../switches.js";
-import { largest } from "../timeline.js";
-import { count, period, quantity, rate, roundStep } from "../units.js";
+import { count, largest, period, quantity, rate, roundStep } from "../units.js";
 
 /** @import { Context, Panel, View } from "../context.js" */
 /** @import { Column } from "../table.js" */

@@ -1,4 +1,4 @@
-"""Each process's collections over the whole recording, with the code behind its longest pauses."""
+"""Each process's collections, and the code behind its pauses and allocations in a range."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 _MOST_PROCESSES = 6
-_MOST_ROWS = 8
+_MOST_ROWS = 10
 _MOST_POINTS = 600
 
 
@@ -22,7 +22,9 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     found = [summary for summary in pauses.summaries(recording) if chosen(summary.pid)]
     facts = [fact for fact in recording.facts("runtime").values() if chosen(fact["pid"])]
     return {
-        "processes": [_process(recording, summary) for summary in found[:_MOST_PROCESSES]],
+        "processes": [
+            _process(recording, summary, selection) for summary in found[:_MOST_PROCESSES]
+        ],
         "more": max(0, len(found) - _MOST_PROCESSES),
         "problems": sorted({fact["problems"].get("gc") for fact in facts} - {None}),
     }
@@ -30,22 +32,31 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
 
 def exported(recording: Recording, selection: Selection) -> list[Parameters]:
     """It would give away what a filter of times or threads left out."""
-    if selection.threads or selection.start_ns or selection.end_ns:
+    if selection.threads or selection.start_ns or selection.end_ns is not None:
         return []
     pids = [summary.pid for summary in pauses.summaries(recording)[:_MOST_PROCESSES]]
     return [{}, *({"pid": str(pid)} for pid in pids if pid in (selection.pids or pids))]
 
 
-def _process(recording: Recording, summary: GcSummary) -> Document:
+def _process(recording: Recording, summary: GcSummary, selection: Selection) -> Document:
+    within = Selection(start_ns=selection.start_ns, end_ns=selection.end_ns)
+    start, end = recording.span(within)
     generations = list(enumerate(summary.generations))
-    longest = [(pause, number) for number, each in generations for pause in each.longest]
+    longest = [
+        (pause, number)
+        for number, each in generations
+        for pause in each.longest
+        if start <= pause.start_ns < end
+    ]
     longest.sort(key=lambda pair: -pair[0].ns)
     profile = pauses.allocation_profile(summary)
-    lines, classes, total = pauses.heaviest(recording, profile, summary.pid)
+    lines, classes, total = pauses.heaviest(recording, profile, summary.pid, within)
+    triggers, _, paused = pauses.heaviest(recording, "gc_pause", summary.pid, within)
     survival = {fate.site: fate.survival for fate in pauses.fates(recording, summary)}
     return {
         "pid": summary.pid,
         "title": f"{summary.title} in {recording.processes[summary.process].name} {summary.pid}",
+        "name": f"{summary.title} · {summary.pid}",
         "share": summary.share(summary.paused_ns),
         "caveat": pauses.caveat(summary),
         "generations": [pauses.figures(summary, *each) for each in generations],
@@ -58,6 +69,12 @@ def _process(recording: Recording, summary: GcSummary) -> Document:
             }
             for pause, number in longest[:_MOST_ROWS]
         ],
+        "triggers": {
+            "total": paused,
+            "lines": [
+                _frame(label) | {"weight": w} for label, w in triggers.most_common(_MOST_ROWS)
+            ],
+        },
         "heap": {
             field: _series(recording, reading, summary.process)
             for field, reading in HEAP_READINGS.items()
