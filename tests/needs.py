@@ -8,6 +8,7 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TOOLS = Path(os.environ.get("EBPFPROF_TOOLS", "/opt/ebpfprof-test-tools"))
+LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 
 
 def lacking(what):

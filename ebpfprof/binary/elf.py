@@ -6,7 +6,6 @@ mapping of a file that shrinks would end in SIGBUS.
 
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
@@ -14,6 +13,7 @@ from operator import itemgetter
 from typing import NamedTuple, Self
 
 from ebpfprof.binary import x86_64
+from ebpfprof.binary.compression import DECOMPRESSORS, ELFCOMPRESS_ZLIB
 
 MAX_READ = 1 << 30
 """The most that one section may hold, compressed or not."""
@@ -30,7 +30,6 @@ PF_X = 1
 SHT_SYMTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 7, 8, 11
 SHF_EXECINSTR, SHF_COMPRESSED = 0x4, 0x800
 SHN_XINDEX = 0xFFFF
-ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
 NT_GNU_BUILD_ID = 3
 
 FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
@@ -254,30 +253,9 @@ def _notes(data: bytes, alignment: int) -> Iterator[Note]:
 def _decompress(method: int, data: memoryview, size: int, limit: int) -> bytes:
     if size > limit:
         raise BadBinary("a section is too large")
-    if method == ELFCOMPRESS_ZLIB:
-        try:
-            result = zlib.decompressobj().decompress(data, size + 1)
-        except zlib.error as error:
-            raise BadBinary("a compressed section is corrupt") from error
-    elif method == ELFCOMPRESS_ZSTD:
-        result = _unzstd(data, size + 1)
-    else:
+    if method not in DECOMPRESSORS:
         raise BadBinary("a section is compressed by an unknown method")
-    if len(result) != size:
+    result = DECOMPRESSORS[method](data, size + 1)
+    if result is None or len(result) != size:
         raise BadBinary("a compressed section is corrupt")
     return result
-
-
-def _unzstd(data: memoryview, limit: int) -> bytes:
-    import zstandard
-
-    # In pieces, so that a forged size allocates nothing. Linkers write several frames.
-    reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-    pieces = []
-    try:
-        while limit > 0 and (piece := reader.read(min(limit, 1 << 22))):
-            pieces.append(piece)
-            limit -= len(piece)
-    except zstandard.ZstdError as error:
-        raise BadBinary("a compressed section is corrupt") from error
-    return b"".join(pieces)

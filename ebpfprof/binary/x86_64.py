@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 ELF_MACHINE = 62
 WORD = 8
+PAGE_SIZE = 4096
 CALL_ALIGNMENT = 16
 """Of the stack at a call, and so of every CFA."""
 CODE_ALIGNMENT = 16

@@ -9,6 +9,7 @@ from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind import instructions, unwind_table
 from ebpfprof.binary.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED, Rule
 from tests.binary.handmade_elf import TEXT, eh_frame, elf_image, in_memory, sleb, uleb
+from tests.binary.unwind_stepper import rule_at
 
 SIZE = 400
 SAME, UNKNOWN = (Saved.SAME, 0), (Saved.UNKNOWN, 0)
@@ -21,9 +22,8 @@ def table_of(fdes, size):
 
 
 def rules_by_byte(table, size):
-    rules = [Rule(*row) for row in table.rules[list(Rule._fields)].tolist()]
-    rows = table.pcs.searchsorted(np.arange(size) + TEXT - table.origin, "right") - 1
-    return [rules[index] for index in table.rule_indexes[rows]]
+    rules = rule_at(table, TEXT + np.arange(size))
+    return [Rule(*row) for row in rules[list(Rule._fields)].tolist()]
 
 
 def block(expression):

@@ -11,8 +11,8 @@ from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind import function_ranges, unwind_table
 from ebpfprof.binary.unwind.table import ROOT, SIGNAL, Rule
 from tests import needs
+from tests.needs import LIBRARIES
 
-LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 REGISTERS = ["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp"]
 REGISTERS += [f"r{number}" for number in range(8, 16)]
 PLT = (

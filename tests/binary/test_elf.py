@@ -15,10 +15,7 @@ from ebpfprof.binary.unwind import function_ranges, unwind_table
 from tests import needs
 from tests.binary.handmade_elf import elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at
-
-
-def objcopy(*arguments):
-    subprocess.run([needs.tool("objcopy"), *arguments], check=True)
+from tests.worker.naming import objcopy
 
 
 @pytest.fixture

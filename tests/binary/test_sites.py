@@ -9,8 +9,8 @@ import pytest
 from ebpfprof.binary.sites.markers import parse_argument
 from ebpfprof.worker.jobs.sites import Argument, FindSites
 from tests import needs
+from tests.needs import LIBRARIES
 
-LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 EMULATED = re.compile(r"push +%r|j\w+ +[0-9a-f]+ |call +[0-9a-f]+ |nop$")
 SOURCE = """
 #include <stdlib.h>

@@ -12,8 +12,7 @@ from ebpfprof.binary.unwind import function_ranges, unwind_table
 from tests import needs
 from tests.binary.handmade_elf import TEXT, elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at
-
-LIBRARIES = "/usr/lib/x86_64-linux-gnu"
+from tests.needs import LIBRARIES
 
 
 def instructions(elf, starts, ends):
@@ -28,23 +27,18 @@ def instructions(elf, starts, ends):
     )
 
 
-def rules_at(table, addresses):
-    rows = table.pcs.searchsorted(addresses - table.origin, "right") - 1
-    return table.rules[table.rule_indexes[rows]]
-
-
 @pytest.mark.parametrize("name", ["libz.so.1", "libgmp.so.10", "ld-linux-x86-64.so.2"])
 def test_derived_rules_equal_the_cfi_that_was_hidden(name):
     image = needs.file(f"{LIBRARIES}/{name}").read_bytes()
     with in_memory(image) as elf:
         addresses = instructions(elf, *(bounds.tolist() for bounds in function_ranges(elf)))
-        truth = rules_at(unwind_table(elf), addresses)
+        truth = rule_at(unwind_table(elf), addresses)
         hidden = bytearray(image)
         section = elf.section_header(".eh_frame")
         hidden[section.offset : section.offset + section.size] = bytes(section.size)
     with in_memory(hidden) as elf:
         assert len(function_ranges(elf)[0]) == 0
-        derived = rules_at(unwind_table(elf), addresses)
+        derived = rule_at(unwind_table(elf), addresses)
     assert np.mean(derived["kind"] != Kind.NONE) > 0.97
 
     # With a frame pointer, the same CFA can be told from either of two registers.
@@ -64,7 +58,7 @@ def test_the_loader_starts_at_a_root():
         elf = ElfFile(file.fileno())
         starts, _ = function_ranges(elf)
         end = int(starts[starts > elf.entry][0])
-        rules = rules_at(unwind_table(elf), instructions(elf, [elf.entry], [end]))
+        rules = rule_at(unwind_table(elf), instructions(elf, [elf.entry], [end]))
     assert set(rules["kind"]) == {Kind.ROOT}
 
 
@@ -73,7 +67,7 @@ def test_all_of_gmps_assembly_is_covered():
         elf = ElfFile(file.fileno())
         text = elf.section_header(".text")
         addresses = instructions(elf, [text.address], [text.address + text.size])
-        assert np.mean(rules_at(unwind_table(elf), addresses)["kind"] == Kind.NONE) < 0.001
+        assert np.mean(rule_at(unwind_table(elf), addresses)["kind"] == Kind.NONE) < 0.001
 
 
 @pytest.mark.parametrize(
@@ -110,7 +104,7 @@ def heights(tmp_path, assembly):
     with in_memory(code.read_bytes()) as elf:
         text = elf.section(".text").data
     with in_memory(elf_image(text, {})) as elf:
-        rules = rules_at(unwind_table(elf), instructions(elf, [TEXT], [TEXT + len(text)]))
+        rules = rule_at(unwind_table(elf), instructions(elf, [TEXT], [TEXT + len(text)]))
     return [rule["cfa_offset"] if rule["kind"] == Kind.CFA else None for rule in rules]
 
 

@@ -47,6 +47,7 @@ def load(path):
 
 
 def rule_at(table, address):
+    """Or the rules at an array of addresses."""
     row = table.pcs.searchsorted(np.uint32(address - table.origin), "right") - 1
     return table.rules[table.rule_indexes[row]]
 

@@ -19,7 +19,6 @@ from tests.binary import handmade_elf
 from tests.conftest import PROGRAMS
 from tests.runtimes.go_programs import STRIPPED, build_go
 
-_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 _UNPADDED = "-Wl,-z,noseparate-code,-z,norelro,-z,max-page-size=16,-z,common-page-size=16"
 _GO_FUNCTIONS = (
     *("main.main", "main.clock", "runtime.goexit", "runtime.mcall", "runtime.asmcgocall"),
@@ -34,7 +33,7 @@ def cfi():
     yield _linked("cfi_tour.c", "-g1", "-fno-asynchronous-unwind-tables")
     yield _linked("cfi_tour.c", "-g1", "-gz", "-fno-asynchronous-unwind-tables")
     for library in ("libc.so.6", "libcrypto.so.3"):
-        yield _varied_programs(needs.file(_LIBRARIES / library))
+        yield _varied_programs(needs.file(needs.LIBRARIES / library))
 
 
 def usdt():
@@ -42,7 +41,7 @@ def usdt():
     yield (program := _linked("probed.c", "-pthread"))
     with handmade_elf.in_memory(program) as elf:
         addresses = next(note.data[:24] for note in elf.notes() if note.owner == b"stapsdt")
-    for path in (Path("/usr/bin/python3"), _LIBRARIES / "libstdc++.so.6"):
+    for path in (Path("/usr/bin/python3"), needs.LIBRARIES / "libstdc++.so.6"):
         with open(needs.file(path), "rb") as file:
             texts = [n.data[24:] for n in ElfFile(file.fileno()).notes() if n.owner == b"stapsdt"]
         notes = b"".join(handmade_elf.note(b"stapsdt", 3, addresses + text) for text in texts)

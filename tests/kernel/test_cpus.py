@@ -54,4 +54,4 @@ def test_the_online_cpus_are_sampled_on_linux_6_1(build, tmp_path):
     found = {name: complete_seconds(profile, name) for name in names}
     print(found)
     # An emulated CPU misses timers while the others have their turns, so only a floor is sure.
-    assert min(found.values()) > 0.05, found
+    assert min(found.values()) > 0.25, found

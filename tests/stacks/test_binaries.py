@@ -9,12 +9,9 @@ import pytest
 
 from tests import needs, profiling
 from tests.worker import naming
+from tests.worker.naming import objcopy
 
 DWARF = [*profiling.CPU_ONLY, "--unwind", "dwarf", "--hz", "999"]
-
-
-def objcopy(*arguments):
-    naming.run("objcopy", *arguments)
 
 
 def build_id_path(folder, program):

@@ -17,6 +17,10 @@ def run(tool, *arguments, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
 
+def objcopy(*arguments):
+    run("objcopy", *arguments)
+
+
 @contextmanager
 def opened(*paths):
     files = [os.open(path, os.O_RDONLY) for path in paths]

@@ -8,10 +8,10 @@ import numpy as np
 
 from ebpfprof.arrays import I64, U64
 from ebpfprof.binary.names.demangle import function_name
+from ebpfprof.binary.x86_64 import PAGE_SIZE
 from ebpfprof.symbols import Symbol
 
 _NAME_COLUMN = len("ffffffff81000000 T ")
-_PAGE = 4096
 _PIECE = 1 << 18
 # The padding in front of a function, and the borders of sections.
 _NOT_A_FUNCTION = re.compile(
@@ -75,11 +75,11 @@ class KernelSymbols:
         name, owner = min(functions, key=lambda function: _rank(function[0]))
         end = int(self._starts[position]) if position < len(self._starts) else 2**64
         if owner == "[bpf]":
-            end = min(end, int(start) + _PAGE)
+            end = min(end, int(start) + PAGE_SIZE)
         elif not 0 <= int(start) - self._base < self._core_size and not self._continues(
             position, owner
         ):
-            end = min(end, (int(start) | _PAGE - 1) + 1)  # A module's last function.
+            end = min(end, (int(start) | PAGE_SIZE - 1) + 1)  # A module's last function.
         return function_name(name), end
 
     def _continues(self, position: int, owner: str) -> bool:

@@ -10,11 +10,11 @@ from ebpfprof.binary.names.sources import Sources
 from ebpfprof.binary.sites.model import MAX_ARGUMENTS, Argument, Marker, Site
 from ebpfprof.binary.sites.placement import file_offset
 from ebpfprof.binary.sites.x86_64 import PC, WHOLE_REGISTERS, decode
+from ebpfprof.binary.x86_64 import PAGE_SIZE
 
 MAX_MARKERS = 1024
 """That match. Each may cost a search of the symbols for each of its arguments."""
 
-_PAGE = 4096
 _NOTE = (b"stapsdt", 3)
 _ADDRESSES = struct.Struct("<3Q")
 _NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
@@ -64,7 +64,7 @@ def _mapped_twice(elf: ElfFile, offset: int) -> bool:
     segment before it, until the loader makes that one read-only."""
     relro = elf.program_header(PT_GNU_RELRO)
     earlier = [s for s in elf.segments if relro and s.address == relro.address]
-    return any(offset - offset % _PAGE < s.offset + s.size <= offset for s in earlier)
+    return any(offset - offset % PAGE_SIZE < s.offset + s.size <= offset for s in earlier)
 
 
 def parse_argument(text: str, address: int, sources: Sources) -> Argument:
