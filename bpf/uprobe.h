@@ -48,7 +48,7 @@ struct window {
     u64 alarm; /* a cost at which the arming thread wants to be woken */
     u64 last_hit;
     s64 holds;
-    u64 unused;
+    u64 pid; /* if this is its entry in `window_slots`, which then need not be asked */
 };
 MAP(windows, MAP_ARRAY, u32, struct window, MAX_PROBED_PROCESSES, MMAPABLE);
 MAP(window_slots, MAP_HASH, u32, u32, MAX_PROBED_PROCESSES, NO_PREALLOC);
@@ -59,6 +59,12 @@ RING(window_alarms, 65536);
 #define GROUP_COOKIE (1ull << 63)
 MAP(group_sites, MAP_HASH, struct part_key, u32, 4 * MAX_SITES, NO_PREALLOC);
 MAP(armed_groups, MAP_HASH, struct part_key, u32, 4 * MAX_PROBED_PROCESSES, NO_PREALLOC);
+
+/* A site's price is calibrated in a tight loop. After the target has done other work the trap meets
+ * cold caches and predictors, and was measured to cost up to twice as much. It cannot have cost
+ * more than the time since the probe before it. */
+#define MOST_COLD_SURCHARGE 2000
+MAP(latest_probe, MAP_PERCPU_ARRAY, u32, u64, 1, 0);
 
 struct hit {
     struct target target;
@@ -96,10 +102,45 @@ VERIFIED_ONCE int site_in_group(u32 group, u32 pid)
     return site ? *site : MAX_SITES;
 }
 
-VERIFIED_ONCE int raise_alarm(u32 slot)
+INLINE void note_probe_time(u64 time)
 {
-    u64 record = slot;
-    return bpf_ringbuf_output(&window_alarms, &record, sizeof(record), RING_FORCE_WAKEUP);
+    u64 *latest = array_entry(&latest_probe, 0);
+    if (latest)
+        *latest = time;
+}
+
+INLINE u64 trap_cost(const struct probe_site *site, u64 time)
+{
+    u64 *latest = array_entry(&latest_probe, 0);
+    u64 gap = latest ? time - *latest : 0, warm = site->cost;
+    u64 cold = warm + (warm < MOST_COLD_SURCHARGE ? warm : MOST_COLD_SURCHARGE);
+    return gap < warm ? warm : gap < cold ? gap : cold;
+}
+
+/* Returns the process's entry in `windows`. Inlined, its branches would multiply the paths through
+ * its callers. */
+VERIFIED_ONCE int charge_trap(u32 site_index, u32 pid, u64 time)
+{
+    struct probe_site *site = array_entry(&probe_sites, site_index);
+    u32 slot = pid % MAX_PROBED_PROCESSES;
+    struct window *window = array_entry(&windows, slot);
+    if (!window || window->pid != pid) {
+        u32 key = pid, *listed = bpf_map_lookup_elem(&window_slots, &key);
+        slot = listed ? *listed : MAX_PROBED_PROCESSES;
+        window = array_entry(&windows, slot);
+    }
+    if (!site || !window)
+        return MAX_PROBED_PROCESSES;
+    site->last_hit = window->last_hit = time;
+    __sync_fetch_and_add(&window->hits, 1);
+    __sync_fetch_and_add(&window->cost, trap_cost(site, time));
+    note_probe_time(time);
+    if (window->cost > window->alarm) {
+        window->alarm = -1;
+        u64 record = slot;
+        bpf_ringbuf_output(&window_alarms, &record, sizeof(record), RING_FORCE_WAKEUP);
+    }
+    return slot;
 }
 
 /* False if there is nothing to do: the thread is no target, or the branch is not taken. */
@@ -109,21 +150,12 @@ INLINE bool begin_probe(struct hit *hit, struct cpu_registers *registers)
         return false;
     u64 cookie = bpf_get_attach_cookie(registers);
     u32 index = cookie & GROUP_COOKIE ? site_in_group(cookie, hit->target.pid) : cookie;
+    u32 slot = charge_trap(index, hit->target.pid, hit->target.time);
     struct probe_site *site = array_entry(&probe_sites, index);
-    u32 *slot = bpf_map_lookup_elem(&window_slots, &hit->target.pid);
-    if (!site || !slot)
-        return false;
-    struct window *window = array_entry(&windows, *slot);
-    if (!window)
+    struct window *window = array_entry(&windows, slot);
+    if (!site || !window)
         return false;
 
-    site->last_hit = window->last_hit = hit->target.time;
-    __sync_fetch_and_add(&window->hits, 1);
-    __sync_fetch_and_add(&window->cost, site->cost);
-    if (window->cost > window->alarm) {
-        window->alarm = -1;
-        raise_alarm(*slot);
-    }
     u64 state = *(volatile u64 *)&window->state;
     hit->site = site;
     hit->window = window;
@@ -136,7 +168,8 @@ INLINE bool begin_probe(struct hit *hit, struct cpu_registers *registers)
 /* Charges the program's own time to the budget. */
 INLINE void end_probe(const struct hit *hit, enum profile profile)
 {
-    u64 elapsed = bpf_ktime_get_ns() - hit->target.time;
+    u64 now = bpf_ktime_get_ns(), elapsed = now - hit->target.time;
+    note_probe_time(now);
     /* Any longer and the thread was preempted, which is not our doing. */
     if (elapsed > 200000)
         elapsed = 200000;

@@ -21,6 +21,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _START_SECONDS = 60
 _STOP_SECONDS = 2
+_REVIEW_NS = 100 * 10**6
 # Most children of a shell are gone by then, and one window would say little of them.
 _MINIMUM_AGE_NS = 500 * 10**6
 # A host may have hundreds of probed processes, most of them quiet.
@@ -76,6 +77,7 @@ class ProbeCollector(Collector):
         self._news: deque[Window | tuple[Schedule, Exception]] = deque()
         self._coverage = Coverage(self.name, context.journal)
         self._probing = self.stopped = False
+        self._review_at = 0
 
     @property
     def is_loaded(self) -> bool:
@@ -156,6 +158,8 @@ class ProbeCollector(Collector):
         for subject in list(self._undecided):
             self._decide(subject)
         self._hear()
+        if now >= self._review_at:
+            self._review_budget(now)
 
     def tick(self, now: int) -> None:
         self._hear()
@@ -163,11 +167,7 @@ class ProbeCollector(Collector):
         for subject in list(self._subjects.values()):
             if subject.outgrew_start_up(now):
                 self._decide(subject)
-        schedules, allowed = self._schedules(), self._allowed()
-        for schedule in schedules:
-            schedule.allowed = allowed
-        if (share := self._coverage.overhead([s.meter for s in schedules if s.meter])) is not None:
-            self.context.budget.spent[self.name] = share
+        self._review_budget(now)
         self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
         if self._probe_programs:
             self.context.arming.request(self._probe_programs.forget_released)
@@ -184,6 +184,16 @@ class ProbeCollector(Collector):
         deadline = time.monotonic() + _STOP_SECONDS
         for schedule in self._schedules():
             schedule.over.wait(max(0, deadline - time.monotonic()))
+
+    def _review_budget(self, now: int) -> None:
+        """Several times a second, or every collector would spend all of a short run's budget."""
+        self._review_at = now + _REVIEW_NS
+        schedules, allowed = self._schedules(), self._allowed()
+        for schedule in schedules:
+            schedule.allowed = allowed
+        meters = [schedule.meter for schedule in schedules if schedule.meter]
+        if (share := self._coverage.overhead(meters, now)) is not None:
+            self.context.budget.spent[self.name] = share
 
     def _schedules(self) -> list[Schedule]:
         return [*self._ending, *(s.schedule for s in self._subjects.values() if s.schedule)]

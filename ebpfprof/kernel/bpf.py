@@ -142,9 +142,9 @@ class BpfObject:
 class Bpf:
     """The core object, and the others that were loaded beside it."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, entries: Mapping[str, int] | None = None, /, **settings: Any) -> None:
         self._settings = settings
-        self.core = BpfObject("core", settings, {})
+        self.core = BpfObject("core", settings, {}, entries=entries)
         self._objects = [self.core]
 
     def load(

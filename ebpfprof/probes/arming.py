@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpfprof.kernel.features import has_uprobe_multi
@@ -35,6 +35,9 @@ class Arming:
         self.spent_ns = 0
         """CPU time that went into setting and removing breakpoints."""
         self.in_use: set[tuple[Group, int]] = set()
+        self.budgeted: set[Task] = set()
+        """Those that may have breakpoints set, and that only this thread keeps within a budget."""
+        self.suspended = False
         self._only = os.environ.get("EBPFPROF_UPROBES", "")
         self._due: dict[Task, int] = {}
         self._requests: deque[Callable[[], object]] = deque()
@@ -104,12 +107,30 @@ class Arming:
         """On a thread of their own, since a close may wait. The result is the CPU time taken."""
         return self._closers.submit(_close, fds)
 
+    @contextlib.contextmanager
+    def suspension(self) -> Iterator[None]:
+        """Within it no probe with a budget is armed, so the profiler may be stopped."""
+        self.suspended = True
+        self._resume_all()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.budgeted and time.monotonic() < deadline:
+            time.sleep(0.005)
+        try:
+            yield
+        finally:
+            self.suspended = False
+            self._resume_all()
+
     def close(self) -> None:
         """Does not wait long: whatever is left goes when we exit."""
         if self._thread is not None:
             self._closing = True
             os.eventfd_write(self._wakeup, 1)
             self._thread.join(_EXIT_SECONDS)
+
+    def _resume_all(self) -> None:
+        if self._thread is not None:
+            self.request(lambda: self._due.update(dict.fromkeys(self._due, 0)))
 
     def _serve(self) -> None:
         while not self._closing:

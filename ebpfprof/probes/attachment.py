@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -29,8 +29,12 @@ class _Attached(NamedTuple):
 
 
 class Attachment:
-    def __init__(self, arming: Arming, programs: ProbePrograms, pid: int) -> None:
+    def __init__(
+        self, arming: Arming, programs: ProbePrograms, pid: int, on_settled: Callable[[], None]
+    ) -> None:
+        """`on_settled` is called on any thread."""
         self._arming, self._programs, self._pid = arming, programs, pid
+        self._on_settled = on_settled
         self._attached: dict[Alike, list[_Attached]] = {}
         self._closing: list[Future[int]] = []
         self._work_ns = 0
@@ -76,13 +80,20 @@ class Attachment:
         # A link waits for a grace period once its breakpoints are gone. An event does not.
         batches = [each.fds for each in gone if each.by_link]
         batches.append([fd for each in gone if not each.by_link for fd in each.fds])
-        self._closing += [self._arming.close_later(*fds) for fds in batches if fds]
+        closing = [self._arming.close_later(*fds) for fds in batches if fds]
+        self._closing += closing
+        for future in closing:
+            future.add_done_callback(self._closed)
         for each in gone:
             if not each.by_link:
                 self._arming.in_use.discard((each.group, self._pid))
                 self._programs.mark(each.group, self._pid, armed=False)
         if not self._attached:
             self.anchors.clear()
+
+    def _closed(self, _: Future[int]) -> None:
+        if all(future.done() for future in list(self._closing)):
+            self._on_settled()
 
     def _account(self, nanoseconds: int) -> None:
         self._work_ns += nanoseconds

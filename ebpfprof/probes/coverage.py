@@ -9,6 +9,7 @@ from ebpfprof.recording.model import Armed
 from ebpfprof.stacks.journal import Journal
 
 _MEMORY = 0.7
+"""What is left of the past after a second."""
 
 
 class Coverage:
@@ -17,6 +18,7 @@ class Coverage:
         self._spans: dict[Image, tuple[int, int, int]] = {}
         self._read: dict[Meter, tuple[int, float]] = {}
         self._cost = self._basis = 0.0
+        self._read_at = 0
 
     def add(self, window: Window) -> None:
         since, _, armed = self._spans.get(window.image, (window.since, 0, 0))
@@ -31,12 +33,13 @@ class Coverage:
                 journal.emit(Armed(self._name, journal.process_id(image), *span, armed))
         self._spans.clear()
 
-    def overhead(self, meters: Iterable[Meter]) -> float | None:
+    def overhead(self, meters: Iterable[Meter], now: int) -> float | None:
         """The share of the probed processes' time over the last few seconds, if there is news."""
         before, self._read = self._read, {meter: (meter.cost, meter.basis) for meter in meters}
-        cost = sum(now[0] - before.get(meter, (0, 0))[0] for meter, now in self._read.items())
-        basis = sum(now[1] - before.get(meter, (0, 0))[1] for meter, now in self._read.items())
+        cost = sum(new[0] - before.get(meter, (0, 0))[0] for meter, new in self._read.items())
+        basis = sum(new[1] - before.get(meter, (0, 0))[1] for meter, new in self._read.items())
         if not basis:
             return None
-        self._cost, self._basis = _MEMORY * self._cost + cost, _MEMORY * self._basis + basis
+        kept, self._read_at = _MEMORY ** ((now - self._read_at) / 1e9), now
+        self._cost, self._basis = kept * self._cost + cost, kept * self._basis + basis
         return min(1.0, self._cost / self._basis)

@@ -1,6 +1,7 @@
 """What a collector asks of the probe layer, and what it hears back."""
 
 import enum
+import functools
 from dataclasses import dataclass
 
 from ebpfprof.binary.sites.model import Site
@@ -27,6 +28,14 @@ class Probe:
     returning: bool = False
     stay: Stay = Stay.WINDOW
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Each window looks every probe up, on a thread that may have displaced the target."""
+        return hash((self.program, self.binary, self.site.offset, self.tag, self.returning))
+
 
 @dataclass(frozen=True)
 class Pacing:
@@ -51,6 +60,8 @@ class Window:
     cost_ns: int
     continuous: bool
     """A slice of a time in which the probes stayed armed."""
+    ongoing: bool = False
+    """The probes are still armed, so another slice with this number follows."""
 
     @property
     def scale(self) -> float:

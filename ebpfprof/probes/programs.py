@@ -38,7 +38,7 @@ class ProbePrograms:
         self._files: weakref.WeakKeyDictionary[Binary, ProbedFile] = weakref.WeakKeyDictionary()
         self._groups: dict[tuple[tuple[Probe, ...], int], list[Group]] = {}
         self.windows = self.bpf.maps["windows"].view()
-        self._free_slots = list(range(len(self.windows)))[::-1]
+        self._free_slots = dict.fromkeys(range(len(self.windows)))
         self.alarms = Ring(self.bpf.maps["window_alarms"])
         self.numbers = itertools.count(1)
 
@@ -60,16 +60,23 @@ class ProbePrograms:
         """The process's entry in `windows`."""
         if not self._free_slots:
             raise CannotProbe(f"{len(self.windows)} other processes are probed already")
-        slot = self._free_slots.pop()
+        # BPF looks there first.
+        home = pid % len(self.windows)
+        slot = home if home in self._free_slots else next(iter(self._free_slots))
+        del self._free_slots[slot]
         self.windows[slot] = np.zeros(1, self.windows.dtype)[0]
         self.windows["alarm"][slot] = 2**64 - 1
         self.bpf.maps["window_slots"].put(pid, slot)
+        if self.windows["pid"][home] == pid:  # An earlier schedule has yet to end.
+            self.windows["pid"][home] = 0
+        self.windows["pid"][slot] = pid
         return slot
 
     def dismiss(self, pid: int, slot: int) -> None:
         if self.bpf.maps["window_slots"].get(pid) == slot:
             self.bpf.maps["window_slots"].delete(pid)
-        self._free_slots.insert(0, slot)
+        self.windows["pid"][slot] = 0
+        self._free_slots[slot] = None
 
     def set_phase(self, slot: int, number: int, phase: int) -> int:
         """Returns the time at which programs began to see it."""

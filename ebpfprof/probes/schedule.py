@@ -23,6 +23,8 @@ _LONGEST_NS = 100 * _MS
 _SLICE_NS = 250 * _MS
 _BURST_NS = 1000 * _MS
 """Probes that stay armed may spend this much time's allowance at once."""
+_FIRST_BURST = 1 / 3
+"""Of that, what they start with. All of it would be a tenth of a short command's time."""
 _LONGEST_HOLD_NS = 2000 * _MS
 _AIM = 0.9
 _WIDEN_BELOW = 0.7
@@ -65,7 +67,7 @@ class Schedule:
         self.meter: Meter | None = None
         self.live, self.over = threading.Event(), threading.Event()
         self.task = self._run()
-        self._attachment = Attachment(arming, programs, image.pid)
+        self._attachment = Attachment(arming, programs, image.pid, lambda: arming.resume(self.task))
         self._residents = Residents(programs)
         self._in_force: tuple[Probe, ...] = ()
         self._number = self._stalls = self._widen_after = 0
@@ -87,8 +89,13 @@ class Schedule:
             self.slot = self._programs.enrol(pid)
             self.meter = Meter(pid, self._programs.windows[self.slot])
             wide = self._pacing.start_wide or self.allowed is None
-            self.meter.credit = self._burst if wide else MOST_DELAY_NS / 2
+            self.meter.credit = max(_FIRST_BURST * self._burst * wide, MOST_DELAY_NS / 2)
             while not self.ending:
+                if self.allowed is not None:
+                    self._arming.budgeted.add(self.task)
+                if self._suspended:
+                    yield from self._stand_by()
+                    continue
                 wide = yield from self._window(self.slot, self.meter, wide)
                 if not wide:
                     yield from self._rest(self.meter)
@@ -98,10 +105,20 @@ class Schedule:
             self._report((self, error))
         finally:
             self._attachment.remove(self._attachment.present)
+            self._arming.budgeted.discard(self.task)
             if self.slot is not None:
                 self._programs.dismiss(pid, self.slot)
             self.live.set()
             self.over.set()
+
+    @property
+    def _suspended(self) -> bool:
+        """Probes without a budget stay, since what they count must have no gap."""
+        return self._arming.suspended and self.allowed is not None
+
+    @property
+    def _interrupted(self) -> bool:
+        return self.ending or self._suspended
 
     @property
     def _share(self) -> float:
@@ -122,7 +139,7 @@ class Schedule:
         if not wide:
             planned = start + self._length(meter)
             meter.set_alarm(MOST_DELAY_NS)
-            while time.monotonic_ns() < planned and not self.ending:
+            while time.monotonic_ns() < planned and not self._interrupted:
                 yield planned
                 meter.read(self._share, self._burst)
                 if meter.cost - cost >= MOST_DELAY_NS:
@@ -140,7 +157,7 @@ class Schedule:
             yield slice_end
             meter.read(self._share, self._burst)
             if (now := time.monotonic_ns()) >= slice_end:
-                self._emit(start, now, now, meter.hits - hits, meter.cost - cost)
+                self._emit(start, now, now, meter.hits - hits, meter.cost - cost, ongoing=True)
                 start, hits, cost, self.windowed = now, meter.hits, meter.cost, False
         continuous = start == self._since
         self.windowed = not wide and not (self.ending and continuous)
@@ -155,16 +172,15 @@ class Schedule:
 
     def _arm(self, wide: bool) -> Generator[int, None, list[Alike]]:
         attachment, trial = self._attachment, self._arming.trial.result()
-        self._in_force = probes = self.probes
-        self._programs.describe(probes, trial.costs)
-        resident, cycled = self._residents.split(probes)
-        # Those that linger come first, so that nothing is seen without what ends it.
-        cycled.sort(key=lambda probe: (probe.stay is not Stay.LINGER, not probe.returning))
-        wanted = [*sort_alike(resident), *sort_alike(cycled)]
+        if (probes := self.probes) is not self._in_force:
+            self._programs.describe(probes, trial.costs)
+            self._in_force = probes
+        resident, cycled = self._residents.arrange(probes)
+        wanted = [*resident, *cycled]
         orphaned = not attachment.anchors <= self.image.live_threads
         attachment.remove(a for a in attachment.present if orphaned or a not in wanted)
         while not attachment.settled:
-            yield time.monotonic_ns() + 2 * _MS
+            yield time.monotonic_ns() + _SLICE_NS
         self._attach(wanted, wide)
         return wanted
 
@@ -190,7 +206,7 @@ class Schedule:
 
     def _can_stay(self, wanted: list[Alike]) -> bool:
         """Adds new probes, unless others have to go."""
-        if self.ending or not self._attachment.anchors <= self.image.live_threads:
+        if self._interrupted or not self._attachment.anchors <= self.image.live_threads:
             return False
         if (probes := self.probes) != self._in_force:
             if not set(probes) >= set(self._in_force):
@@ -208,10 +224,23 @@ class Schedule:
         cycled = [alike for alike in attachment.present if not self._residents.holds(alike)]
         attachment.remove(alike for alike in cycled if alike[0].stay is Stay.WINDOW)
         while (now := time.monotonic_ns()) < end + linger_ns or (
-            window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self.ending
+            window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self._interrupted
         ):
             yield end + linger_ns if now < end + linger_ns else now + _MS // 2
         attachment.remove(cycled)
+
+    def _settle(self) -> Task:
+        while not self._attachment.settled and not self.ending:
+            yield time.monotonic_ns() + _SLICE_NS
+
+    def _stand_by(self) -> Task:
+        self._attachment.remove(self._attachment.present)
+        yield from self._settle()
+        self._arming.budgeted.discard(self.task)
+        while self._suspended and not self.ending:
+            yield time.monotonic_ns() + _SLICE_NS
+        # No window can stand for that time, in which the target may have been stopped as well.
+        self._since, self.windowed = time.monotonic_ns(), True
 
     def _rest(self, meter: Meter) -> Task:
         """Until the budget has paid for the next window, and it is our turn."""
@@ -219,15 +248,16 @@ class Schedule:
             raise CannotProbe(_CANNOT_CYCLE)
         closed = time.monotonic_ns()
         meter.set_alarm(None)
-        while not self._attachment.settled and not self.ending:
-            yield time.monotonic_ns() + 5 * _MS
+        yield from self._settle()
         self._note_overrun(closed)
         self._residents.review(self._in_force)
-        turn = max(self._arming.reserve(self._attachment.take_work_ns()), self.not_before)
+        # The target's page faults wait meanwhile, and on a busy host we take its CPU.
+        meter.charge(work := self._attachment.take_work_ns())
+        turn = max(self._arming.reserve(work), self.not_before)
         needed = SHORTEST_NS * self._density * random.uniform(0.5, 1.5)
         meter.read(self._share, self._burst)
         cost, basis = meter.cost, meter.basis
-        while not self.ending:
+        while not self._interrupted:
             tolerated = 0.2 * self._share * (meter.basis - basis) + 0.2 * _MS
             if meter.cost - cost > tolerated and self._residents.evict_busy():
                 attachment = self._attachment
@@ -263,9 +293,8 @@ class Schedule:
 
     def _note_overrun(self, closed: int) -> None:
         """The last hit, by BPF's clock, shows when the breakpoints were really gone."""
-        last = max(
-            map(self._programs.last_hit, self._residents.split(self._in_force)[1]), default=0
-        )
+        cycled = self._residents.arrange(self._in_force).cycled
+        last = max((self._programs.last_hit(p) for alike in cycled for p in alike), default=0)
         self._note_stall(min(last, int(self._programs.windows["last_hit"][self.slot])) - closed)
 
     def _note_stall(self, nanoseconds: int) -> None:
@@ -276,7 +305,9 @@ class Schedule:
             if self._stalls >= _STALLS_TO_STOP:
                 raise CannotProbe(_STALLED.format(count=self._stalls, seconds=nanoseconds / 1e9))
 
-    def _emit(self, start: int, end: int, lingered: int, hits: int, cost: int) -> None:
+    def _emit(
+        self, start: int, end: int, lingered: int, hits: int, cost: int, ongoing: bool = False
+    ) -> None:
         since, self._since = self._since, end
         images, number, whole = self._images, self._number, since == start
         # Each program that the process has run meanwhile gets its part.
@@ -287,4 +318,6 @@ class Schedule:
             since, start = max(since, split), max(start, split)
         if (exited := images[0].end) is not None and start < exited < end:
             end = exited
-        self._report(Window(images[0], number, since, start, end, lingered, hits, cost, whole))
+        self._report(
+            Window(images[0], number, since, start, end, lingered, hits, cost, whole, ongoing)
+        )

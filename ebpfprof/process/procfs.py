@@ -63,11 +63,15 @@ def proportional_bytes(pid: int) -> int:
     return int(_field(read(pid, "smaps_rollup"), "Pss") or 0) * 1024
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_nanoseconds(pid: int) -> int:
     try:
-        return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+        return time.clock_gettime_ns(~pid << 3 | 2)  # as clock_getcpuclockid makes it
     except OSError:
-        return 0.0
+        return 0
+
+
+def cpu_seconds(pid: int) -> float:
+    return cpu_nanoseconds(pid) / 1e9
 
 
 def parent_of(pid: int) -> int:

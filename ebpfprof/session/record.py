@@ -23,7 +23,7 @@ from ebpfprof.runtimes.runtime import Host
 from ebpfprof.session.loop import Loop
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.server_process import Output
-from ebpfprof.session.signals import StopSignals
+from ebpfprof.session.signals import StopSignals, stop_only_within
 from ebpfprof.session.system import Switchboard, System
 from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import Journal
@@ -33,6 +33,8 @@ from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
+# With a stack for every call, a program that starts up sends megabytes of new ones a second.
+_EXACT_STACKS_BYTES = 16 << 20
 
 
 def record(
@@ -58,6 +60,7 @@ def record(
 
 def load_bpf(settings: Settings, system: System | None = None) -> Bpf:
     return Bpf(
+        {"stacks": _EXACT_STACKS_BYTES} if settings.heap == "exact" else {},
         system_wide=system is not None,
         in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
@@ -95,6 +98,7 @@ def _collect(
     runtimes = Runtimes(Host(bpf, unwinder, journal, worker))
     context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes)
     cleanup.callback(context.arming.close)
+    stop_only_within(context.arming.suspension)
     kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
     profiles = list({name: None for kind in kinds for name in kind.profiles(settings)})
     board = Switchboard(context, system) if system else None

@@ -1,8 +1,9 @@
-"""The signals that end a run cleanly."""
+"""The signals that end a run cleanly, or stop it for a while."""
 
 import os
 import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 
 class StopSignals:
@@ -22,3 +23,17 @@ class StopSignals:
     def _handle(self, number: int, _frame: object) -> None:
         self.count += 1
         self._forward(number)
+
+
+def stop_only_within(safe: Callable[[], AbstractContextManager[None]]) -> None:
+    """Ctrl-Z then stops the process inside that context."""
+
+    def handle(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)
+        with safe():
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        signal.signal(number, handle)
+
+    if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+        signal.signal(signal.SIGTSTP, handle)

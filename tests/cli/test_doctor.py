@@ -19,7 +19,7 @@ def test_root_tries_everything():
     needs.root()
     status, verdicts, text = doctor()
     assert status == 0
-    assert verdicts["BPF programs"] == verdicts["perf events"] == "ok"
+    assert verdicts["BPF programs"] == verdicts["other programs"] == verdicts["perf events"] == "ok"
     assert "untried" not in verdicts.values()
     assert "This host can profile" in text
 

@@ -45,7 +45,9 @@ def tallying(folder, command, *words, way="", **plan):
     plan["out"] = str(profile.path.with_suffix(".json"))
     environment = ENVIRONMENT | {"TALLY": json.dumps(plan), "EBPFPROF_UPROBES": way}
     start = [sys.executable, "-m", "tests.probes.tally", command, "--no-web", "-o", profile.path]
-    with started([*start, *words], env=environment, stderr=subprocess.PIPE, **PIPES) as process:
+    # In a process group of its own, as under a shell: an orphaned one ignores Ctrl-Z.
+    how = {"env": environment, "stderr": subprocess.PIPE, "process_group": 0, **PIPES}
+    with started([*start, *words], **how) as process:
         profile.process, banner = process, process.stderr.readline()
         assert banner.startswith("Profiling"), banner + process.stderr.read()
         yield profile

@@ -1,10 +1,13 @@
 """Under a budget, probes are armed for as long as it pays for."""
 
+import os
+import signal
 import statistics
 import time
 
 import pytest
 
+from ebpfprof.probes.meter import Basis
 from tests.probes.running import CLOSED, LINGER, OPEN, tallying, target, tell
 from tests.probes.soak import changed_code
 
@@ -51,6 +54,33 @@ def test_probes_stay_armed_while_cheap_and_narrow_when_the_target_surges(build, 
         profile.end()
     wide = [window for window in profile.seen["windows"] if window["continuous"]]
     assert sum(window["cost_ns"] for window in wide) < 100 * MS
+
+
+def test_a_target_that_works_in_bursts_is_not_charged_for_its_pauses():
+    bursts, idle = Basis(), Basis()
+    for _ in range(10):
+        bursts.add(0, 2000 * MS)
+        bursts.add(1000 * MS, 1000 * MS)
+        idle.add(10 * MS, 1000 * MS)
+    assert (bursts.total, idle.total) == (10_000 * MS, 2500 * MS)
+
+
+def test_ctrl_z_leaves_nothing_armed(build, tmp_path):
+    with (
+        target(build("probed.c", "-pthread"), "surge", 20_000) as probed,
+        tallying(tmp_path, "attach", probed.pid, probes=PROBES) as profile,
+    ):
+        before = profile.until(lambda seen: seen["windows"])["windows"][-1]["number"]
+        assert changed_code(probed.pid)
+        profile.process.send_signal(signal.SIGTSTP)
+        assert os.WIFSTOPPED(os.waitpid(profile.process.pid, os.WUNTRACED)[1])
+        stopped = time.monotonic_ns()
+        assert not changed_code(probed.pid)
+        profile.process.send_signal(signal.SIGCONT)
+        seen = profile.until(lambda seen: seen["windows"][-1]["start"] > stopped)
+        profile.end()
+    after = next(window for window in seen["windows"] if window["start"] > stopped)
+    assert after["number"] > before and after["since"] > stopped and not after["continuous"]
 
 
 def test_without_a_quick_way_to_disarm_it_stops_and_says_why(build, tmp_path):

@@ -46,4 +46,5 @@ def test_doctor_finds_what_this_kernel_has(visit):
     # Debian's `uname -r` says 6.1.0.
     assert int(re.search(rf"Linux {series}\.(\d+)", text)[1]) >= 36
     assert re.search(r"ok +BPF programs", text)
+    assert re.search(r"ok +other programs .*calls, .*gc, .*heap, .*pools", text)
     assert re.search(rf"ok +uprobes +{UPROBES[series]}", text)

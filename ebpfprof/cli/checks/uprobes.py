@@ -1,10 +1,14 @@
-"""The ways in which this kernel can probe a program's functions."""
+"""The ways in which this kernel can probe a program's functions, and the programs that do."""
 
 import os
+from contextlib import closing
 
 from ebpfprof.errors import UserError
 from ebpfprof.kernel.features import has_uprobe_multi, has_uprobe_sessions
 from ebpfprof.kernel.host import Check
+
+# A required check loads the first two, and only tests use the third.
+_ELSEWHERE = {"core", "cpu", "tally"}
 
 
 def check_uprobes() -> str:
@@ -17,4 +21,19 @@ def check_uprobes() -> str:
     return ", ".join(f"{'with' if found else 'without'} {name}" for name, found in newer.items())
 
 
-CHECKS = [Check("uprobes", check_uprobes, needs_root=True, optional=True)]
+def check_other_programs() -> str:
+    from ebpfprof.collectors.settings import Settings
+    from ebpfprof.kernel.bpf import OBJECTS
+    from ebpfprof.session.record import load_bpf
+
+    names = sorted({path.name.partition(".")[0] for path in OBJECTS.glob("*.bpf.o")} - _ELSEWHERE)
+    with closing(load_bpf(Settings())) as bpf:
+        for name in names:
+            bpf.load(name)
+    return f"the verifier accepts {', '.join(names)}"
+
+
+CHECKS = [
+    Check("uprobes", check_uprobes, needs_root=True, optional=True),
+    Check("other programs", check_other_programs, needs_root=True, optional=True),
+]

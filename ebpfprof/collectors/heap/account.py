@@ -18,7 +18,6 @@ from ebpfprof.recording.model import Fact, Readings, Unmeasured
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
 _MOSTLY_ARMED = 0.9
-_LONGEST_WINDOW_NS = SECOND // 5
 
 
 class Account:
@@ -60,8 +59,7 @@ class Account:
             self.continuous, self._continuous_since = window.number, window.start
             return
         self._exact_level = Sums.empty(3)
-        # The first slice after a gap is not called continuous, but no short window is so long.
-        lasting = window.continuous or window.end - window.start > _LONGEST_WINDOW_NS
+        lasting = window.continuous or window.ongoing
         self.continuous = window.number if lasting else None
         if lasting:
             self._continuous_since = window.start
