@@ -84,6 +84,7 @@ INLINE u64 plt_pushed_bytes(u64 pc, u32 push_end)
 #define SYSCALL_ARGUMENT_1(registers) ((registers)->rsi)
 #define SYSCALL_ARGUMENT_2(registers) ((registers)->rdx)
 
+#define FIRST_ARGUMENT rdi
 #define RETURN_VALUE(registers) ((registers)->rax)
 #define BREAKPOINT_SIZE 1
 #define TRAMPOLINE_SIZE 17

@@ -8,6 +8,7 @@
 
 /* For the benchmark that sets our cost against that of the probes alone. */
 SETTING bool do_nothing = false;
+SETTING bool count_allocated_bytes = true;
 
 INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_registers *registers)
 {
@@ -25,13 +26,18 @@ INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_regi
         thread->pid = hit->target.pid;
         thread->tid = hit->target.tid;
         thread->frame = thread->freed = 0;
+        thread->random = hit->target.time;
     }
+    if (windows_possible)
+        note_last_hit(thread->tid, thread->window, thread->time);
     return thread;
 }
 
-INLINE u32 one_in(u64 count)
+/* Knuth's MMIX generator. With the kernel's mitigations, any helper costs tens of nanoseconds. */
+INLINE u32 one_in(struct heap_thread *thread, u64 count)
 {
-    return count <= 1 || bpf_get_prandom_u32() % count == 0 ? count : 0;
+    thread->random = thread->random * 6364136223846793005ull + 1442695040888963407ull;
+    return (thread->random >> 32) * count >> 32 == 0 ? count : 0;
 }
 
 /* Credits a free to the stack and the thread that allocated the block. */
@@ -63,7 +69,7 @@ INLINE void begin_release(struct heap_thread *thread, const struct heap_process 
     if (allocator_of(thread->hit_tag) == ALLOCATOR_MMAP)
         release->weight = release->tracked; /* any other mapping may be a file's */
     else if (release->address)
-        release->weight = one_in(process->interval ? FREE_CALLS_PER_SAMPLE : 1);
+        release->weight = one_in(thread, process->interval ? FREE_CALLS_PER_SAMPLE : 1);
 }
 
 VERIFIED_ONCE int finish_release(struct heap_thread *thread)
@@ -99,11 +105,18 @@ INLINE bool frees(enum signature signature)
            signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
 }
 
+/* To tell a nested call where no return probe does, and the allocator's own mappings. */
+INLINE bool needs_caller(u64 tag)
+{
+    enum signature signature = signature_of(tag);
+    return signature == SIGNATURE_MMAP || !(tag & TAG_PAIRED || frees_only(signature));
+}
+
 /* False if the call is not the program's own, or has been counted already. */
 VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
 {
     struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
-    if (!process || is_nested(thread))
+    if (!process || (thread->frame && is_nested(thread)))
         return false;
     if (thread->frame)
         finish_release(thread);
@@ -130,10 +143,10 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     thread->frame = thread->hit_frame;
     thread->caller = caller;
     thread->out = arguments[0];
-    thread->size = requested_size(thread);
+    thread->size = signature == SIGNATURE_MALLOC ? arguments[0] : requested_size(thread);
     /* Poisson sampling in proportion to size, with probabilities that make whole weights. */
     u64 size = thread->size ? thread->size : 1, interval = process->interval;
-    thread->weight = size >= interval ? 1 : one_in((interval + size - 1) / size);
+    thread->weight = size >= interval ? 1 : one_in(thread, (interval + size - 1) / size);
     return true;
 }
 
@@ -194,15 +207,20 @@ VERIFIED_ONCE int end_call(struct heap_thread *thread, u64 address)
         }
         return 0;
     }
-    finish_release(thread);
+    if (release->address)
+        finish_release(thread);
     if (!mapped)
         __sync_fetch_and_add(&process->net_blocks, 1);
     /* It exists for the threads whose calls are being timed. */
-    u64 *bytes = bpf_task_storage_get(&allocated_bytes, bpf_get_current_task_btf(), NULL, 0);
+    u64 *bytes = count_allocated_bytes
+                     ? bpf_task_storage_get(&allocated_bytes, bpf_get_current_task_btf(), NULL, 0)
+                     : NULL;
     if (bytes)
         *bytes += thread->size;
-    /* A block that we still hold at this address was freed where no probe saw it. */
-    if (take_block(thread->pid, thread->window, address, &release->block))
+    /* A block that we still hold at this address was freed where no probe saw it. While every
+     * free is probed that is rare, and the next free of the address settles it too. */
+    if ((windows_possible || thread->weight) &&
+        take_block(thread->pid, thread->window, address, &release->block))
         tally_release(thread);
     if (thread->weight)
         tally_allocation(thread, address);
@@ -248,7 +266,9 @@ int enter_allocator(struct cpu_registers *registers)
     if (!thread)
         return 0;
     enum signature signature = signature_of(hit.tag);
-    thread->arguments[0] = probe_argument(&hit, registers, 0);
+    thread->arguments[0] = registers->FIRST_ARGUMENT;
+    if (!(hit.tag & TAG_PLAIN))
+        thread->arguments[0] = probe_argument(&hit, registers, 0);
     if (signature != SIGNATURE_MALLOC && signature != SIGNATURE_FREE) {
         thread->arguments[1] = probe_argument(&hit, registers, 1);
         thread->arguments[2] = probe_argument(&hit, registers, 2);
@@ -258,7 +278,7 @@ int enter_allocator(struct cpu_registers *registers)
         linger(thread);
         if (collect_survivors(thread->pid, thread->window))
             release_window(&hit);
-    } else if (begin_call(thread, frees_only(signature) ? 0 : probe_caller(&hit, registers))) {
+    } else if (begin_call(thread, needs_caller(hit.tag) ? probe_caller(&hit, registers) : 0)) {
         if (thread->weight && first_to_hold(thread->pid, thread->window))
             hold_window(&hit);
         if (thread->weight || thread->release.weight)

@@ -41,6 +41,23 @@ MAP(heap_blocks, MAP_HASH, u64, struct block, 131072, NO_PREALLOC);
 MAP(heap_recent, MAP_HASH, u64, struct survivor, 16384, NO_PREALLOC);
 MAP(heap_survivors, MAP_HASH, u64, struct survivor, 65536, NO_PREALLOC);
 
+/* Each thread's last hit in each recent window. It tells for how long a survivor's free would have
+ * been seen. ebpfprof/collectors/heap/exposure.py computes the same index. */
+#define LAST_HITS 16384
+struct last_hit {
+    u64 time;
+    u32 window;
+    u32 tid;
+};
+MAP(heap_last_hits, MAP_ARRAY, u32, struct last_hit, LAST_HITS, MMAPABLE);
+
+INLINE void note_last_hit(u32 tid, u32 window, u64 time)
+{
+    struct last_hit *last = array_entry(&heap_last_hits, (tid * 1031 + window) % LAST_HITS);
+    if (last)
+        *last = (struct last_hit){time, window, tid};
+}
+
 SETTING bool windows_possible = true;
 SETTING u64 fingerprint_factor = 1;
 

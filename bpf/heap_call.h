@@ -3,7 +3,10 @@
 
 #include "heap_blocks.h"
 
-/* The low byte of a probe's tag. The next is its `enum allocator`. */
+/* The low byte of a probe's tag. Then come its `enum allocator` and these flags. */
+#define TAG_PAIRED (1 << 12) /* the function has a return probe */
+#define TAG_PLAIN (1 << 13)  /* its first argument is still in the register that brought it */
+
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */
     SIGNATURE_CALLOC,         /* (count, size) */
@@ -58,6 +61,7 @@ struct heap_thread {
 
     u64 freed; /* by the latest call, if that was a free */
     u64 freed_tag;
+    u64 random;
 };
 MAP(heap_threads, MAP_TASK_STORAGE, int, struct heap_thread, 0, NO_PREALLOC);
 
@@ -149,7 +153,7 @@ VERIFIED_ONCE int is_nested(struct heap_thread *thread)
     bpf_probe_read_user(&word, sizeof(word), thread->frame);
     if (word == uprobe_page(bpf_get_current_task_btf()))
         return true;
-    return word == thread->caller && (depth || thread->hit_tag != thread->tag);
+    return word && word == thread->caller && (depth || thread->hit_tag != thread->tag);
 }
 
 VERIFIED_ONCE int is_allocator_code(u32 pid, u64 address)

@@ -49,7 +49,7 @@ class Survivors(msgspec.Struct, array_like=True):
         """Looking intact means nothing here, since the blocks are reused with equal contents."""
         intact = sum(self.intact)
         late = self.came_back_late > max(min(3, intact // 10), self.freed_late // 4)
-        return late or self.came_back > max(2, intact // 2, self.freed_late)
+        return late or self.came_back > max(2, intact // 4, self.freed_late)
 
 
 class Details(msgspec.Struct):

@@ -17,7 +17,6 @@ from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import Process
 from ebpfprof.recording.schema import SECOND
 
-_LEAST_GROWTH = 64 * 1024
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
 
 
@@ -154,16 +153,7 @@ class _Trial:
     def _steady_rate(self, reading: str) -> float:
         times, sizes = self._heap.recording.readings(reading, self._process)
         judged = (times >= self._judged_from) & (times <= self._end + SECOND)
-        times, sizes = times[judged], sizes[judged]
-        if len(times) < 5:
-            return 0
-        first, middle, last = sizes[0], sizes[len(sizes) // 2], sizes[-1]
-        if (
-            last - first < _LEAST_GROWTH
-            or min(middle - first, last - middle) <= (last - first) / 10
-        ):
-            return 0
-        return float((last - first) * SECOND / (times[-1] - times[0]))
+        return rules.steady_growth(times[judged], sizes[judged])
 
     def _with_true_rates(self, found: list[Leak]) -> list[Leak]:
         """Where windows give only shares, the heap's measured growth is divided by them."""

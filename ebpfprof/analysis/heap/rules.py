@@ -4,6 +4,8 @@ import itertools
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from ebpfprof import text
 from ebpfprof.heap_facts import SETTLING_SLICES, SLICES, Survivors
 from ebpfprof.recording.schema import SECOND
@@ -14,7 +16,11 @@ FIRST_JUDGED_SLICE = 5
 """The time before it is left for caches to fill."""
 STEPS = 6
 
+_LEAST_GROWTH = 48 * 1024
 _FEWEST_BLOCKS = 8
+_FEWEST_JUDGED = 5
+# Of more, a given third gets none less than once in a hundred times.
+_FEW_ENOUGH_FOR_A_GAP = 11
 _FEWEST_SAMPLES = 20
 # So many blocks were due in a time without any, which chance does once in a thousand times.
 _OVERDUE = 7
@@ -56,6 +62,25 @@ class Levels(NamedTuple):
     freed_late: int
 
 
+def steady_growth(times: np.ndarray, sizes: np.ndarray) -> float:
+    """Bytes a second, or 0 unless the size grew in both halves of the time.
+
+    Large blocks that come and go hide a slow leak, but not from the floor, the middle and the
+    ceiling of the size all at once. The straightest of the three counts.
+    """
+    if len(times) < 5:
+        return 0
+    width = len(times) // 4
+    starts = [0, (len(times) - width) // 2, len(times) - width]
+    best, growth = 0.1, 0.0
+    for level in (np.min, np.median, np.max):
+        first, middle, last = (level(sizes[start : start + width]) for start in starts)
+        evenness = min(middle - first, last - middle) / max(last - first, 1)
+        if last - first >= _LEAST_GROWTH and evenness > best:
+            best, growth = evenness, last - first
+    return float(growth * SECOND / (times[starts[-1]] - times[0]))
+
+
 def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth) -> Judgement:
     """For windows, which miss most frees."""
     settled = found.intact[: SLICES - SETTLING_SLICES]
@@ -92,7 +117,7 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
         return Judgement(Verdict.INCONCLUSIVE, unsure, blocks=kept)
 
     stayed = f"{text.counted(kept, 'sampled block')} unchanged for {settling} or more"
-    if sum(thirds) < _FEWEST_BLOCKS or not all(thirds) or thirds[-1] * 9 < sum(thirds):
+    if not _is_steady(thirds, sum(settled[:FIRST_JUDGED_SLICE]), sum(found.intact[len(settled) :])):
         return Judgement(Verdict.INCONCLUSIVE, f"{stayed}, but not at a steady rate", blocks=kept)
     seconds = span_ns * len(judged) / SLICES / SECOND
     rate = sum(found.intact_bytes[FIRST_JUDGED_SLICE : len(settled)]) / seconds
@@ -100,6 +125,17 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
         doubt = f"{stayed}, but the heap has not grown to match"
         return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
     return Judgement(Verdict.GROWING, f"{stayed}, from all through the run", rate, kept)
+
+
+def _is_steady(thirds: list[int], earlier: int, later: int) -> bool:
+    """With few survivors chance may leave one third empty, if there are some on both its sides."""
+    judged = sum(thirds)
+    if judged > _FEW_ENOUGH_FOR_A_GAP:
+        return all(thirds) and thirds[-1] * 9 >= judged
+    filled = [bool(count) for count in (earlier, *thirds, later)]
+    gaps = [index for index in (1, 2, 3) if not filled[index]]
+    bridged = len(gaps) == 1 and filled[gaps[0] - 1] and filled[gaps[0] + 1]
+    return judged >= _FEWEST_JUDGED and earlier <= 2 * judged and (bridged or not gaps)
 
 
 def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> Judgement:

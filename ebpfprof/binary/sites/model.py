@@ -17,6 +17,10 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
     scale: int = 1
 
 
+FIRST_ARGUMENT = Argument("rdi")
+"""Where a C function gets it, as in bpf/arch.h."""
+
+
 class Site(msgspec.Struct, frozen=True, array_like=True):
     """An instruction to probe."""
 

@@ -35,7 +35,7 @@ class Account:
         self._cycled_open_ns = self._distorted_ns = 0.0
         self._exact_level = Sums.empty(3)  # blocks, bytes, samples
         self._published_level = Sums.empty(2)
-        self._sizes, self._lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
+        self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
         self._threads: dict[int, int] = {}
         self._details_due = 0
         self._stale = False
@@ -78,7 +78,7 @@ class Account:
         blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
         self._emit("alloc", Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus(), now)
         self._sizes = _with_buckets(self._sizes, allocated)
-        self._lifetimes = _with_buckets(self._lifetimes, released)
+        self.lifetimes = _with_buckets(self.lifetimes, released)
         count = _scaled(calls, "blocks")
         columns = count, _scaled(calls, "bytes"), count * calls["bucket"]
         frees = Sums.of(calls["stack"], self._thread_ids(calls["tid"]), *columns)
@@ -157,7 +157,7 @@ class Account:
         self._fact(heap_facts.SUMMARY, msgspec.to_builtins(summary))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
-        tables = self._sizes, self._lifetimes, self._frees
+        tables = self._sizes, self.lifetimes, self._frees
         watched = np.array(list(evidence), np.uint64)
         keys = np.unique(np.concatenate([watched, *(table.stacks for table in tables)]))
         sizes, lifetimes, frees = (

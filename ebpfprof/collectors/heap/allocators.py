@@ -5,6 +5,7 @@ from enum import IntEnum
 from itertools import chain
 from typing import NamedTuple
 
+from ebpfprof.binary.sites.model import FIRST_ARGUMENT, Site
 from ebpfprof.probes.probe import Probe, Stay
 from ebpfprof.process.binaries import Binary
 from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
@@ -40,6 +41,7 @@ class Signature(IntEnum):
 
 
 _ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
+_PAIRED, _PLAIN = 1 << 12, 1 << 13  # As in bpf/heap_call.h.
 _FREEING = (Signature.FREE, Signature.MUNMAP)
 
 _STANDARD = {
@@ -195,13 +197,18 @@ def _probes(
     tag = signature | allocator << 8 | function.address << 16
     # Any call after the window may be the one that collects its survivors.
     stay = Stay.LINGER
+
+    def entering(site: Site, flags: int = 0) -> Probe:
+        flags |= _PLAIN if site.arguments[:1] == (FIRST_ARGUMENT,) else 0
+        return Probe("enter_allocator", binary, site, tag | flags, stay=stay)
+
     if signature in _FREEING:
-        yield Probe("enter_allocator", binary, function.entry, tag, stay=stay)
+        yield entering(function.entry)
     elif function.paired and return_probes:
-        yield Probe("enter_allocator", binary, function.paired, tag, stay=stay)
+        yield entering(function.paired, _PAIRED)
         yield Probe("leave_allocator", binary, function.paired, returning=True)
     elif function.exits:
-        yield Probe("enter_allocator", binary, function.entry, tag, stay=stay)
+        yield entering(function.entry)
         onward = [sites.function(way_out.imported) for way_out in function.exits]
         for way_out in chain(function.exits, *(callee.exits or [] for callee in onward if callee)):
             if not way_out.tail_call:

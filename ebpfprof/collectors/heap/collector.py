@@ -72,9 +72,10 @@ class HeapCollector(ProbeCollector):
     def load_options(self) -> dict[str, Any]:
         entries = dict(_EXACT_ENTRIES) if self._exact else {}
         if self._budget is None:
-            entries |= {"heap_recent": 1, "heap_survivors": 1}
+            entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_last_hits": 1}
         settings = {
             "windows_possible": self._budget is not None,
+            "count_allocated_bytes": bool(self.context.settings.calls),
             "fingerprint_factor": self._factor,
         }
         return {"settings": settings, "entries": entries}
@@ -112,7 +113,9 @@ class HeapCollector(ProbeCollector):
             self._sweep_at = 0
         continuous = window.number == account.continuous
         scale = 1.0 if continuous else window.scale
-        self._origins.add(Origin(window.number, account, scale, window.end, continuous))
+        self._origins.add(
+            Origin(window.number, account, scale, window.start, window.end, continuous)
+        )
 
     def poll(self, now: int) -> None:
         super().poll(now)

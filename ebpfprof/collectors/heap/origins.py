@@ -13,6 +13,7 @@ class Origin(NamedTuple):
     number: int
     account: Account
     scale: float
+    start: int
     end: int
     continuous: bool
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from ebpfprof.arrays import I64, U64, Rows
+from ebpfprof.collectors.heap import exposure
 from ebpfprof.collectors.heap.account import Account
 from ebpfprof.collectors.heap.fingerprints import Inspection, inspect
 from ebpfprof.collectors.heap.origins import Origin, Origins
@@ -24,6 +25,7 @@ class SurvivorMaps:
         self._budgeted = budgeted
         self._survivors = bpf.maps["heap_survivors"]
         self._recent, self._blocks = bpf.maps["heap_recent"], bpf.maps["heap_blocks"]
+        self._last_hits = bpf.maps["heap_last_hits"].view()
         self._factor = factor
         self._reader: threading.Thread | None = None
         self._seen: list[tuple[Account, I64, Inspection, int]] = []
@@ -60,7 +62,14 @@ class SurvivorMaps:
             elif not origin.open:
                 watched = _watched(keys[own], values[own], origin)
                 watched["fingerprinted"] = True
-                arrivals.setdefault(origin.account, []).append(watched)
+                watched["weight"] *= exposure.weights(
+                    exposure.exposures(values["block"][own], self._last_hits),
+                    exposure.usual_lifetimes(watched["stack"], origin.account.lifetimes),
+                    origin.end - origin.start,
+                )
+                telling = watched["weight"] > 0
+                self.forget(watched["key"][~telling])
+                arrivals.setdefault(origin.account, []).append(watched[telling])
         for account, parts in arrivals.items():
             self._admit(account, np.concatenate(parts, dtype=WATCHED), accounts)
 
