@@ -1,9 +1,9 @@
 """Throughput: three copies of the program run side by side, two bare and one under `ebpfprof
-attach` with default flags. They take load in turn, for up to 1 s, in an order that turns round.
-The figure is the median ratio of 20 rounds, and the second bare copy is the control. Redis gets
-SETs from redis-benchmark (16 connections, pipelines of 8). HAProxy answers wrk itself, with its
-pools off so that it calls malloc. Latency is the median over those rounds of the load generator's
-own 99th percentile.
+attach` with default flags. They take load in turn, for up to 1 s, in an order that turns round. The
+figure is the median ratio of 20 rounds, and the second bare copy is the control; beside it stands
+the overhead that the report shows. Redis gets SETs from redis-benchmark (16 connections, pipelines
+of 8). HAProxy answers wrk itself, with its pools off so that it calls malloc. Latency is the median
+over those rounds of the load generator's own 99th percentile.
 
 Cost per call: a loop of `malloc(64)` and `free` on glibc, by its own clock, as the best of five
 runs. The empty programs sit on the same instructions and are attached the same way. For calls that
@@ -107,12 +107,11 @@ def loop_throughput(folder: Path) -> Iterator[Figure]:
     loop = _compiled(folder, "heap_loop.c")
     with contextlib.ExitStack() as stack:
         copies = [stack.enter_context(programs.waiting([loop])) for _ in range(3)]
-        stack.enter_context(profiling.attached(folder / "loop", copies[2].pid, flags=()))
+        profile = stack.enter_context(profiling.attached(folder / "loop", copies[2].pid, flags=()))
         bare, control, ours = (lambda p=p: 1 / _pair_ns(p, _SECONDS) for p in copies)
         _pair_ns(copies[2], 2)
-        yield _loss(
-            "a tight malloc loop", alternate(_ROUNDS, bare=bare, control=control, ours=ours)
-        )
+        rates = alternate(_ROUNDS, bare=bare, control=control, ours=ours)
+    yield _loss("a tight malloc loop", rates, profile.path)
 
 
 def server(folder: Path, name: str) -> Iterator[Figure]:
@@ -131,7 +130,7 @@ def server(folder: Path, name: str) -> Iterator[Figure]:
             return per_second
 
         rates = alternate(_ROUNDS, **{side: lambda side=side: rate(side) for side in ports})
-    yield _loss(name, rates)
+    yield _loss(name, rates, folder / f"{name}ours")
     p99 = {side: statistics.median(values) for side, values in latencies.items()}
     peer = f"bare {p99['bare']:.2f} ms; control {p99['control']:.2f} ms"
     rise = median_ratio(latencies["gentle"], latencies["bare"]) - 1
@@ -146,10 +145,11 @@ def server(folder: Path, name: str) -> Iterator[Figure]:
     )
 
 
-def _loss(what: str, rates: dict[str, list[float]]) -> Figure:
+def _loss(what: str, rates: dict[str, list[float]], recording: Path) -> Figure:
     ours, control = (median_ratio(rates[side], rates["bare"]) - 1 for side in ("ours", "control"))
     peer = f"bare against bare {control:+.1%}"
-    return Figure(f"Throughput, {what}", f"{ours:+.1%}", peer, "at most 5% less", ours >= -0.05)
+    figure = f"{ours:+.1%}; shown as {profiling.Profile(recording).report['overhead']:.1%}"
+    return Figure(f"Throughput, {what}", figure, peer, "at most 5% less", ours >= -0.05)
 
 
 def _load(name: str, port: int) -> tuple[float, float]:

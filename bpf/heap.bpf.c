@@ -123,6 +123,11 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     thread->frame = 0;
     enum signature signature = signature_of(thread->hit_tag);
     u64 *arguments = thread->arguments;
+    /* This is how a JVM gives memory back and keeps the addresses. */
+    if (signature == SIGNATURE_MMAP && !arguments[2] && arguments[3] & MAP_FIXED) {
+        signature = SIGNATURE_MUNMAP;
+        thread->hit_tag += SIGNATURE_MUNMAP - SIGNATURE_MMAP;
+    }
     if (signature == SIGNATURE_MMAP && (!arguments[2] || !(arguments[3] & MAP_ANONYMOUS) ||
                                         is_allocator_code(thread->pid, caller)))
         return false;

@@ -26,6 +26,7 @@ enum signature {
 #define IMPOSSIBLE_SIZE (1ull << 47)
 /* An allocator function calls another from no further down the stack. */
 #define MAX_NESTED_BYTES 1024
+#define MAP_FIXED 0x10
 #define MAP_ANONYMOUS 0x20
 
 /* A free, from the start of its call until it is known to have happened. */

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,12 @@ from ebpfprof.arrays import I64
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import perf
-from ebpfprof.probes.meter import IDLE_SHARE
+from ebpfprof.probes.meter import IDLE_SHARE, Basis
 
 _ENTRY_NS = 600
 """Of a fault that runs the program but takes no stack. A fault leaves the caches cold."""
-_COUNTING_NS = 50
-"""Of every fault, while the events are open."""
+_COUNTING_NS = 200
+"""Of every fault, while the events are open. No period spares it."""
 _LONGEST_PERIOD = 127
 _REVIEW_NS = 200 * 10**6
 _WHOLE = 65536
@@ -26,11 +26,11 @@ class _Reading(NamedTuple):
     entries: I64
     """For each CPU."""
     cost_ns: int
+    """Of the program."""
+    faults: int
     target_ns: float
     """The CPU time of the targets, as the sampler has seen it."""
-
-    def basis_since(self, before: Self) -> float:
-        return max(self.target_ns - before.target_ns, IDLE_SHARE * (self.time - before.time))
+    basis: float
 
 
 class FaultCollector(Collector):
@@ -47,7 +47,9 @@ class FaultCollector(Collector):
         self._events: list[int] = []
         self._links: list[int] = []
         self._cpus: list[int] = []
-        self._reviewed = self._ticked = self._read(time.monotonic_ns())
+        self._basis = Basis()
+        self._latest = _Reading(time.monotonic_ns(), np.zeros(1, np.int64), 0, 0, 0, 0)
+        self._reviewed = self._ticked = self._latest
 
     def start(self) -> None:
         self._settings["since"], self._settings["period"] = time.monotonic_ns(), 1
@@ -59,12 +61,14 @@ class FaultCollector(Collector):
         self._open()
 
     def poll(self, now: int) -> None:
-        """Half of the allowance goes to walks, and half to running the program at all."""
+        """Half of what counting leaves goes to walks, and half to running the program at all."""
         if not self._events or now - self._reviewed.time < _REVIEW_NS:
             return
         before, self._reviewed = self._reviewed, self._read(now)
         entries, period = self._reviewed.entries - before.entries, int(self._settings["period"])
-        allowed_ns = self._share() / 2 * self._reviewed.basis_since(before)
+        allowance = self._share() * (self._reviewed.basis - before.basis)
+        counting = (self._reviewed.faults - before.faults) * _COUNTING_NS
+        allowed_ns = max(allowance - counting, allowance / 4) / 2
         faulting_cpus = max(1, int(np.count_nonzero(entries > entries.max() / 4)))
         self._settings["share"] = round(allowed_ns / (now - before.time) / faulting_cpus * _WHOLE)
         if self.context.settings.max_overhead is None:
@@ -79,9 +83,9 @@ class FaultCollector(Collector):
     def tick(self, now: int) -> None:
         if now - self._ticked.time > _REVIEW_NS:
             before, self._ticked = self._ticked, self._read(now)
-            faults = int((self._ticked.entries - before.entries).sum() * self._settings["period"])
+            faults, basis = self._ticked.faults - before.faults, self._ticked.basis - before.basis
             cost = self._ticked.cost_ns - before.cost_ns + faults * _COUNTING_NS
-            self.context.budget.spent[self.name] = min(1.0, cost / self._ticked.basis_since(before))
+            self.context.budget.spent[self.name] = min(1.0, cost / max(basis, 1))
         if self._events and perf.online_cpus() != self._cpus:
             self._open()
 
@@ -109,7 +113,13 @@ class FaultCollector(Collector):
         charged, ids = self.context.budget.charged, self.context.unwinder.events.profile_ids
         entries = self._bpf.maps["fault_cpus"].get(0)["entries"].astype(np.int64)
         cost = charged(ids["page_faults"])[1] + int(entries.sum()) * _ENTRY_NS
-        return _Reading(now, entries, cost, charged(ids["cpu"])[0] * 1e9 / self.context.settings.hz)
+        latest, target_ns = self._latest, charged(ids["cpu"])[0] * 1e9 / self.context.settings.hz
+        faults = latest.faults + int(
+            (entries.sum() - latest.entries.sum()) * self._settings["period"]
+        )
+        self._basis.add(target_ns - latest.target_ns, max(now - latest.time, 1))
+        self._latest = _Reading(now, entries, cost, faults, target_ns, self._basis.total)
+        return self._latest
 
 
 COLLECTOR = FaultCollector

@@ -26,6 +26,7 @@ def leaks(pid, folder, *flags):
     path = folder / "leaks.ebpfprof"
     result = profiling.ebpfprof("leaks", pid, "--json", "--no-web", "-o", path, *flags)
     report = json.loads(result.stdout)
+    print(report["heap"]["mode"], report["heap"]["samples"], "samples")
     for leak in report["leaks"]:
         print(leak["verdict"], leak["function"], leak["bytes_per_second"], leak["evidence"])
     return report
@@ -97,6 +98,26 @@ def test_leaks_of_constants_and_of_running_counters(build, tmp_path, allocator):
     ways = ["churn", "mid_lived", "refilled", "constant_leak", "counting_leak"]
     report, _ = watch_service(build, tmp_path, allocator, ways, 30)
     assert growing(report) == {"constant_leak", "counting_leak"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("allocator", "workers"),
+    [
+        ("glibc", "4 48 byte 500"),
+        ("jemalloc", "4 200 all 500"),
+        ("glibc", "1 24 none 100"),
+        ("glibc", "3 1000 serial 2000"),
+        ("jemalloc", "4 64 none 0"),
+        ("glibc", "2 256 all 50 2000"),
+    ],
+)
+def test_sites_that_write_alike_and_share_addresses(build, tmp_path, allocator, workers):
+    """A leak then takes over the blocks that other sites freed unseen, and they look unchanged."""
+    command = [built(build, "heap_workers.c", allocator), *workers.split()]
+    with programs.waiting(command) as service:
+        report = leaks(service.pid, tmp_path)
+    assert growing(report) == ({"authenticate"} if int(command[4]) else set())
 
 
 @pytest.mark.long

@@ -1,9 +1,18 @@
 """The rules for verdicts, and for telling a wrapper from a site."""
 
+import numpy as np
 import pytest
 
-from ebpfprof.analysis.heap.rules import Growth, Levels, judge_levels, judge_survivors
+from ebpfprof.analysis.heap.rules import (
+    Growth,
+    Levels,
+    judge_levels,
+    judge_survivors,
+    steady_growth,
+)
 from ebpfprof.analysis.heap.sites import sites_of
+from ebpfprof.collectors.heap import exposure
+from ebpfprof.collectors.heap.sums import Sums
 from ebpfprof.heap_facts import Survivors
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
@@ -28,6 +37,10 @@ def survivors(intact, freed_late=0, came_back=0, came_back_late=0, verifiable=Tr
         (survivors(STEADY), FLAT, "inconclusive"),
         (survivors(STEADY, each=10**6), GROWS, "inconclusive"),
         (survivors([0, 1] * 7 + [0, 0]), GROWS, "inconclusive"),
+        (survivors([1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 0, 1, 1, 1, 0, 0]), GROWS, "growing"),
+        (survivors([9, 9, 9, 9, 9, 2, 1, 0, 0, 1, 0, 1, 0, 0, 0, 0]), GROWS, "plateau"),
+        (survivors([1, 1, 1, 1, 1, 2, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0]), GROWS, "inconclusive"),
+        (survivors([0] * 8 + [2] * 8), GROWS, "inconclusive"),
         (survivors([0] * 15 + [900]), GROWS, "churn"),
         (survivors([0] * 11 + [50] * 5), GROWS, "inconclusive"),
         (survivors([50] * 5 + [0] * 11), GROWS, "plateau"),
@@ -61,6 +74,25 @@ def test_survivors(found, growth, verdict):
 def test_levels(blocks, freed_late, growth, verdict):
     levels = Levels(list(blocks), [64 * count for count in blocks], 1, freed_late)
     assert judge_levels(levels, 1000, SPAN, growth).verdict == verdict
+
+
+def test_growth_is_seen_beneath_large_passing_blocks():
+    seconds = np.arange(21)
+    times, passing = seconds * 10**9, 5e6 * (seconds % 3 == 1)
+    assert steady_growth(times, 1e5 * seconds + passing) == pytest.approx(1e5, rel=0.1)
+    assert steady_growth(times, passing) == 0
+    assert steady_growth(times, 1e5 * np.minimum(seconds, 8)) == 0
+
+
+def test_a_block_that_a_window_cut_off_is_no_survivor():
+    brief, lasting, never_freed = 300, 400, 500
+    stacks, buckets = np.array([brief, brief, lasting], np.uint64), np.array([13, 22, 21])
+    lifetimes = Sums.of(stacks, buckets, np.array([990, 10, 50]))
+    survivors = np.array([brief, brief, lasting, never_freed], np.uint64)
+    usual = exposure.usual_lifetimes(survivors, lifetimes)
+    assert usual.tolist() == [1 << 13, 1 << 13, 1 << 21, 0]
+    weights = exposure.weights(np.array([3000, 90_000, 0, 0]), usual, 2 * 10**6)
+    assert weights.tolist() == pytest.approx([0, 1, 1, 1], abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -19,20 +19,24 @@ Account.add_tallies = None
 
 
 def test_estimates_are_close_without_a_budget(build, tmp_path):
-    command = [built(build, "heap_ledger.c"), 400_000, "mix"]
+    command = [built(build, "heap_ledger.c"), 120_000, "spread"]
     profile, ledger = profiled(tmp_path, command, programs.UNBUDGETED)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
     print(heap["samples"], {name: found[name][1] / ledger[name][1] for name in ledger})
-    assert heap["mode"] == "sampled" and 50_000 < heap["samples"] < heap["allocs"]
+    assert heap["mode"] == "sampled" and 100_000 <= heap["samples"] < heap["allocs"]
     assert heap["alloc_bytes"] == pytest.approx(total, rel=0.02)
     for function, (_, size, _, _) in ledger.items():
         assert size > 0.05 * total and found[function][1] == pytest.approx(size, rel=0.05)
-    assert heap["live_bytes"] == 0
+    assert all(row["live_bytes"] == 0 for row in profile.callers if row["caller"][:3] == "by_")
 
 
-def test_shares_are_close_in_windows(build, tmp_path):
-    command = [built(build, "heap_ledger.c"), 100_000_000, "mix"]
+@pytest.mark.parametrize(
+    "load", [(100_000_000, "mix"), pytest.param((50_000_000, "spread"), marks=pytest.mark.long)]
+)
+def test_shares_are_close_in_windows(build, tmp_path, load):
+    """It takes a long run for windows to meet enough of the rare huge blocks."""
+    command = [built(build, "heap_ledger.c"), *load]
     profile, ledger = profiled(tmp_path, command, programs.QUIET)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())

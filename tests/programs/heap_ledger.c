@@ -142,6 +142,8 @@ SITE void map_memory(void)
         if (i < 2)
             munmap(freed(map), map.size);
     }
+    struct owned given_back = allocated(ACCOUNT(), mmap(0, 4096, PROT_WRITE, flags, -1, 0), 4096);
+    mmap(freed(given_back), 4096, PROT_NONE, flags | MAP_FIXED, -1, 0);
     munmap(mmap(0, 1 << 30, PROT_NONE, flags, -1, 0), 1 << 30);
 }
 
@@ -244,6 +246,26 @@ static void mix_sizes(void)
     }
 }
 
+BY(tiny_blocks, malloc(size))
+BY(scattered_blocks, malloc(size))
+BY(huge_blocks, malloc(size))
+
+/* Most calls make few of the bytes. Sizes go from one byte to beyond glibc's limit for mmap. */
+static void *spread_sizes(void *number)
+{
+    unsigned seed = (uintptr_t)number + 1;
+    for (long i = 0; i < rounds; i++) {
+        discard(by_tiny_blocks(1 + rand_r(&seed) % 48));
+        if (i % 32 == 0)
+            discard(by_scattered_blocks(1 + rand_r(&seed) % (16 << rand_r(&seed) % 12)));
+        if (i % 16 == 0)
+            discard(by_realloc_call(by_middling_blocks(400), 401 + rand_r(&seed) % 600));
+        if (rand_r(&seed) % 2000 == 0)
+            discard(by_huge_blocks(140000));
+    }
+    return NULL;
+}
+
 static void fork_children(void)
 {
     for (long i = 0; i < rounds; i++) {
@@ -281,6 +303,8 @@ static void *act(void *words)
             jump_out_of_calls();
         if (IS("mix"))
             mix_sizes();
+        if (IS("spread"))
+            in_threads(spread_sizes);
         if (IS("fork"))
             fork_children();
         for (long i = 0; IS("paths") && i < rounds; i++)

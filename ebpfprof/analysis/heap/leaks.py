@@ -58,6 +58,11 @@ def leaks(heap: Heap) -> list[Leak]:
     )
 
 
+def growth(heap: Heap) -> float:
+    """Bytes a second by which the probed processes' memory grew steadily, whoever took it."""
+    return sum(_Trial(heap, process, lambda *_: {}).growth_rate for process in heap.summaries)
+
+
 class _Trial:
     """Of one process."""
 
@@ -142,13 +147,16 @@ class _Trial:
         profiles = "inuse_objects", "inuse_space"
         return [[self._level(profile, time) for time in self._steps] for profile in profiles]
 
+    @property
+    def growth_rate(self) -> float:
+        """Blocks that are never written make only the mapped size grow."""
+        return self._steady_rate("heap_bytes") or self._steady_rate("heap_mapped_bytes")
+
     @cached_property
     def _growth(self) -> Growth:
-        """Blocks that are never written make only the mapped size grow."""
-        rate = self._steady_rate("heap_bytes") or self._steady_rate("heap_mapped_bytes")
         times, blocks = self._heap.recording.readings("heap_net_blocks", self._process)
         ends = np.interp([self._steps[0], self._steps[-1]], times, blocks) if len(times) else [0, 0]
-        return Growth(rate, ends[1] - ends[0])
+        return Growth(self.growth_rate, ends[1] - ends[0])
 
     def _steady_rate(self, reading: str) -> float:
         times, sizes = self._heap.recording.readings(reading, self._process)

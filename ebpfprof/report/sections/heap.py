@@ -18,6 +18,7 @@ from ebpfprof.report.table import Column, Table, Value
 
 _ROWS = 6
 _JSON_ROWS = 200
+_FEW_SAMPLES = 10
 _WORTH_A_FINDING = 10**6
 _COLUMNS = [
     Column("share", "SHARE", "share"),
@@ -71,6 +72,11 @@ class NativeHeap(Section):
                 "The heap probes are armed in windows, and slow the target while one is open. "
                 "The shares of the heap profiles hold, but their amounts are lower bounds, and "
                 "busy phases count for too little. --heap exact counts every call, at a high cost."
+            )
+        if doubtful := self._thinly_sampled():
+            notices.append(
+                f"Few large blocks were sampled, so the shares are rough: {'; '.join(doubtful)}. "
+                "Profile for longer, or raise --max-overhead."
             )
         if untracked := sum(summary.untracked for summary in heap.summaries.values()):
             notices.append(
@@ -143,6 +149,19 @@ class NativeHeap(Section):
     @cached_property
     def _histograms(self) -> dict[tuple[int, Label], Histograms]:
         return defaultdict(lambda: Histograms([], []), histograms(self.subject.heap))
+
+    def _thinly_sampled(self) -> list[str]:
+        heap, samples = self.subject.heap, Counter[tuple[int, Label]]()
+        if heap.mode != "windowed":  # Otherwise every large block is sampled.
+            return []
+        for process, details in heap.details.items():
+            for index, _, count, _ in details.sizes:
+                samples[process, heap.sites[details.stacks[index]].caller] += count
+        return [
+            f"{text.shorten(place(key[1]), 60)} rests on {text.counted(samples[key], 'block')}"
+            for key, usage in self._ranked[:3]
+            if 0 < samples[key] < _FEW_SAMPLES and usage.alloc_bytes * 10 > heap.total.alloc_bytes
+        ]
 
     def _pid(self, process: int) -> int | None:
         known = self.recording.processes.get(process)

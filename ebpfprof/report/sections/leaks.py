@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ebpfprof import text
-from ebpfprof.analysis.heap.leaks import Leak, leaks
+from ebpfprof.analysis.heap.leaks import Leak, growth, leaks
 from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
 from ebpfprof.analysis.heap.sites import place
 from ebpfprof.report.layout import Line, Span, Style, fit, paragraph
@@ -16,6 +16,10 @@ _JSON_ROWS = 200
 _CALLERS = 3
 _INDENT = 25
 _CAVEAT = "A cache that is still filling looks the same as a leak. If in doubt, watch for longer."
+_UNEXPLAINED = (
+    "Yet memory grew by {}/s. Watch for longer, raise --max-overhead, or see in the page_faults "
+    "profile who touches new pages."
+)
 
 
 class Leaks(Section):
@@ -38,6 +42,8 @@ class Leaks(Section):
         counts = Counter(leak.judgement.verdict for leak in self._leaks)
         if not counts[Verdict.GROWING]:
             lines += paragraph("No site was seen growing.", width, Style.STRONG)
+            if rate := growth(heap):
+                lines += paragraph(_UNEXPLAINED.format(text.size(rate)), width)
         for leak in self._leaks:
             verdict = leak.judgement.verdict
             notable = verdict == Verdict.GROWING or leak.judgement.blocks > 1
