@@ -50,10 +50,14 @@ def go(process):
 
 
 def read_ledger(process):
+    return parse_ledger(process.stdout)
+
+
+def parse_ledger(output):
     """By function: allocations, their bytes, frees of them, and their bytes."""
     ledger = {}
-    while (line := process.stdout.readline()) != "done\n":
-        assert line, f"the program ended with {process.wait()}"
+    while (line := output.readline()) != "done\n":
+        assert line, "the program ended early"
         function, *figures = line.split()
         ledger[function] = tuple(map(int, figures))
     return ledger

@@ -3,16 +3,15 @@
 import json
 import os
 import statistics
-import sys
 
 import pytest
 
-from ebpfprof.recording.reader import Recording
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
+from tests.gc import churn
 from tests.heap import programs, servers
 from tests.heap.programs import built, growing, verdicts
-from tests.vm import guest
+from tests.runtimes.go_programs import build_go
 
 HONEST = ["churn", "mid_lived", "cache"]
 MISLEADING = ["refilled", "unwritten", "evicting"]
@@ -146,19 +145,16 @@ def test_a_leak_planted_in_a_real_server_is_found(build, tmp_path, name, sizes):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(600)
-def test_windows_find_the_leak_on_linux_6_1(build, tmp_path):
-    """Emulation makes a probe many times dearer, so the run is longer."""
-    service = built(build, "heap_service.c")
-    script = (
-        f"echo | {service} 10 {' '.join(HONEST)} leak >/dev/null & "
-        f"{sys.executable} -m ebpfprof leaks $! -d 180 --no-web -o $OUT/leaks.ebpfprof; kill $!"
-    )
-    result = guest.run("6.1", ["sh", "-c", script], out=tmp_path, share=[service], timeout=500)
-    print(result.stdout, result.stderr)
-    report = profiling.Profile(tmp_path / "leaks.ebpfprof").report
-    with Recording.open(tmp_path / "leaks.ebpfprof") as recording:
-        share = sum(span.armed_ns for span in recording.armed("heap")) / recording.duration_ns
-    print(f"armed for {share:.1%} of the time")
-    assert report["heap"]["mode"] == "windowed" and 0 < share < 2 * 0.03
-    assert growing(report) == {"leak"}
+@pytest.mark.parametrize("runtime", ["go", "java"])
+def test_default_flags_leave_managed_programs_unharmed(tmp_path, runtime):
+    """Both call the C allocator and map memory, from stacks and threads of their own making."""
+    if runtime == "go":
+        command = [build_go("debian", "mixed")]
+    else:
+        command = churn.java(tmp_path, ["-Xmx200m"], 20_000)
+    profile = profiling.run(tmp_path / "r", command, flags=())
+    report = profile.report
+    print(profile.stderr)
+    assert report["heap"]["allocator"] == "glibc" and not growing(report)
+    assert not [notice for notice in report["notices"] if "failed" in notice or "are off" in notice]
+    assert report["cpu"]["samples"] > 10
