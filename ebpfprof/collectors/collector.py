@@ -49,7 +49,7 @@ class Collector:
 
     @property
     def prepared(self) -> bool:
-        """The run starts when all collectors are, or after a few seconds."""
+        """Sampling waits a few seconds for all collectors, and the `Profiling` line a minute."""
         return True
 
     @property

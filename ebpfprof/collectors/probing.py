@@ -116,7 +116,8 @@ class ProbeCollector(Collector):
 
     @property
     def prepared(self) -> bool:
-        return not self._undecided
+        due = (schedule for schedule in self._schedules() if not schedule.not_before)
+        return not self._undecided and all(schedule.live.is_set() for schedule in due)
 
     def image_changed(self, image: Image) -> None:
         if self.stopped:
@@ -134,12 +135,6 @@ class ProbeCollector(Collector):
 
     def start(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        # The run has waited for us, but not for long. A command must not start unprobed.
-        while self._undecided and time.monotonic() < deadline:
-            time.sleep(0.01)
-            self.context.worker.pump()
-            for subject in list(self._undecided):
-                self._decide(subject)
         self._probing = True
         for subject in self._subjects.values():
             self._apply(subject)

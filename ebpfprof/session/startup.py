@@ -15,14 +15,18 @@ class Startup:
     def __init__(self, tables: Tables, roster: Roster, can_wait: bool) -> None:
         """`can_wait` if the target has yet to start, so that waiting loses nothing."""
         self._tables, self._roster, self._can_wait = tables, roster, can_wait
-        self.deadline = time.monotonic_ns() + (_HOLD_NS if can_wait else PATIENCE_NS)
+        self._last_moment = time.monotonic_ns() + _HOLD_NS
+        self.deadline = self._last_moment if can_wait else time.monotonic_ns() + PATIENCE_NS
+        """Sampling starts by then."""
         self._untold: dict[Image, None] | None = None if can_wait else {}
 
     @property
     def complete(self) -> bool:
-        """Every table is loaded and every probe is ready, or the wait has been too long."""
-        waiting = self._tables.loading or self._untold or not self._roster.prepared
-        return not waiting or time.monotonic_ns() >= self.deadline
+        """Every probe is ready and, unless that takes too long, every table is loaded."""
+        now = time.monotonic_ns()
+        if self._tables.loading and now < self.deadline:
+            return False
+        return (not self._untold and self._roster.prepared) or now >= self._last_moment
 
     @property
     def may_sample(self) -> bool:

@@ -8,9 +8,11 @@ For a guest. Each profiler is a fork of this process, because an emulated machin
 import collections
 import contextlib
 import gc
+import hashlib
 import importlib
 import json
 import os
+import pickle
 import pkgutil
 import random
 import shlex
@@ -25,8 +27,9 @@ import ebpfprof
 from ebpfprof import report
 from ebpfprof.cli.main import exit_status
 from ebpfprof.kernel.tracefs import Tracefs
+from ebpfprof.probes.arming import Arming
 from ebpfprof.recording.reader import Recording
-from ebpfprof.session.loop import Loop
+from ebpfprof.worker.jobs.sites import FindSites
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty
 
 # Each list's length is prime to the others' and to four targets, so all combinations come up.
@@ -62,18 +65,35 @@ def tell(news):
         print(f"{time.monotonic():.1f} s: {news}", file=progress)
 
 
-def start_profiler(arguments, log, target):
-    """The target would take half of the emulator, so it rests until the BPF has been verified."""
+def spare_the_emulator():
+    """Each binary is searched for probe sites once, and no debug info is read."""
+    memory, search = Path(tempfile.mkdtemp()), FindSites.run
+    memory.chmod(0o777)
 
-    def prepare(*arguments, prepare=Loop.prepare):
-        prepare(*arguments)
+    def run(job, files):
+        key = hashlib.sha1(repr((job, os.fstat(files[0]).st_ino)).encode()).hexdigest()
+        if not (memory / key).exists():
+            (memory / key).write_bytes(pickle.dumps(search(job, files)))
+        return pickle.loads((memory / key).read_bytes())
+
+    FindSites.run = run
+    if os.path.isdir("/usr/lib/debug"):
+        subprocess.run(["mount", "-t", "tmpfs", "none", "/usr/lib/debug"], check=True)
+
+
+def start_profiler(arguments, log, target):
+    """The target would take half of the emulator, so it rests until the first probe is due."""
+
+    def resume(*arguments, resume=Arming.resume):
         os.kill(target, signal.SIGCONT)
+        Arming.resume = resume
+        resume(*arguments)
 
     if pid := os.fork():
         return pid
     status = 1
     try:
-        Loop.prepare = prepare
+        Arming.resume = resume
         os.setsid()
         output = os.open(log, os.O_WRONLY | os.O_APPEND)
         os.dup2(output, 1)
@@ -103,6 +123,7 @@ def one_round(target, flags, ending, folder, chance):
         assert os.waitpid(profiler, os.WNOHANG)[0] == 0, log.read_text()
         time.sleep(0.1)
     tell("profiling")
+    target.process.send_signal(signal.SIGCONT)
     time.sleep(chance.uniform(0.2, 1.5))
     armed = bool(changed_code(pid))
     killed = ending.startswith("kill")
@@ -128,6 +149,7 @@ def main(rounds, descriptions):
             importlib.import_module(module.name)
     for name in ("numpy.ma", "zstandard", "iced_x86"):
         importlib.import_module(name)
+    spare_the_emulator()
     gc.freeze()
     folder, chance, before = Path(tempfile.mkdtemp()), random.Random(1), bpf_objects()
     targets = [Target(description, folder) for description in descriptions]
