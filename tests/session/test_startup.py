@@ -34,12 +34,12 @@ def complete_samples(path):
     return 0
 
 
-def test_samples_are_stored_while_probe_sites_are_sought(build, tmp_path):
+def test_samples_are_stored_while_probe_sites_are_sought(tmp_path):
     needs.root()
     path, pipes = tmp_path / "out", {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with (
         tempfile.TemporaryDirectory() as folder,
-        profiling.started([build("heap_loop.c"), 10**12]) as target,
+        profiling.started([needs.tool("perl"), "-e", "1 while 1"]) as target,
     ):
         Path(folder).chmod(0o755)
         script = SLOW_SEARCH.format(go=f"{folder}/go")
