@@ -41,13 +41,3 @@ VERIFIED_ONCE int words_without_frame(struct walk *walk)
     return opcode == OPCODE_SHORT_JUMP && read_word(walk, walk->pc + 2 + (u8)(word >> 16), &word) &&
            is_prologue(word);
 }
-
-/* Erlang calls C on another stack, so a frame pointer that is far away may still be one. */
-VERIFIED_ONCE int returns_to_generated_code(struct walk *walk, u64 fp)
-{
-    u64 caller = 0;
-    if (!walk || !read_word(walk, fp + 8, &caller) || caller >> 48)
-        return false;
-    struct mapping *mapping = find_mapping(walk->layout, caller);
-    return mapping && mapping->state == MAPPING_ANONYMOUS;
-}

@@ -14,6 +14,8 @@
 /* A line table is told from one that was at its address by its size and by this much of it. */
 #define HASHED_TABLE_BYTES 128
 #define COUNTED_WALKS 1000
+/* No code object is smaller. */
+#define CODE_BYTES 128
 
 enum walker {
     WALKER_PYTHON,
@@ -56,53 +58,55 @@ INLINE u64 word_at(u64 address)
     return word;
 }
 
-/* Reads the start of a struct at once, for `loaded` to take its members from. */
-INLINE bool load(struct walk *walk, u64 address, u64 size)
+/* A read costs nearly the same whatever its size, and objects that were made together, as those of
+ * one source file are, lie together. So this takes a full window, with up to `below` bytes before
+ * `address`, but keeps out of pages that the `size` bytes there are not in. */
+VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 size, u64 below)
 {
-    OPAQUE(size);
-    return size <= CHUNK_BYTES && !bpf_probe_read_user(walk->code.words, size, address);
+    u64 start = address - below, page = address & -(u64)PAGE_SIZE;
+    if (start < page)
+        start = page + address % 8;
+    u64 room = ((address + size - 1) | (PAGE_SIZE - 1)) + 1 - start;
+    OPAQUE(room);
+    if (room > READ_AHEAD_BYTES)
+        room = READ_AHEAD_BYTES;
+    if (!window)
+        return false;
+    window->start = start;
+    window->size = bpf_probe_read_user(window->words, room, start) ? 0 : room;
+    return window->size != 0;
 }
 
-/* By index, or newer compilers load each byte by itself. Volatile, as it is read as any type. */
-#define LOADED(type, walk, offset)                                                                 \
-    ({                                                                                             \
-        u64 index_ = (offset) / sizeof(type);                                                      \
-        OPAQUE(index_);                                                                            \
-        ((volatile type *)(walk)->code.words)[index_ % (CHUNK_BYTES / sizeof(type))];              \
-    })
-
-INLINE u64 loaded(const struct walk *walk, u64 offset)
+/* Each makes a window hold `size` bytes at `address`. */
+INLINE bool look_around(struct memory_window *window, u64 address, u64 size)
 {
-    return LOADED(u64, walk, offset);
+    return window_holds(window, address, size) ||
+           fill_window(window, address, size, READ_AHEAD_BYTES / 2);
 }
 
-/* Frames that lie next to each other are read together, into the window that the native walk will
- * use later. Makes sure that it holds `size` bytes at `address`, by reading from `start` to `end`.
- */
-INLINE bool in_window(struct walk *walk, u64 address, u64 size, u64 start, u64 end)
+INLINE bool look_back(struct memory_window *window, u64 address, u64 size)
 {
-    u64 offset = address - walk->window_start;
-    if (offset < walk->window_size && offset + size <= walk->window_size)
-        return true;
-    size = end - start;
-    OPAQUE(size);
-    walk->window_start = start;
-    walk->window_size = size;
-    return size <= sizeof(walk->window) && !bpf_probe_read_user(walk->window, size, start);
+    return window_holds(window, address, size) ||
+           fill_window(window, address, size, READ_AHEAD_BYTES - size);
 }
 
-INLINE u64 window_word(const struct walk *walk, u64 address)
+INLINE bool look_ahead(struct memory_window *window, u64 address, u64 size)
 {
-    u64 index = (address - walk->window_start) / 8;
-    OPAQUE(index);
-    return walk->window[index % WINDOW_WORDS];
+    return window_holds(window, address, size) || fill_window(window, address, size, 0);
+}
+
+INLINE u32 window_half_word(const struct memory_window *window, u64 address)
+{
+    return window_word(window, address) >> address % 8 * 8;
 }
 
 /* Text that was evaluated has a "file" such as <string> or (eval), and often the same name too. Its
  * line table is all that tells it from other such text. Elsewhere that read is spared. */
-INLINE bool is_evaluated(const struct span *file)
+INLINE bool is_evaluated(struct walk *walk, const struct span *file)
 {
-    u8 first = word_at(file->address);
+    u8 first = window_holds(&walk->strings, file->address, 1)
+                   ? window_word(&walk->strings, file->address)
+                   : word_at(file->address);
     return first == '<' || first == '(';
 }
 
@@ -112,21 +116,41 @@ INLINE int end_interpreted(struct walk *walk, enum ending ending)
     return WALK_OVER;
 }
 
+/* A call costs more than hashing this many, and all in one loop would be slow to verify. */
+#define HASHED_WORDS 4
+
+INLINE long hash_words(struct walk *walk)
+{
+    struct hashing *of = &walk->hashing;
+#pragma unroll
+    for (int i = 0; i < HASHED_WORDS; i++, of->address += 8, of->size -= 8) {
+        u64 word = window_word(&walk->strings, of->address);
+        if (of->size < 8) {
+            of->hash = mix(of->hash, word & ((1ull << of->size * 8) - 1));
+            return 1;
+        }
+        of->hash = mix(of->hash, word);
+    }
+    return 0;
+}
+
+CALLBACK long hash_further_words(u32 index, struct walk **walk)
+{
+    return hash_words(*walk);
+}
+
 /* Covers the size, and the first `most` bytes. */
 VERIFIED_ONCE u64 hash_memory(struct walk *walk, u64 address, u64 size, u64 most)
 {
-    u64 hash = mix(1, size);
-    if (size > most)
-        size = most;
-    OPAQUE(size);
-    if (!walk || size > CHUNK_BYTES)
+    if (!walk)
         return 0;
-    walk->code.words[size / 8 % CHUNK_WORDS] = 0;
-    if (!load(walk, address, size))
+    walk->hashing = (struct hashing){address, size < most ? size : most, mix(1, size)};
+    if (!look_ahead(&walk->strings, address, walk->hashing.size))
         return 0;
-    for (u64 at = 0; at < CHUNK_WORDS && at * 8 < size; at++)
-        hash = mix(hash, walk->code.words[at]);
-    return hash;
+    struct walk *context = walk;
+    if (!hash_words(walk))
+        bpf_loop(CHUNK_WORDS / HASHED_WORDS, hash_further_words, &context, 0);
+    return walk->hashing.hash;
 }
 
 struct sending {
@@ -168,17 +192,20 @@ VERIFIED_ONCE int send_part(struct walk *walk, enum code_part_kind kind, const s
 
 /* Addresses are reused for other code, so `fingerprint` must cover all that would be sent. If this
  * returns true, send the parts, the name last, and then call `remember_code`. */
-INLINE bool is_new_code(struct walk *walk, u64 fingerprint, u32 first_line)
+INLINE bool is_new_code(struct walk *walk, u64 address, u64 fingerprint, u32 first_line)
 {
-    walk->code.key = mix(mix(fingerprint, walk->born), walk->stack.pid);
+    u64 process = mix(walk->born, walk->stack.pid);
+    walk->code.key = mix(mix(fingerprint, address), process);
     walk->code.first_line = first_line;
-    u64 *sent = sent_entry(walk->code.key);
+    /* Neighbours in the target are neighbours in the table, where a miss in the TLB is dear. */
+    walk->interpreted.sent_index = (address / CODE_BYTES + process) % SENT_STACKS;
+    u64 *sent = array_entry(&sent_stacks, walk->interpreted.sent_index);
     return sent && *sent != walk->code.key;
 }
 
 INLINE void remember_code(struct walk *walk)
 {
-    u64 *sent = sent_entry(walk->code.key);
+    u64 *sent = array_entry(&sent_stacks, walk->interpreted.sent_index);
     if (sent)
         *sent = walk->code.key;
 }
@@ -195,12 +222,6 @@ INLINE int push_interpreted(struct walk *walk, u64 position)
     return WALK_ON;
 }
 
-INLINE u64 *frame_at(struct walk *walk, u64 index)
-{
-    OPAQUE(index);
-    return &walk->stack.frames[index < MAX_FRAMES ? index : 0];
-}
-
 /* The latest frame is the one that the interpreter's loop was called for. */
 INLINE void end_run(struct walk *walk)
 {
@@ -209,39 +230,53 @@ INLINE void end_run(struct walk *walk)
     walk->interpreted.run_open = false;
 }
 
-/* An address in the native frame of the next call of the interpreter's loop. The list of them is
- * kept among the frames, where a deferred walk keeps it, but it is no part of the stack's key. */
+/* Anchors that are not linked to each other are listed among the frames, where a deferred walk
+ * keeps them, but they are no part of the stack's key. */
 INLINE void push_anchor(struct walk *walk, u64 address)
 {
     struct interpreted *state = &walk->interpreted;
-    u64 index = walk->stack.depth, word = FRAME_ANCHOR | (address & ADDRESS_MASK);
-    if (index > MAX_INTERPRETED_DEPTH)
-        return;
-    *frame_at(walk, index) = word;
-    walk->stack.depth = index + 1;
-    if (state->anchor)
-        *frame_at(walk, state->last_anchor) |= index << ADDRESS_BITS;
-    else
-        state->anchor = index + 1;
-    state->last_anchor = index;
+    u64 index = walk->stack.depth;
+    if (state->anchor == NO_ANCHOR) {
+        state->anchor = address;
+    } else if (index <= MAX_INTERPRETED_DEPTH) {
+        *frame_at(walk, index) = FRAME_ANCHOR | (address & ADDRESS_MASK);
+        walk->stack.depth = index + 1;
+        if (state->next_anchor)
+            *frame_at(walk, state->last_anchor) |= index << ADDRESS_BITS;
+        else
+            state->next_anchor = index;
+        state->last_anchor = index;
+    }
 }
 
-/* Marks the native frame that was just left if it is a call of the interpreter's loop. */
+/* Whether the native frame that was just left seems to be a call of the interpreter's loop. */
+INLINE bool left_loop_call(struct walk *walk)
+{
+    const struct interpreted *state = &walk->interpreted;
+    if (state->loop_size)
+        return *frame_at(walk, walk->stack.depth - 1) - state->loop_start < state->loop_size;
+    return state->anchor < walk->registers[REGISTER_SP];
+}
+
 VERIFIED_ONCE int mark_loop_call(struct walk *walk)
 {
     if (!walk)
         return 0;
     struct interpreted *state = &walk->interpreted;
-    u64 *latest = frame_at(walk, walk->stack.depth - 1);
-    if (state->anchor) {
-        u64 anchor = *frame_at(walk, state->anchor - 1);
-        if ((anchor & ADDRESS_MASK) >= walk->registers[REGISTER_SP])
+    u64 link = state->anchor + state->anchor_link;
+    state->anchor = NO_ANCHOR;
+    if (state->next_anchor) {
+        u64 word = *frame_at(walk, state->next_anchor);
+        state->anchor = word & ADDRESS_MASK;
+        state->next_anchor = (word ^ FRAME_ANCHOR) >> ADDRESS_BITS;
+    } else if (state->anchor_link) {
+        u64 next = window_word(&walk->window, link);
+        /* The last of the linked ones stands for no call. */
+        if ((!window_holds(&walk->window, link, 0) && !read_word(walk, link, &next)) || !next)
             return 0;
-        u64 next = (anchor ^ FRAME_ANCHOR) >> ADDRESS_BITS;
-        state->anchor = next ? next + 1 : 0;
-    } else if (*latest - state->loop_start >= state->loop_size) {
-        return 0;
+        state->anchor = next;
     }
+    u64 *latest = frame_at(walk, walk->stack.depth - 1);
     if (push_frame(walk, *latest))
         *latest = FRAME_LOOP_CALL;
     return 0;

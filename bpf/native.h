@@ -135,14 +135,20 @@ INLINE int follow_signal_frame(struct walk *walk)
 INLINE int follow_frame_pointer(struct walk *walk, enum ending if_implausible, bool generated)
 {
     u64 fp = 0;
-    if (read_register(walk, REGISTER_FP, &fp) || fp % 8 ||
-        (fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE &&
-         !(generated && returns_to_generated_code(walk, fp))))
+    if (read_register(walk, REGISTER_FP, &fp) || fp % 8)
         return end_walk(walk, if_implausible);
+    if (generated && !fp)
+        return end_walk(walk, AT_NULL_FRAME_POINTER);
+    /* Erlang calls C on another stack, so a frame pointer that is far away may still be one. */
+    walk->leapt = fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE;
+    if (walk->leapt && !generated)
+        return end_walk(walk, if_implausible);
+    if (!read_through_window(walk, fp, &walk->registers[REGISTER_FP]))
+        return end_walk(walk,
+                        walk->leapt && !walk->replaying ? if_implausible : ENDING_UNREADABLE_STACK);
     walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
-    walk->registers[REGISTER_FP] = fp;
     walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
-    walk->spilled = BIT(REGISTER_FP);
+    walk->spilled = 0;
     return return_through(walk, fp + sizeof(u64));
 }
 
@@ -150,7 +156,7 @@ INLINE int follow_generated_code(struct walk *walk, bool interrupted)
 {
     u64 words = interrupted ? words_without_frame(walk) : 0;
     if (!words)
-        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO, true);
+        return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, true);
     walk->known &= TRACKED_REGISTERS;
     walk->registers[REGISTER_SP] += words * sizeof(u64);
     return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
@@ -178,6 +184,14 @@ VERIFIED_ONCE int leave_yjit(struct walk *walk)
     return true;
 }
 
+/* Late in an Erlang collection the old stack has been freed, which overwrites its last word. */
+INLINE enum ending after_wrong_guess(struct walk *walk)
+{
+    if (*frame_at(walk, walk->stack.depth - 1) >> ADDRESS_BITS)
+        return ENDING_NO_UNWIND_INFO;
+    return walk->registers[REGISTER_FP] ? ENDING_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
+}
+
 VERIFIED_ONCE int native_step(struct walk *walk)
 {
     if (!walk)
@@ -192,7 +206,11 @@ VERIFIED_ONCE int native_step(struct walk *walk)
     if (found == SITE_PENDING)
         return end_walk(walk, ENDING_TABLE_NOT_READY);
     if (found == SITE_UNMAPPED)
-        return end_walk(walk, walk->guessed ? ENDING_NO_UNWIND_INFO : ENDING_UNKNOWN_MAPPING);
+        return end_walk(walk, walk->guessed ? after_wrong_guess(walk) : ENDING_UNKNOWN_MAPPING);
+
+    if (walk->leapt && site.frame != pc)
+        return end_walk(walk, ENDING_BAD_FRAME_POINTER);
+    walk->leapt = false;
 
     /* No call precedes the signal trampoline: its name is at the return address itself. */
     if (site.rule.kind == RULE_SIGNAL && walk->stack.depth)

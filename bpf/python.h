@@ -22,6 +22,7 @@ enum {
     PY_SIZE = 16,
     PY_STRING_HASH = 24,
     PY_STRING_STATE = 32,
+    PY_STRING_BYTES = 40,
     PY_BYTES_DATA = 32,
 };
 #define PY_COMPACT (1 << 5)
@@ -43,17 +44,34 @@ struct python_walk {
     const struct python *py;
 };
 
+/* Of the thread state that `enter_python_thread` read last. */
+INLINE u64 thread_word(const struct walk *walk, u64 offset)
+{
+    u64 index = offset / 8;
+    OPAQUE(index);
+    return walk->code.words[index % CHUNK_WORDS];
+}
+
 /* Sets the walk up if this thread state is the running thread's, and has a frame. */
 VERIFIED_ONCE int enter_python_thread(struct walk *walk, const struct python *py, u64 thread)
 {
+    if (!walk || !py)
+        return false;
     /* pthread_self() is the thread pointer, in glibc and in musl. */
-    if (!walk || !py || !load(walk, thread, py->thread_id + 8) ||
-        loaded(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
+    u64 size = py->thread_id + 8;
+    OPAQUE(size);
+    if (size > CHUNK_BYTES || bpf_probe_read_user(walk->code.words, size, thread) ||
+        thread_word(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
         return false;
     struct interpreted *state = &walk->interpreted;
-    state->outer = py->thread_cframe ? loaded(walk, py->thread_cframe) : 0;
-    state->frame = py->thread_frame ? loaded(walk, py->thread_frame)
-                                    : word_at(state->outer + py->cframe_frame);
+    u64 cframe = thread_word(walk, py->thread_cframe);
+    state->frame =
+        py->thread_frame ? thread_word(walk, py->thread_frame) : word_at(cframe + py->cframe_frame);
+    /* Before 3.12 each call of the loop links a `cframe` on its native stack into a list. */
+    if (py->minor < 12) {
+        state->anchor = cframe;
+        state->anchor_link = py->cframe_previous;
+    }
     return state->frame != 0;
 }
 
@@ -77,11 +95,11 @@ CALLBACK long try_python_thread(u32 index, struct python_search *search)
     if (enter_python_thread(walk, py, search->thread))
         return 1;
     /* The first thread is checked against a known value. A later one may just have ended. */
-    if (loaded(walk, py->thread_interpreter) != search->interpreter) {
+    if (thread_word(walk, py->thread_interpreter) != search->interpreter) {
         walk->interpreted.ending = index ? ENDING_COMPLETE : ENDING_RUNTIME_ERROR;
         return 1;
     }
-    search->thread = loaded(walk, py->next_thread);
+    search->thread = thread_word(walk, py->next_thread);
     return 0;
 }
 
@@ -112,114 +130,119 @@ VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
     return true;
 }
 
-/* Returns the string's own hash, or -1 if it has none yet. */
-VERIFIED_ONCE u64 locate_python_string(struct walk *walk, const struct python *py, u64 string,
-                                       struct span *text)
+VERIFIED_ONCE int locate_python_text(struct walk *walk, const struct python *py, u64 string,
+                                     struct span *text)
 {
     if (!walk || !py || !text)
         return 0;
     *text = (struct span){};
-    if (!load(walk, string, PY_STRING_STATE + 8) || !(loaded(walk, PY_STRING_STATE) & PY_COMPACT))
+    if (!look_around(&walk->strings, string, PY_STRING_BYTES))
         return 0;
-    u64 state = loaded(walk, PY_STRING_STATE);
+    u64 state = window_word(&walk->strings, string + PY_STRING_STATE);
     text->address = string + (state & PY_ASCII ? py->ascii_text : py->wide_text);
     text->width = state >> 2 & 7;
-    text->size = loaded(walk, PY_SIZE) * text->width;
-    return loaded(walk, PY_STRING_HASH);
+    if (state & PY_COMPACT)
+        text->size = window_word(&walk->strings, string + PY_SIZE) * text->width;
+    return 0;
 }
 
-INLINE u64 hash_python_string(struct walk *walk, const struct python *py, u64 string,
-                              struct span *text)
+INLINE u64 hash_python_text(struct walk *walk, const struct python *py, u64 string,
+                            struct span *text)
 {
-    u64 hash = locate_python_string(walk, py, string, text);
-    return hash == -1 ? hash_memory(walk, text->address, text->size, CHUNK_BYTES) : hash;
+    locate_python_text(walk, py, string, text);
+    return hash_memory(walk, text->address, text->size, CHUNK_BYTES);
+}
+
+/* A string that has been used as a key knows its hash. */
+INLINE u64 hash_python_name(struct walk *walk, const struct python *py, u64 name, struct span *text)
+{
+    if (!look_around(&walk->strings, name, PY_STRING_BYTES))
+        return 0;
+    u64 hash = window_word(&walk->strings, name + PY_STRING_HASH);
+    return hash == -1 ? hash_python_text(walk, py, name, text) : hash;
+}
+
+/* A member of the latest frame's code object. */
+INLINE u64 code_word(const struct walk *walk, u64 offset)
+{
+    return window_word(&walk->codes, walk->interpreted.code + offset);
+}
+
+VERIFIED_ONCE int send_python_code(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py)
+        return 0;
+    u64 lines = code_word(walk, py->code_lines);
+    struct span span = {lines + PY_BYTES_DATA, word_at(lines + PY_SIZE)};
+    if (!send_part(walk, PART_LINES, &span))
+        return 0;
+    locate_python_text(walk, py, code_word(walk, py->code_file), &span);
+    if (!send_part(walk, PART_FILE, &span))
+        return 0;
+    locate_python_text(walk, py, code_word(walk, py->code_name), &span);
+    if (send_part(walk, PART_NAME, &span))
+        remember_code(walk);
+    return 0;
 }
 
 enum {
     PYTHON_CODE,
+    PYTHON_NEW_CODE,
     PYTHON_SHIM,
     PYTHON_NOT_CODE
 };
 
 VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *py, u64 code)
 {
-    if (!walk || !py || !load(walk, code, py->code_lines + 8))
+    if (!walk || !py || !look_around(&walk->codes, code, py->code_lines + 8))
         return PYTHON_NOT_CODE;
     struct interpreted *state = &walk->interpreted;
-    if (loaded(walk, PY_TYPE) != state->bias + py->code_type)
+    const struct memory_window *codes = &walk->codes;
+    if (window_word(codes, code + PY_TYPE) != state->bias + py->code_type)
         return PYTHON_NOT_CODE;
-    u64 name = loaded(walk, py->code_name), file = loaded(walk, py->code_file);
-    u64 lines = loaded(walk, py->code_lines);
-    u32 first_line = LOADED(u32, walk, py->code_first_line);
+    u64 name = window_word(codes, code + py->code_name);
+    u64 file = window_word(codes, code + py->code_file);
+    u64 lines = window_word(codes, code + py->code_lines);
+    u32 first_line = window_half_word(codes, code + py->code_first_line);
     /* Since 3.13 a call of a class has a frame of the interpreter's own under __init__. */
     if (!first_line && name == file)
         return PYTHON_SHIM;
     state->code = code;
-    state->code_length = loaded(walk, PY_SIZE);
+    state->code_length = window_word(codes, code + PY_SIZE);
 
     /* Since 3.12 each code object has a number of its own. */
-    u32 version = py->code_version ? LOADED(u32, walk, py->code_version) : 0;
-    u64 fingerprint = mix(mix(mix(code, file), first_line), version);
-    struct span span = {};
+    u64 version = py->code_version ? window_half_word(codes, code + py->code_version) : 0;
+    u64 fingerprint = mix(mix(1, file), version << 32 | first_line);
     if (!version) {
+        struct span text = {};
         if (file != state->file) {
             state->file = file;
-            state->file_hash = hash_python_string(walk, py, file, &span);
-            state->evaluated = is_evaluated(&span);
+            state->file_hash = hash_python_text(walk, py, file, &text);
+            state->evaluated = is_evaluated(walk, &text);
         }
-        fingerprint = mix(mix(mix(fingerprint, state->file_hash), lines), state->code_length);
-        fingerprint = mix(fingerprint, hash_python_string(walk, py, name, &span));
+        fingerprint = mix(mix(fingerprint ^ state->file_hash, lines), state->code_length);
+        fingerprint = mix(fingerprint, hash_python_name(walk, py, name, &text));
         if (state->evaluated)
             fingerprint ^= hash_memory(walk, lines + PY_BYTES_DATA, word_at(lines + PY_SIZE),
                                        HASHED_TABLE_BYTES);
     }
-    if (!is_new_code(walk, fingerprint, first_line))
-        return PYTHON_CODE;
-
-    span = (struct span){lines + PY_BYTES_DATA, word_at(lines + PY_SIZE)};
-    if (!send_part(walk, PART_LINES, &span))
-        return PYTHON_CODE;
-    locate_python_string(walk, py, file, &span);
-    if (!send_part(walk, PART_FILE, &span))
-        return PYTHON_CODE;
-    locate_python_string(walk, py, name, &span);
-    if (send_part(walk, PART_NAME, &span))
-        remember_code(walk);
-    return PYTHON_CODE;
-}
-
-/* Before 3.12 each call of the loop links a `cframe` on its native stack into a list. */
-VERIFIED_ONCE int anchor_at_cframe(struct walk *walk, const struct python *py)
-{
-    if (!walk || !py || !walk->interpreted.outer)
-        return 0;
-    u64 cframe = walk->interpreted.outer;
-    walk->interpreted.outer = word_at(cframe + py->cframe_previous);
-    /* The last in the list is a part of the thread state. */
-    if (walk->interpreted.outer)
-        push_anchor(walk, cframe);
-    return 0;
+    return is_new_code(walk, code, fingerprint, first_line) ? PYTHON_NEW_CODE : PYTHON_CODE;
 }
 
 INLINE int python_step(struct walk *walk, const struct python *py)
 {
     struct interpreted *state = &walk->interpreted;
+    struct memory_window *window = &walk->window;
     u64 frame = state->frame;
-    if (!frame) {
-        if (py->minor < 12)
-            anchor_at_cframe(walk, py);
+    if (!frame)
         return WALK_OVER;
-    }
-    /* Since 3.11 the callers' frames mostly lie just below. */
-    u64 end = frame + py->frame_bytes, start = end - sizeof(walk->window);
-    if (py->minor == 10 || start < (frame & -(u64)PAGE_SIZE))
-        start = frame;
-    if (frame % 8 || !in_window(walk, frame, py->frame_bytes, start, end))
+    /* The callers' frames mostly lie just below. */
+    if (frame % 8 || !look_back(window, frame, py->frame_bytes))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    state->frame = window_word(walk, frame + py->frame_previous);
-    u64 code = window_word(walk, frame + py->frame_code) & -8; /* 3.14 has tags in the low bits */
-    u64 position = window_word(walk, frame + py->frame_position);
-    u8 entry = window_word(walk, frame + py->frame_entry) >> py->frame_entry % 8 * 8;
+    state->frame = window_word(window, frame + py->frame_previous);
+    u64 code = window_word(window, frame + py->frame_code) & -8; /* 3.14 has tags in the low bits */
+    u64 position = window_word(window, frame + py->frame_position);
+    u8 entry = window_half_word(window, frame + py->frame_entry);
     if (py->minor >= 12 && entry >= PY_OWNED_BY_C) {
         if (state->run_open) {
             end_run(walk);
@@ -231,16 +254,16 @@ INLINE int python_step(struct walk *walk, const struct python *py)
     int found = code == state->code ? PYTHON_CODE : identify_python_code(walk, py, code);
     if (found == PYTHON_SHIM)
         return WALK_ON;
+    if (found == PYTHON_NEW_CODE)
+        send_python_code(walk, py);
     /* The instruction's index plus 1, as the index is -1 before the first. */
     position = py->minor == 10 ? (u32)(position + 1) : (position + 2 - code - py->code_size) / 2;
-    if (found != PYTHON_CODE || (py->minor > 10 && position > state->code_length + 1))
+    if (found == PYTHON_NOT_CODE || (py->minor > 10 && position > state->code_length + 1))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     if (push_interpreted(walk, position) != WALK_ON)
         return WALK_OVER;
-    if (py->minor == 10 || (py->minor == 11 && entry)) {
+    if (py->minor == 10 || (py->minor == 11 && entry))
         end_run(walk);
-        anchor_at_cframe(walk, py);
-    }
     return WALK_ON;
 }
 

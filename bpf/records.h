@@ -5,7 +5,7 @@
 
 #define MAX_KERNEL_FRAMES 127
 #define MAX_FRAMES 1280
-#define WINDOW_WORDS 64
+#define WINDOW_WORDS 256
 
 enum profile {
     PROFILE_CPU,
@@ -45,6 +45,9 @@ enum ending {
     ENDING_COMPAT_PROCESS,
     ENDING_RUNTIME_ERROR,
 };
+
+/* Generated code with a null frame pointer. The collector knows whether that is a root. */
+#define AT_NULL_FRAME_POINTER 0xfe
 
 /* Stack keys below FIRST_STACK_KEY stand for weight that has no stack. */
 enum {
@@ -123,21 +126,38 @@ struct code_part {
     u64 words[CHUNK_WORDS];
 };
 
+/* A copy of a piece of the target's memory. */
+struct memory_window {
+    u64 start;
+    u64 size;
+    u64 words[WINDOW_WORDS];
+};
+
+struct hashing {
+    u64 address, size; /* what is left */
+    u64 hash;
+};
+
+#define NO_ANCHOR (~0ull)
+
 /* The state of a walk through an interpreter's frames. */
 struct interpreted {
     u64 bias;  /* of the interpreter's binary */
     u64 frame; /* the next one */
-    u64 outer; /* the walker's own note of what lies further out */
+    u64 outer; /* the outermost, if the walker knows it */
     /* Of the latest frame, which the next one often shares. */
     u64 code, instructions, code_length, file, file_hash;
     /* Calls of the interpreter's loop are known by anchors, or else by this range of frames. */
     u64 loop_start, loop_size;
-    u16 anchor; /* the next one's index among the frames, plus 1 */
+    u64 anchor;      /* an address in the native frame of the next call */
+    u16 anchor_link; /* if not 0, each anchor holds the next at this offset */
+    u16 next_anchor; /* or else this is its index among the frames */
     u16 last_anchor;
     u8 ending;
     bool run_open;
+    u32 sent_index; /* of the latest code's key */
     bool evaluated; /* of `file` */
-    u8 unused;
+    u8 unused[3];
 };
 
 /* A walk in progress. One that has to wait for a table is sent up to its last frame, after the
@@ -156,14 +176,15 @@ struct walk {
     bool replaying;   /* memory is read from the copy */
     bool guessed;     /* a frame pointer was followed, so pc may be garbage */
     bool returned;    /* it starts in a return probe, at a return address */
-    u8 unused[4];
-    /* A piece of the stack, which holds the next few return addresses. */
-    u64 window_start;
-    u64 window_size;
-    u64 window[WINDOW_WORDS];
+    bool leapt;       /* a frame pointer led to another stack: pc must be in generated code */
+    u8 unused[3];
     struct interpreted interpreted;
-    struct code_part code; /* scratch space too */
     struct stack stack;
+    /* Scratch space, which is not sent. */
+    struct memory_window window; /* on the stack: it holds the next few frames */
+    struct memory_window values, codes, bodies, strings; /* on an interpreter's objects */
+    struct hashing hashing;
+    struct code_part code;
 };
 
 struct stack_page {

@@ -25,11 +25,13 @@ struct ruby_frame {
     u64 pc, sp, iseq, self, environment;
 };
 
-struct ruby_object {
-    u64 flags, class, words[3];
-};
-
 enum {
+    RB_OBJECT_BYTES = 40,
+    RB_ISEQ_BODY = 16,
+    RB_ARRAY_ITEMS = 16, /* if it is embedded */
+    RB_ARRAY_POINTER = 32,
+    RB_STRING_LENGTH = 16,
+    RB_STRING_TEXT = 24, /* or the pointer to it */
     RB_BODY_SIZE = 4,
     RB_BODY_INSTRUCTIONS = 8,
     RB_BODY_PATH = 64,
@@ -80,24 +82,33 @@ CALLBACK long try_ruby_context(u32 index, struct ruby_walk *of)
     return 1;
 }
 
-/* False unless it is a string, or an array that starts with one, as a path with a real path is. */
-VERIFIED_ONCE int locate_ruby_string(const struct ruby *rb, u64 string, struct span *text)
+/* False unless it is a string. */
+INLINE bool locate_ruby_string(struct walk *walk, const struct ruby *rb, u64 string,
+                               struct span *text)
 {
-    struct ruby_object object;
-    bpf_probe_read_user(&object, sizeof(object), string);
-    if (RB_TYPE(object.flags) == RB_ARRAY) {
-        string = object.flags & RB_USER1 ? object.words[0] : word_at(object.words[2]);
-        bpf_probe_read_user(&object, sizeof(object), string);
-    }
-    if (!rb || !text || RB_TYPE(object.flags) != RB_STRING)
+    struct memory_window *strings = &walk->strings;
+    if (!look_around(strings, string, RB_OBJECT_BYTES))
         return false;
-    if (object.flags & RB_USER1)
-        *text = (struct span){object.words[1], object.words[0]};
+    u64 flags = window_word(strings, string);
+    *text = (struct span){string + RB_STRING_TEXT, window_word(strings, string + RB_STRING_LENGTH)};
+    if (flags & RB_USER1)
+        text->address = window_word(strings, text->address);
     else if (rb->short_length_in_flags)
-        *text = (struct span){string + 16, object.flags >> 14 & 31};
-    else
-        *text = (struct span){string + 24, object.words[0]};
-    return true;
+        *text = (struct span){string + RB_STRING_LENGTH, flags >> 14 & 31};
+    return RB_TYPE(flags) == RB_STRING;
+}
+
+/* Of a string, or of an array that starts with one, as a path with a real path is. */
+VERIFIED_ONCE int locate_ruby_text(struct walk *walk, const struct ruby *rb, u64 path,
+                                   struct span *text)
+{
+    if (!walk || !rb || !text || !look_around(&walk->strings, path, RB_OBJECT_BYTES))
+        return false;
+    u64 flags = window_word(&walk->strings, path);
+    if (RB_TYPE(flags) == RB_ARRAY)
+        path = flags & RB_USER1 ? window_word(&walk->strings, path + RB_ARRAY_ITEMS)
+                                : word_at(window_word(&walk->strings, path + RB_ARRAY_POINTER));
+    return locate_ruby_string(walk, rb, path, text);
 }
 
 /* Of a `succ_index_table` in iseq.c: 9 positions to a word up to 54, then 512 to 80 bytes. */
@@ -106,47 +117,78 @@ INLINE u64 ruby_index_bytes(u64 positions)
     return positions <= 54 ? (positions + 8) / 9 * 8 : 48 + (positions - 54 + 511) / 512 * 80;
 }
 
-VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u64 iseq)
+INLINE struct span ruby_lines(struct walk *walk, const struct ruby *rb, u64 body)
 {
-    if (!walk || !rb || !load(walk, iseq, 24) || !RB_IS_ISEQ(loaded(walk, 0)) ||
-        !load(walk, loaded(walk, 16), rb->body_line_index + 8))
-        return false;
-    struct interpreted *state = &walk->interpreted;
-    state->code = iseq;
-    state->instructions = loaded(walk, RB_BODY_INSTRUCTIONS);
-    state->code_length = LOADED(u32, walk, RB_BODY_SIZE);
-    u64 path = loaded(walk, RB_BODY_PATH), label = loaded(walk, RB_BODY_LABEL);
-    u64 lines = loaded(walk, rb->body_lines), index = loaded(walk, rb->body_line_index);
-    u64 lines_size = (u64)LOADED(u32, walk, rb->body_line_count) * RB_LINE_ENTRY_BYTES;
-    u32 first_line = LOADED(u32, walk, RB_BODY_FIRST_LINE) >> rb->first_line_is_fixnum;
+    u64 count = window_half_word(&walk->bodies, body + rb->body_line_count);
+    return (struct span){window_word(&walk->bodies, body + rb->body_lines),
+                         count * RB_LINE_ENTRY_BYTES};
+}
 
-    struct span span = {};
-    if (path != state->file) {
-        if (!locate_ruby_string(rb, path, &span))
-            return false;
-        state->file = path;
-        state->evaluated = is_evaluated(&span);
-        state->file_hash = hash_memory(walk, span.address, span.size, CHUNK_BYTES);
-    }
-    if (!locate_ruby_string(rb, label, &span))
-        return false;
-    u64 fingerprint = mix(mix(state->file_hash, first_line), state->code_length);
-    fingerprint = mix(fingerprint, hash_memory(walk, span.address, span.size, CHUNK_BYTES));
-    fingerprint = mix(mix(fingerprint, lines), lines_size);
-    if (state->evaluated)
-        fingerprint = mix(fingerprint, hash_memory(walk, lines, lines_size, HASHED_TABLE_BYTES));
-    if (!is_new_code(walk, mix(fingerprint, iseq), first_line))
-        return true;
-
-    span = (struct span){lines, lines_size};
+VERIFIED_ONCE int send_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
+{
+    if (!walk || !rb)
+        return 0;
+    u64 path = window_word(&walk->bodies, body + RB_BODY_PATH),
+        label = window_word(&walk->bodies, body + RB_BODY_LABEL);
+    u64 index = window_word(&walk->bodies, body + rb->body_line_index);
+    struct span span = ruby_lines(walk, rb, body);
     if (!send_part(walk, PART_LINES, &span))
-        return true;
-    span = (struct span){index, index ? ruby_index_bytes(state->code_length) : 0};
-    if (send_part(walk, PART_LINE_INDEX, &span) && locate_ruby_string(rb, path, &span) &&
-        send_part(walk, PART_FILE, &span) && locate_ruby_string(rb, label, &span) &&
+        return 0;
+    span = (struct span){index, index ? ruby_index_bytes(walk->interpreted.code_length) : 0};
+    if (send_part(walk, PART_LINE_INDEX, &span) && locate_ruby_text(walk, rb, path, &span) &&
+        send_part(walk, PART_FILE, &span) && locate_ruby_text(walk, rb, label, &span) &&
         send_part(walk, PART_NAME, &span))
         remember_code(walk);
-    return true;
+    return 0;
+}
+
+enum {
+    RUBY_KNOWN_CODE,
+    RUBY_NEW_CODE,
+    RUBY_NOT_CODE
+};
+
+VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
+{
+    if (!walk || !rb || !look_around(&walk->bodies, body, rb->body_line_index + 8))
+        return RUBY_NOT_CODE;
+    struct interpreted *state = &walk->interpreted;
+    state->instructions = window_word(&walk->bodies, body + RB_BODY_INSTRUCTIONS);
+    state->code_length = window_half_word(&walk->bodies, body + RB_BODY_SIZE);
+    u64 path = window_word(&walk->bodies, body + RB_BODY_PATH),
+        label = window_word(&walk->bodies, body + RB_BODY_LABEL);
+    u32 first_line =
+        window_half_word(&walk->bodies, body + RB_BODY_FIRST_LINE) >> rb->first_line_is_fixnum;
+    struct span lines = ruby_lines(walk, rb, body), text = {};
+
+    if (path != state->file) {
+        if (!locate_ruby_text(walk, rb, path, &text))
+            return RUBY_NOT_CODE;
+        state->file = path;
+        state->file_hash = hash_memory(walk, text.address, text.size, CHUNK_BYTES);
+        state->evaluated = is_evaluated(walk, &text);
+    }
+    if (!locate_ruby_string(walk, rb, label, &text))
+        return RUBY_NOT_CODE;
+    u64 fingerprint = mix(state->file_hash, state->code_length << 32 | first_line);
+    fingerprint = mix(fingerprint, hash_memory(walk, text.address, text.size, CHUNK_BYTES));
+    fingerprint = mix(mix(fingerprint, lines.address), lines.size ^ state->code);
+    if (state->evaluated)
+        fingerprint ^= hash_memory(walk, lines.address, lines.size, HASHED_TABLE_BYTES);
+    return is_new_code(walk, body, fingerprint, first_line) ? RUBY_NEW_CODE : RUBY_KNOWN_CODE;
+}
+
+INLINE bool enter_ruby_code(struct walk *walk, const struct ruby *rb, u64 iseq)
+{
+    if (!look_around(&walk->codes, iseq, RB_ISEQ_BODY + 8) ||
+        !RB_IS_ISEQ(window_word(&walk->codes, iseq)))
+        return false;
+    walk->interpreted.code = iseq;
+    u64 body = window_word(&walk->codes, iseq + RB_ISEQ_BODY);
+    int found = identify_ruby_code(walk, rb, body);
+    if (found == RUBY_NEW_CODE)
+        send_ruby_code(walk, rb, body);
+    return found != RUBY_NOT_CODE;
 }
 
 INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
@@ -154,22 +196,25 @@ INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
     if (walk->interpreted.frame >= walk->interpreted.outer)
         return WALK_OVER;
     struct interpreted *state = &walk->interpreted;
-    u64 at = state->frame, end = at + sizeof(walk->window);
-    if (!in_window(walk, at, sizeof(struct ruby_frame), at,
-                   end < state->outer ? end : state->outer))
+    struct memory_window *window = &walk->window;
+    u64 at = state->frame;
+    if (!look_ahead(window, at, sizeof(struct ruby_frame)))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     struct ruby_frame frame = {
-        .pc = window_word(walk, at),
-        .iseq = window_word(walk, at + __builtin_offsetof(struct ruby_frame, iseq)),
-        .environment = window_word(walk, at + __builtin_offsetof(struct ruby_frame, environment)),
+        .pc = window_word(window, at),
+        .iseq = window_word(window, at + __builtin_offsetof(struct ruby_frame, iseq)),
+        .environment = window_word(window, at + __builtin_offsetof(struct ruby_frame, environment)),
     };
     state->frame += rb->frame_bytes;
     if (!frame.iseq)
         return WALK_ON;
-    u64 flags = word_at(frame.environment);
+    /* Environments are on a stack that grows upwards, until a closure takes them. */
+    if (!look_back(&walk->values, frame.environment, sizeof(u64)))
+        return end_interpreted(walk, ENDING_RUNTIME_ERROR);
+    u64 flags = window_word(&walk->values, frame.environment);
     if (flags & RB_FRAME_OF_C)
         return WALK_ON;
-    if (frame.iseq != state->code && !identify_ruby_code(walk, rb, frame.iseq))
+    if (frame.iseq != state->code && !enter_ruby_code(walk, rb, frame.iseq))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     /* Code from a JIT compiler does not always keep the pc. */
     u64 position = (frame.pc - state->instructions) / 8;

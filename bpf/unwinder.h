@@ -10,7 +10,7 @@ CALLBACK long step(u32 index, struct walk **walk)
 {
     if (is_over(native_step(*walk)))
         return 1;
-    if ((*walk)->interpreted.anchor || (*walk)->interpreted.loop_size)
+    if (left_loop_call(*walk))
         mark_loop_call(*walk);
     return 0;
 }
@@ -20,7 +20,7 @@ VERIFIED_ONCE int run_walk(struct walk *walk)
     if (!walk)
         return 0;
     walk->stack.ending = ENDING_TOO_DEEP;
-    walk->window_size = 0;
+    walk->window.size = 0;
     bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
     if (walk->stack.ending == ENDING_COMPLETE)
         walk->stack.ending = walk->interpreted.ending;
@@ -39,7 +39,9 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk)
     struct interpreter *interpreter = bpf_map_lookup_elem(&interpreters, &key);
     if (!interpreter)
         return 0;
-    walk->interpreted = (struct interpreted){.bias = mapped->bias};
+    walk->interpreted = (struct interpreted){.bias = mapped->bias, .anchor = NO_ANCHOR};
+    walk->window.size = walk->values.size = 0;
+    walk->codes.size = walk->bodies.size = walk->strings.size = 0;
     u64 hash = walk->hash;
     u16 depth = walk->stack.depth;
 
@@ -48,7 +50,6 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk)
     else if (interpreter->walker == WALKER_RUBY)
         walk_ruby(walk, (struct ruby *)interpreter->settings);
 
-    walk->window_size = 0;
     bool failed = walk->interpreted.ending == ENDING_RUNTIME_ERROR;
     if (interpreter->walked < COUNTED_WALKS) {
         interpreter->failed += failed;
@@ -58,7 +59,7 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk)
     if (failed || !walk->interpreted.code) {
         walk->hash = hash;
         walk->stack.depth = depth;
-        walk->interpreted.anchor = 0;
+        walk->interpreted.anchor = NO_ANCHOR;
     }
     return 0;
 }
@@ -97,9 +98,10 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     /* A system call, like a call, may be the last instruction of its function. */
     walk->interrupted = !returns_from_syscall(&registers);
     walk->replaying = false;
-    walk->guessed = false;
+    walk->guessed = walk->leapt = false;
     undo_uprobes(walk);
-    walk->interpreted.anchor = walk->interpreted.loop_size = 0;
+    walk->interpreted.anchor = NO_ANCHOR;
+    walk->interpreted.loop_size = 0;
     walk->interpreted.ending = ENDING_COMPLETE;
     return WALK_ON;
 }

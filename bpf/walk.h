@@ -56,6 +56,12 @@ INLINE bool push_frame(struct walk *walk, u64 frame)
     return true;
 }
 
+INLINE u64 *frame_at(struct walk *walk, u64 index)
+{
+    OPAQUE(index);
+    return &walk->stack.frames[index < MAX_FRAMES ? index : 0];
+}
+
 INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
 {
     if (!walk->replaying)
@@ -69,20 +75,39 @@ INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
     return true;
 }
 
+/* An object that cannot read so much at once defines less, down to CHUNK_BYTES. */
+#ifndef READ_AHEAD_BYTES
+#define READ_AHEAD_BYTES (WINDOW_WORDS * 8)
+#endif
+
+INLINE bool window_holds(const struct memory_window *window, u64 address, u64 size)
+{
+    u64 offset = address - window->start;
+    return offset < window->size && offset + size <= window->size && offset % 8 == 0;
+}
+
+INLINE u64 window_word(const struct memory_window *window, u64 address)
+{
+    u64 index = (address - window->start) / 8;
+    OPAQUE(index);
+    return window->words[index % WINDOW_WORDS];
+}
+
 /* Reads ahead from `address`, but not into the next page, which may not be resident. */
 VERIFIED_ONCE int move_window(struct walk *walk, u64 address)
 {
     if (!walk)
         return false;
+    struct memory_window *window = &walk->window;
     u64 size = PAGE_SIZE - address % PAGE_SIZE;
     OPAQUE(size);
-    if (size > sizeof(walk->window))
-        size = sizeof(walk->window);
+    if (size > READ_AHEAD_BYTES)
+        size = READ_AHEAD_BYTES;
     bool ahead = !walk->replaying && address % 8 == 0;
-    bool read = ahead ? bpf_probe_read_user(walk->window, size, address) == 0
-                      : read_word(walk, address, walk->window);
-    walk->window_start = address;
-    walk->window_size = read && ahead ? size : 0;
+    bool read = ahead ? bpf_probe_read_user(window->words, size, address) == 0
+                      : read_word(walk, address, window->words);
+    window->start = address;
+    window->size = read && ahead ? size : 0;
     return read;
 }
 
@@ -90,14 +115,9 @@ VERIFIED_ONCE int move_window(struct walk *walk, u64 address)
  * frame needs. */
 INLINE bool read_through_window(struct walk *walk, u64 address, u64 *word)
 {
-    u64 offset = address - walk->window_start;
-    if (offset >= walk->window_size || offset % 8) {
-        offset = 0;
-        if (!move_window(walk, address))
-            return false;
-    }
-    OPAQUE(offset);
-    *word = walk->window[offset / 8 % WINDOW_WORDS];
+    if (!window_holds(&walk->window, address, 0) && !move_window(walk, address))
+        return false;
+    *word = window_word(&walk->window, address);
     return true;
 }
 

@@ -1,9 +1,10 @@
 """Erlang and Elixir, on the BEAM's JIT compiler."""
 
-import contextlib
-import os
+import re
 
+from ebpfprof.process import procfs
 from ebpfprof.runtimes.jit import JitRuntime
+from ebpfprof.runtimes.runtime import Instance
 from ebpfprof.worker.jobs.survey import Clues
 
 _RELEASES = range(25, 30)
@@ -23,17 +24,12 @@ class Erlang(JitRuntime):
             if b"+JPperf" not in (given := environment.get(variable, b"")):
                 environment[variable] = (b"+JPperf map " + given).strip()
 
-    def tick(self, now: int) -> None:
-        """Every Erlang process starts with a return address that the VM keeps in a variable."""
-        super().tick(now)
-        roots = self.host.unwinder.stacks.roots
-        for instance in self.code:
-            if instance.image not in roots and instance.image.end is None:
-                path = f"/proc/{instance.image.any_thread}/mem"
-                with contextlib.suppress(OSError, OverflowError), open(path, "rb", 0) as memory:
-                    word = os.pread(memory.fileno(), 8, instance.address("beam_normal_exit"))
-                    if address := int.from_bytes(word, "little"):
-                        roots[instance.image] = (address - 1).to_bytes(8, "little")
+    def begin(self, instance: Instance) -> None:
+        """With frame pointers, both a process and the scheduler's loop start from a null one."""
+        super().begin(instance)
+        modes = re.findall(r"\0-JPperf\0(\w+)", procfs.read(instance.image.any_thread, "cmdline"))
+        if modes and modes[-1] not in ("false", "no_fp"):
+            self.host.unwinder.stacks.rooted_at_null.add(instance.image)
 
 
 RUNTIME = Erlang

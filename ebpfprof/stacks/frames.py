@@ -17,6 +17,7 @@ from ebpfprof.stacks.modules import Modules
 _ADDRESS_BITS = 40
 _FIRST_FILE_WORD = 1 << 48
 _FIRST_KERNEL_WORD = 0xFFFF << 48
+_AT_NULL_FRAME_POINTER = 0xFE
 
 
 def frame_word(binary: Binary, address: int) -> int:
@@ -39,8 +40,8 @@ class StackTable:
         self._shared = _FrameIds()
         self._private: dict[Image, _FrameIds] = {}
         self._frame_count = 0
-        self.roots: dict[Image, bytes] = {}
-        """The frame word at which a runtime starts the stacks of its own threads."""
+        self.rooted_at_null: set[Image] = set()
+        """Their generated code always keeps a frame pointer, so a null one marks a root."""
 
     def add(self, stack: Stack) -> None:
         if stack.ending == NOT_A_STACK:
@@ -51,8 +52,7 @@ class StackTable:
     def flush(self) -> None:
         if not self._new:
             return
-        stacks_seen = map(self._rooted, self._new) if self.roots else self._new
-        keys, endings, chunks, images = zip(*stacks_seen, strict=True)
+        keys, endings, chunks, images = zip(*map(self._rooted, self._new), strict=True)
         self._new = []
         words = np.frombuffer(b"".join(chunks), np.uint64)
         depths = np.fromiter(map(len, chunks), np.uint32, len(chunks)) // np.uint32(8)
@@ -70,15 +70,16 @@ class StackTable:
 
     def forget_image(self, image: Image) -> None:
         self._private.pop(image, None)
-        self.roots.pop(image, None)
+        self.rooted_at_null.discard(image)
 
     def forget_module(self, module: int) -> None:
         self._shared.remove(module << _ADDRESS_BITS, module + 1 << _ADDRESS_BITS)
 
     def _rooted(self, stack: Stack) -> Stack:
-        root = self.roots.get(stack.image)
-        at_root = root and stack.words.endswith(root)
-        return stack._replace(ending=Ending.COMPLETE) if at_root else stack
+        if stack.ending != _AT_NULL_FRAME_POINTER:
+            return stack
+        is_root = stack.image in self.rooted_at_null
+        return stack._replace(ending=Ending.COMPLETE if is_root else Ending.BAD_FRAME_POINTER)
 
     def _intern(self, words: U64, image: Image | None) -> U32:
         """The words of code outside any file mean something in their own image alone."""

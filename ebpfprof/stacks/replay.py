@@ -52,7 +52,7 @@ class Replays:
         self._walk = self._replay["walk"][0]
         self._stack = self._walk["stack"]
         self._state = self._replay["walk"].view(np.uint8)
-        self._header_bytes = self._walk.itemsize - self._stack["frames"].nbytes
+        self._header_bytes = self._stack["frames"].ctypes.data - self._state.ctypes.data
         self._page_bytes = core.types.struct("stack_page").itemsize
         self._pages: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
         self._received: list[_Walk] = []
@@ -132,7 +132,10 @@ class Replays:
                 copied = True
             depth = int(self._stack["depth"])
             self._program.run(self._layouts.of(space))
-            ending = Ending(int(self._stack["ending"]))
+            ending = int(self._stack["ending"])
+            if ending == Ending.UNREADABLE_STACK:
+                # It left the copy, as on a switch of stacks. With the table it would have gone on.
+                return self._finish(walk, Ending.TABLE_NOT_READY)
             if ending not in _UNFINISHED or self._stack["depth"] == depth:
                 return self._finish(walk, ending)
 
@@ -151,7 +154,7 @@ class Replays:
     def _restore(self, state: bytes) -> None:
         self._state[: len(state)] = np.frombuffer(state, np.uint8)
 
-    def _finish(self, walk: _Walk, ending: Ending) -> None:
+    def _finish(self, walk: _Walk, ending: int) -> None:
         frames = self._stack["frames"][: self._stack["depth"]].tobytes()
         self._finished(Stack(int(self._stack["key"]), ending, frames, walk.image))
 
