@@ -9,8 +9,14 @@ class Mono(JitRuntime):
     clues = Clues(marks=("mono_jit_init",), texts=(rb"\0(\d\.\d+\.\d+\.\d+)[ \0]",))
     needs = "`--jitmap` and MONO_DEBUG=disable_omit_fp"
     variables = {"MONO_ENV_OPTIONS": ("--jitmap",)}  # noqa: RUF012
-    # `int Space.Class:Method (int,string)` is `Space.Class.Method`.
-    rewrites = ((r" \([^()]*\)$", ""), (r"^(\(wrapper [^)]*\) )?\S+ (?=\S+:)", r"\1"), (":", "."))
+    rewrites = (
+        # One trampoline can be listed under two names, which would look like a reused address.
+        (r"^[^:]*$", "(trampoline)"),
+        # `int Space.Class:Method (int,string)` is `Space.Class.Method`.
+        (r" \([^()]*\)$", ""),
+        (r"^(\(wrapper [^)]*\) )?[^\s<]+ (?=\S+:)", r"\1"),
+        (":", "."),
+    )
 
     @classmethod
     def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:

@@ -121,6 +121,8 @@ def test_a_planted_map_is_refused(place, trick, request):
     [
         ("erlang", "$lists:map/2", "lists:map/2"),
         ("erlang", "$lists:map/2-CodeInfoPrologue", "lists:map/2"),
+        ("mono", "Linq.Lookup`2<int, string>:Create (int)", "Linq.Lookup`2<int, string>.Create"),
+        ("mono", "delegate_invoke_has_target", "(trampoline)"),
         ("mono", "int A.B`1<int>:Get (int,string)", "A.B`1<int>.Get"),
         ("mono", "A.B:.ctor ()", "A.B..ctor"),
         ("hotspot", "long java.util.Map.get(int, long[])", "java.util.Map.get"),
