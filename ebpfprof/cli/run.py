@@ -13,17 +13,22 @@ from ebpfprof.errors import UserError
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.argument("arguments", metavar="-- CMD...", nargs=-1, required=True)
+@click.option(
+    "--jit-flags/--no-jit-flags",
+    default=True,
+    help="Give Erlang, Mono, Node and Java the flags that their frames need (the default).",
+)
 @recording_flags
-def command(arguments: tuple[str, ...], request: Request) -> None:
+def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> None:
     """Profile a command from its first instruction.
 
     It runs as the user who called sudo and keeps its stdin and stdout; the report goes to stderr.
     The exit status is the command's, 127 if it is not found, or 125 if ebpfprof fails.
     """
-    sys.exit(profile_command(arguments, request))
+    sys.exit(profile_command(arguments, request, jit_flags))
 
 
-def profile_command(arguments: Sequence[str], request: Request) -> int:
+def profile_command(arguments: Sequence[str], request: Request, jit_flags: bool = True) -> int:
     """Returns the exit status. The command is never ended on our account, and always waited for."""
     require_recording_host()
     from ebpfprof.runtimes.registry import with_runtime_flags
@@ -31,7 +36,8 @@ def profile_command(arguments: Sequence[str], request: Request) -> int:
 
     target = None
     try:
-        target = Command(*with_runtime_flags(arguments, caller_environment()))
+        given = arguments, caller_environment()
+        target = Command(*(with_runtime_flags(*given) if jit_flags else given))
         # They are the command's alone, so that its closing them is seen at the other end.
         with open(os.devnull, "r+b") as nothing:
             for stream in (0, 1):

@@ -14,7 +14,7 @@ from ebpfprof.process.perf_map_file import PerfMapFile, Untrusted
 from ebpfprof.recording.model import Frames, Names
 from ebpfprof.runtimes.runtime import Build, Host, Instance, Runtime
 from ebpfprof.symbols import NameSource, Symbol
-from ebpfprof.worker.job import Failure
+from ebpfprof.worker.job import Failure, Job
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitNames, NameJitAddresses, Rewrites
 
 _SAMPLE_DELAY_NS = 1_500_000_000
@@ -55,6 +55,10 @@ class JitRuntime(Runtime):
         if code := self.code.pop(instance, None):
             code.close()
 
+    def job_on_memory(self, instance: Instance, addresses: U64) -> Job[JitNames] | None:
+        """For a runtime whose map comes late: names from the memory of the running process."""
+        return None
+
     def without_map(self) -> str:
         return (
             f"{self.title} wrote no perf map, so its compiled code has no names: start it with "
@@ -78,6 +82,7 @@ class JitCode:
         self._since: I64 = np.zeros(0, np.int64)
         self._symbols: list[Symbol | None] = []
         self._closed = False
+        self._memory_serves = True
         self._module = self._host.unwinder.modules.anonymous(instance.image)
         self._host.unwinder.modules.name_with(self._module, self._name)
         self._look()
@@ -151,19 +156,51 @@ class JitCode:
         self._addresses = np.append(self._addresses, addresses[new])
         self._since = np.append(self._since, np.full(new.sum(), since, np.int64))
         self._symbols += [None] * int(new.sum())
+        if not new.any() or not self._name_from_memory(known, done):
+            self._name_from_map(known, done)
+
+    def _name_from_map(self, known: int, done: Callable[[], None]) -> None:
         if self._fd is None:
-            self._emit(known, [UNKNOWN_CODE] * int(new.sum()))
+            self._emit(known, [UNKNOWN_CODE] * (len(self._ids) - known))
             # A child between its fork and its exec has the runtime too, but never a map.
-            if self._file.reachable and not self._version[0]:
+            if self._file.reachable and not self._version[0] and self._mostly_unnamed:
                 self._instance.problems["frames"] = self._runtime.without_map()
             done()
             return
         first = known if self._version == self._named_version else 0
         self._named_version = self._version
-        key = module, hash(self._version) if self._runtime.writes_snapshots else 0
+        key = self._module, hash(self._version) if self._runtime.writes_snapshots else 0
         rewrites = self._runtime.rewrites
         job = NameJitAddresses(key, self._addresses[first:], self._since[first:], rewrites)
         self._host.worker.submit(job, [self._fd], partial(self._named, first, done))
+
+    @property
+    def _mostly_unnamed(self) -> bool:
+        return 2 * self._symbols.count(UNKNOWN_CODE) > len(self._symbols)
+
+    def _name_from_memory(self, first: int, done: Callable[[], None]) -> bool:
+        image = self._instance.image
+        job = self._runtime.job_on_memory(self._instance, self._addresses[first:])
+        if not job or not self._memory_serves or self._closed or image.end is not None:
+            return False
+        try:
+            memory = os.open(f"/proc/{image.any_thread}/mem", os.O_RDONLY)
+        except OSError:
+            return False
+        self._host.worker.submit(job, [memory], partial(self._named_from_memory, first, done))
+        os.close(memory)
+        return True
+
+    def _named_from_memory(
+        self, first: int, done: Callable[[], None], reply: JitNames | Failure
+    ) -> None:
+        if isinstance(reply, Failure):
+            # The process has just ended, or is of an unknown kind. Its map is left.
+            self._memory_serves, self._named_version = False, (0, 0)
+            self._look()
+            self._name_from_map(first, done)
+        else:
+            self._named(first, done, reply)
 
     def _named(self, first: int, done: Callable[[], None], reply: JitNames | Failure) -> None:
         done()

@@ -3,9 +3,11 @@
 import os
 import re
 import subprocess
+import time
 
 import pytest
 
+from ebpfprof.process import procfs
 from ebpfprof.runtimes.registry import with_runtime_flags
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
@@ -79,6 +81,8 @@ def test_two_callers_share_one_function_75_to_25(runtime, prepare, tmp_path):
     assert total * HZ / 1e9 >= 10_000
     assert shares == pytest.approx([0.75, 0.25], abs=0.03)
     assert profile.under("[truncated]", work).total() < 0.02 * total
+    assert "Picked up" not in profile.stderr
+    assert runtime != "erlang" or profile.complete > 0.98
     found = [entry for entry in profile.report["runtimes"] if entry["runtime"] == runtime]
     assert re.fullmatch(r"\d+(\.\d+)*", found[0]["version"])
     assert not any("perf map" in (entry["reason"] or "") for entry in found)
@@ -112,6 +116,41 @@ def test_attaching_finds_the_map_or_names_the_flag(flags, tmp_path):
     else:
         assert not profile.under("spin") and "--perf-basic-prof" in reason
         assert profile.share("[JIT code]") > 0.5
+
+
+def test_a_running_jvm_has_names_without_a_map(tmp_path):
+    (java, *rest), *_ = hotspot(tmp_path)
+    command = [java, "-XX:+PreserveFramePointer", "-XX:-MethodFlushing", *rest, "60"]
+    with profiling.started(command) as target:
+        while procfs.cpu_seconds(target.pid) < 0.5:
+            time.sleep(0.05)
+        flags = [*FAST, "--no-web"]
+        with profiling.attached(tmp_path / "attached", target.pid, flags=flags) as profile:
+            end = procfs.cpu_seconds(target.pid) + 1
+            while procfs.cpu_seconds(target.pid) < end:
+                time.sleep(0.05)
+    work = profile.share("Split.work")
+    assert work > 0.5
+    assert profile.share("JavaMain", "Split.heavy", "Split.work") / work == pytest.approx(
+        0.75, 0.06
+    )
+    assert profile.share("[JIT code]") < 0.01
+    assert "names" not in (profile.report["runtimes"][0]["reason"] or "")
+
+
+def test_a_script_passes_the_flags_on_unless_they_are_turned_off(tmp_path):
+    script = ["sh", "-c", 'echo "$JAVA_TOOL_OPTIONS$NODE_OPTIONS$MONO_DEBUG$ERL_OTP25_FLAGS"']
+    assert "PreserveFramePointer" in profiling.run(tmp_path / "on", script).stdout
+    flags = [*profiling.CPU_ONLY, "--no-jit-flags"]
+    assert profiling.run(tmp_path / "off", script, flags).stdout == "\n"
+
+
+def test_java_itself_gets_arguments_that_leave_the_user_s_choices_alone():
+    given = {b"JAVA_TOOL_OPTIONS": b"-XX:-PreserveFramePointer"}
+    arguments, environment = with_runtime_flags(["/opt/jdk/bin/java", "-jar", "app.jar"], given)
+    assert arguments[-2:] == ["-jar", "app.jar"] and "-XX:-MethodFlushing" in arguments
+    assert "-XX:+PreserveFramePointer" not in arguments
+    assert environment[b"JAVA_TOOL_OPTIONS"] == b"-XX:-PreserveFramePointer"
 
 
 def test_run_keeps_what_the_user_has_set():

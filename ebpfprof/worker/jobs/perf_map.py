@@ -1,4 +1,4 @@
-"""Names JIT-compiled code from its process's perf map."""
+"""Names JIT-compiled code from its process's perf map, or from a running JVM."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 
 from ebpfprof.arrays import I64, U64
 from ebpfprof.symbols import Symbol
@@ -64,6 +65,22 @@ class NameJitAddresses(Job[JitNames]):
         symbols = [Symbol(limited(function), limited(file) or None) for function, _, file in parts]
         symbols += [REUSED_CODE, UNKNOWN_CODE]
         return JitNames(symbols, indexes % len(symbols))
+
+
+class NameHotSpotAddresses(Job[JitNames]):
+    """Files: the memory of the JVM."""
+
+    variables: dict[str, int]
+    addresses: U64
+
+    def run(self, files: Sequence[int]) -> JitNames:
+        from ebpfprof.binary.names.code_cache import CodeCache
+        from ebpfprof.binary.names.demangle import limited
+
+        names = list(map(CodeCache(files[0], self.variables).name, self.addresses.tolist()))
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        symbols = [Symbol(limited(name)) if name else UNKNOWN_CODE for name in numbers]
+        return JitNames(symbols, np.array([numbers[name] for name in names], np.int64))
 
 
 @lru_cache(maxsize=8192)
