@@ -82,7 +82,11 @@ def test_two_callers_share_one_function_75_to_25(runtime, prepare, tmp_path):
     assert shares == pytest.approx([0.75, 0.25], abs=0.03)
     assert profile.under("[truncated]", work).total() < 0.02 * total
     assert "Picked up" not in profile.stderr
-    assert runtime != "erlang" or profile.complete > 0.98
+    if runtime == "erlang":
+        # While the VM boots, behind its script, its table is not loaded yet.
+        cpu = profile.report["cpu"]
+        assert cpu["complete"] + cpu["truncated"].get("table_not_ready", 0) > 0.995 * cpu["samples"]
+        assert not profile.under("[truncated]", "global::process_main", "erts_schedule")
     found = [entry for entry in profile.report["runtimes"] if entry["runtime"] == runtime]
     assert re.fullmatch(r"\d+(\.\d+)*", found[0]["version"])
     assert not any("perf map" in (entry["reason"] or "") for entry in found)

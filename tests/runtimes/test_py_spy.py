@@ -15,10 +15,12 @@ import pytest
 from tests import needs, profiling
 from tests.runtimes.interpreters import PY_SPY
 
-OUR_HZ, THEIR_HZ, SECONDS = 499, 250, 32
+# py-spy's pauses are longer in deep stacks, and count as time there. So it must pause seldom.
+OUR_HZ, THEIR_HZ, SECONDS = 499, 100, 45
 # A collection stays at one line for long, which `Shares` would take for a stalled target.
 MYPY = """
-import gc, sys
+import gc, os, sys
+os.nice(-20)  # py-spy would count the wait for a CPU
 sys.path.insert(0, sys.argv.pop(1))
 import mypy.main
 gc.disable()
@@ -50,8 +52,8 @@ class Shares:
         return [key for key, _ in self.counts.most_common(10)]
 
 
-def our_draws(profile):
-    for stack, weight in profile.folded("--lines").items():
+def our_draws(profile, thread):
+    for stack, weight in profile.folded("--lines", "--thread", thread).items():
         for frame in reversed(stack):
             function, _, place = frame.removesuffix(")").partition(" (")
             file = place.rpartition(":")[0]
@@ -63,7 +65,7 @@ def our_draws(profile):
 def their_draws(path):
     """py-spy samples by the wall clock. Samples of a target that has not moved are one draw."""
     document = json.loads(path.read_text())
-    (thread,) = document["profiles"]
+    thread = next(each for each in document["profiles"] if "MainThread" in each["name"])
     for stack, repeats in itertools.groupby(filter(None, thread["samples"])):
         frame = document["shared"]["frames"][stack[-1]]
         yield frame["name"], frame["file"], len(list(repeats))
@@ -94,7 +96,8 @@ def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
             target.kill()
             peer.communicate()
 
-    ours, theirs = Shares(our_draws(profile)), Shares(their_draws(output))
+    # mypy's other threads queue for the CPUs, so the main one is compared.
+    ours, theirs = Shares(our_draws(profile, target.pid)), Shares(their_draws(output))
     print(f"{ours.counts.total()} and {theirs.counts.total()} samples")
     errors = {
         key: (ours.variance(key) + theirs.variance(key)) ** 0.5
