@@ -115,6 +115,7 @@ class Runtimes:
     def _begin(self, build: Build, image: Image) -> None:
         mapping = next(m for m in image.space.mappings if m.binary is build.binary)
         instance = Instance(build, image, mapping.bias_among(build.evidence.segments))
+        instance.record = self._record
         if build.problem:
             instance.problems["frames"] = build.problem
         self._instances.setdefault(image, {})[build.runtime.name] = instance

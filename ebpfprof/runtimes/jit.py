@@ -141,8 +141,13 @@ class JitCode:
             self._instance.problems.pop("frames", None)
         return self._fd is not None
 
+    def _complain(self, problem: str) -> None:
+        if self._instance.problems.get("frames") != problem and not self._closed:
+            self._instance.problems["frames"] = problem
+            self._instance.record(self._instance)
+
     def _refuse(self, reason: str) -> None:
-        self._instance.problems["frames"] = (
+        self._complain(
             f"The perf map of {self._runtime.title} is not used, because {reason}: remove "
             "/tmp/perf-PID.map and restart the program."
         )
@@ -164,7 +169,7 @@ class JitCode:
             self._emit(known, [UNKNOWN_CODE] * (len(self._ids) - known))
             # A child between its fork and its exec has the runtime too, but never a map.
             if self._file.reachable and not self._version[0] and self._mostly_unnamed:
-                self._instance.problems["frames"] = self._runtime.without_map()
+                self._complain(self._runtime.without_map())
             done()
             return
         first = known if self._version == self._named_version else 0

@@ -1,5 +1,6 @@
 """What a language runtime is to the profiler, and what it has to work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
@@ -44,6 +45,8 @@ class Instance:
     """An ELF address in the build's binary plus this is its address in the process."""
     problems: dict[str, str] = field(default_factory=dict)
     """What is not observed (`frames`, `gc`) and why. The report follows changes."""
+    record: Callable[["Instance"], None] = lambda _: None
+    """Tells the report at once, for a change that may come after the last tick."""
 
     def address(self, symbol: str) -> int:
         """Where one of the runtime's clues is in the process."""

@@ -19,6 +19,12 @@ HZ = 4999
 FAST = [*profiling.CPU_ONLY, "--hz", str(HZ)]
 
 
+def let_run(target, cpu_seconds):
+    end = procfs.cpu_seconds(target.pid) + cpu_seconds
+    while procfs.cpu_seconds(target.pid) < end:
+        time.sleep(0.01)
+
+
 def go(release):
     def prepare(_):
         command = [build_go(release, "tour", *STRIPPED), "split"]
@@ -122,17 +128,24 @@ def test_attaching_finds_the_map_or_names_the_flag(flags, tmp_path):
         assert profile.share("[JIT code]") > 0.5
 
 
+def test_a_run_that_ends_before_its_first_tick_names_the_flag_too(tmp_path):
+    with profiling.started([needs.tool("node"), "-e", "for (;;);"]) as target:
+        let_run(target, 0.3)
+        with profiling.attached(
+            tmp_path / "brief", target.pid, flags=[*FAST, "--no-web"]
+        ) as profile:
+            let_run(target, 0.1)
+    assert "--perf-basic-prof" in profile.report["runtimes"][0]["reason"]
+
+
 def test_a_running_jvm_has_names_without_a_map(tmp_path):
     (java, *rest), *_ = hotspot(tmp_path)
     command = [java, "-XX:+PreserveFramePointer", "-XX:-MethodFlushing", *rest, "60"]
     with profiling.started(command) as target:
-        while procfs.cpu_seconds(target.pid) < 0.5:
-            time.sleep(0.05)
+        let_run(target, 0.5)
         flags = [*FAST, "--no-web"]
         with profiling.attached(tmp_path / "attached", target.pid, flags=flags) as profile:
-            end = procfs.cpu_seconds(target.pid) + 1
-            while procfs.cpu_seconds(target.pid) < end:
-                time.sleep(0.05)
+            let_run(target, 1)
     work = profile.share("Split.work")
     assert work > 0.5
     assert profile.share("JavaMain", "Split.heavy", "Split.work") / work == pytest.approx(

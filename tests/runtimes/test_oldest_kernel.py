@@ -6,18 +6,23 @@ from tests import needs, profiling
 from tests.runtimes.interpreters import RUBIES, python
 from tests.vm import guest
 
+# Starting takes seconds under emulation, so the work is timed from its own start.
 PYTHON = """
 import time
-def inner():
-    while time.process_time() < 3: pass
-def outer(): inner()
+def inner(end):
+    while time.process_time() < end: sum(range(1000))
+def outer(): inner(2 * time.process_time() + 2)
 outer()
 """
-RUBY = "def inner = (nil while Process.times.utime < 3); def outer = inner; outer"
-SCRIPT = """
-run() { name=$1; shift; ebpfprof run --no-web --max-overhead off -o /tmp/$name -- "$@"; }
-run python "$0" -Sc "$1"
-run ruby "$2" --disable-gems -e "$3"
+RUBY = """
+def inner(finish) = (i = 0; i += 1 while i % 1000 > 0 || Process.times.utime < finish)
+def outer = inner(Process.times.then { 2 * _1.utime + _1.stime } + 2)
+outer
+"""
+SCRIPT = f"""
+flags="--no-web {" ".join(profiling.CPU_ONLY)}"
+ebpfprof run $flags -o /tmp/python -- "$0" -Sc "$1"
+ebpfprof run $flags -o /tmp/ruby -- "$2" --disable-gems -e "$3"
 cp /tmp/python /tmp/ruby $OUT
 """
 

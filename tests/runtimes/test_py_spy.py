@@ -10,17 +10,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from ebpfprof.process import procfs
 from tests import needs, profiling
 from tests.runtimes.interpreters import PY_SPY
 
-# py-spy's pauses are longer in deep stacks, and count as time there. So it must pause seldom.
-OUR_HZ, THEIR_HZ, SECONDS = 499, 100, 45
-# A collection stays at one line for long, which `Shares` would take for a stalled target.
+OUR_HZ, THEIR_HZ, CPU_SECONDS = 499, 200, 22
+# A collection would be one draw of py-spy's, with a great weight.
 MYPY = """
-import gc, os, sys
-os.nice(-20)  # py-spy would count the wait for a CPU
+import gc, sys
 sys.path.insert(0, sys.argv.pop(1))
 import mypy.main
 gc.disable()
@@ -34,22 +34,23 @@ class Shares:
     """The share of each function as the innermost, and the variance of that estimate."""
 
     def __init__(self, draws):
-        """A draw is a function, its file, and how many samples stand or fall together."""
-        self.counts, self._squares = Counter(), Counter()
-        for function, file, samples in draws:
+        """A draw is a function, its file, and a weight."""
+        self._weights, self._squares, self.count = Counter(), Counter(), 0
+        for function, file, weight in draws:
             key = function.rpartition(".")[2], Path(file).name
-            self.counts[key] += samples
-            self._squares[key] += samples**2
+            self._weights[key] += weight
+            self._squares[key] += weight**2
+            self.count += 1
 
     def of(self, key):
-        return self.counts[key] / self.counts.total()
+        return self._weights[key] / self._weights.total()
 
     def variance(self, key):
-        return self._squares[key] / self.counts.total() ** 2
+        return self._squares[key] / self._weights.total() ** 2
 
     @property
     def hottest(self):
-        return [key for key, _ in self.counts.most_common(10)]
+        return [key for key, _ in self._weights.most_common(10)]
 
 
 def our_draws(profile, thread):
@@ -62,16 +63,37 @@ def our_draws(profile, thread):
                 break
 
 
-def their_draws(path):
-    """py-spy samples by the wall clock. Samples of a target that has not moved are one draw."""
-    document = json.loads(path.read_text())
-    thread = next(each for each in document["profiles"] if "MainThread" in each["name"])
-    for stack, repeats in itertools.groupby(filter(None, thread["samples"])):
-        frame = document["shared"]["frames"][stack[-1]]
-        yield frame["name"], frame["file"], len(list(repeats))
+def their_draws(path, clock):
+    """py-spy samples by the wall clock, which also counts its own pauses and any wait for a CPU.
+    Their share changes from phase to phase, so a sample gets the CPU time until the next."""
+    events, stack, leaves = json.loads(path.read_text()), [], {}
+    own = (event for event in events if event["tid"] == events[0]["tid"])
+    for microseconds, changes in itertools.groupby(own, lambda event: event["ts"]):
+        for change in changes:
+            if change["ph"] == "B":
+                stack.append((change["name"], change["args"]["filename"]))
+            else:
+                stack.pop()
+        if stack:
+            leaves[microseconds / 1e6] = stack[-1]
+    weights = np.diff(np.interp(list(leaves), *zip(*clock, strict=True)))
+    return [(*leaf, weight) for leaf, weight in zip(leaves.values(), weights, strict=False)]
+
+
+def watch(target):
+    """Pairs of wall time and the main thread's CPU time, until it has done enough."""
+    start, clock = time.monotonic(), []
+    while not clock or clock[-1][1] - clock[0][1] < CPU_SECONDS:
+        time.sleep(0.25 if clock else 0)
+        if target.poll() is not None:
+            break
+        spent = int(procfs.read(target.pid, "schedstat").split()[0]) / 1e9
+        clock.append((time.monotonic() - start, spent))
+    return clock
 
 
 @pytest.mark.long
+@pytest.mark.timeout(400)
 def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
     import mypy
 
@@ -82,7 +104,7 @@ def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     flags = [*profiling.CPU_ONLY, "--no-web", "--hz", OUR_HZ]
     output = tmp_path / "py-spy.json"
-    spy = [needs.file(PY_SPY), "record", "-r", THEIR_HZ, "-f", "speedscope", "-o", output]
+    spy = [needs.file(PY_SPY), "record", "-r", THEIR_HZ, "-f", "chrometrace", "-o", output]
     with profiling.started(command, cwd=needs.REPOSITORY, **pipes) as target:
         target.stdout.readline()
         with (
@@ -91,14 +113,14 @@ def test_the_hottest_functions_of_mypy_are_py_spys(tmp_path):
         ):
             peer.stdout.readline()
             print(file=target.stdin, flush=True)
-            time.sleep(SECONDS)
+            clock = watch(target)
             peer.send_signal(signal.SIGINT)
             target.kill()
             peer.communicate()
 
     # mypy's other threads queue for the CPUs, so the main one is compared.
-    ours, theirs = Shares(our_draws(profile, target.pid)), Shares(their_draws(output))
-    print(f"{ours.counts.total()} and {theirs.counts.total()} samples")
+    ours, theirs = Shares(our_draws(profile, target.pid)), Shares(their_draws(output, clock))
+    print(f"{ours.count} and {theirs.count} samples")
     errors = {
         key: (ours.variance(key) + theirs.variance(key)) ** 0.5
         for key in ours.hottest + theirs.hottest
