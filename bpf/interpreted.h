@@ -68,8 +68,8 @@ VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 siz
         start = page + address % 8;
     u64 room = ((address + size - 1) | (PAGE_SIZE - 1)) + 1 - start;
     OPAQUE(room);
-    if (room > READ_AHEAD_BYTES)
-        room = READ_AHEAD_BYTES;
+    if (room > WINDOW_BYTES)
+        room = WINDOW_BYTES;
     if (!window)
         return false;
     window->start = start;
@@ -81,13 +81,13 @@ VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 siz
 INLINE bool look_around(struct memory_window *window, u64 address, u64 size)
 {
     return window_holds(window, address, size) ||
-           fill_window(window, address, size, READ_AHEAD_BYTES / 2);
+           fill_window(window, address, size, WINDOW_BYTES / 2);
 }
 
 INLINE bool look_back(struct memory_window *window, u64 address, u64 size)
 {
     return window_holds(window, address, size) ||
-           fill_window(window, address, size, READ_AHEAD_BYTES - size);
+           fill_window(window, address, size, WINDOW_BYTES - size);
 }
 
 INLINE bool look_ahead(struct memory_window *window, u64 address, u64 size)

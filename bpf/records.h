@@ -6,6 +6,7 @@
 #define MAX_KERNEL_FRAMES 127
 #define MAX_FRAMES 1280
 #define WINDOW_WORDS 256
+#define WINDOW_BYTES (WINDOW_WORDS * 8)
 
 enum profile {
     PROFILE_CPU,

@@ -75,11 +75,6 @@ INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
     return true;
 }
 
-/* An object that cannot read so much at once defines less, down to CHUNK_BYTES. */
-#ifndef READ_AHEAD_BYTES
-#define READ_AHEAD_BYTES (WINDOW_WORDS * 8)
-#endif
-
 INLINE bool window_holds(const struct memory_window *window, u64 address, u64 size)
 {
     u64 offset = address - window->start;
@@ -101,8 +96,8 @@ VERIFIED_ONCE int move_window(struct walk *walk, u64 address)
     struct memory_window *window = &walk->window;
     u64 size = PAGE_SIZE - address % PAGE_SIZE;
     OPAQUE(size);
-    if (size > READ_AHEAD_BYTES)
-        size = READ_AHEAD_BYTES;
+    if (size > WINDOW_BYTES)
+        size = WINDOW_BYTES;
     bool ahead = !walk->replaying && address % 8 == 0;
     bool read = ahead ? bpf_probe_read_user(window->words, size, address) == 0
                       : read_word(walk, address, window->words);
