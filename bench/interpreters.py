@@ -1,6 +1,7 @@
 """The time in the kernel is the BPF run-time statistic of the sampler over its number of samples,
 on a script that spins 30 different functions deep, native frames included, as the median of three
-runs; warm is 9,999 Hz. One profiler watches all the interpreters, which run in turn.
+runs; warm is 9,999 Hz. One profiler watches all the interpreters, which run in turn. The functions
+are in one file, so their objects lie close together and share reads; scattered ones cost more.
 
 By default py-spy stops the target for each sample, here at the same 99 Hz. A pause is a context
 switch that the target, which never sleeps, makes of its own accord. py-spy's figure for a sample is
