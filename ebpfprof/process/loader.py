@@ -7,28 +7,31 @@ was not foreseen is probed a moment after it is mapped.
 import contextlib
 import os
 import re
-import shutil
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ebpfprof.files import open_regular
 from ebpfprof.process.binaries import Binaries, Binary
+from ebpfprof.process.wrappers import Launch, text_of
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.libraries import ListNeeds, Needs
 
 _MAX_FILES = 256
-_MAX_INTERPRETERS = 4
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib")
 
 
 def predict_binaries(
-    program: str, environment: Mapping[bytes, bytes], binaries: Binaries, worker: Worker
+    program: str,
+    environment: Mapping[bytes, bytes],
+    binaries: Binaries,
+    worker: Worker,
+    arguments: Sequence[str] = (),
 ) -> list[Binary]:
     """The executable, then its libraries in the order in which symbols are looked up."""
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    executable = binaries.at_path(_behind_scripts(program, variables.get("PATH")))
+    launch = Launch([program, *arguments], variables)
+    executable, variables = binaries.at_path(launch.program), launch.variables
     found = dict.fromkeys([executable] if executable else [])
     work, loader = deque(found), None
     while work and len(found) < _MAX_FILES:
@@ -38,8 +41,10 @@ def predict_binaries(
         names = list(map(os.fsdecode, needs.libraries))
         if binary is executable and needs.interpreter:
             loader = binaries.at_path(os.fsdecode(needs.interpreter))
-            preloads = f"{variables.get('LD_PRELOAD', '')} {_text('/etc/ld.so.preload')}"
+            preloads = f"{variables.get('LD_PRELOAD', '')} {text_of('/etc/ld.so.preload')}"
             names[:0] = preloads.replace(":", " ").split()
+            if b"libjli.so" in needs.libraries:  # Java's launcher opens the VM by itself.
+                names.append(os.path.join(os.path.dirname(binary.path), "../lib/server/libjvm.so"))
         for name in names:
             # musl's loader is its C library.
             if loader and "musl" in loader.path and name.startswith("libc."):
@@ -51,18 +56,6 @@ def predict_binaries(
                 found[library] = None
                 work.append(library)
     return list(dict.fromkeys([*found, *([loader] if loader else [])]))
-
-
-def _behind_scripts(program: str, search_path: str | None) -> str:
-    for _ in range(_MAX_INTERPRETERS):
-        head = _text(program, 256)
-        if not head.startswith("#!") or not (words := head[2:].partition("\n")[0].split()):
-            break
-        program = words[0]
-        if os.path.basename(program) == "env":
-            name = next((word for word in words[1:] if word[0] != "-" and "=" not in word), "")
-            program = shutil.which(name, path=search_path) or program
-    return program
 
 
 def _candidates(name: str, user: Binary, needs: Needs, variables: dict[str, str]) -> Iterator[str]:
@@ -81,11 +74,3 @@ def _candidates(name: str, user: Binary, needs: Needs, variables: dict[str, str]
             if not re.search(rb"/(?:lib(?:x?32)|i386-linux-gnu)/", path):
                 yield os.fsdecode(path)
     yield from (f"{folder}/{name}" for folder in _DEFAULT_FOLDERS)
-
-
-def _text(path: str, limit: int = 4096) -> str:
-    try:
-        with open(open_regular(path), "rb") as file:
-            return os.fsdecode(file.read(limit)).partition("\0")[0]
-    except OSError:
-        return ""

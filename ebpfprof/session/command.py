@@ -50,7 +50,7 @@ class Command:
         self.description = f"{self.name} {self.pid}"
 
     def enrol(self, unwinder: Unwinder) -> None:
-        unwinder.follow_from_exec(self.pid, self._program, self._environment)
+        unwinder.follow_from_exec(self.pid, self._program, self._environment, self._arguments[1:])
 
     def begin(self) -> None:
         self._released = True

@@ -3,7 +3,7 @@
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.ring import Ring
@@ -72,11 +72,19 @@ class Unwinder:
         self.activate(image)
         return image
 
-    def follow_from_exec(self, pid: int, program: str, environment: Mapping[bytes, bytes]) -> None:
+    def follow_from_exec(
+        self,
+        pid: int,
+        program: str,
+        environment: Mapping[bytes, bytes],
+        arguments: Sequence[str] = (),
+    ) -> None:
         """For our own child, which becomes a target when it starts its command."""
         self._core.maps["processes"].put(pid, (0, 0, 0, 0))
         image = self.images.expect(pid, time.monotonic_ns())
-        image.expected = predict_binaries(program, environment, self.binaries, self._worker)
+        image.expected = predict_binaries(
+            program, environment, self.binaries, self._worker, arguments
+        )
         # Whatever is loaded in advance spares the first samples their copy of the stack.
         for binary in image.expected:
             self.tables.request(binary)
