@@ -1,5 +1,7 @@
 """Turns the events of one runtime in one process into profiles, readings and a summary."""
 
+import dataclasses
+
 import msgspec
 import numpy as np
 
@@ -15,6 +17,12 @@ from ebpfprof.runtimes.runtime import Instance
 
 _PROFILES = {"bytes": "managed_space", "objects": "managed_objects"}
 _READING_GAP_NS = 50_000_000
+_SHORTEST_LIFE_NS = 20_000_000
+"""Most shorter lives are those of a fork on its way to exec."""
+_MISSED = (
+    "Garbage collection in {} was not observed in a process that ended before it could be probed: "
+    "give that program itself to `ebpfprof run`."
+)
 
 
 class _Windows:
@@ -25,7 +33,11 @@ class _Windows:
         self.waiting: list[Rows] = []
         self._recent: list[tuple[int, float]] = []
 
-    def add(self, window: Window) -> None:
+    def add(self, window: Window, unbroken_since: int) -> None:
+        if not self.since and window.continuous:
+            if window.end <= unbroken_since:
+                return
+            window = dataclasses.replace(window, since=unbroken_since, start=unbroken_since)
         self.armed_ns += window.end - window.start
         self.watched_ns += window.end - window.since
         self.since, self.horizon = self.since or window.since, window.lingered
@@ -50,6 +62,7 @@ class Account:
     ) -> None:
         self.instance, self._observer, self._plan = instance, observer, plan
         self._journal, self._queue = context.journal, context.unwinder.events
+        self._wants = context.wants
         self._pauses = Pauses(plan.generations, self._journal.start)
         self._windows = {False: _Windows(), True: _Windows()}
         self._ledgers = {unit: Ledger(self._events(_PROFILES[unit], 1)) for unit in _PROFILES}
@@ -58,8 +71,9 @@ class Account:
         self._unattributed_ns = 0
         self._recorded: GcSummary | None = None
 
-    def add_window(self, window: Window, hot: bool) -> None:
-        self._windows[hot].add(window)
+    def add_window(self, window: Window, hot: bool, unbroken_since: int) -> None:
+        """The runtime's probes may be older than the first window that we hear of, or younger."""
+        self._windows[hot].add(window, max(unbroken_since, self.instance.image.start))
 
     def add(self, rows: Rows, hot: bool) -> None:
         """Rows of `struct gc_event`, in order."""
@@ -87,10 +101,19 @@ class Account:
             self._queue.add(rest)
             self._unattributed_ns = 0
         self._observer.tick(self.instance)
+        if final and self._was_missed():
+            self.instance.problems.setdefault(
+                "gc", _MISSED.format(self.instance.build.runtime.title)
+            )
         if (summary := self._summary()) != self._recorded and summary.watched_ns:
             self._recorded = summary
             key = f"{summary.process}.{summary.runtime}"
             self._journal.emit(Fact("gc", key, msgspec.to_builtins(summary)))
+
+    def _was_missed(self) -> bool:
+        image = self.instance.image
+        lived = image.end is not None and image.end - image.start > _SHORTEST_LIFE_NS
+        return lived and not self._windows[False].since and self._wants("gc", image)
 
     def _events(self, profile: str, count: int) -> Rows:
         events = np.zeros(count, self._queue.dtype)

@@ -10,6 +10,7 @@ from ebpfprof.arrays import U32, U64, Rows
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.gc.code import Code
 from ebpfprof.collectors.gc.observatory import Observatory
+from ebpfprof.collectors.gc.placements import Placements
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.ring import Ring
@@ -36,6 +37,7 @@ class PointCollector(ProbeCollector):
         self._observatory = Observatory.of(context)
         self._ring: Ring | None = None
         self._unread: list[Rows] = []
+        self._placements: dict[int, Placements] = {}
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
         return self._observatory.search(binaries)
@@ -46,6 +48,8 @@ class PointCollector(ProbeCollector):
             if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot]):
                 watch.observer.prepare(self.bpf)
                 probes += self._code.probes(points, watch.binary, watch.number)
+        if probes or image.pid in self._placements:
+            self._placements.setdefault(image.pid, Placements()).choose(p.binary for p in probes)
         return probes
 
     def load_options(self) -> dict[str, Any]:
@@ -64,8 +68,11 @@ class PointCollector(ProbeCollector):
         self.watch(self._ring.fd)
 
     def window_closed(self, window: Window) -> None:
+        placements = self._placements.get(window.image.pid, Placements())
+        placements.add(window)
         for account in self._observatory.accounts(window.image):
-            account.add_window(window, self.hot)
+            since = placements.since(account.instance.build.binary)
+            account.add_window(window, self.hot, since or window.start)
 
     def poll(self, now: int) -> None:
         super().poll(now)
@@ -78,6 +85,8 @@ class PointCollector(ProbeCollector):
             rows, self._unread = np.concatenate(self._unread, dtype=self._row), []
             self._observatory.add(rows, self.hot, now)
         self._observatory.tick(self.name, now)
+        knows = self.context.unwinder.images.knows
+        self._placements = {pid: each for pid, each in self._placements.items() if knows(pid)}
 
     def stop(self) -> None:
         super().stop()
