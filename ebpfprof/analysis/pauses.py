@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ebpfprof import text
+from ebpfprof.analysis.heap import sites
 from ebpfprof.recording import query
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.labels import Label
@@ -22,13 +23,20 @@ CLASSES = "[classes]"
 
 # Where the program's own frames are native, the collector's are known by their names.
 _RUNTIME_FUNCTION = re.compile(
-    r"caml_|GC_|runtime\.|libgc\.so|\w+_slice$|do_compaction$|_+(libc_)?start"
+    r"caml_|Stdlib\b|Camlinternal|GC_|runtime\.|\w+_slice$|do_compaction$|_+(libc_)?start"
+)
+_RUNTIME_MODULE = re.compile(
+    r"lib(gc|c|jvm|jli|java)\.so|(lib)?(python|ruby|node|mono(-?sgen)?)[-.\d]*(so[.\d]*)?$"
+    r"|ocamlrun$"
 )
 # What Mono's and HotSpot's compiled code calls the allocator through.
 _JIT_STUB = re.compile(r"\(wrapper |_\w+_Java$|\w+ Runtime1 stub$")
-_RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$")
+_RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$|^<internal:")
+_NO_FRAME = Label("[runtime]", kind="unmeasured")
 _MOST_STACKS = 2000
 _FULL_COVERAGE = 0.99
+
+place = sites.place
 
 
 class Fate(NamedTuple):
@@ -81,7 +89,7 @@ def caveat(summary: GcSummary) -> str | None:
             f" {text.percent(summary.coverage)} of the time; a longer pause may have been missed."
             " --max-overhead off sees every one."
         )
-    if summary.coverage < _FULL_COVERAGE:
+    if summary.late_ns:
         return f"Its first {text.duration(summary.late_ns)} passed before it was probed."
     return None
 
@@ -96,30 +104,29 @@ def fates(recording: Recording, summary: GcSummary) -> list[Fate]:
         heaviest(recording, profile, summary.pid)[0]
         for profile in ("managed_died", "managed_survived")
     )
-    sites = (site for site, _ in (died + survived).most_common() if site.is_code)
-    return [Fate(site, died[site], survived[site]) for site in sites]
+    lines = (line for line, _ in (died + survived).most_common() if line.is_code)
+    return [Fate(line, died[line], survived[line]) for line in lines]
 
 
 def program_frames(path: Sequence[Label]) -> list[Label]:
     """The frames of a path from the root, without those of the runtime, innermost first."""
     frames = [label for label in reversed(path) if label.is_code and label.module != CLASSES]
-    frames = [label for label in frames if not _JIT_STUB.match(label.function)] or frames
-    if managed := [label for label in frames if label.kind == "managed" and label.named]:
-        return managed
-    own = [
+    frames = [
         label
         for label in frames
-        if not (_RUNTIME_FUNCTION.match(label.function) or _RUNTIME_FILE.search(label.file or ""))
-        and not label.module.startswith("libgc.so")
+        if not (_JIT_STUB.match(label.function) or _RUNTIME_FILE.search(label.file or ""))
     ]
-    return own or frames
+    if managed := [label for label in frames if label.kind == "managed" and label.named]:
+        return managed
+    return [label for label in frames if not _is_runtime(label)]
 
 
-def place(label: Label) -> str:
-    """Such as `build_tree app.py:8`."""
-    if label.file and label.line:
-        return f"{label.function} {label.file.rpartition('/')[2]}:{label.line}"
-    return label.function
+def _is_runtime(label: Label) -> bool:
+    """A program in Go or OCaml may well be called `node`."""
+    by_module = _RUNTIME_MODULE.match(label.module) and not (label.file or "").endswith(
+        (".go", ".ml")
+    )
+    return bool(by_module or _RUNTIME_FUNCTION.match(label.function))
 
 
 def around(pause: Pause) -> tuple[int, int]:
@@ -152,7 +159,8 @@ def heaviest(
         if (weight := int(tree.self_weight[node])) <= 0:
             break
         path = tree.path(node)
-        lines[(program_frames(path) or path[-1:])[0]] += weight
+        unmeasured = (label for label in path if label.kind == "unmeasured")
+        lines[next(chain(program_frames(path), unmeasured), _NO_FRAME)] += weight
         if path[-1].module == CLASSES:
             classes[path[-1].function.removeprefix("new ")] += weight
     return lines, classes, int(tree.total[0])

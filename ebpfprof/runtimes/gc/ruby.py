@@ -15,6 +15,7 @@ _COUNT = {"3.1": 0x1B8, "3.4": 0x3F0}
 _LATEST_REASON = -0x64
 _MAJOR_REASONS = 0xFF
 _SLOT = 40
+_MOST_BYTES = 4 << 14
 _TYPE_MASK, _T_CLASS, _T_IMEMO = 0x1F, 2, 0x1A
 _NOT_EMBEDDED = 1 << 13
 
@@ -65,11 +66,17 @@ class RubyGc(Observer):
                 is_name = entries.load(entry + 8).equals(at.symbol("classpath_id").load())
                 name = name.otherwise(entries.load(entry + 16).when(is_name))
         new = objects - recall("objects")
-        sample = Allocate(new * _SLOT, new, _text(recall("name"), 16), limit=1 << 14)
         table = Remember("entries", _class(kind).load(0x18).load(8).load(48))
-        events = (table, Remember("name", name), sample, Remember("objects", objects), total)
-        slow_paths = filter(at.has, ("slow_protected", "slow_unprotected"))
-        return points + [at.entry(path).emits(*events, hot=True) for path in slow_paths]
+        # An object without write barriers always takes its slow path, and so stands for itself. If
+        # it is the one that takes a new page, the next sample stands for that page too.
+        for path, count, counted in (
+            ("slow_protected", new, objects),
+            ("slow_unprotected", constant(1), recall("objects") + 1),
+        ):
+            sample = Allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
+            events = (table, Remember("name", name), sample, Remember("objects", counted), total)
+            points += [at.entry(path).emits(*events, hot=True)] if at.has(path) else []
+        return points
 
     def _new(self) -> list[Point]:
         at, space = self._at, self._space
