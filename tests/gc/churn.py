@@ -8,36 +8,36 @@ from tests import needs
 SOURCES = needs.REPOSITORY / "tests/programs/gc"
 
 
-def erlang(folder, release, function, *arguments):
+def erlang(folder, release, function, *arguments, source=SOURCES / "churn.erl"):
     erl = needs.file("/usr/bin/erl" if release == 25 else needs.TOOLS / "erlang27/bin/erl")
-    if not (folder / "churn.beam").exists():
-        subprocess.run([needs.tool("erlc"), "-o", folder, SOURCES / "churn.erl"], check=True)
-    return [erl, "-noshell", "-pa", folder, "-run", "churn", function, *map(str, arguments)]
+    if not (folder / f"{source.stem}.beam").exists():
+        subprocess.run([needs.tool("erlc"), "-o", folder, source], check=True)
+    return [erl, "-noshell", "-pa", folder, "-run", source.stem, function, *map(str, arguments)]
 
 
-def mono(folder, *arguments):
-    program = folder / "Churn.exe"
-    subprocess.run([needs.tool("mcs"), f"-out:{program}", SOURCES / "Churn.cs"], check=True)
+def mono(folder, *arguments, source=SOURCES / "Churn.cs"):
+    program = folder / f"{source.stem}.exe"
+    subprocess.run([needs.tool("mcs"), f"-out:{program}", source], check=True)
     return [needs.tool("mono"), program, *arguments]
 
 
-def go(folder, version, *arguments, stripped=True):
+def go(folder, version, *arguments, stripped=True, source=SOURCES / "churn.go"):
     compiler = needs.file("/usr/bin/go" if version == "1.19" else needs.TOOLS / "go/bin/go")
-    program = folder / "churn"
+    program = folder / source.stem
     flags = ["-ldflags=-s -w"] if stripped else []
-    command = [compiler, "build", *flags, "-o", program, SOURCES / "churn.go"]
+    command = [compiler, "build", *flags, "-o", program, source]
     subprocess.run(command, check=True, env=os.environ | {"CGO_ENABLED": "0"})
     return [program, *arguments]
 
 
-def java(folder, flags, *arguments):
-    if not (folder / "Churn.class").exists():
-        subprocess.run([needs.tool("javac"), "-d", folder, SOURCES / "Churn.java"], check=True)
-    return [needs.tool("java"), *flags, "-cp", folder, "Churn", *arguments]
+def java(folder, flags, *arguments, source=SOURCES / "Churn.java"):
+    if not (folder / f"{source.stem}.class").exists():
+        subprocess.run([needs.tool("javac"), "-d", folder, source], check=True)
+    return [needs.tool("java"), *flags, "-cp", folder, source.stem, *arguments]
 
 
-def node(flags, *arguments):
-    return [needs.tool("node"), "--expose-gc", *flags, SOURCES / "churn.cjs", *arguments]
+def node(flags, *arguments, source=SOURCES / "churn.cjs"):
+    return [needs.tool("node"), "--expose-gc", *flags, source, *arguments]
 
 
 def assert_not_observed(profile, remedy):

@@ -3,21 +3,26 @@
 import json
 import os
 import subprocess
-from functools import cached_property
+import warnings
+from functools import cached_property, wraps
+from typing import NamedTuple
 
-import pytest
+import numpy as np
 
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
+from tests.gc import preemptions
 
 PROGRAMS = needs.REPOSITORY / "tests/programs"
 NO_BUDGET = ("--max-overhead", "off")
-MILLISECOND = 10**6
+_EDGE_NS = 200_000
+_ATTEMPTS = 4
 
 
-def ocaml(folder, version, source="gc_split.ml", text=None):
+def ocaml(folder, version, source="gc_split.ml", text=None, flags=()):
     """Compiles a program with OCaml 4 or 5."""
     home = needs.TOOLS / "ocaml5"
     compiler = needs.tool("ocamlopt") if version == 4 else needs.file(home / "bin/ocamlopt")
@@ -25,7 +30,7 @@ def ocaml(folder, version, source="gc_split.ml", text=None):
     (folder / source).write_text(text or (PROGRAMS / source).read_text())
     program = folder / f"ocaml{version}"
     environment = os.environ | (own if version == 5 else {})
-    command = [compiler, "-g", source, "-o", program]
+    command = [compiler, "-g", *flags, source, "-o", program]
     subprocess.run(command, check=True, cwd=folder, env=environment)
     return program
 
@@ -43,12 +48,32 @@ def ruby(version):
     return needs.file("/usr/bin/ruby3.1" if version == "3.1" else needs.TOOLS / "ruby34/bin/ruby")
 
 
+def ruby_extension(folder, version, source):
+    names = "rubyhdrdir", "rubyarchhdrdir"
+    script = f"puts RbConfig::CONFIG.values_at(*{list(names)})"
+    headers = subprocess.check_output([ruby(version), "-e", script], text=True).splitlines()
+    library = folder / f"{source.stem}.so"
+    flags = ["-shared", "-fPIC", *(f"-I{needs.file(path)}" for path in headers)]
+    subprocess.run([needs.tool("gcc"), *flags, source, "-o", library], check=True)
+    return library
+
+
 def python(minor):
     conda = needs.TOOLS / f"python3{minor}/bin/python3"
     return needs.file("/usr/bin/python3.11" if minor == 11 else conda)
 
 
+class Pause(NamedTuple):
+    ns: int
+    preempted_ns: int
+    """For how long its process was preempted at its start and at its end."""
+
+
 class Observed(profiling.Profile):
+    def __init__(self, path, stdout="", stderr="", preempted=()):
+        super().__init__(path, stdout, stderr)
+        self.preempted = preempted
+
     @cached_property
     def own(self):
         """What the program printed last."""
@@ -66,7 +91,19 @@ class Observed(profiling.Profile):
     def pauses(self):
         """In order. With the budget off, each has an event of its own."""
         with Recording.open(self.path) as recording:
-            return query.events(recording, Selection("gc_pause")).weights.tolist()
+            events = query.events(recording, Selection("gc_pause"))
+            starts = events.times + recording.run.started_unix_ns
+        own = [span for pid, *span in self.preempted if pid == self.report["gc"][0]["pid"]]
+        out, back = np.array(own, np.int64).reshape(-1, 2).T
+        pauses = []
+        for start, ns in zip(starts.tolist(), events.weights.tolist(), strict=True):
+            # An event's time is rounded down to the millisecond.
+            near = [
+                (out < edge + MILLISECOND + _EDGE_NS) & (back > edge - _EDGE_NS)
+                for edge in (start, start + ns)
+            ]
+            pauses.append(Pause(ns, int((back - out)[near[0] | near[1]].sum())))
+        return pauses
 
     def share_under(self, profile, function, other):
         """Of all that is under either function, or under none."""
@@ -76,14 +113,37 @@ class Observed(profiling.Profile):
 
 
 def observe(folder, command, flags=NO_BUDGET, **how):
-    ran = profiling.run(folder / "gc.prof", command, ["--heap", "off", *flags], **how)
-    return Observed(ran.path, ran.stdout, ran.stderr)
+    with preemptions.recorded() as preempted:
+        ran = profiling.run(folder / "gc.prof", command, ["--heap", "off", *flags], **how)
+    return Observed(ran.path, ran.stdout, ran.stderr, preempted)
 
 
-def assert_pauses_match(ours, own):
-    """Each clock is read at a slightly different place, and a busy host may take the CPU away in
-    between. So a few pauses may differ; the others are within 10%."""
-    pairs = [pair for pair in zip(ours, own, strict=True) if min(pair) > MILLISECOND]
-    close = [mine == pytest.approx(theirs, rel=0.1) for mine, theirs in pairs]
-    assert len(pairs) >= 3
-    assert close.count(False) <= 2 + len(pairs) // 5, pairs
+class PausesDifferError(AssertionError):
+    pass
+
+
+def assert_pauses_match(ours, own, at_least=3):
+    """Every pause over a millisecond, by either clock, is within 10%. The runtime reads its clock a
+    little apart from our probes, so any time for which it was preempted there may lie between."""
+    pairs = [(a, b) for a, b in zip(ours, own, strict=True) if max(a.ns, b) > MILLISECOND]
+    apart = [(a, b) for a, b in pairs if abs(a.ns - b) > 0.1 * b]
+    wrong = [(a, b) for a, b in apart if abs(a.ns - b) > 0.1 * b + a.preempted_ns]
+    if wrong or len(pairs) - len(apart) < at_least:
+        raise PausesDifferError(f"{wrong or apart} of {len(pairs)}")
+
+
+def again_if_pauses_differ(test):
+    """What a hypervisor takes away is on no record. One run must have all of its pauses right."""
+
+    @wraps(test)
+    def attempts(tmp_path, **fixtures):
+        for attempt in range(_ATTEMPTS - 1):
+            (folder := tmp_path / str(attempt)).mkdir()
+            try:
+                return test(tmp_path=folder, **fixtures)
+            except PausesDifferError as error:
+                warnings.warn(f"pauses differed: {error}", stacklevel=1)
+        (folder := tmp_path / "last").mkdir()
+        return test(tmp_path=folder, **fixtures)
+
+    return attempts

@@ -5,9 +5,22 @@ import subprocess
 import pytest
 
 from tests import needs
-from tests.gc.observing import PROGRAMS, assert_pauses_match, boehm, observe, ocaml, python, ruby
+from tests.gc import ocaml_logs
+from tests.gc.observing import (
+    PROGRAMS,
+    again_if_pauses_differ,
+    assert_pauses_match,
+    boehm,
+    observe,
+    ocaml,
+    python,
+    ruby,
+    ruby_extension,
+)
 
 LONG = pytest.mark.long
+# The first stacks lack frames until the profiler has had a turn, and these programs are short.
+PROMPT = {"prefix": ["nice", "-n", "-20"]}
 
 
 def assert_blames(observed, allocate, compute, profiles=("gc_pause", "managed_space")):
@@ -20,14 +33,19 @@ def assert_blames(observed, allocate, compute, profiles=("gc_pause", "managed_sp
 
 
 @pytest.mark.parametrize("version", [4, 5])
+@again_if_pauses_differ
 def test_ocaml(tmp_path, version):
-    observed = observe(tmp_path, [ocaml(tmp_path, version), 20])
+    program = ocaml(tmp_path, version, flags=ocaml_logs.INSTRUMENTED if version == 4 else ())
+    logging = {"env": ocaml_logs.ENVIRONMENT, "cwd": tmp_path}
+    observed = observe(tmp_path, [program, 20], **logging, **PROMPT)
     assert_blames(observed, "Gc_split.allocate", "Gc_split.compute")
     total = observed.folded(profile="managed_space").total()
     assert total == observed.heap["allocated_bytes"] == pytest.approx(observed.own["bytes"], 0.02)
     assert observed.heap["heap_bytes"] == pytest.approx(observed.own["heap"], rel=0.25)
     assert observed.heap["allocated_objects"] is None
-    assert sum(observed.pauses()) == sum(each["pause_ns"] for each in observed.report["gc"])
+    pauses = observed.pauses()
+    assert sum(pause.ns for pause in pauses) == sum(g["pause_ns"] for g in observed.report["gc"])
+    assert_pauses_match(pauses, ocaml_logs.pauses(tmp_path, version))
 
 
 @pytest.mark.parametrize("version", [4, pytest.param(5, marks=LONG)])
@@ -42,19 +60,15 @@ def test_ocaml_compaction_and_a_stripped_program(tmp_path, version):
 
 
 @pytest.mark.parametrize("flags", [(), pytest.param(["-static"], marks=LONG)])
+@again_if_pauses_differ
 def test_boehm(tmp_path, flags):
-    observed = observe(tmp_path, [boehm(tmp_path, *flags), 30])
-    assert_blames(observed, "allocate", "compute", ["managed_space", "managed_objects"])
+    observed = observe(tmp_path, [boehm(tmp_path, *flags), 30], **PROMPT)
+    assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_bytes"] == pytest.approx(own["bytes"], rel=0.05)
     assert observed.heap["allocated_objects"] == pytest.approx(300_000, rel=0.05)
     assert observed.heap["heap_bytes"] <= own["heap"]
     assert_pauses_match(observed.pauses(), own["pauses"])
-    # The first two collections are part of starting up, and can be slow on a busy host.
-    pauses = observed.folded(profile="gc_pause")
-    later = {stack: ns for stack, ns in pauses.items() if "allocate" in stack or "compute" in stack}
-    assert all("allocate" in stack for stack in later)
-    assert sum(later.values()) >= sum(observed.pauses()[2:])
     assert observed.share_under("managed_space", "keep", "compute") == pytest.approx(0.25, abs=0.08)
     if flags:  # The static library looks marks up in another way.
         assert observed.report["survival"] == []
@@ -65,22 +79,26 @@ def test_boehm(tmp_path, flags):
     assert "Survived their first collection" in observed.stderr
 
 
-@pytest.mark.parametrize("version", ["3.1", "3.4"])
-def test_ruby(tmp_path, version):
-    command = [ruby(version), "--disable-gems", PROGRAMS / "gc_split.rb", 30]
-    observed = observe(tmp_path, command)
+@pytest.mark.parametrize(
+    ("version", "timed_rounds"), [("3.1", 1), ("3.4", 30), pytest.param("3.1", 15, marks=LONG)]
+)
+@again_if_pauses_differ
+def test_ruby(tmp_path, version, timed_rounds):
+    clock = ruby_extension(tmp_path, version, PROGRAMS / "gc_pauses.c")
+    command = [ruby(version), "--disable-gems", PROGRAMS / "gc_split.rb", 30, clock, timed_rounds]
+    observed = observe(tmp_path, command, **PROMPT)
     assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_objects"] == pytest.approx(own["objects"], rel=0.05)
     assert observed.heap["heap_bytes"] == pytest.approx(own["heap"], rel=0.25)
     assert observed.share_under("managed_objects", "new Point", "compute") >= 0.9
-    # Ruby counts CPU time, of which a pause cannot have less.
-    assert sum(observed.pauses()) >= 0.8 * own["cpu_ns"]
+    assert_pauses_match(observed.pauses()[-len(own["pauses"]) :], own["pauses"])
 
 
 @pytest.mark.parametrize("minor", [11, 14, *(pytest.param(m, marks=LONG) for m in (10, 12, 13))])
+@again_if_pauses_differ
 def test_cpython(tmp_path, minor):
-    observed = observe(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14])
+    observed = observe(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14], **PROMPT)
     assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
     logged = observed.own["pauses"]
     assert_pauses_match(observed.pauses()[-len(logged) :], logged)

@@ -11,8 +11,14 @@ from typing import NamedTuple
 import pytest
 
 from tests import profiling
-from tests.gc import churn
-from tests.gc.observing import NO_BUDGET, Observed, assert_pauses_match
+from tests.gc import churn, preemptions
+from tests.gc.observing import (
+    NO_BUDGET,
+    Observed,
+    again_if_pauses_differ,
+    assert_pauses_match,
+    observe,
+)
 
 RELEASES = [25, 27]
 WORD = 8
@@ -28,7 +34,10 @@ class Collection(NamedTuple):
 class Beam(Observed):
     def __init__(self, folder, command, flags=NO_BUDGET, **how):
         super().__init__(folder / "gc.prof")
-        with profiling.started(command, cwd=folder, stdout=subprocess.PIPE, **how) as vm:
+        with (
+            preemptions.recorded() as self.preempted,
+            profiling.started(command, cwd=folder, stdout=subprocess.PIPE, **how) as vm,
+        ):
             assert vm.stdout.readline().strip() == "ready"
             with profiling.attached(self.path, vm.pid, flags=["--no-web", "--heap", "off", *flags]):
                 (folder / "go").touch()
@@ -89,6 +98,13 @@ def test_share_of_pause_time(beam, release):
     assert vm.share_under("managed_space", "churn:allocate/2", "churn:compute/2") >= 0.9
 
 
+@pytest.mark.parametrize("release", [25, pytest.param(27, marks=pytest.mark.long)])
+def test_a_vm_that_erl_starts_is_seen_from_its_first_collection(tmp_path, compiled, release):
+    vm = observe(tmp_path, churn.erlang(compiled, release, "counted", "split", 100))
+    assert [sum(vm.counts)] == vm.own["counts"]
+    assert vm.report["gc"][0]["coverage"] == 1
+
+
 def test_shares_agree_with_tprof(beam, compiled):
     lines = subprocess.check_output(churn.erlang(compiled, 27, "tprof", 4000), text=True)
     own = {name: int(words) for name, words in map(str.split, lines.splitlines())}
@@ -104,13 +120,14 @@ def test_shares_agree_with_tprof(beam, compiled):
 
 
 @pytest.mark.parametrize("release", [25, pytest.param(27, marks=pytest.mark.long)])
-def test_long_collections_on_dirty_schedulers(beam, release):
-    vm = beam(release, "grow", 1_500_000)
+@again_if_pauses_differ
+def test_long_collections_on_dirty_schedulers(tmp_path, compiled, release):
+    vm = Beam(tmp_path, churn.erlang(compiled, release, "observed", "grow", 1_500_000))
     vm.assert_counts_match()
     ours, own = vm.pauses(), [collection.ns for collection in vm.traced]
     # Any that are not in the trace came before it or after it.
     runs = [ours[first : first + len(own)] for first in range(len(ours) - len(own) + 1)]
-    assert_pauses_match(min(runs, key=lambda run: math.dist(run, own)), own)
+    assert_pauses_match(min(runs, key=lambda run: math.dist([p.ns for p in run], own)), own)
     process = vm.usage("processes")["grow"]
     assert process["words"] == pytest.approx(3_000_000, rel=0.01)
     assert process["peak_heap_bytes"] == max(collection.heap_bytes for collection in vm.traced)
@@ -144,7 +161,7 @@ def test_heap_above_4_gb(beam, release):
 def test_windows_add_up_to_what_was_reclaimed(beam, release):
     vm = beam(release, "mix", 100_000, flags=())
     assert vm.report["gc"][0]["coverage"] < 0.9
-    assert vm.heap["allocated_bytes"] == pytest.approx(vm.reclaimed * WORD, rel=0.15)
+    assert vm.heap["allocated_bytes"] == pytest.approx(vm.reclaimed * WORD, rel=0.05)
 
 
 def test_a_vm_with_another_layout_is_not_observed(tmp_path, compiled):

@@ -3,13 +3,19 @@
 import pytest
 
 from tests.gc import churn
-from tests.gc.observing import assert_pauses_match, observe
+from tests.gc.observing import (
+    Pause,
+    again_if_pauses_differ,
+    assert_pauses_match,
+    observe,
+)
 
 VERSIONS = ["1.19", "latest"]
 
 
 @pytest.mark.parametrize("stripped", [True, pytest.param(False, marks=pytest.mark.long)])
 @pytest.mark.parametrize("version", VERSIONS)
+@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, version, stripped):
     command = churn.go(tmp_path, version, 60, 0, "stall", stripped=stripped)
     go = observe(tmp_path, command, env={"GODEBUG": "asyncpreemptoff=1", "GOMAXPROCS": "2"})
@@ -19,7 +25,8 @@ def test_agrees_with_the_runtime(tmp_path, version, stripped):
     assert go.report["gc"][0]["longest_trigger"]["function"] in ("main.allocate", "main.main")
     # The runtime adds up the two pauses of a cycle.
     pauses = go.pauses()
-    cycles = [first + second for first, second in zip(pauses[::2], pauses[1::2], strict=True)]
+    pairs = zip(pauses[::2], pauses[1::2], strict=True)
+    cycles = [Pause(a.ns + b.ns, a.preempted_ns + b.preempted_ns) for a, b in pairs]
     assert_pauses_match(cycles, go.own["pauses"][: len(cycles)])
 
 

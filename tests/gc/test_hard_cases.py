@@ -7,7 +7,18 @@ import subprocess
 import pytest
 
 from tests import needs, profiling
-from tests.gc.observing import PROGRAMS, Observed, boehm, observe, ocaml, python, ruby
+from tests.gc.observing import (
+    PROGRAMS,
+    Observed,
+    Pause,
+    again_if_pauses_differ,
+    assert_pauses_match,
+    boehm,
+    observe,
+    ocaml,
+    python,
+    ruby,
+)
 
 
 def assert_unchanged(folder, command):
@@ -17,21 +28,24 @@ def assert_unchanged(folder, command):
     return observed
 
 
+@again_if_pauses_differ
 def test_the_first_finding_names_the_generation_the_pause_and_the_line(tmp_path):
-    observed = observe(tmp_path, [python(11), "-S", PROGRAMS / "gc_service.py", 130])
-    full = observed.report["gc"][2]
-    assert 0 < full["max_pause_ns"] <= observed.own["slowest_ns"]
-    assert full["longest_trigger"]["line"] in (10, 14)
-    assert "gc_service.py:1" in observed.stderr.partition("Longest of gen 2 (full)")[2]
-    # A busy host can stretch a young collection beyond a full one.
-    worst = max(observed.report["gc"], key=lambda generation: generation["max_pause_ns"])
-    first = observed.report["findings"][0]["text"]
-    assert first.startswith("The longest GC pause")
-    assert f"generation {worst['generation']} ({worst['name']})" in first
-    assert f"gc_service.py:{worst['longest_trigger']['line']}" in first
+    """With default flags."""
+    command = [python(11), "-S", PROGRAMS / "gc_service.py"]
+    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as service:
+        service.stdout.readline()
+        with profiling.attached(tmp_path / "gc.prof", service.pid, flags=["--no-web"]) as profile:
+            longest = int(service.communicate("130\n")[0])
+            profile.process.wait()
+    full, first = profile.report["gc"][2], profile.report["findings"][0]["text"]
+    assert_pauses_match([Pause(full["max_pause_ns"], 0)], [longest], at_least=1)
+    assert full["longest_trigger"]["line"] in (11, 15)
+    assert "gc_service.py:1" in profile.stdout.partition("Longest of gen 2 (full)")[2]
+    assert first.startswith("The longest GC pause") and "generation 2 (full)" in first
+    assert f"gc_service.py:{full['longest_trigger']['line']}" in first
     said, unit = first.partition("took ")[2].partition(",")[0].split()
     scale = {"ms": 1e6, "s": 1e9}[unit]
-    assert float(said) * scale == pytest.approx(worst["max_pause_ns"], rel=0.01)
+    assert float(said) * scale == pytest.approx(full["max_pause_ns"], rel=0.01)
 
 
 def test_a_heap_above_4_gb(tmp_path):
@@ -112,3 +126,24 @@ def test_bpf_is_loaded_only_for_a_runtime(tmp_path, collected, flags, loads):
                 print(file=target.stdin, flush=True)
                 target.stdout.readline()
     assert Observed(profile.path).counts == ([0, 0, 3] if loads else [])
+
+
+def test_a_runtime_behind_a_script_is_seen_from_its_start(tmp_path):
+    script = tmp_path / "start"
+    script.write_text(f"#!/bin/sh\ncd {PROGRAMS}\nexec env A=1 {python(11)} -S gc_split.py 1\n")
+    script.chmod(0o755)
+    observed = observe(tmp_path, [script])
+    assert observed.counts == observed.own["counts"]
+    assert observed.report["gc"][0]["coverage"] == 1
+
+
+def test_a_runtime_that_comes_unforeseen_says_what_was_missed(tmp_path):
+    """The process has probes already, but for another runtime. Ruby waits for its own."""
+    patched = r"File.read('/proc/self/smaps')[/r-xp[^\n]*libruby.*?Anonymous: +(\d)/m, 1] != '0'"
+    script = f"sleep 0.01 until {patched}; sleep 0.5; GC.start"
+    launcher = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+    command = [python(11), "-Sc", launcher, ruby("3.1"), "--disable-gems", "-e", script]
+    observed = observe(tmp_path, command)
+    coverage = {each["runtime"]: each["coverage"] for each in observed.report["gc"]}
+    assert 0 < coverage["ruby"] < coverage["cpython"] == 1
+    assert "passed before it was probed" in " ".join(observed.stderr.split())

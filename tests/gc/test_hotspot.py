@@ -8,8 +8,13 @@ import pytest
 
 from ebpfprof.runtimes.hotspot import HotSpot
 from tests import needs, profiling
-from tests.gc import churn
-from tests.gc.observing import NO_BUDGET, Observed, assert_pauses_match
+from tests.gc import churn, preemptions
+from tests.gc.observing import (
+    NO_BUDGET,
+    Observed,
+    again_if_pauses_differ,
+    assert_pauses_match,
+)
 
 GC_SAFEPOINT = re.compile(
     r'Safepoint "(?:G1|GenCollect|ParallelGC|Z[MR]|Shenandoah).* Total: (\d+)'
@@ -22,11 +27,12 @@ def compiled(tmp_path_factory):
     return tmp_path_factory.mktemp("churn")
 
 
-def observe(folder, compiled, rounds, *flags, **how):
+def observe(folder, compiled, rounds, *flags):
     """It is attached to before its first collection."""
     flags = [*HotSpot.variables["JAVA_TOOL_OPTIONS"], *flags]
     path, pipes = folder / "gc.prof", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with profiling.started(churn.java(compiled, flags, rounds, "wait"), **pipes, **how) as java:
+    command = churn.java(compiled, flags, rounds, "wait")
+    with preemptions.recorded() as preempted, profiling.started(command, **pipes) as java:
         assert java.stdout.readline() == "ready\n"
         watching = ["--no-web", "--heap", "off", *NO_BUDGET]
         with profiling.attached(path, java.pid, flags=watching) as profile:
@@ -34,12 +40,13 @@ def observe(folder, compiled, rounds, *flags, **how):
             profile.process.wait()
         Path(f"/tmp/perf-{java.pid}.map").unlink(missing_ok=True)
     assert java.returncode == 0
-    return Observed(path, output)
+    return Observed(path, output, preempted=preempted)
 
 
 @pytest.mark.parametrize(
     "collector", ["G1", pytest.param("Serial", marks=LONG), pytest.param("Parallel", marks=LONG)]
 )
+@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, compiled, collector):
     log = tmp_path / "log"
     flags = [

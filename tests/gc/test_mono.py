@@ -5,9 +5,14 @@ import subprocess
 
 import pytest
 
+from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
 from tests.gc import churn
-from tests.gc.observing import MILLISECOND, assert_pauses_match, observe
+from tests.gc.observing import (
+    again_if_pauses_differ,
+    assert_pauses_match,
+    observe,
+)
 
 LOGGED = {"MONO_LOG_LEVEL": "debug", "MONO_LOG_MASK": "gc", "MONO_GC_PARAMS": "major=marksweep"}
 
@@ -23,6 +28,7 @@ def logged_pauses(log):
 
 
 @pytest.mark.parametrize("logged", [True, pytest.param(False, marks=pytest.mark.long)])
+@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, logged):
     """Without the log, it runs with its default, concurrent collector."""
     needs.file("/usr/lib/debug/usr/bin/mono-sgen")

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from ebpfprof.analysis.pauses import program_frames
+from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import gc
 from tests import synthetic
@@ -37,3 +39,20 @@ def test_the_metrics(tmp_path):
     assert values["managed_heap_bytes", "cpython"] == 6 << 30
     assert values["managed_allocated_objects_total", "cpython"] == 70_000
     assert ("managed_live_bytes", "cpython") not in values
+
+
+@pytest.mark.parametrize(
+    ("path", "own"),
+    [
+        ([Label("Shop.render", "shop"), Label("Stdlib.List.map", "shop")], ["Shop.render"]),
+        ([Label("main", "ruby"), Label("gc_start", "libruby.so.3.4.8")], []),
+        ([Label("node::Start", "node"), Label("v8::internal::Heap::Collect", "node")], []),
+        ([Label("main.serve", "node", file="/src/serve.go")], ["main.serve"]),
+        (
+            [Label("sweep", kind="managed"), Label("start", "", "managed", "<internal:gc>")],
+            ["sweep"],
+        ),
+    ],
+)
+def test_no_frame_of_a_runtime_is_taken_for_the_programs(path, own):
+    assert [label.function for label in program_frames(path)] == own

@@ -1,7 +1,8 @@
-"""Serves requests from a large cache that it renews, so that full collections stall some."""
+"""Serves requests from a large cache that it renews, so that full collections stall some. It serves
+as many as the line that it reads says, and prints its collector's longest pause."""
 
+import gc
 import os
-import sys
 import time
 
 
@@ -10,19 +11,30 @@ class Entry:
         self.fields = [key]
 
 
-def load_page(cache, number):
-    cache[number % 100] = [Entry(key) for key in range(2000)]
+def load_page(number):
+    cache[number % 150] = [Entry(key) for key in range(2000)]
 
 
-def handle(cache, number):
-    load_page(cache, number)
+def handle(number):
+    load_page(number)
     return sum(range(300_000))
 
 
-cache, slowest = {}, 0
-for number in range(int(sys.argv[1])):
-    start = time.monotonic_ns()
-    handle(cache, number)
-    slowest = max(slowest, time.monotonic_ns() - start)
-print(f'{{"slowest_ns": {slowest}}}', flush=True)
+def log(phase, info):
+    if phase == "start":
+        pauses.append(-time.monotonic_ns())
+    else:
+        pauses[-1] += time.monotonic_ns()
+
+
+cache, pauses = {}, []
+for number in range(150):
+    load_page(number)
+print(flush=True)
+requests = int(input())
+gc.callbacks.append(log)
+for number in range(requests):
+    handle(number)
+    time.sleep(0.002)
+print(max(pauses), flush=True)
 os._exit(0)

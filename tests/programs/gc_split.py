@@ -7,12 +7,12 @@ import time
 
 
 class Node:
-    def __init__(self, depth):
-        self.children = [Node(depth - 1), Node(depth - 1)] if depth else []
+    def __init__(self):
+        self.children = []
 
 
 def allocate(kept):
-    kept.append(Node(13))
+    kept.append([Node() for _ in range(16_000)])
 
 
 def compute(x):

@@ -1,6 +1,6 @@
 %% Allocates in known functions, and writes down what the VM's own trace and counters say.
 -module(churn).
--export([observed/1, bench/1, tprof/1, mix/1]).
+-export([observed/1, counted/1, tprof/1, mix/1]).
 
 allocate(0, Last) -> Last;
 allocate(N, _) -> allocate(N - 1, {N, [N, N], N}).
@@ -110,17 +110,23 @@ observed(Arguments) ->
     Pids = run(Arguments),
     Delivered = erlang:trace_delivered(all),
     receive {trace_delivered, _, Delivered} -> ok end,
-    {After, Total, _} = erlang:statistics(garbage_collection),
+    {After, _, _} = erlang:statistics(garbage_collection),
     Rows = [io_lib:format("~w ~s ~w ~w ~w~n", Row) || Row <- collections([], #{})],
-    {AtEnd, _, _} = erlang:statistics(garbage_collection),
+    {AtEnd, Total, _} = erlang:statistics(garbage_collection),
     Outside = Before - AtStart + AtEnd - After,
     Counters = io_lib:format("~w ~w ~w~n", [Outside, After - Before, Total - Reclaimed]),
     prim_file:write_file("own", [Counters, [[Pid, " "] || Pid <- Pids], "\n", Rows]),
     erlang:halt(0, [{flush, false}]).
 
-bench(Arguments) ->
+%% The VM's count from its start. It is read last of all, by a process that never collects.
+counted(Arguments) ->
+    process_flag(min_heap_size, 1 bsl 20),
+    erlang:garbage_collect(),
     run(Arguments),
-    halt().
+    {ok, Output} = prim_file:open("/dev/stdout", [append]),
+    {Count, _, _} = erlang:statistics(garbage_collection),
+    prim_file:write(Output, ["{\"counts\": [", integer_to_list(Count), "]}\n"]),
+    erlang:halt(0, [{flush, false}]).
 
 tprof([Rounds]) ->
     Options = #{type => call_memory, report => return, pattern => {churn, '_', '_'}},
