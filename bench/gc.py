@@ -1,82 +1,83 @@
-"""Each program does little but build small trees, for about a second. Its slowdown is the median of
-20 alternating pairs of runs, alone and under `ebpfprof run` with default flags, so CPU samples and
-the native heap's probes are part of it. The time is the program's own, from exec to exit. Coverage
-is the median share of the time in which collections were watched. GC_WORKLOADS picks some by the
-start of their names, with commas between, and GC_PAIRS changes the number of pairs.
+"""The program does nothing but build small trees, in each language. Two copies run side by side and
+take turns at the same work, for about 35 ms, in an order that turns round; five turns of each make
+a pair. One is under `ebpfprof attach` with default flags, so CPU samples and the native heap's
+probes are part of the figure. The slowdown is the median ratio of 20 pairs. Two copies of a runtime
+can differ by a tenth or more on their own, so it is divided by the median of 20 pairs without the
+profiler, half before and half after. The control is how far those halves differ. Coverage is the
+share of the time in which collections were watched, the other copy's turns included. GC_WORKLOADS
+picks some by the start of their names, with commas between, and GC_PAIRS changes the 20.
 
-bcc's ugc works on the builds that have USDT markers. It attaches to a running process, so that
-waits for it, and the pairs, five of them, time only what follows. It takes no stacks.
+bcc's ugc needs USDT markers, which three of these builds have. It is attached last, and prints only
+pauses over a second. It takes no stacks and sees no allocation.
 """
 
 import os
-import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-from bench.figures import Figure, alternate, median_ratio
-from bench.gc_workloads import WORKLOADS, Command, Workload
-from ebpfprof.analysis.pauses import summaries
-from ebpfprof.recording.reader import Recording
+from bench.figures import Figure, alternate
+from bench.gc_workloads import WORKLOADS, Workload
 from tests import bcc, profiling
 
 TITLE = "Garbage collection"
 _PAIRS = int(os.environ.get("GC_PAIRS", "20"))
-_UGC_PAIRS = 5
-_WAIT = {"python": "print(flush=True);input()\n", "ruby": "puts;$stdout.flush;$stdin.gets\n"}
+_TURNS = 5
+_TURN_SECONDS = 0.035
+_WARM_UP_SECONDS = 0.15
+_SETTLING_PAIRS = 3
 
 
 def measure(folder: Path) -> Iterator[Figure]:
     wanted = tuple(os.environ.get("GC_WORKLOADS", "").split(","))
     for workload in WORKLOADS:
         if workload.title.startswith(wanted):
-            yield _slowdown(workload, folder)
+            (own := folder / workload.title.replace(" ", "-")).mkdir()
+            yield _slowdown(workload, own)
 
 
 def _slowdown(workload: Workload, folder: Path) -> Figure:
-    command, coverages = workload.prepare(folder), []
-
-    def alone() -> float:
-        start = time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return time.perf_counter() - start
-
-    def profiled() -> float:
-        profiling.ebpfprof("run", "--force", "-o", folder / "gc.prof", "--", *command)
-        with Recording.open(folder / "gc.prof") as recording:
-            summary = summaries(recording)[0]
-            coverages.append(summary.coverage)
-            process = recording.processes[summary.process]
-            return ((process.end_ns or recording.duration_ns) - process.start_ns) / 1e9
-
-    times = alternate(_PAIRS, alone=alone, profiled=profiled)
-    slowdown = median_ratio(times["profiled"], times["alone"]) - 1
-    ours = f"{slowdown:+.1%}, coverage {statistics.median(coverages):.0%}"
-    peer = ""
-    if language := workload.ugc_language:
-        times = alternate(
-            _UGC_PAIRS,
-            alone=lambda: _after_waiting(command, language, traced=False),
-            traced=lambda: _after_waiting(command, language, traced=True),
-        )
-        peer = f"ugc {median_ratio(times['traced'], times['alone']) - 1:+.1%}"
-    return Figure(f"{workload.title}, slowdown", ours, peer, "5%", slowdown <= 0.05)
+    command, pipes = workload.prepare(folder), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with profiling.started(command, **pipes) as bare, profiling.started(command, **pipes) as target:
+        trees = min(map(_warm_up, (bare, target)))
+        ratios = partial(_ratios, partial(_turn, target, trees), partial(_turn, bare, trees))
+        before = ratios(_PAIRS // 2)
+        with profiling.attached(folder / "gc.prof", target.pid, flags=()) as profile:
+            ratios(_SETTLING_PAIRS)
+            profiled = ratios(_PAIRS)
+        after = ratios(_PAIRS // 2)
+        alone, peer = median(before + after), f"control {median(after) / median(before) - 1:+.1%}"
+        if language := workload.ugc_language:
+            with bcc.started("ugc", "-l", language, "-M", 1000, target.pid) as ugc:
+                assert "Tracing" in ugc.stdout.readline()
+                peer = f"ugc {median(ratios(_PAIRS)) / alone - 1:+.1%}; {peer}"
+    young, slowdown = profile.report["gc"][0], median(profiled) / alone - 1
+    assert young["count"], "no collection was seen"
+    figure = f"{slowdown:+.1%}, coverage {young['coverage']:.0%}"
+    return Figure(f"Slowdown, {workload.title}", figure, peer, "at most 5%", slowdown <= 0.05)
 
 
-def _after_waiting(command: Command, language: str, traced: bool) -> float:
-    waiting = [*command[:-1], f"{_WAIT[language]}{command[-1]}"]
-    with profiling.started(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+def _ratios(target: Callable[[], float], bare: Callable[[], float], pairs: int) -> list[float]:
+    turns = alternate(pairs * _TURNS, target=target, bare=bare)
+    spans = [slice(start, start + _TURNS) for start in range(0, pairs * _TURNS, _TURNS)]
+    return [sum(turns["target"][span]) / sum(turns["bare"][span]) for span in spans]
 
-        def finish() -> float:
-            start = time.perf_counter()
-            target.communicate("\n")
-            return time.perf_counter() - start
 
-        target.stdout.readline()
-        if not traced:
-            return finish()
-        # It prints only the pauses over a second, so that its output costs nothing.
-        with bcc.started("ugc", "-l", language, "-M", 1000, target.pid) as tool:
-            assert "Tracing" in tool.stdout.readline()
-            return finish()
+def _warm_up(copy: Any) -> int:
+    """How many trees make a turn."""
+    trees = 128
+    _turn(copy, trees)
+    while (seconds := _turn(copy, trees)) < _WARM_UP_SECONDS:
+        trees *= 2
+    return round(trees * _TURN_SECONDS / seconds)
+
+
+def _turn(copy: Any, trees: int) -> float:
+    start = time.perf_counter()
+    print(trees, file=copy.stdin, flush=True)
+    assert copy.stdout.readline() == "\n"
+    return time.perf_counter() - start

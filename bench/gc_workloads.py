@@ -1,4 +1,5 @@
-"""Programs that do little but allocate: each builds trees, and keeps some of them for a while."""
+"""One program in nine languages. For each number that it reads, it builds that many trees of 1,023
+nodes, keeps the latest 64, and prints a line."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,29 +12,103 @@ _OCAML = """
 type tree = Leaf | Node of tree * tree
 let rec build depth = if depth = 0 then Leaf else Node (build (depth - 1), build (depth - 1))
 let kept = Array.make 64 Leaf
-let () = for i = 1 to 18_000 do kept.(i land 63) <- build 10 done
+let () = while true do
+  for i = 1 to read_int () do kept.(i land 63) <- build 10 done;
+  print_newline ()
+done
 """
 _BOEHM = """
 #include <gc.h>
+#include <stdio.h>
 void **volatile kept[64];
 void **build(int depth) {
     void **node = GC_MALLOC(2 * sizeof(void *));
     if (depth) node[0] = build(depth - 1), node[1] = build(depth - 1);
     return node;
 }
-int main(void) { GC_INIT(); for (int i = 0; i < 20000; i++) kept[i % 64] = build(9); }
+int main(void) {
+    GC_INIT();
+    for (int trees; scanf("%d", &trees) == 1; puts(""), fflush(stdout))
+        for (int i = 0; i < trees; i++) kept[i % 64] = build(9);
+}
 """
 _RUBY = """
 def build(depth) = depth == 0 ? [] : [build(depth - 1), build(depth - 1)]
-kept = []
-6000.times { |i| kept[i % 64] = build(9) }
+kept, $stdout.sync = [], true
+$stdin.each_line do |trees|
+  Integer(trees).times { |i| kept[i % 64] = build(9) }
+  puts
+end
 """
 _PYTHON = """
 def build(depth):
     return [build(depth - 1), build(depth - 1)] if depth else []
 kept = [None] * 64
-for i in range(3000):
-    kept[i % 64] = build(9)
+while True:
+    for i in range(int(input())):
+        kept[i % 64] = build(9)
+    print(flush=True)
+"""
+_ERLANG = """
+-module(trees).
+-export([main/0]).
+build(0) -> leaf;
+build(Depth) -> {build(Depth - 1), build(Depth - 1)}.
+grow(0, Kept) -> Kept;
+grow(I, Kept) -> grow(I - 1, setelement(I rem 64 + 1, Kept, build(10))).
+serve(Kept) ->
+    {ok, [Trees]} = io:fread("", "~d"),
+    Next = grow(Trees, Kept),
+    io:nl(),
+    serve(Next).
+main() -> serve(erlang:make_tuple(64, leaf)).
+"""
+_MONO = """
+class Trees {
+    public Trees left, right;
+    static Trees[] kept = new Trees[64];
+    static Trees Build(int depth) =>
+        depth == 0 ? null : new Trees { left = Build(depth - 1), right = Build(depth - 1) };
+    static void Main() {
+        for (;; System.Console.WriteLine())
+            for (int i = int.Parse(System.Console.ReadLine()); i > 0; i--) kept[i % 64] = Build(10);
+    }
+}
+"""
+_GO = """
+package main
+import "fmt"
+type tree struct{ left, right *tree }
+var kept [64]*tree
+func build(depth int) *tree {
+    if depth == 0 { return nil }
+    return &tree{build(depth - 1), build(depth - 1)}
+}
+func main() {
+    for trees := 0; ; fmt.Println() {
+        if _, err := fmt.Scan(&trees); err != nil { return }
+        for i := 0; i < trees; i++ { kept[i%64] = build(10) }
+    }
+}
+"""
+_JAVA = """
+record Trees(Trees left, Trees right) {
+    static Trees[] kept = new Trees[64];
+    static Trees build(int depth) {
+        return depth == 0 ? null : new Trees(build(depth - 1), build(depth - 1));
+    }
+    public static void main(String[] arguments) {
+        for (var input = new java.util.Scanner(System.in);; System.out.println())
+            for (int i = input.nextInt(); i > 0; i--) kept[i % 64] = build(10);
+    }
+}
+"""
+_NODE = """
+const kept = [], build = (depth) => depth && { left: build(depth - 1), right: build(depth - 1) };
+require("readline").createInterface(process.stdin).on("line", (trees) => {
+  for (let i = Number(trees); i > 0; i--) kept[i % 64] = build(10);
+  console.log();
+});
 """
 
 Command = list[str | Path]
@@ -42,33 +117,53 @@ Command = list[str | Path]
 class Workload(NamedTuple):
     title: str
     prepare: Callable[[Path], Command]
-    """Builds it in a folder. It should run for about a second."""
+    """Builds it in a folder."""
     ugc_language: str | None = None
-    """If bcc's ugc can trace this build."""
+    """If this build has the USDT markers that bcc's ugc needs."""
+
+
+def _saved(path: Path, text: str) -> Path:
+    path.write_text(text)
+    return path
 
 
 def _ocaml(version: int, folder: Path) -> Command:
     return [observing.ocaml(folder, version, "trees.ml", _OCAML)]
 
 
+def _erlang(release: int, folder: Path) -> Command:
+    return churn.erlang(folder, release, "main", source=_saved(folder / "trees.erl", _ERLANG))
+
+
+def _mono(folder: Path) -> Command:
+    return churn.mono(folder, source=_saved(folder / "Trees.cs", _MONO))
+
+
 def _boehm(folder: Path) -> Command:
-    (folder / "trees.c").write_text(_BOEHM)
-    return [observing.boehm(folder, source=folder / "trees.c")]
+    return [observing.boehm(folder, source=_saved(folder / "trees.c", _BOEHM))]
+
+
+def _go(version: str, folder: Path) -> Command:
+    return churn.go(folder, version, source=_saved(folder / "trees.go", _GO))
+
+
+def _java(folder: Path) -> Command:
+    return churn.java(folder, ["-Xms256m", "-Xmx256m"], source=_saved(folder / "Trees.java", _JAVA))
 
 
 WORKLOADS = [
     Workload("OCaml 4.13", partial(_ocaml, 4)),
     Workload("OCaml 5.3", partial(_ocaml, 5)),
-    Workload("Boehm", _boehm),
+    Workload("Erlang 25", partial(_erlang, 25)),
+    Workload("Erlang 27", partial(_erlang, 27)),
+    Workload("Mono 6.8", _mono),
+    Workload("Boehm 8.2", _boehm),
     Workload("Ruby 3.1", lambda _: [observing.ruby("3.1"), "-e", _RUBY], "ruby"),
     Workload("Ruby 3.4", lambda _: [observing.ruby("3.4"), "-e", _RUBY]),
     Workload("CPython 3.11", lambda _: [observing.python(11), "-c", _PYTHON], "python"),
     Workload("CPython 3.14", lambda _: [observing.python(14), "-c", _PYTHON]),
-    Workload("Erlang 25", lambda folder: churn.erlang(folder, 25, "bench", "mix", 60_000)),
-    Workload("Erlang 27", lambda folder: churn.erlang(folder, 27, "bench", "mix", 60_000)),
-    Workload("Mono 6.8", lambda folder: churn.mono(folder, "1000", "0")),
-    Workload("Go 1.19", lambda folder: churn.go(folder, "1.19", "800", "0")),
-    Workload("Go 1.26", lambda folder: churn.go(folder, "latest", "800", "0")),
-    Workload("HotSpot 17", lambda folder: churn.java(folder, ["-Xmx256m"], "2000")),
-    Workload("Node 20", lambda _: churn.node([], "1500", "0")),
+    Workload("Go 1.19", partial(_go, "1.19")),
+    Workload("Go 1.26", partial(_go, "latest")),
+    Workload("HotSpot 17", _java, "java"),
+    Workload("Node 20", lambda folder: churn.node([], source=_saved(folder / "trees.cjs", _NODE))),
 ]
