@@ -1,4 +1,4 @@
-"""The program does nothing but build small trees, in each language. Two copies run side by side and
+"""The program does nothing but build small trees, in each language. Two copies share one CPU and
 take turns at the same work, for about 35 ms, in an order that turns round; five turns of each make
 a pair. One is under `ebpfprof attach` with default flags, so CPU samples and the native heap's
 probes are part of the figure. The slowdown is the median ratio of 20 pairs. Two copies of a runtime
@@ -41,7 +41,8 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _slowdown(workload: Workload, folder: Path) -> Figure:
-    command, pipes = workload.prepare(folder), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = ["taskset", "-c", max(os.sched_getaffinity(0)), *workload.prepare(folder)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with profiling.started(command, **pipes) as bare, profiling.started(command, **pipes) as target:
         trees = min(map(_warm_up, (bare, target)))
         ratios = partial(_ratios, partial(_turn, target, trees), partial(_turn, bare, trees))

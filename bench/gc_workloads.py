@@ -148,7 +148,14 @@ def _go(version: str, folder: Path) -> Command:
 
 
 def _java(folder: Path) -> Command:
-    return churn.java(folder, ["-Xms256m", "-Xmx256m"], source=_saved(folder / "Trees.java", _JAVA))
+    flags = ["-XX:+UseG1GC", "-Xms256m", "-Xmx256m"]
+    return churn.java(folder, flags, source=_saved(folder / "Trees.java", _JAVA))
+
+
+def _node(folder: Path) -> Command:
+    """It must not collect between its turns, or shrink its heap while it waits."""
+    flags = ["--no-minor-gc-task", "--no-memory-reducer", "--min-semi-space-size=16"]
+    return churn.node(flags, source=_saved(folder / "trees.cjs", _NODE))
 
 
 WORKLOADS = [
@@ -165,5 +172,5 @@ WORKLOADS = [
     Workload("Go 1.19", partial(_go, "1.19")),
     Workload("Go 1.26", partial(_go, "latest")),
     Workload("HotSpot 17", _java, "java"),
-    Workload("Node 20", lambda folder: churn.node([], source=_saved(folder / "trees.cjs", _NODE))),
+    Workload("Node 20", _node),
 ]

@@ -167,12 +167,13 @@ class Gc(Section):
 
     def _evidence(self, summary: GcSummary, used: list[tuple[int, Generation]]) -> Iterator[str]:
         for number, generation in sorted(used, key=lambda each: -(each[1].max_pause_ns or 0))[:2]:
-            if frames := self._trigger(summary, number):
-                pause = generation.longest[0]
+            for pause in generation.longest[:1]:
+                frames = self._trigger(summary, number)
                 yield (
                     f"Longest of {_generation_name(number, generation)}: {text.duration(pause.ns)}"
-                    f" at {text.duration(pause.start_ns)},"
-                    f" triggered in {_chain(frames[:3], ' <- ')}"
+                    f" at {text.duration(pause.start_ns)}"
+                    + f", triggered in {_chain(frames[:3], ' <- ')}"
+                    * bool(frames)
                 )
         lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
         if total:
