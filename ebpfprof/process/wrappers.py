@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from string import Template
 
@@ -50,8 +51,12 @@ class Launch:
             return [*head[2:].partition("\n")[0].split(), self.program, *arguments]
         if _SHELLS.fullmatch(name):
             return self._only_command(self._shell_input(arguments))
-        for at, word in enumerate(arguments if _WRAPPERS.fullmatch(name) else ()):
-            if not self._assigns(word) and self._find(word):
+        return self._after_options(arguments) if _WRAPPERS.fullmatch(name) else []
+
+    def _after_options(self, arguments: list[str]) -> list[str]:
+        for at, (before, word) in enumerate(pairwise(["", *arguments])):
+            is_value = before.startswith("-") and "/" not in word and not self._find(word)
+            if not (self._assigns(word) or is_value or re.match(r"[-\d]", word)):
                 return arguments[at:]
         return []
 

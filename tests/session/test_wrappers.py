@@ -59,3 +59,7 @@ def test_wrappers_are_seen_through(launch, command, preload):
 )
 def test_a_script_that_might_rewrite_its_program_is_not(launch, script):
     assert launch("/bin/sh", "-c", script).program == "/bin/sh"
+
+
+def test_the_arguments_of_a_program_that_is_not_found_are_no_programs(launch):
+    assert launch("/usr/bin/env", "-i", "./deploy", "app").program == "/usr/bin/env"
