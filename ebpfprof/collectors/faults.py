@@ -17,7 +17,7 @@ _ENTRY_NS = 600
 _COUNTING_NS = 200
 """Of every fault, while the events are open. No period spares it."""
 _LONGEST_PERIOD = 127
-_REVIEW_NS = 200 * 10**6
+_REVIEW_NS = 50 * 10**6
 _WHOLE = 65536
 
 

@@ -3,7 +3,6 @@
 import random
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Generator
 
 from ebpfprof.probes.arming import Arming, Task
@@ -11,6 +10,7 @@ from ebpfprof.probes.attachment import Alike, Attachment, sort_alike
 from ebpfprof.probes.meter import Meter
 from ebpfprof.probes.probe import CannotProbe, Pacing, Probe, Stay, Window
 from ebpfprof.probes.programs import ProbePrograms
+from ebpfprof.probes.reports import Reports
 from ebpfprof.probes.residents import Residents
 from ebpfprof.process.images import Image
 
@@ -55,7 +55,7 @@ class Schedule:
     ) -> None:
         self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
         self.image = image
-        self._images = deque([image])
+        self._reports = Reports(image, report)
         self.not_before = 0
         self.slice_ns = _SLICE_NS
         """How often probes that stay armed are reported. All schedules wake together for it."""
@@ -77,7 +77,7 @@ class Schedule:
         """Cost, length and the target's time of the last few windows."""
 
     def became(self, image: Image) -> None:
-        self._images.append(image)
+        self._reports.became(image)
         self.image = image
 
     def _run(self) -> Task:
@@ -106,6 +106,7 @@ class Schedule:
         finally:
             self._attachment.remove(self._attachment.present)
             self._arming.budgeted.discard(self.task)
+            self._reports.flush()
             if self.slot is not None:
                 self._programs.dismiss(pid, self.slot)
             self.live.set()
@@ -182,6 +183,8 @@ class Schedule:
         while not attachment.settled:
             yield time.monotonic_ns() + _SLICE_NS
         self._attach(wanted, wide)
+        if not self._number:  # Happens once, for a command before it starts.
+            attachment.take_work_ns()
         return wanted
 
     def _attach(self, wanted: list[Alike], wide: bool) -> None:
@@ -309,15 +312,7 @@ class Schedule:
         self, start: int, end: int, lingered: int, hits: int, cost: int, ongoing: bool = False
     ) -> None:
         since, self._since = self._since, end
-        images, number, whole = self._images, self._number, since == start
-        # Each program that the process has run meanwhile gets its part.
-        while len(images) > 1 and (split := images[1].start) < end:
-            earlier = images.popleft()
-            if split > start:
-                self._report(Window(earlier, number, since, start, split, split, 0, 0, whole))
-            since, start = max(since, split), max(start, split)
-        if (exited := images[0].end) is not None and start < exited < end:
-            end = exited
-        self._report(
-            Window(images[0], number, since, start, end, lingered, hits, cost, whole, ongoing)
+        times = since, start, end, lingered
+        self._reports.add(
+            Window(self.image, self._number, *times, hits, cost, since == start, ongoing)
         )

@@ -12,6 +12,12 @@ loaded = Heap.loaded
 Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill(2048 * 24))
 Heap._steer = lambda *_: None
 """
+SLOW_LOOP = """
+import time
+from ebpfprof.session.loop import Loop
+run = Loop.run
+Loop.run = lambda self, d, announce, r: run(self, d, lambda: (announce(), time.sleep(0.3)), r)
+"""
 BROKEN = """
 from ebpfprof.collectors.heap.account import Account
 Account.add_tallies = None
@@ -47,6 +53,13 @@ def test_shares_are_close_in_windows(build, tmp_path, load):
         assert found[function][1] / heap["alloc_bytes"] == pytest.approx(size / total, abs=0.1)
     text = profiling.ebpfprof("report", profile.path).stdout
     assert all(words in text for words in ("heap: glibc, windowed", "overhead", "At least"))
+
+
+def test_a_command_that_uses_up_its_first_window_at_once_is_seen(build, tmp_path):
+    env = programs.patched(tmp_path, SLOW_LOOP)
+    command = [built(build, "heap_ledger.c"), 200_000, "pairs"]
+    profile = profiling.run(tmp_path / "r", command, programs.QUIET[1:], env=env, input="\n")
+    assert profile.report["heap"]["allocator"] == "glibc" and profile.report["heap"]["allocs"] > 0
 
 
 def test_a_samples_excess_weight_is_skipped_and_never_live(build, tmp_path):
