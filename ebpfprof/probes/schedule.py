@@ -1,6 +1,5 @@
 """When one collector's probes are armed in one process. Runs on the arming thread."""
 
-import random
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -12,14 +11,11 @@ from ebpfprof.probes.probe import CannotProbe, Pacing, Probe, Stay, Window
 from ebpfprof.probes.programs import ProbePrograms
 from ebpfprof.probes.reports import Reports
 from ebpfprof.probes.residents import Residents
+from ebpfprof.probes.sizing import MOST_DELAY_NS, Sizing
 from ebpfprof.process.images import Image
 
 _MS = 10**6
 _CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/uprobe.h
-SHORTEST_NS = _MS
-MOST_DELAY_NS = 5 * _MS
-"""What one window may take from the target."""
-_LONGEST_NS = 100 * _MS
 _SLICE_NS = 250 * _MS
 _BURST_NS = 1000 * _MS
 """Probes that stay armed may spend this much time's allowance at once."""
@@ -28,7 +24,6 @@ _FIRST_BURST = 1 / 3
 _LONGEST_HOLD_NS = 2000 * _MS
 _AIM = 0.9
 _WIDEN_BELOW = 0.7
-_MEMORY = 0.8
 STALL_NS = 250 * _MS
 _STALLS_TO_STOP = 4
 _BACK_OFF = 10
@@ -73,8 +68,7 @@ class Schedule:
         self._number = self._stalls = self._widen_after = 0
         self._since = time.monotonic_ns()
         self._hold_off = _BURST_NS
-        self._recent = [0.0, 0.0, 0.0]
-        """Cost, length and the target's time of the last few windows."""
+        self._sizing = Sizing()
 
     def became(self, image: Image) -> None:
         self._reports.became(image)
@@ -138,14 +132,17 @@ class Schedule:
         start = self._programs.set_phase(slot, self._number, _OPEN)
         self.live.set()
         if not wide:
-            planned = start + self._length(meter)
-            meter.set_alarm(MOST_DELAY_NS)
+            planned = start + self._sizing.length(meter.credit)
+            meter.set_alarm(most := self._sizing.most_cost)
             while time.monotonic_ns() < planned and not self._interrupted:
                 yield planned
                 meter.read(self._share, self._burst)
-                if meter.cost - cost >= MOST_DELAY_NS:
+                if meter.cost - cost >= most:
                     break
-            wide = self._learn(meter.cost - cost, time.monotonic_ns() - start, meter.basis - basis)
+            now = time.monotonic_ns()
+            self._sizing.learn(meter.cost - cost, now - start, meter.basis - basis)
+            cheap = self._sizing.costs_less_than(_WIDEN_BELOW * self._share)
+            wide = cheap and now >= self._widen_after
         if wide and not self.windowed:
             self._since = start
         while wide and self._can_stay(wanted):
@@ -229,7 +226,7 @@ class Schedule:
         while (now := time.monotonic_ns()) < end + linger_ns or (
             window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self._interrupted
         ):
-            yield end + linger_ns if now < end + linger_ns else now + _MS // 2
+            yield end + linger_ns if now < end + linger_ns else now + _MS // 4
         attachment.remove(cycled)
 
     def _settle(self) -> Task:
@@ -257,7 +254,7 @@ class Schedule:
         # The target's page faults wait meanwhile, and on a busy host we take its CPU.
         meter.charge(work := self._attachment.take_work_ns())
         turn = max(self._arming.reserve(work), self.not_before)
-        needed = SHORTEST_NS * self._density * random.uniform(0.5, 1.5)
+        needed = min(self._sizing.credit_to_open(self._share), self._burst)
         meter.read(self._share, self._burst)
         cost, basis = meter.cost, meter.basis
         while not self._interrupted:
@@ -272,27 +269,6 @@ class Schedule:
             meter.set_alarm(_MS)
             yield now + min(round(wait), _SLICE_NS)
             meter.read(self._share, self._burst)
-
-    @property
-    def _density(self) -> float:
-        """Cost for each nanosecond of a window."""
-        cost, length, _ = self._recent
-        return cost / length if length else 1.0
-
-    def _length(self, meter: Meter) -> int:
-        """Fixed in advance: a window that ended on what it saw would under-count busy times."""
-        affordable = min(meter.credit, 0.8 * MOST_DELAY_NS) / max(self._density, 1e-3)
-        longest = max(MOST_DELAY_NS, min(_LONGEST_NS, self._recent[1]))
-        return round(max(SHORTEST_NS, min(affordable, longest)))
-
-    def _learn(self, *measured: float) -> bool:
-        """Whether staying armed seems affordable."""
-        self._recent = [
-            _MEMORY * old + new for old, new in zip(self._recent, measured, strict=True)
-        ]
-        cost, _, basis = self._recent
-        cheap = cost < _WIDEN_BELOW * self._share * basis
-        return cheap and time.monotonic_ns() >= self._widen_after
 
     def _note_overrun(self, closed: int) -> None:
         """The last hit, by BPF's clock, shows when the breakpoints were really gone."""

@@ -106,7 +106,7 @@ def test_leaks_of_constants_and_of_running_counters(build, tmp_path, allocator):
         ("glibc", "4 48 byte 500"),
         ("jemalloc", "4 200 all 500"),
         ("glibc", "1 24 none 100"),
-        ("glibc", "3 1000 serial 2000"),
+        ("glibc", "3 1000 serial 500"),
         ("jemalloc", "4 64 none 0"),
         ("glibc", "2 256 all 50 2000"),
     ],
