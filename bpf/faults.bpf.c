@@ -8,7 +8,9 @@
 #define LONGEST_INTERVAL 4096
 /* A deferred walk is finished in Python. */
 #define DEFERRAL_COST 200000
-#define PAUSE 10000000
+/* Faults from before so long a silence are not blamed on what follows it. A shorter one would leave
+ * most faults of a service that works to a timer in [skipped]. */
+#define PAUSE 500000000
 
 struct task_struct___faults {
     unsigned long min_flt;

@@ -16,13 +16,13 @@ from ebpfprof.kernel.features import has_uprobe_multi
 from ebpfprof.probes.probe import CannotProbe
 from ebpfprof.probes.trial import Trial, run_trial
 from ebpfprof.probes.ways import Group, KeptEvents, MultiLinks, PmuEvents, Way
+from ebpfprof.units import MILLISECOND
 
 Task = Generator[int, None, None]
 """Yields the monotonic time at which it wants to go on. It may be resumed earlier."""
 
 ARMING_SHARE = 0.009
 """Of wall time, over all targets: forks anywhere on the host wait while a breakpoint is set."""
-_MS = 10**6
 _CLOSERS = 32
 _TIDY_NS = 10 * 10**9
 _EXIT_SECONDS = 5
@@ -143,10 +143,10 @@ class Arming:
                     self._due[task] = next(task)
                 except StopIteration:
                     del self._due[task]
-            elif wait < _MS:
+            elif wait < MILLISECOND:
                 time.sleep(wait / 1e9)
             else:  # epoll would round up to a whole millisecond.
-                for fd, _ in self._epoll.poll((wait // _MS - 0.5) / 1e3):
+                for fd, _ in self._epoll.poll((wait // MILLISECOND - 0.5) / 1e3):
                     self._readers[fd]()
         for task in self._due:
             task.close()

@@ -13,18 +13,18 @@ from ebpfprof.probes.reports import Reports
 from ebpfprof.probes.residents import Residents
 from ebpfprof.probes.sizing import MOST_DELAY_NS, Sizing
 from ebpfprof.process.images import Image
+from ebpfprof.units import MILLISECOND
 
-_MS = 10**6
 _CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/uprobe.h
-_SLICE_NS = 250 * _MS
-_BURST_NS = 1000 * _MS
+_SLICE_NS = 250 * MILLISECOND
+_BURST_NS = 1000 * MILLISECOND
 """Probes that stay armed may spend this much time's allowance at once."""
 _FIRST_BURST = 1 / 3
 """Of that, what they start with. All of it would be a tenth of a short command's time."""
-_LONGEST_HOLD_NS = 2000 * _MS
+_LONGEST_HOLD_NS = 2000 * MILLISECOND
 _AIM = 0.9
 _WIDEN_BELOW = 0.7
-STALL_NS = 250 * _MS
+STALL_NS = 250 * MILLISECOND
 _STALLS_TO_STOP = 4
 _BACK_OFF = 10
 _STALLED = (
@@ -226,7 +226,7 @@ class Schedule:
         while (now := time.monotonic_ns()) < end + linger_ns or (
             window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self._interrupted
         ):
-            yield end + linger_ns if now < end + linger_ns else now + _MS // 4
+            yield end + linger_ns if now < end + linger_ns else now + MILLISECOND // 4
         attachment.remove(cycled)
 
     def _settle(self) -> Task:
@@ -258,7 +258,7 @@ class Schedule:
         meter.read(self._share, self._burst)
         cost, basis = meter.cost, meter.basis
         while not self._interrupted:
-            tolerated = 0.2 * self._share * (meter.basis - basis) + 0.2 * _MS
+            tolerated = 0.2 * self._share * (meter.basis - basis) + 0.2 * MILLISECOND
             if meter.cost - cost > tolerated and self._residents.evict_busy():
                 attachment = self._attachment
                 attachment.remove(a for a in attachment.present if not self._residents.holds(a))
@@ -266,7 +266,7 @@ class Schedule:
             wait = max(turn - now, (needed - meter.credit) / max(self._share, 1e-6))
             if wait <= 0:
                 return
-            meter.set_alarm(_MS)
+            meter.set_alarm(MILLISECOND)
             yield now + min(round(wait), _SLICE_NS)
             meter.read(self._share, self._burst)
 

@@ -2,12 +2,13 @@
 
 import random
 
-_MS = 10**6
-SHORTEST_NS = _MS
-MOST_DELAY_NS = 5 * _MS
+from ebpfprof.units import MILLISECOND
+
+SHORTEST_NS = MILLISECOND
+MOST_DELAY_NS = 5 * MILLISECOND
 """What one window may take from each of the target's threads."""
-_LONGEST_NS = 100 * _MS
-_SAVING_NS = 200 * _MS
+_LONGEST_NS = 100 * MILLISECOND
+_SAVING_NS = 200 * MILLISECOND
 _MEMORY = 0.8
 
 

@@ -168,7 +168,14 @@ class _Trial:
         whole = sum(leak.judgement.bytes_per_second or 0 for leak in found)
         if self._armed or not whole or not is_lower_bound(self._summary):
             return found
-        factor = self._growth.bytes_per_second / whole
+        # A cache that was still filling for part of the time has its share of the growth too.
+        staying = sum(
+            rules.staying_rate(survivors, self._span)
+            for survivors in self._details.survivors
+            if not survivors.recycled and survivors.freed_late <= sum(survivors.intact) / 10
+        )
+        measured = self._growth.bytes_per_second
+        factor = max(measured / max(staying, whole), min(1, measured / whole))
         return [
             leak._replace(judgement=leak.judgement._replace(bytes_per_second=rate * factor))
             if (rate := leak.judgement.bytes_per_second)

@@ -119,12 +119,17 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
     stayed = f"{text.counted(kept, 'sampled block')} unchanged for {settling} or more"
     if not _is_steady(thirds, sum(settled[:FIRST_JUDGED_SLICE]), sum(found.intact[len(settled) :])):
         return Judgement(Verdict.INCONCLUSIVE, f"{stayed}, but not at a steady rate", blocks=kept)
-    seconds = span_ns * len(judged) / SLICES / SECOND
-    rate = sum(found.intact_bytes[FIRST_JUDGED_SLICE : len(settled)]) / seconds
+    rate = staying_rate(found, span_ns)
     if rate > 3 * growth.bytes_per_second or not growth.bytes_per_second:
         doubt = f"{stayed}, but the heap has not grown to match"
         return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
     return Judgement(Verdict.GROWING, f"{stayed}, from all through the run", rate, kept)
+
+
+def staying_rate(found: Survivors, span_ns: int) -> float:
+    """Bytes a second, in the judged time, of the blocks that are still there."""
+    judged = found.intact_bytes[FIRST_JUDGED_SLICE : SLICES - SETTLING_SLICES]
+    return sum(judged) * SECOND * SLICES / (span_ns * len(judged))
 
 
 def _is_steady(thirds: list[int], earlier: int, later: int) -> bool:

@@ -9,11 +9,12 @@ from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.heap.interval import Interval
 from ebpfprof.collectors.heap.sums import Sums
 from ebpfprof.collectors.heap.tallies import Kind
-from ebpfprof.collectors.heap.watch import SECOND, Watch
+from ebpfprof.collectors.heap.watch import Watch
 from ebpfprof.probes.probe import Window
 from ebpfprof.process import procfs
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Readings, Unmeasured
+from ebpfprof.units import SECOND
 
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000

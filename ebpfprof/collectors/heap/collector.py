@@ -13,7 +13,6 @@ from ebpfprof.collectors.heap.account import Account
 from ebpfprof.collectors.heap.origins import Origin, Origins
 from ebpfprof.collectors.heap.survivors import SurvivorMaps
 from ebpfprof.collectors.heap.tallies import TALLY, Tallies
-from ebpfprof.collectors.heap.watch import SECOND
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import BpfObject
@@ -21,6 +20,7 @@ from ebpfprof.probes.probe import Pacing, Probe, Window
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.stacks.journal import as_text
+from ebpfprof.units import SECOND
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _LINGER_NS = 250_000

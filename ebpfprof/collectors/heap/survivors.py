@@ -12,9 +12,10 @@ from ebpfprof.collectors.heap import exposure
 from ebpfprof.collectors.heap.account import Account
 from ebpfprof.collectors.heap.fingerprints import Inspection, inspect
 from ebpfprof.collectors.heap.origins import Origin, Origins
-from ebpfprof.collectors.heap.watch import SECOND, WATCHED
+from ebpfprof.collectors.heap.watch import WATCHED
 from ebpfprof.kernel import batches
 from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.units import SECOND
 
 _MOST_WATCHED = 32768
 _SETTLED_NS = SECOND // 4

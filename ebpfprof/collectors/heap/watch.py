@@ -7,8 +7,7 @@ from ebpfprof.collectors.heap.allocators import Allocator
 from ebpfprof.collectors.heap.fingerprints import WORDS, Inspection
 from ebpfprof.collectors.heap.sums import Sums
 from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Survivors
-
-SECOND = 10**9
+from ebpfprof.units import SECOND
 
 WATCHED = np.dtype(
     [

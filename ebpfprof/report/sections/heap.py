@@ -70,8 +70,8 @@ class NativeHeap(Section):
         if heap.lower_bound and heap.total.allocs:
             notices.append(
                 "The heap probes are armed in windows, and slow the target while one is open. "
-                "The shares of the heap profiles hold, but their amounts are lower bounds, and "
-                "busy phases count for too little. --heap exact counts every call, at a high cost."
+                "The heap profiles' totals are lower bounds, and busy phases and threads count for "
+                "too little beside quiet ones. --heap exact counts every call, at a high cost."
             )
         if doubtful := self._thinly_sampled():
             notices.append(
