@@ -21,6 +21,12 @@ LIBRARIES = {
 QUIET = ("--no-web", "--no-gc", "--hz", "19")
 EXACT = (*QUIET, "--heap", "exact")
 UNBUDGETED = (*QUIET, "--max-overhead", "off")
+FIXED_INTERVAL = """
+from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+loaded = Heap.loaded
+Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
+Heap._steer = lambda *_: None
+"""
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 FIGURES = ("alloc_calls", "alloc_bytes", "free_calls", "free_bytes")
 
@@ -63,10 +69,11 @@ def parse_ledger(output):
     return ledger
 
 
-def profiled(folder, command, flags=EXACT):
+def profiled(folder, command, flags=EXACT, env=None):
     """The profile and the program's own ledger."""
     with waiting(command) as process:
-        with profiling.attached(folder / "heap.ebpfprof", process.pid, flags=flags) as profile:
+        path = folder / "heap.ebpfprof"
+        with profiling.attached(path, process.pid, flags=flags, env=env) as profile:
             go(process)
             ledger = read_ledger(process)
         assert process.poll() is None

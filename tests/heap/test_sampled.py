@@ -6,12 +6,6 @@ from tests import profiling
 from tests.heap import programs
 from tests.heap.programs import built, measured, profiled
 
-LONG_INTERVAL = """
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
-loaded = Heap.loaded
-Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill(2048 * 24))
-Heap._steer = lambda *_: None
-"""
 SLOW_LOOP = """
 import time
 from ebpfprof.session.loop import Loop
@@ -24,9 +18,12 @@ Account.add_tallies = None
 """
 
 
-def test_estimates_are_close_without_a_budget(build, tmp_path):
+@pytest.mark.parametrize("interval", [800, pytest.param(None, marks=pytest.mark.long)])
+def test_estimates_are_close_without_a_budget(build, tmp_path, interval):
+    """That interval gives little more than 100,000 samples. Left to itself it takes many more."""
+    env = programs.patched(tmp_path, programs.FIXED_INTERVAL.format(interval) if interval else "")
     command = [built(build, "heap_ledger.c"), 120_000, "spread"]
-    profile, ledger = profiled(tmp_path, command, programs.UNBUDGETED)
+    profile, ledger = profiled(tmp_path, command, programs.UNBUDGETED, env)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
     print(heap["samples"], {name: found[name][1] / ledger[name][1] for name in ledger})
@@ -63,7 +60,7 @@ def test_a_command_that_uses_up_its_first_window_at_once_is_seen(build, tmp_path
 
 
 def test_a_samples_excess_weight_is_skipped_and_never_live(build, tmp_path):
-    env = programs.patched(tmp_path, LONG_INTERVAL)
+    env = programs.patched(tmp_path, programs.FIXED_INTERVAL.format(2048 * 24))
     with (
         programs.waiting([built(build, "heap_ledger.c"), 400_000, "keep"]) as process,
         profiling.attached(tmp_path / "s", process.pid, flags=programs.UNBUDGETED, env=env) as p,

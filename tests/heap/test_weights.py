@@ -8,12 +8,6 @@ import pytest
 from tests import profiling
 from tests.heap import programs
 
-FIXED_INTERVAL = """
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
-loaded = Heap.loaded
-Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
-Heap._steer = lambda *_: None
-"""
 SIGMAS = 5
 
 
@@ -33,7 +27,7 @@ def test_weights_are_whole_and_unbiased_at_every_size(build, tmp_path, seed):
     counts = [4 * chance.randrange(200, 300) * weight for weight in weights]
     command = [programs.built(build, "heap_sizes.c")]
     command += [number for pair in zip(sizes, counts, strict=True) for number in pair]
-    env = programs.patched(tmp_path, FIXED_INTERVAL.format(interval))
+    env = programs.patched(tmp_path, programs.FIXED_INTERVAL.format(interval))
     with (
         programs.waiting(command) as process,
         profiling.attached(tmp_path / "r", process.pid, flags=programs.UNBUDGETED, env=env) as run,

@@ -1,6 +1,7 @@
 """The rules that turn one site's evidence into a verdict. When in doubt they say so."""
 
 import itertools
+import math
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ STEPS = 6
 
 _LEAST_GROWTH = 48 * 1024
 _FEWEST_BLOCKS = 8
-_FEWEST_JUDGED = 5
-# Of more, a given third gets none less than once in a hundred times.
-_FEW_ENOUGH_FOR_A_GAP = 11
+_FEWEST_UNDISPUTED = 5
+"""Where no block of the site was freed late or reused unseen."""
+_SIGMAS = 3.3
 _FEWEST_SAMPLES = 20
 # So many blocks were due in a time without any, which chance does once in a thousand times.
 _OVERDUE = 7
@@ -99,7 +100,7 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
         return Judgement(Verdict.PLATEAU if steady else Verdict.INCONCLUSIVE, replaced, blocks=kept)
     if not kept and samples >= _FEWEST_SAMPLES:
         return Judgement(Verdict.CHURN, f"none of {samples:,} sampled blocks stayed")
-    if kept < _FEWEST_BLOCKS:
+    if kept < (_FEWEST_BLOCKS if died or found.came_back else _FEWEST_UNDISPUTED):
         few = f"too few to tell: {kept} of {text.counted(samples, 'sampled block')} stayed"
         return Judgement(Verdict.INCONCLUSIVE, few, blocks=kept)
 
@@ -117,7 +118,7 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
         return Judgement(Verdict.INCONCLUSIVE, unsure, blocks=kept)
 
     stayed = f"{text.counted(kept, 'sampled block')} unchanged for {settling} or more"
-    if not _is_steady(thirds, sum(settled[:FIRST_JUDGED_SLICE]), sum(found.intact[len(settled) :])):
+    if not _is_steady(found.intact, thirds):
         return Judgement(Verdict.INCONCLUSIVE, f"{stayed}, but not at a steady rate", blocks=kept)
     rate = staying_rate(found, span_ns)
     if rate > 3 * growth.bytes_per_second or not growth.bytes_per_second:
@@ -132,15 +133,14 @@ def staying_rate(found: Survivors, span_ns: int) -> float:
     return sum(judged) * SECOND * SLICES / (span_ns * len(judged))
 
 
-def _is_steady(thirds: list[int], earlier: int, later: int) -> bool:
-    """With few survivors chance may leave one third empty, if there are some on both its sides."""
-    judged = sum(thirds)
-    if judged > _FEW_ENOUGH_FOR_A_GAP:
-        return all(thirds) and thirds[-1] * 9 >= judged
-    filled = [bool(count) for count in (earlier, *thirds, later)]
-    gaps = [index for index in (1, 2, 3) if not filled[index]]
-    bridged = len(gaps) == 1 and filled[gaps[0] - 1] and filled[gaps[0] + 1]
-    return judged >= _FEWEST_JUDGED and earlier <= 2 * judged and (bridged or not gaps)
+def _is_steady(intact: list[int], thirds: list[int]) -> bool:
+    """There are old survivors and new ones, and no gap that chance does not explain."""
+    judged, earlier = sum(thirds), sum(intact[:FIRST_JUDGED_SLICE])
+    fewest_by_chance = judged / 3 - _SIGMAS * math.sqrt(judged * 2 / 9)
+    if fewest_by_chance > 0:
+        return all(thirds) and thirds[-1] >= min(judged / 9, fewest_by_chance)
+    new = thirds[-1] or (thirds[-2] and any(intact[-SETTLING_SLICES:]))
+    return bool(new) and any(intact[: SLICES // 2]) and judged >= max(3, earlier / 2)
 
 
 def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> Judgement:
