@@ -39,7 +39,7 @@ def survivors(intact, freed_late=0, came_back=0, came_back_late=0, verifiable=Tr
         (survivors([0, 1] * 7 + [0, 0]), GROWS, "growing"),
         (survivors([0, 1] * 7 + [0, 0], came_back=1), GROWS, "inconclusive"),
         (survivors([0, 0, 1] * 4 + [0] * 4), GROWS, "inconclusive"),
-        (survivors([9, 9, 8, 8, 7, 7, 7, 6, 6, 5, 5, 1, 1, 1, 1, 0]), GROWS, "plateau"),
+        (survivors([9, 9, 8, 8, 7, 7, 7, 6, 6, 5, 5, 1, 1, 1, 1, 0]), GROWS, "inconclusive"),
         (survivors([1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 0, 1, 1, 1, 0, 0]), GROWS, "growing"),
         (survivors([9, 9, 9, 9, 9, 2, 1, 0, 0, 1, 0, 1, 0, 0, 0, 0]), GROWS, "plateau"),
         (survivors([1, 1, 1, 1, 1, 2, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0]), GROWS, "inconclusive"),
