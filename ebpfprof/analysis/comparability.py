@@ -46,7 +46,7 @@ def blind_spots(matching: Matching, tree: CallTree) -> Iterator[str]:
             weights[matching.module(label.module)] += own
     for module, weight in weights.most_common():
         if (share := weight / max(int(tree.total[0]), 1)) >= _WORTH_SAYING:
-            why = "has more symbols on one side" if module in matching.uneven else "is stripped"
+            why = "is stripped on one side" if module in matching.uneven else "is stripped"
             yield (
                 f"{module} {why}, so {text.percent(share)} of the total counts as one function."
                 " Give both builds debug symbols to see into it."

@@ -92,6 +92,7 @@ class _Candidate(NamedTuple):
 def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     """`drift` is how far all costs may move together before that counts as a change."""
     matching, profile = Matching(a.recording, b.recording), a.selection.profile
+    a, b = matched(matching, a, b)
     if drift is None:
         exact = all(
             side.ops and comparability.counts_exactly(side.recording, profile) for side in (a, b)
@@ -104,6 +105,12 @@ def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     if a.recording is not b.recording:
         caveats += comparability.blind_spots(matching, query.call_tree(b.recording, b.selection))
     return msgspec.structs.replace(_Search(a, b, matching, drift).run(), caveats=caveats)
+
+
+def matched(matching: Matching, a: Side, b: Side) -> tuple[Side, Side]:
+    """The two sides, with frames that are equally fine."""
+    first, second = matching.recordings
+    return a._replace(recording=first), b._replace(recording=second)
 
 
 class _Search:

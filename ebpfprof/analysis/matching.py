@@ -57,8 +57,11 @@ class Matching:
         self._renamed = _renamed(in_a.keys() - in_b.keys(), in_b.keys() - in_a.keys())
         in_a = {self._renamed.get(name, name): source for name, source in in_a.items()}
         # Names, or inlined functions, that only one side has would all look new.
-        self.uneven = {name for name in in_a.keys() & in_b.keys() if in_a[name] != in_b[name]}
-        """The modules that have better names on one side. Each counts as one function."""
+        differing = {name for name in in_a.keys() & in_b.keys() if in_a[name] != in_b[name]}
+        self.uneven = {name for name in differing if NameSource.DYNSYM in (in_a[name], in_b[name])}
+        """The modules that are stripped on one side. Each counts as one function."""
+        self.recordings = [self._without_inlining(each, differing) for each in (a, b)]
+        """Use these in place of A and B."""
         self.label = cache(self._label)
 
     def module(self, name: str) -> str:
@@ -70,6 +73,10 @@ class Matching:
         """Whether a function cannot be told from the others of its module."""
         by_address = label.module in self._unchanged
         return self.module(label.module) in self.uneven or not (label.named or by_address)
+
+    def _without_inlining(self, recording: Recording, names: set[str]) -> Recording:
+        ids = [module.id for module, _ in recording.modules() if self.module(module.name) in names]
+        return recording.without_inlining(ids) if ids else recording
 
     def _label(self, label: Label) -> Label:
         if not label.is_code or not self.is_lumped(label):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ebpfprof.analysis.diff import Comparison, Side, compare
+from ebpfprof.analysis.diff import Comparison, Side, compare, matched
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.dashboard.documents.stacks import columns
 from ebpfprof.dashboard.packing import Document
@@ -15,13 +15,13 @@ _PROGRAM = Label("program", kind="process")
 
 
 def comparison(a: Side, b: Side, verdict: Comparison | None = None) -> Document:
-    stable = Matching(a.recording, b.recording).label
+    verdict, matching = verdict or compare(a, b), Matching(a.recording, b.recording)
+    stable, (a, b) = matching.label, matched(matching, a, b)
     trees = [query.call_tree(side.recording, side.selection, stable) for side in (a, b)]
     # Two builds of one program often go by different names.
     processes = [{label for label in tree.labels if label.kind == "process"} for tree in trees]
     renamed = a.recording is not b.recording and not processes[0] & processes[1]
 
-    verdict = verdict or compare(a, b)
     document: Document = {"verdict": verdict, "remarks": remarks(verdict)}
     for name, side, tree in zip("ab", (a, b), trees, strict=True):
         labels = [

@@ -132,6 +132,14 @@ class Recording:
         view.recorded_ns = self.duration_ns - before.time_ns
         return view
 
+    def without_inlining(self, module_ids: list[int]) -> Self:
+        """A view in which these modules' frames are their outermost function. Do not refresh it."""
+        view, table = copy.copy(self), copy.copy(self.frames)
+        chosen = np.isin(table.module, module_ids)
+        table.symbol_count = np.where(chosen, table.symbol_count.clip(max=1), table.symbol_count)
+        view.frames = table
+        return view
+
     @property
     def _since_ns(self) -> int:
         return self.resumed.time_ns if self._last_run_only else 0

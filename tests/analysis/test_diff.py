@@ -187,8 +187,8 @@ def test_functions_are_matched_across_rebuilds(a, b, same):
     ("before", "after", "caveat"),
     [
         ("stripped", "stripped", "app-2 is stripped, so 75% of the total counts as one function"),
-        ("debug", "stripped", "app-2 has more symbols on one side, so 75%"),
-        ("symbols", "debug", "app-2 has more symbols on one side, so 75%"),
+        ("debug", "stripped", "app-2 is stripped on one side, so 75%"),
+        ("symbols", "debug", None),
     ],
 )
 def test_a_renamed_or_stripped_rebuild_is_no_regression(tmp_path, before, after, caveat):
@@ -208,7 +208,7 @@ def test_a_renamed_or_stripped_rebuild_is_no_regression(tmp_path, before, after,
     paths = build("app-1", before), build("app-2", after)
     status, out, _ = ebpfprof("diff", *paths, "--fail-above", 5, "--json")
     assert (status, json.loads(out)["findings"]) == (0, [])
-    assert json.loads(out)["caveats"][0].startswith(caveat)
+    assert [told.startswith(caveat) for told in json.loads(out)["caveats"]] == [True] * bool(caveat)
 
 
 def test_bytes_per_operation_do_not_drift_with_the_machine(tmp_path):
