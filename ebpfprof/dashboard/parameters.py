@@ -7,7 +7,7 @@ from ebpfprof.errors import UserError
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.units import SECOND as SECOND
+from ebpfprof.units import SECOND
 
 Parameters = Mapping[str, str]
 

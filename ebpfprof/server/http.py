@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+import numpy.ma  # noqa: F401  np.unique imports it when first called.
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
 from waitress.server import create_server

@@ -2,9 +2,10 @@
 
 from ebpfprof.analysis.switching import Switching
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, Parameters
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.units import SECOND
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:

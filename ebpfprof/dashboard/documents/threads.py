@@ -3,12 +3,13 @@
 import numpy as np
 
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import SECOND, Parameters, nanoseconds
+from ebpfprof.dashboard.parameters import Parameters, nanoseconds
 from ebpfprof.recording import query
 from ebpfprof.recording.model import Thread
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SPANS
 from ebpfprof.recording.selection import Selection
+from ebpfprof.units import SECOND
 
 MOST_BUCKETS = 1000
 MOST_TRACED = 500

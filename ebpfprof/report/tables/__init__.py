@@ -18,19 +18,13 @@ _NEEDS = {
 }
 
 
-def _present() -> set[str]:
-    return {module.name for module in pkgutil.iter_modules(__path__)}
-
-
 def names() -> list[str]:
-    return sorted(_present() | _NEEDS.keys())
+    return sorted(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def build(report: Report, name: str) -> Table:
     """A module's `build(report)` gives a `Table`, or None when the recording lacks its data."""
-    table: Table | None = None
-    if name in _present():
-        table = importlib.import_module(f"{__name__}.{name}").build(report)
+    table: Table | None = importlib.import_module(f"{__name__}.{name}").build(report)
     if table is None:
         data, remedy = _NEEDS.get(name, ("data", "Record again with its collector on."))
         raise UserError(f"{report.recording.path} has no {data} for the {name} table.", remedy)
