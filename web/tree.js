@@ -29,6 +29,9 @@ export const isCode = (func) => !["root", "process", "unmeasured"].includes(func
 export const literal = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
 
 export class Tree {
+  /** @type {Func[] | null} */
+  #costs = null;
+
   /**
    * @param {Stacks} stacks
    * @param {Float64Array | null} before for a comparison, the part of `stacks.self` that is A's
@@ -119,9 +122,11 @@ export class Tree {
     for (const one of functions) [one.self, one.total] = [selfs[one.id], totals[one.id]];
   }
 
-  /** Those that have any weight, without the root and the processes. */
+  /** Those that have any weight, without the root and the processes; dearest first. */
   costs() {
-    return this.functions.filter((f) => f.total > 0 && f.kind !== "root" && f.kind !== "process");
+    return (this.#costs ??= this.functions
+      .filter((f) => f.total > 0 && f.kind !== "root" && f.kind !== "process")
+      .sort((a, b) => b.self - a.self || b.total - a.total));
   }
 
   /** @param {string} wanted a key, or else the name of which the heaviest function is taken */

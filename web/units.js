@@ -48,15 +48,25 @@ const UNITS = {
 export const quantity = (value, unit) =>
   unit in UNITS ? scaled(value, UNITS[unit]) : count(value, Math.abs(value) < 10 ? 2 : 0);
 
+/** @type {Record<string, string>} Seconds a second are so many of these, on average. */
+const BUSY_AT_ONCE = {
+  cpu: "cores",
+  offcpu: "threads",
+  runqueue: "threads",
+  lock_wait: "threads",
+  lock_held: "locks",
+};
+
 /**
  * A profile's weight per second.
  * @param {number} value
  * @param {{name: string, unit: string}} profile
  */
 export function rate(value, profile) {
-  if (profile.name !== "cpu") return `${quantity(value, profile.unit)}/s`;
-  if (value > 0 && value < 5e5) return "<0.001 cores";
-  return `${(value / 1e9).toFixed(value && Math.abs(value) < 1e7 ? 3 : 2)} cores`;
+  const noun = BUSY_AT_ONCE[profile.name];
+  if (!noun) return `${quantity(value, profile.unit)}/s`;
+  if (value > 0 && value < 5e5) return `<0.001 ${noun}`;
+  return `${(value / 1e9).toFixed(value && Math.abs(value) < 1e7 ? 3 : 2)} ${noun}`;
 }
 
 /**

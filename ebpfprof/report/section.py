@@ -30,6 +30,7 @@ class Finding(msgspec.Struct, frozen=True):
     start_ns: int | None = None
     end_ns: int | None = None
     severity: Severity = Severity.INFO
+    tid: int | None = None
 
 
 class Subject:

@@ -118,7 +118,8 @@ class WaitingSection(Section):
         elif wait.for_lock and length >= _SLOW_LOCK_NS:
             severity = Severity.WARNING
         function = found.caller.function if found else None
-        return [Finding(sentence, wait.profile, function, wait.start_ns, wait.end_ns, severity)]
+        span = wait.start_ns, wait.end_ns
+        return [Finding(sentence, wait.profile, function, *span, severity, thread.tid)]
 
 
 def _site(found: Place | None) -> dict[str, Any]:

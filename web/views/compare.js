@@ -62,7 +62,8 @@ function changeItems(compared, cost) {
 }
 
 /** @type {(side: Side) => string} */
-const describe = ({ file, from = 0, seconds }) => `${file} ${period({ from, to: from + seconds })}`;
+const describe = ({ file, from = 0, seconds }) =>
+  `${file} (${period({ from, to: from + seconds })})`;
 
 /** @param {"a" | "b"} side */
 function operationsBox(side) {

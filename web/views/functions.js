@@ -92,9 +92,7 @@ function create() {
         const all = tree.costs();
         const rows = all.filter((func) => !matches || matches[func.id]);
         const wanted = tree.find(chosen("fn"));
-        const func =
-          wanted ??
-          (rows.length ? rows : all).reduce((a, b) => (b.self > a.self ? b : a), tree.functions[0]);
+        const func = wanted ?? rows[0] ?? all[0] ?? tree.functions[0];
         search.sync();
         interpreter.sync(context.summary.has_interpreter);
         const missing = !wanted && chosen("fn").replace(/@[^@]*$/, "");

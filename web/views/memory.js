@@ -18,7 +18,7 @@ import { count, percent, quantity } from "../units.js";
  *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
  */
 /** @typedef {{mode: string, lower_bound: boolean, sites: Site[]}} Heap */
-/** @typedef {(string | number)[]} Row */
+/** @typedef {(string | number | null)[]} Row */
 /**
  * @typedef {object} HeapTable
  * @property {string} title
@@ -136,7 +136,7 @@ const tableColumns = ({ title: table, columns }) =>
   columns.map(({ key, title, unit }, index) => ({
     title: title[0] + title.slice(1).toLowerCase(),
     style: unit !== "name" ? "number" : key === "method" ? "text" : "name",
-    value: (row) => row[index],
+    value: (row) => row[index] ?? -1,
     cell: (row) =>
       key === "caller" && table !== "Frees"
         ? callerLink(String(row[index]))

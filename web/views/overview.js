@@ -20,6 +20,7 @@ import { intensity, isRate, percent, period, quantity } from "../units.js";
  * @property {string | null} function
  * @property {number | null} start_ns
  * @property {number | null} end_ns
+ * @property {number | null} tid
  */
 
 const HOTTEST = 10;
@@ -28,13 +29,17 @@ const SEVERITIES = ["info", "warning", "problem"];
 /** @param {Finding} finding */
 function findingItem(finding) {
   const { start_ns: from, end_ns: to } = finding;
-  const range = from === null || to === null ? null : { from: from / 1e9, to: to / 1e9 };
+  // Events are timed to the millisecond, rounded down.
+  const range =
+    from === null || to === null
+      ? null
+      : { from: Math.floor(from / 1e6) / 1e3, to: Math.ceil(to / 1e6) / 1e3 };
   const href = linkTo({
     ...(finding.function ? aboutFunction(finding.function) : { view: "flame" }),
     ...rangeChanges("", range),
     profile: finding.profile,
     pid: null,
-    thread: null,
+    thread: finding.tid,
     zoom: [],
     search: null,
   });
@@ -89,18 +94,18 @@ function create() {
   const graph = new FlameGraph("Flame graph");
   const noticesCard = card("Notices");
   const noticesTitle = noticesCard.firstChild;
-  const cards = [
-    div(
-      "column",
-      card("Findings in the whole recording", findings),
-      div("card", table.element),
-      noticesCard,
-    ),
-    div("card", split, graph.element),
-  ];
+  const tableCard = div("card", table.element);
+  const graphCard = div("card", split, graph.element);
+  const column = div(
+    "column",
+    card("Findings in the whole recording", findings),
+    tableCard,
+    noticesCard,
+  );
+  const element = div("overview", column, graphCard);
 
   return {
-    element: div("overview", ...cards),
+    element,
     async load(context) {
       const tree = await context.tree();
       const found = context.get("findings");
@@ -108,20 +113,19 @@ function create() {
       if (findings.hasChildNodes()) await found;
       return () => {
         const told = context.summary.notices;
-        if (tree.weight <= 0) {
-          const empty = nothingSelected(context);
-          empty.append(notices(told));
-          return empty;
-        }
         found.then(
           (answer) => fill(findings, ...findingItems(answer)),
           (error) => fill(findings, remark(error.message.split("\n")[0])),
         );
         fill(noticesCard, noticesTitle, notices(told)).hidden = !told.length;
+        // A program that is stuck has findings, and no CPU time.
+        tableCard.hidden = tree.weight <= 0;
+        const right = tableCard.hidden ? nothingSelected(context) : graphCard;
+        if (element.lastChild !== right) element.lastChild?.replaceWith(right);
+        if (tableCard.hidden) return;
         fill(split, ...breakdown(tree, context));
         const { unit } = context.profile;
-        const hottest = tree.costs().sort((a, b) => b.self - a.self);
-        table.show(functionColumns(tree.weight, unit), hottest.slice(0, HOTTEST));
+        table.show(functionColumns(tree.weight, unit), tree.costs().slice(0, HOTTEST));
         graph.show({
           root: rootFrame(tree, false),
           zoom: [],
