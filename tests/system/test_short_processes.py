@@ -14,12 +14,12 @@ MEMORY = "ebpfprof_profiler_memory_bytes"
 def test_series_and_memory_stay_bounded(tmp_path, cgroup, tenants):
     scrapes = []
     with daemon(tmp_path / "out", cgroup) as profile:
-        metrics(profile.url)
-        for first, count in (0, 2000), (2000, 10_000):
+        # What the first names and the first full scrape cost, once, shows only in the next reading.
+        for first, count in (0, 2000), (2000, 0), (2000, 10_000):
             cgroup.run_short(tenants, tmp_path, count, first)
             time.sleep(17)  # memory is read every 15 s
             scrapes.append(metrics(profile.url))
-    before, after = scrapes
+    _, before, after = scrapes
     print(before[MEMORY], after[MEMORY])
     assert after["ebpfprof_samples_total"] > before["ebpfprof_samples_total"] + 200
     assert after.keys() == before.keys()
