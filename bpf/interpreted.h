@@ -14,6 +14,8 @@
 /* A line table is told from one that was at its address by its size and by this much of it. */
 #define HASHED_TABLE_BYTES 128
 #define COUNTED_WALKS 1000
+/* The text of most names ends this soon after their header. */
+#define TEXT_BYTES 48
 /* No code object is smaller. */
 #define CODE_BYTES 128
 
@@ -58,41 +60,46 @@ INLINE u64 word_at(u64 address)
     return word;
 }
 
-/* A read costs nearly the same whatever its size, and objects that were made together, as those of
- * one source file are, lie together. So this takes a full window, with up to `below` bytes before
- * `address`, but keeps out of pages that the `size` bytes there are not in. */
-VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 size, u64 below)
+/* What to read beside an object. A read of cached memory costs nearly the same whatever its size.
+ */
+enum reach {
+    REACH_BACK, /* on a stack, a full window */
+    REACH_AHEAD,
+    /* Objects that were made together often lie together. Among scattered ones a full window only
+     * misses the cache, so it is taken when the last read was near. */
+    REACH_AROUND,
+};
+
+/* Keeps out of pages that the `size` bytes at `address` are not in. */
+VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 size, enum reach reach)
 {
+    if (!window)
+        return false;
+    u64 below = reach == REACH_BACK ? WINDOW_BYTES - size : 0, most = WINDOW_BYTES;
+    if (reach == REACH_AROUND) {
+        if (address - window->start + WINDOW_BYTES < 3 * WINDOW_BYTES)
+            below = WINDOW_BYTES / 2;
+        else
+            most = size + TEXT_BYTES;
+    }
     u64 start = address - below, page = address & -(u64)PAGE_SIZE;
     if (start < page)
         start = page + address % 8;
     u64 room = ((address + size - 1) | (PAGE_SIZE - 1)) + 1 - start;
+    if (room > most)
+        room = most;
     OPAQUE(room);
     if (room > WINDOW_BYTES)
         room = WINDOW_BYTES;
-    if (!window)
-        return false;
     window->start = start;
     window->size = bpf_probe_read_user(window->words, room, start) ? 0 : room;
     return window->size != 0;
 }
 
-/* Each makes a window hold `size` bytes at `address`. */
-INLINE bool look_around(struct memory_window *window, u64 address, u64 size)
+/* Makes a window hold `size` bytes at `address`. */
+INLINE bool look_at(struct memory_window *window, u64 address, u64 size, enum reach reach)
 {
-    return window_holds(window, address, size) ||
-           fill_window(window, address, size, WINDOW_BYTES / 2);
-}
-
-INLINE bool look_back(struct memory_window *window, u64 address, u64 size)
-{
-    return window_holds(window, address, size) ||
-           fill_window(window, address, size, WINDOW_BYTES - size);
-}
-
-INLINE bool look_ahead(struct memory_window *window, u64 address, u64 size)
-{
-    return window_holds(window, address, size) || fill_window(window, address, size, 0);
+    return window_holds(window, address, size) || fill_window(window, address, size, reach);
 }
 
 INLINE u32 window_half_word(const struct memory_window *window, u64 address)
@@ -145,7 +152,7 @@ VERIFIED_ONCE u64 hash_memory(struct walk *walk, u64 address, u64 size, u64 most
     if (!walk)
         return 0;
     walk->hashing = (struct hashing){address, size < most ? size : most, mix(1, size)};
-    if (!look_ahead(&walk->strings, address, walk->hashing.size))
+    if (!look_at(&walk->strings, address, walk->hashing.size, REACH_AROUND))
         return 0;
     struct walk *context = walk;
     if (!hash_words(walk))

@@ -136,7 +136,7 @@ VERIFIED_ONCE int locate_python_text(struct walk *walk, const struct python *py,
     if (!walk || !py || !text)
         return 0;
     *text = (struct span){};
-    if (!look_around(&walk->strings, string, PY_STRING_BYTES))
+    if (!look_at(&walk->strings, string, PY_STRING_BYTES, REACH_AROUND))
         return 0;
     u64 state = window_word(&walk->strings, string + PY_STRING_STATE);
     text->address = string + (state & PY_ASCII ? py->ascii_text : py->wide_text);
@@ -156,7 +156,7 @@ INLINE u64 hash_python_text(struct walk *walk, const struct python *py, u64 stri
 /* A string that has been used as a key knows its hash. */
 INLINE u64 hash_python_name(struct walk *walk, const struct python *py, u64 name, struct span *text)
 {
-    if (!look_around(&walk->strings, name, PY_STRING_BYTES))
+    if (!look_at(&walk->strings, name, PY_STRING_BYTES, REACH_AROUND))
         return 0;
     u64 hash = window_word(&walk->strings, name + PY_STRING_HASH);
     return hash == -1 ? hash_python_text(walk, py, name, text) : hash;
@@ -194,7 +194,7 @@ enum {
 
 VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *py, u64 code)
 {
-    if (!walk || !py || !look_around(&walk->codes, code, py->code_lines + 8))
+    if (!walk || !py || !look_at(&walk->codes, code, py->code_lines + 8, REACH_AROUND))
         return PYTHON_NOT_CODE;
     struct interpreted *state = &walk->interpreted;
     const struct memory_window *codes = &walk->codes;
@@ -237,7 +237,7 @@ INLINE int python_step(struct walk *walk, const struct python *py)
     if (!frame)
         return WALK_OVER;
     /* The callers' frames mostly lie just below. */
-    if (frame % 8 || !look_back(window, frame, py->frame_bytes))
+    if (frame % 8 || !look_at(window, frame, py->frame_bytes, REACH_BACK))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     state->frame = window_word(window, frame + py->frame_previous);
     u64 code = window_word(window, frame + py->frame_code) & -8; /* 3.14 has tags in the low bits */

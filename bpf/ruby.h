@@ -87,7 +87,7 @@ INLINE bool locate_ruby_string(struct walk *walk, const struct ruby *rb, u64 str
                                struct span *text)
 {
     struct memory_window *strings = &walk->strings;
-    if (!look_around(strings, string, RB_OBJECT_BYTES))
+    if (!look_at(strings, string, RB_OBJECT_BYTES, REACH_AROUND))
         return false;
     u64 flags = window_word(strings, string);
     *text = (struct span){string + RB_STRING_TEXT, window_word(strings, string + RB_STRING_LENGTH)};
@@ -102,7 +102,7 @@ INLINE bool locate_ruby_string(struct walk *walk, const struct ruby *rb, u64 str
 VERIFIED_ONCE int locate_ruby_text(struct walk *walk, const struct ruby *rb, u64 path,
                                    struct span *text)
 {
-    if (!walk || !rb || !text || !look_around(&walk->strings, path, RB_OBJECT_BYTES))
+    if (!walk || !rb || !text || !look_at(&walk->strings, path, RB_OBJECT_BYTES, REACH_AROUND))
         return false;
     u64 flags = window_word(&walk->strings, path);
     if (RB_TYPE(flags) == RB_ARRAY)
@@ -150,7 +150,7 @@ enum {
 
 VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
 {
-    if (!walk || !rb || !look_around(&walk->bodies, body, rb->body_line_index + 8))
+    if (!walk || !rb || !look_at(&walk->bodies, body, rb->body_line_index + 8, REACH_AROUND))
         return RUBY_NOT_CODE;
     struct interpreted *state = &walk->interpreted;
     state->instructions = window_word(&walk->bodies, body + RB_BODY_INSTRUCTIONS);
@@ -180,7 +180,7 @@ VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u
 
 INLINE bool enter_ruby_code(struct walk *walk, const struct ruby *rb, u64 iseq)
 {
-    if (!look_around(&walk->codes, iseq, RB_ISEQ_BODY + 8) ||
+    if (!look_at(&walk->codes, iseq, RB_ISEQ_BODY + 8, REACH_AROUND) ||
         !RB_IS_ISEQ(window_word(&walk->codes, iseq)))
         return false;
     walk->interpreted.code = iseq;
@@ -198,7 +198,7 @@ INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
     struct interpreted *state = &walk->interpreted;
     struct memory_window *window = &walk->window;
     u64 at = state->frame;
-    if (!look_ahead(window, at, sizeof(struct ruby_frame)))
+    if (!look_at(window, at, sizeof(struct ruby_frame), REACH_AHEAD))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     struct ruby_frame frame = {
         .pc = window_word(window, at),
@@ -209,7 +209,7 @@ INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
     if (!frame.iseq)
         return WALK_ON;
     /* Environments are on a stack that grows upwards, until a closure takes them. */
-    if (!look_back(&walk->values, frame.environment, sizeof(u64)))
+    if (!look_at(&walk->values, frame.environment, sizeof(u64), REACH_BACK))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     u64 flags = window_word(&walk->values, frame.environment);
     if (flags & RB_FRAME_OF_C)
