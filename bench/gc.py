@@ -1,5 +1,5 @@
 """The program does nothing but build small trees, in each language. Two copies share one CPU and
-take turns at the same work, for about 35 ms, in an order that turns round; five turns of each make
+take turns at the same work, for about 6 ms, in an order that turns round; 30 turns of each make
 a pair. One is under `ebpfprof attach` with default flags, so CPU samples and the native heap's
 probes are part of the figure. The slowdown is the median ratio of 20 pairs. Two copies of a runtime
 can differ by a tenth or more on their own, so it is divided by the median of 20 pairs without the
@@ -26,10 +26,10 @@ from tests import bcc, profiling
 
 TITLE = "Garbage collection"
 _PAIRS = int(os.environ.get("GC_PAIRS", "20"))
-_TURNS = 5
-_TURN_SECONDS = 0.035
+_TURNS = 30
+_TURN_SECONDS = 0.006
 _WARM_UP_SECONDS = 0.15
-_SETTLING_PAIRS = 3
+_SETTLING_PAIRS = 5
 
 
 def measure(folder: Path) -> Iterator[Figure]:

@@ -12,8 +12,9 @@ _OCAML = """
 type tree = Leaf | Node of tree * tree
 let rec build depth = if depth = 0 then Leaf else Node (build (depth - 1), build (depth - 1))
 let kept = Array.make 64 Leaf
+let next = ref 0
 let () = while true do
-  for i = 1 to read_int () do kept.(i land 63) <- build 10 done;
+  for _ = 1 to read_int () do incr next; kept.(!next land 63) <- build 10 done;
   print_newline ()
 done
 """
@@ -28,25 +29,25 @@ void **build(int depth) {
 }
 int main(void) {
     GC_INIT();
-    for (int trees; scanf("%d", &trees) == 1; puts(""), fflush(stdout))
-        for (int i = 0; i < trees; i++) kept[i % 64] = build(9);
+    for (int trees, next = 0; scanf("%d", &trees) == 1; puts(""), fflush(stdout))
+        while (trees--) kept[next++ % 64] = build(9);
 }
 """
 _RUBY = """
 def build(depth) = depth == 0 ? [] : [build(depth - 1), build(depth - 1)]
-kept, $stdout.sync = [], true
+kept, slot, $stdout.sync = [], 0, true
 $stdin.each_line do |trees|
-  Integer(trees).times { |i| kept[i % 64] = build(9) }
+  Integer(trees).times { kept[(slot += 1) % 64] = build(9) }
   puts
 end
 """
 _PYTHON = """
 def build(depth):
     return [build(depth - 1), build(depth - 1)] if depth else []
-kept = [None] * 64
+kept, slot = [None] * 64, 0
 while True:
-    for i in range(int(input())):
-        kept[i % 64] = build(9)
+    for slot in range(slot + 1, slot + 1 + int(input())):
+        kept[slot % 64] = build(9)
     print(flush=True)
 """
 _ERLANG = """
@@ -55,13 +56,13 @@ _ERLANG = """
 build(0) -> leaf;
 build(Depth) -> {build(Depth - 1), build(Depth - 1)}.
 grow(0, Kept) -> Kept;
-grow(I, Kept) -> grow(I - 1, setelement(I rem 64 + 1, Kept, build(10))).
+grow(I, Kept) -> grow(I - 1, queue:in(build(10), queue:drop(Kept))).
 serve(Kept) ->
     {ok, [Trees]} = io:fread("", "~d"),
     Next = grow(Trees, Kept),
     io:nl(),
     serve(Next).
-main() -> serve(erlang:make_tuple(64, leaf)).
+main() -> serve(queue:from_list(lists:duplicate(64, leaf))).
 """
 _MONO = """
 class Trees {
@@ -70,8 +71,9 @@ class Trees {
     static Trees Build(int depth) =>
         depth == 0 ? null : new Trees { left = Build(depth - 1), right = Build(depth - 1) };
     static void Main() {
-        for (;; System.Console.WriteLine())
-            for (int i = int.Parse(System.Console.ReadLine()); i > 0; i--) kept[i % 64] = Build(10);
+        for (int next = 0;; System.Console.WriteLine())
+            for (int i = int.Parse(System.Console.ReadLine()); i > 0; i--)
+                kept[next++ % 64] = Build(10);
     }
 }
 """
@@ -85,28 +87,30 @@ func build(depth int) *tree {
     return &tree{build(depth - 1), build(depth - 1)}
 }
 func main() {
-    for trees := 0; ; fmt.Println() {
+    for trees, next := 0, 0; ; fmt.Println() {
         if _, err := fmt.Scan(&trees); err != nil { return }
-        for i := 0; i < trees; i++ { kept[i%64] = build(10) }
+        for end := next + trees; next < end; next++ { kept[next%64] = build(10) }
     }
 }
 """
 _JAVA = """
 record Trees(Trees left, Trees right) {
     static Trees[] kept = new Trees[64];
+    static int next;
     static Trees build(int depth) {
         return depth == 0 ? null : new Trees(build(depth - 1), build(depth - 1));
     }
     public static void main(String[] arguments) {
         for (var input = new java.util.Scanner(System.in);; System.out.println())
-            for (int i = input.nextInt(); i > 0; i--) kept[i % 64] = build(10);
+            for (int i = input.nextInt(); i > 0; i--) kept[next++ % 64] = build(10);
     }
 }
 """
 _NODE = """
 const kept = [], build = (depth) => depth && { left: build(depth - 1), right: build(depth - 1) };
+let next = 0;
 require("readline").createInterface(process.stdin).on("line", (trees) => {
-  for (let i = Number(trees); i > 0; i--) kept[i % 64] = build(10);
+  for (let i = Number(trees); i > 0; i--) kept[next++ % 64] = build(10);
   console.log();
 });
 """
@@ -131,8 +135,8 @@ def _ocaml(version: int, folder: Path) -> Command:
     return [observing.ocaml(folder, version, "trees.ml", _OCAML)]
 
 
-def _erlang(release: int, folder: Path) -> Command:
-    return churn.erlang(folder, release, "main", source=_saved(folder / "trees.erl", _ERLANG))
+def _erlang(folder: Path) -> Command:
+    return churn.erlang(folder, 27, "main", source=_saved(folder / "trees.erl", _ERLANG))
 
 
 def _mono(folder: Path) -> Command:
@@ -143,8 +147,8 @@ def _boehm(folder: Path) -> Command:
     return [observing.boehm(folder, source=_saved(folder / "trees.c", _BOEHM))]
 
 
-def _go(version: str, folder: Path) -> Command:
-    return churn.go(folder, version, source=_saved(folder / "trees.go", _GO))
+def _go(folder: Path) -> Command:
+    return churn.go(folder, "latest", source=_saved(folder / "trees.go", _GO))
 
 
 def _java(folder: Path) -> Command:
@@ -161,16 +165,14 @@ def _node(folder: Path) -> Command:
 WORKLOADS = [
     Workload("OCaml 4.13", partial(_ocaml, 4)),
     Workload("OCaml 5.3", partial(_ocaml, 5)),
-    Workload("Erlang 25", partial(_erlang, 25)),
-    Workload("Erlang 27", partial(_erlang, 27)),
+    Workload("Erlang 27", _erlang),
     Workload("Mono 6.8", _mono),
     Workload("Boehm 8.2", _boehm),
     Workload("Ruby 3.1", lambda _: [observing.ruby("3.1"), "-e", _RUBY], "ruby"),
     Workload("Ruby 3.4", lambda _: [observing.ruby("3.4"), "-e", _RUBY]),
     Workload("CPython 3.11", lambda _: [observing.python(11), "-c", _PYTHON], "python"),
     Workload("CPython 3.14", lambda _: [observing.python(14), "-c", _PYTHON]),
-    Workload("Go 1.19", partial(_go, "1.19")),
-    Workload("Go 1.26", partial(_go, "latest")),
+    Workload("Go 1.26", _go),
     Workload("HotSpot 17", _java, "java"),
     Workload("Node 20", _node),
 ]

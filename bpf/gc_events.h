@@ -8,6 +8,7 @@
 #define SHARED_SCOPE 0x100
 #define KEEP_TRIGGER 2
 #define PAUSE_WITH_OWN_STACK 1000000
+#define MOST_PAUSED_FOR_A_STACK 2000000
 #define LEVELS_GAP 1000000
 
 SETTING u64 class_module = 0;
@@ -160,7 +161,7 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
     struct sampler *sampler = &mutator->pause_sampler;
     if (!every_pause_has_a_stack && event->pause_weight < PAUSE_WITH_OWN_STACK)
         event->pause_weight =
-            sample_weight(sampler, event->pause_weight, event->time, PAUSE_WITH_OWN_STACK / 2);
+            sample_weight(sampler, event->pause_weight, event->time, MOST_PAUSED_FOR_A_STACK);
     event->pause_skipped = sampler->skipped;
     sampler->skipped = 0;
     mutator->wants_pause_stack = event->pause_weight != 0;

@@ -22,7 +22,8 @@ from ebpfprof.symbols import NameSource, Symbol
 from ebpfprof.worker.jobs.sites import Sites
 
 _HOT_PROGRAMS = ("on_boehm_request", "on_boehm_object", "on_boehm_marked")
-_WALK_GAP_NS = 2_000_000
+_WALK_GAP_NS = 10_000_000
+"""A walk costs as much as ten hits, and a budget is better spent on seeing every collection."""
 _SHORT_WALK_GAP_NS = 250_000
 """Windows of hot points are short, and should yield several stacks each."""
 
