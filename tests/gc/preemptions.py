@@ -7,6 +7,7 @@ import struct
 import time
 
 from ebpfprof.kernel import perf
+from tests import needs
 
 # From include/uapi/linux/perf_event.h.
 _CONTEXT_SWITCH = 1 << 26
@@ -14,12 +15,13 @@ _THREAD_AND_TIME = 6
 _DATA_HEAD = 1024
 _SWITCH, _OUT, _PREEMPTED = 14, 1 << 13, 1 << 14
 _RECORD = struct.Struct("<IHHIIQ")
-_RING_BYTES = 8 << 20
+_RING_BYTES = 4 << 20
 
 
 @contextlib.contextmanager
 def recorded():
     """Yields a list that is filled after the block: (pid, start, end) in Unix nanoseconds."""
+    needs.root()
     flags = perf.Flag(perf.Flag.INHERIT | perf.Flag.SAMPLE_ID_ALL | _CONTEXT_SWITCH)
     how = {"tid": 0, "flags": flags, "sample_type": _THREAD_AND_TIME}
     with contextlib.ExitStack() as cleanup:

@@ -12,7 +12,7 @@ def allocate(round, collect)
     /a/.match(TEXT) if i % 100 == 0 # In 3.1 each match takes the allocator's slow path.
     i += 1
   end
-  [false, true, true].each { |full_mark| GC.start(full_mark:) } if collect
+  [false, true, true, true].each { |full_mark| GC.start(full_mark:) } if collect
 end
 
 def compute(x)
