@@ -42,6 +42,8 @@ $stdin.each_line do |trees|
 end
 """
 _PYTHON = """
+import gc
+gc.set_threshold(700)  # As up to 3.12. With 2,000 it would never collect.
 def build(depth):
     return [build(depth - 1), build(depth - 1)] if depth else []
 kept, slot = [None] * 64, 0
