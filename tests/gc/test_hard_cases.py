@@ -1,13 +1,16 @@
 """What a user must be told, and programs that probes could upset."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 from tests import needs, profiling
 from tests.gc.observing import (
+    NO_BUDGET,
     PROGRAMS,
     Observed,
     Pause,
@@ -147,3 +150,26 @@ def test_a_runtime_that_comes_unforeseen_says_what_was_missed(tmp_path):
     coverage = {each["runtime"]: each["coverage"] for each in observed.report["gc"]}
     assert 0 < coverage["ruby"] < coverage["cpython"] == 1
     assert "passed before it was probed" in " ".join(observed.stderr.split())
+
+
+def test_a_process_that_ends_before_it_is_probed_is_not_observed(tmp_path):
+    """The profiler is stopped for all of that child's life."""
+    script = (
+        "import gc, os, time; print(flush=True); input()\n"
+        "if not os.fork(): gc.collect(); time.sleep(0.05); os._exit(0)\n"
+        "print(os.wait()[0], flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with profiling.started([python(11), "-Sc", script], **pipes) as parent:
+        parent.stdout.readline()
+        flags = ["--no-web", "--heap", "off", *NO_BUDGET]
+        with profiling.attached(tmp_path / "gc.prof", parent.pid, flags=flags) as profile:
+            profile.process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, profile.process.pid, os.WSTOPPED)
+            print(file=parent.stdin, flush=True)
+            child = int(parent.stdout.readline())
+            profile.process.send_signal(signal.SIGCONT)
+    observed = {each["pid"]: each["observed"] for each in profile.report["runtimes"]}
+    assert observed == {parent.pid: True, child: False}
+    assert {each["pid"] for each in profile.report["gc"]} == {parent.pid}
+    assert "ended before it could be probed" in " ".join(profile.stdout.split())

@@ -18,7 +18,6 @@ from ebpfprof.runtimes.runtime import Instance
 _PROFILES = {"bytes": "managed_space", "objects": "managed_objects"}
 _READING_GAP_NS = 50_000_000
 _SHORTEST_LIFE_NS = 20_000_000
-"""Most shorter lives are those of a fork on its way to exec."""
 _MISSED = (
     "Garbage collection in {} was not observed in a process that ended before it could be probed: "
     "give that program itself to `ebpfprof run`."
@@ -111,9 +110,11 @@ class Account:
             self._journal.emit(Fact("gc", key, msgspec.to_builtins(summary)))
 
     def _was_missed(self) -> bool:
+        """A fork on its way to exec is not worth a word. It ends with its thread alive."""
         image = self.instance.image
-        lived = image.end is not None and image.end - image.start > _SHORTEST_LIFE_NS
-        return lived and not self._windows[False].since and self._wants("gc", image)
+        if image.end is None or image.live_threads or self._windows[False].since:
+            return False
+        return image.end - image.start > _SHORTEST_LIFE_NS and self._wants("gc", image)
 
     def _events(self, profile: str, count: int) -> Rows:
         events = np.zeros(count, self._queue.dtype)
