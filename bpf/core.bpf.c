@@ -1,6 +1,7 @@
 /* Follows targets through fork and exec, and holds the programs that the collector runs by hand.
  * This object is loaded first. The others share its maps. */
 #include "allocated.h"
+#include "held_locks.h"
 #include "unwinder.h"
 
 SEC("raw_tp/sched_process_fork")

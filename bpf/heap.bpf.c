@@ -1,6 +1,7 @@
 /* The native heap: one program for the start of every allocator function, and one for its end. */
 #include "allocated.h"
 #include "heap_call.h"
+#include "held_locks.h"
 
 /* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
 #define MAX_WEIGHT 1024
@@ -173,6 +174,7 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
         count_loss(thread->pid, PROFILE_ALLOC_OBJECTS, tally.blocks);
         return 0;
     }
+    note_locks_held(thread->pid, thread->tid, key.stack, weight);
     block->stack = key.stack;
     block->time = thread->time;
     block->shape =

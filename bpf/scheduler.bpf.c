@@ -131,7 +131,7 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, int preempted)
         return 0;
     bool blocks = !preempted && SCHEDULED(task)->__state;
     waiter->runnable_at = blocks ? 0 : waiter->began;
-    waiter->for_lock = blocks && waits_for_lock(registers);
+    waiter->for_lock = waits_for_lock(registers);
     waiter->for_exit = waits_for_exit(registers);
     waiter->site =
         blocks ? mix(mix(1, PROGRAM_COUNTER(registers)), STACK_POINTER(registers)) >> 56 : 0;
@@ -159,11 +159,17 @@ VERIFIED_ONCE int pay_for_walk(struct walk *walk)
 INLINE u64 begin_wait(u64 *context)
 {
     struct task_struct *task = bpf_get_current_task_btf();
-    u32 watch =
-        system_wide ? watch_of(in_pid_namespace ? process_id(task) : task->tgid) : watch_of_all;
-    struct target target;
-    if (!watch || !find_target(&target))
+    u32 pid = system_wide && in_pid_namespace ? process_id(task) : task->tgid;
+    u32 watch = system_wide ? watch_of(pid) : watch_of_all;
+    if (!watch)
         return 0;
+    struct target target;
+    if (!find_target(&target)) {
+        /* It has left the cgroup, which the sweep cannot tell. */
+        if (in_cgroup)
+            bpf_map_delete_elem(&watched, &pid);
+        return 0;
+    }
     struct waiter *waiter = find_waiter(task);
     if (!waiter) {
         if (!(waiter = add_waiter(task)))
@@ -179,6 +185,7 @@ INLINE u64 begin_wait(u64 *context)
     struct walk *walk = choose_sample(waiter, target.time) ? array_entry(&switch_walk, 0) : NULL;
     if (walk) {
         waiter->stack = capture_stack(walk, &target, context);
+        waiter->interpreted = target.layout & 1;
         charge(&target, PROFILE_OFFCPU);
         pay_for_walk(walk);
     }

@@ -10,6 +10,7 @@
 #define SLEEPER_PAGES 128
 /* No read is longer, so a copy that holds this much of the next page serves any. */
 #define PAGE_OVERLAP 2048
+_Static_assert(WINDOW_WORDS * 8 <= PAGE_OVERLAP, "the unwinder reads further ahead");
 #define PATCHED_RETURNS 8
 
 HELPER(141, long, bpf_get_task_stack, struct task_struct *task, void *buffer, u32 size, u64 flags);

@@ -99,19 +99,24 @@ int sweep_threads(struct bpf_iter__task *context)
     if (!is_long && !control->thorough)
         return 0;
 
-    if (!waiter->stack && is_long) {
-        u64 switches = waiter->switches, stack = 0;
-        if (control->walk_time > 0 && aim_at(waiter, now))
-            stack = capture_sleeper(sleeper, task);
+    if (is_long && aim_at(waiter, now) &&
+        (!waiter->stack || (sleeper->target.layout & 1 && !waiter->interpreted))) {
+        u64 switches = waiter->switches;
+        u64 stack = control->walk_time > 0 ? capture_sleeper(sleeper, task) : 0;
         control->walk_time -= bpf_ktime_get_ns() - now;
         /* Copying a page may have slept, and the thread may have run or exited meanwhile. */
         waiter = find_waiter(task);
         if (!waiter || waiter->switches != switches || !is_in_same_wait(waiter, task))
             return 0;
         bool wanting = !stack || awaits_table(&sleeper->walk.stack);
-        if (wanting && !control->thorough && waiter->walks_put_off++ < MOST_WALKS_PUT_OFF)
+        if (wanting && !control->thorough && waiter->walks_put_off < MOST_WALKS_PUT_OFF) {
+            waiter->walks_put_off++;
             return 0;
-        waiter->stack = stack;
+        }
+        if (stack) {
+            waiter->stack = stack;
+            waiter->interpreted = sleeper->target.layout & 1;
+        }
     }
     send_ongoing(waiter, now);
     return 0;

@@ -63,6 +63,7 @@ struct waiter {
     u8 watch;
     bool for_lock;
     bool for_exit;
+    bool interpreted; /* its interpreter was known when the stack was taken */
     u8 walks_put_off;
 
     /* Since the last sweep. */
@@ -180,8 +181,9 @@ enum {
 #define FUTEX_WAITERS 0x80000000
 #define FUTEX_OWNER 0x3fffffff
 
-/* Whether a thread that is blocked with these registers waits for a lock. The kernel cannot know,
- * so this goes by the value that the thread expects in the futex. docs/waiting.md has the cases. */
+/* Whether a thread that is off the CPU with these registers waits for a lock. The kernel cannot
+ * know, so this goes by the value that the thread expects in the futex. docs/waiting.md has the
+ * cases. */
 INLINE bool waits_for_lock(const struct cpu_registers *registers)
 {
     if (registers->syscall_number != SYSCALL_FUTEX)

@@ -25,3 +25,8 @@ class Switching:
         """One that starts on and is only ever turned off may never have been live."""
         changes = self.changes(process, switch)
         return any(on for _, on in changes) if changes else self.defaults[switch]
+
+    def time_on(self, process: int, switch: str, start_ns: int, end_ns: int) -> int:
+        changes = [(start_ns, self.defaults[switch]), *self.changes(process, switch)]
+        times = [min(max(time, start_ns), end_ns) for time, _ in changes] + [end_ns]
+        return sum(times[at + 1] - times[at] for at, (_, on) in enumerate(changes) if on)

@@ -7,11 +7,11 @@ from ebpfprof import text
 from ebpfprof.analysis.heap.sites import place
 from ebpfprof.analysis.waiting.longest import Longest, longest_wait
 from ebpfprof.analysis.waiting.places import Place, places
-from ebpfprof.recording.schema import MILLISECOND, SECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
 from ebpfprof.report.section import Finding, Section, Severity
 from ebpfprof.report.table import Column
+from ebpfprof.units import MILLISECOND, SECOND
 
 _ROWS = 4
 _JSON_ROWS = 20

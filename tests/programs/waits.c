@@ -21,15 +21,15 @@
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
 #define FIGURES(X)                                                                                 \
-    X(short_naps) X(long_nap) X(nap_wakeups) X(lock_wait) X(lock_held) X(lock_calls)               \
-    X(rwlock_wait) X(write_held) X(read_held) X(recursive_held) X(try_held) X(timed_held)          \
-    X(around_cond_held) X(cond_wait) X(rounds) X(quick_wait) X(slow_wait) X(rare_nap)              \
-    X(crowd_waited) X(cancelled) X(locks)
+    X(short_naps)                                                                                  \
+    X(long_nap) X(nap_wakeups) X(lock_wait) X(lock_held) X(lock_calls) X(rwlock_wait)              \
+        X(write_held) X(read_held) X(recursive_held) X(try_held) X(timed_held) X(around_cond_held) \
+            X(cond_wait) X(rounds) X(quick_wait) X(slow_wait) X(rare_nap) X(crowd_waited)          \
+                X(cancelled) X(locks) X(allocating) X(batches)
 #define DECLARE(name) static _Atomic long name;
 FIGURES(DECLARE)
 
 static long deadline;
-static void *volatile sink;
 
 static long clock_ns(clockid_t clock)
 {
@@ -47,13 +47,13 @@ static long now(void)
 static long now_unqueued(void)
 {
     long ran, queued, again, time;
-    char line[64];
+    char line[64] = "";
     static __thread FILE *file;
     if (!file && !(file = fopen("/proc/thread-self/schedstat", "r")))
         abort();
     for (again = -1;; again = queued) {
         time = now();
-        if (pread(fileno(file), line, sizeof(line), 0) <= 0 ||
+        if (pread(fileno(file), line, sizeof(line) - 1, 0) <= 0 ||
             sscanf(line, "%ld %ld", &ran, &queued) != 2)
             abort();
         if (queued == again)
@@ -102,22 +102,15 @@ static void *napper(void *unused)
 
 static pthread_mutex_t contended = PTHREAD_MUTEX_INITIALIZER;
 
-APART void allocate_inside(void)
-{
-    free(sink = malloc(100));
-}
-
-APART void allocate_outside(void)
-{
-    void *volatile block = malloc(200);
-    free(block);
-}
-
-APART void allocate_both(void)
-{
-    void *volatile block = malloc(300);
-    free(block);
-}
+#define ALLOCATING(name, size)                                                                     \
+    APART void name(void)                                                                          \
+    {                                                                                              \
+        void *volatile block = malloc(size);                                                       \
+        free(block);                                                                               \
+    }
+ALLOCATING(allocate_inside, 100)
+ALLOCATING(allocate_outside, 200)
+ALLOCATING(allocate_both, 300)
 
 APART void update_account(void)
 {
@@ -126,7 +119,7 @@ APART void update_account(void)
     long got = now();
     allocate_inside();
     allocate_both();
-    usleep(8000);
+    usleep(20000);
     lock_held += now() - got;
     pthread_mutex_unlock(&contended);
     lock_wait += got - asked;
@@ -365,6 +358,26 @@ static void *hammer(void *unused)
     return NULL;
 }
 
+APART void handle_batch(void)
+{
+    static void *blocks[4096];
+    long start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        blocks[i] = aligned_alloc(256, 1100 + i % 7 * 64);
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        free(blocks[i * 1237 % COUNT(blocks)]);
+    allocating += clock_ns(CLOCK_THREAD_CPUTIME_ID) - start;
+    spin(MS / 2);
+    batches++;
+}
+
+static void *batcher(void *unused)
+{
+    while (allocating < 1000 * MS)
+        handle_batch();
+    return NULL;
+}
+
 /* These two never end. They start before "ready". */
 static pthread_mutex_t forks[2] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
 
@@ -392,10 +405,11 @@ static const struct scene {
     void *(*run)(void *);
     int endless;
 } scenes[] = {
-    {"napper", napper},     {"contender", contender}, {"writer", writer},
-    {"reader", reader},     {"variants", variants},   {"canceller", canceller},
-    {"crowd", crowd},       {"ping", ping},           {"pong", pong},
-    {"hammer", hammer},     {"idle", idle, 1},        {"deadlocked", deadlocked, 1},
+    {"napper", napper},   {"contender", contender}, {"writer", writer},
+    {"reader", reader},   {"variants", variants},   {"canceller", canceller},
+    {"crowd", crowd},     {"ping", ping},           {"pong", pong},
+    {"hammer", hammer},   {"idle", idle, 1},        {"deadlocked", deadlocked, 1},
+    {"batcher", batcher},
 };
 
 static int start_scenes(char **names, int endless, pthread_t *threads)

@@ -7,9 +7,9 @@ import msgspec
 
 from ebpfprof.analysis.waiting.places import Place, places
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.waits import WAITS, Waits
+from ebpfprof.units import MILLISECOND
 
 
 class Longest(NamedTuple):

@@ -15,6 +15,8 @@ from ebpfprof.recording.vectors import distinct, sum_by
 _SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
 _SYSTEM_FUNCTION = re.compile(
     r"_.*|(pthread|sem|lll|futex|clock)_.*|(u|nano)?sleep|syscall|start_thread|clone3?"
+    r"|p?(read|write)(v|64)?|(recv|send)(from|to|msg)?|p?(poll|select)|epoll_p?wait|accept4?|fsync"
+    r"|f?get(c|s|char|line)|fread"
     r"|<?(std|core)::.*|(runtime|sync|syscall|internal/[\w/]+)\..*"
 )
 

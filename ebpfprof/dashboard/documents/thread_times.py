@@ -14,7 +14,8 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     rows = []
     for thread in recording.threads.values():
         process = recording.process_of(thread.id)
-        if selection.admits(process, thread):
+        known = any(figures[thread.id] is not None for figures in columns.values())
+        if known and selection.admits(process, thread):
             who = {
                 "pid": process.pid,
                 "process": process.name,

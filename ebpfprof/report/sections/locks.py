@@ -5,16 +5,20 @@ from functools import cached_property
 from typing import Any
 
 from ebpfprof import text
-from ebpfprof.analysis.coverage import armed_share
+from ebpfprof.analysis.coverage import armed_time
 from ebpfprof.analysis.heap.sites import place
+from ebpfprof.analysis.switching import Switching
 from ebpfprof.analysis.waiting.allocations import locked_allocations
 from ebpfprof.recording.labels import Label
 from ebpfprof.report.layout import Line, Span, Style, cells, fit
 from ebpfprof.report.waiting import WaitingSection
+from ebpfprof.units import MILLISECOND
 
 _ROWS = 3
 _JSON_ROWS = 200
 _STAYED_ARMED = 0.95
+_ARMING_NS = 50 * MILLISECOND
+_UNREPORTED_NS = 1500 * MILLISECOND
 
 
 class LockSection(WaitingSection):
@@ -25,10 +29,15 @@ class LockSection(WaitingSection):
 
     @cached_property
     def _coverage(self) -> float | None:
-        """Of the process that was probed least."""
-        if "lock_held" not in self.places:
-            return None
-        return min(armed_share(self.recording, "locks").values(), default=None)
+        """The share of the probed processes' time in which the probes were armed."""
+        recording = self.recording
+        armed = armed_time(recording, "locks") if "lock_held" in self.places else Counter[int]()
+        switching, wanted = Switching(recording), 0
+        end = recording.duration_ns - (0 if recording.finished else _UNREPORTED_NS)
+        for process in filter(None, map(recording.processes.get, armed)):
+            until = max(process.start_ns, min(process.end_ns or end, end) - _ARMING_NS)
+            wanted += switching.time_on(process.id, "locks", process.start_ns, until)
+        return min(1.0, armed.total() / max(wanted, 1)) if armed else None
 
     @cached_property
     def _allocations(self) -> list[tuple[Label, int, int]]:
@@ -85,10 +94,9 @@ class LockSection(WaitingSection):
         if self._coverage is None or self._coverage >= _STAYED_ARMED:
             return []
         return [
-            "Locks are taken too often for their probes to stay armed within --max-overhead. The "
-            "time held is an estimate, and too low where the probes slowed the program; "
-            "allocations under a lock are counted only while they stay armed. --max-overhead off "
-            "sees them all."
+            f"The lock probes were armed for {text.percent(self._coverage)} of the time. The time "
+            "held is an estimate, and too low where they slowed the program; allocations under a "
+            "lock count only while they stay armed. --max-overhead off keeps them armed."
         ]
 
 
