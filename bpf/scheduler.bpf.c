@@ -12,6 +12,8 @@
 #define DEFERRAL_COST 200000
 #define MOST_WAITS_PER_SAMPLE 8192
 #define MOST_PERIODS_PER_SAMPLE 32
+/* Waits for locks have a profile of their own, and are a small part of all waiting. */
+#define LOCK_WAIT_PREFERENCE 16
 #define LONGEST_USUAL 0xffff
 #define SIGKILL 9
 #define PF_SIGNALED 0x400
@@ -115,6 +117,8 @@ VERIFIED_ONCE int choose_sample(struct waiter *waiter, u64 now)
     if (!(waiter->watch & WATCH_OFF_CPU) && !waiter->for_lock)
         return false;
     u64 period = sampling_period(cpu, control, now), usual = *usual_length(waiter);
+    if (waiter->for_lock)
+        period /= LOCK_WAIT_PREFERENCE;
     u64 one_in = period / 1024 / (usual ? usual : LONGEST_USUAL);
     if (one_in <= 1)
         return true;
@@ -185,7 +189,7 @@ INLINE u64 begin_wait(u64 *context)
     struct walk *walk = choose_sample(waiter, target.time) ? array_entry(&switch_walk, 0) : NULL;
     if (walk) {
         waiter->stack = capture_stack(walk, &target, context);
-        waiter->interpreted = target.layout & 1;
+        note_basis(waiter, &target, awaits_table(&walk->stack));
         charge(&target, PROFILE_OFFCPU);
         pay_for_walk(walk);
     }

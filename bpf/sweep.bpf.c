@@ -100,7 +100,8 @@ int sweep_threads(struct bpf_iter__task *context)
         return 0;
 
     if (is_long && aim_at(waiter, now) &&
-        (!waiter->stack || (sleeper->target.layout & 1 && !waiter->interpreted))) {
+        (!waiter->stack || waiter->provisional ||
+         (sleeper->target.layout & 1 && !waiter->interpreted))) {
         u64 switches = waiter->switches;
         u64 stack = control->walk_time > 0 ? capture_sleeper(sleeper, task) : 0;
         control->walk_time -= bpf_ktime_get_ns() - now;
@@ -109,13 +110,14 @@ int sweep_threads(struct bpf_iter__task *context)
         if (!waiter || waiter->switches != switches || !is_in_same_wait(waiter, task))
             return 0;
         bool wanting = !stack || awaits_table(&sleeper->walk.stack);
-        if (wanting && !control->thorough && waiter->walks_put_off < MOST_WALKS_PUT_OFF) {
+        bool can_wait = !control->thorough && waiter->walks_put_off < MOST_WALKS_PUT_OFF;
+        if (wanting && !waiter->stack && can_wait) {
             waiter->walks_put_off++;
             return 0;
         }
-        if (stack) {
+        if (!wanting || !waiter->stack) {
             waiter->stack = stack;
-            waiter->interpreted = sleeper->target.layout & 1;
+            note_basis(waiter, &sleeper->target, wanting);
         }
     }
     send_ongoing(waiter, now);

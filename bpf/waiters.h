@@ -64,6 +64,7 @@ struct waiter {
     bool for_lock;
     bool for_exit;
     bool interpreted; /* its interpreter was known when the stack was taken */
+    bool provisional; /* a table was missing then */
     u8 walks_put_off;
 
     /* Since the last sweep. */
@@ -263,6 +264,13 @@ INLINE struct wait part_of_wait(struct waiter *waiter, enum wait_kind kind, u64 
     waiter->recent += end - start;
     waiter->recent_locked += wait.parts[LOCKED];
     return wait;
+}
+
+/* So that the sweep takes the stack again when it can do better. */
+INLINE void note_basis(struct waiter *waiter, const struct target *target, bool provisional)
+{
+    waiter->interpreted = target->layout & 1;
+    waiter->provisional = provisional;
 }
 
 INLINE u64 take(u64 *sum)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests import needs, profiling
 from tests.runtimes.interpreters import RUBIES, python
 from tests.waiting.scenes import PIPES, near, weight
@@ -43,6 +45,7 @@ def test_python(tmp_path):
     assert (longest["function"], longest["line"], longest["ongoing"]) == ("nap", 6, False)
 
 
+@pytest.mark.long
 def test_ruby_that_is_asleep_already(tmp_path):
     (script := tmp_path / "naps.rb").write_text(RUBY)
     with profiling.started(

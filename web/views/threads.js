@@ -77,7 +77,7 @@ function sparkline(trace, peak) {
  * @param {string} stateName
  * @param {(context: Context) => Promise<Row[]>} fetchRows
  * @param {(rows: Row[]) => Column<Row>[]} naming the first columns
- * @param {(context: Context) => Promise<Column<Row>[]>} [fetchMore] the ones after those
+ * @param {(context: Context) => Promise<Column<Row>[]>} [fetchMore] the ones before the last
  * @returns {Panel}
  */
 function panel(stateName, fetchRows, naming, fetchMore) {
@@ -98,8 +98,7 @@ function panel(stateName, fetchRows, naming, fetchMore) {
         /** @type {Column<Row>[]} */
         const columns = [
           ...naming(rows),
-          ...more,
-          weightColumn("Total", (row) => row.weight, whole, profile.unit),
+          weightColumn("Total", (row) => row.weight, whole || 1, profile.unit),
           {
             title: "Average",
             style: "number",
@@ -113,6 +112,7 @@ function panel(stateName, fetchRows, naming, fetchMore) {
             value: (r) => r.samples,
             cell: (r) => count(r.samples),
           },
+          ...more,
           {
             title: period(range),
             style: "trace",
@@ -142,11 +142,27 @@ const TIME_TITLES = {
 /** @type {(row: Row) => unknown[]} A thread is recorded anew after each exec. */
 const threadIdentity = (row) => [row.pid, row.process, row.tid, row.name];
 
+/** @typedef {{columns: string[], threads: (Row & Record<string, number | null>)[]}} Times */
+
+/** @type {(context: Context) => Promise<Times | null>} */
+function threadTimes(context) {
+  const { pid, thread } = context.filters;
+  return context.get("thread_times", { pid, thread, ...context.selection });
+}
+
+/** @type {(context: Context) => Promise<Row[]>} A stuck thread has no CPU sample to give it a row. */
+async function rowsWithWaiters(context) {
+  const [rows, times] = await Promise.all([threadRows(context), threadTimes(context)]);
+  const listed = new Set(rows.map((row) => String(threadIdentity(row))));
+  const waiters = (times?.threads ?? [])
+    .filter((row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))))
+    .map((row) => ({ ...row, weight: 0, samples: 0, tids: new Set([row.tid]), trace: null }));
+  return [...rows, ...waiters];
+}
+
 /** @type {(context: Context) => Promise<Column<Row>[]>} */
 async function timeColumns(context) {
-  const { pid, thread } = context.filters;
-  /** @type {{columns: string[], threads: (Row & Record<string, number | null>)[]} | null} */
-  const answer = await context.get("thread_times", { pid, thread, ...context.selection });
+  const answer = await threadTimes(context);
   if (!answer) return [];
   const known = new Map(answer.threads.map((row) => [String(threadIdentity(row)), row]));
   return answer.columns
@@ -175,7 +191,7 @@ export const threads = {
   create: () =>
     panel(
       "thread_sort",
-      threadRows,
+      rowsWithWaiters,
       () => [
         {
           title: "Thread",

@@ -46,7 +46,8 @@ class Allowance:
         allowed = self._share() * basis
         if self._scheduler.live:
             busy_cpus = max(1, int(np.count_nonzero(new > new.max() / 4)))
-            self._scheduler.allow_walks(_FOR_WALKS * allowed / length / busy_cpus)
+            for_walks = max(_FOR_WALKS * allowed, _AIM * allowed - timing)
+            self._scheduler.allow_walks(for_walks / length / busy_cpus)
         if self._context.settings.max_overhead is None:
             return True
         self._credit = min(self._credit + allowed - timing - walking, allowed * _SAVED_NS / length)

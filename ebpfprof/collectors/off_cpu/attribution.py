@@ -37,9 +37,8 @@ class Attribution:
         woken = waits["end"] - single["parts"][:, QUEUED].astype(np.int64)
         if self._part != LOCKED:
             waits["end" if self._part == BLOCKED else "start"] = woken
-        more, skipped = _share_out(unsampled, waits, waits["weight"] * (single["one_in"] - 1))
-        waits["weight"] += more
-        seen = np.concatenate([waits, skipped])
+        claims = waits["weight"] * (single["one_in"] - 1)
+        seen = np.concatenate([waits, *_share_out(unsampled, waits, claims)])
         if not paused:
             self._recent.append((merged(seen, np.zeros(len(seen), np.int64)), length_ns))
         return np.concatenate([seen, *self._as_before(unseen, length_ns)])
@@ -47,23 +46,23 @@ class Attribution:
     def _as_before(self, unseen: Rows, length_ns: int) -> tuple[Rows, Rows]:
         """A thread is taken to have waited during a pause where it did just before."""
         before = np.concatenate([np.empty(0, INTERVAL), *(rows for rows, _ in self._recent)])
-        before = before[np.isin(before["task"], unseen["task"])]
         stretch = length_ns / max(1, sum(length for _, length in self._recent))
-        before["weight"], skipped = _share_out(unseen, before, before["weight"] * stretch)
-        order = unseen["task"].argsort()
-        own = order[unseen["task"].searchsorted(before["task"], sorter=order)]
-        before["start"], before["end"] = unseen["start"][own], unseen["end"][own]
-        return before, skipped
+        return _share_out(unseen, before, before["weight"] * stretch)
 
 
-def _share_out(sums: Rows, takers: Rows, claims: np.ndarray) -> tuple[np.ndarray, Rows]:
-    """What each taker gets of its thread's sums, and what is left of those, as `[skipped]`."""
-    tasks, places = np.unique(np.append(sums["task"], takers["task"]), return_inverse=True)
-    of_sums, of_takers = places[: len(sums)], places[len(sums) :]
+def _share_out(sums: Rows, takers: Rows, claims: np.ndarray) -> tuple[Rows, Rows]:
+    """What each taker gets of its thread's sums, over their time; and the rest, as `[skipped]`."""
+    tasks, firsts, of_sums = np.unique(sums["task"], return_index=True, return_inverse=True)
+    taking = (claims > 0) & np.isin(takers["task"], tasks)
+    shares, claims = takers[taking], claims[taking]
+    of_shares = tasks.searchsorted(shares["task"])
     available = np.bincount(of_sums, sums["weight"], len(tasks))
-    claimed = np.bincount(of_takers, claims, len(tasks))
+    claimed = np.bincount(of_shares, claims, len(tasks))
     given = np.minimum(available, _MOST_STRETCH * claimed)
+    shares["weight"] = claims * given[of_shares] / claimed[of_shares]
+    for name in ("start", "end"):
+        shares[name] = sums[name][firsts][of_shares]
     left = sums.copy()
     left["weight"] *= 1 - given[of_sums] / available[of_sums]
     left["stack"] = Unmeasured.SKIPPED
-    return claims * (given / np.maximum(claimed, 1e-9))[of_takers], left
+    return merged(shares, np.zeros(len(shares), np.int64)), left
