@@ -1,6 +1,6 @@
 """Two threads on one CPU pass a byte through pipes as fast as they can, or one takes and releases a
 mutex. The program's own CPU time for each round is set against a bare run; each slowdown is the
-median of 5 alternating pairs of 2 s, with `--heap off --no-gc`. bcc's offcputime watches that
+median of 3 alternating pairs of 2 s, with `--heap off --no-gc`. bcc's offcputime watches that
 process alone.
 """
 
@@ -16,7 +16,7 @@ from tests import bcc, needs, profiling
 from tests.waiting.scenes import PIPES
 
 TITLE = "Waiting"
-_PAIRS = 5
+_PAIRS = 3
 _SECONDS = 2
 _SCENES = {"rounds": ("ping", "pong"), "locks": ("hammer",)}
 

@@ -135,8 +135,10 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, int preempted)
         return 0;
     bool blocks = !preempted && SCHEDULED(task)->__state;
     waiter->runnable_at = blocks ? 0 : waiter->began;
-    waiter->for_lock = waits_for_lock(registers);
-    waiter->for_exit = waits_for_exit(registers);
+    u64 self = 0;
+    if (waits_for_lock(registers))
+        bpf_probe_read_user(&self, sizeof(self), joined_thread(registers));
+    note_purpose(waiter, registers, self);
     waiter->site =
         blocks ? mix(mix(1, PROGRAM_COUNTER(registers)), STACK_POINTER(registers)) >> 56 : 0;
     waiter->switches = switch_count(task);

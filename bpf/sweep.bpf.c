@@ -22,8 +22,10 @@ INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now
     waiter->since = 0;
     waiter->switches = switch_count(task);
     begin_sleeper(sleeper, task);
-    waiter->for_lock = waits_for_lock(&sleeper->registers);
-    waiter->for_exit = waits_for_exit(&sleeper->registers);
+    u64 self = 0;
+    if (waits_for_lock(&sleeper->registers))
+        bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
+    note_purpose(waiter, &sleeper->registers, self);
     waiter->began = now;
     waiter->runnable_at = waiter->stack = waiter->too_long = waiter->walks_put_off = 0;
     __sync_val_compare_and_swap(&waiter->since, 0, now);

@@ -215,6 +215,20 @@ INLINE bool waits_for_exit(const struct cpu_registers *registers)
             SYSCALL_ARGUMENT_2(registers));
 }
 
+/* musl's join expects 2 too, in the other thread's control block, which points at itself. */
+INLINE u64 joined_thread(const struct cpu_registers *registers)
+{
+    return SYSCALL_ARGUMENT_0(registers) - 56;
+}
+
+/* `self` is the word at `joined_thread`, if it `waits_for_lock`. */
+INLINE void note_purpose(struct waiter *waiter, const struct cpu_registers *registers, u64 self)
+{
+    bool joins = self && self == joined_thread(registers);
+    waiter->for_lock = !joins && waits_for_lock(registers);
+    waiter->for_exit = joins || waits_for_exit(registers);
+}
+
 VERIFIED_ONCE int send_wait(struct wait *unsent)
 {
     if (!unsent)

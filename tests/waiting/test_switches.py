@@ -32,7 +32,7 @@ def test_each_switch_is_separate_and_for_one_process(build, tmp_path):
         assert not is_on_the_scheduler(profile.process.pid)
 
         ruled = cgroup.start(program, *scenes, under="a.service", **quiet)
-        wait_for(lambda: has_breakpoints(ruled.pid))
+        wait_for(lambda: switches(url, ruled.pid) and has_breakpoints(ruled.pid))
         wait_for(lambda: is_on_the_scheduler(profile.process.pid))
         switch(url, switched.pid, "off_cpu", True)
         time.sleep(2)

@@ -155,7 +155,9 @@ async function rowsWithWaiters(context) {
   const [rows, times] = await Promise.all([threadRows(context), threadTimes(context)]);
   const listed = new Set(rows.map((row) => String(threadIdentity(row))));
   const waiters = (times?.threads ?? [])
-    .filter((row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))))
+    .filter(
+      (row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))),
+    )
     .map((row) => ({ ...row, weight: 0, samples: 0, tids: new Set([row.tid]), trace: null }));
   return [...rows, ...waiters];
 }
