@@ -20,12 +20,14 @@
 #define MS 1000000L
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
+/* clang-format off */
 #define FIGURES(X)                                                                                 \
     X(short_naps)                                                                                  \
     X(long_nap) X(nap_wakeups) X(lock_wait) X(lock_held) X(lock_calls) X(rwlock_wait)              \
-        X(write_held) X(read_held) X(recursive_held) X(try_held) X(timed_held) X(around_cond_held) \
-            X(cond_wait) X(rounds) X(quick_wait) X(slow_wait) X(rare_nap) X(crowd_waited)          \
-                X(cancelled) X(locks) X(allocating) X(batches)
+    X(write_held) X(read_held) X(recursive_held) X(try_held) X(timed_held) X(around_cond_held) \
+    X(cond_wait) X(rounds) X(quick_wait) X(slow_wait) X(rare_nap) X(crowd_waited)          \
+    X(cancelled) X(locks) X(allocating) X(batches)
+/* clang-format on */
 #define DECLARE(name) static _Atomic long name;
 FIGURES(DECLARE)
 

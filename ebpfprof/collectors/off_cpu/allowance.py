@@ -11,7 +11,7 @@ from ebpfprof.probes.meter import IDLE_SHARE
 from ebpfprof.process import procfs
 
 _SWITCH_NS = 250
-"""Of the programs that run for one wait without a stack. bench/waiting.py shows it."""
+"""An estimate, of the programs that run for one wait without a stack."""
 _SAVED_NS = 10**9
 """This much time's allowance can be spent at once."""
 _FOR_WALKS = 0.4
