@@ -8,6 +8,7 @@ from ebpfprof.process import procfs
 IDLE_SHARE = 0.25
 """A process that uses less of a CPU than this is treated as if it used this much."""
 _MOST_LENT_NS = 10**9
+_MEMORY = 0.8
 _NO_ALARM = 2**64 - 1
 
 
@@ -39,6 +40,7 @@ class Meter:
         self._wall, self._cpu = time.monotonic_ns(), procfs.cpu_nanoseconds(pid)
         self._basis = Basis()
         self._outside = 0
+        self._recent_basis = self._recent_wall = 0.0
         self.cost = 0
         self.credit = 0.0
         """Nanoseconds that the probes may still take."""
@@ -46,6 +48,11 @@ class Meter:
     @property
     def basis(self) -> float:
         return self._basis.total
+
+    @property
+    def pace(self) -> float:
+        """By how much the basis has lately grown in a nanosecond."""
+        return self._recent_basis / self._recent_wall if self._recent_wall else 1.0
 
     @property
     def hits(self) -> int:
@@ -58,8 +65,10 @@ class Meter:
     def read(self, allowed: float, most_credit: float) -> None:
         wall, cpu = time.monotonic_ns(), max(self._cpu, procfs.cpu_nanoseconds(self._pid))
         cost = int(self._window["cost"]) + self._outside
-        earned = allowed * self._basis.add(cpu - self._cpu, wall - self._wall)
-        self.credit = min(most_credit, self.credit + earned - (cost - self.cost))
+        basis = self._basis.add(cpu - self._cpu, wall - self._wall)
+        self._recent_basis = _MEMORY * self._recent_basis + basis
+        self._recent_wall = _MEMORY * self._recent_wall + wall - self._wall
+        self.credit = min(most_credit, self.credit + allowed * basis - (cost - self.cost))
         self._wall, self._cpu, self.cost = wall, cpu, cost
 
     def set_alarm(self, after_cost: float | None) -> None:

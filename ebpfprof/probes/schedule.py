@@ -26,9 +26,11 @@ _AIM = 0.9
 _WIDEN_BELOW = 0.7
 STALL_NS = 250 * MILLISECOND
 _STALLS_TO_STOP = 4
+_FORGIVEN = 0.005
+"""Of a stall, each time without one: on a busy host a long run meets a few by chance."""
 _BACK_OFF = 10
 _STALLED = (
-    "setting or removing its breakpoints stalled {count} times, last for {seconds:.1f} s: some "
+    "setting or removing its breakpoints stalled again and again, last for {seconds:.1f} s: some "
     "process that maps the same files holds its own memory map for long, as MAP_POPULATE does"
 )
 _CANNOT_CYCLE = (
@@ -65,7 +67,8 @@ class Schedule:
         self._attachment = Attachment(arming, programs, image.pid, lambda: arming.resume(self.task))
         self._residents = Residents(programs)
         self._in_force: tuple[Probe, ...] = ()
-        self._number = self._stalls = self._widen_after = 0
+        self._number = self._widen_after = 0
+        self._stalls = 0.0
         self._since = time.monotonic_ns()
         self._hold_off = _BURST_NS
         self._sizing = Sizing()
@@ -163,7 +166,7 @@ class Schedule:
         meter.read(self._share, self._burst)
         hits, cost = meter.hits - hits, meter.cost - cost
         if not wide:
-            yield from self._disarm(slot, end)
+            yield from self._disarm(slot, meter, end)
         lingered = self._programs.set_phase(slot, self._number, _CLOSED)
         self._emit(start, end, lingered, hits, cost)
         return wide
@@ -218,15 +221,19 @@ class Schedule:
             self._attach(wanted, wide=True)
         return True
 
-    def _disarm(self, slot: int, end: int) -> Task:
+    def _disarm(self, slot: int, meter: Meter, end: int) -> Task:
         attachment, window = self._attachment, self._programs.windows[slot]
         linger_ns = self._pacing.linger_ns
         cycled = [alike for alike in attachment.present if not self._residents.holds(alike)]
         attachment.remove(alike for alike in cycled if alike[0].stay is Stay.WINDOW)
-        while (now := time.monotonic_ns()) < end + linger_ns or (
-            window["holds"] > 0 and now < end + _LONGEST_HOLD_NS and not self._interrupted
-        ):
-            yield end + linger_ns if now < end + linger_ns else now + MILLISECOND // 4
+        while time.monotonic_ns() < end + linger_ns:
+            yield end + linger_ns
+        while window["holds"] > 0 and not self._interrupted:
+            if (held := time.monotonic_ns() - end) >= _LONGEST_HOLD_NS:
+                break
+            # The target may sleep for long. Its next hit wakes us.
+            meter.set_alarm(0)
+            yield end + held + min(max(held // 2, MILLISECOND // 4), _SLICE_NS)
         attachment.remove(cycled)
 
     def _settle(self) -> Task:
@@ -254,7 +261,7 @@ class Schedule:
         # The target's page faults wait meanwhile, and on a busy host we take its CPU.
         meter.charge(work := self._attachment.take_work_ns())
         turn = max(self._arming.reserve(work), self.not_before)
-        needed = min(self._sizing.credit_to_open(self._share), self._burst)
+        needed = self._sizing.credit_to_open(self._share)
         meter.read(self._share, self._burst)
         cost, basis = meter.cost, meter.basis
         while not self._interrupted:
@@ -263,11 +270,12 @@ class Schedule:
                 attachment = self._attachment
                 attachment.remove(a for a in attachment.present if not self._residents.holds(a))
             now = time.monotonic_ns()
-            wait = max(turn - now, (needed - meter.credit) / max(self._share, 1e-6))
+            income = max(self._share * meter.pace, 1e-6)
+            wait = max(turn - now, (min(needed, self._burst) - meter.credit) / income)
             if wait <= 0:
                 return
             meter.set_alarm(MILLISECOND)
-            yield now + min(round(wait), _SLICE_NS)
+            yield now + min(round(wait) + 2 * MILLISECOND, _SLICE_NS)
             meter.read(self._share, self._burst)
 
     def _note_overrun(self, closed: int) -> None:
@@ -279,10 +287,12 @@ class Schedule:
     def _note_stall(self, nanoseconds: int) -> None:
         if nanoseconds > 4 * MOST_DELAY_NS:
             self.not_before = time.monotonic_ns() + _BACK_OFF * nanoseconds
-        if nanoseconds > STALL_NS:
+        if nanoseconds <= STALL_NS:
+            self._stalls = max(0.0, self._stalls - _FORGIVEN)
+        else:
             self._stalls += 1
-            if self._stalls >= _STALLS_TO_STOP:
-                raise CannotProbe(_STALLED.format(count=self._stalls, seconds=nanoseconds / 1e9))
+            if self._stalls > _STALLS_TO_STOP - 1:
+                raise CannotProbe(_STALLED.format(seconds=nanoseconds / 1e9))
 
     def _emit(
         self, start: int, end: int, lingered: int, hits: int, cost: int, ongoing: bool = False

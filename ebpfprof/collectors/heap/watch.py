@@ -40,7 +40,6 @@ class Watch:
     def __init__(self) -> None:
         self.blocks: Rows = np.zeros(0, WATCHED)
         self._deaths: Rows = np.zeros(0, _DEATH)
-        self._random = np.random.default_rng()
 
     def admit(self, new: Rows, room: int) -> U64:
         """Returns the keys of the blocks that are not watched after all."""
@@ -148,4 +147,4 @@ class Watch:
         while np.minimum(counts, most).sum() > 0.8 * room:
             most *= 0.8
         factors = np.maximum(counts / most, 1)[owners]
-        return self._random.random(len(stacks)) * factors < 1, factors
+        return np.random.default_rng().random(len(stacks)) * factors < 1, factors
