@@ -9,12 +9,13 @@ from tests.heap import programs
 from tests.vm import guest
 
 # Emulation makes a hit some twenty times dearer, so windows see that much less of a leak.
-LEAK_ONE_IN = 50
+# CPU samples at 99 Hz would leave them none of the budget.
+LEAK_ONE_IN = 25
 SCRIPT = """
 echo | ebpfprof run --no-web --no-gc --hz 19 --heap exact -o /tmp/exact -- "$0" 30 every resize \
     >$OUT/ledger.txt
 echo | "$1" 15 churn mid_lived cache leak >$OUT/rates.txt &
-ebpfprof leaks $! -d 60 --no-web -o /tmp/leaks
+ebpfprof leaks $! -d 60 --hz 19 --no-web -o /tmp/leaks
 kill $!
 cp /tmp/exact /tmp/leaks $OUT
 """
@@ -28,7 +29,8 @@ def out(request, build, tmp_path_factory):
     service = programs.built(build, "heap_service.c", "glibc", f"-DLEAK_ONE_IN={LEAK_ONE_IN}")
     folder = tmp_path_factory.mktemp("guest")
     command = ["sh", "-ec", SCRIPT, ledger, service]
-    result = guest.run(request.param, command, out=folder, timeout=900)
+    # Emulated CPUs take turns of 100 ms, which no window could be shorter than.
+    result = guest.run(request.param, command, out=folder, timeout=900, cpus=1)
     print(result.stdout)
     assert result.status == 0, result.stderr
     return folder
