@@ -5,10 +5,11 @@ the overhead that the report shows. Redis gets SETs from redis-benchmark (16 con
 of 8). HAProxy answers wrk itself, with its pools off so that it calls malloc. Latency is the median
 over those rounds of the load generator's own 99th percentile.
 
-Cost per call: a loop of `malloc(64)` and `free` on glibc, by its own clock, as the best of five
-runs. The empty programs sit on the same instructions and are attached the same way. For calls that
-are not sampled the interval is held at 4 GiB. Memory is the profiler's own figure, summed PSS plus
-BPF maps, after a program has allocated a million blocks under `--heap exact`.
+Cost per call: a loop of `malloc(64)` and `free` on glibc, by its own clock. For calls that are not
+sampled the interval is held at 4 GiB, and the same programs are told, in 60 alternating turns, to
+return at once. Exact mode and its peers are the best of five runs. Memory is the profiler's own
+figure, summed PSS plus BPF maps, after a program has allocated a million blocks under `--heap
+exact`.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from signal import SIGUSR1, SIGUSR2
 from typing import Any
 
 from bench.figures import Figure, alternate, median_ratio
@@ -29,25 +31,53 @@ TITLE = "The native heap"
 
 _ROUNDS = 20
 _SECONDS = 0.4
-_NEVER_SAMPLE = """
-from ebpfprof.collectors.heap import interval
-interval.Interval.choose = lambda *_: 1 << 32
-"""
-_EMPTY_PROGRAMS = """
-from ebpfprof.collectors.heap.collector import HeapCollector
-options = HeapCollector.load_options
-HeapCollector.load_options = lambda self: options(self) | {"settings": {"do_nothing": True}}
-"""
+_NEVER_SAMPLE_OR_IDLE = """
+import signal
+from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+options, was_loaded = Heap.load_options, Heap.loaded
+def load_options(self):
+    found = options(self)
+    found["settings"]["may_idle"] = True
+    return found
+def loaded_to_idle(self, bpf):
+    was_loaded(self, bpf)
+    idle = bpf.maps["heap_control"].view()["idle"]
+    signal.signal(signal.SIGUSR1, lambda *_: idle.fill(1))
+    signal.signal(signal.SIGUSR2, lambda *_: idle.fill(0))
+Heap.load_options, Heap.loaded = load_options, loaded_to_idle
+""" + programs.FIXED_INTERVAL.format(1 << 32)
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    for part in (per_call, memory, loop_throughput):
+    for part in (unsampled_call, exact_call, memory, loop_throughput):
         yield from part(folder)
     for name in ("redis", "haproxy"):
         yield from server(folder, name)
 
 
-def per_call(folder: Path) -> Iterator[Figure]:
+def unsampled_call(folder: Path) -> Iterator[Figure]:
+    env = programs.patched(folder, _NEVER_SAMPLE_OR_IDLE)
+    with programs.waiting([_compiled(folder, "heap_loop.c")]) as loop:
+        bare = _pair_ns(loop, 0.2)
+        with profiling.attached(folder / "r", loop.pid, flags=programs.UNBUDGETED, env=env) as ours:
+
+            def after(number: int) -> float:
+                ours.process.send_signal(number)
+                time.sleep(0.02)
+                return _pair_ns(loop, 0.03)
+
+            times = alternate(60, empty=lambda: after(SIGUSR1), real=lambda: after(SIGUSR2))
+    ratio = median_ratio(times["real"], times["empty"])
+    yield Figure(
+        "A malloc and free that are not sampled",
+        f"{statistics.median(times['real']):,.0f} ns, {ratio:.2f} times the empty programs",
+        f"empty programs {statistics.median(times['empty']):,.0f} ns; bare {bare:.0f} ns",
+        "at most 1.3 times",
+        ratio <= 1.3,
+    )
+
+
+def exact_call(folder: Path) -> Iterator[Figure]:
     loop = _compiled(folder, "heap_loop.c")
 
     def best(tool: Callable[[int], Any], command: tuple[object, ...] = ()) -> float:
@@ -57,22 +87,8 @@ def per_call(folder: Path) -> Iterator[Figure]:
                 _pair_ns(process, 1.5)
                 return min(_pair_ns(process, 0.2) for _ in range(5))
 
-    def ours(flags: tuple[str, ...], patch: str = "") -> Callable[[int], Any]:
-        env = programs.patched(folder, patch)
-        return lambda pid: profiling.attached(folder / "r", pid, flags=[*flags, "--force"], env=env)
-
-    bare = best(contextlib.nullcontext)
-    empty = best(ours(programs.UNBUDGETED, _EMPTY_PROGRAMS))
-    unsampled = best(ours(programs.UNBUDGETED, _NEVER_SAMPLE))
-    exact = best(ours(programs.EXACT))
+    exact = best(lambda pid: profiling.attached(folder / "exact", pid, flags=programs.EXACT))
     heaptrack = best(contextlib.nullcontext, (needs.tool("heaptrack"), "-o", folder / "heaptrack"))
-    yield Figure(
-        "A malloc and free that are not sampled",
-        f"{unsampled:,.0f} ns, {unsampled / empty:.2f} times the empty programs",
-        f"empty programs {empty:,.0f} ns; bare {bare:.0f} ns",
-        "at most 1.3 times",
-        unsampled <= 1.3 * empty,
-    )
     try:
         memleak = best(programs.memleak)
     except AssertionError:

@@ -7,9 +7,16 @@
 #define MAX_WEIGHT 1024
 #define FREE_CALLS_PER_SAMPLE 32
 
-/* For the benchmark that sets our cost against that of the probes alone. */
-SETTING bool do_nothing = false;
 SETTING bool count_allocated_bytes = true;
+
+/* For the benchmark that sets our cost against that of the probes alone, turn and turn about. */
+SETTING bool may_idle = false;
+
+INLINE bool is_idle(void)
+{
+    struct heap_control *control = may_idle ? array_entry(&heap_control, 0) : NULL;
+    return control && control->idle;
+}
 
 INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_registers *registers)
 {
@@ -267,7 +274,7 @@ SEC("uprobe")
 int enter_allocator(struct cpu_registers *registers)
 {
     struct hit hit;
-    if (do_nothing || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
+    if (is_idle() || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
         return 0;
     struct heap_thread *thread = current_thread(&hit, registers);
     if (!thread)
@@ -302,7 +309,7 @@ SEC("uprobe")
 int leave_allocator(struct cpu_registers *registers)
 {
     struct hit hit;
-    if (do_nothing || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
+    if (is_idle() || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
         return 0;
     struct heap_thread *thread = current_thread(&hit, registers);
     if (thread && thread->frame && thread->frame == thread->hit_frame)

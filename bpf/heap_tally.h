@@ -35,6 +35,7 @@ struct heap_control {
     u64 most_rows; /* beyond this new stacks become [other], which leaves room for releases */
     u64 sample_nanoseconds;
     u64 samples;
+    u64 idle;
 };
 MAP(heap_control, MAP_ARRAY, u32, struct heap_control, 1, MMAPABLE);
 
