@@ -35,6 +35,8 @@ from ebpfprof.worker.client import Worker
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 # With a stack for every call, a program that starts up sends megabytes of new ones a second.
 _EXACT_STACKS_BYTES = 16 << 20
+# And each call before the kernel has its layout sends a copy of its stack.
+_EXACT_WALKS_BYTES = 32 << 20
 
 
 def record(
@@ -58,9 +60,12 @@ def record(
     return server.renew
 
 
-def load_bpf(settings: Settings, system: System | None = None) -> Bpf:
+def load_bpf(settings: Settings, system: System | None = None, from_exec: bool = False) -> Bpf:
+    rings = {"stacks": _EXACT_STACKS_BYTES}
+    if from_exec:
+        rings["waiting_walks"] = _EXACT_WALKS_BYTES
     return Bpf(
-        {"stacks": _EXACT_STACKS_BYTES} if settings.heap == "exact" else {},
+        rings if settings.heap == "exact" else {},
         system_wide=system is not None,
         in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
@@ -89,7 +94,7 @@ def _collect(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     cleanup.callback(worker.close)
     system = targets if isinstance(targets, System) else None
-    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system)))
+    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))
     early: list[Record] = []
     journal = Journal(early.append)
     unwinder = Unwinder(bpf.core, journal, worker, system_wide=system is not None)

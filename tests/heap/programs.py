@@ -27,6 +27,12 @@ loaded = Heap.loaded
 Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
 Heap._steer = lambda *_: None
 """
+SLOW_LOOP = """
+import time
+from ebpfprof.session.loop import Loop
+run = Loop.run
+Loop.run = lambda self, d, announce, r: run(self, d, lambda: (announce(), time.sleep(0.3)), r)
+"""
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 FIGURES = ("alloc_calls", "alloc_bytes", "free_calls", "free_bytes")
 

@@ -129,6 +129,13 @@ def test_a_command_is_counted_from_its_start_and_through_exec(build, tmp_path):
     assert found["main"] == (100, 10000, 0, 0)
 
 
+def test_a_command_that_outruns_the_profiler_keeps_its_stacks(build, tmp_path):
+    env = programs.patched(tmp_path, programs.SLOW_LOOP)
+    command = [built(build, "heap_ledger.c"), 500, "pairs"]
+    profile = profiling.run(tmp_path / "r", command, programs.EXACT[1:], env=env, input="\n")
+    assert programs.measured(profile)["by_malloc_call"] == (500, 32000, 500, 32000)
+
+
 def test_a_stopped_profiler_loses_stacks_but_no_free(build, tmp_path):
     """There are also more stacks than the table holds."""
     path, stacks = tmp_path / "stopped.ebpfprof", 1 << 16

@@ -6,12 +6,6 @@ from tests import profiling
 from tests.heap import programs
 from tests.heap.programs import built, measured, profiled
 
-SLOW_LOOP = """
-import time
-from ebpfprof.session.loop import Loop
-run = Loop.run
-Loop.run = lambda self, d, announce, r: run(self, d, lambda: (announce(), time.sleep(0.3)), r)
-"""
 BROKEN = """
 from ebpfprof.collectors.heap.account import Account
 Account.add_tallies = None
@@ -53,7 +47,7 @@ def test_shares_are_close_in_windows(build, tmp_path, load):
 
 
 def test_a_command_that_uses_up_its_first_window_at_once_is_seen(build, tmp_path):
-    env = programs.patched(tmp_path, SLOW_LOOP)
+    env = programs.patched(tmp_path, programs.SLOW_LOOP)
     command = [built(build, "heap_ledger.c"), 200_000, "pairs"]
     profile = profiling.run(tmp_path / "r", command, programs.QUIET[1:], env=env, input="\n")
     assert profile.report["heap"]["allocator"] == "glibc" and profile.report["heap"]["allocs"] > 0
