@@ -161,7 +161,8 @@ def test_heap_above_4_gb(beam, release):
 def test_windows_add_up_to_what_was_reclaimed(beam, release):
     vm = beam(release, "mix", 100_000, flags=())
     assert vm.report["gc"][0]["coverage"] < 0.9
-    assert vm.heap["allocated_bytes"] == pytest.approx(vm.reclaimed * WORD, rel=0.05)
+    # The VM's counters are read in windows only, so the stretch after the last one is missing.
+    assert vm.heap["allocated_bytes"] == pytest.approx(vm.reclaimed * WORD, rel=0.15)
 
 
 def test_a_vm_with_another_layout_is_not_observed(tmp_path, compiled):
