@@ -8,8 +8,9 @@ import time
 from ebpfprof.files import locate_in_root, open_regular
 from ebpfprof.process import procfs
 from ebpfprof.process.images import Image
+from ebpfprof.units import MILLISECOND
 
-_CLOCK_SLACK_NS = 20_000_000
+_CLOCK_SLACK_NS = 20 * MILLISECOND
 """Files' times and processes' starts are rounded to ticks."""
 
 
@@ -68,8 +69,6 @@ class PerfMapFile:
 
 def _start_time(image: Image) -> int:
     """By the wall clock. An image that we attached to is older than its `start`."""
-    fields = procfs.read(image.pid, "stat").rpartition(")")[2].split()
-    if image.read_at and fields:
-        since_boot = int(fields[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
-        return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
+    if image.read_at and (age := procfs.age_nanoseconds(image.pid)) is not None:
+        return time.time_ns() - age
     return time.time_ns() - time.monotonic_ns() + image.start

@@ -7,6 +7,7 @@ from ebpfprof.errors import UserError
 from ebpfprof.files import open_regular
 from ebpfprof.kernel.sideband import Mapped
 from ebpfprof.kernel.x86_64 import PAGE_SIZE, USER_ADDRESS_LIMIT
+from ebpfprof.units import SECOND
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h
 _ELF32 = b"\x7fELF\x01"
@@ -71,7 +72,7 @@ def cpu_nanoseconds(pid: int) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    return cpu_nanoseconds(pid) / 1e9
+    return cpu_nanoseconds(pid) / SECOND
 
 
 def parent_of(pid: int) -> int:
@@ -81,6 +82,14 @@ def parent_of(pid: int) -> int:
 def start_ticks(pid: int) -> int:
     """With its PID this tells a process from every other; 0 if it is gone."""
     return int("".join(_stat(pid)[19:20]) or 0)
+
+
+def age_nanoseconds(pid: int) -> int | None:
+    """Too high by up to a tick; None if the process is gone."""
+    if not (stat := _stat(pid)):
+        return None
+    born = int(stat[19]) * SECOND // os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - born
 
 
 def _field(text: str, name: str) -> str:

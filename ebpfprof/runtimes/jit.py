@@ -10,14 +10,16 @@ from typing import ClassVar
 import numpy as np
 
 from ebpfprof.arrays import I64, U32, U64
+from ebpfprof.process.memory import open_memory
 from ebpfprof.process.perf_map_file import PerfMapFile, Untrusted
 from ebpfprof.recording.model import Frames, Names
 from ebpfprof.runtimes.runtime import Build, Host, Instance, Runtime
 from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.units import MILLISECOND
 from ebpfprof.worker.job import Failure, Job
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitNames, NameJitAddresses, Rewrites
 
-_SAMPLE_DELAY_NS = 1_500_000_000
+_SAMPLE_DELAY_NS = 1500 * MILLISECOND
 """A new frame was first sampled at most this long ago: frames are sent once a second."""
 
 
@@ -82,6 +84,7 @@ class JitCode:
         self._since: I64 = np.zeros(0, np.int64)
         self._symbols: list[Symbol | None] = []
         self._closed = False
+        self._memory: int | None = None
         self._memory_serves = True
         self._module = self._host.unwinder.modules.anonymous(instance.image)
         self._host.unwinder.modules.name_with(self._module, self._name)
@@ -101,6 +104,13 @@ class JitCode:
         self._closed = True
         self._file.close()
         self._close_map()
+        self._give_up_memory()
+
+    def _give_up_memory(self) -> None:
+        self._memory_serves = False
+        if self._memory is not None:
+            os.close(self._memory)
+            self._memory = None
 
     def _close_map(self) -> None:
         if self._fd is not None:
@@ -186,14 +196,14 @@ class JitCode:
     def _name_from_memory(self, first: int, done: Callable[[], None]) -> bool:
         image = self._instance.image
         job = self._runtime.job_on_memory(self._instance, self._addresses[first:])
-        if not job or not self._memory_serves or self._closed or image.end is not None:
+        if not job or not self._memory_serves or image.end is not None:
             return False
-        try:
-            memory = os.open(f"/proc/{image.any_thread}/mem", os.O_RDONLY)
-        except OSError:
+        if self._memory is None:
+            own = (m for m in image.space.mappings if m.binary is self._instance.build.binary)
+            self._memory = open_memory(image, mapping) if (mapping := next(own, None)) else None
+        if self._memory is None:
             return False
-        self._host.worker.submit(job, [memory], partial(self._named_from_memory, first, done))
-        os.close(memory)
+        self._host.worker.submit(job, [self._memory], partial(self._named_from_memory, first, done))
         return True
 
     def _named_from_memory(
@@ -201,7 +211,8 @@ class JitCode:
     ) -> None:
         if isinstance(reply, Failure):
             # The process has just ended, or is of an unknown kind. Its map is left.
-            self._memory_serves, self._named_version = False, (0, 0)
+            self._give_up_memory()
+            self._named_version = 0, 0
             self._look()
             self._name_from_map(first, done)
         else:
