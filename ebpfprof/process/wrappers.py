@@ -25,7 +25,7 @@ _HARMLESS = re.compile(
     r"|echo|printf|pwd|dirname|basename|readlink|realpath|mkdir|date|sleep"
 )
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
-_SUBSTITUTED = re.compile(r"\$\(\s*([^\s)]+)|`\s*([^\s`]+)[^`]*`?")
+_SUBSTITUTED = re.compile(r"\$\((?=([^)]*))|`([^`]*)`?")
 _SEPARATORS = ";&|()\n"
 
 
@@ -55,8 +55,9 @@ class Launch:
 
     def _after_options(self, arguments: list[str]) -> list[str]:
         for at, (before, word) in enumerate(pairwise(["", *arguments])):
-            is_value = before.startswith("-") and "/" not in word and not self._find(word)
-            if not (self._assigns(word) or is_value or re.match(r"[-\d]", word)):
+            is_value = word[:1].isdigit() or (before.startswith("-") and "/" not in word)
+            is_option = word.startswith("-") or (is_value and not self._find(word))
+            if not (self._assigns(word) or is_option):
                 return arguments[at:]
         return []
 
@@ -79,7 +80,7 @@ class Launch:
 
     def _only_command(self, script: str) -> list[str]:
         """The one that is not harmless."""
-        inner = ("".join(names) for names in _SUBSTITUTED.findall(script))
+        inner = _substituted_programs(script)
         if len(os.fsencode(script)) >= _MAX_SCRIPT or not all(map(_HARMLESS.fullmatch, inner)):
             return []
         found = []
@@ -106,6 +107,13 @@ class Launch:
                 words = []
             elif words or not (self._assigns(word) or _BEFORE_A_COMMAND.fullmatch(word)):
                 words.append(word)
+
+
+def _substituted_programs(script: str) -> Iterator[str]:
+    """shlex does not look for commands within quotation marks."""
+    for texts in _SUBSTITUTED.findall(script):
+        for command in re.split(r"[;|\n]|(?<![<>])&", "".join(texts)):
+            yield from command.split()[:1]
 
 
 def text_of(path: str, limit: int = 4096) -> str:

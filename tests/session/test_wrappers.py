@@ -51,6 +51,9 @@ def test_wrappers_are_seen_through(launch, command, preload):
         "app; cp new bin/app; exec app",
         'echo "$(cp new bin/app)"; app',
         "echo `cp new bin/app`; app",
+        'echo "$(date && cp new bin/app)"; app',
+        'echo "$(echo $(cp new bin/app))"; app',
+        'echo "`date; cp new bin/app`"; app',
         "$BUILD; app",
         "echo # comment\ncp new bin/app; app",
         "app 'unclosed",
@@ -63,3 +66,8 @@ def test_a_script_that_might_rewrite_its_program_is_not(launch, script):
 
 def test_the_arguments_of_a_program_that_is_not_found_are_no_programs(launch):
     assert launch("/usr/bin/env", "-i", "./deploy", "app").program == "/usr/bin/env"
+
+
+def test_a_program_whose_name_starts_with_a_digit_is_no_option(launch):
+    os.link("bin/app", "bin/7z")
+    assert launch("/usr/bin/nice", "-n", "5", "7z", "bin/app").program.endswith("/7z")
