@@ -10,9 +10,9 @@ from ebpfprof.errors import UserError
 from ebpfprof.recording import query
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.relabel import improve_names
+from ebpfprof.units import SECOND
 
 _MOST_LISTED = 8
 

@@ -21,8 +21,6 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "bpf_map__name": (c_char_p, [c_void_p]),
     "bpf_map__fd": (c_int, [c_void_p]),
     "bpf_map__type": (c_int, [c_void_p]),
-    "bpf_map__key_size": (c_uint, [c_void_p]),
-    "bpf_map__value_size": (c_uint, [c_void_p]),
     "bpf_map__btf_key_type_id": (c_uint, [c_void_p]),
     "bpf_map__btf_value_type_id": (c_uint, [c_void_p]),
     "bpf_map__max_entries": (c_uint, [c_void_p]),

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from ebpfprof.files import open_regular
 from ebpfprof.kernel.sideband import Mapped
+from ebpfprof.kernel.x86_64 import PAGE_SIZE
 from ebpfprof.process import procfs
 from ebpfprof.worker.jobs.tables import Description
 
 VDSO = "[vdso]"
 FIRST_MODULE_ID = 0x100
 """Lower ids would make frames that look like plain addresses: see bpf/records.h."""
-_PAGE = 4096
 _DELETED = " (deleted)"
 
 
@@ -84,7 +84,8 @@ class Binary:
             return None
         try:
             size = os.fstat(self.fd).st_size
-            ends = os.pread(self.fd, _PAGE, 0) + os.pread(self.fd, _PAGE, max(0, size - _PAGE))
+            last = max(0, size - PAGE_SIZE)
+            ends = os.pread(self.fd, PAGE_SIZE, 0) + os.pread(self.fd, PAGE_SIZE, last)
         except OSError:
             return None
         return size, hash(ends)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Named
 from ebpfprof.process.space import AddressSpace
+from ebpfprof.units import SECOND
 
-_KEEP_NS = 30 * 10**9
-_KEEP_EXITED_NS = 3 * 10**9
+_KEEP_NS = 30 * SECOND
+_KEEP_EXITED_NS = 3 * SECOND
 _MAX_NEWS = 512
 
 Item = Mapped | Named | Forked | Exited

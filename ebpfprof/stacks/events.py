@@ -9,6 +9,7 @@ from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.process.images import Image, Images
 from ebpfprof.recording.model import Ending, Events, Stacks, Unmeasured
 from ebpfprof.stacks.journal import Journal
+from ebpfprof.units import SECOND
 
 _MAPPING_CHANGED_KEY = 255
 """The last of the keys that bpf/records.h reserves."""
@@ -63,7 +64,7 @@ class EventQueue:
                 new["stack"][misled & (new["stack"] > max(Unmeasured))] = _MAPPING_CHANGED_KEY
             events = np.concatenate([events, new], dtype=self.dtype)
             threads = np.concatenate([threads, self._threads_of(new, now)])
-        self._misled = [window for window in self._misled if window[2] > now - 2 * 10**9]
+        self._misled = [window for window in self._misled if window[2] > now - 2 * SECOND]
 
         waiting = np.isin(events["stack"], np.fromiter(waiting_keys, np.uint64))
         self._held = events[waiting], threads[waiting]

@@ -14,6 +14,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.stacks.code import CodeBook, Language
 from ebpfprof.stacks.journal import Journal, as_text
+from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
 from ebpfprof.worker.jobs.names import (
@@ -24,7 +25,7 @@ from ebpfprof.worker.jobs.names import (
 )
 
 KERNEL_MODULE = 1
-_MAX_NAME_DELAY_NS = 5 * 10**9
+_MAX_NAME_DELAY_NS = 5 * SECOND
 _MAX_UNCLAIMED_BATCHES = 16
 
 Namer = Callable[[int, U32, U64, Callable[[], None]], None]

@@ -20,12 +20,13 @@ from ebpfprof.stacks.layouts import Layouts
 from ebpfprof.stacks.modules import Modules
 from ebpfprof.stacks.replay import Replays
 from ebpfprof.stacks.tables import Tables
+from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 
 _STACK_HEADER = struct.Struct("<QQIHBx")  # struct stack: key, time, pid, depth, ending
-_RELEASE_BINARIES_NS = 10 * 10**9
+_RELEASE_BINARIES_NS = 10 * SECOND
 # A host runs the same short programs again and again.
-_RELEASE_SYSTEM_BINARIES_NS = 120 * 10**9
+_RELEASE_SYSTEM_BINARIES_NS = 120 * SECOND
 
 
 class Unwinder:
