@@ -2,9 +2,9 @@
 shell processes, a fifth of them idle and a fifth in mount namespaces of their own, which together
 keep about one core busy. Its cost is its three processes' CPU time plus its BPF programs', by its
 own /metrics, after a warm-up of 25 s; it is scraped every 15 s. Memory is summed PSS plus BPF
-maps. The 2,000 processes do the same total work. The simulated day has 38 samples a second from
-200 processes, of 20,000 distinct stacks 30 frames deep, and is asked of a server that has not yet
-opened the file.
+maps. The 2,000 processes do the same total work. The 10,000 short processes follow 2,000 others,
+which bring the one-time costs. The simulated day has 38 samples a second from 200 processes, of
+20,000 distinct stacks 30 frames deep, and is asked of a server that has not yet opened the file.
 """
 
 import os
@@ -64,10 +64,12 @@ def short_lived(folder: Path) -> Iterator[Figure]:
     tenants, scrapes = build_tenants(folder), []
     with Cgroup() as cgroup, daemon(folder / "short.ebpfprof", cgroup) as profile:
         metrics(profile.url)
-        for first, count in (0, 2000), (2000, 10_000):
+        # What the first names and the first full scrape cost, once, shows only in the next reading.
+        for first, count in (0, 2000), (2000, 0), (2000, 10_000):
             cgroup.run_short(tenants, folder, count, first)
             time.sleep(17)  # memory is read every 15 s
             scrapes.append(metrics(profile.url))
+    del scrapes[0]
     before, after = (scrape[MEMORY] / 1e6 for scrape in scrapes)
     what = "before and after 10,000 short, differently named processes"
     yield Figure(f"Memory {what}", f"{before:.0f}, {after:.0f} MB", "", "flat", after < before + 5)

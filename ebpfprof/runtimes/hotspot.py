@@ -1,7 +1,5 @@
 """The HotSpot JVM. Names come from its code cache while it runs, and from its map at its exit."""
 
-import os
-
 from ebpfprof.arrays import U64
 from ebpfprof.process import procfs
 from ebpfprof.runtimes.jit import JitRuntime
@@ -37,16 +35,6 @@ class HotSpot(JitRuntime):
     writes_snapshots = True
     # `long java.util.Map.get(int)` is `java.util.Map.get`.
     rewrites = ((r"^\S+ ([^\s(]+)\(.*\)$", r"\1"),)
-
-    @classmethod
-    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
-        """A JVM prints the variable, so `java` itself gets arguments, which would override it."""
-        if os.path.basename(arguments[0]) != "java":
-            super().prepare_command(arguments, environment)
-            return
-        given = [environment.get(name, b"") for name in (b"JAVA_TOOL_OPTIONS", b"JDK_JAVA_OPTIONS")]
-        words = os.fsdecode(b" ".join(given))
-        arguments[1:1] = [flag for flag in _FLAGS if flag[len("-XX:+") :] not in words]
 
     def begin(self, instance: Instance) -> None:
         """A name is true of other moments only if the JVM never frees compiled code."""
