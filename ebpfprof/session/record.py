@@ -24,7 +24,8 @@ from ebpfprof.session.loop import Loop
 from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.server_process import Output
 from ebpfprof.session.signals import StopSignals, stop_only_within
-from ebpfprof.session.system import Switchboard, System
+from ebpfprof.session.switchboard import Switchboard
+from ebpfprof.session.system import System
 from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
