@@ -1,6 +1,6 @@
 """Two threads on one CPU pass a byte through pipes as fast as they can, or one takes and releases a
 mutex. The program's own CPU time for each round is set against a bare run; each slowdown is the
-median of 3 alternating pairs of 2 s, with `--heap off --no-gc`. bcc's offcputime watches that
+median of 5 alternating pairs of 2 s, with `--heap off --no-gc`. bcc's offcputime watches that
 process alone.
 """
 
@@ -16,7 +16,7 @@ from tests import bcc, needs, profiling
 from tests.waiting.scenes import PIPES
 
 TITLE = "Waiting"
-_PAIRS = 3
+_PAIRS = 5
 _SECONDS = 2
 _SCENES = {"rounds": ("ping", "pong"), "locks": ("hammer",)}
 
@@ -52,7 +52,9 @@ def measure(folder: Path) -> Iterator[Figure]:
         times = alternate(_PAIRS, ours=partial(each, unit, ours(flag)), bare=alone, again=alone)
         slowdown, noise = (median_ratio(times[s], times["bare"]) - 1 for s in ("ours", "again"))
         title = f"Slowdown of {what} under `{flag}`"
-        yield Figure(title, f"{slowdown:.1%}", f"bare: {noise:.1%}", "at most 5%", slowdown <= 0.05)
+        shown = profiling.Profile(folder / "out").report["overhead"]
+        figure = f"{slowdown:.1%}; shown as {shown:.1%}"
+        yield Figure(title, figure, f"bare: {noise:.1%}", "at most 5%", slowdown <= 0.05)
         bare = min(times["bare"])
         unlimited = each(unit, ours(flag, "--max-overhead", "off")) - bare
         peer = _offcputime(partial(each, unit), bare) if unit == "rounds" else ""

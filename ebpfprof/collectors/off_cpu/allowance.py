@@ -10,8 +10,8 @@ from ebpfprof.collectors.off_cpu.scheduler import Scheduler
 from ebpfprof.probes.meter import IDLE_SHARE
 from ebpfprof.process import procfs
 
-_SWITCH_NS = 250
-"""An estimate, of the programs that run for one wait without a stack."""
+_SWITCH_NS = 1500
+"""What one wait without a stack took from a loop of switches in a slow virtual machine."""
 _SAVED_NS = 10**9
 """This much time's allowance can be spent at once."""
 _FOR_WALKS = 0.4
