@@ -38,7 +38,7 @@ class OffCpuCollector(Collector):
         self._attributions = {profile: Attribution(part) for profile, part in _PARTS.items()}
         self._extremes = Extremes(context)
         self._started = self._newcomers = False
-        self._swept_at = 0
+        self._swept_at = self._newcomers_swept_at = 0
         if not context.unwinder.system_wide:
             self._load()
 
@@ -70,6 +70,7 @@ class OffCpuCollector(Collector):
             self._newcomers |= bool(watch)
             if current and before and self._started:
                 self._sweep()
+            self._sweep_newcomers(time.monotonic_ns())
 
     def start(self) -> None:
         self._started = True
@@ -91,8 +92,7 @@ class OffCpuCollector(Collector):
                 self.context.journal.notice("off_cpu.paused", _PAUSED)
                 scheduler.pause()
                 self._account(paused=False)
-            elif self._newcomers:
-                self._sweep()
+        self._sweep_newcomers(now)
 
     def tick(self, now: int) -> None:
         if not (self._loaded and self._started):
@@ -140,6 +140,14 @@ class OffCpuCollector(Collector):
         allowance.review(self._watches, self._swept_at)
         scheduler.attach()
         self._sweep()
+
+    def _sweep_newcomers(self, now: int) -> None:
+        """Their sleeping threads count from the first sweep. A crowd of them shares one."""
+        scheduler = self._load()[0]
+        due = self._newcomers and now - self._newcomers_swept_at > _REVIEW_NS
+        if due and (scheduler.live or scheduler.paused):
+            self._newcomers_swept_at = now
+            self._sweep()
 
     def _sweep(self, *, last: bool = False, resuming: bool = False) -> None:
         scheduler, self._newcomers = self._load()[0], False
