@@ -32,27 +32,33 @@ MAP(switching_cpus, MAP_PERCPU_ARRAY, u32, struct switching_cpu, 1, 0);
 extern const void __sched_text_start __attribute__((weak, section(".ksyms")));
 extern const void __sched_text_end __attribute__((weak, section(".ksyms")));
 
-/* The frames between the scheduler and this program. Their number changes when somebody else
- * attaches to the tracepoint. */
-INLINE u64 tracing_frames(void *context, u64 *frames)
+INLINE bool is_in_scheduler(u64 address)
+{
+    return address - (u64)&__sched_text_start < (u64)&__sched_text_end - (u64)&__sched_text_start;
+}
+
+/* Leaves out the frames between the scheduler and this program. There is one more of those while
+ * somebody else is attached to the tracepoint. */
+INLINE long stack_from_scheduler(void *context, u64 *frames, u32 size)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
     struct wait_control *control = array_entry(&wait_control, 0);
     if (!cpu || !control)
         return 0;
-    if (cpu->counted_at != control->sweeps + 1) {
-        cpu->counted_at = control->sweeps + 1;
-        u64 start = (u64)&__sched_text_start, size = (u64)&__sched_text_end - start;
-        bpf_get_stack(context, frames, MAX_TRACING_FRAMES * sizeof(u64), 0);
-        cpu->tracing_frames = 0;
-        for (int i = MAX_TRACING_FRAMES - 1; i >= 0; i--)
-            if (frames[i] - start < size)
-                cpu->tracing_frames = i;
+    if (cpu->counted_at == control->sweeps + 1) {
+        long taken = bpf_get_stack(context, frames, size, cpu->tracing_frames);
+        if (!cpu->tracing_frames || is_in_scheduler(frames[0]))
+            return taken;
     }
-    return cpu->tracing_frames;
+    cpu->counted_at = control->sweeps + 1;
+    bpf_get_stack(context, frames, MAX_TRACING_FRAMES * sizeof(u64), 0);
+    cpu->tracing_frames = 0;
+    for (int i = MAX_TRACING_FRAMES - 1; i >= 0; i--)
+        if (is_in_scheduler(frames[i]))
+            cpu->tracing_frames = i;
+    return bpf_get_stack(context, frames, size, cpu->tracing_frames);
 }
-#define bpf_get_stack(context, frames, size, flags)                                                \
-    bpf_get_stack(context, frames, size, tracing_frames(context, frames))
+#define bpf_get_stack(context, frames, size, flags) stack_from_scheduler(context, frames, size)
 
 #include "unwinder.h"
 

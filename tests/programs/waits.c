@@ -26,7 +26,7 @@
     X(long_nap) X(nap_wakeups) X(lock_wait) X(lock_held) X(lock_calls) X(rwlock_wait)              \
     X(write_held) X(read_held) X(recursive_held) X(try_held) X(timed_held) X(around_cond_held) \
     X(cond_wait) X(rounds) X(quick_wait) X(slow_wait) X(rare_nap) X(crowd_waited)          \
-    X(cancelled) X(locks) X(allocating) X(batches)
+    X(cancelled) X(locks) X(allocating) X(batches) X(lock_off_cpu)
 /* clang-format on */
 #define DECLARE(name) static _Atomic long name;
 FIGURES(DECLARE)
@@ -116,8 +116,9 @@ ALLOCATING(allocate_both, 300)
 
 APART void update_account(void)
 {
-    long asked = now();
+    long asked = now(), ran = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     pthread_mutex_lock(&contended);
+    ran = clock_ns(CLOCK_THREAD_CPUTIME_ID) - ran;
     long got = now();
     allocate_inside();
     allocate_both();
@@ -125,6 +126,7 @@ APART void update_account(void)
     lock_held += now() - got;
     pthread_mutex_unlock(&contended);
     lock_wait += got - asked;
+    lock_off_cpu += got - asked - ran;
     lock_calls++;
 }
 
@@ -294,9 +296,9 @@ static void keep_to_one_cpu(void)
 APART void *crowd(void *unused)
 {
     keep_to_one_cpu();
-    long start = now(), ran = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    long unqueued = now_unqueued(), start = now();
     spin(deadline - start);
-    crowd_waited += now() - start - (clock_ns(CLOCK_THREAD_CPUTIME_ID) - ran);
+    crowd_waited += now() - start - (now_unqueued() - unqueued);
     return NULL;
 }
 

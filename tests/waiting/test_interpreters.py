@@ -8,7 +8,7 @@ from tests import needs, profiling
 from tests.runtimes.interpreters import RUBIES, python
 from tests.waiting.scenes import PIPES, near, weight
 
-PYTHON = """import threading, time
+PYTHON = """import select, threading, time
 def parked():
     time.sleep(1000)
 def nap():
@@ -18,7 +18,8 @@ def nap():
 threading.Thread(target=parked, daemon=True).start()
 time.sleep(0.2)
 print(flush=True)
-input()
+while not select.select([0], [], [], 0.02)[0]:  # One long wait here could outlast the nap.
+    pass
 print(nap())
 """
 RUBY = """def parked

@@ -1,11 +1,12 @@
 """Each figure against the program's own clocks and counters."""
 
 import re
+import time
 
 import pytest
 
 from tests import needs, profiling
-from tests.waiting.scenes import attach, built, near, summed, table, weight
+from tests.waiting.scenes import PIPES, attach, built, near, summed, table, weight
 
 KNOWN = "napper contender contender idle deadlocked deadlocked"
 VARIANTS = "writer reader variants canceller"
@@ -21,11 +22,21 @@ def unlimited(build, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def budgeted(build, tmp_path_factory):
+    """The default is 20 ms for all of this run, which a virtual CPU can lose within one probe."""
     path = tmp_path_factory.mktemp("budgeted") / "out"
+    flags = ["--off-cpu", "--locks", "--max-overhead", "30"]
+    return attach(path, built(build), SECONDS, KNOWN, flags)
+
+
+@pytest.fixture(scope="module")
+def by_default(build, tmp_path_factory):
+    path = tmp_path_factory.mktemp("by_default") / "out"
     return attach(path, built(build), SECONDS, KNOWN, ["--off-cpu", "--locks"])
 
 
-@pytest.fixture(params=["unlimited", "budgeted"])
+@pytest.fixture(
+    params=["unlimited", "budgeted", pytest.param("by_default", marks=pytest.mark.long)]
+)
 def profile(request):
     return request.getfixturevalue(request.param)
 
@@ -37,8 +48,27 @@ def test_sleeps_and_a_contended_lock(profile):
     waited, held = (profile.folded(profile=name) for name in ("lock_wait", "lock_held"))
     assert weight(waited, "contender", "update_account") == near(truth["lock_wait"])
     assert weight(held, "contender", "update_account") == near(truth["lock_held"])
+    assert_ends_in_the_scheduler(blocked)
+
+
+def assert_ends_in_the_scheduler(blocked):
     leaves = {stack[-1] for stack in profiling.under(blocked, "nap_briefly")}
+    assert leaves
     assert all(re.fullmatch(r".*(schedule|nanosleep).*_\[k\]", leaf) for leaf in leaves), leaves
+
+
+def test_another_tracer_adds_no_frames(build, tmp_path):
+    """With a second program on the tracepoint, the kernel calls both through one more function."""
+    flags = [*profiling.CPU_ONLY, "--no-web", "--off-cpu", "--max-overhead", "off"]
+    with profiling.started([built(build), 1000, "napper"], **PIPES) as target:
+        target.stdout.readline()
+        target.stdin.close()
+        with (
+            profiling.attached(tmp_path / "first", target.pid, flags=flags) as first,
+            profiling.attached(tmp_path / "second", target.pid, flags=flags),
+        ):
+            time.sleep(1)
+    assert_ends_in_the_scheduler(first.folded(profile="offcpu"))
 
 
 def test_the_threads_table(profile):
@@ -65,7 +95,7 @@ def test_threads_that_were_asleep_before_and_never_wake(profile):
 
 
 def test_a_long_wait_is_spread_over_its_time(budgeted):
-    start = round(budgeted.report["duration_s"] - SECONDS / 2, 1)
+    start = round(budgeted.report["duration_s"] / 2, 1)
     stacks = budgeted.folded("--from", start, "--to", start + 0.5, profile="offcpu")
     assert weight(stacks, "idle") == near(0.5e9)
 
@@ -109,6 +139,7 @@ def test_lock_times_per_call(unlimited):
 
 def test_the_run_queue_and_the_allocator(build, tmp_path):
     flags = [*profiling.CPU_ONLY, "--off-cpu", "--hz", "1999", "--calls", "handle_batch"]
+    flags += ["--max-overhead", "off"]
     profile = attach(tmp_path / "out", built(build), 1, "crowd crowd batcher", flags)
     rows, truth = table(profile, "threads"), profile.truth
     assert weight(profile.folded(profile="runqueue"), "crowd") == near(truth["crowd_waited"])

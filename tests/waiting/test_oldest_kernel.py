@@ -8,12 +8,13 @@ from tests import profiling
 from tests.vm import guest
 from tests.waiting.scenes import built, near, weight
 
-# Under emulation, CPU samples at the usual rate would leave nothing of the budget.
+# Under emulation, CPU samples at the usual rate would leave nothing of the budget. At real-time
+# priority, a contender leaves the CPU within pthread_mutex_lock only to wait in the futex.
 SCRIPT = """
 flags="--no-web --no-gc --heap off --off-cpu --locks --hz 9"
 cp "$0" /tmp/waits
-ebpfprof run $flags --max-overhead off -o /tmp/run -- /tmp/waits 3 contender contender \\
-    </dev/null | tail -1 >$OUT/truth
+ebpfprof run $flags --max-overhead off -o /tmp/run -- \\
+    chrt -f 1 /tmp/waits 3 contender contender </dev/null | tail -1 >$OUT/truth
 mkfifo /tmp/go
 /tmp/waits 1000 idle deadlocked deadlocked ping pong hammer variants <>/tmp/go >/dev/null &
 target=$!
@@ -37,10 +38,9 @@ def test_locks_sleeping_threads_and_kill_9_while_probes_cycle(build, tmp_path):
     assert result.status == 0, result.stderr
     truth, ran = json.loads((tmp_path / "truth").read_text()), profiling.Profile(tmp_path / "run")
     assert weight(ran.folded(profile="lock_held"), "update_account") == near(truth["lock_held"])
-    # The program's clock also runs in the traps, which take milliseconds here.
-    assert (
-        0.5 < weight(ran.folded(profile="lock_wait"), "update_account") / truth["lock_wait"] < 1.1
-    )
+    # Emulated traps take milliseconds of CPU time, which is not waiting.
+    waited = weight(ran.folded(profile="lock_wait"), "update_account")
+    assert waited == near(truth["lock_off_cpu"])
     attached = profiling.Profile(tmp_path / "attach")
     assert attached.report["locks"]["coverage"] < 0.9
     assert attached.folded("--thread", "hammer", profile="lock_held")

@@ -35,7 +35,7 @@ def test_each_switch_is_separate_and_for_one_process(build, tmp_path):
         wait_for(lambda: switches(url, ruled.pid) and has_breakpoints(ruled.pid))
         wait_for(lambda: is_on_the_scheduler(profile.process.pid))
         switch(url, switched.pid, "off_cpu", True)
-        time.sleep(2)
+        time.sleep(4)
         switch(url, switched.pid, "off_cpu", False)
         assert not has_breakpoints(switched.pid)
         switch(url, ruled.pid, "locks", False)
