@@ -57,6 +57,7 @@ def assert_ends_in_the_scheduler(blocked):
     assert all(re.fullmatch(r".*(schedule|nanosleep).*_\[k\]", leaf) for leaf in leaves), leaves
 
 
+@pytest.mark.long
 def test_another_tracer_adds_no_frames(build, tmp_path):
     """With a second program on the tracepoint, the kernel calls both through one more function."""
     flags = [*profiling.CPU_ONLY, "--no-web", "--off-cpu", "--max-overhead", "off"]
