@@ -28,12 +28,8 @@ def test_estimates_are_close_without_a_budget(build, tmp_path, interval):
     assert all(row["live_bytes"] == 0 for row in profile.callers if row["caller"][:3] == "by_")
 
 
-@pytest.mark.parametrize(
-    "load", [(100_000_000, "mix"), pytest.param((50_000_000, "spread"), marks=pytest.mark.long)]
-)
-def test_shares_are_close_in_windows(build, tmp_path, load):
-    """It takes a long run for windows to meet enough of the rare huge blocks."""
-    command = [built(build, "heap_ledger.c"), *load]
+def test_shares_are_close_in_windows(build, tmp_path):
+    command = [built(build, "heap_ledger.c"), 100_000_000, "mix"]
     profile, ledger = profiled(tmp_path, command, programs.QUIET)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
@@ -44,6 +40,19 @@ def test_shares_are_close_in_windows(build, tmp_path, load):
         assert found[function][1] / heap["alloc_bytes"] == pytest.approx(size / total, abs=0.1)
     text = profiling.ebpfprof("report", profile.path).stdout
     assert all(words in text for words in ("heap: glibc, windowed", "overhead", "At least"))
+
+
+@pytest.mark.long
+def test_windows_own_up_to_a_site_that_they_met_too_rarely(build, tmp_path):
+    """Windows meet only a handful of the huge blocks, so chance decides that site's share."""
+    command = [built(build, "heap_ledger.c"), 50_000_000, "spread"]
+    profile, ledger = profiled(tmp_path, command, programs.QUIET)
+    assert any("rough: by_huge_blocks" in notice for notice in profile.report["notices"])
+    del ledger["by_huge_blocks"]
+    ours, truth = ({name: side[name][1] for name in ledger} for side in (measured(profile), ledger))
+    for name, size in truth.items():
+        share = size / sum(truth.values())
+        assert ours[name] / sum(ours.values()) == pytest.approx(share, abs=0.1)
 
 
 def test_a_command_that_uses_up_its_first_window_at_once_is_seen(build, tmp_path):
