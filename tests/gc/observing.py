@@ -125,7 +125,8 @@ class PausesDifferError(AssertionError):
 def assert_pauses_match(ours, own, at_least=3):
     """Every pause over a millisecond, by either clock, is within 10%. The runtime reads its clock a
     little apart from our probes, so any time for which it was preempted there may lie between."""
-    pairs = [(a, b) for a, b in zip(ours, own, strict=True) if max(a.ns, b) > MILLISECOND]
+    both = zip(ours, own, strict=True)
+    pairs = [(a, b) for a, b in both if max(a.ns - a.preempted_ns, b) > MILLISECOND]
     apart = [(a, b) for a, b in pairs if abs(a.ns - b) > 0.1 * b]
     wrong = [(a, b) for a, b in apart if abs(a.ns - b) > 0.1 * b + a.preempted_ns]
     if wrong or len(pairs) - len(apart) < at_least:
