@@ -65,6 +65,8 @@ def explain_missing_names(recording: Recording, module: Module, share: float) ->
     unnamed = f"{text.percent(share)} of the CPU time has no function name"
     if module.problem:
         return f"{unnamed}: {module.name} could not be read ({module.problem.rstrip('.')})."
+    if not recording.finished and recording.frames.source_of(module.id) == NameSource.NONE:
+        return f"{unnamed}: no name in {module.name} had been read by the end of this recording."
     if module.kind == ModuleKind.KERNEL:
         return (
             f"{unnamed}: the kernel hides its symbols."

@@ -56,6 +56,12 @@ def test_the_answer_comes_first_and_then_what_to_distrust(proxy, monkeypatch):
     assert "app is stripped, so 30% of the CPU time has no function name. Install" in words
 
 
+def test_a_run_that_was_killed_before_its_names_does_not_blame_the_binary(tmp_path):
+    samples = [Sample([Frame(None)])] * 10
+    _, out, _ = ebpfprof("report", synthetic.write(tmp_path / "r", samples, finished=False))
+    assert "no name in app had been read" in " ".join(out.split()) and "stripped" not in out
+
+
 def test_json_has_the_promised_keys(proxy):
     document = json.loads(ebpfprof("report", proxy, "--json")[1])
     assert document["duration_s"] == 4.0
