@@ -18,10 +18,10 @@ ebpfprof run $flags --max-overhead off -o /tmp/run -- \\
 mkfifo /tmp/go
 /tmp/waits 1000 idle deadlocked deadlocked ping pong hammer variants <>/tmp/go >/dev/null &
 target=$!
-ebpfprof attach $target $flags --max-overhead 20 -o /tmp/attach 2>/tmp/banner &
+ebpfprof attach $target $flags --max-overhead 5 -o /tmp/attach 2>/tmp/banner &
 until grep -q Profiling /tmp/banner; do kill -0 $!; sleep 1; done
 echo >/tmp/go
-sleep 10
+sleep 40
 kill -9 $!
 sleep 2
 kill $target
