@@ -192,6 +192,8 @@ def connect(path: Path, *, create: bool = False) -> sqlite3.Connection:
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA cache_size = -512")
+        # The first read makes the log, which fails once somebody has moved the file.
+        database.execute("PRAGMA schema_version").fetchone()
     except sqlite3.Error:
         database.close()
         raise

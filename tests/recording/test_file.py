@@ -71,6 +71,14 @@ def refusal(path):
     return caught.value.cause
 
 
+def test_it_may_be_moved_as_soon_as_it_exists(tmp_path):
+    with closing(Writer(tmp_path / "made")) as writer:
+        (tmp_path / "made").rename(tmp_path / "moved")
+        for record in synthetic.records([("a", 1, 0.5), ("b", 2, 2.5)]):
+            writer.write(record)
+    assert synthetic.folded(tmp_path / "moved") == {"app;a": 1, "app;b": 2}
+
+
 @pytest.fixture
 def saved(tmp_path):
     return synthetic.write(tmp_path / "r", [("main;work", 5)])
