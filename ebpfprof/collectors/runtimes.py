@@ -16,11 +16,6 @@ class RuntimeCollector(Collector):
     def prepared(self) -> bool:
         return self.context.runtimes.settled
 
-    @property
-    def hurried(self) -> bool:
-        """A build becomes ready in a callback of the worker, after which nothing wakes the loop."""
-        return not self.prepared
-
     def image_changed(self, image: Image) -> None:
         self.context.runtimes.image_changed(image)
 

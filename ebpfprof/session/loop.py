@@ -39,7 +39,7 @@ class Loop:
         self._health = Health(context, server.pid)
         self._status = StatusLine()
         self._running = set(exit_fds)
-        self._starting, self._was_prepared = True, False
+        self._was_prepared = False
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
         self._roster = Roster(context, collectors, self._epoll)
@@ -66,7 +66,6 @@ class Loop:
         end = start + resumed_ns + (duration_ns or 2**63)
         if not self._was_prepared:
             self._run_until(end, lambda: self.over or self._startup.complete)
-        self._starting = False
         announce()
         self._context.journal.emit(Progress(time.monotonic_ns() - start))
         self._run_until(end, lambda: self.over)
@@ -132,10 +131,8 @@ class Loop:
 
     def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
         while not done() and (left := deadline - time.monotonic_ns()) > 0:
-            busy = self._context.worker.busy
-            self._turn(min(left, _POLL_NS) if busy or self._roster.hurried else left)
-            if busy and self._starting:
-                self._poll()  # Collectors learn what the worker's callbacks did only when polled.
+            hurried = self._context.worker.busy or self._roster.hurried
+            self._turn(min(left, _POLL_NS) if hurried else left)
 
     def _turn(self, timeout_ns: int) -> None:
         self._server.send()

@@ -87,15 +87,19 @@ class Worker:
         return outcome[0]
 
     def pump(self) -> None:
-        """Move messages, enforce time limits and run callbacks. Call it a few times a second."""
+        """Move messages, enforce time limits and run callbacks. Call it a few times a second.
+
+        After a callback `fileno` is readable once more, so that a loop sees what that has done.
+        """
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._wakeup)
         self._dying = [process for process in self._dying if process.poll() is None]
         self._collect()
         self._dispatch()
         while self._finished:
             task, outcome = self._finished.popleft()
             task.done(outcome)
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._wakeup)
+            os.eventfd_write(self._wakeup, 1)
 
     def close(self) -> None:
         """End the process. Unfinished jobs are dropped without their callbacks."""

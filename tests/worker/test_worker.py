@@ -56,6 +56,13 @@ def test_large_messages_in_order_without_leaking_descriptors(worker, pipe):
     for size, result in zip(sizes, results, strict=True):
         assert np.array_equal(result, np.arange(0, 2 * size, 2))
     assert os.listdir("/proc/self/fd") == before
+
+
+def test_a_callback_wakes_the_loop_once_more(worker, pipe):
+    """Collectors see what a callback did only when they are polled, and nothing else may happen."""
+    worker.call(odd_jobs.Double(np.arange(3, dtype=np.uint64)), pipe)
+    assert select.select([worker], [], [], 0)[0] == [worker]
+    worker.pump()
     assert select.select([worker], [], [], 0)[0] == []
 
 
