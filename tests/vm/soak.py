@@ -34,7 +34,11 @@ from tests.vm.traces import bpf_objects, changed_code, eventually_empty
 
 # Each list's length is prime to the others' and to four targets, so all combinations come up.
 ENDINGS = ["kill -9", "SIGINT", "kill -9 of the group", "SIGTERM", "kill -9"]
-FLAGS = [["--max-overhead", "off"], ["--max-overhead", "40"], ["--heap", "exact"]]
+FLAGS = [
+    ["--max-overhead", "off"],
+    ["--max-overhead", "40", "--off-cpu", "--locks"],
+    ["--heap", "exact"],
+]
 
 
 class Target:
