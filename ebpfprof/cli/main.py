@@ -17,7 +17,7 @@ import click
 
 from ebpfprof import __version__, cli
 from ebpfprof.errors import UserError
-from ebpfprof.text import printable
+from ebpfprof.stderr import say
 
 # `run` passes on its command's status, so its own failures take the one that env and timeout use.
 RUN_FAILED = 125
@@ -74,9 +74,15 @@ def main() -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports make many objects and no garbage.
     gc.set_threshold(100_000)
-    status = exit_status(sys.argv[1:])
-    gc.freeze()  # Or Python looks through everything once more on its way out.
-    sys.exit(status)
+    try:
+        sys.exit(exit_status(sys.argv[1:]))
+    finally:
+        gc.freeze()  # Or Python looks through everything once more on its way out.
+        try:
+            if sys.stderr:
+                sys.stderr.flush()
+        except OSError:
+            discard_output(2)
 
 
 def exit_status(arguments: list[str]) -> int:
@@ -117,11 +123,10 @@ def exit_status(arguments: list[str]) -> int:
 
 
 def complain(cause: str, remedy: str) -> None:
-    """Print two lines. They may quote a target's names, which must not control the terminal."""
-    for line in (f"ebpfprof: {cause}", remedy):
-        click.echo(printable(line), err=True)
+    say(f"ebpfprof: {cause}")
+    say(remedy)
 
 
-def discard_output() -> None:
-    """Keep Python from failing again, aloud, when it flushes stdout at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+def discard_output(stream: int = 1) -> None:
+    """Keep Python from failing again, with status 120, when it flushes the stream at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

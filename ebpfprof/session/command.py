@@ -13,6 +13,7 @@ from ebpfprof.errors import UserError
 from ebpfprof.process import procfs
 from ebpfprof.session.targets import has_exited
 from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.stderr import say
 from ebpfprof.text import printable
 
 OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
@@ -72,8 +73,7 @@ class Command:
         if not self._released:
             self.interrupt(signal.SIGKILL)
         elif os.isatty(2) and not has_exited(self.exit_fds[0]):
-            with contextlib.suppress(OSError):
-                os.write(2, f"{printable(self.description)} runs on; waiting for it.\n".encode())
+            say(f"{self.description} runs on; waiting for it.")
         status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return 128 - status if status < 0 else status
 

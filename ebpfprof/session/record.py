@@ -29,7 +29,7 @@ from ebpfprof.session.system import System
 from ebpfprof.session.targets import Targets
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
-from ebpfprof.text import printable
+from ebpfprof.stderr import say
 from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 
@@ -52,7 +52,7 @@ def record(
     server = ServerLink(output)
     try:
         with contextlib.ExitStack() as cleanup:
-            _collect(cleanup, server, worker, targets, settings, printable(banner), duration_s)
+            _collect(cleanup, server, worker, targets, settings, banner, duration_s)
     except BaseException:
         with contextlib.suppress(UserError):
             server.close()
@@ -131,8 +131,7 @@ def _collect(
         collector.start()
 
     def announce() -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"{banner}\n".encode())  # A buffer would fail again at exit.
+        say(banner)
         targets.begin()
 
     loop.run(None if duration_s is None else round(duration_s * SECOND), announce, resume.time_ns)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from ebpfprof.recording.model import Progress, Record
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
-from ebpfprof.text import printable
+from ebpfprof.stderr import say
 
 if TYPE_CHECKING:
     from ebpfprof.server.http import HttpServer
@@ -79,5 +78,4 @@ def _refreshed(recording: Recording) -> contextlib.AbstractContextManager[Record
 
 
 def _warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"ebpfprof: {printable(text)}", file=sys.stderr, flush=True)
+    say(f"ebpfprof: {text}")

@@ -277,6 +277,15 @@ def test_a_report_that_nobody_can_read_does_not_change_the_status(tmp_path):
     assert profiling.Profile(tmp_path / "moved").report["duration_s"] > 0
 
 
+@pytest.mark.parametrize(("words", "status"), [(["run", "no-such"], 127), (["report", "no"], 1)])
+def test_an_error_that_nobody_can_read_keeps_its_status(tmp_path, words, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    how = {"cwd": tmp_path, "stderr": writer, "env": profiling.ENVIRONMENT}
+    assert subprocess.call([*profiling.EBPFPROF, *words], **how) == status
+    os.close(writer)
+
+
 def test_a_daemon_that_outlives_the_command_is_named(tmp_path):
     profile = profiling.run(tmp_path / "run", ["sh", "-c", "sleep 60 > /dev/null 2>&1 & echo $!"])
     os.kill(int(profile.stdout), signal.SIGKILL)
