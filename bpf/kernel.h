@@ -103,7 +103,8 @@ HELPER(174, u64, bpf_get_attach_cookie, void *context);
 HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
 HELPER(181, long, bpf_loop, u32 count, void *callback, void *context, u64 flags);
 
-/* libbpf relocates the members of these structs to the running kernel's offsets. */
+/* libbpf relocates the members of these structs to the running kernel's offsets. One that is
+ * reached through a pointer must be listed in ebpfprof/kernel/kernel_types.py. */
 #define RELOCATED __attribute__((preserve_access_index))
 
 /* Reads a member through a pointer that the verifier does not know the type of. */

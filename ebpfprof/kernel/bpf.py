@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ebpfprof.errors import UserError
-from ebpfprof.kernel import libbpf
+from ebpfprof.kernel import kernel_types, libbpf
 from ebpfprof.kernel.btf import Btf
 from ebpfprof.kernel.libbpf import checked, library
 from ebpfprof.kernel.maps import Map
@@ -24,6 +24,16 @@ _RUN_OPTIONS = struct.Struct("<3Q2I2Q3I4x")
 _RUN_ARGUMENTS = 4
 _RING = 27
 _TRACE_ITER = 28
+
+
+class _OpenOptions(ctypes.Structure):
+    """struct bpf_object_open_opts, as far as we need it."""
+
+    _fields_ = (
+        ("sz", ctypes.c_size_t),
+        ("unused", ctypes.c_uint64 * 5),
+        ("btf_custom_path", ctypes.c_char_p),
+    )
 
 
 class Program:
@@ -71,7 +81,10 @@ class BpfObject:
         """`settings` that the object does not declare are ignored; `entries` resizes maps."""
         lib = library()
         self._image = _read_object(name)
-        self._handle = lib.bpf_object__open_mem(self._image, len(self._image), None)
+        options = _OpenOptions(ctypes.sizeof(_OpenOptions), btf_custom_path=kernel_types.path())
+        self._handle = lib.bpf_object__open_mem(
+            self._image, len(self._image), ctypes.byref(options)
+        )
         if not self._handle:
             raise _refusal(name, ctypes.get_errno())
         size = ctypes.c_uint()

@@ -41,6 +41,19 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
     "bpf_map_get_next_key": (c_int, [c_int, c_char_p, c_void_p]),
     "btf__raw_data": (c_void_p, [c_void_p, c_void_p]),
+    "btf__load_vmlinux_btf": (c_void_p, []),
+    "btf__new_empty": (c_void_p, []),
+    "btf__free": (None, [c_void_p]),
+    "btf__find_by_name_kind": (c_int, [c_void_p, c_char_p, c_uint]),
+    "btf__resolve_type": (c_int, [c_void_p, c_uint]),
+    "btf__type_by_id": (c_void_p, [c_void_p, c_uint]),
+    "btf__name_by_offset": (c_char_p, [c_void_p, c_uint]),
+    "btf__add_type": (c_int, [c_void_p, c_void_p, c_void_p]),
+    "btf__add_ptr": (c_int, [c_void_p, c_int]),
+    "btf__add_array": (c_int, [c_void_p, c_int, c_int, c_uint]),
+    "btf__add_struct": (c_int, [c_void_p, c_char_p, c_uint]),
+    "btf__add_union": (c_int, [c_void_p, c_char_p, c_uint]),
+    "btf__add_field": (c_int, [c_void_p, c_char_p, c_int, c_uint, c_uint]),
 }
 
 warnings: list[str] = []

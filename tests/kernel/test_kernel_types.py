@@ -1,0 +1,29 @@
+"""The few kernel types give the programs that all of the kernel's own would."""
+
+import os
+from contextlib import closing
+
+from ebpfprof.kernel import kernel_types
+from ebpfprof.kernel.bpf import OBJECTS, Bpf
+from ebpfprof.process import procfs
+from tests import needs
+
+
+def program_tags():
+    """The kernel's hash of each program's instructions, but for the descriptors of maps."""
+    tags = {}
+    with closing(Bpf()) as bpf:
+        for path in OBJECTS.glob("[!.]*.bpf.o"):
+            name = path.name.partition(".")[0]
+            for each, program in bpf.load(name).programs.items():
+                words = procfs.read(os.getpid(), f"fdinfo/{program.fd}").split()
+                tags[name, each] = words[words.index("prog_tag:") + 1]
+    return tags
+
+
+def test_every_program_is_relocated_as_by_libbpf_alone(monkeypatch):
+    needs.root()
+    assert kernel_types.path()
+    ours = program_tags()
+    monkeypatch.setattr(kernel_types, "path", lambda: None)
+    assert len(ours) > 20 and ours == program_tags()
