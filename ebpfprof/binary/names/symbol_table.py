@@ -39,6 +39,9 @@ class SymbolKind(IntEnum):
     """The address is that of the resolver, which picks the implementation."""
 
 
+_KNOWN_KINDS = np.isin(np.arange(16), list(SymbolKind))
+
+
 class Definition(NamedTuple):
     address: int
     size: int
@@ -88,9 +91,10 @@ class SymbolTable:
 
     def find(self, name: str) -> Definition | None:
         """The definition of a mangled name: its default version, and a global before a local."""
-        named = np.isin(self._entries["name"], list(self._offsets_of(name.encode())))
-        kinds = self._entries["info"] & 15
-        found = np.flatnonzero(named & self._defined & np.isin(kinds, list(SymbolKind)))
+        if not (offsets := list(self._offsets_of(name.encode()))):
+            return None
+        found = np.flatnonzero(np.isin(self._entries["name"], offsets, kind="sort") & self._defined)
+        found = found[_KNOWN_KINDS[self._entries["info"][found] & 15]]
         if not len(found):
             return None
         entry = self._entries[min(found[:_MAX_ALIASES].tolist(), key=self._rank)]
@@ -181,12 +185,12 @@ class SymbolTable:
             if self._strings[at + len(name) : at + len(name) + 1] in (b"\0", b"@"):
                 yield at
 
-    @property
+    @cached_property
     def _defined(self) -> Bools:
         defined: Bools = (self._entries["section"] != 0) & (self._entries["section"] != SHN_ABS)
         return defined
 
-    @property
+    @cached_property
     def _code(self) -> Bools:
         kinds = self._entries["info"] & 15
         functions = (kinds == SymbolKind.FUNCTION) | (kinds == SymbolKind.INDIRECT_FUNCTION)
