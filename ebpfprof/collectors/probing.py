@@ -1,6 +1,7 @@
 """The base of every collector that uses uprobes. It follows the targets and pays the budget."""
 
 import contextlib
+import functools
 import os
 import select
 import time
@@ -37,6 +38,8 @@ class ProbeCollector(Collector):
     searches_binaries = True
     object_name: ClassVar[str | None] = None
     """Of the BPF object, if it is not the collector's."""
+    rare_programs: ClassVar[frozenset[str]] = frozenset()
+    """The verifier is spared these until a probe needs one."""
 
     def wanted(self) -> FindSites:
         raise NotImplementedError
@@ -209,8 +212,13 @@ class ProbeCollector(Collector):
             self.loaded(programs.bpf)
         return self._probe_programs
 
-    def _load(self, attach_type: int, first: BpfObject | None) -> BpfObject:
-        name, options = self.object_name or self.name, self.load_options()
+    @functools.cached_property
+    def _load_options(self) -> dict[str, Any]:
+        return self.load_options()
+
+    def _load(self, attach_type: int, first: BpfObject | None, needed: set[str]) -> BpfObject:
+        name = self.object_name or self.name
+        options = self._load_options | {"leave_out": self.rare_programs - needed}
         return self.context.bpf.load(name, sharing=first, uprobe_type=attach_type, **options)
 
     def _raise_alarms(self, programs: ProbePrograms) -> None:
@@ -229,8 +237,7 @@ class ProbeCollector(Collector):
         if subject.searched != (basis := (subject.image, list(found), self.return_probe_hazard())):
             subject.searched, subject.chosen = basis, self.choose(subject.image, found)
         if subject.chosen:
-            for probe in subject.chosen:
-                self._programs().hold(probe.binary)
+            self._programs().provide(subject.chosen)
             if subject.image.name:
                 self.context.unwinder.activate(subject.image)
             if not self.context.arming.trial.done():

@@ -2,13 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from ebpfprof.binary.sites.model import Argument
-from ebpfprof.kernel.bpf import BpfObject
+from ebpfprof.kernel.bpf import BpfObject, Program
 from ebpfprof.kernel.ring import Ring
 from ebpfprof.kernel.uprobes import Breakpoint
 from ebpfprof.kernel.x86_64 import PAGE_SIZE
@@ -23,14 +23,15 @@ _LOOKUP_NS = 60
 
 
 class ProbePrograms:
-    """`hold` is for the main thread, the rest for the arming thread."""
+    """`provide` is for the main thread, the rest for the arming thread."""
 
     def __init__(
-        self, load: Callable[[int, BpfObject | None], BpfObject], attach_type: int
+        self, load: Callable[[int, BpfObject | None, set[str]], BpfObject], attach_type: int
     ) -> None:
-        self._load = load
-        self.bpf = load(attach_type, None)
-        self._objects = {attach_type: self.bpf}
+        """`load` is given an object whose maps to share, and programs not to leave out."""
+        self._load, self._attach_type = load, attach_type
+        self.bpf = load(attach_type, None, set())
+        self._loaded = {attach_type: self.bpf.programs}
         self._registers: Any = self.bpf.types.struct("cpu_registers").fields
         self._sites = self.bpf.maps["probe_sites"].view()
         self._free_sites = list(range(len(self._sites)))[::-1]
@@ -41,6 +42,12 @@ class ProbePrograms:
         self._free_slots = dict.fromkeys(range(len(self.windows)))
         self.alarms = Ring(self.bpf.maps["window_alarms"])
         self.numbers = itertools.count(1)
+
+    def provide(self, probes: Collection[Probe]) -> None:
+        """Loads their programs, which would keep the arming thread from closing windows."""
+        self._programs(self._attach_type, {probe.program for probe in probes})
+        for probe in probes:
+            self.hold(probe.binary)
 
     def hold(self, binary: Binary) -> None:
         if binary not in self._files and binary.fd is not None:
@@ -117,13 +124,18 @@ class ProbePrograms:
         else:
             self.bpf.maps["armed_groups"].delete((group.id, pid))
 
+    def _programs(self, attach_type: int, needed: set[str]) -> dict[str, Program]:
+        loaded = self._loaded.get(attach_type, {})
+        if missing := needed - loaded.keys():
+            loaded = self._load(attach_type, self.bpf, missing).programs | loaded
+            self._loaded[attach_type] = loaded
+        return loaded
+
     def _make_groups(self, alike: tuple[Probe, ...], attach_type: int) -> list[Group]:
         first = alike[0]
         if (file := self._files.get(first.binary)) is None:
             return []
-        if attach_type not in self._objects:
-            self._objects[attach_type] = self._load(attach_type, self.bpf)
-        program = self._objects[attach_type].programs[first.program].fd
+        program = self._programs(attach_type, {first.program})[first.program].fd
         breakpoints = [Breakpoint(p.site.offset, p.site.semaphore, self._indexes[p]) for p in alike]
         if attach_type:
             return [Group(program, file, tuple(breakpoints), first.returning)]

@@ -21,7 +21,6 @@ from ebpfprof.recording.model import Names
 from ebpfprof.symbols import NameSource, Symbol
 from ebpfprof.worker.jobs.sites import Sites
 
-_HOT_PROGRAMS = ("on_boehm_request", "on_boehm_object", "on_boehm_marked")
 _WALK_GAP_NS = 10_000_000
 """A walk costs as much as ten hits, and a budget is better spent on seeing every collection."""
 _SHORT_WALK_GAP_NS = 250_000
@@ -30,6 +29,7 @@ _SHORT_WALK_GAP_NS = 250_000
 
 class PointCollector(ProbeCollector):
     object_name = "gc"
+    rare_programs = frozenset({"on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked"})
     hot: ClassVar[bool]
     """Which of the points are this collector's."""
 
@@ -62,7 +62,7 @@ class PointCollector(ProbeCollector):
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
             "every_pause_has_a_stack": unlimited,
         }
-        return {"settings": settings, "leave_out": () if self.hot else _HOT_PROGRAMS}
+        return {"settings": settings}
 
     def loaded(self, bpf: BpfObject) -> None:
         self._ring, self._row = Ring(bpf.maps["gc_events"]), bpf.types.struct("gc_event")
