@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from ebpfprof.probes.meter import Meter
+from ebpfprof.probes.meter import IDLE_SHARE, Meter
 from ebpfprof.probes.probe import Window
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Armed
 from ebpfprof.stacks.journal import Journal
+from ebpfprof.units import SECOND
 
 _MEMORY = 0.7
 """What is left of the past after a second."""
@@ -40,6 +41,8 @@ class Coverage:
         basis = sum(new[1] - before.get(meter, (0, 0))[1] for meter, new in self._read.items())
         if not basis:
             return None
-        kept, self._read_at = _MEMORY ** ((now - self._read_at) / 1e9), now
+        kept, self._read_at = _MEMORY ** ((now - self._read_at) / SECOND), now
         self._cost, self._basis = kept * self._cost + cost, kept * self._basis + basis
-        return min(1.0, self._cost / self._basis)
+        # A reading stands for a second, even if the probes began just before it with a window.
+        least = IDLE_SHARE * min(SECOND, self._journal.since_start(now))
+        return min(1.0, self._cost / max(self._basis, least))
