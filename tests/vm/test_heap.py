@@ -9,13 +9,14 @@ from tests.heap import programs
 from tests.vm import guest
 
 # Emulation makes a hit some twenty times dearer, so windows see that much less of a leak.
+# They need about 20 s for the five survivors of a verdict, and the probes 30 s to start.
 # CPU samples at 99 Hz would leave them none of the budget.
 LEAK_ONE_IN = 25
 SCRIPT = """
 echo | ebpfprof run --no-web --no-gc --hz 19 --heap exact -o /tmp/exact -- "$0" 30 every resize \
     >$OUT/ledger.txt
 echo | "$1" 15 churn mid_lived cache leak >$OUT/rates.txt &
-ebpfprof leaks $! -d 60 --hz 19 --no-web -o /tmp/leaks
+ebpfprof leaks $! -d 120 --hz 19 --no-web -o /tmp/leaks
 kill $!
 cp /tmp/exact /tmp/leaks $OUT
 """
