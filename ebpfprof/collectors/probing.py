@@ -75,6 +75,7 @@ class ProbeCollector(Collector):
         self._search: Search | None = None
         self._probe_programs: ProbePrograms | None = None
         self._subjects: dict[int, Subject] = {}
+        self._starting: list[Schedule] = []
         self._ending: list[Schedule] = []
         self._undecided: set[Subject] = set()
         self._news: deque[Window | tuple[Schedule, Exception]] = deque()
@@ -119,8 +120,8 @@ class ProbeCollector(Collector):
 
     @property
     def prepared(self) -> bool:
-        due = (schedule for schedule in self._schedules() if not schedule.not_before)
-        return not self._undecided and all(schedule.live.is_set() for schedule in due)
+        self._starting = [s for s in self._starting if not (s.not_before or s.live.is_set())]
+        return not (self._undecided or self._starting)
 
     def image_changed(self, image: Image) -> None:
         if self.stopped:
@@ -146,9 +147,11 @@ class ProbeCollector(Collector):
 
     @property
     def hurried(self) -> bool:
+        if not self.prepared:
+            return True
         if self.context.unwinder.system_wide:
-            return not self.prepared or any(schedule.windowed for schedule in self._schedules())
-        return self.is_loaded or not self.prepared
+            return any(s.schedule and s.schedule.windowed for s in self._subjects.values())
+        return self.is_loaded
 
     def poll(self, now: int) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -261,6 +264,7 @@ class ProbeCollector(Collector):
                 return
             parts = (self.context.arming, self._programs(), self.pacing())
             subject.schedule = Schedule(*parts, subject.image, self._tell)
+            self._starting.append(subject.schedule)
             if self.context.unwinder.system_wide:
                 subject.schedule.slice_ns = _SYSTEM_SLICE_NS
             newborn = subject.image.start > self.context.journal.start

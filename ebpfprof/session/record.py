@@ -62,6 +62,7 @@ def record(
 
 
 def load_bpf(settings: Settings, system: System | None = None, from_exec: bool = False) -> Bpf:
+    """`from_exec` if the target is watched from its first instruction."""
     rings = {"stacks": _EXACT_STACKS_BYTES}
     if from_exec:
         rings["waiting_walks"] = _EXACT_WALKS_BYTES
