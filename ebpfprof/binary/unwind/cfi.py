@@ -4,17 +4,17 @@ No instruction is run in turn. A cell of a row is whatever the last instruction 
 there, which a running maximum finds; an instruction that restores a cell points at an earlier one.
 """
 
-from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
-from ebpfprof.arrays import I64, U16, Bools, Rows
+from ebpfprof.arrays import I64, U8, U16, Bools, Rows
 from ebpfprof.binary.elf import BadBinary
 from ebpfprof.binary.unwind.encoding import integers, lebs
 from ebpfprof.binary.unwind.entries import Entries
 from ebpfprof.binary.unwind.instructions import Instructions, Op, split
-from ebpfprof.binary.unwind.table import UNSUPPORTED, Layer, TableBuilder
+from ebpfprof.binary.unwind.sharing import ProgramRows, batches, distinct_programs, lay_out
+from ebpfprof.binary.unwind.table import UNSUPPORTED, TableBuilder
 from ebpfprof.binary.unwind.translate import HOW_BITS, TRACKED, How, Row, translate
 
 BATCH_BYTES = 1 << 18
@@ -47,12 +47,22 @@ _ADVANCES = {Op.ADVANCE_LOC1: "<u1", Op.ADVANCE_LOC2: "<u2", Op.ADVANCE_LOC4: "<
 def add_cfi(builder: TableBuilder, entries: Entries | None) -> None:
     if entries is None:
         return
+    fdes = entries.fdes
+    if fdes["program_size"].max(initial=0) > MAX_PROGRAM:
+        fdes = fdes[fdes["program_size"] <= MAX_PROGRAM]
+    if len(fdes):
+        programs, numbers = distinct_programs(entries.data, fdes)
+        builder.add(lay_out(builder, _run(builder, entries.data, programs), fdes, numbers))
+
+
+def _run(builder: TableBuilder, data: U8, programs: Rows) -> ProgramRows:
     expressions: dict[bytes, int] = {}
     known: dict[Row, int] = {}
-    layers = []
-    for fdes in _batches(entries.fdes):
-        batch = _Batch(split(entries.data, fdes), fdes, expressions)
-        starts, ends, lasts = batch.ranges()
+    parts = []
+    sizes = programs["program_size"] + programs["cie_program_size"] + 1
+    for which in batches(sizes, BATCH_BYTES):
+        batch = _Batch(split(data, programs[which]), programs[which], expressions)
+        starts, lasts = batch.ranges()
         distinct, numbers = _distinct(batch.cells(lasts))
         if max(len(known), len(distinct), len(expressions)) > MAX_DISTINCT:
             raise BadBinary("its call frame information is corrupt")
@@ -61,19 +71,10 @@ def add_cfi(builder: TableBuilder, entries: Entries | None) -> None:
             if row not in known:
                 known[row] = builder.index(translate(row, texts))
         indexes: U16 = np.array([known[row] for row in distinct], np.uint16)[numbers]
-        indexes[batch.broken[batch.owners[lasts]]] = builder.index(UNSUPPORTED)
-        layers.append(builder.layer(starts, ends, indexes))
-    if layers:
-        layers = [Layer(*map(np.concatenate, zip(*layers, strict=True)))]
-        builder.add(layers.pop())
-
-
-def _batches(fdes: Rows) -> Iterator[Rows]:
-    if fdes["program_size"].max(initial=0) > MAX_PROGRAM:
-        fdes = fdes[fdes["program_size"] <= MAX_PROGRAM]
-    numbers = np.cumsum(fdes["program_size"] + fdes["cie_program_size"] + 1) // BATCH_BYTES
-    if len(fdes):
-        yield from np.split(fdes, np.flatnonzero(np.diff(numbers)) + 1)
+        owners = batch.owners[lasts]
+        indexes[batch.broken[owners]] = builder.index(UNSUPPORTED)
+        parts.append((starts, indexes, np.bincount(owners, minlength=len(batch.fdes))))
+    return ProgramRows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _distinct(columns: list[I64]) -> tuple[list[Row], I64]:
@@ -106,8 +107,8 @@ class _Batch:
         self.expressions = expressions
         self.restores, self.remembers = self._pair_states()
 
-    def ranges(self) -> tuple[I64, I64, I64]:
-        """The start and end of each row, and the last instruction before its end."""
+    def ranges(self) -> tuple[I64, I64]:
+        """The start of each row, and the last instruction before its end."""
         opens = self._where(Op.NOP, Op.ADVANCE_LOC, *_ADVANCES)
         ops, at, owners = self.ops[opens], self.offsets[opens], self.owners[opens]
         deltas = (self.code.take(at) & 0x3F).astype(np.int64)
@@ -120,7 +121,7 @@ class _Batch:
         ends = self.fdes["end"][owners]
         ends[:-1] = np.where(is_first[1:], ends[:-1], np.minimum(ends[:-1], starts[1:]))
         keep = np.flatnonzero(starts < ends)
-        return starts[keep], ends[keep], np.append(opens[1:], len(self.ops))[keep] - 1
+        return starts[keep], np.append(opens[1:], len(self.ops))[keep] - 1
 
     def cells(self, lasts: I64) -> list[I64]:
         """The columns of `Row`, as they are after each of the instructions `lasts`."""

@@ -97,13 +97,9 @@ class TableBuilder:
     def add(self, layer: Layer, on_top: bool = False) -> None:
         if len(layer.pcs) == 0:
             return
-        upper, lower = (_merged(layer), self._rows) if on_top else (self._rows, _merged(layer))
-        # The smaller layer goes into the larger one, so that no index array is as long as a table.
-        if len(upper.pcs) < len(lower.pcs):
-            pcs, below, above = _interleave(lower, upper)
-        else:
-            pcs, above, below = _interleave(upper, lower)
-        self._rows = _merged(Layer(pcs, np.where(above != 0, above, below)))
+        # In two steps, so that each can free what the one before has made.
+        self._rows = _overlaid(layer, self._rows) if on_top else _overlaid(self._rows, layer)
+        self._rows = _merged(self._rows)
 
     def rule_at(self, address: int) -> Rule:
         if not 0 <= address - self.origin <= MAX_SPAN:
@@ -135,9 +131,20 @@ class TableBuilder:
 def _merged(layer: Layer) -> Layer:
     """Without empty rows, and without rows that repeat the one before."""
     keep = np.append(layer.pcs[:-1] != layer.pcs[1:], True)
-    pcs, indexes = layer.pcs[keep], layer.rule_indexes[keep]
-    keep = np.append(True, indexes[1:] != indexes[:-1])
-    return Layer(pcs[keep], indexes[keep])
+    indexes = layer.rule_indexes[keep]
+    differs = np.append(True, indexes[1:] != indexes[:-1])
+    keep[keep] = differs
+    return Layer(layer.pcs[keep], indexes[differs])
+
+
+def _overlaid(upper: Layer, lower: Layer) -> Layer:
+    # The smaller layer goes into the larger one, so that no index array is as long as a table.
+    if len(upper.pcs) < len(lower.pcs):
+        pcs, below, above = _interleave(lower, upper)
+    else:
+        pcs, above, below = _interleave(upper, lower)
+    np.copyto(above, below, where=above == 0)
+    return Layer(pcs, above)
 
 
 def _interleave(large: Layer, small: Layer) -> tuple[U32, U16, U16]:
