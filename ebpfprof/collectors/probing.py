@@ -120,8 +120,7 @@ class ProbeCollector(Collector):
 
     @property
     def prepared(self) -> bool:
-        self._starting = [s for s in self._starting if not (s.not_before or s.live.is_set())]
-        return not (self._undecided or self._starting)
+        return not self._undecided and all(s.not_before or s.live.is_set() for s in self._starting)
 
     def image_changed(self, image: Image) -> None:
         if self.stopped:
@@ -169,6 +168,7 @@ class ProbeCollector(Collector):
             if subject.outgrew_start_up(now):
                 self._decide(subject)
         self._review_budget(now)
+        self._starting = [schedule for schedule in self._starting if not schedule.live.is_set()]
         self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
         if self._probe_programs:
             self.context.arming.request(self._probe_programs.forget_released)
