@@ -220,9 +220,13 @@ class ProbeCollector(Collector):
         return self.load_options()
 
     def _load(self, attach_type: int, first: BpfObject | None, needed: set[str]) -> BpfObject:
-        name = self.object_name or self.name
-        options = self._load_options | {"leave_out": self.rare_programs - needed}
-        return self.context.bpf.load(name, sharing=first, uprobe_type=attach_type, **options)
+        return self.context.bpf.load(
+            self.object_name or self.name,
+            sharing=first,
+            uprobe_type=attach_type,
+            leave_out=self.rare_programs - needed,
+            **self._load_options,
+        )
 
     def _raise_alarms(self, programs: ProbePrograms) -> None:
         """On the arming thread."""
