@@ -30,7 +30,7 @@ def examine(check: Check, unfit: bool) -> tuple[str, list[str]]:
     if check.needs_root and unfit:
         return "untried", ["needs what failed above"]
     try:
-        return "ok", [check.attempt()]
+        return "ok", check.attempt().split("\n")
     except UserError as error:
         return "limited" if check.optional else "FAILED", [error.cause, error.remedy]
 

@@ -52,10 +52,12 @@ def require_recording_host() -> None:
     # Imports make no garbage, and collecting in a fork copies the pages that it shares. Each of
     # the three processes turns the collector on again when it has started.
     gc.disable()
+    from ebpfprof.cli.checks.python import check_python
     from ebpfprof.kernel.host import require_fit_host
     from ebpfprof.process import procfs
 
     require_fit_host()
+    check_python()
     procfs.require_own_namespace()
 
 

@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests import needs
 from tests.kernel import unfit
 
@@ -22,6 +24,7 @@ def test_root_tries_everything():
     assert verdicts["BPF programs"] == verdicts["other programs"] == verdicts["perf events"] == "ok"
     assert "untried" not in verdicts.values()
     assert "This host can profile" in text
+    assert re.search(r"(?m)^ +Erlang with `\+JPperf map`$", text)
 
 
 def test_without_root_it_says_what_it_could_not_try():
@@ -38,6 +41,23 @@ def test_every_failure_is_listed_with_its_remedy():
     assert {name for name in verdicts if verdicts[name] == "FAILED"} == {"BTF", "perf events"}
     assert verdicts["BPF programs"] == "untried"
     assert "CONFIG_DEBUG_INFO_BTF" in text and "seccomp" in text
+
+
+@pytest.mark.parametrize("call", ["os.pidfd_open", "os.memfd_create", "signal.pidfd_send_signal"])
+def test_a_python_without_a_system_call_is_refused_before_anything_starts(call, tmp_path):
+    needs.root()
+    launcher = ("-c", f"import os, signal; del {call}; from ebpfprof.cli.main import main; main()")
+    command = [sys.executable, *launcher, "run", "-o", tmp_path / "out", "--", "echo", "started"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    cause, remedy = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (125, "")
+    assert call in cause and "distribution's Python" in remedy
+
+
+def test_doctor_fails_such_a_python():
+    launcher = ("-c", "import os; del os.pidfd_open; from ebpfprof.cli.main import main; main()")
+    status, verdicts, _ = doctor(unfit.as_nobody(), launcher)
+    assert (status, verdicts["Python"]) == (1, "FAILED")
 
 
 def test_a_new_module_adds_a_check_and_an_optional_one_fails_nothing(tmp_path):

@@ -7,7 +7,7 @@ def flags_needed() -> str:
     from ebpfprof.runtimes.registry import runtime_classes
 
     needs = [f"{kind.title} with {kind.needs}" for kind in runtime_classes().values() if kind.needs]
-    return f"`run` sets these; to attach, start {'; '.join(needs)}"
+    return "\n".join(["`run` sets these. To attach, start", *needs])
 
 
 CHECKS = [Check("JIT flags", flags_needed, optional=True)]
