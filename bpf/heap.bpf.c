@@ -8,6 +8,7 @@
 #define FREE_CALLS_PER_SAMPLE 32
 
 SETTING bool count_allocated_bytes = true;
+SETTING bool watch_locks = true;
 
 /* For the benchmark that sets our cost against that of the probes alone, turn and turn about. */
 SETTING bool may_idle = false;
@@ -181,7 +182,8 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
         count_loss(thread->pid, PROFILE_ALLOC_OBJECTS, tally.blocks);
         return 0;
     }
-    note_locks_held(thread->pid, thread->tid, key.stack, weight);
+    if (watch_locks)
+        note_locks_held(thread->pid, thread->tid, key.stack, weight);
     block->stack = key.stack;
     block->time = thread->time;
     block->shape =
@@ -293,7 +295,7 @@ int enter_allocator(struct cpu_registers *registers)
         if (collect_survivors(thread->pid, thread->window))
             release_window(&hit);
     } else if (begin_call(thread, needs_caller(hit.tag) ? probe_caller(&hit, registers) : 0)) {
-        if (thread->weight && first_to_hold(thread->pid, thread->window))
+        if (windows_possible && thread->weight && first_to_hold(thread->pid, thread->window))
             hold_window(&hit);
         if (thread->weight || thread->release.weight)
             note_sample(thread, probe_stack(&hit));

@@ -184,7 +184,7 @@ CALLBACK long collect_survivor(void *map, u64 *key, struct survivor *survivor,
 VERIFIED_ONCE int first_to_hold(u32 pid, u32 window_number)
 {
     struct heap_process *process = heap_process(pid);
-    return windows_possible && process && process->held != window_number &&
+    return process && process->held != window_number &&
            __sync_lock_test_and_set(&process->held, window_number) != window_number;
 }
 

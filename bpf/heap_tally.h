@@ -58,7 +58,7 @@ INLINE struct heap_process *heap_process(u32 pid)
     return array_entry(&heap_processes, pid % HEAP_PROCESSES);
 }
 
-VERIFIED_ONCE u32 bit_length(u64 value)
+INLINE u32 bit_length(u64 value)
 {
     u64 bits = 0;
 #pragma unroll
@@ -73,6 +73,17 @@ VERIFIED_ONCE u32 bit_length(u64 value)
     return bits + value;
 }
 
+/* The kernel inlines a lookup only where the map is a constant. The jump, which the verifier drops,
+ * keeps the compiler from merging the two calls. */
+INLINE struct tally *find_tally(bool second, const struct tally_key *key)
+{
+    if (!second)
+        return bpf_map_lookup_elem(&heap_tallies_0, key);
+    struct tally *tally = bpf_map_lookup_elem(&heap_tallies_1, key);
+    asm volatile("goto +0");
+    return tally;
+}
+
 /* False if the key is new and there is no room; `may_fill` lets it use the reserve. */
 VERIFIED_ONCE int add_tally(const struct tally_key *what, const struct tally *amount, int may_fill)
 {
@@ -85,7 +96,7 @@ VERIFIED_ONCE int add_tally(const struct tally_key *what, const struct tally *am
     bool second = *(volatile u64 *)&control->filling;
     void *map = second ? (void *)&heap_tallies_1 : (void *)&heap_tallies_0;
     u64 *rows = second ? &control->rows[1] : &control->rows[0];
-    struct tally *tally = bpf_map_lookup_elem(map, &key);
+    struct tally *tally = find_tally(second, &key);
     if (!tally) {
         if (!may_fill && *rows >= control->most_rows)
             return false;

@@ -176,9 +176,10 @@ struct walk {
     bool interrupted; /* pc is the next instruction, not a return address */
     bool replaying;   /* memory is read from the copy */
     bool guessed;     /* a frame pointer was followed, so pc may be garbage */
-    bool returned;    /* it starts in a return probe, at a return address */
+    bool probed;      /* it starts in a probe, where the kernel has put the registers right */
+    bool returned;    /* and that is a return probe, so pc is a return address */
     bool leapt;       /* a frame pointer led to another stack: pc must be in generated code */
-    u8 unused[3];
+    u8 unused[2];
     struct interpreted interpreted;
     struct stack stack;
     /* Scratch space, which is not sent. */

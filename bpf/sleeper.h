@@ -113,7 +113,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 #define bpf_probe_read_user(to, size, from)                                                        \
     bpf_probe_read_kernel(to, size, (void *)copy_of(from, size))
 #define bpf_get_stack bpf_get_task_stack
-#define bpf_task_pt_regs(task) ((char *)array_entry(&sleepers, 0))
+#define bpf_task_pt_regs(task) array_entry(&sleepers, 0)
 #undef THREAD_POINTER
 #define THREAD_POINTER(task) ((void)(task), sleeper_thread_pointer())
 /* A walk that missed a page must leave no trace. */

@@ -77,26 +77,25 @@ CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
 VERIFIED_ONCE int start_user_walk(struct walk *walk)
 {
     struct task_struct *task = bpf_get_current_task_btf();
-    struct cpu_registers registers;
-    bpf_probe_read_kernel(&registers, sizeof(registers), bpf_task_pt_regs(task));
-    if (!walk)
+    const struct cpu_registers *registers = bpf_task_pt_regs(task);
+    if (!walk || !registers)
         return WALK_OVER;
     /* There is no user stack late in exit, in the middle of exec (the new program has no code
      * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
-    if (!task->mm->start_code || !PROGRAM_COUNTER(&registers))
+    if (!task->mm->start_code || !PROGRAM_COUNTER(registers))
         return end_walk(walk, ENDING_COMPLETE);
     /* Nor has a new thread, or a child of posix_spawn, put anything on its own stack yet. */
-    if (returns_as_clone(&registers) && (task->pid != task->tgid || task->vfork_done))
+    if (returns_as_clone(registers) && (task->pid != task->tgid || task->vfork_done))
         return end_walk(walk, ENDING_COMPLETE);
-    if (in_32_bit_mode(&registers))
+    if (in_32_bit_mode(registers))
         return end_walk(walk, ENDING_COMPAT_PROCESS);
 
-    to_dwarf_order(walk->registers, &registers);
-    walk->pc = PROGRAM_COUNTER(&registers);
+    to_dwarf_order(walk->registers, registers);
+    walk->pc = PROGRAM_COUNTER(registers);
     walk->known = BIT(REGISTER_COUNT) - 1;
     walk->spilled = 0;
     /* A system call, like a call, may be the last instruction of its function. */
-    walk->interrupted = !returns_from_syscall(&registers);
+    walk->interrupted = !returns_from_syscall(registers);
     walk->replaying = false;
     walk->guessed = walk->leapt = false;
     undo_uprobes(walk);

@@ -268,7 +268,8 @@ CALLBACK long try_spare_walk(u32 attempt, u32 *index)
 VERIFIED_ONCE int take_spare_walk(void)
 {
     u32 first = bpf_get_processor(), index = first;
-    bpf_loop(SPARE_WALKS, try_spare_walk, &index, 0);
+    if (!try_spare_walk(0, &index))
+        bpf_loop(SPARE_WALKS - 1, try_spare_walk, &index, 0);
     return index - first < SPARE_WALKS ? index % SPARE_WALKS : SPARE_WALKS;
 }
 
@@ -289,10 +290,11 @@ INLINE u64 probe_stack_under(const struct hit *hit, u64 leaf)
     struct walk *walk = claim_walk();
     if (!walk)
         return STACK_LOST;
+    walk->probed = true;
     walk->returned = hit->site->returning;
     walk->leaf = leaf;
     u64 stack = capture_stack(walk, &hit->target, NULL);
-    walk->returned = false;
+    walk->probed = walk->returned = false;
     walk->leaf = 0;
     release_walk(walk);
     return stack;

@@ -67,10 +67,12 @@ VERIFIED_ONCE int undo_uprobes(struct walk *walk)
     walk->trampoline = uprobe_page(task);
     if (!task->utask)
         return 0;
+    if (walk->probed) {
+        walk->interrupted &= !walk->returned;
+        return 0;
+    }
     u64 stepping = task->utask->xol_vaddr;
-    if (walk->returned)
-        walk->interrupted = false;
-    else if (stepping && walk->pc - stepping <= MAX_INSTRUCTION_SIZE)
+    if (stepping && walk->pc - stepping <= MAX_INSTRUCTION_SIZE)
         walk->pc += task->utask->vaddr - stepping;
     else if (walk->trampoline && walk->pc - walk->trampoline < TRAMPOLINE_SIZE)
         leave_trampoline(walk);

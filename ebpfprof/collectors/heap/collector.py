@@ -76,6 +76,7 @@ class HeapCollector(ProbeCollector):
         settings = {
             "windows_possible": self._budget is not None,
             "count_allocated_bytes": bool(self.context.settings.calls),
+            "watch_locks": self.context.settings.locks,
             "fingerprint_factor": self._factor,
         }
         return {"settings": settings, "entries": entries}
