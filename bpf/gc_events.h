@@ -15,8 +15,6 @@ SETTING u64 class_module = 0;
 SETTING u32 charged_profile = PROFILE_GC_PAUSE;
 SETTING bool every_pause_has_a_stack = false;
 
-HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, u64 from);
-
 struct gc_event {
     u64 time;
     u32 pid;

@@ -160,8 +160,6 @@ struct closing_window {
     u32 number;
 };
 
-HELPER(164, long, bpf_for_each_map_elem, void *map, void *callback, void *context, u64 flags);
-
 CALLBACK long collect_survivor(void *map, u64 *key, struct survivor *survivor,
                                struct closing_window *window)
 {

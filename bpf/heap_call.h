@@ -72,8 +72,6 @@ struct allocator_code {
 };
 MAP(heap_code, MAP_HASH, u32, struct allocator_code, 8192, NO_PREALLOC);
 
-HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, u64 from);
-
 INLINE enum signature signature_of(u64 tag)
 {
     return tag & 0xff;

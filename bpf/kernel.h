@@ -91,6 +91,7 @@ HELPER(67, long, bpf_get_stack, void *context, void *buffer, u32 size, u64 flags
 HELPER(80, u64, bpf_get_current_cgroup_id, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, u64 from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
+HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, u64 from);
 HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
 HELPER(131, void *, bpf_ringbuf_reserve, void *ring, u64 size, u64 flags);
 HELPER(132, void, bpf_ringbuf_submit, void *data, u64 flags);
@@ -99,6 +100,7 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 HELPER(156, void *, bpf_task_storage_get, void *map, struct task_struct *task, void *value,
        u64 flags);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
+HELPER(164, long, bpf_for_each_map_elem, void *map, void *callback, void *context, u64 flags);
 HELPER(174, u64, bpf_get_attach_cookie, void *context);
 HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
 HELPER(181, long, bpf_loop, u32 count, void *callback, void *context, u64 flags);

@@ -75,9 +75,6 @@ struct pool_call {
 };
 MAP(pool_calls, MAP_LRU_HASH, struct call_key, struct pool_call, 8192, 0);
 
-HELPER(114, long, bpf_read_user_string, void *to, u32 size, u64 from);
-HELPER(164, long, bpf_for_each_element, void *map, void *callback, void *context, u64 flags);
-
 struct arguments {
     u64 values[6];
 };
@@ -197,7 +194,7 @@ INLINE void begin_call(const struct hit *hit, struct cpu_registers *registers)
     if (!pool && (key.address || hit->tag & ALLOCATES))
         pool = pool_at(&key);
     if (pool && !pool->name[0])
-        bpf_read_user_string(pool->name, NAME_SIZE, evaluate(&function->name, &arguments));
+        bpf_probe_read_user_str(pool->name, NAME_SIZE, evaluate(&function->name, &arguments));
     if (pool && hit->tag & FREES)
         __sync_fetch_and_add(&pool->frees, 1);
     if (pool && hit->tag & RESETS) {
@@ -248,6 +245,6 @@ CALLBACK long drop_if_orphaned(void *map, struct pool_key *key, void *object, vo
 SEC("raw_tp")
 int sweep_objects(struct raw_arguments *arguments)
 {
-    bpf_for_each_element(&pool_objects, drop_if_orphaned, NULL, 0);
+    bpf_for_each_map_elem(&pool_objects, drop_if_orphaned, NULL, 0);
     return 0;
 }
