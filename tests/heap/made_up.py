@@ -12,6 +12,21 @@ CHURN = ["main", Frame("parse", file="src/svc.c", line=40), "calloc"]
 
 
 def write(path):
+    summary = heap_facts.Summary("glibc", "exact", 0, 30 * SECOND, 30 * SECOND, 0, samples=29000)
+    readings = [Readings(s * SECOND, 1, {"heap_net_blocks": 100 * s}) for s in range(1, 30)]
+    return _write(path, summary, readings)
+
+
+def write_windowed(path, growth):
+    """Windows saw those 6,400 bytes a second, while the process grew by `growth`."""
+    summary = heap_facts.Summary("glibc", "windowed", 0, 30 * SECOND, SECOND, samples=29000)
+    readings = [Readings(s * SECOND, 1, {"heap_bytes": growth * s}) for s in range(1, 30)]
+    slices = heap_facts.SLICES
+    kept = heap_facts.Survivors(0, [5] * slices, [30 * 6400 // slices] * slices, 0, 0, 0, True)
+    return _write(path, summary, readings, survivors=[kept], evidence_end_ns=30 * SECOND)
+
+
+def _write(path, summary, readings, **evidence):
     samples = []
     for second in range(1, 30):
         for stack, families, blocks in ((LEAK, ["alloc", "inuse"], 100), (CHURN, ["alloc"], 900)):
@@ -21,13 +36,14 @@ def write(path):
         samples.append(Sample(CHURN, SECOND, time=second))
     stacks = [record for record in synthetic.records(samples) if isinstance(record, Stacks)]
     keys = list(dict.fromkeys(key for record in stacks for key in record.keys.tolist()))
-    summary = heap_facts.Summary("glibc", "exact", 0, 30 * SECOND, 30 * SECOND, 0, samples=29000)
     details = heap_facts.Details(
-        sizes=[(0, 7, 2900, 2900), (1, 7, 26100, 26100)], lifetimes=[(1, 12, 26100, 26100)]
+        sizes=[(0, 7, 2900, 2900), (1, 7, 26100, 26100)],
+        lifetimes=[(1, 12, 26100, 26100)],
+        **evidence,
     )
     extra = [
         Fact(heap_facts.SUMMARY, "1", msgspec.to_builtins(summary)),
         Fact(heap_facts.DETAILS, "1", msgspec.to_builtins(details) | {"stack_keys": keys}),
-        *(Readings(s * SECOND, 1, {"heap_net_blocks": 100 * s}) for s in range(1, 30)),
+        *readings,
     ]
     return synthetic.write(path, samples, duration=30, extra=extra)

@@ -37,6 +37,19 @@ def test_the_contracts_json(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("growth", "least"), [(7000, None), (640_000, 6400)])
+def test_a_rate_that_rests_on_the_growth_of_the_process_says_so(tmp_path, growth, least):
+    with Recording.open(made_up.write_windowed(tmp_path / "r", growth)) as recording:
+        document = report.document(recording)
+    leak = document["leaks"][0]
+    assert (leak["verdict"], leak["function"]) == ("growing", "check_auth")
+    assert leak["bytes_per_second"] == pytest.approx(growth)
+    assert leak["least_bytes_per_second"] == least
+    [finding] = [found["text"] for found in document["findings"] if "leaking" in found["text"]]
+    for warning in ("up to about", "windows saw 6.40 KB/s", "if other memory grows"):
+        assert (warning in finding) == bool(least)
+
+
 @pytest.mark.parametrize("format_name", ["svg", "speedscope", "pprof"])
 def test_exports_state_the_mode(tmp_path, format_name):
     data = synthetic.export(made_up.write(tmp_path / "r"), format_name, profile="alloc_space")

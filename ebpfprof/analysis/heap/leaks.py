@@ -1,7 +1,6 @@
 """Gives each allocation site a verdict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,9 +14,11 @@ from ebpfprof.analysis.heap.usage import Heap, Place, Usage, is_lower_bound
 from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Details, Survivors
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import Process
-from ebpfprof.recording.schema import SECOND
+from ebpfprof.units import SECOND
 
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
+_WITHIN_OVERHEAD = 1.25
+"""An allocator's headers and rounding make the heap grow by about this much for each byte."""
 
 
 class Leak(NamedTuple):
@@ -30,22 +31,11 @@ class Leak(NamedTuple):
 
 def leaks(heap: Heap) -> list[Leak]:
     """Worst first."""
-    places: defaultdict[int, list[Place]] = defaultdict(list)
-    for place in heap.usage:
-        if place[0] in heap.summaries and place[0] in heap.recording.processes:
-            places[place[0]].append(place)
-    levels: dict[tuple[str, int], dict[Place, int]] = {}
-
-    def level(profile: str, time_ns: int) -> dict[Place, int]:
-        if (profile, time_ns) not in levels:
-            levels[profile, time_ns] = heap.weights(profile, time_ns)
-        return levels[profile, time_ns]
-
-    found = [
-        leak
-        for process, own in places.items()
-        for leak in _Trial(heap, process, level).leaks([stack for _, stack in own])
-    ]
+    stacks: defaultdict[int, list[int]] = defaultdict(list)
+    for process, stack in heap.usage:
+        if process in heap.summaries and process in heap.recording.processes:
+            stacks[process].append(stack)
+    found = [leak for process, own in stacks.items() for leak in _Trial(heap, process).leaks(own)]
     order = list(Verdict)
     return sorted(
         found,
@@ -60,16 +50,14 @@ def leaks(heap: Heap) -> list[Leak]:
 
 def growth(heap: Heap) -> float:
     """Bytes a second by which the probed processes' memory grew steadily, whoever took it."""
-    return sum(_Trial(heap, process, lambda *_: {}).growth_rate for process in heap.summaries)
+    return sum(_Trial(heap, process).growth_rate for process in heap.summaries)
 
 
 class _Trial:
     """Of one process."""
 
-    def __init__(
-        self, heap: Heap, process: int, level: Callable[[str, int], dict[Place, int]]
-    ) -> None:
-        self._heap, self._process, self._level = heap, process, level
+    def __init__(self, heap: Heap, process: int) -> None:
+        self._heap, self._process = heap, process
         self._summary = summary = heap.summaries[process]
         self._details = details = heap.details.get(process, Details())
         since, end = summary.continuous_since_ns, summary.end_ns
@@ -109,7 +97,7 @@ class _Trial:
             usage = Usage(*map(sum, zip(*usages.values(), strict=True)))
             process = heap.recording.processes[self._process]
             found.append(Leak(process, heap.sites[example], judgement, usage))
-        return self._with_true_rates(found)
+        return self._with_scaled_rates(found)
 
     @property
     def _span(self) -> int:
@@ -145,7 +133,7 @@ class _Trial:
     @cached_property
     def _series(self) -> list[list[dict[Place, int]]]:
         profiles = "inuse_objects", "inuse_space"
-        return [[self._level(profile, time) for time in self._steps] for profile in profiles]
+        return [[self._heap.weights(profile, time) for time in self._steps] for profile in profiles]
 
     @property
     def growth_rate(self) -> float:
@@ -163,12 +151,14 @@ class _Trial:
         judged = (times >= self._judged_from) & (times <= self._end + SECOND)
         return rules.steady_growth(times[judged], sizes[judged])
 
-    def _with_true_rates(self, found: list[Leak]) -> list[Leak]:
+    def _with_scaled_rates(self, found: list[Leak]) -> list[Leak]:
         """Where windows give only shares, the heap's measured growth is divided by them."""
         whole = sum(leak.judgement.bytes_per_second or 0 for leak in found)
         if self._armed or not whole or not is_lower_bound(self._summary):
             return found
-        # A cache that was still filling for part of the time has its share of the growth too.
+        # A cache that was still filling for part of the time has its share of the growth too. One
+        # that evicts has none: it seems to grow when full, as the blocks that it frees are older
+        # than the probes.
         staying = sum(
             rules.staying_rate(survivors, self._span)
             for survivors in self._details.survivors
@@ -176,12 +166,22 @@ class _Trial:
         )
         measured = self._growth.bytes_per_second
         factor = max(measured / max(staying, whole), min(1, measured / whole))
-        return [
-            leak._replace(judgement=leak.judgement._replace(bytes_per_second=rate * factor))
-            if (rate := leak.judgement.bytes_per_second)
-            else leak
-            for leak in found
-        ]
+        return [leak._replace(judgement=_scaled(leak.judgement, factor)) for leak in found]
+
+
+def _scaled(judgement: Judgement, factor: float) -> Judgement:
+    """Other growth cannot be told from the leak's, so the windows' own, lower figure is kept."""
+    if not (seen := judgement.bytes_per_second):
+        return judgement
+    if factor <= _WITHIN_OVERHEAD:
+        return judgement._replace(bytes_per_second=seen * factor)
+    evidence = (
+        f"{judgement.evidence}; windows saw {text.size(seen)}/s, and the rest is its share of the "
+        "process's growth, which is too much if other memory grows"
+    )
+    return judgement._replace(
+        evidence=evidence, bytes_per_second=seen * factor, least_bytes_per_second=seen
+    )
 
 
 def _merged(parts: list[Survivors]) -> Survivors:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebpfprof import text
 from ebpfprof.heap_facts import SETTLING_SLICES, SLICES, Survivors
-from ebpfprof.recording.schema import SECOND
+from ebpfprof.units import SECOND
 
 SHORTEST_NS = 9 * SECOND
 """Less says nothing about a leak."""
@@ -42,6 +42,8 @@ class Judgement(NamedTuple):
     bytes_per_second: float | None = None
     blocks: int = 0
     """The samples that the verdict rests on."""
+    least_bytes_per_second: float | None = None
+    """Set where `bytes_per_second` rests on the whole process's growth, and may be too high."""
 
 
 class Growth(NamedTuple):

@@ -40,6 +40,7 @@ class Heap:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.summaries = self._facts(heap_facts.SUMMARY, Summary)
+        self._weights: dict[Selection, dict[Place, int]] = {}
 
     @property
     def collected(self) -> bool:
@@ -94,7 +95,12 @@ class Heap:
         return float(shares.mean()) if len(shares) else None
 
     def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
-        rows = query.totals(self.recording, Selection(profile, end_ns=end_ns))
+        if (selection := Selection(profile, end_ns=end_ns)) not in self._weights:
+            self._weights[selection] = self._by_place(selection)
+        return self._weights[selection]
+
+    def _by_place(self, selection: Selection) -> dict[Place, int]:
+        rows = query.totals(self.recording, selection)
         threads, of_row = distinct(rows.threads)
         owners = np.array([self.recording.thread(t).process for t in threads.tolist()], np.int64)
         keys, places = distinct(owners[of_row] << 32 | rows.stacks)

@@ -59,7 +59,8 @@ class Leaks(Section):
     def findings(self) -> list[Finding]:
         return [
             Finding(
-                f"{text.shorten(place(leak.site.caller), 80)} is leaking about "
+                f"{text.shorten(place(leak.site.caller), 80)} is leaking "
+                f"{'up to ' if leak.judgement.least_bytes_per_second else ''}about "
                 f"{text.size(leak.judgement.bytes_per_second or 0)} a second, unless it fills a "
                 f"cache: {leak.judgement.evidence}.",
                 "inuse_space",
@@ -78,7 +79,7 @@ class Leaks(Section):
         return leaks(self.subject.heap)
 
     def _rows(self, leak: Leak, width: int) -> list[Line]:
-        verdict, evidence, rate, _ = leak.judgement
+        verdict, evidence, rate, *_ = leak.judgement
         amount = text.size(leak.usage.live_bytes) if rate is None else f"+{text.size(rate)}/s"
         if rate is None and self.subject.heap.lower_bound:
             amount = f">{amount}"
@@ -107,6 +108,7 @@ def _document(leak: Leak) -> dict[str, Any]:
         "module": site.caller.module,
         "pid": leak.process.pid,
         "bytes_per_second": judgement.bytes_per_second,
+        "least_bytes_per_second": judgement.least_bytes_per_second,
         "live_bytes": leak.usage.live_bytes,
         "evidence": judgement.evidence,
         "method": site.method,
