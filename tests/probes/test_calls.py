@@ -35,12 +35,13 @@ def test_every_call_is_counted_in_its_thread(profile):
     assert total(profile, "recursive") == total(profile, "recursive", "timed") == 4 * ROUNDS
 
 
-def test_times_are_within_a_tenth_of_the_programs_own(profile):
+def test_times_lie_between_those_of_the_callee_and_the_caller(profile):
+    """The two differ by the probes' cost, and by any wait for a CPU on the way in or out."""
     accounts = profile.stdout.splitlines()
     assert len(accounts) == 2
-    for name, calls, nanoseconds, longest in map(str.split, accounts):
+    for name, calls, inner, outer, longest in map(str.split, accounts):
         assert total(profile, name, "timed") == int(calls)
-        assert total(profile, name, "total_ns") == pytest.approx(int(nanoseconds), rel=0.1)
+        assert 0.9 * int(inner) <= total(profile, name, "total_ns") <= int(outer)
         if name == "plain":
             seen = max(row["max_ns"] for row in rows(profile, "job::plain"))
             assert 0.99 * 40e6 <= seen <= int(longest)

@@ -1,5 +1,6 @@
 // Calls functions of known number and length from several threads, and prints its own account:
-// for each function, its calls and the sum and the maximum of their nanoseconds.
+// for each function, its calls, the sums of their nanoseconds as the callee and as the caller saw
+// them, and the longest of the latter.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -19,9 +20,11 @@ static long now()
     return std::chrono::steady_clock::now().time_since_epoch().count();
 }
 
+static thread_local long waited;
+
 KEPT static void wait_for(long nanoseconds)
 {
-    for (long end = now() + nanoseconds; now() < end;)
+    for (long start = now(); (waited = now() - start) < nanoseconds;)
         ;
 }
 
@@ -73,7 +76,7 @@ KEPT int switching()
 } // namespace job
 
 struct Account {
-    long calls, sum, longest;
+    long calls, inner, outer, longest;
 };
 static std::map<std::string, Account> accounts;
 static std::mutex lock;
@@ -85,7 +88,7 @@ template <class Call> static void account(const char *name, Call call)
     long time = now() - start;
     std::lock_guard<std::mutex> held(lock);
     Account &own = accounts[name];
-    own = {own.calls + 1, own.sum + time, std::max(own.longest, time)};
+    own = {own.calls + 1, own.inner + waited, own.outer + time, std::max(own.longest, time)};
 }
 
 static void work(int rounds)
@@ -121,10 +124,8 @@ static void work(int rounds)
 
 int main()
 {
-    // One after the other: a thread that waits for a CPU on its way in has a longer time by its own
-    // clock.
     for (int rounds : {20, 40, 60})
         std::thread(work, rounds).join();
     for (auto &[name, own] : accounts)
-        printf("%s %ld %ld %ld\n", name.c_str(), own.calls, own.sum, own.longest);
+        printf("%s %ld %ld %ld %ld\n", name.c_str(), own.calls, own.inner, own.outer, own.longest);
 }

@@ -34,6 +34,8 @@ def test_each_switch_is_separate_and_for_one_process(build, tmp_path):
         ruled = cgroup.start(program, *scenes, under="a.service", **quiet)
         wait_for(lambda: switches(url, ruled.pid) and has_breakpoints(ruled.pid))
         wait_for(lambda: is_on_the_scheduler(profile.process.pid))
+        # Or the next newcomer's first sweep, from which its sleep counts, is put off for this one.
+        wait_for(lambda: metrics(url).get("ebpfprof_lock_held_seconds_total"))
         switch(url, switched.pid, "off_cpu", True)
         time.sleep(4)
         switch(url, switched.pid, "off_cpu", False)
