@@ -21,6 +21,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree, unroll
+from ebpfprof.recording.vectors import sum_by
 
 ALLOCATOR = "allocator"
 """Stands where a profile would: the part of `cpu` that is in the native allocator."""
@@ -133,8 +134,7 @@ class Times:
 
 def _by_thread(threads: np.ndarray, weights: np.ndarray) -> Counter[int]:
     distinct, of_row = np.unique(threads, return_inverse=True)
-    sums = np.zeros(len(distinct), np.int64)
-    np.add.at(sums, of_row, weights)
+    sums = sum_by(of_row, weights, len(distinct))
     return Counter(dict(zip(distinct.tolist(), sums.tolist(), strict=True)))
 
 

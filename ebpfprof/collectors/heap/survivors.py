@@ -139,11 +139,8 @@ def _watched(keys: U64, survivors: Rows, origin: Origin) -> Rows:
     watched["size"] = blocks["shape"] >> np.uint64(16)
     watched["allocator"] = blocks["shape"] >> np.uint64(12) & np.uint64(15)
     watched["weight"] = (blocks["shape"] & np.uint64(4095)) * origin.scale
-    watched["stack"], watched["tid"], watched["born"] = (
-        blocks["stack"],
-        blocks["tid"],
-        blocks["time"],
-    )
+    watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
+    watched["born"] = blocks["time"]
     watched["first"] = watched["latest"] = survivors["words"]
     for name in ("header", "written", "came_back"):
         watched[name] = survivors[name]
