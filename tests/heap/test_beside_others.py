@@ -20,7 +20,7 @@ ways.Group.__init__ = group
 
 
 def test_cpu_samples_have_whole_stacks_while_the_heap_is_probed(build, tmp_path):
-    command = [programs.built(build, "heap_ledger.c"), 30_000, "pairs"]
+    command = [programs.built(build, "heap_ledger.c"), 100_000, "pairs"]
     flags = [*programs.EXACT, "--hz", "4999", "--unwind", "dwarf", "--max-overhead", "off"]
     profile, ledger = programs.profiled(tmp_path, command, flags)
     programs.assert_exact(profile, ledger)

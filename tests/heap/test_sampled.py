@@ -29,7 +29,7 @@ def test_estimates_are_close_without_a_budget(build, tmp_path, interval):
 
 
 def test_shares_are_close_in_windows(build, tmp_path):
-    command = [built(build, "heap_ledger.c"), 100_000_000, "mix"]
+    command = [built(build, "heap_ledger.c"), 200_000_000, "mix"]
     profile, ledger = profiled(tmp_path, command, programs.QUIET)
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
