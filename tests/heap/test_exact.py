@@ -153,6 +153,20 @@ def test_a_stopped_profiler_loses_stacks_but_no_free(build, tmp_path):
     assert any("[lost]" in notice for notice in profile.report["notices"])
 
 
+LOST_BY_OTHERS = """
+from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+loaded, closed = Heap.loaded, Heap.window_closed
+Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["lost_frees"].fill(7))
+Heap.window_closed = lambda self, w: (closed(self, w), self._processes["lost_frees"].fill(9))
+"""
+
+
+def test_frees_that_an_earlier_process_lost_are_not_inherited(build, tmp_path):
+    command = [built(build, "heap_ledger.c"), 10, "pairs"]
+    profile, _ = profiled(tmp_path, command, env=programs.patched(tmp_path, LOST_BY_OTHERS))
+    assert [process["lost_frees"] for process in profile.report["heap"]["processes"]] == [2]
+
+
 SMALL_MAPS = """
 from ebpfprof.collectors.heap import collector
 collector._EXACT_ENTRIES.update(heap_blocks=1000, heap_tallies_0=2048, heap_tallies_1=2048)

@@ -57,6 +57,8 @@ class HeapCollector(ProbeCollector):
         self._switched_off: dict[Image, int] = {}
         self._allocators: dict[int, str] = {}
         """By PID: a brief program may end before it is looked at, probed as the one before it."""
+        self._lost_before: dict[int, int] = {}
+        """By PID: the frees that earlier processes lost, which had the same entry in the kernel."""
         self._origins = Origins()
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
@@ -96,6 +98,8 @@ class HeapCollector(ProbeCollector):
             mappings = [m for m in image.space.mappings if m.binary in choice.libraries][:4]
             ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
             self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
+            lost = self._kernel_view(image)["lost_frees"]
+            self._lost_before.setdefault(image.pid, int(lost))
         return choice.probes
 
     def image_changed(self, image: Image) -> None:
@@ -139,7 +143,7 @@ class HeapCollector(ProbeCollector):
             self._tallies.swap()
             self._swapped_at = now
         for account in self._living():
-            net_blocks = self._kernel_view(account)["net_blocks"]
+            net_blocks = self._kernel_view(account.image)["net_blocks"]
             account.record_size(now, int(net_blocks))
         if not self._maps.busy:
             self._tend_survivors(now)
@@ -152,8 +156,8 @@ class HeapCollector(ProbeCollector):
     def _living(self) -> list[Account]:
         return [account for image, account in self._accounts.items() if image.end is None]
 
-    def _kernel_view(self, account: Account) -> Any:
-        return self._processes[account.image.pid % len(self._processes)]
+    def _kernel_view(self, image: Image) -> Any:
+        return self._processes[image.pid % len(self._processes)]
 
     def _take_tallies(self, now: int) -> None:
         """Rows wait until their window is over, since its length gives their scale."""
@@ -182,7 +186,7 @@ class HeapCollector(ProbeCollector):
             wall_share * SECOND / sample_ns,
             max(tracked, account.tracked),
         )
-        self._kernel_view(account)["interval"] = account.summary.interval_bytes = interval
+        self._kernel_view(account.image)["interval"] = account.summary.interval_bytes = interval
 
     def _publish(self, now: int) -> None:
         for image, account in list(self._accounts.items()):
@@ -192,7 +196,8 @@ class HeapCollector(ProbeCollector):
             over |= self._switched_off.get(image, now) < now - SECOND
             if image.end is None or not account.summary.allocator:
                 account.summary.allocator = self._allocators.get(image.pid)
-            account.summary.lost_frees = int(self._kernel_view(account)["lost_frees"])
+            lost = int(self._kernel_view(image)["lost_frees"])
+            account.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
             account.publish(now, final=over or self._finishing)
             if over and not self._finishing:
                 account.release(now)
@@ -202,7 +207,7 @@ class HeapCollector(ProbeCollector):
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
         for pid in [p for p in self._allocators if not self.context.unwinder.images.knows(p)]:
-            del self._allocators[pid]
+            del self._allocators[pid], self._lost_before[pid]
             self.bpf.maps["heap_code"].delete(pid)
 
     def _tend_survivors(self, now: int) -> None:
