@@ -13,7 +13,7 @@ from ebpfprof.binary.go.functions import GoFunctions
 from ebpfprof.binary.go.module import find_module, is_go
 from ebpfprof.binary.names.sources import Sources
 from ebpfprof.binary.unwind import go as go_rows
-from ebpfprof.binary.unwind.table import TableBuilder
+from ebpfprof.binary.unwind.table import UNSUPPORTED, TableBuilder
 from tests import needs, profiling
 from tests.runtimes.go_programs import STRIPPED, build_go
 from tests.worker import naming
@@ -102,6 +102,24 @@ def test_a_damaged_table_is_refused_or_read(rounds, monkeypatch):
             monkeypatch.setattr(GoFunctions, "of", lambda _, functions=functions: functions)
             go_rows.add_go(TableBuilder(module.text), elf)
     assert outcomes["refused"] and outcomes["named"]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_DEPTH_CHANGES", 5), ("MAX_ROWS", 5000)])
+def test_depths_beyond_a_limit_are_unknown_and_not_wrong(monkeypatch, limit, value):
+    def rules():
+        builder = TableBuilder(int(functions.starts[0]))
+        go_rows._add_depths(builder, functions)
+        return [
+            builder.rule_at(int(address)) for address in (functions.starts + functions.ends) // 2
+        ]
+
+    with naming.opened(build_go("current", "tour", *STRIPPED)) as (file,):
+        functions = GoFunctions.of(ElfFile(file))
+        whole = rules()
+        monkeypatch.setattr(go_rows, limit, value)
+        assert {cut for cut, rule in zip(rules(), whole, strict=True) if cut != rule} == {
+            UNSUPPORTED
+        }
 
 
 def tour(release, scene, path):

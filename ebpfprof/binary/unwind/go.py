@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.arrays import I64, U8
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import BadBinary, ElfFile
-from ebpfprof.binary.go.functions import MAX_STEPS, STACK_DEPTHS, GoFunctions
+from ebpfprof.binary.go.functions import STACK_DEPTHS, GoFunctions
 from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind.table import (
     ROOT,
@@ -22,6 +22,8 @@ from ebpfprof.binary.unwind.table import (
 from ebpfprof.binary.x86_64 import FP, WORD
 
 MAX_ROWS = 1 << 23
+MAX_DEPTH_CHANGES = 1 << 14
+"""In one function; each takes a round of numpy. The largest in Go's own compiler has 7,900."""
 MAX_SPECIAL_FUNCTIONS = 256
 MAX_SPECIAL_BYTES = 4096
 
@@ -73,14 +75,16 @@ def _steps(functions: GoFunctions) -> Iterator[tuple[I64, I64, I64, I64]]:
     pcs, ends = functions.starts[tables != 0], functions.ends[tables != 0]
     at = tables[tables != 0] + functions.pc_tables
     depths, room = np.full(len(at), -1), MAX_ROWS
-    for step in range(MAX_STEPS):
+    for step in range(MAX_DEPTH_CHANGES):
         changes, at = _varints(data, at)
         sizes, at = _varints(data, at)
         depths = depths + (-(changes & 1) ^ changes >> 1)
         live = (changes != 0) & (pcs < ends)
         pcs, ends, at, depths, sizes = (c[live] for c in (pcs, ends, at, depths, sizes))
-        if not len(at) or (room := room - len(at)) < 0:
+        if not len(at):
             return
+        if (room := room - len(at)) < 0:
+            break
         framed = (depths > 0).astype(np.int64)
         if step == 1:
             # Before Go 1.21, the instruction after the one that makes the frame saves rbp.
@@ -89,6 +93,8 @@ def _steps(functions: GoFunctions) -> Iterator[tuple[I64, I64, I64, I64]]:
         else:
             yield pcs, ends, depths, framed
         pcs = pcs + sizes
+    # Or the last depth that was read would stand for the rest of these functions.
+    yield pcs, ends, np.full(len(pcs), -1), np.zeros(len(pcs), np.int64)
 
 
 def _varints(data: U8, at: I64) -> tuple[I64, I64]:
