@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -91,17 +92,32 @@ def started(command, **how):
 
 
 @contextlib.contextmanager
+def _watching(pids):
+    exits = [os.pidfd_open(int(pid)) for pid in pids]
+    try:
+        yield lambda: bool(exits) and len(select.select(exits, [], [], 0)[0]) == len(exits)
+    finally:
+        for fd in exits:
+            os.close(fd)
+
+
+@contextlib.contextmanager
 def attached(path, *pids, flags=(*CPU_ONLY, "--no-web"), command="attach", env=None):
     """Yields once every probe is live. The profile, with its `process` and `banner`, can be read
-    after the block, which ends the run with SIGINT."""
+    after the block, which ends the run with SIGINT unless its targets have exited."""
     needs.root()
     words = [*EBPFPROF, command, "-o", path, *flags, *pids]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with started(words, env=ENVIRONMENT | (env or {}), **pipes) as process:
+    with (
+        _watching(pids) as all_exited,
+        started(words, env=ENVIRONMENT | (env or {}), **pipes) as process,
+    ):
         profile = Profile(path)
         profile.process, profile.banner = process, process.stderr.readline()
         assert profile.banner.startswith("Profiling"), profile.banner + process.stderr.read()
         yield profile
-        process.send_signal(signal.SIGINT)
+        # To a run that is ending already, a signal means not to wait for the last stacks and names.
+        if not all_exited():
+            process.send_signal(signal.SIGINT)
         profile.stdout, profile.stderr = process.communicate()
         assert process.returncode == 0 and "Traceback" not in profile.stderr, profile.stderr

@@ -56,8 +56,8 @@ def test_200_mixed_processes(tmp_path, cgroup, tenants, hz, cpu_seconds):
 
 
 def test_processes_move_in_and_out_and_idle_ones_cost_nothing(tmp_path, cgroup, tenants):
-    idle = cgroup.start(needs.tool("tail"), "-f", "/dev/null")
-    wait_for(lambda: "(tail) S" in proc(idle.pid, "stat"))
+    idle = cgroup.start("sleep", "1d")
+    wait_for(lambda: "(sleep) S" in proc(idle.pid, "stat"))
     with (
         profiling.started([tenants / "plain", 1e9, 0]) as mover,
         daemon(tmp_path / "out", cgroup, "--hz", "499", *CPU_ONLY) as profile,
@@ -74,7 +74,7 @@ def test_processes_move_in_and_out_and_idle_ones_cost_nothing(tmp_path, cgroup, 
         (home / "cgroup.procs").write_text(str(mover.pid))
         run_for(0.5)
         inside = cgroup.cpu_ns()
-        assert metrics(profile.url)["ebpfprof_target_processes"] == 1
+        assert wait_for(lambda: metrics(profile.url)["ebpfprof_target_processes"]) == 1
     assert profile.under("plain_work").total() == pytest.approx(inside, rel=0.15)
     assert [process["pid"] for process in profile.report["processes"]] == [mover.pid]
 
