@@ -21,10 +21,16 @@ from ebpfprof.recording.store import Store
 from ebpfprof.symbols import NameSource, Symbol
 from ebpfprof.units import SECOND
 from tests.server.client import ask, serving
-from tests.system.host import Cgroup, build_tenants, daemon, metrics
+from tests.system.host import (
+    MEMORY,
+    Cgroup,
+    build_tenants,
+    daemon,
+    metrics,
+    scrapes_around_short_processes,
+)
 
 TITLE = "The system-wide daemon"
-MEMORY = "ebpfprof_profiler_memory_bytes"
 
 
 def measure(folder: Path) -> Iterator[Figure]:
@@ -61,15 +67,9 @@ def _cost(folder: Path, count: int) -> tuple[float, float]:
 
 
 def short_lived(folder: Path) -> Iterator[Figure]:
-    tenants, scrapes = build_tenants(folder), []
+    tenants = build_tenants(folder)
     with Cgroup() as cgroup, daemon(folder / "short.ebpfprof", cgroup) as profile:
-        metrics(profile.url)
-        # What the first names and the first full scrape cost, once, shows only in the next reading.
-        for first, count in (0, 2000), (2000, 0), (2000, 10_000):
-            cgroup.run_short(tenants, folder, count, first)
-            time.sleep(17)  # memory is read every 15 s
-            scrapes.append(metrics(profile.url))
-    del scrapes[0]
+        scrapes = scrapes_around_short_processes(profile.url, cgroup, tenants, folder)
     before, after = (scrape[MEMORY] / 1e6 for scrape in scrapes)
     what = "before and after 10,000 short, differently named processes"
     yield Figure(f"Memory {what}", f"{before:.0f}, {after:.0f} MB", "", "flat", after < before + 5)

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ebpfprof.process.cgroups import Cgroups
 from tests import needs, profiling
 
+MEMORY = "ebpfprof_profiler_memory_bytes"
 CONTAINER = "c0ffee" * 10 + "beef"
 PYTHON = """
 import random, time
@@ -115,6 +116,18 @@ def daemon(path, cgroup, *flags):
     with profiling.attached(path, flags=flags, command="system") as profile:
         profile.url = url_in(profile.banner)
         yield profile
+
+
+def scrapes_around_short_processes(url, cgroup, tenants, scratch):
+    """The metrics before and after 10,000 short processes."""
+    scrapes = []
+    metrics(url)
+    # What the first names and the first full scrape cost, once, shows only in the next reading.
+    for first, count in (0, 2000), (2000, 0), (2000, 10_000):
+        cgroup.run_short(tenants, scratch, count, first)
+        time.sleep(17)  # memory is read every 15 s
+        scrapes.append(metrics(url))
+    return scrapes[1:]
 
 
 def url_in(banner):
