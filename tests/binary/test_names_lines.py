@@ -9,6 +9,7 @@ import pytest
 from ebpfprof.binary.names import cache
 from ebpfprof.binary.names.demangle import function_name
 from ebpfprof.symbols import NameSource, Symbol
+from tests import descriptors
 from tests.binary.test_names_symbols import LIBC, libc_debug_file
 from tests.conftest import PROGRAMS
 from tests.worker.naming import llvm_places, names, nm, run, split
@@ -113,8 +114,8 @@ def test_the_cache_is_bounded_and_holds_no_file_open(build, tmp_path, monkeypatc
     monkeypatch.setattr(cache, "_MAX_ENTRIES", 2)
     program = build("names_sample.c", "-g")
     code = nm(program)["hidden_loop"]
-    truth, descriptors = names(code, program), os.listdir("/proc/self/fd")
-    for copy in "abc":
-        assert names(code, shutil.copy(program, tmp_path / copy)) == truth
+    truth = names(code, program)
+    with descriptors.unchanged():
+        for copy in "abc":
+            assert names(code, shutil.copy(program, tmp_path / copy)) == truth
     assert len(cache._entries) == 2
-    assert os.listdir("/proc/self/fd") == descriptors

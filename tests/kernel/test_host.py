@@ -7,7 +7,7 @@ import pytest
 from ebpfprof.errors import UserError
 from ebpfprof.kernel import host
 from ebpfprof.kernel.release import hardens_usercopy, upstream_version
-from tests import needs
+from tests import descriptors, needs
 from tests.kernel import unfit
 
 REQUIRE = """
@@ -40,9 +40,8 @@ def without_locked_memory(allowance_kb):
 
 def test_a_fit_host_passes_and_keeps_no_descriptor():
     needs.root()
-    before = os.listdir("/proc/self/fd")
-    host.require_fit_host()
-    assert os.listdir("/proc/self/fd") == before
+    with descriptors.unchanged():
+        host.require_fit_host()
 
 
 @pytest.mark.parametrize(

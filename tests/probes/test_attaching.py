@@ -1,5 +1,7 @@
 """Probes that stay armed see every call, of the target alone, by each way of attaching."""
 
+from operator import itemgetter
+
 import pytest
 
 from ebpfprof.kernel.tracefs import Tracefs
@@ -7,7 +9,9 @@ from tests import needs
 from tests.probes.running import NO_BUDGET, OPEN, tallying, target, tell
 from tests.probes.soak import changed_code, eventually_empty
 from tests.profiling import under
+from tests.system.host import proc
 
+IMAGE_OF = itemgetter("pid", "image")
 CALLS = 24
 SUM = CALLS * (CALLS - 1) // 2
 PROBES = [
@@ -55,9 +59,11 @@ def test_probes_follow_fork_exec_and_dlopen(build, tmp_path):
     with tallying(tmp_path, "run", *words, probes=["pushed", "inflateEnd"]) as profile:
         for _ in ("parent", "child", "after exec", "after dlopen"):
             pid = int(profile.process.stdout.readline())
-            opened = "libz" in open(f"/proc/{pid}/maps").read()  # noqa: SIM115
+            opened = "libz" in proc(pid, "maps")
             profile.until(lambda _, p=pid, o=opened: len(changed_code(p)) == 1 + o)
-            profile.until(lambda seen, pid=pid: any(w["pid"] == pid for w in seen["windows"]))
+            # After the exec, the windows of the program before it have the same pid.
+            image = pid, proc(pid, "comm").strip()
+            profile.until(lambda seen, image=image: image in map(IMAGE_OF, seen["windows"]))
             tell(profile.process)
         profile.finish()
     assert profile.seen["hits"]["pushed"][OPEN] == 3 * CALLS

@@ -177,7 +177,8 @@ def test_what_a_stopped_profiler_misses_is_counted_and_drawn(build, tmp_path):
 
 
 def test_more_mappings_than_a_layout_holds(build, tmp_path):
-    profile = profiling.run(tmp_path / "run", [build("generated_code.c"), 4300])
+    flags = [*profiling.CPU_ONLY, "--hz", "499"]
+    profile = profiling.run(tmp_path / "run", [build("generated_code.c"), 0.8, 4300], flags)
     assert profile.share("_start", "main", "call_generated") > 0.7
 
 
@@ -194,7 +195,7 @@ def test_a_touched_binary_keeps_its_names_and_an_overwritten_one_says_why_not(bu
 
 
 def test_missed_news_of_mappings_is_told(build, tmp_path):
-    command = [build("lifecycle.c"), 0, "exec", build("generated_code.c"), 12000]
+    command = [build("lifecycle.c"), 0, "exec", build("generated_code.c"), 0.4, 12000]
     with profiling.started(command, **WAITING) as target:
         target.stdout.readline()
         with profiling.attached(tmp_path / "run", target.pid, flags=ATTACH) as profile:

@@ -55,6 +55,15 @@ def profile(commands, tmp_path_factory):
     return profiling.run(tmp_path_factory.mktemp("run") / "shapes", ["sh", "-ec", script], DWARF)
 
 
+def in_mid_run(folder, *command):
+    """For a check of every stack: none is taken in exec or exit, or before its table is loaded."""
+    with profiling.started(command) as target:
+        profiling.ebpfprof(
+            "attach", target.pid, "-d", 0.3, "-o", folder / "run", "--no-web", *DWARF
+        )
+    return profiling.Profile(folder / "run")
+
+
 def busy_stacks(stacks, process, function="spin"):
     """The distinct ways to `function` in one process."""
     ways = {
@@ -80,11 +89,7 @@ def own_frames(stack):
 
 @pytest.mark.parametrize("shape", ["signal", "altstack"])
 def test_a_handlers_stack_goes_on_into_the_interrupted_code(build, tmp_path, shape):
-    with profiling.started([build("shapes.c", "-g"), 60, shape]) as target:
-        profiling.ebpfprof(
-            "attach", target.pid, "-d", 0.3, "-o", tmp_path / "run", "--no-web", *DWARF
-        )
-    stack = only_stack(profiling.Profile(tmp_path / "run"), "shapes")
+    stack = only_stack(in_mid_run(tmp_path, build("shapes.c", "-g"), 60, shape), "shapes")
     assert stack[0] == "_start"
     assert stack[-6:] == (
         "main",
@@ -101,12 +106,13 @@ def test_a_last_call_is_not_credited_to_the_next_function(profile):
     assert (stack[0], *stack[-4:]) == ("_start", "main", "ends_in_call", "never_returns", "spin")
 
 
-def test_the_vdso_unwinds(profile):
+def test_the_vdso_unwinds(profile, commands, tmp_path):
     assert only_stack(profile, "vdso", "read_clock")[0] == "_start"
     in_clock = profile.under("vdso", "read_clock", "clock_gettime")
     deeper = [s for s in in_clock if s[-2] != "read_clock" and not s[-1].endswith("_[k]")]
     assert deeper
-    assert not profile.under("vdso", "[truncated]")
+    steady = in_mid_run(tmp_path, commands["vdso"][0], 60, "vdso")
+    assert steady.under("read_clock", "clock_gettime") and not steady.under("[truncated]")
 
 
 @pytest.mark.parametrize("process", ["plt", "plt-lld"])
@@ -128,9 +134,11 @@ def test_ten_thousand_frames_keep_their_leaf_end(profile):
     assert profile.report["cpu"]["truncated"]["too_deep"] > 20
 
 
-def test_a_page_that_is_not_resident_keeps_the_frames_below_it(profile):
-    assert only_stack(profile, "hole") == ("[truncated]", "above_hole", "below_hole", "spin")
-    assert profile.report["cpu"]["truncated"]["unreadable_stack"] > 20
+def test_a_page_that_is_not_resident_keeps_the_frames_below_it(profile, commands, tmp_path):
+    steady = in_mid_run(tmp_path, commands["hole"][0], 60, "hole")
+    for each in (profile, steady):
+        assert only_stack(each, "hole") == ("[truncated]", "above_hole", "below_hole", "spin")
+    assert steady.report["cpu"]["truncated"]["unreadable_stack"] > 20
 
 
 @pytest.mark.parametrize("name", BUILDS)
@@ -176,8 +184,8 @@ def test_three_million_rows_load(build, tmp_path):
 
 def test_frame_pointers_are_followed_only_where_allowed(build, tmp_path):
     program = build("generated_code.c")
-    auto = profiling.run(tmp_path / "auto", [program])
+    auto = profiling.run(tmp_path / "auto", [program, 0.4])
     assert auto.share("_start", "main", "call_generated") > 0.8
-    dwarf = profiling.run(tmp_path / "dwarf", [program], DWARF)
+    dwarf = in_mid_run(tmp_path, program, 60)
     assert dwarf.share("[truncated]") > 0.8
     assert set(dwarf.report["cpu"]["truncated"]) == {"no_unwind_info"}

@@ -61,6 +61,9 @@ def test_kill_9_loses_two_seconds_at_most_and_a_restart_goes_on(tmp_path, cgroup
     command = [*profiling.EBPFPROF, "system", "--cgroup", cgroup.path, "-o", path, *QUICK]
     with profiling.started([*command, "--no-web"], env=profiling.ENVIRONMENT, **PIPES) as first:
         assert first.stderr.readline().startswith("Profiling")
+        # Names may take longer than events on a busy host, and nothing is promised of them.
+        cgroup.start(tenants / "plain", 300, 0).wait()
+        wait_for(lambda: profiling.Profile(path).under("main", "plain_work"))
         cgroup.start(tenants / "plain", 1500, 0).wait()
         time.sleep(2)
         server = max(map(int, proc(first.pid, f"task/{first.pid}/children").split()))
@@ -117,10 +120,12 @@ def test_heap_probes_follow_the_rules_and_the_switches(tmp_path, cgroup, tenants
 
         assert not has_breakpoints(switched.pid)
         switch(url, switched.pid, "heap", True)
-        wait_for(lambda: ask(f"{url}export/folded?profile=alloc_space&pid={switched.pid}"))
+        allocations = f"{url}export/folded?profile=alloc_space"
+        wait_for(lambda: b"plain_work" in ask(f"{allocations}&pid={switched.pid}"))
         switch(url, switched.pid, "heap", False)
         on, off = switches(url, switched.pid)["heap"]["changes"]
-        time.sleep(3)
+        late = off["time_s"] + 2
+        wait_for(lambda: b"plain_work" in ask(f"{allocations}&pid={ruled.pid}&from={late + 1}"))
         assert not has_breakpoints(spared.pid)
 
     def allocated(process, *flags):
@@ -128,12 +133,11 @@ def test_heap_probes_follow_the_rules_and_the_switches(tmp_path, cgroup, tenants
         return profiling.under(stacks, "plain_work").total()
 
     assert on["on"] and not off["on"] and allocated(switched)
-    late = ("--from", off["time_s"] + 2)
-    assert allocated(ruled, *late)
+    assert allocated(ruled, "--from", late)
     with Recording.open(profile.path) as recording:
         armed = [(recording.processes[a.process].pid, a.end_ns) for a in recording.armed("heap")]
     assert {pid for pid, _ in armed} == {ruled.pid, switched.pid}
-    assert max(end for pid, end in armed if pid == switched.pid) < (off["time_s"] + 2) * 1e9
+    assert max(end for pid, end in armed if pid == switched.pid) < late * 1e9
 
 
 def test_the_units_capabilities_are_enough(tmp_path, cgroup, tenants):

@@ -40,6 +40,12 @@ def visit(page, url):
     settle(page)
 
 
+def leave(page, console):
+    """For a test that causes errors. The browser may tell of them at any time until it has left."""
+    page.goto("about:blank")
+    console.clear()
+
+
 def point(page, selector, across, down):
     """A share of an element's width, and pixels from its top."""
     box = page.locator(selector).first.bounding_box()

@@ -25,7 +25,7 @@ def tab(browser):
 
 @pytest.fixture
 def console(tab):
-    """The errors of the page so far. A test that expects some clears them."""
+    """The errors of the page so far. A test that expects some ends with `leave`."""
     errors = []
 
     def on_message(message):

@@ -7,7 +7,15 @@ from playwright.sync_api import expect
 
 from tests import profiling
 from tests.server.client import serving
-from tests.web.browser import ROW, drag_from_darkest_cell, frame_at, frame_point, open_view, visit
+from tests.web.browser import (
+    ROW,
+    drag_from_darkest_cell,
+    frame_at,
+    frame_point,
+    leave,
+    open_view,
+    visit,
+)
 
 
 def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, build, tmp_path):
@@ -40,8 +48,7 @@ def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, b
     expect(page.locator(".status")).to_have_text("Disconnected")
     expect(page.get_by_role("alert")).to_contain_text("ebpfprof serve")
     expect(page.locator(".detail .name")).to_have_text("kitchen")
-    page.goto("about:blank")
-    console.clear()
+    leave(page, console)
 
 
 def test_the_stack_of_a_spike_is_two_clicks_away(page, build, tmp_path):

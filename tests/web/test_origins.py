@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from ebpfprof.server import access
 from tests.server.client import serving
-from tests.web.browser import settle, visit
+from tests.web.browser import leave, settle, visit
 
 ATTEMPTS = """async (target) => {
   const read = (promise) => promise.then((reply) => reply.text(), () => "refused");
@@ -53,14 +53,14 @@ def test_another_origin_cannot_read_or_frame(page, console, server, other_port, 
         server.url,
     )
     assert page.frames[1].url != server.url
-    console.clear()
+    leave(page, console)
 
 
 def test_a_rebound_name_is_refused(page, console, server):
     reply = page.goto(f"http://rebound.test:{server.port}/api/stacks")
     assert reply.status == 403
     assert "parse_request" not in page.content()
-    console.clear()
+    leave(page, console)
 
 
 def test_a_remote_browser_signs_in_with_the_printed_address(page, shop, monkeypatch):

@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from tests.system.host import Cgroup, build_tenants, daemon
-from tests.web.browser import visit
+from tests.web.browser import leave, visit
 
 
 def test_a_switch_shows_when_it_was_turned(page, console, tmp_path):
@@ -11,10 +11,9 @@ def test_a_switch_shows_when_it_was_turned(page, console, tmp_path):
         tenant = cgroup.start(build_tenants(tmp_path) / "plain", 20, 20, under="shop.service")
         visit(page, f"{profile.url}#view=processes")
         switch = page.get_by_role("switch", name=f"gc probes of process {tenant.pid}")
-        expect(switch).to_have_text("on", timeout=30_000)
+        expect(switch).to_have_text("on")
         expect(page.locator("main")).to_contain_text("shop.service")
         switch.click()
-        expect(switch).to_contain_text("off at", timeout=30_000)
+        expect(switch).to_contain_text("off at")
         assert console == []
-        page.goto("about:blank")
-        console.clear()
+        leave(page, console)

@@ -13,7 +13,7 @@ import pytest
 from ebpfprof import privileges
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
-from tests import needs
+from tests import descriptors, needs
 from tests.worker import odd_jobs
 from tests.worker.naming import nm, split
 
@@ -47,15 +47,14 @@ def python(code, *arguments, **options):
 
 
 def test_large_messages_in_order_without_leaking_descriptors(worker, pipe):
-    before = os.listdir("/proc/self/fd")
     results, sizes = [], [1_000_000, 0, 3]
-    for size in sizes:
-        worker.submit(odd_jobs.Double(np.arange(size, dtype=np.uint64)), pipe, results.append)
-    assert results == []
-    drain(worker)
+    with descriptors.unchanged():
+        for size in sizes:
+            worker.submit(odd_jobs.Double(np.arange(size, dtype=np.uint64)), pipe, results.append)
+        assert results == []
+        drain(worker)
     for size, result in zip(sizes, results, strict=True):
         assert np.array_equal(result, np.arange(0, 2 * size, 2))
-    assert os.listdir("/proc/self/fd") == before
 
 
 def test_a_callback_wakes_the_loop_once_more(worker, pipe):
@@ -192,7 +191,8 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
     """The worker runs the caller's copy, imports nothing late, and nothing from its folder."""
     needs.root()
     tmp_path.chmod(0o700)
-    shutil.copytree(needs.REPOSITORY / "ebpfprof", tmp_path / "ebpfprof")
+    half_written = shutil.ignore_patterns("*.pyc.*")  # by another test's Python
+    shutil.copytree(needs.REPOSITORY / "ebpfprof", tmp_path / "ebpfprof", ignore=half_written)
     program = build("names_sample.c", "-g")
     stripped, debug = split(program, tmp_path, "--compress-debug-sections=zstd")
     code = """if True:
