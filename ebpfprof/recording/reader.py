@@ -4,16 +4,16 @@ import copy
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from ebpfprof.arrays import I64, U32, U64
 from ebpfprof.errors import UserError
-from ebpfprof.recording.blocks import unpack_columns, unpack_strings
-from ebpfprof.recording.catalog import FrameTable, StackTree, known_part, within
+from ebpfprof.recording import series
+from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
+from ebpfprof.recording.contents import Contents
 from ebpfprof.recording.database import Database
 from ebpfprof.recording.model import (
     Armed,
@@ -26,30 +26,17 @@ from ebpfprof.recording.model import (
     Run,
     Thread,
 )
-from ebpfprof.recording.names import NameColumns, StringNumbers, to_columns
+from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
-from ebpfprof.recording.schema import MAX_ID, SECOND, SPANS, require
+from ebpfprof.recording.runs import read_runs
+from ebpfprof.recording.schema import SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
-from ebpfprof.recording.vectors import Floats, with_room
 from ebpfprof.symbols import NameSource
-
-T = TypeVar("T")
 
 UNKNOWN = "[unknown]"
 _NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)
 _NO_PROCESS = Process(0, 0, UNKNOWN, 0)
 _NO_THREAD = Thread(0, 0, 0, UNKNOWN)
-
-
-class _RunRow(msgspec.Struct, array_like=True):
-    id: int
-    start_ns: int
-    end_ns: int
-    finished: int
-    document: str
-    last_process: int
-    last_thread: int
-    last_fact: int
 
 
 class Recording:
@@ -72,16 +59,10 @@ class Recording:
         self._forget()
 
     def _forget(self) -> None:
-        self.processes: dict[int, Process] = {}
-        self.threads: dict[int, Thread] = {}
-        self.stacks = StackTree()
-        self.frames = FrameTable()
-        self._modules: dict[int, Module] = {}
-        self._facts: dict[str, dict[str, dict[str, Any]]] = {}
-        self._new_facts: dict[str, dict[str, dict[str, Any]]] = {}
-        self._stored_strings: I64 = np.zeros(1, np.int64)
-        self.stored_string_count = 1
-        self._seen: dict[str, int] = {}
+        contents = self._contents = Contents()
+        # A view replaces some of these with its own.
+        self.processes, self.threads = contents.processes, contents.threads
+        self.stacks, self.frames = contents.stacks, contents.frames
         self._summed: tuple[tuple[int, Selection], EventRows] | None = None
 
     @classmethod
@@ -105,14 +86,11 @@ class Recording:
 
     def refresh(self) -> bool:
         """Take in what the writer has committed since last time, and say if there was any."""
-        before = (dict(self._seen), self.run, self.duration_ns, self.finished)
+        before = (dict(self._contents.seen), self.run, self.duration_ns, self.finished)
         with self._database.snapshot() as database:
             self._load_runs(database)
-            self._load_documents(database)
-            self._load_blocks(database)
-            (newest,) = database.execute("SELECT max(serial) FROM events").fetchone()
-            self._seen["events"] = newest or 0
-        changed = before != (self._seen, self.run, self.duration_ns, self.finished)
+            self._contents.catch_up(database, self._last_old_fact)
+        changed = before != (self._contents.seen, self.run, self.duration_ns, self.finished)
         self.revision += changed
         return changed
 
@@ -128,7 +106,7 @@ class Recording:
         view, before = copy.copy(self), self.resumed
         view.processes = {n: p for n, p in self.processes.items() if n > before.last_process}
         view.threads = {n: t for n, t in self.threads.items() if n > before.last_thread}
-        view._facts, view._summed, view._last_run_only = self._new_facts, None, True
+        view._summed, view._last_run_only = None, True
         view.recorded_ns = self.duration_ns - before.time_ns
         return view
 
@@ -139,6 +117,10 @@ class Recording:
         table.symbol_count = np.where(chosen, table.symbol_count.clip(max=1), table.symbol_count)
         view.frames = table
         return view
+
+    @property
+    def stored_string_count(self) -> int:
+        return self._contents.string_count
 
     @property
     def _since_ns(self) -> int:
@@ -155,10 +137,11 @@ class Recording:
         return [profile_named(name) for name in self.run.profiles]
 
     def modules(self) -> list[tuple[Module, NameSource]]:
-        return [(module, self.frames.source_of(module.id)) for module in self._modules.values()]
+        modules = self._contents.modules.values()
+        return [(module, self.frames.source_of(module.id)) for module in modules]
 
     def module(self, module_id: int) -> Module:
-        return self._modules.get(module_id, _NO_MODULE)
+        return self._contents.modules.get(module_id, _NO_MODULE)
 
     def thread(self, thread_id: int) -> Thread:
         return self.threads.get(thread_id, _NO_THREAD)
@@ -180,58 +163,32 @@ class Recording:
 
     def facts(self, kind: str) -> dict[str, dict[str, Any]]:
         """By key. Their contents come from the file unchecked."""
-        return dict(self._facts.get(kind, {}))
+        facts = self._contents.last_run_facts if self._last_run_only else self._contents.facts
+        return dict(facts.get(kind, {}))
 
-    def readings(self, name: str, process: int = 0) -> tuple[I64, Floats]:
+    def readings(self, name: str, process: int = 0) -> series.Series:
         """The times and values of a series."""
         nothing = np.zeros(0, np.int64), np.zeros(0, np.float64)
         return self.each_series(name, [process]).get(process, nothing)
 
-    def each_series(self, name: str, processes: Iterable[int]) -> dict[int, tuple[I64, Floats]]:
+    def each_series(self, name: str, processes: Iterable[int]) -> dict[int, series.Series]:
         """`readings` of those that have any. A live file is opened once for them all."""
-        sql = "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns"
-        found = {}
         with self._database.snapshot() as database:
-            for process in processes:
-                if rows := database.execute(sql, (process, name)).fetchall():
-                    times, values = zip(
-                        *msgspec.convert(rows, list[tuple[int, float]]), strict=True
-                    )
-                    found[process] = np.array(times, np.int64), np.array(values, np.float64)
-        return found
+            return {p: found for p in processes if (found := series.points(database, p, name))}
 
     def latest_sum(self, name: str, processes: Iterable[int]) -> float:
         """Of the last value of each process's series."""
-        sql = "SELECT value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns DESC"
         with self._database.snapshot() as database:
-            rows = [database.execute(f"{sql} LIMIT 1", (p, name)).fetchone() for p in processes]
-            return sum(msgspec.convert(row[0], float) for row in rows if row)
+            return sum(series.last_value(database, process, name) or 0 for process in processes)
 
     def latest_readings(self, process: int = 0) -> dict[str, float]:
         """The last value of each series."""
-        latest: dict[str, float] = {}
-        last = (
-            "SELECT name, value, time_ns FROM readings WHERE process = ? {}"
-            " ORDER BY name DESC, time_ns DESC"
-        )
-        # One step through the index for each name, rather than a scan of every point.
         with self._database.snapshot() as database:
-            row = database.execute(last.format("") + " LIMIT 1", (process,)).fetchone()
-            while row:
-                name, value, time = msgspec.convert(row, tuple[str, float, int])
-                require(name not in latest, "the readings are out of order")
-                latest[name] = value if time >= self._since_ns else np.nan
-                earlier = last.format("AND name < ?") + " LIMIT 1"
-                row = database.execute(earlier, (process, name)).fetchone()
-        return {name: value for name, value in latest.items() if np.isfinite(value)}
+            return series.last_values(database, process, self._since_ns)
 
     def armed(self, probe: str | None = None) -> list[Armed]:
-        rows = self._rows(
-            tuple[str, int, int, int, int],
-            "SELECT * FROM armed WHERE ?1 IS NULL OR probe = ?1 ORDER BY start_ns",
-            (probe,),
-        )
-        return [Armed(*row) for row in rows if row[2] >= self._since_ns]
+        with self._database.snapshot() as database:
+            return series.armed(database, probe, self._since_ns)
 
     def chunks(self, selection: Selection, coarsest_s: int = SPANS[-1]) -> Iterator[EventRows]:
         """The selected events, piece by piece and in no order, from rollups up to that span."""
@@ -243,7 +200,8 @@ class Recording:
             kept_from = horizons(database)
             if kept_from.get(SPANS[-1], 0) != self._kept_from_s:
                 raise UserError("The daemon has just deleted old data.", "Ask again.")
-            search = ChunkSearch(database, selection.profile, self._seen["events"], kept_from)
+            newest = self._contents.seen["events"]
+            search = ChunkSearch(database, selection.profile, newest, kept_from)
             for rows in search.between(start, end, coarsest_s):
                 require(within(rows.stacks, self.stacks.count), "an event has no stack")
                 require(within(rows.threads, 1 << 31), "an event has a bad thread")
@@ -262,75 +220,12 @@ class Recording:
         threads = self.threads.values()
         return np.array([t.id for t in threads if selection.admits(self.process_of(t.id), t)], int)
 
-    def _rows(self, shape: type[T], sql: str, parameters: tuple[object, ...]) -> list[T]:
-        with self._database.snapshot() as database:
-            return [msgspec.convert(row, shape) for row in database.execute(sql, parameters)]
-
     def _load_runs(self, database: sqlite3.Connection) -> None:
-        """Runs share one clock. Deleting old data numbers the stacks afresh."""
+        # Deleting old data numbers the stacks afresh.
         if (kept_from_s := horizons(database).get(SPANS[-1], 0)) != self._kept_from_s:
             self._kept_from_s = kept_from_s
             self._forget()
-        rows = database.execute("SELECT * FROM runs ORDER BY id").fetchall()
-        if runs := msgspec.convert(rows, list[_RunRow]):
-            last = runs[-1]
-            if last.last_fact != self._last_old_fact:
-                self._last_old_fact, self._new_facts = last.last_fact, {}
-            self.resumed = Resume(last.start_ns, last.last_process, last.last_thread)
-            self.recorded_ns = sum(
-                max(run.end_ns - max(run.start_ns, kept_from_s * SECOND), 0) for run in runs
-            )
-            documents = [msgspec.json.decode(run.document, type=Run) for run in runs]
-            self.run = msgspec.structs.replace(
-                documents[-1],
-                started_unix_ns=documents[-1].started_unix_ns - last.start_ns,
-                profiles=list(dict.fromkeys(name for run in documents for name in run.profiles)),
-            )
-            self.duration_ns, self.finished = last.end_ns, bool(last.finished)
-            require(
-                0 <= last.start_ns <= last.end_ns < FOREVER_S * SECOND, "the run has a bad length"
-            )
-
-    def _load_documents(self, database: sqlite3.Connection) -> None:
-        tables: list[tuple[str, Any, dict[int, Any]]] = [
-            ("modules", Module, self._modules),
-            ("processes", Process, self.processes),
-            ("threads", Thread, self.threads),
-        ]
-        for table, record_type, records in tables:
-            for (document,) in self._new_rows(database, table, "CAST(document AS BLOB)"):
-                record = msgspec.json.decode(document or b"", type=record_type)
-                limit = MAX_ID if record_type is Module else 1 << 31
-                require(0 <= record.id < limit, f"one of the {table} has a bad id")
-                records[record.id] = record
-        for row in self._new_rows(database, "facts", "serial, kind, key, document"):
-            serial, kind, key, document = msgspec.convert(row, tuple[int, str, str, str])
-            value = msgspec.json.decode(document, type=dict[str, Any])
-            self._facts.setdefault(kind, {})[key] = value
-            if serial > self._last_old_fact:
-                self._new_facts.setdefault(kind, {})[key] = value
-
-    def _load_blocks(self, database: sqlite3.Connection) -> None:
-        for (block,) in self._new_rows(database, "frames", "data"):
-            self.frames.extend(block)
-        for block, total_after in self._new_rows(database, "stacks", "data, total"):
-            self.frames.reserve(self.stacks.extend(block, total_after))
-        for block, total_after in self._new_rows(database, "strings", "data, total"):
-            strings = unpack_strings(block)
-            known = known_part(len(strings), self.stored_string_count, total_after)
-            numbers = self.frames.add_strings(strings[known:])
-            start, end = self.stored_string_count, self.stored_string_count + len(numbers)
-            self._stored_strings = with_room(self._stored_strings, end)
-            self._stored_strings[start:end] = numbers
-            self.stored_string_count = end
-        for (block,) in self._new_rows(database, "names", "data"):
-            names = NameColumns(*unpack_columns(block, len(NameColumns._fields)))
-            self.frames.name(names, self._stored_strings[: self.stored_string_count])
-
-    def _new_rows(
-        self, database: sqlite3.Connection, table: str, columns: str
-    ) -> Iterator[list[Any]]:
-        sql = f"SELECT serial, {columns} FROM {table} WHERE serial > ? ORDER BY serial"
-        for serial, *row in database.execute(sql, (self._seen.get(table, 0),)):
-            yield row
-            self._seen[table] = serial
+        if runs := read_runs(database, kept_from_s):
+            self.run, self.finished, self.resumed = runs.run, runs.finished, runs.resumed
+            self.duration_ns, self.recorded_ns = runs.duration_ns, runs.recorded_ns
+            self._last_old_fact = runs.last_old_fact

@@ -1,0 +1,91 @@
+"""All that a reader keeps in memory of a file, brought up to date row by row."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ebpfprof.arrays import I64
+from ebpfprof.recording.blocks import unpack_columns, unpack_strings
+from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
+from ebpfprof.recording.model import Module, Process, Thread
+from ebpfprof.recording.names import NameColumns
+from ebpfprof.recording.schema import MAX_ID, require
+from ebpfprof.recording.vectors import with_room
+
+Facts = dict[str, dict[str, dict[str, Any]]]
+"""By kind and key."""
+
+
+class Contents:
+    def __init__(self) -> None:
+        self.modules: dict[int, Module] = {}
+        self.processes: dict[int, Process] = {}
+        self.threads: dict[int, Thread] = {}
+        self.stacks = StackTree()
+        self.frames = FrameTable()
+        self.facts: Facts = {}
+        self.last_run_facts: Facts = {}
+        self.string_count = 1
+        self.seen: dict[str, int] = {}
+        """The highest serial of each table."""
+        self._last_old_fact = 0
+        self._strings: I64 = np.zeros(1, np.int64)
+        """The number in `frames` of each stored string."""
+
+    def catch_up(self, database: sqlite3.Connection, last_old_fact: int) -> None:
+        self._load_documents(database)
+        self._load_facts(database, last_old_fact)
+        self._load_blocks(database)
+        (newest,) = database.execute("SELECT max(serial) FROM events").fetchone()
+        self.seen["events"] = newest or 0
+
+    def _load_documents(self, database: sqlite3.Connection) -> None:
+        tables: list[tuple[str, Any, dict[int, Any]]] = [
+            ("modules", Module, self.modules),
+            ("processes", Process, self.processes),
+            ("threads", Thread, self.threads),
+        ]
+        for table, record_type, records in tables:
+            for (document,) in self._new_rows(database, table, "CAST(document AS BLOB)"):
+                record = msgspec.json.decode(document or b"", type=record_type)
+                limit = MAX_ID if record_type is Module else 1 << 31
+                require(0 <= record.id < limit, f"one of the {table} has a bad id")
+                records[record.id] = record
+
+    def _load_facts(self, database: sqlite3.Connection, last_old_fact: int) -> None:
+        if last_old_fact != self._last_old_fact:
+            self._last_old_fact, self.last_run_facts = last_old_fact, {}
+        for row in self._new_rows(database, "facts", "serial, kind, key, document"):
+            serial, kind, key, document = msgspec.convert(row, tuple[int, str, str, str])
+            value = msgspec.json.decode(document, type=dict[str, Any])
+            self.facts.setdefault(kind, {})[key] = value
+            if serial > last_old_fact:
+                self.last_run_facts.setdefault(kind, {})[key] = value
+
+    def _load_blocks(self, database: sqlite3.Connection) -> None:
+        for (block,) in self._new_rows(database, "frames", "data"):
+            self.frames.extend(block)
+        for block, total_after in self._new_rows(database, "stacks", "data, total"):
+            self.frames.reserve(self.stacks.extend(block, total_after))
+        for block, total_after in self._new_rows(database, "strings", "data, total"):
+            strings = unpack_strings(block)
+            known = known_part(len(strings), self.string_count, total_after)
+            numbers = self.frames.add_strings(strings[known:])
+            start, end = self.string_count, self.string_count + len(numbers)
+            self._strings = with_room(self._strings, end)
+            self._strings[start:end] = numbers
+            self.string_count = end
+        for (block,) in self._new_rows(database, "names", "data"):
+            names = NameColumns(*unpack_columns(block, len(NameColumns._fields)))
+            self.frames.name(names, self._strings[: self.string_count])
+
+    def _new_rows(
+        self, database: sqlite3.Connection, table: str, columns: str
+    ) -> Iterator[list[Any]]:
+        sql = f"SELECT serial, {columns} FROM {table} WHERE serial > ? ORDER BY serial"
+        for serial, *row in database.execute(sql, (self.seen.get(table, 0),)):
+            yield row
+            self.seen[table] = serial

@@ -1,0 +1,55 @@
+"""Reads what is not kept in memory: time series, and when probes were armed."""
+
+import math
+import sqlite3
+
+import msgspec
+import numpy as np
+
+from ebpfprof.arrays import I64
+from ebpfprof.recording.model import Armed
+from ebpfprof.recording.schema import require
+from ebpfprof.recording.vectors import Floats
+
+Series = tuple[I64, Floats]
+"""Times and values."""
+
+_POINTS = "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns"
+_LAST_OF_LAST_NAME = (
+    "SELECT name, value, time_ns FROM readings WHERE process = ? {}"
+    " ORDER BY name DESC, time_ns DESC LIMIT 1"
+)
+
+
+def points(database: sqlite3.Connection, process: int, name: str) -> Series | None:
+    if not (rows := database.execute(_POINTS, (process, name)).fetchall()):
+        return None
+    times, values = zip(*msgspec.convert(rows, list[tuple[int, float]]), strict=True)
+    return np.array(times, np.int64), np.array(values, np.float64)
+
+
+def last_value(database: sqlite3.Connection, process: int, name: str) -> float | None:
+    row = database.execute(f"{_POINTS} DESC LIMIT 1", (process, name)).fetchone()
+    return msgspec.convert(row[1], float) if row else None
+
+
+def last_values(database: sqlite3.Connection, process: int, since_ns: int) -> dict[str, float]:
+    """Of each series that has a point from that time on."""
+    latest: dict[str, float] = {}
+    # One step through the index for each name, rather than a scan of every point.
+    row = database.execute(_LAST_OF_LAST_NAME.format(""), (process,)).fetchone()
+    while row:
+        name, value, time = msgspec.convert(row, tuple[str, float, int])
+        require(name not in latest, "the readings are out of order")
+        latest[name] = value if time >= since_ns else math.nan
+        row = database.execute(
+            _LAST_OF_LAST_NAME.format("AND name < ?"), (process, name)
+        ).fetchone()
+    return {name: value for name, value in latest.items() if math.isfinite(value)}
+
+
+def armed(database: sqlite3.Connection, probe: str | None, since_ns: int) -> list[Armed]:
+    sql = "SELECT * FROM armed WHERE ?1 IS NULL OR probe = ?1 ORDER BY start_ns"
+    rows = database.execute(sql, (probe,)).fetchall()
+    found = (Armed(*row) for row in msgspec.convert(rows, list[tuple[str, int, int, int, int]]))
+    return [interval for interval in found if interval.start_ns >= since_ns]
