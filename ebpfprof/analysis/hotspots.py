@@ -31,14 +31,10 @@ def hotspots(tree: CallTree, count: int) -> list[Hotspot]:
     is_code = np.array([label.is_code for label in tree.labels])
     is_listed = np.array([label.kind not in ("root", "process") for label in tree.labels])
     in_kernel, in_code = is_kernel[tree.label], is_code[tree.label]
-    entries = np.flatnonzero(in_kernel & (in_code & ~in_kernel)[tree.parent])
+    entries = in_kernel & (in_code & ~in_kernel)[tree.parent]
     entered = sum_by(tree.parent[entries], tree.total[entries], len(tree.label))
 
-    charged = np.zeros(len(tree.label), np.bool_)
-    charged[entries] = True
-    for level in tree.levels:
-        charged[level] |= charged[tree.parent[level]]
-    cost = np.where(charged, 0, tree.self_weight + entered)
+    cost = np.where(tree.below(entries), 0, tree.self_weight + entered)
 
     costs = np.where(is_listed, sum_by(tree.label, cost, len(tree.labels)), 0)
     spots = []

@@ -61,9 +61,9 @@ class Pool:
         self._outermost = tree.outermost(np.arange(len(tree.label)))
         self._in_code = np.array([label.is_code for label in labels])[tree.label]
         marks = np.array([label == TRUNCATED for label in labels])
-        self._complete: Bools = ~self._below(marks[tree.label])
+        self._complete: Bools = ~tree.below(marks[tree.label])
         interrupts = np.array([label.function.startswith(_INTERRUPTS) for label in labels])
-        self._left: Bools = self._in_code & ~self._below(interrupts[tree.label])
+        self._left: Bools = self._in_code & ~tree.below(interrupts[tree.label])
 
         measured = self.part(self._left)
         self.sample_weight = measured.variance / measured.weight if measured.weight > 0 else 1.0
@@ -86,7 +86,7 @@ class Pool:
 
     def nodes_of(self, function: int, *, callees: bool) -> Bools:
         nodes = self._function == function
-        return (self._below(nodes) if callees else nodes) & self.scope(callees=callees)
+        return (self.tree.below(nodes) if callees else nodes) & self.scope(callees=callees)
 
     def part(self, nodes: Bools) -> Part:
         rows = nodes[self._nodes]
@@ -108,12 +108,6 @@ class Pool:
 
     def remove(self, nodes: Bools) -> None:
         self._left &= ~nodes
-
-    def _below(self, marked: Bools) -> Bools:
-        below = marked.copy()
-        for level in self.tree.levels:
-            below[level] |= below[self.tree.parent[level]]
-        return below
 
 
 def _sliced(recording: Recording, selection: Selection, start: int, length: int) -> list[EventRows]:

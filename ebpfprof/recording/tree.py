@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.arrays import I64, Bools
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.vectors import runs, sort_with_order, sum_by
 
@@ -37,6 +37,13 @@ class CallTree:
         for level in reversed(self.levels):
             np.add.at(sums, self.parent[level], sums[level].copy())
         return sums
+
+    def below(self, marked: Bools) -> Bools:
+        """The marked nodes, and all that they lead to."""
+        below = marked.copy()
+        for level in self.levels:
+            below[level] |= below[self.parent[level]]
+        return below
 
     def lefts(self) -> I64:
         """Where each node starts in a flame graph, in units of weight."""

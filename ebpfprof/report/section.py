@@ -8,6 +8,7 @@ import msgspec
 
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
@@ -31,6 +32,11 @@ class Finding(msgspec.Struct, frozen=True):
     end_ns: int | None = None
     severity: Severity = Severity.INFO
     tid: int | None = None
+
+
+def source_of(label: Label) -> dict[str, Any]:
+    """A place in the code, as every part of `report --json` spells it."""
+    return {"function": label.function, "file": label.file, "line": label.line}
 
 
 class Subject:

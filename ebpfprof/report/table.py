@@ -58,7 +58,7 @@ class Table(NamedTuple):
 
         return self._replace(rows=sorted(self.rows, key=rank))
 
-    def lines(self, width: int) -> list[Line]:
+    def lines(self, width: int, heading: Style = Style.HEADING) -> list[Line]:
         """Names are shortened to fit; numbers never are.
 
         Figures that would leave the names unreadable go into further blocks, which repeat them.
@@ -67,7 +67,7 @@ class Table(NamedTuple):
         for row in self.rows + ([self.total] if self.total else []):
             rows.append(list(map(Column.spell, self.columns, row)))
         widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
-        styles = [Style.HEADING, *[Style.PLAIN] * len(self.rows), Style.STRONG]
+        styles = [heading, *[Style.PLAIN] * len(self.rows), Style.STRONG]
         lines: list[Line] = []
         for block in self._blocks(widths, width):
             rooms = self._rooms({index: widths[index] for index in block}, width)

@@ -9,7 +9,7 @@ from ebpfprof.analysis.waiting.longest import Longest, longest_wait
 from ebpfprof.analysis.waiting.places import Place, places
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
-from ebpfprof.report.section import Finding, Section, Severity
+from ebpfprof.report.section import Finding, Section, Severity, source_of
 from ebpfprof.report.table import Column
 from ebpfprof.units import MILLISECOND, SECOND
 
@@ -125,10 +125,4 @@ class WaitingSection(Section):
 def _site(found: Place | None) -> dict[str, Any]:
     if found is None:
         return dict.fromkeys(("function", "file", "line", "call"))
-    caller = found.caller
-    return {
-        "function": caller.function,
-        "file": caller.file,
-        "line": caller.line,
-        "call": found.call or None,
-    }
+    return source_of(found.caller) | {"call": found.call or None}

@@ -82,8 +82,7 @@ class CallSection(Section):
         rows = [[*_figures(row), row.function] for row in functions[:_ROWS]]
         more = len(functions) > _ROWS or len(self._rows) > len(functions)
         note = "`ebpfprof report --table calls` lists every function and thread." if more else ""
-        heading, *body = Table([*FIGURES, _NAMES[0]], rows, note=note).lines(width)
-        return [[span._replace(style=Style.FAINT) for span in heading], *body]
+        return Table([*FIGURES, _NAMES[0]], rows, note=note).lines(width, Style.FAINT)
 
     def document(self) -> dict[str, Any]:
         return {"calls": thread_table(self.recording, self._rows).document()}

@@ -10,7 +10,7 @@ from ebpfprof.analysis import pauses
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.labels import Label
 from ebpfprof.report.layout import Line, Span, Style, fit, paragraph
-from ebpfprof.report.section import Finding, Section, Severity
+from ebpfprof.report.section import Finding, Section, Severity, source_of
 from ebpfprof.report.table import Column, Table, Value
 
 _PROCESSES_SHOWN = 5
@@ -62,7 +62,7 @@ class Gc(Section):
                 for number, generation in enumerate(summary.generations)
             ],
             "survival": [
-                {"pid": summary.pid, **(_where(fate.site) or {}), "survived": fate.survival}
+                {"pid": summary.pid, **source_of(fate.site), "survived": fate.survival}
                 | {"died": 1 - fate.survival}
                 for summary in self._summaries[:_PROCESSES_TRACED]
                 for fate in pauses.fates(self.recording, summary)[:_SITES_LISTED]
@@ -125,8 +125,8 @@ class Gc(Section):
     def _generation_document(
         self, summary: GcSummary, number: int, generation: Generation
     ) -> dict[str, Any]:
-        trigger = next(iter(self._trigger(summary, number)), None)
-        return pauses.figures(summary, number, generation) | {"longest_trigger": _where(trigger)}
+        trigger = next(map(source_of, self._trigger(summary, number)), None)
+        return pauses.figures(summary, number, generation) | {"longest_trigger": trigger}
 
     def _longest_pause(self, summary: GcSummary, number: int, generation: Generation) -> Finding:
         pause = generation.longest[0]
@@ -201,10 +201,6 @@ def _generation_name(number: int, generation: Generation, word: str = "gen") -> 
 def _row(summary: GcSummary, number: int, generation: Generation) -> list[Value]:
     figures = pauses.figures(summary, number, generation)
     return [_generation_name(number, generation), *(figures[each.key] for each in _COLUMNS[1:])]
-
-
-def _where(label: Label | None) -> dict[str, Any] | None:
-    return label and {"function": label.function, "file": label.file, "line": label.line}
 
 
 def _chain(frames: list[Label], separator: str) -> str:

@@ -13,7 +13,7 @@ from ebpfprof.analysis.heap.usage import Usage
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.report.layout import Line, Style, paragraph
-from ebpfprof.report.section import Finding, Section
+from ebpfprof.report.section import Finding, Section, source_of
 from ebpfprof.report.table import Column, Table, Value
 
 _ROWS = 6
@@ -33,7 +33,7 @@ _COLUMNS = [
 
 class NativeHeap(Section):
     title = "HEAP"
-    order = 40
+    order = 45
 
     def lines(self, width: int) -> list[Line]:
         heap, total = self.subject.heap, self.subject.heap.total
@@ -48,14 +48,12 @@ class NativeHeap(Section):
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
             figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
             rows.append([*figures, *typical, place(key[1])])
-        heading, *body = Table(_COLUMNS, rows).lines(width)
         about = "At least " if heap.lower_bound else "" if heap.mode == "exact" else "About "
         summary = (
             f"{about}{text.size(total.alloc_bytes)} in {text.counted(total.allocs, 'block')} "
             f"allocated, {text.size(total.live_bytes)} of it still live"
         )
-        faint = [span._replace(style=Style.FAINT) for span in heading]
-        return [*paragraph(summary, width), faint, *body]
+        return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
 
     def trust(self) -> list[str]:
         heap = self.subject.heap
@@ -171,9 +169,7 @@ class NativeHeap(Section):
         (process, caller), (sizes, lifetimes) = key, self._histograms[key]
         return {
             "pid": self._pid(process),
-            "function": caller.function,
-            "file": caller.file,
-            "line": caller.line,
+            **source_of(caller),
             **usage._asdict(),
             "sizes": list(map(Bucket._asdict, sizes)),
             "lifetimes_ns": list(map(Bucket._asdict, lifetimes)),

@@ -9,7 +9,7 @@ from ebpfprof.analysis.heap.leaks import Leak, growth, leaks
 from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
 from ebpfprof.analysis.heap.sites import place
 from ebpfprof.report.layout import Line, Span, Style, fit, paragraph
-from ebpfprof.report.section import Finding, Section, Severity
+from ebpfprof.report.section import Finding, Section, Severity, source_of
 
 _ROWS = {Verdict.GROWING: 10, Verdict.INCONCLUSIVE: 3, Verdict.PLATEAU: 3, Verdict.CHURN: 0}
 _JSON_ROWS = 200
@@ -102,9 +102,7 @@ def _document(leak: Leak) -> dict[str, Any]:
     site, judgement = leak.site, leak.judgement
     return {
         "verdict": judgement.verdict.value,
-        "function": site.caller.function,
-        "file": site.caller.file,
-        "line": site.caller.line,
+        **source_of(site.caller),
         "module": site.caller.module,
         "pid": leak.process.pid,
         "bytes_per_second": judgement.bytes_per_second,

@@ -11,6 +11,7 @@ from ebpfprof.analysis.switching import Switching
 from ebpfprof.analysis.waiting.allocations import locked_allocations
 from ebpfprof.recording.labels import Label
 from ebpfprof.report.layout import Line, Span, Style, cells, fit
+from ebpfprof.report.section import source_of
 from ebpfprof.report.waiting import WaitingSection
 from ebpfprof.units import MILLISECOND
 
@@ -79,9 +80,7 @@ class LockSection(WaitingSection):
         if self._allocations:
             document["allocations"] = [
                 {
-                    "function": caller.function,
-                    "file": caller.file,
-                    "line": caller.line,
+                    **source_of(caller),
                     "watched": watched,
                     "under_lock": locked,
                     "under_lock_share": locked / watched,

@@ -59,8 +59,7 @@ class PoolSection(Section):
         more = len(self._pools) - _ROWS
         note = f"{more:,} more in `ebpfprof report --table pools`. " if more > 0 else ""
         rows = [cells(pool, columns) for pool in shown]
-        heading, *body = Table(columns, rows, note=note + explain(shown)).lines(width)
-        return [[span._replace(style=Style.FAINT) for span in heading], *body]
+        return Table(columns, rows, note=note + explain(shown)).lines(width, Style.FAINT)
 
     def document(self) -> dict[str, Any]:
         return {"pools": [pool._asdict() for pool in self._pools]}

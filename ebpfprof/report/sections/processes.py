@@ -37,8 +37,7 @@ class Processes(Section):
             rows.append([weight / whole, weight, name, which])
         if rest := sum(weight for _, weight in weights.most_common()[_ROWS:]):
             rows.append([rest / whole, rest, f"{len(weights) - _ROWS:,} more", ""])
-        heading, *body = Table(_COLUMNS, rows).lines(width)
-        return [[span._replace(style=Style.FAINT) for span in heading], *body]
+        return Table(_COLUMNS, rows).lines(width, Style.FAINT)
 
     def document(self) -> dict[str, Any]:
         totals = {t.process.id: t for t in query.process_totals(self.recording, Selection())}

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import CounterMetricFamily, Metric
 
 from ebpfprof.analysis.calls import by_function, by_thread
 from ebpfprof.recording.reader import Recording
-from ebpfprof.server.metrics.cpu import LONGEST_LABEL
+from ebpfprof.server.families import counters, gauges, label_value
 from ebpfprof.server.settings import WebSettings
-from ebpfprof.text import printable
 
 
 def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
@@ -26,15 +25,11 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     yield CounterMetricFamily("ebpfprof_call_seconds", "Time in the timed calls.", seconds)
     if not settings.metrics_functions:
         return
-    named = (replace(r, function=printable(r.function)[:LONGEST_LABEL], module="") for r in rows)
-    labels = ["function"]
-    calls = CounterMetricFamily("ebpfprof_function_calls", "Calls.", labels=labels)
-    times = CounterMetricFamily("ebpfprof_function_call_seconds", "Time in them.", labels=labels)
-    longest = GaugeMetricFamily(
-        "ebpfprof_function_longest_call_seconds", "The longest.", labels=labels
-    )
-    for row in by_function(named)[: settings.metrics_functions]:
-        calls.add_metric([row.function], row.calls)
-        times.add_metric([row.function], row.nanoseconds / 1e9)
-        longest.add_metric([row.function], row.longest / 1e9)
-    yield from (calls, times, longest)
+    named = (replace(row, function=label_value(row.function), module="") for row in rows)
+    shown = by_function(named)[: settings.metrics_functions]
+    calls = {row.function: row.calls for row in shown}
+    times = {row.function: row.nanoseconds / 1e9 for row in shown}
+    longest = {row.function: row.longest / 1e9 for row in shown}
+    yield counters("ebpfprof_function_calls", "Calls.", "function", calls)
+    yield counters("ebpfprof_function_call_seconds", "Time in them.", "function", times)
+    yield gauges("ebpfprof_function_longest_call_seconds", "The longest.", "function", longest)

@@ -8,35 +8,34 @@ from ebpfprof.recording import query
 from ebpfprof.recording.model import Ending, ModuleKind
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.server.families import counters, label_value
 from ebpfprof.server.settings import WebSettings
-from ebpfprof.text import printable
-
-LONGEST_LABEL = 200
 
 
 def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     health = query.health(recording, Selection("cpu"))
     yield CounterMetricFamily("ebpfprof_samples", "CPU samples recorded.", health.samples)
 
-    truncated = CounterMetricFamily(
-        "ebpfprof_truncated_samples", "CPU samples with an incomplete stack.", labels=["reason"]
-    )
     # Each reason starts at 0, or rate() would miss its first occurrence.
     zeroes = {ending.name.lower(): 0 for ending in Ending if ending != Ending.COMPLETE}
-    for reason, count in (zeroes | health.truncated).items():
-        truncated.add_metric([reason], count)
-    yield truncated
+    yield counters(
+        "ebpfprof_truncated_samples",
+        "CPU samples with an incomplete stack.",
+        "reason",
+        zeroes | health.truncated,
+    )
 
-    seconds = CounterMetricFamily(
+    weights = {
+        kind.value: sum(share.weight for share in health.modules if share.module.kind == kind)
+        for kind in ModuleKind
+    }
+    weights["unknown"] = health.weight - sum(weights.values())
+    yield counters(
         "ebpfprof_cpu_seconds",
         "CPU time of the profiled processes, by the kind of code that was running.",
-        labels=["code"],
+        "code",
+        {code: weight / 1e9 for code, weight in weights.items()},
     )
-    for kind in ModuleKind:
-        weight = sum(share.weight for share in health.modules if share.module.kind == kind)
-        seconds.add_metric([kind.value], weight / 1e9)
-    seconds.add_metric(["unknown"], (health.weight - sum(s.weight for s in health.modules)) / 1e9)
-    yield seconds
 
     if health.named is not None:
         yield GaugeMetricFamily(
@@ -50,7 +49,7 @@ def _hottest(recording: Recording, count: int) -> Metric:
     weights: dict[tuple[str, str], int] = {}
     for label, self_weight, _ in query.call_tree(recording, Selection("cpu")).functions():
         if label.is_code and self_weight:
-            key = (printable(label.function)[:LONGEST_LABEL], printable(label.module))
+            key = (label_value(label.function), label_value(label.module))
             if key in weights or len(weights) < count:
                 weights[key] = weights.get(key, 0) + self_weight
     family = CounterMetricFamily(

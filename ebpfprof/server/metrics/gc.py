@@ -3,17 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from prometheus_client.metrics_core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from ebpfprof.analysis.pauses import summaries
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
+from ebpfprof.server.families import counters, gauges
 from ebpfprof.server.settings import WebSettings
 
 # From 10 µs to 5 s. Each is one of the recording's own bounds, so the counts are exact.
@@ -33,24 +29,16 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     running = [s for s in found if recording.processes[s.process].end_ns is None]
     yield from _by_generation(found)
     for field, meaning in _TOTALS.items():
-        counter = CounterMetricFamily(f"ebpfprof_managed_{field}", meaning, labels=["runtime"])
-        for runtime, amount in _summed(found, field).items():
-            counter.add_metric([runtime], amount)
-        yield counter
+        yield counters(f"ebpfprof_managed_{field}", meaning, "runtime", _summed(found, field))
     for field, meaning in _LEVELS.items():
-        gauge = GaugeMetricFamily(f"ebpfprof_managed_{field}", meaning, labels=["runtime"])
-        for runtime, amount in _summed(running, field).items():
-            gauge.add_metric([runtime], amount)
-        yield gauge
-    coverage = GaugeMetricFamily(
+        yield gauges(f"ebpfprof_managed_{field}", meaning, "runtime", _summed(running, field))
+    armed, watched = _summed(found, "armed_ns"), _summed(found, "watched_ns")
+    yield gauges(
         "ebpfprof_gc_coverage_ratio",
         "Share of the time in which collections were observed.",
-        labels=["runtime"],
+        "runtime",
+        {runtime: armed[runtime] / max(1, watched[runtime]) for runtime in armed},
     )
-    watched = _summed(found, "watched_ns")
-    for runtime, armed in _summed(found, "armed_ns").items():
-        coverage.add_metric([runtime], armed / max(1, watched[runtime]))
-    yield coverage
 
 
 def _summed(found: list[GcSummary], field: str) -> dict[str, int]:

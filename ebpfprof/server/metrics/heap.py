@@ -9,6 +9,7 @@ from ebpfprof.analysis.heap.leaks import leaks
 from ebpfprof.analysis.heap.rules import Verdict
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.recording.reader import Recording
+from ebpfprof.server.families import gauges
 from ebpfprof.server.settings import WebSettings
 
 _STALE_NS = 300 * 10**9
@@ -36,7 +37,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
         for leak in leaks(heap)
         if leak.process.end_ns is None and leak.process.id in watched
     ]
-    gauges = {
+    levels = {
         "live_bytes": (
             f"Bytes allocated since the start and not freed.{bound}",
             heap.total.live_bytes,
@@ -48,15 +49,11 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
             sum(judgement.bytes_per_second or 0 for judgement in found),
         ),
     }
-    for name, (description, value) in gauges.items():
+    for name, (description, value) in levels.items():
         yield GaugeMetricFamily(f"ebpfprof_heap_{name}", description, value)
 
-    mode = GaugeMetricFamily("ebpfprof_heap_mode", "How the heap is probed.", labels=["mode"])
-    for name in ("exact", "sampled", "windowed"):
-        mode.add_metric([name], name == heap.mode)
-    yield mode
-    sites = GaugeMetricFamily("ebpfprof_heap_sites", "Allocation sites.", labels=["verdict"])
+    modes = {name: name == heap.mode for name in ("exact", "sampled", "windowed")}
+    yield gauges("ebpfprof_heap_mode", "How the heap is probed.", "mode", modes)
     counts = Counter(judgement.verdict for judgement in found)
-    for verdict in Verdict:
-        sites.add_metric([verdict.value], counts[verdict])
-    yield sites
+    sites = {verdict.value: counts[verdict] for verdict in Verdict}
+    yield gauges("ebpfprof_heap_sites", "Allocation sites.", "verdict", sites)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ebpfprof.recording.reader import Recording
+from ebpfprof.server.families import counters, gauges
 from ebpfprof.server.settings import WebSettings
 
 _COUNTERS = {
@@ -26,21 +27,15 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
 
     lost = dict.fromkeys(recording.run.profiles, 0.0) | under("lost.")
     yield CounterMetricFamily("ebpfprof_lost", "Records that were dropped.", sum(lost.values()))
-    by_profile = CounterMetricFamily(
-        "ebpfprof_profile_lost", "Records that were dropped, by profile.", labels=["profile"]
+    yield counters(
+        "ebpfprof_profile_lost", "Records that were dropped, by profile.", "profile", lost
     )
-    for profile, count in lost.items():
-        by_profile.add_metric([profile], count)
-    yield by_profile
-
-    overhead = GaugeMetricFamily(
+    yield gauges(
         "ebpfprof_overhead_ratio",
         "Estimated cost to the targets, as a share of their CPU time.",
-        labels=["collector"],
+        "collector",
+        under("overhead."),
     )
-    for collector, share in under("overhead.").items():
-        overhead.add_metric([collector], share)
-    yield overhead
 
     for name, meaning in _COUNTERS.items():
         if name in latest:
@@ -56,6 +51,5 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "ebpfprof_recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9
     )
-    build = GaugeMetricFamily("ebpfprof_build_info", "Always 1.", labels=["version"])
-    build.add_metric([str(run.host.get("ebpfprof", ""))], 1)
-    yield build
+    version = str(run.host.get("ebpfprof", ""))
+    yield gauges("ebpfprof_build_info", "Always 1.", "version", {version: 1})

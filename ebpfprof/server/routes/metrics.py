@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from flask import Blueprint, Response
 from prometheus_client.exposition import generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from werkzeug.exceptions import ServiceUnavailable
 
 from ebpfprof.dashboard.discovery import modules_of
 from ebpfprof.errors import UserError
 from ebpfprof.server import metrics
+from ebpfprof.server.families import counters
 from ebpfprof.server.push import Pusher
 from ebpfprof.server.site import Site
 
@@ -42,10 +43,7 @@ class _Counters:
 
 
 def _push_families(pusher: Pusher) -> Iterator[Metric]:
-    pushes = CounterMetricFamily("ebpfprof_pushes", "Profiles for --push.", labels=["outcome"])
-    for outcome, count in pusher.outcomes.items():
-        pushes.add_metric([outcome], count)
-    yield pushes
+    yield counters("ebpfprof_pushes", "Profiles for --push.", "outcome", pusher.outcomes)
     yield GaugeMetricFamily(
         "ebpfprof_push_spool_bytes", "Profiles that wait to be pushed.", pusher.spooled_bytes
     )
@@ -56,7 +54,7 @@ def blueprint(site: Site) -> Blueprint:
     modules = modules_of(metrics).values()
     settings = site.listener.settings
     revision, text = -1, b""
-    counters = _Counters()
+    highest = _Counters()
 
     @routes.get("/metrics")
     def scrape() -> Response:
@@ -66,7 +64,7 @@ def blueprint(site: Site) -> Blueprint:
                 if recording.revision != revision:
                     run = recording.latest_run()
                     found = [f for module in modules for f in module.families(run, settings)]
-                    counters.hold(found, recording.resumed.time_ns)
+                    highest.hold(found, recording.resumed.time_ns)
                     found += _push_families(site.pusher) if site.pusher else ()
                     revision, text = recording.revision, generate_latest(_Families(found))
         except UserError:
