@@ -57,7 +57,7 @@ class Health(NamedTuple):
     complete: int
     truncated: dict[str, int]
     lost: int
-    """Dropped records, over the whole run and all processes."""
+    """Dropped records, over the whole recording and all processes."""
     weight: int
     """Of everything, measured or not."""
     lost_weight: int
@@ -166,7 +166,7 @@ def health(recording: Recording, selection: Selection) -> Health:
         samples=sum(counts),
         complete=counts[Ending.COMPLETE],
         truncated=dict(truncated.most_common()),
-        lost=int(recording.latest_readings().get(f"lost.{selection.profile}", 0)),
+        lost=recording.lost(selection.profile),
         weight=int(rows.weights.sum()),
         lost_weight=int(rows.weights[roots == UNMEASURED_ROOT + Unmeasured.LOST].sum()),
         named=int(framed.weights.sum() - unnamed.sum()) / measured if measured else None,

@@ -3,6 +3,7 @@
 import copy
 import sqlite3
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +54,7 @@ class Recording:
         """The duration, without the time between runs and what has been deleted."""
         self.resumed = Resume()
         """Where the last run began."""
+        self._starts_ns: list[int] = []
         self._last_run_only = False
         self._last_old_fact = self._kept_from_s = 0
         self._database = Database(path)
@@ -179,7 +181,14 @@ class Recording:
     def latest_sum(self, name: str, processes: Iterable[int]) -> float:
         """Of the last value of each process's series."""
         with self._database.snapshot() as database:
-            return sum(series.last_value(database, process, name) or 0 for process in processes)
+            return sum(series.last_value(database, process, name) for process in processes)
+
+    def lost(self, profile: str) -> int:
+        """The records that were dropped. Each run counts its own from 0."""
+        starts = [start for start in self._starts_ns if start >= self._since_ns]
+        with self._database.snapshot() as database:
+            spans = pairwise([*starts, series.FOREVER])
+            return int(sum(series.last_value(database, 0, f"lost.{profile}", *s) for s in spans))
 
     def latest_readings(self, process: int = 0) -> dict[str, float]:
         """The last value of each series."""
@@ -228,4 +237,4 @@ class Recording:
         if runs := read_runs(database, kept_from_s):
             self.run, self.finished, self.resumed = runs.run, runs.finished, runs.resumed
             self.duration_ns, self.recorded_ns = runs.duration_ns, runs.recorded_ns
-            self._last_old_fact = runs.last_old_fact
+            self._starts_ns, self._last_old_fact = runs.starts_ns, runs.last_old_fact

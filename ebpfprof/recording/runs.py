@@ -27,6 +27,7 @@ class Runs(NamedTuple):
     duration_ns: int
     recorded_ns: int
     finished: bool
+    starts_ns: list[int]
     resumed: Resume
     last_old_fact: int
     """The serial of the last fact before the last run."""
@@ -48,4 +49,5 @@ def read_runs(database: sqlite3.Connection, kept_from_s: int) -> Runs | None:
     )
     recorded = sum(max(row.end_ns - max(row.start_ns, kept_from_s * SECOND), 0) for row in rows)
     resumed = Resume(last.start_ns, last.last_process, last.last_thread)
-    return Runs(run, last.end_ns, recorded, bool(last.finished), resumed, last.last_fact)
+    starts = [row.start_ns for row in rows]
+    return Runs(run, last.end_ns, recorded, bool(last.finished), starts, resumed, last.last_fact)

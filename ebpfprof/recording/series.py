@@ -14,7 +14,13 @@ from ebpfprof.recording.vectors import Floats
 Series = tuple[I64, Floats]
 """Times and values."""
 
+FOREVER = 2**63 - 1
+
 _POINTS = "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns"
+_LAST_POINT = (
+    "SELECT value FROM readings WHERE process = ? AND name = ? AND time_ns >= ? AND time_ns < ?"
+    " ORDER BY time_ns DESC LIMIT 1"
+)
 _LAST_OF_LAST_NAME = (
     "SELECT name, value, time_ns FROM readings WHERE process = ? {}"
     " ORDER BY name DESC, time_ns DESC LIMIT 1"
@@ -28,9 +34,13 @@ def points(database: sqlite3.Connection, process: int, name: str) -> Series | No
     return np.array(times, np.int64), np.array(values, np.float64)
 
 
-def last_value(database: sqlite3.Connection, process: int, name: str) -> float | None:
-    row = database.execute(f"{_POINTS} DESC LIMIT 1", (process, name)).fetchone()
-    return msgspec.convert(row[1], float) if row else None
+def last_value(
+    database: sqlite3.Connection, process: int, name: str, start_ns: int = 0, end_ns: int = FOREVER
+) -> float:
+    """0 if the series has no point in that time."""
+    row = database.execute(_LAST_POINT, (process, name, start_ns, end_ns)).fetchone()
+    value = msgspec.convert(row[0], float) if row else 0
+    return value if math.isfinite(value) else 0
 
 
 def last_values(database: sqlite3.Connection, process: int, since_ns: int) -> dict[str, float]:

@@ -248,10 +248,12 @@ def _lock(path: Path) -> int:
         raise cannot_write(path, error) from error
     # The writer of a daemon that was just killed needs a moment to close the file.
     deadline = time.monotonic() + _LOCK_WAIT_S
-    while time.monotonic() < deadline:
+    while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return fd
+        if time.monotonic() > deadline:
+            break
         time.sleep(0.05)
     os.close(fd)
     raise UserError(

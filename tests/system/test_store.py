@@ -19,6 +19,7 @@ from tests.server.client import ask, serving
 from tests.synthetic import Sample
 
 SECOND, HOUR = 10**9, 3600
+DEFAULTS = Retention()
 EPOCH = 1_700_000_000 * SECOND
 
 
@@ -26,13 +27,13 @@ EPOCH = 1_700_000_000 * SECOND
 def run(tmp_path, monkeypatch):
     """Stores samples, timed from the first run's start, as a run that begins at the first one."""
 
-    def run(samples, keep=Retention(), path=tmp_path / "store", each=None, warn=pytest.fail):  # noqa: B008
+    def run(samples, keep=DEFAULTS, path=tmp_path / "store", each=None, warn=pytest.fail, extra=()):
         now = EPOCH + int(samples[0].time) * SECOND
         monkeypatch.setattr(store.time, "time_ns", lambda: now)
         kept = Store(path, keep, warn)
         kept.make_room()
         processes, threads = kept.resume.last_process, kept.resume.last_thread
-        for record in synthetic.records(samples, command="system"):
+        for record in synthetic.records(samples, command="system", extra=extra):
             match record:
                 case model.Run():
                     record = replace(record, started_unix_ns=now)
@@ -86,6 +87,19 @@ def test_a_restart_goes_on_in_the_same_file(run, tmp_path):
         assert (recording.run.started_unix_ns, recording.recorded_ns) == (EPOCH, 190 * SECOND)
         assert [p.name for p in recording.processes.values() if p.end_ns is None] == ["b"]
         assert query.health(recording.latest_run(), Selection()).samples == len(second)
+
+
+def test_a_report_counts_the_losses_of_every_run_and_not_the_time_between(run, tmp_path):
+    for start, lost in (0, 5), (1000, 2):
+        faults = [Sample("main", 1000, start + n, profile="page_faults") for n in range(10)]
+        readings = [model.Readings((start + n) * SECOND, 0, {"lost.cpu": n}) for n in (1, lost)]
+        run(faults, extra=readings)
+
+    report = synthetic.ebpfprof("report", tmp_path / "store")[1]
+    assert "0 samples, 7 lost" in report
+    assert "20,000 page faults, 1,000 a second" in report
+    with Recording.open(tmp_path / "store") as recording:
+        assert query.health(recording.latest_run(), Selection()).lost == 2
 
 
 def test_detail_is_rolled_up_while_a_reader_follows_and_counters_never_fall(run, tmp_path):
@@ -176,7 +190,7 @@ def test_a_full_disk_is_waited_out(run, tmp_path, monkeypatch, room_for_rows):
 
 
 def test_files_that_are_not_ours_to_go_on_with(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_LOCK_WAIT_S", 0.1)
+    monkeypatch.setattr(store, "_LOCK_WAIT_S", 0)
     attached = synthetic.write(tmp_path / "attached", [("main", 1)])
     (notes := tmp_path / "notes").write_text("not a recording" * 100)
     held = Store(tmp_path / "held", Retention(), print)

@@ -97,7 +97,7 @@ class Gc(Section):
         return [f"gc: windowed, {text.percent(min(shares))} coverage"] if shares else []
 
     def notices(self) -> list[str]:
-        if not (lost := int(self.subject.readings.get("lost.gc_pause", 0))):
+        if not (lost := self.recording.lost("gc_pause")):
             return []
         return [
             f"{text.counted(lost, 'GC event')} could not be read in time, so counts are too low."

@@ -86,7 +86,7 @@ class NativeHeap(Section):
                 f"{text.counted(lost, 'free')} could not be counted, so live bytes are too high "
                 "and there are no leak verdicts. Leave the profiler some CPU and memory."
             )
-        if lost := int(self.subject.readings.get("lost.alloc_space", 0)):
+        if lost := self.recording.lost("alloc_space"):
             notices.append(
                 f"The stacks of {text.counted(lost, 'heap call')} could not be read in time, and "
                 "are shown as [lost]. Leave the profiler some CPU."
