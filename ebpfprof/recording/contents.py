@@ -10,6 +10,7 @@ import numpy as np
 from ebpfprof.arrays import I64
 from ebpfprof.recording.blocks import unpack_columns, unpack_strings
 from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
+from ebpfprof.recording.facts import is_sound
 from ebpfprof.recording.model import Module, Process, Thread
 from ebpfprof.recording.names import NameColumns
 from ebpfprof.recording.schema import MAX_ID, require
@@ -17,6 +18,11 @@ from ebpfprof.recording.vectors import with_room
 
 Facts = dict[str, dict[str, dict[str, Any]]]
 """By kind and key."""
+
+_DAMAGED = (
+    "Some `{}` figures of this recording are damaged, and left out."
+    " If it is a copy, copy it again; else record again."
+)
 
 
 class Contents:
@@ -61,6 +67,8 @@ class Contents:
         for row in self._new_rows(database, "facts", "serial, kind, key, document"):
             serial, kind, key, document = msgspec.convert(row, tuple[int, str, str, str])
             value = msgspec.json.decode(document, type=dict[str, Any])
+            if not is_sound(kind, key, value, self.processes):
+                kind, key, value = "notice", f"damaged.{kind}", {"text": _DAMAGED.format(kind)}
             self.facts.setdefault(kind, {})[key] = value
             if serial > last_old_fact:
                 self.last_run_facts.setdefault(kind, {})[key] = value

@@ -164,7 +164,7 @@ class Recording:
         self.revision += 1
 
     def facts(self, kind: str) -> dict[str, dict[str, Any]]:
-        """By key. Their contents come from the file unchecked."""
+        """By key. Their contents are checked only as far as `facts.is_sound` goes."""
         facts = self._contents.last_run_facts if self._last_run_only else self._contents.facts
         return dict(facts.get(kind, {}))
 
