@@ -2,14 +2,20 @@
 
 import base64
 import gzip
+from functools import partial
 
+import pytest
 from playwright.sync_api import expect
 
 from ebpfprof.recording import model
 from tests import synthetic
+from tests.gc import staged
+from tests.heap import made_up
 from tests.server.client import serving
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample
 from tests.web.browser import drag_timeline, expect_table, frame_at, open_view, visit
+
+BUSY = [Sample("main", time=second) for second in range(10)]
 
 
 def every_view(page):
@@ -116,6 +122,26 @@ def test_a_filtered_export_holds_nothing_else(page, shop, tmp_path):
     data = gzip.decompress(base64.b64decode(page.locator("#snapshot").text_content()))
     assert b"dictFind" in data
     assert b"parse_request" not in data
+
+
+@pytest.mark.parametrize(
+    ("view", "write", "caveat"),
+    [
+        ("gc", staged.write, "shows the whole recording, not the selection"),
+        ("memory", made_up.write, "show the whole recording, not the selection"),
+        ("threads", partial(synthetic.write, samples=BUSY, profiles=["lock_wait"]), "only for the"),
+    ],
+)
+def test_an_export_says_what_does_not_follow_a_dragged_range(page, tmp_path, view, write, caveat):
+    path = write(tmp_path / "r")
+    (tmp_path / "r.html").write_bytes(synthetic.export(path, "html"))
+    with serving(path) as listener:
+        for url, says_so in (listener.url, False), ((tmp_path / "r.html").as_uri(), True):
+            visit(page, f"{url}#view={view}")
+            expect(page.get_by_text(caveat)).to_be_hidden()
+            drag_timeline(page, 0.2, 0.6)
+            expect(page.locator(".chip")).to_be_visible()
+            expect(page.get_by_text(caveat)).to_be_visible(visible=says_so)
 
 
 def test_export_menu_downloads_the_selection(page, server):

@@ -32,7 +32,8 @@ import { clock, count, counted, percent, quantity } from "../units.js";
  */
 
 const WHOLE =
-  "An export shows these for the whole recording. The GC pauses profile follows the range.";
+  "In an export this view shows the whole recording, not the selection. " +
+  "The flame graph of GC pauses follows it.";
 
 /** @type {(ns: number | null) => string} */
 const lasting = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");

@@ -1,7 +1,7 @@
 // The native heap: which lines leak, what their blocks are like, and who allocates and frees.
 
 import { choices } from "../controls.js";
-import { card, div, emptyState, fill, h, span } from "../dom.js";
+import { card, div, emptyState, fill, h, notices, span } from "../dom.js";
 import { collectorOff } from "../empty.js";
 import { chosen } from "../state.js";
 import { Table, aboutFunction, link } from "../table.js";
@@ -29,6 +29,9 @@ import { count, percent, quantity } from "../units.js";
  */
 
 const MOST_CALLERS = 4;
+const WHOLE =
+  "In an export these tables show the whole recording, not the selection. " +
+  "The flame graphs of the heap follow it.";
 
 /** @type {(site: Place) => string} */
 const place = ({ function: name, file, line }) =>
@@ -150,16 +153,19 @@ function create() {
   /** @type {Table<Row>} */
   const figures = new Table("heap_sort", "");
   const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
+  const caveat = notices([WHOLE]);
+  const tablesCard = div("card stack", caveat, toolbar, figures.element, note);
   const leaksCard = card("Leak verdicts, for the whole recording", verdicts.element);
 
   return {
-    element: div("memory", leaksCard, detail, div("card stack", toolbar, figures.element, note)),
+    element: div("memory", leaksCard, detail, tablesCard),
     async load(context) {
       const { selection, filters } = context;
       const { pid, thread } = filters;
+      const filtered = Boolean(selection || pid || thread);
       const [answer, selected] = await Promise.all([
         context.get("memory"),
-        (selection || pid || thread) && context.get("growth", { pid, thread, ...selection }),
+        filtered && context.get("growth", { pid, thread, ...selection }),
       ]);
       return () => {
         const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
@@ -193,6 +199,7 @@ function create() {
           .filter((_, index) => typeof table.total[index] === "number")
           .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
         const scope = table === selected ? "In the selection" : "Whole recording";
+        caveat.hidden = !filtered || Boolean(selected);
         fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ")}`));
         figures.show(columns, table.rows);
         fill(note, table.note || tables[0].note);

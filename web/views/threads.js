@@ -1,6 +1,6 @@
 // Threads, and processes as their sums. Choosing one filters every view.
 
-import { div, h, surface, themed } from "../dom.js";
+import { div, h, notices, surface, themed } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { Table, link, weightColumn } from "../table.js";
 import { switchColumns } from "../switches.js";
@@ -23,6 +23,7 @@ import { count, largest, period, quantity, rate, roundStep } from "../units.js";
  */
 
 const BUCKETS = 120;
+const NO_WAITS = "An export has the threads' waits only for the whole recording, without filters.";
 
 /** @type {(context: Context) => Promise<Row[]>} */
 async function threadRows(context) {
@@ -78,17 +79,21 @@ function sparkline(trace, peak) {
  * @param {(context: Context) => Promise<Row[]>} fetchRows
  * @param {(rows: Row[]) => Column<Row>[]} naming the first columns
  * @param {(context: Context) => Promise<Column<Row>[]>} [fetchMore] the ones before the last
+ * @param {(context: Context) => Promise<boolean>} [lacksWaits]
  * @returns {Panel}
  */
-function panel(stateName, fetchRows, naming, fetchMore) {
+function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
   /** @type {Table<Row>} */
   const table = new Table(stateName, "-Total");
+  const caveat = notices([NO_WAITS]);
   return {
-    element: div("card stack", table.element),
+    element: div("card stack", caveat, table.element),
     async load(context) {
       const [rows, more] = await Promise.all([fetchRows(context), fetchMore?.(context) ?? []]);
+      const lacking = await lacksWaits?.(context);
       return () => {
         if (!rows.length) return nothingSelected(context);
+        caveat.hidden = !lacking;
         const { profile, range } = context;
         const whole = rows.reduce((sum, row) => sum + row.weight, 0);
         const peak = rows.reduce(
@@ -186,6 +191,12 @@ async function timeColumns(context) {
     });
 }
 
+/** @type {(context: Context) => Promise<boolean>} */
+async function lacksWaits(context) {
+  const waits = context.summary.profiles.some((p) => p.name === "lock_wait" && p.collected);
+  return waits && !(await threadTimes(context));
+}
+
 /** @type {View} */
 export const threads = {
   id: "threads",
@@ -207,6 +218,7 @@ export const threads = {
         PID,
       ],
       timeColumns,
+      lacksWaits,
     ),
 };
 
