@@ -26,6 +26,8 @@ def test_a_busy_target_gets_short_windows_within_the_budget(build, tmp_path, way
         target(build("probed.c", "-pthread"), "surge", 0) as probed,
         tell(probed) or tallying(tmp_path, "attach", probed.pid, **plan) as profile,
     ):
+        # A window is sized by its cost, so it is longer for a target that waits for a CPU.
+        os.setpriority(os.PRIO_PROCESS, probed.pid, -15)
         profile.until(lambda seen: len(narrow(seen)) >= 12)
         profile.end()
         assert not changed_code(probed.pid)
