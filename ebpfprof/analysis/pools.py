@@ -21,6 +21,8 @@ class Pool(NamedTuple):
     """Allocated since the probes went live, and not freed. None if a free may have been missed."""
     live_bytes: int | None = None
     coverage: float | None = None
+    ended: bool = False
+    """Its process has exited, or runs another program."""
 
 
 def pools(recording: Recording) -> list[Pool]:
@@ -47,5 +49,6 @@ def pools(recording: Recording) -> list[Pool]:
                 total["live_bytes"] if tracked and sized else None,
             )
             size = total["bytes"] if sized else None
-            found.append(Pool(process.pid, *names, *counts, size, *levels, shares.get(process.id)))
+            state = shares.get(process.id), process.end_ns is not None
+            found.append(Pool(process.pid, *names, *counts, size, *levels, *state))
     return sorted(found, key=lambda p: (-(p.live_bytes or 0), -(p.bytes or 0), -p.allocs)) + others

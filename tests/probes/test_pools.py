@@ -10,10 +10,11 @@ import pytest
 
 from ebpfprof.allocators.declaration import read_declaration
 from ebpfprof.errors import UserError
+from ebpfprof.recording.model import Fact, Process
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import pools as pool_metrics
 from ebpfprof.server.settings import WebSettings
-from tests import needs
+from tests import needs, synthetic
 from tests.conftest import PROGRAMS
 from tests.profiling import CPU_ONLY, EBPFPROF, ENVIRONMENT, Profile, ebpfprof, run, started
 
@@ -48,6 +49,23 @@ def test_counts_equal_the_programs(build, tmp_path):
         samples = [s for f in pool_metrics.families(recording, WebSettings()) for s in f.samples]
     assert ("ebpfprof_pool_allocations_total", 2103) in [(s.name, s.value) for s in samples]
     assert not any(sample.labels["pool"] for sample in samples)
+
+
+def test_nothing_is_live_in_a_program_that_exec_has_replaced(tmp_path):
+    counts = {"allocs": 3, "frees": 0, "resets": 0, "bytes": 24, "live": 3, "live_bytes": 24}
+    row = {"allocator": "arena", "name": "a", "address": 8, "sized": True, "untracked": 0, **counts}
+    extra = [Process(50, 7, "before", 0, end_ns=1), Process(51, 7, "after", 1)]
+    for image in 50, 51:
+        extra.append(
+            Fact("pools", str(image), {"process": image, "unbroken": True, "pools": [row]})
+        )
+    with Recording.open(synthetic.write(tmp_path / "r", [("main", 1)], extra=extra)) as recording:
+        families = pool_metrics.families(recording, WebSettings())
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert (values["ebpfprof_pool_allocations_total"], values["ebpfprof_pool_live_objects"]) == (
+        6,
+        3,
+    )
 
 
 def connect(path):

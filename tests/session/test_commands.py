@@ -221,7 +221,7 @@ def test_the_rate_gives_way_to_the_budget_and_the_total_stays(build, tmp_path):
 def test_a_terminal_gets_a_live_status_line(busy, tmp_path):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
-    words = [*profiling.EBPFPROF, "attach", busy.pid, "-d", 2.2, "-o", tmp_path / "run", *QUICK]
+    words = [*profiling.EBPFPROF, "attach", busy.pid, "-d", 3.2, "-o", tmp_path / "run", *QUICK]
     with profiling.started(words, env=profiling.ENVIRONMENT, stdout=theirs, stderr=theirs):
         os.close(theirs)
         screen = b""

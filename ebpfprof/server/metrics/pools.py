@@ -28,11 +28,10 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     series: defaultdict[tuple[str, str], list[Pool]] = defaultdict(list)
     for pool in found:
         series[printable(pool.allocator), pool.pool if pool.pool in shown else ""].append(pool)
-    running = {process.pid for process in recording.processes.values() if process.end_ns is None}
     for kind, name, field, meaning in _FAMILIES:
         family = kind(f"ebpfprof_pool_{name}", meaning, labels=["allocator", "pool"])
         for labels, members in series.items():
-            counted = [p for p in members if kind is CounterMetricFamily or p.pid in running]
+            counted = [p for p in members if kind is CounterMetricFamily or not p.ended]
             values = [getattr(pool, field) for pool in counted]
             if None not in values:
                 family.add_metric(labels, sum(values))
