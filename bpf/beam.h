@@ -81,9 +81,9 @@ VERIFIED_ONCE u64 new_words(struct beam_scheduler *scheduler)
     if (left) {
         u64 size = PROCESS(heap_sz) * 8;
         if (mark - left > size)
-            mark = beam_word(PROCESS(hend));
+            mark = word_at(PROCESS(hend));
         if (PROCESS(flags) & F_ABANDONED_HEAP_USE)
-            size = beam_word(left + size - 8) * 8;
+            size = word_at(left + size - 8) * 8;
         top += left + size - PROCESS(heap);
     }
     u64 words = (top - mark) / 8 + PROCESS(mbuf_sz);
@@ -109,7 +109,7 @@ VERIFIED_ONCE int scan_beam_stack(struct beam_scheduler *scheduler)
     if (!scheduler || scheduler->cursor >= scheduler->stack_end ||
         scheduler->depth >= scheduler->wanted_depth)
         return true;
-    u64 word = beam_word(scheduler->cursor);
+    u64 word = word_at(scheduler->cursor);
     scheduler->cursor += 8;
     /* Terms have a tag. What has none is a return address, or a pointer to the next frame. */
     if (!word || word % 4 || (scheduler->stack_start <= word && word <= scheduler->stack_end))
@@ -122,9 +122,7 @@ VERIFIED_ONCE int scan_beam_stack(struct beam_scheduler *scheduler)
 
 CALLBACK long scan_beam_word(u32 index, struct beam_scheduler **scheduler)
 {
-    u64 over = (u32)scan_beam_stack(*scheduler);
-    OPAQUE(over);
-    return over != 0;
+    return is_over(scan_beam_stack(*scheduler));
 }
 
 VERIFIED_ONCE int walk_beam_stack(struct beam_scheduler *scheduler, u64 wanted_depth)
@@ -174,8 +172,8 @@ VERIFIED_ONCE u64 beam_process_name(struct beam_scheduler *scheduler)
     if (!scheduler)
         return 0;
     u64 entry = PROCESS(registration), call = scheduler->code.layout.initial_call;
-    if (entry && beam_word(entry + REGISTERED_PROCESS) == scheduler->process) {
-        u64 name = beam_word(entry + REGISTERED_NAME);
+    if (entry && word_at(entry + REGISTERED_PROCESS) == scheduler->process) {
+        u64 name = word_at(entry + REGISTERED_NAME);
         return beam_name_of(&scheduler->code, name, name, NO_ARITY);
     }
     return beam_name_of(&scheduler->code, process_field(scheduler, call),
@@ -200,14 +198,14 @@ VERIFIED_ONCE int count_beam_words(struct beam_scheduler *scheduler, struct muta
             return 0;
     }
     u64 epoch = mutator->evaluation.epoch, missed = 0;
-    u64 dirty = beam_word(scheduler->code.bias + layout->dirty_counters);
+    u64 dirty = word_at(scheduler->code.bias + layout->dirty_counters);
     u64 before = __sync_lock_test_and_set(&vm->dirty_reclaimed, dirty);
     u64 last_epoch = __sync_lock_test_and_set(&vm->epoch, epoch);
     if (last_epoch && last_epoch != epoch && dirty > before)
         missed = dirty - before;
 
     u64 counters = PROCESS(scheduler) + layout->scheduler_counters;
-    u64 reclaimed = beam_word(counters), collections = beam_word(counters + 8);
+    u64 reclaimed = word_at(counters), collections = word_at(counters + 8);
     if (collections && scheduler->epoch != epoch) {
         u64 seen = scheduler->collections - scheduler->first_collections;
         if (scheduler->epoch && collections > scheduler->collections) {
@@ -276,7 +274,7 @@ INLINE u64 process_number(const struct beam_scheduler *scheduler)
     const struct beam_code *code = &scheduler->code;
     if (!code->layout.process_limit)
         return (u32)ERLANG_PID >> 4;
-    u64 limit = (u32)beam_word(code->bias + code->layout.process_limit);
+    u64 limit = (u32)word_at(code->bias + code->layout.process_limit);
     u64 number = ERLANG_PID >> 4, slot = number & (limit - 1);
     return number - slot + slot / 8 + slot % 8 * (limit / 8);
 }

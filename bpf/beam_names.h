@@ -66,13 +66,6 @@ struct beam_code {
     struct beam_name name;
 };
 
-INLINE u64 beam_word(u64 address)
-{
-    u64 word;
-    bpf_probe_read_user(&word, sizeof(word), address);
-    return word;
-}
-
 INLINE struct cached_frame *cached_frame(u64 key)
 {
     return array_entry(&beam_frames, (key >> 32) % CACHED_BEAM_FRAMES);
@@ -80,9 +73,9 @@ INLINE struct cached_frame *cached_frame(u64 key)
 
 INLINE bool read_atom(struct beam_code *code, u64 atom, u64 *text)
 {
-    u64 segments = beam_word(code->bias + code->layout.atom_table + ATOM_SEGMENTS);
-    u64 entry = beam_word(beam_word(segments + (atom >> 16) * 8) + (atom >> 6) % 1024 * 8);
-    u64 length = (u16)beam_word(entry + ATOM_LENGTH), start = beam_word(entry + ATOM_TEXT);
+    u64 segments = word_at(code->bias + code->layout.atom_table + ATOM_SEGMENTS);
+    u64 entry = word_at(word_at(segments + (atom >> 16) * 8) + (atom >> 6) % 1024 * 8);
+    u64 length = (u16)word_at(entry + ATOM_LENGTH), start = word_at(entry + ATOM_TEXT);
     OPAQUE(length);
     if (length > ATOM_BYTES)
         length = ATOM_BYTES;
@@ -123,7 +116,7 @@ VERIFIED_ONCE u64 beam_name_of(struct beam_code *code, u64 module, u64 function,
 
 INLINE u64 beam_name_of_mfa(struct beam_code *code, u64 mfa)
 {
-    return beam_name_of(code, beam_word(mfa), beam_word(mfa + 8), (u8)beam_word(mfa + 16));
+    return beam_name_of(code, word_at(mfa), word_at(mfa + 8), (u8)word_at(mfa + 16));
 }
 
 VERIFIED_ONCE int halve_beam_search(struct beam_code *code)
@@ -131,7 +124,7 @@ VERIFIED_ONCE int halve_beam_search(struct beam_code *code)
     if (!code || code->count < 2)
         return 0;
     u64 half = code->count / 2;
-    if (beam_word(code->entries + half * code->stride) <= code->pc)
+    if (word_at(code->entries + half * code->stride) <= code->pc)
         code->entries += half * code->stride;
     code->count -= half;
     return 1;
@@ -145,8 +138,8 @@ INLINE u64 search_beam_table(struct beam_code *code, u64 entries, u64 stride, u6
     code->count = count;
     for (int i = 0; i < 24 && halve_beam_search(code); i++) {
     }
-    u64 start = beam_word(code->entries);
-    return start <= code->pc && code->pc < beam_word(code->entries + 8) ? start : 0;
+    u64 start = word_at(code->entries);
+    return start <= code->pc && code->pc < word_at(code->entries + 8) ? start : 0;
 }
 
 /* The name of the function at this address, or 0 if it is in no module. */
@@ -165,7 +158,7 @@ VERIFIED_ONCE u64 beam_name_at(struct beam_code *code, u64 pc)
     name = 0;
     u64 header = search_beam_table(code, code->ranges, RANGE_BYTES, code->range_count);
     if (header) {
-        u64 info = search_beam_table(code, header + code->layout.functions, 8, beam_word(header));
+        u64 info = search_beam_table(code, header + code->layout.functions, 8, word_at(header));
         name = info ? beam_name_of_mfa(code, info + CODE_INFO_MFA) : 0;
     }
     *cached = (struct cached_frame){key ^ name, name};
@@ -176,10 +169,10 @@ VERIFIED_ONCE u64 beam_name_at(struct beam_code *code, u64 pc)
  * version, because three loads may bring back the same table at the same address. */
 INLINE void find_beam_modules(struct beam_code *code, u64 now)
 {
-    u64 index = (u32)beam_word(code->bias + code->layout.code_index);
+    u64 index = (u32)word_at(code->bias + code->layout.code_index);
     u64 table = code->bias + code->layout.module_ranges + index * RANGE_TABLE_BYTES;
-    code->ranges = beam_word(table);
-    code->range_count = beam_word(table + 8);
+    code->ranges = word_at(table);
+    code->range_count = word_at(table + 8);
     code->version =
         mix(mix(mix(mix(code->born, index), code->ranges), code->range_count), now >> 28);
 }

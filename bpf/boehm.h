@@ -118,9 +118,7 @@ VERIFIED_ONCE int judge_object(struct mutator *mutator, u64 index)
 
 CALLBACK long judge_next(u32 index, struct mutator **mutator)
 {
-    u64 over = (u32)judge_object(*mutator, index);
-    OPAQUE(over);
-    return over != 0;
+    return is_over(judge_object(*mutator, index));
 }
 
 /* Between marking and sweeping. The site's note says where the marks are. */

@@ -201,9 +201,7 @@ VERIFIED_ONCE int evaluate_next(struct evaluation *evaluation)
 
 CALLBACK long evaluate_one(u32 index, struct evaluation **evaluation)
 {
-    u64 over = (u32)evaluate_next(*evaluation);
-    OPAQUE(over);
-    return over != 0;
+    return is_over(evaluate_next(*evaluation));
 }
 
 /* The site's tag holds where its instructions begin and end, and the runtime's number. */
