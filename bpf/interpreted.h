@@ -41,6 +41,14 @@ struct mapped_interpreter {
 /* By layout. Only odd layouts have an entry, so that other processes need no lookup. */
 MAP(mapped_interpreters, MAP_HASH, u32, struct mapped_interpreter, 16384, NO_PREALLOC);
 
+/* Spares the search for a thread's state. `check` covers the process, the thread and the value. */
+#define CACHED_THREADS 4096
+struct cached_thread {
+    u64 state;
+    u64 check;
+};
+MAP(interpreter_threads, MAP_ARRAY, u32, struct cached_thread, CACHED_THREADS, 0);
+
 EXPORT(enum, walker);
 EXPORT(enum, code_part_kind);
 EXPORT(struct, code_part);
@@ -58,6 +66,29 @@ INLINE u64 word_at(u64 address)
     u64 word;
     bpf_probe_read_user(&word, sizeof(word), address);
     return word;
+}
+
+INLINE u64 thread_key(const struct walk *walk)
+{
+    u64 process = mix(walk->born, walk->stack.pid) ^ walk->interpreted.bias;
+    return mix(process, THREAD_POINTER(bpf_get_current_task_btf()));
+}
+
+/* What `remember_thread` was last given for this key, or 0. */
+INLINE u64 recall_thread(u64 key)
+{
+    struct cached_thread *cached = array_entry(&interpreter_threads, (key >> 32) % CACHED_THREADS);
+    if (!cached)
+        return 0;
+    u64 state = *(volatile u64 *)&cached->state;
+    return cached->check == mix(key, state) ? state : 0;
+}
+
+INLINE void remember_thread(u64 key, u64 state)
+{
+    struct cached_thread *cached = array_entry(&interpreter_threads, (key >> 32) % CACHED_THREADS);
+    if (cached)
+        *cached = (struct cached_thread){state, mix(key, state)};
 }
 
 /* What to read beside an object. A read of cached memory costs nearly the same whatever its size.
@@ -102,10 +133,16 @@ INLINE bool look_at(struct memory_window *window, u64 address, u64 size, enum re
     return window_holds(window, address, size) || fill_window(window, address, size, reach);
 }
 
-INLINE u32 window_half_word(const struct memory_window *window, u64 address)
+/* The copy of an object that a window holds, until the window is filled again. */
+INLINE const u8 *copy_in(const struct memory_window *window, u64 address)
 {
-    return window_word(window, address) >> address % 8 * 8;
+    u64 offset = address - window->start;
+    OPAQUE(offset);
+    return (const u8 *)window->words + offset % WINDOW_BYTES;
 }
+
+/* The verifier needs no test of an offset that is a u8: more of the walk follows each window. */
+#define MEMBER(type, copy, offset) (*(const type *)((copy) + (offset)))
 
 /* Text that was evaluated has a "file" such as <string> or (eval), and often the same name too. Its
  * line table is all that tells it from other such text. Elsewhere that read is spared. */
@@ -126,12 +163,13 @@ INLINE int end_interpreted(struct walk *walk, enum ending ending)
 /* A call costs more than hashing this many, and all in one loop would be slow to verify. */
 #define HASHED_WORDS 4
 
-INLINE long hash_words(struct walk *walk)
+/* Returns whether that was all. */
+INLINE long hash_words(const struct walk *walk, struct hashing *of)
 {
-    struct hashing *of = &walk->hashing;
+    const u8 *copy = copy_in(&walk->strings, of->address);
 #pragma unroll
     for (int i = 0; i < HASHED_WORDS; i++, of->address += 8, of->size -= 8) {
-        u64 word = window_word(&walk->strings, of->address);
+        u64 word = MEMBER(u64, copy, 8 * i);
         if (of->size < 8) {
             of->hash = mix(of->hash, word & ((1ull << of->size * 8) - 1));
             return 1;
@@ -143,7 +181,7 @@ INLINE long hash_words(struct walk *walk)
 
 CALLBACK long hash_further_words(u32 index, struct walk **walk)
 {
-    return hash_words(*walk);
+    return hash_words(*walk, &(*walk)->hashing);
 }
 
 /* Covers the size, and the first `most` bytes. */
@@ -155,9 +193,19 @@ VERIFIED_ONCE u64 hash_memory(struct walk *walk, u64 address, u64 size, u64 most
     if (!look_at(&walk->strings, address, walk->hashing.size, REACH_AROUND))
         return 0;
     struct walk *context = walk;
-    if (!hash_words(walk))
+    if (!hash_words(walk, &walk->hashing))
         bpf_loop(CHUNK_WORDS / HASHED_WORDS, hash_further_words, &context, 0);
     return walk->hashing.hash;
+}
+
+/* The same hash, without a call for the usual name: short, and right after its header. */
+INLINE u64 hash_name(struct walk *walk, u64 address, u64 size)
+{
+    if (size >= 8 * HASHED_WORDS || !window_holds(&walk->strings, address, size))
+        return hash_memory(walk, address, size, CHUNK_BYTES);
+    struct hashing of = {address, size, mix(1, size)};
+    hash_words(walk, &of);
+    return of.hash;
 }
 
 struct sending {
@@ -265,10 +313,8 @@ INLINE bool left_loop_call(struct walk *walk)
     return state->anchor < walk->registers[REGISTER_SP];
 }
 
-VERIFIED_ONCE int mark_loop_call(struct walk *walk)
+INLINE void mark_loop_call(struct walk *walk)
 {
-    if (!walk)
-        return 0;
     struct interpreted *state = &walk->interpreted;
     u64 link = state->anchor + state->anchor_link;
     state->anchor = NO_ANCHOR;
@@ -280,11 +326,10 @@ VERIFIED_ONCE int mark_loop_call(struct walk *walk)
         u64 next = window_word(&walk->window, link);
         /* The last of the linked ones stands for no call. */
         if ((!window_holds(&walk->window, link, 0) && !read_word(walk, link, &next)) || !next)
-            return 0;
+            return;
         state->anchor = next;
     }
     u64 *latest = frame_at(walk, walk->stack.depth - 1);
     if (push_frame(walk, *latest))
         *latest = FRAME_LOOP_CALL;
-    return 0;
 }

@@ -192,10 +192,8 @@ INLINE enum ending after_wrong_guess(struct walk *walk)
     return walk->registers[REGISTER_FP] ? ENDING_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
 }
 
-VERIFIED_ONCE int native_step(struct walk *walk)
+INLINE int native_step(struct walk *walk)
 {
-    if (!walk)
-        return WALK_OVER;
     /* Ruby starts the stack of a fiber with a null return address. */
     if (!walk->pc && !walk->guessed && walk->interpreted.loop_size)
         return end_walk(walk, ENDING_COMPLETE);

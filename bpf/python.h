@@ -10,8 +10,8 @@ struct python {
     u16 first_interpreter, next_interpreter, first_thread;
     u16 next_thread, thread_interpreter, thread_id, thread_frame, thread_cframe;
     u16 cframe_frame, cframe_previous;
-    u16 frame_previous, frame_code, frame_position, frame_entry, frame_bytes;
-    u16 code_name, code_file, code_lines, code_first_line, code_version, code_size;
+    u8 frame_previous, frame_code, frame_position, frame_entry, frame_bytes;
+    u8 code_name, code_file, code_lines, code_first_line, code_version, code_size;
     u16 ascii_text, wide_text;
 };
 EXPORT(struct, python);
@@ -30,14 +30,6 @@ enum {
 /* From this `owner` on, a frame only stands for an entry from C, and lies on the native stack. */
 #define PY_OWNED_BY_C 3
 #define PY_MAX_THREADS 4096
-
-/* Spares a search through all threads. `check` covers the process, the thread and the value. */
-#define CACHED_THREADS 4096
-struct cached_thread {
-    u64 state;
-    u64 check;
-};
-MAP(python_threads, MAP_ARRAY, u32, struct cached_thread, CACHED_THREADS, 0);
 
 struct python_walk {
     struct walk *walk;
@@ -107,12 +99,8 @@ VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
 {
     if (!walk || !py)
         return false;
-    u64 key = mix(mix(walk->born, walk->stack.pid), THREAD_POINTER(bpf_get_current_task_btf()));
-    struct cached_thread *cached = array_entry(&python_threads, (key >> 32) % CACHED_THREADS);
-    if (!cached)
-        return false;
-    u64 thread = *(volatile u64 *)&cached->state;
-    if (cached->check == mix(key, thread) && enter_python_thread(walk, py, thread))
+    u64 key = thread_key(walk), thread = recall_thread(key);
+    if (thread && enter_python_thread(walk, py, thread))
         return true;
 
     u64 first = word_at(walk->interpreted.bias + py->runtime + py->first_interpreter);
@@ -126,7 +114,7 @@ VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
     bpf_loop(PY_MAX_THREADS, try_python_thread, &search, 0);
     if (!walk->interpreted.frame)
         return false;
-    *cached = (struct cached_thread){search.thread, mix(key, search.thread)};
+    remember_thread(key, search.thread);
     return true;
 }
 
@@ -138,11 +126,12 @@ VERIFIED_ONCE int locate_python_text(struct walk *walk, const struct python *py,
     *text = (struct span){};
     if (!look_at(&walk->strings, string, PY_STRING_BYTES, REACH_AROUND))
         return 0;
-    u64 state = window_word(&walk->strings, string + PY_STRING_STATE);
+    const u8 *copy = copy_in(&walk->strings, string);
+    u32 state = MEMBER(u32, copy, PY_STRING_STATE);
     text->address = string + (state & PY_ASCII ? py->ascii_text : py->wide_text);
     text->width = state >> 2 & 7;
     if (state & PY_COMPACT)
-        text->size = window_word(&walk->strings, string + PY_SIZE) * text->width;
+        text->size = MEMBER(u64, copy, PY_SIZE) * text->width;
     return 0;
 }
 
@@ -158,28 +147,23 @@ INLINE u64 hash_python_name(struct walk *walk, const struct python *py, u64 name
 {
     if (!look_at(&walk->strings, name, PY_STRING_BYTES, REACH_AROUND))
         return 0;
-    u64 hash = window_word(&walk->strings, name + PY_STRING_HASH);
+    u64 hash = MEMBER(u64, copy_in(&walk->strings, name), PY_STRING_HASH);
     return hash == -1 ? hash_python_text(walk, py, name, text) : hash;
-}
-
-/* A member of the latest frame's code object. */
-INLINE u64 code_word(const struct walk *walk, u64 offset)
-{
-    return window_word(&walk->codes, walk->interpreted.code + offset);
 }
 
 VERIFIED_ONCE int send_python_code(struct walk *walk, const struct python *py)
 {
     if (!walk || !py)
         return 0;
-    u64 lines = code_word(walk, py->code_lines);
+    const u8 *code = copy_in(&walk->codes, walk->interpreted.code);
+    u64 lines = MEMBER(u64, code, py->code_lines);
     struct span span = {lines + PY_BYTES_DATA, word_at(lines + PY_SIZE)};
     if (!send_part(walk, PART_LINES, &span))
         return 0;
-    locate_python_text(walk, py, code_word(walk, py->code_file), &span);
+    locate_python_text(walk, py, MEMBER(u64, code, py->code_file), &span);
     if (!send_part(walk, PART_FILE, &span))
         return 0;
-    locate_python_text(walk, py, code_word(walk, py->code_name), &span);
+    locate_python_text(walk, py, MEMBER(u64, code, py->code_name), &span);
     if (send_part(walk, PART_NAME, &span))
         remember_code(walk);
     return 0;
@@ -192,26 +176,26 @@ enum {
     PYTHON_NOT_CODE
 };
 
-VERIFIED_ONCE int identify_python_code(struct walk *walk, const struct python *py, u64 code)
+INLINE int identify_python_code(struct walk *walk, const struct python *py, u64 code)
 {
-    if (!walk || !py || !look_at(&walk->codes, code, py->code_lines + 8, REACH_AROUND))
+    if (!look_at(&walk->codes, code, py->code_lines + 8, REACH_AROUND))
         return PYTHON_NOT_CODE;
     struct interpreted *state = &walk->interpreted;
-    const struct memory_window *codes = &walk->codes;
-    if (window_word(codes, code + PY_TYPE) != state->bias + py->code_type)
+    const u8 *copy = copy_in(&walk->codes, code);
+    if (MEMBER(u64, copy, PY_TYPE) != state->bias + py->code_type)
         return PYTHON_NOT_CODE;
-    u64 name = window_word(codes, code + py->code_name);
-    u64 file = window_word(codes, code + py->code_file);
-    u64 lines = window_word(codes, code + py->code_lines);
-    u32 first_line = window_half_word(codes, code + py->code_first_line);
+    u64 name = MEMBER(u64, copy, py->code_name);
+    u64 file = MEMBER(u64, copy, py->code_file);
+    u64 lines = MEMBER(u64, copy, py->code_lines);
+    u32 first_line = MEMBER(u32, copy, py->code_first_line);
     /* Since 3.13 a call of a class has a frame of the interpreter's own under __init__. */
     if (!first_line && name == file)
         return PYTHON_SHIM;
     state->code = code;
-    state->code_length = window_word(codes, code + PY_SIZE);
+    state->code_length = MEMBER(u64, copy, PY_SIZE);
 
     /* Since 3.12 each code object has a number of its own. */
-    u64 version = py->code_version ? window_half_word(codes, code + py->code_version) : 0;
+    u64 version = py->code_version ? MEMBER(u32, copy, py->code_version) : 0;
     u64 fingerprint = mix(mix(1, file), version << 32 | first_line);
     if (!version) {
         struct span text = {};
@@ -239,10 +223,11 @@ INLINE int python_step(struct walk *walk, const struct python *py)
     /* The callers' frames mostly lie just below. */
     if (frame % 8 || !look_at(window, frame, py->frame_bytes, REACH_BACK))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    state->frame = window_word(window, frame + py->frame_previous);
-    u64 code = window_word(window, frame + py->frame_code) & -8; /* 3.14 has tags in the low bits */
-    u64 position = window_word(window, frame + py->frame_position);
-    u8 entry = window_half_word(window, frame + py->frame_entry);
+    const u8 *copy = copy_in(window, frame);
+    state->frame = MEMBER(u64, copy, py->frame_previous);
+    u64 code = MEMBER(u64, copy, py->frame_code) & -8; /* 3.14 has tags in the low bits */
+    u64 position = MEMBER(u64, copy, py->frame_position);
+    u8 entry = MEMBER(u8, copy, py->frame_entry);
     if (py->minor >= 12 && entry >= PY_OWNED_BY_C) {
         if (state->run_open) {
             end_run(walk);

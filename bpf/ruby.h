@@ -10,7 +10,7 @@ struct ruby {
     u16 first_slot, slot_count; /* the thread-local words that may hold the execution context */
     u16 vector_entry_bytes;     /* of the C library's table of thread-local blocks */
     u16 frame_bytes;
-    u16 body_lines, body_line_count, body_line_index;
+    u8 body_lines, body_line_count, body_line_index;
     bool short_length_in_flags;
     bool first_line_is_fixnum;
 };
@@ -48,7 +48,8 @@ enum {
 #define RB_DUMMY_FRAME 0x79990001
 #define RB_FRAME_FINISH 0x20
 #define RB_FRAME_OF_C 0x80
-#define THREAD_VECTOR 8 /* in the control block that the thread pointer points at */
+#define THREAD_VECTOR 8             /* in the control block that the thread pointer points at */
+#define STATIC_TLS_BYTES (16 << 10) /* this far below the thread pointer is the thread's own */
 #define RB_MAX_STACK_WORDS (1 << 28)
 
 struct ruby_walk {
@@ -57,42 +58,74 @@ struct ruby_walk {
     u64 slots;
 };
 
-CALLBACK long try_ruby_context(u32 index, struct ruby_walk *of)
+/* Sets the walk up if the thread-local word at `slot` points at what could be a context. */
+VERIFIED_ONCE int enter_ruby_context(struct walk *walk, const struct ruby *rb, u64 slot)
 {
     struct ruby_context context;
-    u64 address = word_at(of->slots + index * 8);
-    if (address < PAGE_SIZE || address >> ADDRESS_BITS ||
+    u64 address = word_at(slot);
+    if (!walk || !rb || address < PAGE_SIZE || address >> ADDRESS_BITS ||
         bpf_probe_read_user(&context, sizeof(context), address))
-        return 0;
+        return false;
     u64 end = context.stack + context.stack_words * 8;
     if (context.stack_words > RB_MAX_STACK_WORDS || context.frame <= context.stack ||
         context.frame >= end)
+        return false;
+    if ((end - context.frame) % rb->frame_bytes) {
+        walk->interpreted.ending = ENDING_RUNTIME_ERROR;
+        return false;
+    }
+    walk->interpreted.frame = context.frame;
+    walk->interpreted.outer = end - rb->frame_bytes;
+    return true;
+}
+
+CALLBACK long try_ruby_slot(u32 index, struct ruby_walk *of)
+{
+    struct interpreted *state = &of->walk->interpreted;
+    u64 slot = of->slots + index * 8;
+    if (!enter_ruby_context(of->walk, of->rb, slot))
         return 0;
     /* The outermost frame is a dummy, which gives a known value to check the frames' size by. */
-    u64 outermost = end - of->rb->frame_bytes;
-    u64 flags = word_at(word_at(outermost + __builtin_offsetof(struct ruby_frame, environment)));
-    struct interpreted *state = &of->walk->interpreted;
-    if ((flags & RB_FRAME_KIND) != RB_DUMMY_FRAME || (end - context.frame) % of->rb->frame_bytes) {
+    u64 flags = word_at(word_at(state->outer + __builtin_offsetof(struct ruby_frame, environment)));
+    if ((flags & RB_FRAME_KIND) != RB_DUMMY_FRAME) {
         state->ending = ENDING_RUNTIME_ERROR;
+        state->outer = 0;
         return 0;
     }
-    state->frame = context.frame;
-    state->outer = outermost;
     state->ending = ENDING_COMPLETE;
+    /* A block that dlopen gave the thread may pass to another when the thread ends. */
+    if (THREAD_POINTER(bpf_get_current_task_btf()) - slot <= STATIC_TLS_BYTES)
+        remember_thread(thread_key(of->walk), slot);
     return 1;
+}
+
+VERIFIED_ONCE int find_ruby_context(struct walk *walk, const struct ruby *rb)
+{
+    if (!walk || !rb)
+        return 0;
+    u64 slot = recall_thread(thread_key(walk));
+    if (slot && enter_ruby_context(walk, rb, slot))
+        return 0;
+    u64 module = rb->module_id ? word_at(walk->interpreted.bias + rb->module_id) : 1;
+    u64 vector = word_at(THREAD_POINTER(bpf_get_current_task_btf()) + THREAD_VECTOR);
+    u64 block = word_at(vector + module * rb->vector_entry_bytes);
+    struct ruby_walk of = {walk, rb, block + rb->first_slot * 8};
+    if (block >= PAGE_SIZE && !(block >> ADDRESS_BITS))
+        bpf_loop(rb->slot_count, try_ruby_slot, &of, 0);
+    return 0;
 }
 
 /* False unless it is a string. */
 INLINE bool locate_ruby_string(struct walk *walk, const struct ruby *rb, u64 string,
                                struct span *text)
 {
-    struct memory_window *strings = &walk->strings;
-    if (!look_at(strings, string, RB_OBJECT_BYTES, REACH_AROUND))
+    if (!look_at(&walk->strings, string, RB_OBJECT_BYTES, REACH_AROUND))
         return false;
-    u64 flags = window_word(strings, string);
-    *text = (struct span){string + RB_STRING_TEXT, window_word(strings, string + RB_STRING_LENGTH)};
+    const u8 *copy = copy_in(&walk->strings, string);
+    u64 flags = MEMBER(u64, copy, 0);
+    *text = (struct span){string + RB_STRING_TEXT, MEMBER(u64, copy, RB_STRING_LENGTH)};
     if (flags & RB_USER1)
-        text->address = window_word(strings, text->address);
+        text->address = MEMBER(u64, copy, RB_STRING_TEXT);
     else if (rb->short_length_in_flags)
         *text = (struct span){string + RB_STRING_LENGTH, flags >> 14 & 31};
     return RB_TYPE(flags) == RB_STRING;
@@ -104,10 +137,11 @@ VERIFIED_ONCE int locate_ruby_text(struct walk *walk, const struct ruby *rb, u64
 {
     if (!walk || !rb || !text || !look_at(&walk->strings, path, RB_OBJECT_BYTES, REACH_AROUND))
         return false;
-    u64 flags = window_word(&walk->strings, path);
+    const u8 *copy = copy_in(&walk->strings, path);
+    u64 flags = MEMBER(u64, copy, 0);
     if (RB_TYPE(flags) == RB_ARRAY)
-        path = flags & RB_USER1 ? window_word(&walk->strings, path + RB_ARRAY_ITEMS)
-                                : word_at(window_word(&walk->strings, path + RB_ARRAY_POINTER));
+        path = flags & RB_USER1 ? MEMBER(u64, copy, RB_ARRAY_ITEMS)
+                                : word_at(MEMBER(u64, copy, RB_ARRAY_POINTER));
     return locate_ruby_string(walk, rb, path, text);
 }
 
@@ -117,26 +151,26 @@ INLINE u64 ruby_index_bytes(u64 positions)
     return positions <= 54 ? (positions + 8) / 9 * 8 : 48 + (positions - 54 + 511) / 512 * 80;
 }
 
-INLINE struct span ruby_lines(struct walk *walk, const struct ruby *rb, u64 body)
+INLINE struct span ruby_lines(const struct ruby *rb, const u8 *body)
 {
-    u64 count = window_half_word(&walk->bodies, body + rb->body_line_count);
-    return (struct span){window_word(&walk->bodies, body + rb->body_lines),
-                         count * RB_LINE_ENTRY_BYTES};
+    u64 count = MEMBER(u32, body, rb->body_line_count);
+    return (struct span){MEMBER(u64, body, rb->body_lines), count * RB_LINE_ENTRY_BYTES};
 }
 
 VERIFIED_ONCE int send_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
 {
     if (!walk || !rb)
         return 0;
-    u64 path = window_word(&walk->bodies, body + RB_BODY_PATH),
-        label = window_word(&walk->bodies, body + RB_BODY_LABEL);
-    u64 index = window_word(&walk->bodies, body + rb->body_line_index);
-    struct span span = ruby_lines(walk, rb, body);
+    const u8 *copy = copy_in(&walk->bodies, body);
+    struct span span = ruby_lines(rb, copy);
     if (!send_part(walk, PART_LINES, &span))
         return 0;
+    u64 index = MEMBER(u64, copy, rb->body_line_index);
     span = (struct span){index, index ? ruby_index_bytes(walk->interpreted.code_length) : 0};
-    if (send_part(walk, PART_LINE_INDEX, &span) && locate_ruby_text(walk, rb, path, &span) &&
-        send_part(walk, PART_FILE, &span) && locate_ruby_text(walk, rb, label, &span) &&
+    if (send_part(walk, PART_LINE_INDEX, &span) &&
+        locate_ruby_text(walk, rb, MEMBER(u64, copy, RB_BODY_PATH), &span) &&
+        send_part(walk, PART_FILE, &span) &&
+        locate_ruby_text(walk, rb, MEMBER(u64, copy, RB_BODY_LABEL), &span) &&
         send_part(walk, PART_NAME, &span))
         remember_code(walk);
     return 0;
@@ -148,30 +182,34 @@ enum {
     RUBY_NOT_CODE
 };
 
-VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
+VERIFIED_ONCE int enter_ruby_file(struct walk *walk, const struct ruby *rb, u64 path)
 {
-    if (!walk || !rb || !look_at(&walk->bodies, body, rb->body_line_index + 8, REACH_AROUND))
+    struct span text = {};
+    if (!walk || !locate_ruby_text(walk, rb, path, &text))
+        return false;
+    walk->interpreted.file = path;
+    walk->interpreted.file_hash = hash_memory(walk, text.address, text.size, CHUNK_BYTES);
+    walk->interpreted.evaluated = is_evaluated(walk, &text);
+    return true;
+}
+
+INLINE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u64 body)
+{
+    if (!look_at(&walk->bodies, body, rb->body_line_index + 8, REACH_AROUND))
         return RUBY_NOT_CODE;
     struct interpreted *state = &walk->interpreted;
-    state->instructions = window_word(&walk->bodies, body + RB_BODY_INSTRUCTIONS);
-    state->code_length = window_half_word(&walk->bodies, body + RB_BODY_SIZE);
-    u64 path = window_word(&walk->bodies, body + RB_BODY_PATH),
-        label = window_word(&walk->bodies, body + RB_BODY_LABEL);
-    u32 first_line =
-        window_half_word(&walk->bodies, body + RB_BODY_FIRST_LINE) >> rb->first_line_is_fixnum;
-    struct span lines = ruby_lines(walk, rb, body), text = {};
-
-    if (path != state->file) {
-        if (!locate_ruby_text(walk, rb, path, &text))
-            return RUBY_NOT_CODE;
-        state->file = path;
-        state->file_hash = hash_memory(walk, text.address, text.size, CHUNK_BYTES);
-        state->evaluated = is_evaluated(walk, &text);
-    }
-    if (!locate_ruby_string(walk, rb, label, &text))
+    const u8 *copy = copy_in(&walk->bodies, body);
+    state->instructions = MEMBER(u64, copy, RB_BODY_INSTRUCTIONS);
+    state->code_length = MEMBER(u32, copy, RB_BODY_SIZE);
+    u64 path = MEMBER(u64, copy, RB_BODY_PATH);
+    struct span label;
+    if ((path != state->file && !enter_ruby_file(walk, rb, path)) ||
+        !locate_ruby_string(walk, rb, MEMBER(u64, copy, RB_BODY_LABEL), &label))
         return RUBY_NOT_CODE;
-    u64 fingerprint = mix(state->file_hash, state->code_length << 32 | first_line);
-    fingerprint = mix(fingerprint, hash_memory(walk, text.address, text.size, CHUNK_BYTES));
+    u64 fingerprint = mix(state->file_hash, hash_name(walk, label.address, label.size));
+    u32 first_line = MEMBER(u32, copy, RB_BODY_FIRST_LINE) >> rb->first_line_is_fixnum;
+    struct span lines = ruby_lines(rb, copy);
+    fingerprint = mix(fingerprint, state->code_length << 32 | first_line);
     fingerprint = mix(mix(fingerprint, lines.address), lines.size ^ state->code);
     if (state->evaluated)
         fingerprint ^= hash_memory(walk, lines.address, lines.size, HASHED_TABLE_BYTES);
@@ -180,11 +218,13 @@ VERIFIED_ONCE int identify_ruby_code(struct walk *walk, const struct ruby *rb, u
 
 INLINE bool enter_ruby_code(struct walk *walk, const struct ruby *rb, u64 iseq)
 {
-    if (!look_at(&walk->codes, iseq, RB_ISEQ_BODY + 8, REACH_AROUND) ||
-        !RB_IS_ISEQ(window_word(&walk->codes, iseq)))
+    if (!look_at(&walk->codes, iseq, RB_ISEQ_BODY + 8, REACH_AROUND))
+        return false;
+    const u8 *copy = copy_in(&walk->codes, iseq);
+    if (!RB_IS_ISEQ(MEMBER(u64, copy, 0)))
         return false;
     walk->interpreted.code = iseq;
-    u64 body = window_word(&walk->codes, iseq + RB_ISEQ_BODY);
+    u64 body = MEMBER(u64, copy, RB_ISEQ_BODY);
     int found = identify_ruby_code(walk, rb, body);
     if (found == RUBY_NEW_CODE)
         send_ruby_code(walk, rb, body);
@@ -200,24 +240,20 @@ INLINE int ruby_step(struct walk *walk, const struct ruby *rb)
     u64 at = state->frame;
     if (!look_at(window, at, sizeof(struct ruby_frame), REACH_AHEAD))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    struct ruby_frame frame = {
-        .pc = window_word(window, at),
-        .iseq = window_word(window, at + __builtin_offsetof(struct ruby_frame, iseq)),
-        .environment = window_word(window, at + __builtin_offsetof(struct ruby_frame, environment)),
-    };
+    const struct ruby_frame *frame = (const void *)copy_in(window, at);
     state->frame += rb->frame_bytes;
-    if (!frame.iseq)
+    if (!frame->iseq)
         return WALK_ON;
     /* Environments are on a stack that grows upwards, until a closure takes them. */
-    if (!look_at(&walk->values, frame.environment, sizeof(u64), REACH_BACK))
+    if (!look_at(&walk->values, frame->environment, sizeof(u64), REACH_BACK))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    u64 flags = window_word(&walk->values, frame.environment);
+    u64 flags = MEMBER(u64, copy_in(&walk->values, frame->environment), 0);
     if (flags & RB_FRAME_OF_C)
         return WALK_ON;
-    if (frame.iseq != state->code && !enter_ruby_code(walk, rb, frame.iseq))
+    if (frame->iseq != state->code && !enter_ruby_code(walk, rb, frame->iseq))
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     /* Code from a JIT compiler does not always keep the pc. */
-    u64 position = (frame.pc - state->instructions) / 8;
+    u64 position = (frame->pc - state->instructions) / 8;
     if (push_interpreted(walk, position > state->code_length ? UNKNOWN_POSITION : position))
         return WALK_OVER;
     if (flags & RB_FRAME_FINISH)
@@ -232,14 +268,9 @@ CALLBACK long next_ruby_frame(u32 index, struct ruby_walk *of)
 
 INLINE void walk_ruby(struct walk *walk, const struct ruby *rb)
 {
-    struct interpreted *state = &walk->interpreted;
-    u64 module = rb->module_id ? word_at(state->bias + rb->module_id) : 1;
-    u64 vector = word_at(THREAD_POINTER(bpf_get_current_task_btf()) + THREAD_VECTOR);
-    u64 block = word_at(vector + module * rb->vector_entry_bytes);
-    struct ruby_walk of = {walk, rb, block + rb->first_slot * 8};
-    bpf_loop(block < PAGE_SIZE || block >> ADDRESS_BITS ? 0 : rb->slot_count, try_ruby_context, &of,
-             0);
+    struct ruby_walk of = {walk, rb};
+    find_ruby_context(walk, rb);
     bpf_loop(4 * MAX_FRAMES, next_ruby_frame, &of, 0);
-    state->loop_start = rb->loop_start;
-    state->loop_size = rb->loop_size;
+    walk->interpreted.loop_start = rb->loop_start;
+    walk->interpreted.loop_size = rb->loop_size;
 }

@@ -6,6 +6,8 @@
 #include "python.h"
 #include "ruby.h"
 
+/* What every frame needs is inlined here: under the mitigations of some CPUs, each return in the
+ * kernel is mispredicted. */
 CALLBACK long step(u32 index, struct walk **walk)
 {
     if (is_over(native_step(*walk)))
