@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.probe import Probe, Stay
@@ -16,14 +17,18 @@ _OPERANDS_ADDED = {"load": 0, "recall": 0, "remember": -2} | dict.fromkeys(
 )
 
 
+class _Placed(NamedTuple):
+    start: int
+    binaries: set[Binary]
+
+
 class Code:
     def __init__(self, bpf: BpfObject) -> None:
         self._map = bpf.maps["gc_code"]
         self._operations = bpf.types.enum("gc_operation")
         self._fields = bpf.types.enum("gc_field")
         self._registers = bpf.types.struct("cpu_registers").names or ()
-        self._placed: dict[tuple[Instruction, ...], int] = {}
-        self._used = 0
+        self._placed: dict[tuple[Instruction, ...], _Placed] = {}
 
     def probes(self, points: Iterable[Point], binary: Binary, runtime: int) -> list[Probe]:
         """Points that share an instruction share a probe, and run in the order given."""
@@ -34,24 +39,40 @@ class Code:
         probes = []
         for (site, returning), here in merged.items():
             code = tuple(instruction for point in here for instruction in _instructions(point))
-            start = self._place(code)
+            start = self._place(code, binary)
             tag = runtime << 32 | start + len(code) << 16 | start
             probes.append(Probe(here[-1].program, binary, site, tag, returning, _stay(here)))
         return probes
 
-    def _place(self, code: tuple[Instruction, ...]) -> int:
+    def _place(self, code: tuple[Instruction, ...], binary: Binary) -> int:
         if code not in self._placed:
-            if self._used + len(code) > self._map.entries:
-                raise OverflowError("there are too many different builds of runtimes")
-            depth = 0
-            for index, (operation, operand) in enumerate(code, self._used):
+            self._forget_released()
+            start, depth = self._room_for(len(code)), 0
+            for index, (operation, operand) in enumerate(code, start):
                 if (depth := depth + _OPERANDS_ADDED.get(operation, -1)) > _MAX_OPERANDS:
                     raise OverflowError("a value is nested too deeply")
                 number = self._operations[f"OP_{operation.upper()}"]
                 self._map.put(index, (number, self._number(operation, operand)))
-            self._placed[code] = self._used
-            self._used += len(code)
-        return self._placed[code]
+            self._placed[code] = _Placed(start, set())
+        placed = self._placed[code]
+        placed.binaries.add(binary)
+        return placed.start
+
+    def _forget_released(self) -> None:
+        """Code holds addresses, so each program in Go or OCaml that a host runs has its own."""
+        for code, (_, binaries) in list(self._placed.items()):
+            binaries.difference_update([binary for binary in binaries if binary.fd is None])
+            if not binaries:
+                del self._placed[code]
+
+    def _room_for(self, size: int) -> int:
+        taken = sorted((placed.start, len(code)) for code, placed in self._placed.items())
+        free = 0
+        for start, length in (*taken, (self._map.entries, 0)):
+            if start - free >= size:
+                return free
+            free = max(free, start + length)
+        raise OverflowError("there are too many different builds of runtimes")
 
     def _number(self, operation: str, operand: int | str) -> int:
         if isinstance(operand, int):
