@@ -23,7 +23,8 @@ CLASSES = "[classes]"
 
 # Where the program's own frames are native, the collector's are known by their names.
 _RUNTIME_FUNCTION = re.compile(
-    r"caml_|Stdlib\b|Camlinternal|GC_|runtime\.|\w+_slice$|do_compaction$|_+(libc_)?start"
+    r"caml_|Stdlib\b|Camlinternal|GC_|runtime\.|_start$|__(libc_)?start"
+    r"|(mark|clean|sweep|major_collection|\w+_major)_slice$|do_compaction$"
 )
 _RUNTIME_MODULE = re.compile(
     r"lib(gc|c|jvm|jli|java)\.so|(lib)?(python|ruby|node|mono(-?sgen)?)[-.\d]*(so[.\d]*)?$"
@@ -33,6 +34,7 @@ _RUNTIME_MODULE = re.compile(
 _JIT_STUB = re.compile(r"\(wrapper |_\w+_Java$|\w+ Runtime1 stub$")
 _RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$|^<internal:")
 _NO_FRAME = Label("[runtime]", kind="unmeasured")
+_LIGHTEST_STACKS = Label("[other]", kind="unmeasured")
 _MOST_STACKS = 2000
 _FULL_COVERAGE = 0.99
 
@@ -163,4 +165,7 @@ def heaviest(
         lines[next(chain(program_frames(path), unmeasured), _NO_FRAME)] += weight
         if path[-1].module == CLASSES:
             classes[path[-1].function.removeprefix("new ")] += weight
-    return lines, classes, int(tree.total[0])
+    total = int(tree.total[0])
+    if total > lines.total():
+        lines[_LIGHTEST_STACKS] += total - lines.total()
+    return lines, classes, total

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ebpfprof.analysis.pauses import program_frames
+from ebpfprof.analysis import pauses
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import gc
@@ -41,12 +41,22 @@ def test_the_metrics(tmp_path):
     assert ("managed_live_bytes", "cpython") not in values
 
 
+def test_stacks_that_are_too_light_to_look_at_still_add_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(pauses, "_MOST_STACKS", 1)
+    with Recording.open(staged.write(tmp_path / "r")) as recording:
+        lines, _, total = pauses.heaviest(recording, "gc_pause", 100)
+    weights = {label.function: weight / staged.MS for label, weight in lines.items()}
+    assert weights == {"build_tree": 238, "[other]": 190} and total == 428 * staged.MS
+
+
 @pytest.mark.parametrize(
     ("path", "own"),
     [
         ([Label("Shop.render", "shop"), Label("Stdlib.List.map", "shop")], ["Shop.render"]),
         ([Label("main", "ruby"), Label("gc_start", "libruby.so.3.4.8")], []),
         ([Label("node::Start", "node"), Label("v8::internal::Heap::Collect", "node")], []),
+        ([Label("_start", "a"), Label("major_collection_slice", "a")], []),
+        ([Label("_start_job", "a"), Label("copy_slice", "a")], ["copy_slice", "_start_job"]),
         ([Label("main.serve", "node", file="/src/serve.go")], ["main.serve"]),
         (
             [Label("sweep", kind="managed"), Label("start", "", "managed", "<internal:gc>")],
@@ -55,4 +65,4 @@ def test_the_metrics(tmp_path):
     ],
 )
 def test_no_frame_of_a_runtime_is_taken_for_the_programs(path, own):
-    assert [label.function for label in program_frames(path)] == own
+    assert [label.function for label in pauses.program_frames(path)] == own
