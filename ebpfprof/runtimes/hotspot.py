@@ -48,7 +48,8 @@ class HotSpot(JitRuntime):
 
     def job_on_memory(self, instance: Instance, addresses: U64) -> NameHotSpotAddresses:
         found = (name for name in _VARIABLES if _PREFIX + name in instance.build.evidence.found)
-        return NameHotSpotAddresses({n: instance.address(_PREFIX + n) for n in found}, addresses)
+        variables = {name: instance.address(_PREFIX + name) for name in found}
+        return NameHotSpotAddresses(variables, addresses, instance.image.id)
 
     def without_map(self) -> str:
         return (

@@ -15,6 +15,7 @@ _MAX_HEAPS = 8
 _MAX_HOPS = 4096
 _MAX_NAME = 512
 _FREE_SEGMENT = 0xFF
+_SIZED = ("HeapBlock", "ConstantPool")
 _METHOD_BLOBS = ("nmethod", "native nmethod")
 
 
@@ -29,27 +30,25 @@ class _Heap(NamedTuple):
     segment_bits: int
 
 
+class Tables(NamedTuple):
+    """What the JVM says of its own structures. It never changes."""
+
+    sizes: dict[str, int]
+    fields: dict[str, int]
+    """Offsets, and the addresses of static members."""
+
+
 class CodeCache:
-    def __init__(self, memory: int, symbols: Mapping[str, int]) -> None:
-        """`symbols` has the addresses of the gHotSpotVM variables, without that prefix."""
+    def __init__(
+        self, memory: int, symbols: Mapping[str, int], tables: Tables | None = None
+    ) -> None:
+        """`symbols` has the addresses of the gHotSpotVM variables, without that prefix. `tables`
+        are those of an earlier look at the same process."""
         self._memory, self._symbols = memory, symbols
         self._text = cache(self._read_text)
         self._blob_name = cache(self._read_blob_name)
-        self._sizes = {
-            name: self._number(entry + size)
-            for size in [self._variable("TypeEntrySizeOffset")]
-            for name, entry in self._entries("Type")
-            if name in ("HeapBlock", "ConstantPool")
-        }
-        self._fields: dict[str, int] = {}
-        """Offsets, and the addresses of static members."""
-        field, offset, address = (
-            self._variable(f"StructEntry{part}Offset")
-            for part in ("FieldName", "Offset", "Address")
-        )
-        for owner, entry in self._entries("Struct"):
-            place = self._number(entry + address) or self._number(entry + offset)
-            self._fields[f"{owner}.{self._text(self._number(entry + field))}"] = place
+        self.tables = tables or Tables(self._read_sizes(), self._read_fields())
+        self._sizes, self._fields = self.tables
         self._heaps = list(self._read_heaps())
 
     def name(self, address: int) -> str | None:
@@ -87,6 +86,22 @@ class CodeCache:
         return (
             f"{self._symbol(holder).replace('/', '.').replace('+0x', '/0x')}.{self._symbol(name)}"
         )
+
+    def _read_sizes(self) -> dict[str, int]:
+        size = self._variable("TypeEntrySizeOffset")
+        wanted = (each for each in self._entries("Type") if each[0] in _SIZED)
+        return {name: self._number(entry + size) for name, entry in wanted}
+
+    def _read_fields(self) -> dict[str, int]:
+        field, offset, address = (
+            self._variable(f"StructEntry{part}Offset")
+            for part in ("FieldName", "Offset", "Address")
+        )
+        fields = {}
+        for owner, entry in self._entries("Struct"):
+            place = self._number(entry + address) or self._number(entry + offset)
+            fields[f"{owner}.{self._text(self._number(entry + field))}"] = place
+        return fields
 
     def _read_heaps(self) -> Iterator[_Heap]:
         heaps = self._member(0, "CodeCache._heaps")

@@ -14,15 +14,19 @@ from ebpfprof.symbols import Symbol
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
+    from ebpfprof.binary.names.code_cache import Tables
     from ebpfprof.binary.names.perf_map import PerfMap
 
 UNKNOWN_CODE = Symbol("[JIT code]", named=False)
 REUSED_CODE = Symbol("[reused JIT code]", named=False)
 _KEPT_BYTES = 64 << 20
 _MAX_KEPT = 256
+_MAX_KEPT_JVMS = 16
 
 _maps: dict[tuple[int, int], "PerfMap"] = {}
 """The least recently used first."""
+_jvm_tables: dict[int | None, "Tables"] = {}
+"""Likewise, by image."""
 
 Rewrites = tuple[tuple[str, str], ...]
 """Regular expressions and their replacements, applied in turn. Tabs in the result part the
@@ -72,12 +76,19 @@ class NameHotSpotAddresses(Job[JitNames]):
 
     variables: dict[str, int]
     addresses: U64
+    image: int | None = None
+    """With its id, the JVM's tables are read only once."""
 
     def run(self, files: Sequence[int]) -> JitNames:
         from ebpfprof.binary.names.code_cache import CodeCache
         from ebpfprof.binary.names.demangle import limited
 
-        names = list(map(CodeCache(files[0], self.variables).name, self.addresses.tolist()))
+        code = CodeCache(files[0], self.variables, _jvm_tables.pop(self.image, None))
+        if self.image is not None:
+            _jvm_tables[self.image] = code.tables
+            if len(_jvm_tables) > _MAX_KEPT_JVMS:
+                del _jvm_tables[next(iter(_jvm_tables))]
+        names = list(map(code.name, self.addresses.tolist()))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         symbols = [Symbol(limited(name)) if name else UNKNOWN_CODE for name in numbers]
         return JitNames(symbols, np.array([numbers[name] for name in names], np.int64))
