@@ -87,7 +87,10 @@ class PointCollector(ProbeCollector):
             self._observatory.add(rows, self.hot, now)
         self._observatory.tick(self.name, now)
         knows = self.context.unwinder.images.knows
-        self._placements = {pid: each for pid, each in self._placements.items() if knows(pid)}
+        for pid in [pid for pid in self._placements if not knows(pid)]:
+            del self._placements[pid]
+            # Only a collection frees it otherwise, and bpf/boehm.h has room for few.
+            self.bpf.maps["nurseries"].delete(pid)
 
     def stop(self) -> None:
         super().stop()
