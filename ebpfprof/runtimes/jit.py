@@ -32,7 +32,7 @@ class JitRuntime(Runtime):
     """It writes the whole map anew each time, and appends nothing."""
 
     def __init__(self, host: Host) -> None:
-        self.host = host
+        super().__init__(host)
         self.code: dict[Instance, JitCode] = {}
 
     @classmethod

@@ -31,7 +31,7 @@ class Ruby(WalkedRuntime):
     def identify(self, build: Build) -> None:
         text = build.evidence.found["ruby_version"].head
         build.version = text.partition(b"\0")[0][:16].decode(errors="replace")
-        if offsets := OFFSETS.get(build.version.rpartition(".")[0]):
+        if offsets := OFFSETS.get(build.series):
             build.ready = False
             done = partial(self._located, build, offsets)
             self.host.worker.submit(LocateRuby(), build.binary.files[:1], done)

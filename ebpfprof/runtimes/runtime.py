@@ -34,6 +34,15 @@ class Build:
     ready: bool = True
     """`Runtime.identify` clears it while a job of its own runs. Instances wait for it."""
 
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, (self.runtime.title, self.version)))
+
+    @property
+    def series(self) -> str:
+        """The first two numbers of its version; empty if that is unknown."""
+        return ".".join((self.version or "").split(".")[:2])
+
 
 @dataclass(eq=False)
 class Instance:

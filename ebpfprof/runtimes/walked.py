@@ -34,7 +34,7 @@ class WalkedRuntime(Runtime):
         unwinder.layouts.interpret(build.binary, build.evidence.segments)
 
     def refuse(self, build: Build, why: str) -> None:
-        name = f"{self.title} {build.version}" if build.version else f"This {self.title}"
+        name = build.title if build.version else f"This {self.title}"
         build.problem = f"{name} has native frames only: {why}."
 
     def begin(self, instance: Instance) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.gc.ledger import Ledger
-from ebpfprof.collectors.gc.pauses import ABSENT, Pauses
+from ebpfprof.collectors.gc.pauses import Pauses
 from ebpfprof.probes.probe import Window
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.model import Fact, Readings, Unmeasured
 from ebpfprof.runtimes.gc.observer import Observer, Plan
+from ebpfprof.runtimes.gc.values import ABSENT_WORD
 from ebpfprof.runtimes.runtime import Instance
 
 _PROFILES = {"bytes": "managed_space", "objects": "managed_objects"}
@@ -81,7 +82,7 @@ class Account:
         self._add_pauses(rows)
         self._add_levels(rows)
         for unit, ledger in self._ledgers.items():
-            read = rows[rows[f"total_{unit}"] != ABSENT]
+            read = rows[rows[f"total_{unit}"] != ABSENT_WORD]
             ledger.add_totals(read["time"], read[f"total_{unit}"])
         weighty = rows["stack"] | rows["skipped_bytes"] | rows["skipped_objects"]
         self._windows[hot].waiting.append(rows[weighty != 0])
@@ -134,7 +135,7 @@ class Account:
 
     def _add_pauses(self, rows: Rows) -> None:
         self._pauses.add(rows)
-        rows = rows[rows["pause_start"] != ABSENT]
+        rows = rows[rows["pause_start"] != ABSENT_WORD]
         weights = rows["pause_stack"], rows["pause_weight"], rows["pause_skipped"]
         events = self._weighted("gc_pause", rows, *weights)
         self._queue.add(events)
@@ -150,7 +151,7 @@ class Account:
     def _add_levels(self, rows: Rows) -> None:
         process = self._journal.process_id(self.instance.image)
         for field, reading in HEAP_READINGS.items():
-            read = rows[rows[field] < ABSENT]
+            read = rows[rows[field] < ABSENT_WORD]
             if not len(read):
                 continue
             last_of_each = np.diff(read["time"] // _READING_GAP_NS, append=np.uint64(0)) != 0
@@ -170,7 +171,7 @@ class Account:
             pid=self.instance.image.pid,
             process=self._journal.process_id(self.instance.image),
             runtime=build.runtime.name,
-            title=" ".join(filter(None, (build.runtime.title, build.version))),
+            title=build.title,
             watched_ns=rare.watched_ns + late,
             late_ns=late,
             armed_ns=rare.armed_ns,

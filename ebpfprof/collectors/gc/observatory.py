@@ -39,8 +39,7 @@ class Watch:
         return self.observer.build.binary
 
     def refuse(self, reason: str) -> None:
-        build, self.found = self.observer.build, self.found or Sites()
-        title = " ".join(filter(None, (build.runtime.title, build.version)))
+        title, self.found = self.observer.build.title, self.found or Sites()
         self.problem = (
             f"Garbage collection in {title} ({self.binary.name}) is not observed, because "
             f"{reason}: {self.observer.remedy}."

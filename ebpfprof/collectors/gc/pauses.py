@@ -6,8 +6,8 @@ import numpy as np
 
 from ebpfprof.arrays import Rows
 from ebpfprof.recording.gc import PAUSE_BOUNDS, Generation, Pause
+from ebpfprof.runtimes.gc.values import ABSENT_WORD
 
-ABSENT = np.uint64(1 << 63)
 _LONGEST_KEPT = 10
 
 
@@ -61,7 +61,7 @@ class Pauses:
         return self._span.end
 
     def add(self, rows: Rows) -> None:
-        pauses = rows[rows["pause_start"] != ABSENT]
+        pauses = rows[rows["pause_start"] != ABSENT_WORD]
         self._span.add(pauses)
         generations = np.minimum(pauses["pause_generation"], len(self._tallies) - 1)
         for number, tally in enumerate(self._tallies):
@@ -69,7 +69,7 @@ class Pauses:
             if len(own := pauses[generations == number]):
                 tally.add_pauses(own, self._clock_start)
             for field in ("reclaimed_bytes", "reclaimed_objects"):
-                amounts = rows[field][(rows["ended"] == number) & (rows[field] < ABSENT)]
+                amounts = rows[field][(rows["ended"] == number) & (rows[field] < ABSENT_WORD)]
                 if len(amounts):
                     tally.reclaimed[field] = tally.reclaimed.get(field, 0) + int(amounts.sum())
 

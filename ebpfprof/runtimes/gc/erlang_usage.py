@@ -7,10 +7,10 @@ import numpy as np
 
 from ebpfprof.arrays import Rows
 from ebpfprof.recording.erlang import Usage
+from ebpfprof.runtimes.gc.values import ABSENT_WORD
 
 WORD = 8
 
-_ABSENT = np.uint64(1 << 63)
 _SUMS = ("words", "collections", "pause_ns", "binary_words")
 _ROW = np.dtype([(name, np.uint64) for name in ("key", "name", "heap_words", *_SUMS)])
 _PROCESS_NAME, _FUNCTION, _BINARY_WORDS, _HEAP_WORDS, _HEAP_WAS_FULL = range(5)  # in bpf/beam.h
@@ -65,10 +65,10 @@ class Usages:
 
     def add(self, events: Rows) -> bool:
         """Takes rows of `struct gc_event`, and returns whether any was about a process."""
-        if not len(events := events[events["owner"] != _ABSENT]):
+        if not len(events := events[events["owner"] != ABSENT_WORD]):
             return False
         own, rows = events["own"], np.zeros(len(events), _ROW)
-        rows["collections"] = paused = events["pause_start"] != _ABSENT
+        rows["collections"] = paused = events["pause_start"] != ABSENT_WORD
         rows["pause_ns"] = (events["time"] - events["pause_start"]) * paused
         rows["words"], rows["binary_words"] = events["extra"], own[:, _BINARY_WORDS]
         rows["key"], rows["name"] = events["owner"], own[:, _PROCESS_NAME]

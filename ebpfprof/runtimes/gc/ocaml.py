@@ -75,13 +75,12 @@ class OCamlGc(Observer):
         self._at = Places(found)
         if VERSION_PARTS[0] in found.symbols:
             self.build.version = ".".join(str(found.symbols[part]) for part in VERSION_PARTS)
-        self._series = ".".join((self.build.version or "").split(".")[:2])
         points = self._four() if self._at.has("Caml_state") else self._five()
         return Plan(("minor", "major", "compaction"), points)
 
     def _field(self, state: Value, name: str) -> Value:
         index = self._at.found.symbols.get(DOMAIN_FIELD + name)
-        if index is None and (index := _FIELDS.get(self._series, {}).get(name)) is None:
+        if index is None and (index := _FIELDS.get(self.build.series, {}).get(name)) is None:
             raise NotObserved("the layout of its state is unknown")
         return state.load(index * _WORD)
 
@@ -187,7 +186,7 @@ class OCamlGc(Observer):
             at.exits("caml_finish_major_cycle").emits(alone),
             at.entry("caml_cycle_heap_from_stw_single").emits(
                 Heap(words * _WORD),
-                when=(domains > 1) & (domains < _DOMAINS_SUMMED) & (self._series == "5.3"),
+                when=(domains > 1) & (domains < _DOMAINS_SUMMED) & (self.build.series == "5.3"),
             ),
         ]
 

@@ -28,7 +28,7 @@ class RubyGc(Observer):
 
     def plan(self, found: Sites) -> Plan:
         self._at = at = Places(found)
-        series = ".".join((self.build.version or "").split(".")[:2])
+        series = self.build.series
         if series not in _COUNT or found.symbols.get("count") != _COUNT[series]:
             raise NotObserved("the layout of its heap is unknown")
         self._space = at.symbol("ruby_current_vm_ptr").load().load(at.number("objspace"))

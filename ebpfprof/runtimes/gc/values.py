@@ -3,6 +3,11 @@
 import zlib
 from dataclasses import dataclass
 
+import numpy as np
+
+ABSENT_WORD = np.uint64(1 << 63)
+"""What an event holds in place of an absent value."""
+
 Instruction = tuple[str, int | str]
 """An `enum gc_operation` in lower case, and its operand."""
 
@@ -102,6 +107,6 @@ def memory_slot(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
-ABSENT = constant(1 << 63)
+ABSENT = constant(int(ABSENT_WORD))
 RESULT = register("rax")
 THREAD_POINTER = Value((("thread_pointer", 0),))
