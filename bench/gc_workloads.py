@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.gc import churn, observing
+from tests.runtimes.interpreters import python, ruby
 
 _OCAML = """
 type tree = Leaf | Node of tree * tree
@@ -170,10 +171,10 @@ WORKLOADS = [
     Workload("Erlang 27", _erlang),
     Workload("Mono 6.8", _mono),
     Workload("Boehm 8.2", _boehm),
-    Workload("Ruby 3.1", lambda _: [observing.ruby("3.1"), "-e", _RUBY], "ruby"),
-    Workload("Ruby 3.4", lambda _: [observing.ruby("3.4"), "-e", _RUBY]),
-    Workload("CPython 3.11", lambda _: [observing.python(11), "-c", _PYTHON], "python"),
-    Workload("CPython 3.14", lambda _: [observing.python(14), "-c", _PYTHON]),
+    Workload("Ruby 3.1", lambda _: [ruby("3.1"), "-e", _RUBY], "ruby"),
+    Workload("Ruby 3.4", lambda _: [ruby("3.4"), "-e", _RUBY]),
+    Workload("CPython 3.11", lambda _: [python(11), "-c", _PYTHON], "python"),
+    Workload("CPython 3.14", lambda _: [python(14), "-c", _PYTHON]),
     Workload("Go 1.26", _go),
     Workload("HotSpot 17", _java, "java"),
     Workload("Node 20", _node),

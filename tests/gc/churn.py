@@ -4,8 +4,9 @@ import os
 import subprocess
 
 from tests import needs
+from tests.conftest import PROGRAMS
 
-SOURCES = needs.REPOSITORY / "tests/programs/gc"
+SOURCES = PROGRAMS / "gc"
 
 
 def erlang(folder, release, function, *arguments, source=SOURCES / "churn.erl"):

@@ -14,9 +14,10 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
+from tests.conftest import PROGRAMS
 from tests.gc import preemptions
+from tests.runtimes.interpreters import ruby
 
-PROGRAMS = needs.REPOSITORY / "tests/programs"
 NO_BUDGET = ("--max-overhead", "off")
 _EDGE_NS = 200_000
 _ATTEMPTS = 4
@@ -44,10 +45,6 @@ def boehm(folder, *flags, source=PROGRAMS / "gc_split.c"):
     return program
 
 
-def ruby(version):
-    return needs.file("/usr/bin/ruby3.1" if version == "3.1" else needs.TOOLS / "ruby34/bin/ruby")
-
-
 def ruby_extension(folder, version, source):
     names = "rubyhdrdir", "rubyarchhdrdir"
     script = f"puts RbConfig::CONFIG.values_at(*{list(names)})"
@@ -56,11 +53,6 @@ def ruby_extension(folder, version, source):
     flags = ["-shared", "-fPIC", *(f"-I{needs.file(path)}" for path in headers)]
     subprocess.run([needs.tool("gcc"), *flags, source, "-o", library], check=True)
     return library
-
-
-def python(minor):
-    conda = needs.TOOLS / f"python3{minor}/bin/python3"
-    return needs.file("/usr/bin/python3.11" if minor == 11 else conda)
 
 
 class Pause(NamedTuple):

@@ -5,18 +5,17 @@ import subprocess
 import pytest
 
 from tests import needs
+from tests.conftest import PROGRAMS
 from tests.gc import ocaml_logs
 from tests.gc.observing import (
-    PROGRAMS,
     again_if_pauses_differ,
     assert_pauses_match,
     boehm,
     observe,
     ocaml,
-    python,
-    ruby,
     ruby_extension,
 )
+from tests.runtimes.interpreters import python, ruby
 
 LONG = pytest.mark.long
 # The first stacks lack frames until the profiler has had a turn, and these programs are short.

@@ -39,9 +39,11 @@ class Beam(Observed):
             profiling.started(command, cwd=folder, stdout=subprocess.PIPE, **how) as vm,
         ):
             assert vm.stdout.readline().strip() == "ready"
-            with profiling.attached(self.path, vm.pid, flags=["--no-web", "--heap", "off", *flags]):
+            flags = ["--no-web", "--heap", "off", *flags]
+            with profiling.attached(self.path, vm.pid, flags=flags) as profile:
                 (folder / "go").touch()
                 assert vm.wait() == 0
+                profile.process.wait()  # A signal now could cut its last names short.
         counters, pids, *rows = (folder / "own").read_text().splitlines()
         self.untraced, self.counted, self.reclaimed = map(int, counters.split())
         self.pids = pids.split()

@@ -8,10 +8,11 @@ import subprocess
 
 import pytest
 
+from ebpfprof.process import procfs
 from tests import needs, profiling
+from tests.conftest import PROGRAMS
 from tests.gc.observing import (
     NO_BUDGET,
-    PROGRAMS,
     Observed,
     Pause,
     again_if_pauses_differ,
@@ -19,9 +20,19 @@ from tests.gc.observing import (
     boehm,
     observe,
     ocaml,
-    python,
-    ruby,
 )
+from tests.runtimes.interpreters import python, ruby
+from tests.system.host import wait_for
+
+YOUNG = """
+#include <gc.h>
+#include <unistd.h>
+int main(void)
+{
+    GC_disable();
+    for (write(1, "\\n", 1); GC_MALLOC(100); usleep(10000)) {}
+}
+"""
 
 
 def assert_unchanged(folder, command):
@@ -106,11 +117,33 @@ def test_frequent_collections_are_windowed_and_the_total_still_holds(tmp_path):
     assert 0.5 < observed.heap["allocated_bytes"] / observed.own["bytes"] < 1.2
 
 
-def maps_of(process):
-    listing = [needs.tool("bpftool"), "--json", "map", "show"]
-    names = {each["id"]: each.get("name") for each in json.loads(subprocess.check_output(listing))}
-    details = [path.read_text() for path in needs.file(f"/proc/{process.pid}/fdinfo").iterdir()]
-    return {names.get(int(d.split("map_id:")[1].split()[0])) for d in details if "map_id:" in d}
+def bpftool(*words):
+    return json.loads(subprocess.check_output([needs.tool("bpftool"), "--json", *map(str, words)]))
+
+
+def maps_of(process, name):
+    """Their ids."""
+    # The profiler may close a descriptor between the listing and the read.
+    folder = needs.file(f"/proc/{process.pid}/fdinfo")
+    details = (procfs.read(process.pid, f"fdinfo/{path.name}") for path in folder.iterdir())
+    own = {int(d.split("map_id:")[1].split()[0]) for d in details if "map_id:" in d}
+    return own & {each["id"] for each in bpftool("map", "show") if each.get("name") == name}
+
+
+@pytest.mark.long
+def test_a_process_that_ends_between_collections_leaves_no_young_objects(tmp_path):
+    (source := tmp_path / "young.c").write_text(YOUNG)
+    with (
+        profiling.started(["sleep", "600"]) as staying,
+        profiling.started([boehm(tmp_path, source=source)], stdout=subprocess.PIPE) as target,
+    ):
+        target.stdout.readline()
+        flags = ["--no-web", "--heap", "off", *NO_BUDGET]
+        with profiling.attached(tmp_path / "gc", staying.pid, target.pid, flags=flags) as profile:
+            ids = maps_of(profile.process, "nurseries")
+            wait_for(lambda: any(bpftool("map", "dump", "id", each) for each in ids))
+            target.kill()
+            wait_for(lambda: not any(bpftool("map", "dump", "id", each) for each in ids))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +157,7 @@ def test_bpf_is_loaded_only_for_a_runtime(tmp_path, collected, flags, loads):
     with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
         target.stdout.readline()
         with profiling.attached(tmp_path / "gc.prof", target.pid, flags=flags) as profile:
-            assert ("gc_events" in maps_of(profile.process)) == loads
+            assert bool(maps_of(profile.process, "gc_events")) == loads
             for _ in range(3):
                 print(file=target.stdin, flush=True)
                 target.stdout.readline()

@@ -21,6 +21,10 @@ def python(minor):
     return needs.file(PYTHONS[minor])
 
 
+def ruby(version):
+    return needs.file(RUBIES[version])
+
+
 def stripped_python(minor, folder):
     """A copy without symbols, which the walk must not need and which take seconds to read."""
     (folder / "bin").mkdir()

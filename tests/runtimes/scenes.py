@@ -1,13 +1,14 @@
 """What the profiles of tests/programs/scenes.py and scenes.rb must both show."""
 
+import itertools
 import json
 import re
+import subprocess
 
 from elftools.elf.elffile import ELFFile
 
-from tests import needs, profiling
+from tests import profiling
 
-PROGRAMS = needs.REPOSITORY / "tests/programs"
 HZ = 8000
 SPLIT_SECONDS = 1.4
 FLAGS = [*profiling.CPU_ONLY, "--hz", str(HZ)]
@@ -49,7 +50,7 @@ def check_lines(profile, script):
 def check_churn(profile):
     made = set()
     for stack in profile.lines:
-        for caller, callee in zip(stack, stack[1:], strict=False):  # noqa: RUF007
+        for caller, callee in itertools.pairwise(stack):
             if callee.startswith("witness_"):
                 number = int(re.match(r"made_(\d+) ", caller)[1])
                 assert caller == f"made_{number} (<file {number}>:{number % 5 + 2})"
@@ -80,10 +81,23 @@ def check_refused(profile, runtime, why, functions):
     assert not functions & {frame for stack in profile.stacks for frame in stack}
 
 
-def take(path, command, **how):
-    profile = profiling.run(path, command, FLAGS, **how)
+def take(path, command, how=profiling.run):
+    profile = how(path, command, FLAGS)
     profile.lines = profile.folded("--lines")
     return profile
+
+
+def once_attached(path, command, flags):
+    """As `profiling.run`, for a command that `run` cannot prepare for. It must print a line and
+    then read one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with profiling.started(command, **pipes) as target:
+        target.stdout.readline()
+        with profiling.attached(path, target.pid, flags=[*flags, "--no-web"]) as profile:
+            output, _ = target.communicate("\n")
+            profile.process.wait()
+    assert target.returncode == 0
+    return profiling.Profile(path, output)
 
 
 def patched(source, copy, symbol, offset, data):

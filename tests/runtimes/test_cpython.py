@@ -5,11 +5,12 @@ import json
 import pytest
 
 from tests import profiling
+from tests.conftest import PROGRAMS
 from tests.runtimes import scenes
 from tests.runtimes.interpreters import PYTHONS, stripped_python
 from tests.runtimes.scenes import always
 
-SCRIPT = scenes.PROGRAMS / "scenes.py"
+SCRIPT = PROGRAMS / "scenes.py"
 
 
 @pytest.fixture(scope="module", params=PYTHONS, ids="3.{}".format)

@@ -3,8 +3,10 @@
 import subprocess
 
 from tests import profiling
+from tests.bookshop import wait_for_cpu
 from tests.runtimes import scenes
 from tests.runtimes.interpreters import python
+from tests.system.host import wait_for
 
 FLAGS = [*profiling.CPU_ONLY, "--hz", "1000"]
 SCRIPT = """
@@ -50,8 +52,15 @@ def test_attach_finds_the_thread_among_many(tmp_path):
 
 
 def test_a_shared_interpreter_is_found_after_exec_and_dlopen(tmp_path, build):
-    command = ["env", build("embeds_python.c"), "-Sc", SCRIPT, 1]
-    profile = profiling.run(tmp_path / "profile", command, FLAGS)
+    """It is learnt of while it runs, and that takes as long as the host is busy."""
+    path, waiting = tmp_path / "profile", ["sh", "-c", 'echo; read _; exec "$@"', "sh"]
+    command = [*waiting, build("embeds_python.c"), "-Sc", SCRIPT, 600]
+    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        with profiling.attached(path, target.pid, flags=[*FLAGS, "--no-web"]) as profile:
+            print(file=target.stdin, flush=True)
+            wait_for_cpu(target.pid, 1)
+            wait_for(lambda: profiling.Profile(path).under("busy").total() > 0.05e9)
     scenes.always(profile, "main", "<module>", "busy")
     assert [entry["runtime"] for entry in profile.report["runtimes"]] == ["cpython"]
 

@@ -3,13 +3,14 @@
 import os
 import re
 import subprocess
-import time
 
 import pytest
 
 from ebpfprof.process import procfs
+from ebpfprof.runtimes.node import Node
 from ebpfprof.runtimes.registry import with_runtime_flags
 from tests import needs, profiling
+from tests.bookshop import wait_for_cpu
 from tests.conftest import PROGRAMS
 from tests.runtimes.go_programs import STRIPPED, build_go
 from tests.worker.naming import run
@@ -17,12 +18,6 @@ from tests.worker.naming import run
 SOURCES = PROGRAMS / "jit"
 HZ = 4999
 FAST = [*profiling.CPU_ONLY, "--hz", str(HZ)]
-
-
-def let_run(target, cpu_seconds):
-    end = procfs.cpu_seconds(target.pid) + cpu_seconds
-    while procfs.cpu_seconds(target.pid) < end:
-        time.sleep(0.01)
 
 
 def go(release):
@@ -99,13 +94,19 @@ def test_two_callers_share_one_function_75_to_25(runtime, prepare, tmp_path):
 
 
 def test_a_container_s_map_is_read_from_its_own_tmp_under_its_own_pid(tmp_path):
-    """It is written while we watch, and is gone with the container."""
-    command, *_ = node(tmp_path)
-    script = 'mount -t tmpfs none /tmp && exec "$1" "$2" - "$3"'
-    container = [needs.tool("unshare"), "--mount", "--pid", "--fork", "sh", "-c", script, "sh"]
-    with open(command[2]) as source:
-        words = [*container, *command[:2], "1"]
-        profile = profiling.run(tmp_path / "boxed.ebpfprof", words, FAST, stdin=source)
+    """It grows while we watch, and is gone with the container."""
+    (program, flag, source), *_ = node(tmp_path)
+    wait = "console.log(); require('fs').readFileSync(0);"
+    script = ["sh", "-c", 'mount -t tmpfs none /tmp && exec "$@"', "sh"]
+    container = [needs.tool("unshare"), "--mount", "--pid", "--kill-child", *script]
+    flags = [flag, *Node.variables["NODE_OPTIONS"]]
+    command = [*container, program, *flags, "-e", wait + source.read_text(), "split.js", 1]
+    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as outside:
+        outside.stdout.readline()
+        pid = int(procfs.read(outside.pid, f"task/{outside.pid}/children"))
+        with profiling.attached(tmp_path / "boxed", pid, flags=[*FAST, "--no-web"]) as profile:
+            outside.communicate("")
+            profile.process.wait()
     assert profile.share("main", "heavy", "work") > 0.3
 
 
@@ -129,11 +130,11 @@ def test_attaching_finds_the_map_or_names_the_flag(flags, tmp_path):
 
 def test_a_run_that_ends_before_its_first_tick_names_the_flag_too(tmp_path):
     with profiling.started([needs.tool("node"), "-e", "for (;;);"]) as target:
-        let_run(target, 0.3)
+        wait_for_cpu(target.pid, 0.3)
         with profiling.attached(
             tmp_path / "brief", target.pid, flags=[*FAST, "--no-web"]
         ) as profile:
-            let_run(target, 0.1)
+            wait_for_cpu(target.pid, 0.1)
     assert "--perf-basic-prof" in profile.report["runtimes"][0]["reason"]
 
 
@@ -141,10 +142,10 @@ def test_a_running_jvm_has_names_without_a_map(tmp_path):
     (java, *rest), *_ = hotspot(tmp_path)
     command = [java, "-XX:+PreserveFramePointer", "-XX:-MethodFlushing", *rest, "60"]
     with profiling.started(command) as target:
-        let_run(target, 0.5)
+        wait_for_cpu(target.pid, 0.5)
         flags = [*FAST, "--no-web"]
         with profiling.attached(tmp_path / "attached", target.pid, flags=flags) as profile:
-            let_run(target, 1)
+            wait_for_cpu(target.pid, 1)
     work = profile.share("Split.work")
     assert work > 0.5
     assert profile.share("JavaMain", "Split.heavy", "Split.work") / work == pytest.approx(

@@ -1,35 +1,44 @@
 """One profile of each Ruby, and all that it must show."""
 
+import itertools
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests import needs, profiling
+from tests import profiling
+from tests.conftest import PROGRAMS
 from tests.runtimes import scenes
-from tests.runtimes.interpreters import RUBIES
+from tests.runtimes.interpreters import ruby
 from tests.runtimes.scenes import always
 
-SCRIPT = scenes.PROGRAMS / "scenes.rb"
+SCRIPT = PROGRAMS / "scenes.rb"
 BUSY = "def busy = (nil while Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID) < 0.4); busy"
 
 
-def library_of(ruby):
-    listing = subprocess.check_output(["ldd", needs.file(ruby)], text=True)
+def library_of(version):
+    listing = subprocess.check_output(["ldd", ruby(version)], text=True)
     return Path(re.search(r"libruby\S+ => (\S+)", listing)[1])
+
+
+def with_library(library, version, code):
+    """A command for `scenes.once_attached`."""
+    wait = "puts; $stdout.flush; $stdin.gets"
+    return ["env", f"LD_PRELOAD={library}", ruby(version), "--disable-gems", f"-e{wait}; {code}"]
 
 
 @pytest.fixture(scope="module", params=["3.1", "3.4", "3.4 stripped"])
 def profile(request, tmp_path_factory):
     folder, (version, *stripped) = tmp_path_factory.mktemp("ruby"), request.param.split()
-    command = [needs.file(RUBIES[version]), "--disable-gems", SCRIPT, scenes.SPLIT_SECONDS]
+    path, library = folder / "profile", folder / "libruby.so"
+    script = [SCRIPT, scenes.SPLIT_SECONDS]
     if stripped:
-        subprocess.run(["strip", "-o", folder / "libruby.so", library_of(command[0])], check=True)
-        # Nothing can know of this library in advance, so the script waits for it to be read.
-        wait = "sleep 1; load ARGV.shift"
-        command = ["env", f"LD_PRELOAD={folder}/libruby.so", *command[:2], "-e", wait, *command[2:]]
-    taken = scenes.take(folder / "profile", command)
+        subprocess.run(["strip", "-o", library, library_of(version)], check=True)
+        command = [*with_library(library, version, "load ARGV.shift"), *script]
+        taken = scenes.take(path, command, scenes.once_attached)
+    else:
+        taken = scenes.take(path, [ruby(version), "--disable-gems", *script])
     taken.version = version
     return taken
 
@@ -43,7 +52,7 @@ def test_frames_have_their_files_and_lines(profile):
     calls = {
         (caller, callee.split()[0])
         for stack in profile.lines
-        for caller, callee in zip(stack, stack[1:], strict=False)  # noqa: RUF007
+        for caller, callee in itertools.pairwise(stack)
         if callee.startswith("at_line_")
     }
     assert calls == {(f"long_body (<long>:{n})", f"at_line_{n}") for n in range(37, 601, 37)}
@@ -92,7 +101,7 @@ def test_the_report_names_the_runtime(profile):
 
 def test_code_from_yjit_has_complete_stacks_of_ruby_frames(tmp_path):
     script = "def leaf = (i = 0; i += 1 while i < 9999); def root = 30_000.times { leaf }; root"
-    command = [needs.file(RUBIES["3.4"]), "--disable-gems", "--yjit", "-e", script]
+    command = [ruby("3.4"), "--disable-gems", "--yjit", "-e", script]
     profile = profiling.run(tmp_path / "profile", command, scenes.FLAGS)
     unfolded = profile.folded("--interpreter-frames")
     compiled = sum(weight for stack, weight in unfolded.items() if "[anon]" in stack[-1])
@@ -104,9 +113,8 @@ def test_code_from_yjit_has_complete_stacks_of_ruby_frames(tmp_path):
 
 @pytest.mark.parametrize(("claim", "why"), [(b"9.9", "knows 3.1 and 3.4"), (b"3.4", "laid out")])
 def test_another_build_gets_native_frames_and_one_line(tmp_path, claim, why):
-    ruby = RUBIES["3.1"]
-    copy = scenes.patched(library_of(ruby), tmp_path / "libruby.so", "ruby_version", 0, claim)
-    command = ["env", f"LD_PRELOAD={copy}", ruby, "--disable-gems", "-e", f"sleep 1; {BUSY}"]
-    profile = profiling.run(tmp_path / "profile", command, scenes.FLAGS)
+    copy = scenes.patched(library_of("3.1"), tmp_path / "libruby.so", "ruby_version", 0, claim)
+    command = with_library(copy, "3.1", BUSY)
+    profile = scenes.once_attached(tmp_path / "profile", command, scenes.FLAGS)
     scenes.check_refused(profile, "ruby", why, {"busy", "<main>"})
     assert profile.share("rb_vm_exec") > 0.5

@@ -3,8 +3,10 @@
 from playwright.sync_api import expect
 
 from tests import synthetic
+from tests.conftest import PROGRAMS
 from tests.gc import staged
-from tests.gc.observing import PROGRAMS, observe, python
+from tests.gc.observing import observe
+from tests.runtimes.interpreters import python
 from tests.server.client import serving
 from tests.web.browser import expect_table, open_view, settle, visit
 
