@@ -27,6 +27,8 @@ class Summary(msgspec.Struct):
     untracked: int = 0
     """Sampled blocks that found no room in the map of live blocks."""
     lost_frees: int = 0
+    unwatched_ns: int = 0
+    """The time after `end_ns`, for which no window stands."""
 
 
 class Survivors(msgspec.Struct, array_like=True):
@@ -65,3 +67,5 @@ class Details(msgspec.Struct):
     survivors: list[Survivors] = []
     evidence_start_ns: int = 0
     evidence_end_ns: int = 0
+    armed_ns: list[int] = []
+    """In each slice, if known."""

@@ -13,7 +13,7 @@ def armed_time(recording: Recording, probe: str) -> Counter[int]:
 
 
 def armed_share(recording: Recording, probe: str) -> dict[int, float]:
-    """Of the time from when they were first armed to when they last were."""
+    """Of the time from when they were first armed."""
     spans: dict[int, tuple[int, int]] = {}
     for armed in recording.armed(probe):
         start, end = spans.get(armed.process, (armed.start_ns, armed.end_ns))

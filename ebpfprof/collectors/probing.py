@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.coverage import Coverage
-from ebpfprof.probes.probe import CannotProbe, HitCosts, Pacing, Probe, Window
+from ebpfprof.probes.probe import CannotProbe, Gap, HitCosts, Pacing, Probe, Window
 from ebpfprof.probes.programs import ProbePrograms
-from ebpfprof.probes.schedule import Schedule
+from ebpfprof.probes.schedule import News, Schedule
 from ebpfprof.probes.search import Search
 from ebpfprof.probes.subjects import Subject, has_shadow_stack
 from ebpfprof.process.binaries import Binary
@@ -60,6 +60,9 @@ class ProbeCollector(Collector):
     def window_closed(self, window: Window) -> None:
         pass
 
+    def missed(self, gap: Gap) -> None:
+        """No window has opened for long, or before the end."""
+
     def gave_up(self, image: Image, reason: str) -> None:
         self.context.journal.notice(
             f"probes.{self.name}.stopped",
@@ -78,7 +81,7 @@ class ProbeCollector(Collector):
         self._starting: list[Schedule] = []
         self._ending: list[Schedule] = []
         self._undecided: set[Subject] = set()
-        self._news: deque[Window | tuple[Schedule, Exception]] = deque()
+        self._news: deque[News] = deque()
         self._coverage = Coverage(self.name, context.journal)
         self._probing = self.stopped = False
         self._review_at = 0
@@ -279,25 +282,30 @@ class ProbeCollector(Collector):
             schedule.probes, schedule.allowed = subject.probes, self._allowed()
             self.context.arming.resume(schedule.task)
 
-    def _tell(self, news: Window | tuple[Schedule, Exception]) -> None:
+    def _tell(self, news: News) -> None:
         """On the arming thread. The loop comes by often enough."""
         self._news.append(news)
 
     def _hear(self) -> None:
         while self._news:
-            news = self._news.popleft()
-            if isinstance(news, Window):
-                if not news.continuous and not self.ever_windowed and news.scale > 2:
-                    self.ever_windowed = True
-                    self.context.journal.notice("probes.windowed", _TAIL_LATENCY)
-                self._coverage.add(news)
-                self.window_closed(news)
-                continue
-            schedule, error = news
-            if not isinstance(error, CannotProbe | OSError):
-                raise error
-            subject = self._subjects.get(schedule.image.pid)
-            if subject and subject.schedule is schedule:
-                subject.given_up = True
-                refusal = isinstance(error, OSError) and f"the kernel refused one: {error.strerror}"
-                self.gave_up(schedule.image, refusal or str(error))
+            match news := self._news.popleft():
+                case Window():
+                    if not news.continuous and not self.ever_windowed and news.scale > 2:
+                        self.ever_windowed = True
+                        self.context.journal.notice("probes.windowed", _TAIL_LATENCY)
+                    self._coverage.add(news)
+                    self.window_closed(news)
+                case Gap():
+                    self._coverage.add_gap(news)
+                    self.missed(news)
+                case _:
+                    self._failed(*news)
+
+    def _failed(self, schedule: Schedule, error: Exception) -> None:
+        if not isinstance(error, CannotProbe | OSError):
+            raise error
+        subject = self._subjects.get(schedule.image.pid)
+        if subject and subject.schedule is schedule:
+            subject.given_up = True
+            refusal = isinstance(error, OSError) and f"the kernel refused one: {error.strerror}"
+            self.gave_up(schedule.image, refusal or str(error))

@@ -1,6 +1,5 @@
 """The query string of a request, checked."""
 
-import math
 from collections.abc import Mapping
 
 from ebpfprof.errors import UserError
@@ -21,7 +20,7 @@ def number(parameters: Parameters, name: str, largest: float = _LARGEST) -> floa
     try:
         value = float(text)
     except ValueError:
-        value = math.nan
+        raise UserError(f"{name}={text!r} is not a number.", "Give one such as 2.5.") from None
     if not 0 <= value <= largest:
         raise UserError(f"{name}={text!r} is out of range.", "Give a number that is not negative.")
     return value

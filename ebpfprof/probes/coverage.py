@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ebpfprof.probes.meter import IDLE_SHARE, Meter
-from ebpfprof.probes.probe import Window
+from ebpfprof.probes.probe import Gap, Window
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Armed
 from ebpfprof.stacks.journal import Journal
@@ -24,6 +24,10 @@ class Coverage:
     def add(self, window: Window) -> None:
         since, _, armed = self._spans.get(window.image, (window.since, 0, 0))
         self._spans[window.image] = since, window.end, armed + window.end - window.start
+
+    def add_gap(self, gap: Gap) -> None:
+        since, _, armed = self._spans.get(gap.image, (gap.since, 0, 0))
+        self._spans[gap.image] = since, gap.end, armed
 
     def flush(self) -> None:
         journal = self._journal

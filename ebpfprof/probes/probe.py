@@ -75,6 +75,15 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """The time since the last window. The next one, if it ever comes, will stand for it."""
+
+    image: Image
+    since: int
+    end: int
+
+
+@dataclass(frozen=True)
 class HitCosts:
     """Nanoseconds that a probe with an empty program takes from the target."""
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator
 from ebpfprof.probes.arming import Arming, Task
 from ebpfprof.probes.attachment import Alike, Attachment, sort_alike
 from ebpfprof.probes.meter import Meter
-from ebpfprof.probes.probe import CannotProbe, Pacing, Probe, Stay, Window
+from ebpfprof.probes.probe import CannotProbe, Gap, Pacing, Probe, Stay, Window
 from ebpfprof.probes.programs import ProbePrograms
 from ebpfprof.probes.reports import Reports
 from ebpfprof.probes.residents import Residents
 from ebpfprof.probes.sizing import MOST_DELAY_NS, Sizing
 from ebpfprof.process.images import Image
-from ebpfprof.units import MILLISECOND
+from ebpfprof.units import MILLISECOND, SECOND
 
 _CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/uprobe.h
 _SLICE_NS = 250 * MILLISECOND
@@ -48,7 +48,7 @@ class Schedule:
         programs: ProbePrograms,
         pacing: Pacing,
         image: Image,
-        report: Callable[["Window | tuple[Schedule, Exception]"], None],
+        report: Callable[["News"], None],
     ) -> None:
         self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
         self.image = image
@@ -96,6 +96,7 @@ class Schedule:
                 wide = yield from self._window(self.slot, self.meter, wide)
                 if not wide:
                     yield from self._rest(self.meter)
+            self._report_gap()
         except ProcessLookupError:
             pass
         except Exception as error:
@@ -263,7 +264,7 @@ class Schedule:
         turn = max(self._arming.reserve(work), self.not_before)
         needed = self._sizing.credit_to_open(self._share)
         meter.read(self._share, self._burst)
-        cost, basis = meter.cost, meter.basis
+        cost, basis, worth_telling = meter.cost, meter.basis, SECOND
         while not self._interrupted:
             tolerated = 0.2 * self._share * (meter.basis - basis) + 0.2 * MILLISECOND
             if meter.cost - cost > tolerated and self._residents.evict_busy():
@@ -274,6 +275,9 @@ class Schedule:
             wait = max(turn - now, (min(needed, self._burst) - meter.credit) / income)
             if wait <= 0:
                 return
+            if now - closed > worth_telling:
+                worth_telling *= 2
+                self._report_gap()
             meter.set_alarm(MILLISECOND)
             yield now + min(round(wait) + 2 * MILLISECOND, _SLICE_NS)
             meter.read(self._share, self._burst)
@@ -294,6 +298,12 @@ class Schedule:
             if self._stalls > _STALLS_TO_STOP - 1:
                 raise CannotProbe(_STALLED.format(seconds=nanoseconds / 1e9))
 
+    def _report_gap(self) -> None:
+        image = self.image
+        end = image.end or time.monotonic_ns()
+        if self.windowed and image.start <= self._since < end:
+            self._report(Gap(image, self._since, end))
+
     def _emit(
         self, start: int, end: int, lingered: int, hits: int, cost: int, ongoing: bool = False
     ) -> None:
@@ -302,3 +312,6 @@ class Schedule:
         self._reports.add(
             Window(self.image, self._number, *times, hits, cost, since == start, ongoing)
         )
+
+
+News = Window | Gap | tuple[Schedule, Exception]

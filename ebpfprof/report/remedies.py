@@ -65,8 +65,13 @@ def explain_missing_names(recording: Recording, module: Module, share: float) ->
     unnamed = f"{text.percent(share)} of the CPU time has no function name"
     if module.problem:
         return f"{unnamed}: {module.name} could not be read ({module.problem.rstrip('.')})."
-    if not recording.finished and recording.frames.source_of(module.id) == NameSource.NONE:
+    source = recording.frames.source_of(module.id)
+    if not recording.finished and source == NameSource.NONE:
         return f"{unnamed}: no name in {module.name} had been read by the end of this recording."
+    if not recording.finished and source >= NameSource.SYMTAB:
+        return f"{unnamed}: the latest names in {module.name} may not have been read yet."
+    if module.kind == ModuleKind.KERNEL and source != NameSource.NONE:
+        return f"{unnamed}: it is in code that /proc/kallsyms does not list, such as BPF programs."
     if module.kind == ModuleKind.KERNEL:
         return (
             f"{unnamed}: the kernel hides its symbols."
@@ -76,7 +81,7 @@ def explain_missing_names(recording: Recording, module: Module, share: float) ->
         return f"{unnamed}: it is in code made at run time, as by a JIT compiler ({module.name})."
     if not module.path.startswith("/"):
         return f"{unnamed}: {module.name} names only the functions that it exports."
-    if recording.frames.source_of(module.id) >= NameSource.SYMTAB:
+    if source >= NameSource.SYMTAB:
         return f"{unnamed}: the symbols of {module.name} leave out some of its code."
     package = _debug_package(recording, module.path)
     return (

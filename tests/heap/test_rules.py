@@ -60,6 +60,19 @@ def test_survivors(found, growth, verdict):
 
 
 @pytest.mark.parametrize(
+    ("intact", "armed", "verdict"),
+    [
+        ([50] * 5 + [0] * 11, [100] * 16, "plateau"),
+        ([50] * 5 + [0] * 11, [100] * 5 + [30] * 11, "plateau"),
+        ([50] * 5 + [0] * 11, [1000] * 5 + [1] * 11, "inconclusive"),
+        ([500] * 5 + [5] * 11, [1000] * 5 + [10] * 11, "inconclusive"),
+    ],
+)
+def test_a_site_has_not_stopped_just_because_the_windows_have(intact, armed, verdict):
+    assert judge_survivors(survivors(intact), 5000, SPAN, GROWS, armed).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("blocks", "freed_late", "growth", "verdict"),
     [
         (range(300, 1000, 100), 0, GROWS, "growing"),

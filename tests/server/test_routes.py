@@ -52,6 +52,7 @@ def test_resident_memory_counts_each_process_while_it_lives(tmp_path):
     [
         ("/api/stacks?profile=nope", 400, "no profile"),
         ("/api/stacks?from=nan", 400, "out of range"),
+        ("/api/stacks?from=x", 400, "not a number"),
         ("/api/stacks?pid=1e99", 400, "out of range"),
         ("/api/stacks?from=2&to=1", 400, "ends before"),
         ("/api/nope", 404, "no such document"),

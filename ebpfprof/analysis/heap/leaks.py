@@ -112,7 +112,9 @@ class _Trial:
         samples = sum(self._samples[stack] for stack in stacks)
         if not self._armed:
             merged = _merged([found for stack in stacks for found in self._survivors[stack]])
-            return rules.judge_survivors(merged, samples, self._span, self._growth)
+            return rules.judge_survivors(
+                merged, samples, self._span, self._growth, self._details.armed_ns
+            )
         blocks, sizes = (
             [sum(level.get((self._process, stack), 0) for stack in stacks) for level in series]
             for series in self._series

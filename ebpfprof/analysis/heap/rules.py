@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -84,8 +85,10 @@ def steady_growth(times: np.ndarray, sizes: np.ndarray) -> float:
     return float(growth * SECOND / (times[starts[-1]] - times[0]))
 
 
-def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth) -> Judgement:
-    """For windows, which miss most frees."""
+def judge_survivors(
+    found: Survivors, samples: int, span_ns: int, growth: Growth, armed_ns: Sequence[int] = ()
+) -> Judgement:
+    """For windows, which miss most frees. `armed_ns` is for each slice."""
     settled = found.intact[: SLICES - SETTLING_SLICES]
     kept, died = sum(settled), found.freed_late + found.came_back_late
     settling = text.duration(span_ns * SETTLING_SLICES / SLICES)
@@ -114,6 +117,9 @@ def judge_survivors(found: Survivors, samples: int, span_ns: int, growth: Growth
     dried_up = sum(settled[:-3]) >= 20 * (thirds[-1] + 1)
     if quiet * kept / (last + 1) > _OVERDUE or dried_up:
         stopped = f"{text.counted(kept, 'block')} stayed, but hardly any from the last seconds"
+        if _windows_dried_up(found.intact, armed_ns):
+            unseen = f"{stopped}, in which the probes got far less of --max-overhead"
+            return Judgement(Verdict.INCONCLUSIVE, unseen, blocks=kept)
         if found.verifiable:
             return Judgement(Verdict.PLATEAU, stopped, blocks=kept)
         unsure = f"{stopped}; this allocator does not show whether they have been freed"
@@ -133,6 +139,18 @@ def staying_rate(found: Survivors, span_ns: int) -> float:
     """Bytes a second, in the judged time, of the blocks that are still there."""
     judged = found.intact_bytes[FIRST_JUDGED_SLICE : SLICES - SETTLING_SLICES]
     return sum(judged) * SECOND * SLICES / (span_ns * len(judged))
+
+
+def _windows_dried_up(intact: list[int], armed_ns: Sequence[int]) -> bool:
+    """Once nine survivors in ten had come, the windows were too few to show many more."""
+    if not any(armed_ns):
+        return False
+    kept = np.cumsum(intact[:-1])
+    cut = int(kept.searchsorted(0.9 * kept[-1])) + 1
+    before, after = armed_ns[:cut], armed_ns[cut:-1]
+    due = kept[cut - 1] * sum(after) / max(sum(before), 1)
+    fewer = 2 * sum(after) * len(before) <= sum(before) * len(after)
+    return bool(fewer and due < _OVERDUE + 3 * (kept[-1] - kept[cut - 1]))
 
 
 def _is_steady(intact: list[int], thirds: list[int]) -> bool:

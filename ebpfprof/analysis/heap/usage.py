@@ -1,6 +1,7 @@
 """A recording's heap profiles and facts, by process and allocation site."""
 
 import contextlib
+import math
 from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Place = tuple[int, int]
 """A process id and a stack."""
 
+_SIGMAS = 3
 _PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
 
 
@@ -90,6 +92,14 @@ class Heap:
         return any(map(is_lower_bound, self.summaries.values()))
 
     @property
+    def surely_more(self) -> bool:
+        """What windows have left out is more than the chance in their samples."""
+        return self.lower_bound and all(
+            unwatched_share(summary) + summary.distortion > _SIGMAS / math.sqrt(summary.samples)
+            for summary in filter(is_lower_bound, self.summaries.values())
+        )
+
+    @property
     def overhead(self) -> float | None:
         shares = self.recording.readings("overhead.heap")[1]
         return float(shares.mean()) if len(shares) else None
@@ -128,6 +138,7 @@ class Heap:
             and all(
                 0 <= i < len(details.stacks) for i in used + [s.stack for s in details.survivors]
             )
+            and len(details.armed_ns) in (0, heap_facts.SLICES)
             and all(0 <= row[1] <= 64 for row in histograms)
             and all(
                 len(s.intact) == len(s.intact_bytes) == heap_facts.SLICES for s in details.survivors
@@ -152,3 +163,7 @@ def is_lower_bound(summary: Summary) -> bool:
     How much less cannot be told: one that also waits for a CPU looks as if it were not held up.
     """
     return summary.mode == "windowed" and summary.samples > 0
+
+
+def unwatched_share(summary: Summary) -> float:
+    return summary.unwatched_ns / max(summary.end_ns + summary.unwatched_ns - summary.start_ns, 1)

@@ -9,7 +9,7 @@ from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.gc.ledger import Ledger
 from ebpfprof.collectors.gc.pauses import Pauses
-from ebpfprof.probes.probe import Window
+from ebpfprof.probes.probe import Gap, Window
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.model import Fact, Readings, Unmeasured
 from ebpfprof.runtimes.gc.observer import Observer, Plan
@@ -30,6 +30,7 @@ class _Windows:
 
     def __init__(self) -> None:
         self.armed_ns = self.watched_ns = self.since = self.horizon = 0
+        self._gap_ns = 0
         self.waiting: list[Rows] = []
         self._recent: list[tuple[int, float]] = []
 
@@ -39,9 +40,15 @@ class _Windows:
                 return
             window = dataclasses.replace(window, since=unbroken_since, start=unbroken_since)
         self.armed_ns += window.end - window.start
-        self.watched_ns += window.end - window.since
+        self.watched_ns += window.end - window.since - self._gap_ns
+        self._gap_ns = 0
         self.since, self.horizon = self.since or window.since, window.lingered
         self._recent.append((window.lingered, window.scale))
+
+    def add_gap(self, gap: Gap) -> None:
+        if self.since:
+            self.watched_ns += gap.end - gap.since - self._gap_ns
+            self._gap_ns = gap.end - gap.since
 
     def take(self, final: bool) -> tuple[Rows, Rows] | None:
         """Rows and the scale of each."""
@@ -74,6 +81,9 @@ class Account:
     def add_window(self, window: Window, hot: bool, unbroken_since: int) -> None:
         """The runtime's probes may be older than the first window that we hear of, or younger."""
         self._windows[hot].add(window, max(unbroken_since, self.instance.image.start))
+
+    def add_gap(self, gap: Gap, hot: bool) -> None:
+        self._windows[hot].add_gap(gap)
 
     def add(self, rows: Rows, hot: bool) -> None:
         """Rows of `struct gc_event`, in order."""

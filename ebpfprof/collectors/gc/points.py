@@ -14,7 +14,7 @@ from ebpfprof.collectors.gc.placements import Placements
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.ring import Ring
-from ebpfprof.probes.probe import Probe, Window
+from ebpfprof.probes.probe import Gap, Probe, Window
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Names
@@ -74,6 +74,10 @@ class PointCollector(ProbeCollector):
         for account in self._observatory.accounts(window.image):
             since = placements.since(account.instance.build.binary)
             account.add_window(window, self.hot, since or window.start)
+
+    def missed(self, gap: Gap) -> None:
+        for account in self._observatory.accounts(gap.image):
+            account.add_gap(gap, self.hot)
 
     def poll(self, now: int) -> None:
         super().poll(now)

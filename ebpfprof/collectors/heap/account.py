@@ -1,5 +1,7 @@
 """All that is known of one process's heap, and its way into the recording."""
 
+from collections import deque
+
 import msgspec
 import numpy as np
 
@@ -33,6 +35,8 @@ class Account:
         self.continuous: int | None = None
         """The number of the window that is still open, if the probes now stay armed."""
         self._continuous_since = 0
+        self._armed: deque[tuple[int, int]] = deque()
+        """The start and length of each window."""
         self._cycled_open_ns = self._distorted_ns = 0.0
         self._exact_level = Sums.empty(3)  # blocks, bytes, samples
         self._published_level = Sums.empty(2)
@@ -54,6 +58,10 @@ class Account:
     def add_window(self, window: Window) -> None:
         self.start, self.end = self.start or window.since, window.end
         self.summary.armed_ns += window.end - window.start
+        self.summary.unwatched_ns = 0
+        self._armed.append((window.start, window.end - window.start))
+        while self._armed[0][0] < window.start - heap_facts.HORIZON_NS:
+            self._armed.popleft()
         if window.number == self.continuous:
             return
         if self._context.settings.max_overhead is None:
@@ -151,7 +159,9 @@ class Account:
         armed = self.continuous is not None
         summary.continuous_since_ns = clock(self._continuous_since) if armed else None
         if self._context.settings.max_overhead is not None:
-            cycled = summary.armed_ns < _MOSTLY_ARMED * (self.end - self.start)
+            cycled = summary.armed_ns < _MOSTLY_ARMED * (
+                self.end + summary.unwatched_ns - self.start
+            )
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
@@ -167,8 +177,12 @@ class Account:
         )
         for index, survivors in zip(keys.searchsorted(watched), evidence.values(), strict=True):
             survivors.stack = int(index)
-        period = map(self._journal.since_start, self.period)
-        details = heap_facts.Details([], sizes, lifetimes, frees, [*evidence.values()], *period)
+        start, end = map(self._journal.since_start, self.period)
+        details = heap_facts.Details([], sizes, lifetimes, frees, [*evidence.values()], start, end)
+        if evidence:
+            starts, lengths = np.array(self._armed).T
+            armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[0]
+            details.armed_ns = armed.tolist()
         self._context.unwinder.stacks.flush()
         self._fact(heap_facts.DETAILS, msgspec.to_builtins(details) | {"stack_keys": keys.tolist()})
         rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)

@@ -16,7 +16,7 @@ from ebpfprof.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import BpfObject
-from ebpfprof.probes.probe import Pacing, Probe, Window
+from ebpfprof.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.stacks.journal import as_text
@@ -121,6 +121,10 @@ class HeapCollector(ProbeCollector):
         self._origins.add(
             Origin(window.number, account, scale, window.start, window.end, continuous)
         )
+
+    def missed(self, gap: Gap) -> None:
+        if account := self._accounts.get(gap.image):
+            account.summary.unwatched_ns = gap.end - gap.since
 
     def poll(self, now: int) -> None:
         super().poll(now)

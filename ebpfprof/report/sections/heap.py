@@ -9,7 +9,7 @@ import msgspec
 from ebpfprof import text
 from ebpfprof.analysis.heap.histograms import Bucket, Histograms, histograms, median
 from ebpfprof.analysis.heap.sites import place
-from ebpfprof.analysis.heap.usage import Usage
+from ebpfprof.analysis.heap.usage import Usage, unwatched_share
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.report.layout import Line, Style, paragraph
@@ -19,6 +19,7 @@ from ebpfprof.report.table import Column, Table, Value
 _ROWS = 6
 _JSON_ROWS = 200
 _FEW_SAMPLES = 10
+_NOTABLE = 0.1
 _WORTH_A_FINDING = 10**6
 _COLUMNS = [
     Column("share", "SHARE", "share"),
@@ -48,7 +49,9 @@ class NativeHeap(Section):
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
             figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
             rows.append([*figures, *typical, place(key[1])])
-        about = "At least " if heap.lower_bound else "" if heap.mode == "exact" else "About "
+        about = "" if heap.mode == "exact" else "About "
+        if heap.lower_bound:
+            about = "At least " if heap.surely_more else "Very roughly "
         summary = (
             f"{about}{text.size(total.alloc_bytes)} in {text.counted(total.allocs, 'block')} "
             f"allocated, {text.size(total.live_bytes)} of it still live"
@@ -65,11 +68,22 @@ class NativeHeap(Section):
 
     def notices(self) -> list[str]:
         heap, notices = self.subject.heap, []
-        if heap.lower_bound and heap.total.allocs:
+        if heap.surely_more and heap.total.allocs:
             notices.append(
                 "The heap probes are armed in windows, and slow the target while one is open. "
                 "The heap profiles' totals are lower bounds, and busy phases and threads count for "
                 "too little beside quiet ones. --heap exact counts every call, at a high cost."
+            )
+        elif heap.lower_bound and heap.total.allocs:
+            notices.append(
+                "The heap probes are armed in windows, which saw so few blocks that the totals may "
+                "be far off, either way. Profile for longer, or raise --max-overhead."
+            )
+        late = [s.unwatched_ns for s in heap.summaries.values() if unwatched_share(s) > _NOTABLE]
+        if late and max(late) > SECOND:
+            notices.append(
+                f"The heap was not watched in the last {text.duration(max(late))}, because other "
+                "probes had used up --max-overhead. Raise that, or switch some of them off."
             )
         if doubtful := self._thinly_sampled():
             notices.append(
