@@ -15,6 +15,7 @@ from ebpfprof.kernel.x86_64 import SYS_PERF_EVENT_OPEN
 SOFTWARE = 1
 TRACEPOINT = 2
 CPU_CLOCK = 0
+CONTEXT_SWITCHES = 3
 MINOR_FAULTS, MAJOR_FAULTS = 5, 6
 DUMMY = 9
 EVERY_PROCESS = -1
@@ -74,6 +75,11 @@ def attach(fd: int, program: Program) -> None:
 
 def set_period(fd: int, period: int) -> None:
     fcntl.ioctl(fd, _SET_PERIOD, struct.pack("Q", period))
+
+
+def count(fd: int) -> int:
+    """With that of the events inherited from it."""
+    return int.from_bytes(os.read(fd, 8), "little")
 
 
 def redirect(fd: int, ring_owner: int) -> None:

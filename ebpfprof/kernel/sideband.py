@@ -6,12 +6,14 @@ import mmap
 import os
 import resource
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.perf import Flag
 from ebpfprof.kernel.x86_64 import PAGE_SIZE
+from ebpfprof.units import SECOND
 
 _RING_BYTES = 64 * PAGE_SIZE
 _USUAL_RECORD_BYTES = 256
@@ -19,6 +21,8 @@ _USUAL_RECORD_BYTES = 256
 # Beyond this many it is cheaper for the target that we hear of every process and discard most.
 _MAX_THREAD_EVENTS = 1024
 _MAX_INHERITED_EVENTS = 16
+# The kernel also switches a thread's events along with it, which takes about half a microsecond.
+_MAX_SWITCHES_A_SECOND = 10_000
 
 # From include/uapi/linux/perf_event.h.
 _LOST, _COMM, _EXIT, _FORK, _MMAP2 = 2, 3, 4, 7, 10
@@ -81,6 +85,7 @@ class Sideband:
         self._add_rings()
         self._events: list[int] = []
         self._hears_all = False
+        self._switches, self._counted_at = 0, time.monotonic_ns()
         self.early: list[News] = []
         """Read, but held back for the next call."""
 
@@ -108,6 +113,15 @@ class Sideband:
             for fd in replaced:
                 os.close(fd)
 
+    def spare_busy_switchers(self, now: int) -> None:
+        """Takes the events off threads that switch so often that these slow them."""
+        if self._hears_all or now - self._counted_at < SECOND // 2:
+            return
+        before, self._switches = self._switches, sum(map(perf.count, self._events))
+        elapsed, self._counted_at = now - self._counted_at, now
+        if (self._switches - before) * SECOND > _MAX_SWITCHES_A_SECOND * elapsed:
+            self.follow_all()
+
     def follow_new_cpus(self, now: int) -> None:
         """What happened on a CPU between its coming online and this call is missed."""
         before, self._cpus = self._cpus, perf.online_cpus()
@@ -119,7 +133,7 @@ class Sideband:
 
     def read(self, now: int) -> list[News]:
         """All news up to `now`. Later news may follow something that another CPU's ring holds."""
-        news = self.early + [item for ring in self._rings for item in _parse(_take(ring))]
+        news = self.early + [item for ring in self._rings for item in _once(_parse(_take(ring)))]
         news.sort(key=lambda item: item.time)
         self.early = [item for item in news if item.time > now]
         return news[: len(news) - len(self.early)]
@@ -141,7 +155,7 @@ class Sideband:
             try:
                 fd = perf.open_event(
                     perf.SOFTWARE,
-                    perf.DUMMY,
+                    perf.DUMMY if tid == perf.EVERY_PROCESS else perf.CONTEXT_SWITCHES,
                     tid=tid,
                     cpu=cpu,
                     flags=flags,
@@ -171,25 +185,34 @@ def _parse(data: bytes) -> Iterator[News]:
         kind, misc, size = struct.unpack_from("<IHH", data, at)
         body = data[at + 8 : at + size - 8]
         at += size
-        (time,) = struct.unpack_from("<Q", data, at - 8)
+        (moment,) = struct.unpack_from("<Q", data, at - 8)
         if kind == _MMAP2:
             pid, tid, start, length, offset, major, minor, inode = struct.unpack_from(
                 "<2I3Q2IQ", body
             )
             device, path = os.makedev(major, minor), _text(body[64:])
-            yield Mapped(time, pid, tid, start, start + length, offset, device, inode, path)
+            yield Mapped(moment, pid, tid, start, start + length, offset, device, inode, path)
         elif kind == _COMM:
             pid, tid = struct.unpack_from("<2I", body)
-            yield Named(time, pid, tid, _text(body[8:]), bool(misc & _MISC_COMM_EXEC))
+            yield Named(moment, pid, tid, _text(body[8:]), bool(misc & _MISC_COMM_EXEC))
         elif kind == _FORK:
-            yield Forked(time, *struct.unpack_from("<4I", body))
+            yield Forked(moment, *struct.unpack_from("<4I", body))
         elif kind == _EXIT:
-            yield Exited(time, *struct.unpack_from("<I4xI", body))
+            yield Exited(moment, *struct.unpack_from("<I4xI", body))
         elif kind == _LOST:
-            yield Missed(time)
+            yield Missed(moment)
     # The kernel tells of a loss with its next record, which may never come.
     if len(data) > _RING_BYTES - _USUAL_RECORD_BYTES:
-        yield Missed(time)
+        yield Missed(moment)
+
+
+def _once(news: Iterable[News]) -> Iterator[News]:
+    """While `follow_all` takes over, two events tell of the same fork or exec."""
+    last: News | None = None
+    for item in news:
+        if not (isinstance(item, Forked | Named) and last and item[1:] == last[1:]):
+            yield item
+        last = item
 
 
 def _text(field: bytes) -> str:

@@ -151,6 +151,7 @@ class Unwinder:
     def tidy(self, now: int) -> None:
         """Lets go of what no sample can need any more. Call it after `flush`."""
         self.sideband.follow_new_cpus(now)
+        self.sideband.spare_busy_switchers(now)
         waiting = self._replays.images
         for image in self.images.forget_the_past(now, waiting):
             self._active.discard(image)
