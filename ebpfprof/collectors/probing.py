@@ -32,6 +32,10 @@ _TAIL_LATENCY = (
     "the loss of throughput, but a request can be delayed by a whole window: for a service whose "
     "tail latency matters, use --max-overhead 0.1."
 )
+_TOO_YOUNG = (
+    "Some processes ended within half a second, before their allocations and locks were probed, so "
+    "those profiles lack them. --max-overhead off probes every process from its first moments."
+)
 
 
 class ProbeCollector(Collector):
@@ -132,6 +136,8 @@ class ProbeCollector(Collector):
         current = images.current(image.pid)
         wanted = current is None or self.context.wants(self.name, current)
         if subject and not (subject.follow(images) and wanted):
+            if subject.died_young:
+                self.context.journal.notice("probes.young", _TOO_YOUNG)
             subject.end(self.context.arming)
             self._undecided.discard(self._subjects.pop(image.pid))
             if subject.schedule:

@@ -63,6 +63,12 @@ class Subject:
         self._starting_until, self._expected = None, []
         return True
 
+    @property
+    def died_young(self) -> bool:
+        """Its probes were waiting for it to come of age. Ask before `end`."""
+        waiting = self.schedule and self.schedule.not_before and not self.schedule.live.is_set()
+        return bool(waiting and self.image.end)
+
     def end(self, arming: Arming) -> None:
         if self.schedule and not self.schedule.ending:
             self.schedule.ending = True

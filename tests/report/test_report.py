@@ -4,7 +4,7 @@ import json
 import pytest
 
 from ebpfprof import report, text
-from ebpfprof.recording.model import Ending, Fact, Readings, Unmeasured
+from ebpfprof.recording.model import Ending, Fact, ModuleKind, Readings, Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.report import layout
 from ebpfprof.report.section import Finding, Section, Severity
@@ -60,6 +60,16 @@ def test_a_run_that_was_killed_before_its_names_does_not_blame_the_binary(tmp_pa
     samples = [Sample([Frame(None)])] * 10
     _, out, _ = ebpfprof("report", synthetic.write(tmp_path / "r", samples, finished=False))
     assert "no name in app had been read" in " ".join(out.split()) and "stripped" not in out
+
+
+@pytest.mark.parametrize(
+    ("finished", "reason"), [(False, "been read yet"), (True, "does not list")]
+)
+def test_a_kernel_that_gave_names_is_not_said_to_hide_them(tmp_path, finished, reason):
+    unnamed = Frame(None, "kernel", ModuleKind.KERNEL)
+    samples = [Sample(["main", "read_[k]"]), Sample(["main", unnamed])]
+    _, out, _ = ebpfprof("report", synthetic.write(tmp_path / "r", samples, finished=finished))
+    assert reason in " ".join(out.split()) and "hides" not in out
 
 
 def test_json_has_the_promised_keys(proxy):

@@ -1,0 +1,22 @@
+"""What a budget keeps the probes from seeing is owned up to."""
+
+from ebpfprof.analysis.coverage import armed_share
+from ebpfprof.recording.reader import Recording
+from tests import profiling
+from tests.heap import programs
+
+
+def test_time_for_which_the_budget_bought_no_window(build, tmp_path):
+    with programs.waiting([programs.built(build, "heap_ledger.c"), 10**12, "mix"]) as target:
+        programs.go(target)
+        flags = ["--no-web", "--no-gc", "--max-overhead", "0.001", "-o", tmp_path / "r"]
+        text = profiling.ebpfprof("attach", target.pid, "-d", 3, *flags).stdout
+    assert "The heap was not watched in the last" in text
+    with Recording.open(tmp_path / "r") as recording:
+        assert max(armed_share(recording, "heap").values()) < 0.1
+
+
+def test_children_that_end_before_they_are_probed(tmp_path):
+    script = "for n in 1 2 3 4 5 6; do sleep 0.25; done"
+    profile = profiling.run(tmp_path / "r", ["sh", "-c", script], programs.QUIET)
+    assert any("ended within half a second" in notice for notice in profile.report["notices"])
