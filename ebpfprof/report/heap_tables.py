@@ -70,6 +70,8 @@ def _note(heap: Heap) -> str:
     note += " The figures are estimates from samples."
     if heap.mode == "windowed":
         note += " Most frees fell between windows: a block counts as freed unless seen later."
-    if heap.lower_bound:
+    if heap.surely_more:
         note += " Trust the shares; the amounts are lower bounds."
+    elif heap.lower_bound:
+        note += " Windows saw few blocks, so all of this is very rough."
     return note

@@ -50,6 +50,16 @@ def test_a_rate_that_rests_on_the_growth_of_the_process_says_so(tmp_path, growth
         assert (warning in finding) == bool(least)
 
 
+@pytest.mark.parametrize(("samples", "words"), [(6, "Very roughly"), (6000, "At least")])
+def test_a_few_samples_are_no_lower_bound(tmp_path, samples, words):
+    path = made_up.write_windowed(tmp_path / "r", 0, samples=samples, distortion=0.5)
+    text = synthetic.ebpfprof("report", path)[1]
+    table = synthetic.ebpfprof("report", path, "--table", "callers")[1]
+    assert f"HEAP   {words}" in text
+    for shown in (text, table):
+        assert ("lower bounds" in " ".join(shown.split())) == (words == "At least")
+
+
 @pytest.mark.parametrize("format_name", ["svg", "speedscope", "pprof"])
 def test_exports_state_the_mode(tmp_path, format_name):
     data = synthetic.export(made_up.write(tmp_path / "r"), format_name, profile="alloc_space")

@@ -154,7 +154,9 @@ def provenance(recording: Recording, profile: str) -> list[str]:
     phrases = [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
     if heap.overhead is not None:
         phrases.append(f"overhead {text.percent(heap.overhead)}")
-    return phrases + ["amounts are lower bounds"] * heap.lower_bound
+    if heap.lower_bound:
+        phrases.append(f"amounts are {'lower bounds' if heap.surely_more else 'very rough'}")
+    return phrases
 
 
 def is_lower_bound(summary: Summary) -> bool:
