@@ -50,6 +50,7 @@ def survivors(intact, freed_late=0, came_back=0, came_back_late=0, verifiable=Tr
         (survivors([50] * 12 + [0] * 4), GROWS, "plateau"),
         (survivors([50] * 5 + [0] * 11, verifiable=False), GROWS, "inconclusive"),
         (survivors(STEADY, freed_late=60), GROWS, "plateau"),
+        (survivors(STEADY, freed_late=60, came_back=9), GROWS, "inconclusive"),
         (survivors(STEADY, freed_late=12), GROWS, "inconclusive"),
         (survivors(STEADY, came_back=300), GROWS, "churn"),
         (survivors([500] * 16, came_back=9, came_back_late=5), GROWS, "inconclusive"),

@@ -101,6 +101,10 @@ def judge_survivors(
         replaced = f"{died:,} of {kept + died:,} blocks that lasted {settling} were freed later"
         if not kept:
             return Judgement(Verdict.CHURN, replaced)
+        # Then the others may have lasted only in appearance too, as musl's do between two checks.
+        if found.came_back >= max(3, died / 20):
+            doubt = f"{replaced}, but {found.came_back:,} that looked unchanged had been reused"
+            return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
         steady = died > kept / 3 and kept >= _FEWEST_BLOCKS and any(found.intact[-3:])
         return Judgement(Verdict.PLATEAU if steady else Verdict.INCONCLUSIVE, replaced, blocks=kept)
     if not kept and samples >= _FEWEST_SAMPLES:
