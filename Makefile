@@ -57,7 +57,7 @@ test-kernels: test-tools bpf ## Test on Debian's 6.1 and 6.12 kernels under QEMU
 	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm -m '' \
 		--ignore tests/vm/test_soak.py $(ARGS)
 
-soak: test-tools bpf ## Attach, detach and kill -9 200 times under QEMU; takes an hour
+soak: test-tools bpf ## Attach, detach and kill -9 200 times under QEMU; takes half an hour
 	@$(AS_ROOT) $(BIN)/python -m pytest tests/vm/test_soak.py -m long $(ARGS)
 
 fuzz: test-tools ## Fuzz the parsers for ten minutes each; ARGS go to `python -m tests.fuzz`

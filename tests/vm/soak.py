@@ -64,7 +64,7 @@ class Target:
 
 
 def tell(news):
-    """A run takes an hour, and can be followed on the host."""
+    """A run takes long, and can be followed on the host."""
     with open(Path(os.environ["OUT"]) / "progress.txt", "a") as progress:
         print(f"{time.monotonic():.1f} s: {news}", file=progress)
 
