@@ -34,7 +34,7 @@ _TAIL_LATENCY = (
 )
 _TOO_YOUNG = (
     "Some processes ended within half a second, before their allocations and locks were probed, so "
-    "those profiles lack them. --max-overhead off probes every process from its first moments."
+    "those profiles lack them. `ebpfprof run --max-overhead off` probes them at once."
 )
 
 

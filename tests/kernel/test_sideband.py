@@ -13,8 +13,9 @@ from tests import needs, profiling
 
 NAPS = """
 import os, time
+print(flush=True)
 for _ in range(int(input())):
-    time.sleep(1e-6)
+    time.sleep(2e-5)
 print(flush=True)
 input()
 os.execv("/bin/true", ["true"])
@@ -26,6 +27,7 @@ def test_a_target_that_switches_often_loses_its_own_events(naps, hears_all):
     needs.root()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with profiling.started([sys.executable, "-IS", "-c", NAPS], **pipes) as target:
+        target.stdout.readline()  # Popen returns a moment before the kernel tells of the exec.
         news = Sideband()
         a_second_later = time.monotonic_ns() + SECOND
         news.follow([target.pid])

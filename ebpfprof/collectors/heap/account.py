@@ -159,9 +159,8 @@ class Account:
         armed = self.continuous is not None
         summary.continuous_since_ns = clock(self._continuous_since) if armed else None
         if self._context.settings.max_overhead is not None:
-            cycled = summary.armed_ns < _MOSTLY_ARMED * (
-                self.end + summary.unwatched_ns - self.start
-            )
+            span = self.end + summary.unwatched_ns - self.start
+            cycled = summary.armed_ns < _MOSTLY_ARMED * span
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
