@@ -120,7 +120,8 @@ class Images:
             return None
         image.read_at = now
         if image.end is None:
-            self._read_proc(image, now)
+            # News is on its way of what has replaced other code, and only that tells when.
+            self._read_proc(image, now, replacing=False)
             return image
         if not procfs.executable_mappings(image.pid, image.pid, now):
             return None
@@ -239,12 +240,14 @@ class Images:
         image.end = time
         self._changed[image] = None
 
-    def _map(self, image: Image, mapped: Mapped) -> None:
+    def _map(self, image: Image, mapped: Mapped, replacing: bool = True) -> None:
         binary = self._binaries.behind(mapped)
         new = Mapping(
             mapped.start, mapped.end, mapped.start - mapped.offset if binary else 0, binary
         )
         if displaced := image.space.displaced_by(new):
+            if not replacing:
+                return
             image.earlier_spaces.append((mapped.time, image.space))
             image.replaced_at = mapped.time
             if image.misleading_since is None and not all(old.unsettled for old in displaced):
@@ -253,7 +256,7 @@ class Images:
             image.space = space
             self._changed[image] = None
 
-    def _read_proc(self, image: Image, now: int) -> None:
+    def _read_proc(self, image: Image, now: int, replacing: bool = True) -> None:
         image.read_at = now
         image.live_threads = set(procfs.live_threads(image.pid))
         if not image.live_threads:
@@ -263,5 +266,5 @@ class Images:
             image.thread_names[tid] = procfs.thread_name(tid) or image.name
         image.name = image.thread_names.get(image.pid, image.name)
         for mapped in procfs.executable_mappings(image.pid, image.any_thread, now):
-            self._map(image, mapped)
+            self._map(image, mapped, replacing)
         self._changed[image] = None

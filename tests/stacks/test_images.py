@@ -1,0 +1,32 @@
+"""What /proc may add to the kernel's news of mappings."""
+
+import subprocess
+import time
+
+from ebpfprof.kernel.sideband import Sideband
+from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.images import Images
+from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.units import SECOND
+from tests import needs, profiling
+
+
+def test_a_second_look_fills_holes_and_does_not_run_ahead_of_the_news():
+    """Or samples from before a library was replaced would get the new one's names."""
+    needs.root()
+    sideband, binaries = Sideband(), Binaries()
+    images, pipes = (
+        Images(sideband, binaries),
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
+    with profiling.started(["sh", "-c", "echo; read _"], **pipes) as target:
+        target.stdout.readline()
+        image = images.adopt(target.pid, now := time.monotonic_ns())
+        program, library, *_ = image.space.mappings
+        earlier = Mapping(library.start, library.end, library.start, program.binary)
+        image.space = AddressSpace().plus(earlier)
+        images.reread(image, now + 2 * SECOND)
+    sideband.unfollow()
+    assert image.space.find(program.start).binary is program.binary
+    assert image.space.find(library.start).binary is program.binary
+    binaries.release_except(set())
