@@ -8,6 +8,7 @@ from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries, Binary
 from ebpfprof.process.dormant import Backlog, Dormant, Item
+from ebpfprof.process.mappings import identify
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.units import SECOND
 
@@ -241,17 +242,17 @@ class Images:
         self._changed[image] = None
 
     def _map(self, image: Image, mapped: Mapped, replacing: bool = True) -> None:
-        binary = self._binaries.behind(mapped)
-        new = Mapping(
-            mapped.start, mapped.end, mapped.start - mapped.offset if binary else 0, binary
-        )
+        for new in identify(mapped, image.space, self._binaries):
+            self._place(image, new, mapped.time, replacing)
+
+    def _place(self, image: Image, new: Mapping, time: int, replacing: bool) -> None:
         if displaced := image.space.displaced_by(new):
             if not replacing:
                 return
-            image.earlier_spaces.append((mapped.time, image.space))
-            image.replaced_at = mapped.time
+            image.earlier_spaces.append((time, image.space))
+            image.replaced_at = time
             if image.misleading_since is None and not all(old.unsettled for old in displaced):
-                image.misleading_since = mapped.time
+                image.misleading_since = time
         if (space := image.space.plus(new)) is not image.space:
             image.space = space
             self._changed[image] = None
