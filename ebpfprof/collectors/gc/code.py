@@ -32,16 +32,16 @@ class Code:
 
     def probes(self, points: Iterable[Point], binary: Binary, runtime: int) -> list[Probe]:
         """Points that share an instruction share a probe, and run in the order given."""
-        merged: defaultdict[tuple[Site, bool], list[Point]] = defaultdict(list)
+        merged: defaultdict[Site, list[Point]] = defaultdict(list)
         for point in points:
             for site in point.place.sites:
-                merged[site, point.place.returning].append(point)
+                merged[site].append(point)
         probes = []
-        for (site, returning), here in merged.items():
+        for site, here in merged.items():
             code = tuple(instruction for point in here for instruction in _instructions(point))
             start = self._place(code, binary)
             tag = runtime << 32 | start + len(code) << 16 | start
-            probes.append(Probe(here[-1].program, binary, site, tag, returning, _stay(here)))
+            probes.append(Probe(here[-1].program, binary, site, tag, stay=_stay(here)))
         return probes
 
     def _place(self, code: tuple[Instruction, ...], binary: Binary) -> int:

@@ -22,7 +22,6 @@ class Place:
     """One moment in a runtime's work. The compiler may have copied it to several instructions."""
 
     sites: tuple[Site, ...]
-    returning: bool = False
 
     def emits(
         self,
@@ -75,12 +74,6 @@ class Places:
         if not (exits := self._function(names).exits):
             raise NotObserved(f"the ends of {names[0]} cannot be probed")
         return Place(tuple(end.site for end in exits))
-
-    def call(self, *names: str) -> tuple[Place, Place]:
-        """Its entry and a return probe: never for what throws, switches stacks or finalizes."""
-        if not (site := self._function(names).paired):
-            raise NotObserved(f"{names[0]} cannot take a return probe")
-        return Place((site,)), Place((site,), returning=True)
 
     def marker(self, name: str) -> Place:
         if not (sites := tuple(m.site for m in self.found.markers if m.name == name)):
