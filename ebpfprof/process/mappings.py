@@ -2,11 +2,16 @@
 
 from ebpfprof.kernel.sideband import Mapped
 from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.copies import original_of
 from ebpfprof.process.space import AddressSpace, Mapping
 
 
 def identify(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> list[Mapping]:
     """`space` is what the process had mapped until then."""
     binary = binaries.behind(mapped)
+    # A copy in a memfd or on hugetlbfs may begin with the ELF header.
+    may_be_copy = binary is None or (not mapped.offset and mapped.path.endswith(" (deleted)"))
+    if may_be_copy and (original := original_of(mapped, space, binaries)):
+        return [original]
     origin = mapped.start - mapped.offset if binary else 0
     return [Mapping(mapped.start, mapped.end, origin, binary)]

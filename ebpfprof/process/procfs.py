@@ -41,11 +41,15 @@ def thread_name(tid: int) -> str:
 
 
 def executable_mappings(pid: int, tid: int, now: int) -> list[Mapped]:
+    return mappings(pid, tid, now, "x")
+
+
+def mappings(pid: int, tid: int, now: int, permission: str = "") -> list[Mapped]:
     """Read through a live thread: a main thread that has exited shows no mappings."""
     found = []
     for line in read(tid, "maps").split("\n"):
         fields = line.split(" ", 5)
-        if len(fields) == 6 and "x" in fields[1]:
+        if len(fields) == 6 and permission in fields[1]:
             start, end = (int(address, 16) for address in fields[0].split("-"))
             device = os.makedev(*(int(number, 16) for number in fields[3].split(":")))
             offset, inode, path = int(fields[2], 16), int(fields[4]), fields[5].lstrip(" ")
@@ -77,6 +81,11 @@ def cpu_seconds(pid: int) -> float:
 
 def parent_of(pid: int) -> int:
     return int("".join(_stat(pid)[1:2]) or 0)
+
+
+def executable_code(pid: int) -> range:
+    """Where the kernel put the code of the process's executable."""
+    return range(*map(int, _stat(pid)[23:25] or ["0"]))
 
 
 def start_ticks(pid: int) -> int:
