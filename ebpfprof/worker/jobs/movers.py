@@ -1,0 +1,62 @@
+"""Whether a binary may move a program's code."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import msgspec
+
+from ebpfprof.worker.job import Job
+
+HUGE_PAGE = 2 << 20
+# By a symbol that they export: movers that act only when an argument or a variable tells them to.
+_SWITCHES = {
+    "node_module_register": r"use[-_]largepages(?![=\0 ]off)",
+    "hugetlbfs_unlinked_fd": r"HUGETLB_(FORCE_)?ELFMAP=",
+}
+
+
+class Signs(msgspec.Struct, frozen=True):
+    large: bool = False
+    """Its code can fill a huge page."""
+    dynamic: bool = False
+    ordinary: bool = False
+    """A program of Go or OCaml, which is large and maps memory because of its runtime."""
+    switch: str = ""
+    """It moves code if this regular expression matches the process's settings."""
+    replaces_code: bool = False
+    maps_files_as_code: bool = False
+    may_make_code: bool = False
+
+
+class FindMover(Job[Signs]):
+    """Files: the binary."""
+
+    urgent: ClassVar[bool] = True
+    seconds: ClassVar[float] = 30.0
+
+    read_code: bool = True
+
+    def run(self, files: Sequence[int]) -> Signs:
+        from ebpfprof.binary.elf import ElfFile
+        from ebpfprof.binary.elf_records import DT_NEEDED
+        from ebpfprof.binary.movers import signs
+        from ebpfprof.binary.movers.x86_64 import memory_calls
+        from ebpfprof.binary.names.symbol_table import SymbolTable
+
+        elf = ElfFile(files[0])
+        exported, dynamic = SymbolTable.dynamic(elf), DT_NEEDED in elf.dynamic
+
+        def exports(name: str) -> bool:
+            return bool(exported and exported.find(name))
+
+        switch = next((pattern for name, pattern in _SWITCHES.items() if exports(name)), "")
+        calls = memory_calls(elf) if self.read_code and not switch else []
+        return Signs(
+            large=sum(each.size for each in elf.segments if each.executable) >= HUGE_PAGE,
+            dynamic=dynamic,
+            ordinary=bool(elf.section_header(".go.buildinfo")) or exports("caml_start_program"),
+            switch=switch,
+            replaces_code=signs.replaces_code(calls),
+            maps_files_as_code=signs.maps_files_as_code(calls),
+            may_make_code=signs.may_make_code(calls, static=not dynamic),
+        )
