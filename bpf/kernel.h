@@ -117,6 +117,8 @@ HELPER(181, long, bpf_loop, u32 count, void *callback, void *context, u64 flags)
         value_;                                                                                    \
     })
 
+#define KERNEL_HAS(member) __builtin_preserve_field_info(member, 2 /* BPF_FIELD_EXISTS */)
+
 struct upid {
     int nr;
     void *ns;
@@ -135,7 +137,26 @@ struct uprobes_state {
     struct xol_area *xol_area;
 } RELOCATED;
 
+struct maple_tree {
+    void *ma_root;
+} RELOCATED;
+
+struct file {
+    void *f_inode;
+} RELOCATED;
+
+struct vm_area_struct {
+    unsigned long vm_start;
+    unsigned long vm_end;
+    unsigned long vm_flags;
+    unsigned long vm_pgoff;
+    struct mm_struct *vm_mm;
+    struct file *vm_file;
+    void *vm_private_data;
+} RELOCATED;
+
 struct mm_struct {
+    struct maple_tree mm_mt;
     unsigned long start_code;
     unsigned long start_stack;
     struct uprobes_state uprobes_state;

@@ -186,6 +186,7 @@ struct walk {
     struct memory_window window; /* on the stack: it holds the next few frames */
     struct memory_window values, codes, bodies, strings; /* on an interpreter's objects */
     struct hashing hashing;
+    u64 hash_of_kernel_part, depth_of_kernel_part; /* where the user's frames start */
     struct code_part code;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "defer.h"
+#include "foreseen.h"
 #include "native.h"
 #include "python.h"
 #include "ruby.h"
@@ -107,6 +108,15 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     return WALK_ON;
 }
 
+INLINE void walk_user_stack(struct walk *walk)
+{
+    if (start_user_walk(walk) != WALK_ON)
+        return;
+    if (walk->layout & 1)
+        walk_interpreter(walk);
+    run_walk(walk);
+}
+
 INLINE u64 to_stack_key(u64 hash)
 {
     return hash < FIRST_STACK_KEY ? hash + FIRST_STACK_KEY : hash;
@@ -162,10 +172,10 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
         if (size > 0)
             bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
     }
-    if (start_user_walk(walk) == WALK_ON) {
-        if (walk->layout & 1)
-            walk_interpreter(walk);
-        run_walk(walk);
-    }
+    walk->hash_of_kernel_part = walk->hash;
+    walk->depth_of_kernel_part = walk->stack.depth;
+    walk_user_stack(walk);
+    if (walk->stack.ending == ENDING_UNKNOWN_MAPPING && take_foreseen_layout(walk))
+        walk_user_stack(walk);
     return send_stack(walk);
 }
