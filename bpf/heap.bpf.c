@@ -114,13 +114,6 @@ INLINE bool frees(enum signature signature)
            signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
 }
 
-/* To tell a nested call where no return probe does, and the allocator's own mappings. */
-INLINE bool needs_caller(u64 tag)
-{
-    enum signature signature = signature_of(tag);
-    return signature == SIGNATURE_MMAP || !(tag & TAG_PAIRED || frees_only(signature));
-}
-
 /* False if the call is not the program's own, or has been counted already. */
 VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
 {
@@ -294,7 +287,8 @@ int enter_allocator(struct cpu_registers *registers)
         linger(thread);
         if (collect_survivors(thread->pid, thread->window))
             release_window(&hit);
-    } else if (begin_call(thread, needs_caller(hit.tag) ? probe_caller(&hit, registers) : 0)) {
+    } else if (begin_call(thread,
+                          signature == SIGNATURE_FREE ? 0 : probe_caller(&hit, registers))) {
         if (windows_possible && thread->weight && first_to_hold(thread->pid, thread->window))
             hold_window(&hit);
         if (thread->weight || thread->release.weight)
@@ -306,7 +300,7 @@ int enter_allocator(struct cpu_registers *registers)
     return 0;
 }
 
-/* A return probe, or a probe on a `ret` of a function that must not have one. */
+/* On the way out of a function, where its result is known. It may be some instructions early. */
 SEC("uprobe")
 int leave_allocator(struct cpu_registers *registers)
 {
@@ -314,8 +308,10 @@ int leave_allocator(struct cpu_registers *registers)
     if (is_idle() || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
         return 0;
     struct heap_thread *thread = current_thread(&hit, registers);
-    if (thread && thread->frame && thread->frame == thread->hit_frame)
-        end_call(thread, RETURN_VALUE(registers));
+    if (thread && thread->frame && thread->frame == thread->hit_frame) {
+        u64 result = RETURN_VALUE(registers);
+        end_call(thread, hit.tag & TAG_PLAIN ? result : probe_argument(&hit, registers, 0));
+    }
     end_probe(&hit, PROFILE_ALLOC_SPACE);
     return 0;
 }

@@ -3,9 +3,8 @@
 
 #include "heap_blocks.h"
 
-/* The low byte of a probe's tag. Then come its `enum allocator` and these flags. */
-#define TAG_PAIRED (1 << 12) /* the function has a return probe */
-#define TAG_PLAIN (1 << 13)  /* its first argument is still in the register that brought it */
+/* The low byte of a probe's tag. Then come its `enum allocator` and this flag. */
+#define TAG_PLAIN (1 << 12) /* the first argument, or the result, is in its usual register */
 
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */
@@ -140,7 +139,7 @@ VERIFIED_ONCE u64 requested_size(struct heap_thread *thread)
 }
 
 /* The call in progress may have been left by longjmp or an exception. It is believed only while
- * its return address, or the kernel's stand-in for that, is still on the stack. */
+ * its return address, or another tracer's stand-in for that, is still on the stack. */
 VERIFIED_ONCE int is_nested(struct heap_thread *thread)
 {
     if (!thread || !thread->frame || thread->hit_frame > thread->frame)

@@ -97,6 +97,17 @@ def test_allocators_are_probed_without_single_steps_and_no_return_is_missed(libr
     assert library == "libc.so.6" or sites.function("_Znwm").paired is None
 
 
+@pytest.mark.parametrize("library", ["libc.so.6", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
+def test_results_are_seen_on_every_way_out_and_first_instructions_are_left_to_others(library):
+    path = needs.file(f"{LIBRARIES}/{library}")
+    sites = find(path, functions={"malloc": 1, "calloc": 2}, results=["malloc", "calloc"])
+    for function in sites.functions:
+        assert function.entry.emulated and function.entry.address > function.address
+        assert function.entry.address not in {way.site.address for way in function.exits}
+        assert all(len(way.site.arguments) == 1 for way in function.exits)
+    assert len(sites.functions) == 2
+
+
 def test_copies_match_and_cold_parts_and_aliases_do_not_count(tmp_path):
     program = tmp_path / "copies"
     compiler = [needs.tool("gcc"), "-O3", "-xc", "-", "-o", program]

@@ -25,6 +25,31 @@ def test_every_function_equals_the_ledger_with_eight_threads(build, tmp_path, al
     assert (heap["allocator"], heap["mode"], heap["unmeasured_bytes"]) == (allocator, "exact", {})
 
 
+ONLY_EMULATED = """
+import pathlib
+from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+choose, closed, hits = Heap.choose, Heap.window_closed, []
+def emulated(self, image, found):
+    probes = choose(self, image, found)
+    assert not any(probe.returning for probe in probes)
+    return [probe for probe in probes if probe.site.emulated]
+def counted(self, window):
+    closed(self, window)
+    hits.append(window.hits)
+    pathlib.Path(__file__).with_name("hits").write_text(str(sum(hits)))
+Heap.choose, Heap.window_closed = emulated, counted
+"""
+
+
+@pytest.mark.parametrize("allocator", programs.LIBRARIES)
+def test_the_fast_path_takes_three_traps_and_no_single_step(build, tmp_path, allocator):
+    """One where malloc starts, one where it ends, and one for free. musl has no fast path."""
+    command = [built(build, "heap_ledger.c", allocator), 2000, "pairs"]
+    profile, _ = profiled(tmp_path, command, env=programs.patched(tmp_path, ONLY_EMULATED))
+    assert 1990 <= programs.measured(profile)["by_malloc_call"][0] <= 2000
+    assert int((tmp_path / "hits").read_text()) < 2000 * (5.1 if allocator == "musl" else 3.1)
+
+
 @pytest.fixture(scope="module")
 def glibc(build, tmp_path_factory):
     command = [built(build, "heap_ledger.c"), 300, "every", "older", "jump"]

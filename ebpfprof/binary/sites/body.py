@@ -8,6 +8,7 @@ from ebpfprof.binary.sites.x86_64 import FP, SP, Flow, Instruction, decode
 
 MAX_BYTES = 1 << 20
 _MAX_PARTS = 16
+_MAX_SWEPT = 1 << 13
 
 Extent = tuple[int, int]
 _Depths = dict[str, int]
@@ -29,6 +30,8 @@ class Body:
         """Returns and tail calls."""
         self.understood = True
         """All of it is code, and every jump leads to the start of an instruction."""
+        self.depths: dict[int, int] = {}
+        """Bytes from the stack pointer to the return address, before each instruction."""
         self._parts: list[Extent] = []
         self._reached: set[int] = set()
         for part in (extent, *cold_parts):
@@ -63,6 +66,8 @@ class Body:
             previous = None
             while address not in self._reached and (here := self.instructions.get(address)):
                 self._reached.add(address)
+                if SP in depths:
+                    self.depths[address] = depths[SP]
                 if here.flow is Flow.NEXT:
                     depths = _after(here, depths)
                 elif here.flow is Flow.CALL:
@@ -94,6 +99,18 @@ class Body:
         if jump.target not in self.instructions:
             self.understood = False
         return False
+
+
+def swept_extent(elf: ElfFile, start: int) -> Extent:
+    """For code with neither a symbol nor an FDE: up to the first end that no branch leads past."""
+    end = furthest = start
+    for here in decode(elf.read(start, _MAX_SWEPT), start):
+        end = here.end
+        if here.flow is Flow.BRANCH and here.target < start + _MAX_SWEPT:
+            furthest = max(furthest, here.target)
+        if here.flow not in (Flow.NEXT, Flow.BRANCH, Flow.CALL) and end > furthest:
+            break
+    return start, end
 
 
 def _after(instruction: Instruction, depths: _Depths) -> _Depths:

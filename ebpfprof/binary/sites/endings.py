@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebpfprof.binary.sites.body import Body
 from ebpfprof.binary.sites.x86_64 import Flow, Instruction
 
-_MAX_EPILOGUE = 24
+MAX_EPILOGUE = 24
 
 
 class Passage(NamedTuple):
@@ -27,27 +27,33 @@ class Endings:
         for jump in jumps:
             self._jumps_to[jump.target].append(jump)
         # A switch may jump to any instruction.
-        self._traceable = all(jump in body.leaving for jump in self._jumps_to[0])
+        self.traceable = all(jump in body.leaving for jump in self._jumps_to[0])
 
     def leading_to(self, way_out: Instruction) -> list[Passage]:
         """Each call that leaves there passes one of these, and calls nothing after it."""
         result = "rax" if way_out.flow is Flow.RETURN else None
-        if way_out.emulated or way_out.flow is Flow.BRANCH or not self._traceable:
+        if way_out.emulated or way_out.flow is Flow.BRANCH or not self.traceable:
             return [Passage(way_out, way_out.condition, result)]
-        return self._ways_into(way_out, result, _MAX_EPILOGUE)
+        return self._ways_into(way_out, result, MAX_EPILOGUE)
+
+    def predecessors(self, here: Instruction) -> list[tuple[Instruction, int | None]]:
+        """What can run just before it; a branch comes with the condition for leading there."""
+        found = [(jump, jump.condition) for jump in self._jumps_to[here.address]]
+        if previous := self._falling_into(here):
+            found.append((previous, None if previous.condition is None else previous.condition ^ 1))
+        return found
 
     def _ways_into(self, here: Instruction, result: str | None, steps: int) -> list[Passage]:
         itself = [Passage(here, None, result)]
         if not steps or here.address == self._start:
             return itself
-        ways = [Passage(jump, jump.condition, result) for jump in self._jumps_to[here.address]]
-        previous = self._falling_into(here)
-        if previous and previous.flow is Flow.CALL:
-            return itself
-        if previous and previous.flow is Flow.BRANCH:
-            not_taken = None if previous.condition is None else previous.condition ^ 1
-            ways.append(Passage(previous, not_taken, result))
-        elif previous:
+        ways = []
+        for previous, condition in self.predecessors(here):
+            if previous.flow is Flow.CALL:
+                return itself
+            if previous.flow is not Flow.NEXT:
+                ways.append(Passage(previous, condition, result))
+                continue
             written, copy, _ = previous.effect()
             earlier = copy[1] if copy and (copy[0], copy[2]) == (result, 0) else None
             ways += self._ways_into(previous, earlier if result in written else result, steps - 1)

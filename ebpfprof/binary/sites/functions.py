@@ -1,7 +1,7 @@
 """Finds functions by name or pattern, and places their probes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -18,6 +18,7 @@ from ebpfprof.binary.names.symbol_table import Definition, SymbolKind
 from ebpfprof.binary.sites import placement
 from ebpfprof.binary.sites.body import Body
 from ebpfprof.binary.sites.model import Exit, Function
+from ebpfprof.binary.sites.results import Callees, ResultFinder
 from ebpfprof.binary.sites.x86_64 import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
 
 _MAX_FOLLOWED = 16
@@ -47,6 +48,11 @@ class FunctionFinder:
         self.go = is_go(elf)
         self._plt, self._extents = Plt(elf), Extents(sources)
         self._matches: dict[int, _Match] = {}
+        self._results = ResultFinder(elf, self._extents, Callees(elf, sources, self._plt))
+        self._past_stores: dict[str, bool] = {}
+
+    def want_results(self, returned: Collection[str], stored: Collection[str]) -> None:
+        self._past_stores = dict.fromkeys(returned, True) | dict.fromkeys(stored, False)
 
     def match_names(self, wanted: Mapping[str, int]) -> None:
         for name, arguments in wanted.items():
@@ -109,7 +115,11 @@ class FunctionFinder:
         body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extents.around)
         registers = (GO_ARGUMENT_REGISTERS if self.go else ARGUMENT_REGISTERS)[: match.arguments]
         sites = placement.entry_sites(self._elf, body, registers, self.go)[: None if extent else 1]
-        if (entry := placement.cheapest(sites)) is None:
+        past_stores = self._past_stores.get(match.names[0])
+        # Another tracer's return probe on the first instruction, though meant for another process,
+        # acts on every thread that meets a breakpoint there. So the latest place is the safest.
+        late = [] if past_stores is None else [site for site in sites[::-1] if site.emulated]
+        if (entry := placement.cheapest(late or sites)) is None:
             return None
         reentered = entry.address in body.targets or sites[0].address in body.targets
         unsafe = (
@@ -119,7 +129,11 @@ class FunctionFinder:
         )
         paired = None if unsafe else placement.cheapest([s for s in sites if not s.sp_moved])
         first = next((i for i in body.instructions.values() if not i.is_padding), None)
-        exported = self._sources.dynamic_table
+        exported, exits = self._sources.dynamic_table, None
+        if extent and past_stores is not None:
+            exits = self._results.exits(body, past_stores)
+        elif extent and with_exits:
+            exits = self._exits(body, follow)
         return Function(
             tuple(match.names),
             address,
@@ -128,7 +142,7 @@ class FunctionFinder:
             paired,
             exported=bool(exported and any(map(exported.find, match.symbols))),
             clone=all(map(_CLONE.search, match.symbols)),
-            exits=self._exits(body, follow) if with_exits and extent else None,
+            exits=exits,
             jumps_to=first.target
             if first and first.flow is Flow.JUMP and body.leaving == [first]
             else 0,

@@ -19,6 +19,7 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
 
 FIRST_ARGUMENT = Argument("rdi")
 """Where a C function gets it, as in bpf/arch.h."""
+RESULT = Argument("rax")
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True):

@@ -9,7 +9,7 @@ from ebpfprof.binary.sites.model import Argument, Exit, Site
 from ebpfprof.binary.sites.x86_64 import SP, Flow, Instruction
 
 _MAX_PROLOGUE = 32
-_MAX_OFFSET = 1 << 30
+MAX_OFFSET = 1 << 30
 
 
 def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | None:
@@ -86,7 +86,7 @@ def _straight_line(
             return
         source = holds.get(copy[1]) if copy else None
         holds = {name: held for name, held in holds.items() if name not in written}
-        if copy and source and abs(source[1] + copy[2]) < _MAX_OFFSET:
+        if copy and source and abs(source[1] + copy[2]) < MAX_OFFSET:
             holds[copy[0]] = source[0], source[1] + copy[2]
         address = here.end
 

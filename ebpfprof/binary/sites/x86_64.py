@@ -18,6 +18,8 @@ _EMULATED = re.compile(rb"\x41?[\x50-\x57]|\x90|\xf2?(?:[\x70-\x7f\xe8\xe9\xeb]|
 _REFUSED = re.compile(
     rb"[\x64-\x67\xf2\xf3]*[\x26\x2e\x36\x3e\xf0]|\x66+[\x40-\x4f]?[\x90\xe8\xe9\xeb]"
 )
+CHECKS_SYSCALL_RESULT = re.compile(rb".{0,8}\x48\x81\xff\x00\xf0\xff\xff", re.DOTALL)
+"""How musl's __syscall_ret starts, which has no symbol: `cmp $-4096, %rdi`."""
 _LEGACY_NAMES = {
     "rax": "eax ax al",
     "rbx": "ebx bx bl",
@@ -126,6 +128,22 @@ class Instruction:
     def is_padding(self) -> bool:
         mnemonic = iced.Mnemonic
         return self._decoded.mnemonic in (mnemonic.NOP, mnemonic.ENDBR64, mnemonic.INT3)
+
+    @property
+    def constant(self) -> int | None:
+        """What it sets all of a register to, whatever that held."""
+        decoded, mnemonic = self._decoded, iced.Mnemonic
+        bits = 8 * iced.RegisterExt.size(decoded.op0_register)
+        if not iced.RegisterExt.is_gpr(decoded.op0_register) or bits < 32:
+            return None
+        if decoded.mnemonic == mnemonic.XOR and decoded.op0_register == decoded.op1_register:
+            return 0
+        if decoded.mnemonic not in (mnemonic.MOV, mnemonic.OR):
+            return None
+        if decoded.op1_kind in (iced.OpKind.REGISTER, iced.OpKind.MEMORY):
+            return None
+        value = signed(decoded.immediate(1) % 2**bits)
+        return value if decoded.mnemonic == mnemonic.MOV or value == -1 else None
 
     def effect(self) -> Effect:
         decoded, mnemonic = self._decoded, iced.Mnemonic

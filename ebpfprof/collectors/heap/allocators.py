@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
-from itertools import chain
 from typing import NamedTuple
 
-from ebpfprof.binary.sites.model import FIRST_ARGUMENT, Site
+from ebpfprof.binary.sites.model import FIRST_ARGUMENT, RESULT, Argument, Site
 from ebpfprof.probes.probe import Probe, Stay
 from ebpfprof.process.binaries import Binary
 from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
@@ -41,7 +40,7 @@ class Signature(IntEnum):
 
 
 _ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
-_PAIRED, _PLAIN = 1 << 12, 1 << 13  # As in bpf/heap_call.h.
+_PLAIN = 1 << 12  # As in bpf/heap_call.h.
 _FREEING = (Signature.FREE, Signature.MUNMAP)
 
 _STANDARD = {
@@ -88,11 +87,6 @@ _REPLACED = {
     },
 }
 _MAPPING = {"mmap": Signature.MMAP, "mremap": Signature.MREMAP, "munmap": Signature.MUNMAP}
-# Where the shared tcmalloc's operator new goes on, through its PLT, when its fast path fails.
-_CONTINUATIONS = (
-    "_ZN8tcmalloc27allocate_full_cpp_throw_oomEm",
-    "_ZN8tcmalloc11ThreadCache21FetchFromCentralCacheEjiPFPvmE",
-)
 _PREFIXES = ("", "je_", "_rjem_")
 _FUNCTIONS = {
     Allocator.GLIBC: _STANDARD,
@@ -125,14 +119,16 @@ class Choice(NamedTuple):
 
 def wanted() -> FindSites:
     every = {name: kind for table in _FUNCTIONS.values() for name, kind in table.items()}
-    functions = {name: _ARGUMENTS[kind] for name, kind in (every | _MAPPING).items()}
-    functions |= dict.fromkeys(_CONTINUATIONS, 0)
+    every |= _MAPPING
     return FindSites(
-        functions=functions, exits=True, through_tail_calls=True, symbols=list(_TELLTALES)
+        functions={name: _ARGUMENTS[kind] for name, kind in every.items()},
+        results=[name for name, kind in every.items() if kind not in _FREEING],
+        stored_results=[name for name, kind in every.items() if kind is Signature.POSIX_MEMALIGN],
+        symbols=list(_TELLTALES),
     )
 
 
-def choose(found: Mapping[Binary, Sites], *, return_probes: bool) -> Choice:
+def choose(found: Mapping[Binary, Sites]) -> Choice:
     """Every known allocator is probed, since a process can use two. A library that only passes
     calls on to one is not: a free that it drops must not be counted."""
     allocators, libraries, probes = [], [], []
@@ -146,7 +142,7 @@ def choose(found: Mapping[Binary, Sites], *, return_probes: bool) -> Choice:
             libraries.append(binary)
         for function in sites.functions:
             if (known := _signature(function, allocator)) is not None:
-                placed = list(_probes(binary, sites, function, *known, return_probes))
+                placed = list(_probes(binary, function, *known))
                 probes += placed
                 unseen += [] if placed else function.names[:1]
     problem = None
@@ -186,30 +182,21 @@ def _signature(function: Function, allocator: Allocator) -> tuple[Signature, All
 
 
 def _probes(
-    binary: Binary,
-    sites: Sites,
-    function: Function,
-    signature: Signature,
-    allocator: Allocator,
-    return_probes: bool,
+    binary: Binary, function: Function, signature: Signature, allocator: Allocator
 ) -> Iterator[Probe]:
+    """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
+    hides the caller from sanitizers and from backtrace()."""
+    returns = [way_out.site for way_out in function.exits or () if not way_out.tail_call]
+    if signature not in _FREEING and not returns:
+        return
     # The address tells one free from another that it goes on to.
     tag = signature | allocator << 8 | function.address << 16
+    tag |= _plain(function.entry, FIRST_ARGUMENT)
     # Any call after the window may be the one that collects its survivors.
-    stay = Stay.LINGER
+    yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER)
+    for site in returns:
+        yield Probe("leave_allocator", binary, site, _plain(site, RESULT))
 
-    def entering(site: Site, flags: int = 0) -> Probe:
-        flags |= _PLAIN if site.arguments[:1] == (FIRST_ARGUMENT,) else 0
-        return Probe("enter_allocator", binary, site, tag | flags, stay=stay)
 
-    if signature in _FREEING:
-        yield entering(function.entry)
-    elif function.paired and return_probes:
-        yield entering(function.paired, _PAIRED)
-        yield Probe("leave_allocator", binary, function.paired, returning=True)
-    elif function.exits:
-        yield entering(function.entry)
-        onward = [sites.function(way_out.imported) for way_out in function.exits]
-        for way_out in chain(function.exits, *(callee.exits or [] for callee in onward if callee)):
-            if not way_out.tail_call:
-                yield Probe("leave_allocator", binary, way_out.site)
+def _plain(site: Site, usual: Argument) -> int:
+    return _PLAIN if site.arguments[:1] == (usual,) else 0

@@ -33,6 +33,7 @@ _EXACT_ENTRIES = {
     "heap_tallies_0": 1 << 17,
     "heap_tallies_1": 1 << 17,
 }
+_HITS_PER_BLOCK = 3
 _STACKS_SHARE = 0.005
 """Of the wall time, which stacks may take however few the calls."""
 _UNBUDGETED_STACKS = 0.25
@@ -89,7 +90,7 @@ class HeapCollector(ProbeCollector):
         self._processes = bpf.maps["heap_processes"].view()
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        choice = allocators.choose(found, return_probes=not self.return_probe_hazard())
+        choice = allocators.choose(found)
         if choice.problem and found:
             program = as_text(next(iter(found)).name)
             self.context.journal.notice(f"heap.{program}", f"{program}: {choice.problem}")
@@ -183,7 +184,7 @@ class HeapCollector(ProbeCollector):
         if self._exact:
             return
         costs, sample_ns = self.hit_costs, self._tallies.sample_ns
-        share = (2 * costs.emulated + costs.returning) / sample_ns
+        share = _HITS_PER_BLOCK * costs.emulated / sample_ns
         wall_share = min(_STACKS_SHARE, (self._budget or 1) / 6)
         interval = account.interval.choose(
             share if self._budget else share * _UNBUDGETED_STACKS,

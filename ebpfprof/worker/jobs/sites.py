@@ -37,6 +37,10 @@ class FindSites(Job[Sites]):
     """Functions that have no symbol, by the names to give them. Two arguments are to be had."""
     early_exits: bool = False
     """Cheaper exits, a few instructions early: argument 0 is the result, if it can be had."""
+    results: list[str] = field(default_factory=list)
+    """Functions that get cheap exits which all have the result, and know the stack's depth."""
+    stored_results: list[str] = field(default_factory=list)
+    """Likewise, but the exits come after the functions' last stores."""
 
     def run(self, files: Sequence[int]) -> Sites:
         from ebpfprof.binary.elf import ElfFile
@@ -51,6 +55,7 @@ class FindSites(Job[Sites]):
         from ebpfprof.binary.sites.markers import find_markers
 
         finder = FunctionFinder(elf, sources, self.early_exits)
+        finder.want_results(self.results, self.stored_results)
         finder.match_names(self.functions)
         finder.match_addresses(self.addresses)
         finder.match_patterns(self.patterns)
