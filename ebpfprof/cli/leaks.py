@@ -24,5 +24,7 @@ def command(pid: int, as_json: bool, request: Request) -> None:
 
     targets = RunningProcesses((pid,))
     targets.command = "leaks"
-    request = dataclasses.replace(request, duration_s=request.duration_s or _DURATION_S)
+    settings = dataclasses.replace(request.settings, leak_hunt=True)
+    duration_s = request.duration_s or _DURATION_S
+    request = dataclasses.replace(request, settings=settings, duration_s=duration_s)
     request.record(targets, targets.names[0], sys.stdout, as_json=as_json)

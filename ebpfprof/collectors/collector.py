@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ebpfprof.collectors.budget import Budget
+from ebpfprof.budget import Budget
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.probes.arming import Arming
@@ -24,7 +24,7 @@ class Context:
     worker: Worker
     budget: Budget
     runtimes: Runtimes
-    arming: Arming = field(default_factory=Arming)
+    arming: Arming
     wants: Callable[[str, Image], bool] = field(default=lambda collector, image: True)
     """Whether a collector is switched on for a target. `image_changed` follows a change."""
 

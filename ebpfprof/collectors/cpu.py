@@ -5,14 +5,21 @@ be reprogrammed at each of the target's context switches.
 """
 
 import os
+import time
 
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.settings import Settings
+from ebpfprof.collectors.target_time import TargetTime
 from ebpfprof.errors import UserError
 from ebpfprof.kernel import perf
+from ebpfprof.kernel.costs import charged
 from ebpfprof.recording.model import Readings
+from ebpfprof.units import SECOND
 
 _SAMPLES_TO_JUDGE = 20
+_INTERRUPT_NS = 3000
+"""What the timer takes from a thread, in a virtual machine, besides the program's own time."""
+_REVIEW_NS = SECOND // 20
 
 
 class CpuCollector(Collector):
@@ -30,17 +37,28 @@ class CpuCollector(Collector):
                 f"--hz {self._hz} is above this kernel's limit of {limit}.",
                 "Ask for less, or raise the sysctl kernel.perf_event_max_sample_rate.",
             )
-        self._program = context.bpf.load("cpu").programs["sample_cpu"]
+        sampler = context.bpf.load("cpu")
+        self._program, self._target_time = sampler.programs["sample_cpu"], TargetTime(sampler)
         self._cpus: list[int] = []
         self._timers: list[int] = []
+        self._samples = self._cost_ns = self._review_at = 0
         self._judged = (0, 0)
+        self._roots: set[int] = set()
+        """The processes that the run began with. Their clocks are read through any exec."""
 
     def start(self) -> None:
         self.stop()
+        self._roots = self._roots or {image.pid for image in self.context.unwinder.images}
+        self._review(time.monotonic_ns())
         self._cpus = perf.online_cpus()
         self._timers = perf.start_timers(self._program, round(1e9 / self._hz), self._cpus)
 
+    def poll(self, now: int) -> None:
+        if self._timers and now >= self._review_at:
+            self._review(now)
+
     def tick(self, now: int) -> None:
+        self._review(now)
         journal = self.context.journal
         journal.emit(Readings(journal.since_start(now), 0, {"hz": self._hz}))
         hz = self._affordable_rate()
@@ -52,22 +70,30 @@ class CpuCollector(Collector):
         while self._timers:
             os.close(self._timers.pop())
 
+    def _review(self, now: int) -> None:
+        """Tells the budget how much the targets have run, and what the samples took of that."""
+        context, self._review_at = self.context, now + _REVIEW_NS
+        profile = context.unwinder.events.profile_ids[self.name]
+        self._samples, program_ns = charged(context.bpf.core, profile)
+        before, self._cost_ns = self._cost_ns, program_ns + self._samples * _INTERRUPT_NS
+        context.budget.charge(self.name, self._cost_ns - before)
+        lasting = (
+            image.pid
+            for image in (() if context.unwinder.system_wide else context.unwinder.images)
+            if image.end is None and (image.pid in self._roots or image.start < now - SECOND)
+        )
+        context.budget.advance(self._target_time.take_ns(lasting))
+
     def _affordable_rate(self) -> int:
         """A sample weighs its period, so totals stay right when the rate changes."""
-        budget, wanted = self.context.budget, self.context.settings.hz
-        charged = budget.charged(self.context.unwinder.events.profile_ids["cpu"])
-        samples, nanoseconds = charged[0] - self._judged[0], charged[1] - self._judged[1]
-        if not samples:
+        wanted, allowed = self.context.settings.hz, self.context.budget.share_of(self.name)
+        samples, nanoseconds = self._samples - self._judged[0], self._cost_ns - self._judged[1]
+        if allowed is None or samples < _SAMPLES_TO_JUDGE:
             return self._hz
+        self._judged = self._samples, self._cost_ns
         seconds_each = nanoseconds / samples / 1e9
-        budget.spent[self.name] = seconds_each * self._hz
-        if samples < _SAMPLES_TO_JUDGE:
-            return self._hz
-        self._judged = charged
-        if (allowed := budget.left_for(self.name)) is None:
-            return wanted
         affordable = max(1, min(wanted, int(0.9 * allowed / seconds_each)))
-        if budget.spent[self.name] > allowed:
+        if seconds_each * self._hz > allowed:
             self.context.journal.notice(
                 "cpu.rate",
                 f"A sample took {seconds_each * 1e6:.0f} µs, so the rate was lowered to "

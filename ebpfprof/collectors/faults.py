@@ -10,7 +10,7 @@ from ebpfprof.arrays import I64
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import perf
-from ebpfprof.probes.meter import IDLE_SHARE, Basis
+from ebpfprof.kernel.costs import charged
 
 _ENTRY_NS = 600
 """Of a fault that runs the program but takes no stack. A fault leaves the caches cold."""
@@ -28,8 +28,6 @@ class _Reading(NamedTuple):
     cost_ns: int
     """Of the program."""
     faults: int
-    target_ns: float
-    """The CPU time of the targets, as the sampler has seen it."""
     basis: float
 
 
@@ -47,14 +45,13 @@ class FaultCollector(Collector):
         self._events: list[int] = []
         self._links: list[int] = []
         self._cpus: list[int] = []
-        self._basis = Basis()
-        self._latest = _Reading(time.monotonic_ns(), np.zeros(1, np.int64), 0, 0, 0, 0)
+        self._latest = _Reading(time.monotonic_ns(), np.zeros(1, np.int64), 0, 0, 0)
         self._reviewed = self._ticked = self._latest
 
     def start(self) -> None:
         self._settings["since"], self._settings["period"] = time.monotonic_ns(), 1
         self._settings["any_number"] = self.context.settings.max_overhead is None
-        self._settings["share"] = round(self._share() / 2 * IDLE_SHARE * _WHOLE)
+        self._settings["share"] = round(self._share() / 2 * _WHOLE)
         self._reviewed = self._ticked = self._read(time.monotonic_ns())
         settle = self._bpf.programs["settle_faults"]
         self._links.append(settle.attach_to_tracepoint("sched_process_exit"))
@@ -68,7 +65,7 @@ class FaultCollector(Collector):
         entries, period = self._reviewed.entries - before.entries, int(self._settings["period"])
         allowance = self._share() * (self._reviewed.basis - before.basis)
         counting = (self._reviewed.faults - before.faults) * _COUNTING_NS
-        allowed_ns = max(allowance - counting, allowance / 4) / 2
+        allowed_ns = max(allowance - counting, allowance / 4, 2) / 2
         faulting_cpus = max(1, int(np.count_nonzero(entries > entries.max() / 4)))
         self._settings["share"] = round(allowed_ns / (now - before.time) / faulting_cpus * _WHOLE)
         if self.context.settings.max_overhead is None:
@@ -83,9 +80,9 @@ class FaultCollector(Collector):
     def tick(self, now: int) -> None:
         if now - self._ticked.time > _REVIEW_NS:
             before, self._ticked = self._ticked, self._read(now)
-            faults, basis = self._ticked.faults - before.faults, self._ticked.basis - before.basis
+            faults = self._ticked.faults - before.faults
             cost = self._ticked.cost_ns - before.cost_ns + faults * _COUNTING_NS
-            self.context.budget.spent[self.name] = min(1.0, cost / max(basis, 1))
+            self.context.budget.charge(self.name, cost)
         if self._events and perf.online_cpus() != self._cpus:
             self._open()
 
@@ -104,21 +101,20 @@ class FaultCollector(Collector):
             self._events += perf.start_timers(program, period, self._cpus, kind)
 
     def _share(self) -> float:
-        limit, left = self.context.settings.max_overhead, self.context.budget.left_for(self.name)
-        if limit is None or left is None:
-            return 0.2
-        return max(limit / 10, min(left, limit / 2))
+        share = self.context.budget.share_of(self.name)
+        return 0.2 if share is None else share
 
     def _read(self, now: int) -> _Reading:
-        charged, ids = self.context.budget.charged, self.context.unwinder.events.profile_ids
+        ids = self.context.unwinder.events.profile_ids
         entries = self._bpf.maps["fault_cpus"].get(0)["entries"].astype(np.int64)
-        cost = charged(ids["page_faults"])[1] + int(entries.sum()) * _ENTRY_NS
-        latest, target_ns = self._latest, charged(ids["cpu"])[0] * 1e9 / self.context.settings.hz
+        cost = (
+            charged(self.context.bpf.core, ids["page_faults"])[1] + int(entries.sum()) * _ENTRY_NS
+        )
+        latest = self._latest
         faults = latest.faults + int(
             (entries.sum() - latest.entries.sum()) * self._settings["period"]
         )
-        self._basis.add(target_ns - latest.target_ns, max(now - latest.time, 1))
-        self._latest = _Reading(now, entries, cost, faults, target_ns, self._basis.total)
+        self._latest = _Reading(now, entries, cost, faults, self.context.budget.cpu_ns)
         return self._latest
 
 

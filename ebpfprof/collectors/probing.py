@@ -1,6 +1,7 @@
 """The base of every collector that uses uprobes. It follows the targets and pays the budget."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import select
@@ -9,29 +10,27 @@ from collections import deque
 from typing import Any, ClassVar
 
 from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.collectors.settings import DEFAULT_OVERHEAD
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.coverage import Coverage
-from ebpfprof.probes.probe import CannotProbe, Gap, HitCosts, Pacing, Probe, Window
+from ebpfprof.probes.probe import CannotProbe, Gap, Hindrance, HitCosts, Pacing, Probe, Window
 from ebpfprof.probes.programs import ProbePrograms
 from ebpfprof.probes.schedule import News, Schedule
 from ebpfprof.probes.search import Search
 from ebpfprof.probes.subjects import Subject, has_shadow_stack
+from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
+from ebpfprof.units import MILLISECOND
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _START_SECONDS = 60
 _STOP_SECONDS = 2
-_REVIEW_NS = 100 * 10**6
 # Most children of a shell are gone by then, and one window would say little of them.
 _MINIMUM_AGE_NS = 500 * 10**6
 # A host may have hundreds of probed processes, most of them quiet.
 _SYSTEM_SLICE_NS = 10**9
-_TAIL_LATENCY = (
-    "Probes are armed in windows of a few milliseconds, to stay within --max-overhead. That bounds "
-    "the loss of throughput, but a request can be delayed by a whole window: for a service whose "
-    "tail latency matters, use --max-overhead 0.1."
-)
+_DELAY_NS, _MOST_DELAY_NS = MILLISECOND, 5 * MILLISECOND
 _TOO_YOUNG = (
     "Some processes ended within half a second, before their allocations and locks were probed, so "
     "those profiles lack them. `ebpfprof run --max-overhead off` probes them at once."
@@ -73,9 +72,11 @@ class ProbeCollector(Collector):
             f"The {self.name} probes on process {image.pid} are off: {reason}.",
         )
 
+    def hindered(self, image: Image, why: Hindrance) -> None:
+        self.context.journal.notice(f"probes.{why.name.lower()}", why.value.format(pid=image.pid))
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.ever_windowed = False
         self._epoll = select.epoll()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeup)
@@ -88,7 +89,6 @@ class ProbeCollector(Collector):
         self._news: deque[News] = deque()
         self._coverage = Coverage(self.name, context.journal)
         self._probing = self.stopped = False
-        self._review_at = 0
 
     @property
     def is_loaded(self) -> bool:
@@ -167,8 +167,6 @@ class ProbeCollector(Collector):
         for subject in list(self._undecided):
             self._decide(subject)
         self._hear()
-        if now >= self._review_at:
-            self._review_budget(now)
 
     def tick(self, now: int) -> None:
         self._hear()
@@ -176,7 +174,6 @@ class ProbeCollector(Collector):
         for subject in list(self._subjects.values()):
             if subject.outgrew_start_up(now):
                 self._decide(subject)
-        self._review_budget(now)
         self._starting = [schedule for schedule in self._starting if not schedule.live.is_set()]
         self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
         if self._probe_programs:
@@ -195,21 +192,19 @@ class ProbeCollector(Collector):
         for schedule in self._schedules():
             schedule.over.wait(max(0, deadline - time.monotonic()))
 
-    def _review_budget(self, now: int) -> None:
-        """Several times a second, or every collector would spend all of a short run's budget."""
-        self._review_at = now + _REVIEW_NS
-        schedules, allowed = self._schedules(), self._allowed()
-        for schedule in schedules:
-            schedule.allowed = allowed
-        meters = [schedule.meter for schedule in schedules if schedule.meter]
-        if (share := self._coverage.overhead(meters, now)) is not None:
-            self.context.budget.spent[self.name] = share
-
     def _schedules(self) -> list[Schedule]:
         return [*self._ending, *(s.schedule for s in self._subjects.values() if s.schedule)]
 
-    def _allowed(self) -> float | None:
-        return self.context.budget.left_for(self.name) if self.pacing().budgeted else None
+    def _full_pacing(self) -> Pacing:
+        """A larger budget buys longer windows. A leak's evidence needs the longest."""
+        settings, pacing = self.context.settings, self.pacing()
+        if not pacing.budgeted or settings.max_overhead is None:
+            return dataclasses.replace(pacing, budgeted=False)
+        if settings.leak_hunt:
+            return dataclasses.replace(pacing, delay_ns=_MOST_DELAY_NS)
+        times = max(1.0, settings.max_overhead / DEFAULT_OVERHEAD)
+        delay_ns = min(round(times * _DELAY_NS), _MOST_DELAY_NS)
+        return dataclasses.replace(pacing, delay_ns=delay_ns, spares_tail=True)
 
     def _wake(self, *_: object) -> None:
         os.eventfd_write(self._wakeup, 1)
@@ -275,17 +270,20 @@ class ProbeCollector(Collector):
                     subject.image, "it has a shadow stack, which some kernels' probes upset"
                 )
                 return
-            parts = (self.context.arming, self._programs(), self.pacing())
+            pid, pacing = subject.image.pid, self._full_pacing()
+            cpu = functools.partial(procfs.cpu_nanoseconds, pid)
+            allowance = functools.partial(self.context.budget.allowance, self.name, pid, cpu)
+            parts = (self.context.arming, self._programs(), pacing, allowance)
             subject.schedule = Schedule(*parts, subject.image, self._tell)
             self._starting.append(subject.schedule)
             if self.context.unwinder.system_wide:
                 subject.schedule.slice_ns = _SYSTEM_SLICE_NS
             newborn = subject.image.start > self.context.journal.start
-            if newborn and self._allowed() is not None and not self.pacing().start_wide:
+            if newborn and pacing.budgeted and not pacing.start_wide:
                 subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS
         schedule = subject.schedule
         if schedule.probes != subject.probes:
-            schedule.probes, schedule.allowed = subject.probes, self._allowed()
+            schedule.probes = subject.probes
             self.context.arming.resume(schedule.task)
 
     def _tell(self, news: News) -> None:
@@ -296,16 +294,15 @@ class ProbeCollector(Collector):
         while self._news:
             match news := self._news.popleft():
                 case Window():
-                    if not news.continuous and not self.ever_windowed and news.scale > 2:
-                        self.ever_windowed = True
-                        self.context.journal.notice("probes.windowed", _TAIL_LATENCY)
                     self._coverage.add(news)
                     self.window_closed(news)
                 case Gap():
                     self._coverage.add_gap(news)
                     self.missed(news)
-                case _:
-                    self._failed(*news)
+                case (schedule, Hindrance() as why):
+                    self.hindered(schedule.image, why)
+                case (schedule, Exception() as error):
+                    self._failed(schedule, error)
 
     def _failed(self, schedule: Schedule, error: Exception) -> None:
         if not isinstance(error, CannotProbe | OSError):

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from ebpfprof import collectors
-from ebpfprof.collectors.budget import rank
+from ebpfprof.budget import rank
 from ebpfprof.collectors.collector import Collector
 
 

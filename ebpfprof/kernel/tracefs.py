@@ -21,16 +21,16 @@ class Tracefs:
         context = _call(_FSOPEN, b"tracefs", _CLOSE_ON_EXEC)
         try:
             _call(_FSCONFIG, context, _CREATE, None, None, 0)
-            self._root = _call(_FSMOUNT, context, _CLOSE_ON_EXEC, 0)
+            self.root = _call(_FSMOUNT, context, _CLOSE_ON_EXEC, 0)
         finally:
             os.close(context)
         # A PID would not be unique among profilers in containers.
-        self._group = f"ebpfprof_{os.urandom(6).hex()}"
+        self.group = f"ebpfprof_{os.urandom(6).hex()}"
         self._numbers = itertools.count()
 
     def define(self, path: str, breakpoints: Sequence[Breakpoint], returning: bool) -> str:
         """One event for all of them. It does nothing until a perf event is opened on it."""
-        name = f"{self._group}/p{next(self._numbers)}"
+        name = f"{self.group}/p{next(self._numbers)}"
         try:
             for offset, semaphore, _ in breakpoints:
                 counter = f"({semaphore:#x})" if semaphore else ""
@@ -58,18 +58,18 @@ class Tracefs:
             self.remove(name)
 
     def close(self) -> None:
-        os.close(self._root)
+        os.close(self.root)
 
     def _command(self, line: str) -> None:
         # With O_TRUNC this would delete everybody's probes.
-        fd = os.open("uprobe_events", os.O_WRONLY | os.O_APPEND, dir_fd=self._root)
+        fd = os.open("uprobe_events", os.O_WRONLY | os.O_APPEND, dir_fd=self.root)
         try:
             os.write(fd, f"{line}\n".encode())
         finally:
             os.close(fd)
 
     def _read(self, path: str) -> str:
-        with open(os.open(path, os.O_RDONLY, dir_fd=self._root), errors="replace") as file:
+        with open(os.open(path, os.O_RDONLY, dir_fd=self.root), errors="replace") as file:
             return file.read()
 
 

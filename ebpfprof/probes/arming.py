@@ -5,15 +5,19 @@ import functools
 import os
 import random
 import select
+import signal
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.kernel.features import has_uprobe_multi
+from ebpfprof.probes.guard import Guard
 from ebpfprof.probes.probe import CannotProbe
+from ebpfprof.probes.tracers import Tracers
 from ebpfprof.probes.trial import Trial, run_trial
 from ebpfprof.probes.ways import Group, KeptEvents, MultiLinks, PmuEvents, Way
 from ebpfprof.units import MILLISECOND
@@ -31,13 +35,19 @@ _EXIT_SECONDS = 5
 class Arming:
     """Costs nothing until a probe is wanted."""
 
-    def __init__(self) -> None:
+    def __init__(self, bpf: Bpf) -> None:
+        self._bpf = bpf
         self.spent_ns = 0
         """CPU time that went into setting and removing breakpoints."""
         self.in_use: set[tuple[Group, int]] = set()
         self.budgeted: set[Task] = set()
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
         self.suspended = False
+        self.tracers = Tracers(self._resume_all)
+        self.forks: Counter[int] = Counter()
+        """By the parent's PID: the forks that `guard` has told of."""
+        self.tasks: defaultdict[int, set[Task]] = defaultdict(set)
+        """By PID."""
         self._only = os.environ.get("EBPFPROF_UPROBES", "")
         self._due: dict[Task, int] = {}
         self._requests: deque[Callable[[], object]] = deque()
@@ -63,10 +73,16 @@ class Arming:
         return self._events
 
     @functools.cached_property
+    def guard(self) -> Guard:
+        return Guard(self._bpf, self.tracers.suspect, self._forked)
+
+    @functools.cached_property
     def trial(self) -> Future[Trial]:
-        """Asking starts it. It is over before any task runs."""
+        """Asking starts it, and the guard. It is over before any task runs."""
         future: Future[Trial] = Future()
         self.request(functools.partial(self._try, future))
+        self.watch(self.guard.fd, self.guard.read)
+        self.guard.put_off_stops(True)
         return future
 
     @property
@@ -97,6 +113,15 @@ class Arming:
         self._readers[fd] = readable
         self._epoll.register(fd, select.EPOLLIN)
 
+    def leave(self, pid: int, task: Task) -> None:
+        """A task of `tasks` has ended."""
+        self.budgeted.discard(task)
+        self.tasks[pid].discard(task)
+        if not self.tasks[pid]:
+            del self.tasks[pid], self.forks[pid]
+            self.tracers.forget(pid)
+            self.guard.ignore_forks(pid)
+
     def reserve(self, cost_ns: int) -> int:
         """The time at which a window may open that takes this long to arm and disarm."""
         turn = max(self._free_at, time.monotonic_ns())
@@ -115,11 +140,23 @@ class Arming:
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.budgeted and time.monotonic() < deadline:
             time.sleep(0.005)
+        guard = vars(self).get("guard")
         try:
+            if guard:
+                guard.put_off_stops(False)
             yield
         finally:
+            if guard:
+                guard.put_off_stops(True)
             self.suspended = False
             self._resume_all()
+
+    def finish_put_off_stop(self) -> None:
+        """Call it at each SIGCONT. A SIGSTOP that the guard has put off now takes effect."""
+        if "guard" in vars(self) and self.guard.take_put_off_stop():
+            with self.suspension():
+                if not self.guard.continued_by_another:
+                    signal.raise_signal(signal.SIGSTOP)
 
     def close(self) -> None:
         """Does not wait long: whatever is left goes when we exit."""
@@ -127,6 +164,12 @@ class Arming:
             self._closing = True
             os.eventfd_write(self._wakeup, 1)
             self._thread.join(_EXIT_SECONDS)
+            self.guard.close()
+
+    def _forked(self, pid: int) -> None:
+        if pid in self.tasks:
+            self.forks[pid] += 1
+            self._due.update(dict.fromkeys(self.tasks[pid], 0))
 
     def _resume_all(self) -> None:
         if self._thread is not None:

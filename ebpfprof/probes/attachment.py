@@ -91,6 +91,18 @@ class Attachment:
         if not self._attached:
             self.anchors.clear()
 
+    @property
+    def stays_in_forks(self) -> bool:
+        return any(each.by_link for attached in self._attached.values() for each in attached)
+
+    def evict_from_forks(self) -> None:
+        """Takes the breakpoints out of the children that have inherited them."""
+        start, multi = time.thread_time_ns(), self._arming.multi
+        for each in [each for attached in self._attached.values() for each in attached]:
+            if multi and each.by_link:
+                self._arming.close_later(multi.evict_from_forks(each.group, self._pid))
+        self._account(2 * (time.thread_time_ns() - start))  # Closing takes as long.
+
     def _closed(self, _: Future[int]) -> None:
         if all(future.done() for future in list(self._closing)):
             self._on_settled()

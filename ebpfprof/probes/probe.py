@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ebpfprof.binary.sites.model import Site
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
+from ebpfprof.units import MILLISECOND
 
 
 class Stay(enum.Enum):
@@ -43,6 +44,10 @@ class Pacing:
     """Stay armed until that proves too dear, rather than start with windows."""
     linger_ns: int = 0
     budgeted: bool = True
+    delay_ns: int = 5 * MILLISECOND
+    """What one window may take from each of the target's threads."""
+    spares_tail: bool = False
+    """Spend less where hits come so densely that they hold up whatever the target is doing."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,20 @@ class Gap:
     image: Image
     since: int
     end: int
+
+
+class Hindrance(enum.Enum):
+    """Why probes are out for a while. The value is for the user."""
+
+    TRACED = (
+        "Process {pid} was traced by a debugger or the like. Probes would swallow its breakpoints, "
+        "so they stood back meanwhile, in every target that maps the same files. Allocations, "
+        "collections, locks and calls of that time were not observed."
+    )
+    QUOTA = (
+        "The profiler has a CPU quota, so it opened only windows that it could surely close in "
+        "time, and the probes saw less. Give it a whole core, or no limit."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The three ways to put breakpoints in one process, and to take them out again."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -8,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from ebpfprof.kernel import uprobes
@@ -81,6 +83,18 @@ class MultiLinks:
         path = group.file.path
         return [uprobes.link_multi(group.program, path, group.breakpoints, group.returning, tid)]
 
+    def evict_from_forks(self, group: Group, tid: int) -> int:
+        """A descriptor whose closing takes the breakpoints out of each process that has no link.
+
+        A fork inherits them. It sheds a perf event's at its first hit, but would go on paying for
+        a multi link's, unseen, until any link at the same places is closed.
+        """
+        return uprobes.link_multi(self._nothing, group.file.path, group.breakpoints, False, tid)
+
+    @functools.cached_property
+    def _nothing(self) -> int:
+        return uprobes.load_empty_program(self.attach_type)
+
 
 class PmuEvents:
     """Each takes several grace periods to close, during which its breakpoint stays."""
@@ -121,8 +135,10 @@ class KeptEvents:
     def __init__(self) -> None:
         self._tracefs = Tracefs()
         self._tracefs.sweep()
+        janitor, root = Path(__file__).with_name("janitor.py"), self._tracefs.root
         self._idle = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", "import posix; posix.read(0, 1)"],
+            [sys.executable, "-I", "-S", janitor, str(root), self._tracefs.group],
+            pass_fds=[root],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -1,12 +1,15 @@
-"""The cgroup2 tree, and what a cgroup's path says of the processes in it."""
+"""The cgroup trees, and what a cgroup's path says of the processes in it."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ebpfprof.errors import UserError
+from ebpfprof.process import procfs
 from ebpfprof.text import printable
 
 # Docker, containerd, CRI-O and Podman, under systemd's driver and under cgroupfs.
@@ -28,7 +31,7 @@ def labels_of(path: str) -> dict[str, str]:
 class Cgroups:
     def __init__(self, subtree: str | None) -> None:
         """`subtree` is a folder in the mount, or a path as /proc/PID/cgroup shows it."""
-        mounts = _mount_points()
+        mounts = [mount.point for mount in _mounts() if mount.kind == "cgroup2"]
         self._mount = self.folder = mounts[0] if mounts else None
         self._paths: dict[int, str | None] = {}
         if subtree is not None:
@@ -57,10 +60,41 @@ class Cgroups:
             yield from (folder for folder, _, _ in os.walk(self.folder))
 
 
-def _mount_points() -> list[Path]:
-    lines = os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()
-    points = [fields[1] for fields in map(str.split, lines) if fields[2:3] == ["cgroup2"]]
-    return [Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), p)) for p in points]
+def cpu_cgroups(pid: int) -> list[Path]:
+    """The folders of the mounted cgroups that can limit a process's CPU time."""
+    rows = (line.split(":", 2) for line in procfs.read(pid, "cgroup").splitlines())
+    paths = {name: path for _, names, path in rows for name in names.split(",")}
+    path = Path(paths.get("cpu") or paths.get("") or "/")
+    for mount in _mounts_at_start():
+        has_cpu = "cpu" in mount.options if "cpu" in paths else mount.kind == "cgroup2"
+        # In a container, a process of the host shows with a path that leaves the mount.
+        if has_cpu and ".." not in path.parts and path.is_relative_to(mount.root):
+            inner = path.relative_to(mount.root)
+            return [mount.point / part for part in (inner, *inner.parents)]
+    return []
+
+
+class _Mount(NamedTuple):
+    root: Path
+    point: Path
+    kind: str
+    options: list[str]
+
+
+def _mounts() -> list[_Mount]:
+    found = []
+    for line in procfs.read(os.getpid(), "mountinfo").splitlines():
+        place, _, source = (part.split() for part in line.partition(" - "))
+        if source[0] in ("cgroup", "cgroup2"):
+            root, point = (
+                Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+                for escaped in place[3:5]
+            )
+            found.append(_Mount(root, point, source[0], source[-1].split(",")))
+    return found
+
+
+_mounts_at_start = functools.cache(_mounts)
 
 
 def _locate(subtree: str, mounts: list[Path]) -> tuple[Path, Path]:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from ebpfprof import text
+from ebpfprof.analysis.overhead import overhead
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
@@ -45,8 +46,8 @@ class Report:
 
     def trust(self) -> list[str]:
         phrases = [phrase for section in self.sections for phrase in section.trust()]
-        if (overhead := self._overhead()) is not None:
-            phrases.append(f"overhead {text.percent(overhead)}")
+        if (paid := overhead(self.recording)) is not None:
+            phrases.append(f"overhead {text.percent(paid)}")
         return phrases
 
     def notices(self) -> list[str]:
@@ -69,7 +70,7 @@ class Report:
             "settings": run.settings,
             "host": run.host,
             "profiles": run.profiles,
-            "overhead": self._overhead(),
+            "overhead": overhead(self.recording),
             "profiler": self.subject.readings,
             # Scripts rely on these keys, whether or not a section has something to put there.
             "heap": {"allocator": None, "mode": "off"},
@@ -82,12 +83,6 @@ class Report:
         document["findings"] = msgspec.to_builtins(self.findings())
         document["notices"] = self.notices()
         return document
-
-    def _overhead(self) -> float | None:
-        """The estimated share of the target's CPU time, as a mean over the run."""
-        names = [name for name in self.subject.readings if name.startswith("overhead.")]
-        means = [float(self.recording.readings(name)[1].mean()) for name in names]
-        return sum(means) if means else None
 
     def _headline(self, width: int) -> Line:
         duration, health = self.recording.recorded_ns, self.subject.cpu_health

@@ -6,6 +6,7 @@ import time
 
 from ebpfprof import text
 from ebpfprof.collectors.collector import Context
+from ebpfprof.kernel.costs import bpf_seconds
 from ebpfprof.process import procfs
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Readings
@@ -26,6 +27,7 @@ class Health:
 
     def record(self, now: int) -> None:
         context, journal = self._context, self._context.journal
+        context.budget.advance(0)  # for what was charged since the CPU time was read
         pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
         system_wide = context.unwinder.system_wide
         due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * SECOND
@@ -40,15 +42,29 @@ class Health:
         values: dict[str, float] = {
             "profiler_cpu_seconds": self._cpu_seconds,
             "profiler_memory_bytes": self._memory,
-            "bpf_seconds": context.budget.bpf_seconds(),
+            "bpf_seconds": bpf_seconds(context.bpf.core),
             "worker_restarts": context.worker.restarts,
             **{f"lost.{name}": count for name, count in context.unwinder.events.lost.items()},
             **{f"overhead.{name}": share for name, share in context.budget.spent.items()},
+            **{f"run_overhead.{n}": share for n, share in context.budget.spent_in_all.items()},
         }
         journal.emit(Readings(journal.since_start(now), 0, values))
+        self._own_up_to_idle_share()
 
         if due or not system_wide:
             self._record_sizes(now)
+
+    def _own_up_to_idle_share(self) -> None:
+        budget, journal = self._context.budget, self._context.journal
+        elapsed = journal.since_start(time.monotonic_ns())
+        granted = budget.idle_share * elapsed
+        if budget.limit and elapsed > SECOND and granted > budget.limit * budget.cpu_ns:
+            journal.notice(
+                "budget.idle",
+                f"The target used little CPU, so `leaks` allowed itself up to "
+                f"{text.percent(budget.idle_share)} of a core, which is more than --max-overhead "
+                "of the target's own time.",
+            )
 
     def _record_sizes(self, now: int) -> None:
         unwinder, journal = self._context.unwinder, self._context.journal
@@ -66,6 +82,6 @@ class Health:
         return (
             f"{minutes}:{seconds:02}"
             f" | {events.counts['cpu']:,} samples, {events.lost.total():,} lost"
-            f" | overhead {text.percent(sum(context.budget.spent.values()))}"
+            f" | overhead {text.percent(sum(context.budget.spent_in_all.values()))}"
             f" | {text.size(self._memory)} | Ctrl-C ends"
         )

@@ -6,17 +6,19 @@ import gc
 import itertools
 import os
 import resource
+import signal
 import time
 from pathlib import Path
 
 from ebpfprof import __version__
-from ebpfprof.collectors.budget import Budget
+from ebpfprof.budget import Budget
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.registry import collector_classes
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.errors import UserError
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.bpf import Bpf
+from ebpfprof.probes.arming import Arming
 from ebpfprof.recording.model import Record, Run
 from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.runtimes.runtime import Host
@@ -38,6 +40,8 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 _EXACT_STACKS_BYTES = 16 << 20
 # And each call before the kernel has its layout sends a copy of its stack.
 _EXACT_WALKS_BYTES = 32 << 20
+_LEAKS_IDLE_SHARE = 0.01
+"""Of a core. A slow leak in a nearly idle process could not be found on a share of its CPU time."""
 
 
 def record(
@@ -101,11 +105,12 @@ def _collect(
     journal = Journal(early.append)
     unwinder = Unwinder(bpf.core, journal, worker, system_wide=system is not None)
     cleanup.callback(unwinder.detach)
-    budget = Budget(settings.max_overhead, bpf.core)
+    budget = Budget(settings.max_overhead, _LEAKS_IDLE_SHARE if settings.leak_hunt else 0)
     runtimes = Runtimes(Host(bpf, unwinder, journal, worker))
-    context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes)
+    context = Context(settings, bpf, unwinder, journal, worker, budget, runtimes, Arming(bpf))
     cleanup.callback(context.arming.close)
     stop_only_within(context.arming.suspension)
+    signal.signal(signal.SIGCONT, lambda *_: context.arming.finish_put_off_stop())
     kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
     profiles = list({name: None for kind in kinds for name in kind.profiles(settings)})
     board = Switchboard(context, system) if system else None

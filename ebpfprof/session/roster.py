@@ -62,7 +62,6 @@ class Roster:
                     self._epoll.unregister(fd)
             with contextlib.suppress(Exception):
                 collector.stop()
-            self._context.budget.spent.pop(collector.name, None)
             seconds = self._context.journal.since_start(time.monotonic_ns()) / SECOND
             self._context.journal.notice(
                 f"failed.{collector.name}",

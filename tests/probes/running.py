@@ -19,7 +19,8 @@ class Tallied(Profile):
     @property
     def seen(self):
         out = self.path.with_suffix(".json")
-        return json.loads(out.read_text()) if out.exists() else {"windows": [], "reasons": []}
+        nothing = {"windows": [], "reasons": [], "hindrances": []}
+        return json.loads(out.read_text()) if out.exists() else nothing
 
     def until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
@@ -38,7 +39,7 @@ class Tallied(Profile):
 
 
 @contextlib.contextmanager
-def tallying(folder, command, *words, way="", **plan):
+def tallying(folder, command, *words, way="", prefix=(), **plan):
     """Yields once the probes are live."""
     needs.root()
     profile = Tallied(folder / "tally.ebpfprof")
@@ -47,7 +48,7 @@ def tallying(folder, command, *words, way="", **plan):
     start = [sys.executable, "-m", "tests.probes.tally", command, "--no-web", "-o", profile.path]
     # In a process group of its own, as under a shell: an orphaned one ignores Ctrl-Z.
     how = {"env": environment, "stderr": subprocess.PIPE, "process_group": 0, **PIPES}
-    with started([*start, *words], **how) as process:
+    with started([*prefix, *start, *words], **how) as process:
         profile.process, banner = process, process.stderr.readline()
         assert banner.startswith("Profiling"), banner + process.stderr.read()
         yield profile

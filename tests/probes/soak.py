@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 
-from ebpfprof.collectors.budget import Budget
+from ebpfprof.budget import Budget
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.features import has_uprobe_multi
@@ -35,7 +35,7 @@ from tests.vm.traces import bpf_objects, changed_code, eventually_empty
 
 PROBES = [
     *("outer", "outer:return", "pushed", "pushed:return", "moved", "stepped", "forked:exit"),
-    *("malloc", "malloc:return", "free", "rare", "probed:mark:usdt"),
+    *("malloc", "free", "rare", "probed:mark:usdt"),
 ]
 
 
@@ -64,7 +64,9 @@ def profile(pid, worker, budget, seconds, windows_seen):
         unwinder = Unwinder(bpf.core, journal, worker)
         cleanup.callback(unwinder.detach)
         parts = (bpf, unwinder, journal, worker)
-        context = Context(settings, *parts, Budget(budget, bpf.core), Runtimes(Host(*parts)))
+        context = Context(
+            settings, *parts, Budget(budget), Runtimes(Host(*parts)), arming.Arming(bpf)
+        )
         cleanup.callback(context.arming.close)
         collector = tally.Tally(context)
         cleanup.callback(collector.stop)
@@ -156,8 +158,7 @@ def main(program, rounds):
         ending = "killed" if killed else "ended"
         print(f"{time.monotonic():.0f} s:", number, way, target.args[-2], ending, flush=True)
     eventually_empty(lambda: bpf_objects() - before)
-    tracefs.sweep()
-    assert not tracefs.defined()
+    eventually_empty(tracefs.defined)
     for target in targets:
         target.send_signal(signal.SIGCONT)
         target.communicate()

@@ -29,6 +29,11 @@ class Tally(ProbeCollector):
     def __init__(self, context):
         super().__init__(context)
         self.windows, self.reasons, self.began = [], [], time.monotonic_ns()
+        self.first, self.hindrances = None, []
+
+    def hindered(self, image, why):
+        super().hindered(image, why)
+        self.hindrances.append(why.name.lower())
 
     def wanted(self):
         names = {probe.partition(":")[0]: 2 for probe in PLAN["probes"]}
@@ -37,6 +42,9 @@ class Tally(ProbeCollector):
 
     def choose(self, image, found):
         chosen = []
+        self.first = self.first or image.pid
+        if PLAN.get("only_first") and image.pid != self.first:
+            return chosen
         for tag, probe in enumerate(PLAN["probes"]):
             stay = Stay.LINGER if probe in PLAN.get("linger", ()) else Stay.WINDOW
             for binary, sites in found.items():
@@ -78,10 +86,11 @@ class Tally(ProbeCollector):
             "sums": {p: row["sums"].tolist() for p, row in zip(PLAN["probes"], rows, strict=False)},
             "windows": self.windows,
             "reasons": self.reasons,
+            "hindrances": self.hindrances,
             "costs": vars(self.hit_costs),
             "hazard": self.return_probe_hazard(),
             "arming_ns": self.context.arming.spent_ns,
-            "overhead": self.context.budget.spent.get(self.name),
+            "overhead": self.context.budget.spent_in_all.get(self.name),
         }
         partial = Path(f"{PLAN['out']}.partial")
         partial.write_text(json.dumps(seen))

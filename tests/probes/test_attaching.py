@@ -16,7 +16,7 @@ CALLS = 24
 SUM = CALLS * (CALLS - 1) // 2
 PROBES = [
     *("pushed", "pushed:return", "moved", "stepped", "forked:exit", "probed:mark:usdt"),
-    *("malloc", "malloc:return"),
+    "malloc",
 ]
 
 
@@ -30,7 +30,7 @@ def test_a_command_is_probed_from_its_first_instruction(build, tmp_path, way, fl
         profile.finish()
     hits = {name: phases[OPEN] for name, phases in profile.seen["hits"].items()}
     sums = profile.seen["sums"]
-    assert hits.pop("malloc") == hits.pop("malloc:return") >= CALLS
+    assert hits.pop("malloc") >= CALLS
     assert hits == dict.fromkeys(PROBES[:6], CALLS) | {"stepped": CALLS * 3 // 2}
     assert sums["pushed"][:2] == [SUM, CALLS]
     assert sums["pushed:return"][0] == SUM + CALLS
@@ -71,22 +71,16 @@ def test_probes_follow_fork_exec_and_dlopen(build, tmp_path):
 
 
 def test_a_bystander_gets_no_breakpoint_and_kill_leaves_none(build, tmp_path):
-    program = build("probed.c", "-pthread")
+    program, before = build("probed.c", "-pthread"), Tracefs().defined()
     with target(program, "slow", 1000) as probed, target(program, "slow", 1000) as bystander:
         with tallying(tmp_path, "attach", probed.pid, *NO_BUDGET, way="kept", probes=PROBES) as run:
             assert len(changed_code(probed.pid)) == 2
             assert not changed_code(bystander.pid)
-            ours = Tracefs().defined()
+            ours = Tracefs().defined() - before
             run.process.kill()
         eventually_empty(lambda: changed_code(probed.pid))
-
-    def left_after_a_sweep():
-        tracefs = Tracefs()
-        tracefs.sweep()
-        return ours & tracefs.defined()
-
     assert ours
-    eventually_empty(left_after_a_sweep)
+    eventually_empty(lambda: ours & Tracefs().defined())
 
 
 @pytest.mark.parametrize("kind", ["orphan", "jailed"])

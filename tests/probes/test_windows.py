@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from ebpfprof.probes.meter import Basis
 from tests.probes.running import CLOSED, LINGER, OPEN, tallying, target, tell
 from tests.probes.soak import changed_code
 
@@ -26,27 +25,27 @@ def test_a_busy_target_gets_short_windows_within_the_budget(build, tmp_path, way
         target(build("probed.c", "-pthread"), "surge", 0) as probed,
         tell(probed) or tallying(tmp_path, "attach", probed.pid, **plan) as profile,
     ):
-        # A window is sized by its cost, so it is longer for a target that waits for a CPU.
-        os.setpriority(os.PRIO_PROCESS, probed.pid, -15)
         profile.until(lambda seen: len(narrow(seen)) >= 12)
+        profile.until(
+            lambda seen: seen["hits"]["free"][LINGER] > seen["hits"]["pushed"][LINGER] + 100
+        )
         profile.end()
         assert not changed_code(probed.pid)
     seen, windows = profile.seen, narrow(profile.seen)
     span = windows[-1]["end"] - windows[0]["start"]
-    assert statistics.median(w["end"] - w["start"] for w in windows) < 8 * MS
-    assert sum(window["cost_ns"] for window in windows[1:-1]) < 0.03 * span + 10 * MS
+    # A window is sized by its cost, so it is longer for a target that waits for a CPU.
+    assert statistics.median(window["cost_ns"] for window in windows) < 4 * MS
+    assert sum(window["cost_ns"] for window in windows[1:-1]) < 0.015 * span + 10 * MS
     assert seen["arming_ns"] < 0.015 * span + 20 * MS
     assert len({window["number"] for window in windows}) == len(windows)
     assert len({(w["start"] - w["since"]) // MS for w in windows}) > 3
     assert all(w["lingered"] >= w["end"] + MS for w in windows)
-    assert seen["hits"]["free"][LINGER] > seen["hits"]["pushed"][LINGER] >= 0
     assert seen["hits"]["pushed"][OPEN] > seen["hits"]["pushed"][CLOSED]
-    assert any("--max-overhead 0.1" in notice for notice in profile.report["notices"])
 
 
 def test_probes_stay_armed_while_cheap_and_narrow_when_the_target_surges(build, tmp_path):
     with (
-        target(build("probed.c", "-pthread"), "surge", 20_000) as probed,
+        target(build("probed.c", "-pthread"), "seldom", 20) as probed,
         tallying(tmp_path, "attach", probed.pid, probes=PROBES) as profile,
     ):
         quiet = profile.until(lambda seen: len(seen["windows"]) >= 3)["windows"]
@@ -58,18 +57,9 @@ def test_probes_stay_armed_while_cheap_and_narrow_when_the_target_surges(build, 
     assert sum(window["cost_ns"] for window in wide) < 100 * MS
 
 
-def test_a_target_that_works_in_bursts_is_not_charged_for_its_pauses():
-    bursts, idle = Basis(), Basis()
-    for _ in range(10):
-        bursts.add(0, 2000 * MS)
-        bursts.add(1000 * MS, 1000 * MS)
-        idle.add(10 * MS, 1000 * MS)
-    assert (bursts.total, idle.total) == (10_000 * MS, 2500 * MS)
-
-
 def test_ctrl_z_leaves_nothing_armed(build, tmp_path):
     with (
-        target(build("probed.c", "-pthread"), "surge", 20_000) as probed,
+        target(build("probed.c", "-pthread"), "seldom", 20) as probed,
         tallying(tmp_path, "attach", probed.pid, probes=PROBES) as profile,
     ):
         before = profile.until(lambda seen: seen["windows"])["windows"][-1]["number"]

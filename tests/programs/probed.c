@@ -8,6 +8,8 @@
  *   probed family N     N calls; then, each after a line on stdin, N in a child, N more after
  *                       an exec, and N of `inflateEnd` from a library that it opens
  *   probed populate MB  busy, while another thread keeps populating this much memory
+ *   probed seldom MS    computes, with a call every MS milliseconds of CPU time; busy after a line
+ *   probed spawn 0      after a line on stdin, forks a busy child, which prints its PID
  *   probed slow US      a call every US microseconds until stdin ends
  */
 #define _GNU_SOURCE
@@ -21,6 +23,7 @@
 #include <sys/prctl.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 /* pushed: starts with a push. moved: has moved sp and both arguments before its first branch.
@@ -178,6 +181,24 @@ int main(int count, char **words)
         while (!over)
             outer(told ? 0 : usleep(amount));
         return 0;
+    }
+    if (!strcmp(words[1], "seldom")) {
+        for (clock_t due = 0; !over; due = told ? 0 : clock() + amount * CLOCKS_PER_SEC / 1000) {
+            while (due && !told && clock() < due)
+                for (volatile int spin = 0; spin < 10000; spin++)
+                    ;
+            outer(0);
+        }
+        return 0;
+    }
+    if (!strcmp(words[1], "spawn")) {
+        while (!told)
+            usleep(1000);
+        if (fork())
+            return pthread_join(thread, NULL);
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        dprintf(1, "%d\n", getpid());
+        work(NULL);
     }
     if (!strcmp(words[1], "populate")) {
         pthread_create(&thread, NULL, populate, (void *)amount);

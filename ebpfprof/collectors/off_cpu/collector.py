@@ -5,9 +5,9 @@ import time
 
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.intervals import intervals_of, record_intervals
-from ebpfprof.collectors.off_cpu.allowance import Allowance
 from ebpfprof.collectors.off_cpu.attribution import Attribution
 from ebpfprof.collectors.off_cpu.extremes import Extremes
+from ebpfprof.collectors.off_cpu.pacing import WaitPacing
 from ebpfprof.collectors.off_cpu.scheduler import BLOCKED, LOCKED, QUEUED, Scheduler, Watch
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.process.images import Image
@@ -33,7 +33,7 @@ class OffCpuCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._epoll = select.epoll()
-        self._loaded: tuple[Scheduler, Allowance] | None = None
+        self._loaded: tuple[Scheduler, WaitPacing] | None = None
         self._watches: dict[int, Watch] = {}
         self._attributions = {profile: Attribution(part) for profile, part in _PARTS.items()}
         self._extremes = Extremes(context)
@@ -80,12 +80,12 @@ class OffCpuCollector(Collector):
     def poll(self, now: int) -> None:
         if not (self._loaded and self._started):
             return
-        scheduler, allowance = self._loaded
+        scheduler, pacing = self._loaded
         scheduler.read()
         if self._watches and not (scheduler.live or scheduler.paused):
             self._attach()
-        elif self._watches and now - allowance.reviewed_at > _REVIEW_NS:
-            affordable = allowance.review(self._watches, now)
+        elif self._watches and now - pacing.reviewed_at > _REVIEW_NS:
+            affordable = pacing.review(now)
             if affordable and scheduler.paused:
                 self._sweep(resuming=True)
             elif scheduler.live and not affordable:
@@ -102,7 +102,6 @@ class OffCpuCollector(Collector):
             self._sweep()
         if not self._watches and self.context.unwinder.system_wide:
             scheduler.detach()
-            self.context.budget.spent.pop(self.name, None)
         if scheduler.crowded:
             self.context.journal.notice(
                 "off_cpu.crowded",
@@ -125,19 +124,19 @@ class OffCpuCollector(Collector):
         locks = image and settings.locks and wants("locks", image)
         return Watch((Watch.OFF_CPU if off_cpu else 0) | (Watch.LOCKS if locks else 0))
 
-    def _load(self) -> tuple[Scheduler, Allowance]:
+    def _load(self) -> tuple[Scheduler, WaitPacing]:
         if self._loaded is None:
             settings = self.context.settings
             of_all = Watch.OFF_CPU if settings.off_cpu else Watch.LOCKS
             scheduler = Scheduler(self.context.bpf, of_all, any_number=not settings.max_overhead)
             self._epoll.register(scheduler.ring.fd, select.EPOLLIN)
-            self._loaded = scheduler, Allowance(self.context, self.name, scheduler)
+            self._loaded = scheduler, WaitPacing(self.context, self.name, scheduler)
         return self._loaded
 
     def _attach(self) -> None:
-        scheduler, allowance = self._load()
+        scheduler, pacing = self._load()
         self._swept_at = time.monotonic_ns()
-        allowance.review(self._watches, self._swept_at)
+        pacing.review(self._swept_at)
         scheduler.attach()
         self._sweep()
 
