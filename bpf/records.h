@@ -60,7 +60,8 @@ enum {
 
 /* A frame is one word, told apart by its top bits:
  *
- *   0x0000, address (48 bits)                          code outside any file
+ *   0x0000, 0, address (47 bits)                       code outside any file
+ *   0x0000, 0b10000, code (43)                         a JVM's code: see hotspot.h
  *   0, module (23 bits, from 0x100), ELF address (40)  code in a file
  *   0b10, ends a run (1), code (43), position (18)     interpreted code
  *   0xc, index of the next (12), address (48)          no frame, but an anchor: see interpreted.h
@@ -70,6 +71,7 @@ enum {
 #define FRAME_ADDRESS_BITS 40
 #define ADDRESS_BITS 48
 #define ADDRESS_MASK ((1ull << ADDRESS_BITS) - 1)
+#define FRAME_JVM_CODE (1ull << 47)
 #define FRAME_INTERPRETED (0x8ull << 60)
 #define FRAME_ENDS_RUN (1ull << 61)
 #define FRAME_ANCHOR (0xcull << 60)

@@ -3,6 +3,7 @@
 
 #include "defer.h"
 #include "foreseen.h"
+#include "hotspot.h"
 #include "native.h"
 #include "python.h"
 #include "ruby.h"
@@ -177,5 +178,6 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
     walk_user_stack(walk);
     if (walk->stack.ending == ENDING_UNKNOWN_MAPPING && take_foreseen_layout(walk))
         walk_user_stack(walk);
+    name_jvm_frames(walk);
     return send_stack(walk);
 }

@@ -3,24 +3,31 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from ebpfprof.arrays import I64, U32, U64
-from ebpfprof.process.memory import open_memory
 from ebpfprof.process.perf_map_file import PerfMapFile, Untrusted
 from ebpfprof.recording.model import Frames, Names
 from ebpfprof.runtimes.runtime import Build, Host, Instance, Runtime
 from ebpfprof.symbols import NameSource, Symbol
 from ebpfprof.units import MILLISECOND
-from ebpfprof.worker.job import Failure, Job
+from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitNames, NameJitAddresses, Rewrites
 
 _SAMPLE_DELAY_NS = 1500 * MILLISECOND
 """A new frame was first sampled at most this long ago: frames are sent once a second."""
+
+
+def add_flags(environment: dict[bytes, bytes], variables: Mapping[str, tuple[str, ...]]) -> None:
+    """Ours come first, so that the user's own flags have the last word."""
+    for variable, flags in variables.items():
+        given = os.fsdecode(environment.get(variable.encode(), b""))
+        missing = [flag for flag in flags if flag not in given]
+        environment[variable.encode()] = os.fsencode(" ".join(filter(None, [*missing, given])))
 
 
 class JitRuntime(Runtime):
@@ -28,8 +35,6 @@ class JitRuntime(Runtime):
     """From the names in its map to those that its users write."""
     variables: ClassVar[dict[str, tuple[str, ...]]] = {}
     """The flags that `ebpfprof run` puts in each environment variable."""
-    writes_snapshots: ClassVar[bool] = False
-    """It writes the whole map anew each time, and appends nothing."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -37,11 +42,7 @@ class JitRuntime(Runtime):
 
     @classmethod
     def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
-        """Ours come first, so that the user's own flags have the last word."""
-        for variable, flags in cls.variables.items():
-            given = os.fsdecode(environment.get(variable.encode(), b""))
-            missing = [flag for flag in flags if flag not in given]
-            environment[variable.encode()] = os.fsencode(" ".join(filter(None, [*missing, given])))
+        add_flags(environment, cls.variables)
 
     def identify(self, build: Build) -> None:
         build.version = next(filter(None, build.evidence.texts), None)
@@ -56,10 +57,6 @@ class JitRuntime(Runtime):
     def end(self, instance: Instance) -> None:
         if code := self.code.pop(instance, None):
             code.close()
-
-    def job_on_memory(self, instance: Instance, addresses: U64) -> Job[JitNames] | None:
-        """For a runtime whose map comes late: names from the memory of the running process."""
-        return None
 
     def without_map(self) -> str:
         return (
@@ -84,8 +81,6 @@ class JitCode:
         self._since: I64 = np.zeros(0, np.int64)
         self._symbols: list[Symbol | None] = []
         self._closed = False
-        self._memory: int | None = None
-        self._memory_serves = True
         self._module = self._host.unwinder.modules.anonymous(instance.image)
         self._host.unwinder.modules.name_with(self._module, self._name)
         self._look()
@@ -103,16 +98,6 @@ class JitCode:
     def close(self) -> None:
         self._closed = True
         self._file.close()
-        self._close_map()
-        self._give_up_memory()
-
-    def _give_up_memory(self) -> None:
-        self._memory_serves = False
-        if self._memory is not None:
-            os.close(self._memory)
-            self._memory = None
-
-    def _close_map(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
@@ -126,7 +111,7 @@ class JitCode:
             return
         assert self._fd is not None
         status = os.fstat(self._fd)
-        if status.st_size < self._version[0] and not self._runtime.writes_snapshots:
+        if status.st_size < self._version[0]:
             self._refuse("it was cut short while it was in use")
             return
         self._version = status.st_size, status.st_mtime_ns
@@ -140,8 +125,6 @@ class JitCode:
             self._sizes.popleft()
 
     def _open(self) -> bool:
-        if self._runtime.writes_snapshots:
-            self._close_map()
         try:
             self._fd = self._file.open() if self._fd is None else self._fd
         except Untrusted as reason:
@@ -166,13 +149,12 @@ class JitCode:
     def _name(self, module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
         self._look()
         new, known = ~np.isin(ids, self._ids), len(self._ids)
-        since = 0 if self._runtime.writes_snapshots else self._sizes[0][1]
+        since = self._sizes[0][1]
         self._ids = np.append(self._ids, ids[new])
         self._addresses = np.append(self._addresses, addresses[new])
         self._since = np.append(self._since, np.full(new.sum(), since, np.int64))
         self._symbols += [None] * int(new.sum())
-        if not new.any() or not self._name_from_memory(known, done):
-            self._name_from_map(known, done)
+        self._name_from_map(known, done)
 
     def _name_from_map(self, known: int, done: Callable[[], None]) -> None:
         if self._fd is None:
@@ -184,39 +166,13 @@ class JitCode:
             return
         first = known if self._version == self._named_version else 0
         self._named_version = self._version
-        key = self._module, hash(self._version) if self._runtime.writes_snapshots else 0
         rewrites = self._runtime.rewrites
-        job = NameJitAddresses(key, self._addresses[first:], self._since[first:], rewrites)
+        job = NameJitAddresses(self._module, self._addresses[first:], self._since[first:], rewrites)
         self._host.worker.submit(job, [self._fd], partial(self._named, first, done))
 
     @property
     def _mostly_unnamed(self) -> bool:
         return 2 * self._symbols.count(UNKNOWN_CODE) > len(self._symbols)
-
-    def _name_from_memory(self, first: int, done: Callable[[], None]) -> bool:
-        image = self._instance.image
-        job = self._runtime.job_on_memory(self._instance, self._addresses[first:])
-        if not job or not self._memory_serves or image.end is not None:
-            return False
-        if self._memory is None:
-            own = (m for m in image.space.mappings if m.binary is self._instance.build.binary)
-            self._memory = open_memory(image, mapping) if (mapping := next(own, None)) else None
-        if self._memory is None:
-            return False
-        self._host.worker.submit(job, [self._memory], partial(self._named_from_memory, first, done))
-        return True
-
-    def _named_from_memory(
-        self, first: int, done: Callable[[], None], reply: JitNames | Failure
-    ) -> None:
-        if isinstance(reply, Failure):
-            # The process has just ended, or is of an unknown kind. Its map is left.
-            self._give_up_memory()
-            self._named_version = 0, 0
-            self._look()
-            self._name_from_map(first, done)
-        else:
-            self._named(first, done, reply)
 
     def _named(self, first: int, done: Callable[[], None], reply: JitNames | Failure) -> None:
         done()
@@ -226,11 +182,8 @@ class JitCode:
             self._emit(first, [reply.symbols[index] for index in reply.indexes.tolist()])
 
     def _emit(self, first: int, symbols: list[Symbol]) -> None:
-        """A snapshot that is being written lacks names that the one before had. They stay."""
         changed = {
-            n: symbol
-            for n, symbol in enumerate(symbols, first)
-            if symbol != self._symbols[n] and (symbol != UNKNOWN_CODE or not self._symbols[n])
+            n: symbol for n, symbol in enumerate(symbols, first) if symbol != self._symbols[n]
         }
         for n, symbol in changed.items():
             self._symbols[n] = symbol

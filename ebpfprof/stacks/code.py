@@ -15,8 +15,8 @@ from ebpfprof.stacks.interpreted import FIRST_INTERPRETED_WORD, POSITION_BITS, U
 from ebpfprof.stacks.journal import Journal
 from ebpfprof.symbols import NameSource, Symbol
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.code import Code, NameCode
+from ebpfprof.worker.job import Failure, Job
+from ebpfprof.worker.jobs.code import Code
 
 NOT_A_STACK = 0xFF
 MAX_KEPT_BYTES = 8 << 20
@@ -31,7 +31,8 @@ _Key = tuple[Image, int]
 
 class Language(NamedTuple):
     module: int
-    line_format: str
+    job: Callable[[list[tuple[Code, list[int | None]]]], Job[list[list[Symbol]]]]
+    """Names positions in its code."""
 
 
 class CodeBook:
@@ -82,15 +83,14 @@ class CodeBook:
             language, frames = self._waiting.pop(which)
             batches[language].append((self._codes.get(which) or self._older[which], frames))
         self._ready.clear()
-        for (module, line_format), batch in batches.items():
+        for (module, job), batch in batches.items():
             ids = np.array([frame for _, frames in batch for frame, _ in frames], np.uint32)
             wanted = [
                 (code, [None if at == UNKNOWN_POSITION else at for _, at in frames])
                 for code, frames in batch
             ]
             self.naming.append(module)
-            job = NameCode(line_format, wanted)
-            self._worker.submit(job, [], partial(self._named, module, ids))
+            self._worker.submit(job(wanted), [], partial(self._named, module, ids))
         if self._kept_bytes > MAX_KEPT_BYTES:
             self._older, self._codes, self._arriving, self._kept_bytes = self._codes, {}, {}, 0
             self._resend()

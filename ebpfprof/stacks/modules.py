@@ -17,6 +17,7 @@ from ebpfprof.stacks.journal import Journal, as_text
 from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
+from ebpfprof.worker.jobs.code import NameCode
 from ebpfprof.worker.jobs.names import (
     FoundNames,
     NameAddresses,
@@ -89,7 +90,8 @@ class Modules:
         if name not in self._language_modules:
             self._language_modules[name] = module = next(self._binaries.module_ids)
             self._journal.emit(Module(module, ModuleKind.MANAGED, name))
-        self._languages[interpreter.id] = Language(self._language_modules[name], line_format)
+        job = partial(NameCode, line_format)
+        self._languages[interpreter.id] = Language(self._language_modules[name], job)
         self.mark_interpreter(interpreter)
 
     def interpreted(self, image: Image, ids: U32, words: U64) -> int:

@@ -64,14 +64,14 @@ def gopclntab(patch):
 
 def perf_map(text):
     """The file grows in two steps, as under a compiler that is still writing."""
-    key, rewrites = (next(_KEYS), -1), _REWRITES[len(text) % len(_REWRITES)]
+    key, rewrites = -1 - next(_KEYS), _REWRITES[len(text) % len(_REWRITES)]
     addresses = np.array([0, 2**64 - 1, *seeds.hex_numbers(text)[:64]], np.uint64)
     since = np.full(len(addresses), len(text) // 2, np.int64)
     with open(os.memfd_create("map"), "wb", buffering=0) as file:
         for part in (text[: len(text) // 2], text[len(text) // 2 :]):
             file.write(part)
             found = _answer(NameJitAddresses(key, addresses, since, rewrites), file.fileno())
-        at_once = NameJitAddresses((next(_KEYS), -1), addresses, since, rewrites)
+        at_once = NameJitAddresses(-1 - next(_KEYS), addresses, since, rewrites)
         assert _named(found) == _named(at_once.run([file.fileno()]))
     return sum(symbol.named for symbol in _named(found))
 

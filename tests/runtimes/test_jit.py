@@ -140,7 +140,7 @@ def test_a_run_that_ends_before_its_first_tick_names_the_flag_too(tmp_path):
 
 def test_a_running_jvm_has_names_without_a_map(tmp_path):
     (java, *rest), *_ = hotspot(tmp_path)
-    command = [java, "-XX:+PreserveFramePointer", "-XX:-MethodFlushing", *rest, "60"]
+    command = [java, "-XX:+PreserveFramePointer", *rest, "60"]
     with profiling.started(command) as target:
         wait_for_cpu(target.pid, 0.5)
         flags = [*FAST, "--no-web"]
@@ -153,6 +153,36 @@ def test_a_running_jvm_has_names_without_a_map(tmp_path):
     )
     assert profile.share("[JIT code]") < 0.01
     assert "names" not in (profile.report["runtimes"][0]["reason"] or "")
+
+
+def test_a_jvm_without_frame_pointers_has_names_and_skips_no_caller(tmp_path):
+    command, *_ = hotspot(tmp_path)
+    with profiling.started([*command, "60"]) as target:
+        wait_for_cpu(target.pid, 0.5)
+        flags = [*FAST, "--no-web"]
+        with profiling.attached(tmp_path / "attached", target.pid, flags=flags) as profile:
+            wait_for_cpu(target.pid, 0.5)
+    assert profile.share("Split.work") > 0.5
+    assert {stack[1:3] for stack in profile.under("Split.work")} == {("[truncated]", "Split.work")}
+    assert "PreserveFramePointer" in profile.report["runtimes"][0]["reason"]
+
+
+def test_a_jvm_s_thread_that_sleeps_throughout_has_names(tmp_path):
+    (tmp_path / "Idle.java").write_text(
+        "class Idle { static void rest() throws Exception { System.out.println(); "
+        "Thread.sleep(600000); } public static void main(String[] a) throws Exception { rest(); } }"
+    )
+    run("javac", tmp_path / "Idle.java")
+    compiled = ["-Xcomp", "-XX:CompileCommand=quiet", "-XX:CompileCommand=compileonly,Idle::*"]
+    flags = ["-XX:+PreserveFramePointer", "-XX:-Inline", *compiled]
+    command = [needs.tool("java"), *flags, "-cp", tmp_path, "Idle"]
+    with profiling.started(command, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        path = tmp_path / "idle"
+        flags = [*profiling.CPU_ONLY, "--off-cpu", "--duration", "2"]
+        profiling.ebpfprof("attach", "--no-web", "-o", path, *flags, target.pid)
+    stacks = profiling.Profile(path).folded(profile="offcpu")
+    assert profiling.under(stacks, "JavaMain", "Idle.main", "Idle.rest", "JVM_Sleep")
 
 
 def test_a_script_passes_the_flags_on_unless_they_are_turned_off(tmp_path):

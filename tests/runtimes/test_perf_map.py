@@ -24,7 +24,7 @@ _KEYS = itertools.count()
 @pytest.fixture
 def append(tmp_path):
     """Adds to a map, and names addresses that were first sampled when it had the size `since`."""
-    path, key = tmp_path / "map", (next(_KEYS), 0)
+    path, key = tmp_path / "map", next(_KEYS)
 
     def append_and_name(text, *addresses, since=0):
         with open(path, "ab") as file:
@@ -125,8 +125,6 @@ def test_a_planted_map_is_refused(place, trick, request):
         ("mono", "delegate_invoke_has_target", "(trampoline)"),
         ("mono", "int A.B`1<int>:Get (int,string)", "A.B`1<int>.Get"),
         ("mono", "A.B:.ctor ()", "A.B..ctor"),
-        ("hotspot", "long java.util.Map.get(int, long[])", "java.util.Map.get"),
-        ("hotspot", "StubRoutines (1)", "StubRoutines (1)"),
         ("node", "JS:*parse /my app/main.js:3:15", "parse\t/my app/main.js"),
         ("node", "LazyCompile:~get size file:///a.mjs:3", "get size\t/a.mjs"),
         ("node", "JS:^ node:fs:1:1", "(anonymous)\tnode:fs"),

@@ -1,4 +1,4 @@
-"""HotSpot's code cache, read from a running JVM by the tables that it keeps for debuggers.
+"""Where a running JVM keeps its compiled code, by the tables that it has for debuggers.
 
 The tables are described in src/hotspot/share/runtime/vmStructs.hpp, the heaps in memory/heap.cpp.
 """
@@ -6,91 +6,78 @@ The tables are described in src/hotspot/share/runtime/vmStructs.hpp, the heaps i
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
 
 from ebpfprof.binary.elf import BadBinary
 
+MAX_HEAPS = 3
 _MAX_ENTRIES = 8192
-_MAX_HEAPS = 8
-_MAX_HOPS = 4096
-_MAX_NAME = 512
-_FREE_SEGMENT = 0xFF
-_SIZED = ("HeapBlock", "ConstantPool")
-_METHOD_BLOBS = ("nmethod", "native nmethod")
+_MAX_NAME = 128
+_STARTED = "StubRoutines._call_stub_return_address"
+"""It is set once the heaps exist."""
+# Each member of `struct jvm` in bpf/hotspot.h, and the field that it is in one release or another.
+_OFFSETS = {
+    "blob_name": ("CodeBlob._name",),
+    "compile_id": ("nmethod._compile_id",),
+    "method": ("nmethod._method", "CompiledMethod._method"),
+    "const_method": ("Method._constMethod",),
+    "constants": ("ConstMethod._constants",),
+    "name_index": ("ConstMethod._name_index",),
+    "pool_holder": ("ConstantPool._pool_holder",),
+    "class_name": ("Klass._name",),
+    "symbol_length": ("Symbol._length",),
+    "symbol_body": ("Symbol._body",),
+}
+_SIZES = {"block_size": "HeapBlock", "pool_size": "ConstantPool"}
 
 
-class Unreadable(BadBinary):
-    pass
-
-
-class _Heap(NamedTuple):
-    start: int
-    end: int
-    segment_map: int
-    segment_bits: int
-
-
-class Tables(NamedTuple):
-    """What the JVM says of its own structures. It never changes."""
-
-    sizes: dict[str, int]
-    fields: dict[str, int]
-    """Offsets, and the addresses of static members."""
-
-
-class CodeCache:
-    def __init__(
-        self, memory: int, symbols: Mapping[str, int], tables: Tables | None = None
-    ) -> None:
-        """`symbols` has the addresses of the gHotSpotVM variables, without that prefix. `tables`
-        are those of an earlier look at the same process."""
+class VmTables:
+    def __init__(self, memory: int, symbols: Mapping[str, int]) -> None:
+        """`symbols` has the addresses of the gHotSpotVM variables, without that prefix."""
         self._memory, self._symbols = memory, symbols
         self._text = cache(self._read_text)
-        self._blob_name = cache(self._read_blob_name)
-        self.tables = tables or Tables(self._read_sizes(), self._read_fields())
-        self._sizes, self._fields = self.tables
-        self._heaps = list(self._read_heaps())
-
-    def name(self, address: int) -> str | None:
-        """Of the method or stub that lies there now."""
-        try:
-            heap = next((heap for heap in self._heaps if heap.start <= address < heap.end), None)
-            block = heap and self._block(heap, address)
-            return self._blob_name(block + self._sizes["HeapBlock"]) if block else None
-        except Unreadable:
-            return None
-
-    def _block(self, heap: _Heap, address: int) -> int | None:
-        """A segment's byte in the map says how far to go back towards its block's first."""
-        segment = address - heap.start >> heap.segment_bits
-        for _ in range(_MAX_HOPS):
-            hop = self._number(heap.segment_map + segment, 1)
-            if hop == _FREE_SEGMENT or hop > segment:
-                break
-            if not hop:
-                block = heap.start + (segment << heap.segment_bits)
-                return block if self._member(block, "HeapBlock::Header._used", 1) else None
-            segment -= hop
-        return None
-
-    def _read_blob_name(self, blob: int) -> str:
-        if (kind := self._text(self._member(blob, "CodeBlob._name"))) not in _METHOD_BLOBS:
-            return kind
-        owner = "nmethod" if "nmethod._method" in self._fields else "CompiledMethod"
-        method = self._member(self._member(blob, f"{owner}._method"), "Method._constMethod")
-        pool = self._member(method, "ConstMethod._constants")
-        holder = self._member(self._member(pool, "ConstantPool._pool_holder"), "Klass._name")
-        index = self._member(method, "ConstMethod._name_index", 2)
-        name = self._number(pool + self._sizes["ConstantPool"] + 8 * index)
-        # A hidden class, such as a lambda's, has a plus where Java shows a slash.
-        return (
-            f"{self._symbol(holder).replace('/', '.').replace('+0x', '/0x')}.{self._symbol(name)}"
-        )
-
-    def _read_sizes(self) -> dict[str, int]:
+        self._fields = self._read_fields()
+        """Offsets, and the addresses of static members."""
         size = self._variable("TypeEntrySizeOffset")
-        wanted = (each for each in self._entries("Type") if each[0] in _SIZED)
-        return {name: self._number(entry + size) for name, entry in wanted}
+        self._sizes = {name: self._number(entry + size) for name, entry in self._entries("Type")}
+
+    @property
+    def started(self) -> bool:
+        """The tables are filled in as the JVM starts: trust those that are read after this."""
+        return bool(self._fields.get(_STARTED) and self._member(0, _STARTED))
+
+    def offsets(self) -> dict[str, int]:
+        found = {member: self._field(*fields) for member, fields in _OFFSETS.items()}
+        return found | {member: self._sizes[name] for member, name in _SIZES.items()}
+
+    def heaps(self) -> list[tuple[int, int, int, int]]:
+        """Each one's start, reserved size, segment map, and the bits of a segment's size."""
+        found = []
+        for heap in self._heap_addresses():
+            code, segments = (heap + self._field(f"CodeHeap.{f}") for f in ("_memory", "_segmap"))
+            start = self._member(code, "VirtualSpace._low_boundary")
+            size = self._member(code, "VirtualSpace._high_boundary") - start
+            bits = self._member(heap, "CodeHeap._log2_segment_size", 1)
+            found.append((start, size, self._member(segments, "VirtualSpace._low_boundary"), bits))
+        return found
+
+    def is_set(self, flag: str) -> bool:
+        """Whether a boolean -XX flag is on, wherever it was given."""
+        owner = "JVMFlag" if "JVMFlag" in self._sizes else "Flag"
+        first, count = self._member(0, f"{owner}.flags"), self._member(0, f"{owner}.numFlags")
+        for index in range(min(count, _MAX_ENTRIES)):
+            entry = first + index * self._sizes[owner]
+            if (name := self._member(entry, f"{owner}._name")) and self._text(name) == flag:
+                return bool(self._number(self._member(entry, f"{owner}._addr"), 1))
+        return False
+
+    def _heap_addresses(self) -> list[int]:
+        if "CodeCache._heap" in self._fields:  # Java 8
+            return [self._member(0, "CodeCache._heap")]
+        heaps = self._member(0, "CodeCache._heaps")
+        items = self._member(heaps, "GrowableArray<int>._data")
+        length = self._field("GrowableArrayBase._len", "GenericGrowableArray._len")
+        count = min(self._number(heaps + length, 4), MAX_HEAPS)
+        return [self._number(items + 8 * index) for index in range(count)]
 
     def _read_fields(self) -> dict[str, int]:
         field, offset, address = (
@@ -103,24 +90,11 @@ class CodeCache:
             fields[f"{owner}.{self._text(self._number(entry + field))}"] = place
         return fields
 
-    def _read_heaps(self) -> Iterator[_Heap]:
-        heaps = self._member(0, "CodeCache._heaps")
-        items = self._member(heaps, "GrowableArray<int>._data")
-        for index in range(min(self._member(heaps, "GrowableArrayBase._len", 4), _MAX_HEAPS)):
-            heap = self._number(items + 8 * index)
-            code, segments = (heap + self._fields[f"CodeHeap.{f}"] for f in ("_memory", "_segmap"))
-            yield _Heap(
-                self._member(code, "VirtualSpace._low"),
-                self._member(code, "VirtualSpace._high"),
-                self._member(segments, "VirtualSpace._low"),
-                self._member(heap, "CodeHeap._log2_segment_size", 1),
-            )
-
     def _entries(self, table: str) -> Iterator[tuple[str, int]]:
         """The name of each entry's type, and the entry's address."""
         first, stride = self._variable(f"{table}s"), self._variable(f"{table}EntryArrayStride")
         offset = self._variable(f"{table}EntryTypeNameOffset")
-        for index in range(_MAX_ENTRIES):
+        for index in range(_MAX_ENTRIES if stride else 0):
             if not (name := self._number(first + index * stride + offset)):
                 return
             yield self._text(name), first + index * stride
@@ -128,12 +102,14 @@ class CodeCache:
     def _variable(self, name: str) -> int:
         return self._number(self._symbols[name])
 
-    def _member(self, address: int, field: str, size: int = 8) -> int:
-        return self._number(address + self._fields[field], size)
+    def _field(self, *names: str) -> int:
+        for name in names:
+            if name in self._fields:
+                return self._fields[name]
+        raise BadBinary(f"its tables lack {names[0]}")
 
-    def _symbol(self, address: int) -> str:
-        size = min(self._member(address, "Symbol._length", 2), _MAX_NAME)
-        return self._read(address + self._fields["Symbol._body"], size).decode(errors="replace")
+    def _member(self, address: int, field: str, size: int = 8) -> int:
+        return self._number(address + self._field(field), size)
 
     def _read_text(self, address: int) -> str:
         return self._read(address, _MAX_NAME).partition(b"\0")[0].decode(errors="replace")
@@ -147,4 +123,4 @@ class CodeCache:
                 return data
         except (OSError, OverflowError):
             pass
-        raise Unreadable("its memory cannot be read")
+        raise BadBinary("its memory cannot be read")

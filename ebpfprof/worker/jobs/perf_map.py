@@ -1,4 +1,4 @@
-"""Names JIT-compiled code from its process's perf map, or from a running JVM."""
+"""Names JIT-compiled code from its process's perf map."""
 
 import os
 import re
@@ -7,26 +7,21 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
 
 from ebpfprof.arrays import I64, U64
 from ebpfprof.symbols import Symbol
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.names.code_cache import Tables
     from ebpfprof.binary.names.perf_map import PerfMap
 
 UNKNOWN_CODE = Symbol("[JIT code]", named=False)
 REUSED_CODE = Symbol("[reused JIT code]", named=False)
 _KEPT_BYTES = 64 << 20
 _MAX_KEPT = 256
-_MAX_KEPT_JVMS = 16
 
-_maps: dict[tuple[int, int], "PerfMap"] = {}
+_maps: dict[int, "PerfMap"] = {}
 """The least recently used first."""
-_jvm_tables: dict[int | None, "Tables"] = {}
-"""Likewise, by image."""
 
 Rewrites = tuple[tuple[str, str], ...]
 """Regular expressions and their replacements, applied in turn. Tabs in the result part the
@@ -42,7 +37,7 @@ class JitNames(msgspec.Struct):
 class NameJitAddresses(Job[JitNames]):
     """Files: the perf map."""
 
-    key: tuple[int, int]
+    key: int
     """Under one key the file only grows."""
     addresses: U64
     since: I64
@@ -69,29 +64,6 @@ class NameJitAddresses(Job[JitNames]):
         symbols = [Symbol(limited(function), limited(file) or None) for function, _, file in parts]
         symbols += [REUSED_CODE, UNKNOWN_CODE]
         return JitNames(symbols, indexes % len(symbols))
-
-
-class NameHotSpotAddresses(Job[JitNames]):
-    """Files: the memory of the JVM."""
-
-    variables: dict[str, int]
-    addresses: U64
-    image: int | None = None
-    """With its id, the JVM's tables are read only once."""
-
-    def run(self, files: Sequence[int]) -> JitNames:
-        from ebpfprof.binary.names.code_cache import CodeCache
-        from ebpfprof.binary.names.demangle import limited
-
-        code = CodeCache(files[0], self.variables, _jvm_tables.pop(self.image, None))
-        if self.image is not None:
-            _jvm_tables[self.image] = code.tables
-            if len(_jvm_tables) > _MAX_KEPT_JVMS:
-                del _jvm_tables[next(iter(_jvm_tables))]
-        names = list(map(code.name, self.addresses.tolist()))
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        symbols = [Symbol(limited(name)) if name else UNKNOWN_CODE for name in numbers]
-        return JitNames(symbols, np.array([numbers[name] for name in names], np.int64))
 
 
 @lru_cache(maxsize=8192)
