@@ -46,7 +46,13 @@ class Plt:
         if slot is None:
             return None
         # Outside .plt.got a jump through an ordinary GOT slot is a function's own tail call.
-        for table in (".rela.plt", ".rela.dyn") if section else (".rela.plt",):
+        return self.callee_in(slot, (".rela.plt", ".rela.dyn") if section else (".rela.plt",))
+
+    def callee_in(
+        self, slot: int, tables: tuple[str, ...] = (".rela.plt", ".rela.dyn")
+    ) -> Callee | None:
+        """The function whose address the loader puts in a slot of the GOT."""
+        for table in tables:
             relocations = self._table(table)
             for found in relocations[relocations["slot"] == slot][:1]:
                 return Callee(int(found["symbol"]), int(found["addend"]))
