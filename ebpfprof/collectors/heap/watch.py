@@ -14,6 +14,7 @@ WATCHED = np.dtype(
         *[(name, np.uint64) for name in ("key", "address", "size", "stack", "header")],
         ("born", np.int64),
         ("passed", np.int64),  # when it last looked allocated; 0 before its first check
+        ("looked", np.int64),  # when it was last checked, or found to be paged out
         ("weight", np.float64),
         ("first", np.uint32, WORDS),
         ("latest", np.uint32, WORDS),
@@ -53,10 +54,14 @@ class Watch:
         wait = np.where(passed > 0, np.minimum(passed - born, span_ns // 8), _FIRST_CHECK_NS)
         urgent = self.blocks["came_back"] | self.blocks["doubted"]
         due = np.flatnonzero(urgent | (now >= np.maximum(passed, born) + wait))
-        return due[passed[due].argsort()[:_MOST_CHECKS]]
+        return due[self.blocks["looked"][due].argsort()[:_MOST_CHECKS]]
 
     def judge(self, checked: I64, seen: Inspection, now: int) -> U64:
         """Takes in what `inspect` saw of some blocks, and returns the keys of those now dead."""
+        self.blocks["looked"][checked] = now
+        # Of a block that is paged out nothing is new, unless its address has come back.
+        known = ~seen.paged_out | self.blocks["came_back"][checked]
+        checked, seen = checked[known], Inspection(*(column[known] for column in seen))
         blocks = self.blocks[checked]
         late = ~blocks["fingerprinted"]
         blocks["first"][late] = blocks["latest"][late] = seen.words[late]
@@ -70,7 +75,7 @@ class Watch:
         # Its first words may instead have become links of a free list, unless they keep changing.
         links = changed[:, :_FREE_LIST_WORDS]
         running = (seen.words != blocks["latest"])[:, :_FREE_LIST_WORDS]
-        looks_live = itself & ~seen.freed & ~(links & ~running).any(axis=1)
+        looks_live = itself & ~seen.freed & ~seen.paged_out & ~(links & ~running).any(axis=1)
         blocks["doubted"] = (links & (blocks["latest"] == blocks["first"])[:, :2]).any(axis=1)
         blocks["latest"] = seen.words
 
