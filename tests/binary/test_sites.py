@@ -94,7 +94,7 @@ def test_allocators_are_probed_without_single_steps_and_no_return_is_missed(libr
         assert returns & text.keys() == {
             at for at, line in text.items() if "ret" in line.split()[:2]
         }
-    assert library == "libc.so.6" or sites.function("_Znwm").paired is None
+    assert not any(function.paired for function in sites.functions)
 
 
 @pytest.mark.parametrize("library", ["libc.so.6", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
@@ -106,6 +106,27 @@ def test_results_are_seen_on_every_way_out_and_first_instructions_are_left_to_ot
         assert function.entry.address not in {way.site.address for way in function.exits}
         assert all(len(way.site.arguments) == 1 for way in function.exits)
     assert len(sites.functions) == 2
+
+
+TAIL_CALLS = """
+#include <string.h>
+char *next;
+void *take(size_t size) { return (next += size) - size; }
+void *take_twice(size_t size) { return take(2 * size); }
+void *take_zeros(size_t size) { return memset(take(size), 0, size); }
+"""
+
+
+@pytest.mark.parametrize("flag", ["-fplt", "-fno-plt"])
+def test_results_are_followed_through_the_loaders_tables(tmp_path, flag):
+    library, names = tmp_path / "take.so", ["take", "take_twice", "take_zeros"]
+    compiler = [needs.tool("gcc"), "-O2", "-shared", "-fPIC", flag, "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=TAIL_CALLS, text=True, check=True)
+    sites = find(library, functions=dict.fromkeys(names, 1), results=names)
+    take, twice, zeros = map(sites.function, names)
+    assert twice.exits == take.exits and take.exits[0].site.arguments == (Argument("rax"),)
+    [way_out] = zeros.exits
+    assert way_out.site.arguments == (Argument("rdi"),) and not way_out.tail_call
 
 
 def test_copies_match_and_cold_parts_and_aliases_do_not_count(tmp_path):

@@ -86,7 +86,8 @@ class Body:
 
     def _leaves(self, jump: Instruction, previous: Instruction | None, depth: int | None) -> bool:
         if not jump.target:
-            return not (depth or jump.indexes_table or (previous and previous.adds_registers))
+            computed = previous and previous.adds_registers and not jump.slot
+            return not (depth or jump.indexes_table or computed)
         if not self._holds(jump.target):
             if depth == 0:
                 return True

@@ -25,9 +25,11 @@ _MAX_FOLLOWED = 16
 _CLONE = re.compile(r"(?:\.(?:isra|constprop|specialized|clone)\.\d+)+")
 _RENAMED = re.compile(r"(?:\.(?:lto_priv|llvm|__uniq)\.\d+|\.localalias(?:\.\d+)?)+")
 _PIECE = re.compile(r"\.(?:cold|part|__part)\b")
-# They throw, return twice, or look at their return address.
+# They throw, return twice, or look at their return address, as allocators do for a sanitizer.
 _NO_RETURN_PROBE = re.compile(
-    r"_Zn[wa]m(?!.*nothrow).*|tc_new(?:array)?(?:_aligned)?|mi_new(?!.*nothrow).*"
+    r"_Z(?:n[wa]m|d[la]Pv).*|(?:tc|mi|je|_rjem)_\w+|(?:m|r|s?d)allocx"
+    r"|(?:__libc_)?(?:(?:m|c|re|p?v|aligned_)alloc|reallocarray|(?:posix_)?memalign|free)"
+    r"|_*(?:mmap(?:64)?|mremap|munmap|strn?dup)"
     r"|_*(?:sig)?setjmp|_*vfork|(?:get|swap)context|dl(?:m?open|v?sym)|backtrace"
     r"|__cxa_(?:re)?throw|_Unwind_.*|caml.*"
 )
@@ -48,7 +50,10 @@ class FunctionFinder:
         self.go = is_go(elf)
         self._plt, self._extents = Plt(elf), Extents(sources)
         self._matches: dict[int, _Match] = {}
-        self._results = ResultFinder(elf, self._extents, Callees(elf, sources, self._plt))
+        callees = Callees(elf, sources, self._plt)
+        self._results = ResultFinder(
+            elf, self._extents, callees, constants_are_rare=not early_exits
+        )
         self._past_stores: dict[str, bool] = {}
 
     def want_results(self, returned: Collection[str], stored: Collection[str]) -> None:

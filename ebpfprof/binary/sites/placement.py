@@ -35,13 +35,18 @@ def exits(elf: ElfFile, body: Body) -> list[Exit] | None:
     """None unless all can be probed."""
     found = []
     for instruction in sorted(body.leaving, key=lambda each: each.address):
-        offset, condition = file_offset(elf, instruction.address), instruction.condition
-        undecidable = instruction.flow is Flow.BRANCH and condition is None
-        if offset is None or undecidable or not instruction.probeable:
+        if (site := exit_site(elf, instruction)) is None:
             return None
-        site = Site(instruction.address, offset, instruction.emulated, condition=condition)
         found.append(Exit(site, instruction.flow is not Flow.RETURN, instruction.target))
     return found if body.understood else None
+
+
+def exit_site(elf: ElfFile, way_out: Instruction) -> Site | None:
+    offset, condition = file_offset(elf, way_out.address), way_out.condition
+    undecidable = way_out.flow is Flow.BRANCH and condition is None
+    if offset is None or undecidable or not way_out.probeable:
+        return None
+    return Site(way_out.address, offset, way_out.emulated, condition=condition)
 
 
 def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:

@@ -34,12 +34,13 @@ class Callees:
         self._elf, self._sources, self._plt = elf, sources, plt
 
     def of(self, transfer: Instruction) -> _Callee:
-        if not self._plt.covers(np.array([transfer.target], np.uint64))[0]:
+        if transfer.slot:
+            bound = unless_corrupt(self._plt.callee_in, transfer.slot)
+        elif self._plt.covers(np.array([transfer.target], np.uint64))[0]:
+            bound = unless_corrupt(self._plt.callee, transfer.target)
+        else:
             return _Callee(transfer.target)
-        bound, table = (
-            unless_corrupt(self._plt.callee, transfer.target),
-            self._sources.dynamic_table,
-        )
+        table = self._sources.dynamic_table
         if bound and not bound.symbol:
             return _Callee(name=self._copiers.get(bound.resolver, ""))
         name = table.name(bound.symbol) if bound and table else ""
@@ -61,8 +62,12 @@ class Callees:
 
 
 class ResultFinder:
-    def __init__(self, elf: ElfFile, extents: Extents, callees: Callees) -> None:
+    def __init__(
+        self, elf: ElfFile, extents: Extents, callees: Callees, *, constants_are_rare: bool
+    ) -> None:
+        """A constant result is rare if it means a failure, as an allocator's does."""
         self._elf, self._extents, self._callees = elf, extents, callees
+        self._constants_are_rare = constants_are_rare
         self._bodies: dict[int, Body] = {}
 
     def exits(self, body: Body, past_stores: bool) -> list[Exit] | None:
@@ -82,13 +87,16 @@ class ResultFinder:
                 if way_out.flow is Flow.RETURN or self._callees.returns_first_argument(way_out):
                     returning.append(way_out)
                 elif not callee.address:
-                    site = Site(way_out.address, 0, way_out.emulated)
+                    if (site := placement.exit_site(self._elf, way_out)) is None:
+                        return None
                     found.append(Exit(site, tail_call=True, imported=callee.name))
                 elif callee.address not in visited:
                     visited.add(callee.address)
                     bodies.append(self._body_at(callee.address))
-            sites = _Epilogues(self._elf, body, self._callees, past_stores).sites(returning)
-            if sites is None:
+            rules = _Rules(past_stores, self._constants_are_rare)
+            if (
+                sites := _Epilogues(self._elf, body, self._callees, rules).sites(returning)
+            ) is None:
                 return None
             found += map(Exit, sites)
         return list(dict.fromkeys(found))
@@ -111,12 +119,17 @@ class _Held(NamedTuple):
     """The place of the return address."""
 
 
+class _Rules(NamedTuple):
+    past_stores: bool
+    constants_are_rare: bool
+
+
 class _Epilogues:
     """Walks back from each way out to the last instructions that the kernel emulates."""
 
-    def __init__(self, elf: ElfFile, body: Body, callees: Callees, past_stores: bool) -> None:
+    def __init__(self, elf: ElfFile, body: Body, callees: Callees, rules: _Rules) -> None:
         self._elf, self._body, self._callees = elf, body, callees
-        self._past_stores = past_stores
+        self._rules = rules
         self._endings = Endings(body)
         # The entry's probe may be there, and the kernel runs two at one place in no fixed order.
         entry = placement.entry_sites(elf, body, (), go=False)
@@ -145,8 +158,9 @@ class _Epilogues:
 
     def _reaching(self, here: Instruction, held: _Held, steps: int) -> list[Site] | None:
         itself = self._at(here, held)
-        # A constant result is a failure's. That is rare, and the branch before it may be hot.
-        if itself and (here.emulated or not held.result.base):
+        # A single step on a rare path costs less than a probe on the hot branch before it.
+        rare = self._rules.constants_are_rare and not held.result.base
+        if itself and (here.emulated or rare):
             return itself
         if not steps or here.address == self._body.start or not self._endings.traceable:
             return itself
@@ -166,12 +180,16 @@ class _Epilogues:
         if here.flow is Flow.JUMP:
             return self._at(here, after)
         if here.flow is Flow.CALL:
-            copies = self._past_stores and self._callees.returns_first_argument(here)
+            copies = self._rules.past_stores and self._callees.returns_first_argument(here)
             if copies and after.result == RESULT:
                 return self._reaching(here, after._replace(result=FIRST_ARGUMENT), steps)
             return None
         result, frame = (_undone(here, value) for value in after)
-        if result is None or frame is None or (here.effect().stores and not self._past_stores):
+        if (
+            result is None
+            or frame is None
+            or (here.effect().stores and not self._rules.past_stores)
+        ):
             return None
         return self._reaching(here, _Held(result, frame), steps)
 

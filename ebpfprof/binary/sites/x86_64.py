@@ -116,6 +116,12 @@ class Instruction:
         return self._bytes[0] == 0x3E or bool(decoded.memory_index and not decoded.memory_base)
 
     @property
+    def slot(self) -> int:
+        """The address of its operand in memory, if that is relative to the pc; else 0."""
+        decoded = self._decoded
+        return decoded.ip_rel_memory_address if decoded.is_ip_rel_memory_operand else 0
+
+    @property
     def adds_registers(self) -> bool:
         """As before a jump through a table of relative addresses."""
         return self._decoded.code in (iced.Code.ADD_RM64_R64, iced.Code.ADD_R64_RM64)

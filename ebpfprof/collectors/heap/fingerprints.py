@@ -37,7 +37,7 @@ def inspect(tid: int, blocks: Rows, factor: int) -> Inspection:
     own = (columns >= first[:, None]) & (columns < end[:, None])
     with resident_memory(tid) as memory:
         found = memory.read(addresses[:, None] + (columns * own).astype(np.uint64) * _WORD)
-        values, paged_out = found.values * own, found.paged_out.any(axis=1)
+        values, paged_out = found.values * own, np.count_nonzero(found.paged_out, axis=1) > 0
         previous_size, header, words = values[:, 0], values[:, 1], values[:, _HEADER_WORDS:]
 
         expected = np.where(blocks["fingerprinted"], blocks["header"], header)
