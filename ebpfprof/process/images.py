@@ -38,6 +38,8 @@ class Image:
     exited_threads: list[tuple[int, int]] = field(default_factory=list)
     expected: list[Binary] = field(default_factory=list)
     """What a command that has yet to exec is going to map, its executable first."""
+    expected_settings: str = ""
+    """The arguments and variables that it may get."""
     labels: dict[str, str] = field(default_factory=dict)
 
     def space_at(self, time: int) -> AddressSpace:

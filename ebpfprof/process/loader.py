@@ -21,16 +21,15 @@ _MAX_FILES = 256
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib")
 
 
-def predict_binaries(
-    program: str,
-    environment: Mapping[bytes, bytes],
-    binaries: Binaries,
-    worker: Worker,
-    arguments: Sequence[str] = (),
-) -> list[Binary]:
-    """The executable, then its libraries in the order in which symbols are looked up."""
+def predict_launch(
+    program: str, arguments: Sequence[str], environment: Mapping[bytes, bytes]
+) -> Launch:
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    launch = Launch([program, *arguments], variables)
+    return Launch([program, *arguments], variables)
+
+
+def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list[Binary]:
+    """The executable, then its libraries in the order in which symbols are looked up."""
     executable, variables = binaries.at_path(launch.program), launch.variables
     found = dict.fromkeys([executable] if executable else [])
     work, loader = deque(found), None

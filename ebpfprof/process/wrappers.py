@@ -36,11 +36,19 @@ class Launch:
         """`command[0]` is a path."""
         self.program, *arguments = command
         self.variables, self._folder = dict(variables), ""
+        self._texts = list(command)
         for _ in range(_MAX_DEPTH):
             inner = self._started_by(arguments)
             if not inner or not (found := self._find(inner[0])):
                 break
             self.program, *arguments = found, *inner[1:]
+            self._texts += inner
+
+    @property
+    def settings(self) -> str:
+        """All text that may reach the program as an argument or a variable, parted by NULs."""
+        variables = (f"{name}={value}" for name, value in self.variables.items())
+        return "\0".join([*self._texts, *variables])
 
     def _started_by(self, arguments: list[str]) -> list[str]:
         name, head = os.path.basename(self.program), text_of(self.program, 256)

@@ -11,7 +11,7 @@ from ebpfprof.kernel.sideband import Sideband
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries
 from ebpfprof.process.images import Image, Images
-from ebpfprof.process.loader import predict_binaries
+from ebpfprof.process.loader import predict_binaries, predict_launch
 from ebpfprof.recording.model import Ending
 from ebpfprof.stacks.events import EventQueue
 from ebpfprof.stacks.frames import Stack, StackTable
@@ -83,9 +83,9 @@ class Unwinder:
         """For our own child, which becomes a target when it starts its command."""
         self._core.maps["processes"].put(pid, (0, 0, 0, 0))
         image = self.images.expect(pid, time.monotonic_ns())
-        image.expected = predict_binaries(
-            program, environment, self.binaries, self._worker, arguments
-        )
+        launch = predict_launch(program, arguments, environment)
+        image.expected = predict_binaries(launch, self.binaries, self._worker)
+        image.expected_settings = launch.settings
         # Whatever is loaded in advance spares the first samples their copy of the stack.
         for binary in image.expected:
             self.tables.request(binary)
