@@ -1,5 +1,6 @@
 """What a collector is, and what it has to work with."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -8,6 +9,7 @@ from ebpfprof.budget import Budget
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.probes.arming import Arming
+from ebpfprof.probes.movers import Movers
 from ebpfprof.process.images import Image
 from ebpfprof.runtimes.detection import Runtimes
 from ebpfprof.stacks.journal import Journal
@@ -27,6 +29,10 @@ class Context:
     arming: Arming
     wants: Callable[[str, Image], bool] = field(default=lambda collector, image: True)
     """Whether a collector is switched on for a target. `image_changed` follows a change."""
+
+    @functools.cached_property
+    def movers(self) -> Movers:
+        return Movers(self.unwinder.images, self.worker)
 
 
 class Collector:

@@ -13,6 +13,7 @@ from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.settings import DEFAULT_OVERHEAD
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.coverage import Coverage
+from ebpfprof.probes.movers import Hold
 from ebpfprof.probes.probe import CannotProbe, Gap, Hindrance, HitCosts, Pacing, Probe, Window
 from ebpfprof.probes.programs import ProbePrograms
 from ebpfprof.probes.schedule import News, Schedule
@@ -21,6 +22,7 @@ from ebpfprof.probes.subjects import Subject, has_shadow_stack
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
+from ebpfprof.stacks.journal import as_text
 from ebpfprof.units import MILLISECOND
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
@@ -43,6 +45,8 @@ class ProbeCollector(Collector):
     """Of the BPF object, if it is not the collector's."""
     rare_programs: ClassVar[frozenset[str]] = frozenset()
     """The verifier is spared these until a probe needs one."""
+    divisible: ClassVar[bool] = False
+    """Its figures hold without some of its probes. Otherwise all are withheld if one must be."""
 
     def wanted(self) -> FindSites:
         raise NotImplementedError
@@ -75,11 +79,21 @@ class ProbeCollector(Collector):
     def hindered(self, image: Image, why: Hindrance) -> None:
         self.context.journal.notice(f"probes.{why.name.lower()}", why.value.format(pid=image.pid))
 
+    def withheld(self, image: Image, hold: Hold) -> None:
+        """The process may copy code that was to be probed, or has. Called again and again."""
+        key = f"probes.{self.name}.withheld.{as_text(image.name)}"
+        what = f"{'Some of what' if self.divisible else 'What'} the {self.name} probes measure was"
+        if self._said.get(key) != (text := hold.sentence(what, image)):
+            self._said[key] = text
+            self.context.journal.notice(key, text)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._epoll = select.epoll()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeup)
+        context.movers.on_progress.append(self._wake)
+        self._said: dict[str, str] = {}
         self._search: Search | None = None
         self._probe_programs: ProbePrograms | None = None
         self._subjects: dict[int, Subject] = {}
@@ -138,12 +152,11 @@ class ProbeCollector(Collector):
         if subject and not (subject.follow(images) and wanted):
             if subject.died_young:
                 self.context.journal.notice("probes.young", _TOO_YOUNG)
-            subject.end(self.context.arming)
+            self._retire(subject)
             self._undecided.discard(self._subjects.pop(image.pid))
-            if subject.schedule:
-                self._ending.append(subject.schedule)
         if current and wanted:
-            self._decide(self._subjects.setdefault(image.pid, Subject(current)))
+            new = Subject(current, self.context.movers, self.divisible)
+            self._decide(self._subjects.setdefault(image.pid, new))
 
     def start(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -172,7 +185,7 @@ class ProbeCollector(Collector):
         self._hear()
         self._coverage.flush()
         for subject in list(self._subjects.values()):
-            if subject.outgrew_start_up(now):
+            if subject.outgrew_start_up(now) or subject.needs_review:
                 self._decide(subject)
         self._starting = [schedule for schedule in self._starting if not schedule.live.is_set()]
         self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
@@ -243,6 +256,8 @@ class ProbeCollector(Collector):
         if self.stopped or subject.given_up:
             return
         self._undecided.add(subject)
+        subject.recall()
+        self._apply(subject)
         if (found := self.search(subject.binaries())) is None:
             return
         if subject.searched != (basis := (subject.image, list(found), self.return_probe_hazard())):
@@ -256,12 +271,23 @@ class ProbeCollector(Collector):
             if basis[2] != self.return_probe_hazard():
                 self._decide(subject)
                 return
-        self._undecided.discard(subject)
-        subject.adopt_choice()
-        self._apply(subject)
+        if subject.adopt_choice():
+            self._undecided.discard(subject)
+            self._apply(subject)
+            if subject.hold and subject.image.name:
+                self.withheld(subject.image, subject.hold)
+
+    def _retire(self, subject: Subject) -> None:
+        subject.end(self.context.arming)
+        if subject.schedule:
+            self._ending.append(subject.schedule)
+            subject.schedule = None
 
     def _apply(self, subject: Subject) -> None:
-        if not self._probing or subject.given_up or not (subject.probes or subject.schedule):
+        if not self._probing or subject.given_up:
+            return
+        if not subject.probes:  # Its windows would pass for time in which it was watched.
+            self._retire(subject)
             return
         if subject.schedule is None:
             if has_shadow_stack(subject.image):

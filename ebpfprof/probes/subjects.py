@@ -1,8 +1,10 @@
 """A process under one collector's probes. They are tied to the process, so they survive exec."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ebpfprof.probes.arming import Arming
+from ebpfprof.probes.movers import Hold, Movers
 from ebpfprof.probes.probe import Probe
 from ebpfprof.probes.schedule import Schedule
 from ebpfprof.process import procfs
@@ -15,13 +17,19 @@ _START_UP_NS = 10**9
 @dataclass(eq=False)
 class Subject:
     image: Image
+    movers: Movers
+    divisible: bool = False
+    """Its probes are of use one by one. Otherwise all are withheld if one is."""
     chosen: list[Probe] = field(default_factory=list)
     searched: object = None
     """What `chosen` was chosen from."""
     probes: tuple[Probe, ...] = ()
     schedule: Schedule | None = None
     given_up: bool = False
+    hold: Hold | None = None
+    """Why some of `chosen` are withheld, or were at first."""
     _expected: list[Binary] = field(default_factory=list)
+    _expected_settings: str = ""
     _starting_until: int | None = None
     """A new program maps its libraries one by one. Until then no probe is taken away."""
 
@@ -33,7 +41,9 @@ class Subject:
             if successor is self.image or pid not in self.image.live_threads:
                 return False
             self._expected = self.image.expected or self._expected
+            self._expected_settings = self.image.expected_settings or self._expected_settings
             self._starting_until, self.image = end + _START_UP_NS, successor
+            self.hold = None
             if self.schedule:
                 self.schedule.became(successor)
         return True
@@ -49,12 +59,44 @@ class Subject:
         )
         return list(dict.fromkeys([*expected, *([main] if main else []), *libraries]))
 
-    def adopt_choice(self) -> None:
+    def recall(self) -> None:
+        """Takes away the probes that have become unsafe, as by an exec."""
+        if self.probes:
+            self.probes = self._permitted(self.probes, self._hold_on(self.probes))
+
+    def adopt_choice(self) -> bool:
+        """False if it is not yet known which of them are safe."""
         loading = self._starting_until is not None or bool(self.image.expected)
         probes = {_place(p): p for p in self.chosen if not (loading and p.site.late)}
         if self._starting_until is not None:
             probes = {_place(probe): probe for probe in self.probes} | probes
-        self.probes = tuple(probes.values())
+        hold = self._hold_on(probes.values())
+        if hold.pending:
+            return False
+        if any(map(hold.blocks, probes.values())):
+            self.hold = hold
+        elif self.hold:
+            self.hold = Hold(reason=self.hold.reason, starting=True)
+        self.probes = self._permitted(probes.values(), hold)
+        return True
+
+    @property
+    def needs_review(self) -> bool:
+        """A hold can end, and code can move, without any news."""
+        if self.hold and self.hold.binaries:
+            return True
+        return bool(self.probes) and any(map(self._hold_on(self.probes).blocks, self.probes))
+
+    def _hold_on(self, probes: Iterable[Probe]) -> Hold:
+        binaries, expected = self.binaries(), self.image.expected or self._expected
+        settings = self.image.expected_settings or self._expected_settings
+        as_expected = bool(expected) and binaries[:1] == expected[:1]
+        probed = {probe.binary for probe in probes}
+        return self.movers.hold(self.image, binaries, probed, settings if as_expected else "")
+
+    def _permitted(self, probes: Collection[Probe], hold: Hold) -> tuple[Probe, ...]:
+        safe = tuple(probe for probe in probes if not hold.blocks(probe))
+        return safe if self.divisible or len(safe) == len(probes) else ()
 
     def outgrew_start_up(self, now: int) -> bool:
         """True once."""
