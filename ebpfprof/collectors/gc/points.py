@@ -14,6 +14,7 @@ from ebpfprof.collectors.gc.placements import Placements
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.ring import Ring
+from ebpfprof.probes.movers import Hold
 from ebpfprof.probes.probe import Gap, Probe, Window
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
@@ -39,6 +40,7 @@ class PointCollector(ProbeCollector):
         self._ring: Ring | None = None
         self._unread: list[Rows] = []
         self._placements: dict[int, Placements] = {}
+        self._holds: dict[Image, Hold] = {}
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
         return self._observatory.search(binaries)
@@ -79,6 +81,10 @@ class PointCollector(ProbeCollector):
         for account in self._observatory.accounts(gap.image):
             account.add_gap(gap, self.hot)
 
+    def withheld(self, image: Image, hold: Hold) -> None:
+        """Its runtimes may become known only later."""
+        self._holds[image] = hold
+
     def poll(self, now: int) -> None:
         super().poll(now)
         self._read()
@@ -89,6 +95,7 @@ class PointCollector(ProbeCollector):
         if self._unread:
             rows, self._unread = np.concatenate(self._unread, dtype=self._row), []
             self._observatory.add(rows, self.hot, now)
+        self._explain_holds()
         self._observatory.tick(self.name, now)
         knows = self.context.unwinder.images.knows
         for pid in [pid for pid in self._placements if not knows(pid)]:
@@ -103,6 +110,15 @@ class PointCollector(ProbeCollector):
     @functools.cached_property
     def _code(self) -> Code:
         return Code(self.bpf)
+
+    def _explain_holds(self) -> None:
+        what = "allocations" if self.hot else "collections"
+        for image, hold in self._holds.items():
+            for instance in self.context.runtimes.of(image):
+                if not (self.hot and "gc" in instance.problems):
+                    title = instance.build.runtime.title
+                    instance.problems["gc"] = hold.sentence(f"{title}'s {what} were", image)
+        self._holds.clear()
 
     def _read(self) -> None:
         if self._ring and len(rows := self._ring.read_array(self._row)):
