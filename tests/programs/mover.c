@@ -1,11 +1,10 @@
 /* Moves its own code to other pages, as servers do to get huge pages, and then allocates.
  *
  * usage: mover WHEN SECONDS
- *   WHEN is now, never, late (after 1.2 s of CPU time), forked (in a worker) or again (it also
- *   execs itself once). It works until it has used SECONDS of CPU time, or if that is 0, for a line
- *   on its input.
+ *   WHEN is now, never, late (after its start-up), forked (late, in a worker) or again (now, and
+ *   after it has exec'ed itself). It works until it has used SECONDS of CPU time.
  *
- * -DREMAP, -DCOPY_BACK or -DMEMFD chooses the technique, and -DFOREIGN maps other code instead.
+ * -DREMAP, -DCOPY_BACK or -DMEMFD chooses the technique, and -DALTERED changes the copy.
  * -DRAW makes the system calls itself, -DGENERIC through syscall(), and -DHIDDEN with arguments
  * that no disassembler can know. -DPADDING=BYTES sets the size of the code. -DLIBRARY makes a
  * library that moves the executable's code when it is loaded.
@@ -15,7 +14,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -23,7 +21,7 @@
 #include <unistd.h>
 
 #define PAGE 4096ul
-#define KEEP __attribute__((noinline, noclone))
+#define KEEP __attribute__((noinline, used))
 #define TEXT(x) #x
 #define STRING(x) TEXT(x)
 #ifndef PADDING
@@ -62,7 +60,12 @@ __attribute__((section("stub"), aligned(PAGE))) KEEP static void move(char *code
 {
     char *copy = (char *)CALL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1);
     memcpy(copy, code, size);
-#if defined(COPY_BACK) || defined(FOREIGN)
+#ifdef ALTERED
+    for (size_t at = 0; at + 8 <= size; at += 8)
+        if (*(long *)(copy + at) == (long)0xcccccccccccccccc)
+            memset(copy + at, 0x90, 8);
+#endif
+#ifdef COPY_BACK
     CALL(mmap, code, size, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON | MAP_FIXED,
          -1);
     for (size_t at = 0; at < size; at++)
@@ -79,7 +82,7 @@ __attribute__((section("stub"), aligned(PAGE))) KEEP static void move(char *code
 #endif
 }
 
-/* The executable's code, up to `limit`. It leaves the first page, which has the PLT. */
+/* The executable's code, up to `limit`. */
 static int move_executable(struct dl_phdr_info *object, size_t unused, void *limit)
 {
     for (const Elf64_Phdr *s = object->dlpi_phdr; s < object->dlpi_phdr + object->dlpi_phnum; s++) {
@@ -149,8 +152,10 @@ __attribute__((section("stub"))) KEEP void stay(void)
 
 static void work_until(double seconds)
 {
-    while (clock() < seconds * CLOCKS_PER_SEC)
-        plan(), stay();
+    while (clock() < seconds * CLOCKS_PER_SEC) {
+        plan();
+        stay();
+    }
 }
 
 int main(int argc, char **argv)
@@ -159,16 +164,17 @@ int main(int argc, char **argv)
     double seconds = atof(argv[2]);
     int status;
 
-    if (!strcmp(when, "late") || !strcmp(when, "forked"))
-        work_until(1.2), sleep(2);
+    if (!strcmp(when, "late") || !strcmp(when, "forked")) {
+        work_until(1.1);
+        sleep(2);
+    }
     if (!strcmp(when, "forked") && fork())
         return wait(&status) < 0 || status;
     if (strcmp(when, "never"))
         dl_iterate_phdr(move_executable, (void *)((size_t)&move & -PAGE));
     puts("ready");
     fflush(stdout);
-    while (clock() < seconds * CLOCKS_PER_SEC)
-        plan(), stay();
+    work_until(seconds);
     if (!strcmp(when, "again"))
         execl("/proc/self/exe", argv[0], "now", "0", NULL);
     plan();

@@ -35,9 +35,15 @@ _COPIES = (iced.Mnemonic.MOV, iced.Mnemonic.MOVSXD, iced.Mnemonic.MOVZX)
 _IMMEDIATES = range(iced.OpKind.IMMEDIATE8, iced.OpKind.IMMEDIATE32TO64 + 1)
 
 _LOADS_A_NUMBER = re.compile(
-    rb"(?:[\xb8-\xbf]|\xc7[\xc0-\xc7]|\xc7\x45.)(?:[\x09\x0a\x19\x1c]\0|\x49\x01)\0\0", re.DOTALL
+    rb"(?:[\xb8-\xbf]|\xc7(?:[\xc0-\xc7]|\x45.|\x85.{4}))(?:[\x09\x0a\x19\x1c]\0|\x49\x01)\0\0"
+    rb"|\x6a[\x09\x0a\x19\x1c]\x58",
+    re.DOTALL,
 )
-_LOADS_FLAGS = re.compile(rb"\xb9[\x05\x07\x0e]\0\0\0|\x41\xb8[\x03\x11\x12\x31\x32]")
+"""Into a register or a local variable, or by a push and a pop."""
+_LOADS_FLAGS = re.compile(
+    rb"\xb9[\x05\x07\x0e]\0\0\0|\x41\xb8[\x03\x11\x12\x31\x32]"
+    rb"|\x6a[\x05\x07\x0e]\x59|\x6a[\x03\x11\x12\x31\x32]\x41\x58"
+)
 """As an argument that comes one place late, after the number of a system call."""
 _JUMP_THROUGH_SLOT = b"\xff\x25"
 _BEFORE_A_PLT_JUMP = (0, 1, 4, 5, 6, 10)
@@ -73,8 +79,8 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     wanted = [*callees, *(call.address - back for call in raw for back in range(_REACH))]
     chunks = _chunks(elf) if wanted else ()
     branches = [branch for start, code in chunks for branch in _branches(start, code, wanted)]
-    targets = {target for _, target in branches}
-    for call in raw:  # A static C library's wrapper starts at the nearest target before it.
+    targets = {target for place, target in branches if not 0 <= place - target < _REACH}
+    for call in raw:  # A static C library's wrapper starts at the nearest target but a loop's.
         start = max(targets.intersection(range(call.address - _REACH, call.address)), default=0)
         if start and SYSTEM_CALL not in elf.read(start, call.address - start):
             callees.setdefault(start, call.name)
@@ -108,13 +114,16 @@ def _words(code: U8, places: I64) -> I64:
 
 
 def _system_calls(start: int, code: U8) -> Iterator[int]:
-    """The instruction, and `mov $number, %edi`."""
+    """The instruction, and `mov $number, %edi` or `push $number; pop %rdi`."""
     before = np.flatnonzero(code[1:-7] == 0x05)
     for at in before[code[before] == 0x0F].tolist():
         if _LOADS_A_NUMBER.search(code[max(0, at - _REACH) : at].data):
             yield start + at
     moves = np.flatnonzero(code[:-8] == 0xBF)
-    for at in moves[np.isin(_words(code, moves + 1), list(_NUMBERS))].tolist():
+    moves = moves[np.isin(_words(code, moves + 1), list(_NUMBERS))]
+    pushes = np.flatnonzero(code[:-8] == 0x6A)
+    pushes = pushes[(code[pushes + 2] == 0x5F) & np.isin(code[pushes + 1], list(_NUMBERS))]
+    for at in (*moves.tolist(), *pushes.tolist()):
         if _LOADS_FLAGS.search(code[max(0, at - 64) : at + 64].data):
             yield start + at
 

@@ -1,0 +1,58 @@
+"""The signs of a program that moves its code, in its machine code."""
+
+import os
+import sys
+
+import pytest
+
+from ebpfprof.worker.jobs.movers import FindMover
+from tests import needs
+from tests.movers import PRELOADED, SMALL, STATIC, mover
+
+
+def signs_of(path):
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return FindMover().run([fd])
+    finally:
+        os.close(fd)
+
+
+@pytest.mark.parametrize("technique", ["-DREMAP", "-DCOPY_BACK", "-DMEMFD"])
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [
+        ("gcc", ()),
+        ("gcc", ("-O0",)),
+        ("gcc", ("-fno-plt", "-s")),
+        ("gcc", ("-fcf-protection", "-Wl,-z,ibtplt")),
+        ("gcc", (*STATIC, "-s")),
+        ("gcc", ("-DRAW",)),
+        ("gcc", ("-DRAW", "-O0")),
+        ("gcc", ("-DGENERIC",)),
+        ("gcc", PRELOADED),
+        ("clang", ("-Oz",)),
+        ("clang", ("-DRAW",)),
+        ("clang", ("-DGENERIC", "-Oz")),
+        ("musl-gcc", STATIC),
+    ],
+)
+def test_a_mover_is_seen(build, technique, compiler, flags):
+    signs = signs_of(mover(build, SMALL, technique, *flags, compiler=compiler))
+    assert signs.maps_files_as_code if technique == "-DMEMFD" else signs.replaces_code
+
+
+def test_a_mover_can_hide(build):
+    signs = signs_of(mover(build, "-DHIDDEN"))
+    assert signs.large and not (signs.replaces_code or signs.maps_files_as_code)
+
+
+def test_other_users_of_mmap_are_no_movers(build):
+    libraries = ("libjemalloc.so.2", "libtcmalloc.so.4", "libgc.so.1", "libffi.so.8")
+    paths = [
+        *(needs.file(needs.LIBRARIES / name) for name in libraries),
+        *(sys.executable, needs.tool("haproxy"), needs.tool("go"), needs.tool("gdb")),
+    ]
+    assert [path for path in paths if signs_of(path).replaces_code] == []
+    static = signs_of(build("heap_ledger.c", "-static", "-pthread"))
+    assert not (static.replaces_code or static.maps_files_as_code or static.may_make_code)
