@@ -35,8 +35,8 @@ _COPIES = (iced.Mnemonic.MOV, iced.Mnemonic.MOVSXD, iced.Mnemonic.MOVZX)
 _IMMEDIATES = range(iced.OpKind.IMMEDIATE8, iced.OpKind.IMMEDIATE32TO64 + 1)
 
 _LOADS_A_NUMBER = re.compile(
-    rb"(?:[\xb8-\xbf]|\xc7(?:[\xc0-\xc7]|\x45.|\x85.{4}))(?:[\x09\x0a\x19\x1c]\0|\x49\x01)\0\0"
-    rb"|\x6a[\x09\x0a\x19\x1c]\x58",
+    rb"(?:[\xb8-\xbf]|\xc7(?:[\xc0-\xc7]|(?:\x45|\x44\x24).|(?:\x85|\x84\x24).{4}))"
+    rb"(?:[\x09\x0a\x19\x1c]\0|\x49\x01)\0\0|\x6a[\x09\x0a\x19\x1c]\x58",
     re.DOTALL,
 )
 """Into a register or a local variable, or by a push and a pop."""
@@ -192,8 +192,10 @@ class _Machine:
         callee = self._callees.get(target) if target else self._value(instruction, 0)
         call = self._call(instruction, callee, _OF_A_FUNCTION[:5])
         if instruction.mnemonic == iced.Mnemonic.CALL:
-            numbered = self._numbered(self._known.get(_R.RDI))
-            call = call or self._call(instruction, numbered, _OF_A_FUNCTION[1:])
+            # Without a constant for the protection or flags, too many functions look like it.
+            if not call and (self._known.get(_R.RCX) or self._known.get(_R.R8)):
+                numbered = self._numbered(self._known.get(_R.RDI))
+                call = self._call(instruction, numbered, _OF_A_FUNCTION[1:])
             for register in _CALLER_SAVED:
                 self._known.pop(register, None)
         return call
