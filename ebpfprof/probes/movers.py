@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -27,12 +27,12 @@ from ebpfprof.worker.jobs.movers import FindMover, Signs
 _START_UP_NS = 5 * SECOND
 _START_UP_CPU_NS = SECOND
 _BEFORE_EXEC_NS = 30 * MILLISECOND
-"""Probes outlast an exec, so a fork must have had the time for one."""
 _AFTER_MOVE_NS = SECOND // 2
 """Some move their code piece by piece."""
 
-_C_LIBRARY = re.compile(r"libc[.-].*|ld-musl.*")
-_SYSTEM = re.compile(rf"{_C_LIBRARY.pattern}|ld-.*\.so.*|libpthread[.-].*")
+_C_LIBRARY = re.compile(r"libc(-[\d.]+)?\.so(\.6)?|ld-musl.*")
+"""glibc's loader maps it after the preloaded libraries."""
+_SYSTEM = re.compile(rf"{_C_LIBRARY.pattern}|(ld-|libpthread).*\.so.*")
 _STOCK = re.compile(r"(python|ruby)[\d.]*[dt]?|java|beam\.smp|mono(-sgen|-boehm)?|node(js)?")
 _COMPILERS = re.compile(r"libjvm\.so|beam\.smp|mono(-sgen|-boehm)?")
 """They manage the memory of generated code with the calls that a mover uses."""
@@ -79,10 +79,14 @@ class _Process:
         age = procfs.age_nanoseconds(image.pid) if adopted else None
         self._born = image.start if age is None else now - age
         self._cpu_before = 0 if adopted else procfs.cpu_nanoseconds(image.pid)
-        first = images.at(image.pid, image.start - 1, now) is image
-        self.forked = first and not (adopted or image.expected)
-        self.loaded = self.grown = False
-        """The loader has mapped its libraries, and they have been read; its start-up is over."""
+        # An exec leaves an earlier image behind, but only for some seconds.
+        first = images.at(image.pid, image.start - 1, now) is image and now - image.start < SECOND
+        self.forked = first and not (image.read_at or image.expected)
+        self._stays = False
+        self.loaded = False
+        """Its settings and the libraries that they preload have been read."""
+        self.grown = False
+        """Its start-up is over."""
         self.settings = ""
         self.moved: dict[Binary, MovedText] = {}
 
@@ -93,10 +97,19 @@ class _Process:
         )
 
     def read_settings(self, image: Image) -> None:
-        """An exec is reported before the kernel has written them."""
-        if not self.settings and (arguments := procfs.read(image.any_thread, "cmdline")):
-            variables = procfs.read(image.any_thread, "environ")
-            self.settings = arguments + variables if variables or self.loaded else ""
+        """An exec is reported before the kernel has written them, and then the code's range."""
+        tid = image.any_thread
+        if not self.settings and procfs.executable_code(tid):
+            self.settings = procfs.read(tid, "cmdline") + procfs.read(tid, "environ")
+
+    def may_be_about_to_exec(self, image: Image, now: int) -> bool:
+        """Probes outlast an exec, so a fork must first have had the time for one."""
+        if self.forked and not self._stays:
+            pid = image.pid
+            has_run = procfs.is_asleep(pid) or procfs.cpu_nanoseconds(pid) > _BEFORE_EXEC_NS // 3
+            waited = has_run and now - image.start >= _BEFORE_EXEC_NS
+            self._stays = waited and not procfs.has_execed(pid)
+        return self.forked and not self._stays
 
 
 class Movers:
@@ -141,39 +154,37 @@ class Movers:
         expected: str,
         now: int,
     ) -> Hold:
-        pending = None in [self._signs_of(binary) for binary in probed]
         if not (exposed := self._exposed(binaries, probed)):
-            return Hold(pending=pending)
-        signs = {binary: self._signs_of(binary) for binary in binaries}
-        known = {binary: found for binary, found in signs.items() if found}
-        pending, main = len(known) < len(signs), signs[binaries[0]] or Signs()
-        if not pending and not process.loaded:
-            mapped = any(_C_LIBRARY.fullmatch(binary.name) for binary in binaries)
-            process.loaded = bool(mapped or expected or process.grown or not main.dynamic)
+            return Hold(pending=None in map(self._signs_of, probed))
+        signs = {binary: found for binary in binaries if (found := self._signs_of(binary))}
+        pending, main = len(signs) < len(binaries), signs.get(binaries[0], Signs())
         if not image.expected:
             process.read_settings(image)
         settings = f"{expected}\0{process.settings}"
-        if reason := _suspicion(binaries[0], known, settings):
+        if reason := _suspicion(binaries[0], signs, settings):
             return Hold(exposed, reason=reason)
         if process.grown:
             return Hold(pending=pending)
 
-        movable = [binary for binary in exposed if (signs[binary] or Signs()).large]
-        stock = main.ordinary or _STOCK.fullmatch(binaries[0].name)
-        if main.may_make_code and not stock:
-            movable = exposed
-        switched = any(each.switch for each in known.values())
-        # Node forks only to exec, perhaps itself with other flags.
-        unsure = switched and (process.forked or _NODE_READS_FLAGS.search(settings))
-        if movable and (unsure or not stock):
+        movable = [binary for binary in exposed if binary in signs and signs[binary].large]
+        if not (main.ordinary or _STOCK.fullmatch(binaries[0].name)):
+            movable = exposed if main.may_make_code else movable
             return Hold(movable, reason=_STARTING, starting=True, pending=pending)
-        if not process.loaded and not expected and _PRELOADS.search(settings):
-            return Hold(movable, pending=True)
-        if movable and process.forked and now - image.start < _BEFORE_EXEC_NS:
+        switched = any(each.switch for each in signs.values())
+        # Node forks only to exec, perhaps itself with other flags.
+        if switched and (process.forked or _NODE_READS_FLAGS.search(settings)):
+            return Hold(movable, reason=_STARTING, starting=True, pending=pending)
+        if movable and not process.loaded:
+            linked = any(_C_LIBRARY.fullmatch(binary.name) for binary in image.space.binaries)
+            unseen = any(not _is_among(name, signs) for name in _preloads(settings))
+            if unseen and (pending or not linked):
+                return Hold(movable, reason=_STARTING, starting=True, pending=not image.expected)
+            complete = expected or (process.settings and (linked or not main.dynamic))
+            process.loaded = bool(complete) and not pending
+        if movable and process.may_be_about_to_exec(image, now):
             self._wake_soon()
             return Hold(pending=True)
-        unread = switched and not (expected or process.settings)
-        return Hold(pending=pending or unread or bool(movable and not process.loaded))
+        return Hold(pending=pending or bool(movable and not process.loaded))
 
     def _exposed(self, binaries: list[Binary], probed: list[Binary]) -> list[Binary]:
         """What a mover in the process may copy."""
@@ -227,15 +238,21 @@ class Movers:
 
 
 def _suspicion(main: Binary, signs: dict[Binary, Signs], settings: str) -> str:
-    preloaded = {
-        os.path.basename(path).partition(".so")[0]
-        for paths in _PRELOADS.findall(settings)
-        for path in re.split("[: ]", paths)
-    }
+    preloads = _preloads(settings)
     for binary, found in signs.items():
         if found.switch and re.search(found.switch, settings):
             return _SWITCHED_ON
-        in_charge = binary is main or binary.name.partition(".so")[0] in preloaded
+        in_charge = binary is main or any(_is_among(name, [binary]) for name in preloads)
         if found.replaces_code or (found.maps_files_as_code and in_charge):
             return _UNSURE.format(as_text(binary.name))
     return ""
+
+
+def _preloads(settings: str) -> list[str]:
+    """Without their folders and versions, since they may be symbolic links."""
+    paths = " ".join(_PRELOADS.findall(settings)).replace(":", " ").split()
+    return [os.path.basename(path).partition(".so")[0] for path in paths]
+
+
+def _is_among(preload: str, binaries: Iterable[Binary]) -> bool:
+    return any(binary.name.startswith(preload) for binary in binaries)

@@ -10,6 +10,7 @@ from ebpfprof.kernel.x86_64 import PAGE_SIZE, USER_ADDRESS_LIMIT
 from ebpfprof.units import SECOND
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h
+_FORKED_WITHOUT_EXEC = 0x00000040  # PF_FORKNOEXEC
 _ELF32 = b"\x7fELF\x01"
 
 
@@ -86,6 +87,15 @@ def parent_of(pid: int) -> int:
 def executable_code(pid: int) -> range:
     """Where the kernel put the code of the process's executable."""
     return range(*map(int, _stat(pid)[23:25] or ["0"]))
+
+
+def has_execed(pid: int) -> bool:
+    """Since its fork. The kernel knows that before it reports it."""
+    return not int("".join(_stat(pid)[6:7]) or 0) & _FORKED_WITHOUT_EXEC
+
+
+def is_asleep(pid: int) -> bool:
+    return _stat(pid)[:1] == ["S"]
 
 
 def start_ticks(pid: int) -> int:

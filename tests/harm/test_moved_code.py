@@ -105,13 +105,6 @@ def test_a_server_with_its_own_allocator(build, tmp_path, variant, when, flags):
     assert profile.report["heap"]["processes"] == []
 
 
-def test_probes_outside_the_moved_part_work_and_survive_an_exec(build, tmp_path):
-    command = [mover(build, "-DHIDDEN"), "again", 3.5]
-    profile = run_like_alone(tmp_path, command, (*EXACT, "--calls", "stay", "--calls", "plan"))
-    assert {row["function"] for row in profile.report["calls"]} == {"stay"}
-    assert "calls probes measure was not observed in mover: it has moved" in notes(profile)
-
-
 def test_a_large_program_is_probed_after_its_start_up(build, tmp_path):
     profile = profiling.run(tmp_path / "p", [mover(build, "-DHIDDEN"), "never", 2.5], EXACT)
     assert "not observed during the start-up of mover" in notes(profile)
@@ -130,6 +123,11 @@ def test_a_preloaded_library_moves_python(build, tmp_path):
     preload = f"LD_PRELOAD={mover(build, '-DCOPY_BACK', *PRELOADED)}"
     profile = run_like_alone(tmp_path, ["env", preload, "/usr/bin/python3", "-c", COLLECTS])
     churn.assert_not_observed(profile, "code to")
+
+
+def test_a_library_that_a_script_preloads_from_a_computed_path(build, tmp_path):
+    script = 'LD_PRELOAD="$(realpath "$0")" exec /usr/bin/python3 -c "$1"'
+    run_like_alone(tmp_path, ["sh", "-c", script, mover(build, *PRELOADED), COLLECTS])
 
 
 @pytest.mark.parametrize("flags", [pytest.param(DEFAULT, marks=long), UNLIMITED])

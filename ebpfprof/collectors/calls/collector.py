@@ -25,7 +25,6 @@ Rows = dict[tuple[int, int], dict[str, Any]]
 
 class CallCollector(ProbeCollector):
     name = "calls"
-    divisible = True
 
     @classmethod
     def profiles(cls, settings: Settings) -> list[str]:
