@@ -13,12 +13,11 @@ from ebpfprof.collectors.target_time import TargetTime
 from ebpfprof.errors import UserError
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.costs import charged
+from ebpfprof.kernel.interrupts import interrupt_ns
 from ebpfprof.recording.model import Readings
 from ebpfprof.units import SECOND
 
 _SAMPLES_TO_JUDGE = 20
-_INTERRUPT_NS = 3000
-"""What the timer takes from a thread, in a virtual machine, besides the program's own time."""
 _REVIEW_NS = SECOND // 20
 
 
@@ -39,6 +38,7 @@ class CpuCollector(Collector):
             )
         sampler = context.bpf.load("cpu")
         self._program, self._target_time = sampler.programs["sample_cpu"], TargetTime(sampler)
+        self._interrupt_ns = interrupt_ns()
         self._cpus: list[int] = []
         self._timers: list[int] = []
         self._samples = self._cost_ns = self._review_at = 0
@@ -75,7 +75,7 @@ class CpuCollector(Collector):
         context, self._review_at = self.context, now + _REVIEW_NS
         profile = context.unwinder.events.profile_ids[self.name]
         self._samples, program_ns = charged(context.bpf.core, profile)
-        before, self._cost_ns = self._cost_ns, program_ns + self._samples * _INTERRUPT_NS
+        before, self._cost_ns = self._cost_ns, program_ns + self._samples * self._interrupt_ns
         context.budget.charge(self.name, self._cost_ns - before)
         lasting = (
             image.pid

@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from ebpfprof.kernel.bpf import Bpf
 from ebpfprof.kernel.features import has_uprobe_multi
 from ebpfprof.probes.guard import Guard
+from ebpfprof.probes.priority import Lending, hurry
 from ebpfprof.probes.probe import CannotProbe
 from ebpfprof.probes.tracers import Tracers
 from ebpfprof.probes.trial import Trial, run_trial
@@ -43,6 +44,7 @@ class Arming:
         self.budgeted: set[Task] = set()
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
         self.suspended = False
+        self.priority = Lending()
         self.tracers = Tracers(self._resume_all)
         self.forks: Counter[int] = Counter()
         """By the parent's PID: the forks that `guard` has told of."""
@@ -53,7 +55,7 @@ class Arming:
         self._requests: deque[Callable[[], object]] = deque()
         self._readers: dict[int, Callable[[], None]] = {}
         self._thread: threading.Thread | None = None
-        self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=_hurry)
+        self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=hurry)
         self._events: KeptEvents | PmuEvents | None = None
         self._free_at = 0
         self._closing = False
@@ -204,7 +206,7 @@ class Arming:
             future.set_exception(CannotProbe(f"the kernel refused a uprobe: {error.strerror}"))
         except Exception as error:
             future.set_exception(error)
-        _hurry()
+        hurry()
 
     def _tidy(self) -> Task:
         while True:
@@ -224,12 +226,3 @@ def _close(fds: tuple[int, ...]) -> int:
 def _drain(eventfd: int) -> None:
     with contextlib.suppress(BlockingIOError):
         os.eventfd_read(eventfd)
-
-
-def _hurry() -> None:
-    """While this thread waits for a CPU the target stays armed, and it may be using them all."""
-    try:
-        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -20)

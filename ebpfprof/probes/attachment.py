@@ -37,7 +37,7 @@ class Attachment:
         self._on_settled = on_settled
         self._attached: dict[Alike, list[_Attached]] = {}
         self._closing: list[Future[int]] = []
-        self._work_ns = 0
+        self._work_ns = self._changes = 0
         self.anchors: set[int] = set()
         """Threads whose exit would end some of the breakpoints."""
 
@@ -58,6 +58,11 @@ class Attachment:
         work, self._work_ns = self._work_ns, 0
         return work
 
+    def take_changes(self) -> int:
+        """The breakpoints that were set or removed since the last call."""
+        changes, self._changes = self._changes, 0
+        return changes
+
     def prepare(self, wanted: Iterable[Alike], way: Way) -> list[tuple[Alike, list[Group]]]:
         return [(a, self._programs.groups(a, way)) for a in wanted if a not in self._attached]
 
@@ -69,6 +74,7 @@ class Attachment:
             attached = self._attached[alike] = []
             for group in groups:
                 attached.append(_Attached(group, way.attach(group, tid), by_link))
+                self._changes += len(group.breakpoints)
                 if not by_link:
                     self.anchors.add(tid)
                     self._arming.in_use.add((group, self._pid))
@@ -85,6 +91,7 @@ class Attachment:
         for future in closing:
             future.add_done_callback(self._closed)
         for each in gone:
+            self._changes += len(each.group.breakpoints)
             if not each.by_link:
                 self._arming.in_use.discard((each.group, self._pid))
                 self._programs.mark(each.group, self._pid, armed=False)

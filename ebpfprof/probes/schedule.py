@@ -1,5 +1,6 @@
 """When one collector's probes are armed in one process. Runs on the arming thread."""
 
+import contextlib
 import random
 import threading
 import time
@@ -26,6 +27,7 @@ _SLICE_NS = 250 * MILLISECOND
 _WIDE_LOAN_NS = 5 * MILLISECOND
 """For probes that start wide: a runtime collects often while it loads."""
 _LONGEST_HOLD_NS = 2000 * MILLISECOND
+_BRIEF_NS = 5 * MILLISECOND
 _CLOSING_NS = MILLISECOND
 _QUOTA_RETRY_NS = 50 * MILLISECOND
 _QUIET_NS = MILLISECOND // 10
@@ -77,6 +79,8 @@ class Schedule:
         self._hold_off = SECOND
         self._close_by = _NEVER
         """After that the profiler may be out of CPU quota."""
+        self._loans = contextlib.ExitStack()
+        """Of priority to the other threads, until the window has closed."""
         self._told: set[Hindrance] = set()
 
     def became(self, image: Image) -> None:
@@ -104,8 +108,12 @@ class Schedule:
                     self.windowed = True
                     self.live.set()
                     yield from self._rest(meter, time.monotonic_ns() + _QUOTA_RETRY_NS)
-                elif not (wide := (yield from self._window(self.slot, meter, wide))):
-                    yield from self._rest(meter, (yield from self._recover(meter)))
+                else:
+                    with contextlib.ExitStack() as self._loans:
+                        wide = yield from self._window(self.slot, meter, wide)
+                        yield from self._await_closers()
+                    if not wide:
+                        yield from self._rest(meter, (yield from self._recover(meter)))
             self._report_gap()
         except ProcessLookupError:
             pass
@@ -150,7 +158,8 @@ class Schedule:
 
     def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether the next one is to follow at once, and to stay open."""
-        wanted = yield from self._arm(wide)
+        length = self._sizing.length(meter.allowance.credit)
+        wanted = yield from self._arm(wide, brief=not wide and length <= _BRIEF_NS)
         if self._close_by != _NEVER:  # Arming may have waited for a grace period.
             self._can_close_in_time()
         self._number = next(self._programs.numbers)
@@ -158,11 +167,13 @@ class Schedule:
         start = self._programs.set_phase(slot, self._number, _OPEN)
         self.live.set()
         if not wide:
-            cut_short = yield from self._stay_briefly(meter, opened, start)
+            cut_short = yield from self._stay_briefly(meter, opened, start + length)
             now = time.monotonic_ns()
             self._sizing.learn(meter.read().since(opened), now - start, cut_short=cut_short)
             wide = self._sizing.affords_staying and now >= self._widen_after
             wide = wide and self._close_by == _NEVER
+        if wide:
+            self._loans.close()
         if wide and not self.windowed:
             self._since = start
         while wide and self._can_stay(wanted):
@@ -186,12 +197,9 @@ class Schedule:
         self._emit(start, end, lingered, used)
         return wide
 
-    def _stay_briefly(
-        self, meter: Meter, opened: Reading, start: int
-    ) -> Generator[int, None, bool]:
-        """For a window's planned length. Returns whether its cost ended it before that."""
+    def _stay_briefly(self, meter: Meter, opened: Reading, end: int) -> Generator[int, None, bool]:
+        """Until `end`, or that of a burst. Returns whether the cost came first."""
         latest = self._close_by - self._pacing.linger_ns
-        end = min(start + self._sizing.length(meter.allowance.credit), latest)
         most = self._sizing.most_cost
         if light := self._pacing.spares_tail and meter.allowance.load < _LIGHT_LOAD:
             most *= _BURST_DELAYS
@@ -220,10 +228,12 @@ class Schedule:
             self._sizing.learn(used, now - began, cut_short=True)
             self._widen_after = now + self._hold_off
             self._hold_off = min(2 * self._hold_off, 60 * SECOND)
+            if not surged:
+                yield from self._stay_briefly(meter, before, now)
             return False
         return self._can_close_in_time() and self._close_by == _NEVER
 
-    def _arm(self, wide: bool) -> Generator[int, None, list[Alike]]:
+    def _arm(self, wide: bool, brief: bool) -> Generator[int, None, list[Alike]]:
         attachment, trial = self._attachment, self._arming.trial.result()
         if (probes := self.probes) is not self._in_force:
             self._programs.describe(probes, trial.costs)
@@ -234,9 +244,12 @@ class Schedule:
         attachment.remove(a for a in attachment.present if orphaned or a not in wanted)
         while not attachment.settled:
             yield time.monotonic_ns() + _SLICE_NS
+        if brief:
+            self._loans.enter_context(self._arming.priority.lent())
         self._attach(wanted, wide)
         if not self._number:  # Happens once, for a command before it starts.
             attachment.take_work_ns()
+            attachment.take_changes()
         return wanted
 
     def _attach(self, wanted: list[Alike], wide: bool) -> None:
@@ -283,10 +296,18 @@ class Schedule:
         while window["holds"] > 0 and not self._interrupted:
             if (now := time.monotonic_ns()) >= latest:
                 break
+            if now - end > _BRIEF_NS:
+                self._loans.close()
             # The target may sleep for long. Its next hit wakes us.
             meter.set_alarm(0)
             yield min(now + min(max((now - end) // 2, MILLISECOND // 4), _SLICE_NS), latest)
         attachment.remove(cycled)
+
+    def _await_closers(self) -> Task:
+        """They need the GIL to begin, and then none."""
+        end = time.monotonic_ns() + _CLOSING_NS
+        while not self._attachment.settled and time.monotonic_ns() < end:
+            yield end
 
     def _stand_by(self) -> Task:
         self._attachment.remove(self._attachment.present)
@@ -317,6 +338,9 @@ class Schedule:
         last = max((self._programs.last_hit(p) for alike in cycled for p in alike), default=0)
         self._stalls.note(min(last, meter.last_hit) - closed)
         self._residents.review(self._in_force)
+        # Each change interrupts the CPUs that run the target, at about half the price of a step.
+        each = self._arming.trial.result().costs.stepped / 2 * meter.allowance.load
+        meter.allowance.charge(self._attachment.take_changes() * each)
         return max(self._arming.reserve(self._attachment.take_work_ns()), self._stalls.not_before)
 
     def _rest(self, meter: Meter, turn: int) -> Task:
