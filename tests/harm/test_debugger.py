@@ -1,9 +1,12 @@
 """A debugger's breakpoint works where a probe was, and leaves nothing behind."""
 
+import os
 import subprocess
 
 import pytest
 
+from ebpfprof.process.procfs import executable_mappings
+from ebpfprof.worker.jobs.sites import FindSites
 from tests import harm, needs, profiling
 from tests.probes.running import target
 from tests.vm.traces import changed_code, eventually_empty
@@ -11,25 +14,24 @@ from tests.vm.traces import changed_code, eventually_empty
 STOPS = 3
 
 
-def probed_addresses(pid):
-    """Waits until there are breakpoints in the C library, and finds them by its file."""
-    eventually_empty(lambda: not changed_code(pid))
-    with open(f"/proc/{pid}/maps") as maps:
-        span, _, offset, _, _, path = next(m.split() for m in maps if "r-xp" in m and "libc" in m)
-    start, end = (int(address, 16) for address in span.split("-"))
-    with open(f"/proc/{pid}/mem", "rb", 0) as memory, open(path, "rb") as file:
-        memory.seek(start), file.seek(int(offset, 16))
-        pairs = zip(memory.read(end - start), file.read(end - start), strict=False)
-        return [start + at for at, (now, clean) in enumerate(pairs) if now != clean]
+def await_probe_in_free(pid):
+    """The address of a breakpoint of ours that every call of `free` meets."""
+    libc = next(m for m in executable_mappings(pid, pid, 0) if "/libc.so" in m.path)
+    with open(libc.path, "rb") as file:
+        site = FindSites(functions={"free": 1}).run([file.fileno()]).function("free").entry
+    address = libc.start - libc.offset + site.offset
+    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        eventually_empty(lambda: os.pread(memory.fileno(), 1, address) != b"\xcc")
+    return address
 
 
-def debug(pid, addresses):
-    """Returns how often the program stopped at one of them."""
-    commands = [*(f"break *{at:#x}" for at in addresses), *["continue"] * STOPS, "delete", "detach"]
+def debug(pid, address):
+    """Returns how often the program stopped there."""
+    commands = [f"break *{address:#x}", *["continue"] * STOPS, "delete", "detach"]
     flags = ["-nx", "-batch", "-iex", "set debuginfod enabled off", "--readnever", "-p", str(pid)]
     flags += [word for command in commands for word in ("-ex", command)]
     output = subprocess.run([needs.tool("gdb"), *flags], capture_output=True, text=True).stdout
-    return output.count("Breakpoint ") - len(addresses)
+    return output.count("Breakpoint 1, ")
 
 
 @pytest.mark.parametrize("attempt", range(harm.ROUNDS))
@@ -42,9 +44,6 @@ def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, atte
         target(program, "seldom", 100) as sibling,
         profiling.attached(tmp_path / "r", debugged.pid, sibling.pid, flags=flags) as profile,
     ):
-        addresses = []
-        while not addresses:
-            addresses = probed_addresses(debugged.pid)
-        assert debug(debugged.pid, addresses) == STOPS
+        assert debug(debugged.pid, await_probe_in_free(debugged.pid)) == STOPS
         eventually_empty(lambda: not changed_code(debugged.pid))
     assert any(f"Process {debugged.pid} was traced" in text for text in profile.report["notices"])
