@@ -128,7 +128,7 @@ _FLAGS = [
         default="3",
         show_default=True,
         metavar="PERCENT|off",
-        help="The most that the probes may slow the target.",
+        help="The most by which the targets' own CPU time may grow.",
     ),
     click.option(
         "--heap",
