@@ -6,7 +6,7 @@
 #define ENTERS (1ull << 32)
 #define LOOPS (1ull << 33) /* the entry is also the head of a loop */
 #define LEAVES (1ull << 34)
-#define CUTS (1ull << 35) /* it leaves by a tail call that cannot be followed */
+#define CUTS (1ull << 35) /* it leaves by a tail call into code that has no probes */
 
 /* Functions that tail-call each other share a frame, and all end when it does. */
 #define CHAIN 4
@@ -27,7 +27,8 @@ struct running_calls {
     u64 caller;
     u64 born;
     u32 tid;
-    u32 count;
+    u16 count;
+    bool cut; /* they are counted as cut, unless their caller sees them return */
     struct running_call calls[CHAIN];
 };
 /* A call that is left by an exception or longjmp never ends. */
@@ -69,7 +70,8 @@ INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
                   struct running_call call)
 {
     struct running_calls *running = bpf_map_lookup_elem(&running_calls, key);
-    bool chained = running && running->caller == caller && running->born == hit->target.born;
+    bool chained =
+        running && !running->cut && running->caller == caller && running->born == hit->target.born;
     bool again = false;
 #pragma unroll
     for (int i = 0; i < CHAIN; i++)
@@ -84,7 +86,7 @@ INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
     else if (other)
         __sync_fetch_and_add(other, 1);
     if (!chained || again) {
-        struct running_calls fresh = {caller, hit->target.born, hit->target.tid, 1, {call}};
+        struct running_calls fresh = {caller, hit->target.born, hit->target.tid, 1, false, {call}};
         bpf_map_update_elem(&running_calls, key, &fresh, UPDATE_ANY);
         return;
     }
@@ -96,10 +98,11 @@ INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
     }
 }
 
-INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, struct running_call now)
+INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, struct running_call now,
+                  bool returned)
 {
     struct running_calls *running = bpf_map_lookup_elem(&running_calls, key);
-    if (!running)
+    if (!running || (running->cut && !returned))
         return;
     bool ours = running->caller == caller && running->born == hit->target.born;
     /* A goroutine or a fiber may have moved to another thread, whose counters say nothing. */
@@ -113,6 +116,7 @@ INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, stru
             totals->cut++;
             continue;
         }
+        totals->cut -= running->cut && totals->cut;
         s64 time = now.start - call->start - (stayed ? now.overhead - call->overhead : 0);
         if (time < 0)
             time = 0;
@@ -123,11 +127,13 @@ INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, stru
         if (stayed)
             totals->bytes += now.allocated - call->allocated;
     }
-    bpf_map_delete_elem(&running_calls, key);
+    if (ours && hit->tag & CUTS)
+        running->cut = true;
+    else
+        bpf_map_delete_elem(&running_calls, key);
 }
 
-SEC("uprobe")
-int count_call(struct cpu_registers *registers)
+INLINE int see_call(struct cpu_registers *registers, bool returned)
 {
     struct hit hit;
     if (!begin_probe(&hit, registers) || hit.phase != PHASE_OPEN)
@@ -144,10 +150,23 @@ int count_call(struct cpu_registers *registers)
     };
     if (hit.tag & ENTERS)
         enter(&hit, &key, caller, now);
-    if (hit.tag & LEAVES)
-        leave(&hit, &key, caller, now);
+    if (hit.tag & LEAVES || returned)
+        leave(&hit, &key, caller, now, returned);
     if (overhead)
         *overhead += hit.site->cost + bpf_ktime_get_ns() - hit.target.time;
     end_probe(&hit, PROFILE_COUNT);
     return 0;
+}
+
+SEC("uprobe")
+int count_call(struct cpu_registers *registers)
+{
+    return see_call(registers, false);
+}
+
+/* After a call, in the caller. The return address is still there, below the stack pointer. */
+SEC("uprobe")
+int finish_call(struct cpu_registers *registers)
+{
+    return see_call(registers, true);
 }

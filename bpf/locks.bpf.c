@@ -5,7 +5,7 @@
 /* A tag. Equal to `Step` in ebpfprof/collectors/locks/placing.py. */
 enum step {
     STEP_ASK,     /* (lock) */
-    STEP_ANSWER,  /* the return from that; the result is argument 0 unless it is a return probe */
+    STEP_ANSWER,  /* (result): the return from that */
     STEP_RELEASE, /* (lock) */
     STEP_SUSPEND, /* (condition, mutex) */
     STEP_RESUME,  /* the return from that, always with the mutex */
@@ -169,14 +169,13 @@ int leave_lock_call(struct cpu_registers *registers)
     struct holder *holder = begin_lock_probe(&hit, registers);
     if (!holder)
         return 0;
-    /* An exit is probed a few instructions early, where the frame is known only roughly. */
+    /* A wait's exit is probed a few instructions early, where the frame is known only roughly. */
     u64 below = holder->frame - probe_frame(&hit, registers);
-    bool expected = hit.site->returning ? !below : below < MAX_NESTED_BYTES;
+    bool expected = hit.tag == STEP_ANSWER ? !below : below < MAX_NESTED_BYTES;
     if (expected)
         holder->frame = 0;
     if (hit.tag == STEP_ANSWER && expected) {
-        u32 error =
-            hit.site->returning ? RETURN_VALUE(registers) : probe_argument(&hit, registers, 0);
+        u32 error = probe_argument(&hit, registers, 0);
         if ((error && error != EOWNERDEAD) || !acquire(holder))
             release_window(&hit);
     } else if (hit.tag == STEP_RESUME && hit.phase == PHASE_OPEN && (expected || !holder->depth)) {

@@ -223,9 +223,11 @@ int count_pool_call(struct cpu_registers *registers)
         begin_call(&hit, registers);
     if (hit.tag & RETURNS) {
         struct call_key at = {probe_frame(&hit, registers), hit.target.tid};
+        u64 result =
+            hit.site->returning ? RETURN_VALUE(registers) : probe_argument(&hit, registers, 0);
         struct pool_call *call = bpf_map_lookup_elem(&pool_calls, &at);
         if (call && call->window_number == hit.window_number)
-            finish_allocation(&hit, call, RETURN_VALUE(registers));
+            finish_allocation(&hit, call, result);
         if (call)
             bpf_map_delete_elem(&pool_calls, &at);
     }

@@ -84,6 +84,21 @@ def test_a_tail_call_into_the_c_library_is_timed(tmp_path):
     assert row["mean_ns"] > 19.9e6
 
 
+def test_a_library_s_tail_call_is_timed_by_the_program_that_calls_it(tmp_path):
+    library = "void nap(int (*sleep)(unsigned)) { sleep(20000); }"
+    program = "#include <unistd.h>\nvoid nap(); int main(void) { nap(usleep); nap(usleep); }"
+    for source, *output in (
+        (library, "-shared", "-o", tmp_path / "libnap.so"),
+        (program, "-xnone", tmp_path / "libnap.so", "-o", tmp_path / "nap"),
+    ):
+        compiler = [needs.tool("gcc"), "-O2", "-xc", "-", *output]
+        subprocess.run(compiler, input=source, text=True, check=True)
+    profile = run(tmp_path / "out", [tmp_path / "nap"], [*CPU_ONLY, "--calls", "nap"])
+    (row,) = profile.report["calls"]
+    assert (row["calls"], row["timed"]) == (2, 2) and row["mean_ns"] > 19.9e6
+    assert not any("tail call" in notice for notice in profile.report["notices"])
+
+
 def test_a_pattern_without_a_match_is_explained(tmp_path):
     profile = run(tmp_path / "none", ["true"], [*CPU_ONLY, "--calls", "no_such_*"])
     assert "No function matched --calls no_such_*" in profile.stderr

@@ -75,6 +75,8 @@ KEPT int switching()
 }
 } // namespace job
 
+static void (*volatile unknown_job)() = job::blind_tail_call;
+
 struct Account {
     long calls, inner, outer, longest;
 };
@@ -108,7 +110,7 @@ static void work(int rounds)
     for (int number = 0; number < rounds; number++) {
         account("plain", [=] { job::plain(number); });
         account("tail_call", job::tail_call);
-        job::blind_tail_call();
+        unknown_job();
         job::allocating();
         job::recursive(3);
         swapcontext(&outside, &inside);

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from ebpfprof.collectors.calls.placing import call_probes
+from ebpfprof.collectors.calls.placing import call_probes, caller_probes
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.collectors.settings import Settings
@@ -12,12 +12,12 @@ from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact
 from ebpfprof.text import counted, percent, printable
+from ebpfprof.worker.jobs.calls import FindCallSites
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 MOST_FUNCTIONS = 256
 _MOST_THREADS = 512
 _SUMS = ("calls", "timed", "cut", "nanoseconds", "bytes")
-_UNWINDERS = ("libstdc++", "libc++", "libgcc_s")
 
 Rows = dict[tuple[int, int], dict[str, Any]]
 """By thread id and function number."""
@@ -40,7 +40,7 @@ class CallCollector(ProbeCollector):
 
     def wanted(self) -> FindSites:
         patterns = list(self.context.settings.calls)
-        return FindSites(
+        return FindCallSites(
             patterns=patterns, exits=True, through_tail_calls=True, limit=MOST_FUNCTIONS
         )
 
@@ -48,8 +48,7 @@ class CallCollector(ProbeCollector):
         return Pacing(budgeted=False)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        unwinds = any(binary.name.startswith(_UNWINDERS) for binary in found)
-        probes, room, left_out = [], MOST_FUNCTIONS, 0
+        probes, probed, room, left_out = [], [], MOST_FUNCTIONS, 0
         for binary, sites in found.items():
             functions = sites.functions[:room]
             room -= len(functions)
@@ -60,14 +59,15 @@ class CallCollector(ProbeCollector):
                 if self._numbers.setdefault(key, len(self._functions)) == len(self._functions):
                     self._functions.append((min(function.names, key=len), binary.name))
                 numbered.append((self._numbers[key], function))
-            probes += call_probes(binary, numbered, not self.return_probe_hazard(), unwinds)
+            probes += call_probes(binary, numbered)
+            probed += functions
         if left_out:
             self.context.journal.notice(
                 "calls.many",
                 f"--calls left out {counted(left_out, 'matching function')}: it probes at most "
                 f"{MOST_FUNCTIONS} in a process. Give a narrower pattern.",
             )
-        return probes
+        return probes + caller_probes(found, probed)
 
     def tick(self, now: int) -> None:
         super().tick(now)

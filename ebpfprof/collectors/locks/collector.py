@@ -47,7 +47,7 @@ class LockCollector(ProbeCollector):
         return Pacing(start_wide=True)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        probes = lock_probes(found, return_probes=not self.return_probe_hazard())
+        probes = lock_probes(found)
         if probes and self._at_start is not None:
             self._at_start.add(image.pid)
         return probes

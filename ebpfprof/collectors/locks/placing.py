@@ -35,28 +35,24 @@ WANTED = FindSites(
     exits=True,
     early_exits=True,
     through_tail_calls=True,
+    results=[name for name, step in _STEPS.items() if step is Step.ASK],
 )
 
 
-def lock_probes(found: Mapping[Binary, Sites], *, return_probes: bool) -> list[Probe]:
+def lock_probes(found: Mapping[Binary, Sites]) -> list[Probe]:
     """In one binary alone: any other that has these functions passes the calls on."""
     for prefix in _LIBRARIES:
         for binary, sites in found.items():
             if binary.name.startswith(prefix) and sites.function("pthread_mutex_unlock"):
-                probes = (p for f in sites.functions for p in _probes(binary, f, return_probes))
-                return list({(p.program, p.site.offset, p.returning): p for p in probes}.values())
+                probes = (p for f in sites.functions for p in _probes(binary, f))
+                return list({(p.program, p.site.offset): p for p in probes}.values())
     return []
 
 
-def _probes(binary: Binary, function: Function, return_probes: bool) -> Iterator[Probe]:
+def _probes(binary: Binary, function: Function) -> Iterator[Probe]:
     """A function whose end cannot be seen is never taken to have acquired its lock."""
     step = next((_STEPS[name] for name in function.names if name in _STEPS), None)
     if step is None or function.clone:
-        return
-    # A thread that is cancelled in a condition's wait unwinds, which a return probe would break.
-    if step is Step.ASK and function.paired and return_probes:
-        yield Probe("enter_lock_call", binary, function.paired, step)
-        yield Probe("leave_lock_call", binary, function.paired, Step.ANSWER, True, Stay.LINGER)
         return
     stay = Stay.WINDOW if step is Step.ASK else Stay.LINGER
     entry = function.entry if step is Step.RELEASE else function.entry_apart
@@ -64,5 +60,5 @@ def _probes(binary: Binary, function: Function, return_probes: bool) -> Iterator
     for way_out in function.exits or ():
         if step is Step.SUSPEND and not way_out.tail_call:
             yield Probe("leave_lock_call", binary, way_out.site, Step.RESUME)
-        elif step is Step.ASK and not way_out.tail_call and way_out.site.arguments:
+        elif step is Step.ASK and not way_out.tail_call:
             yield Probe("leave_lock_call", binary, way_out.site, Step.ANSWER, stay=Stay.LINGER)

@@ -44,7 +44,8 @@ class PoolCollector(ProbeCollector):
 
     def wanted(self) -> FindSites:
         functions = {declared.function: declared.arguments for _, declared in self._declared}
-        return FindSites(functions=functions, exits=True, through_tail_calls=True)
+        allocating = [each.function for _, each in self._declared if each.kind == "alloc"]
+        return FindSites(functions=functions, results=allocating)
 
     def load_options(self) -> dict[str, Any]:
         unlimited = self.context.settings.max_overhead is None
@@ -82,12 +83,17 @@ class PoolCollector(ProbeCollector):
         tag = number | _KINDS[declared.kind]
         if declared.kind != "alloc":
             return [(function.entry, False, tag)]
-        if declared.return_probe and function.paired and not self.return_probe_hazard():
+        entry, exits = function.entry_apart, function.exits or []
+        # One probe has one set of arguments, and the entry needs them all.
+        if any(e.site.offset == entry.offset and not e.tail_call for e in exits):
+            exits = []
+        blind = not exits or any(e.tail_call for e in exits)
+        if blind and declared.return_probe and function.paired and not self.return_probe_hazard():
             return [(function.paired, False, tag), (function.paired, True, _RETURNS)]
-        if not (exits := function.exits):
+        if not exits:
             return [(function.entry, False, tag | _RETURNS | _LOSES_RESULT)]
         ends = [(e.site, False, _RETURNS | (_LOSES_RESULT if e.tail_call else 0)) for e in exits]
-        return [(function.entry_apart, False, tag), *ends]
+        return [(entry, False, tag), *ends]
 
     def window_closed(self, window: Window) -> None:
         if self._first_windows.setdefault(window.image, window.number) != window.number:
