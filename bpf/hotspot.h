@@ -29,6 +29,8 @@ struct jvm {
     u16 block_size, blob_name, compile_id, method, const_method, constants, name_index;
     u16 pool_size, pool_holder, class_name, symbol_length, symbol_body;
     bool frame_pointers;
+    /* Where those two names are, once seen: their page may not stay resident. */
+    u64 compiled_method, native_wrapper;
 };
 MAP(jvms, MAP_HASH, u32, struct jvm, 4096, NO_PREALLOC);
 
@@ -78,7 +80,8 @@ INLINE bool send_method(struct walk *walk, const struct jvm *jvm, u64 blob)
 
 VERIFIED_ONCE int send_blob_name(struct walk *walk, u64 name)
 {
-    if (!walk)
+    u64 start = word_at(name);
+    if (!walk || !start || start == COMPILED_METHOD || start == NATIVE_WRAPPER)
         return false;
     /* It ends with a null, and the next page may not be resident. */
     struct span text = {name, MAX_BLOB_NAME};
@@ -95,18 +98,26 @@ struct naming {
 CALLBACK long name_jvm_frame(u32 index, struct naming *naming)
 {
     struct walk *walk = naming->walk;
-    const struct jvm *jvm = naming->jvm;
+    struct jvm *jvm = naming->jvm;
     u64 pc = *frame_at(walk, index), blob = 0;
     if (pc >= FRAME_JVM_CODE)
         return 0;
 #pragma unroll
     for (int i = 0; i < MAX_CODE_HEAPS; i++)
         blob |= blob_in_heap(&jvm->heaps[i], pc, jvm->block_size);
-    u64 name = blob ? word_at(blob + jvm->blob_name) : 0, kind = name ? word_at(name) : 0;
-    if (!kind)
+    u64 name = blob ? word_at(blob + jvm->blob_name) : 0;
+    if (!name)
         return 0;
+    if (name != jvm->compiled_method && name != jvm->native_wrapper) {
+        u64 text = word_at(name);
+        if (text == COMPILED_METHOD)
+            jvm->compiled_method = name;
+        else if (text == NATIVE_WRAPPER)
+            jvm->native_wrapper = name;
+    }
 
-    bool is_method = kind == COMPILED_METHOD || kind == NATIVE_WRAPPER;
+    bool compiled = name == jvm->compiled_method;
+    bool is_method = compiled || name == jvm->native_wrapper;
     u64 identity = is_method ? (u32)word_at(blob + jvm->compile_id) : name;
     bool known = identity && !is_new_code(walk, blob, identity, 0);
     if (!known && identity &&
@@ -116,7 +127,7 @@ CALLBACK long name_jvm_frame(u32 index, struct naming *naming)
         *frame_at(walk, index) = FRAME_JVM_CODE | walk->code.key >> CODE_SHIFT;
         walk->hash = mix(walk->hash, walk->code.key);
     }
-    if (kind != COMPILED_METHOD || jvm->frame_pointers)
+    if (!compiled || jvm->frame_pointers)
         return 0;
     /* The register may still hold the pointer of an outer frame, which would skip callers. */
     walk->stack.depth = index + 1;

@@ -24,6 +24,7 @@ class FindCodeCache(Job[CodeCache | None]):
     """Files: the memory of the JVM. None if that is still starting."""
 
     urgent: ClassVar[bool] = True
+    seconds: ClassVar[float] = 10.0
     variables: dict[str, int]
 
     def run(self, files: Sequence[int]) -> CodeCache | None:
