@@ -25,6 +25,7 @@ Rows = dict[tuple[int, int], dict[str, Any]]
 
 class CallCollector(ProbeCollector):
     name = "calls"
+    divisible = True
 
     @classmethod
     def profiles(cls, settings: Settings) -> list[str]:
