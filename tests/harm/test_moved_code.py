@@ -105,6 +105,13 @@ def test_a_server_with_its_own_allocator(build, tmp_path, variant, when, flags):
     assert profile.report["heap"]["processes"] == []
 
 
+def test_probes_outside_the_moved_part_work_and_survive_an_exec(build, tmp_path):
+    command = [mover(build, "-DHIDDEN"), "again", 3.5]
+    profile = run_like_alone(tmp_path, command, (*EXACT, "--calls", "stay", "--calls", "plan"))
+    assert {row["function"] for row in profile.report["calls"]} == {"stay"}
+    assert "calls probes measure was not observed in mover: it has moved" in notes(profile)
+
+
 def test_a_large_program_is_probed_after_its_start_up(build, tmp_path):
     profile = profiling.run(tmp_path / "p", [mover(build, "-DHIDDEN"), "never", 2.5], EXACT)
     assert "not observed during the start-up of mover" in notes(profile)
