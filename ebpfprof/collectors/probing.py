@@ -8,6 +8,7 @@ import select
 import time
 from collections import deque
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.settings import DEFAULT_OVERHEAD
@@ -94,6 +95,7 @@ class ProbeCollector(Collector):
         self.watch(self._wakeup)
         context.movers.on_progress.append(self._wake)
         self._said: dict[str, str] = {}
+        self._blind_until: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
         self._search: Search | None = None
         self._probe_programs: ProbePrograms | None = None
         self._subjects: dict[int, Subject] = {}
@@ -287,6 +289,8 @@ class ProbeCollector(Collector):
         if not self._probing or subject.given_up:
             return
         if not subject.probes:  # Its windows would pass for time in which it was watched.
+            if subject.schedule and not subject.has_own_probes:
+                self._blind_until[subject.image] = time.monotonic_ns()
             self._retire(subject)
             return
         if subject.schedule is None:
@@ -319,6 +323,8 @@ class ProbeCollector(Collector):
     def _hear(self) -> None:
         while self._news:
             match news := self._news.popleft():
+                case Window() | Gap() if news.since < self._blind_until.get(news.image, 0):
+                    pass
                 case Window():
                     self._coverage.add(news)
                     self.window_closed(news)

@@ -172,11 +172,12 @@ class Movers:
             return Hold(movable, reason=_STARTING, starting=True, pending=pending)
         switched = any(each.switch for each in signs.values())
         # Node forks only to exec, perhaps itself with other flags.
-        if switched and (process.forked or _NODE_READS_FLAGS.search(settings)):
+        unsure = switched and (process.forked or _NODE_READS_FLAGS.search(settings))
+        if unsure or any(signs[each].may_make_code for each in _preloaded(signs, settings)):
             return Hold(movable, reason=_STARTING, starting=True, pending=pending)
         if movable and not process.loaded:
             linked = any(_C_LIBRARY.fullmatch(binary.name) for binary in image.space.binaries)
-            unseen = any(not _is_among(name, signs) for name in _preloads(settings))
+            unseen = len(_preloaded(signs, settings)) < len(_preloads(settings))
             if unseen and (pending or not linked):
                 return Hold(movable, reason=_STARTING, starting=True, pending=not image.expected)
             complete = expected or (process.settings and (linked or not main.dynamic))
@@ -238,21 +239,21 @@ class Movers:
 
 
 def _suspicion(main: Binary, signs: dict[Binary, Signs], settings: str) -> str:
-    preloads = _preloads(settings)
+    in_charge = [main, *_preloaded(signs, settings)]
     for binary, found in signs.items():
         if found.switch and re.search(found.switch, settings):
             return _SWITCHED_ON
-        in_charge = binary is main or any(_is_among(name, [binary]) for name in preloads)
-        if found.replaces_code or (found.maps_files_as_code and in_charge):
+        if found.replaces_code or (found.maps_files_as_code and binary in in_charge):
             return _UNSURE.format(as_text(binary.name))
     return ""
 
 
-def _preloads(settings: str) -> list[str]:
+def _preloads(settings: str) -> set[str]:
     """Without their folders and versions, since they may be symbolic links."""
     paths = " ".join(_PRELOADS.findall(settings)).replace(":", " ").split()
-    return [os.path.basename(path).partition(".so")[0] for path in paths]
+    return {os.path.basename(path).partition(".so")[0] for path in paths}
 
 
-def _is_among(preload: str, binaries: Iterable[Binary]) -> bool:
-    return any(binary.name.startswith(preload) for binary in binaries)
+def _preloaded(binaries: Iterable[Binary], settings: str) -> list[Binary]:
+    names = tuple(_preloads(settings))
+    return [binary for binary in binaries if binary.name.startswith(names)]

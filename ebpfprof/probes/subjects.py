@@ -28,6 +28,8 @@ class Subject:
     given_up: bool = False
     hold: Hold | None = None
     """Why some of `chosen` are withheld, or were at first."""
+    has_own_probes: bool = False
+    """Some were set for this image. Those of the program before it may miss what this one does."""
     _expected: list[Binary] = field(default_factory=list)
     _expected_settings: str = ""
     _starting_until: int | None = None
@@ -43,7 +45,7 @@ class Subject:
             self._expected = self.image.expected or self._expected
             self._expected_settings = self.image.expected_settings or self._expected_settings
             self._starting_until, self.image = end + _START_UP_NS, successor
-            self.hold = None
+            self.hold, self.has_own_probes = None, False
             if self.schedule:
                 self.schedule.became(successor)
         return True
@@ -78,6 +80,7 @@ class Subject:
         elif self.hold:
             self.hold = Hold(reason=self.hold.reason, starting=True)
         self.probes = self._permitted(probes.values(), hold)
+        self.has_own_probes |= bool(self.chosen and self.probes)
         return True
 
     @property

@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.movers.signs import maps_files_as_code, replaces_code
+from ebpfprof.binary.movers.x86_64 import memory_calls
 from ebpfprof.worker.jobs.movers import FindMover
 from tests import needs
 from tests.movers import PRELOADED, SMALL, STATIC, mover
@@ -47,6 +50,16 @@ def test_a_mover_can_hide(build):
     assert signs.large and not (signs.replaces_code or signs.maps_files_as_code)
 
 
+def test_v8_alone_is_no_mover():
+    """Node has V8's calls in .text, and its own mover in another section."""
+    with open(needs.tool("node"), "rb") as file:
+        elf = ElfFile(file.fileno())
+        calls, stub = memory_calls(elf), elf.section_header("lpstub")
+    others = [call for call in calls if not 0 <= call.address - stub.address < stub.size]
+    assert replaces_code(calls)
+    assert not (replaces_code(others) or maps_files_as_code(others))
+
+
 def test_other_users_of_mmap_are_no_movers(build):
     libraries = ("libjemalloc.so.2", "libtcmalloc.so.4", "libgc.so.1", "libffi.so.8")
     paths = [
@@ -54,5 +67,7 @@ def test_other_users_of_mmap_are_no_movers(build):
         *(sys.executable, needs.tool("haproxy"), needs.tool("go"), needs.tool("gdb")),
     ]
     assert [path for path in paths if signs_of(path).replaces_code] == []
+    for allocator in ("libjemalloc.so.2", "libmimalloc.so.2"):
+        assert not signs_of(needs.file(needs.LIBRARIES / allocator)).may_make_code
     static = signs_of(build("heap_ledger.c", "-static", "-pthread"))
     assert not (static.replaces_code or static.maps_files_as_code or static.may_make_code)

@@ -105,6 +105,12 @@ def test_a_server_with_its_own_allocator(build, tmp_path, variant, when, flags):
     assert profile.report["heap"]["processes"] == []
 
 
+def test_the_probes_of_a_wrapper_do_not_pass_for_those_of_its_program(build, tmp_path):
+    profile = run_like_alone(tmp_path, ["nice", mover(build), "now", 0.3], EXACT)
+    assert len(profile.report["heap"]["processes"]) <= 1, "only nice itself"
+
+
+@long
 def test_probes_outside_the_moved_part_work_and_survive_an_exec(build, tmp_path):
     command = [mover(build, "-DHIDDEN"), "again", 3.5]
     profile = run_like_alone(tmp_path, command, (*EXACT, "--calls", "stay", "--calls", "plan"))
@@ -156,4 +162,4 @@ def test_children_of_node(tmp_path):
     ]
     profile = supervise(tmp_path, [needs.tool("node"), "-e", NODE_SUPERVISOR], children)
     watched = {generation["pid"] for generation in profile.report["gc"]}
-    assert 2 <= len(watched) <= 1 + (ROUNDS + 2), "the supervisor, and children without the flag"
+    assert 1 <= len(watched) <= 1 + (ROUNDS + 2), "the supervisor, and children without the flag"

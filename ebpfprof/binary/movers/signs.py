@@ -24,11 +24,14 @@ def replaces_code(calls: list[MemoryCall]) -> bool:
     for call, nearby in _replacements(calls):
         executable, huge = any(map(_makes_executable, nearby)), any(map(_wants_huge_pages, nearby))
         if call.name == "mremap":
-            found = executable or huge
+            # V8 maps a file as code right beside its mremap of data.
+            found = huge or any(
+                _makes_executable(each) and not _maps_a_file(each) for each in nearby
+            )
         else:
             # Some take each segment's protection from its header.
             any_segment = _wants_huge_pages(call) and _protection(call) is None
-            found = any_segment or (executable and (huge or bool(_flags(call) & mmap.MAP_ANON)))
+            found = any_segment or (executable and (huge or not _maps_a_file(call)))
         if found:
             return True
     return False
@@ -36,17 +39,16 @@ def replaces_code(calls: list[MemoryCall]) -> bool:
 
 def maps_files_as_code(calls: list[MemoryCall]) -> bool:
     """As a mover does whose copy is in a memfd, but also every loader, and libffi."""
-    return any(any(map(_makes_executable, nearby)) for _, nearby in _replacements(calls))
+    return any(
+        _maps_a_file(call) and any(map(_makes_executable, nearby))
+        for call, nearby in _replacements(calls)
+    )
 
 
 def may_make_code(calls: list[MemoryCall], static: bool) -> bool:
     """A static C library has calls of its own, but none with a constant for read and execute."""
-    if static:
-        return any(_protection(call) == _READ_EXECUTE for call in calls)
-    return any(
-        _makes_executable(call) or (call.name == "mprotect" and _protection(call) is None)
-        for call in calls
-    )
+    wanted = (_READ_EXECUTE,) if static else _EXECUTABLE
+    return any(_protection(call) in wanted for call in calls)
 
 
 def _replacements(calls: list[MemoryCall]) -> Iterator[tuple[MemoryCall, list[MemoryCall]]]:
@@ -60,6 +62,10 @@ def _replaces(call: MemoryCall) -> bool:
     if call.name == "mremap":
         return _flags(call) & _MREMAP_MAYMOVE_FIXED == _MREMAP_MAYMOVE_FIXED
     return call.name == "mmap" and bool(_flags(call) & _MAP_FIXED) and _protection(call) != 0
+
+
+def _maps_a_file(call: MemoryCall) -> bool:
+    return call.name == "mmap" and not _flags(call) & mmap.MAP_ANON
 
 
 def _makes_executable(call: MemoryCall) -> bool:
