@@ -1,8 +1,21 @@
 /* Follows targets through fork and exec, and holds the programs that the collector runs by hand.
  * This object is loaded first. The others share its maps. */
 #include "allocated.h"
+#include "fault_counts.h"
 #include "held_locks.h"
 #include "unwinder.h"
+
+/* The collector sets it to be woken by the next fork or exec of a target. */
+MAP(doorbell, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+
+INLINE void ring_doorbell(void)
+{
+    u64 *armed = array_entry(&doorbell, 0);
+    if (armed && *armed) {
+        *armed = false;
+        wake_collector();
+    }
+}
 
 SEC("raw_tp/sched_process_fork")
 int follow_fork(struct raw_arguments *arguments)
@@ -21,6 +34,7 @@ int follow_fork(struct raw_arguments *arguments)
     u64 now = bpf_ktime_get_ns();
     struct process child = {.born = now, .as_of = now + 1, .layout = current_layout(parent)};
     bpf_map_update_elem(&processes, &child_pid, &child, UPDATE_ANY);
+    ring_doorbell();
     return 0;
 }
 
@@ -29,8 +43,10 @@ int follow_exec(struct raw_arguments *arguments)
 {
     u32 pid = process_id(bpf_get_current_task_btf());
     struct process *process = bpf_map_lookup_elem(&processes, &pid);
-    if (process)
+    if (process) {
         process->born = bpf_ktime_get_ns();
+        ring_doorbell();
+    }
     return 0;
 }
 

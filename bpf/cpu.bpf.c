@@ -1,4 +1,5 @@
 /* The CPU sampler. A timer on each CPU runs it; it looks no further unless a target is running. */
+#include "fault_counts.h"
 #include "unwinder.h"
 
 /* Samples run in an interrupt and do not nest, so one walk for each CPU is enough. */
@@ -22,6 +23,7 @@ int sample_cpu(struct bpf_perf_event_data *sample)
         return 0;
     u64 stack = capture_stack(walk, &target, in_user_mode(&sample->registers) ? NULL : sample);
     emit_event(&target, PROFILE_CPU, stack, sample->sample_period);
+    notice_faults(target.time);
     charge(&target, PROFILE_CPU);
     return 0;
 }

@@ -1,148 +1,196 @@
-/* Page faults. A sample weighs the faults that the kernel has counted for its thread since the
- * last one, so totals are the kernel's own however few stacks are taken. */
+/* Page faults. Perf events on some threads, for some of the time, give the stacks. A census of the
+ * threads and a hook on their exit record as skipped whatever else the kernel has counted. */
+#include "fault_counts.h"
 #include "unwinder.h"
 
-/* Debt, in nanoseconds, that a CPU may run up before it leaves faults out. */
-#define FREE_DEBT 2000000
-#define DEBT_PER_FAULT 8000
-#define LONGEST_INTERVAL 4096
-/* A deferred walk is finished in Python. */
-#define DEFERRAL_COST 200000
-/* Faults from before so long a silence are not blamed on what follows it. A shorter one would leave
- * most faults of a service that works to a timer in [skipped]. */
-#define PAUSE 500000000
+#define PF_EXITING 4
+#define SECOND 1000000000ULL
+/* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
+#define PATIENCE (SECOND * 9 / 10)
+/* How long a thread is worth its events: at first sight, and after a fault. */
+#define FIRST_WATCH (2 * SECOND)
+#define WATCH (60 * SECOND)
+#define WATCH_SWITCHES 4000
+/* A deferred walk is finished in Python. So many may come at once, and then they are spaced. */
+#define DEFERRAL_BURST 16
 
-struct task_struct___faults {
-    unsigned long min_flt;
-    unsigned long maj_flt;
-    u64 start_time;
-} RELOCATED;
-
-struct fault_settings {
-    u64 since;      /* faults of a thread that started after this all count */
-    u64 share;      /* of the time that walks may take, in 65536ths */
-    u64 period;     /* of the perf events */
-    u64 any_number; /* only deferred walks are limited */
+struct candidate {
+    u32 tid;
+    u32 faults; /* since the last census */
 };
-MAP(fault_settings, MAP_ARRAY, u32, struct fault_settings, 1, MMAPABLE);
+MAP(fault_candidates, MAP_ARRAY, u32, struct candidate, 8192, MMAPABLE);
 
-struct thread_faults {
-    u64 accounted;
-    u64 sampled_at;
-    u64 interval;
-};
-MAP(thread_faults, MAP_TASK_STORAGE, int, struct thread_faults, 0, NO_PREALLOC);
-
-struct fault_cpu {
-    u64 debt;
-    u64 paid_at;
-    u64 entries; /* for a target */
-};
-MAP(fault_cpus, MAP_PERCPU_ARRAY, u32, struct fault_cpu, 1, 0);
 /* The kernel runs no perf event program inside another. */
 MAP(fault_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
 
-INLINE u64 fault_count(struct task_struct *task)
+struct bpf_iter__task {
+    void *meta;
+    struct task_struct *task;
+};
+
+/* Says whether any of the fuse was left. */
+VERIFIED_ONCE int burn_fuse(s64 cost)
 {
-    struct task_struct___faults *counters = (void *)task;
-    return counters->min_flt + counters->maj_flt;
+    struct fault_control *control = array_entry(&fault_control, 0);
+    if (!control || control->fuse <= 0)
+        return false;
+    s64 left = __sync_fetch_and_add(&control->fuse, -cost);
+    if (left > 0 && left <= cost)
+        wake_collector();
+    return true;
 }
 
-INLINE struct thread_faults *thread_account(struct task_struct *task,
-                                            const struct fault_settings *settings)
+/* Takes up to `most` of the faults before `count` that are not yet recorded. */
+INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
 {
-    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, STORAGE_CREATE);
-    if (thread && !thread->interval) {
-        u64 count = fault_count(task);
-        bool older = ((struct task_struct___faults *)task)->start_time < settings->since;
-        thread->accounted = older && count > settings->period ? count - settings->period : 0;
-        thread->interval = 1;
-    }
-    return thread;
-}
-
-INLINE u64 next_interval(const struct fault_cpu *cpu)
-{
-    u64 mean = cpu->debt > FREE_DEBT ? (cpu->debt - FREE_DEBT) / DEBT_PER_FAULT : 0;
-    /* Random, or a loop with a fixed number of faults would always be seen at the same one. */
-    return 1 + bpf_get_prandom_u32() % (2 * mean + 1);
+    u64 recorded = thread->recorded;
+    if (count <= recorded)
+        return 0;
+    u64 taken = count - recorded < most ? count - recorded : most;
+    bool ours =
+        __sync_val_compare_and_swap(&thread->recorded, recorded, recorded + taken) == recorded;
+    return ours ? taken : 0;
 }
 
 /* The faults that the stack of this one is to stand for; 0 if no stack is to be taken. */
 VERIFIED_ONCE u64 weigh_fault(struct target *target)
 {
-    struct fault_settings *settings = array_entry(&fault_settings, 0);
-    struct fault_cpu *cpu = array_entry(&fault_cpus, 0);
+    struct fault_control *control = array_entry(&fault_control, 0);
     struct task_struct *task = bpf_get_current_task_btf();
-    struct thread_faults *thread = settings ? thread_account(task, settings) : NULL;
-    if (!target || !cpu || !thread)
+    if (!target || !control || COUNTERS(task)->flags & PF_EXITING)
         return 0;
-    cpu->entries++;
-    u64 count = fault_count(task), pending = count - thread->accounted;
-    bool paused = target->time - thread->sampled_at > PAUSE;
-    if (pending < thread->interval && !paused)
+    u64 now = target->time;
+    struct thread_faults *thread = thread_account(task, control, control->period, now);
+    if (!thread)
         return 0;
+    thread->seen = fault_count(task);
+    thread->seen_at = now;
+    bool would_defer = !target->layout || thread->deferred_with == target->layout + 1;
+    if (would_defer && control->deferrals_until > now + DEFERRAL_BURST * control->deferral_spacing)
+        return 0;
+    return take_faults(thread, thread->seen,
+                       now < control->first_until ? control->first_weight : control->weight);
+}
 
-    u64 paid = (target->time - cpu->paid_at) / 256 * settings->share / 256;
-    cpu->debt = cpu->debt > paid ? cpu->debt - paid : 0;
-    cpu->paid_at = target->time;
-    /* Beyond this lie faults that raise no event, such as those of MAP_POPULATE. */
-    u64 most = thread->interval + 8 * (settings->period - 1);
-    bool due = pending >= thread->interval;
-    bool newcomer = !thread->sampled_at && cpu->debt > FREE_DEBT;
-    thread->interval = next_interval(cpu);
-    thread->sampled_at = target->time;
-    if (newcomer)
+VERIFIED_ONCE int pay_for_walk(struct walk *walk)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct thread_faults *thread =
+        bpf_task_storage_get(&thread_faults, bpf_get_current_task_btf(), NULL, 0);
+    if (!walk || !control || !thread)
         return 0;
-    thread->accounted = count;
-    u64 weight = due ? most : settings->period;
-    if (weight >= pending)
-        return pending;
-    emit_event(target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, pending - weight);
-    return weight;
+    u64 now = bpf_ktime_get_ns();
+    thread->deferred_with = 0;
+    if (awaits_table(&walk->stack)) {
+        thread->deferred_with = walk->layout + 1;
+        u64 until = control->deferrals_until;
+        control->deferrals_until = (until > now ? until : now) + control->deferral_spacing;
+    }
+    return burn_fuse(now - walk->stack.time);
 }
 
 SEC("perf_event")
 int sample_fault(struct bpf_perf_event_data *sample)
 {
+    struct fault_control *control = array_entry(&fault_control, 0);
     struct target target;
-    if (!find_target(&target))
+    if (!control || !burn_fuse(control->fault_price) || !find_target(&target))
         return 0;
     u64 weight = weigh_fault(&target);
     struct walk *walk = weight ? array_entry(&fault_walk, 0) : NULL;
     if (!walk)
         return 0;
     emit_event(&target, PROFILE_PAGE_FAULTS, capture_stack(walk, &target, NULL), weight);
+    pay_for_walk(walk);
     charge(&target, PROFILE_PAGE_FAULTS);
-
-    struct fault_settings *settings = array_entry(&fault_settings, 0);
-    struct fault_cpu *cpu = array_entry(&fault_cpus, 0);
-    if (!settings || !cpu || cpu->debt > FREE_DEBT + LONGEST_INTERVAL * DEBT_PER_FAULT)
-        return 0;
-    if (walk->stack.ending == ENDING_TABLE_NOT_READY ||
-        walk->stack.ending == ENDING_UNKNOWN_MAPPING)
-        cpu->debt += DEFERRAL_COST;
-    else if (!settings->any_number)
-        cpu->debt += bpf_ktime_get_ns() - target.time;
     return 0;
 }
 
-/* What a thread has left after its last sample. */
+/* The kernel switches a thread's events along with it, and that is most of what they cost. */
+SEC("perf_event")
+int count_switches(struct bpf_perf_event_data *sample)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    if (control)
+        burn_fuse(control->switch_price);
+    return 0;
+}
+
 SEC("raw_tp/sched_process_exit")
 int settle_faults(struct raw_arguments *arguments)
 {
+    struct fault_control *control = array_entry(&fault_control, 0);
     struct target target;
-    if (!find_target(&target))
+    if (!find_target(&target) || !control)
         return 0;
-    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, target.task, NULL, 0);
-    struct fault_settings *settings = array_entry(&fault_settings, 0);
-    if (!settings ||
-        (!thread && ((struct task_struct___faults *)target.task)->start_time < settings->since))
-        return 0;
-    u64 left = fault_count(target.task) - (thread ? thread->accounted : 0);
+    __sync_fetch_and_add(&control->exits, 1);
+    struct task_struct *task = target.task;
+    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
+    u64 started = COUNTERS(task)->start_time, left = fault_count(task);
     if (thread)
-        thread->accounted += left;
+        left = take_faults(thread, left, -1);
+    else if (started < control->since)
+        return 0;
+    if (target.time - COUNTERS(task->group_leader)->start_time < control->brief)
+        target.pid = target.tid = 0;
+    else if (started > control->opened_at)
+        burn_fuse(control->exit_price);
     if (left)
         emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, left);
+    return 0;
+}
+
+INLINE void propose(struct fault_control *control, u32 tid, u64 faults)
+{
+    struct candidate *candidate = array_entry(&fault_candidates, control->candidates);
+    if (candidate) {
+        *candidate = (struct candidate){tid, faults};
+        control->candidates++;
+    }
+}
+
+/* Records the faults that have waited in vain for a stack, and lists the threads that should have
+ * events. */
+SEC("iter/task")
+int take_census(struct bpf_iter__task *context)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct task_struct *task = context->task;
+    if (!task || !control || COUNTERS(task)->flags & PF_EXITING)
+        return 0;
+    struct target target = {.pid = process_id(task)};
+    struct process *process = bpf_map_lookup_elem(&processes, &target.pid);
+    if (!process)
+        return 0;
+    target.tid = thread_id(task);
+    if (!process->born) {
+        propose(control, target.tid, 0);
+        return 0;
+    }
+    u64 now = target.time = bpf_ktime_get_ns();
+    /* Only a sample tells that a thread is in the cgroup of a system-wide run, or is not idle. */
+    struct thread_faults *thread = system_wide ? bpf_task_storage_get(&thread_faults, task, NULL, 0)
+                                               : thread_account(task, control, 0, now);
+    if (!thread)
+        return 0;
+    u64 count = system_wide ? thread->seen : fault_count(task);
+    if (control->last_census || now - thread->marked_at > PATIENCE) {
+        u64 skipped = take_faults(thread, control->last_census ? count : thread->marked, -1);
+        if (skipped)
+            emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, skipped);
+        thread->marked = count;
+        thread->marked_at = now;
+    }
+
+    u64 faults = count - thread->counted, switches = COUNTERS(task)->nvcsw + COUNTERS(task)->nivcsw;
+    thread->counted = count;
+    if (faults || !thread->watch_until) {
+        thread->watch_until = now + (faults && !system_wide ? WATCH : FIRST_WATCH);
+        thread->watch_until_switches = switches + WATCH_SWITCHES;
+    }
+    bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;
+    bool grown = now - COUNTERS(task->group_leader)->start_time > control->brief;
+    if (control->watch_all || (worth_it && grown))
+        propose(control, target.tid, faults);
     return 0;
 }

@@ -37,6 +37,15 @@ INLINE u64 wakeup_if_filling(void *ring)
     return used > bpf_ringbuf_query(ring, RING_SIZE) / 4 ? RING_FORCE_WAKEUP : RING_NO_WAKEUP;
 }
 
+/* Has the collector's loop take a turn. */
+VERIFIED_ONCE int wake_collector(void)
+{
+    void *nothing = bpf_ringbuf_reserve(&events, sizeof(struct event), 0);
+    if (nothing)
+        bpf_ringbuf_discard(nothing, RING_FORCE_WAKEUP);
+    return 0;
+}
+
 VERIFIED_ONCE int count_loss(u32 pid, u32 profile, s64 weight)
 {
     struct loss_key key = {pid, profile};

@@ -1,34 +1,41 @@
-"""Page faults, from the kernel's software events. They show who grows resident memory."""
+"""Page faults. They show who grows resident memory.
+
+Totals are the kernel's own counts. Stacks come from events on the threads that fault, which stay
+open while the allowance pays for them. If it does not, they open in windows at random intervals,
+and the samples of a window also stand for the faults of the gap before it.
+"""
 
 import os
+import random
+import resource
 import time
-from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64
 from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.collectors.fault_events import EVENTS_PER_THREAD, SWITCH_PERIOD, Counts, FaultEvents
 from ebpfprof.collectors.settings import Settings
-from ebpfprof.kernel import perf
+from ebpfprof.kernel import prices
 from ebpfprof.kernel.costs import charged
+from ebpfprof.kernel.timer import Timer
+from ebpfprof.process.dormant import GROWN_NS
+from ebpfprof.units import MILLISECOND, SECOND
 
-_ENTRY_NS = 600
-"""Of a fault that runs the program but takes no stack. A fault leaves the caches cold."""
-_COUNTING_NS = 200
-"""Of every fault, while the events are open. No period spares it."""
-_LONGEST_PERIOD = 127
-_REVIEW_NS = 50 * 10**6
-_WHOLE = 65536
-
-
-class _Reading(NamedTuple):
-    time: int
-    entries: I64
-    """For each CPU."""
-    cost_ns: int
-    """Of the program."""
-    faults: int
-    basis: float
+_FIRST_CREDIT_NS = MILLISECOND
+"""A program takes hundreds of faults before it has earned anything."""
+_LEAST_CREDIT_NS = 200_000
+"""With less, a window would go on opening and closing."""
+_CYCLE_NS = 100 * MILLISECOND
+_OWN_SHARE = 0.01
+"""Of a core, for the census and for opening events. With many threads, cycles get longer."""
+_MOST_THREADS = 128
+_LONGEST_PERIOD = 512
+_MOST_GAP_PER_WINDOW = 16
+_SLACK = 1.25
+"""A stack may stand for a little more than its due, or chance would leave many faults skipped."""
+_DEFERRAL_SPACING_NS = 50 * MILLISECOND
+_UNLIMITED_DEFERRAL_SPACING_NS = MILLISECOND
+_ENDLESS_FUSE = 2**62
 
 
 class FaultCollector(Collector):
@@ -41,81 +48,193 @@ class FaultCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._bpf = context.bpf.load("faults")
-        self._settings = self._bpf.maps["fault_settings"].view()[0]
-        self._events: list[int] = []
-        self._links: list[int] = []
-        self._cpus: list[int] = []
-        self._latest = _Reading(time.monotonic_ns(), np.zeros(1, np.int64), 0, 0, 0)
-        self._reviewed = self._ticked = self._latest
+        self._control = self._bpf.maps["fault_control"].view()[0]
+        self._candidates = self._bpf.maps["fault_candidates"].view()
+        self._limited = context.settings.max_overhead is not None
+        self._allowance = context.budget.allowance(self.name)
+        self._timer = Timer()
+        self._exit_hook: int | None = None
+        self._events: FaultEvents | None = None
+        self._listening = False
+        self._due: int | None = None
+        """When to choose threads again, if that is before the next tick."""
+        self._earliest = 0
+        self._opened_at = self._closed_at = self._paid_at = self._window_ns = 0
+        self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
+        self._period = 1.0
+        """That the allowance calls for. Each window draws its own near to it."""
+
+    @property
+    def fds(self) -> list[int]:
+        return [self._timer.fd]
 
     def start(self) -> None:
-        self._settings["since"], self._settings["period"] = time.monotonic_ns(), 1
-        self._settings["any_number"] = self.context.settings.max_overhead is None
-        self._settings["share"] = round(self._share() / 2 * _WHOLE)
-        self._reviewed = self._ticked = self._read(time.monotonic_ns())
+        control, now = self._control, time.monotonic_ns()
+        control["since"], control["period"], control["watch_all"] = now, 1, not self._limited
+        control["switch_price"] = SWITCH_PERIOD * prices.SWITCH_NS
+        control["exit_price"] = EVENTS_PER_THREAD * prices.COPY_NS
+        spacing = _DEFERRAL_SPACING_NS if self._limited else _UNLIMITED_DEFERRAL_SPACING_NS
+        control["deferral_spacing"] = spacing
+        self._allowance.credit, self._paid_at = _FIRST_CREDIT_NS, now
         settle = self._bpf.programs["settle_faults"]
-        self._links.append(settle.attach_to_tracepoint("sched_process_exit"))
-        self._open()
+        self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
+        self._review(now, choose=True)
+        self._earliest = 0
+        self._listen()
 
     def poll(self, now: int) -> None:
-        """Half of what counting leaves goes to walks, and half to running the program at all."""
-        if not self._events or now - self._reviewed.time < _REVIEW_NS:
+        if self._exit_hook is None:
             return
-        before, self._reviewed = self._reviewed, self._read(now)
-        entries, period = self._reviewed.entries - before.entries, int(self._settings["period"])
-        allowance = self._share() * (self._reviewed.basis - before.basis)
-        counting = (self._reviewed.faults - before.faults) * _COUNTING_NS
-        allowed_ns = max(allowance - counting, allowance / 4, 2) / 2
-        faulting_cpus = max(1, int(np.count_nonzero(entries > entries.max() / 4)))
-        self._settings["share"] = round(allowed_ns / (now - before.time) / faulting_cpus * _WHOLE)
-        if self.context.settings.max_overhead is None:
-            return
-        # Odd, so that it does not keep step with loops over 2, 4 or 8 pages.
-        wanted = min(_LONGEST_PERIOD, int(entries.sum() * period * _ENTRY_NS / allowed_ns) | 1)
-        if wanted > period or 2 * wanted < period:
-            self._settings["period"] = wanted
-            for event in self._events:
-                perf.set_period(event, wanted)
+        self._control["brief"] = GROWN_NS if self._swarming(now) else 0
+        if self._listening and not self._control["listening"]:
+            self._listening = False
+            self._allowance.charge(prices.WAKEUP_NS)
+            self._due = self._due or self._earliest or now
+        due = self._due is not None and now >= self._due
+        if due or (self._events and self._control["fuse"] <= 0):
+            self._review(now, choose=due)
+        self._timer.set(self._due)
 
     def tick(self, now: int) -> None:
-        if now - self._ticked.time > _REVIEW_NS:
-            before, self._ticked = self._ticked, self._read(now)
-            faults = self._ticked.faults - before.faults
-            cost = self._ticked.cost_ns - before.cost_ns + faults * _COUNTING_NS
-            self.context.budget.charge(self.name, cost)
-        if self._events and perf.online_cpus() != self._cpus:
-            self._open()
+        if self._exit_hook is None:
+            return
+        if self._due is None and now >= self._earliest:
+            self._review(now, choose=True)
+        self._listen()
 
     def stop(self) -> None:
-        for fds in (self._events, self._links):
-            while fds:
-                os.close(fds.pop())
+        if self._exit_hook is not None:
+            self._pay(now := time.monotonic_ns())
+            self._close(now)
+            self._control["last_census"] = True
+            self._take_census()
+            os.close(self._exit_hook)
+            self._exit_hook, self._control["since"] = None, 0
+            self._timer.set(None)
 
-    def _open(self) -> None:
-        while self._events:
-            os.close(self._events.pop())
-        self._cpus = perf.online_cpus()
-        program, period = self._bpf.programs["sample_fault"], int(self._settings["period"])
-        # Unlike the event for all faults, these fire once for each that the kernel counts.
-        for kind in (perf.MINOR_FAULTS, perf.MAJOR_FAULTS):
-            self._events += perf.start_timers(program, period, self._cpus, kind)
+    def _review(self, now: int, choose: bool) -> None:
+        began = time.thread_time_ns()
+        self._pay(now)
+        credit = self._allowance.credit if self._limited else _ENDLESS_FUSE
+        affordable = credit >= (_LEAST_CREDIT_NS / 4 if self._events else _LEAST_CREDIT_NS)
+        if choose:
+            self._due = None
+            tids = self._take_census()
+        else:
+            tids = self._events.tids if self._events else frozenset()
+        # Half at a time, so that a burst of faults leaves something for a longer period.
+        self._control["fuse"] = max(credit // 2, min(credit, _LEAST_CREDIT_NS))
+        if not (affordable and tids):
+            self._close(now)
+        elif self._outdated(tids, now, choose):
+            self._open(tids, now)
+        if choose:
+            cycle = max(_CYCLE_NS, (time.thread_time_ns() - began) / _OWN_SHARE)
+            self._earliest = now + round(cycle * random.uniform(0.5, 1.5))
+        if tids and not affordable:
+            self._wait_for_credit(now)
 
-    def _share(self) -> float:
-        share = self.context.budget.share_of(self.name)
-        return 0.2 if share is None else share
+    def _outdated(self, tids: frozenset[int], now: int, chosen: bool) -> bool:
+        if (events := self._events) is None:
+            return True
+        if not self._limited and events.children:
+            return False
+        if tids != events.tids or events.children == self._swarming(now):
+            return True
+        # A period is not kept for long, or it might keep step with a loop.
+        return self._period > 2 * events.period or (chosen and events.period > 1)
 
-    def _read(self, now: int) -> _Reading:
-        ids = self.context.unwinder.events.profile_ids
-        entries = self._bpf.maps["fault_cpus"].get(0)["entries"].astype(np.int64)
-        cost = (
-            charged(self.context.bpf.core, ids["page_faults"])[1] + int(entries.sum()) * _ENTRY_NS
+    def _wait_for_credit(self, now: int) -> None:
+        """A target that earns next to nothing is left to the ticks and the CPU sampler."""
+        wanting = _LEAST_CREDIT_NS - self._allowance.credit
+        if wanting < self._allowance.income * SECOND:
+            pause = round(_CYCLE_NS * random.uniform(0.1, 0.5))
+            self._due = max(self._earliest, now + pause)
+        else:
+            self._listen()
+
+    def _listen(self) -> None:
+        if self._limited or self.context.unwinder.system_wide:
+            self._control["listening"] = self._listening = True
+
+    def _swarming(self, now: int) -> bool:
+        dormant = self.context.unwinder.images.dormant
+        return dormant is not None and dormant.swarming(now)
+
+    def _take_census(self) -> frozenset[int]:
+        """The threads that should have events."""
+        self._control["candidates"] = 0
+        self._bpf.programs["take_census"].iterate()
+        found = self._candidates[: self._control["candidates"]]
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // (8 * EVENTS_PER_THREAD)
+        most = min(files, _MOST_THREADS) if self._limited else files
+        busiest = np.argsort(-found["faults"].astype(np.int64), kind="stable")[:most]
+        return frozenset(found["tid"][busiest].tolist())
+
+    def _open(self, tids: frozenset[int], now: int) -> None:
+        control, replaced = self._control, self._events
+        period = max(1, round(self._period * random.uniform(0.8, 1.2))) | 1
+        control["period"], control["weight"] = period, int(period * _SLACK)
+        control["fault_price"] = period * prices.COUNT_NS + prices.ENTRY_NS
+        if replaced is None:
+            gap = now - self._closed_at
+            gaps = min(gap / self._window_ns, _MOST_GAP_PER_WINDOW) if self._window_ns else 0
+            control["first_weight"] = int(period * _SLACK * (1 + gaps))
+            control["first_until"] = now + 2 * self._window_ns
+            control["opened_at"] = self._opened_at = now
+        self._events = FaultEvents(self._bpf, tids, period, children=not self._swarming(now))
+        self._heirs_paid, self._paid_at = self._heirs(self._events), time.monotonic_ns()
+        if replaced:
+            replaced.close()
+        if replaced and replaced.tids != tids:
+            self._listen()
+        self._allowance.charge(prices.WINDOW_NS * min(self._allowance.load, len(tids)))
+
+    def _close(self, now: int) -> None:
+        if self._events:
+            self._events.close()
+            self._events, self._control["fuse"] = None, 0
+            self._closed_at, self._window_ns = now, now - self._opened_at
+
+    def _heirs(self, events: FaultEvents) -> int:
+        images = self.context.unwinder.images
+        return images.new_threads + images.new_processes * events.children
+
+    def _pay(self, now: int) -> None:
+        self._allowance.refill()
+        self._pay_for_exits()
+        if (events := self._events) is None:
+            return
+        counts, heirs = events.take_counts(), self._heirs(events)
+        profile = self.context.unwinder.events.profile_ids[self.name]
+        before, (self._walks, self._walks_ns) = self._walks_ns, charged(self._bpf, profile)
+        standing = (
+            counts.faults * prices.COUNT_NS
+            + counts.switches * prices.SWITCH_NS
+            + (heirs - self._heirs_paid) * EVENTS_PER_THREAD * prices.COPY_NS
         )
-        latest = self._latest
-        faults = latest.faults + int(
-            (entries.sum() - latest.entries.sum()) * self._settings["period"]
-        )
-        self._latest = _Reading(now, entries, cost, faults, self.context.budget.cpu_ns)
-        return self._latest
+        entries = counts.faults / events.period + counts.switches / SWITCH_PERIOD
+        self._allowance.charge(standing + entries * prices.ENTRY_NS + self._walks_ns - before)
+        self._choose_period(counts, standing, now - self._paid_at)
+        self._heirs_paid, self._paid_at = heirs, now
+
+    def _pay_for_exits(self) -> None:
+        """Totals need the hook, so it may use the allowance up but leaves no debt."""
+        before, self._exits = self._exits, int(self._control["exits"])
+        cost = (self._exits - before) * prices.HOOK_NS
+        covered = min(cost, max(0, self._allowance.credit))
+        self._allowance.charge(covered)
+        self.context.budget.charge(self.name, cost - covered)
+
+    def _choose_period(self, counts: Counts, standing_ns: int, elapsed_ns: int) -> None:
+        """Walks get half of the income; in windows, as much as having the events open costs."""
+        if self._limited and self._walks and elapsed_ns > 0:
+            walk_ns = self._walks_ns / self._walks + prices.ENTRY_NS
+            for_walks = max(self._allowance.income * elapsed_ns / 2, standing_ns, 1)
+            wanted = counts.faults * walk_ns / for_walks
+            # It rises at once and falls slowly, for programs that fault in bursts.
+            faded = self._period * 0.5 ** (elapsed_ns / SECOND)
+            self._period = min(max(wanted, faded, 1), _LONGEST_PERIOD)
 
 
 COLLECTOR = FaultCollector

@@ -21,7 +21,7 @@ from ebpfprof.kernel.x86_64 import PAGE_SIZE, SYS_PERF_EVENT_OPEN
 BTF = "/sys/kernel/btf/vmlinux"
 _INITIAL_USER_NAMESPACE = 0xEFFFFFFD  # PROC_USER_INIT_INO in linux/proc_ns.h
 _BPF_MAP_TYPE_RINGBUF = 27
-_LOCKED_BYTES_PER_CPU = 65 * PAGE_SIZE  # a ring of kernel.sideband, with its header
+_LOCKED_BYTES_PER_CPU = 98 * PAGE_SIZE  # a ring of kernel.sideband and half of one, with headers
 _FORBIDDEN_REMEDY = (
     "In a container, add --privileged; otherwise allow it in the seccomp, SELinux or AppArmor "
     "policy, or boot a kernel built with {}."

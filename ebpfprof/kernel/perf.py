@@ -18,9 +18,8 @@ CPU_CLOCK = 0
 CONTEXT_SWITCHES = 3
 MINOR_FAULTS, MAJOR_FAULTS = 5, 6
 DUMMY = 9
-EVERY_PROCESS = -1
+EVERY_PROCESS = EVERY_CPU = -1
 
-_SET_PERIOD = 0x40082404
 _SET_OUTPUT = 0x2405
 _SET_BPF = 0x40042408
 _CLOSE_ON_EXEC = 8
@@ -44,6 +43,7 @@ class Flag(enum.IntFlag):
     MMAP2 = 1 << 23
     COMM_EXEC = 1 << 24
     USE_CLOCKID = 1 << 25
+    INHERIT_THREAD = 1 << 35
 
 
 def open_event(
@@ -73,10 +73,6 @@ def attach(fd: int, program: Program) -> None:
     fcntl.ioctl(fd, _SET_BPF, program.fd)
 
 
-def set_period(fd: int, period: int) -> None:
-    fcntl.ioctl(fd, _SET_PERIOD, struct.pack("Q", period))
-
-
 def count(fd: int) -> int:
     """With that of the events inherited from it."""
     return int.from_bytes(os.read(fd, 8), "little")
@@ -86,16 +82,14 @@ def redirect(fd: int, ring_owner: int) -> None:
     fcntl.ioctl(fd, _SET_OUTPUT, ring_owner)
 
 
-def start_timers(
-    program: Program, period: int, cpus: list[int], counter: int = CPU_CLOCK
-) -> list[int]:
+def start_timers(program: Program, period: int, cpus: list[int]) -> list[int]:
     """Runs `program` on each busy CPU once a period, while the descriptors are open."""
     timers = []
     for cpu in cpus:
         try:
             timer = open_event(
                 SOFTWARE,
-                counter,
+                CPU_CLOCK,
                 tid=EVERY_PROCESS,
                 cpu=cpu,
                 flags=Flag.EXCLUDE_IDLE,

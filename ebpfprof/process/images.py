@@ -1,13 +1,13 @@
 """The profiled processes through time. Samples arrive late, so a little of the past is kept."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ebpfprof.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries, Binary
-from ebpfprof.process.dormant import Backlog, Dormant, Item
+from ebpfprof.process.dormant import Backlog, Dormant, DormantChildren, Item
 from ebpfprof.process.mappings import identify
 from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.units import SECOND
@@ -62,18 +62,33 @@ class Images:
         self._sideband = sideband
         self._binaries = binaries
         self.ids = itertools.count(1)
-        self._dormant: Dormant | None = None
+        self.dormant: Dormant | None = None
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
         self.missed = False
+        self.reports = 0
+        """How much news there has been of the targets."""
+        self.new_threads = self.new_processes = 0
+        self.stirred_at = 0
+        """When a process that has an image last forked, exec'ed or mapped a file."""
 
     def __iter__(self) -> Iterator[Image]:
         return (image for history in self._by_pid.values() for image in history)
 
     def follow_everything(self) -> None:
         """Hears of every process, and makes an image of one only when it is sampled."""
-        self._dormant = Dormant()
+        self.dormant = Dormant()
         self._sideband.follow_all()
+
+    def put_off_swarms(self) -> None:
+        """While the targets fork often, a child gets an image once it is sampled or has grown."""
+        self.dormant = self.dormant or DormantChildren()
+
+    def wake(self, pids: Iterable[int], now: int) -> None:
+        """Makes images of those of these processes that are dormant."""
+        for pid in pids:
+            if self.dormant and (backlog := self.dormant.backlogs.pop(pid, None)):
+                self._wake(pid, backlog, now)
 
     def touch(self, image: Image) -> None:
         """Has the collectors look at it again."""
@@ -88,7 +103,7 @@ class Images:
 
     def at(self, pid: int, time: int, now: int) -> Image:
         """The image that a sample belongs to. The kernel's word that it is a target is taken."""
-        backlogs = self._dormant.backlogs if self._dormant else {}
+        backlogs = self.dormant.backlogs if self.dormant else {}
         if pid in backlogs and (backlogs[pid].start <= time or not self.knows(pid)):
             self._wake(pid, backlogs.pop(pid), now)
         history = self._by_pid.get(pid)
@@ -134,10 +149,20 @@ class Images:
 
     def catch_up(self, now: int) -> None:
         for news in self._sideband.read(now):
-            if self._dormant and isinstance(news, Missed):
-                self._dormant.backlogs.clear()
-            if isinstance(news, Missed) or not self._put_aside(news):
+            if self.dormant and isinstance(news, Missed):
+                self.dormant.backlogs.clear()
+            if isinstance(news, Missed):
                 self._hear(news, now)
+                continue
+            image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
+            if self._put_aside(news):
+                self._count(news)
+            elif image:
+                self._count(news)
+                self._note_stir(news)
+                self._hear(news, now)
+        if self.dormant:
+            self.wake(self.dormant.take_grown(now), now)
 
     def take_changed(self) -> list[Image]:
         """The images that began, ended, or changed a name or a mapping since the last call."""
@@ -147,8 +172,6 @@ class Images:
     def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
         """Returns the images that no further sample can belong to."""
         horizon, gone = now - _REMEMBER_NS, []
-        if self._dormant:
-            self._dormant.expire(now)
         for image in [image for image in self if image not in needed]:
             image.earlier_spaces = [pair for pair in image.earlier_spaces if pair[0] > horizon]
             while image.exited_threads and image.exited_threads[0][0] < horizon:
@@ -167,21 +190,41 @@ class Images:
         return gone
 
     def _put_aside(self, news: Item) -> bool:
-        if self._dormant is None or not 0 < news.pid < 2**31:  # or not of our PID namespace
+        if self.dormant is None or not 0 < news.pid < 2**31:  # or not of our PID namespace
             return False
         if isinstance(news, Forked) and news.pid != news.parent_pid:
             if previous := self.current(news.pid):
                 self._end(previous, news.time)
-            backlog = self._dormant.begin(news.pid, news.time)
-            if parent := self.current(news.parent_pid):
+            parent = self.current(news.parent_pid)
+            if not self.dormant.takes(news, parent is not None):
+                self.dormant.backlogs.pop(news.pid, None)
+                return False
+            backlog = self.dormant.begin(news.pid, news.time)
+            if parent:
                 backlog.name, backlog.space = parent.name, parent.space
+                backlog.replaced_at = parent.replaced_at
             else:
-                self._dormant.inherit(backlog, news)
+                self.dormant.inherit(backlog, news)
             return True
-        unheard_of = news.pid not in self._dormant.backlogs and not self.current(news.pid)
-        if unheard_of and isinstance(news, Named) and news.by_exec:
-            self._dormant.begin(news.pid, news.time)
-        return self._dormant.keep(news)
+        welcome = isinstance(news, Named) and news.by_exec and self.dormant.takes_strangers()
+        if welcome and news.pid not in self.dormant.backlogs and not self.current(news.pid):
+            self.dormant.begin(news.pid, news.time)
+        return self.dormant.keep(news)
+
+    def _count(self, news: Item) -> None:
+        self.reports += 1
+        if isinstance(news, Forked):
+            self.new_threads += news.pid == news.parent_pid
+            self.new_processes += news.pid != news.parent_pid
+
+    def _note_stir(self, news: Item) -> None:
+        match news:
+            case Forked() if news.pid != news.parent_pid:
+                self.stirred_at = news.time
+            case Named(by_exec=True):
+                self.stirred_at = news.time
+            case Mapped() if news.inode:
+                self.stirred_at = news.time
 
     def _wake(self, pid: int, backlog: Backlog, now: int) -> None:
         # The binaries of an inherited space are closed once no image has them.
@@ -191,7 +234,7 @@ class Images:
             return
         image = self._begin(pid, backlog.name or f"[pid {pid}]", backlog.start)
         if usable:
-            image.space = backlog.space
+            image.space, image.replaced_at = backlog.space, backlog.replaced_at
         for item in backlog.news:
             if isinstance(item, Named) and item.by_exec:
                 # A set-uid exec is announced as an exit first.

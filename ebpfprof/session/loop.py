@@ -13,7 +13,9 @@ from ebpfprof.session.server_link import ServerLink
 from ebpfprof.session.signals import StopSignals
 from ebpfprof.session.startup import PATIENCE_NS, Startup
 from ebpfprof.session.status import StatusLine
+from ebpfprof.session.system import System
 from ebpfprof.session.targets import Targets
+from ebpfprof.session.tracking import Tracking
 from ebpfprof.stacks.journal import as_text
 from ebpfprof.units import SECOND
 
@@ -37,6 +39,7 @@ class Loop:
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
         self._health = Health(context, server.pid)
+        self._tracking = Tracking(context, isinstance(targets, System) and targets.in_cgroup)
         self._status = StatusLine()
         self._running = set(exit_fds)
         self._was_prepared = False
@@ -120,6 +123,9 @@ class Loop:
         self._context.journal.emit(Progress(self._context.journal.since_start(end), finished=True))
 
     def _mention_survivors(self) -> None:
+        if dormant := self._unwinder.images.dormant:
+            alive_pids = [pid for pid, kept in dormant.backlogs.items() if kept.end is None]
+            self._unwinder.images.wake(alive_pids if self._has_exits else (), time.monotonic_ns())
         alive = [image for image in self._unwinder.images if image.end is None]
         if self._has_exits and not self._running and alive:
             named = ", ".join(f"{as_text(image.name)} {image.pid}" for image in alive[:5])
@@ -136,6 +142,8 @@ class Loop:
 
     def _turn(self, timeout_ns: int) -> None:
         self._server.send()
+        if look := self._tracking.next_look(now := time.monotonic_ns()):
+            timeout_ns = min(timeout_ns, max(0, look - now))
         if self._unwinder.sideband.early:
             timeout_ns = 0
         elif self._server.behind:
@@ -157,11 +165,14 @@ class Loop:
         # Collectors come first: the stacks and processes of their events are then surely known.
         now = time.monotonic_ns()
         self._roster.poll(now)
+        self._tracking.arm_doorbell(now)
         changed = self._unwinder.poll()
+        self._tracking.pay()
         self._roster.images_changed(changed, self._startup.after_tables(changed, now))
 
     def _tick(self, now: int) -> None:
         self._roster.tick(now)
+        self._unwinder.sideband.count_switches()
         self._poll()
         self._unwinder.flush(now)
         self._health.record(now)

@@ -25,6 +25,8 @@ from ebpfprof.worker.client import Worker
 
 _STACK_HEADER = struct.Struct("<QQIHBx")  # struct stack: key, time, pid, depth, ending
 _RELEASE_BINARIES_NS = 10 * SECOND
+_UNHEARD_NS = SECOND // 10
+"""News of a younger process may still be on its way."""
 # A host runs the same short programs again and again.
 _RELEASE_SYSTEM_BINARIES_NS = 120 * SECOND
 
@@ -46,7 +48,7 @@ class Unwinder:
         self._rings = {
             name: Ring(core.maps[name]) for name in ("events", "stacks", "waiting_walks")
         }
-        self.sideband = Sideband(prompt=not system_wide)
+        self.sideband = Sideband()
         self.binaries = Binaries()
         self.images = Images(self.sideband, self.binaries)
         self.tables = Tables(core.maps["tables"], worker)
@@ -55,6 +57,8 @@ class Unwinder:
         self.stacks = StackTable(journal, self.modules)
         self.layouts = Layouts(core)
         self._replays = Replays(core, self.images, self.layouts, self.activate, self.stacks.add)
+        self.deferred_walks = 0
+        self._page_bytes = core.types.struct("stack_page").itemsize
         self._active: set[Image] = set()
         self._commands: set[int] = set()
         self._unpublished: set[Image] = set()
@@ -64,7 +68,7 @@ class Unwinder:
     def fds(self) -> list[int]:
         """`poll` has work when one of these is readable."""
         rings = [ring.fd for ring in self._rings.values()]
-        return [*rings, *self.sideband.fds, self._worker.fileno()]
+        return [*rings, self.sideband.fileno(), self._worker.fileno()]
 
     def follow(self, pid: int) -> Image:
         """Makes a running process a target, and with it all that it starts."""
@@ -105,10 +109,14 @@ class Unwinder:
     def poll(self) -> list[Image]:
         """Returns the images that began, changed or ended."""
         # Each is read before the things that it depends on, which are written earlier.
-        self.events.add(self._rings["events"].read_array(self.events.dtype))
+        self.events.add(events := self._rings["events"].read_array(self.events.dtype))
         stacks, walks = self._rings["stacks"].read(), self._rings["waiting_walks"].read()
         now = self._caught_up_at = time.monotonic_ns()
         self.images.catch_up(now)
+        if self.images.dormant and not self.system_wide:
+            # One may have replaced code under the layout that it inherited.
+            self.images.wake(set(events["pid"].tolist()), now)
+        self.deferred_walks += sum(len(record) != self._page_bytes for record in walks)
         changed = self._take_changed()
 
         self._worker.pump()
@@ -138,6 +146,7 @@ class Unwinder:
         self.stacks.flush()
         if self.images.missed:
             self.images.missed = False
+            self._find_unheard_of(now)
             self._journal.notice(
                 "sideband",
                 "The profiler missed reports of forks, execs and mappings, so short processes may "
@@ -151,7 +160,7 @@ class Unwinder:
     def tidy(self, now: int) -> None:
         """Lets go of what no sample can need any more. Call it after `flush`."""
         self.sideband.follow_new_cpus(now)
-        self.sideband.spare_busy_switchers(now)
+        self._forget_dormant(now)
         waiting = self._replays.images
         for image in self.images.forget_the_past(now, waiting):
             self._active.discard(image)
@@ -179,6 +188,23 @@ class Unwinder:
         while self._links:
             os.close(self._links.pop())
         self.sideband.unfollow()
+
+    def _forget_dormant(self, now: int) -> None:
+        ended = self.images.dormant.expire(now) if self.images.dormant else []
+        # In a system-wide run only those that were sampled have an entry.
+        for pid, end in () if self.system_wide else ended:
+            self._core.programs["forget_process"].run(pid, end)
+
+    def _find_unheard_of(self, now: int) -> None:
+        """The kernel knows the targets whose forks we have missed."""
+        backlogs = self.images.dormant.backlogs if self.images.dormant else {}
+        for pid in () if self.system_wide else map(int, self._core.maps["processes"]):
+            if self.images.knows(pid) or pid in backlogs:
+                continue
+            if not procfs.live_threads(pid):
+                self._core.programs["forget_process"].run(pid, now)
+            elif (age := procfs.age_nanoseconds(pid)) and age > _UNHEARD_NS:
+                self.images.adopt(pid, now)
 
     def _take_changed(self) -> list[Image]:
         changed = self.images.take_changed()

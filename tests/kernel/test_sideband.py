@@ -1,5 +1,6 @@
-"""Whose forks and execs the collector hears of."""
+"""Whose forks and execs the collector hears of, and what the targets have to carry for that."""
 
+import os
 import subprocess
 import sys
 import time
@@ -7,42 +8,139 @@ import time
 import pytest
 
 from ebpfprof.kernel import sideband
-from ebpfprof.kernel.sideband import Forked, Named, Sideband
-from ebpfprof.units import SECOND
+from ebpfprof.kernel.sideband import Exited, Forked, Named, Sideband
+from ebpfprof.process.binaries import Binaries
+from ebpfprof.process.dormant import GROWN_NS
+from ebpfprof.process.images import Images
+from ebpfprof.units import MILLISECOND, SECOND
 from tests import needs, profiling
+from tests.probes.running import PIPES
+from tests.system.host import wait_for
 
+NO_PROBES = ["--no-web", "--heap", "off", "--no-gc", "--unwind", "dwarf"]
 NAPS = """
-import os, time
+import os, sys, time
 print(flush=True)
 for _ in range(int(input())):
     time.sleep(2e-5)
 print(flush=True)
 input()
-os.execv("/bin/true", ["true"])
+os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize(("naps", "hears_all"), [(0, False), (15_000, True)])
-def test_a_target_that_switches_often_loses_its_own_events(naps, hears_all):
+def napping(*then):
+    """It switches as often as `nap` says. After one more line it execs `then`."""
+    return profiling.started([sys.executable, "-IS", "-c", NAPS, *then], **PIPES)
+
+
+def nap(target, times):
+    print(times, file=target.stdin, flush=True)
+    target.stdout.readline()
+
+
+def has_events_on_threads(profiler):
+    """On a host of up to 8 CPUs, their rings are the smaller ones."""
+    with open(f"/proc/{profiler.pid}/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "[perf_event]" in line]
+    sizes = {int(end, 16) - int(start, 16) for start, end in spans}
+    return min(sizes) < sideband._HOST_RING_BYTES
+
+
+@pytest.mark.parametrize("hears_all", [False, True])
+def test_nothing_is_lost_or_told_twice_when_the_cpus_take_over(hears_all):
     needs.root()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with profiling.started([sys.executable, "-IS", "-c", NAPS], **pipes) as target:
+    with napping("/bin/true") as target:
         target.stdout.readline()  # Popen returns a moment before the kernel tells of the exec.
         news = Sideband()
-        a_second_later = time.monotonic_ns() + SECOND
+        news.wakes_for_switches = True
         news.follow([target.pid])
-        print(naps, file=target.stdin, flush=True)
-        target.stdout.readline()
-        news.spare_busy_switchers(a_second_later)
+        nap(target, 3000)
+        if hears_all:
+            news.follow_all()
         target.communicate("\n")
     with subprocess.Popen(["true"]) as stranger:
         pass
     execs = [item.pid for item in news.read(time.monotonic_ns()) if isinstance(item, Named)]
     news.unfollow()
-    assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, hears_all)
+    assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, news.hears_all)
+    assert news.take_toll().switches > 2000 or os.cpu_count() > 16
 
 
 def test_what_two_events_tell_is_heard_once():
-    fork, named = Forked(1, 8, 7, 8, 7), Named(3, 8, 8, "sh", True)
+    fork, named, end = Forked(1, 8, 7, 8, 7), Named(3, 8, 8, "sh", True), Exited(6, 8, 8)
     told = [fork, fork._replace(time=2), named, named._replace(time=4), named._replace(name="ls")]
-    assert list(sideband._once(told)) == [told[0], told[2], told[4]]
+    assert list(sideband._once([*told, end, end])) == [told[0], told[2], told[4], end]
+
+
+@pytest.mark.parametrize("naps", [0, 20_000])
+def test_only_a_target_that_switches_often_loses_its_own_events(build, tmp_path, naps):
+    """Either way, what it does next is followed."""
+    with napping(build("nested.c"), 0.5) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "run", target.pid, flags=NO_PROBES) as profile:
+            nap(target, naps)
+            if os.cpu_count() <= 8:
+                wait_for(lambda: has_events_on_threads(profile.process) == (not naps))
+            target.communicate("\n")
+    assert profile.under("nested", "_start", "main", "spin").total() > 0.4e9
+    assert profile.report["profiler"]["run_overhead.tracking"] > 0
+
+
+def test_swapped_libraries_keep_their_names_when_news_wakes_nobody(build, tmp_path):
+    libraries = [
+        build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}", f"-DFRAME={frame}")
+        for name, frame in (("alpha", 200), ("omega", 3000))
+    ]
+    with napping(build("plugin_host.c"), 0.004, 200, *libraries) as target:
+        target.stdout.readline()
+        flags = [*NO_PROBES, "--hz", "299"]
+        with profiling.attached(tmp_path / "run", target.pid, flags=flags) as profile:
+            nap(target, 5000)
+            target.communicate("\n")
+    assert profile.under("alpha") == profile.under("_start", "use_first", "work", "alpha")
+    assert profile.under("omega") == profile.under("_start", "use_second", "work", "omega")
+    assert profile.under("alpha") and profile.under("omega")
+
+
+class Told:
+    """A sideband that tells what a test has written."""
+
+    def __init__(self, news):
+        self.news = news
+
+    def follow(self, tids):
+        pass
+
+    def read(self, now):
+        told, self.news = self.news, []
+        return told
+
+
+@pytest.mark.parametrize(("apart", "woken"), [(MILLISECOND, 20), (SECOND // 10, 100)])
+def test_of_a_swarm_only_the_first_and_the_lasting_children_get_images(apart, woken):
+    shell, stranger, lasting, news = 7, 8, 9, []
+    for number, pid in enumerate(range(100, 200), 1):
+        at = number * apart
+        news += [Forked(at, pid, shell, pid, shell), Named(at, pid, pid, "true", True)]
+        news += [Exited(at, pid, pid), Forked(at, pid + 100, stranger, pid + 100, stranger)]
+    news += [Forked(at, lasting, shell, lasting, shell), Named(at, lasting, lasting, "cc", True)]
+    images = Images(Told(news), binaries := Binaries())
+    images.put_off_swarms()
+    images.expect(shell, 0)
+    images.catch_up(at + GROWN_NS)
+    assert {image.pid for image in images} == {shell, lasting, *range(100, 100 + woken)}
+    assert images.current(lasting).name == "cc"
+    assert images.at(199, at, at).name == "true"
+    assert images.new_processes == 101
+    ended = [pid for pid, _ in images.dormant.expire(at + 10 * SECOND)]
+    assert ended == list(range(100 + woken, 199)) and not images.dormant.backlogs
+    binaries.release_except(set())
+
+
+def test_short_processes_of_a_swarm_have_their_stacks(build, tmp_path):
+    loop = f"for i in $(seq 300); do {build('shapes.c', '-g')} 0.005 callback; done"
+    profile = profiling.run(tmp_path / "run", ["sh", "-c", loop], NO_PROBES[1:])
+    assert profile.complete >= 0.98
+    spinning = profile.under("shapes", "_start", "compare", "spin").total()
+    assert spinning / 1e9 == pytest.approx(1.5, rel=0.25)

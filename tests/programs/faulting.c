@@ -1,9 +1,11 @@
-/* Takes three times as many page faults in `much` as in `little`, ROUNDS times. Then has 1,000
- * pages populated and asks for huge ones, and prints the kernel's count of all its faults. */
+/* faulting ROUNDS|SECONDSs [stay]: takes three times as many page faults in `much` as in `little`,
+ * so many times or for so much CPU time. Then has 1,000 pages populated and asks for huge ones, and
+ * prints the kernel's count of all its faults. With `stay` it then waits for another line. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #define HUGE (2 << 20)
 
@@ -39,16 +41,21 @@ __attribute__((noipa)) long huge(void)
 int main(int count, char **words)
 {
     struct rusage first, last;
+    char *unit;
+    double amount = strtod(words[1], &unit);
     puts("ready");
     fflush(stdout);
     getchar();
     getrusage(RUSAGE_SELF, &first);
-    for (int round = atoi(words[1]); round; round--)
+    for (int round = 0; *unit ? clock() < amount * CLOCKS_PER_SEC : round < amount; round++)
         much(), little();
     touch(1000 * 4096, MADV_NOHUGEPAGE, MAP_POPULATE);
     long in_huge = huge();
     getrusage(RUSAGE_SELF, &last);
     printf("%ld %ld\n", last.ru_minflt + last.ru_majflt - first.ru_minflt - first.ru_majflt,
            in_huge);
+    fflush(stdout);
+    if (count > 2)
+        getchar();
     return 0;
 }

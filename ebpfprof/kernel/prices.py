@@ -1,0 +1,23 @@
+"""What perf events cost the thread that they watch, where no BPF program can time it.
+
+These were measured in a virtual machine, with caches as cold as a real program leaves them. They
+decide about a hundredth of the targets' CPU time at most, so a host on which they are off by half
+moves the overhead by half a point. `python -m bench neighbours` checks them.
+"""
+
+SWITCH_NS = 1500
+"""A thread that has events of its own leaves its CPU and comes back."""
+COPY_NS = 3000
+"""A new thread inherits one event, and drops it at its exit."""
+WAKEUP_NS = 5000
+"""A record wakes the collector, by way of an interrupt."""
+REPORT_NS = 500
+"""A record of the sideband is written."""
+HOOK_NS = 800
+"""A BPF program on fork or exit finds a target, and writes to a map or a ring."""
+COUNT_NS = 30
+"""An event counts one page fault."""
+ENTRY_NS = 800
+"""An event runs a BPF program."""
+WINDOW_NS = 50_000
+"""The interrupts that a running thread takes while events are opened, read and closed."""
