@@ -8,6 +8,7 @@
 #define ABSENT (1ull << 63)
 #define MAX_INSTRUCTIONS 16384
 #define MAX_OPERANDS 16
+#define MAX_LOCALS 32
 
 enum gc_operation {
     OP_CONSTANT,
@@ -15,9 +16,11 @@ enum gc_operation {
     OP_REGISTER,
     OP_SYMBOL,
     OP_THREAD_POINTER,
+    OP_LOCAL,
     /* Of one operand */
     OP_LOAD,
     OP_RECALL,
+    OP_SAVE,
     OP_SET,
     OP_GUARD,
     /* Of two */
@@ -85,6 +88,7 @@ struct evaluation {
     u32 end;
     u64 depth;
     u64 operands[MAX_OPERANDS];
+    u64 locals[MAX_LOCALS]; /* values that are used again */
     u64 fields[FIELD_COUNT];
 };
 
@@ -108,6 +112,8 @@ INLINE u64 source_value(struct evaluation *evaluation, const struct instruction 
         return number + probe_bias(&hit, &evaluation->registers);
     case OP_THREAD_POINTER:
         return THREAD_POINTER(bpf_get_current_task_btf());
+    case OP_LOCAL:
+        return evaluation->locals[number % MAX_LOCALS];
     }
     return number;
 }
@@ -175,6 +181,11 @@ VERIFIED_ONCE int evaluate_next(struct evaluation *evaluation)
     if (operation == OP_RECALL) {
         u64 *remembered = bpf_map_lookup_elem(&gc_memory, &key);
         *top = remembered ? *remembered : ABSENT;
+        return 0;
+    }
+    if (operation == OP_SAVE) {
+        OPAQUE(number);
+        evaluation->locals[number % MAX_LOCALS] = *top;
         return 0;
     }
     u64 *below = operand(evaluation, --evaluation->depth);

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ebpfprof.collectors.gc.sharing import operands_left, operands_taken, share
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.probe import Probe, Stay
 from ebpfprof.process.binaries import Binary
@@ -12,9 +13,6 @@ from ebpfprof.runtimes.gc.values import Instruction, constant
 from ebpfprof.worker.jobs.sites import Site
 
 _MAX_OPERANDS = 16  # in bpf/gc_values.h
-_OPERANDS_ADDED = {"load": 0, "recall": 0, "remember": -2} | dict.fromkeys(
-    ("constant", "argument", "register", "symbol", "thread_pointer"), 1
-)
 
 
 class _Placed(NamedTuple):
@@ -49,7 +47,8 @@ class Code:
             self._forget_released()
             start, depth = self._room_for(len(code)), 0
             for index, (operation, operand) in enumerate(code, start):
-                if (depth := depth + _OPERANDS_ADDED.get(operation, -1)) > _MAX_OPERANDS:
+                depth += operands_left(operation) - operands_taken(operation)
+                if depth > _MAX_OPERANDS:
                     raise OverflowError("a value is nested too deeply")
                 number = self._operations[f"OP_{operation.upper()}"]
                 self._map.put(index, (number, self._number(operation, operand)))
@@ -85,8 +84,11 @@ class Code:
 def _instructions(point: Point) -> list[Instruction]:
     body = [instruction for event in point.events for instruction in event.code()]
     if point.when is None:
-        return body
-    return [*constant(point.when).code, ("guard", len(body)), *body]
+        return share(body)
+    code = share([*constant(point.when).code, ("guard", 0), *body])
+    guard = code.index(("guard", 0))
+    code[guard] = "guard", len(code) - guard - 1
+    return code
 
 
 def _stay(points: list[Point]) -> Stay:

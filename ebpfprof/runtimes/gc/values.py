@@ -94,7 +94,7 @@ def register(name: str) -> Value:
 
 
 def symbol(elf_address: int) -> Value:
-    """Where something in the probed binary lies in the process. Not for return probes."""
+    """Where something in the probed binary lies in the process."""
     return Value((("symbol", elf_address),))
 
 
