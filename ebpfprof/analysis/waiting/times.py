@@ -31,6 +31,8 @@ _ALLOCATOR_MODULE = re.compile(r"lib(je|tc|mi)malloc.*")
 _ALLOCATOR_FUNCTION = re.compile(
     r"(__GI_)?(__libc_|_int_|_rjem_|je_|tc_|mi_|_+)?"
     r"((m|c|re|v|pv|aligned_)alloc|c?free|(posix_)?memalign|reallocarray|(m|r|d|sd)allocx)"
+    # glibc's functions leave for these by tail calls.
+    r"|_mid_memalign|__libc_[mc]alloc2|_int_free_(merge_)?chunk|munmap_chunk"
     r"|operator (new|delete)(\[\])?"
 )
 _TRAPS = ("asm_exc_int3", "asm_exc_debug")
