@@ -3,11 +3,8 @@
 import json
 import os
 import subprocess
-import warnings
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import NamedTuple
-
-import numpy as np
 
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
@@ -15,12 +12,12 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
-from tests.gc import preemptions
+from tests.gc import absences
 from tests.runtimes.interpreters import ruby
 
 NO_BUDGET = ("--max-overhead", "off")
 _EDGE_NS = 200_000
-_ATTEMPTS = 4
+_LONGEST = 10
 
 
 def ocaml(folder, version, source="gc_split.ml", text=None, flags=()):
@@ -57,14 +54,14 @@ def ruby_extension(folder, version, source):
 
 class Pause(NamedTuple):
     ns: int
-    preempted_ns: int
-    """For how long its process was preempted at its start and at its end."""
+    absent_ns: int
+    """Its thread's longest absence at its start, plus that at its end."""
 
 
 class Observed(profiling.Profile):
-    def __init__(self, path, stdout="", stderr="", preempted=()):
+    def __init__(self, path, stdout="", stderr="", absent=None):
         super().__init__(path, stdout, stderr)
-        self.preempted = preempted
+        self.absent = absent
 
     @cached_property
     def own(self):
@@ -85,17 +82,17 @@ class Observed(profiling.Profile):
         with Recording.open(self.path) as recording:
             events = query.events(recording, Selection("gc_pause"))
             starts = events.times + recording.run.started_unix_ns
-        own = [span for pid, *span in self.preempted if pid == self.report["gc"][0]["pid"]]
-        out, back = np.array(own, np.int64).reshape(-1, 2).T
-        pauses = []
-        for start, ns in zip(starts.tolist(), events.weights.tolist(), strict=True):
-            # An event's time is rounded down to the millisecond.
-            near = [
-                (out < edge + MILLISECOND + _EDGE_NS) & (back > edge - _EDGE_NS)
-                for edge in (start, start + ns)
-            ]
-            pauses.append(Pause(ns, int((back - out)[near[0] | near[1]].sum())))
-        return pauses
+            tids = [recording.thread(thread).tid for thread in events.threads.tolist()]
+        return [
+            Pause(ns, self._absence(tid, start) + self._absence(tid, start + ns))
+            for tid, start, ns in zip(tids, starts.tolist(), events.weights.tolist(), strict=True)
+        ]
+
+    def _absence(self, tid, edge):
+        """An event's time is rounded down to the millisecond."""
+        left, back = self.absent[tid].T
+        near = (left < edge + MILLISECOND + _EDGE_NS) & (back > edge - _EDGE_NS)
+        return int((back - left)[near].max(initial=0))
 
     def share_under(self, profile, function, other):
         """Of all that is under either function, or under none."""
@@ -105,38 +102,23 @@ class Observed(profiling.Profile):
 
 
 def observe(folder, command, flags=NO_BUDGET, **how):
-    with preemptions.recorded() as preempted:
-        ran = profiling.run(folder / "gc.prof", command, ["--heap", "off", *flags], **how)
-    return Observed(ran.path, ran.stdout, ran.stderr, preempted)
+    ran = profiling.run(folder / "gc.prof", command, ["--heap", "off", *flags], **how)
+    return Observed(ran.path, ran.stdout, ran.stderr)
 
 
-class PausesDifferError(AssertionError):
-    pass
+def observe_pauses(folder, command, **how):
+    """For a test of `Observed.pauses`."""
+    with absences.recorded() as absent:
+        observed = observe(folder, command, **how)
+    observed.absent = absent
+    return observed
 
 
 def assert_pauses_match(ours, own, at_least=3):
-    """Every pause over a millisecond, by either clock, is within 10%. The runtime reads its clock a
-    little apart from our probes, so any time for which it was preempted there may lie between."""
-    both = zip(ours, own, strict=True)
-    pairs = [(a, b) for a, b in both if max(a.ns - a.preempted_ns, b) > MILLISECOND]
-    apart = [(a, b) for a, b in pairs if abs(a.ns - b) > 0.1 * b]
-    wrong = [(a, b) for a, b in apart if abs(a.ns - b) > 0.1 * b + a.preempted_ns]
-    if wrong or len(pairs) - len(apart) < at_least:
-        raise PausesDifferError(f"{wrong or apart} of {len(pairs)}")
-
-
-def again_if_pauses_differ(test):
-    """What a hypervisor takes away is on no record. One run must have all of its pauses right."""
-
-    @wraps(test)
-    def attempts(tmp_path, **fixtures):
-        for attempt in range(_ATTEMPTS - 1):
-            (folder := tmp_path / str(attempt)).mkdir()
-            try:
-                return test(tmp_path=folder, **fixtures)
-            except PausesDifferError as error:
-                warnings.warn(f"pauses differed: {error}", stacklevel=1)
-        (folder := tmp_path / "last").mkdir()
-        return test(tmp_path=folder, **fixtures)
-
-    return attempts
+    """Every pause over a millisecond, by either clock, is within 10%, but for any absence of its
+    thread between the two clocks. `at_least` of the longest need no such excuse."""
+    pairs = sorted(zip(ours, own, strict=True), key=lambda pair: -min(pair[0].ns, pair[1]))
+    long = [(a, b) for a, b in pairs if max(a.ns - a.absent_ns, b) > MILLISECOND]
+    assert [(a, b) for a, b in long if abs(a.ns - b) > 0.1 * b + a.absent_ns] == []
+    longest = pairs[: max(_LONGEST, len(long))]
+    assert sum(abs(a.ns - b) <= 0.1 * b for a, b in longest) >= at_least, longest

@@ -8,10 +8,10 @@ from tests import needs
 from tests.conftest import PROGRAMS
 from tests.gc import ocaml_logs
 from tests.gc.observing import (
-    again_if_pauses_differ,
     assert_pauses_match,
     boehm,
     observe,
+    observe_pauses,
     ocaml,
     ruby_extension,
 )
@@ -30,11 +30,10 @@ def assert_blames(observed, allocate, compute, profiles=("gc_pause", "managed_sp
 
 
 @pytest.mark.parametrize("version", [4, 5])
-@again_if_pauses_differ
 def test_ocaml(tmp_path, version):
     program = ocaml(tmp_path, version, flags=ocaml_logs.INSTRUMENTED if version == 4 else ())
     logging = {"env": ocaml_logs.ENVIRONMENT, "cwd": tmp_path}
-    observed = observe(tmp_path, [program, 20], **logging)
+    observed = observe_pauses(tmp_path, [program, 20], **logging)
     assert_blames(observed, "Gc_split.allocate", "Gc_split.compute")
     total = observed.folded(profile="managed_space").total()
     assert total == observed.heap["allocated_bytes"] == pytest.approx(observed.own["bytes"], 0.02)
@@ -57,9 +56,8 @@ def test_ocaml_compaction_and_a_stripped_program(tmp_path, version):
 
 
 @pytest.mark.parametrize("flags", [(), pytest.param(["-static"], marks=LONG)])
-@again_if_pauses_differ
 def test_boehm(tmp_path, flags):
-    observed = observe(tmp_path, [boehm(tmp_path, *flags), 30])
+    observed = observe_pauses(tmp_path, [boehm(tmp_path, *flags), 30])
     assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_bytes"] == pytest.approx(own["bytes"], rel=0.05)
@@ -79,11 +77,10 @@ def test_boehm(tmp_path, flags):
 @pytest.mark.parametrize(
     ("version", "timed_rounds"), [("3.1", 1), ("3.4", 30), pytest.param("3.1", 15, marks=LONG)]
 )
-@again_if_pauses_differ
 def test_ruby(tmp_path, version, timed_rounds):
     clock = ruby_extension(tmp_path, version, PROGRAMS / "gc_pauses.c")
     command = [ruby(version), "--disable-gems", PROGRAMS / "gc_split.rb", 30, clock, timed_rounds]
-    observed = observe(tmp_path, command)
+    observed = observe_pauses(tmp_path, command)
     assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_objects"] == pytest.approx(own["objects"], rel=0.05)
@@ -93,9 +90,8 @@ def test_ruby(tmp_path, version, timed_rounds):
 
 
 @pytest.mark.parametrize("minor", [11, 14, *(pytest.param(m, marks=LONG) for m in (10, 12, 13))])
-@again_if_pauses_differ
 def test_cpython(tmp_path, minor):
-    observed = observe(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14])
+    observed = observe_pauses(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14])
     assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
     logged = observed.own["pauses"]
     assert_pauses_match(observed.pauses()[-len(logged) :], logged)

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import pytest
 
 from tests import profiling
-from tests.gc import churn, preemptions
+from tests.gc import absences, churn
 from tests.gc.observing import (
     NO_BUDGET,
     Observed,
-    again_if_pauses_differ,
     assert_pauses_match,
     observe,
 )
@@ -35,7 +34,7 @@ class Beam(Observed):
     def __init__(self, folder, command, flags=NO_BUDGET, **how):
         super().__init__(folder / "gc.prof")
         with (
-            preemptions.recorded() as self.preempted,
+            absences.recorded() as self.absent,
             profiling.started(command, cwd=folder, stdout=subprocess.PIPE, **how) as vm,
         ):
             assert vm.stdout.readline().strip() == "ready"
@@ -122,7 +121,6 @@ def test_shares_agree_with_tprof(beam, compiled):
 
 
 @pytest.mark.parametrize("release", [25, pytest.param(27, marks=pytest.mark.long)])
-@again_if_pauses_differ
 def test_long_collections_on_dirty_schedulers(tmp_path, compiled, release):
     vm = Beam(tmp_path, churn.erlang(compiled, release, "observed", "grow", 1_500_000))
     vm.assert_counts_match()

@@ -5,9 +5,9 @@ import pytest
 from tests.gc import churn
 from tests.gc.observing import (
     Pause,
-    again_if_pauses_differ,
     assert_pauses_match,
     observe,
+    observe_pauses,
 )
 
 VERSIONS = ["1.19", "latest"]
@@ -15,10 +15,9 @@ VERSIONS = ["1.19", "latest"]
 
 @pytest.mark.parametrize("stripped", [True, pytest.param(False, marks=pytest.mark.long)])
 @pytest.mark.parametrize("version", VERSIONS)
-@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, version, stripped):
     command = churn.go(tmp_path, version, 60, 0, "stall", stripped=stripped)
-    go = observe(tmp_path, command, env={"GODEBUG": "asyncpreemptoff=1", "GOMAXPROCS": "2"})
+    go = observe_pauses(tmp_path, command, env={"GODEBUG": "asyncpreemptoff=1", "GOMAXPROCS": "2"})
     assert go.counts == go.own["collections"]
     assert go.heap["allocated_bytes"] == pytest.approx(go.own["bytes"], rel=0.05)
     assert go.share_under("managed_space", "main.allocate", "main.compute") >= 0.9
@@ -26,7 +25,7 @@ def test_agrees_with_the_runtime(tmp_path, version, stripped):
     # The runtime adds up the two pauses of a cycle.
     pauses = go.pauses()
     pairs = zip(pauses[::2], pauses[1::2], strict=True)
-    cycles = [Pause(a.ns + b.ns, a.preempted_ns + b.preempted_ns) for a, b in pairs]
+    cycles = [Pause(a.ns + b.ns, a.absent_ns + b.absent_ns) for a, b in pairs]
     assert_pauses_match(cycles, go.own["pauses"][: len(cycles)])
 
 

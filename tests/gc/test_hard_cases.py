@@ -11,11 +11,10 @@ import pytest
 from ebpfprof.process import procfs
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
+from tests.gc import absences
 from tests.gc.observing import (
     NO_BUDGET,
     Observed,
-    Pause,
-    again_if_pauses_differ,
     assert_pauses_match,
     boehm,
     observe,
@@ -42,17 +41,18 @@ def assert_unchanged(folder, command):
     return observed
 
 
-@again_if_pauses_differ
 def test_the_first_finding_names_the_generation_the_pause_and_the_line(tmp_path):
     """With default flags."""
     command = [python(11), "-S", PROGRAMS / "gc_service.py"]
-    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as service:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with absences.recorded() as absent, profiling.started(command, **pipes) as service:
         service.stdout.readline()
         with profiling.attached(tmp_path / "gc.prof", service.pid, flags=["--no-web"]) as profile:
             longest = int(service.communicate("130\n")[0])
             profile.process.wait()
     full, first = profile.report["gc"][2], profile.report["findings"][0]["text"]
-    assert_pauses_match([Pause(full["max_pause_ns"], 0)], [longest], at_least=1)
+    pauses = {pause.ns: pause for pause in Observed(profile.path, absent=absent).pauses()}
+    assert_pauses_match([pauses[full["max_pause_ns"]]], [longest], at_least=0)
     assert full["longest_trigger"]["line"] in (11, 15)
     assert "gc_service.py:1" in profile.stdout.partition("Longest of gen 2 (full)")[2]
     assert first.startswith("The longest GC pause") and "generation 2 (full)" in first

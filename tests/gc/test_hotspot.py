@@ -8,11 +8,10 @@ import pytest
 
 from ebpfprof.runtimes.hotspot import HotSpot
 from tests import needs, profiling
-from tests.gc import churn, preemptions
+from tests.gc import absences, churn
 from tests.gc.observing import (
     NO_BUDGET,
     Observed,
-    again_if_pauses_differ,
     assert_pauses_match,
 )
 
@@ -32,7 +31,7 @@ def observe(folder, compiled, rounds, *flags):
     flags = [*HotSpot.variables["JAVA_TOOL_OPTIONS"], *flags]
     path, pipes = folder / "gc.prof", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = churn.java(compiled, flags, rounds, "wait")
-    with preemptions.recorded() as preempted, profiling.started(command, **pipes) as java:
+    with absences.recorded() as absent, profiling.started(command, **pipes) as java:
         assert java.stdout.readline() == "ready\n"
         watching = ["--no-web", "--heap", "off", *NO_BUDGET]
         with profiling.attached(path, java.pid, flags=watching) as profile:
@@ -40,13 +39,12 @@ def observe(folder, compiled, rounds, *flags):
             profile.process.wait()
         Path(f"/tmp/perf-{java.pid}.map").unlink(missing_ok=True)
     assert java.returncode == 0
-    return Observed(path, output, preempted=preempted)
+    return Observed(path, output, absent=absent)
 
 
 @pytest.mark.parametrize(
     "collector", ["G1", pytest.param("Serial", marks=LONG), pytest.param("Parallel", marks=LONG)]
 )
-@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, compiled, collector):
     log = tmp_path / "log"
     flags = [

@@ -9,9 +9,9 @@ from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
 from tests.gc import churn
 from tests.gc.observing import (
-    again_if_pauses_differ,
     assert_pauses_match,
     observe,
+    observe_pauses,
 )
 
 LOGGED = {"MONO_LOG_LEVEL": "debug", "MONO_LOG_MASK": "gc", "MONO_GC_PARAMS": "major=marksweep"}
@@ -28,13 +28,12 @@ def logged_pauses(log):
 
 
 @pytest.mark.parametrize("logged", [True, pytest.param(False, marks=pytest.mark.long)])
-@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path, logged):
     """Without the log, it runs with its default, concurrent collector."""
     needs.file("/usr/lib/debug/usr/bin/mono-sgen")
     log = tmp_path / "log"
     environment = LOGGED | {"MONO_LOG_DEST": str(log)} if logged else {}
-    mono = observe(tmp_path, churn.mono(tmp_path, 120, 0), env=environment)
+    mono = observe_pauses(tmp_path, churn.mono(tmp_path, 120, 0), env=environment)
     assert mono.counts == mono.own["collections"]
     assert mono.heap["allocated_bytes"] == pytest.approx(mono.own["bytes"], rel=0.05)
     assert mono.heap["heap_bytes"] == pytest.approx(mono.own["heap"], rel=0.05)

@@ -9,9 +9,9 @@ import pytest
 from ebpfprof.units import MILLISECOND
 from tests.gc import churn
 from tests.gc.observing import (
-    again_if_pauses_differ,
     assert_pauses_match,
     observe,
+    observe_pauses,
 )
 
 
@@ -19,10 +19,9 @@ def own_heap(node):
     return json.loads(re.search(r'\{"heap".*?\}', node.stdout)[0])
 
 
-@again_if_pauses_differ
 def test_agrees_with_the_runtime(tmp_path):
     command = churn.node(["--trace-gc-nvp", "--max-semi-space-size=4"], 300, 0)
-    node = observe(tmp_path, command)
+    node = observe_pauses(tmp_path, command)
     lines = [line for line in node.stdout.splitlines() if " pause=" in line]
     log = [dict(re.findall(r"(\S+)=(\S+)", line)) for line in lines]
     assert node.counts == [sum(entry["gc"] == kind for entry in log) for kind in ("s", "mc")]
