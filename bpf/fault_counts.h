@@ -26,6 +26,7 @@ struct fault_control {
     u64 first_until;
     /* What the events may still cost, in nanoseconds. The collector is woken when it is used up. */
     s64 fuse;
+    u64 blown_at;
     u64 fault_price;  /* of one period of faults */
     u64 switch_price; /* of one period of context switches */
     u64 exit_price;   /* of a thread that has inherited the events */
@@ -35,6 +36,7 @@ struct fault_control {
     u64 deferrals_until;
     u64 brief;     /* a process that ends younger than this is not told apart from others */
     u64 listening; /* the collector wants to be woken for a thread whose faults go unrecorded */
+    u64 first_census;
     u64 last_census;
     u64 watch_all;
     u64 candidates; /* that the census has found */

@@ -7,9 +7,8 @@
 #define SECOND 1000000000ULL
 /* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
 #define PATIENCE (SECOND * 9 / 10)
-/* How long a thread is worth its events: at first sight, and after a fault. */
-#define FIRST_WATCH (2 * SECOND)
-#define WATCH (60 * SECOND)
+/* How long a thread is worth its events after a fault. */
+#define WATCH (system_wide ? 2 * SECOND : 60 * SECOND)
 #define WATCH_SWITCHES 4000
 /* A deferred walk is finished in Python. So many may come at once, and then they are spaced. */
 #define DEFERRAL_BURST 16
@@ -35,8 +34,10 @@ VERIFIED_ONCE int burn_fuse(s64 cost)
     if (!control || control->fuse <= 0)
         return false;
     s64 left = __sync_fetch_and_add(&control->fuse, -cost);
-    if (left > 0 && left <= cost)
+    if (left > 0 && left <= cost) {
+        control->blown_at = bpf_ktime_get_ns();
         wake_collector();
+    }
     return true;
 }
 
@@ -159,6 +160,10 @@ int take_census(struct bpf_iter__task *context)
     if (!task || !control || COUNTERS(task)->flags & PF_EXITING)
         return 0;
     struct target target = {.pid = process_id(task)};
+    u64 now = target.time = bpf_ktime_get_ns();
+    /* Any of them may turn out to be a target. */
+    if (system_wide && control->first_census && target.pid && task->mm)
+        thread_account(task, control, 0, now);
     struct process *process = bpf_map_lookup_elem(&processes, &target.pid);
     if (!process)
         return 0;
@@ -167,7 +172,6 @@ int take_census(struct bpf_iter__task *context)
         propose(control, target.tid, 0);
         return 0;
     }
-    u64 now = target.time = bpf_ktime_get_ns();
     /* Only a sample tells that a thread is in the cgroup of a system-wide run, or is not idle. */
     struct thread_faults *thread = system_wide ? bpf_task_storage_get(&thread_faults, task, NULL, 0)
                                                : thread_account(task, control, 0, now);
@@ -184,8 +188,8 @@ int take_census(struct bpf_iter__task *context)
 
     u64 faults = count - thread->counted, switches = COUNTERS(task)->nvcsw + COUNTERS(task)->nivcsw;
     thread->counted = count;
-    if (faults || !thread->watch_until) {
-        thread->watch_until = now + (faults && !system_wide ? WATCH : FIRST_WATCH);
+    if (faults) {
+        thread->watch_until = now + WATCH;
         thread->watch_until_switches = switches + WATCH_SWITCHES;
     }
     bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;

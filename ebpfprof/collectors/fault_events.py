@@ -1,4 +1,4 @@
-"""The perf events that give page faults their stacks. Only the threads that have them pay."""
+"""The perf events that give page faults their stacks. They are on single threads."""
 
 import contextlib
 import os
@@ -8,9 +8,15 @@ from typing import NamedTuple
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.kernel.perf import Flag
+from ebpfprof.process import procfs
+from ebpfprof.units import MILLISECOND, SECOND
 
 SWITCH_PERIOD = 64
 EVENTS_PER_THREAD = 3
+_MANY_FAULTS_A_SECOND = 20_000
+"""They take a thousandth of a core longer."""
+_REVIEW_NS = 200 * MILLISECOND
+_SHORTEST_REVIEW_NS = 20 * MILLISECOND
 
 
 class Counts(NamedTuple):
@@ -58,3 +64,67 @@ class FaultEvents:
     @property
     def _fds(self) -> tuple[list[int], list[int]]:
         return self._faults, self._switches
+
+
+class Bystanders:
+    """While any thread has these events, the kernel looks for some at every fault on the host. That
+    adds 3% to a fault, which matters to a process that takes many."""
+
+    def __init__(self) -> None:
+        self.busy = False
+        """Whether threads without events took many faults when that was last seen."""
+        self._since = self._host_faults = 0
+
+    def start(self, now: int) -> None:
+        self._since, self._host_faults = now, procfs.host_faults()
+
+    def discount(self, faults: int) -> None:
+        """These were taken by threads with events."""
+        self._host_faults += faults
+
+    def is_due(self, now: int) -> bool:
+        return now - self._since > _REVIEW_NS
+
+    def review(self, now: int) -> None:
+        if (elapsed := now - self._since) > _SHORTEST_REVIEW_NS:
+            before = self._host_faults
+            self.start(now)
+            self.busy = (self._host_faults - before) * SECOND > _MANY_FAULTS_A_SECOND * elapsed
+
+
+class Duty:
+    """For how much of the time stacks have lately been taken."""
+
+    _MEMORY = 0.7
+    """What is left of the earlier windows after one more."""
+    _MOST_SCALE = 32
+    _LONGEST_NS = 100 * MILLISECOND
+    """A longer window says nothing of those to come."""
+
+    def __init__(self) -> None:
+        self._closed_at: int | None = None
+        self._open_ns = self._stalled_ns = self._closed_ns = self._windows = 0.0
+
+    @property
+    def scale(self) -> float:
+        """How many faults there were for each in a window, if they come evenly."""
+        sampled = max(self._open_ns - self._stalled_ns, 1)
+        return min(max(1, (self._open_ns + self._closed_ns) / sampled), self._MOST_SCALE)
+
+    @property
+    def usual_window_ns(self) -> int:
+        return round(self._open_ns / self._windows) if self._windows else 0
+
+    def open(self, now: int) -> None:
+        if self._closed_at is not None:
+            self._closed_ns += min(now - self._closed_at, SECOND)
+
+    def stalled(self, nanoseconds: int) -> None:
+        """The fuse had blown, and no stacks were taken until we came."""
+        self._stalled_ns += max(0, nanoseconds) / self._MEMORY
+
+    def close(self, now: int, window_ns: int) -> None:
+        self._closed_at, self._windows = now, self._MEMORY * self._windows + 1
+        self._open_ns = self._MEMORY * self._open_ns + min(window_ns, self._LONGEST_NS)
+        self._stalled_ns *= self._MEMORY
+        self._closed_ns *= self._MEMORY

@@ -1,8 +1,8 @@
 """Page faults. They show who grows resident memory.
 
 Totals are the kernel's own counts. Stacks come from events on the threads that fault, which stay
-open while the allowance pays for them. If it does not, they open in windows at random intervals,
-and the samples of a window also stand for the faults of the gap before it.
+open while the allowance pays for them. If it does not, or if other processes fault much, they open
+in windows at random intervals. The samples of a window also stand for the gap before it.
 """
 
 import os
@@ -13,7 +13,14 @@ import time
 import numpy as np
 
 from ebpfprof.collectors.collector import Collector, Context
-from ebpfprof.collectors.fault_events import EVENTS_PER_THREAD, SWITCH_PERIOD, Counts, FaultEvents
+from ebpfprof.collectors.fault_events import (
+    EVENTS_PER_THREAD,
+    SWITCH_PERIOD,
+    Bystanders,
+    Counts,
+    Duty,
+    FaultEvents,
+)
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import prices
 from ebpfprof.kernel.costs import charged
@@ -26,16 +33,18 @@ _FIRST_CREDIT_NS = MILLISECOND
 _LEAST_CREDIT_NS = 200_000
 """With less, a window would go on opening and closing."""
 _CYCLE_NS = 100 * MILLISECOND
+_CONSIDERATE_WINDOW_NS = 25 * MILLISECOND
+"""While other processes fault much."""
 _OWN_SHARE = 0.01
 """Of a core, for the census and for opening events. With many threads, cycles get longer."""
 _MOST_THREADS = 128
 _LONGEST_PERIOD = 512
-_MOST_GAP_PER_WINDOW = 16
-_SLACK = 1.25
+_USUAL_WALK_NS = 2000
+_SLACK = 1.4
 """A stack may stand for a little more than its due, or chance would leave many faults skipped."""
 _DEFERRAL_SPACING_NS = 50 * MILLISECOND
 _UNLIMITED_DEFERRAL_SPACING_NS = MILLISECOND
-_ENDLESS_FUSE = 2**62
+_ENDLESS = 2**62
 
 
 class FaultCollector(Collector):
@@ -55,11 +64,13 @@ class FaultCollector(Collector):
         self._timer = Timer()
         self._exit_hook: int | None = None
         self._events: FaultEvents | None = None
+        self._bystanders = Bystanders()
         self._listening = False
         self._due: int | None = None
         """When to choose threads again, if that is before the next tick."""
         self._earliest = 0
-        self._opened_at = self._closed_at = self._paid_at = self._window_ns = 0
+        self._duty = Duty()
+        self._opened_at = self._paid_at = 0
         self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
         self._period = 1.0
         """That the allowance calls for. Each window draws its own near to it."""
@@ -78,8 +89,9 @@ class FaultCollector(Collector):
         self._allowance.credit, self._paid_at = _FIRST_CREDIT_NS, now
         settle = self._bpf.programs["settle_faults"]
         self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
+        control["first_census"] = True
         self._review(now, choose=True)
-        self._earliest = 0
+        control["first_census"], self._earliest = False, 0
         self._listen()
 
     def poll(self, now: int) -> None:
@@ -91,9 +103,9 @@ class FaultCollector(Collector):
             self._allowance.charge(prices.WAKEUP_NS)
             self._due = self._due or self._earliest or now
         due = self._due is not None and now >= self._due
-        if due or (self._events and self._control["fuse"] <= 0):
+        if due or self._needs_review(now):
             self._review(now, choose=due)
-        self._timer.set(self._due)
+        self._timer.set(min(filter(None, (self._due, self._window_end)), default=None))
 
     def tick(self, now: int) -> None:
         if self._exit_hook is None:
@@ -112,10 +124,26 @@ class FaultCollector(Collector):
             self._exit_hook, self._control["since"] = None, 0
             self._timer.set(None)
 
+    @property
+    def _window_end(self) -> int | None:
+        if self._events and self._bystanders.busy:
+            return self._opened_at + _CONSIDERATE_WINDOW_NS
+        return None
+
+    @property
+    def _walk_ns(self) -> float:
+        return prices.ENTRY_NS + (self._walks_ns / self._walks if self._walks else _USUAL_WALK_NS)
+
+    def _needs_review(self, now: int) -> bool:
+        if not (self._events and self._limited):
+            return False
+        over = self._window_end is not None and now >= self._window_end
+        return over or bool(self._control["fuse"] <= 0) or self._bystanders.is_due(now)
+
     def _review(self, now: int, choose: bool) -> None:
         began = time.thread_time_ns()
         self._pay(now)
-        credit = self._allowance.credit if self._limited else _ENDLESS_FUSE
+        credit = self._allowance.credit if self._limited else _ENDLESS
         affordable = credit >= (_LEAST_CREDIT_NS / 4 if self._events else _LEAST_CREDIT_NS)
         if choose:
             self._due = None
@@ -124,15 +152,16 @@ class FaultCollector(Collector):
             tids = self._events.tids if self._events else frozenset()
         # Half at a time, so that a burst of faults leaves something for a longer period.
         self._control["fuse"] = max(credit // 2, min(credit, _LEAST_CREDIT_NS))
-        if not (affordable and tids):
+        over = self._window_end is not None and now >= self._window_end
+        if over or not (affordable and tids):
             self._close(now)
         elif self._outdated(tids, now, choose):
             self._open(tids, now)
         if choose:
             cycle = max(_CYCLE_NS, (time.thread_time_ns() - began) / _OWN_SHARE)
             self._earliest = now + round(cycle * random.uniform(0.5, 1.5))
-        if tids and not affordable:
-            self._wait_for_credit(now)
+        if tids and not self._events:
+            self._plan_window(now)
 
     def _outdated(self, tids: frozenset[int], now: int, chosen: bool) -> bool:
         if (events := self._events) is None:
@@ -144,11 +173,11 @@ class FaultCollector(Collector):
         # A period is not kept for long, or it might keep step with a loop.
         return self._period > 2 * events.period or (chosen and events.period > 1)
 
-    def _wait_for_credit(self, now: int) -> None:
+    def _plan_window(self, now: int) -> None:
         """A target that earns next to nothing is left to the ticks and the CPU sampler."""
         wanting = _LEAST_CREDIT_NS - self._allowance.credit
         if wanting < self._allowance.income * SECOND:
-            pause = round(_CYCLE_NS * random.uniform(0.1, 0.5))
+            pause = round(_CYCLE_NS * random.uniform(0.4, 0.8))
             self._due = max(self._earliest, now + pause)
         else:
             self._listen()
@@ -166,6 +195,10 @@ class FaultCollector(Collector):
         self._control["candidates"] = 0
         self._bpf.programs["take_census"].iterate()
         found = self._candidates[: self._control["candidates"]]
+        if self._limited and not self._events:
+            # Should as many faults come again, they must not blow the fuse before we can react.
+            wanted = found["faults"].sum() * self._walk_ns / max(self._allowance.credit, 1)
+            self._period = max(self._period, min(wanted, self._walk_ns / prices.COUNT_NS))
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // (8 * EVENTS_PER_THREAD)
         most = min(files, _MOST_THREADS) if self._limited else files
         busiest = np.argsort(-found["faults"].astype(np.int64), kind="stable")[:most]
@@ -177,24 +210,26 @@ class FaultCollector(Collector):
         control["period"], control["weight"] = period, int(period * _SLACK)
         control["fault_price"] = period * prices.COUNT_NS + prices.ENTRY_NS
         if replaced is None:
-            gap = now - self._closed_at
-            gaps = min(gap / self._window_ns, _MOST_GAP_PER_WINDOW) if self._window_ns else 0
-            control["first_weight"] = int(period * _SLACK * (1 + gaps))
-            control["first_until"] = now + 2 * self._window_ns
-            control["opened_at"] = self._opened_at = now
+            self._duty.open(now)
+        control["first_weight"] = int(period * _SLACK * self._duty.scale)
         self._events = FaultEvents(self._bpf, tids, period, children=not self._swarming(now))
+        # The first event on the host takes the kernel milliseconds to open.
         self._heirs_paid, self._paid_at = self._heirs(self._events), time.monotonic_ns()
-        if replaced:
+        if replaced is None:
+            control["first_until"] = self._paid_at + self._duty.usual_window_ns * 3
+            control["opened_at"] = self._opened_at = self._paid_at
+            self._bystanders.start(self._paid_at)
+        else:
             replaced.close()
-        if replaced and replaced.tids != tids:
-            self._listen()
+            if replaced.tids != tids:
+                self._listen()
         self._allowance.charge(prices.WINDOW_NS * min(self._allowance.load, len(tids)))
 
     def _close(self, now: int) -> None:
         if self._events:
             self._events.close()
             self._events, self._control["fuse"] = None, 0
-            self._closed_at, self._window_ns = now, now - self._opened_at
+            self._duty.close(now, now - self._opened_at)
 
     def _heirs(self, events: FaultEvents) -> int:
         images = self.context.unwinder.images
@@ -205,9 +240,12 @@ class FaultCollector(Collector):
         self._pay_for_exits()
         if (events := self._events) is None:
             return
+        if self._control["fuse"] <= 0:
+            self._duty.stalled(now - int(self._control["blown_at"]))
         counts, heirs = events.take_counts(), self._heirs(events)
         profile = self.context.unwinder.events.profile_ids[self.name]
-        before, (self._walks, self._walks_ns) = self._walks_ns, charged(self._bpf, profile)
+        self._walks, timed_ns = charged(self._bpf, profile)
+        before, self._walks_ns = self._walks_ns, timed_ns + self._walks * prices.SAMPLE_NS
         standing = (
             counts.faults * prices.COUNT_NS
             + counts.switches * prices.SWITCH_NS
@@ -215,7 +253,10 @@ class FaultCollector(Collector):
         )
         entries = counts.faults / events.period + counts.switches / SWITCH_PERIOD
         self._allowance.charge(standing + entries * prices.ENTRY_NS + self._walks_ns - before)
-        self._choose_period(counts, standing, now - self._paid_at)
+        if self._limited:
+            self._choose_period(counts, standing, now - self._paid_at)
+            self._bystanders.discount(counts.faults)
+            self._bystanders.review(now)
         self._heirs_paid, self._paid_at = heirs, now
 
     def _pay_for_exits(self) -> None:
@@ -228,10 +269,9 @@ class FaultCollector(Collector):
 
     def _choose_period(self, counts: Counts, standing_ns: int, elapsed_ns: int) -> None:
         """Walks get half of the income; in windows, as much as having the events open costs."""
-        if self._limited and self._walks and elapsed_ns > 0:
-            walk_ns = self._walks_ns / self._walks + prices.ENTRY_NS
+        if elapsed_ns > 0:
             for_walks = max(self._allowance.income * elapsed_ns / 2, standing_ns, 1)
-            wanted = counts.faults * walk_ns / for_walks
+            wanted = counts.faults * self._walk_ns / for_walks
             # It rises at once and falls slowly, for programs that fault in bursts.
             faded = self._period * 0.5 ** (elapsed_ns / SECOND)
             self._period = min(max(wanted, faded, 1), _LONGEST_PERIOD)

@@ -15,9 +15,11 @@ REPORT_NS = 500
 """A record of the sideband is written."""
 HOOK_NS = 800
 """A BPF program on fork or exit finds a target, and writes to a map or a ring."""
-COUNT_NS = 30
+COUNT_NS = 80
 """An event counts one page fault."""
-ENTRY_NS = 800
-"""An event runs a BPF program."""
+ENTRY_NS = 250
+"""An event runs a BPF program that returns at once."""
+SAMPLE_NS = 600
+"""It goes on to take a stack. This is what comes before the part that it times itself."""
 WINDOW_NS = 50_000
 """The interrupts that a running thread takes while events are opened, read and closed."""

@@ -29,7 +29,7 @@ _USUAL_RECORD_BYTES = 256
 # Beyond this many it is cheaper for the target that we hear of every process and discard most.
 _MAX_THREAD_EVENTS = 1024
 _MAX_INHERITED_EVENTS = 16
-_SWITCHES_PER_WAKEUP = 512
+_SWITCHES_PER_WAKEUP = 256
 
 # From include/uapi/linux/perf_event.h.
 _LOST, _COMM, _EXIT, _FORK, _SAMPLE, _MMAP2 = 2, 3, 4, 7, 9, 10

@@ -1,5 +1,6 @@
 """What /proc says of a process. Any process may be gone at any moment."""
 
+import contextlib
 import os
 import time
 
@@ -67,6 +68,13 @@ def resident_bytes(tid: int) -> int | None:
 def proportional_bytes(pid: int) -> int:
     """PSS: shared pages are divided among the processes that share them."""
     return int(_field(read(pid, "smaps_rollup"), "Pss") or 0) * 1024
+
+
+def host_faults() -> int:
+    """Of all processes since the boot; 0 if the kernel does not count them."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/vmstat", "rb") as counters:
+        return int(counters.read().partition(b"\npgfault ")[2].split(maxsplit=1)[0])
+    return 0
 
 
 def cpu_nanoseconds(pid: int) -> int:

@@ -10,7 +10,7 @@ from ebpfprof.kernel import perf
 from ebpfprof.process import procfs
 from tests.probes.running import PIPES, tell
 from tests.profiling import attached, run, started, under
-from tests.system.host import Cgroup, wait_for
+from tests.system.host import Cgroup
 
 
 def profile_faults(build, tmp_path, rounds, *flags):
@@ -59,9 +59,9 @@ def test_events_are_open_only_while_the_target_faults(build, tmp_path):
         with attached(tmp_path / "faults", program.pid, flags=["--no-web"]) as profile:
             cpus = len(perf.online_cpus())
             # For each CPU the sampler, a ring, its mapping, and the event that writes to it.
-            wait_for(lambda: perf_events(profile.process) == 4 * cpus)
-            time.sleep(1.5)
-            assert perf_events(profile.process) == 4 * cpus
+            for _ in range(15):
+                assert perf_events(profile.process) == 4 * cpus
+                time.sleep(0.1)
             counted = int(program.communicate("\n")[0].split()[0])
     faults = profile.report["page_faults"]
     assert 0 <= faults["count"] - counted < 40
