@@ -81,6 +81,13 @@ def run(path, command, flags=CPU_ONLY, **how):
     return Profile(path, result.stdout, result.stderr)
 
 
+def shortfall(seconds, command, **how):
+    """By what factor a command's fixed work falls short of this much CPU time here; at least 1."""
+    before = os.times().children_user
+    subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **how)
+    return max(1, seconds / max(0.01, os.times().children_user - before))
+
+
 @contextlib.contextmanager
 def started(command, **how):
     """A process of the test's own, which is killed afterwards."""

@@ -48,7 +48,7 @@ def test_the_first_finding_names_the_generation_the_pause_and_the_line(tmp_path)
     with absences.recorded() as absent, profiling.started(command, **pipes) as service:
         service.stdout.readline()
         with profiling.attached(tmp_path / "gc.prof", service.pid, flags=["--no-web"]) as profile:
-            longest = int(service.communicate("130\n")[0])
+            longest = int(service.communicate("\n")[0])
             profile.process.wait()
     full, first = profile.report["gc"][2], profile.report["findings"][0]["text"]
     pauses = {pause.ns: pause for pause in Observed(profile.path, absent=absent).pauses()}
@@ -106,8 +106,9 @@ def test_python_finalizers_that_raise_and_collect(tmp_path, minor):
 
 
 def test_frequent_collections_are_windowed_and_the_total_still_holds(tmp_path):
-    command, small_heap = [ocaml(tmp_path, 4), 150], {"OCAMLRUNPARAM": "s=4k"}
-    observed = observe(tmp_path, command, ["--max-overhead", "3"], env=small_heap)
+    program, small_heap = ocaml(tmp_path, 4), {"OCAMLRUNPARAM": "s=4k"}
+    rounds = round(20 * profiling.shortfall(2, [program, 20], env=small_heap))
+    observed = observe(tmp_path, [program, rounds], ["--max-overhead", "3"], env=small_heap)
     minor = observed.report["gc"][0]
     assert 0 < minor["coverage"] < 0.9
     assert 0 < minor["count"] < observed.own["counts"][0]

@@ -1,5 +1,5 @@
-"""Serves requests from a large cache that it renews, so that full collections stall some. It serves
-as many as the line that it reads says, and prints its collector's longest pause."""
+"""Serves requests from a large cache that it renews, so that full collections stall some. After a
+line of input it renews the cache once, and prints its collector's longest pause."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ class Entry:
 
 
 def load_page(number):
-    cache[number % 150] = [Entry(key) for key in range(2000)]
+    cache[number] = [Entry(key) for key in range(2000)]
 
 
 def handle(number):
@@ -27,13 +27,21 @@ def log(phase, info):
         pauses[-1] += time.monotonic_ns()
 
 
+def collection_seconds():
+    start = time.process_time()
+    gc.collect()
+    return time.process_time() - start
+
+
 cache, pauses = {}, []
-for number in range(150):
-    load_page(number)
+# On any machine, a full collection is to take long enough for a finding.
+while len(cache) < 100 or collection_seconds() < 0.03:
+    for number in range(len(cache), len(cache) + 50):
+        load_page(number)
 print(flush=True)
-requests = int(input())
+input()
 gc.callbacks.append(log)
-for number in range(requests):
+for number in range(len(cache)):
     handle(number)
     time.sleep(0.002)
 print(max(pauses), flush=True)

@@ -14,7 +14,8 @@ from tests.runtimes.interpreters import PYTHONS, python, stripped_python
 BUSY = """
 import time
 def busy():
-    while time.process_time() < 0.4: sum(range(1000))
+    end = 2 * time.process_time() + 0.4
+    while time.process_time() < end: sum(range(1000))
 busy()
 """
 

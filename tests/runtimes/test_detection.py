@@ -34,7 +34,7 @@ def test_a_script_of_100_ms_gets_its_names(tmp_path):
     script.write_text(f"#!{python(11)} -S{SCRIPT}")
     script.chmod(0o755)
     profile = profiling.run(tmp_path / "profile", [script, 0.1], FLAGS)
-    assert profile.share("<module>", "busy") > 0.6
+    assert profile.under("<module>", "busy").total() > 0.06e9
     assert all("busy" in stack for stack in profile.under("clock_gettime"))
 
 

@@ -14,7 +14,11 @@ from tests.runtimes.interpreters import ruby
 from tests.runtimes.scenes import always
 
 SCRIPT = PROGRAMS / "scenes.rb"
-BUSY = "def busy = (nil while Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID) < 0.4); busy"
+BUSY = """
+def spent = Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID)
+def busy(finish) = (nil while spent < finish)
+busy(spent + 0.4)
+"""
 
 
 def library_of(version):

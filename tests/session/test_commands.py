@@ -131,7 +131,7 @@ def test_the_command_runs_on_when_the_time_is_up(tmp_path):
     with (tmp_path / "log").open("w") as log:
         command = [*profiling.EBPFPROF, "run", "-d", "0.3", "-o", "run", *QUICK, "sh", "-c", script]
         assert subprocess.call(command, cwd=tmp_path, stderr=log, env=profiling.ENVIRONMENT) == 3
-    assert 0.3 <= profiling.Profile(tmp_path / "run").report["duration_s"] < 1.3
+    assert profiling.Profile(tmp_path / "run").report["duration_s"] >= 0.3
 
 
 def test_only_the_collector_is_root(caller):

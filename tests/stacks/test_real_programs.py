@@ -4,10 +4,12 @@ import subprocess
 
 import pytest
 
+from ebpfprof.process import procfs
 from tests import needs, profiling
 from tests.ports import free_port, wait_until_listening
 
 DWARF = [*profiling.CPU_ONLY, "--unwind", "dwarf", "--hz", "999"]
+CPU_SECONDS = 1.5
 HAPROXY = """
 defaults
     mode http
@@ -36,7 +38,9 @@ def profile_server(path, server, port, load, env):
     with profiling.started(server, stdout=subprocess.DEVNULL) as process:
         wait_until_listening(process, port)
         with profiling.attached(path, process.pid, flags=[*DWARF, "--no-web"], env=env) as profile:
-            subprocess.run(load, check=True, stdout=subprocess.DEVNULL)
+            enough = procfs.cpu_nanoseconds(process.pid) + CPU_SECONDS * 1e9
+            while procfs.cpu_nanoseconds(process.pid) < enough:
+                subprocess.run(load, check=True, stdout=subprocess.DEVNULL)
     return profile
 
 
@@ -52,7 +56,7 @@ def test_haproxy_under_wrk(tmp_path, cold):
     port = free_port()
     (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(port=port))
     server = [needs.tool("haproxy"), "-db", "-f", tmp_path / "haproxy.cfg"]
-    load = [needs.tool("wrk"), "-t1", "-c16", "-d3s", f"http://127.0.0.1:{port}/"]
+    load = [needs.tool("wrk"), "-t1", "-c16", "-d1s", f"http://127.0.0.1:{port}/"]
     profile = profile_server(tmp_path / "run", server, port, load, cold)
     check(profile, "run_poll_loop", "send", "tcp_sendmsg_[k]")
 
@@ -60,7 +64,7 @@ def test_haproxy_under_wrk(tmp_path, cold):
 def test_redis(tmp_path, cold):
     port = free_port()
     server = [needs.tool("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", ""]
-    load = [needs.tool("redis-benchmark"), "-p", str(port), "-n", "300000", "-P", "8"]
+    load = [needs.tool("redis-benchmark"), "-p", str(port), "-n", "100000", "-P", "8"]
     profile = profile_server(tmp_path / "run", server, port, [*load, "-t", "set,lpush,zadd"], cold)
     check(profile, "_start", "main", "aeMain", "processCommand")
 
@@ -79,5 +83,7 @@ def test_openssl(tmp_path, cold):
 
 def test_clang(tmp_path, cold):
     compiler = [needs.tool("clang++"), "-O1", "-x", "c++", "-c", "-", "-o", tmp_path / "out.o"]
-    profile = profiling.run(tmp_path / "run", compiler, DWARF, env=cold, input=CXX)
+    # It cannot be asked to run for some time, so it is given a rate that suits its speed.
+    hz = round(999 * profiling.shortfall(CPU_SECONDS, compiler, input=CXX))
+    profile = profiling.run(tmp_path / "run", compiler, [*DWARF, "--hz", hz], env=cold, input=CXX)
     check(profile, "_start", "cc1_main", "clang::ParseAST")

@@ -39,7 +39,7 @@ def test_the_line_behind_the_worst_pause_is_one_or_two_clicks_away(page, tmp_pat
 
 
 def test_the_line_behind_a_real_pause_is_one_click_away(page, tmp_path):
-    observed = observe(tmp_path, [python(11), "-S", PROGRAMS / "gc_service.py"], input="5\n")
+    observed = observe(tmp_path, [python(11), "-S", PROGRAMS / "gc_service.py"], input="\n")
     worst = max(observed.report["gc"], key=lambda generation: generation["max_pause_ns"])
     with serving(observed.path) as listener:
         visit(page, listener.url)
