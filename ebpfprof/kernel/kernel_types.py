@@ -14,7 +14,7 @@ from ebpfprof.kernel.libbpf import checked, library
 # The RELOCATED structs of bpf/, but for those that one of these embeds.
 _ROOTS = (
     *(b"task_struct", b"mm_struct", b"pid", b"xol_area", b"uprobe_task", b"return_instance"),
-    *(b"vm_area_struct", b"file"),
+    *(b"vm_area_struct", b"file", b"cfs_rq", b"rq"),
 )
 _POINTER, _ARRAY, _STRUCT, _UNION = range(2, 6)
 _TRIPLE = struct.Struct("<3I")  # struct btf_type, btf_member or btf_array
