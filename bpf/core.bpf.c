@@ -20,11 +20,14 @@ INLINE void ring_doorbell(void)
 SEC("raw_tp/sched_process_fork")
 int follow_fork(struct raw_arguments *arguments)
 {
-    u32 parent_pid = process_id((struct task_struct *)arguments->values[0]);
-    u32 child_pid = process_id((struct task_struct *)arguments->values[1]);
+    struct task_struct *forking = (void *)arguments->values[0];
+    struct task_struct *forked = (void *)arguments->values[1];
+    u32 parent_pid = process_id(forking), child_pid = process_id(forked);
     if (child_pid == parent_pid || !child_pid)
         return 0;
     struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);
+    if (parent && KERNEL_READ(forking->mm) != KERNEL_READ(forked->mm))
+        __sync_fetch_and_add(&parent->copies, 1);
     if (!parent || system_wide) {
         /* A stranger may be given the PID of a target that has exited. */
         if (bpf_map_lookup_elem(&processes, &child_pid))
@@ -45,6 +48,7 @@ int follow_exec(struct raw_arguments *arguments)
     struct process *process = bpf_map_lookup_elem(&processes, &pid);
     if (process) {
         process->born = bpf_ktime_get_ns();
+        process->copies = 0;
         ring_doorbell();
     }
     return 0;

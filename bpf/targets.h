@@ -8,6 +8,7 @@ struct process {
     u64 as_of; /* `layout` describes the process at this time, so it holds if later than `born` */
     u32 layout;
     u32 cgroup; /* the low half of its id when last sampled, if `system_wide` */
+    u64 copies; /* its forks since `born`, but for those that share its memory */
 };
 
 /* By PID in the profiler's namespace. */

@@ -1,8 +1,8 @@
-"""What perf events cost the thread that they watch, where no BPF program can time it.
+"""What perf events and forks cost a target, where no BPF program can time it.
 
-These were measured in a virtual machine, with caches as cold as a real program leaves them. They
-decide about a hundredth of the targets' CPU time at most, so a host on which they are off by half
-moves the overhead by half a point. `python -m bench neighbours` checks them.
+These were measured in a virtual machine, with caches as cold as a real program leaves them. The
+events get about a hundredth of the targets' CPU time, so a host on which their prices are off by
+half moves the overhead by half a point. `python -m bench neighbours` checks them.
 """
 
 SWITCH_NS = 1500
@@ -15,6 +15,9 @@ REPORT_NS = 500
 """A record of the sideband is written."""
 HOOK_NS = 800
 """A BPF program on fork or exit finds a target, and writes to a map or a ring."""
+PROBED_FORK_NS = 20_000
+"""Once a breakpoint has been set in a mapping, every fork copies its page tables, and the child
+tears them down. That lasts until the process execs. The figure is for the C library."""
 COUNT_NS = 80
 """An event counts one page fault."""
 ENTRY_NS = 250

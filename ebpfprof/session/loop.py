@@ -171,8 +171,8 @@ class Loop:
         self._roster.images_changed(changed, self._startup.after_tables(changed, now))
 
     def _tick(self, now: int) -> None:
+        self._tracking.tick()
         self._roster.tick(now)
-        self._unwinder.sideband.count_switches()
         self._poll()
         self._unwinder.flush(now)
         self._health.record(now)

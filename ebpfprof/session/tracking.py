@@ -6,6 +6,7 @@ growing intervals, for the mappings that follow.
 """
 
 from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.forks import ProbedForks
 from ebpfprof.kernel import prices
 from ebpfprof.units import MILLISECOND
 
@@ -27,7 +28,7 @@ class Tracking:
         self._allowance = context.budget.allowance(_NAME)
         self._allowance.credit, self._allowance.capacity = _FIRST_CREDIT_NS, _CAPACITY_NS
         self._doorbell = context.bpf.core.maps["doorbell"].view()
-        self._in_cgroup = in_cgroup
+        self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
         self._armed, self._rang_at = False, 0
         self._unavoidable_ns = 0
         self._limited = context.settings.max_overhead is not None
@@ -48,6 +49,7 @@ class Tracking:
         """After the news has been read."""
         before, self._unavoidable_ns = self._unavoidable_ns, self._unavoidable_so_far()
         self._budget.charge(_NAME, self._unavoidable_ns - before)
+        self._probed_forks.note_probed()
         toll = self._sideband.take_toll()
         self._allowance.refill()
         self._allowance.charge(
@@ -57,6 +59,10 @@ class Tracking:
         )
         if self._limited and self._allowance.credit < 0:
             self._sideband.follow_all()
+
+    def tick(self) -> None:
+        self._sideband.count_switches()
+        self._probed_forks.pay()
 
     def next_look(self, now: int) -> int | None:
         """When to read the news if nothing wakes us."""

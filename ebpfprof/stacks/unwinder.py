@@ -72,7 +72,7 @@ class Unwinder:
 
     def follow(self, pid: int) -> Image:
         """Makes a running process a target, and with it all that it starts."""
-        self._core.maps["processes"].put(pid, (time.monotonic_ns(), 0, 0, 0))
+        self._core.maps["processes"].put(pid, (time.monotonic_ns(), 0, 0, 0, 0))
         image = self.images.adopt(pid, time.monotonic_ns())
         self.activate(image)
         return image
@@ -85,7 +85,7 @@ class Unwinder:
         arguments: Sequence[str] = (),
     ) -> None:
         """For our own child, which becomes a target when it starts its command."""
-        self._core.maps["processes"].put(pid, (0, 0, 0, 0))
+        self._core.maps["processes"].put(pid, (0, 0, 0, 0, 0))
         image = self.images.expect(pid, time.monotonic_ns())
         launch = predict_launch(program, arguments, environment)
         image.expected = predict_binaries(launch, self.binaries, self._worker)

@@ -144,3 +144,13 @@ def test_short_processes_of_a_swarm_have_their_stacks(build, tmp_path):
     assert profile.complete >= 0.98
     spinning = profile.under("shapes", "_start", "compare", "spin").total()
     assert spinning / 1e9 == pytest.approx(1.5, rel=0.25)
+
+
+@pytest.mark.parametrize(("shell", "copied"), [("bash", True), ("dash", False)])
+def test_the_forks_of_a_probed_process_are_charged_but_not_its_vforks(tmp_path, shell, copied):
+    script = "echo; read _; i=0; while [ $i -lt 200 ]; do /bin/true; i=$((i + 1)); done"
+    with profiling.started([needs.tool(shell), "-c", script], **PIPES) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "run", target.pid, flags=["--no-web"]) as profile:
+            target.communicate("\n")
+    assert ("run_overhead.forks" in profile.report["profiler"]) == copied

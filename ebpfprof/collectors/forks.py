@@ -1,0 +1,45 @@
+"""What probes add to the forks of their process: see `PROBED_FORK_NS`. No window can bound it."""
+
+from ebpfprof.collectors.collector import Context
+from ebpfprof.kernel.prices import PROBED_FORK_NS
+
+_FEW_FORKS = 50
+
+
+class ProbedForks:
+    """Books that cost, from a process's first probe to its exec or exit."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._paid: dict[int, tuple[int, int]] = {}
+        """By PID, as `_forks` gives it."""
+
+    def note_probed(self) -> None:
+        for pid in set(self._context.arming.tasks) - self._paid.keys():
+            self._paid[pid] = _forks(self._context, pid)
+
+    def pay(self) -> None:
+        context = self._context
+        for pid, (began, paid) in list(self._paid.items()):
+            since, forks = self._paid[pid] = _forks(context, pid)
+            is_same = since == began
+            if not is_same and pid not in context.arming.tasks:
+                del self._paid[pid]
+            elif new := forks - paid * is_same:
+                context.budget.charge("forks", new * PROBED_FORK_NS)
+            if not since:
+                self._paid.pop(pid, None)
+
+
+def forks_too_often(context: Context, pid: int, now: int) -> bool:
+    """Whether a first probe would take half of the budget, if it and its children use one core."""
+    (since, forks), limit = _forks(context, pid), context.budget.limit
+    if limit is None or forks < _FEW_FORKS:
+        return False
+    return forks * PROBED_FORK_NS > limit / 2 * (now - since)
+
+
+def _forks(context: Context, pid: int) -> tuple[int, int]:
+    """Since when the kernel has counted them, and how many; zeros once the process is forgotten."""
+    entry = context.bpf.core.maps["processes"].get(pid)
+    return (0, 0) if entry is None else (int(entry["born"]), int(entry["copies"]))
