@@ -1,5 +1,6 @@
 /* The CPU sampler. A timer on each CPU runs it; it looks no further unless a target is running. */
 #include "fault_counts.h"
+#include "allocated.h"
 #include "unwinder.h"
 
 /* Samples run in an interrupt and do not nest, so one walk for each CPU is enough. */
@@ -18,6 +19,7 @@ int sample_cpu(struct bpf_perf_event_data *sample)
     u64 *unclocked = array_entry(&unclocked_time, 0);
     if (unclocked && !bpf_map_lookup_elem(&clocked_processes, &target.pid))
         *unclocked += sample->sample_period;
+    count_allocator_sample(&target, PROGRAM_COUNTER(&sample->registers));
     struct walk *walk = array_entry(&sample_walk, 0);
     if (!walk)
         return 0;

@@ -6,6 +6,7 @@
 /* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
 #define MAX_WEIGHT 1024
 #define FREE_CALLS_PER_SAMPLE 32
+#define ALL_HOLDS (1ll << 40)
 
 SETTING bool count_allocated_bytes = true;
 SETTING bool watch_locks = true;
@@ -19,12 +20,35 @@ INLINE bool is_idle(void)
     return control && control->idle;
 }
 
-INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_registers *registers)
+/* Every trap costs the thread time, also that of a branch which is not taken. So `hit->phase` is
+ * PHASE_CLOSED for whatever is not to be counted. NULL if there is nothing to do at all. */
+INLINE struct heap_thread *begin_hit(struct hit *hit, struct cpu_registers *registers, bool leaving)
 {
+    hit->site = NULL;
+    bool taken = !is_idle() && begin_probe(hit, registers);
+    if (!hit->site || !(windows_possible || taken))
+        return NULL;
     struct heap_thread *thread =
         bpf_task_storage_get(&heap_threads, hit->target.task, NULL, STORAGE_CREATE);
     if (!thread)
         return NULL;
+    if (windows_possible) {
+        struct stopwatch *watch = &thread->stopwatch;
+        watch->began = hit->target.time;
+        watch->began_cpu = thread_cpu_time((void *)hit->target.task, watch->began);
+        watch->window = hit->window_number;
+        watch->tid = hit->target.tid;
+        watch->phase = hit->phase;
+        watch->price = hit->site->cost;
+        watch->stepped = hit->tag & TAG_STEPPED;
+        watch->pid = hit->target.pid;
+        watch->born = hit->target.born;
+        watch->pc = allocator_of(hit->tag) == ALLOCATOR_MMAP ? 0 : PROGRAM_COUNTER(registers);
+        watch->bare = leaving && watch->enters_malloc;
+        watch->enters_malloc = !leaving && (hit->tag & (TAG_STEPPED | 0xff)) == SIGNATURE_MALLOC;
+    }
+    if (!taken)
+        hit->phase = PHASE_CLOSED;
     thread->time = hit->target.time;
     thread->hit_frame = probe_frame(hit, registers);
     thread->hit_tag = hit->tag;
@@ -37,9 +61,28 @@ INLINE struct heap_thread *current_thread(const struct hit *hit, struct cpu_regi
         thread->frame = thread->freed = 0;
         thread->random = hit->target.time;
     }
-    if (windows_possible)
-        note_last_hit(thread->tid, thread->window, thread->time);
     return thread;
+}
+
+/* Survivors are collected by the target's next call, and the target may be asleep or waiting for a
+ * CPU when its window ends. So each recent block holds the window until it is freed. */
+INLINE void end_hit(const struct hit *hit, struct heap_thread *thread)
+{
+    if (windows_possible && thread->holds) {
+        __sync_fetch_and_add(&hit->window->holds, thread->holds);
+        thread->holds = 0;
+    }
+    end_probe(hit, PROFILE_ALLOC_SPACE);
+    if (windows_possible)
+        note_sighting(&thread->stopwatch);
+}
+
+/* Takes a block that is being freed into `release`. False if it was not tracked. */
+INLINE bool take_released(struct heap_thread *thread, u64 address)
+{
+    enum shelf shelf = take_block(thread->pid, thread->window, address, &thread->release.block);
+    thread->holds -= shelf == SHELF_RECENT;
+    return shelf;
 }
 
 /* Knuth's MMIX generator. With the kernel's mitigations, any helper costs tens of nanoseconds. */
@@ -72,8 +115,7 @@ INLINE void begin_release(struct heap_thread *thread, const struct heap_process 
 {
     struct release *release = &thread->release;
     release->address = thread->arguments[0];
-    release->tracked = release->address &&
-                       take_block(thread->pid, thread->window, release->address, &release->block);
+    release->tracked = release->address && take_released(thread, release->address);
     release->weight = 0;
     if (allocator_of(thread->hit_tag) == ALLOCATOR_MMAP)
         release->weight = release->tracked; /* any other mapping may be a file's */
@@ -184,7 +226,9 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
     block->tid = thread->tid;
     block->window = thread->window;
     bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
-    if (keep_block(thread->pid, address, block, recent))
+    enum shelf shelf = keep_block(thread->pid, address, block, recent);
+    thread->holds += shelf == SHELF_RECENT;
+    if (shelf)
         return 0;
     /* Its free will not be recognised, so it must not count as live. */
     key.kind = TALLY_UNTRACKED;
@@ -228,8 +272,7 @@ VERIFIED_ONCE int end_call(struct heap_thread *thread, u64 address)
         *bytes += thread->size;
     /* A block that we still hold at this address was freed where no probe saw it. While every
      * free is probed that is rare, and the next free of the address settles it too. */
-    if ((windows_possible || thread->weight) &&
-        take_block(thread->pid, thread->window, address, &release->block))
+    if ((windows_possible || thread->weight) && take_released(thread, address))
         tally_release(thread);
     if (thread->weight)
         tally_allocation(thread, address);
@@ -242,9 +285,7 @@ VERIFIED_ONCE int linger(struct heap_thread *thread)
     if (!thread)
         return 0;
     thread->frame = 0;
-    struct block *block = &thread->release.block;
-    if (frees(signature_of(thread->hit_tag)) &&
-        take_block(thread->pid, thread->window, thread->arguments[0], block))
+    if (frees(signature_of(thread->hit_tag)) && take_released(thread, thread->arguments[0]))
         tally_release(thread);
     return 0;
 }
@@ -265,38 +306,40 @@ VERIFIED_ONCE int note_sample(struct heap_thread *thread, u64 stack)
     return 0;
 }
 
+INLINE void enter(const struct hit *hit, struct heap_thread *thread,
+                  struct cpu_registers *registers)
+{
+    enum signature signature = signature_of(hit->tag);
+    thread->arguments[0] = registers->FIRST_ARGUMENT;
+    if (!(hit->tag & TAG_PLAIN))
+        thread->arguments[0] = probe_argument(hit, registers, 0);
+    if (signature != SIGNATURE_MALLOC && signature != SIGNATURE_FREE) {
+        thread->arguments[1] = probe_argument(hit, registers, 1);
+        thread->arguments[2] = probe_argument(hit, registers, 2);
+        thread->arguments[3] = probe_argument(hit, registers, 3);
+    }
+    if (hit->phase == PHASE_LINGER) {
+        linger(thread);
+        if (collect_survivors(thread->pid, thread->window))
+            thread->holds = -ALL_HOLDS;
+    } else if (begin_call(thread, signature == SIGNATURE_FREE ? 0 : probe_caller(hit, registers))) {
+        if (thread->weight || thread->release.weight)
+            note_sample(thread, probe_stack(hit));
+        if (frees_only(signature_of(thread->tag)))
+            finish_release(thread);
+    }
+}
+
 SEC("uprobe")
 int enter_allocator(struct cpu_registers *registers)
 {
     struct hit hit;
-    if (is_idle() || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
-        return 0;
-    struct heap_thread *thread = current_thread(&hit, registers);
+    struct heap_thread *thread = begin_hit(&hit, registers, false);
     if (!thread)
         return 0;
-    enum signature signature = signature_of(hit.tag);
-    thread->arguments[0] = registers->FIRST_ARGUMENT;
-    if (!(hit.tag & TAG_PLAIN))
-        thread->arguments[0] = probe_argument(&hit, registers, 0);
-    if (signature != SIGNATURE_MALLOC && signature != SIGNATURE_FREE) {
-        thread->arguments[1] = probe_argument(&hit, registers, 1);
-        thread->arguments[2] = probe_argument(&hit, registers, 2);
-        thread->arguments[3] = probe_argument(&hit, registers, 3);
-    }
-    if (hit.phase == PHASE_LINGER) {
-        linger(thread);
-        if (collect_survivors(thread->pid, thread->window))
-            release_window(&hit);
-    } else if (begin_call(thread,
-                          signature == SIGNATURE_FREE ? 0 : probe_caller(&hit, registers))) {
-        if (windows_possible && thread->weight && first_to_hold(thread->pid, thread->window))
-            hold_window(&hit);
-        if (thread->weight || thread->release.weight)
-            note_sample(thread, probe_stack(&hit));
-        if (frees_only(signature_of(thread->tag)))
-            finish_release(thread);
-    }
-    end_probe(&hit, PROFILE_ALLOC_SPACE);
+    if (hit.phase != PHASE_CLOSED)
+        enter(&hit, thread, registers);
+    end_hit(&hit, thread);
     return 0;
 }
 
@@ -305,13 +348,13 @@ SEC("uprobe")
 int leave_allocator(struct cpu_registers *registers)
 {
     struct hit hit;
-    if (is_idle() || !begin_probe(&hit, registers) || hit.phase == PHASE_CLOSED)
+    struct heap_thread *thread = begin_hit(&hit, registers, true);
+    if (!thread)
         return 0;
-    struct heap_thread *thread = current_thread(&hit, registers);
-    if (thread && thread->frame && thread->frame == thread->hit_frame) {
+    if (hit.phase != PHASE_CLOSED && thread->frame && thread->frame == thread->hit_frame) {
         u64 result = RETURN_VALUE(registers);
         end_call(thread, hit.tag & TAG_PLAIN ? result : probe_argument(&hit, registers, 0));
     }
-    end_probe(&hit, PROFILE_ALLOC_SPACE);
+    end_hit(&hit, thread);
     return 0;
 }

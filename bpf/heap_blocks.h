@@ -41,23 +41,6 @@ MAP(heap_blocks, MAP_HASH, u64, struct block, 131072, NO_PREALLOC);
 MAP(heap_recent, MAP_HASH, u64, struct survivor, 16384, NO_PREALLOC);
 MAP(heap_survivors, MAP_HASH, u64, struct survivor, 65536, NO_PREALLOC);
 
-/* Each thread's last hit in each recent window. It tells for how long a survivor's free would have
- * been seen. ebpfprof/collectors/heap/exposure.py computes the same index. */
-#define LAST_HITS 16384
-struct last_hit {
-    u64 time;
-    u32 window;
-    u32 tid;
-};
-MAP(heap_last_hits, MAP_ARRAY, u32, struct last_hit, LAST_HITS, MMAPABLE);
-
-INLINE void note_last_hit(u32 tid, u32 window, u64 time)
-{
-    struct last_hit *last = array_entry(&heap_last_hits, (tid * 1031 + window) % LAST_HITS);
-    if (last)
-        *last = (struct last_hit){time, window, tid};
-}
-
 SETTING bool windows_possible = true;
 SETTING u64 fingerprint_factor = 1;
 
@@ -109,6 +92,13 @@ VERIFIED_ONCE int take_fingerprint(struct survivor *survivor, u64 address)
     return 0;
 }
 
+/* Where a block was put or found. */
+enum shelf {
+    SHELF_NONE,
+    SHELF_OLDER,
+    SHELF_RECENT
+};
+
 /* Removes the block at an address that is being freed or has just been allocated again. */
 VERIFIED_ONCE int take_block(u32 pid, u32 window, u64 address, struct block *taken)
 {
@@ -122,7 +112,7 @@ VERIFIED_ONCE int take_block(u32 pid, u32 window, u64 address, struct block *tak
         if (found) {
             *taken = found->block;
             if (!bpf_map_delete_elem(&heap_recent, &key))
-                return true;
+                return taken->window == window ? SHELF_RECENT : SHELF_OLDER;
         }
         if (process->has_survivors && (found = bpf_map_lookup_elem(&heap_survivors, &key))) {
             *taken = found->block;
@@ -148,7 +138,7 @@ VERIFIED_ONCE int keep_block(u32 pid, u64 address, const struct block *block, in
     if (windows_possible && recent) {
         take_fingerprint(&new, address);
         if (!bpf_map_update_elem(&heap_recent, &key, &new, UPDATE_ANY))
-            return true;
+            return SHELF_RECENT;
     }
     if (!process->has_blocks)
         process->has_blocks = true;
@@ -175,15 +165,6 @@ CALLBACK long collect_survivor(void *map, u64 *key, struct survivor *survivor,
     if (bpf_map_delete_elem(&heap_recent, &own_key))
         bpf_map_delete_elem(&heap_survivors, &own_key);
     return 0;
-}
-
-/* Survivors are collected by the target's next call, and the target may be asleep or waiting for a
- * CPU when its window ends. True if the window has yet to be told to linger for that call. */
-VERIFIED_ONCE int first_to_hold(u32 pid, u32 window_number)
-{
-    struct heap_process *process = heap_process(pid);
-    return process && process->held != window_number &&
-           __sync_lock_test_and_set(&process->held, window_number) != window_number;
 }
 
 /* Runs while `free` is still probed, so the fingerprints are surely of the blocks' own contents.

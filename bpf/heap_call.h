@@ -2,9 +2,11 @@
 #pragma once
 
 #include "heap_blocks.h"
+#include "heap_sightings.h"
 
-/* The low byte of a probe's tag. Then come its `enum allocator` and this flag. */
-#define TAG_PLAIN (1 << 12) /* the first argument, or the result, is in its usual register */
+/* The low byte of a probe's tag. Then come its `enum allocator` and these flags. */
+#define TAG_PLAIN (1 << 12)   /* the first argument, or the result, is in its usual register */
+#define TAG_STEPPED (1 << 13) /* the kernel has to single-step the instruction */
 
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */
@@ -49,6 +51,8 @@ struct heap_thread {
     u32 weight; /* the blocks that the call stands for; 0 if it was not sampled */
     u64 window_start;
     u64 born;
+    s64 holds; /* by how much it changes the number of recent blocks */
+    struct stopwatch stopwatch;
 
     /* The call in progress. */
     u64 frame; /* 0 if there is none */

@@ -46,10 +46,9 @@ struct heap_process {
     s64 net_blocks; /* every allocation that was seen, less every free */
     u64 lost_frees;
     u32 fingerprinted; /* the latest window whose survivors have been collected */
-    u32 held;          /* the latest window that was told to linger until then */
     bool has_blocks;
     bool has_survivors;
-    u8 unused[30]; /* a cache line each */
+    u8 unused[34]; /* a cache line each */
 };
 MAP(heap_processes, MAP_ARRAY, u32, struct heap_process, HEAP_PROCESSES, MMAPABLE);
 

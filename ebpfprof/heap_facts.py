@@ -12,6 +12,16 @@ SETTLING_SLICES = 2
 """A block that is freed after it has lasted this long is freed late."""
 
 
+class Margin(msgspec.Struct):
+    """How far a total from windows may be off. Each is in proportion to it."""
+
+    low: float = 1.0
+    high: float = 1.0
+    """The windows' own time is known only within bounds."""
+    chance: float = 0.0
+    """The standard error from what the windows happened to meet."""
+
+
 class Summary(msgspec.Struct):
     allocator: str | None = None
     mode: str = "sampled"
@@ -29,6 +39,14 @@ class Summary(msgspec.Struct):
     lost_frees: int = 0
     unwatched_ns: int = 0
     """The time after `end_ns`, for which no window stands."""
+    missed_ns: int = 0
+    """For how long probes without a budget stood back."""
+    cpu_ns: int = 0
+    """What the process used from `start_ns` to `end_ns`, if it has a budget."""
+    windows: int = 0
+    """Those that met an allocation."""
+    margins: dict[str, Margin] = {}
+    """For "bytes" and "blocks". Without them, totals from windows are lower bounds."""
 
 
 class Survivors(msgspec.Struct, array_like=True):

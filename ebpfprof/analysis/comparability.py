@@ -16,7 +16,7 @@ _HEAP_PROFILES = ("alloc_", "inuse_")
 
 def counts_exactly(recording: Recording, profile: str) -> bool:
     """Whether the profile's amounts follow from the work done, whatever the machine's speed."""
-    return profile.startswith(_HEAP_PROFILES) and not Heap(recording).lower_bound
+    return profile.startswith(_HEAP_PROFILES) and not Heap(recording).accuracy.from_windows
 
 
 def gaps(recording: Recording, profile: str, side: str) -> Iterator[str]:
@@ -24,9 +24,9 @@ def gaps(recording: Recording, profile: str, side: str) -> Iterator[str]:
     if not recording.finished:
         length = text.duration(recording.duration_ns)
         yield f"Only the first {length} is in {side}: it is unfinished."
-    if profile.startswith(_HEAP_PROFILES) and Heap(recording).lower_bound:
+    if profile.startswith(_HEAP_PROFILES) and (caveat := Heap(recording).accuracy.caveat):
         yield (
-            f"In {side} the heap was watched in windows, so its amounts are lower bounds."
+            f"In {side} the heap was watched in windows, so its amounts are {caveat}."
             " Record with --heap exact to compare them."
         )
     if profile == "gc_pause":

@@ -67,11 +67,9 @@ def _note(heap: Heap) -> str:
     )
     if heap.mode == "exact":
         return f"{note} Every call was counted."
-    note += " The figures are estimates from samples."
-    if heap.mode == "windowed":
-        note += " Most frees fell between windows: a block counts as freed unless seen later."
-    if heap.surely_more:
-        note += " Trust the shares; the amounts are lower bounds."
-    elif heap.lower_bound:
-        note += " Windows saw few blocks, so all of this is very rough."
-    return note
+    if caveat := heap.accuracy.caveat:
+        return (
+            f"{note} The amounts are {caveat}. Most frees fell between windows: a block counts as "
+            "freed unless seen later."
+        )
+    return f"{note} The figures are estimates from samples."

@@ -34,12 +34,15 @@ def test_shares_are_close_in_windows(build, tmp_path):
     found, heap = measured(profile), profile.report["heap"]
     total = sum(size for _, size, _, _ in ledger.values())
     print(heap["samples"], {name: found[name][1] / heap["alloc_bytes"] for name in ledger})
-    assert heap["mode"] == "windowed" and heap["lower_bound"] and heap["alloc_bytes"] < total
+    assert heap["mode"] == "windowed" and not heap["lower_bound"]
+    assert heap["estimate"]["alloc_bytes"]["low"] < total < heap["estimate"]["alloc_bytes"]["high"]
     assert found["[skipped]"][1] < 0.1 * heap["alloc_bytes"]
     for function, (_, size, _, _) in ledger.items():
         assert found[function][1] / heap["alloc_bytes"] == pytest.approx(size / total, abs=0.1)
     text = profiling.ebpfprof("report", profile.path).stdout
-    assert all(words in text for words in ("heap: glibc, windowed", "overhead", "At least"))
+    assert all(
+        words in text for words in ("heap: glibc, windowed", "overhead", "About", "estimates from")
+    )
 
 
 @pytest.mark.long
@@ -93,4 +96,4 @@ def test_a_failure_of_the_collector_costs_only_its_own_data(build, tmp_path):
     profile = profiling.run(path, command, ["--heap", "exact"], env=env, input="\n")
     assert profile.stdout.endswith("done\n") and profile.report["cpu"]["samples"] > 50
     assert any("heap collector failed" in notice for notice in profile.report["notices"])
-    assert profile.report["heap"]["allocs"] == 0 and not profile.report["leaks"]
+    assert profile.report["heap"]["allocs"] is None and not profile.report["leaks"]

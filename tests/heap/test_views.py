@@ -1,6 +1,7 @@
 """The heap in /metrics, in the contract's JSON, and in recordings that are damaged."""
 
 import gzip
+import math
 
 import pytest
 
@@ -58,6 +59,62 @@ def test_a_few_samples_are_no_lower_bound(tmp_path, samples, words):
     assert f"HEAP   {words}" in text
     for shown in (text, table):
         assert ("lower bounds" in " ".join(shown.split())) == (words == "At least")
+
+
+def estimated(path, growth=0, low=0.5, high=4.0, chance=0.0, windows=40):
+    margins = dict.fromkeys(("bytes", "blocks"), heap_facts.Margin(low, high, chance))
+    return made_up.write_windowed(path, growth, margins=margins, windows=windows)
+
+
+def test_every_view_gives_the_same_interval(tmp_path):
+    path = estimated(tmp_path / "r")
+    words = "estimates from 40 windows: between 928 KB and 7.42 MB were allocated in all"
+    views = [
+        synthetic.ebpfprof("report", path)[1],
+        synthetic.ebpfprof("report", path, "--table", "callers")[1],
+        synthetic.ebpfprof("diff", path, path, "--profile", "alloc_space")[1],
+        *(synthetic.export(path, f, profile="alloc_space").decode() for f in ("svg", "speedscope")),
+        gzip.decompress(synthetic.export(path, "pprof", profile="alloc_space")).decode("latin-1"),
+    ]
+    assert all(words in " ".join(view.split()) and "lower bound" not in view for view in views)
+    with Recording.open(path) as recording:
+        heap = report.document(recording)["heap"]
+    assert not heap["lower_bound"] and heap["estimate"] == {
+        "alloc_bytes": {"low": 928_000, "high": 7_424_000},
+        "allocs": {"low": 14_500, "high": 116_000},
+        "windows": 40,
+    }
+    with serving(path) as listener:
+        metrics = scrape(listener)
+        check_with_promtool(listener)
+    assert metrics["ebpfprof_heap_allocated_bytes_interval", "high"] == 7_424_000
+    assert metrics["ebpfprof_heap_allocations_interval", "low"] == 14_500
+    assert metrics["ebpfprof_heap_lower_bound",] == 0
+
+
+def test_one_window_gives_a_wide_interval_and_says_so(tmp_path):
+    path = estimated(tmp_path / "r", low=1, high=1, chance=1, windows=1)
+    text = " ".join(synthetic.ebpfprof("report", path)[1].split())
+    assert "estimates from only 1 window: between 152 KB and 22.6 MB" in text
+
+
+@pytest.mark.parametrize(
+    ("growth", "rate"), [(5000, None), (15_000, 15_000), (70_000, 70_000), (10**8, 3 * 256_000)]
+)
+def test_a_leaks_rate_stays_within_what_the_windows_allow(tmp_path, growth, rate):
+    """They saw 32,000 to 256,000 bytes a second stay. Too little growth refutes them."""
+    with Recording.open(estimated(tmp_path / "r", growth, low=5, high=40)) as recording:
+        leak = report.document(recording)["leaks"][0]
+    assert (leak["verdict"] == "growing") == bool(rate)
+    assert math.isclose(leak["bytes_per_second"] or 0, rate or 0, rel_tol=0.01)
+
+
+def test_probes_that_stood_back_give_no_verdict(tmp_path):
+    path = made_up.write_windowed(tmp_path / "r", 7000, missed_ns=2 * 10**9)
+    with Recording.open(path) as recording:
+        document = report.document(recording)
+    assert {leak["verdict"] for leak in document["leaks"]} == {"inconclusive"}
+    assert any("stood back for 2" in notice for notice in document["notices"])
 
 
 @pytest.mark.parametrize("format_name", ["svg", "speedscope", "pprof"])

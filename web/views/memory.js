@@ -17,7 +17,7 @@ import { count, percent, quantity } from "../units.js";
  * @typedef {Place & {verdict: string, bytes_per_second: number | null, live_bytes: number,
  *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
  */
-/** @typedef {{mode: string, lower_bound: boolean, sites: Site[]}} Heap */
+/** @typedef {{mode: string, lower_bound: boolean, estimate: object | null, sites: Site[]}} Heap */
 /** @typedef {(string | number | null)[]} Row */
 /**
  * @typedef {object} HeapTable
@@ -47,8 +47,8 @@ const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
 const worstFirst = (one, other) =>
   (other.bytes_per_second ?? 0) - (one.bytes_per_second ?? 0) || other.live_bytes - one.live_bytes;
 
-/** @type {(lowerBound: boolean, several: boolean) => Column<Leak>[]} */
-const leakColumns = (lowerBound, several) => [
+/** @type {(sign: string, several: boolean) => Column<Leak>[]} */
+const leakColumns = (sign, several) => [
   {
     title: "Verdict",
     style: "text",
@@ -65,7 +65,7 @@ const leakColumns = (lowerBound, several) => [
     title: "Live",
     style: "number",
     value: (leak) => leak.live_bytes,
-    cell: ({ live_bytes: size }) => `${lowerBound && size ? "≥ " : ""}${quantity(size, "bytes")}`,
+    cell: ({ live_bytes: size }) => `${size ? sign : ""}${quantity(size, "bytes")}`,
   },
   {
     title: "Site",
@@ -183,7 +183,8 @@ function create() {
         const leak = rows.find((row) => keyOf(row) === chosen("site")) ?? rows[0];
         const site = heap.sites.find((other) => keyOf(other) === keyOf(leak));
         const several = rows.some((row) => row.pid !== leak.pid);
-        verdicts.show(leakColumns(heap.lower_bound, several), rows, (row) => row === leak);
+        const sign = heap.lower_bound ? "≥ " : heap.estimate ? "≈ " : "";
+        verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
         fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
 
         /** @type {HeapTable[]} */

@@ -1,22 +1,28 @@
 """Gives each allocation site a verdict."""
 
+import math
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ebpfprof import text
 from ebpfprof.analysis.heap import rules
+from ebpfprof.analysis.heap.accuracy import factors, is_windowed
 from ebpfprof.analysis.heap.rules import Growth, Judgement, Levels, Verdict
 from ebpfprof.analysis.heap.sites import Site
-from ebpfprof.analysis.heap.usage import Heap, Place, Usage, is_lower_bound
-from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Details, Survivors
+from ebpfprof.analysis.heap.usage import Heap, Place, Usage
+from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Details, Summary, Survivors
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import Process
 from ebpfprof.units import SECOND
 
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
+_SURVIVORS_LUCK = 3
+"""A verdict may rest on a handful of blocks."""
 _WITHIN_OVERHEAD = 1.25
 """An allocator's headers and rounding make the heap grow by about this much for each byte."""
 
@@ -75,8 +81,13 @@ class _Trial:
         for index, bucket, _, blocks in details.lifetimes:
             self._freed_late[details.stacks[index]] += blocks if bucket >= late else 0
         self._survivors: defaultdict[int, list[Survivors]] = defaultdict(list)
+        # The rules reason from the least that the survivors stand for.
+        least, self._leeway = _least_and_leeway(summary)
         for survivors in details.survivors:
-            self._survivors[details.stacks[survivors.stack]].append(survivors)
+            sizes = [round(size * least) for size in survivors.intact_bytes]
+            self._survivors[details.stacks[survivors.stack]].append(
+                msgspec.structs.replace(survivors, intact_bytes=sizes)
+            )
 
     def leaks(self, stacks: list[int]) -> list[Leak]:
         heap, by_caller = self._heap, defaultdict[Label, list[int]](list)
@@ -104,7 +115,7 @@ class _Trial:
         return max(self._end - self._start, 0)
 
     def _judge(self, stacks: list[int]) -> Judgement:
-        if self._summary.lost_frees:
+        if self._summary.lost_frees or self._summary.missed_ns:
             return Judgement(Verdict.INCONCLUSIVE, "some frees could not be counted")
         if self._span < rules.SHORTEST_NS:
             short = f"watched for only {text.duration(self._span)}; a verdict takes 10 s or more"
@@ -156,19 +167,28 @@ class _Trial:
     def _with_scaled_rates(self, found: list[Leak]) -> list[Leak]:
         """Where windows give only shares, the heap's measured growth is divided by them."""
         whole = sum(leak.judgement.bytes_per_second or 0 for leak in found)
-        if self._armed or not whole or not is_lower_bound(self._summary):
+        if self._armed or not whole or not is_windowed(self._summary):
             return found
         # A cache that was still filling for part of the time has its share of the growth too. One
         # that evicts has none: it seems to grow when full, as the blocks that it frees are older
         # than the probes.
         staying = sum(
             rules.staying_rate(survivors, self._span)
-            for survivors in self._details.survivors
+            for survivors in chain(*self._survivors.values())
             if not survivors.recycled and survivors.freed_late <= sum(survivors.intact) / 10
         )
         measured = self._growth.bytes_per_second
         factor = max(measured / max(staying, whole), min(1, measured / whole))
+        factor = min(factor, self._leeway)
         return [leak._replace(judgement=_scaled(leak.judgement, factor)) for leak in found]
+
+
+def _least_and_leeway(summary: Summary) -> tuple[float, float]:
+    """The share of the windows' amounts that is sure, and how many times that they can be."""
+    if not summary.margins:
+        return 1, math.inf
+    lows, highs = zip(*map(factors, summary.margins.values()), strict=True)
+    return min(lows), _SURVIVORS_LUCK * max(highs) / max(min(lows), 1e-9)
 
 
 def _scaled(judgement: Judgement, factor: float) -> Judgement:

@@ -1,7 +1,6 @@
 """A recording's heap profiles and facts, by process and allocation site."""
 
 import contextlib
-import math
 from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -10,7 +9,9 @@ import msgspec
 import numpy as np
 
 from ebpfprof import heap_facts, text
+from ebpfprof.analysis.heap.accuracy import Accuracy, Allocated, accuracy, is_windowed
 from ebpfprof.analysis.heap.sites import Site, sites_of
+from ebpfprof.analysis.overhead import overhead
 from ebpfprof.heap_facts import Details, Summary
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
@@ -22,7 +23,6 @@ T = TypeVar("T")
 Place = tuple[int, int]
 """A process id and a stack."""
 
-_SIGMAS = 3
 _PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
 
 
@@ -72,10 +72,7 @@ class Heap:
     @cached_property
     def main(self) -> Summary:
         """That of the process that allocated most."""
-        sizes: defaultdict[int, int] = defaultdict(int)
-        for (process, _), usage in self.usage.items():
-            sizes[process] += usage.alloc_bytes
-        process = max(self.summaries, key=sizes.__getitem__, default=0)
+        process = max(self.summaries, key=lambda p: self._by_process[p].alloc_bytes, default=0)
         return self.summaries.get(process) or Summary(mode=self._asked_mode)
 
     @property
@@ -83,26 +80,29 @@ class Heap:
         """The least complete of the processes that allocated."""
         if not self.collected:
             return "off"
-        if any(s.mode == "windowed" and s.samples for s in self.summaries.values()):
+        if any(map(is_windowed, self.summaries.values())):
             return "windowed"
         return self.main.mode
 
-    @property
-    def lower_bound(self) -> bool:
-        return any(map(is_lower_bound, self.summaries.values()))
-
-    @property
-    def surely_more(self) -> bool:
-        """What windows have left out is more than the chance in their samples."""
-        return self.lower_bound and all(
-            unwatched_share(summary) + summary.distortion > _SIGMAS / math.sqrt(summary.samples)
-            for summary in filter(is_lower_bound, self.summaries.values())
-        )
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        processes = [
+            Allocated(summary, {"bytes": usage.alloc_bytes, "blocks": usage.allocs})
+            for process, summary in self.summaries.items()
+            for usage in [self._by_process[process]]
+        ]
+        return accuracy(processes, exact=self.mode == "exact")
 
     @property
     def overhead(self) -> float | None:
-        shares = self.recording.readings("overhead.heap")[1]
-        return float(shares.mean()) if len(shares) else None
+        return overhead(self.recording, "heap")
+
+    @cached_property
+    def _by_process(self) -> dict[int, Usage]:
+        sums = defaultdict[int, Usage](Usage)
+        for (process, _), usage in self.usage.items():
+            sums[process] = sums[process].plus(usage)
+        return sums
 
     def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
         if (selection := Selection(profile, end_ns=end_ns)) not in self._weights:
@@ -154,18 +154,6 @@ def provenance(recording: Recording, profile: str) -> list[str]:
     phrases = [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
     if heap.overhead is not None:
         phrases.append(f"overhead {text.percent(heap.overhead)}")
-    if heap.lower_bound:
-        phrases.append(f"amounts are {'lower bounds' if heap.surely_more else 'very rough'}")
+    if caveat := heap.accuracy.caveat:
+        phrases.append(f"amounts are {caveat}")
     return phrases
-
-
-def is_lower_bound(summary: Summary) -> bool:
-    """A program that is held up by the probes does less in a window than between two.
-
-    How much less cannot be told: one that also waits for a CPU looks as if it were not held up.
-    """
-    return summary.mode == "windowed" and summary.samples > 0
-
-
-def unwatched_share(summary: Summary) -> float:
-    return summary.unwatched_ns / max(summary.end_ns + summary.unwatched_ns - summary.start_ns, 1)

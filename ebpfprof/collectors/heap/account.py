@@ -1,5 +1,6 @@
 """All that is known of one process's heap, and its way into the recording."""
 
+import math
 from collections import deque
 
 import msgspec
@@ -8,11 +9,14 @@ import numpy as np
 from ebpfprof import heap_facts
 from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.heap.estimate import Estimate
 from ebpfprof.collectors.heap.interval import Interval
+from ebpfprof.collectors.heap.own_time import Bounded
+from ebpfprof.collectors.heap.pace import Pace
 from ebpfprof.collectors.heap.sums import Sums
 from ebpfprof.collectors.heap.tallies import Kind
 from ebpfprof.collectors.heap.watch import Watch
-from ebpfprof.probes.probe import Window
+from ebpfprof.probes.probe import Gap, Window
 from ebpfprof.process import procfs
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Readings, Unmeasured
@@ -41,7 +45,14 @@ class Account:
         self._exact_level = Sums.empty(3)  # blocks, bytes, samples
         self._published_level = Sums.empty(2)
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
+        self._pace, self._estimate = Pace(), Estimate()
+        self._allocated = Sums.empty(2)
+        self._cpu_ns = self._weighed_cpu_ns = self._gap_cpu_ns = 0
+        """The process's CPU time when last read, at its last window, and in the gap since."""
         self._threads: dict[int, int] = {}
+        self._first_mapped = 0
+        self._most_live = math.inf
+        """No estimate of the live bytes may exceed the memory that the process has."""
         self._details_due = 0
         self._stale = False
 
@@ -65,6 +76,8 @@ class Account:
         if window.number == self.continuous:
             return
         if self._context.settings.max_overhead is None:
+            if self.continuous is not None:
+                self.summary.missed_ns += window.start - window.since
             self.continuous, self._continuous_since = window.number, window.start
             return
         self._exact_level = Sums.empty(3)
@@ -76,6 +89,37 @@ class Account:
             self._cycled_open_ns += window.end - window.start
             self._distorted_ns += window.distortion * (window.end - window.start)
 
+    def add_gap(self, gap: Gap) -> None:
+        self.summary.unwatched_ns = gap.end - gap.since
+        self._read_cpu_time()
+        self._gap_cpu_ns = self._cpu_ns - self._weighed_cpu_ns
+
+    def weigh(
+        self, window: Window, sightings: Rows, trap_ns: int
+    ) -> tuple[dict[int, Bounded], int]:
+        """The scale of each thread that it met, and the time that it stands for."""
+        if self._context.settings.max_overhead is None:
+            return {}, 0
+        self._read_cpu_time()
+        first, used = not self._weighed_cpu_ns, self._cpu_ns - self._weighed_cpu_ns
+        self._weighed_cpu_ns, self._gap_cpu_ns = self._cpu_ns, 0
+        armed = window.number == self.continuous
+        if first or (
+            armed and window.cost_ns > used // 2 and window.start == self._continuous_since
+        ):
+            # The process's clock was not read before, or shows little but the probes.
+            own = Bounded(
+                *(ns * window.scale for ns in self._pace.own_ns(window, sightings, trap_ns))
+            )
+        else:
+            own = Bounded(*[max(used - window.cost_ns, used // 10)] * 3)
+        self.summary.cpu_ns += round(own.likely)
+        span = self._estimate.add_window(window, own, armed=armed, met=len(sightings) > 0)
+        if armed:
+            self._pace.keep_up(sightings)
+            return {}, span
+        return self._pace.scales(window, sightings, round(own.likely), trap_ns), span
+
     def add_tallies(self, rows: Rows, now: int) -> None:
         """`scale` makes a row stand for the time between windows too."""
         self._stale = True
@@ -85,7 +129,11 @@ class Account:
         self.summary.untracked += int(untracked["samples"].sum())
 
         blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
-        self._emit("alloc", Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus(), now)
+        sums = Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus()
+        self._emit("alloc", sums, now)
+        if self._context.settings.max_overhead is not None:
+            self._estimate.add_tallies(allocated)
+            self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
         self._sizes = _with_buckets(self._sizes, allocated)
         self.lifetimes = _with_buckets(self.lifetimes, released)
         count = _scaled(calls, "blocks")
@@ -104,13 +152,15 @@ class Account:
     def publish(self, now: int, *, final: bool) -> None:
         if not self.start:
             return
+        if final:
+            self._add_unwatched(now)
         evidence = {}
         if self._stale or len(self.watch.blocks) or final:
             evidence = self.watch.evidence(*self.period)
             exact = self._exact_level._replace(values=self._exact_level.values[:, :2])
             # A free can be read a moment before the allocation that another thread is tallying.
             exact = exact.take(exact.values.min(axis=1) >= 0)
-            self._set_level(exact.plus(self.watch.level(evidence)), now)
+            self._set_level(exact.plus(self.watch.level(evidence, self._most_live)), now)
         self._publish_summary()
         if final or ((self._stale or evidence) and now >= self._details_due):
             self._stale = False
@@ -122,6 +172,7 @@ class Account:
         self._set_level(Sums.empty(2), now)
 
     def record_size(self, now: int, net_blocks: int) -> None:
+        self._read_cpu_time()
         lines = procfs.read(self.image.any_thread, "status").splitlines()
         sizes = {f[0]: int(f[1]) * 1024 for f in map(str.split, lines[1:]) if f[-1:] == ["kB"]}
         if "RssAnon:" in sizes:
@@ -130,8 +181,20 @@ class Account:
                 "heap_mapped_bytes": sizes["VmData:"],
                 "heap_net_blocks": net_blocks,
             }
+            self._first_mapped = self._first_mapped or sizes["VmData:"]
+            self._most_live = max(values["heap_bytes"], sizes["VmData:"] - self._first_mapped)
             process = self._journal.process_id(self.image)
             self._journal.emit(Readings(self._journal.since_start(now), process, values))
+
+    def _read_cpu_time(self) -> None:
+        if self.image.end is None:
+            self._cpu_ns = max(self._cpu_ns, procfs.cpu_nanoseconds(self.image.pid))
+
+    def _add_unwatched(self, now: int) -> None:
+        """No window will stand for the time since the last, so the others do."""
+        if share := self._estimate.settle(self._gap_cpu_ns):
+            self._emit("alloc", self._allocated.times(share), now)
+            self._frees = self._frees.times(1 + share)
 
     def _set_level(self, level: Sums, now: int) -> None:
         self._emit("inuse", level.plus(self._published_level.negated()), now)
@@ -164,6 +227,9 @@ class Account:
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
+        if summary.mode == "windowed":
+            summary.windows = self._estimate.windows
+            summary.margins = self._estimate.margins(self._gap_cpu_ns)
         self._fact(heap_facts.SUMMARY, msgspec.to_builtins(summary))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:

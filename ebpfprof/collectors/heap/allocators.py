@@ -40,7 +40,7 @@ class Signature(IntEnum):
 
 
 _ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
-_PLAIN = 1 << 12  # As in bpf/heap_call.h.
+_PLAIN, _STEPPED = 1 << 12, 1 << 13  # As in bpf/heap_call.h.
 _FREEING = (Signature.FREE, Signature.MUNMAP)
 
 _STANDARD = {
@@ -191,12 +191,12 @@ def _probes(
         return
     # The address tells one free from another that it goes on to.
     tag = signature | allocator << 8 | function.address << 16
-    tag |= _plain(function.entry, FIRST_ARGUMENT)
+    tag |= _flags(function.entry, FIRST_ARGUMENT)
     # Any call after the window may be the one that collects its survivors.
     yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER)
     for site in returns:
-        yield Probe("leave_allocator", binary, site, _plain(site, RESULT))
+        yield Probe("leave_allocator", binary, site, _flags(site, RESULT) | allocator << 8)
 
 
-def _plain(site: Site, usual: Argument) -> int:
-    return _PLAIN if site.arguments[:1] == (usual,) else 0
+def _flags(site: Site, usual: Argument) -> int:
+    return _PLAIN * (site.arguments[:1] == (usual,)) | _STEPPED * (not site.emulated)

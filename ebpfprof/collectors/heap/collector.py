@@ -11,6 +11,8 @@ from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.heap import allocators
 from ebpfprof.collectors.heap.account import Account
 from ebpfprof.collectors.heap.origins import Origin, Origins
+from ebpfprof.collectors.heap.own_time import Bounded
+from ebpfprof.collectors.heap.sightings import Sightings
 from ebpfprof.collectors.heap.survivors import SurvivorMaps
 from ebpfprof.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.collectors.probing import ProbeCollector
@@ -25,6 +27,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _LINGER_NS = 250_000
 _SWAP_GRACE_NS = SECOND // 20
+_CLOCK_NS = SECOND // 10
 _REMEMBER_NS = 15 * SECOND
 _SWEEP_NS = 5 * SECOND
 _LAST_CHECK_S = 2
@@ -64,6 +67,7 @@ class HeapCollector(ProbeCollector):
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
+        self._set_clock_at = 0
         self._finishing = False
 
     def wanted(self) -> FindSites:
@@ -75,7 +79,7 @@ class HeapCollector(ProbeCollector):
     def load_options(self) -> dict[str, Any]:
         entries = dict(_EXACT_ENTRIES) if self._exact else {}
         if self._budget is None:
-            entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_last_hits": 1}
+            entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_sightings": 1}
         settings = {
             "windows_possible": self._budget is not None,
             "count_allocated_bytes": bool(self.context.settings.calls),
@@ -87,6 +91,7 @@ class HeapCollector(ProbeCollector):
     def loaded(self, bpf: BpfObject) -> None:
         self._tallies = Tallies(bpf)
         self._maps = SurvivorMaps(bpf, self._factor, budgeted=self._budget is not None)
+        self._sightings = Sightings(bpf)
         self._processes = bpf.maps["heap_processes"].view()
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
@@ -118,19 +123,28 @@ class HeapCollector(ProbeCollector):
         if before is not None and before != account.continuous:
             self._sweep_at = 0
         continuous = window.number == account.continuous
+        by_thread, span = account.weigh(
+            window, self._sightings.of(window.number), self.hit_costs.emulated
+        )
+        # Another thread may have taken the place of a sighting. Then wall time has to do.
         scale = 1.0 if continuous else window.scale
+        usual = Bounded(scale, scale, scale / (1 - min(window.distortion, 0.99) * (not continuous)))
+        times = window.start, window.end
         self._origins.add(
-            Origin(window.number, account, scale, window.start, window.end, continuous)
+            Origin(window.number, account, usual, by_thread, span, *times, continuous)
         )
 
     def missed(self, gap: Gap) -> None:
         if account := self._accounts.get(gap.image):
-            account.summary.unwatched_ns = gap.end - gap.since
+            account.add_gap(gap)
 
     def poll(self, now: int) -> None:
         super().poll(now)
         if not self.is_loaded:
             return
+        if self._budget is not None and now >= self._set_clock_at:
+            self._sightings.set_clock()
+            self._set_clock_at = now + _CLOCK_NS
         self._maps.finish_checks()
         if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._finishing:
             self._take_tallies(self._swapped_at)
@@ -170,7 +184,10 @@ class HeapCollector(ProbeCollector):
         waiting = np.ones(len(rows), np.bool_)
         placed: dict[Account, list[Rows]] = {}
         for origin, own in self._origins.split(rows["window"], rows["born"]):
-            rows["scale"][own], waiting[own] = origin.scale, False
+            rows["low"][own], rows["scale"][own], rows["high"][own] = origin.scales(
+                rows["tid"][own]
+            )
+            rows["span"][own], waiting[own] = origin.span_ns, False
             placed.setdefault(origin.account, []).append(rows[own])
         rows["scale"][waiting] -= 1  # counts the tries
         self._unplaced = rows[waiting & (rows["scale"] > -_REMEMBER_NS / SECOND)]

@@ -9,15 +9,15 @@ import numpy as np
 from ebpfprof.arrays import I64, U64, Rows
 from ebpfprof.collectors.heap.sums import Sums
 
-_THREAD_STRIDE = 1031  # As in bpf/heap_blocks.h.
+_THREAD_STRIDE = 1031  # As in bpf/heap_sightings.h.
 _FEWEST_LIFETIMES = 8
 _USUAL = 0.98
 
 
-def exposures(blocks: Rows, last_hits: Rows) -> I64:
+def exposures(blocks: Rows, sightings: Rows) -> I64:
     """The nanoseconds for which each `struct block`'s thread was probed after it; 0 if unknown."""
     places = blocks["tid"].astype(np.int64) * _THREAD_STRIDE + blocks["window"]
-    last = last_hits[places % len(last_hits)]
+    last = sightings[places % len(sightings)]
     known = (last["tid"] == blocks["tid"]) & (last["window"] == blocks["window"])
     return np.where(known, last["time"].astype(np.int64) - blocks["time"].astype(np.int64), 0)
 

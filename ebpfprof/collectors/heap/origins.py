@@ -5,17 +5,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import Bools
+from ebpfprof.arrays import Bools, Rows
 from ebpfprof.collectors.heap.account import Account
+from ebpfprof.collectors.heap.own_time import Bounded
 
 
 class Origin(NamedTuple):
     number: int
     account: Account
-    scale: float
+    usual: Bounded
+    """The scale of a thread that is not in `by_thread`."""
+    by_thread: dict[int, Bounded]
+    span_ns: int
     start: int
     end: int
     continuous: bool
+
+    def scales(self, tids: Rows) -> np.ndarray[Any, Any]:
+        """The least, the likely and the most that each of these threads' calls stands for."""
+        distinct, places = np.unique(tids, return_inverse=True)
+        scales = [self.by_thread.get(tid, self.usual) for tid in distinct.tolist()]
+        return np.array(scales, float).reshape(-1, 3)[places].T
 
     @property
     def open(self) -> bool:

@@ -30,6 +30,9 @@ class Sums(NamedTuple):
     def negated(self) -> "Sums":
         return self._replace(values=-self.values)
 
+    def times(self, factor: float) -> "Sums":
+        return self._replace(values=np.rint(self.values * factor).astype(np.int64))
+
     def plus(self, *others: "Sums") -> "Sums":
         """Rows that sum to nothing are left out."""
         stacks, parts, values = map(np.concatenate, zip(self, *others, strict=True))

@@ -26,7 +26,7 @@ class SurvivorMaps:
         self._budgeted = budgeted
         self._survivors = bpf.maps["heap_survivors"]
         self._recent, self._blocks = bpf.maps["heap_recent"], bpf.maps["heap_blocks"]
-        self._last_hits = bpf.maps["heap_last_hits"].view()
+        self._sightings = bpf.maps["heap_sightings"].view()
         self._factor = factor
         self._reader: threading.Thread | None = None
         self._seen: list[tuple[Account, I64, Inspection, int]] = []
@@ -64,7 +64,7 @@ class SurvivorMaps:
                 watched = _watched(keys[own], values[own], origin)
                 watched["fingerprinted"] = True
                 watched["weight"] *= exposure.weights(
-                    exposure.exposures(values["block"][own], self._last_hits),
+                    exposure.exposures(values["block"][own], self._sightings),
                     exposure.usual_lifetimes(watched["stack"], origin.account.lifetimes),
                     origin.end - origin.start,
                 )
@@ -138,8 +138,9 @@ def _watched(keys: U64, survivors: Rows, origin: Origin) -> Rows:
     watched["address"] = (keys ^ np.uint64(origin.account.image.pid << 42)) << np.uint64(3)
     watched["size"] = blocks["shape"] >> np.uint64(16)
     watched["allocator"] = blocks["shape"] >> np.uint64(12) & np.uint64(15)
-    watched["weight"] = (blocks["shape"] & np.uint64(4095)) * origin.scale
+    watched["weight"] = (blocks["shape"] & np.uint64(4095)) * origin.scales(blocks["tid"])[1]
     watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
+    watched["window"] = 0 if origin.continuous else origin.number
     watched["born"] = blocks["time"]
     watched["first"] = watched["latest"] = survivors["words"]
     for name in ("header", "written", "came_back"):

@@ -24,7 +24,8 @@ TALLY = np.dtype(
     [
         ("stack", np.uint64),
         *[(name, np.int64) for name in (*_KEY[1:], *_VALUE)],
-        ("scale", np.float64),
+        *[(name, np.float64) for name in ("low", "scale", "high")],
+        ("span", np.int64),  # the time that its window stands for, if that is more than its own
     ]
 )
 _FIRST_GUESS_NS = 3000

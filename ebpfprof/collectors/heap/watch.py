@@ -19,6 +19,7 @@ WATCHED = np.dtype(
         ("first", np.uint32, WORDS),
         ("latest", np.uint32, WORDS),
         ("tid", np.uint32),
+        ("window", np.uint32),  # 0 if the probes stayed armed, and so saw that it lasted
         ("allocator", np.uint8),
         ("written", np.uint8),
         ("fingerprinted", np.bool_),
@@ -87,11 +88,16 @@ class Watch:
         keys: U64 = blocks["key"][dead]
         return keys
 
-    def level(self, evidence: dict[int, Survivors]) -> Sums:
+    def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
         """The blocks and bytes that the survivors stand for, by stack and thread."""
         recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
         live = self.blocks[(self.blocks["passed"] > 0) & ~np.isin(self.blocks["stack"], recycled)]
-        weights = np.rint(live["weight"])
+        # One window may merely have cut off blocks that come back alike. A second would see that.
+        pairs = np.unique(live[["stack", "window"]][live["window"] > 0])
+        stacks, windows = np.unique(pairs["stack"], return_counts=True)
+        live = live[(live["window"] == 0) | np.isin(live["stack"], stacks[windows > 1])]
+        estimate = live["weight"] @ live["size"]
+        weights = np.rint(live["weight"] * min(1, most_bytes / max(estimate, 1)))
         return Sums.of(live["stack"], live["tid"], weights, weights * live["size"]).plus()
 
     def evidence(self, start: int, end: int) -> dict[int, Survivors]:

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from ebpfprof import text
+from ebpfprof.analysis.heap.accuracy import Accuracy, Basis, unwatched_share
 from ebpfprof.analysis.heap.histograms import Bucket, Histograms, histograms, median
 from ebpfprof.analysis.heap.sites import place
-from ebpfprof.analysis.heap.usage import Usage, unwatched_share
+from ebpfprof.analysis.heap.usage import Usage
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.report.layout import Line, Style, paragraph
@@ -49,13 +50,13 @@ class NativeHeap(Section):
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
             figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
             rows.append([*figures, *typical, place(key[1])])
-        about = "" if heap.mode == "exact" else "About "
-        if heap.lower_bound:
-            about = "At least " if heap.surely_more else "Very roughly "
         summary = (
-            f"{about}{text.size(total.alloc_bytes)} in {text.counted(total.allocs, 'block')} "
-            f"allocated, {text.size(total.live_bytes)} of it still live"
+            f"{heap.accuracy.adverb}{text.size(total.alloc_bytes)} in "
+            f"{text.counted(total.allocs, 'block')} allocated, "
+            f"{text.size(total.live_bytes)} of it still live"
         )
+        if caveat := heap.accuracy.caveat:
+            summary += f". The amounts are {caveat}."
         return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
 
     def trust(self) -> list[str]:
@@ -68,16 +69,26 @@ class NativeHeap(Section):
 
     def notices(self) -> list[str]:
         heap, notices = self.subject.heap, []
-        if heap.surely_more and heap.total.allocs:
+        if heap.accuracy.basis is Basis.LOWER_BOUND and heap.total.allocs:
             notices.append(
-                "The heap probes are armed in windows, and slow the target while one is open. "
+                "The heap probes were armed in windows, and slowed the target while one was open. "
                 "The heap profiles' totals are lower bounds, and busy phases and threads count for "
                 "too little beside quiet ones. --heap exact counts every call, at a high cost."
             )
-        elif heap.lower_bound and heap.total.allocs:
+        elif heap.accuracy.basis is Basis.ROUGH and heap.total.allocs:
             notices.append(
-                "The heap probes are armed in windows, which saw so few blocks that the totals may "
-                "be far off, either way. Profile for longer, or raise --max-overhead."
+                "The heap probes were armed in windows, which saw so few blocks that the totals "
+                "may be far off, either way. Profile for longer, or raise --max-overhead."
+            )
+        elif heap.mode == "windowed" and not heap.total.allocs:
+            notices.append(
+                "The heap probes were armed in windows, and none of them met an allocation. There "
+                "may have been some in between. Profile for longer, or raise --max-overhead."
+            )
+        if missed := max((summary.missed_ns for summary in heap.summaries.values()), default=0):
+            notices.append(
+                f"The heap probes stood back for {text.duration(missed)}. The calls of that time "
+                "are missing, so live bytes may be too high and there are no leak verdicts."
             )
         late = [s.unwatched_ns for s in heap.summaries.values() if unwatched_share(s) > _NOTABLE]
         if late and max(late) > SECOND:
@@ -135,15 +146,16 @@ class NativeHeap(Section):
         document = {
             "allocator": heap.main.allocator,
             "mode": heap.mode,
-            "lower_bound": heap.lower_bound,
+            "lower_bound": heap.accuracy.lower_bound,
+            "estimate": _estimate(heap.accuracy),
             "overhead": heap.overhead,
             "start_s": heap.main.start_ns / SECOND,
             "end_s": heap.main.end_ns / SECOND,
             "samples": sum(summary.samples for summary in heap.summaries.values()),
-            **heap.total._asdict(),
+            **(heap.total._asdict() if heap.summaries else dict.fromkeys(Usage._fields)),
             "unmeasured_bytes": unmeasured,
             "processes": [
-                {"pid": self._pid(process), **msgspec.structs.asdict(summary)}
+                {"pid": self._pid(process), **msgspec.to_builtins(summary)}
                 for process, summary in heap.summaries.items()
             ],
             "sites": [self._site(*entry) for entry in self._ranked[:_JSON_ROWS]],
@@ -188,6 +200,16 @@ class NativeHeap(Section):
             "sizes": list(map(Bucket._asdict, sizes)),
             "lifetimes_ns": list(map(Bucket._asdict, lifetimes)),
         }
+
+
+def _estimate(accuracy: Accuracy) -> dict[str, Any] | None:
+    if not (accuracy.bytes and accuracy.blocks):
+        return None
+    return {
+        "alloc_bytes": accuracy.bytes._asdict(),
+        "allocs": accuracy.blocks._asdict(),
+        "windows": accuracy.windows,
+    }
 
 
 SECTION = NativeHeap

@@ -81,8 +81,8 @@ class Leaks(Section):
     def _rows(self, leak: Leak, width: int) -> list[Line]:
         verdict, evidence, rate, *_ = leak.judgement
         amount = text.size(leak.usage.live_bytes) if rate is None else f"+{text.size(rate)}/s"
-        if rate is None and self.subject.heap.lower_bound:
-            amount = f">{amount}"
+        if rate is None and (accuracy := self.subject.heap.accuracy).from_windows:
+            amount = f"{'>' if accuracy.lower_bound else '~'}{amount}"
         name = place(leak.site.caller)
         if leak.site.wrappers:
             name += f" (via {text.shorten(leak.site.wrappers[0], 30)})"

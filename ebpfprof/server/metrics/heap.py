@@ -20,7 +20,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     heap = Heap(recording)
     if not heap.collected:
         return
-    bound = " A lower bound while ebpfprof_heap_lower_bound is 1."
+    bound = " An estimate, unless the mode is exact."
     yield CounterMetricFamily(
         "ebpfprof_heap_allocated_bytes", f"Bytes allocated.{bound}", heap.total.alloc_bytes
     )
@@ -43,7 +43,10 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
             heap.total.live_bytes,
         ),
         "live_blocks": (f"Blocks allocated since the start and not freed.{bound}", heap.total.live),
-        "lower_bound": ("1 if a target is probed in windows.", heap.lower_bound),
+        "lower_bound": (
+            "1 if the amounts are lower bounds and no estimates.",
+            heap.accuracy.lower_bound,
+        ),
         "leak_bytes_per_second": (
             "Growth of the allocation sites that are judged to be growing.",
             sum(judgement.bytes_per_second or 0 for judgement in found),
@@ -51,6 +54,15 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     }
     for name, (description, value) in levels.items():
         yield GaugeMetricFamily(f"ebpfprof_heap_{name}", description, value)
+
+    intervals = {
+        "allocated_bytes": ("bytes", heap.accuracy.bytes),
+        "allocations": ("blocks", heap.accuracy.blocks),
+    }
+    for name, (unit, interval) in intervals.items():
+        if interval:
+            description = f"The least and the most {unit} allocated, as windows tell."
+            yield gauges(f"ebpfprof_heap_{name}_interval", description, "end", interval._asdict())
 
     modes = {name: name == heap.mode for name in ("exact", "sampled", "windowed")}
     yield gauges("ebpfprof_heap_mode", "How the heap is probed.", "mode", modes)

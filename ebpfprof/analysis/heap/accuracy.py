@@ -1,0 +1,116 @@
+"""How far the heap's amounts can be trusted. Every view takes its words from here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ebpfprof import text
+from ebpfprof.heap_facts import Margin, Summary
+
+_STANDARD_ERRORS = 2.5
+_SIGMAS = 3
+_MOST_CHANCE = 2.0
+_FEW_WINDOWS = 5
+
+
+class Basis(Enum):
+    COUNTED = auto()
+    SAMPLED = auto()
+    ESTIMATED = auto()
+    """From windows, with an interval."""
+    LOWER_BOUND = auto()
+    """From windows that were scaled by wall time alone, in which a program runs slower."""
+    ROUGH = auto()
+    """Likewise, but chance outweighs that."""
+
+
+class Interval(NamedTuple):
+    low: int
+    high: int
+
+
+class Allocated(NamedTuple):
+    """By one process."""
+
+    summary: Summary
+    amounts: Mapping[str, int]
+    """Its "bytes" and "blocks"."""
+
+
+class Accuracy(NamedTuple):
+    basis: Basis
+    bytes: Interval | None = None
+    blocks: Interval | None = None
+    windows: int = 0
+
+    @property
+    def lower_bound(self) -> bool:
+        return self.basis in (Basis.LOWER_BOUND, Basis.ROUGH)
+
+    @property
+    def from_windows(self) -> bool:
+        return self.basis not in (Basis.COUNTED, Basis.SAMPLED)
+
+    @property
+    def adverb(self) -> str:
+        """To start a sentence that gives an amount."""
+        words = {Basis.COUNTED: "", Basis.LOWER_BOUND: "At least ", Basis.ROUGH: "Very roughly "}
+        return words.get(self.basis, "About ")
+
+    @property
+    def caveat(self) -> str | None:
+        """What follows "amounts are", if they come from windows."""
+        if self.bytes is None:
+            return {Basis.LOWER_BOUND: "lower bounds", Basis.ROUGH: "very rough"}.get(self.basis)
+        only = "only " if self.windows < _FEW_WINDOWS else ""
+        return (
+            f"estimates from {only}{text.counted(max(self.windows, 1), 'window')}: between "
+            f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
+        )
+
+
+def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
+    windowed = [process.summary for process in processes if is_windowed(process.summary)]
+    if not windowed:
+        return Accuracy(Basis.COUNTED if exact else Basis.SAMPLED)
+    if all(summary.margins for summary in windowed):
+        windows = sum(summary.windows for summary in windowed)
+        intervals = (_interval(processes, name) for name in ("bytes", "blocks"))
+        return Accuracy(Basis.ESTIMATED, next(intervals), next(intervals), windows)
+    surely_more = all(
+        unwatched_share(summary) + summary.distortion > _SIGMAS / math.sqrt(summary.samples)
+        for summary in windowed
+    )
+    return Accuracy(Basis.LOWER_BOUND if surely_more else Basis.ROUGH)
+
+
+def is_windowed(summary: Summary) -> bool:
+    return summary.mode == "windowed" and summary.samples > 0
+
+
+def unwatched_share(summary: Summary) -> float:
+    return summary.unwatched_ns / max(summary.end_ns + summary.unwatched_ns - summary.start_ns, 1)
+
+
+def factors(margin: Margin) -> tuple[float, float]:
+    """The least and the most that the truth is, in proportion to the estimate."""
+    chance = math.exp(_STANDARD_ERRORS * min(margin.chance, _MOST_CHANCE))
+    return margin.low / chance, margin.high * chance
+
+
+def _interval(processes: Sequence[Allocated], name: str) -> Interval:
+    """The processes' clocks may all err the same way, but their windows' luck is their own."""
+    parts = [(p.amounts[name], p.summary.margins.get(name, Margin())) for p in processes]
+    total = max(sum(amount for amount, _ in parts), 1)
+    low, high = factors(
+        Margin(
+            sum(amount * margin.low for amount, margin in parts) / total,
+            sum(amount * margin.high for amount, margin in parts) / total,
+            math.hypot(*(amount * margin.chance for amount, margin in parts)) / total,
+        )
+    )
+    # A process that no window met may allocate as the others do.
+    met = sum(p.summary.cpu_ns for p in processes if p.summary.samples)
+    unmet = sum(p.summary.cpu_ns for p in processes if p.summary.margins and not p.summary.samples)
+    return Interval(math.floor(total * low), math.ceil(total * high * (1 + unmet / max(met, 1))))
