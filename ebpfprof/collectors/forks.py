@@ -3,6 +3,8 @@
 from ebpfprof.collectors.collector import Context
 from ebpfprof.kernel.prices import PROBED_FORK_NS
 
+FORKS = "forks"
+"""The budget's name for what the targets pay at each fork, exec, exit and mapping."""
 _FEW_FORKS = 50
 
 
@@ -26,7 +28,7 @@ class ProbedForks:
             if not is_same and pid not in context.arming.tasks:
                 del self._paid[pid]
             elif new := forks - paid * is_same:
-                context.budget.charge("forks", new * PROBED_FORK_NS)
+                context.budget.charge(FORKS, new * PROBED_FORK_NS)
             if not since:
                 self._paid.pop(pid, None)
 

@@ -67,6 +67,7 @@ class Loop:
         """Calls `announce` once every probe is live."""
         start = self._context.journal.start
         end = start + resumed_ns + (duration_ns or 2**63)
+        self._tracking.start()
         if not self._was_prepared:
             self._run_until(end, lambda: self.over or self._startup.complete)
         announce()

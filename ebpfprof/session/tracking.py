@@ -6,7 +6,7 @@ growing intervals, for the mappings that follow.
 """
 
 from ebpfprof.collectors.collector import Context
-from ebpfprof.collectors.forks import ProbedForks
+from ebpfprof.collectors.forks import FORKS, ProbedForks
 from ebpfprof.kernel import prices
 from ebpfprof.units import MILLISECOND
 
@@ -30,11 +30,16 @@ class Tracking:
         self._doorbell = context.bpf.core.maps["doorbell"].view()
         self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
         self._armed, self._rang_at = False, 0
-        self._unavoidable_ns = 0
+        self._started = False
+        self._paid_walks_ns = self._paid_news_ns = 0
         self._limited = context.settings.max_overhead is not None
         if self._limited:
             self._sideband.wakes_for_switches = True
             self._images.put_off_swarms()
+
+    def start(self) -> None:
+        """The budget counts the targets' CPU time from now on, so their costs count too."""
+        self._started = True
 
     def arm_doorbell(self, now: int) -> None:
         """Before the news is read, so that none comes unnoticed in between."""
@@ -47,8 +52,12 @@ class Tracking:
 
     def pay(self) -> None:
         """After the news has been read."""
-        before, self._unavoidable_ns = self._unavoidable_ns, self._unavoidable_so_far()
-        self._budget.charge(_NAME, self._unavoidable_ns - before)
+        walks_ns, news_ns = self._unwinder.deferred_walks * prices.WAKEUP_NS, self._news_ns
+        if self._started:
+            self._budget.charge(_NAME, walks_ns - self._paid_walks_ns)
+            # Nothing can lower this cost, so it must not come before the CPU samples.
+            self._budget.charge(FORKS, news_ns - self._paid_news_ns)
+        self._paid_walks_ns, self._paid_news_ns = walks_ns, news_ns
         self._probed_forks.note_probed()
         toll = self._sideband.take_toll()
         self._allowance.refill()
@@ -74,11 +83,12 @@ class Tracking:
         look = now + min(max(calm, _SOONEST_LOOK_NS), latest)
         return min(look, due or look)
 
-    def _unavoidable_so_far(self) -> int:
+    @property
+    def _news_ns(self) -> int:
+        """The cost so far of reports and hooks. A report does not tell which cgroup it is from."""
         images = self._images
-        news = images.reports * prices.REPORT_NS + images.new_processes * prices.HOOK_NS
-        # News does not tell which cgroup it is from.
-        return self._unwinder.deferred_walks * prices.WAKEUP_NS + (0 if self._in_cgroup else news)
+        cost = images.reports * prices.REPORT_NS + images.new_processes * prices.HOOK_NS
+        return 0 if self._in_cgroup else cost
 
     @property
     def _must_look(self) -> bool:

@@ -1,17 +1,24 @@
 """Whose forks and execs the collector hears of, and what the targets have to carry for that."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from ebpfprof.budget import Budget
+from ebpfprof.collectors.forks import ProbedForks
+from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import sideband
+from ebpfprof.kernel.prices import PROBED_FORK_NS
 from ebpfprof.kernel.sideband import Exited, Forked, Named, Sideband
 from ebpfprof.process.binaries import Binaries
 from ebpfprof.process.dormant import GROWN_NS
 from ebpfprof.process.images import Images
+from ebpfprof.session.record import load_bpf
 from ebpfprof.units import MILLISECOND, SECOND
 from tests import needs, profiling
 from tests.probes.running import PIPES
@@ -146,11 +153,31 @@ def test_short_processes_of_a_swarm_have_their_stacks(build, tmp_path):
     assert spinning / 1e9 == pytest.approx(1.5, rel=0.25)
 
 
-@pytest.mark.parametrize(("shell", "copied"), [("bash", True), ("dash", False)])
-def test_the_forks_of_a_probed_process_are_charged_but_not_its_vforks(tmp_path, shell, copied):
+@pytest.mark.parametrize(("shell", "copies"), [("bash", 200), ("dash", 0)])
+def test_the_forks_of_a_probed_process_are_charged_but_not_its_vforks(shell, copies):
+    needs.root()
     script = "echo; read _; i=0; while [ $i -lt 200 ]; do /bin/true; i=$((i + 1)); done"
-    with profiling.started([needs.tool(shell), "-c", script], **PIPES) as target:
+    budget = Budget(0.03)
+    with (
+        profiling.started([needs.tool(shell), "-c", script], **PIPES) as target,
+        contextlib.closing(load_bpf(Settings())) as bpf,
+    ):
         target.stdout.readline()
-        with profiling.attached(tmp_path / "run", target.pid, flags=["--no-web"]) as profile:
-            target.communicate("\n")
-    assert ("run_overhead.forks" in profile.report["profiler"]) == copied
+        bpf.core.programs["learn_namespace"].run()
+        bpf.core.maps["processes"].put(target.pid, (time.monotonic_ns(), 0, 0, 0, 0))
+        hook = bpf.core.programs["follow_fork"].attach_to_tracepoint("sched_process_fork")
+        arming = SimpleNamespace(tasks={target.pid})
+        forks = ProbedForks(SimpleNamespace(bpf=bpf, budget=budget, arming=arming))
+        forks.note_probed()
+        target.communicate("\n")
+        os.close(hook)
+        forks.pay()
+    budget.advance(SECOND + copies * PROBED_FORK_NS)
+    assert budget.spent_in_all.get("forks", 0) == pytest.approx(copies * PROBED_FORK_NS / SECOND)
+
+
+def test_a_storm_of_threads_is_charged_and_keeps_its_samples(build, tmp_path):
+    command = [build("lifecycle.c"), "0.00001", "brief", "40000"]
+    profile = profiling.run(tmp_path / "run", command, NO_PROBES[1:])
+    assert profile.report["profiler"]["run_overhead.forks"] > 0
+    assert profile.report["profiler"]["hz"] == 99
