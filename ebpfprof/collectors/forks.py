@@ -2,10 +2,13 @@
 
 from ebpfprof.collectors.collector import Context
 from ebpfprof.kernel.prices import PROBED_FORK_NS
+from ebpfprof.process import procfs
 
 FORKS = "forks"
 """The budget's name for what the targets pay at each fork, exec, exit and mapping."""
 _FEW_FORKS = 50
+_LEAST_LOAD = 0.1
+"""Cores. The average over a long life may be far below what a process uses now."""
 
 
 class ProbedForks:
@@ -34,11 +37,12 @@ class ProbedForks:
 
 
 def forks_too_often(context: Context, pid: int, now: int) -> bool:
-    """Whether a first probe would take half of the budget, if it and its children use one core."""
+    """Whether a first probe would take half of the budget for the process and its children."""
     (since, forks), limit = _forks(context, pid), context.budget.limit
     if limit is None or forks < _FEW_FORKS:
         return False
-    return forks * PROBED_FORK_NS > limit / 2 * (now - since)
+    load = procfs.family_cpu_nanoseconds(pid) / (procfs.age_nanoseconds(pid) or 1)
+    return forks * PROBED_FORK_NS > limit / 2 * max(load, _LEAST_LOAD) * (now - since)
 
 
 def _forks(context: Context, pid: int) -> tuple[int, int]:
