@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.recording import query
+from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.units import MILLISECOND
@@ -84,15 +85,25 @@ class Observed(profiling.Profile):
             starts = events.times + recording.run.started_unix_ns
             tids = [recording.thread(thread).tid for thread in events.threads.tolist()]
         return [
-            Pause(ns, self._absence(tid, start) + self._absence(tid, start + ns))
+            Pause(ns, sum(self._absence(tid, start) | self._absence(tid, start + ns)))
             for tid, start, ns in zip(tids, starts.tolist(), events.weights.tolist(), strict=True)
         ]
 
     def _absence(self, tid, edge):
-        """An event's time is rounded down to the millisecond."""
+        """The length of the longest one near it, as a set: both edges may have the same."""
         left, back = self.absent[tid].T
+        # An event's time is rounded down to the millisecond.
         near = (left < edge + MILLISECOND + _EDGE_NS) & (back > edge - _EDGE_NS)
-        return int((back - left)[near].max(initial=0))
+        return {int((back - left)[near].max(initial=0))}
+
+    def share_of_pauses(self, function):
+        """By number. By time, one pause that lost its CPU could outweigh hundreds."""
+        selection = Selection("gc_pause")
+        with Recording.open(self.path) as recording:
+            events = query.events(recording, selection)
+            tree, nodes = merged_tree(recording, selection, events, same_function)
+        paths = [[label.function for label in tree.path(node)] for node in nodes.tolist()]
+        return sum(function in path for path in paths) / len(paths)
 
     def share_under(self, profile, function, other):
         """Of all that is under either function, or under none."""

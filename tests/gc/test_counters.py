@@ -20,11 +20,13 @@ from tests.runtimes.interpreters import python, ruby
 LONG = pytest.mark.long
 
 
-def assert_blames(observed, allocate, compute, profiles=("gc_pause", "managed_space")):
+def assert_blames(observed, allocate, compute, profiles=("managed_space",)):
     (runtime,) = observed.report["runtimes"]
     assert runtime["observed"], runtime
     assert {generation["coverage"] for generation in observed.report["gc"]} == {1.0}
     assert observed.counts == observed.own["counts"]
+    assert observed.share_of_pauses(allocate) >= 0.9
+    assert observed.share_of_pauses(compute) < 0.05
     for profile in profiles:
         assert observed.share_under(profile, allocate, compute) >= 0.9, profile
 
@@ -58,7 +60,7 @@ def test_ocaml_compaction_and_a_stripped_program(tmp_path, version):
 @pytest.mark.parametrize("flags", [(), pytest.param(["-static"], marks=LONG)])
 def test_boehm(tmp_path, flags):
     observed = observe_pauses(tmp_path, [boehm(tmp_path, *flags), 30])
-    assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
+    assert_blames(observed, "allocate", "compute", ["managed_space", "managed_objects"])
     own = observed.own
     assert observed.heap["allocated_bytes"] == pytest.approx(own["bytes"], rel=0.05)
     assert observed.heap["allocated_objects"] == pytest.approx(300_000, rel=0.05)
@@ -81,7 +83,7 @@ def test_ruby(tmp_path, version, timed_rounds):
     clock = ruby_extension(tmp_path, version, PROGRAMS / "gc_pauses.c")
     command = [ruby(version), "--disable-gems", PROGRAMS / "gc_split.rb", 30, clock, timed_rounds]
     observed = observe_pauses(tmp_path, command)
-    assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_objects"])
+    assert_blames(observed, "allocate", "compute", ["managed_objects"])
     own = observed.own
     assert observed.heap["allocated_objects"] == pytest.approx(own["objects"], rel=0.05)
     assert observed.heap["heap_bytes"] == pytest.approx(own["heap"], rel=0.25)
@@ -92,7 +94,7 @@ def test_ruby(tmp_path, version, timed_rounds):
 @pytest.mark.parametrize("minor", [11, 14, *(pytest.param(m, marks=LONG) for m in (10, 12, 13))])
 def test_cpython(tmp_path, minor):
     observed = observe_pauses(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14])
-    assert_blames(observed, "allocate", "compute", ["gc_pause", "managed_space", "managed_objects"])
+    assert_blames(observed, "allocate", "compute", ["managed_space", "managed_objects"])
     logged = observed.own["pauses"]
     assert_pauses_match(observed.pauses()[-len(logged) :], logged)
     assert observed.share_under("managed_objects", "new Node", "compute") > 0.1

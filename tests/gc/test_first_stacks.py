@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from tests import needs, profiling
 from tests.gc.observing import NO_BUDGET, ocaml
+from tests.gc.test_hard_cases import bpftool, maps_of
 from tests.runtimes.interpreters import python, ruby
+from tests.system.host import wait_for
 
 # The command line, with a collector that does nothing for all of its command's life.
 LATE_COLLECTOR = """
@@ -60,3 +63,19 @@ def test_samples_and_pauses_have_their_frames(tmp_path, runtime):
         stacks = profile.folded(profile=name)
         assert profiling.under(stacks, *frames).total() > 0.8 * stacks.total(), name
         assert profiling.under(stacks, "[truncated]").total() < 0.02 * stacks.total(), name
+
+
+def test_what_was_foreseen_is_dropped_after_the_start(tmp_path):
+    """Later on, its files may have been overwritten or their tables unloaded."""
+    needs.root()
+    script = "import gc; gc.collect(); print(flush=True); input()"
+    flags = ["--no-web", "--heap", "off", "-o", tmp_path / "out"]
+    words = [*profiling.EBPFPROF, "run", *flags, "--", python(11), "-Sc", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with profiling.started(words, env=profiling.ENVIRONMENT, **pipes) as running:
+        running.stdout.readline()
+        (segments,), (layouts,) = (maps_of(running, n) for n in ("foreseen_segmen", "layouts"))
+        wait_for(lambda: not bpftool("map", "dump", "id", segments))
+        dump = partial(bpftool, "map", "dump", "id", layouts)
+        wait_for(lambda: all(row["formatted"]["key"]["owner"] < 1 << 31 for row in dump()))
+        assert "Traceback" not in running.communicate("\n")[1]
