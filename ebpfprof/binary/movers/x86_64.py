@@ -1,19 +1,20 @@
 """Finds a binary's calls that map or protect memory, and their constant arguments."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import iced_x86 as iced
 import numpy as np
 
 from ebpfprof.arrays import I64, U8
-from ebpfprof.binary.elf import BadBinary, ElfFile
+from ebpfprof.binary.elf import SHF_EXECINSTR, BadBinary, ElfFile, SectionHeader, Segment
 from ebpfprof.binary.elf_records import (
     DT_JMPREL,
     DT_PLTRELSZ,
     DT_RELA,
     DT_RELASZ,
+    DT_SONAME,
     RELOCATION,
     records,
 )
@@ -67,6 +68,8 @@ class MemoryCall(NamedTuple):
 def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     """Through the C library, through any function like `syscall`, and by the instruction."""
     slots = _import_slots(elf)
+    if not slots and DT_SONAME in elf.dynamic and sum(p.size for p in _code(elf)) > _CHUNK:
+        return []  # Large libraries take long to read, and leave system calls to the C library.
     callees, places = dict(slots), list[int]()
     for start, code in _chunks(elf):
         places += _system_calls(start, code)
@@ -103,10 +106,16 @@ def _import_slots(elf: ElfFile) -> dict[int, str]:
 
 def _chunks(elf: ElfFile) -> Iterator[tuple[int, U8]]:
     """They overlap by an instruction."""
-    for segment in elf.segments:
-        for skip in range(0, segment.size if segment.executable else 0, _CHUNK):
-            code = elf.read_at(segment.offset + skip, min(_CHUNK + 16, segment.size - skip))
-            yield segment.address + skip, np.frombuffer(code + bytes(8), np.uint8)
+    for part in _code(elf):
+        for skip in range(0, part.size, _CHUNK):
+            code = elf.read(part.address + skip, min(_CHUNK + 16, part.size - skip))
+            yield part.address + skip, np.frombuffer(code + bytes(8), np.uint8)
+
+
+def _code(elf: ElfFile) -> Sequence[SectionHeader | Segment]:
+    """An executable segment may also hold constants, by the gigabyte in a library for a GPU."""
+    sections = [section for section in elf.sections if section.flags & SHF_EXECINSTR]
+    return sections or [segment for segment in elf.segments if segment.executable]
 
 
 def _words(code: U8, places: I64) -> I64:
