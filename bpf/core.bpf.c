@@ -23,6 +23,7 @@ int follow_fork(struct raw_arguments *arguments)
     struct task_struct *forking = (void *)arguments->values[0];
     struct task_struct *forked = (void *)arguments->values[1];
     u32 parent_pid = process_id(forking), child_pid = process_id(forked);
+    notice_spawn();
     if (child_pid == parent_pid || !child_pid)
         return 0;
     struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);

@@ -48,6 +48,7 @@ struct thread_faults {
     u64 seen;     /* the kernel's count when the thread was last sampled */
     u64 seen_at;
     u64 deferred_with; /* the layout of its last walk, plus 1, if that was deferred */
+    u64 spawned;       /* a thread or a process, since the last census */
     /* The rest is the census's own. */
     u64 counted;
     u64 marked;
@@ -74,6 +75,15 @@ INLINE struct thread_faults *thread_account(struct task_struct *task,
         thread->seen_at = now;
     }
     return thread;
+}
+
+/* For the hook on fork. A short thread has events only if it inherits them. */
+INLINE void notice_spawn(void)
+{
+    struct thread_faults *thread =
+        bpf_task_storage_get(&thread_faults, bpf_get_current_task_btf(), NULL, 0);
+    if (thread)
+        thread->spawned = true;
 }
 
 /* For the CPU sampler. */

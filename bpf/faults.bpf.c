@@ -188,7 +188,8 @@ int take_census(struct bpf_iter__task *context)
 
     u64 faults = count - thread->counted, switches = COUNTERS(task)->nvcsw + COUNTERS(task)->nivcsw;
     thread->counted = count;
-    if (faults) {
+    if (faults || thread->spawned) {
+        thread->spawned = false;
         thread->watch_until = now + WATCH;
         thread->watch_until_switches = switches + WATCH_SWITCHES;
     }

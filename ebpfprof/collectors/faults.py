@@ -33,8 +33,8 @@ _FIRST_CREDIT_NS = MILLISECOND
 _LEAST_CREDIT_NS = 200_000
 """With less, a window would go on opening and closing."""
 _CYCLE_NS = 100 * MILLISECOND
-_CONSIDERATE_WINDOW_NS = 25 * MILLISECOND
-"""While other processes fault much."""
+_CONSIDERATE_SHARE = 0.3
+"""Of a cycle: the longest window while other processes fault much."""
 _OWN_SHARE = 0.01
 """Of a core, for the census and for opening events. With many threads, cycles get longer."""
 _MOST_THREADS = 128
@@ -68,7 +68,7 @@ class FaultCollector(Collector):
         self._listening = False
         self._due: int | None = None
         """When to choose threads again, if that is before the next tick."""
-        self._earliest = 0
+        self._earliest, self._cycle_ns = 0, float(_CYCLE_NS)
         self._duty = Duty()
         self._opened_at = self._paid_at = 0
         self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
@@ -127,7 +127,7 @@ class FaultCollector(Collector):
     @property
     def _window_end(self) -> int | None:
         if self._events and self._bystanders.busy:
-            return self._opened_at + _CONSIDERATE_WINDOW_NS
+            return self._opened_at + round(self._cycle_ns * _CONSIDERATE_SHARE)
         return None
 
     @property
@@ -158,8 +158,8 @@ class FaultCollector(Collector):
         elif self._outdated(tids, now, choose):
             self._open(tids, now)
         if choose:
-            cycle = max(_CYCLE_NS, (time.thread_time_ns() - began) / _OWN_SHARE)
-            self._earliest = now + round(cycle * random.uniform(0.5, 1.5))
+            self._cycle_ns = max(_CYCLE_NS, (time.thread_time_ns() - began) / _OWN_SHARE)
+            self._earliest = now + round(self._cycle_ns * random.uniform(0.5, 1.5))
         if tids and not self._events:
             self._plan_window(now)
 
@@ -177,7 +177,7 @@ class FaultCollector(Collector):
         """A target that earns next to nothing is left to the ticks and the CPU sampler."""
         wanting = _LEAST_CREDIT_NS - self._allowance.credit
         if wanting < self._allowance.income * SECOND:
-            pause = round(_CYCLE_NS * random.uniform(0.4, 0.8))
+            pause = round(self._cycle_ns * random.uniform(0.4, 0.8))
             self._due = max(self._earliest, now + pause)
         else:
             self._listen()
@@ -206,7 +206,7 @@ class FaultCollector(Collector):
 
     def _open(self, tids: frozenset[int], now: int) -> None:
         control, replaced = self._control, self._events
-        period = max(1, round(self._period * random.uniform(0.8, 1.2))) | 1
+        period = int(self._period * random.uniform(0.8, 1.2)) | 1
         control["period"], control["weight"] = period, int(period * _SLACK)
         control["fault_price"] = period * prices.COUNT_NS + prices.ENTRY_NS
         if replaced is None:
@@ -270,7 +270,11 @@ class FaultCollector(Collector):
     def _choose_period(self, counts: Counts, standing_ns: int, elapsed_ns: int) -> None:
         """Walks get half of the income; in windows, as much as having the events open costs."""
         if elapsed_ns > 0:
-            for_walks = max(self._allowance.income * elapsed_ns / 2, standing_ns, 1)
+            # Savings count, or a thread with fewer faults in a window than a period would get none.
+            means = self._allowance.income + max(0, self._allowance.credit) / SECOND
+            if self._bystanders.busy:
+                means /= _CONSIDERATE_SHARE
+            for_walks = max(means * elapsed_ns / 2, standing_ns, 1)
             wanted = counts.faults * self._walk_ns / for_walks
             # It rises at once and falls slowly, for programs that fault in bursts.
             faded = self._period * 0.5 ** (elapsed_ns / SECOND)

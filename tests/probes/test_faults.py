@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 import pytest
@@ -11,6 +12,18 @@ from ebpfprof.process import procfs
 from tests.probes.running import PIPES, tell
 from tests.profiling import attached, run, started, under
 from tests.system.host import Cgroup
+
+SHORT_THREADS = """
+import mmap, threading
+def touch():
+    mmap.mmap(-1, 100 * 4096)[::4096] = bytes(100)
+    sum(range(300_000))
+print(flush=True)
+input()
+for _ in range(200):
+    (thread := threading.Thread(target=touch)).start()
+    thread.join()
+"""
 
 
 def profile_faults(build, tmp_path, rounds, *flags):
@@ -87,6 +100,16 @@ def test_the_total_holds_for_a_swarm_of_short_processes(tmp_path):
             shell.stdout.readline()
             counted = faults_with_children(shell.pid) - before
     assert profile.report["page_faults"]["count"] == pytest.approx(counted, rel=0.02)
+
+
+def test_short_threads_get_stacks(tmp_path):
+    with started([sys.executable, "-IS", "-c", SHORT_THREADS], **PIPES) as program:
+        program.stdout.readline()
+        with attached(tmp_path / "faults", program.pid, flags=["--no-web", "--no-gc"]) as profile:
+            program.communicate("\n")
+    stacks = profile.folded(profile="page_faults")
+    assert stacks.total() > 200 * 100
+    assert under(stacks, "touch").total() > 0.5 * (stacks - under(stacks, "[skipped]")).total() > 0
 
 
 def faults_with_children(pid):
