@@ -9,6 +9,7 @@ import numpy as np
 from ebpfprof import heap_facts
 from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.collectors.heap.estimate import Estimate
 from ebpfprof.collectors.heap.interval import Interval
 from ebpfprof.collectors.heap.own_time import Bounded
@@ -24,11 +25,12 @@ from ebpfprof.units import SECOND
 
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
+_BRIEF_NS = SECOND // 50
 _MOSTLY_ARMED = 0.9
 
 
 class Account:
-    def __init__(self, context: Context, image: Image) -> None:
+    def __init__(self, context: Context, image: Image, clock: CpuClock) -> None:
         self._context, self._journal = context, context.journal
         self.image = image
         self.summary = heap_facts.Summary(mode=context.settings.heap)
@@ -47,8 +49,9 @@ class Account:
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
         self._pace, self._estimate = Pace(), Estimate()
         self._allocated = Sums.empty(2)
-        self._cpu_ns = self._weighed_cpu_ns = self._gap_cpu_ns = 0
-        """The process's CPU time when last read, at its last window, and in the gap since."""
+        self._clock = clock
+        self._gap_cpu_ns = 0
+        """What the process is known to have used since its last window."""
         self._threads: dict[int, int] = {}
         self._first_mapped = 0
         self._most_live = math.inf
@@ -91,8 +94,7 @@ class Account:
 
     def add_gap(self, gap: Gap) -> None:
         self.summary.unwatched_ns = gap.end - gap.since
-        self._read_cpu_time()
-        self._gap_cpu_ns = self._cpu_ns - self._weighed_cpu_ns
+        self._gap_cpu_ns = self._clock.used_until(gap.end)
 
     def weigh(
         self, window: Window, sightings: Rows, trap_ns: int
@@ -100,17 +102,13 @@ class Account:
         """The scale of each thread that it met, and the time that it stands for."""
         if self._context.settings.max_overhead is None:
             return {}, 0
-        self._read_cpu_time()
-        first, used = not self._weighed_cpu_ns, self._cpu_ns - self._weighed_cpu_ns
-        self._weighed_cpu_ns, self._gap_cpu_ns = self._cpu_ns, 0
+        self._clock.take(window.since)
+        used, self._gap_cpu_ns = self._clock.take(window.end), 0
         armed = window.number == self.continuous
-        if first or (
-            armed and window.cost_ns > used // 2 and window.start == self._continuous_since
-        ):
-            # The process's clock was not read before, or shows little but the probes.
-            own = Bounded(
-                *(ns * window.scale for ns in self._pace.own_ns(window, sightings, trap_ns))
-            )
+        crowded = window.end - window.start < _BRIEF_NS or window.cost_ns > used // 2
+        if armed and crowded and window.start == self._continuous_since:
+            # The process's clock is too coarse for this, or shows little but the probes.
+            own = self._pace.own_ns(window, sightings, trap_ns)
         else:
             own = Bounded(*[max(used - window.cost_ns, used // 10)] * 3)
         self.summary.cpu_ns += round(own.likely)
@@ -172,7 +170,7 @@ class Account:
         self._set_level(Sums.empty(2), now)
 
     def record_size(self, now: int, net_blocks: int) -> None:
-        self._read_cpu_time()
+        self._clock.read()
         lines = procfs.read(self.image.any_thread, "status").splitlines()
         sizes = {f[0]: int(f[1]) * 1024 for f in map(str.split, lines[1:]) if f[-1:] == ["kB"]}
         if "RssAnon:" in sizes:
@@ -185,10 +183,6 @@ class Account:
             self._most_live = max(values["heap_bytes"], sizes["VmData:"] - self._first_mapped)
             process = self._journal.process_id(self.image)
             self._journal.emit(Readings(self._journal.since_start(now), process, values))
-
-    def _read_cpu_time(self) -> None:
-        if self.image.end is None:
-            self._cpu_ns = max(self._cpu_ns, procfs.cpu_nanoseconds(self.image.pid))
 
     def _add_unwatched(self, now: int) -> None:
         """No window will stand for the time since the last, so the others do."""

@@ -10,6 +10,7 @@ from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.heap import allocators
 from ebpfprof.collectors.heap.account import Account
+from ebpfprof.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.collectors.heap.origins import Origin, Origins
 from ebpfprof.collectors.heap.own_time import Bounded
 from ebpfprof.collectors.heap.sightings import Sightings
@@ -63,6 +64,7 @@ class HeapCollector(ProbeCollector):
         """By PID: a brief program may end before it is looked at, probed as the one before it."""
         self._lost_before: dict[int, int] = {}
         """By PID: the frees that earlier processes lost, which had the same entry in the kernel."""
+        self._clocks: dict[int, CpuClock] = {}
         self._origins = Origins()
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
@@ -106,6 +108,7 @@ class HeapCollector(ProbeCollector):
             self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
             lost = self._kernel_view(image)["lost_frees"]
             self._lost_before.setdefault(image.pid, int(lost))
+            self._clocks.setdefault(image.pid, CpuClock(image.pid)).read()
         return choice.probes
 
     def image_changed(self, image: Image) -> None:
@@ -117,7 +120,8 @@ class HeapCollector(ProbeCollector):
         if not window.image.name:  # a command that has yet to exec
             return
         if (account := self._accounts.get(window.image)) is None:
-            account = self._accounts[window.image] = Account(self.context, window.image)
+            clock = self._clocks.get(window.image.pid) or CpuClock(window.image.pid)
+            account = self._accounts[window.image] = Account(self.context, window.image, clock)
         before = account.continuous
         account.add_window(window)
         if before is not None and before != account.continuous:
@@ -229,7 +233,7 @@ class HeapCollector(ProbeCollector):
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
         for pid in [p for p in self._allocators if not self.context.unwinder.images.knows(p)]:
-            del self._allocators[pid], self._lost_before[pid]
+            del self._allocators[pid], self._lost_before[pid], self._clocks[pid]
             self.bpf.maps["heap_code"].delete(pid)
 
     def _tend_survivors(self, now: int) -> None:

@@ -129,8 +129,9 @@ class Pace:
         if main:
             stands_for = min(max(stands_for * (_LUCK if seen.woke else 1), load * period), owed)
         weight = seen.weight if seen.amid else 1
-        stands_for = min(weight * stands_for, self._owed_ns)
-        self._owed_ns -= stands_for
+        # The thread's own clock is the finer one.
+        stands_for = min(weight * stands_for, max(self._owed_ns, owed))
+        self._owed_ns = max(self._owed_ns - stands_for, 0)
         thread.owed_ns = min(max(owed - stands_for, 0), _LUCK * period)
 
         low = 1 + stands_for / own.high
