@@ -17,13 +17,15 @@ def write(path):
     return _write(path, summary, readings)
 
 
-def write_windowed(path, growth, **more):
-    """Windows saw those 6,400 bytes a second, while the process grew by `growth`."""
+def write_windowed(path, growth, times=1, **more):
+    """Windows saw `times` those 6,400 bytes a second, while the process grew by `growth`."""
     summary = heap_facts.Summary("glibc", "windowed", 0, 30 * SECOND, SECOND, samples=29000)
     summary = msgspec.structs.replace(summary, **more)
     readings = [Readings(s * SECOND, 1, {"heap_bytes": growth * s}) for s in range(1, 30)]
     slices = heap_facts.SLICES
-    kept = heap_facts.Survivors(0, [5] * slices, [30 * 6400 // slices] * slices, 0, 0, 0, True)
+    kept = heap_facts.Survivors(
+        0, [5] * slices, [30 * 6400 * times // slices] * slices, 0, 0, 0, True
+    )
     return _write(path, summary, readings, survivors=[kept], evidence_end_ns=30 * SECOND)
 
 

@@ -63,7 +63,7 @@ def test_a_few_samples_are_no_lower_bound(tmp_path, samples, words):
 
 def estimated(path, growth=0, low=0.5, high=4.0, chance=0.0, windows=40):
     margins = dict.fromkeys(("bytes", "blocks"), heap_facts.Margin(low, high, chance))
-    return made_up.write_windowed(path, growth, margins=margins, windows=windows)
+    return made_up.write_windowed(path, growth, 10, margins=margins, windows=windows)
 
 
 def test_every_view_gives_the_same_interval(tmp_path):
@@ -99,11 +99,18 @@ def test_one_window_gives_a_wide_interval_and_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("growth", "rate"), [(5000, None), (15_000, 15_000), (70_000, 70_000), (10**8, 3 * 256_000)]
+    ("growth", "low", "rate"),
+    [
+        (70_000, 0.5, 70_000),
+        (10**8, 0.5, 3 * 4 * 64_000),
+        (15_000, 1, None),
+        (15_000, 0.5, 15_000),
+        (5000, 0.001, None),
+    ],
 )
-def test_a_leaks_rate_stays_within_what_the_windows_allow(tmp_path, growth, rate):
-    """They saw 32,000 to 256,000 bytes a second stay. Too little growth refutes them."""
-    with Recording.open(estimated(tmp_path / "r", growth, low=5, high=40)) as recording:
+def test_a_leaks_rate_stays_within_what_the_windows_allow(tmp_path, growth, low, rate):
+    """They saw 64,000 bytes a second stay, which too little growth refutes."""
+    with Recording.open(estimated(tmp_path / "r", growth, low)) as recording:
         leak = report.document(recording)["leaks"][0]
     assert (leak["verdict"] == "growing") == bool(rate)
     assert math.isclose(leak["bytes_per_second"] or 0, rate or 0, rel_tol=0.01)

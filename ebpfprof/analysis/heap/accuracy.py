@@ -65,7 +65,7 @@ class Accuracy(NamedTuple):
             return {Basis.LOWER_BOUND: "lower bounds", Basis.ROUGH: "very rough"}.get(self.basis)
         only = "only " if self.windows < _FEW_WINDOWS else ""
         return (
-            f"estimates from {only}{text.counted(max(self.windows, 1), 'window')}: between "
+            f"estimates from {only}{text.counted(self.windows, 'window')}: between "
             f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
         )
 
@@ -75,7 +75,7 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
     if not windowed:
         return Accuracy(Basis.COUNTED if exact else Basis.SAMPLED)
     if all(summary.margins for summary in windowed):
-        windows = sum(summary.windows for summary in windowed)
+        windows = sum(max(summary.windows, 1) for summary in windowed)
         intervals = (_interval(processes, name) for name in ("bytes", "blocks"))
         return Accuracy(Basis.ESTIMATED, next(intervals), next(intervals), windows)
     surely_more = all(

@@ -3,10 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from ebpfprof import text
@@ -81,13 +79,9 @@ class _Trial:
         for index, bucket, _, blocks in details.lifetimes:
             self._freed_late[details.stacks[index]] += blocks if bucket >= late else 0
         self._survivors: defaultdict[int, list[Survivors]] = defaultdict(list)
-        # The rules reason from the least that the survivors stand for.
-        least, self._leeway = _least_and_leeway(summary)
         for survivors in details.survivors:
-            sizes = [round(size * least) for size in survivors.intact_bytes]
-            self._survivors[details.stacks[survivors.stack]].append(
-                msgspec.structs.replace(survivors, intact_bytes=sizes)
-            )
+            self._survivors[details.stacks[survivors.stack]].append(survivors)
+        self._least, self._most = _range_of_rates(summary)
 
     def leaks(self, stacks: list[int]) -> list[Leak]:
         heap, by_caller = self._heap, defaultdict[Label, list[int]](list)
@@ -157,7 +151,7 @@ class _Trial:
     def _growth(self) -> Growth:
         times, blocks = self._heap.recording.readings("heap_net_blocks", self._process)
         ends = np.interp([self._steps[0], self._steps[-1]], times, blocks) if len(times) else [0, 0]
-        return Growth(self.growth_rate, ends[1] - ends[0])
+        return Growth(self.growth_rate, ends[1] - ends[0], self._least)
 
     def _steady_rate(self, reading: str) -> float:
         times, sizes = self._heap.recording.readings(reading, self._process)
@@ -174,35 +168,37 @@ class _Trial:
         # than the probes.
         staying = sum(
             rules.staying_rate(survivors, self._span)
-            for survivors in chain(*self._survivors.values())
+            for survivors in self._details.survivors
             if not survivors.recycled and survivors.freed_late <= sum(survivors.intact) / 10
         )
         measured = self._growth.bytes_per_second
         factor = max(measured / max(staying, whole), min(1, measured / whole))
-        factor = min(factor, self._leeway)
-        return [leak._replace(judgement=_scaled(leak.judgement, factor)) for leak in found]
+        factor = min(factor, self._most)
+        return [
+            leak._replace(judgement=_scaled(leak.judgement, factor, self._least)) for leak in found
+        ]
 
 
-def _least_and_leeway(summary: Summary) -> tuple[float, float]:
-    """The share of the windows' amounts that is sure, and how many times that they can be."""
+def _range_of_rates(summary: Summary) -> tuple[float, float]:
+    """The least and the most that a rate can be, in proportion to what the windows give."""
     if not summary.margins:
         return 1, math.inf
     lows, highs = zip(*map(factors, summary.margins.values()), strict=True)
-    return min(lows), _SURVIVORS_LUCK * max(highs) / max(min(lows), 1e-9)
+    return min(lows), _SURVIVORS_LUCK * max(highs)
 
 
-def _scaled(judgement: Judgement, factor: float) -> Judgement:
+def _scaled(judgement: Judgement, factor: float, least: float) -> Judgement:
     """Other growth cannot be told from the leak's, so the windows' own, lower figure is kept."""
     if not (seen := judgement.bytes_per_second):
         return judgement
-    if factor <= _WITHIN_OVERHEAD:
+    if factor <= _WITHIN_OVERHEAD * least:
         return judgement._replace(bytes_per_second=seen * factor)
     evidence = (
-        f"{judgement.evidence}; windows saw {text.size(seen)}/s, and the rest is its share of the "
-        "process's growth, which is too much if other memory grows"
+        f"{judgement.evidence}; windows saw {text.size(seen * least)}/s or more, and the rest is "
+        "its share of the process's growth, which is too much if other memory grows"
     )
     return judgement._replace(
-        evidence=evidence, bytes_per_second=seen * factor, least_bytes_per_second=seen
+        evidence=evidence, bytes_per_second=seen * factor, least_bytes_per_second=seen * least
     )
 
 

@@ -24,6 +24,7 @@ _FEWEST_UNDISPUTED = 5
 """Where no block of the site was freed late or reused unseen."""
 _SIGMAS = 3.3
 _FEWEST_SAMPLES = 20
+_LEAST_BELIEVED = 0.35
 # So many blocks were due in a time without any, which chance does once in a thousand times.
 _OVERDUE = 7
 
@@ -54,6 +55,12 @@ class Growth(NamedTuple):
     """0 unless it grew in both halves."""
     blocks: float
     """Allocations less frees. It means something only if no call was missed."""
+    least: float = 1
+    """The least share of the windows' amounts that is real."""
+
+    def can_hold(self, rate: float) -> bool:
+        """An estimate is seldom as far off as its interval allows, and to accuse is worse."""
+        return 0 < rate * max(self.least, _LEAST_BELIEVED) <= 3 * self.bytes_per_second
 
 
 class Levels(NamedTuple):
@@ -133,7 +140,7 @@ def judge_survivors(
     if not _is_steady(found.intact, thirds):
         return Judgement(Verdict.INCONCLUSIVE, f"{stayed}, but not at a steady rate", blocks=kept)
     rate = staying_rate(found, span_ns)
-    if rate > 3 * growth.bytes_per_second or not growth.bytes_per_second:
+    if not growth.can_hold(rate):
         doubt = f"{stayed}, but the heap has not grown to match"
         return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
     return Judgement(Verdict.GROWING, f"{stayed}, from all through the run", rate, kept)

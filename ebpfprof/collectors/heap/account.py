@@ -25,7 +25,7 @@ from ebpfprof.units import SECOND
 
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
-_BRIEF_NS = SECOND // 50
+_BRIEF_NS = SECOND // 10
 _MOSTLY_ARMED = 0.9
 
 
@@ -105,18 +105,19 @@ class Account:
         self._clock.take(window.since)
         used, self._gap_cpu_ns = self._clock.take(window.end), 0
         armed = window.number == self.continuous
-        crowded = window.end - window.start < _BRIEF_NS or window.cost_ns > used // 2
-        if armed and crowded and window.start == self._continuous_since:
+        outside, inside = max(used - window.cost_ns, used // 10), Bounded(0, 0, 0)
+        crowded = window.end - window.since < _BRIEF_NS or window.cost_ns > used // 2
+        if crowded and window.start == (self._continuous_since if armed else self._armed[0][0]):
             # The process's clock is too coarse for this, or shows little but the probes.
-            own = self._pace.own_ns(window, sightings, trap_ns)
-        else:
-            own = Bounded(*[max(used - window.cost_ns, used // 10)] * 3)
+            inside = self._pace.own_ns(window, sightings, trap_ns)
+            outside = 0 if armed else max(used - window.cost_ns - round(inside.likely), 0)
+        own = Bounded(*(ns + outside for ns in inside))
         self.summary.cpu_ns += round(own.likely)
         span = self._estimate.add_window(window, own, armed=armed, met=len(sightings) > 0)
         if armed:
             self._pace.keep_up(sightings)
             return {}, span
-        return self._pace.scales(window, sightings, round(own.likely), trap_ns), span
+        return self._pace.scales(window, sightings, outside, trap_ns), span
 
     def add_tallies(self, rows: Rows, now: int) -> None:
         """`scale` makes a row stand for the time between windows too."""

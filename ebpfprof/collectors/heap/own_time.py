@@ -112,7 +112,7 @@ class Sighting:
         cheapest = emulated * (min(fastest, trap) + trap) / 2 + row["stepped_ns"] / 2
         most_within = max(row["gaps_ns"] - cheapest, _NOISE_SHARE * self._traps)
 
-        burst = self.between.cpu / self.between.sleeps if self.between.sleeps else math.inf
+        burst = _usual_burst(self.between, first)
         waited, rest = max(first.time - window.start, 0), max(window.end - self.last.time, 0)
         head, tail = min(max(row["head_ns"], 0), waited), min(row["tail_ns"] or burst, rest)
         running = head == waited  # when the window opened
@@ -165,3 +165,11 @@ class Sighting:
         weights /= weights.sum()
         least = logs[weights.cumsum().searchsorted(_UNLIKELY)]
         return math.exp(least), math.exp(weights @ logs)
+
+
+def _usual_burst(lately: Moment, ever: Moment) -> float:
+    """The CPU time from one sleep to the next."""
+    if lately.sleeps:
+        return lately.cpu / lately.sleeps
+    too_soon_to_tell = lately.cpu * ever.sleeps < ever.cpu
+    return ever.cpu / ever.sleeps if ever.sleeps and too_soon_to_tell else math.inf
