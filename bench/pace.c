@@ -1,7 +1,6 @@
-/* pace calls|faults SECONDS: prints the CPU nanoseconds of one call of `step`, or of one fault. */
+/* pace SECONDS: prints the CPU nanoseconds of one call of `step`. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <time.h>
 
 #define BATCH 1024
@@ -18,15 +17,6 @@ __attribute__((noipa)) long step(long number)
     return leaf(number) + number;
 }
 
-static void fault(void)
-{
-    char *pages = mmap(NULL, BATCH * 4096, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    madvise(pages, BATCH * 4096, MADV_NOHUGEPAGE);
-    for (long page = 0; page < BATCH; page++)
-        ((volatile char *)pages)[page * 4096] = 1;
-    munmap(pages, BATCH * 4096);
-}
-
 static double cpu_seconds(void)
 {
     struct timespec now;
@@ -38,12 +28,9 @@ int main(int count, char **words)
 {
     long done = 0;
     double start = cpu_seconds(), spent = 0;
-    for (; spent < atof(words[2]); spent = cpu_seconds() - start, done += BATCH) {
-        if (words[1][0] == 'f')
-            fault();
-        else
-            for (long number = 0; number < BATCH; number++)
-                step(number);
+    for (; spent < atof(words[1]); spent = cpu_seconds() - start, done += BATCH) {
+        for (long number = 0; number < BATCH; number++)
+            step(number);
     }
     printf("%f\n", spent * 1e9 / done);
     return 0;

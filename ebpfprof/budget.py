@@ -13,7 +13,7 @@ from ebpfprof.units import SECOND
 
 Clock = Callable[[], int]
 
-PRIORITY = ("tracking", "cpu", "gc", "managed", "locks", "off_cpu", "page_faults", "heap")
+PRIORITY = ("tracking", "cpu", "gc", "managed", "locks", "off_cpu", "forks", "page_faults", "heap")
 AIM = 0.9
 """Of the limit. Costs are estimates, and are booked after they have been paid."""
 _CAPS = {"tracking": 1 / 12, "page_faults": 1 / 4}

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from ebpfprof.collectors.collector import Collector, Context
+from ebpfprof.collectors.forks import forks_too_often
 from ebpfprof.collectors.settings import DEFAULT_OVERHEAD
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.coverage import Coverage
@@ -34,6 +35,15 @@ _MINIMUM_AGE_NS = 500 * 10**6
 # A host may have hundreds of probed processes, most of them quiet.
 _SYSTEM_SLICE_NS = 10**9
 _DELAY_NS, _MOST_DELAY_NS = MILLISECOND, 5 * MILLISECOND
+_FIRST_WINDOW_NS = _DELAY_NS // 2
+_FORKS_TOO_OFTEN = (
+    "it forks so often that they would exceed --max-overhead, since a probe makes every later fork "
+    "dearer. Raise that to probe it"
+)
+_TOO_IDLE = (
+    "The target used too little CPU for --max-overhead to pay for any {name} probe. Profile it "
+    "under load, or give --max-overhead off."
+)
 _TOO_YOUNG = (
     "Some processes ended within half a second, before their allocations and locks were probed, so "
     "those profiles lack them. `ebpfprof run --max-overhead off` probes them at once."
@@ -102,9 +112,10 @@ class ProbeCollector(Collector):
         self._starting: list[Schedule] = []
         self._ending: list[Schedule] = []
         self._undecided: set[Subject] = set()
+        self._earning: set[Subject] = set()
         self._news: deque[News] = deque()
         self._coverage = Coverage(self.name, context.journal)
-        self._probing = self.stopped = False
+        self._probing = self.stopped = self._ever_began = False
 
     @property
     def is_loaded(self) -> bool:
@@ -157,8 +168,14 @@ class ProbeCollector(Collector):
             self._retire(subject)
             self._undecided.discard(self._subjects.pop(image.pid))
         if current and wanted:
-            new = Subject(current, self.context.movers, self.divisible)
-            self._decide(self._subjects.setdefault(image.pid, new))
+            if image.pid not in self._subjects:
+                self._subjects[image.pid] = new = Subject(
+                    current, self.context.movers, self.divisible
+                )
+                older = not self._probing or current.start <= self.context.journal.start
+                if current.name and older:
+                    new.cpu_at_attach = procfs.cpu_nanoseconds(image.pid)
+            self._decide(self._subjects[image.pid])
 
     def start(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -181,6 +198,10 @@ class ProbeCollector(Collector):
             os.eventfd_read(self._wakeup)
         for subject in list(self._undecided):
             self._decide(subject)
+        earning, self._earning = self._earning, set()
+        for subject in earning:
+            if self._subjects.get(subject.image.pid) is subject:
+                self._apply(subject)
         self._hear()
 
     def tick(self, now: int) -> None:
@@ -199,6 +220,10 @@ class ProbeCollector(Collector):
             self.context.journal.notice(f"probes.search.{binary.name}", text)
 
     def stop(self) -> None:
+        if self._earning and not self._ever_began and not self.context.unwinder.system_wide:
+            self.context.journal.notice(
+                f"probes.{self.name}.idle", _TOO_IDLE.format(name=self.name)
+            )
         self.stopped, self._probing = True, False
         self._undecided.clear()
         for subject in self._subjects.values():
@@ -293,28 +318,41 @@ class ProbeCollector(Collector):
                 self._blind_until[subject.image] = time.monotonic_ns()
             self._retire(subject)
             return
-        if subject.schedule is None:
-            if has_shadow_stack(subject.image):
-                subject.given_up = True
-                self.gave_up(
-                    subject.image, "it has a shadow stack, which some kernels' probes upset"
-                )
-                return
+        if subject.schedule is None and self._may_begin(subject):
             pid, pacing = subject.image.pid, self._full_pacing()
             cpu = functools.partial(procfs.cpu_nanoseconds, pid)
             allowance = functools.partial(self.context.budget.allowance, self.name, pid, cpu)
             parts = (self.context.arming, self._programs(), pacing, allowance)
-            subject.schedule = Schedule(*parts, subject.image, self._tell)
+            subject.schedule, self._ever_began = Schedule(*parts, subject.image, self._tell), True
             self._starting.append(subject.schedule)
             if self.context.unwinder.system_wide:
                 subject.schedule.slice_ns = _SYSTEM_SLICE_NS
-            newborn = subject.image.start > self.context.journal.start
-            if newborn and pacing.budgeted and not pacing.start_wide:
+            if subject.image.start > self.context.journal.start and self._starts_narrow:
                 subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS
-        schedule = subject.schedule
-        if schedule.probes != subject.probes:
+        if (schedule := subject.schedule) and schedule.probes != subject.probes:
             schedule.probes = subject.probes
             self.context.arming.resume(schedule.task)
+
+    @property
+    def _starts_narrow(self) -> bool:
+        return (pacing := self._full_pacing()).budgeted and not pacing.start_wide
+
+    def _may_begin(self, subject: Subject) -> bool:
+        """A process that was running before us first earns its window, and shows how it forks."""
+        image, settings, refusal = subject.image, self.context.settings, None
+        if self._starts_narrow and subject.cpu_at_attach is not None and not settings.leak_hunt:
+            used = procfs.cpu_nanoseconds(image.pid) - subject.cpu_at_attach
+            if used * (settings.max_overhead or 1) < _FIRST_WINDOW_NS:
+                self._earning.add(subject)
+                return False
+        if has_shadow_stack(image):
+            refusal = "it has a shadow stack, which some kernels' probes upset"
+        elif self._starts_narrow and forks_too_often(self.context, image.pid, time.monotonic_ns()):
+            refusal = _FORKS_TOO_OFTEN
+        if refusal:
+            subject.given_up = True
+            self.gave_up(image, refusal)
+        return not refusal
 
     def _tell(self, news: News) -> None:
         """On the arming thread. The loop comes by often enough."""

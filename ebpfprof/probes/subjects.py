@@ -26,6 +26,8 @@ class Subject:
     probes: tuple[Probe, ...] = ()
     schedule: Schedule | None = None
     given_up: bool = False
+    cpu_at_attach: int | None = None
+    """Its CPU clock then, if it was running before."""
     hold: Hold | None = None
     """Why some of `chosen` are withheld, or were at first."""
     has_own_probes: bool = False

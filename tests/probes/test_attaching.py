@@ -41,7 +41,7 @@ def test_a_command_is_probed_from_its_first_instruction(build, tmp_path, way, fl
     assert not under(stacks, "[truncated]") and not under(stacks, "[lost]")
     assert under(stacks, "main", "outer", "moved").total() == CALLS
     returns = sum(count for stack, count in stacks.items() if stack[-1] == "outer")
-    assert returns == 2 * CALLS
+    assert returns == CALLS
 
 
 def test_a_semaphore_that_lld_maps_twice_is_raised_once_the_loader_is_done(build, tmp_path):
