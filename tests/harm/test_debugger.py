@@ -1,6 +1,7 @@
 """A debugger's breakpoint works where a probe was, and leaves nothing behind."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -39,9 +40,12 @@ def debug(pid, address):
 def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, attempt):
     """The sibling is probed in the same library, and would keep the kernel's claim on the traps."""
     program, flags = build("probed.c", "-pthread"), ["--no-web", "--max-overhead", budget]
+    # The claim is on the file, so other tests' profilers must not have probes in it.
+    shutil.copy(needs.LIBRARIES / "libc.so.6", tmp_path)
+    command = ["env", f"LD_LIBRARY_PATH={tmp_path}", program, "seldom", 100]
     with (
-        target(program, "seldom", 100) as debugged,
-        target(program, "seldom", 100) as sibling,
+        target(*command) as debugged,
+        target(*command) as sibling,
         profiling.attached(tmp_path / "r", debugged.pid, sibling.pid, flags=flags) as profile,
     ):
         assert debug(debugged.pid, await_probe_in_free(debugged.pid)) == STOPS
