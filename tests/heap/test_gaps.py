@@ -6,11 +6,20 @@ from tests import profiling
 from tests.heap import programs
 
 
-def test_time_for_which_the_budget_bought_no_window(build, tmp_path):
+STINGY = ["--no-gc", "--max-overhead", "0.001"]
+
+
+def test_a_target_that_never_earns_a_window(build, tmp_path):
     with programs.waiting([programs.built(build, "heap_ledger.c"), 10**12, "mix"]) as target:
         programs.go(target)
-        flags = ["--no-web", "--no-gc", "--max-overhead", "0.001", "-o", tmp_path / "r"]
-        text = profiling.ebpfprof("attach", target.pid, "-d", 3, *flags).stdout
+        flags = ["--no-web", *STINGY, "-o", tmp_path / "r"]
+        text = profiling.ebpfprof("attach", target.pid, "-d", 1, *flags).stdout
+    assert "too little CPU for --max-overhead" in text and "HEAP" not in text
+
+
+def test_time_for_which_the_budget_bought_no_window(tmp_path):
+    script = "my @kept; while ((times)[0] < 2) { @kept = map { 'x' x 200 } 1 .. 100 }"
+    text = profiling.run(tmp_path / "r", ["perl", "-e", script], STINGY).stderr
     assert "The heap was not watched in the last" in text
     with Recording.open(tmp_path / "r") as recording:
         assert max(armed_share(recording, "heap").values()) < 0.1
