@@ -302,6 +302,13 @@ APART void *crowd(void *unused)
     return NULL;
 }
 
+/* Work, of which the probes may take their share. */
+APART void *computer(void *unused)
+{
+    spin(deadline - now());
+    return NULL;
+}
+
 /* Two threads on one CPU, which switch as fast as they can. */
 static int there[2], back[2];
 
@@ -413,7 +420,7 @@ static const struct scene {
     {"reader", reader},   {"variants", variants},   {"canceller", canceller},
     {"crowd", crowd},     {"ping", ping},           {"pong", pong},
     {"hammer", hammer},   {"idle", idle, 1},        {"deadlocked", deadlocked, 1},
-    {"batcher", batcher},
+    {"batcher", batcher}, {"computer", computer},
 };
 
 static int start_scenes(char **names, int endless, pthread_t *threads)

@@ -9,6 +9,8 @@ from tests import needs, profiling
 from tests.waiting.scenes import PIPES, attach, built, near, summed, table, weight
 
 KNOWN = "napper contender contender idle deadlocked deadlocked"
+WORKING = f"{KNOWN} computer"
+"""A budget is a share of CPU time, and the others use next to none."""
 VARIANTS = "writer reader variants canceller"
 SECONDS = 3
 UNLIMITED = ["--off-cpu", "--locks", "--no-gc", "--heap", "exact", "--calls", "update_account"]
@@ -22,16 +24,16 @@ def unlimited(build, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def budgeted(build, tmp_path_factory):
-    """The default is 20 ms for all of this run, which a virtual CPU can lose within one probe."""
+    """A virtual CPU can lose the default budget of all this run within a few probes."""
     path = tmp_path_factory.mktemp("budgeted") / "out"
     flags = ["--off-cpu", "--locks", "--max-overhead", "30"]
-    return attach(path, built(build), SECONDS, KNOWN, flags)
+    return attach(path, built(build), SECONDS, WORKING, flags)
 
 
 @pytest.fixture(scope="module")
 def by_default(build, tmp_path_factory):
     path = tmp_path_factory.mktemp("by_default") / "out"
-    return attach(path, built(build), SECONDS, KNOWN, ["--off-cpu", "--locks"])
+    return attach(path, built(build), SECONDS, WORKING, ["--off-cpu", "--locks"])
 
 
 @pytest.fixture(
