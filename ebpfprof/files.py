@@ -1,18 +1,92 @@
 """Opening a file whose path, and whatever lies at that path, an untrusted process controls."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+ELF_MAGIC = b"\x7fELF"
 
 # From asm/unistd.h and linux/openat2.h.
 _SYS_OPENAT2 = 437
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_IN_ROOT = 0x10
 _RENAME_RACE_ATTEMPTS = 8
+# From linux/fcntl.h and linux/stat.h.
+_SYS_STATX = 332
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH = -100, 0x100, 0x800, 0x1000
+_AT_STATX_DONT_SYNC = 0x4000
+_STATX = struct.Struct("=28xH2xQQ48xqI28xII112x")  # mode, ino, size, ctime, dev
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Identity(NamedTuple):
+    """What a user cannot forge, as they can a build id or a modification time."""
+
+    device: int
+    inode: int
+    size: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, fd: int) -> "Identity":
+        status = os.fstat(fd)
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+class Status(NamedTuple):
+    device: int
+    mode: int
+    identity: Identity
+
+
+class MappedFile(NamedTuple):
+    link: str
+    """In /proc/PID/map_files."""
+    path: str
+    device: int
+    inode: int
+
+
+def cached_status(file: int | str, follow: bool = True) -> Status:
+    """What the kernel remembers of a file. A remote file's server is not asked."""
+    folder, name = (file, b"") if isinstance(file, int) else (_AT_FDCWD, os.fsencode(file))
+    flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | _AT_EMPTY_PATH
+    flags |= 0 if follow else _AT_SYMLINK_NOFOLLOW
+    found = ctypes.create_string_buffer(_STATX.size)
+    # Asked for nothing in particular, FUSE tells its device even to those whom it keeps out.
+    if _libc.syscall(_SYS_STATX, folder, name, flags, 0, found):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    mode, inode, size, seconds, nanoseconds, major, minor = _STATX.unpack(found.raw)
+    device = os.makedev(major, minor)
+    return Status(device, mode, Identity(device, inode, size, seconds * 10**9 + nanoseconds))
+
+
+def open_mapped(file: MappedFile, root: int | None) -> int | None:
+    """By now the address or the path may lead to another file, so the inode is checked."""
+    for fd in _candidates(file, root):
+        # Devices are not compared: stat reports other ones for overlayfs and btrfs.
+        if os.fstat(fd).st_ino & 0xFFFFFFFF == file.inode & 0xFFFFFFFF:
+            return fd
+        os.close(fd)
+    return None
+
+
+def _candidates(file: MappedFile, root: int | None) -> Iterator[int]:
+    with contextlib.suppress(OSError):
+        yield open_regular(file.link)
+    if root is not None:
+        with contextlib.suppress(OSError):
+            yield open_regular(file.path, root)
+    # The process is gone, and with it its view of the files. Ours counts if the device is right.
+    with contextlib.suppress(OSError):
+        if os.stat(file.path).st_dev == file.device:
+            yield open_regular(file.path)
 
 
 def open_regular(path: str | os.PathLike[str], root_fd: int | None = None) -> int:

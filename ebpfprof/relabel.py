@@ -9,6 +9,8 @@ from ebpfprof.binary.elf import SHT_SYMTAB, BadBinary, ElfFile
 from ebpfprof.files import open_regular
 from ebpfprof.recording.model import Module, ModuleKind, Names
 from ebpfprof.recording.reader import Recording
+from ebpfprof.remote.copies import LocalCopy, follow_arrivals
+from ebpfprof.remote.mounts import leads_to_remote
 from ebpfprof.symbols import NameSource
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.debug_files import open_debug_files
@@ -39,8 +41,15 @@ def _candidates(module: Module) -> list[int]:
     files = open_debug_files(None, module.path, module.build_id, module.debug_link)
     if module.path.startswith("/"):
         with suppress(OSError):
-            files.insert(0, open_regular(module.path))
+            if not leads_to_remote(module.path) or _answers(module.path):
+                files.insert(0, open_regular(module.path))
+    follow_arrivals(wait=True)
     return files
+
+
+def _answers(path: str) -> bool:
+    (copy := LocalCopy(path)).discard()
+    return copy.identity is not None
 
 
 def _promise(module: Module, file: int) -> NameSource:

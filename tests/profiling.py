@@ -109,7 +109,7 @@ def _watching(pids):
 
 
 @contextlib.contextmanager
-def attached(path, *pids, flags=(*CPU_ONLY, "--no-web"), command="attach", env=None):
+def attached(path, *pids, flags=(*CPU_ONLY, "--no-web"), command="attach", env=None, **how):
     """Yields once every probe is live. The profile, with its `process` and `banner`, can be read
     after the block, which ends the run with SIGINT unless its targets have exited."""
     needs.root()
@@ -117,7 +117,7 @@ def attached(path, *pids, flags=(*CPU_ONLY, "--no-web"), command="attach", env=N
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with (
         _watching(pids) as all_exited,
-        started(words, env=ENVIRONMENT | (env or {}), **pipes) as process,
+        started(words, env=ENVIRONMENT | (env or {}), **pipes, **how) as process,
     ):
         profile = Profile(path)
         profile.process, profile.banner = process, process.stderr.readline()

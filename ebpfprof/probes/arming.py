@@ -64,10 +64,14 @@ class Arming:
     def multi(self) -> MultiLinks | None:
         return MultiLinks() if self._only in ("", "multi") and has_uprobe_multi() else None
 
-    def way(self, main_thread: bool) -> Way:
+    def way(self, main_thread: bool, remote: bool = False) -> Way:
         """A multi link sets no breakpoint once the process's main thread has gone."""
         if self.multi and main_thread:
             return self.multi
+        if (
+            remote
+        ):  # Dropping a kept event reads the file again, whose server may have hung by then.
+            return PmuEvents()
         if self._events is None and self._only != "pmu":
             with contextlib.suppress(OSError):
                 self._events = KeptEvents()

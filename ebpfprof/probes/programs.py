@@ -50,14 +50,15 @@ class ProbePrograms:
             self.hold(probe.binary)
 
     def hold(self, binary: Binary) -> None:
-        if binary not in self._files and binary.fd is not None:
-            self._files[binary] = ProbedFile(binary.fd)
+        if binary not in self._files and binary.original is not None:
+            self._files[binary] = ProbedFile(binary.original)
 
     def forget_released(self) -> None:
         """Frees the sites of binaries that no target maps any more."""
         for probe in [probe for probe in self._indexes if probe.binary.fd is None]:
             self._free_sites.insert(0, self._indexes.pop(probe))
-            self._files.pop(probe.binary, None)
+        for binary in [binary for binary in list(self._files) if binary.fd is None]:
+            del self._files[binary]
         for key in [key for key in self._groups if key[0][0].binary.fd is None]:
             for group in self._groups.pop(key):
                 for each in group.breakpoints:

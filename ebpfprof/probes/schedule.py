@@ -13,10 +13,12 @@ from ebpfprof.probes.forks import Evictions
 from ebpfprof.probes.meter import Meter, Reading
 from ebpfprof.probes.probe import CannotProbe, Gap, Hindrance, Pacing, Probe, Stay, Window
 from ebpfprof.probes.programs import ProbePrograms
+from ebpfprof.probes.remote_pages import RemotePages
 from ebpfprof.probes.reports import Reports
 from ebpfprof.probes.residents import Residents
 from ebpfprof.probes.sizing import SHORTEST_NS, Sizing
 from ebpfprof.probes.stalls import Stalls
+from ebpfprof.probes.ways import Way
 from ebpfprof.process.images import Image
 from ebpfprof.process.quota import Quota
 from ebpfprof.units import MILLISECOND, SECOND
@@ -40,7 +42,7 @@ _DENSE_SURCHARGE = 2
 """So dense windows get a third of the budget: by default, under one request in 100 meets one."""
 _CANNOT_CYCLE = (
     "staying armed would exceed --max-overhead, and this kernel can only remove probes quickly "
-    "through tracefs, which cannot be mounted here"
+    "through tracefs, which cannot be mounted here or is not used for files on NFS or FUSE"
 )
 
 
@@ -73,6 +75,7 @@ class Schedule:
         self._residents, self._stalls = Residents(programs), Stalls()
         self._evictions = Evictions(arming, self._attachment, image.pid)
         self._sizing, self._quota = Sizing(pacing.delay_ns), Quota(image.pid)
+        self._remote_pages = RemotePages(lambda: arming.resume(self.task))
         self._in_force: tuple[Probe, ...] = ()
         self._number = self._widen_after = self._gap_ns = 0
         self._since = time.monotonic_ns()
@@ -244,6 +247,11 @@ class Schedule:
         attachment.remove(a for a in attachment.present if orphaned or a not in wanted)
         while not attachment.settled:
             yield time.monotonic_ns() + _SLICE_NS
+        missing = [alike for alike in wanted if alike not in attachment.present]
+        while not self._remote_pages.ready(missing):
+            if self._interrupted:
+                return attachment.present
+            yield time.monotonic_ns() + _SLICE_NS
         if brief:
             self._loans.enter_context(self._arming.priority.lent())
         self._attach(wanted, wide)
@@ -252,9 +260,13 @@ class Schedule:
             attachment.take_changes()
         return wanted
 
+    def _way(self, tid: int) -> Way:
+        remote = any(probe.binary.copy for probe in self._in_force)
+        return self._arming.way(main_thread=tid == self.image.pid, remote=remote)
+
     def _attach(self, wanted: list[Alike], wide: bool) -> None:
         tid = self.image.any_thread
-        way = self._arming.way(main_thread=tid == self.image.pid)
+        way = self._way(tid)
         if not (wide or way.cycles):
             raise CannotProbe(_CANNOT_CYCLE)
         hazard = self._arming.trial.result().return_hazard
@@ -279,11 +291,13 @@ class Schedule:
         if (probes := self.probes) != self._in_force:
             if not set(probes) >= set(self._in_force):
                 return False
-            self._programs.describe(probes, self._arming.trial.result().costs)
             known = set(self._in_force)
-            wanted += sort_alike(probe for probe in probes if probe not in known)
-            self._in_force = probes
-            self._attach(wanted, wide=True)
+            new = sort_alike(probe for probe in probes if probe not in known)
+            if self._remote_pages.ready(new):
+                self._programs.describe(probes, self._arming.trial.result().costs)
+                wanted += new
+                self._in_force = probes
+                self._attach(wanted, wide=True)
         return True
 
     def _disarm(self, slot: int, meter: Meter, end: int) -> Task:
@@ -327,7 +341,7 @@ class Schedule:
 
     def _recover(self, meter: Meter) -> Generator[int, None, int]:
         """Until the window's breakpoints are gone. Returns when it is our turn again."""
-        if not self._arming.way(self.image.any_thread == self.image.pid).cycles:
+        if not self._way(self.image.any_thread).cycles:
             raise CannotProbe(_CANNOT_CYCLE)
         closed = time.monotonic_ns()
         meter.set_alarm(None)

@@ -3,34 +3,21 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
 
-from ebpfprof.files import open_regular
+from ebpfprof.files import ELF_MAGIC, Identity, MappedFile, cached_status, open_mapped, open_regular
 from ebpfprof.kernel.sideband import Mapped
 from ebpfprof.kernel.x86_64 import PAGE_SIZE
 from ebpfprof.process import procfs
+from ebpfprof.remote.copies import NO_ANSWER, LocalCopy
+from ebpfprof.remote.mounts import is_remote, leads_to_remote
 from ebpfprof.worker.jobs.tables import Description
 
 VDSO = "[vdso]"
 FIRST_MODULE_ID = 0x100
 """Lower ids would make frames that look like plain addresses: see bpf/records.h."""
 _DELETED = " (deleted)"
-
-
-class Identity(NamedTuple):
-    """What a user cannot forge, as they can a build id or a modification time."""
-
-    device: int
-    inode: int
-    size: int
-    changed_ns: int
-
-    @classmethod
-    def of(cls, fd: int) -> "Identity":
-        status = os.fstat(fd)
-        return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @dataclass(eq=False)
@@ -48,10 +35,37 @@ class Binary:
     has_table: bool = False
     ready: bool = False
     """Its table is in the kernel, or never will be."""
+    copy: LocalCopy | None = None
+    """If the file is remote. `fd` is then the copy's, which the worker waits for."""
 
     def __post_init__(self) -> None:
-        self.identity = None if self.fd is None else Identity.of(self.fd)
+        self._identity = None if self.fd is None else Identity.of(self.fd)
         self._contents = self._stamp()
+
+    @property
+    def identity(self) -> Identity | None:
+        return self.copy.identity if self.copy else self._identity
+
+    @property
+    def original(self) -> int | None:
+        """A descriptor of the file that targets map, for probes. It may not be readable."""
+        return self.copy.handle if self.copy else self.fd
+
+    @property
+    def timed_out(self) -> bool:
+        """Its file system did not answer. The next process to map it gets another attempt."""
+        return self.copy is not None and self.copy.problem == NO_ANSWER
+
+    @property
+    def unchanged(self) -> bool:
+        """While we hold a file its inode is not reused, so the number still stands for it."""
+        if self.copy is None:
+            return self.fd is not None and Identity.of(self.fd) == self.identity
+        if self.copy.handle is None:
+            return self.copy.arriving
+        with contextlib.suppress(OSError):
+            return cached_status(self.copy.handle).identity == self.identity
+        return False
 
     @property
     def name(self) -> str:
@@ -74,13 +88,15 @@ class Binary:
 
     def close(self) -> None:
         self.forget_root()
+        if self.copy:
+            self.copy.close()
         for fd in self.files:
             os.close(fd)
         self.fd, self.debug_files = None, []
 
     def _stamp(self) -> tuple[int, int] | None:
         """Not the modification time, which `touch` changes. The first page has the build id."""
-        if self.fd is None:
+        if self.fd is None or self.copy:
             return None
         try:
             size = os.fstat(self.fd).st_size
@@ -107,12 +123,23 @@ class Binaries:
             return None
         inode = (mapped.device, mapped.inode)
         known = self._by_inode.get(inode)
-        # While we hold a file open its inode is not reused, so the number still stands for it.
-        if known and known.fd is not None and Identity.of(known.fd) == known.identity:
+        if known and known.unchanged and not known.timed_out:
             return known
         path = mapped.path.removesuffix(_DELETED)
-        fd = _open_mapped(mapped, path)
-        if fd is not None:
+        link = f"/proc/{mapped.tid}/map_files/{mapped.start:x}-{mapped.end:x}"
+        file, root = MappedFile(link, path, *inode), _open_root(mapped.tid)
+        try:
+            copy = _copy(file, root) if (remote := is_remote(mapped.device, mapped.tid)) else None
+            fd = None if remote else open_mapped(file, root)
+        finally:
+            if root is not None:
+                os.close(root)
+        if copy and copy.problem and known and known.path == path:
+            copy.discard()
+            binary = known if copy.is_elf else None
+        elif copy:
+            binary = self._adopt_copy(copy, path, mapped.tid)
+        elif fd is not None:
             binary = self._adopt(fd, path, mapped.tid)
         elif known and known.path == path and not known.overwritten:
             binary = known
@@ -125,7 +152,12 @@ class Binaries:
     def at_path(self, path: str) -> Binary | None:
         """A file that a target is expected to map."""
         try:
-            return self._adopt(open_regular(path), os.path.realpath(path), os.getpid())
+            if not leads_to_remote(path):
+                return self._adopt(open_regular(path), os.path.realpath(path), os.getpid())
+            if (copy := LocalCopy(str(Path(path).absolute()))).handle is None:
+                copy.discard()
+                return None
+            return self._adopt_copy(copy, os.readlink(f"/proc/self/fd/{copy.handle}"), os.getpid())
         except OSError:
             return None
 
@@ -146,6 +178,13 @@ class Binaries:
             return known
         return self._add(Binary(next(self.module_ids), path, fd, _open_root(tid)))
 
+    def _adopt_copy(self, copy: LocalCopy, path: str, tid: int) -> Binary | None:
+        known = self._by_identity.get(copy.identity) if copy.identity else None
+        if (known and not known.timed_out) or not copy.is_elf:
+            copy.discard()
+            return known
+        return self._add(Binary(next(self.module_ids), path, copy.fd, _open_root(tid), copy=copy))
+
     def _add(self, binary: Binary) -> Binary:
         self.by_id[binary.id] = binary
         if binary.identity:
@@ -153,9 +192,16 @@ class Binaries:
         return binary
 
 
+def _copy(file: MappedFile, root: int | None) -> LocalCopy | None:
+    try:
+        return LocalCopy(file, root)
+    except OSError:
+        return None
+
+
 def _is_elf(fd: int) -> bool:
     try:
-        return os.pread(fd, 4, 0) == b"\x7fELF"
+        return os.pread(fd, len(ELF_MAGIC), 0) == ELF_MAGIC
     except OSError:
         return False
 
@@ -165,31 +211,6 @@ def _open_root(tid: int) -> int | None:
         return os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY)
     except OSError:
         return None
-
-
-def _open_mapped(mapped: Mapped, path: str) -> int | None:
-    """By now the address or the path may lead to another file, so the inode is checked."""
-    for fd in _candidates(mapped, path):
-        # Devices are not compared: stat reports other ones for overlayfs and btrfs.
-        if os.fstat(fd).st_ino & 0xFFFFFFFF == mapped.inode & 0xFFFFFFFF:
-            return fd
-        os.close(fd)
-    return None
-
-
-def _candidates(mapped: Mapped, path: str) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        yield open_regular(f"/proc/{mapped.tid}/map_files/{mapped.start:x}-{mapped.end:x}")
-    if (root := _open_root(mapped.tid)) is not None:
-        try:
-            with contextlib.suppress(OSError):
-                yield open_regular(path, root)
-        finally:
-            os.close(root)
-    # The process is gone, and with it its view of the files. Ours counts if the device is right.
-    with contextlib.suppress(OSError):
-        if os.stat(path).st_dev == mapped.device:
-            yield open_regular(path)
 
 
 def _copy_vdso() -> int | None:

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ebpfprof.errors import UserError
 from ebpfprof.process import procfs
+from ebpfprof.remote.mounts import Mount, mounts_of
 from ebpfprof.text import printable
 
 # Docker, containerd, CRI-O and Podman, under systemd's driver and under cgroupfs.
@@ -74,24 +74,8 @@ def cpu_cgroups(pid: int) -> list[Path]:
     return []
 
 
-class _Mount(NamedTuple):
-    root: Path
-    point: Path
-    kind: str
-    options: list[str]
-
-
-def _mounts() -> list[_Mount]:
-    found = []
-    for line in procfs.read(os.getpid(), "mountinfo").splitlines():
-        place, _, source = (part.split() for part in line.partition(" - "))
-        if source[0] in ("cgroup", "cgroup2"):
-            root, point = (
-                Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
-                for escaped in place[3:5]
-            )
-            found.append(_Mount(root, point, source[0], source[-1].split(",")))
-    return found
+def _mounts() -> list[Mount]:
+    return [mount for mount in mounts_of(os.getpid()) if mount.kind in ("cgroup", "cgroup2")]
 
 
 _mounts_at_start = functools.cache(_mounts)

@@ -16,6 +16,7 @@ from ebpfprof.kernel.x86_64 import PAGE_SIZE
 from ebpfprof.process import procfs
 from ebpfprof.process.binaries import Binaries, Binary
 from ebpfprof.process.space import AddressSpace, Mapping
+from ebpfprof.remote.mounts import is_remote
 
 _LARGEST = 1 << 30
 _COMPARED_PAGES = 16
@@ -29,6 +30,8 @@ _Guess = tuple[Binary, int]
 
 
 def original_of(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapping | None:
+    if mapped.inode and is_remote(mapped.device, mapped.tid):
+        return None
     anonymous = Mapping(mapped.start, mapped.end, 0, None)
     replaced = [(old.binary, old.origin) for old in space.displaced_by(anonymous) if old.binary]
     # A JIT maps code thousands of times a second, but not in the place of a file. In a process that

@@ -8,6 +8,7 @@ from ebpfprof.errors import UserError
 from ebpfprof.files import open_regular
 from ebpfprof.kernel.sideband import Mapped
 from ebpfprof.kernel.x86_64 import PAGE_SIZE, USER_ADDRESS_LIMIT
+from ebpfprof.remote.mounts import leads_to_remote
 from ebpfprof.units import SECOND
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h
@@ -166,6 +167,8 @@ def require_profilable(pid: int) -> None:
 
 
 def require_64_bit(executable: str, subject: str) -> None:
+    if leads_to_remote(executable):
+        return
     try:
         with open(open_regular(executable), "rb") as program:
             magic = program.read(len(_ELF32))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ebpfprof import binary as binary_package
 from ebpfprof import wire
-from ebpfprof.process.binaries import VDSO, Binary, Identity
+from ebpfprof.files import Identity
+from ebpfprof.process.binaries import VDSO, Binary
 from ebpfprof.worker.jobs.tables import Table
 
 DEFAULT_FOLDER = "/var/cache/ebpfprof"
@@ -48,7 +49,7 @@ class TableCache:
                 _trim(path.parent)
 
     def _path(self, binary: Binary) -> Path | None:
-        if self._folder is None or binary.path == VDSO or binary.overwritten:
+        if self._folder is None or binary.path == VDSO or not binary.identity or binary.overwritten:
             return None
         key = repr((self._maker, binary.identity, [Identity.of(fd) for fd in binary.debug_files]))
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.table"

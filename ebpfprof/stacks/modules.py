@@ -14,6 +14,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.stacks.code import CodeBook, Language
 from ebpfprof.stacks.journal import Journal, as_text
+from ebpfprof.text import shorten
 from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
@@ -47,6 +48,7 @@ class Modules:
         self._interpreters: set[int] = set()
         self._language_modules: dict[str, int] = {}
         self._languages: dict[int, Language] = {}
+        self._unread: defaultdict[str, set[str]] = defaultdict(set)
         self._kallsyms: int | None = None
         self._kernel_text: int | None = None
 
@@ -128,6 +130,7 @@ class Modules:
     def ask_for_names(self, now: int | None = None) -> None:
         """With the time, the few frames that a long-known binary still gains wait for company."""
         self.code.ask_for_names()
+        self._mention_unread()
         for module in self._unnamed.keys() - self._naming:
             if now is not None and module not in self._namers and self._can_wait(module, now):
                 continue
@@ -147,6 +150,22 @@ class Modules:
                     continue
             self._naming.add(module)
             self._worker.submit(job, files, partial(self._named, module, ids))
+
+    def _mention_unread(self) -> None:
+        """Even without a frame in them: their runtimes and allocators are missing too."""
+        unread = defaultdict(set)
+        for binary in self._binaries.by_id.values():
+            if binary.copy and binary.copy.problem and binary.copy.is_elf:
+                unread[binary.copy.problem].add(as_text(binary.path))
+        for problem, paths in unread.items():
+            if not paths <= self._unread[problem]:
+                self._unread[problem] |= paths
+                listed = shorten(", ".join(sorted(self._unread[problem])), 200)
+                self._journal.notice(
+                    f"remote.{problem}",
+                    f"There are no names, unwind tables, runtimes or probes for {listed}, because "
+                    f"{problem}.",
+                )
 
     def hurry(self, image: Image) -> None:
         """It has ended, so its files may soon be overwritten, as by the next build."""

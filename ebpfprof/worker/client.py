@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ebpfprof import wire
+from ebpfprof.remote.copies import copy_behind, follow_arrivals
 from ebpfprof.worker import spawn
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 from ebpfprof.worker.lane import Lane, Task
@@ -39,6 +40,8 @@ class Worker:
         self._finished: deque[tuple[Task, Any]] = deque()
         self._failed: deque[Hashable] = deque(maxlen=_REMEMBERED_FAILURES)
         self._process: spawn.Child | None = None
+        self._waiting: list[Task] = []
+        """For the local copies of remote files."""
         self._dying: list[spawn.Child] = []
         self._start(spawn.Fork if fork else spawn.execute)
 
@@ -56,7 +59,9 @@ class Worker:
     @property
     def busy(self) -> bool:
         """Some callback has yet to run."""
-        return bool(self._finished) or any(lane.running or lane.queue for lane in self._lanes)
+        return bool(self._finished or self._waiting) or any(
+            lane.running or lane.queue for lane in self._lanes
+        )
 
     def fileno(self) -> int:
         """Readable when `pump` has work. It stays the same across restarts."""
@@ -74,7 +79,7 @@ class Worker:
         except OSError as error:
             self._finish(task, Failure(f"cannot pass a file to the worker: {error.strerror}"))
             return
-        self._lane_of(task).queue.append(task)
+        self._waiting.append(task)
         self._dispatch()
 
     def call(self, job: Job[R], files: Sequence[int]) -> R | Failure:
@@ -105,11 +110,12 @@ class Worker:
         """End the process. Unfinished jobs are dropped without their callbacks."""
         if self._epoll.closed:
             return
-        for task in (*self._kill(), *self._urgent.queue, *self._slow.queue):
+        for task in (*self._kill(), *self._urgent.queue, *self._slow.queue, *self._waiting):
             task.close_files()
         for lane in self._lanes:
             lane.queue.clear()
         self._finished.clear()
+        self._waiting.clear()
         for process in self._dying:
             with suppress(subprocess.TimeoutExpired):  # Stuck in a dead network file system.
                 process.wait(2)
@@ -149,7 +155,23 @@ class Worker:
                 task.interrupted = True
                 self._lane_of(task).queue.appendleft(task)
 
+    def _admit(self) -> None:
+        """A job fails without its first file. It does without the others, which are debug files."""
+        follow_arrivals()
+        waiting, self._waiting = self._waiting, []
+        for task in waiting:
+            copies = list(map(copy_behind, task.files))
+            if arriving := next((copy for copy in copies if copy and copy.arriving), None):
+                self._waiting.append(task)
+                with suppress(FileExistsError):  # It leaves the set when it is closed.
+                    self._epoll.register(arriving.channel, select.EPOLLIN)
+            elif copies and copies[0] and copies[0].problem:
+                self._finish(task, Failure(copies[0].problem))
+            else:
+                self._lane_of(task).queue.append(task)
+
     def _dispatch(self) -> None:
+        self._admit()
         for lane, other in (self._lanes, self._lanes[::-1]):
             while lane.queue and not lane.running and _may_start(lane.queue[0], other):
                 try:

@@ -5,7 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from ebpfprof.files import open_regular
+from ebpfprof.files import ELF_MAGIC, open_regular
+from ebpfprof.remote.copies import LocalCopy
+from ebpfprof.remote.mounts import leads_to_remote
 
 _SYSTEM_FOLDER = "/usr/lib/debug"
 _MAX_CANDIDATES = 8
@@ -33,6 +35,9 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
     found: dict[tuple[int, int], int] = {}
     for place, candidate in places:
         try:
+            if place is not None and leads_to_remote(candidate, place):
+                _copy_into(found, LocalCopy(candidate, place))
+                continue
             descriptor = open_regular(candidate, place)
         except OSError:
             continue
@@ -46,6 +51,14 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
     return list(found.values())
 
 
+def _copy_into(found: dict[tuple[int, int], int], copy: LocalCopy) -> None:
+    if copy.identity and copy.identity[:2] not in found and len(found) < _MAX_CANDIDATES:
+        found[copy.identity[:2]] = copy.fd
+        copy.drop_handle()
+    else:
+        copy.discard()
+
+
 def _debuginfod_cache() -> str:
     """Where gdb and debuginfod-find keep what they have downloaded."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -56,7 +69,7 @@ def _is_elf(descriptor: int, status: os.stat_result) -> bool:
     """The target chooses the path, and must not get root to hand the worker just any file."""
     try:
         # Files of /proc claim to be empty, and reading some of them has effects.
-        return status.st_size > 0 and os.pread(descriptor, 4, 0) == b"\x7fELF"
+        return status.st_size > 0 and os.pread(descriptor, len(ELF_MAGIC), 0) == ELF_MAGIC
     except OSError:
         return False
 

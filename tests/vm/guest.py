@@ -17,7 +17,7 @@ from tests import needs
 from tests.vm import kernels
 
 CHOSEN = os.environ.get("EBPFPROF_KERNELS", "6.1").split()
-MODULES = ["virtio_pci", "9pnet_virtio", "9p", "overlay"]
+MODULES = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "fuse"]
 KERNEL_OPTIONS = [
     *("console=ttyS0", "loglevel=5", "panic=-1", "oops=panic", "reboot=t"),
     # QEMU 7.2's cmpxchg16b can leave garbage in RFLAGS, and the slab allocator uses it constantly.

@@ -11,7 +11,15 @@ from pathlib import Path
 from tests.needs import TOOLS
 
 METAPACKAGES = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
-MODULE_FOLDERS = ["drivers/virtio", "net/9p", "fs/9p", "fs/netfs", "fs/fscache", "fs/overlayfs"]
+MODULE_FOLDERS = [
+    "drivers/virtio",
+    "net/9p",
+    "fs/9p",
+    "fs/netfs",
+    "fs/fscache",
+    "fs/overlayfs",
+    "fs/fuse",
+]
 KERNELS = TOOLS / "kernels"
 
 
