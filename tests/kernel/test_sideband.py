@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from ebpfprof.budget import Budget
-from ebpfprof.collectors.forks import ProbedForks
+from ebpfprof.collectors.forks import ProbedForks, forks_too_often
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel import sideband
 from ebpfprof.kernel.prices import PROBED_FORK_NS
@@ -181,3 +181,14 @@ def test_a_storm_of_threads_is_charged_and_keeps_its_samples(build, tmp_path):
     profile = profiling.run(tmp_path / "run", command, NO_PROBES[1:])
     assert profile.report["profiler"]["run_overhead.forks"] > 0
     assert profile.report["profiler"]["hz"] == 99
+
+
+@pytest.mark.parametrize(
+    ("forks", "limit", "too_often"),
+    [(10, 0.0001, False), (60, 0.03, False), (5000, 0.03, True), (5000, None, False)],
+)
+def test_only_a_process_in_a_loop_of_forks_is_spared_its_probes(forks, limit, too_often):
+    processes = {os.getpid(): {"born": SECOND, "copies": forks}}
+    bpf = SimpleNamespace(core=SimpleNamespace(maps={"processes": processes}))
+    context = SimpleNamespace(bpf=bpf, budget=Budget(limit))
+    assert forks_too_often(context, os.getpid(), 2 * SECOND) == too_often
