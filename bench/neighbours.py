@@ -1,6 +1,8 @@
 """Three copies of a loop share one CPU for 6 s while `ebpfprof attach` watches one with default
 flags. The added CPU is its CPU time for each round, with its children's, over that of the other
-two; a figure is the median of 5 runs. A command is a fork, an exec of /bin/true and a wait.
+two; a figure is the median of 5 runs. A command is a fork, an exec of /bin/true and a wait; bash
+runs that and a pipe to sed. The loops start after the heap probes have been placed. The collector's
+own CPU time includes discarding the news of the other two copies.
 
 A bystander runs each loop for half a second, alone and while ebpfprof is attached to another
 process: one that sleeps, and one that faults and switches now and then and so keeps its events. Its
@@ -33,7 +35,9 @@ _LOOPS = {
     "forks": "forks",
     "commands": "commands",
     "switches": "context switches",
+    "shell": "commands in bash",
 }
+_SHELL_LOOP = Path(__file__).with_name("shell_loop.sh")
 _STIRRING = """
 import mmap, time
 while True:
@@ -65,7 +69,7 @@ def measure(folder: Path) -> Iterator[Figure]:
             "at most 4%, shown within 1 point",
             run.added <= 0.04 and abs(run.added - run.shown) <= 0.01,
         )
-        if chore == "commands":
+        if chore == "shell":
             yield Figure(
                 "The collector's own CPU, of that loop's", f"{run.collector:.0%}", "", "", None
             )
@@ -74,7 +78,8 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _pinned(program: Path, chore: str, seconds: float) -> list[object]:
-    return ["taskset", "-c", max(os.sched_getaffinity(0)), program, chore, seconds]
+    words = ["bash", _SHELL_LOOP] if chore == "shell" else [program, chore]
+    return ["taskset", "-c", max(os.sched_getaffinity(0)), *words, seconds]
 
 
 def _attached(folder: Path, pid: int) -> contextlib.AbstractContextManager[profiling.Profile]:
