@@ -43,6 +43,8 @@ class Pacing:
     start_wide: bool = False
     """Stay armed until that proves too dear, rather than start with windows."""
     linger_ns: int = 0
+    sparse: bool = False
+    """Hits are too rare to hold the target up, even if a window is closed late."""
     budgeted: bool = True
     delay_ns: int = 5 * MILLISECOND
     """What one window may take from each of the target's threads."""

@@ -5,7 +5,6 @@ from ebpfprof.recording.reader import Recording
 from tests import profiling
 from tests.heap import programs
 
-
 STINGY = ["--no-gc", "--max-overhead", "0.001"]
 
 

@@ -15,7 +15,7 @@ class GcCollector(PointCollector):
         return ["gc_pause"] if settings.gc else []
 
     def pacing(self) -> Pacing:
-        return Pacing(start_wide=True)
+        return Pacing(start_wide=True, sparse=True)
 
     def gave_up(self, image: Image, reason: str) -> None:
         for instance in self.context.runtimes.of(image):
