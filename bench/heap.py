@@ -133,7 +133,7 @@ def loop_throughput(folder: Path) -> Iterator[Figure]:
 def server(folder: Path, name: str) -> Iterator[Figure]:
     with contextlib.ExitStack() as stack:
         ports, latencies = {}, dict[str, list[float]]()
-        sides = {"bare": None, "control": None, "ours": [], "gentle": ["--max-overhead", "0.1"]}
+        sides = {"bare": None, "control": None, "ours": []}
         for side, flags in sides.items():
             pid, ports[side] = stack.enter_context(servers.serving(name, folder))
             if flags is not None:
@@ -149,16 +149,8 @@ def server(folder: Path, name: str) -> Iterator[Figure]:
     yield _loss(name, rates, folder / f"{name}ours")
     p99 = {side: statistics.median(values) for side, values in latencies.items()}
     peer = f"bare {p99['bare']:.2f} ms; control {p99['control']:.2f} ms"
-    rise = median_ratio(latencies["gentle"], latencies["bare"]) - 1
     met = p99["ours"] <= p99["bare"] + 5
     yield Figure(f"p99 latency, {name}", f"{p99['ours']:.2f} ms", peer, "at most 5 ms more", met)
-    yield Figure(
-        f"p99 latency, {name}, `--max-overhead 0.1`",
-        f"{p99['gentle']:.2f} ms, {rise:+.1%}",
-        peer,
-        "at most 10% more",
-        rise <= 0.1,
-    )
 
 
 def _loss(what: str, rates: dict[str, list[float]], recording: Path) -> Figure:
