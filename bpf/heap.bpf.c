@@ -156,14 +156,58 @@ INLINE bool frees(enum signature signature)
            signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
 }
 
+/* `address` is 0 if it was not seen. */
+VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
+{
+    if (!thread)
+        return 0;
+    struct block *block = &thread->block;
+    u64 size = thread->size, weight = thread->weight > MAX_WEIGHT ? MAX_WEIGHT : thread->weight;
+    struct tally_key key = {STACK_SKIPPED, thread->born,    thread->window,
+                            thread->tid,   TALLY_ALLOCATED, bit_length(size)};
+    struct tally tally = {0, thread->weight - weight, (thread->weight - weight) * size};
+    if (tally.blocks)
+        add_tally(&key, &tally, true);
+    key.stack = block->stack;
+    tally = (struct tally){1, weight, weight * size};
+    if (!add_tally_or_other(&key, &tally)) {
+        count_loss(thread->pid, PROFILE_ALLOC_SPACE, tally.bytes);
+        count_loss(thread->pid, PROFILE_ALLOC_OBJECTS, tally.blocks);
+        return 0;
+    }
+    if (watch_locks)
+        note_locks_held(thread->pid, thread->tid, key.stack, weight);
+    block->stack = key.stack;
+    block->time = thread->time;
+    block->shape =
+        size << BLOCK_SIZE_SHIFT | allocator_of(thread->tag) << BLOCK_WEIGHT_BITS | weight;
+    block->tid = thread->tid;
+    block->window = thread->window;
+    bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
+    enum shelf shelf = address ? keep_block(thread->pid, address, block, recent) : SHELF_NONE;
+    thread->holds += shelf == SHELF_RECENT;
+    if (shelf)
+        return 0;
+    /* Its free will not be recognised, so it must not count as live. */
+    key.kind = TALLY_UNTRACKED;
+    key.bucket = !address;
+    struct heap_process *process = heap_process(thread->pid);
+    if (!add_tally(&key, &tally, true) && process)
+        __sync_fetch_and_add(&process->lost_frees, 1);
+    return 0;
+}
+
 /* False if the call is not the program's own, or has been counted already. */
 VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
 {
     struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
     if (!process || (thread->frame && is_nested(thread)))
         return false;
-    if (thread->frame)
+    if (thread->frame) {
         finish_release(thread);
+        if (thread->tag & TAG_ELUSIVE && thread->weight && thread->size < IMPOSSIBLE_SIZE)
+            tally_allocation(thread, 0);
+    }
     thread->frame = 0;
     enum signature signature = signature_of(thread->hit_tag);
     u64 *arguments = thread->arguments;
@@ -197,45 +241,6 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     u64 size = thread->size ? thread->size : 1, interval = process->interval;
     thread->weight = size >= interval ? 1 : one_in(thread, (interval + size - 1) / size);
     return true;
-}
-
-VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
-{
-    if (!thread)
-        return 0;
-    struct block *block = &thread->block;
-    u64 size = thread->size, weight = thread->weight > MAX_WEIGHT ? MAX_WEIGHT : thread->weight;
-    struct tally_key key = {STACK_SKIPPED, thread->born,    thread->window,
-                            thread->tid,   TALLY_ALLOCATED, bit_length(size)};
-    struct tally tally = {0, thread->weight - weight, (thread->weight - weight) * size};
-    if (tally.blocks)
-        add_tally(&key, &tally, true);
-    key.stack = block->stack;
-    tally = (struct tally){1, weight, weight * size};
-    if (!add_tally_or_other(&key, &tally)) {
-        count_loss(thread->pid, PROFILE_ALLOC_SPACE, tally.bytes);
-        count_loss(thread->pid, PROFILE_ALLOC_OBJECTS, tally.blocks);
-        return 0;
-    }
-    if (watch_locks)
-        note_locks_held(thread->pid, thread->tid, key.stack, weight);
-    block->stack = key.stack;
-    block->time = thread->time;
-    block->shape =
-        size << BLOCK_SIZE_SHIFT | allocator_of(thread->tag) << BLOCK_WEIGHT_BITS | weight;
-    block->tid = thread->tid;
-    block->window = thread->window;
-    bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
-    enum shelf shelf = keep_block(thread->pid, address, block, recent);
-    thread->holds += shelf == SHELF_RECENT;
-    if (shelf)
-        return 0;
-    /* Its free will not be recognised, so it must not count as live. */
-    key.kind = TALLY_UNTRACKED;
-    struct heap_process *process = heap_process(thread->pid);
-    if (!add_tally(&key, &tally, true) && process)
-        __sync_fetch_and_add(&process->lost_frees, 1);
-    return 0;
 }
 
 VERIFIED_ONCE int end_call(struct heap_thread *thread, u64 address)

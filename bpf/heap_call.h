@@ -7,6 +7,7 @@
 /* The low byte of a probe's tag. Then come its `enum allocator` and these flags. */
 #define TAG_PLAIN (1 << 12)   /* the first argument, or the result, is in its usual register */
 #define TAG_STEPPED (1 << 13) /* the kernel has to single-step the instruction */
+#define TAG_ELUSIVE (1 << 14) /* the function can jump to code whose exits are not known */
 
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */

@@ -8,7 +8,7 @@ enum tally_kind {
     TALLY_ALLOCATED, /* `bucket` is of the size */
     TALLY_RELEASED,  /* `stack` allocated the blocks; `bucket` is of their lifetime */
     TALLY_FREE_CALL, /* `stack` freed them; `bucket` is 1 if their size is unknown */
-    TALLY_UNTRACKED, /* allocated, but there was no room to remember them */
+    TALLY_UNTRACKED, /* not remembered: for lack of room, or of the address if `bucket` is 1 */
 };
 
 struct tally_key {

@@ -36,6 +36,8 @@ class Summary(msgspec.Struct):
     samples: int = 0
     untracked: int = 0
     """Sampled blocks that found no room in the map of live blocks."""
+    unseen_addresses: int = 0
+    """Sampled calls that left through a jump to unknown code, so their result was not seen."""
     lost_frees: int = 0
     unwatched_ns: int = 0
     """The time after `end_ns`, for which no window stands."""

@@ -130,6 +130,12 @@ def test_static_allocators(build, tmp_path, allocator):
     assert profile.report["heap"]["allocator"] == allocator
 
 
+def test_calls_that_jump_to_unknown_code_are_counted_and_owned_up_to(build, tmp_path):
+    profile, ledger = profiled(tmp_path, [build("heap_forwarding.c", "-g", "-fno-builtin")])
+    assert_exact(profile, ledger)
+    assert any("passed 1,000 sampled calls on" in notice for notice in profile.report["notices"])
+
+
 def test_a_stripped_static_allocator_is_reported(build, tmp_path):
     program = built(build, "heap_ledger.c", "glibc", "-static", "-s")
     profile, _ = profiled(tmp_path, [program, 200000, "keep"])

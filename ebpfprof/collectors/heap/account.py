@@ -125,7 +125,9 @@ class Account:
         allocated, released, calls, untracked = (rows[rows["kind"] == kind] for kind in Kind)
         self.interval.observe(allocated)
         self.summary.samples += int(allocated["samples"].sum())
-        self.summary.untracked += int(untracked["samples"].sum())
+        unseen = untracked["bucket"] == 1
+        self.summary.untracked += int(untracked["samples"][~unseen].sum())
+        self.summary.unseen_addresses += int(untracked["samples"][unseen].sum())
 
         blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
         sums = Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus()

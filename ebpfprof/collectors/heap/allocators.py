@@ -40,7 +40,7 @@ class Signature(IntEnum):
 
 
 _ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
-_PLAIN, _STEPPED = 1 << 12, 1 << 13  # As in bpf/heap_call.h.
+_PLAIN, _STEPPED, _ELUSIVE = 1 << 12, 1 << 13, 1 << 14  # As in bpf/heap_call.h.
 _FREEING = (Signature.FREE, Signature.MUNMAP)
 
 _STANDARD = {
@@ -131,8 +131,7 @@ def wanted() -> FindSites:
 def choose(found: Mapping[Binary, Sites]) -> Choice:
     """Every known allocator is probed, since a process can use two. A library that only passes
     calls on to one is not: a free that it drops must not be counted."""
-    allocators, libraries, probes = [], [], []
-    unseen: list[str] = []
+    allocators, libraries, probes = [], [], list[Probe]()
     for index, (binary, sites) in enumerate(found.items()):
         allocator = _identify(sites, executable=index == 0)
         if allocator is None:
@@ -142,16 +141,9 @@ def choose(found: Mapping[Binary, Sites]) -> Choice:
             libraries.append(binary)
         for function in sites.functions:
             if (known := _signature(function, allocator)) is not None:
-                placed = list(_probes(binary, function, *known))
-                probes += placed
-                unseen += [] if placed else function.names[:1]
+                probes += _probes(binary, function, *known)
     problem = None
-    if unseen:
-        problem = (
-            f"There is no safe place to see what {', '.join(sorted(unseen))} returns, so blocks "
-            "from there may be missing from the heap profiles."
-        )
-    elif not allocators and found:
+    if not allocators and found:
         sites = next(iter(found.values()))
         if not (sites.dynamic or sites.has_symtab or sites.go):
             problem = (
@@ -187,11 +179,11 @@ def _probes(
     """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
     hides the caller from sanitizers and from backtrace()."""
     returns = [way_out.site for way_out in function.exits or () if not way_out.tail_call]
-    if signature not in _FREEING and not returns:
-        return
     # The address tells one free from another that it goes on to.
     tag = signature | allocator << 8 | function.address << 16
     tag |= _flags(function.entry, FIRST_ARGUMENT)
+    if not returns or returns != [way_out.site for way_out in function.exits or ()]:
+        tag |= _ELUSIVE
     # Any call after the window may be the one that collects its survivors.
     yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER)
     for site in returns:

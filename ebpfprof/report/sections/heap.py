@@ -106,6 +106,11 @@ class NativeHeap(Section):
                 f"The map of live blocks was full for {text.counted(untracked, 'block')}, which "
                 "count as allocated and freed, and never as a leak. --heap sampled needs less room."
             )
+        if unseen := sum(summary.unseen_addresses for summary in heap.summaries.values()):
+            notices.append(
+                f"The allocator passed {text.counted(unseen, 'sampled call')} on to code that is "
+                "not probed. Their blocks count as allocated and freed, and never as a leak."
+            )
         if lost := sum(summary.lost_frees for summary in heap.summaries.values()):
             notices.append(
                 f"{text.counted(lost, 'free')} could not be counted, so live bytes are too high "
