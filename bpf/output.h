@@ -37,9 +37,16 @@ INLINE u64 wakeup_if_filling(void *ring)
     return used > bpf_ringbuf_query(ring, RING_SIZE) / 4 ? RING_FORCE_WAKEUP : RING_NO_WAKEUP;
 }
 
+/* The collector clears it before each turn. A turn that is under way may empty the ring, and with
+ * that undo the wake-up. */
+MAP(turn_wanted, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+
 /* Has the collector's loop take a turn. */
 VERIFIED_ONCE int wake_collector(void)
 {
+    u64 *wanted = array_entry(&turn_wanted, 0);
+    if (wanted)
+        *wanted = true;
     void *nothing = bpf_ringbuf_reserve(&events, sizeof(struct event), 0);
     if (nothing)
         bpf_ringbuf_discard(nothing, RING_FORCE_WAKEUP);

@@ -97,7 +97,7 @@ class Duty:
 
     _MEMORY = 0.7
     """What is left of the earlier windows after one more."""
-    _MOST_SCALE = 32
+    _MOST_SCALE = 64
     _LONGEST_NS = 300 * MILLISECOND
     """A longer window says nothing of those to come."""
 

@@ -41,6 +41,7 @@ class Loop:
         self._health = Health(context, server.pid)
         self._tracking = Tracking(context, isinstance(targets, System) and targets.in_cgroup)
         self._status = StatusLine()
+        self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
         self._running = set(exit_fds)
         self._was_prepared = False
         self._has_exits = bool(exit_fds)
@@ -145,7 +146,7 @@ class Loop:
         self._server.send()
         if look := self._tracking.next_look(now := time.monotonic_ns()):
             timeout_ns = min(timeout_ns, max(0, look - now))
-        if self._unwinder.sideband.early:
+        if self._unwinder.sideband.early or self._turn_wanted[0]:
             timeout_ns = 0
         elif self._server.behind:
             timeout_ns = min(timeout_ns, _BUSY_POLL_NS)
@@ -165,6 +166,7 @@ class Loop:
     def _poll(self) -> None:
         # Collectors come first: the stacks and processes of their events are then surely known.
         now = time.monotonic_ns()
+        self._turn_wanted[0] = False
         self._roster.poll(now)
         self._tracking.arm_doorbell(now)
         changed = self._unwinder.poll()

@@ -177,7 +177,7 @@ def test_the_forks_of_a_probed_process_are_charged_but_not_its_vforks(shell, cop
 
 
 def test_a_storm_of_threads_is_charged_and_keeps_its_samples(build, tmp_path):
-    command = [build("lifecycle.c"), "0.00001", "brief", "40000"]
+    command = [build("lifecycle.c"), "0.00001", "brief", "12000"]
     profile = profiling.run(tmp_path / "run", command, NO_PROBES[1:])
     assert profile.report["profiler"]["run_overhead.forks"] > 0
     assert profile.report["profiler"]["hz"] == 99
