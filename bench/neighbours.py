@@ -1,8 +1,8 @@
 """Three copies of a loop share one CPU for 6 s while `ebpfprof attach` watches one with default
 flags. The added CPU is its CPU time for each round, with its children's, over that of the other
 two; a figure is the median of 5 runs. A command is a fork, an exec of /bin/true and a wait; bash
-runs that and a pipe to sed. The loops start after the heap probes have been placed. The collector's
-own CPU time includes discarding the news of the other two copies.
+runs that and a pipe to sed. The collector's own CPU time includes discarding the news of the other
+two copies.
 
 A bystander runs each loop for half a second, alone and while ebpfprof is attached to another
 process: one that sleeps, and one that faults and switches now and then and so keeps its events. Its
