@@ -100,7 +100,9 @@ class Budget:
             return sum(local.spent if local else self.spent.get(name, 0) for name, local in own)
 
         whole, place = AIM * self.limit, rank(collector)
-        left = max(0.0, whole - spent_by(PRIORITY[:place]))
+        # What tracking borrows for a program's start, it repays from its own part.
+        tracking = min(spent_by(PRIORITY[:1]), whole * _CAPS["tracking"]) if place else 0
+        left = max(0.0, whole - tracking - spent_by(PRIORITY[1:place]))
         if collector in _GREEDY:
             # A little more than they spend, or one that has been starved could not recover.
             left -= min(left / 2, spent_by(PRIORITY[place + 1 :]) + left / 10)

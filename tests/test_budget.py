@@ -39,7 +39,7 @@ class World:
 @pytest.mark.parametrize("greedy", [["heap"], ["page_faults", "heap"], PRIORITY[2:]])
 def test_all_collectors_together_keep_to_the_limit_and_show_what_was_paid(load, greedy):
     world = World()
-    world.run(600, load, greedy, {"tracking": 0.004, "cpu": 0.002})
+    world.run(600, load, greedy, {"tracking": 0.002, "cpu": 0.004})
     paid = world.paid / world.own
     assert 0.02 < paid <= 0.03
     assert sum(world.budget.spent_in_all.values()) == pytest.approx(paid, rel=1e-3)
@@ -76,6 +76,13 @@ def test_earlier_collectors_come_first_but_the_greedy_ones_leave_room():
     spent = world.budget.spent_in_all
     assert spent["off_cpu"] == pytest.approx(0.01, abs=0.001)
     assert spent["page_faults"] <= 0.03 / 4 and spent["heap"] > 0.002
+
+
+def test_a_dear_start_of_tracking_does_not_starve_the_sampler():
+    world = World(limit=0.005)
+    world.budget.charge("tracking", 2 * MILLISECOND)
+    world.run(0.2, 1)
+    assert world.budget.share_of("cpu") == pytest.approx(AIM * 0.005 * 11 / 12)
 
 
 def test_a_process_is_left_what_its_own_probes_leave():

@@ -88,7 +88,7 @@ class CpuCollector(Collector):
         """A sample weighs its period, so totals stay right when the rate changes."""
         wanted, allowed = self.context.settings.hz, self.context.budget.share_of(self.name)
         samples, nanoseconds = self._samples - self._judged[0], self._cost_ns - self._judged[1]
-        if allowed is None or samples < _SAMPLES_TO_JUDGE:
+        if allowed is None or samples < min(_SAMPLES_TO_JUDGE, 2 * self._hz):
             return self._hz
         self._judged = self._samples, self._cost_ns
         seconds_each = nanoseconds / samples / 1e9

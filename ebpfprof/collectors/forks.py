@@ -20,7 +20,7 @@ class ProbedForks:
         """By PID, as `_forks` gives it."""
 
     def note_probed(self) -> None:
-        for pid in set(self._context.arming.tasks) - self._paid.keys():
+        for pid in set(self._context.arming.probed) - self._paid.keys():
             self._paid[pid] = _forks(self._context, pid)
 
     def pay(self) -> None:
@@ -28,7 +28,7 @@ class ProbedForks:
         for pid, (began, paid) in list(self._paid.items()):
             since, forks = self._paid[pid] = _forks(context, pid)
             is_same = since == began
-            if not is_same and pid not in context.arming.tasks:
+            if not is_same and pid not in context.arming.probed:
                 del self._paid[pid]
             elif new := forks - paid * is_same:
                 context.budget.charge(FORKS, new * PROBED_FORK_NS)

@@ -281,6 +281,7 @@ class ProbeCollector(Collector):
 
     def _decide(self, subject: Subject) -> None:
         if self.stopped or subject.given_up:
+            self._undecided.discard(subject)
             return
         self._undecided.add(subject)
         subject.recall()

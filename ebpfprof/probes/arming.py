@@ -50,6 +50,8 @@ class Arming:
         """By the parent's PID: the forks that `guard` has told of."""
         self.tasks: defaultdict[int, set[Task]] = defaultdict(set)
         """By PID."""
+        self.probed: set[int] = set()
+        """Those of these PIDs that have had a breakpoint."""
         self._only = os.environ.get("EBPFPROF_UPROBES", "")
         self._due: dict[Task, int] = {}
         self._requests: deque[Callable[[], object]] = deque()
@@ -125,6 +127,7 @@ class Arming:
         self.tasks[pid].discard(task)
         if not self.tasks[pid]:
             del self.tasks[pid], self.forks[pid]
+            self.probed.discard(pid)
             self.tracers.forget(pid)
             self.guard.ignore_forks(pid)
 
@@ -183,6 +186,7 @@ class Arming:
 
     def _serve(self) -> None:
         while not self._closing:
+            self._read(0)
             while self._requests:
                 self._requests.popleft()()
             task = min(self._due, key=self._due.__getitem__)
@@ -195,13 +199,16 @@ class Arming:
             elif wait < MILLISECOND:
                 time.sleep(wait / 1e9)
             else:  # epoll would round up to a whole millisecond.
-                for fd, _ in self._epoll.poll((wait // MILLISECOND - 0.5) / 1e3):
-                    self._readers[fd]()
+                self._read((wait // MILLISECOND - 0.5) / 1e3)
         for task in self._due:
             task.close()
         self._closers.shutdown()
         if isinstance(self._events, KeptEvents):
             self._events.close()
+
+    def _read(self, seconds: float) -> None:
+        for fd, _ in self._epoll.poll(seconds):
+            self._readers[fd]()
 
     def _try(self, future: Future[Trial]) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import time
 
-from ebpfprof.probes.arming import ARMING_SHARE, Arming
+from ebpfprof.probes.arming import Arming
 from ebpfprof.probes.attachment import Attachment
 
 
@@ -11,7 +11,7 @@ class Evictions:
         self._arming, self._attachment, self._pid = arming, attachment, pid
         self._forks = self._not_before = 0
 
-    def catch_up(self) -> int | None:
+    def catch_up(self, spacing_ns: int = 0) -> int | None:
         """Call it whenever the task wakes. Returns the time at which it has more to do."""
         arming, attachment = self._arming, self._attachment
         if not attachment.stays_in_forks:
@@ -23,5 +23,6 @@ class Evictions:
         if forked:
             self._forks = arming.forks[self._pid]
             attachment.evict_from_forks()
-            self._not_before = time.monotonic_ns() + round(attachment.take_work_ns() / ARMING_SHARE)
+            turn = arming.reserve(attachment.take_work_ns())
+            self._not_before = max(turn, time.monotonic_ns() + spacing_ns)
         return None

@@ -219,7 +219,8 @@ class Movers:
         return self._signs[binary]
 
     def _examined(self, binary: Binary, reply: Signs | Failure) -> None:
-        unknown = Signs(large=True, may_make_code=True)
+        # An executable that could not be read may be Node, with its switch.
+        unknown = Signs(large=True, may_make_code=True, replaces_code=".so" not in binary.name)
         self._signs[binary] = unknown if isinstance(reply, Failure) else reply
         self._progressed()
 

@@ -14,6 +14,9 @@ from ebpfprof.process.images import Image
 from ebpfprof.units import MILLISECOND
 
 _RETRY_NS = 250 * MILLISECOND
+_AFTER_EXIT_NS = 10 * MILLISECOND
+_EXITED = -1
+"""Stands for a thread that exited before its breakpoints were set."""
 _CANNOT_CYCLE = (
     "staying armed would exceed --max-overhead, and this kernel can only remove probes quickly "
     "through tracefs, which cannot be mounted here or is not used for files on NFS or FUSE"
@@ -39,6 +42,12 @@ class ProbeSet:
     ) -> Generator[int, None, bool]:
         """Removes the others, and waits until these can be attached. False if interrupted."""
         attachment = self.attachment
+        if _EXITED in attachment.anchors:
+            # The main thread has yet to hear of that exit. Until it does, each attempt would fail.
+            self.remove_all()
+            until = time.monotonic_ns() + _AFTER_EXIT_NS
+            while time.monotonic_ns() < until:
+                yield until
         if probes is not self._in_force:
             self._programs.describe(probes, self._arming.trial.result().costs)
             self._in_force = probes
@@ -66,7 +75,7 @@ class ProbeSet:
             if tid == self.image.pid and len(self.image.live_threads) < 2:
                 raise
             # That thread has just exited. The next attempt takes another.
-            self.attachment.anchors.add(-1)
+            self.attachment.anchors.add(_EXITED)
         return time.monotonic_ns() - start
 
     def extend_to(self, probes: tuple[Probe, ...]) -> bool:

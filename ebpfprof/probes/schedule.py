@@ -128,6 +128,7 @@ class Schedule:
 
     def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether the next one is to follow at once, and to stay open."""
+        wide = wide and self._obstacles.close_by == NEVER
         length = self._sizing.length(meter.allowance.credit)
         self._arm(wide, length)
         self._number = next(self._programs.numbers)
@@ -178,7 +179,7 @@ class Schedule:
                 if not (light and now - meter.last_hit < _QUIET_NS):
                     break
                 end = now + 2 * _QUIET_NS
-            yield end
+            yield min(end, latest)
             if meter.read().since(opened).cost_ns >= most:
                 return True
         return False
@@ -208,6 +209,7 @@ class Schedule:
             if length_ns <= _BRIEF_NS:
                 self._loans.enter_context(self._arming.priority.lent())
         took_ns = self._set.attach()
+        self._arming.probed.add(self.image.pid)
         if not self._number:  # Happens once, for a command before it starts.
             self._attachment.take_work_ns()
             self._attachment.take_changes()
@@ -283,6 +285,7 @@ class Schedule:
             if now - self._since > 2 * max(self._gap_ns, SECOND // 2):
                 self._report_gap()
             meter.set_alarm(self._pacing.delay_ns / 4)
+            self._evictions.catch_up(spacing_ns=SECOND)  # for the probes that are seldom hit
             # At random, so that windows do not keep step with a target that works to a timer.
             yield now + round(min(wait + MILLISECOND, _SLICE_NS) * random.uniform(1, 1.2))
 

@@ -3,8 +3,10 @@
 The file's other mappings suggest which file and which part of it, and the bytes decide.
 """
 
+import bisect
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,9 +21,13 @@ from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.remote.mounts import is_remote
 
 _LARGEST = 1 << 30
+_MOST_OFFSET = 1 << 62
+"""A process may map a file at an offset that no read accepts."""
 _COMPARED_PAGES = 16
 _MOST_PATCHED = 0.05
 """Of a page's bytes, by a debugger or by the program itself."""
+_NEAR = 64
+"""Mappings. A binary has far fewer segments."""
 _PRESENT = np.uint64(1 << 63)  # See Documentation/admin-guide/mm/pagemap.rst.
 _NAMELESS = ("/memfd:", "/anon_hugepage")
 
@@ -54,21 +60,24 @@ def original_of(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapp
 
 
 def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterator[_Guess]:
-    everything = _memory_map(mapped.pid, mapped.tid, mapped.time)
-    files = [
-        each
-        for each in everything
-        if each.inode not in (0, mapped.inode) and not each.path.startswith(_NAMELESS)
+    look = _look_at(mapped.pid, mapped.tid, mapped.time)
+    files, everything = look.files, look.everything
+    place = bisect.bisect_right(files, mapped.start, key=lambda each: each.end)
+    before = [each for each in files[max(0, place - _NEAR) : place] if each.inode != mapped.inode][
+        -1:
     ]
-    before = [each for each in files if each.end <= mapped.start][-1:]
-    after = [each for each in files if each.start >= mapped.end and each.offset][:1]
+    after = [
+        each for each in files[place : place + _NEAR] if each.inode != mapped.inode and each.offset
+    ][:1]
     known = [mapping for mapping in space.mappings if mapping.start <= mapped.start <= mapping.end]
     for neighbour in (*before, *after):
-        if binary := binaries.behind(neighbour):
+        if neighbour not in look.binaries:
+            look.binaries[neighbour] = binaries.behind(neighbour)
+        if binary := look.binaries[neighbour]:
             # Segments lie at a distance from their offsets that can differ from one to the next.
             end = neighbour.offset + neighbour.end - neighbour.start
             offsets = (end, end - PAGE_SIZE) if neighbour in before else (0,)
-            origins = [each.start - each.offset for each in files if each.inode == neighbour.inode]
+            origins = look.origins[neighbour.inode][:_NEAR]
             origins += [mapped.start - offset for offset in offsets]
             origins += [m.origin for m in known if m.binary is binary and m.start < mapped.start]
             yield from ((binary, origin) for origin in origins)
@@ -80,10 +89,19 @@ def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterato
             yield from ((binary, origin) for origin in (everything[0].start, mapped.start))
 
 
-@functools.lru_cache(maxsize=1)
-def _memory_map(pid: int, tid: int, time: int) -> list[Mapped]:
-    """The mappings of one look at /proc have the same time, and so share a second look."""
-    return procfs.mappings(pid, tid, time)
+class _Look:
+    """At one process's mappings. Those of one look at /proc have the same time, and so share it."""
+
+    def __init__(self, pid: int, tid: int, time: int) -> None:
+        self.everything = procfs.mappings(pid, tid, time)
+        self.files = [m for m in self.everything if m.inode and not m.path.startswith(_NAMELESS)]
+        self.origins: defaultdict[int, list[int]] = defaultdict(list)
+        for each in self.files:
+            self.origins[each.inode].append(each.start - each.offset)
+        self.binaries: dict[Mapped, Binary | None] = {}
+
+
+_look_at = functools.lru_cache(maxsize=1)(_Look)
 
 
 def _sample_pages(mapped: Mapped) -> dict[int, U8]:
@@ -110,7 +128,7 @@ def _differences(pages: dict[int, U8], binary: Binary, origin: int) -> list[floa
     shares = []
     for address, page in pages.items():
         original = np.zeros_like(page)
-        if binary.fd is not None and address >= origin:
+        if binary.fd is not None:
             original = _page(binary.fd, address - origin)
         differing = np.count_nonzero((page != original) & (page != 0))
         shares.append(float(differing / np.count_nonzero(page)))
@@ -118,4 +136,5 @@ def _differences(pages: dict[int, U8], binary: Binary, origin: int) -> list[floa
 
 
 def _page(fd: int, offset: int) -> U8:
-    return np.frombuffer(os.pread(fd, PAGE_SIZE, offset).ljust(PAGE_SIZE, b"\0"), np.uint8)
+    data = os.pread(fd, PAGE_SIZE, offset) if 0 <= offset < _MOST_OFFSET else b""
+    return np.frombuffer(data.ljust(PAGE_SIZE, b"\0"), np.uint8)

@@ -44,6 +44,21 @@ def _has_input(channel: socket.socket, seconds: float) -> bool:
     return bool(select.select([channel], [], [], seconds)[0])
 
 
+def _reserve_room(copy: int, size: int) -> bool:
+    """It looks again afterwards, since copies that start together count on the same room."""
+
+    def free() -> int:
+        space = os.fstatvfs(copy)
+        return space.f_bavail * space.f_frsize
+
+    if 4 * size <= free():
+        os.posix_fallocate(copy, 0, size)
+        if 3 * size <= free():
+            return True
+        os.ftruncate(copy, 0)
+    return False
+
+
 def _copy(channel: socket.socket, copy: int, root: int | None, place: list[object]) -> None:
     """Replies with the identity and a handle, then with 0 now and then as a sign of life, and
     last with null or with what went wrong."""
@@ -58,8 +73,7 @@ def _copy(channel: socket.socket, copy: int, root: int | None, place: list[objec
         return _reply(channel, NOT_ELF)
     identity = Identity.of(source)
     _reply(channel, identity, os.open(f"/proc/self/fd/{source}", os.O_PATH))
-    space = os.fstatvfs(copy)
-    if 4 * identity.size > space.f_bavail * space.f_frsize:
+    if not _reserve_room(copy, identity.size):
         return _reply(channel, "its local copy would take over a quarter of the free room")
     replied = time.monotonic()
     for offset in range(0, identity.size, _CHUNK):
