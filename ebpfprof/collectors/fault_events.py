@@ -56,6 +56,10 @@ class FaultEvents:
         self._counted = Counts(*(sum(map(perf.count, fds)) for fds in self._fds))
         return Counts(*(now - then for now, then in zip(self._counted, before, strict=True)))
 
+    def enable(self, on: bool) -> None:
+        for fd in self._faults + self._switches:
+            perf.enable(fd, on)
+
     def close(self) -> None:
         for fds in self._fds:
             while fds:

@@ -5,10 +5,12 @@ open while the allowance pays for them. If it does not, or if other processes fa
 in windows at random intervals. The samples of a window also stand for the gap before it.
 """
 
+import contextlib
 import os
 import random
 import resource
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -87,6 +89,8 @@ class FaultCollector(Collector):
         spacing = _DEFERRAL_SPACING_NS if self._limited else _UNLIMITED_DEFERRAL_SPACING_NS
         control["deferral_spacing"] = spacing
         self._allowance.credit, self._paid_at = _FIRST_CREDIT_NS, now
+        if self._limited:
+            self.context.arming.pause_others = self._paused
         settle = self._bpf.programs["settle_faults"]
         self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
         control["first_census"] = True
@@ -123,6 +127,15 @@ class FaultCollector(Collector):
             os.close(self._exit_hook)
             self._exit_hook, self._control["since"] = None, 0
             self._timer.set(None)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """While the profiler is stopped, nobody would answer a blown fuse."""
+        if events := self._events:
+            events.enable(False)
+        yield
+        if events:
+            events.enable(True)
 
     @property
     def _window_end(self) -> int | None:

@@ -20,6 +20,7 @@ MINOR_FAULTS, MAJOR_FAULTS = 5, 6
 DUMMY = 9
 EVERY_PROCESS = EVERY_CPU = -1
 
+_ENABLE, _DISABLE = 0x2400, 0x2401
 _SET_OUTPUT = 0x2405
 _SET_BPF = 0x40042408
 _CLOSE_ON_EXEC = 8
@@ -71,6 +72,11 @@ def open_event(
 
 def attach(fd: int, program: Program) -> None:
     fcntl.ioctl(fd, _SET_BPF, program.fd)
+
+
+def enable(fd: int, on: bool) -> None:
+    """With the events inherited from it."""
+    fcntl.ioctl(fd, _ENABLE if on else _DISABLE, 0)
 
 
 def count(fd: int) -> int:

@@ -41,6 +41,9 @@ class Arming:
         self.spent_ns = 0
         """CPU time that went into setting and removing breakpoints."""
         self.in_use: set[tuple[Group, int]] = set()
+        self.pause_others: Callable[[], contextlib.AbstractContextManager[None]]
+        """Pauses what else only a running profiler keeps within the budget."""
+        self.pause_others = contextlib.nullcontext
         self.budgeted: set[Task] = set()
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
         self.suspended = False
@@ -153,7 +156,8 @@ class Arming:
         try:
             if guard:
                 guard.put_off_stops(False)
-            yield
+            with self.pause_others():
+                yield
         finally:
             if guard:
                 guard.put_off_stops(True)
