@@ -245,6 +245,9 @@ class FaultCollector(Collector):
             self._duty.close(now, now - self._opened_at)
 
     def _heirs(self, events: FaultEvents) -> int:
+        """System-wide, nearly all new threads are those of processes without events."""
+        if self.context.unwinder.system_wide:
+            return 0
         images = self.context.unwinder.images
         return images.new_threads + images.new_processes * events.children
 

@@ -140,6 +140,12 @@ class Arming:
         self._free_at = turn + round(cost_ns / ARMING_SHARE * random.uniform(0.5, 1.5))
         return turn
 
+    def drop_kept_events(self, *, at_once: bool) -> None:
+        """Those that set no breakpoint now."""
+        if isinstance(self._events, KeptEvents):
+            in_use = {group for group, _ in self.in_use}
+            self._events.drop_unused(in_use, self._closers.submit, at_once)
+
     def close_later(self, *fds: int) -> Future[int]:
         """On a thread of their own, since a close may wait. The result is the CPU time taken."""
         return self._closers.submit(_close, fds)
@@ -226,9 +232,7 @@ class Arming:
     def _tidy(self) -> Task:
         while True:
             yield time.monotonic_ns() + _TIDY_NS
-            if isinstance(self._events, KeptEvents):
-                in_use = {group for group, _ in self.in_use}
-                self._events.drop_unused(in_use, self._closers.submit)
+            self.drop_kept_events(at_once=False)
 
 
 def _close(fds: tuple[int, ...]) -> int:

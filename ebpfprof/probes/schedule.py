@@ -242,6 +242,8 @@ class Schedule:
 
     def _stand_by(self) -> Task:
         self._set.remove_all()
+        if not self._obstacles.suspended:
+            self._arming.drop_kept_events(at_once=True)
         while not self._attachment.settled and not self.ending:
             yield time.monotonic_ns() + _SLICE_NS
         self._arming.budgeted.discard(self.task)

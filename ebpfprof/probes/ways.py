@@ -153,12 +153,12 @@ class KeptEvents:
         self._kept[group].used_at = time.monotonic()
         return [uprobes.open_trace_event(self._kept[group].id, tid)]
 
-    def drop_unused(self, in_use: set[Group], later: Callable[..., object]) -> None:
-        """A definition holds its file, and with it the file system."""
+    def drop_unused(self, in_use: set[Group], later: Callable[..., object], at_once: bool) -> None:
+        """A definition holds its file, and with it the file system, and claims any trap there."""
         for group, kept in list(self._kept.items()):
             if group in in_use:
                 kept.used_at = time.monotonic()
-            elif time.monotonic() - kept.used_at > _UNUSED_SECONDS:
+            elif at_once or time.monotonic() - kept.used_at > _UNUSED_SECONDS:
                 later(self._drop, self._kept.pop(group))
 
     def close(self) -> None:

@@ -36,17 +36,20 @@ def debug(pid, address):
 
 
 @pytest.mark.parametrize("attempt", range(harm.ROUNDS))
-@pytest.mark.parametrize("budget", ["3", "off"])
-def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, attempt):
+@pytest.mark.parametrize(("budget", "way"), [("3", ""), ("off", ""), ("off", "kept")])
+def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, way, attempt):
     """The sibling is probed in the same library, and would keep the kernel's claim on the traps."""
     program, flags = build("probed.c", "-pthread"), ["--no-web", "--max-overhead", budget]
     # The claim is on the file, so other tests' profilers must not have probes in it.
     shutil.copy(needs.LIBRARIES / "libc.so.6", tmp_path)
     command = ["env", f"LD_LIBRARY_PATH={tmp_path}", program, "seldom", 100]
+    env = {"EBPFPROF_UPROBES": way}
     with (
         target(*command) as debugged,
         target(*command) as sibling,
-        profiling.attached(tmp_path / "r", debugged.pid, sibling.pid, flags=flags) as profile,
+        profiling.attached(
+            tmp_path / "r", debugged.pid, sibling.pid, flags=flags, env=env
+        ) as profile,
     ):
         assert debug(debugged.pid, await_probe_in_free(debugged.pid)) == STOPS
         eventually_empty(lambda: not changed_code(debugged.pid))

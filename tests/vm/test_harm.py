@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(3700)]
 KINDS = {
     "return addresses": ["test_allocators.py", "-k", "default"],
     "moved code": ["test_moved_code.py", "-k", "(node and flags0) or variant0 or variant1"],
-    "debugger": ["test_debugger.py"],
+    "debugger": ["test_debugger.py", "-k", "not kept"],
     "unattended": ["test_unattended.py"],
     "shared pages": ["test_shared_pages.py", "-k", "unshared"],
     "jvm": ["test_jvm.py", "-k", "typo or reuses"],
