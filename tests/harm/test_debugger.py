@@ -2,14 +2,15 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 
+from ebpfprof.kernel.features import has_uprobe_multi
+from ebpfprof.kernel.tracefs import Tracefs
 from ebpfprof.process.procfs import executable_mappings
 from ebpfprof.worker.jobs.sites import FindSites
 from tests import harm, needs, profiling
-from tests.probes.running import target
+from tests.probes.running import PIPES, target
 from tests.vm.traces import changed_code, eventually_empty
 
 STOPS = 3
@@ -26,13 +27,13 @@ def await_probe_in_free(pid):
     return address
 
 
-def debug(pid, address):
-    """Returns how often the program stopped there."""
+def debug(pid, address, kept):
+    """Returns how often the program stopped there. Kept events take some grace periods to go."""
     commands = [f"break *{address:#x}", *["continue"] * STOPS, "delete", "detach"]
-    flags = ["-nx", "-batch", "-iex", "set debuginfod enabled off", "--readnever", "-p", str(pid)]
-    flags += [word for command in commands for word in ("-ex", command)]
-    output = subprocess.run([needs.tool("gdb"), *flags], capture_output=True, text=True).stdout
-    return output.count("Breakpoint 1, ")
+    flags = ["-nx", "-q", "-iex", "set debuginfod enabled off", "--readnever", "-p", pid]
+    with profiling.started([needs.tool("gdb"), *flags], **PIPES) as gdb:
+        eventually_empty(lambda: kept and kept & Tracefs().defined())
+        return gdb.communicate("\n".join(commands))[0].count("Breakpoint 1, ")
 
 
 @pytest.mark.parametrize("attempt", range(harm.ROUNDS))
@@ -43,7 +44,7 @@ def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, way,
     # The claim is on the file, so other tests' profilers must not have probes in it.
     shutil.copy(needs.LIBRARIES / "libc.so.6", tmp_path)
     command = ["env", f"LD_LIBRARY_PATH={tmp_path}", program, "seldom", 100]
-    env = {"EBPFPROF_UPROBES": way}
+    env, others = {"EBPFPROF_UPROBES": way}, Tracefs().defined()
     with (
         target(*command) as debugged,
         target(*command) as sibling,
@@ -51,6 +52,8 @@ def test_a_breakpoint_at_a_probe_stops_the_program(build, tmp_path, budget, way,
             tmp_path / "r", debugged.pid, sibling.pid, flags=flags, env=env
         ) as profile,
     ):
-        assert debug(debugged.pid, await_probe_in_free(debugged.pid)) == STOPS
+        address = await_probe_in_free(debugged.pid)
+        kept = Tracefs().defined() - others if way or not has_uprobe_multi() else set()
+        assert debug(debugged.pid, address, kept) == STOPS
         eventually_empty(lambda: not changed_code(debugged.pid))
     assert any(f"Process {debugged.pid} was traced" in text for text in profile.report["notices"])

@@ -12,6 +12,7 @@ KINDS = {
     "debugger": ["test_debugger.py", "-k", "not kept"],
     "unattended": ["test_unattended.py"],
     "shared pages": ["test_shared_pages.py", "-k", "unshared"],
+    "hung file system": ["test_hung_file_system.py", "-k", "attaching or armed"],
     "jvm": ["test_jvm.py", "-k", "typo or reuses"],
 }
 
