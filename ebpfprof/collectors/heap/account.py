@@ -103,8 +103,9 @@ class Account:
         if self._context.settings.max_overhead is None:
             return {}, 0
         self._clock.take(window.since)
+        if armed := window.number == self.continuous:
+            self._estimate.skip(self._clock.take(window.start))
         used, self._gap_cpu_ns = self._clock.take(window.end), 0
-        armed = window.number == self.continuous
         outside, inside = max(used - window.cost_ns, used // 10), Bounded(0, 0, 0)
         crowded = window.end - window.since < _BRIEF_NS or window.cost_ns > used // 2
         if crowded and window.start == (self._continuous_since if armed else self._armed[0][0]):

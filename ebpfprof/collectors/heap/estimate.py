@@ -57,7 +57,16 @@ class Estimate:
         self._unwatched_cpu_ns = 0.0
         self._exposed_ns = self._exposures_ns = 0.0
         """The CPU time that fell in windows: since one last met it, and before."""
+        self._skipped_ns = self._likely_skipped_ns = 0.0
+        """CPU time of gaps after which the probes stayed armed, and what of it was not a pause."""
         self._added = 0.0
+
+    def skip(self, cpu_ns: int) -> None:
+        """Probes that stay armed count as they are, so they stand for no gap before them."""
+        self._unwatched_cpu_ns += cpu_ns
+        self._skipped_ns += self._unwatched_cpu_ns
+        self._likely_skipped_ns += self._belief * self._unwatched_cpu_ns
+        self._unwatched_cpu_ns = self._exposed_ns = 0
 
     def add_window(self, window: Window, cpu_ns: Bounded, *, armed: bool, met: bool) -> int:
         """Returns the time that it stands for with the empty ones before it, or 0 if `armed`."""
@@ -92,10 +101,15 @@ class Estimate:
         terms = self.windows, self._spans_ns, self._unwatched(gap_cpu_ns), self._added
         return {name: total.margin(*terms) for name, total in self._totals.items()}
 
-    def _unwatched(self, gap_cpu_ns: int) -> Bounded:
-        """What was allocated since a window last met it, in proportion to all before."""
+    @property
+    def _belief(self) -> float:
+        """That it went on allocating, though the windows since have been empty."""
         enough = _LUCK * max(self._exposures_ns / max(self.windows, 1), MILLISECOND)
-        belief = min(1, enough / max(self._exposed_ns, 1))
+        return min(1, enough / max(self._exposed_ns, 1))
+
+    def _unwatched(self, gap_cpu_ns: int) -> Bounded:
+        """What was allocated in the time that no window stands for, in proportion to the rest."""
         since = self._unwatched_cpu_ns + gap_cpu_ns
-        high, likely, low = (since / np.maximum(self._cpu_ns, 1)).tolist()
-        return Bounded(belief * low / 2, belief * likely, high)
+        likely = self._likely_skipped_ns + self._belief * since
+        least, usual, most = np.maximum(self._cpu_ns, 1).tolist()
+        return Bounded(likely / most / 2, likely / usual, (self._skipped_ns + since) / least)

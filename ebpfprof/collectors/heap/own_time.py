@@ -21,6 +21,9 @@ _CALL_NS = 1.6 * np.exp(0.8 * _QUANTILES)
 _COOLING_NS = 150
 """Calls that are further apart than this find the allocator's code and data colder."""
 _LEAST_CALL_NS = 0.4
+_SLOW_CALL_NS = 25
+_USUAL_TRAP_NS = 1000
+"""Where a trap takes longer, as in an emulator, calls are taken to be that much slower too."""
 _COLD_SHARE, _COLD_SPREAD = 0.1, 0.55
 """What the code after a trap usually loses, as a share of it, and the spread in logarithms."""
 _NOISE_SHARE = 0.02
@@ -84,6 +87,10 @@ class Samples:
         return support
 
     @property
+    def least_share(self) -> float:
+        return max(self.inside - 2 * math.sqrt(self.inside), 0) / max(self.all, 1)
+
+    @property
     def most_share(self) -> float:
         return min((self.inside + 2 * math.sqrt(self.inside) + 3) / (self.all + 1), 1)
 
@@ -104,6 +111,7 @@ class Sighting:
         # On malloc's fast path the exit follows the entry so closely that the gap is one trap.
         fastest = min(row["least_gap_ns"] or trap_ns, 2 * trap_ns)
         trap = min(row["bare_ns"] / row["bare"] if row["bare"] else trap_ns, 1.25 * fastest)
+        self._slowness = max(trap / _USUAL_TRAP_NS, 1)
         emulated = max(self.hits - 1 - row["stepped"], 0)
         self._traps = emulated * trap + row["stepped_ns"] + trap
         self.taken = min(row["programs_ns"] + self._traps, self.length)
@@ -141,17 +149,20 @@ class Sighting:
         return min((self.taken + max(self._within, 0) + self._edges) / _TELLING_NS, 1)
 
     def own_ns(self, samples: Samples) -> Bounded:
-        low, likely = self._reconciled(samples)
+        edges = self._edges
+        if samples.least_share:  # Interrupts and a hypervisor can pass for a long computation.
+            edges = min(edges, self.hits * self._slowness * _SLOW_CALL_NS / samples.least_share)
+        low, likely = self._reconciled(samples, edges)
         # If the window ended among its calls, those that it missed may have come as densely.
-        low += self._edges * self._ended
+        low += edges * self._ended
         low = max(low, self.hits * _LEAST_CALL_NS / samples.most_share)
-        likely += self._edges
+        likely += edges
         if 0 < self._whole_bursts < 2 * self._most:  # They may well be of the usual length.
             likely = min(max(self._whole_bursts, low), self._most)
             low = max(low, likely / 2)
         return Bounded(min(low, likely), likely, max(self._most, likely))
 
-    def _reconciled(self, samples: Samples) -> tuple[float, float]:
+    def _reconciled(self, samples: Samples, edges: float) -> tuple[float, float]:
         """The least and the likely time between the first hit and the last, by Bayes' rule."""
         noise = _NOISE_SHARE * self._traps
         measured = max(self._within, noise) + noise
@@ -159,7 +170,7 @@ class Sighting:
         cold = measured + noise - np.exp(logs)
         usual_cold = _COLD_SHARE * self._traps + _COLD_START_NS / 10 * self.sleeps + measured / 20
         surprise = np.log(cold / usual_cold) / _COLD_SPREAD
-        support = samples.support((np.exp(logs) + self._edges) / self.hits)
+        support = samples.support((np.exp(logs) + edges) / self.hits / self._slowness)
         belief = support - surprise**2 / 2 - np.log(cold)
         weights = np.exp(belief - belief.max())
         weights /= weights.sum()
