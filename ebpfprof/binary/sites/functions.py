@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-import msgspec
 import numpy as np
 
 from ebpfprof.binary.elf import ElfFile
@@ -13,7 +12,7 @@ from ebpfprof.binary.go.module import is_go
 from ebpfprof.binary.names.demangle import function_name
 from ebpfprof.binary.names.extents import Extents
 from ebpfprof.binary.names.plt import Plt
-from ebpfprof.binary.names.sources import Sources, unless_corrupt
+from ebpfprof.binary.names.sources import Sources
 from ebpfprof.binary.names.symbol_table import Definition, SymbolKind
 from ebpfprof.binary.sites import placement
 from ebpfprof.binary.sites.body import Body
@@ -164,9 +163,7 @@ class FunctionFinder:
             way_out = exits.pop(0)
             if follow and way_out.callee in visited:
                 continue
-            if imported := self._imported(way_out.callee):
-                way_out = msgspec.structs.replace(way_out, imported=imported)
-            elif (
+            if (
                 follow
                 and len(visited) < _MAX_FOLLOWED
                 and (further := self._callee_exits(way_out.callee))
@@ -183,12 +180,6 @@ class FunctionFinder:
             return None
         body = Body(self._elf, (address, extent[1]), (), self._extents.around)
         return self._exits_of(self._elf, body)
-
-    def _imported(self, address: int) -> str:
-        if not self._plt.covers(np.array([address], np.uint64))[0]:
-            return ""
-        callee, table = unless_corrupt(self._plt.callee, address), self._sources.dynamic_table
-        return table.name(callee.symbol) if callee and table else ""
 
 
 def _surely_in_symbol(pattern: str) -> str:

@@ -46,8 +46,6 @@ class Exit(msgspec.Struct, frozen=True, array_like=True):
     tail_call: bool = False
     callee: int = 0
     """Of a direct tail call."""
-    imported: str = ""
-    """The callee's name, if it is called through the PLT."""
 
 
 class Function(msgspec.Struct, frozen=True):

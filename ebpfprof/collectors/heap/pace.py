@@ -28,6 +28,8 @@ class _Thread:
     met: Moment
     window: int
     """The last that met it, counted among its process's."""
+    open_ns: int = 0
+    """For how long those windows had been open by then."""
     owed_ns: float = 0
     """CPU time from before then, for which no window stands yet."""
     edge_ns: float = MILLISECOND
@@ -40,7 +42,7 @@ class Pace:
     def __init__(self) -> None:
         self._threads: dict[int, _Thread] = {}
         self._samples = Samples()
-        self._windows = 0
+        self._windows = self._open_ns = 0
         self._recent = 0.0, 0.0
         """CPU time and wall time."""
         self._owed_ns = 0.0
@@ -50,6 +52,7 @@ class Pace:
         """By thread id. `cpu_ns` is what the process has used since the window before."""
         self._owed_ns += cpu_ns
         self._windows += 1
+        self._open_ns += window.end - window.start
         period, seen = max(window.end - window.since, 1), {}
         self._recent = _MEMORY * self._recent[0] + cpu_ns, _MEMORY * self._recent[1] + period
         for row in _each(rows):
@@ -66,7 +69,7 @@ class Pace:
                 scales[tid] = self._by_cpu_time(thread, sighting, period, load, main)
             else:
                 scales[tid] = self._by_wall_time(sighting, period, held_up)
-            thread.met, thread.window = sighting.last, self._windows
+            self._note_met(thread, sighting.last)
             thread.edge_ns = max(_EDGE_MEMORY * thread.edge_ns, sighting.longest_edge)
         self._forget_some()
         return scales
@@ -84,12 +87,16 @@ class Pace:
         self._owed_ns = 0
         for tid, last in rows[["tid", "last"]].tolist():
             thread = self._threads.setdefault(tid, _Thread(Moment(*last), 0))
-            thread.met, thread.window, thread.owed_ns = Moment(*last), self._windows, 0
+            self._note_met(thread, Moment(*last))
+            thread.owed_ns = 0
         self._forget_some()
 
     @property
     def _load(self) -> float:
         return max(self._recent[0], 1) / self._recent[1]
+
+    def _note_met(self, thread: _Thread, moment: Moment) -> None:
+        thread.met, thread.window, thread.open_ns = moment, self._windows, self._open_ns
 
     def _forget_some(self) -> None:
         if len(self._threads) > _MOST_THREADS:
@@ -104,7 +111,9 @@ class Pace:
             wall = round(self._owed_ns / self._load)
             sleeps = first.sleeps * cpu / max(first.cpu, 1)
             earlier = first.since(Moment(wall, cpu, math.floor(sleeps + 0.5)))
-            known = self._threads[tid] = _Thread(earlier, self._windows - round(wall / period))
+            since = min(wall / period / self._windows, 1)
+            window, open_ns = (round(n * (1 - since)) for n in (self._windows, self._open_ns))
+            known = self._threads[tid] = _Thread(earlier, window, open_ns)
         return known
 
     def _by_wall_time(self, seen: Sighting, period: int, held_up: bool) -> Bounded:
@@ -127,7 +136,10 @@ class Pace:
             exposed = seen.length - seen.taken, min(seen.length, _SHORTEST_WINDOW_NS), own.likely
             stands_for = period * own.likely / max(exposed)
         if main:
-            stands_for = min(max(stands_for * (_LUCK if seen.woke else 1), load * period), owed)
+            # Bursts are met by luck. Had it been busy with other things, windows would show it.
+            exposed_ns = load * (self._open_ns - thread.open_ns)
+            by_luck = owed * _LUCK * own.likely / max(exposed_ns, 1) if seen.woke else 0
+            stands_for = min(max(stands_for, by_luck, load * period), owed)
         weight = seen.weight if seen.amid else 1
         # The thread's own clock is the finer one.
         stands_for = min(weight * stands_for, max(self._owed_ns, owed))

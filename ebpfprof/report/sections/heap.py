@@ -93,8 +93,8 @@ class NativeHeap(Section):
         late = [s.unwatched_ns for s in heap.summaries.values() if unwatched_share(s) > _NOTABLE]
         if late and max(late) > SECOND:
             notices.append(
-                f"The heap was not watched in the last {text.duration(max(late))}, because "
-                "--max-overhead was used up. Raise that, or switch other probes off."
+                f"The heap was not watched in the last {text.duration(max(late))}. Unless another "
+                "note says why, --max-overhead was used up: raise that, or switch other probes off."
             )
         if doubtful := self._thinly_sampled():
             notices.append(
