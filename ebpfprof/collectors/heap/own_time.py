@@ -133,6 +133,8 @@ class Sighting:
             tail = min(tail, 2 * usual_edge)
         self.longest_edge = max(head, tail if row["tail_ns"] else 0)
         self._edges = likely_head + likely_tail
+        # Waking up and going to sleep are much of a short burst, though no hit shows them.
+        self._waking = min(burst / 3, _COLD_START_NS / 5) if self.woke else 0
         self._most = most_within + head + tail
         self._ended = rest > _COLD_START_NS and bool(row["tail_sleeps"] or not row["tail_ns"])
         whole = self.woke and self._ended and not running
@@ -156,7 +158,7 @@ class Sighting:
         # If the window ended among its calls, those that it missed may have come as densely.
         low += edges * self._ended
         low = max(low, self.hits * _LEAST_CALL_NS / samples.most_share)
-        likely += edges
+        likely += edges + self._waking
         if 0 < self._whole_bursts < 2 * self._most:  # They may well be of the usual length.
             likely = min(max(self._whole_bursts, low), self._most)
             low = max(low, likely / 2)
