@@ -2,7 +2,9 @@
 watches one with default flags. The added CPU is the ratio of their CPU clocks. Then the copies
 swap parts; a figure is the mean of such a pair, and the median of three pairs of 12 s runs. The
 echo server makes 500 allocations for each of 900 requests a second. A light worker uses about 1% of
-a core. Redis gets SETs from redis-benchmark, and HAProxy, with its pools off, requests from ab.
+a core, and differs from its twin by up to 5% by chance, so six are measured at once, each under a
+profiler of its own. Redis gets SETs from redis-benchmark, and HAProxy, with its pools off, requests
+from ab.
 """
 
 import contextlib
@@ -25,6 +27,8 @@ from tests.ports import free_port, wait_until_listening
 TITLE = "Overhead under default flags"
 _PAIRS = int(os.environ.get("EBPFPROF_BENCH_PAIRS", "3"))
 _SECONDS = 12
+_LONE_WORKERS = 6
+_FLAGS = ["--force", "--no-web"]
 
 Twins = tuple[list[int], list[int]]
 
@@ -65,14 +69,16 @@ def echo(folder: Path, program: Path) -> Iterator[Figure]:
     yield Figure("Its p99.9", f"{rise:+.0f} µs", bare, "at most 300 µs more", bool(rise <= 300))
 
 
-def light_workers(folder: Path, program: Path, count: int) -> Figure:
+def light_workers(folder: Path, program: Path, together: int) -> Figure:
+    count = max(together, _LONE_WORKERS)
     with contextlib.ExitStack() as stack:
         pids = []
         for _ in range(2 * count):
             pids.append(stack.enter_context(profiling.started([program, "work"])).pid)
             time.sleep(0.05 / (2 * count))
-        what = "a light worker" if count == 1 else f"{count} light workers"
-        return _compare(folder, what, (pids[::2], pids[1::2]), lambda _: time.sleep(_SECONDS))
+        what = "a light worker" if together == 1 else f"{count} light workers"
+        twins = pids[::2], pids[1::2]
+        return _compare(folder, what, twins, lambda _: time.sleep(_SECONDS), apart=together == 1)
 
 
 def server(folder: Path, name: str) -> Figure:
@@ -89,16 +95,26 @@ def server(folder: Path, name: str) -> Figure:
         return _compare(folder, name, ([first[0]], [second[0]]), work)
 
 
-def _compare(folder: Path, what: str, twins: Twins, work: Callable[[int], None]) -> Figure:
+def _compare(
+    folder: Path, what: str, twins: Twins, work: Callable[[int], None], apart: bool = False
+) -> Figure:
+    """`apart` gives each process a profiler of its own."""
+
     def clocks() -> np.ndarray:
         return np.array([sum(map(cpu_nanoseconds, pids)) for pids in twins])
 
     def run(profiled: int) -> Run:
-        with profiling.attached(folder / "run", *twins[profiled], flags=["--force"]) as profile:
+        groups = [[pid] for pid in twins[profiled]] if apart else [twins[profiled]]
+        with contextlib.ExitStack() as stack:
+            profiles = [
+                stack.enter_context(profiling.attached(folder / f"{n}", *pids, flags=_FLAGS))
+                for n, pids in enumerate(groups)
+            ]
             before = clocks()
             work(profiled)
             used = clocks() - before
-        return Run(used[profiled] / used[1 - profiled] - 1, profile.report["overhead"])
+        shown = statistics.mean(profile.report["overhead"] for profile in profiles)
+        return Run(used[profiled] / used[1 - profiled] - 1, shown)
 
     pairs = [Run(*np.mean([run(0), run(1)], axis=0)) for _ in range(_PAIRS)]
     added, shown = map(statistics.median, zip(*pairs, strict=True))

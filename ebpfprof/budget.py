@@ -17,6 +17,8 @@ PRIORITY = ("tracking", "cpu", "gc", "managed", "locks", "off_cpu", "forks", "pa
 AIM = 0.9
 """Of the limit. Costs are estimates, and are booked after they have been paid."""
 _CAPS = {"tracking": 1 / 12, "page_faults": 1 / 4}
+_DENSE_CAP = 1 / 3
+"""For costs that hold a request up: by default, under one request in 100 meets one."""
 _GREEDY = ("locks", "off_cpu")
 """They can use any amount, so they reserve up to half for the collectors after them."""
 _MEMORY = 0.8
@@ -161,6 +163,11 @@ class Allowance:
         self._budget.charge(self._collector, nanoseconds)
         self._unsettled += nanoseconds
         self.credit -= nanoseconds
+
+    def slow_down_after(self, dense_ns: float) -> None:
+        """For a cost that was charged, and that came all at once."""
+        most = _DENSE_CAP * AIM * (self._budget.limit or 1)
+        self.credit -= dense_ns * max(0.0, (self.share or 0) / most - 1)
 
     def refill(self) -> None:
         now, cpu = self._budget.clock(), max(self._cpu(), self._cpu_read)

@@ -108,6 +108,18 @@ def test_debt_is_repaid_in_full_and_savings_are_bounded():
     assert heap.credit > 0
 
 
+@pytest.mark.parametrize("others", [0, 0.015])
+def test_costs_that_come_all_at_once_get_a_third_of_the_budget(others):
+    world = World()
+    heap = world.allowances["heap"] = world.budget.allowance("heap")
+    for _ in range(4000):
+        world.run(0.05, 1, fixed={"gc": others})
+        if heap.credit > 0:
+            heap.charge(MILLISECOND)
+            heap.slow_down_after(MILLISECOND)
+    assert world.budget.spent_in_all["heap"] == pytest.approx(AIM * 0.03 / 3, rel=0.05)
+
+
 def test_without_a_limit_costs_are_still_shown():
     world = World(limit=None)
     world.run(10, 1, fixed={"heap": 1.5})

@@ -33,8 +33,6 @@ _LIGHT_LOAD = 0.5
 _BURST_DELAYS = 3
 """A light load gets few windows, so each may take this many times as long to see a burst whole."""
 _DENSE = 0.4
-_DENSE_SURCHARGE = 2
-"""So dense windows get a third of the budget: by default, under one request in 100 meets one."""
 
 
 class Schedule:
@@ -160,8 +158,7 @@ class Schedule:
             yield from self._disarm(slot, meter, end)
             if self._pacing.spares_tail:
                 paid = meter.read().since(opened)
-                density = _density(used, end - start)
-                meter.allowance.credit -= _DENSE_SURCHARGE * density * paid.cost_ns
+                meter.allowance.slow_down_after(_density(used, end - start) * paid.cost_ns)
         lingered = self._programs.set_phase(slot, self._number, _CLOSED)
         self._emit(start, end, lingered, used)
         return wide
