@@ -23,6 +23,8 @@ _GREEDY = ("locks", "off_cpu")
 """They can use any amount, so they reserve up to half for the collectors after them."""
 _MEMORY = 0.8
 """What is left of the past after a second."""
+_LEAST_CPU_NS = SECOND // 100
+"""The period of a sample. Less cannot be measured, and a share of it would mean nothing."""
 _MOST_OF_CPU = 0.95
 """An estimated cost is not believed beyond this share of the CPU time that it is part of."""
 
@@ -33,7 +35,7 @@ def rank(collector: str) -> int:
 
 def growth(costs: Mapping[str, float], cpu_ns: float) -> dict[str, float]:
     """By how much each cost has raised a CPU time that includes them all."""
-    total = sum(costs.values())
+    total, cpu_ns = sum(costs.values()), max(cpu_ns, _LEAST_CPU_NS)
     believed = min(total, _MOST_OF_CPU * cpu_ns)
     factor = believed / total / (cpu_ns - believed) if believed > 0 else 0.0
     return {name: cost * factor for name, cost in costs.items()}

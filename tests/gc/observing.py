@@ -130,6 +130,7 @@ def assert_pauses_match(ours, own, at_least=3):
     thread between the two clocks. `at_least` of the longest need no such excuse."""
     pairs = sorted(zip(ours, own, strict=True), key=lambda pair: -min(pair[0].ns, pair[1]))
     long = [(a, b) for a, b in pairs if max(a.ns - a.absent_ns, b) > MILLISECOND]
-    assert [(a, b) for a, b in long if abs(a.ns - b) > 0.1 * b + a.absent_ns] == []
+    apart = [(a, b) for a, b in long if abs(a.ns - b) > 0.1 * b + a.absent_ns]
+    assert not apart, apart
     longest = pairs[: max(_LONGEST, len(long))]
     assert sum(abs(a.ns - b) <= 0.1 * b for a, b in longest) >= at_least, longest

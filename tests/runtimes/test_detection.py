@@ -35,7 +35,9 @@ def test_a_script_of_100_ms_gets_its_names(tmp_path):
     script.chmod(0o755)
     profile = profiling.run(tmp_path / "profile", [script, 0.1], FLAGS)
     assert profile.under("<module>", "busy").total() > 0.06e9
-    assert all("busy" in stack for stack in profile.under("clock_gettime"))
+    # The interpreter reads the clock as it starts and ends, too.
+    callers = {"busy", "Py_InitializeFromConfig", "Py_FinalizeEx"}
+    assert all(callers.intersection(stack) for stack in profile.under("clock_gettime"))
 
 
 def test_attach_finds_the_thread_among_many(tmp_path):

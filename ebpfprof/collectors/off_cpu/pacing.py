@@ -7,16 +7,20 @@ import numpy as np
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.off_cpu.scheduler import Scheduler
 from ebpfprof.kernel.costs import charged
+from ebpfprof.units import MILLISECOND
 
 _SWITCH_NS = 1500
 """What one wait without a stack took from a loop of switches in a slow virtual machine."""
 _FOR_WALKS = 0.4
+_LOAN_NS = 2 * MILLISECOND
+"""Threads that only wait earn nothing, and their few waits are what was asked for."""
 
 
 class WaitPacing:
     def __init__(self, context: Context, name: str, scheduler: Scheduler) -> None:
         self._context, self._scheduler = context, scheduler
         self._allowance = context.budget.allowance(name)
+        self._allowance.credit = _LOAN_NS
         self.reviewed_at = time.monotonic_ns()
         self._switches, self._walk_ns = scheduler.switches(), self._walked()
         share = self._allowance.share
