@@ -1,4 +1,7 @@
-"""Go. A collection stops the world twice. Only entries are probed: Go moves its stacks."""
+"""Go. Only entries are probed: Go moves its stacks.
+
+A collection stops the world twice, and once more each time that marking proves unfinished.
+"""
 
 from ebpfprof.runtimes.gc.events import (
     Allocate,
@@ -25,15 +28,17 @@ _SPAN_TAKEN = "runtime.(*gcControllerState).update"
 
 # From gcControllerState in runtime/mgcpacer.go, counted from totalAlloc.
 _HEAP_IN_USE, _HEAP_FREE = -24, -8
-_OLDEST, _NEWEST_LAYOUT = 19, 26
+_OLDEST, _FIRST_WITH_REASONS, _NEWEST_LAYOUT = 19, 21, 26
+_MARK_TERMINATION = 1  # stwReason in runtime/proc.go
 
 
 class GoGc(Observer):
     remedy = f"build it with Go 1.{_OLDEST} or later, without obfuscation"
 
     def search(self) -> FindGoCollector:
-        phases = dict.fromkeys((_STOP, _RESTART, _STARTED, _FIRST_PAUSE, _SECOND_PAUSE), 0)
-        return FindGoCollector(functions=phases | {_MARKED: 2, _SPAN_TAKEN: 2})
+        phases = dict.fromkeys((_STARTED, _FIRST_PAUSE, _SECOND_PAUSE), 0)
+        arguments = {_STOP: 1, _RESTART: 1, _MARKED: 2, _SPAN_TAKEN: 2}
+        return FindGoCollector(functions=phases | arguments)
 
     def plan(self, found: Sites) -> Plan:
         if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
@@ -41,10 +46,14 @@ class GoGc(Observer):
         at = Places(found)
         # The world is also stopped for other ends, such as runtime.ReadMemStats.
         collected, collects = recall("collected"), Remember("collected", 1)
+        # A try at ending the marking shows in the reason for the stop, or in a traced restart.
+        given, has_reasons = argument(0) & 0xFF, release >= _FIRST_WITH_REASONS
+        stops = Remember("collected", given.equals(_MARK_TERMINATION) if has_reasons else 0)
+        collected = collected if has_reasons else collected | given
         restart = at.entry(_RESTART)
         points = [
             at.entry(_STARTED).emits(Trigger(keep=True)),
-            at.entry(_STOP).emits(Stop(shared=True), Remember("collected", 0)),
+            at.entry(_STOP).emits(Stop(shared=True), stops),
             at.entry(_FIRST_PAUSE).emits(collects),
             at.entry(_SECOND_PAUSE).emits(Start(0), collects),
             restart.emits(Resume(shared=True), when=collected),
