@@ -132,7 +132,7 @@ class Sighting:
         if self.amid and not row["tail_ns"]:  # It was preempted, or else it computed.
             tail = min(tail, 2 * usual_edge)
         self.longest_edge = max(head, tail if row["tail_ns"] else 0)
-        self._edges = likely_head + likely_tail
+        self.edges_ns = likely_head + likely_tail
         # Waking up and going to sleep are much of a short burst, though no hit shows them.
         self._waking = min(burst / 3, _COLD_START_NS / 5) if self.woke else 0
         self._most = most_within + head + tail
@@ -148,10 +148,10 @@ class Sighting:
     @property
     def weight(self) -> float:
         """Less than 1 if it ran too briefly for its pace to be told."""
-        return min((self.taken + max(self._within, 0) + self._edges) / _TELLING_NS, 1)
+        return min((self.taken + max(self._within, 0) + self.edges_ns) / _TELLING_NS, 1)
 
     def own_ns(self, samples: Samples) -> Bounded:
-        edges = self._edges
+        edges = self.edges_ns
         if samples.least_share:  # Interrupts and a hypervisor can pass for a long computation.
             edges = min(edges, self.hits * self._slowness * _SLOW_CALL_NS / samples.least_share)
         low, likely = self._reconciled(samples, edges)

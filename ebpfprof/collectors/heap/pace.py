@@ -5,6 +5,8 @@ time: what it used between the windows, over what it had to itself in one.
 """
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +22,7 @@ _SHORTEST_WINDOW_NS = MILLISECOND // 2
 _LUCK = 3
 """A sighting stands for at most this many times what the chance of meeting it would give."""
 _MEMORY, _EDGE_MEMORY = 0.9, 0.7
+_EDGES = 9
 _MOST_THREADS = 4096
 
 
@@ -33,6 +36,8 @@ class _Thread:
     owed_ns: float = 0
     """CPU time from before then, for which no window stands yet."""
     edge_ns: float = MILLISECOND
+    edges: deque[float] = field(default_factory=lambda: deque(maxlen=_EDGES))
+    """What it computed at the edges of the last windows that met it."""
     samples: Samples = field(default_factory=Samples)
 
 
@@ -128,6 +133,13 @@ class Pace:
     ) -> Bounded:
         owed = thread.owed_ns + seen.between.cpu
         own = seen.own_ns(thread.samples.leaning_on(self._samples))
+        thread.edges.append(seen.edges_ns)
+        if seen.amid:
+            # A burst that began while the breakpoints were being set was held up until the window
+            # opened. If this thread's calls usually come in bursts, it computed before too.
+            usual = statistics.median(thread.edges)
+            most = usual + 2 * statistics.fmean(thread.edges)
+            own = Bounded(own.low, own.likely + usual, own.high + most)
         # First by the chance of meeting it, since its other CPU time may be spent on other things.
         if seen.amid:
             usual_period = seen.between.time / max(self._windows - thread.window, 1)
