@@ -1,7 +1,7 @@
 """Uprobe definitions, in a tracefs mount that is attached nowhere and ends with us."""
 
-import contextlib
 import ctypes
+import errno
 import itertools
 import os
 import re
@@ -43,10 +43,13 @@ class Tracefs:
     def event_id(self, name: str) -> int:
         return int(self._read(f"events/{name}/id"))
 
-    def remove(self, name: str) -> None:
-        """The kernel refuses while the event is in use."""
-        with contextlib.suppress(OSError):
+    def remove(self, name: str) -> bool:
+        """False while the event is in use."""
+        try:
             self._command(f"-:{name}")
+        except OSError as error:
+            return error.errno != errno.EBUSY
+        return True
 
     def defined(self) -> set[str]:
         """By any ebpfprof."""

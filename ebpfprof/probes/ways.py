@@ -183,4 +183,7 @@ class KeptEvents:
 
     def _drop(self, kept: _Kept) -> None:
         os.close(kept.link)
-        self._tracefs.remove(kept.name)
+        # Another thread may still be closing a target's event of this definition.
+        deadline = time.monotonic() + _UNUSED_SECONDS
+        while not self._tracefs.remove(kept.name) and time.monotonic() < deadline:
+            time.sleep(0.02)
