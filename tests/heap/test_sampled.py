@@ -1,5 +1,7 @@
 """`--heap sampled`: unbiased without a budget, and fair and harmless with one."""
 
+import re
+
 import pytest
 
 from tests import profiling
@@ -47,10 +49,11 @@ def test_shares_are_close_in_windows(build, tmp_path):
 
 @pytest.mark.long
 def test_windows_own_up_to_a_site_that_they_met_too_rarely(build, tmp_path):
-    """Windows meet only a handful of the huge blocks, so chance decides that site's share."""
+    """Windows meet a handful of the huge blocks or none, so chance decides that site's share."""
     command = [built(build, "heap_ledger.c"), 50_000_000, "spread"]
     profile, ledger = profiled(tmp_path, command, programs.QUIET)
-    assert any("rough: by_huge_blocks" in notice for notice in profile.report["notices"])
+    words = r"rough: .*by_huge_blocks" if measured(profile)["by_huge_blocks"][0] else "be missing"
+    assert any(re.search(words, notice) for notice in profile.report["notices"])
     del ledger["by_huge_blocks"]
     ours, truth = ({name: side[name][1] for name in ledger} for side in (measured(profile), ledger))
     for name, size in truth.items():

@@ -20,6 +20,7 @@ from ebpfprof.report.table import Column, Table, Value
 _ROWS = 6
 _JSON_ROWS = 200
 _FEW_SAMPLES = 10
+_FEW_WINDOWS = 30
 _NOTABLE = 0.1
 _WORTH_A_FINDING = 10**6
 _COLUMNS = [
@@ -100,6 +101,11 @@ class NativeHeap(Section):
             notices.append(
                 f"Few large blocks were sampled, so the shares are rough: {'; '.join(doubtful)}. "
                 "Profile for longer, or raise --max-overhead."
+            )
+        elif 0 < heap.accuracy.windows < _FEW_WINDOWS and heap.total.allocs:
+            notices.append(
+                "There were few windows, so a site of rare, large blocks may be missing from the "
+                "heap's shares. Profile for longer, or raise --max-overhead."
             )
         if untracked := sum(summary.untracked for summary in heap.summaries.values()):
             notices.append(
@@ -188,8 +194,8 @@ class NativeHeap(Section):
                 samples[process, heap.sites[details.stacks[index]].caller] += count
         return [
             f"{text.shorten(place(key[1]), 60)} rests on {text.counted(samples[key], 'block')}"
-            for key, usage in self._ranked[:3]
-            if 0 < samples[key] < _FEW_SAMPLES and usage.alloc_bytes * 10 > heap.total.alloc_bytes
+            for key, usage in self._ranked[:_ROWS]
+            if 0 < samples[key] < _FEW_SAMPLES and usage.alloc_bytes * 20 > heap.total.alloc_bytes
         ]
 
     def _pid(self, process: int) -> int | None:
