@@ -45,7 +45,8 @@ def test_a_jvm_that_reuses_its_code_cache_ends_as_alone_with_right_names(tmp_pat
     logging = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+LogCompilation", f"-XX:LogFile={log}"]
     command = [needs.tool("java"), *CHURNING, *logging, "-cp", tmp_path, "Reuse", str(CLASSES)]
     expected = alone(command)
-    profile = profiling.run(tmp_path / "reuse", command, flags=["--hz", "999"])
+    flags = ["--hz", "999", "--max-overhead", "50"]  # so that a slow host keeps that rate
+    profile = profiling.run(tmp_path / "reuse", command, flags=flags)
     assert (expected.returncode, expected.stdout) == (0, f"ran {CLASSES} classes\n")
     assert profile.stdout == expected.stdout
 
