@@ -7,7 +7,8 @@ two copies.
 A bystander runs each loop for half a second, alone and while ebpfprof is attached to another
 process: one that sleeps, and one that faults and switches now and then and so keeps its events. Its
 cost is the tenth percentile of short batches. A figure is the median of 9 runs, each set against
-the runs alone before and after it.
+the runs alone before and after it. The profiler takes two seconds to make way for a bystander that
+switches often, so that loop runs for 2.5 s first.
 """
 
 import contextlib
@@ -103,7 +104,7 @@ def _side_by_side(folder: Path, program: Path, chore: str) -> Run:
 
 
 def _bystander(folder: Path, program: Path, doing: str, command: list[str]) -> Iterator[Figure]:
-    chores = ("faults", "forks", "switches")
+    chores = ("switches", "faults", "forks")
 
     def costs() -> list[float]:
         commands = ([str(word) for word in _pinned(program, chore, 0.5)] for chore in chores)
@@ -116,6 +117,8 @@ def _bystander(folder: Path, program: Path, doing: str, command: list[str]) -> I
         for _ in range(_BYSTANDER_PAIRS):
             before = costs()
             with _attached(folder, target.pid):
+                warm_up = [str(word) for word in _pinned(program, "switches", 2.5)]
+                subprocess.run(warm_up, input=b"\n", stdout=subprocess.DEVNULL, check=True)
                 beside = costs()
             ratios.append(2 * np.array(beside) / np.add(before, costs()))
     for chore, each in zip(chores, np.transpose(ratios) - 1, strict=True):

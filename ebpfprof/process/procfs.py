@@ -72,9 +72,17 @@ def proportional_bytes(pid: int) -> int:
 
 
 def host_faults() -> int:
-    """Of all processes since the boot; 0 if the kernel does not count them."""
-    with contextlib.suppress(OSError, IndexError), open("/proc/vmstat", "rb") as counters:
-        return int(counters.read().partition(b"\npgfault ")[2].split(maxsplit=1)[0])
+    return _host_counter("vmstat", b"pgfault")
+
+
+def host_switches() -> int:
+    return _host_counter("stat", b"ctxt")
+
+
+def _host_counter(file: str, name: bytes) -> int:
+    """Of all processes since the boot; 0 if the kernel does not count it."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{file}", "rb") as counters:
+        return int(counters.read().partition(b"\n%s " % name)[2].split(maxsplit=1)[0])
     return 0
 
 

@@ -5,14 +5,19 @@ its news wakes nobody. So BPF wakes us at a target's fork or exec, and we look a
 growing intervals, for the mappings that follow.
 """
 
+import time
+
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.forks import FORKS, ProbedForks
 from ebpfprof.kernel import prices
-from ebpfprof.units import MILLISECOND
+from ebpfprof.process import procfs
+from ebpfprof.units import MILLISECOND, SECOND
 
 _NAME = "tracking"
 _FIRST_CREDIT_NS = MILLISECOND
 """A program maps its libraries before it has earned anything."""
+_MANY_HOST_SWITCHES = 50_000
+"""A second. While any thread has events, each switch on the host takes about 100 ns longer."""
 _CAPACITY_NS = 2 * MILLISECOND
 _SOONEST_LOOK_NS = 2 * MILLISECOND
 _LATEST_LOOK_NS = 250 * MILLISECOND
@@ -32,6 +37,7 @@ class Tracking:
         self._armed, self._rang_at = False, 0
         self._started = False
         self._paid_walks_ns = self._paid_news_ns = 0
+        self._host = time.monotonic_ns(), procfs.host_switches()
         self._limited = context.settings.max_overhead is not None
         if self._limited:
             self._sideband.wakes_for_switches = True
@@ -72,6 +78,11 @@ class Tracking:
     def tick(self) -> None:
         self._sideband.count_switches()
         self._probed_forks.pay()
+        if self._limited and not self._sideband.hears_all:
+            before, self._host = self._host, (time.monotonic_ns(), procfs.host_switches())
+            elapsed, switches = (now - then for now, then in zip(self._host, before, strict=True))
+            if switches * SECOND > _MANY_HOST_SWITCHES * elapsed:
+                self._sideband.follow_all()
 
     def next_look(self, now: int) -> int | None:
         """When to read the news if nothing wakes us."""

@@ -21,6 +21,7 @@ from ebpfprof.process.images import Images
 from ebpfprof.session.record import load_bpf
 from ebpfprof.units import MILLISECOND, SECOND
 from tests import needs, profiling
+from tests.heap.programs import patched
 from tests.probes.running import PIPES
 from tests.system.host import wait_for
 
@@ -80,15 +81,17 @@ def test_what_two_events_tell_is_heard_once():
     assert list(sideband._once([*told, end, end])) == [told[0], told[2], told[4], end]
 
 
-@pytest.mark.parametrize("naps", [0, 20_000])
-def test_only_a_target_that_switches_often_loses_its_own_events(build, tmp_path, naps):
-    """Either way, what it does next is followed."""
+@pytest.mark.parametrize(("naps", "many"), [(0, 10**9), (20_000, 10**9), (0, 1)])
+def test_events_leave_the_threads_only_where_switches_are_many(build, tmp_path, naps, many):
+    """The target's own, or the host's. Either way, what it does next is followed."""
+    code = f"from ebpfprof.session import tracking; tracking._MANY_HOST_SWITCHES = {many}"
+    env, stay = patched(tmp_path, code), not naps and many > 1
     with napping(build("nested.c"), 0.5) as target:
         target.stdout.readline()
-        with profiling.attached(tmp_path / "run", target.pid, flags=NO_PROBES) as profile:
+        with profiling.attached(tmp_path / "run", target.pid, flags=NO_PROBES, env=env) as profile:
             nap(target, naps)
             if os.cpu_count() <= 8:
-                wait_for(lambda: has_events_on_threads(profile.process) == (not naps))
+                wait_for(lambda: has_events_on_threads(profile.process) == stay)
             target.communicate("\n")
     assert profile.under("nested", "_start", "main", "spin").total() > 0.4e9
     assert profile.report["profiler"]["run_overhead.tracking"] > 0
