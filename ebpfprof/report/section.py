@@ -32,6 +32,10 @@ class Finding(msgspec.Struct, frozen=True):
     end_ns: int | None = None
     severity: Severity = Severity.INFO
     tid: int | None = None
+    pid: int | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
 
 
 def source_of(label: Label) -> dict[str, Any]:

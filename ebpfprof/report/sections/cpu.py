@@ -9,7 +9,7 @@ from ebpfprof.recording.labels import Label
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
 from ebpfprof.report.remedies import explain_missing_names, explain_truncation
-from ebpfprof.report.section import Finding, Section
+from ebpfprof.report.section import Finding, Section, source_of
 
 _ROWS = 12
 _JSON_ROWS = 50
@@ -78,7 +78,8 @@ class Cpu(Section):
         if spot.callers and spot.callers[0][1] > 0.5:
             caller, part = spot.callers[0]
             sentence += f", {'' if part > 0.9 else 'mostly '}called from {_brief(caller)}"
-        return [Finding(f"{sentence}.", "cpu", spot.label.function)]
+        module = spot.label.module or None
+        return [Finding(f"{sentence}.", "cpu", module=module, **source_of(spot.label))]
 
     def document(self) -> dict[str, Any]:
         health, duration = self.subject.cpu_health, self.recording.recorded_ns

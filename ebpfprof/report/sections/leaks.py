@@ -64,8 +64,9 @@ class Leaks(Section):
                 f"{text.size(leak.judgement.bytes_per_second or 0)} a second, unless it fills a "
                 f"cache: {leak.judgement.evidence}.",
                 "inuse_space",
-                leak.site.caller.function,
                 severity=Severity.PROBLEM,
+                pid=leak.process.pid,
+                **source_of(leak.site.caller),
             )
             for leak in self._leaks[:3]
             if leak.judgement.verdict == Verdict.GROWING
