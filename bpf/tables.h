@@ -59,7 +59,7 @@ struct mapping {
 /* A layout lists the executable mappings of an address space in order, in chunks that are padded
  * with empty mappings above all addresses. It never changes: a new list gets a new id. */
 #define CHUNK_MAPPINGS 64
-#define MAX_CHUNKS 64
+#define MAX_CHUNKS 1024 /* enough for the kernel's default of vm.max_map_count */
 
 struct layout_chunk {
     struct mapping mappings[CHUNK_MAPPINGS];
@@ -129,36 +129,50 @@ INLINE u64 site_check(u64 key, const union site *site)
 }
 
 /* `step` if `key <= wanted`, else 0, for values under 2^63. With a branch here the verifier would
- * explore every path through a binary search. */
+ * explore every path through a binary search. Newer verifiers also take a mask of all ones or none
+ * for a branch. */
 INLINE u64 step_if_not_above(u64 key, u64 wanted, u64 step)
 {
-    u64 difference = wanted - key;
-    OPAQUE(difference);
-    u64 mask = (difference >> 63) - 1;
-    OPAQUE(mask);
-    step &= mask;
+    u64 taken = key - wanted - 1;
+    OPAQUE(taken);
+    taken >>= 63;
+    OPAQUE(taken);
+    step *= taken;
     /* Or the compiler adds the steps with OR, over which the verifier of 6.1 forgets bounds. */
     OPAQUE(step);
     return step;
 }
 
+/* The number of the last chunk that starts at or below `pc`. */
+VERIFIED_ONCE u32 find_chunk(u32 layout, u64 pc)
+{
+    u32 found = 0;
+    for (u32 step = MAX_CHUNKS / 2; step; step /= 2) {
+        struct part_key key = {layout, found + step};
+        struct layout_chunk *chunk = bpf_map_lookup_elem(&layouts, &key);
+        if (chunk)
+            found += step_if_not_above(chunk->mappings[0].start, pc, step);
+    }
+    return found;
+}
+
 INLINE struct mapping *find_mapping(u32 layout, u64 pc)
 {
-    for (u32 part = 0; part < MAX_CHUNKS; part++) {
-        struct part_key key = {layout, part};
-        struct layout_chunk *chunk = bpf_map_lookup_elem(&layouts, &key);
-        if (!chunk)
-            return NULL;
-        if (pc >= chunk->mappings[CHUNK_MAPPINGS - 1].end)
-            continue;
-        u64 index = 0;
-#pragma unroll
-        for (u64 step = CHUNK_MAPPINGS / 2; step; step /= 2)
-            index += step_if_not_above(chunk->mappings[index + step].start, pc, step);
-        struct mapping *mapping = &chunk->mappings[index];
-        return mapping->start <= pc && pc < mapping->end ? mapping : NULL;
+    struct part_key key = {layout, 0};
+    struct layout_chunk *chunk = bpf_map_lookup_elem(&layouts, &key);
+    /* Most layouts are one chunk. */
+    if (chunk && pc >= chunk->mappings[CHUNK_MAPPINGS - 1].end) {
+        key.part = find_chunk(layout, pc);
+        chunk = bpf_map_lookup_elem(&layouts, &key);
     }
-    return NULL;
+    if (!chunk)
+        return NULL;
+    u64 index = 0;
+#pragma unroll
+    for (u64 step = CHUNK_MAPPINGS / 2; step; step /= 2)
+        index += step_if_not_above(chunk->mappings[index + step].start, pc, step);
+    struct mapping *mapping = &chunk->mappings[index];
+    return mapping->start <= pc && pc < mapping->end ? mapping : NULL;
 }
 
 /* The index of the rule at an ELF address; 0, the empty rule, if no row covers it. */
