@@ -94,8 +94,25 @@ def test_ruby(tmp_path, version, timed_rounds):
 @pytest.mark.parametrize("minor", [11, 14, *(pytest.param(m, marks=LONG) for m in (10, 12, 13))])
 def test_cpython(tmp_path, minor):
     observed = observe_pauses(tmp_path, [python(minor), "-S", PROGRAMS / "gc_split.py", 14])
-    assert_blames(observed, "allocate", "compute", ["managed_space", "managed_objects"])
+    assert_blames(observed, "allocate", "compute", profiles=())
     logged = observed.own["pauses"]
     assert_pauses_match(observed.pauses()[-len(logged) :], logged)
-    assert observed.share_under("managed_objects", "new Node", "compute") > 0.1
     assert observed.heap["heap_bytes"] is None
+
+
+THRESHOLD_CROSSED_BY_ANOTHER = """
+kept = []
+def grow(): kept.append([[], []])
+def borrow(): return len([lambda: None for _ in range(100)])
+for _ in range(20_000): grow(), borrow()
+"""
+
+
+@pytest.mark.parametrize("minor", [11, 14])
+def test_cpython_does_not_blame_growth_on_the_code_that_crosses_the_threshold(tmp_path, minor):
+    observed = observe(tmp_path, [python(minor), "-Sc", THRESHOLD_CROSSED_BY_ANOTHER])
+    assert observed.share_of_pauses("borrow") > 0.8
+    assert observed.heap["allocated_bytes"] is observed.heap["allocated_objects"] is None
+    assert not observed.folded(profile="managed_space") + observed.folded(profile="managed_objects")
+    assert "Pause time by trigger" in observed.stderr
+    assert "By class" not in observed.stderr

@@ -1,25 +1,23 @@
-"""CPython's collector of cycles. Reference counting frees most objects, and is no pause."""
+"""CPython's collector of cycles. Reference counting frees most objects, and is no pause.
+
+There is no profile of allocation. The threshold counts containers made less those freed, so it is
+crossed at the peak of passing objects, not by the code that makes the lasting ones.
+"""
 
 import struct
 
-from ebpfprof.runtimes.gc.events import Allocate, Cancel, End, Remember, Resume, Start, Stop
+from ebpfprof.runtimes.gc.events import Cancel, End, Remember, Resume, Start, Stop
 from ebpfprof.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
-from ebpfprof.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
+from ebpfprof.runtimes.gc.values import THREAD_POINTER, argument, recall
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _COLLECT = ("gc_collect_main", "_PyGC_Collect")
-# By minor version: interpreters.main in _PyRuntime, and gc in the interpreter.
-_STATE = {10: (40, 616), 11: (48, 648), 12: (48, 112)}
-# Later versions describe themselves. These words of _Py_DebugOffsets: gc, and collecting in it.
+# By minor version, these words of _Py_DebugOffsets: gc in the interpreter, and collecting in that.
 _DESCRIBED = {13: (10, 72), 14: (11, 82)}
 _FREE_THREADED_WORD = 2
 # From Include/internal/pycore_gc.h.
 _THREAD_INTERPRETER = 16
-_YOUNG, _THRESHOLD, _COUNT = 24, 16, 20
 _STATS_SIZE, _COLLECTED = 24, 8
-_GC_HEAD = 16
-_MOST_ITEMS = 64
-_MOST_THRESHOLDS = 1000
 
 
 class CPythonGc(Observer):
@@ -34,16 +32,15 @@ class CPythonGc(Observer):
             exits=True,
             early_exits=True,
             markers=["python:gc__start", "python:gc__done"],
-            symbols=["_PyRuntime"],
         )
 
     def plan(self, found: Sites) -> Plan:
         at = Places(found)
         minor = int((self.build.version or "3.0").split(".")[1])
-        points = self._self_described(at, minor) if minor >= 13 else self._announced(at, minor)
-        return Plan(("young", "middle", "full"), points, "Net growth in containers")
+        points = self._self_described(at, minor) if minor >= 13 else self._announced(at)
+        return Plan(("young", "middle", "full"), points)
 
-    def _announced(self, at: Places, minor: int) -> list[Point]:
+    def _announced(self, at: Places) -> list[Point]:
         """The collection's generation is an argument."""
         start: Place
         if at.has("gc__start"):
@@ -54,12 +51,6 @@ class CPythonGc(Observer):
             start, generation = at.entry(_COLLECT[0]), argument(1) & 0xFF
             points = [at.exits(_COLLECT[0]).emits(Resume())]
         points.append(start.emits(Stop(), Start(generation), Remember("generation", generation)))
-        if minor in _STATE:
-            interpreter, member = _STATE[minor]
-            state = at.symbol("_PyRuntime").load(interpreter) + member
-            # Members move in patch releases. The one after the generations points at the first.
-            fits = state.load(4 * _YOUNG).equals(state + _YOUNG)
-            points.append(start.emits(_growth(state), when=fits))
         return points
 
     def _self_described(self, at: Places, minor: int) -> list[Point]:
@@ -90,7 +81,6 @@ class CPythonGc(Observer):
                 Remember("weighted", weighted, key),
                 Remember("collected", all_collected, key),
                 Stop(),
-                _growth(state),
                 when=outermost,
             ),
             exits.emits(Remember("change", (weighted - recall("weighted", key)) * outermost, key)),
@@ -104,24 +94,6 @@ class CPythonGc(Observer):
             # A finalizer's attempt at a collection has returned.
             exits.emits(Remember("idle", 1, key)),
         ]
-
-
-def _growth(state: Value) -> Allocate:
-    """The containers made and not freed since the last collection, all taken to be like the oldest.
-
-    The newest would often be a passing one, such as a tuple of arguments.
-    A collection that was asked for comes below the threshold, and its caller is not blamed.
-    """
-    young = state + _YOUNG
-    count, threshold = young.load(_COUNT, 4), young.load(_THRESHOLD, 4)
-    head = young.load()
-    oldest = (head + _GC_HEAD).when(head.differs(young))
-    kind = oldest.load(8)
-    items = oldest.load(16) * (kind.load(40) > 0)
-    items = items.when((items >> 6).equals(0)).otherwise(_MOST_ITEMS)
-    size = kind.load(32) + kind.load(40) * items + _GC_HEAD
-    limit = (threshold * size * _MOST_THRESHOLDS).when(count > threshold).otherwise(constant(0))
-    return Allocate(count * size, count, kind.load(24), limit)
 
 
 OBSERVER = CPythonGc
