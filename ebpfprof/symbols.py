@@ -5,7 +5,7 @@ from enum import IntEnum
 import msgspec
 
 
-class Symbol(msgspec.Struct, frozen=True, array_like=True):
+class Symbol(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A demangled function name without its parameter list, and a place in its source."""
 
     function: str
@@ -13,6 +13,10 @@ class Symbol(msgspec.Struct, frozen=True, array_like=True):
     line: int | None = None
     named: bool = True
     """False for `module+0xSTART`."""
+    start_line: int | None = None
+    """Where the function begins. Go's compiler counts the lines of a profile from there."""
+    full_name: str | None = None
+    """With the type arguments that `function` leaves out, as Go's compiler knows it."""
 
 
 class NameSource(IntEnum):

@@ -26,11 +26,11 @@ def pack_strings(strings: Sequence[str]) -> bytes:
     return _compress(strings)
 
 
-def unpack_columns(block: bytes, count: int) -> list[I64]:
-    """The first `count` columns. A later release may add more."""
+def unpack_columns(block: bytes, count: int, most: int = 0) -> list[I64]:
+    """The first `count` columns, or up to `most`. A later release may add more."""
     columns = _columns.decode(_decompress(block))
     require(len(columns) >= count, "a block lacks a column")
-    return [_from_byte_planes(width, planes) for width, planes in columns[:count]]
+    return [_from_byte_planes(width, planes) for width, planes in columns[: most or count]]
 
 
 def unpack_table(block: bytes, count: int) -> list[I64]:

@@ -91,6 +91,8 @@ class FrameTable:
         self.file: U32 = np.zeros(1, np.uint32)
         self.line: U32 = np.zeros(1, np.uint32)
         self.named: Bools = np.zeros(1, np.bool_)
+        self.start_line: U32 = np.zeros(1, np.uint32)
+        self.full_name: U32 = np.zeros(1, np.uint32)
         self._symbols = 1
 
         self.strings = [""]
@@ -116,12 +118,14 @@ class FrameTable:
             len(names.modules) == len(names.sources)
             and len(names.frames) == len(names.lengths)
             and count == len(names.files) == len(names.lines) == len(names.named)
+            and count == len(names.start_lines) == len(names.full_names)
             and within(names.sources, len(NameSource))
             and within(names.frames, MAX_ID)
             and within(names.lengths, count + 1)
             and count == names.lengths.sum()
             and within(names.functions, len(strings))
-            and within(names.files, len(strings)),
+            and within(names.files, len(strings))
+            and within(names.full_names, len(strings)),
             "a block of names does not add up",
         )
         start, end = self._symbols, self._symbols + count
@@ -130,6 +134,10 @@ class FrameTable:
         self.function[start:end] = strings[names.functions]
         self.file[start:end] = strings[names.files]
         self.line[start:end], self.named[start:end] = names.lines, names.named
+        self.start_line = with_room(self.start_line, end)
+        self.full_name = with_room(self.full_name, end)
+        self.start_line[start:end] = names.start_lines
+        self.full_name[start:end] = strings[names.full_names]
         self._symbols = end
 
         self.reserve(int(names.frames.max(initial=0)))

@@ -159,6 +159,8 @@ def _write_frames(database: sqlite3.Connection, table: FrameTable, frames: I64) 
             renumber(table.file[symbols].astype(np.int64)),
             table.line[symbols].astype(np.int64),
             table.named[symbols].astype(np.int64),
+            table.start_line[symbols].astype(np.int64),
+            renumber(table.full_name[symbols].astype(np.int64)),
         )
         _insert(database, "strings", pack_strings(strings.take_new()))
         _insert(database, "names", pack_columns(*names))

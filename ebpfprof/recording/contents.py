@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from ebpfprof.arrays import I64
-from ebpfprof.recording.blocks import unpack_columns, unpack_strings
+from ebpfprof.recording.blocks import unpack_strings
 from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
 from ebpfprof.recording.facts import is_sound
 from ebpfprof.recording.model import Module, Process, Thread
-from ebpfprof.recording.names import NameColumns
+from ebpfprof.recording.names import unpack_names
 from ebpfprof.recording.schema import MAX_ID, require
 from ebpfprof.recording.vectors import with_room
 
@@ -87,8 +87,7 @@ class Contents:
             self._strings[start:end] = numbers
             self.string_count = end
         for (block,) in self._new_rows(database, "names", "data"):
-            names = NameColumns(*unpack_columns(block, len(NameColumns._fields)))
-            self.frames.name(names, self._strings[: self.string_count])
+            self.frames.name(unpack_names(block), self._strings[: self.string_count])
 
     def _new_rows(
         self, database: sqlite3.Connection, table: str, columns: str

@@ -53,6 +53,8 @@ class FrameLabels(NamedTuple):
     lengths: I64
     """For each frame, its stretch of `indexes`, outermost first."""
     indexes: I64
+    symbols: I64
+    """For each of `indexes`, its row in the symbol columns."""
 
 
 def label_frames(recording: Recording, frames: I64, *, lines: bool) -> FrameLabels:
@@ -69,7 +71,7 @@ def label_frames(recording: Recording, frames: I64, *, lines: bool) -> FrameLabe
             _, indexes = distinct(indexes << 32 | values)
     example = np.zeros(indexes.max(initial=-1) + 1, np.int64)
     example[indexes] = np.arange(len(indexes))
-    symbols, owners = symbols[example], owners[example]
+    examples, owners = symbols[example], owners[example]
 
     module_ids = table.module[owners].tolist()
     modules = {m: (recording.module(m).name, recording.module(m).kind.value) for m in {*module_ids}}
@@ -85,14 +87,14 @@ def label_frames(recording: Recording, frames: I64, *, lines: bool) -> FrameLabe
         for module, address, function, file, line, named in zip(
             module_ids,
             table.address[owners].tolist(),
-            table.function[symbols].tolist(),
-            table.file[symbols].tolist(),
-            table.line[symbols].tolist(),
-            table.named[symbols].tolist(),
+            table.function[examples].tolist(),
+            table.file[examples].tolist(),
+            table.line[examples].tolist(),
+            table.named[examples].tolist(),
             strict=True,
         )
     ]
-    return FrameLabels(labels, lengths.cumsum() - lengths, lengths, indexes)
+    return FrameLabels(labels, lengths.cumsum() - lengths, lengths, indexes, symbols)
 
 
 def frames_of_kind(recording: Recording, kind: ModuleKind) -> Bools:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.arrays import I64
+from ebpfprof.recording.blocks import unpack_columns
 from ebpfprof.recording.model import Names
 
 
@@ -23,6 +24,18 @@ class NameColumns(NamedTuple):
     files: I64
     lines: I64
     named: I64
+    start_lines: I64
+    full_names: I64
+
+
+_REQUIRED_COLUMNS = NameColumns._fields.index("start_lines")
+
+
+def unpack_names(block: bytes) -> NameColumns:
+    """The columns that a block of an earlier release lacks are zero."""
+    columns = unpack_columns(block, _REQUIRED_COLUMNS, len(NameColumns._fields))
+    lacking = len(NameColumns._fields) - len(columns)
+    return NameColumns(*columns, *[np.zeros_like(columns[-1])] * lacking)
 
 
 class StringNumbers:
@@ -58,4 +71,6 @@ def to_columns(records: Sequence[Names], strings: StringNumbers) -> NameColumns:
         files=strings.number(list(map(attrgetter("file"), symbols))),
         lines=np.array([(symbol.line or 0) & 0xFFFFFFFF for symbol in symbols], np.int64),
         named=np.fromiter(map(attrgetter("named"), symbols), np.int64, len(symbols)),
+        start_lines=np.array([(s.start_line or 0) & 0xFFFFFFFF for s in symbols], np.int64),
+        full_names=strings.number(list(map(attrgetter("full_name"), symbols))),
     )

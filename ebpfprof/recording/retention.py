@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_columns, unpack_strings
-from ebpfprof.recording.names import NameColumns
+from ebpfprof.recording.names import NameColumns, unpack_names
 from ebpfprof.recording.schema import SECOND, SPANS
 
 MINUTE_S, HOUR_S = SPANS[1:]
@@ -90,7 +90,10 @@ def join_blocks(
         if table == "strings":
             data = pack_strings([text for _, block in found for text in unpack_strings(block)])
         else:
-            parts = [unpack_columns(block, width) for _, block in found]
+            parts = [
+                unpack_names(block) if table == "names" else unpack_columns(block, width)
+                for _, block in found
+            ]
             if table == "frames":  # each block's ids are differences, from 0
                 ids = np.concatenate([part[0].cumsum() for part in parts])
             columns = list(map(np.concatenate, zip(*parts, strict=True)))

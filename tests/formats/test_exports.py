@@ -14,6 +14,7 @@ import pytest
 from ebpfprof.symbols import Symbol
 from ebpfprof.text import printable
 from tests import needs, synthetic
+from tests.formats.pprof_reading import parse_pprof
 from tests.recording import oracle
 from tests.synthetic import HOSTILE_NAMES, Frame, Sample, ebpfprof
 
@@ -107,6 +108,31 @@ def test_pprof_has_lines_inlining_mappings_and_labels(tmp_path):
     assert re.search(r"0x1234 M=1 inner a\.h:7.*\n +outer a\.c:3", raw)
     assert re.search(r"1: 0x0/0x1235/0x0 /synthetic/app 0{39}1 ", raw)
     assert "pid:[100] process:[app] thread:[app] tid:[101]" in raw
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pprof_ids_count_from_one_in_order_as_parca_demands(tmp_path, seed):
+    library_first = Sample([Frame("start", "libc.so.6"), "main"], time=9)
+    unselected = Sample("elsewhere;entirely", pid=7)
+    samples = [unselected, library_first, *oracle.random_samples(seed)]
+    path = synthetic.write(tmp_path / "r", samples)
+    pids = tuple({sample.pid for sample in samples} - {7})
+    profile = parse_pprof(synthetic.export(path, "pprof", pids=pids))
+    for table in (profile.mapping, profile.location, profile.function):
+        assert [entry.id for entry in table] == list(range(1, len(table) + 1))
+    used = {location for sample in profile.sample for location in sample.location_id}
+    assert used == {location.id for location in profile.location}
+
+
+def test_a_level_is_of_one_moment_and_a_sum_is_of_its_range(tmp_path):
+    samples = [Sample("main", 1, 7200, profile=name) for name in ("inuse_space", "alloc_space")]
+    path = synthetic.write(tmp_path / "r", samples, duration=7300)
+    for name, expected in ("inuse_space", (7250, 0)), ("alloc_space", (50, 7200)):
+        data = synthetic.export(
+            path, "pprof", profile=name, start_ns=50 * 10**9, end_ns=7250 * 10**9
+        )
+        profile = parse_pprof(data)
+        assert (profile.time_nanos / 1e9 - 1_700_000_000, profile.duration_nanos / 1e9) == expected
 
 
 def test_svg_draws_weights_to_scale(tmp_path):

@@ -14,9 +14,11 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.store import Store
+from ebpfprof.symbols import Symbol
 from tests import needs, synthetic
+from tests.formats.pprof_reading import parse_pprof
 from tests.server.client import ask, serving
-from tests.synthetic import Sample
+from tests.synthetic import Frame, Sample
 
 SECOND, HOUR = 10**9, 3600
 DEFAULTS = Retention()
@@ -140,6 +142,17 @@ def test_old_data_goes_with_its_stacks_and_names(run, tmp_path):
     live = synthetic.folded(path, profile="inuse_space", end_ns=4 * HOUR * SECOND)
     assert live == {"kept;main;hold": 64}
     assert synthetic.folded(path, profile="inuse_space") == {}
+
+
+def test_start_lines_and_full_names_outlast_the_deletion_of_old_data(run, tmp_path):
+    generic = Symbol("f[...]", "a.go", 12, start_line=10, full_name="f[go.shape.int]")
+    kept = Sample([Frame("main", inlined=(generic,))], time=3 * HOUR)
+    for samples in busy("old", 0, 60), [kept, *busy("kept", 3 * HOUR, 3 * HOUR + 200)]:
+        run(samples)
+    run(busy("new", 4 * HOUR, 4 * HOUR + 1), Retention(age=2 * HOUR))
+    profile = parse_pprof(synthetic.export(tmp_path / "store", "pprof"))
+    start_lines = {profile.string_table[f.name]: f.start_line for f in profile.function}
+    assert start_lines["f[go.shape.int]"] == 10 and "old" not in str(start_lines)
 
 
 def test_the_size_is_kept_by_deleting_the_oldest(run, tmp_path):

@@ -24,6 +24,7 @@ MAX_NAMESAKES = 16
 
 # Places of 32-bit words in `_func`, from runtime/runtime2.go.
 _NAME, STACK_DEPTHS, _FILES, _LINES, _TABLE_COUNT, _UNIT = 1, 4, 5, 6, 7, 8
+_START_LINE = 9
 _INLINE_INDEX_TABLE, _INLINE_TREE_DATA = 2, 3
 _ABSENT = 0xFFFFFFFF
 
@@ -43,8 +44,9 @@ class GoFunctions:
         self._words = np.frombuffer(self.data, "<u4", len(self.data) // 4)
         index = np.frombuffer(self.data, "<u4", 2 * count + 2, functions).astype(np.int64)
         self._records = (functions + index[1:-1:2]) // 4
-        # Go 1.20 added a word to `_func`, and took two from `inlinedCall`.
-        self._record_words, self._call = (11, "<4xii4x") if magic == GO_1_20 else (10, "<12xii")
+        # Go 1.20 added start lines, and took two other words from `inlinedCall`.
+        self._has_start_lines = magic == GO_1_20
+        self._record_words, self._call = (11, "<4xiii") if magic == GO_1_20 else (10, "<12xii")
         if (
             module.text >= 1 << 48
             or (np.diff(index[::2]) < 0).any()
@@ -97,15 +99,20 @@ class GoFunctions:
             return []
         chain: list[Symbol] = []
         while call := self._inlined_call(function, offset):
-            name, caller_offset = call
+            name, caller_offset, start_line = call
             if not name or len(chain) == MAX_INLINING:
-                return [Symbol(_printed(self.name(function)))]
-            chain.append(Symbol(_printed(name), *self._place(function, offset)))
+                return [_symbol(self.name(function), 0)]
+            chain.append(_symbol(name, start_line, *self._place(function, offset)))
             offset = caller_offset
-        return [Symbol(_printed(self.name(function)), *self._place(function, offset)), *chain[::-1]]
+        start_line = self._word(function, _START_LINE) if self._has_start_lines else 0
+        chain.append(_symbol(self.name(function), start_line, *self._place(function, offset)))
+        return chain[::-1]
 
-    def _inlined_call(self, function: int, offset: int) -> tuple[str, int] | None:
-        """The callee, and an offset that has the line of the call. No name if the tree is bad."""
+    def _inlined_call(self, function: int, offset: int) -> tuple[str, int, int] | None:
+        """The callee, an offset that has the line of the call, and the callee's start line.
+
+        The name is empty if the tree is bad.
+        """
         tables, first = self._word(function, _TABLE_COUNT), self._record_words
         data_count = self._word(function, first - 1) >> 24
         if tables <= _INLINE_INDEX_TABLE or data_count <= _INLINE_TREE_DATA:
@@ -116,11 +123,11 @@ class GoFunctions:
             return None
         size = struct.calcsize(self._call)
         call = self._elf.read(self._module.function_data + tree + index * size, size)
-        name, parent = struct.unpack(self._call, call) if len(call) == size else (0, 0)
+        name, parent, *start_line = struct.unpack(self._call, call) if len(call) == size else (0, 0)
         at = self._names + name
         sound = name > 0 and self.data[at - 1 : at] == b"\0"
         sound &= 0 <= parent < self.ends[function] - self.starts[function]
-        return self._string(at) if sound else "", parent
+        return self._string(at) if sound else "", parent, start_line[0] if start_line else 0
 
     def _place(self, function: int, offset: int) -> tuple[str | None, int | None]:
         file = self._value(self._word(function, _FILES), offset)
@@ -178,6 +185,16 @@ def _varints(data: memoryview) -> Iterator[int]:
             number = shift = 0
         elif shift > 28:
             return
+
+
+def _symbol(name: str, start_line: int, file: str | None = None, line: int | None = None) -> Symbol:
+    return Symbol(
+        _printed(name),
+        file,
+        line,
+        start_line=start_line if 0 < start_line < 1 << 31 else None,
+        full_name=limited(name) if "[" in name else None,
+    )
 
 
 def _printed(name: str) -> str:
