@@ -9,6 +9,9 @@ from ebpfprof.text import printable
 def say(line: str) -> None:
     """It may quote a target's names, which must not control the terminal."""
     with contextlib.suppress(OSError):
-        if sys.stderr:
-            sys.stderr.write(f"{printable(line)}\n")
-            sys.stderr.flush()
+        sys.stderr.write(f"{printable(line)}\n")
+        sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    say(f"ebpfprof: {text}")

@@ -17,7 +17,7 @@ import click
 
 from ebpfprof import __version__, cli
 from ebpfprof.errors import UserError
-from ebpfprof.stderr import say
+from ebpfprof.stderr import say, warn
 
 # `run` passes on its command's status, so its own failures take the one that env and timeout use.
 RUN_FAILED = 125
@@ -70,6 +70,7 @@ def commands(ctx: click.Context) -> None:
 
 
 def main() -> NoReturn:
+    replace_closed_streams()
     # OpenBLAS would start a spinning thread per core when numpy is imported; we multiply no matrix.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports make many objects and no garbage.
@@ -79,8 +80,7 @@ def main() -> NoReturn:
     finally:
         gc.freeze()  # Or Python looks through everything once more on its way out.
         try:
-            if sys.stderr:
-                sys.stderr.flush()
+            sys.stderr.flush()
         except OSError:
             discard_output(2)
 
@@ -93,8 +93,7 @@ def exit_status(arguments: list[str]) -> int:
             with commands.make_context("ebpfprof", arguments) as ctx:
                 commands.invoke(ctx)
         finally:
-            if sys.stdout:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except click.exceptions.Exit as early:
         return early.exit_code
     except UserError as error:
@@ -114,6 +113,9 @@ def exit_status(arguments: list[str]) -> int:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             discard_output()
             complain(f"Cannot write: {error.strerror}.", "Free some space, or write elsewhere.")
+        elif isinstance(error, OSError) and not is_writable(1):
+            discard_output()
+            complain("Cannot write to stdout: it is not open for that.", "Redirect it elsewhere.")
         elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             complain(f"{error.strerror}.", "Raise the limit, as with `ulimit -n 65536`.")
         else:
@@ -122,9 +124,30 @@ def exit_status(arguments: list[str]) -> int:
     return 0
 
 
+def is_writable(stream: int) -> bool:
+    """Not if it was opened for reading, or is a terminal that has hung up."""
+    try:
+        os.write(stream, b"")
+    except OSError:
+        return False
+    return True
+
+
 def complain(cause: str, remedy: str) -> None:
-    say(f"ebpfprof: {cause}")
+    warn(cause)
     say(remedy)
+
+
+def replace_closed_streams() -> None:
+    """With /dev/null. Or the next file that we open would take the number, and get our output.
+
+    A command that we start finds them closed, as they were.
+    """
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.open(os.devnull, os.O_RDWR)  # gets the lowest free number, which is this one
+            stream = open(number, "w" if number else "r", errors="backslashreplace", closefd=False)  # noqa: SIM115
+            setattr(sys, name, stream)
 
 
 def discard_output(stream: int = 1) -> None:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ebpfprof import __version__
+from tests import synthetic
 from tests.profiling import ebpfprof
 
 # Adds a folder to the ebpfprof.cli package, so that a test can bring commands of its own.
@@ -108,6 +109,23 @@ def test_broken_pipe_is_quiet(command_line, size):
     result = call(command, capture_output=False, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, "")
+
+
+@pytest.mark.parametrize(
+    ("words", "redirection", "status"),
+    [
+        ("report", ">&-", 0),
+        ("export --format pprof", ">&-", 0),
+        ("diff --fail-above 5 a", ">&-", 3),
+        ("report", "1< /dev/null", 1),
+    ],
+)
+def test_a_closed_stdout_keeps_the_status(tmp_path, words, redirection, status):
+    for name in "ab":
+        synthetic.write(tmp_path / name, [(f"main;{name}",)] * 200)
+    prefix = ["sh", "-c", f'exec "$@" {redirection}', "-"]
+    result = ebpfprof(*words.split(), "b", prefix=prefix, cwd=tmp_path, check=False)
+    assert result.returncode == status
 
 
 def test_full_disk_is_explained(command_line):

@@ -286,6 +286,21 @@ def test_an_error_that_nobody_can_read_keeps_its_status(tmp_path, words, status)
     os.close(writer)
 
 
+def test_a_command_finds_closed_streams_closed_and_is_recorded(tmp_path):
+    script = "test -e /dev/fd/0 || test -e /dev/fd/1 || test -e /dev/fd/2 || exit 7"
+    words = ["run", *QUICK, "-o", tmp_path / "run", "sh", "-c", script]
+    prefix = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"]
+    assert ebpfprof(*words, prefix=prefix, check=False).returncode == 7
+    assert profiling.Profile(tmp_path / "run").report["finished"]
+
+
+def test_a_closed_stdout_costs_no_recording(tmp_path):
+    with profiling.started(["sleep", 600]) as target:
+        words = ["attach", *QUICK, "-d", 0.1, "-o", tmp_path / "run", target.pid]
+        ebpfprof(*words, prefix=["sh", "-c", 'exec "$@" >&-', "-"])
+    assert profiling.Profile(tmp_path / "run").report["finished"]
+
+
 def test_a_daemon_that_outlives_the_command_is_named(tmp_path):
     profile = profiling.run(tmp_path / "run", ["sh", "-c", "sleep 60 > /dev/null 2>&1 & echo $!"])
     os.kill(int(profile.stdout), signal.SIGKILL)
