@@ -3,18 +3,22 @@
 A faster or slower machine moves every function alike, so each is judged against the rest. The one
 that best explains the difference is reported and its samples are set aside, until what is left
 looks the same on both sides. So a change is reported once, and not again for each of its callers.
+
+web/diff/ repeats this search, `pool`, `noise` and `moves` for an HTML export, which has no server.
+tests/web/test_compare.py holds the two equal.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from ebpfprof.analysis import comparability, noise
+from ebpfprof.analysis import comparability, moves, noise
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.analysis.pool import Part, Pool
-from ebpfprof.arrays import I64
+from ebpfprof.arrays import I64, Bools
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -41,11 +45,8 @@ class Side(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """Without a range, the time between a daemon's runs does not count."""
-        if self.selection.start_ns is None and self.selection.end_ns is None:
-            return self.recording.recorded_ns / SECOND
-        start, end = self.recording.span(self.selection)
-        return (end - start) / SECOND
+        """The time between a daemon's runs does not count."""
+        return self.recording.recorded_in(self.selection) / SECOND
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -59,6 +60,8 @@ class Change(msgspec.Struct, frozen=True):
     """The relative change once the change common to all other code is taken out."""
     growth: float
     """As a share of A's total: as measured or against the rest, whichever goes further."""
+    without: list[str] = []
+    """The callees that do not count, since they only moved here or away."""
 
 
 class Comparison(msgspec.Struct, frozen=True):
@@ -87,6 +90,10 @@ class _Candidate(NamedTuple):
     callees: bool
     evidence: float
     grew: bool
+    without: tuple[int, ...] = ()
+
+    def nodes_in(self, pool: Pool) -> Bools:
+        return pool.nodes_of(self.function, callees=self.callees, without=self.without)
 
 
 def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
@@ -185,26 +192,59 @@ class _Search:
         return [pool.costs(len(self.labels), callees=callees) for pool in (self.a, self.b)]
 
     def _candidates(self) -> Iterator[_Candidate]:
-        is_code = np.array([label.is_code for label in self.labels])
         for callees in (False, True):
             (a, whole_a), (b, whole_b) = self._weights(callees)
-            if min(whole_a, whole_b) <= 0:
-                continue
-            unit_a, unit_b = self.a.sample_weight, self.b.sample_weight
-            evidence = noise.evidence(a / unit_a, whole_a / unit_a, b / unit_b, whole_b / unit_b)
-            shift = b / whole_b - a / whole_a
-            large = np.abs(shift) * whole_a >= SMALLEST_CHANGE * self.a.weight
-            for function in np.flatnonzero(is_code & large & (evidence >= self.limit**2)).tolist():
-                yield _Candidate(function, callees, evidence[function], bool(shift[function] > 0))
+            if min(whole_a, whole_b) > 0:
+                for function, evidence, grew in self._notable(a, whole_a, b, whole_b):
+                    if self.labels[function].is_code:
+                        yield _Candidate(function, callees, evidence, grew)
+
+    def _notable(
+        self, a: I64, whole_a: float, b: I64, whole_b: float
+    ) -> Iterator[tuple[int, float, bool]]:
+        """The weights whose shares differ: the index, the evidence, and whether it grew."""
+        unit_a, unit_b = self.a.sample_weight, self.b.sample_weight
+        evidence = noise.evidence(a / unit_a, whole_a / unit_a, b / unit_b, whole_b / unit_b)
+        shift = b / whole_b - a / whole_a
+        large = np.abs(shift) * whole_a >= SMALLEST_CHANGE * self.a.weight
+        for index in np.flatnonzero(large & (evidence >= self.limit**2)).tolist():
+            yield index, evidence[index], bool(shift[index] > 0)
 
     def _next(self) -> _Candidate | None:
-        """The best explanation of what still differs."""
-        ranked = sorted(self._candidates(), key=lambda candidate: -candidate.evidence)
+        """The best explanation of what still differs, once code that only moved is left out."""
+        candidates, deviations = list(self._candidates()), cache(self._deviations)
+        while (best := self._best(candidates, deviations)) and best.callees and not best.without:
+            if (moved := self._moved_callees(best)) == ():
+                break
+            candidates.remove(best)
+            if moved:
+                candidates += self._weighed(best._replace(without=moved))
+        return best
+
+    def _moved_callees(self, candidate: _Candidate) -> tuple[int, ...] | None:
+        less, more = (0, 1) if candidate.grew else (1, 0)
+        pools, least = (self.a, self.b), self.units[more] / self.units[less] / (1 + self.drift)
+        return moves.moved_callees(
+            candidate.function, pools[more], pools[less], len(self.labels), least
+        )
+
+    def _weighed(self, candidate: _Candidate) -> Iterator[_Candidate]:
+        """With its evidence worked out afresh, unless that is too little."""
+        own, rest = self._split(candidate)
+        a, b = (np.array([part.weight], np.int64) for part in own)
+        whole_a, whole_b = (one.weight + other.weight for one, other in zip(own, rest, strict=True))
+        for _, evidence, grew in self._notable(a, whole_a, b, whole_b):
+            yield candidate._replace(evidence=evidence, grew=grew)
+
+    def _best(
+        self, candidates: list[_Candidate], deviations: Callable[[_Candidate], float]
+    ) -> _Candidate | None:
+        ranked = sorted(candidates, key=lambda candidate: -candidate.evidence)
         ties: list[_Candidate] = []
         for candidate in ranked[:_MOST_TRIED]:
             if ties and candidate.evidence < ties[0].evidence * 0.95 - _TIE:
                 break
-            if self._deviations(candidate) >= self.limit:
+            if deviations(candidate) >= self.limit:
                 ties.append(candidate)
         if not ties:
             return None
@@ -222,7 +262,7 @@ class _Search:
     def _split(self, candidate: _Candidate) -> tuple[tuple[Part, Part], tuple[Part, Part]]:
         own, rest = [], []
         for pool in (self.a, self.b):
-            nodes = pool.nodes_of(candidate.function, callees=candidate.callees)
+            nodes = candidate.nodes_in(pool)
             own.append(pool.part(nodes))
             rest.append(pool.part(pool.scope(callees=candidate.callees) & ~nodes))
         return (own[0], own[1]), (rest[0], rest[1])
@@ -238,14 +278,14 @@ class _Search:
     def _set_aside(self, candidate: _Candidate) -> tuple[Part, Part]:
         own, _ = self._split(candidate)
         for pool in (self.a, self.b):
-            pool.remove(pool.nodes_of(candidate.function, callees=candidate.callees))
+            pool.remove(candidate.nodes_in(pool))
         return own
 
     def _moved_with_rest(self) -> Iterator[Change]:
         (a, _), (b, _) = self._weights(callees=False)
-        moves = np.abs(b / self.units[1] - a / self.units[0])
-        for function in (-moves).argsort()[:_MOST_CHANGES].tolist():
-            if moves[function] > SMALLEST_CHANGE * self.total_a:
+        shifts = np.abs(b / self.units[1] - a / self.units[0])
+        for function in (-shifts).argsort(kind="stable")[:_MOST_CHANGES].tolist():
+            if shifts[function] > SMALLEST_CHANGE * self.total_a:
                 candidate = _Candidate(function, False, 0, False)
                 own, _ = self._split(candidate)
                 if self._beyond_drift(own, drift=0):
@@ -279,4 +319,5 @@ class _Search:
             b=b,
             against_rest=b / factor / a - 1 if a and factor else None,
             growth=growth / (self.total_a or self.total_b),
+            without=sorted(self.labels[callee].text for callee in found.without),
         )

@@ -1,6 +1,6 @@
 """One side of a comparison: the samples that no change has explained yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import TRUNCATED, Label
 from ebpfprof.recording.merge import merged_tree
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND
+from ebpfprof.recording.schema import MILLISECOND, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import Floats, sum_by
 
@@ -57,7 +57,7 @@ class Pool:
         tree = self.tree
         labels = [stable(label) for label in tree.labels]
         own = np.array([numbers.setdefault(label, len(numbers)) for label in labels])
-        self._function = own[tree.label]
+        self.function: I64 = own[tree.label]
         self._outermost = tree.outermost(np.arange(len(tree.label)))
         self._in_code = np.array([label.is_code for label in labels])[tree.label]
         marks = np.array([label == TRUNCATED for label in labels])
@@ -79,14 +79,19 @@ class Pool:
         """The weight of each function, and of the whole scope."""
         weights = np.where(self.scope(callees=callees), self.tree.self_weight, 0)
         if not callees:
-            return sum_by(self._function, weights, functions), int(weights.sum())
+            return sum_by(self.function, weights, functions), int(weights.sum())
         totals = self.tree.subtree_sums(weights)
         nodes = self._outermost
-        return sum_by(self._function[nodes], totals[nodes], functions), int(totals[0])
+        return sum_by(self.function[nodes], totals[nodes], functions), int(totals[0])
 
-    def nodes_of(self, function: int, *, callees: bool) -> Bools:
-        nodes = self._function == function
-        return (self.tree.below(nodes) if callees else nodes) & self.scope(callees=callees)
+    def nodes_of(self, function: int, *, callees: bool, without: Sequence[int] = ()) -> Bools:
+        """`without` leaves some of the callees out."""
+        nodes: Bools = self.function == function
+        if callees:
+            nodes = self.tree.below(nodes)
+        if without:
+            nodes &= ~self.tree.below(nodes & np.isin(self.function, without))
+        return nodes & self.scope(callees=callees)
 
     def part(self, nodes: Bools) -> Part:
         rows = nodes[self._nodes]
@@ -94,13 +99,13 @@ class Pool:
         return Part(slices.astype(float), float(self._squares[rows].sum()))
 
     def mean_depth(self, function: int) -> float:
-        nodes = self._outermost[self._function[self._outermost] == function]
+        nodes = self._outermost[self.function[self._outermost] == function]
         weights = self.tree.total[nodes]
         return float(self.tree.depth[nodes] @ weights.astype(float) / max(weights.sum(), 1))
 
     def main_caller(self, function: int) -> Label | None:
         """The one that more than half of the function's weight comes through."""
-        nodes = self._outermost[self._function[self._outermost] == function]
+        nodes = self._outermost[self.function[self._outermost] == function]
         tree = self.tree
         weights = sum_by(tree.label[tree.parent[nodes]], tree.total[nodes], len(tree.labels))
         caller = tree.labels[int(weights.argmax())]
@@ -114,6 +119,7 @@ def _sliced(recording: Recording, selection: Selection, start: int, length: int)
     if selection.kind.level:
         # A level is what is left of many events, so count it in events of the usual size.
         rows, changes = query.totals(recording, selection), query.events(recording, selection)
+        changes = changes.take(recording.stacks.root[changes.stacks] < UNMEASURED_ROOT)
         usual = max(int(np.abs(changes.weights).sum()) // max(int(changes.counts.sum()), 1), 1)
         rows = rows.take(rows.weights > 0)
         return [rows._replace(counts=np.minimum(rows.weights // usual + 1, rows.counts))]

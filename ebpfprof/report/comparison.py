@@ -44,7 +44,7 @@ def lines(comparison: Comparison, width: int) -> list[Line]:
 
 def _name(change: Change, room: int) -> str:
     """The function first. Its file and its caller are added where there is room."""
-    callees = " and its callees" if change.with_callees else ""
+    callees = f" and its {'other ' * bool(change.without)}callees" if change.with_callees else ""
     name = fit(change.function, room - len(callees))
     if change.file and cells(longer := f"{name} {change.file}") + len(callees) <= room:
         name = longer

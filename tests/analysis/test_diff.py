@@ -48,10 +48,10 @@ def scaled(costs, factor, only=""):
     return {stack: cost * (factor if only in stack else 1) for stack, cost in costs.items()}
 
 
-def changes(folder, a, b, ops=(None, None), seed=0, **options):
+def changes(folder, a, b, ops=(None, None), seed=0, samples=20_000, **options):
     paths = (
-        record(folder / f"a{seed}", a, seed),
-        record(folder / f"b{seed}", b, seed + 99, **options),
+        record(folder / f"a{seed}", a, seed, samples),
+        record(folder / f"b{seed}", b, seed + 99, samples, **options),
     )
     with Recording.open(paths[0]) as first, Recording.open(paths[1]) as second:
         return compare(Side(first, ops=ops[0]), Side(second, ops=ops[1])).findings
@@ -112,6 +112,56 @@ def test_new_and_vanished_functions(tmp_path):
         ("new", False, True),
         ("old", True, False),
     ]
+
+
+def moved(costs, old, new):
+    return {stack.replace(old, new): cost for stack, cost in costs.items()}
+
+
+HANDLERS = {f"main;serve;handler{n};step{n % 7}": 0.7 for n in range(100)} | {"main;accept": 30}
+RECURSIVE = {"main;walk;visit": 10, "main;walk;walk;visit": 30, "main;walk;walk;walk;visit": 60}
+MOVES = {
+    "a decorator": (SERVICE, "render", "wrapper;render"),
+    "two decorators": (SERVICE, "render", "outer;inner;render"),
+    "above everything": (SERVICE, "main", "launcher;main"),
+    "on one of a function's calls": (SERVICE, "store;copy", "store;wrapper;copy"),
+    "to another caller": (SERVICE, "serve;parse", "serve;store;parse"),
+    "a renamed caller": (SERVICE, "render", "draw"),
+    "on many small functions": (HANDLERS, "serve;", "serve;wrapper;"),
+    "within recursion": (RECURSIVE, "walk;walk", "walk;wrapper;walk"),
+}
+
+
+@pytest.mark.parametrize("samples", [500, 20_000])
+@pytest.mark.parametrize(("costs", "old", "new"), MOVES.values(), ids=MOVES)
+def test_code_that_only_moved_has_not_changed(tmp_path, costs, old, new, samples):
+    sides = costs, moved(costs, old, new)
+    for seed, (a, b) in enumerate([sides, sides[::-1]]):
+        assert changes(tmp_path, a, b, (1, 1), seed, samples) == []
+
+
+@pytest.mark.parametrize(
+    ("dearer", "function", "growth", "without"),
+    [
+        ({"main;serve;parse": 35}, "parse", 0.1, []),
+        ({"main;serve;wrapper;render;copy": 30}, "render", 0.1, []),
+        ({"main;serve;wrapper": 10}, "wrapper", 0.1, []),
+        ({f"main;serve;wrapper;small{n}": 0.1 for n in range(100)}, "wrapper", 0.1, ["render"]),
+    ],
+)
+def test_a_regression_beside_or_in_moved_code_is_the_only_finding(
+    tmp_path, dearer, function, growth, without
+):
+    after = moved(SERVICE, "render", "wrapper;render") | dearer
+    [change] = changes(tmp_path, SERVICE, after, (1, 1))
+    assert (change.function, change.without) == (function, without)
+    assert change.growth == pytest.approx(growth, abs=0.015)
+
+
+@pytest.mark.parametrize("again", [{"main;serve;copy": 5}, SERVICE])
+def test_a_new_caller_of_common_code_is_a_regression(tmp_path, again):
+    [change] = changes(tmp_path, SERVICE, SERVICE | moved(again, "main", "main;audit"), (1, 1))
+    assert (change.function, change.a) == ("audit", 0)
 
 
 def test_more_truncated_stacks_are_no_change(tmp_path):
