@@ -12,7 +12,7 @@ import numpy as np
 from ebpfprof import text
 from ebpfprof.analysis.heap import sites
 from ebpfprof.recording import query
-from ebpfprof.recording.gc import GcSummary, Generation, Pause
+from ebpfprof.recording.gc import GcSummary, Generation, Pause, across_runs
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
@@ -56,7 +56,8 @@ class Fate(NamedTuple):
 def summaries(recording: Recording) -> list[GcSummary]:
     """Those that paused longest first."""
     found = [msgspec.convert(fact, GcSummary) for fact in recording.facts("gc").values()]
-    return sorted(found, key=lambda summary: -summary.paused_ns)
+    joined = across_runs(found, recording.lineage.latest)
+    return sorted(joined, key=lambda summary: -summary.paused_ns)
 
 
 def figures(summary: GcSummary, number: int, generation: Generation) -> dict[str, Any]:

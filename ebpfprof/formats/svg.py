@@ -80,6 +80,8 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
     when = f"from {text.duration(start)} to" if start else "in"
     when = "at" if selection.kind.level else when
     notes = [f"{text.quantity(health.weight, selection.kind.unit)} {when} {text.duration(end)}"]
+    if not selection.kind.level and (missing := end - start - recording.recorded_in(selection)):
+        notes.append(f"{text.duration(missing)} of that not recorded")
     if how := provenance(recording, selection.profile):
         notes += how
     elif health.samples:

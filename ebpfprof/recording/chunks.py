@@ -7,7 +7,7 @@ name it in `rolled_into`. Late events simply make another chunk, and later anoth
 import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,12 @@ def cut_into_seconds(rows: EventRows) -> Iterator[tuple[int, bytes]]:
     seconds, milliseconds = np.divmod(np.maximum(rows.times, 0) // MILLISECOND, 1000)
     for second in runs(seconds):
         yield int(seconds[second.start]), _pack(milliseconds[second], rows.take(second))
+
+
+def summed_at(second: int, chunks: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, bytes]]:
+    """Some chunks as one, if they hold anything. Each is a start and its data."""
+    rows = total(_unpack(*chunk) for chunk in chunks)
+    return cut_into_seconds(rows._replace(times=rows.times + second * SECOND))
 
 
 def roll_up(database: sqlite3.Connection, now_s: int) -> None:

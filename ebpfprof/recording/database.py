@@ -12,6 +12,7 @@ import msgspec
 from ebpfprof.errors import UserError
 from ebpfprof.recording import schema
 from ebpfprof.recording.blocks import MAX_BLOCK_BYTES
+from ebpfprof.recording.whereabouts import Identity, identity
 from ebpfprof.text import printable
 
 _NEEDS_SIDE_FILES = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
@@ -22,6 +23,8 @@ class Database:
         self._name = printable(str(path))
         self._path = path.absolute()
         self._immutable = False
+        self.identity: Identity | None = None
+        """Of the file that had the name at the last connection."""
         self._connection: sqlite3.Connection | None = None
         self._cleanup = ExitStack()
         self._check_file()
@@ -77,6 +80,7 @@ class Database:
             )
 
     def _connect(self) -> sqlite3.Connection:
+        self._check_file()
         try:
             return self._open()
         except sqlite3.Error as error:
@@ -91,6 +95,7 @@ class Database:
         return self._open()
 
     def _open(self) -> sqlite3.Connection:
+        self.identity = identity(self._path)
         uri = f"{self._path.as_uri()}?mode=ro&immutable={self._immutable:d}"
         connection = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
         try:

@@ -70,6 +70,8 @@ def is_sound(kind: str, key: str, value: dict[str, Any], processes: Container[in
     """The kinds that are not listed here are checked where they are read."""
     if key == "other" and kind in _OVERFLOWS:
         return isinstance(value.get(_OVERFLOWS[kind]), int)
+    if kind == "gap":
+        return all(isinstance(value.get(edge), int) for edge in ("start_ns", "end_ns"))
     if kind not in _OF_A_PROCESS:
         return True
     try:

@@ -1,6 +1,9 @@
 """What a recording holds about garbage collection besides its profiles: facts of kind `gc`."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
 
 import msgspec
 import numpy as np
@@ -46,6 +49,16 @@ class Generation(msgspec.Struct, frozen=True):
                 return min(bound, self.max_pause_ns or bound)
         return None
 
+    def joined(self, later: "Generation") -> "Generation":
+        buckets = Counter(dict(self.buckets)) + Counter(dict(later.buckets))
+        return msgspec.structs.replace(
+            later,
+            buckets=sorted(buckets.items()),
+            longest=sorted(self.longest + later.longest, key=lambda pause: -pause.ns),
+            **_sums(self, later, "collections", "pause_ns", "paused_ns"),
+            **_sums(self, later, "reclaimed_bytes", "reclaimed_objects"),
+        )
+
 
 class GcSummary(msgspec.Struct, frozen=True):
     """One runtime in one process. Pauses and collections are those seen while probes were armed."""
@@ -75,3 +88,35 @@ class GcSummary(msgspec.Struct, frozen=True):
     def share(self, paused_ns: int) -> float:
         """Of wall time."""
         return min(1.0, paused_ns / max(1, self.armed_ns))
+
+    def joined(self, later: "GcSummary") -> "GcSummary":
+        """With the same process's in a daemon's later run, whose id and sizes it takes."""
+        peaks = [each.peak_heap_bytes for each in (self, later) if each.peak_heap_bytes is not None]
+        covered = sum(each.allocation_coverage * each.watched_ns for each in (self, later))
+        watched = self.watched_ns + later.watched_ns
+        return msgspec.structs.replace(
+            later,
+            generations=[
+                one.joined(other) if one and other else one or other
+                for one, other in zip_longest(self.generations, later.generations)
+            ],
+            peak_heap_bytes=max(peaks, default=None),
+            allocation_coverage=covered / watched if watched else later.allocation_coverage,
+            **_sums(self, later, "watched_ns", "armed_ns", "paused_ns", "late_ns"),
+            **_sums(self, later, "allocated_bytes", "allocated_objects"),
+        )
+
+
+def across_runs(summaries: Iterable[GcSummary], latest: Callable[[int], int]) -> list[GcSummary]:
+    """One for each runtime of each process. `latest` gives a process's id in its last run."""
+    found: dict[tuple[int, str], GcSummary] = {}
+    for summary in sorted(summaries, key=lambda summary: summary.process):
+        key = latest(summary.process), summary.runtime
+        found[key] = found[key].joined(summary) if key in found else summary
+    return list(found.values())
+
+
+def _sums(one: object, other: object, *fields: str) -> dict[str, int]:
+    """Of the fields that either knows."""
+    pairs = {field: (getattr(one, field), getattr(other, field)) for field in fields}
+    return {field: sum(filter(None, pair)) for field, pair in pairs.items() if pair != (None, None)}

@@ -42,6 +42,9 @@ PROFILES = {
     )
 }
 
+LEFT_PROFILES = {"inuse_space": "left_space", "inuse_objects": "left_objects"}
+"""For each level, the profile of what was taken out of it unfreed, when its watching ended."""
+
 
 class Ending(IntEnum):
     """How a stack walk ended. The values are stored, and equal `enum ending` in bpf/records.h."""
@@ -207,6 +210,15 @@ class Resume(msgspec.Struct, frozen=True):
     time_ns: int = 0
     last_process: int = 0
     last_thread: int = 0
+    origin_unix_ns: int | None = None
+    """When the store's clock showed 0."""
+
+    def at(self, unix_ns: int) -> "Resume":
+        """For a run that starts then. The store's clock never goes back, as the host's may."""
+        if self.origin_unix_ns is None:
+            return self
+        time_ns = max(self.time_ns, unix_ns - self.origin_unix_ns)
+        return msgspec.structs.replace(self, time_ns=time_ns)
 
 
 class Switch(msgspec.Struct, frozen=True):

@@ -107,8 +107,10 @@ def thread_totals(recording: Recording, selection: Selection) -> list[ThreadTota
 
 
 def process_totals(recording: Recording, selection: Selection) -> list[ProcessTotal]:
+    """One that lived through several of a daemon's runs is listed once, under its latest id."""
     found: dict[int, ProcessTotal] = {}
-    for _, process, weight, count in thread_totals(recording, selection):
+    for _, in_a_run, weight, count in thread_totals(recording, selection):
+        process = recording.processes.get(recording.lineage.latest(in_a_run.id), in_a_run)
         so_far = found.get(process.id, ProcessTotal(process, 0, 0))
         found[process.id] = ProcessTotal(process, so_far.weight + weight, so_far.count + count)
     return sorted(found.values(), key=lambda total: -total.weight)

@@ -16,6 +16,7 @@ from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
 from ebpfprof.recording.contents import Contents
 from ebpfprof.recording.database import Database
+from ebpfprof.recording.lineage import Lineage
 from ebpfprof.recording.model import (
     Armed,
     Module,
@@ -29,7 +30,7 @@ from ebpfprof.recording.model import (
 )
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
-from ebpfprof.recording.runs import read_runs
+from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
 from ebpfprof.recording.schema import SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
 from ebpfprof.symbols import NameSource
@@ -50,13 +51,13 @@ class Recording:
         self.finished = False
         self.revision = 0
         """Changes whenever an answer might."""
-        self.recorded_ns = 0
-        """The duration, without the time between runs and what has been deleted."""
         self.resumed = Resume()
         """Where the last run began."""
-        self._starts_ns: list[int] = []
+        self._runs: list[RunSpan] = []
         self._last_run_only = False
         self._last_old_fact = self._kept_from_s = 0
+        self._source: tuple[object, ...] = (None, 0, None)
+        """What the contents were read from."""
         self._database = Database(path)
         self._forget()
 
@@ -66,6 +67,7 @@ class Recording:
         self.processes, self.threads = contents.processes, contents.threads
         self.stacks, self.frames = contents.stacks, contents.frames
         self._summed: tuple[tuple[int, Selection], EventRows] | None = None
+        self._lineage: tuple[int, Lineage] | None = None
 
     @classmethod
     def open(cls, path: Path | str) -> Self:
@@ -108,8 +110,7 @@ class Recording:
         view, before = copy.copy(self), self.resumed
         view.processes = {n: p for n, p in self.processes.items() if n > before.last_process}
         view.threads = {n: t for n, t in self.threads.items() if n > before.last_thread}
-        view._summed, view._last_run_only = None, True
-        view.recorded_ns = self.duration_ns - before.time_ns
+        view._summed, view._lineage, view._last_run_only = None, None, True
         return view
 
     def without_inlining(self, module_ids: list[int]) -> Self:
@@ -133,6 +134,35 @@ class Recording:
         end = self.duration_ns if selection.end_ns is None else selection.end_ns
         start = min(max(selection.start_ns or 0, 0), self.duration_ns)
         return start, max(min(end, self.duration_ns), start)
+
+    def gaps(self, profile: str | None = None) -> list[Span]:
+        """The times of which nothing is known: between runs, deleted, or never written.
+
+        With a profile, also the runs that did not collect it.
+        """
+        runs = [run for run in self._runs if profile is None or profile in run.profiles]
+        shed = [(gap["start_ns"], gap["end_ns"]) for gap in self.facts("gap").values()]
+        before = 0, max(self._kept_from_s * SECOND, self._since_ns)
+        return gaps_of(runs, [before, *shed], self.duration_ns)
+
+    def recorded_in(self, selection: Selection) -> int:
+        """The selected time without the profile's gaps. Divide by this to get a rate."""
+        return self._without(self.gaps(selection.profile), *self.span(selection))
+
+    @property
+    def recorded_ns(self) -> int:
+        """The duration without the gaps."""
+        return self._without(self.gaps(), 0, self.duration_ns)
+
+    @staticmethod
+    def _without(gaps: list[Span], start: int, end: int) -> int:
+        return end - start - sum(max(min(to, end) - max(since, start), 0) for since, to in gaps)
+
+    @property
+    def lineage(self) -> Lineage:
+        if self._lineage is None or self._lineage[0] != self.revision:
+            self._lineage = self.revision, Lineage(self.processes, self._runs, self.facts("birth"))
+        return self._lineage[1]
 
     def profiles(self) -> list[Profile]:
         """Those that were collected, even if they stayed empty."""
@@ -185,7 +215,7 @@ class Recording:
 
     def lost(self, profile: str) -> int:
         """The records that were dropped. Each run counts its own from 0."""
-        starts = [start for start in self._starts_ns if start >= self._since_ns]
+        starts = [run.start_ns for run in self._runs if run.start_ns >= self._since_ns]
         with self._database.snapshot() as database:
             spans = pairwise([*starts, series.FOREVER])
             return int(sum(series.last_value(database, 0, f"lost.{profile}", *s) for s in spans))
@@ -209,6 +239,8 @@ class Recording:
             kept_from = horizons(database)
             if kept_from.get(SPANS[-1], 0) != self._kept_from_s:
                 raise UserError("The daemon has just deleted old data.", "Ask again.")
+            if self._database.identity != self._source[0]:
+                raise UserError("The file has just been replaced.", "Ask again.")
             newest = self._contents.seen["events"]
             search = ChunkSearch(database, selection.profile, newest, kept_from)
             for rows in search.between(start, end, coarsest_s):
@@ -230,11 +262,13 @@ class Recording:
         return np.array([t.id for t in threads if selection.admits(self.process_of(t.id), t)], int)
 
     def _load_runs(self, database: sqlite3.Connection) -> None:
-        # Deleting old data numbers the stacks afresh.
-        if (kept_from_s := horizons(database).get(SPANS[-1], 0)) != self._kept_from_s:
-            self._kept_from_s = kept_from_s
+        runs, self._kept_from_s = read_runs(database), horizons(database).get(SPANS[-1], 0)
+        # Deleting old data numbers the stacks afresh. A new file may get an old one's inode.
+        source = self._database.identity, self._kept_from_s, runs and runs.run.started_unix_ns
+        if source != self._source:
+            self._source, self.revision = source, self.revision + 1
             self._forget()
-        if runs := read_runs(database, kept_from_s):
+        if runs:
             self.run, self.finished, self.resumed = runs.run, runs.finished, runs.resumed
-            self.duration_ns, self.recorded_ns = runs.duration_ns, runs.recorded_ns
-            self._starts_ns, self._last_old_fact = runs.starts_ns, runs.last_old_fact
+            self.duration_ns, self._runs = runs.duration_ns, runs.spans
+            self._last_old_fact = runs.last_old_fact

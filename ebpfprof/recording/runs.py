@@ -1,6 +1,7 @@
 """What the runs of a recording say of themselves. A daemon's store has several, on one clock."""
 
 import sqlite3
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -21,19 +22,30 @@ class _Row(msgspec.Struct, array_like=True):
     last_fact: int
 
 
+Span = tuple[int, int]
+"""A start and an end."""
+
+
+class RunSpan(NamedTuple):
+    start_ns: int
+    end_ns: int
+    last_process: int
+    """The highest id before it."""
+    profiles: list[str]
+
+
 class Runs(NamedTuple):
     run: Run
     """The last one, with the start of the first and the profiles of all."""
     duration_ns: int
-    recorded_ns: int
     finished: bool
-    starts_ns: list[int]
+    spans: list[RunSpan]
     resumed: Resume
     last_old_fact: int
     """The serial of the last fact before the last run."""
 
 
-def read_runs(database: sqlite3.Connection, kept_from_s: int) -> Runs | None:
+def read_runs(database: sqlite3.Connection) -> Runs | None:
     """None until the first has begun."""
     rows = msgspec.convert(
         database.execute("SELECT * FROM runs ORDER BY id").fetchall(), list[_Row]
@@ -47,7 +59,22 @@ def read_runs(database: sqlite3.Connection, kept_from_s: int) -> Runs | None:
         started_unix_ns=documents[-1].started_unix_ns - last.start_ns,
         profiles=list(dict.fromkeys(name for each in documents for name in each.profiles)),
     )
-    recorded = sum(max(row.end_ns - max(row.start_ns, kept_from_s * SECOND), 0) for row in rows)
     resumed = Resume(last.start_ns, last.last_process, last.last_thread)
-    starts = [row.start_ns for row in rows]
-    return Runs(run, last.end_ns, recorded, bool(last.finished), starts, resumed, last.last_fact)
+    spans = [
+        RunSpan(row.start_ns, row.end_ns, row.last_process, document.profiles)
+        for row, document in zip(rows, documents, strict=True)
+    ]
+    return Runs(run, last.end_ns, bool(last.finished), spans, resumed, last.last_fact)
+
+
+def gaps_of(runs: Sequence[RunSpan], missing: Iterable[Span], end_ns: int) -> list[Span]:
+    """The times before `end_ns` that are in no run, or are missing from one. In order and apart."""
+    ends, starts = [0, *(run.end_ns for run in runs)], [*(run.start_ns for run in runs), end_ns]
+    gaps: list[Span] = []
+    for start, end in sorted([*zip(ends, starts, strict=True), *missing]):
+        start, end = max(start, 0), min(end, end_ns)
+        if gaps and start <= gaps[-1][1]:
+            gaps[-1] = gaps[-1][0], max(end, gaps[-1][1])
+        elif start < end:
+            gaps.append((start, end))
+    return gaps

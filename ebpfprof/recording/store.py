@@ -17,6 +17,7 @@ from ebpfprof.recording import chunks, compaction, retention
 from ebpfprof.recording.batch import Batch
 from ebpfprof.recording.destination import cannot_write
 from ebpfprof.recording.model import (
+    LEFT_PROFILES,
     Fact,
     Frames,
     Module,
@@ -30,6 +31,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import HOUR_S, MINUTE_S, Retention
 from ebpfprof.recording.schema import SECOND, SPANS, CorruptError
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.whereabouts import beside
 from ebpfprof.recording.writer import Writer, connect
 
 MAX_RUN_ENTRIES = 2_000_000
@@ -40,6 +42,8 @@ _TARGET_SHARE = 0.6
 _LOCK_WAIT_S = 8
 _RETRY_S = 5
 _UNKNOWN_PROCESS = 2**31 - 1
+_RUNS = "SELECT count(*), max(end_ns) FROM runs"
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _DISPENSABLE = ("INTO events", "INTO readings", "INTO armed", "UPDATE runs SET end_ns")
 
 
@@ -49,11 +53,11 @@ class Store(Writer):
     def __init__(
         self, path: Path, keep: Retention, warn: Callable[[str], None], *, force: bool = False
     ) -> None:
-        self._keep, self._warn = keep, warn
+        self._keep = keep
         self._lock = _lock(path) if path.is_file() else None
         self._resuming = self._lock is not None and not force and path.stat().st_size > 0
         self.resume = Resume()
-        super().__init__(path, force=force or self._lock is not None)
+        super().__init__(path, warn, force=force or self._lock is not None)
         if not self._resuming:
             replaced, self._lock = self._lock, _lock(path)
             if replaced is not None:
@@ -62,9 +66,13 @@ class Store(Writer):
         self._joined: dict[int, dict[str, int]] = {}
         self._now_s = self._tended_s = self.resume.time_ns // SECOND
         self._oldest_s = self._retry_s = 0
+        self._now_ns = self._written_ns = self.resume.time_ns
         self._failed_s: int | None = None
+        self._as_written: tuple[object, object] | None = None
+        """The file's stamp and its runs, when we last wrote."""
+        self._given_up = self._ruined = False
         self.wants_new_run = False
-        """Stacks can only be let go of between two runs."""
+        """Stacks can only be let go of between two runs, and a new file begins with one."""
 
     def make_room(self) -> None:
         """Applies the age and the size, and closes what the last run left open."""
@@ -93,13 +101,21 @@ class Store(Writer):
                 record = replace(record, module=module, frames=record.frames + frames)
             case Stacks():
                 record = replace(record, frames=record.frames + frames)
+            case Progress():
+                self._now_ns = record.time_ns
+                if self._given_up:
+                    record = Progress(record.time_ns, finished=True)
         super().write(record)
-        if isinstance(record, Progress) and self._now_s // MINUTE_S > self._tended_s // MINUTE_S:
+        if not isinstance(record, Progress) or self._given_up:
+            return
+        if self._now_s // MINUTE_S > self._tended_s // MINUTE_S:
             # What fails for want of room is tried again a minute later.
             with contextlib.suppress(sqlite3.Error):
                 if self._failed_s is None:
                     self._tend()
             self._tended_s = self._now_s
+        with contextlib.suppress(sqlite3.Error):
+            self._as_written = self._whereabouts.stamp(), self._database.execute(_RUNS).fetchone()
 
     def close(self) -> None:
         self._retry_s = 0
@@ -131,15 +147,79 @@ class Store(Writer):
                 )
         database = connect(self._path)
         if earlier.run.command:
-            now = time.time_ns() - earlier.run.started_unix_ns
             process, thread = database.execute(
                 "SELECT max(max(last_process), (SELECT coalesce(max(id), 0) FROM processes"
                 " WHERE id < ?)), max(max(last_thread), (SELECT coalesce(max(id), 0) FROM threads))"
                 " FROM runs",
                 (_UNKNOWN_PROCESS,),
             ).fetchone()
-            self.resume = Resume(max(now, earlier.duration_ns + 1), process, thread)
+            resume = Resume(earlier.duration_ns + 1, process, thread, earlier.run.started_unix_ns)
+            self.resume = resume.at(time.time_ns())
         return database
+
+    def _look_after_file(self) -> None:
+        """The store must be under its name, where the next run and every reader look for it."""
+        if self._given_up:
+            return
+        whereabouts, name = self._whereabouts, text.printable(str(self._path))
+        if self._is_overwritten():
+            self._give_up_ruin("was overwritten")
+        elif loss := self._loss():
+            if not self._clear_home():
+                self._restore(beside(whereabouts.home, "rescued"), loss)
+                self._give_up(f"Another program is writing {name}.")
+            elif self._restore(whereabouts.home, loss):
+                self._as_written = None
+                self._unlock()
+                with contextlib.suppress(UserError):  # if it is gone again, we will notice
+                    self._lock = _lock(whereabouts.home)
+            else:
+                self._give_up("What it held is lost.")
+        elif not whereabouts.at_home:
+            moved = text.printable(str(whereabouts.current()))
+            self._give_up(f"{name} was moved to {moved}, which keeps all that was recorded.")
+            self._clear_home()
+
+    def _is_overwritten(self) -> bool:
+        """In place, as by `cp` or `>`. After `touch`, or another's checkpoint, all is well."""
+        if self._as_written is None or self._as_written[0] == self._whereabouts.stamp():
+            return False
+        try:
+            self._database.execute("PRAGMA shrink_memory")
+            checks = [
+                self._database.execute(sql).fetchone() for sql in (_RUNS, "PRAGMA quick_check")
+            ]
+        except sqlite3.Error:
+            return True
+        return checks != [self._as_written[1], ("ok",)]
+
+    def _clear_home(self) -> bool:
+        """Sets aside another file that has the store's name, unless somebody is writing it."""
+        whereabouts = self._whereabouts
+        with contextlib.suppress(OSError):
+            if not whereabouts.at_home and whereabouts.home.stat().st_size:
+                if _is_locked(whereabouts.home):
+                    return False
+                aside = text.printable(str(whereabouts.set_aside_occupant()))
+                self._warn(f"The file that took the store's name is now {aside}.")
+        return True
+
+    def _give_up_ruin(self, how: str) -> None:
+        self._ruined, kept = True, ""
+        # Under another name, SQLite does not write its log into it at the end.
+        with contextlib.suppress(OSError):
+            if self._whereabouts.at_home:
+                kept = f" The file is now {self._whereabouts.set_aside_occupant()}."
+        self._give_up(text.printable(f"{self._path} {how}, so what it held is lost.{kept}"))
+
+    def _give_up(self, why: str) -> None:
+        self._given_up = self.wants_new_run = True
+        self._warn(f"{why} A new store is started.")
+
+    def _leave_wal(self) -> None:
+        if self._ruined:
+            self.ended_at = None
+        super()._leave_wal()
 
     def _first_second(self) -> int:
         (first,) = self._database.execute("SELECT min(start_s) FROM events").fetchone()
@@ -168,21 +248,28 @@ class Store(Writer):
         for process in earlier.processes.values():
             if process.end_ns is None:
                 super().write(replace(process, end_ns=max(end, process.start_ns)))
-        for profile in earlier.profiles():
-            if profile.level:
-                live = earlier.summed(Selection(profile.name))
-                live = live.take(live.weights != 0)
-                live.times[:], live.counts[:] = end, 0
-                for second, data in chunks.cut_into_seconds(live._replace(weights=-live.weights)):
-                    self._queue(chunks.INSERT, profile.name, 1, second, data)
+        for level, left in LEFT_PROFILES.items():
+            live = earlier.summed(Selection(level))
+            live = live.take(live.weights != 0)
+            live.times[:], live.counts[:] = end, 0
+            for profile, rows in (left, live), (level, live._replace(weights=-live.weights)):
+                for second, data in chunks.cut_into_seconds(rows):
+                    self._queue(chunks.INSERT, profile, 1, second, data)
 
     def _commit(self) -> None:
+        if self._ruined:
+            self._batch.drain()
+            self._pending = []
+            return
         if self._now_s < self._retry_s:
             self._pending += self._batch.drain()
             return
         try:
             super()._commit()
         except UserError as error:
+            if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+                self._give_up_ruin("is damaged")
+                return
             if self._failed_s is None:
                 self._failed_s = self._now_s
                 self._warn(f"{error.cause} Collection goes on, and is written when there is room.")
@@ -192,6 +279,7 @@ class Store(Writer):
             with contextlib.suppress(sqlite3.Error):
                 self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
         else:
+            self._written_ns = self._now_ns
             if self._failed_s is not None:
                 self._failed_s = None
                 self._warn(f"{self._path} is being written again.")
@@ -203,12 +291,19 @@ class Store(Writer):
             return
         dropped = set(map(id, rows))
         self._pending = [row for row in self._pending if id(row) not in dropped]
+        # Without its changes, a level would be wrong for the rest of the run.
+        for level in LEFT_PROFILES:
+            changes = [row[1][2:] for row in rows if row[0] == chunks.INSERT and row[1][0] == level]
+            for second, data in chunks.summed_at(self._now_s, changes):
+                self._queue(chunks.INSERT, level, 1, second, data)
         told = (
             f"Nothing was kept of the {text.duration((self._now_s - self._failed_s) * SECOND)} "
             f"from second {self._failed_s:,} on, because the store could not be written. "
             "Give it more room, or lower retention.size."
         )
         super().write(Fact("notice", f"store.{self._failed_s}", {"text": told}))
+        gap = {"start_ns": self._written_ns, "end_ns": self._now_ns}
+        super().write(Fact("gap", str(self._written_ns), gap))
 
     def _tend(self) -> None:
         database, keep, now_s = self._database, self._keep, self._now_s
@@ -238,6 +333,15 @@ class Store(Writer):
             or self._batch.entries > MAX_RUN_ENTRIES
             or documents > MAX_RUN_DOCUMENTS
         )
+
+
+def _is_locked(path: Path) -> bool:
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _lock(path: Path) -> int:

@@ -1,9 +1,11 @@
 """Stores records in a new recording, as they come."""
 
 import math
+import os
 import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -11,7 +13,7 @@ import msgspec
 from ebpfprof.errors import UserError
 from ebpfprof.recording import chunks, schema
 from ebpfprof.recording.batch import Batch, Statement
-from ebpfprof.recording.destination import Destination
+from ebpfprof.recording.destination import SIDE_FILES, Destination
 from ebpfprof.recording.model import (
     Armed,
     Fact,
@@ -24,6 +26,7 @@ from ebpfprof.recording.model import (
     Run,
     Thread,
 )
+from ebpfprof.recording.whereabouts import Whereabouts, beside
 from ebpfprof.text import printable
 
 _DOCUMENT_TABLES = {Module: "modules", Process: "processes", Thread: "threads"}
@@ -35,18 +38,25 @@ _NEW_RUN = (
 _MAX_HELD_VALUES = 1 << 18
 _CHECKPOINT_EVERY_S = 10
 _WAIT_FOR_READERS_S = 3
+_RESTORE_EVERY_S = 10
 
 
 class Writer:
     """Everything up to the last `Progress` survives kill -9 and a full disk.
 
-    After a failed commit the rows are kept, and the next `Progress` tries them again.
+    After a failed commit the rows are kept, and the next `Progress` tries them again. A file
+    that is deleted meanwhile is written afresh, whole, at the next `Progress`.
     """
 
     resume = Resume()
 
-    def __init__(self, path: Path, *, force: bool = False) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, warn: Callable[[str], None] = lambda _: None, *, force: bool = False
+    ) -> None:
+        self._path, self._warn = path, warn
+        self.ended_at: Path | None = None
+        """Where the file was when it was closed, if anywhere."""
+        self._restore_s = 0
         self._batch = Batch()
         self._pending: list[Statement] = []
         self._now_s = 0
@@ -60,6 +70,7 @@ class Writer:
         except sqlite3.Error as error:
             self._undo()
             raise self._explain(error, kept=False) from error
+        self._whereabouts = Whereabouts(path)
 
     def write(self, record: Record) -> None:
         match record:
@@ -67,7 +78,9 @@ class Writer:
                 self._queue(f"UPDATE runs SET document = ? {_THIS_RUN}", _json(record))
             case Run():
                 self._run_began = True
-                self._queue(_NEW_RUN, *msgspec.structs.astuple(self.resume), _json(record))
+                resume = self.resume = self.resume.at(record.started_unix_ns)
+                begins = resume.time_ns, resume.last_process, resume.last_thread
+                self._queue(_NEW_RUN, *begins, _json(record))
                 self._commit()
             case Progress():
                 self._queue(
@@ -76,6 +89,7 @@ class Writer:
                     record.finished,
                 )
                 self._now_s = record.time_ns // schema.SECOND
+                self._look_after_file()
                 self._commit()
                 self._settle()
             case Module() | Process() | Thread():
@@ -108,25 +122,78 @@ class Writer:
         self._closed = True
         already_told = self._failed
         try:
+            self._restore_s = 0
+            self._look_after_file()
             self._commit()
         except UserError:
             if not already_told:
                 raise
         finally:
+            self.ended_at = self._whereabouts.current()
             self._leave_wal()
-            self._database.close()
+            if self.ended_at not in (None, self._whereabouts.home):
+                self._leave_wal_where_moved()
+            self._disconnect()
             self._settle()
 
     def discard(self) -> None:
         """Remove the file of a run that never began, and bring back the one that it replaced."""
         if not self._closed:
             self._closed = True
-            self._database.close()
+            self._disconnect()
             self._undo()
 
     def _open(self, force: bool) -> sqlite3.Connection:
         self._destination = Destination(self._path, force=force)
         return connect(self._path, create=True)
+
+    def _disconnect(self) -> None:
+        self._database.close()
+        self._whereabouts.close()
+
+    def _look_after_file(self) -> None:
+        """One that was moved is written where it is. Another that has its name is left alone."""
+        whereabouts = self._whereabouts
+        if self._now_s < self._restore_s or not (loss := self._loss()):
+            return
+        taken = os.path.lexists(whereabouts.home) and not whereabouts.at_home
+        target = beside(whereabouts.home, "rescued") if taken else whereabouts.home
+        if not self._restore(target, loss):
+            self._restore_s = self._now_s + _RESTORE_EVERY_S
+
+    def _loss(self) -> str | None:
+        name, whereabouts = printable(str(self._path)), self._whereabouts
+        if whereabouts.has_lost_its_log():
+            return f"The -wal or -shm file of {name} was deleted"
+        if whereabouts.current():
+            return None
+        return f"{name} was {'replaced' if os.path.lexists(whereabouts.home) else 'deleted'}"
+
+    def _restore(self, target: Path, loss: str) -> bool:
+        """Goes on in a copy of all that our connection can still read."""
+        copy = beside(target, "new")
+        try:
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            copy.touch(0o600, exist_ok=False)
+            with closing(sqlite3.connect(copy)) as new:
+                self._database.backup(new)
+            self._whereabouts.remove_side_files()
+            os.replace(copy, target)
+            database, whereabouts = connect(target), Whereabouts(target)
+        except (OSError, sqlite3.Error) as error:
+            for suffix in SIDE_FILES:
+                with suppress(OSError):
+                    os.unlink(f"{copy}{suffix}")
+            why = error.strerror if isinstance(error, OSError) else error
+            self._warn(f"{loss} while it was written, and cannot be written afresh: {why}.")
+            return False
+        self._disconnect()
+        self._database, self._whereabouts = database, whereabouts
+        self._warn(
+            f"{loss} while it was written. Nothing is lost: all that was recorded is in a new"
+            f" file, {printable(str(target))}."
+        )
+        return True
 
     def _settle(self) -> None:
         if self._destination:
@@ -159,6 +226,8 @@ class Writer:
 
     def _leave_wal(self) -> None:
         """If this fails the log stays, and the recording is as readable as after kill -9."""
+        if not self.ended_at:
+            return
         deadline = time.monotonic() + _WAIT_FOR_READERS_S
         while time.monotonic() < deadline:
             try:
@@ -169,6 +238,13 @@ class Writer:
                 time.sleep(0.01)
             else:
                 return
+
+    def _leave_wal_where_moved(self) -> None:
+        """Under its old name SQLite empties the log, but will not change the file's mode."""
+        self._database.close()
+        with suppress(sqlite3.Error):
+            self._database = sqlite3.connect(f"{self.ended_at}", isolation_level=None)
+            self._leave_wal()
 
     def _explain(self, error: sqlite3.Error, *, kept: bool) -> UserError:
         # SQLite reports a full disk as an I/O error when it cannot grow its shared-memory file.

@@ -20,6 +20,14 @@ _FIGURES = [
     Column("live_blocks", "LIVE", "count"),
     Column("live_bytes", "LIVE BYTES", "bytes"),
 ]
+_LEFT_FIGURES = [
+    Column("left_blocks", "LEFT", "count"),
+    Column("left_bytes", "LEFT BYTES", "bytes"),
+]
+_LEFT_NOTE = (
+    "LEFT blocks were live when their process exited, its probes were switched off or the daemon"
+    " restarted."
+)
 
 Names = tuple[Value, ...]
 
@@ -28,13 +36,16 @@ def usage_table(heap: Heap, names: list[Column], name: Callable[[Site], Names]) 
     """Allocations, and the frees of those same blocks, merged by what `name` gives."""
     if not heap.collected:
         return None
-    sums: defaultdict[Names, list[int]] = defaultdict(lambda: [0] * len(_FIGURES))
-    for (_, stack), (allocs, allocated, live, live_bytes) in heap.usage.items():
-        freed = max(allocs - live, 0), max(allocated - live_bytes, 0)
+    figures = _FIGURES + _LEFT_FIGURES if heap.total.left else _FIGURES
+    sums: defaultdict[Names, list[int]] = defaultdict(lambda: [0] * len(figures))
+    for (_, stack), usage in heap.usage.items():
+        calls = usage.allocs, usage.frees, usage.alloc_bytes, usage.freed_bytes
+        values = *calls, usage.live, usage.live_bytes, usage.left, usage.left_bytes
         row = sums[name(heap.sites[stack])]
-        for index, value in enumerate((allocs, freed[0], allocated, freed[1], live, live_bytes)):
+        for index, value in enumerate(values[: len(figures)]):
             row[index] += value
-    return summed_table(heap, _FIGURES, names, sums, by=2)
+    table = summed_table(heap, figures, names, sums, by=2)
+    return table._replace(note=f"{table.note} {_LEFT_NOTE}") if heap.total.left else table
 
 
 def summed_table(

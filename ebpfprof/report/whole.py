@@ -48,6 +48,9 @@ class Report:
         phrases = [phrase for section in self.sections for phrase in section.trust()]
         if (paid := overhead(self.recording)) is not None:
             phrases.append(f"overhead {text.percent(paid)}")
+        # What retention has deleted is not missed.
+        if down := sum(end - start for start, end in self.recording.gaps() if start):
+            phrases.append(f"not recording for {text.duration(down)}")
         return phrases
 
     def notices(self) -> list[str]:
@@ -64,6 +67,10 @@ class Report:
         run = self.recording.run
         document: dict[str, Any] = {
             "duration_s": self.recording.recorded_ns / SECOND,
+            "gaps": [
+                {"start_s": start / SECOND, "end_s": end / SECOND}
+                for start, end in self.recording.gaps()
+            ],
             "finished": self.recording.finished,
             "started_unix_s": run.started_unix_ns / SECOND,
             "command": run.command,

@@ -127,8 +127,9 @@ def _collect(
         unwinder.images.ids = itertools.count(resume.last_process + 1)
         journal.thread_count = resume.last_thread
 
+    resume = resume.at(started := time.time_ns())
     journal.start, journal.emit = time.monotonic_ns() - resume.time_ns, server.emit
-    run = Run(time.time_ns(), targets.command, profiles, dataclasses.asdict(settings), _host())
+    run = Run(started, targets.command, profiles, dataclasses.asdict(settings), _host())
     if board:
         board.run, server.on_switch = run, board.switch
     for held_back in (run, *early):

@@ -23,6 +23,7 @@ from ebpfprof.errors import UserError
 from ebpfprof.files import close_all_except
 from ebpfprof.recording.model import Progress, Record, Resume, Switch
 from ebpfprof.server.settings import Listener
+from ebpfprof.stderr import warn
 
 if TYPE_CHECKING:
     from ebpfprof.recording.retention import Retention
@@ -99,11 +100,9 @@ def _serve(channel: socket.socket, output: Output) -> None:
             channel.sendall(wire.encode(Answer(**news)))
 
     if keeper:
-        progress = keeper.keep(_receive(channel), answer, force=output.force)
-        wherever = os.open(output.path, os.O_PATH) if progress and progress.finished else -1
+        finished = keeper.keep(_receive(channel), answer, force=output.force)
     else:
-        writer, progress = Writer(output.path, force=output.force), None
-        wherever = os.open(output.path, os.O_PATH)  # it may be moved meanwhile
+        writer, progress = Writer(output.path, warn, force=output.force), None
         try:
             answer()
             if http:
@@ -119,9 +118,12 @@ def _serve(channel: socket.socket, output: Output) -> None:
                 writer.close()
             else:
                 writer.discard()
-    if progress and progress.finished:
+        if progress and not writer.ended_at:
+            raise UserError(f"{output.path} is lost.", "Record again, in a folder that stays.")
+        finished = writer.ended_at if progress and progress.finished else None
+    if finished:
         try:
-            with Recording.open(Path(os.readlink(f"/proc/self/fd/{wherever}"))) as recording:
+            with Recording.open(finished) as recording:
                 if output.as_json:
                     print(json.dumps(report.document(recording), indent=2), file=output.report_to)
                 else:
@@ -132,7 +134,7 @@ def _serve(channel: socket.socket, output: Output) -> None:
         except OSError as error:
             raise UserError(
                 f"Cannot print the report: {error.strerror}.",
-                f"The recording is whole: `ebpfprof report {output.path}` prints it.",
+                f"The recording is whole: `ebpfprof report {finished}` prints it.",
             ) from error
 
 

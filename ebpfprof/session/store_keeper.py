@@ -11,7 +11,7 @@ from ebpfprof.recording.model import Progress, Record
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
-from ebpfprof.stderr import say
+from ebpfprof.stderr import warn
 
 if TYPE_CHECKING:
     from ebpfprof.server.http import HttpServer
@@ -30,13 +30,13 @@ class StoreKeeper:
 
             from ebpfprof.server.push import Pusher
 
-            self._pusher = Pusher(push, _warn)
+            self._pusher = Pusher(push, warn)
 
     def keep(
         self, records: Iterable[Record], answer: Callable[..., None], *, force: bool
-    ) -> Progress | None:
-        """Stores the records until they end. Returns the last `Progress`."""
-        store = Store(self._path, self._retention, _warn, force=force)
+    ) -> Path | None:
+        """Stores the records until they end. Returns where the store is, if it has finished."""
+        store = Store(self._path, self._retention, warn, force=force)
         progress, renewing = None, False
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(lambda: store.close() if progress else store.discard())
@@ -56,7 +56,7 @@ class StoreKeeper:
                 if store.wants_new_run and not renewing:
                     renewing = True
                     answer(renew=True)
-        return progress
+        return store.ended_at if progress and progress.finished else None
 
     def _serve(self, cleanup: contextlib.ExitStack, answer: Callable[..., None], now: int) -> None:
         """Only once this run is in the file: the metrics must never show the one before."""
@@ -75,7 +75,3 @@ class StoreKeeper:
 def _refreshed(recording: Recording) -> contextlib.AbstractContextManager[Recording]:
     recording.refresh()
     return contextlib.nullcontext(recording)
-
-
-def _warn(text: str) -> None:
-    say(f"ebpfprof: {text}")

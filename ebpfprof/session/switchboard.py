@@ -4,6 +4,8 @@ import dataclasses
 import os
 import struct
 import time
+import weakref
+from pathlib import Path
 
 from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.registry import collector_classes
@@ -31,6 +33,9 @@ class Switchboard(Collector):
         self._processes = context.bpf.core.maps["processes"]
         self._defaults = default_switches(dataclasses.asdict(context.settings))
         self._changes: dict[Image, dict[str, list[tuple[int, bool]]]] = {}
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._newcomers: set[Image] = set()
+        self._identified: weakref.WeakSet[Image] = weakref.WeakSet()
         self._outside: set[int] = set()
         self._reviewed_at = time.monotonic_ns()
         self._profiles: dict[str, list[str]] = {}
@@ -62,6 +67,8 @@ class Switchboard(Collector):
         if image.end is None:
             for switch in self._profiles:
                 self._note(image, switch, self._is_on(switch, image))
+            if image not in self._identified:
+                self._newcomers.add(image)
         else:
             self._changes.pop(image, None)
 
@@ -74,6 +81,7 @@ class Switchboard(Collector):
             images.touch(image)
 
     def tick(self, now: int) -> None:
+        self._identify()
         if now - self._reviewed_at < _REVIEW_NS:
             return
         self._reviewed_at = now
@@ -91,6 +99,17 @@ class Switchboard(Collector):
         for pid in map(int, self._processes):
             if not images.knows(pid):
                 self.context.bpf.core.programs["forget_process"].run(pid, now - _REVIEW_NS)
+
+    def _identify(self) -> None:
+        """Records what tells a process, in a later run, from another that has got its PID."""
+        journal = self.context.journal
+        for image in self._newcomers:
+            if image.end is None and (ticks := procfs.start_ticks(image.pid)):
+                process = journal.process_id(image)
+                birth = {"process": process, "born": f"{self._boot} {ticks}"}
+                journal.emit(Fact("birth", str(process), birth))
+                self._identified.add(image)
+        self._newcomers.clear()
 
     def _wants(self, collector: str, image: Image) -> bool:
         return self._is_on(SWITCH_OF[collector], image)

@@ -77,6 +77,24 @@ def test_it_may_be_moved_as_soon_as_it_exists(tmp_path):
         for record in synthetic.records([("a", 1, 0.5), ("b", 2, 2.5)]):
             writer.write(record)
     assert synthetic.folded(tmp_path / "moved") == {"app;a": 1, "app;b": 2}
+    assert os.listdir(tmp_path) == ["moved"]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_deleted_recording_is_not_lost_and_takes_no_other_files_name(tmp_path, replaced):
+    path, told = tmp_path / "r", []
+    *early, last = synthetic.records([("a", 1, 0.5), ("b", 2, 2.5)])
+    with closing(Writer(path, told.append)) as writer:
+        for record in early:
+            writer.write(record)
+        path.unlink()
+        if replaced:
+            path.write_text("another's")
+        writer.write(last)
+    assert synthetic.folded(writer.ended_at) == {"app;a": 1, "app;b": 2}
+    assert str(writer.ended_at) in told[0]
+    assert set(tmp_path.iterdir()) == {path, writer.ended_at}
+    assert path.read_text() == "another's" if replaced else writer.ended_at == path
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import pytest
 
 from ebpfprof.recording.reader import Recording
 from tests import needs, profiling
+from tests.heap.programs import table
 from tests.ports import free_port
 from tests.server import client
 from tests.system.host import ask, daemon, metrics, proc, url_in, wait_for
@@ -93,6 +94,45 @@ def test_a_new_run_keeps_the_pid_the_port_and_the_switches(tmp_path, cgroup, ten
     with Recording.open(path) as recording:
         assert recording.resumed.time_ns > 0
         assert sum(p.name == "plain" for p in recording.processes.values()) >= 2
+
+
+def test_a_deleted_store_comes_back_and_a_moved_one_is_followed_by_another(
+    tmp_path, cgroup, tenants
+):
+    path, moved = tmp_path / "out", tmp_path / "moved"
+    with daemon(path, cgroup, *QUICK) as profile:
+        cgroup.start(tenants / "plain", 300, 0).wait()
+        wait_for(lambda: b"plain_work" in ask(f"{profile.url}export/folded"))
+        for file in list(tmp_path.glob("out*")):
+            file.unlink()
+        assert "Nothing is lost" in profile.process.stderr.readline()
+        assert b"plain_work" in ask(f"{profile.url}export/folded")
+        path.rename(moved)
+        assert "A new store is started" in profile.process.stderr.readline()
+        assert url_in(profile.process.stderr.readline()) == profile.url
+        cgroup.start(tenants / "contained", 300, 0).wait()
+    assert profile.under("contained_work") and not profile.under("plain_work")
+    assert profiling.Profile(moved).under("plain_work")
+    assert {file.name for file in tmp_path.iterdir()} == {"out", "moved"}
+
+
+def test_a_restart_or_a_switch_frees_nothing_and_lists_nothing_twice(tmp_path, cgroup, build):
+    hoarder, path = cgroup.start(build("hoarder.c", name="plain")), tmp_path / "out"
+    starts = []
+    for switched_off in False, True:
+        with daemon(path, cgroup, "--heap", "sampled", *QUICK) as profile:
+            url = profile.url
+            wait_for(lambda: metrics(url).get("ebpfprof_heap_live_blocks"))  # noqa: B023
+            starts.append(metrics(url)["ebpfprof_start_time_seconds"])
+            if switched_off:
+                switch(url, hoarder.pid, "heap", False)
+                wait_for(lambda: not metrics(url)["ebpfprof_heap_live_blocks"])  # noqa: B023
+    [row] = [row for row in table(profile, "functions") if row["caller"] == "hoard"]
+    assert (row["free_calls"], row["free_bytes"], row["live_blocks"]) == (0, 0, 0)
+    assert row["left_blocks"] == row["alloc_calls"] > 0
+    assert [leak["function"] for leak in profile.report["leaks"]] == ["hoard"]
+    assert [p["name"] for p in profile.report["processes"]].count("plain") == 1
+    assert starts[0] == starts[1] == pytest.approx(profile.report["started_unix_s"], abs=1e-6)
 
 
 def test_heap_probes_follow_the_rules_and_the_switches(tmp_path, cgroup, tenants):

@@ -1,15 +1,19 @@
 """Restarts, retention and a full disk, on simulated time."""
 
+import json
 import random
+import shutil
 import sqlite3
 import subprocess
 from collections import Counter
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from ebpfprof.errors import UserError
 from ebpfprof.recording import model, query, store
+from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.selection import Selection
@@ -23,6 +27,8 @@ from tests.synthetic import Frame, Sample
 SECOND, HOUR = 10**9, 3600
 DEFAULTS = Retention()
 EPOCH = 1_700_000_000 * SECOND
+START_UP = SECOND // 3
+"""From opening the store to the start of a run's clock."""
 
 
 @pytest.fixture
@@ -31,7 +37,7 @@ def run(tmp_path, monkeypatch):
 
     def run(samples, keep=DEFAULTS, path=tmp_path / "store", each=None, warn=pytest.fail, extra=()):
         now = EPOCH + int(samples[0].time) * SECOND
-        monkeypatch.setattr(store.time, "time_ns", lambda: now)
+        monkeypatch.setattr(store.time, "time_ns", lambda: now - START_UP)
         kept = Store(path, keep, warn)
         kept.make_room()
         processes, threads = kept.resume.last_process, kept.resume.last_thread
@@ -102,6 +108,141 @@ def test_a_report_counts_the_losses_of_every_run_and_not_the_time_between(run, t
     assert "20,000 page faults, 1,000 a second" in report
     with Recording.open(tmp_path / "store") as recording:
         assert query.health(recording.latest_run(), Selection()).lost == 2
+
+
+def test_the_time_between_runs_is_in_no_average(run, tmp_path):
+    path = tmp_path / "store"
+    for start in 0, 100, 200:
+        run([Sample("main", SECOND // 2, start + n) for n in range(10)])
+    report = json.loads(synthetic.ebpfprof("report", path, "--json")[1])
+    assert (report["started_unix_s"], report["duration_s"]) == (EPOCH / SECOND, 30)
+    assert report["gaps"] == [{"start_s": 10, "end_s": 100}, {"start_s": 110, "end_s": 200}]
+    assert [(p["pid"], p["cpu_ns"]) for p in report["processes"]] == [(100, 15 * SECOND)]
+    header = synthetic.ebpfprof("report", path)[1]
+    assert "0.50 cores" in header and "not recording for 180 s" in header
+    ranges = ["--range-a", 0, 10, "--range-b", 5, 205, "--json"]
+    compared = json.loads(synthetic.ebpfprof("diff", path, path, *ranges)[1])
+    assert (compared["total_a"], compared["total_b"]) == (SECOND / 2, SECOND / 2)
+
+
+def test_blocks_that_were_live_at_a_restart_are_not_freed(run, tmp_path):
+    def blocks(second, count, profiles=("alloc", "inuse")):
+        amounts = ("objects", count), ("space", 64 * count)
+        return [
+            Sample("main;keep;malloc", amount, second, profile=f"{profile}_{unit}")
+            for profile in profiles
+            for unit, amount in amounts
+        ]
+
+    run([*blocks(0, 10), *blocks(1, -3, ["inuse"])])
+    run(blocks(50, 5))
+    out = synthetic.ebpfprof("report", tmp_path / "store", "--json", "--table", "callers")[1]
+    row = json.loads(out)["callers"][0]
+    figures = [row[key] for key in ("alloc_calls", "free_calls", "live_blocks", "left_blocks")]
+    assert (figures, row["free_bytes"], row["left_bytes"]) == ([15, 3, 5, 7], 3 * 64, 7 * 64)
+
+
+@pytest.mark.parametrize(
+    ("born", "found"), [("boot 7", [(5, 900)]), ("next 7", [(3, 900), (2, 200)])]
+)
+def test_a_process_is_one_across_runs_unless_another_has_its_pid(run, tmp_path, born, found):
+    def facts(process, birth, pauses, ns):
+        longest = [Pause(0, ns, 0)]
+        young = Generation("young", pauses, pauses * ns, pauses * ns, [(ns, pauses)], longest)
+        summary = GcSummary(100, process, "go", "Go", SECOND, SECOND, pauses * ns, [young])
+        yield model.Fact("gc", f"{process}.go", msgspec.to_builtins(summary))
+        yield model.Fact("birth", str(process), {"process": process, "born": birth})
+
+    run([Sample("main")], extra=facts(1, "boot 7", 3, 900))
+    run([Sample("main", time=50)], extra=facts(2, born, 2, 200))
+    report = json.loads(synthetic.ebpfprof("report", tmp_path / "store", "--json")[1])
+    assert [(row["count"], row["max_pause_ns"]) for row in report["gc"]] == found
+    assert len(report["processes"]) == len(found)
+
+
+def other_store(path):
+    return synthetic.write(path, busy("other", 0, 30, 1), command="system")
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "rm disk/store",
+        "rm disk/store*",
+        "rm disk/store-wal",
+        "rm disk/store-shm",
+        "rm -r disk",
+        "mv other disk/store",
+        "rm disk/store*; touch disk/store",
+    ],
+)
+def test_a_deleted_store_is_written_afresh_and_whole(run, tmp_path, harm):
+    (disk := tmp_path / "disk").mkdir()
+    path, other, told = disk / "store", other_store(tmp_path / "other").read_bytes(), []
+    first, samples, last = busy("a", 0, 5, 1), busy("b", 10, 140, 1), busy("c", 200, 205, 1)
+    run(first, path=path)
+    with Recording.open(path) as reader:
+
+        def each(_, second):
+            if second == 75:
+                subprocess.run(harm, shell=True, cwd=tmp_path, check=True)
+            elif second == 76:
+                reader.refresh()
+                assert query.health(reader, Selection()).samples == 5 + 66
+                assert store._is_locked(path)
+
+        reader.close()  # a finished file stays open, which a live one does not
+        assert not run(samples, path=path, each=each, warn=told.append).wants_new_run
+    run(last, path=path)
+    assert "Nothing is lost" in told[-1]
+    assert synthetic.folded(path) == truth(first + samples + last)
+    assert path.stat().st_mode & 0o777 == 0o600
+    others = [file.read_bytes() for file in disk.iterdir() if file != path]
+    assert others == [other] * harm.startswith("mv")
+
+
+@pytest.mark.parametrize(
+    ("harm", "said"),
+    [
+        ("mv store moved", "was moved to"),
+        ("cp other store", "was overwritten"),
+        (": > store", "was overwritten"),
+    ],
+)
+def test_a_moved_or_overwritten_store_is_followed_by_a_new_one(run, tmp_path, harm, said):
+    other, told = other_store(tmp_path / "other").read_bytes(), []
+    samples, later = busy("a", 0, 80, 1), busy("b", 0, 5, 1)
+
+    def each(kept, second):
+        if second == 30:
+            (tmp_path / "store").touch()
+        elif second == 70:
+            subprocess.run(harm, shell=True, cwd=tmp_path, check=True)
+        assert kept.wants_new_run == (second > 70)
+
+    run(samples, each=each, warn=told.append)
+    run(later)
+    [message] = told
+    assert said in message
+    assert synthetic.folded(tmp_path / "store") == truth(later)
+    if "moved" in said:
+        assert synthetic.folded(tmp_path / "moved") == truth(samples)
+    else:
+        [aside] = tmp_path.glob("store.*")
+        assert aside.read_bytes() == (other if "cp" in harm else b"")
+
+
+def test_a_deleted_store_that_cannot_be_copied_makes_room_for_a_new_one(run, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    told = []
+
+    def each(_, second):
+        if second == 3:
+            shutil.rmtree(disk)
+            disk.write_text("no folder")
+
+    assert run(busy("a", 0, 9, 1), path=disk / "store", each=each, warn=told.append).wants_new_run
+    assert "cannot be written afresh" in told[0] and "A new store is started" in told[1]
 
 
 def test_detail_is_rolled_up_while_a_reader_follows_and_counters_never_fall(run, tmp_path):
@@ -176,6 +317,7 @@ def test_a_full_disk_is_waited_out(run, tmp_path, monkeypatch, room_for_rows):
     needs.root()
     monkeypatch.setattr(store, "MAX_UNWRITTEN_ROWS", room_for_rows)
     disk, told, samples = tmp_path / "disk", [], busy("a", 0, 300, 1, width=5)
+    samples.insert(500, Sample("main;hold", 64, 100, "a", profile="inuse_space"))
     disk.mkdir()
 
     def fill(_, second):
@@ -190,11 +332,14 @@ def test_a_full_disk_is_waited_out(run, tmp_path, monkeypatch, room_for_rows):
         run(samples, path=disk / "store", each=fill, warn=told.append)
         found = synthetic.folded(disk / "store")
         with Recording.open(disk / "store") as recording:
-            notices = recording.facts("notice")
+            notices, recorded_s = recording.facts("notice"), recording.recorded_ns // SECOND
+        assert synthetic.folded(disk / "store", profile="inuse_space") == {"a;main;hold": 64}
         assert count(disk / "store", "pragma_integrity_check WHERE integrity_check = 'ok'") == 1
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
     assert "the disk is full" in told[0] and "written again" in told[-1]
+    del samples[500]
+    assert sum(found.values()) / recorded_s == 5 * 7
     if room_for_rows == 20:
         assert truth(s for s in samples if s.time >= 250) <= Counter(found) < truth(samples)
         assert "Nothing was kept" in str(notices)

@@ -20,13 +20,13 @@ class Histograms(NamedTuple):
 
 
 def histograms(heap: Heap) -> dict[tuple[int, Label], Histograms]:
-    """By process id and caller."""
+    """By `Heap.site_key`."""
     counts: defaultdict[tuple[int, Label], list[Counter[int]]]
     counts = defaultdict(lambda: [Counter(), Counter()])
     for process, details in heap.details.items():
         for which, rows in enumerate((details.sizes, details.lifetimes)):
             for index, bits, _, blocks in rows:
-                counts[process, heap.sites[details.stacks[index]].caller][which][bits] += blocks
+                counts[heap.site_key(process, details.stacks[index])][which][bits] += blocks
     return {
         key: Histograms(*([Bucket(1 << b, n) for b, n in sorted(c.items())] for c in pair))
         for key, pair in counts.items()

@@ -31,6 +31,7 @@ class Leak(NamedTuple):
     """That of the stack with the best evidence."""
     judgement: Judgement
     usage: Usage
+    """Its live blocks are those when it was last watched."""
 
 
 def leaks(heap: Heap) -> list[Leak]:
@@ -39,10 +40,14 @@ def leaks(heap: Heap) -> list[Leak]:
     for process, stack in heap.usage:
         if process in heap.summaries and process in heap.recording.processes:
             stacks[process].append(stack)
-    found = [leak for process, own in stacks.items() for leak in _Trial(heap, process).leaks(own)]
+    found: dict[tuple[int, Label], Leak] = {}
+    for process, own in sorted(stacks.items()):
+        for leak in _Trial(heap, process).leaks(own):
+            key = heap.recording.lineage.latest(process), leak.site.caller
+            found[key] = _across_runs(found[key], leak) if key in found else leak
     order = list(Verdict)
     return sorted(
-        found,
+        found.values(),
         key=lambda leak: (
             order.index(leak.judgement.verdict),
             -(leak.judgement.bytes_per_second or 0),
@@ -52,9 +57,16 @@ def leaks(heap: Heap) -> list[Leak]:
     )
 
 
+def _across_runs(earlier: Leak, later: Leak) -> Leak:
+    """A daemon's run begins its evidence afresh. Until that tells, the last verdict stands."""
+    judged = earlier if later.judgement.verdict == Verdict.INCONCLUSIVE else later
+    return Leak(later.process, judged.site, judged.judgement, earlier.usage.plus(later.usage))
+
+
 def growth(heap: Heap) -> float:
     """Bytes a second by which the probed processes' memory grew steadily, whoever took it."""
-    return sum(_Trial(heap, process).growth_rate for process in heap.summaries)
+    last = {heap.recording.lineage.latest(process): process for process in sorted(heap.summaries)}
+    return sum(_Trial(heap, process).growth_rate for process in last.values())
 
 
 class _Trial:
@@ -90,7 +102,7 @@ class _Trial:
                 by_caller[heap.sites[stack].caller].append(stack)
         found = []
         for own in by_caller.values():
-            usages = {stack: heap.usage[self._process, stack] for stack in own}
+            usages = {stack: heap.usage[self._process, stack].as_last_seen() for stack in own}
             own.sort(key=lambda stack: (-usages[stack].live_bytes, -usages[stack].alloc_bytes))
             judgement, example = self._judge(own), own[0]
             # One path to a much-used line may leak while the others hide it.

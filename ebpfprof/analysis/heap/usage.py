@@ -14,6 +14,8 @@ from ebpfprof.analysis.heap.sites import Site, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.heap_facts import Details, Summary
 from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import distinct, sum_by
@@ -24,6 +26,7 @@ Place = tuple[int, int]
 """A process id and a stack."""
 
 _PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
+_LEFT = LEFT_PROFILES["inuse_objects"], LEFT_PROFILES["inuse_space"]
 
 
 class Usage(NamedTuple):
@@ -33,14 +36,31 @@ class Usage(NamedTuple):
     alloc_bytes: int = 0
     live: int = 0
     live_bytes: int = 0
+    left: int = 0
+    """Blocks that were live when their process exited, its probes went off or its run ended."""
+    left_bytes: int = 0
+
+    @property
+    def frees(self) -> int:
+        return max(self.allocs - self.live - self.left, 0)
+
+    @property
+    def freed_bytes(self) -> int:
+        return max(self.alloc_bytes - self.live_bytes - self.left_bytes, 0)
+
+    def as_last_seen(self) -> "Usage":
+        """With the blocks that were left counted as live."""
+        live = self.live + self.left, self.live_bytes + self.left_bytes
+        return Usage(self.allocs, self.alloc_bytes, *live)
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(self, other, strict=True)))
 
 
 class Heap:
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+    def __init__(self, recording: Recording, pids: tuple[int, ...] = ()) -> None:
+        """With `pids`, of those processes alone."""
+        self.recording, self._pids = recording, pids
         self.summaries = self._facts(heap_facts.SUMMARY, Summary)
         self._weights: dict[Selection, dict[Place, int]] = {}
 
@@ -55,8 +75,8 @@ class Heap:
 
     @cached_property
     def usage(self) -> dict[Place, Usage]:
-        """Live blocks are those at the end of the recording, or just before the process ended."""
-        columns = [self.weights(profile) for profile in _PROFILES]
+        """Live blocks are those at the end of the recording."""
+        columns = [self.weights(profile) for profile in (*_PROFILES, *_LEFT)]
         places = {place for column in columns for place in column}
         return {place: Usage(*(column.get(place, 0) for column in columns)) for place in places}
 
@@ -68,6 +88,10 @@ class Heap:
     def sites(self) -> dict[int, Site]:
         listed = [stack for details in self.details.values() for stack in details.stacks]
         return sites_of(self.recording, [*listed, *(stack for _, stack in self.usage)])
+
+    def site_key(self, process: int, stack: int) -> tuple[int, Label]:
+        """The process, which is one across a daemon's runs, and the calling line."""
+        return self.recording.lineage.latest(process), self.sites[stack].caller
 
     @cached_property
     def main(self) -> Summary:
@@ -105,7 +129,7 @@ class Heap:
         return sums
 
     def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
-        if (selection := Selection(profile, end_ns=end_ns)) not in self._weights:
+        if (selection := Selection(profile, self._pids, end_ns=end_ns)) not in self._weights:
             self._weights[selection] = self._by_place(selection)
         return self._weights[selection]
 
@@ -128,7 +152,8 @@ class Heap:
         for key, value in self.recording.facts(kind).items():
             with contextlib.suppress(ValueError, msgspec.ValidationError):
                 found[int(key)] = msgspec.convert(value, shape)
-        return found
+        chosen = {p.id for p in self.recording.processes.values() if p.pid in self._pids}
+        return {p: fact for p, fact in found.items() if p in chosen or not self._pids}
 
     def _sound(self, details: Details) -> bool:
         histograms = details.sizes + details.lifetimes

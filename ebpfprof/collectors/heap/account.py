@@ -169,8 +169,9 @@ class Account:
             self._publish_details(evidence, now)
 
     def release(self, now: int) -> None:
-        """The process has gone, and its memory with it."""
+        """The process or its probes have gone. Its blocks are no longer live, yet not freed."""
         self.closed = True
+        self._emit("left", self._published_level, now)
         self._set_level(Sums.empty(2), now)
 
     def record_size(self, now: int, net_blocks: int) -> None:

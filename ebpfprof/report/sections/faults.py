@@ -30,7 +30,7 @@ class Faults(Section):
     def lines(self, width: int) -> list[Line]:
         if (total := int(self._tree.total[0])) < _WORTH_SHOWING:
             return []
-        rate = total * SECOND / max(1, self.recording.recorded_ns)
+        rate = total * SECOND / max(1, self.recording.recorded_in(Selection("page_faults")))
         lines = [[Span(f"{text.counted(total, 'page fault')}, {rate:,.0f} a second")]]
         for spot in hotspots(self._tree, _ROWS):
             if spot.self_weight >= _WORTH_A_ROW * total:

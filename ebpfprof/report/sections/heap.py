@@ -56,6 +56,8 @@ class NativeHeap(Section):
             f"{text.counted(total.allocs, 'block')} allocated, "
             f"{text.size(total.live_bytes)} of it still live"
         )
+        if total.left_bytes:
+            summary += f", and {text.size(total.left_bytes)} more when it was last watched"
         if caveat := heap.accuracy.caveat:
             summary += f". The amounts are {caveat}."
         return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
@@ -177,7 +179,7 @@ class NativeHeap(Section):
     def _ranked(self) -> list[tuple[tuple[int, Label], Usage]]:
         heap, sums = self.subject.heap, defaultdict[tuple[int, Label], Usage](Usage)
         for (process, stack), usage in heap.usage.items():
-            key = process, heap.sites[stack].caller
+            key = heap.site_key(process, stack)
             sums[key] = sums[key].plus(usage)
         return sorted(sums.items(), key=lambda item: (-item[1].alloc_bytes, place(item[0][1])))
 
@@ -191,7 +193,7 @@ class NativeHeap(Section):
             return []
         for process, details in heap.details.items():
             for index, _, count, _ in details.sizes:
-                samples[process, heap.sites[details.stacks[index]].caller] += count
+                samples[heap.site_key(process, details.stacks[index])] += count
         return [
             f"{text.shorten(place(key[1]), 60)} rests on {text.counted(samples[key], 'block')}"
             for key, usage in self._ranked[:_ROWS]

@@ -41,7 +41,8 @@ class Processes(Section):
 
     def document(self) -> dict[str, Any]:
         totals = {t.process.id: t for t in query.process_totals(self.recording, Selection())}
-        idle = [query.ProcessTotal(p, 0, 0) for p in self.recording.processes.values()]
+        latest, processes = self.recording.lineage.latest, self.recording.processes.values()
+        idle = [query.ProcessTotal(p, 0, 0) for p in processes if latest(p.id) == p.id]
         listed = [*totals.values(), *(total for total in idle if total.process.id not in totals)]
         return {
             "processes": [

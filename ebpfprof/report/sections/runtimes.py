@@ -10,6 +10,10 @@ class Runtimes(Section):
     order = 90
 
     def document(self) -> dict[str, Any]:
+        latest = {
+            (self.recording.lineage.latest(fact["process"]), fact["runtime"]): fact
+            for fact in self.recording.facts("runtime").values()
+        }
         return {
             "runtimes": [
                 {
@@ -19,7 +23,7 @@ class Runtimes(Section):
                     "observed": not fact["problems"],
                     "reason": " ".join(fact["problems"].values()) or None,
                 }
-                for fact in self.recording.facts("runtime").values()
+                for fact in latest.values()
             ]
         }
 
