@@ -28,7 +28,8 @@ Task = Generator[int, None, None]
 
 ARMING_SHARE = 0.009
 """Of wall time, over all targets: forks anywhere on the host wait while a breakpoint is set."""
-_CLOSERS = 32
+_CLOSERS = 96
+"""Each waits for a grace period. Trying probes singly can take 64."""
 _TIDY_NS = 10 * 10**9
 _EXIT_SECONDS = 5
 
@@ -48,6 +49,8 @@ class Arming:
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
         self.suspended = False
         self.priority = Lending()
+        self.single_tries = threading.Lock()
+        """Held by the one task that is trying its probes singly."""
         self.tracers = Tracers(self._resume_all)
         self.forks: Counter[int] = Counter()
         """By the parent's PID: the forks that `guard` has told of."""

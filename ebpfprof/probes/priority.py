@@ -10,9 +10,12 @@ _hurried: set[int] = set()
 
 
 def hurry() -> None:
-    """Puts the calling thread before the targets, which may be using every CPU."""
+    """Puts the calling thread before the targets, which may be using every CPU.
+
+    The threads that it starts inherit that, since it waits for each to run.
+    """
     _hurried.add(tid := threading.get_native_id())
-    _raise(tid, _OWN)
+    _raise(tid, os.SCHED_FIFO, _OWN)
 
 
 class Lending:
@@ -31,7 +34,7 @@ class Lending:
                 with contextlib.suppress(OSError):
                     policy = os.sched_getscheduler(tid), os.sched_getparam(tid)
                     self._before[tid] = *policy, os.getpriority(os.PRIO_PROCESS, tid)
-                    _raise(tid, _LENT)
+                    _raise(tid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, _LENT)
         self._loans += 1
         try:
             yield
@@ -45,9 +48,9 @@ class Lending:
                         os.setpriority(os.PRIO_PROCESS, tid, nice)
 
 
-def _raise(tid: int, priority: int) -> None:
+def _raise(tid: int, policy: int, priority: int) -> None:
     try:
-        os.sched_setscheduler(tid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+        os.sched_setscheduler(tid, policy, os.sched_param(priority))
     except OSError:
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, tid, -20)

@@ -28,6 +28,8 @@ class Probe:
     """Given to the program as `hit.tag`."""
     returning: bool = False
     stay: Stay = Stay.WINDOW
+    rare: bool = False
+    """Most programs seldom hit it. It is set before the others, and stays until it is hit."""
 
     def __hash__(self) -> int:
         return self._hash

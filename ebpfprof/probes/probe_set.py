@@ -1,9 +1,11 @@
 """Keeps one process's breakpoints in step with the probes that one collector wants in it."""
 
+import contextlib
+import itertools
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 
-from ebpfprof.probes.arming import Arming
+from ebpfprof.probes.arming import Arming, Task
 from ebpfprof.probes.attachment import Alike, Attachment, sort_alike
 from ebpfprof.probes.probe import CannotProbe, Probe, Stay
 from ebpfprof.probes.programs import ProbePrograms
@@ -15,6 +17,7 @@ from ebpfprof.units import MILLISECOND
 
 _RETRY_NS = 250 * MILLISECOND
 _AFTER_EXIT_NS = 10 * MILLISECOND
+_TRY_NS = MILLISECOND // 3
 _EXITED = -1
 """Stands for a thread that exited before its breakpoints were set."""
 _CANNOT_CYCLE = (
@@ -60,6 +63,25 @@ class ProbeSet:
                 return True
             yield time.monotonic_ns() + _RETRY_NS
         return False
+
+    def try_singly(self, interrupted: Callable[[], bool]) -> Generator[int, None, bool]:
+        """Finds the busy probes before the first window. If True, `prepare` must follow again."""
+        untried = self._residents.take_untried(self._in_force)
+        way = self._way(tid := self.image.any_thread)
+        # It takes two threads, and a kernel whose traps need no mmap lock, to make changes dear.
+        if not (untried and way.attach_type and len(self.image.live_threads) > 1):
+            return False
+        while not self._arming.single_tries.acquire(blocking=False):
+            yield time.monotonic_ns() + _RETRY_NS
+            if interrupted():
+                return True
+        try:
+            if not any(map(self._programs.last_hit, untried)):  # as in another worker
+                yield from self._try(itertools.takewhile(lambda _: not interrupted(), untried), tid)
+        finally:
+            self._arming.single_tries.release()
+        self._residents.keep_unhit(untried)
+        return True
 
     def attach(self) -> int:
         """Returns for how long some breakpoints were set and others not yet."""
@@ -107,15 +129,29 @@ class ProbeSet:
     def remove_all(self) -> None:
         self.attachment.remove(self.attachment.present)
 
-    def evict_busy_residents(self) -> None:
-        if self._residents.evict_busy():
+    def evict_busy_residents(self, last_hit: int) -> None:
+        if self._residents.evict_busy(self._in_force, last_hit):
             self.remove_cycled()
 
-    def review(self) -> int:
-        """Call it after each window. Returns when a cycled probe was last hit, in any process."""
+    def review(self, hits: int) -> None:
+        """Call it as each window closes, before its probes are removed."""
+        self._residents.review(self._in_force, hits)
+
+    @property
+    def last_cycled_hit(self) -> int:
+        """In any process."""
         cycled = self._residents.arrange(self._in_force).cycled
-        self._residents.review(self._in_force)
         return max((self._programs.last_hit(p) for alike in cycled for p in alike), default=0)
+
+    def _try(self, probes: Iterable[Probe], tid: int) -> Task:
+        with self._arming.priority.lent(), contextlib.suppress(ProcessLookupError):
+            for probe in probes:
+                self.attachment.add([(probe,)], self._way(tid), tid)
+                yield time.monotonic_ns() + _TRY_NS
+                self.attachment.remove([(probe,)])
+                yield time.monotonic_ns() + _TRY_NS // 2  # for its closer to come first
+        while not self.attachment.settled:
+            yield time.monotonic_ns() + _RETRY_NS
 
     def _way(self, tid: int) -> Way:
         remote = any(probe.binary.copy for probe in self._in_force)

@@ -96,7 +96,7 @@ class Schedule:
                     self.windowed = True
                     self.live.set()
                     yield from self._rest(meter, time.monotonic_ns() + _QUOTA_RETRY_NS)
-                elif (yield from self._set.prepare(self.probes, self._interrupted)):
+                elif (yield from self._prepare(wide)):
                     with contextlib.ExitStack() as self._loans:
                         wide = yield from self._window(self.slot, meter, wide)
                         yield from self._await_closers()
@@ -123,6 +123,13 @@ class Schedule:
 
     def _interrupted(self) -> bool:
         return self.ending or self._forbidden()
+
+    def _prepare(self, wide: bool) -> Generator[int, None, bool]:
+        """Returns whether a window can open now."""
+        ready = yield from self._set.prepare(self.probes, self._interrupted)
+        if not ready or wide or self._obstacles.close_by != NEVER:
+            return ready
+        return not (yield from self._set.try_singly(self._interrupted))
 
     def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether the next one is to follow at once, and to stay open."""
@@ -155,6 +162,7 @@ class Schedule:
         end = self._programs.set_phase(slot, self._number, _LINGER)
         used = meter.read().since(opened)
         if not wide:
+            self._set.review(used.hits)
             yield from self._disarm(slot, meter, end)
             if self._pacing.spares_tail:
                 paid = meter.read().since(opened)
@@ -258,12 +266,12 @@ class Schedule:
     def _recover(self, meter: Meter) -> Generator[int, None, int]:
         """Until the window's breakpoints are gone. Returns when it is our turn again."""
         self._set.require_cycling()
-        closed = time.monotonic_ns()
-        meter.set_alarm(None)
+        closed, began = time.monotonic_ns(), meter.read()
         while not self._attachment.settled and not self._interrupted():
+            self._watch_residents(meter, began)
             yield time.monotonic_ns() + _SLICE_NS
         # The last hit, by BPF's clock, shows when the breakpoints were really gone.
-        self._stalls.note(min(self._set.review(), meter.last_hit) - closed)
+        self._stalls.note(min(self._set.last_cycled_hit, meter.last_hit) - closed)
         # Each change interrupts the CPUs that run the target, at about half the price of a step.
         each = self._arming.trial.result().costs.stepped / 2 * meter.allowance.load
         meter.allowance.charge(self._attachment.take_changes() * each)
@@ -274,19 +282,23 @@ class Schedule:
         allowance, began = meter.allowance, meter.read()
         needed = min(self._sizing.credit_to_open(allowance.income), allowance.capacity)
         while not self._interrupted():
-            used = meter.read().since(began)
-            if used.cost_ns > 0.2 * (used.earned_ns + MILLISECOND):
-                self._set.evict_busy_residents()
+            self._watch_residents(meter, began)
             now = time.monotonic_ns()
             wait = max(turn - now, (needed - allowance.credit) / max(allowance.income, 1e-6))
             if wait <= 0:
                 return
             if now - self._since > 2 * max(self._gap_ns, SECOND // 2):
                 self._report_gap()
-            meter.set_alarm(self._pacing.delay_ns / 4)
             self._evictions.catch_up(spacing_ns=SECOND)  # for the probes that are seldom hit
             # At random, so that windows do not keep step with a target that works to a timer.
             yield now + round(min(wait + MILLISECOND, _SLICE_NS) * random.uniform(1, 1.2))
+
+    def _watch_residents(self, meter: Meter, began: Reading) -> None:
+        """Between windows. BPF wakes us if they turn busy."""
+        used = meter.read().since(began)
+        if used.cost_ns > 0.2 * (used.earned_ns + MILLISECOND):
+            self._set.evict_busy_residents(meter.last_hit)
+        meter.set_alarm(self._pacing.delay_ns / 4)
 
     def _report_gap(self) -> None:
         image = self.image

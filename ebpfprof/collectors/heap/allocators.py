@@ -87,6 +87,8 @@ _REPLACED = {
     },
 }
 _MAPPING = {"mmap": Signature.MMAP, "mremap": Signature.MREMAP, "munmap": Signature.MUNMAP}
+_COMMON = ("malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv", "_ZdlPvm")
+"""How the names end that most calls go to."""
 _PREFIXES = ("", "je_", "_rjem_")
 _FUNCTIONS = {
     Allocator.GLIBC: _STANDARD,
@@ -150,7 +152,8 @@ def choose(found: Mapping[Binary, Sites]) -> Choice:
                 "It is statically linked and stripped, so its allocator cannot be found. Install "
                 "its debug symbols, or use the page_faults profile to see who grows its memory."
             )
-    once = list(dict.fromkeys(probes))
+    # Functions share exits, and the last probe at a place is the one that counts.
+    once = sorted(dict.fromkeys(probes), key=lambda probe: not probe.rare)
     replacements = [allocator for allocator in allocators if allocator > Allocator.MUSL]
     return Choice(next(iter(replacements + allocators), None), libraries, once, problem)
 
@@ -185,9 +188,11 @@ def _probes(
     if not returns or returns != [way_out.site for way_out in function.exits or ()]:
         tag |= _ELUSIVE
     # Any call after the window may be the one that collects its survivors.
-    yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER)
+    rare = not any(name.endswith(_COMMON) for name in function.names)
+    yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER, rare=rare)
     for site in returns:
-        yield Probe("leave_allocator", binary, site, _flags(site, RESULT) | allocator << 8)
+        tag = _flags(site, RESULT) | allocator << 8
+        yield Probe("leave_allocator", binary, site, tag, rare=rare)
 
 
 def _flags(site: Site, usual: Argument) -> int:
