@@ -65,6 +65,8 @@ class Survivors(msgspec.Struct, array_like=True):
     came_back_late: int
     verifiable: bool
     """The allocator marks a freed block, so one that looks intact is allocated."""
+    alike: int = 0
+    """Not among the intact: they look like blocks that another stack keeps, and may be those."""
 
     @property
     def recycled(self) -> bool:

@@ -12,7 +12,9 @@ from ebpfprof.analysis.heap.rules import (
 )
 from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.collectors.heap import exposure
+from ebpfprof.collectors.heap.fingerprints import Inspection
 from ebpfprof.collectors.heap.sums import Sums
+from ebpfprof.collectors.heap.watch import WATCHED, Watch
 from ebpfprof.heap_facts import Survivors
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
@@ -129,3 +131,19 @@ def test_the_site_is_above_the_wrappers(tmp_path, stack, caller, method):
     with Recording.open(synthetic.write(tmp_path / "r", [(stack, 1)])) as recording:
         [site] = sites_of(recording, query.totals(recording, Selection()).stacks.tolist()).values()
     assert (site.caller.function, site.method) == (caller, method)
+
+
+@pytest.mark.parametrize(("contents", "intact", "alike"), [(7, 0, 6), (8, 6, 0)])
+def test_a_few_survivors_that_look_like_a_leak_s_prove_nothing(contents, intact, alike):
+    """Stack 1 keeps its six survivors. Stack 2 has 600, and all but six are soon freed."""
+    watch, blocks = Watch(), np.zeros(606, WATCHED)
+    blocks["key"], blocks["stack"] = np.arange(606), [1] * 6 + [2] * 600
+    blocks["size"], blocks["window"], blocks["fingerprinted"] = 48, np.arange(606) + 1, True
+    blocks["first"][:6], blocks["first"][6:] = 7, contents
+    watch.admit(blocks, 1000)
+    freed, never = np.arange(606) >= 12, np.zeros(606, np.bool_)
+    seen = Inspection(blocks["first"], blocks["header"], freed, never)
+    watch.judge(np.arange(606), seen, 10**9)
+    found = watch.evidence(0, 30 * 10**9)
+    assert (sum(found[1].intact), found[1].alike) == (6, 0)
+    assert (sum(found[2].intact), found[2].alike) == (intact, alike)

@@ -114,6 +114,10 @@ def judge_survivors(
             return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
         steady = died > kept / 3 and kept >= _FEWEST_BLOCKS and any(found.intact[-3:])
         return Judgement(Verdict.PLATEAU if steady else Verdict.INCONCLUSIVE, replaced, blocks=kept)
+    if found.alike > kept:
+        alike = text.counted(found.alike, "sampled block")
+        doubt = f"{alike} looked unchanged, but another site may have taken their addresses"
+        return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
     if not kept and samples >= _FEWEST_SAMPLES:
         return Judgement(Verdict.CHURN, f"none of {samples:,} sampled blocks stayed")
     if kept < (_FEWEST_BLOCKS if died or found.came_back else _FEWEST_UNDISPUTED):

@@ -1,5 +1,7 @@
 """Follows one process's blocks that outlived their windows, whose frees the probes mostly miss."""
 
+from collections import Counter
+
 import numpy as np
 
 from ebpfprof.arrays import I64, U64, Bools, Rows
@@ -36,12 +38,16 @@ _MOST_DEATHS = 65536
 _FIRST_CHECK_NS = SECOND // 4
 _FREE_LIST_WORDS = 2
 _MOST_CHANGED_WORDS = 2
+_FAR_FEWER = 10
 
 
 class Watch:
     def __init__(self) -> None:
         self.blocks: Rows = np.zeros(0, WATCHED)
         self._deaths: Rows = np.zeros(0, _DEATH)
+        self._checked: Counter[int] = Counter()
+        """By stack: the blocks that have had a first check."""
+        self._passed: Counter[int] = Counter()
 
     def admit(self, new: Rows, room: int) -> U64:
         """Returns the keys of the blocks that are not watched after all."""
@@ -82,6 +88,9 @@ class Watch:
 
         dead = ~looks_live | blocks["came_back"]
         self._bury(blocks[dead], (looks_live & ~blocks["doubted"])[dead], now)
+        first = (blocks["passed"] == 0) & (dead | ~blocks["doubted"])
+        self._checked.update(blocks["stack"][first].tolist())
+        self._passed.update(blocks["stack"][first & ~dead].tolist())
         blocks["passed"][~blocks["doubted"]] = now
         self.blocks[checked] = blocks
         self.blocks = np.delete(self.blocks, checked[dead])
@@ -91,7 +100,8 @@ class Watch:
     def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
         """The blocks and bytes that the survivors stand for, by stack and thread."""
         recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
-        live = self.blocks[(self.blocks["passed"] > 0) & ~np.isin(self.blocks["stack"], recycled)]
+        live = self.blocks[self.blocks["passed"] > 0]
+        live = live[~np.isin(live["stack"], recycled) & ~self._maybe_taken_over(live)]
         # One window may merely have cut off blocks that come back alike. A second would see that.
         pairs = np.unique(live[["stack", "window"]][live["window"] > 0])
         stacks, windows = np.unique(pairs["stack"], return_counts=True)
@@ -108,10 +118,12 @@ class Watch:
         stacks, owners = np.unique(np.append(live["stack"], deaths["stack"]), return_inverse=True)
         of_live, of_dead = owners[: len(live)], owners[len(live) :]
         cells = of_live * SLICES + np.minimum((live["born"] - start) * SLICES // span, SLICES - 1)
+        own = ~self._maybe_taken_over(live)
         intact, sizes = (
             np.bincount(cells, weights, len(stacks) * SLICES).reshape(-1, SLICES).astype(np.int64)
-            for weights in (None, live["weight"] * live["size"])
+            for weights in (own, own * live["weight"] * live["size"])
         )
+        alike = np.bincount(of_live[~own], minlength=len(stacks))
         late, blind = deaths["age"] >= span * SETTLING_SLICES // SLICES, deaths["blind"]
         fates = [
             np.bincount(of_dead[fate], minlength=len(stacks)).tolist()
@@ -119,8 +131,25 @@ class Watch:
         ]
         silent = np.isin(live["allocator"], [Allocator.JEMALLOC, Allocator.CUSTOM])
         verifiable = np.bincount(of_live[silent], minlength=len(stacks)) == 0
-        columns = zip(intact.tolist(), sizes.tolist(), *fates, verifiable.tolist(), strict=True)
+        rest = *fates, verifiable.tolist(), alike.tolist()
+        columns = zip(intact.tolist(), sizes.tolist(), *rest, strict=True)
         return {key: Survivors(0, *row) for key, row in zip(stacks.tolist(), columns, strict=True)}
+
+    def _maybe_taken_over(self, live: Rows) -> Bools:
+        """Those that look like the blocks of a stack that keeps far more of its survivors.
+
+        They may have been freed unseen, and their addresses given to that stack. A later window
+        would show that only if it came while they were being passed around.
+        """
+        stacks, owners = np.unique(live["stack"], return_inverse=True)
+        shares = [self._passed[key] / max(self._checked[key], 1) for key in stacks.tolist()]
+        staying = np.array(shares)[owners]
+        looks = np.column_stack([(live["size"] + 15) // 16, live["first"][:, _FREE_LIST_WORDS:]])
+        _, kinds = np.unique(looks, axis=0, return_inverse=True)
+        most = np.zeros(len(live))
+        np.maximum.at(most, kinds, staying)
+        taken: Bools = (staying * _FAR_FEWER < most[kinds]) & (live["window"] > 0)
+        return taken
 
     def _identifying(self, blocks: Rows) -> Bools:
         """The words that were written after allocation and that no sibling has in that place."""
