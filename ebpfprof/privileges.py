@@ -6,6 +6,8 @@ import pwd
 import signal
 from typing import NamedTuple
 
+from ebpfprof.libc import checked, libc
+
 # From linux/prctl.h and linux/capability.h.
 _PR_SET_PDEATHSIG = 1
 _PR_GET_PDEATHSIG = 2
@@ -14,8 +16,6 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _OVERFLOW_ID = 65534
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Account(NamedTuple):
@@ -63,13 +63,13 @@ def become(account: Account | None) -> None:
     for capability in range(64):
         # This fails past the last capability, and without CAP_SETPCAP. Then no_new_privs alone
         # keeps an exec from granting any.
-        _libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0)
+        libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0)
     if account is not None:
         os.setgroups(account.groups)
         os.setresgid(account.gid, account.gid, account.gid)
         os.setresuid(account.uid, account.uid, account.uid)
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    _check(_libc.capset(header, (ctypes.c_uint32 * 6)()))
+    checked(libc.capset(header, (ctypes.c_uint32 * 6)()))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     _prctl(_PR_SET_DUMPABLE, 0)
     if death_signal.value:
@@ -85,10 +85,4 @@ def die_with_parent(parent: int | None = None, death_signal: int = signal.SIGKIL
 
 
 def _prctl(option: int, value: int) -> None:
-    _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
-
-
-def _check(result: int) -> None:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+    checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))

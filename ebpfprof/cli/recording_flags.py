@@ -53,12 +53,14 @@ def require_recording_host() -> None:
     # the three processes turns the collector on again when it has started.
     gc.disable()
     from ebpfprof.cli.checks.python import check_python
+    from ebpfprof.kernel.clock import use_host_clock
     from ebpfprof.kernel.host import require_fit_host
     from ebpfprof.process import procfs
 
     require_fit_host()
     check_python()
     procfs.require_own_namespace()
+    use_host_clock()
 
 
 def _duration(_context: click.Context, _flag: click.Parameter, text: str | None) -> float | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ebpfprof.kernel.bpf import Program
 from ebpfprof.kernel.x86_64 import SYS_PERF_EVENT_OPEN
+from ebpfprof.libc import checked, libc
 
 SOFTWARE = 1
 TRACEPOINT = 2
@@ -27,8 +28,6 @@ _CLOSE_ON_EXEC = 8
 # struct perf_event_attr: type, size, config, sample_period, sample_type, read_format, flags,
 # wakeup_watermark, bp_type, config1, config2, then unused fields around clockid.
 _ATTRIBUTES = struct.Struct("<2I5Q2I2Q20xi16x")
-
-_syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 
 class Flag(enum.IntFlag):
@@ -64,10 +63,7 @@ def open_event(
     head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
     packed = _ATTRIBUTES.pack(*head, wakeup, 0, config1, config2, time.CLOCK_MONOTONIC)
     numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
-    fd: int = _syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return checked(libc.syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers))
 
 
 def attach(fd: int, program: Program) -> None:

@@ -1,6 +1,5 @@
 """Uprobe definitions, in a tracefs mount that is attached nowhere and ends with us."""
 
-import ctypes
 import errno
 import itertools
 import os
@@ -8,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ebpfprof.kernel.uprobes import Breakpoint
+from ebpfprof.libc import checked, libc
 
 # From include/uapi/linux/mount.h. System calls this recent have one number on every processor.
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
@@ -77,7 +77,4 @@ class Tracefs:
 
 
 def _call(number: int, *arguments: int | bytes | None) -> int:
-    result: int = ctypes.CDLL(None, use_errno=True).syscall(number, *arguments)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    return checked(libc.syscall(number, *arguments))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ebpfprof.kernel import perf
 from ebpfprof.kernel.x86_64 import SYS_BPF
+from ebpfprof.libc import checked, libc
 
 # From include/uapi/linux/bpf.h.
 MULTI_ATTACH_TYPE = 48
@@ -18,8 +19,6 @@ _PROGRAM_LOAD = 5
 _KPROBE_PROGRAM = 2
 _RETURN_ZERO = struct.pack("QQ", 0xB7, 0x95)  # r0 = 0; exit
 _PMU = Path("/sys/bus/event_source/devices/uprobe/type")
-
-_syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 
 class Breakpoint(NamedTuple):
@@ -84,7 +83,4 @@ def load_empty_program(attach_type: int) -> int:
 
 
 def _bpf(command: int, attributes: bytes) -> int:
-    result: int = _syscall(SYS_BPF, command, attributes, len(attributes))
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    return checked(libc.syscall(SYS_BPF, command, attributes, len(attributes)))

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from ebpfprof import privileges
 from ebpfprof.errors import UserError
+from ebpfprof.kernel.clock import use_callers_clock
 from ebpfprof.process import procfs
 from ebpfprof.session.targets import has_exited
 from ebpfprof.stacks.unwinder import Unwinder
@@ -82,6 +83,7 @@ class Command:
             # Python ignores these, and an exec would keep that.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
+            use_callers_clock()
             if account := privileges.sudo_caller():
                 os.setgroups(account.groups)
                 os.setgid(account.gid)

@@ -210,3 +210,15 @@ def test_a_32_bit_child_is_drawn_as_truncated(build, tmp_path):
     profile = profiling.run(tmp_path / "run", command, DWARF)
     assert profile.share("nested", "[truncated]") > 0.8
     assert profile.report["cpu"]["truncated"]["compat_process"] > 100
+
+
+@pytest.mark.parametrize("offset", [-10, 100_000])
+def test_in_a_time_namespace(tmp_path, offset):
+    namespace = [needs.tool("unshare"), "--time", f"--monotonic={offset}", f"--boottime={offset}"]
+    script = 'print `cat /proc/self/timens_offsets`; my $s = "x" x (1e3 + rand 1e3) while times < 1'
+    profile = profiling.run(tmp_path / "run", ["perl", "-e", script], (), prefix=namespace)
+    assert profile.stdout.split()[:3] == ["monotonic", str(offset), "0"]
+    report = profile.report
+    assert report["cpu"]["seconds"] > 0.8 and profile.complete > 0.99
+    assert report["heap"]["allocator"] == "glibc"
+    assert 0 <= report["heap"]["start_s"] < report["heap"]["end_s"] <= report["duration_s"]
