@@ -39,6 +39,14 @@ def live_threads(pid: int) -> list[int]:
     return [tid for tid in tids if tid != pid or _stat(pid)[:1] not in (["Z"], ["X"], [])]
 
 
+def thread_count(pid: int) -> int | None:
+    """The folder has a link for each thread, and two more. It costs the same for any number."""
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2 or None
+    except OSError:
+        return None
+
+
 def thread_name(tid: int) -> str:
     return read(tid, "comm").removesuffix("\n")
 

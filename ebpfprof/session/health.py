@@ -23,7 +23,7 @@ class Health:
         self._memory = 0
         self._memory_read_at = 0
         self._began = time.monotonic_ns()
-        self._sizes: dict[Image, int] = {}
+        self._sizes: dict[Image, dict[str, float]] = {}
 
     def record(self, now: int) -> None:
         context, journal = self._context, self._context.journal
@@ -68,13 +68,18 @@ class Health:
 
     def _record_sizes(self, now: int) -> None:
         unwinder, journal = self._context.unwinder, self._context.journal
-        known, self._sizes = self._sizes if unwinder.system_wide else {}, {}
+        known, self._sizes = self._sizes, {}
         for image in unwinder.images:
             if image.end is None and (rss := procfs.resident_bytes(image.any_thread)):
-                self._sizes[image] = rss
-                if rss != known.get(image):
+                sizes = self._sizes[image] = {"rss_bytes": rss}
+                if threads := procfs.thread_count(image.pid):
+                    sizes["threads"] = threads
+                changed = dict(sizes.items() - known.get(image, {}).items())
+                if not unwinder.system_wide:
+                    changed["rss_bytes"] = rss
+                if changed:
                     process = journal.process_id(image)
-                    journal.emit(Readings(journal.since_start(now), process, {"rss_bytes": rss}))
+                    journal.emit(Readings(journal.since_start(now), process, changed))
 
     def summary(self, now: int) -> str:
         context, events = self._context, self._context.unwinder.events
