@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ebpfprof import formats
@@ -150,6 +151,10 @@ def records(
     yield from flush()
     yield from extra
     yield model.Progress(round((duration or now + 1) * SECOND), finished)
+
+
+def fact(kind, key, value):
+    return model.Fact(kind, key, msgspec.to_builtins(value))
 
 
 def write(path, samples, **options):

@@ -21,6 +21,8 @@ import { Tree } from "./tree.js";
  *
  * @typedef {{name: string, unit: string, title: string, level: boolean, collected: boolean}} Profile
  *
+ * @typedef {{duration_s: number, finished: boolean}} Extent How far a recording had come.
+ *
  * @typedef {object} Summary
  * @property {string} file
  * @property {string} command
@@ -32,9 +34,10 @@ import { Tree } from "./tree.js";
  * @property {Profile[]} profiles
  * @property {boolean} has_interpreter
  * @property {boolean} [has_baseline]
+ * @property {boolean} [has_switches] whether a running daemon serves the page
  * @property {string} trust
  * @property {string[]} notices
- * @property {Range & {profile: string}} [extract] present in an HTML export
+ * @property {Range & {profile: string, filters: string[]}} [extract] present in an HTML export
  */
 
 const MOST_KEPT = 12;
@@ -49,7 +52,11 @@ export class Answers {
    * @param {Summary} summary
    */
   constructor(ask, summary) {
-    this.ask = ask;
+    // What is asked later must still fit this summary's duration. A daemon's store can always grow.
+    const grows = !summary.extract && (!summary.finished || summary.command === "system");
+    const until = grows ? summary.duration_s : null;
+    /** @type {typeof ask} */
+    this.ask = (name, query) => ask(name, { ...query, until });
     this.summary = summary;
   }
 

@@ -41,7 +41,7 @@ export function nothingSelected({ selection, filters, summary, profile }) {
     );
   }
   const idle = profile.name === "cpu" ? " A program that only waits uses no CPU." : "";
-  return summary.finished
+  return summary.finished || summary.extract
     ? emptyState(`${profile.title}: nothing happened`, h("p", {}, `The collector was on.${idle}`))
     : emptyState("Waiting for data", h("p", {}, `It shows up here within a second or two.${idle}`));
 }

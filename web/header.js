@@ -3,7 +3,7 @@
 import { button, div, fill, h, notices, showDialog, span } from "./dom.js";
 import { download } from "./server.js";
 import { choose, chosen, linkTo, rangeChanges } from "./state.js";
-import { counted, period, quantity } from "./units.js";
+import { capitalized, counted, covered, period, quantity } from "./units.js";
 
 /** @import { Context, View } from "./context.js" */
 /** @import { Changes } from "./state.js" */
@@ -16,13 +16,15 @@ const FORMATS = {
   folded: "Folded stacks",
 };
 
-/** @typedef {"live" | "paused" | "stalled" | "gone" | "saved"} Liveness */
+/** @typedef {"live" | "paused" | "stalled" | "gone" | "ended" | "held" | "saved"} Liveness */
 
 const STATUS = {
   live: "Live",
   paused: "Paused",
   stalled: "No new data",
   gone: "Disconnected",
+  ended: "Ended",
+  held: "Ended while paused",
   saved: "",
 };
 
@@ -69,6 +71,7 @@ export class Header {
   showStatus(liveness) {
     fill(this.#status, STATUS[liveness]).className = `status ${liveness}`;
     this.#status.hidden = liveness === "saved";
+    this.#status.disabled = liveness === "ended";
   }
 
   /** @type {(context: Context, views: View[], current: View) => void} */
@@ -95,7 +98,7 @@ export class Header {
     const showNotices = () => showDialog("Notices", notices(summary.notices));
     fill(
       this.footer,
-      span("muted", "Whole recording"),
+      span("muted", capitalized(covered(summary))),
       h("span", { className: "trust", title: summary.trust }, summary.trust),
       summary.notices.length > 0 && button(counted(summary.notices.length, "notice"), showNotices),
     );
@@ -118,7 +121,7 @@ export class Header {
   }
 
   /** @param {Context} context */
-  #showFilters({ selection, window, whole, filters }) {
+  #showFilters({ summary, selection, window, whole, filters }) {
     /** @type {(text: string, changes: Changes) => HTMLElement} */
     const chip = (text, changes) =>
       h("a", { className: "chip", href: linkTo(changes), title: "Remove this filter" }, text);
@@ -127,6 +130,7 @@ export class Header {
     const fillsWindow = selection && period(selection) === period(window);
     fill(
       this.#filters,
+      ...(summary.extract?.filters ?? []).map((text) => span("muted", `Exported: ${text}`)),
       selection && !fillsWindow && action("Zoom in", rangeChanges("window_", selection)),
       window !== whole && action("Zoom out", rangeChanges("window_", null)),
       selection && chip(period(selection), rangeChanges("", null)),

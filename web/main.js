@@ -5,17 +5,13 @@ import { emptyState, fill, h, hideTip } from "./dom.js";
 import { collectorOff } from "./empty.js";
 import { Header } from "./header.js";
 import { listenForKeys, showKeys, switchTheme } from "./keys.js";
+import { Follower } from "./live.js";
 import { openSnapshot } from "./offline.js";
 import { askServer } from "./server.js";
 import { chosen } from "./state.js";
 import { Timeline } from "./timeline.js";
 import { count } from "./units.js";
 import { VIEWS } from "./views/index.js";
-
-const POLL_MS = 1000;
-const STALLED_MS = 6000;
-// A live page waits this many times as long as its last update took, to spare the profiled host.
-const REST = 9;
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const header = new Header({ theme: switchTheme, help: showKeys, fail });
@@ -27,7 +23,6 @@ const panels = new Map(VIEWS.map((view) => [view, view.create()]));
 /** @type {Answers} */
 let answers;
 let newest = 0;
-let pointerIsDown = false;
 
 function current() {
   const wanted = chosen("view") || (answers.summary.has_baseline && "compare");
@@ -84,37 +79,6 @@ async function render() {
   dispatchEvent(new Event("drawn"));
 }
 
-/** Keep up with a live recording. New data is fetched aside, so zooming never waits for it. */
-async function follow() {
-  let [took, advancedAt] = [0, performance.now()];
-  while (!answers.summary.finished) {
-    await new Promise((resolve) => setTimeout(resolve, Math.max(POLL_MS, took * REST)));
-    const start = performance.now();
-    took = 0;
-    if (chosen("paused")) header.showStatus("paused");
-    if (chosen("paused") || document.hidden) continue;
-    try {
-      const next = new Answers(answers.ask, await answers.ask("summary", {}));
-      const { duration_s, finished } = next.summary;
-      if (duration_s !== answers.summary.duration_s || finished) {
-        advancedAt = start;
-        await load(next);
-        // Replacing a link between press and release would swallow the click.
-        if (pointerIsDown || chosen("paused")) continue;
-        answers = next;
-        await render();
-      }
-      header.showStatus(start - advancedAt > STALLED_MS ? "stalled" : "live");
-      took = performance.now() - start;
-    } catch (error) {
-      header.showStatus("gone");
-      fail(error);
-      took = POLL_MS / 2;
-    }
-  }
-  header.showStatus("saved");
-}
-
 async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
@@ -122,19 +86,26 @@ async function start() {
   const summary = ask("summary", {});
   count(0); // The first number is slow to format: get that done while the server works.
   answers = new Answers(ask, await summary);
-  header.showStatus(answers.summary.finished ? "saved" : chosen("paused") ? "paused" : "live");
+  const follower =
+    !snapshot &&
+    !answers.summary.finished &&
+    new Follower(answers, {
+      prepare: load,
+      show(next) {
+        answers = next;
+        return render();
+      },
+      showStatus: (liveness) => header.showStatus(liveness),
+      fail,
+    });
 
   addEventListener("hashchange", () => {
     hideTip();
     render();
   });
   prefersDark.onchange = render;
-  addEventListener("pointerdown", (event) => (pointerIsDown = event.button === 0));
-  addEventListener("pointermove", (event) => (pointerIsDown = event.buttons === 1));
-  addEventListener("pointerup", () => (pointerIsDown = false));
   listenForKeys(VIEWS);
-  await render();
-  await follow();
+  await Promise.all([render(), follower && follower.follow()]);
 }
 
 header.showStatus("saved");

@@ -18,6 +18,8 @@ function takeToken() {
 }
 
 const token = takeToken();
+/** @type {string | null} */
+let recordingStarted = null;
 
 /**
  * Sorted and without empty values, so that equal questions have equal texts.
@@ -50,7 +52,14 @@ export async function request(path, query, posted) {
 
 /** @type {(name: string, query: Query) => Promise<any>} */
 export async function askServer(name, query) {
-  return unpack(await (await request(`api/${name}`, query)).arrayBuffer());
+  const response = await request(`api/${name}`, query);
+  // The next run is likely to get the same port. Its answers must not mix with this one's.
+  const started = response.headers.get("Recording-Started") ?? recordingStarted;
+  if (started !== (recordingStarted ??= started)) {
+    location.reload();
+    throw new Error("This address now serves another recording.");
+  }
+  return unpack(await response.arrayBuffer());
 }
 
 /** @type {(format: string, query: Query) => Promise<void>} */

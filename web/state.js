@@ -30,9 +30,11 @@ export const rangeChanges = (prefix, range) => ({
   [`${prefix}to`]: range && Number(range.to.toFixed(3)),
 });
 
-/** @param {Changes} changes an empty value removes the name */
-export function linkTo(changes) {
-  const next = current();
+/**
+ * @param {Changes} changes an empty value removes the name
+ * @param {URLSearchParams} next the state to start from
+ */
+export function linkTo(changes, next = current()) {
   for (const [name, value] of Object.entries(changes)) {
     next.delete(name);
     if (Array.isArray(value)) value.forEach((item) => next.append(name, item));

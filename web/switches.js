@@ -1,7 +1,7 @@
 // A daemon's collectors, switched on and off for each process.
 
 import { h } from "./dom.js";
-import { request } from "./server.js";
+import { askServer, request } from "./server.js";
 import { clock } from "./units.js";
 
 /** @import { Context } from "./context.js" */
@@ -12,42 +12,58 @@ import { clock } from "./units.js";
 
 const TITLES = { heap: "Heap probes", gc: "GC probes", off_cpu: "Off CPU", locks: "Locks" };
 
-/** @type {(pid: number, collector: string, state: State) => HTMLElement} */
-function toggle(pid, collector, { on, changes }) {
-  const told = changes.map((change) => `${change.on ? "on" : "off"} at ${clock(change.time_s)}`);
-  const button = h(
-    "button",
-    { title: told.join("\n"), role: "switch" },
-    told.at(-1) ?? (on ? "on" : "off"),
-  );
-  button.ariaChecked = String(on);
-  button.ariaLabel = `${collector} probes of process ${pid}`;
+/** @type {Map<number, Switches>} As they stand now, whatever moment the page shows. */
+let running = new Map();
+/** @type {WeakMap<Element, () => void>} What brings each switch up to date. */
+const painters = new WeakMap();
+
+async function refresh() {
+  /** @type {{processes: Switches[]}} Without its daemon, no switch works. */
+  const { processes } = await askServer("switches", {}).catch(() => ({ processes: [] }));
+  running = new Map(processes.map((process) => [process.pid, process]));
+  for (const button of document.querySelectorAll("[role=switch]")) painters.get(button)?.();
+}
+
+addEventListener("polled", () => {
+  if (!document.hidden && document.querySelector("[role=switch]")) refresh();
+});
+
+/** @type {(pid: number, collector: keyof TITLES) => HTMLElement} */
+function toggle(pid, collector) {
+  const button = h("button", {
+    role: "switch",
+    ariaLabel: `${collector} probes of process ${pid}`,
+  });
+  const paint = () => {
+    const state = running.get(pid)?.[collector];
+    const told = state?.changes.map(({ on, time_s }) => `${on ? "on" : "off"} at ${clock(time_s)}`);
+    button.textContent = state ? (told?.at(-1) ?? (state.on ? "on" : "off")) : "ended";
+    button.title = told?.join("\n") ?? "";
+    button.ariaChecked = String(Boolean(state?.on));
+    button.disabled = !state;
+  };
   button.onclick = async () => {
-    button.disabled = true; // until the recording shows the change
+    button.disabled = true; // until it is painted again
     try {
-      await request("api/switch", {}, { pid, collector, on: !on });
+      await request("api/switch", {}, { pid, collector, on: button.ariaChecked !== "true" });
     } catch (error) {
       button.textContent = "failed";
       button.title = String(error);
     }
   };
+  painters.set(button, paint);
+  paint();
   return button;
 }
 
 /** @type {(context: Context) => Promise<Column<{pid: number, process: string}>[]>} */
-export async function switchColumns(context) {
-  const { command, finished } = context.summary;
-  /** @type {{processes: Switches[]} | null} */
-  const answer = command === "system" && !finished ? await context.get("switches", {}) : null;
-  if (!answer) return [];
-  const running = new Map(answer.processes.map((process) => [process.pid, process]));
+export async function switchColumns({ summary, answers }) {
+  if (!summary.has_switches || summary.finished) return [];
+  await answers.remember("switches", refresh);
   return /** @type {const} */ (["heap", "gc", "off_cpu", "locks"]).map((collector) => ({
     title: TITLES[collector],
     style: "text",
     value: (row) => Number(running.get(row.pid)?.[collector].on ?? -1),
-    cell(row) {
-      const process = running.get(row.pid);
-      return process?.name === row.process ? toggle(row.pid, collector, process[collector]) : "";
-    },
+    cell: (row) => running.get(row.pid)?.name === row.process && toggle(row.pid, collector),
   }));
 }

@@ -157,6 +157,18 @@ export class Tree {
     return this.outermost(marked).reduce((sum, node) => sum + this.total[node], 0);
   }
 
+  /** @param {Func} wanted the weight of the kernel's frames that it calls itself */
+  kernelWeight(wanted) {
+    const { func, parent, total, functions } = this;
+    if (wanted.kind === "kernel") return 0;
+    let weight = 0;
+    for (let node = 1; node < func.length; node++) {
+      const entered = func[parent[node]] === wanted.id && functions[func[node]].kind === "kernel";
+      if (entered) weight += total[node];
+    }
+    return weight;
+  }
+
   /** @param {Func} wanted */
   lines(wanted) {
     const { func, label, end, labels } = this;

@@ -107,6 +107,13 @@ export function clock(seconds) {
 /** @type {(range: {from: number, to: number}) => string} */
 export const period = ({ from, to }) => `${clock(from)} – ${clock(to)}`;
 
+/** @type {(extent: {duration_s: number, finished: boolean}) => string} */
+export const covered = ({ duration_s, finished }) =>
+  finished ? "whole recording" : `recording up to ${clock(Math.round(duration_s))}`;
+
+/** @type {(text: string) => string} */
+export const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
+
 // From a minute on, whole minutes and hours, which the recording keeps ready summed.
 const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600];
 

@@ -1,7 +1,9 @@
 """For how long a collector's probes were armed in each process."""
 
 from collections import Counter
+from collections.abc import Iterable
 
+from ebpfprof.recording.model import Armed
 from ebpfprof.recording.reader import Recording
 
 
@@ -10,6 +12,15 @@ def armed_time(recording: Recording, probe: str) -> Counter[int]:
     for armed in recording.armed(probe):
         times[armed.process] += armed.armed_ns
     return times
+
+
+def armed_within(intervals: Iterable[Armed], start_ns: int, end_ns: int) -> float:
+    """Where an interval lies partly in that time, its windows are taken to be spread evenly."""
+    return sum(
+        armed.armed_ns * overlap / (armed.end_ns - armed.start_ns)
+        for armed in intervals
+        if (overlap := min(armed.end_ns, end_ns) - max(armed.start_ns, start_ns)) > 0
+    )
 
 
 def armed_share(recording: Recording, probe: str) -> dict[int, float]:

@@ -34,11 +34,14 @@ def snapshot(recording: Recording, selection: Selection) -> Document:
             answers[key] = module.document(recording, narrowed, parameters)
     start, end = recording.span(selection)
     answers["summary?"] |= {
-        "finished": True,
         "extract": {
             "profile": selection.profile,
             "from": start / SECOND,
             "to": end / SECOND,
+            "filters": [
+                *(f"process {pid}" for pid in selection.pids),
+                *(f"thread {thread}" for thread in selection.threads),
+            ],
         },
     }
     return {

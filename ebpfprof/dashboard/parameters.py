@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ebpfprof.errors import UserError
-from ebpfprof.recording.model import PROFILES
+from ebpfprof.recording.model import PROFILES, Process
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.units import SECOND
@@ -33,13 +33,17 @@ def nanoseconds(parameters: Parameters, name: str) -> int | None:
 
 
 def selection_of(recording: Recording, parameters: Parameters) -> Selection:
-    """From `profile`, `pid`, `thread`, `from`, `to`, `lines` and `interpreter`."""
+    """From `profile`, `pid`, `thread`, `from`, `to`, `until`, `lines` and `interpreter`."""
     profile = parameters.get("profile") or "cpu"
     if profile not in PROFILES and profile not in recording.run.profiles:
         raise UserError(f"There is no profile {profile!r}.", f"Use one of: {', '.join(PROFILES)}.")
     start, end = nanoseconds(parameters, "from"), nanoseconds(parameters, "to")
     if start is not None and end is not None and end < start:
         raise UserError("The range ends before it starts.", "Swap `from` and `to`.")
+    # A page's figures stay those of the moment that it shows, while the recording grows.
+    until = nanoseconds(parameters, "until")
+    if until is not None and until < recording.duration_ns:
+        start, end = start and min(start, until), until if end is None else min(end, until)
     pid, thread = number(parameters, "pid"), parameters.get("thread")
     return Selection(
         profile,
@@ -50,3 +54,16 @@ def selection_of(recording: Recording, parameters: Parameters) -> Selection:
         lines=parameters.get("lines") == "1",
         interpreter_frames=parameters.get("interpreter") == "1",
     )
+
+
+def is_ranged(parameters: Parameters) -> bool:
+    """Whether the user has chosen a range. The selection of a live page may end without one."""
+    return bool(parameters.get("from") or parameters.get("to"))
+
+
+def processes_of(recording: Recording, selection: Selection) -> list[Process]:
+    """Those that pass the filters of process and thread."""
+    if not selection.threads:
+        return [p for p in recording.processes.values() if p.pid in (selection.pids or [p.pid])]
+    owners = ((recording.process_of(thread.id), thread) for thread in recording.threads.values())
+    return list({p.id: p for p, thread in owners if selection.admits(p, thread)}.values())

@@ -80,6 +80,7 @@ class HttpServer:
     def stop(self) -> None:
         """Close the port and the recording. Call it before the writer closes."""
         self.site.stopping.set()
+        self.site.wait_for_followers()
         self._workers.shutdown(timeout=2)
         if self._loop.is_alive():
             self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from werkzeug.exceptions import NotFound
 
+from ebpfprof.errors import UserError
 from ebpfprof.recording.model import Switch
 from ebpfprof.recording.reader import Recording
+from ebpfprof.server.followers import Followers
 from ebpfprof.server.push import Pusher
 from ebpfprof.server.settings import Listener
 
@@ -20,6 +22,7 @@ class Site:
     def __init__(self, listener: Listener, recording: Source, baseline: Source | None) -> None:
         self.listener = listener
         self.stopping = threading.Event()
+        self.followers = Followers()
         self.switch: Callable[[Switch], None] | None = None
         self.pusher: Pusher | None = None
         self._sources = {False: recording} | ({True: baseline} if baseline else {})
@@ -42,6 +45,15 @@ class Site:
             else:
                 source.refresh()
             yield source
+
+    def wait_for_followers(self) -> None:
+        """If the run has ended, lets the open pages fetch its last update."""
+        if self.followers:
+            with suppress(UserError):
+                with self.reading() as recording:
+                    finished = recording.finished
+                if finished:
+                    self.followers.wait()
 
     def close(self) -> None:
         if not self._lock.acquire(timeout=2):

@@ -39,14 +39,11 @@ def test_a_running_function_shows_and_the_zoom_outlasts_updates(page, console, b
         target.send_signal(signal.SIGUSR1)
         expect(page.locator(".matched")).to_contain_text("2 functions")
         expect(page.locator(".detail .name")).to_have_text("kitchen")
-        # Paused, the page cannot catch the last commit in the moment before the server stops.
-        page.keyboard.press("p")
-        expect(page.locator(".status")).to_have_text("Paused")
         assert console == []
 
-    page.keyboard.press("p")
-    expect(page.locator(".status")).to_have_text("Disconnected")
-    expect(page.get_by_role("alert")).to_contain_text("ebpfprof serve")
+    expect(page.locator(".status")).to_have_text("Ended")
+    samples = profile.report["cpu"]["samples"]
+    expect(page.locator("footer")).to_contain_text(f"Whole recording{samples:,} samples")
     expect(page.locator(".detail .name")).to_have_text("kitchen")
     leave(page, console)
 

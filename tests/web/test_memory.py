@@ -15,6 +15,8 @@ def test_the_leaking_line_is_one_click_from_the_overview(page):
         visit(page, listener.url)
         page.locator(".findings .problem a", has_text="check_session bookshop.c:77").click()
         settle(page)
+        expect(page.locator(".site .name")).to_have_text("check_session bookshop.c:77")
+        page.get_by_role("link", name="Lines and callers").click()
         expect(page.locator(".lines tbody")).to_contain_text("bookshop.c:77")
 
 

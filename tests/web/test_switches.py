@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.system.host import Cgroup, build_tenants, daemon
+from tests.system.host import Cgroup, ask, build_tenants, daemon
 from tests.web.browser import leave, visit
 
 
@@ -15,5 +15,14 @@ def test_a_switch_shows_when_it_was_turned(page, console, tmp_path):
         expect(page.locator("main")).to_contain_text("shop.service")
         switch.click()
         expect(switch).to_contain_text("off at")
+
+        page.keyboard.press("p")
+        expect(page.locator(".status")).to_have_text("Paused")
+        switch.click()
+        expect(switch).to_contain_text("on at")
+        ask(f"{profile.url}api/switch", {"pid": tenant.pid, "collector": "gc", "on": False})
+        expect(switch).not_to_be_checked()
         assert console == []
-        leave(page, console)
+    expect(page.locator(".status")).to_have_text("Ended while paused")
+    expect(switch).to_be_disabled()
+    leave(page, console)

@@ -91,7 +91,11 @@ def test_the_timeline_filters_every_view(page, url):
     expect_table(page, ["0 0.0% 1 s 76.9% main shop"])
     open_view(page, "Processes")
     expect_table(
-        page, ["shop 100 2 1.2 s 92.3% 1.20 cores 120", "redis 200 1 100 ms 7.7% 0.10 cores 10"]
+        page,
+        [
+            "shop 100 2 sampled 1.2 s 92.3% 1.20 cores 120",
+            "redis 200 1 sampled 100 ms 7.7% 0.10 cores 10",
+        ],
     )
     open_view(page, "Threads")
     page.get_by_role("link", name="indexer").click()

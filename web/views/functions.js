@@ -1,7 +1,7 @@
 // Every function in a table, and beside it the callers, callees and lines of one.
 
 import { interpreterSwitch, searchBox } from "../controls.js";
-import { card, div, fill, h, printable, span } from "../dom.js";
+import { card, div, emptyState, fill, h, printable, span } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { FlameGraph, weightFigures } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
@@ -9,9 +9,10 @@ import { swatch } from "../palette.js";
 import { choose, chosen, chosenList } from "../state.js";
 import { Table, functionColumns, link, weightColumn } from "../table.js";
 import { literal } from "../tree.js";
-import { counted } from "../units.js";
+import { counted, percent, quantity } from "../units.js";
+import { longestPause } from "./gc.js";
 
-/** @import { Panel, View } from "../context.js" */
+/** @import { Context, Panel, View } from "../context.js" */
 /** @import { Column } from "../table.js" */
 /** @import { Func, Tree } from "../tree.js" */
 
@@ -36,14 +37,15 @@ function functionDetail() {
   const lines = new Table("line_sort", "-Total");
   const heading = div("detail");
   const noLines = h("p", { className: "muted" }, "No lines: it has no debug information.");
-  const linesCard = div("card lines", heading, lines.element, noLines);
+  const weights = div("weights muted");
+  const linesCard = div("card lines", heading, weights, lines.element, noLines);
   const [callers, callees] = [
     card("Called from", graphs.callers.element),
     card("Calls", graphs.callees.element),
   ];
 
-  /** @type {(tree: Tree, func: Func, unit: string) => void} */
-  const show = (tree, func, unit) => {
+  /** @type {(tree: Tree, func: Func, unit: string, remark: string) => void} */
+  const show = (tree, func, unit, remark) => {
     const figures = weightFigures(unit);
     fill(
       heading,
@@ -54,6 +56,15 @@ function functionDetail() {
         search: `/^${literal(func.name)}$/`,
         zoom: [],
       }),
+    );
+    /** @type {(weight: number) => string} */
+    const part = (weight) => `${quantity(weight, unit)} (${percent(weight, tree.weight)})`;
+    const kernel = tree.kernelWeight(func);
+    fill(
+      weights,
+      `Total ${part(func.total)}, self ${part(func.self)}`,
+      kernel > 0 && `, in the kernel from here ${part(kernel)}`,
+      `. ${remark}`,
     );
     const costs = tree.lines(func);
     lines.show(lineColumns(tree.weight, unit), costs);
@@ -71,6 +82,16 @@ function functionDetail() {
   return { element: div("sandwich", linesCard, callers, callees), show };
 }
 
+/** @type {(key: string, context: Context) => HTMLElement} */
+function absent(key, { profile, summary }) {
+  const folded = summary.has_interpreter && !chosen("interpreter");
+  return emptyState(
+    `${key.replace(/@[^@]*$/, "")} is not here`,
+    h("p", {}, `No stack of the profile “${profile.title}” holds it, under these filters.`),
+    folded && link("Look among the interpreter's frames", { interpreter: 1 }),
+  );
+}
+
 /** @returns {Panel} */
 function create() {
   const search = searchBox("Filter functions  /");
@@ -80,25 +101,26 @@ function create() {
   const table = new Table("sort", "-Self");
   const detail = functionDetail();
   const toolbar = div("toolbar", search.element, interpreter.element, shown);
+  const element = div("split", div("card stack", toolbar, table.element), detail.element);
 
   return {
-    element: div("split", div("card stack", toolbar, table.element), detail.element),
+    element,
     async load(context) {
-      const tree = await context.tree();
+      const [tree, pause] = await Promise.all([context.tree(), longestPause(context)]);
       return () => {
         if (tree.weight <= 0) return nothingSelected(context);
         const { unit } = context.profile;
         const matches = tree.matches(chosen("search"));
         const all = tree.costs();
         const rows = all.filter((func) => !matches || matches[func.id]);
-        const wanted = tree.find(chosen("fn"));
-        const func = wanted ?? rows[0] ?? all[0] ?? tree.functions[0];
+        const func = chosen("fn") ? tree.find(chosen("fn")) : (rows[0] ?? all[0]);
         search.sync();
         interpreter.sync(context.summary.has_interpreter);
-        const missing = !wanted && chosen("fn").replace(/@[^@]*$/, "");
-        fill(shown, missing ? `${missing} has no weight here` : counted(rows.length, "function"));
+        fill(shown, counted(rows.length, "function"));
         table.show(functionColumns(tree.weight, unit), rows, (row) => row === func);
-        detail.show(tree, func, unit);
+        const right = func ? detail.element : absent(chosen("fn"), context);
+        if (element.lastChild !== right) element.lastChild?.replaceWith(right);
+        if (func) detail.show(tree, func, unit, pause);
       };
     },
   };

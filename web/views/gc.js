@@ -4,9 +4,9 @@ import { choices } from "../controls.js";
 import { card, div, emptyState, fill, h, notices, span } from "../dom.js";
 import { chosen, linkTo, rangeChanges } from "../state.js";
 import { Table, aboutFunction, link, weightColumn } from "../table.js";
-import { clock, count, counted, percent, quantity } from "../units.js";
+import { clock, count, counted, covered, percent, period, quantity } from "../units.js";
 
-/** @import { Panel, View } from "../context.js" */
+/** @import { Context, Extent, Panel, View } from "../context.js" */
 /** @import { Column } from "../table.js" */
 /** @import { Changes, Range } from "../state.js" */
 
@@ -22,7 +22,7 @@ import { clock, count, counted, percent, quantity } from "../units.js";
  * @property {number} pid
  * @property {string} title
  * @property {string} name
- * @property {number} share
+ * @property {{ns: number, share: number | null}} paused in the range
  * @property {string | null} caveat
  * @property {Generation[]} generations
  * @property {Pause[]} longest
@@ -31,8 +31,12 @@ import { clock, count, counted, percent, quantity } from "../units.js";
  * @property {{title: string, profile: string, total: number, lines: Site[], classes: Kind[]}} allocation
  */
 
+/** @typedef {Extent & {processes: Process[], more: number, problems: string[]}} Answer */
+
+const ALL_THREADS =
+  "The pauses and the heap are those of the whole process. The lines are the chosen thread's.";
 const WHOLE =
-  "In an export this view shows the whole recording, not the selection. " +
+  "In an export this view shows the whole recording and all threads, not the selection. " +
   "The flame graph of GC pauses follows it.";
 
 /** @type {(ns: number | null) => string} */
@@ -124,7 +128,7 @@ function steps({ times_ns, bytes }, x, peak, name) {
 
 /** @type {(process: Process, range: Range) => HTMLElement} */
 function chart({ pid, longest, heap }, { from, to }) {
-  const x = (/** @type {number} */ ns) => (ns / 1e9 - from) / (to - from);
+  const x = (/** @type {number} */ ns) => Math.max(ns / 1e9 - from, 0) / (to - from);
   const peak = Math.max(0, ...heap.heap_bytes.bytes, ...heap.live_bytes.bytes);
   const marks = longest.map((pause) => {
     const title = `${lasting(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
@@ -177,7 +181,12 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
   if (lines.some((site) => typeof site.survival === "number")) {
     const cell = (/** @type {Site} */ { survival }) =>
       typeof survival === "number" ? percent(survival, 1) : "–";
-    columns.push({ title: "Survived", style: "number", value: (s) => s.survival ?? -1, cell });
+    columns.push({
+      title: "Survived overall",
+      style: "number",
+      value: (s) => s.survival ?? -1,
+      cell,
+    });
   }
   /** @type {Column<Kind>[]} */
   const classColumns = [
@@ -190,24 +199,54 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
   ];
 }
 
-/** @type {(process: Process, range: Range) => HTMLElement} */
-function processPanel(process, range) {
-  const { title, share, caveat, longest, generations } = process;
+/** @param {Process["paused"]} paused */
+function headline({ ns, share }) {
+  if (share === null) return ns ? `Paused ${lasting(ns)}` : "Not observed";
+  return ns ? `Paused ${percent(share, 1)} of wall time` : "No pause";
+}
+
+/** @type {(process: Process, range: Range, when: string, extent: Extent) => HTMLElement} */
+function processPanel(process, range, when, extent) {
+  const { title, paused, caveat, longest, generations } = process;
   const collected = generations.some((generation) => generation.pauses);
-  const paused = collected ? `Paused ${percent(share, 1)} of wall time` : "No collection";
+  const aside = [paused.ns > 0 && paused.share !== null && lasting(paused.ns), when, `· ${title}`];
   const none = h("p", { className: "muted" }, "None of the recording's longest is in this range.");
   return div(
     "gc-process",
     div(
       "card",
-      div("headline", h("strong", {}, paused), span("muted", title)),
+      div(
+        "headline",
+        h("strong", {}, headline(paused)),
+        span("muted", aside.filter(Boolean).join(" ")),
+      ),
       chart(process, range),
     ),
-    collected && card("By generation, in the whole recording", generationTable(process)),
+    collected && card(`By generation, in the ${covered(extent)}`, generationTable(process)),
     caveat && notices([caveat]),
     collected && card("Longest pauses", longest.length ? pauseTable(process) : none),
     div("gc-lines", triggerCard(process), ...allocationCards(process)),
   );
+}
+
+/** @type {(context: Context) => Promise<{answer: Answer | null, isSelected: boolean}>} */
+async function collections(context) {
+  const { pid, thread } = context.filters;
+  const selected = await context.get("gc", { pid, thread, ...context.selection });
+  // An export has no ranges.
+  return { answer: selected ?? (await context.get("gc", { pid })), isSelected: Boolean(selected) };
+}
+
+/** @type {(context: Context) => Promise<string>} Its stack may add up shorter ones with it. */
+export async function longestPause(context) {
+  const { profile, selection, filters } = context;
+  if (profile.name !== "gc_pause" || !selection || filters.thread) return "";
+  const { answer } = await collections(context);
+  const lengths = (answer?.processes ?? [])
+    .flatMap(({ longest }) => longest)
+    .filter(({ start_ns }) => start_ns >= selection.from * 1e9 && start_ns < selection.to * 1e9)
+    .map(({ ns }) => ns);
+  return lengths.length ? `A pause of ${lasting(Math.max(...lengths))} began in this range.` : "";
 }
 
 /** @returns {Panel} */
@@ -216,19 +255,14 @@ function create() {
   return {
     element,
     async load(context) {
-      const { pid } = context.filters;
-      const selected = await context.get("gc", { pid, ...context.selection });
-      /** @type {{processes: Process[], more: number, problems: string[]} | null} */
-      const answer = selected ?? (await context.get("gc", { pid })); // An export has no ranges.
+      const { answer, isSelected } = await collections(context);
       return () => {
-        if (!answer?.processes.length) {
-          const why = answer
-            ? "It needs a runtime that ebpfprof can observe, and a recording without --no-gc."
-            : "This export holds no collections for these filters.";
-          const title = "Garbage collection: not observed";
+        if (!answer) return emptyState("This export holds no collections for these filters");
+        if (!answer.processes.length) {
+          const why = "It needs a runtime that ebpfprof can observe, with its GC probes on.";
           return emptyState(
-            title,
-            answer?.problems.length ? notices(answer.problems) : h("p", {}, why),
+            "Garbage collection: not observed",
+            answer.problems.length ? notices(answer.problems) : h("p", {}, why),
           );
         }
         const { processes, problems } = answer;
@@ -236,12 +270,14 @@ function create() {
         const shown = Math.max(names.indexOf(chosen("runtime")), 0);
         const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
         const switches = choices(names, names[shown], (name) => ({ runtime: name }));
+        const range = isSelected ? context.selection : null;
+        const when = range ? `during ${period(range)}` : `in the ${covered(context.summary)}`;
         fill(
           element,
           names.length > 1 && div("toolbar", switches, answer.more > 0 && span("muted", more)),
           problems.length > 0 && notices(problems),
-          !selected && context.selection && notices([WHOLE]),
-          processPanel(processes[shown], selected ? context.range : context.whole),
+          isSelected ? Boolean(context.filters.thread) && notices([ALL_THREADS]) : notices([WHOLE]),
+          processPanel(processes[shown], range ?? context.whole, when, answer),
         );
       };
     },

@@ -1,13 +1,15 @@
 // The native heap: which lines leak, what their blocks are like, and who allocates and frees.
 
 import { choices } from "../controls.js";
-import { card, div, emptyState, fill, h, notices, span } from "../dom.js";
+import { div, emptyState, fill, h, notices, span } from "../dom.js";
 import { collectorOff } from "../empty.js";
 import { chosen } from "../state.js";
 import { Table, aboutFunction, link } from "../table.js";
-import { count, percent, quantity } from "../units.js";
+import { capitalized, count, covered, percent, quantity } from "../units.js";
 
-/** @import { Panel, View } from "../context.js" */
+/** @import { Extent, Panel, View } from "../context.js" */
+/** @import { Child } from "../dom.js" */
+/** @import { Changes } from "../state.js" */
 /** @import { Column } from "../table.js" */
 
 /** @typedef {{pid: number, function: string, file: string | null, line: number | null}} Place */
@@ -28,10 +30,14 @@ import { count, percent, quantity } from "../units.js";
  * @property {string} note
  */
 
+/**
+ * @typedef {Extent & {heap: Heap, leaks: Leak[], tables: HeapTable[],
+ *   nothing: [title: string, why: string] | null}} Answer
+ */
+
 const MOST_CALLERS = 4;
 const WHOLE =
-  "In an export these tables show the whole recording, not the selection. " +
-  "The flame graphs of the heap follow it.";
+  "In an export these tables do not follow a range or a thread. The flame graphs of the heap do.";
 
 /** @type {(site: Place) => string} */
 const place = ({ function: name, file, line }) =>
@@ -39,6 +45,9 @@ const place = ({ function: name, file, line }) =>
 
 /** @type {(site: Place) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
+
+/** @type {(name: string, profile: string) => Changes} A site may lie in an interpreter. */
+const aboutSite = (name, profile) => ({ ...aboutFunction(name), profile, interpreter: 1 });
 
 /** @type {Column<Leak>} */
 const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
@@ -71,7 +80,7 @@ const leakColumns = (sign, several) => [
     title: "Site",
     style: "name",
     value: place,
-    cell: (leak) => link(place(leak), { site: keyOf(leak) }),
+    cell: (leak) => link(place(leak), { site: keyOf(leak), caller: null }),
   },
   ...(several ? [PID] : []),
 ];
@@ -106,7 +115,7 @@ function siteDetail(leak, site, windowed) {
       "detail",
       span("name", place(leak)),
       span("figures"),
-      link("Lines and callers", { ...aboutFunction(leak.function), profile }),
+      link("Lines and callers", { ...aboutSite(leak.function, profile), pid: leak.pid }),
     ),
     h("p", {}, span(`verdict ${leak.verdict}`, leak.verdict), ` ${leak.evidence}.${caveat}`),
     h("p", { className: "muted" }, [...path, ...leak.callers.slice(0, MOST_CALLERS)].join(" ← ")),
@@ -130,7 +139,7 @@ function spell(value, unit) {
 
 /** @param {string} text such as `check_auth svc.c:14` */
 function callerLink(text) {
-  const about = { ...aboutFunction(text.replace(/ \S+:\d+$/, "")), profile: "alloc_space" };
+  const about = aboutSite(text.replace(/ \S+:\d+$/, ""), "alloc_space");
   return text.startsWith("[") ? text : link(text, about);
 }
 
@@ -146,6 +155,22 @@ const tableColumns = ({ title: table, columns }) =>
         : spell(row[index], unit),
   }));
 
+/** @type {(table: HeapTable, row: Row, key: string) => Row[number] | undefined} */
+const cellOf = (table, row, key) => row[table.columns.findIndex((column) => column.key === key)];
+
+/** @type {(table: HeapTable, caller: string) => Child[]} It has a row for each allocator function. */
+function callerDetail(table, caller) {
+  const allocated = (/** @type {Row} */ row) => Number(cellOf(table, row, "alloc_bytes"));
+  const own = table.rows.filter((row) => cellOf(table, row, "caller") === caller);
+  const bytes = own.reduce((sum, row) => sum + allocated(row), 0);
+  if (!bytes) return [];
+  const share = percent(bytes, allocated(table.total));
+  return [
+    span("name", caller),
+    span("figures", `${quantity(bytes, "bytes")}, ${share} of the allocated bytes`),
+  ];
+}
+
 /** @returns {Panel} */
 function create() {
   /** @type {Table<Leak>} */
@@ -154,38 +179,38 @@ function create() {
   const figures = new Table("heap_sort", "");
   const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
   const caveat = notices([WHOLE]);
-  const tablesCard = div("card stack", caveat, toolbar, figures.element, note);
-  const leaksCard = card("Leak verdicts, for the whole recording", verdicts.element);
+  const [share, leaksTitle] = [div("detail"), h("h2")];
+  const tablesCard = div("card stack", caveat, toolbar, share, figures.element, note);
+  const leaksCard = h("section", { className: "card" }, leaksTitle, verdicts.element);
 
   return {
     element: div("memory", leaksCard, detail, tablesCard),
     async load(context) {
       const { selection, filters } = context;
       const { pid, thread } = filters;
-      const filtered = Boolean(selection || pid || thread);
+      const filtered = Boolean(selection || thread);
+      /** @type {[Answer | null, HeapTable | null | false]} */
       const [answer, selected] = await Promise.all([
-        context.get("memory"),
+        context.get("memory", { pid }),
         filtered && context.get("growth", { pid, thread, ...selection }),
       ]);
       return () => {
         const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
         if (profile && !profile.collected) return collectorOff(profile);
-        if (!answer) return emptyState("An export with filters holds no heap tables");
-        /** @type {{heap: Heap, leaks: Leak[], tables: HeapTable[]}} */
-        const { heap, leaks, tables } = answer;
-        const rows = leaks
-          .filter((leak) => !pid || String(leak.pid) === String(pid))
-          .sort(worstFirst);
-        if (!rows.length) {
-          const why = "The target has not called malloc or new, or has a heap of its own.";
-          return emptyState("No allocations yet", h("p", {}, why));
-        }
-        const leak = rows.find((row) => keyOf(row) === chosen("site")) ?? rows[0];
-        const site = heap.sites.find((other) => keyOf(other) === keyOf(leak));
+        if (!answer) return emptyState("This export holds no heap tables for these filters");
+        const { heap, leaks, tables, nothing } = answer;
+        if (nothing) return emptyState(nothing[0], h("p", {}, nothing[1]));
+        const rows = [...leaks].sort(worstFirst);
+        const caller = chosen("caller");
+        const leak =
+          rows.find((row) => keyOf(row) === chosen("site") || place(row) === caller) ?? rows[0];
         const several = rows.some((row) => row.pid !== leak.pid);
         const sign = heap.lower_bound ? "≥ " : heap.estimate ? "≈ " : "";
+        fill(leaksTitle, `Leak verdicts, for the ${covered(answer)}`);
         verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
-        fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
+        const site = leak && heap.sites.find((other) => keyOf(other) === keyOf(leak));
+        if (leak) fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
+        else fill(detail, h("p", { className: "muted" }, "No allocation has a known site."));
 
         /** @type {HeapTable[]} */
         const offered = selected ? [selected, ...tables] : tables;
@@ -199,10 +224,12 @@ function create() {
         const totals = columns
           .filter((_, index) => typeof table.total[index] === "number")
           .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
-        const scope = table === selected ? "In the selection" : "Whole recording";
+        const whole = capitalized(covered(answer)) + (thread ? ", all threads" : "");
+        const scope = table === selected ? "In the selection" : whole;
         caveat.hidden = !filtered || Boolean(selected);
         fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ")}`));
-        figures.show(columns, table.rows);
+        fill(share, ...callerDetail(table, caller)).hidden = !share.hasChildNodes();
+        figures.show(columns, table.rows, (row) => cellOf(table, row, "caller") === caller);
         fill(note, table.note || tables[0].note);
       };
     },

@@ -5,53 +5,29 @@ import { nothingSelected } from "../empty.js";
 import { FlameGraph, weightFigures } from "../flamegraph.js";
 import { rootFrame } from "../frames.js";
 import { KINDS, swatch } from "../palette.js";
-import { choose, linkTo, rangeChanges } from "../state.js";
-import { Table, aboutFunction, functionColumns } from "../table.js";
-import { intensity, isRate, percent, period, quantity } from "../units.js";
+import { choose, chosen, linkTo } from "../state.js";
+import { Table, functionColumns } from "../table.js";
+import { covered, intensity, isRate, percent, period, quantity } from "../units.js";
 
-/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Context, Extent, Panel, View } from "../context.js" */
+/** @import { Changes } from "../state.js" */
 /** @import { Func, Tree } from "../tree.js" */
 
-/**
- * @typedef {object} Finding
- * @property {string} text
- * @property {number} severity
- * @property {string | null} profile
- * @property {string | null} function
- * @property {number | null} start_ns
- * @property {number | null} end_ns
- * @property {number | null} tid
- */
+/** @typedef {{text: string, severity: number, evidence: Changes}} Finding */
 
 const HOTTEST = 10;
 const SEVERITIES = ["info", "warning", "problem"];
 
-/** @param {Finding} finding */
-function findingItem(finding) {
-  const { start_ns: from, end_ns: to } = finding;
-  // Events are timed to the millisecond, rounded down.
-  const range =
-    from === null || to === null
-      ? null
-      : { from: Math.floor(from / 1e6) / 1e3, to: Math.ceil(to / 1e6) / 1e3 };
-  const href = linkTo({
-    ...(finding.function ? aboutFunction(finding.function) : { view: "flame" }),
-    ...rangeChanges("", range),
-    profile: finding.profile,
-    pid: null,
-    thread: finding.tid,
-    zoom: [],
-    search: null,
-  });
-  return h("li", { className: SEVERITIES[finding.severity] }, h("a", { href }, finding.text));
-}
-
-/** @param {{findings: Finding[]} | null} answer */
-function findingItems(answer) {
+/** @type {(answer: (Extent & {findings: Finding[]}) | null, shown: Extent) => HTMLElement[]} */
+function findingItems(answer, shown) {
   if (!answer) return [remark("An export with filters holds no findings.")];
-  return answer.findings.length
-    ? answer.findings.map(findingItem)
-    : [remark("Nothing stands out.")];
+  // A finding that is newer than a paused page has its evidence in the present.
+  const paused = answer.duration_s <= shown.duration_s ? chosen("paused") : null;
+  const items = answer.findings.map(({ text, severity, evidence }) => {
+    const href = linkTo({ ...evidence, paused, theme: chosen("theme") }, new URLSearchParams());
+    return h("li", { className: SEVERITIES[severity] }, h("a", { href }, text));
+  });
+  return items.length ? items : [remark("Nothing stands out.")];
 }
 
 /** @type {(tree: Tree, context: Context) => HTMLElement[]} */
@@ -88,6 +64,7 @@ function breakdown(tree, { profile, range, selection }) {
 /** @returns {Panel} */
 function create() {
   const findings = h("ul", { className: "findings" });
+  const findingsTitle = h("h2", {}, "Findings");
   const split = div("breakdown");
   /** @type {Table<Func>} */
   const table = new Table("top_sort", "-Self");
@@ -98,7 +75,7 @@ function create() {
   const graphCard = div("card", split, graph.element);
   const column = div(
     "column",
-    card("Findings in the whole recording", findings),
+    h("section", { className: "card" }, findingsTitle, findings),
     tableCard,
     noticesCard,
   );
@@ -114,7 +91,10 @@ function create() {
       return () => {
         const told = context.summary.notices;
         found.then(
-          (answer) => fill(findings, ...findingItems(answer)),
+          (answer) => {
+            fill(findingsTitle, `Findings in the ${covered(answer ?? context.summary)}`);
+            fill(findings, ...findingItems(answer, context.summary));
+          },
           (error) => fill(findings, remark(error.message.split("\n")[0])),
         );
         fill(noticesCard, noticesTitle, notices(told)).hidden = !told.length;

@@ -1,12 +1,13 @@
 // Threads, and processes as their sums. Choosing one filters every view.
 
-import { div, h, notices, surface, themed } from "../dom.js";
+import { div, h, notices, span, surface, themed } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { Table, link, weightColumn } from "../table.js";
 import { switchColumns } from "../switches.js";
 import { count, largest, period, quantity, rate, roundStep } from "../units.js";
 
 /** @import { Context, Panel, View } from "../context.js" */
+/** @import { Range } from "../state.js" */
 /** @import { Column } from "../table.js" */
 
 /**
@@ -18,7 +19,8 @@ import { count, largest, period, quantity, rate, roundStep } from "../units.js";
  * @property {Record<string, string>} labels
  * @property {number} weight
  * @property {number} samples
- * @property {Set<number>} tids
+ * @property {Set<number>} tids those that have weight
+ * @property {number} [threads] the most that a process was seen to have at once
  * @property {Float64Array | null} trace known for the heaviest threads alone
  */
 
@@ -37,9 +39,49 @@ async function threadRows(context) {
   return summed(rows, threadIdentity);
 }
 
-/** @type {(context: Context) => Promise<Row[]>} */
-const processRows = async (context) =>
-  summed(await threadRows(context), (row) => [row.pid, row.process]);
+/**
+ * @typedef {Pick<Row, "pid" | "process" | "labels"> & Range
+ *   & {times_s: number[], threads: number[]}} Life
+ */
+
+/** @type {(context: Context) => Promise<Life[]>} An export has one list, for all filters. */
+async function lives(context) {
+  const { filters, range, selection } = context;
+  const { pid, thread } = filters;
+  const selected = await context.get("processes", { pid, thread, ...selection });
+  /** @type {Life[]} */
+  const all = (selected ?? (await context.get("processes"))).processes;
+  return all.filter(
+    (life) => (!pid || String(life.pid) === pid) && life.from < range.to && life.to > range.from,
+  );
+}
+
+/** @type {(life: Life, range: Range) => number} The first count stands for the time before it. */
+function mostThreads({ times_s, threads }, { from, to }) {
+  const holds = (/** @type {number} */ at) =>
+    (!at || times_s[at] < to) && (times_s[at + 1] ?? Infinity) > from;
+  return threads.reduce((most, number, at) => (holds(at) ? Math.max(most, number) : most), 0);
+}
+
+/** @type {(context: Context) => Promise<Row[]>} An idle process has no sample to give it a row. */
+async function processRows(context) {
+  const [threads, known] = await Promise.all([threadRows(context), lives(context)]);
+  const identify = (/** @type {Row | Life} */ { pid, process }) => [pid, process];
+  const rows = new Map(summed(threads, identify).map((row) => [String(identify(row)), row]));
+  for (const life of known) {
+    const key = String(identify(life));
+    if (!rows.has(key) && !context.filters.thread) {
+      const { pid, process, labels } = life;
+      rows.set(key, { pid, process, labels, tid: pid, name: process, ...weightless() });
+    }
+    const row = rows.get(key);
+    if (row) row.threads = Math.max(row.threads ?? 0, mostThreads(life, context.range));
+  }
+  return [...rows.values()];
+}
+
+/** @type {() => Pick<Row, "weight" | "samples" | "tids" | "trace">} */
+const weightless = () => ({ weight: 0, samples: 0, tids: new Set(), trace: null });
 
 /** @type {(rows: Row[], identify: (row: Row) => unknown[]) => Row[]} */
 function summed(rows, identify) {
@@ -100,16 +142,22 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
           (most, { trace }) => Math.max(most, trace ? largest(trace) : 0),
           0,
         );
+        // Every process is sampled, but its other probes may have been off.
+        const known = (/** @type {Row} */ row) => row.weight || profile.name === "cpu";
+        /** @type {Column<Row>} */
+        const total = weightColumn("Total", (row) => row.weight, whole || 1, profile.unit);
         /** @type {Column<Row>[]} */
         const columns = [
           ...naming(rows),
-          weightColumn("Total", (row) => row.weight, whole || 1, profile.unit),
+          { ...total, cell: (row) => (known(row) ? total.cell?.(row) : "") },
           {
             title: "Average",
             style: "number",
             value: (row) => row.weight,
             cell: (row) =>
-              profile.level ? "" : rate(row.weight / (range.to - range.from), profile),
+              profile.level || !known(row)
+                ? ""
+                : rate(row.weight / (range.to - range.from), profile),
           },
           {
             title: "Samples",
@@ -163,7 +211,7 @@ async function rowsWithWaiters(context) {
     .filter(
       (row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))),
     )
-    .map((row) => ({ ...row, weight: 0, samples: 0, tids: new Set([row.tid]), trace: null }));
+    .map((row) => ({ ...row, ...weightless() }));
   return [...rows, ...waiters];
 }
 
@@ -172,8 +220,8 @@ async function timeColumns(context) {
   const answer = await threadTimes(context);
   if (!answer) return [];
   const known = new Map(answer.threads.map((row) => [String(threadIdentity(row)), row]));
-  return answer.columns
-    .filter((key) => key in TIME_TITLES)
+  return Object.keys(TIME_TITLES)
+    .filter((key) => answer.columns.includes(key))
     .map((key) => {
       /** @type {(row: Row) => number | null} */
       const figure = (row) => known.get(String(threadIdentity(row)))?.[key] ?? null;
@@ -228,6 +276,13 @@ const labelColumns = (rows) =>
     return { title, style: "text", value: (row) => row.labels[title] ?? "" };
   });
 
+/** @param {Row} row of a process, which may have ended before its threads were counted */
+function threadCount({ threads, tids }) {
+  const sampled = `${count(tids.size)} sampled`;
+  if (!threads) return span("muted", sampled);
+  return h("span", { title: `The most at once; ${sampled} in this profile` }, count(threads));
+}
+
 /** @type {View} */
 export const processes = {
   id: "processes",
@@ -245,7 +300,12 @@ export const processes = {
             link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
         },
         PID,
-        { title: "Threads", style: "number", value: (row) => row.tids.size },
+        {
+          title: "Threads",
+          style: "number",
+          value: (row) => row.threads ?? row.tids.size,
+          cell: threadCount,
+        },
         ...labelColumns(rows),
       ],
       switchColumns,

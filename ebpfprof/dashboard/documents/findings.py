@@ -1,6 +1,10 @@
 """The report's findings in plain words, each with the place of its evidence."""
 
+import msgspec
+
 from ebpfprof import report
+from ebpfprof.dashboard.documents.progress import extent
+from ebpfprof.dashboard.evidence import evidence
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.reader import Recording
@@ -8,7 +12,11 @@ from ebpfprof.recording.selection import Selection
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    return {"findings": report.findings(recording)}
+    findings = [
+        msgspec.to_builtins(finding) | {"evidence": evidence(recording, finding)}
+        for finding in report.findings(recording)
+    ]
+    return {"findings": findings, **extent(recording)}
 
 
 def exported(recording: Recording, selection: Selection) -> list[Parameters]:

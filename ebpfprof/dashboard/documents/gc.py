@@ -3,27 +3,37 @@
 import numpy as np
 
 from ebpfprof.analysis import pauses
+from ebpfprof.analysis.pause_times import PauseTimes
+from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.dashboard.parameters import Parameters, processes_of
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 _MOST_PROCESSES = 6
+_MOST_EXPORTED = 50
 _MOST_ROWS = 10
 _MOST_POINTS = 600
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    def chosen(pid: int) -> bool:
-        return not selection.pids or pid in selection.pids
-
-    found = [summary for summary in pauses.summaries(recording) if chosen(summary.pid)]
-    facts = [fact for fact in recording.facts("runtime").values() if chosen(fact["pid"])]
+    """The runtimes that paused longest in the selected time come first."""
+    lineage = recording.lineage
+    chosen = {
+        id for process in processes_of(recording, selection) for id in lineage.ids(process.id)
+    }
+    found = [summary for summary in pauses.summaries(recording) if summary.process in chosen]
+    facts = [fact for fact in recording.facts("runtime").values() if fact["process"] in chosen]
+    times = PauseTimes(recording, selection)
+    ranked = [(times.of(summary), summary) for summary in found]
+    ranked.sort(key=lambda each: (-each[0].ns, each[0].share is None))
     return {
+        **extent(recording),
         "processes": [
-            _process(recording, summary, selection) for summary in found[:_MOST_PROCESSES]
+            _process(recording, summary, selection) | {"paused": paused._asdict()}
+            for paused, summary in ranked[:_MOST_PROCESSES]
         ],
         "more": max(0, len(found) - _MOST_PROCESSES),
         "problems": sorted({fact["problems"].get("gc") for fact in facts} - {None}),
@@ -34,12 +44,19 @@ def exported(recording: Recording, selection: Selection) -> list[Parameters]:
     """It would give away what a filter of times or threads left out."""
     if selection.threads or selection.start_ns or selection.end_ns is not None:
         return []
-    pids = [summary.pid for summary in pauses.summaries(recording)[:_MOST_PROCESSES]]
+    pids = [summary.pid for summary in pauses.summaries(recording)[:_MOST_EXPORTED]]
     return [{}, *({"pid": str(pid)} for pid in pids if pid in (selection.pids or pids))]
 
 
+def runtime_name(summary: GcSummary) -> str:
+    """On its button, and in the URL."""
+    return f"{summary.title} · {summary.pid}"
+
+
 def _process(recording: Recording, summary: GcSummary, selection: Selection) -> Document:
-    within = Selection(start_ns=selection.start_ns, end_ns=selection.end_ns)
+    within = Selection(
+        threads=selection.threads, start_ns=selection.start_ns, end_ns=selection.end_ns
+    )
     start, end = recording.span(within)
     generations = list(enumerate(summary.generations))
     longest = [
@@ -56,8 +73,7 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
     return {
         "pid": summary.pid,
         "title": f"{summary.title} in {recording.processes[summary.process].name} {summary.pid}",
-        "name": f"{summary.title} · {summary.pid}",
-        "share": summary.share(summary.paused_ns),
+        "name": runtime_name(summary),
         "caveat": pauses.caveat(summary),
         "generations": [pauses.figures(summary, *each) for each in generations],
         "longest": [
@@ -76,7 +92,7 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
             ],
         },
         "heap": {
-            field: _series(recording, reading, summary.process)
+            field: _series(recording, reading, summary.process, start, end)
             for field, reading in HEAP_READINGS.items()
         },
         "allocation": {
@@ -96,8 +112,11 @@ def _frame(label: Label) -> Document:
     return {"function": label.function if label.is_code else None, "place": pauses.place(label)}
 
 
-def _series(recording: Recording, reading: str, process: int) -> Document:
-    times, values = recording.readings(reading, process)
+def _series(recording: Recording, reading: str, process: int, start: int, end: int) -> Document:
+    runs = [recording.readings(reading, id) for id in recording.lineage.ids(process)]
+    times, values = map(np.concatenate, zip(*runs, strict=True))
+    kept = slice(max(int(times.searchsorted(start, "right")) - 1, 0), int(times.searchsorted(end)))
+    times, values = times[kept], values[kept]
     firsts = np.arange(0, len(times), len(times) // _MOST_POINTS + 1)
     peaks = np.maximum.reduceat(values, firsts) if len(firsts) else values
     return {"times_ns": times[firsts].astype(np.float64), "bytes": peaks}

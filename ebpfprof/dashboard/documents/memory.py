@@ -1,34 +1,60 @@
 """Leak verdicts and the native heap's tables."""
 
+from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.analysis.pools import pools
+from ebpfprof.analysis.switching import Switching
 from ebpfprof.dashboard.documents import findings
+from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.dashboard.parameters import Parameters, processes_of
+from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report import Report
 from ebpfprof.report.sections.heap import NativeHeap
 from ebpfprof.report.sections.leaks import Leaks
 from ebpfprof.report.table import Table
-from ebpfprof.report.tables import callers, frees, functions, libraries, pools
+from ebpfprof.report.tables import callers, frees, functions, libraries
+from ebpfprof.report.tables.pools import table_of
 
 _TABLES = {
     "Callers": callers,
     "Functions": functions,
     "Libraries": libraries,
     "Frees": frees,
-    "Pools": pools,
 }
+_MOST_EXPORTED = 20
 
 
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    report = Report(recording)
-    tables = [
-        table_document(title, table)
-        for title, module in _TABLES.items()
-        if (table := module.build(report))
-    ]
+    """It follows the filter of processes alone."""
+    report, pids = Report(recording), selection.pids
+    heap = report.subject.heap = Heap(recording, pids)
+    built = {title: module.build(report) for title, module in _TABLES.items()}
+    built["Pools"] = table_of([p for p in pools(recording) if not pids or p.pid in pids])
+    tables = [table_document(title, table) for title, table in built.items() if table]
     sections = NativeHeap(report.subject).document() | Leaks(report.subject).document()
-    return {**sections, "tables": tables}
+    nothing = None if heap.usage or built["Pools"] else _why_nothing(heap, pids)
+    return {**sections, **extent(recording), "tables": tables, "nothing": nothing}
+
+
+def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
+    """A title and a sentence."""
+    if heap.mode == "windowed":
+        return (
+            "No allocation was seen",
+            "The probes were armed in windows, and none of them met a call of malloc or new.",
+        )
+    if heap.summaries:
+        return (
+            "No allocation was seen",
+            "The probes have seen no call of malloc or new. The target may have a heap of its own.",
+        )
+    switching = Switching(heap.recording)
+    chosen = processes_of(heap.recording, Selection(pids=pids))
+    if chosen and not any(switching.was_on(process.id, "heap") for process in chosen):
+        return "The heap probes are off", "A running daemon switches them in the Processes view."
+    return "No allocator was probed", "Nothing is known of this heap. The notices may say why."
 
 
 def table_document(title: str, table: Table) -> Document:
@@ -36,4 +62,10 @@ def table_document(title: str, table: Table) -> Document:
     return {**table._asdict(), "title": title, "columns": columns}
 
 
-exported = findings.exported
+def exported(recording: Recording, selection: Selection) -> list[Parameters]:
+    if not findings.exported(recording, selection):
+        return []
+    allocating = query.process_totals(recording, Selection("alloc_space"))
+    processes = [*(total.process for total in allocating), *recording.processes.values()]
+    pids = list(dict.fromkeys(process.pid for process in processes))
+    return [{}, *({"pid": str(pid)} for pid in pids[:_MOST_EXPORTED])]

@@ -1,5 +1,6 @@
-"""What was recorded, and how far it can be trusted. The page polls this while it is live."""
+"""What was recorded, and how far it can be trusted."""
 
+from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.model import PROFILES
@@ -18,8 +19,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         "host": run.host,
         "settings": run.settings,
         "started_unix_s": run.started_unix_ns / SECOND,
-        "duration_s": recording.duration_ns / SECOND,
-        "finished": recording.finished,
+        **extent(recording),
         "profiles": [
             {**profile._asdict(), "collected": name in collected}
             for name, profile in (PROFILES | collected).items()

@@ -3,7 +3,7 @@
 from ebpfprof.analysis.waiting.times import Times
 from ebpfprof.dashboard.documents import findings
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.dashboard.parameters import Parameters, is_ranged
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
@@ -11,6 +11,9 @@ from ebpfprof.recording.selection import Selection
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
     """A figure that is not known is null, and a column of which none is known is left out."""
     columns = Times(recording, selection).of_threads()
+    if selection.end_ns is not None and not is_ranged(parameters):
+        # Maxima are known only without a range, and must not come and go as a live page updates.
+        columns = Times(recording, selection._replace(end_ns=None)).of_threads() | columns
     rows = []
     for thread in recording.threads.values():
         process = recording.process_of(thread.id)

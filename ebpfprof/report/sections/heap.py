@@ -132,12 +132,15 @@ class NativeHeap(Section):
         return notices
 
     def findings(self) -> list[Finding]:
-        total = self.subject.heap.total.alloc_bytes
-        if total < _WORTH_A_FINDING or not (key := self._ranked[0][0])[1].is_code:
+        """A line counts once for all processes, such as the workers of a server."""
+        lines = Counter[Label]()
+        for (_, caller), usage in self._ranked:
+            lines[caller] += usage.alloc_bytes
+        if lines.total() < _WORTH_A_FINDING or not (caller := lines.most_common(1)[0][0]).is_code:
             return []
-        share = text.percent(self._ranked[0][1].alloc_bytes / total)
-        sentence = f"{share} of the allocated bytes come from {text.shorten(place(key[1]), 80)}."
-        return [Finding(sentence, "alloc_space", key[1].function)]
+        share = text.percent(lines[caller] / lines.total())
+        sentence = f"{share} of the allocated bytes come from {text.shorten(place(caller), 80)}."
+        return [Finding(sentence, "alloc_space", **source_of(caller))]
 
     def thread_columns(self) -> list[tuple[Column, dict[int, float]]]:
         calls, sizes = defaultdict[int, float](int), defaultdict[int, float](int)

@@ -1,6 +1,6 @@
 """A row for each pool of each process."""
 
-from ebpfprof.analysis.pools import pools
+from ebpfprof.analysis.pools import Pool, pools
 from ebpfprof.report.sections.pools import COLUMNS, cells, explain
 from ebpfprof.report.table import Table, Value
 from ebpfprof.report.whole import Report
@@ -9,7 +9,11 @@ _NOTE = "LIVE counts what was allocated since the probes went live, and has not 
 
 
 def build(report: Report) -> Table | None:
-    if not (found := pools(report.recording)):
+    return table_of(pools(report.recording))
+
+
+def table_of(found: list[Pool]) -> Table | None:
+    if not found:
         return None
     rows = [cells(pool, COLUMNS) for pool in found]
     total: list[Value] = []

@@ -1,5 +1,7 @@
 """`/api/NAME`: the dashboard's documents, as JSON or packed."""
 
+from functools import partial
+
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
@@ -26,11 +28,18 @@ def blueprint(site: Site) -> Blueprint:
     def answer(name: str) -> Response:
         if name not in modules:
             raise NotFound(f"There is no such document. Use one of: {', '.join(modules)}.")
+        if page := request.args.get("page"):
+            site.followers.add(page)
         with site.reading() as recording:
             selection = selection_of(recording, request.args)
             document = modules[name].document(recording, selection, request.args)
+            started = recording.run.started_unix_ns
         if name == "summary":
-            document["has_baseline"] = site.has_baseline
-        return reply(document)
+            document |= {"has_baseline": site.has_baseline, "has_switches": bool(site.switch)}
+        response = reply(document)
+        response.headers["Recording-Started"] = str(started)
+        if page := request.args.get("left"):
+            response.call_on_close(partial(site.followers.remove, page))
+        return response
 
     return routes

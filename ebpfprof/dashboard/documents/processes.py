@@ -1,0 +1,38 @@
+"""The processes that ran in the selection, sampled or not, and their numbers of threads."""
+
+from ebpfprof.dashboard.packing import Document
+from ebpfprof.dashboard.parameters import Parameters, processes_of
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+from ebpfprof.units import SECOND
+
+
+def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
+    """Each of `threads` holds from its time in `times_s` on. Unread processes are left out."""
+    start, end = recording.span(selection)
+    chosen = {
+        process.id: process
+        for process in processes_of(recording, selection)
+        if process.start_ns < end and (process.end_ns is None or process.end_ns > start)
+    }
+    rows = []
+    for id, (times, counts) in recording.each_series("threads", chosen).items():
+        process = chosen[id]
+        first = max(int(times.searchsorted(start, "right")) - 1, 0)
+        kept = slice(first, max(int(times.searchsorted(end)), first + 1))
+        rows.append(
+            {
+                "pid": process.pid,
+                "process": process.name,
+                "labels": process.labels,
+                "from": process.start_ns / SECOND,
+                "to": (process.end_ns or recording.duration_ns) / SECOND,
+                "times_s": (times[kept] / SECOND).tolist(),
+                "threads": counts[kept].tolist(),
+            }
+        )
+    return {"processes": rows}
+
+
+def exported(recording: Recording, selection: Selection) -> list[Parameters]:
+    return [{}]

@@ -1,0 +1,145 @@
+"""A page that follows a recording which the test writes, a second at a time."""
+
+import contextlib
+import threading
+
+import msgspec
+from playwright.sync_api import expect
+
+from ebpfprof.recording.model import Progress, Run
+from ebpfprof.recording.writer import Writer
+from ebpfprof.server.http import HttpServer
+from ebpfprof.server.settings import WebSettings, bind
+from tests import synthetic
+from tests.server.client import serving
+from tests.synthetic import SECOND, Sample
+from tests.web.browser import expect_table, leave, open_view, visit
+
+SECONDS = 20
+
+
+class LiveRun:
+    """Half a core in `early` for 5 s, and then a whole one in `late`."""
+
+    def __init__(self, path, listen="127.0.0.1:0", later_by=0, **options):
+        samples = [
+            Sample("main;early", SECOND // 2, at + 0.5)
+            if at < 5
+            else Sample("main;late", SECOND, at + 0.5)
+            for at in range(SECONDS)
+        ]
+        self._records, self._later_by = synthetic.records(samples, **options), later_by
+        self._writer = Writer(path)
+        self.advance(5)
+        listener = bind(WebSettings(listen))
+        self.url, self.port = listener.url, listener.port
+        self._server = HttpServer(listener, path, 0)
+        self._server.start()
+        self._stopper = threading.Thread(target=self._server.stop)
+
+    def advance(self, seconds):
+        for record in self._records:
+            if isinstance(record, Run):
+                started = record.started_unix_ns + self._later_by
+                record = msgspec.structs.replace(record, started_unix_ns=started)
+            self._writer.write(record)
+            if isinstance(record, Progress) and record.time_ns >= seconds * SECOND:
+                return
+
+    def stop(self):
+        """As a run does, straight after its last commit."""
+        self._stopper.start()
+        self._stopper.join()
+
+    def close(self):
+        if not self._stopper.ident:
+            self.stop()
+        self._writer.close()
+
+
+@contextlib.contextmanager
+def following(page, console, path, state="", **options):
+    with contextlib.closing(LiveRun(path, **options)) as run:
+        with page.expect_response("**/api/progress*"):
+            visit(page, f"{run.url}#{state}")
+        yield run
+        leave(page, console)
+
+
+def pause(page):
+    page.keyboard.press("p")
+    expect(page.locator(".status")).to_have_text("Paused")
+
+
+def test_a_paused_page_keeps_its_moment_in_every_view(page, console, tmp_path):
+    with following(page, console, tmp_path / "live", "view=threads") as run:
+        pause(page)
+        run.advance(15)
+        open_view(page, "Overview")
+        expect(page.locator(".headline")).to_contain_text("0.50 cores")
+        expect(page.locator("footer")).to_contain_text("Recording up to 5 s")
+        # These cannot be cut off, so they say what they cover, and lead to the present.
+        expect(page.locator("main")).to_contain_text("Findings in the recording up to 15 s")
+        page.locator(".findings a", has_text="80% of the CPU time is in late").click()
+        expect_table(page, ["10 s 80.0% 10 s 80.0% late app"])
+        open_view(page, "Overview")
+        expect(page.locator(".headline")).to_contain_text("0.83 cores")
+        assert console == []
+
+
+def test_a_live_page_gets_the_last_update(page, console, tmp_path):
+    with following(page, console, tmp_path / "live") as run:
+        run.advance(SECONDS)
+        run.stop()
+        expect(page.locator(".status")).to_have_text("Ended")
+        expect(page.locator(".headline")).to_contain_text("17.5 s in all")
+        expect(page.locator("footer")).to_contain_text("Whole recording")
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_paused_page_hears_of_the_end_and_shows_it_when_asked(page, console, tmp_path):
+    with following(page, console, tmp_path / "live") as run:
+        pause(page)
+        run.advance(SECONDS)
+        run.stop()
+        expect(page.locator(".status")).to_have_text("Ended while paused")
+        expect(page.locator(".headline")).to_contain_text("2.5 s in all")
+        page.locator(".status").click()
+        expect(page.locator(".headline")).to_contain_text("17.5 s in all")
+        expect(page.locator(".status")).to_have_text("Ended")
+
+
+def test_a_run_that_was_cut_off_is_not_called_whole(page, console, tmp_path):
+    with following(page, console, tmp_path / "live") as run:
+        export = tmp_path / "live.html"
+        export.write_bytes(synthetic.export(tmp_path / "live", "html"))
+        run.stop()
+        expect(page.locator(".status")).to_have_text("Disconnected")
+        expect(page.get_by_role("alert")).to_contain_text("ebpfprof serve")
+        expect(page.locator("footer")).to_contain_text("Recording up to 5 s")
+        visit(page, export.as_uri())
+        expect(page.locator("footer")).to_contain_text("Recording up to 5 s")
+        expect(page.locator(".headline")).to_contain_text("0.50 cores")
+        expect(page.locator(".status")).to_be_hidden()
+
+
+def test_the_next_run_on_the_same_port_is_not_mixed_with_the_last(page, console, tmp_path):
+    with following(page, console, tmp_path / "first", "view=threads") as first:
+        first.advance(SECONDS)
+        first.stop()
+        expect(page.locator(".status")).to_have_text("Ended")
+        second = LiveRun(tmp_path / "second", f"127.0.0.1:{first.port}", later_by=60 * SECOND)
+        with contextlib.closing(second):
+            page.keyboard.press("1")
+            expect(page.locator(".headline")).to_contain_text("0.50 cores")
+            expect(page.locator("h1")).to_have_text("second")
+
+
+def test_serve_offers_no_switches(page, tmp_path):
+    path = tmp_path / "store"
+    synthetic.write(path, [Sample("main")], command="system", finished=False)
+    with serving(path) as listener:
+        visit(page, f"{listener.url}#view=processes")
+        expect(page.get_by_role("link", name="app")).to_be_visible()
+        expect(page.get_by_role("switch")).to_have_count(0)
+        page.goto("about:blank")
