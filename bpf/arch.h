@@ -25,6 +25,9 @@ enum {
 /* A frame pointer points at the caller's frame pointer, and the return address follows. */
 #define FRAME_RECORD_SIZE 16
 
+/* The stack pointer is a multiple of this before a call. */
+#define CALL_ALIGNMENT 16
+
 #define THREAD_POINTER(task) ((task)->thread.fsbase)
 #define PROGRAM_COUNTER(registers) ((registers)->rip)
 #define STACK_POINTER(registers) ((registers)->rsp)
@@ -75,6 +78,25 @@ INLINE u64 locate_in_ucontext(u64 *to, u64 ucontext)
 INLINE u64 plt_pushed_bytes(u64 pc, u32 push_end)
 {
     return (pc & 15) >= push_end ? 8 : 0;
+}
+
+enum {
+    NO_CALL,
+    COMPUTED_CALL,
+    UNSEEN_CALL /* the bytes are not at hand */
+};
+
+/* The target of the call that returns to `address`, given the eight bytes before that. */
+INLINE u64 decode_call(u64 code, u64 address)
+{
+    if ((u8)(code >> 24) == 0xe8)
+        return address + (s32)(code >> 32);
+    /* Otherwise it is 0xff and a ModRM byte with 2 in its middle field, which tells the size. */
+    u16 two = code >> 48, three = code >> 40, four = code >> 32, six = code >> 16,
+        seven = code >> 8;
+    bool computed = (two & 0x38ff) == 0x10ff || (three & 0xb8ff) == 0x10ff || four == 0x54ff ||
+                    six == 0x15ff || (six & 0xf8ff) == 0x90ff || (seven & 0x7fff) == 0x14ff;
+    return computed ? COMPUTED_CALL : NO_CALL;
 }
 
 #define SYSCALL_WAIT4 61

@@ -9,6 +9,8 @@ enum {
     OPCODE_RETURN_AND_POP = 0xc2,
     OPCODE_RETURN = 0xc3,
     OPCODE_LEAVE = 0xc9,
+    OPCODE_CALL = 0xe8,
+    OPCODE_JUMP = 0xe9,
     OPCODE_SHORT_JUMP = 0xeb,
     OPCODES_STACK_PROBE = 0x248489, /* HotSpot's `mov %eax, disp32(%rsp)`, 7 bytes long */
 };
@@ -17,6 +19,13 @@ enum {
 INLINE bool is_prologue(u32 code)
 {
     return code == 0xe5894855 || code == 0xec8b4855;
+}
+
+/* A stub passes a call on to a function that lies elsewhere. */
+INLINE bool is_prologue_or_stub(u64 code)
+{
+    u8 opcode = code;
+    return is_prologue(code) || opcode == OPCODE_CALL || opcode == OPCODE_JUMP;
 }
 
 /* Where an interrupted function has not yet made its frame, or has left it, the frame pointer is

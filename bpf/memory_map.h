@@ -14,6 +14,10 @@
 #define MAPLE_SLOTS_WITH_GAPS 10
 #define VM_EXEC 4
 
+#ifndef TARGET_MM
+#define TARGET_MM() KERNEL_READ(bpf_get_current_task_btf()->mm)
+#endif
+
 /* A mapping's file and its first page in it. The vDSO has no file, but a struct of the kernel's. */
 struct mapping_source {
     u64 object;
@@ -62,7 +66,7 @@ INLINE enum map_step take_mapping(struct map_cursor *cursor, struct vm_area_stru
 /* Goes down one level. Repeated, it finds every mapping from `address` on, in order. */
 VERIFIED_ONCE int step_through_map(struct map_cursor *cursor)
 {
-    struct mm_struct *mm = KERNEL_READ(bpf_get_current_task_btf()->mm);
+    struct mm_struct *mm = TARGET_MM();
     if (!cursor || !KERNEL_HAS(mm->mm_mt))
         return MAP_STEP_OVER;
     if (!cursor->node) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "generated.h"
+#include "review.h"
 #include "uprobed.h"
 
 /* Follow frame pointers through code that has no unwind information. */
@@ -152,11 +153,21 @@ INLINE int follow_frame_pointer(struct walk *walk, enum ending if_implausible, b
     return return_through(walk, fp + sizeof(u64));
 }
 
+INLINE int guess_frame_pointer(struct walk *walk, enum ending if_implausible, bool generated)
+{
+    u64 pc = walk->pc;
+    if (follow_frame_pointer(walk, if_implausible, generated) != WALK_ON)
+        return WALK_OVER;
+    if (!walk->leapt)
+        note_guess(walk, pc);
+    return WALK_ON;
+}
+
 INLINE int follow_generated_code(struct walk *walk, bool interrupted)
 {
     u64 words = interrupted ? words_without_frame(walk) : 0;
     if (!words)
-        return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, true);
+        return guess_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, true);
     walk->known &= TRACKED_REGISTERS;
     walk->registers[REGISTER_SP] += words * sizeof(u64);
     return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
@@ -194,9 +205,6 @@ INLINE enum ending after_wrong_guess(struct walk *walk)
 
 INLINE int native_step(struct walk *walk)
 {
-    /* Ruby starts the stack of a fiber with a null return address. */
-    if (!walk->pc && !walk->guessed && walk->interpreted.loop_size)
-        return end_walk(walk, ENDING_COMPLETE);
     /* A call may be a function's last instruction, so its return address may be another's first. */
     u64 pc = walk->pc - !walk->interrupted;
     union site site;
@@ -210,8 +218,8 @@ INLINE int native_step(struct walk *walk)
         return end_walk(walk, ENDING_BAD_FRAME_POINTER);
     walk->leapt = false;
 
-    /* No call precedes the signal trampoline: its name is at the return address itself. */
-    if (site.rule.kind == RULE_SIGNAL && walk->stack.depth)
+    /* No call precedes these: their names are at the return address itself. */
+    if ((site.rule.kind == RULE_SIGNAL || site.rule.kind == RULE_BEFORE_ROOT) && walk->stack.depth)
         site.frame += !walk->interrupted;
     if (!push_frame(walk, site.frame))
         return end_walk(walk, ENDING_TOO_DEEP);
@@ -220,6 +228,8 @@ INLINE int native_step(struct walk *walk)
         walk->hash = mix(walk->hash, walk->born);
     bool interrupted = walk->interrupted;
     walk->interrupted = false;
+    walk->last_sp = walk->registers[REGISTER_SP];
+    walk->last_return = interrupted ? 0 : walk->pc;
 
     switch (site.rule.kind) {
     case RULE_CFA:
@@ -231,6 +241,8 @@ INLINE int native_step(struct walk *walk)
         return follow_signal_frame(walk);
     case RULE_ROOT:
         return end_walk(walk, ENDING_COMPLETE);
+    case RULE_BEFORE_ROOT:
+        return end_walk(walk, interrupted ? ENDING_NO_UNWIND_INFO : ENDING_COMPLETE);
     case RULE_FRAME_POINTER:
         return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, false);
     case RULE_NONE:
@@ -239,9 +251,10 @@ INLINE int native_step(struct walk *walk)
         if (!frame_pointer_fallback)
             return end_walk(walk, ENDING_NO_UNWIND_INFO);
         walk->guessed = true;
+        forget_adjoining_guess(walk);
         if (site.frame == pc)
             return follow_generated_code(walk, interrupted);
-        return follow_frame_pointer(walk, ENDING_NO_UNWIND_INFO, false);
+        return guess_frame_pointer(walk, ENDING_NO_UNWIND_INFO, false);
     default:
         return end_walk(walk, ENDING_UNSUPPORTED_RULE);
     }

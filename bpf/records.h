@@ -47,6 +47,7 @@ enum ending {
     ENDING_BAD_FRAME_POINTER,
     ENDING_COMPAT_PROCESS,
     ENDING_RUNTIME_ERROR,
+    ENDING_BAD_RETURN_ADDRESS,
 };
 
 /* Generated code with a null frame pointer. The collector knows whether that is a root. */
@@ -165,15 +166,37 @@ struct interpreted {
     u8 unused[3];
 };
 
+/* A step along a frame pointer, in code without tables. */
+#define MAX_GUESSES 32
+struct guess {
+    u64 pc, sp, fp;
+    u64 caller; /* the return address that it found */
+    u64 depth;  /* of the stack before that caller */
+};
+
+/* A search of the stack for return addresses: see review.h. */
+struct search {
+    u64 start;
+    u64 word;
+    u64 site[4];        /* a `union site` */
+    struct guess guess; /* under review */
+    u64 called;         /* the function with tables that the guessed caller has called, or 0 */
+    bool suspected, found;
+    u8 unused[6];
+};
+
 /* A walk in progress. One that has to wait for a table is sent up to its last frame, after the
  * pages of its stack, and comes back to be finished. */
 struct walk {
     u64 pc;
     u64 registers[REGISTER_COUNT];
     u64 hash;
-    u64 born;       /* of the process */
-    u64 trampoline; /* what return probes put in place of a return address, or 0 */
-    u64 leaf;       /* a frame to start with, such as the class of an object, or 0 */
+    u64 born;        /* of the process */
+    u64 trampoline;  /* what return probes put in place of a return address, or 0 */
+    u64 leaf;        /* a frame to start with, such as the class of an object, or 0 */
+    u64 stack_top;   /* of the thread's own stack */
+    u64 last_sp;     /* of the latest native frame, or 0 before the first */
+    u64 last_return; /* its pc if that is a return address, or else 0 */
     u32 layout;
     u16 known;   /* a bit for each register */
     u16 spilled; /* the register's entry is the address of its value, which is read when needed */
@@ -183,7 +206,8 @@ struct walk {
     bool probed;      /* it starts in a probe, where the kernel has put the registers right */
     bool returned;    /* and that is a return probe, so pc is a return address */
     bool leapt;       /* a frame pointer led to another stack: pc must be in generated code */
-    u8 unused[2];
+    bool in_main_thread;
+    u8 unused;
     struct interpreted interpreted;
     struct stack stack;
     /* Scratch space, which is not sent. */
@@ -192,6 +216,9 @@ struct walk {
     struct hashing hashing;
     u64 hash_of_kernel_part, depth_of_kernel_part; /* where the user's frames start */
     struct code_part code;
+    struct guess guesses[MAX_GUESSES];
+    u64 guess_count;
+    struct search search;
 };
 
 struct stack_page {

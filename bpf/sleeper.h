@@ -28,6 +28,7 @@ struct sleeper {
     struct cpu_registers registers; /* first, so that the two have one address */
     struct target target;
     u64 thread_pointer;
+    u64 mm;
     u64 stack;
     u64 missed; /* the first page that the walk lacked, or 0 */
     u64 page_count;
@@ -72,6 +73,12 @@ VERIFIED_ONCE u64 sleeper_thread_pointer(void)
     return sleeper ? sleeper->thread_pointer : 0;
 }
 
+VERIFIED_ONCE u64 sleeper_mm(void)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    return sleeper ? sleeper->mm : 0;
+}
+
 /* Puts back the return addresses that pending return probes have taken from this page. */
 INLINE void restore_returns(struct task_struct *task, struct copied_page *page, u64 address)
 {
@@ -106,6 +113,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 {
     bpf_probe_read_kernel(&sleeper->registers, sizeof(sleeper->registers), bpf_task_pt_regs(task));
     sleeper->thread_pointer = THREAD_POINTER(task);
+    sleeper->mm = (u64)KERNEL_READ(task->mm);
     sleeper->page_count = sleeper->missed = 0;
 }
 
@@ -116,6 +124,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 #define bpf_task_pt_regs(task) array_entry(&sleepers, 0)
 #undef THREAD_POINTER
 #define THREAD_POINTER(task) ((void)(task), sleeper_thread_pointer())
+#define TARGET_MM() ((struct mm_struct *)sleeper_mm())
 /* A walk that missed a page must leave no trace. */
 #define bpf_ringbuf_output(...) (missed_a_page() ? -1 : bpf_ringbuf_output(__VA_ARGS__))
 

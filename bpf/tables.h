@@ -14,6 +14,7 @@ enum rule_kind {
     RULE_FRAME_POINTER,
     RULE_INDEXED,
     RULE_GOROUTINE,
+    RULE_BEFORE_ROOT,
 };
 
 enum saved {

@@ -19,13 +19,20 @@ CALLBACK long step(u32 index, struct walk **walk)
     return 0;
 }
 
-VERIFIED_ONCE int run_walk(struct walk *walk)
+VERIFIED_ONCE int take_steps(struct walk *walk)
 {
     if (!walk)
         return 0;
     walk->stack.ending = ENDING_TOO_DEEP;
-    walk->window.size = 0;
+    walk->window.size = walk->guess_count = 0;
     bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
+    return 0;
+}
+
+INLINE int run_walk(struct walk *walk)
+{
+    take_steps(walk);
+    review_walk(walk);
     if (walk->stack.ending == ENDING_COMPLETE)
         walk->stack.ending = walk->interpreted.ending;
     return 0;
@@ -102,6 +109,10 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->interrupted = !returns_from_syscall(registers);
     walk->replaying = false;
     walk->guessed = walk->leapt = false;
+    walk->last_sp = 0;
+    walk->in_main_thread = task->pid == task->tgid;
+    /* The C libraries put a thread's control block right above its stack. */
+    walk->stack_top = walk->in_main_thread ? task->mm->start_stack : THREAD_POINTER(task);
     undo_uprobes(walk);
     walk->interpreted.anchor = NO_ANCHOR;
     walk->interpreted.loop_size = 0;
@@ -121,11 +132,6 @@ INLINE void walk_user_stack(struct walk *walk)
 INLINE u64 to_stack_key(u64 hash)
 {
     return hash < FIRST_STACK_KEY ? hash + FIRST_STACK_KEY : hash;
-}
-
-INLINE bool awaits_table(const struct stack *stack)
-{
-    return stack->ending == ENDING_TABLE_NOT_READY || stack->ending == ENDING_UNKNOWN_MAPPING;
 }
 
 /* The stack's key, once the collector is sure to get the stack; or else STACK_LOST. */

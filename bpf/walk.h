@@ -44,6 +44,11 @@ INLINE int end_walk(struct walk *walk, enum ending ending)
     return WALK_OVER;
 }
 
+INLINE bool awaits_table(const struct stack *stack)
+{
+    return stack->ending == ENDING_TABLE_NOT_READY || stack->ending == ENDING_UNKNOWN_MAPPING;
+}
+
 INLINE bool push_frame(struct walk *walk, u64 frame)
 {
     u64 depth = walk->stack.depth;

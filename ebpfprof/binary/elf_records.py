@@ -8,6 +8,7 @@ from ebpfprof.binary.elf import MAX_READ, ElfFile
 DT_NEEDED, DT_PLTRELSZ, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ = 1, 2, 4, 5, 6, 7, 8
 DT_STRSZ, DT_SONAME, DT_RPATH, DT_JMPREL, DT_RUNPATH = 10, 14, 15, 23, 29
 DT_GNU_HASH, DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
+MAX_DYNAMIC_STRINGS = 64 << 20
 SHN_ABS = 0xFFF1
 PLT_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 
@@ -31,6 +32,12 @@ def own_relocations(elf: ElfFile, kind: int, limit: int = MAX_READ) -> Rows:
     rows = records(elf.read(elf.dynamic.get(DT_RELA, 0), size), RELOCATION)
     own: Rows = rows[(rows["type"] == kind) & (rows["symbol"] == 0)]
     return own
+
+
+def dynamic_strings(elf: ElfFile) -> bytes:
+    """The names of the symbols that the file exports and imports."""
+    size = min(elf.dynamic.get(DT_STRSZ, 0), MAX_DYNAMIC_STRINGS)
+    return elf.read(elf.dynamic.get(DT_STRTAB, 0), size)
 
 
 def string_at(table: bytes, start: int, limit: int) -> str:

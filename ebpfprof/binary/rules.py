@@ -27,6 +27,8 @@ class Kind(IntEnum):
     GOROUTINE = 8
     """At sp + `cfa_offset` lie a depth and a goroutine, whose stack may have moved since.
     CFA = the top of that stack - the depth + `cfa_addend`."""
+    BEFORE_ROOT = 9
+    """The byte before an outermost frame's code, whose start is used as a return address."""
 
 
 class Saved(IntEnum):

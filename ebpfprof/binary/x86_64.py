@@ -42,6 +42,14 @@ SIGRETURN_TAIL = b"\x0f\x00\x00\x00\x0f\x05"
 CLONE_CHILD = re.compile(rb"\x0f\x05\x48?\x85\xc0\x75.(?=\x48?\x31\xed)", re.DOTALL)
 """`syscall; test; jnz`, before the `xor %ebp, %ebp` that marks a new thread's outermost frame."""
 
+START_CONTEXT = re.compile(
+    rb"\x48\x89\xdc(?:\x48\x8b\x3c\x24|\x5f)\x48\x85\xff\x74.\xe8.{4,20}?\xe8.{4}\xf4", re.DOTALL
+)
+"""glibc's `__start_context`, which takes the next context from rbx, and sets it or exits."""
+FCONTEXT_START = re.compile(rb"\x55\xff\xe3(?=(?:\xf3\x0f\x1e\xfa)?\x48\x31\xff\xe8)")
+"""Boost.Context's `push %rbp; jmp *%rbx`, followed by the `_exit(0)` that rbp points at."""
+BRANCH_TARGET = b"\xf3\x0f\x1e\xfa"
+
 _LONG_NOP = rb"\x0f\x1f(?:\x00|\x40\x00|\x44\x00{2}|\x80\x00{4}|\x84\x00{5})"
 _NOP = rb"(?:\x66{0,6}\x2e?(?:\x90|" + _LONG_NOP + rb")|\xcc)"
 PADDING = re.compile(rb"(?:" + _NOP + rb"|\x00\x00+)*+")

@@ -61,6 +61,7 @@ class Ending(IntEnum):
     BAD_FRAME_POINTER = 9
     COMPAT_PROCESS = 10
     RUNTIME_ERROR = 11
+    BAD_RETURN_ADDRESS = 12
 
 
 class Unmeasured(IntEnum):

@@ -14,7 +14,8 @@ _DPKG_LISTS = Path("/var/lib/dpkg/info")
 _TRUNCATIONS = {
     Ending.TOO_DEEP: "at the depth limit, as in deep recursion. The innermost frames are kept.",
     Ending.NO_UNWIND_INFO: "in code without unwind tables. Build it with"
-    " -fasynchronous-unwind-tables or with frame pointers.",
+    " -fasynchronous-unwind-tables or with frame pointers; assembly, as in a switch between"
+    " coroutines, needs CFI directives.",
     Ending.UNSUPPORTED_RULE: "at an unwind rule that ebpfprof cannot follow, usually in"
     " hand-written assembly. Please report it, with the name of the library.",
     Ending.UNKNOWN_REGISTER: "at an unwind rule that needs a register that is not tracked."
@@ -32,6 +33,8 @@ _TRUNCATIONS = {
     Ending.COMPAT_PROCESS: "in a 32-bit process, which cannot be unwound. Use a 64-bit build.",
     Ending.RUNTIME_ERROR: "at interpreter state that could not be read, as while it is changing."
     " If there are many, please report it, with the runtime's version.",
+    Ending.BAD_RETURN_ADDRESS: "at a return address that is not one. The outermost function shown"
+    " has wrong unwind tables, as hand-written assembly may, or its stack was overwritten.",
 }
 
 _FLAGS = {

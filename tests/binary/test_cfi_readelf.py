@@ -124,6 +124,10 @@ def assert_equal_to_readelf(path, truth_from=None):
             rows.append((pc, min(following, end) - 1, known[key]))
     firsts, lasts, expected = np.array(rows).T
     found = table.pcs.searchsorted(firsts - table.origin, "right") - 1
+    # glibc's CFI gives __start_context a caller, which the table corrects.
+    kept = table.rules["kind"][table.rule_indexes[found - 1]] != Kind.BEFORE_ROOT
+    assert np.count_nonzero(~kept) <= 1
+    firsts, lasts, expected, found = (column[kept] for column in (firsts, lasts, expected, found))
     assert [hex(pc) for pc in firsts[table.rule_indexes[found] != expected]] == []
     assert (table.pcs[found + 1] > lasts - table.origin).all()
     return table, sorted(bounds), list(zip(*(column.tolist() for column in ranges), strict=True))

@@ -9,6 +9,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.rules import UnwindTable
 from ebpfprof.binary.unwind import entries
 from ebpfprof.binary.unwind.cfi import add_cfi
+from ebpfprof.binary.unwind.coroutines import mark_coroutine_roots
 from ebpfprof.binary.unwind.go import add_go
 from ebpfprof.binary.unwind.ocaml import correct_ocaml
 from ebpfprof.binary.unwind.stubs import add_libc_trampolines
@@ -28,6 +29,7 @@ def unwind_table(
     add_libc_trampolines(builder, elf)
     add_cfi(builder, entries.eh_frame(elf))
     correct_ocaml(builder, elf)
+    mark_coroutine_roots(builder, elf, debug)
     add_go(builder, elf)
     for source in sources:
         source(builder, elf)

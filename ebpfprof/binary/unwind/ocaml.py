@@ -12,13 +12,12 @@ import numpy as np
 
 from ebpfprof.binary import x86_64
 from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.elf_records import DT_STRSZ, DT_STRTAB
+from ebpfprof.binary.elf_records import dynamic_strings
 from ebpfprof.binary.rules import Kind, Saved
 from ebpfprof.binary.unwind.entries import code_segments
 from ebpfprof.binary.unwind.table import Range, Rule, TableBuilder, pushed
 
 MAX_CODE = 256 << 20
-MAX_NAMES = 64 << 20
 MAX_MATCHES = 1 << 20
 
 CALL_TO_C = pushed(0)._replace(derefs=1, cfa_addend=2 * x86_64.WORD)
@@ -39,10 +38,7 @@ def correct_ocaml(builder: TableBuilder, elf: ElfFile) -> None:
 
 
 def _is_ocaml(builder: TableBuilder, elf: ElfFile) -> bool:
-    if CALL_TO_C in builder:
-        return True
-    size = min(elf.dynamic.get(DT_STRSZ, 0), MAX_NAMES)
-    return b"caml_call_gc\0" in elf.read(elf.dynamic.get(DT_STRTAB, 0), size)
+    return CALL_TO_C in builder or b"caml_call_gc\0" in dynamic_strings(elf)
 
 
 def _matches(pattern: re.Pattern[bytes], code: bytes) -> Iterator[re.Match[bytes]]:

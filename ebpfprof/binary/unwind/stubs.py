@@ -1,4 +1,4 @@
-"""Rows for code that is known by its bytes: signal trampolines and PLTs."""
+"""Rows for code that is known by its bytes: signal trampolines, PLTs and Boost's fibers."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,11 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.elf_records import DT_NEEDED, PLT_SECTIONS
 from ebpfprof.binary.unwind.entries import code_segments
 from ebpfprof.binary.unwind.gaps import Gap
-from ebpfprof.binary.unwind.table import SIGNAL, Range, TableBuilder, plt_rule, pushed
+from ebpfprof.binary.unwind.table import ROOT, SIGNAL, Range, TableBuilder, plt_rule, pushed
 
 MAX_SEARCH = 64 << 20
 PIECE = 1 << 20
-OVERLAP = 16
+OVERLAP = 64
 MAX_TRAMPOLINES = 16
 
 
@@ -19,6 +19,12 @@ def add_libc_trampolines(builder: TableBuilder, elf: ElfFile) -> None:
     """Goes before CFI: musl's debug info describes its trampoline as an ordinary function."""
     if DT_NEEDED in elf.dynamic:
         return
+    rows = [row for piece in code_pieces(elf) for row in _trampolines(*piece)]
+    builder.add_ranges(rows)
+
+
+def code_pieces(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
+    """Addresses and bytes. They overlap by more than any stub is long."""
     pieces = [
         (address, min(PIECE + OVERLAP, segment.address + segment.size - address))
         for segment in code_segments(elf.segments)
@@ -26,10 +32,8 @@ def add_libc_trampolines(builder: TableBuilder, elf: ElfFile) -> None:
             segment.address, segment.address + min(segment.size, MAX_SEARCH), PIECE
         )
     ]
-    rows: list[Range] = []
     for address, size in pieces[: MAX_SEARCH // PIECE]:
-        rows += _trampolines(address, elf.read(address, size))
-    builder.add_ranges(rows)
+        yield address, elf.read(address, size)
 
 
 def add_stubs(builder: TableBuilder, gaps: list[Gap]) -> bool:
@@ -37,6 +41,8 @@ def add_stubs(builder: TableBuilder, gaps: list[Gap]) -> bool:
     rows: list[Range] = []
     for gap in gaps:
         rows += _trampolines(gap.start, gap.code)
+        if start := x86_64.FCONTEXT_START.search(gap.code):
+            rows.append((gap.start + start.start(), gap.start + start.end(), ROOT))
         if gap.section in PLT_SECTIONS:
             rows += _plt(gap, 0)
         elif not gap.section and (header := x86_64.PLT_HEADER.search(gap.code)):

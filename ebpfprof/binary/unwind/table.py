@@ -35,6 +35,7 @@ class Rule(NamedTuple):
 NONE = Rule(Kind.NONE)
 UNSUPPORTED = Rule(Kind.UNSUPPORTED)
 ROOT = Rule(Kind.ROOT)
+BEFORE_ROOT = Rule(Kind.BEFORE_ROOT)
 SIGNAL = Rule(Kind.SIGNAL)
 
 Range = tuple[int, int, Rule]
