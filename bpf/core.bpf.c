@@ -1,5 +1,6 @@
 /* Follows targets through fork and exec, and holds the programs that the collector runs by hand.
  * This object is loaded first. The others share its maps. */
+#include "alerts.h"
 #include "allocated.h"
 #include "fault_counts.h"
 #include "held_locks.h"
@@ -17,18 +18,24 @@ INLINE void ring_doorbell(void)
     }
 }
 
+/* Every fork on the host runs it, with cold caches, so a stranger's calls few helpers. */
 SEC("raw_tp/sched_process_fork")
 int follow_fork(struct raw_arguments *arguments)
 {
-    struct task_struct *forking = (void *)arguments->values[0];
+    struct task_struct *forking = bpf_get_current_task_btf();
     struct task_struct *forked = (void *)arguments->values[1];
-    u32 parent_pid = process_id(forking), child_pid = process_id(forked);
-    notice_spawn();
+    u32 parent_pid = in_pid_namespace ? process_id(forking) : forking->tgid;
+    u32 child_pid = process_id(forked);
+    struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);
+    if (parent)
+        notice_spawn();
     if (child_pid == parent_pid || !child_pid)
         return 0;
-    struct process *parent = bpf_map_lookup_elem(&processes, &parent_pid);
-    if (parent && KERNEL_READ(forking->mm) != KERNEL_READ(forked->mm))
+    if (parent && KERNEL_READ(forking->mm) != KERNEL_READ(forked->mm)) {
         __sync_fetch_and_add(&parent->copies, 1);
+        if (!bpf_map_delete_elem(&watched_forks, &parent_pid))
+            alert(parent_pid, ALERT_FORKED);
+    }
     if (!parent || system_wide) {
         /* A stranger may be given the PID of a target that has exited. */
         if (bpf_map_lookup_elem(&processes, &child_pid))

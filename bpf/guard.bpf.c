@@ -1,5 +1,6 @@
-/* Tells the arming thread of what makes its breakpoints harmful: a debugger that attaches, a fork
- * that inherits them, and a SIGSTOP that would leave them unattended. */
+/* Tells the arming thread of what makes its breakpoints harmful: a debugger that attaches, and a
+ * SIGSTOP that would leave them unattended. */
+#include "alerts.h"
 #include "targets.h"
 
 #define SIGTRAP 5
@@ -14,32 +15,12 @@ struct task_struct___traced {
 
 SETTING u32 own_pid = 0;
 
-enum alert_kind {
-    ALERT_TRACED,
-    ALERT_FORKED
-};
-
-struct alert {
-    u32 pid;
-    u32 kind;
-};
-RING(alerts, 16384);
-
-/* The processes whose next fork is to be told. */
-MAP(watched_forks, MAP_HASH, u32, u32, 4096, NO_PREALLOC);
-
 struct stop_control {
     u64 put_off;   /* the next SIGSTOP is to be answered with a SIGCONT */
     u64 pending;   /* one has been */
     u64 continues; /* each SIGCONT since then, that one included */
 };
 MAP(stop_control, MAP_ARRAY, u32, struct stop_control, 1, MMAPABLE);
-
-INLINE void alert(u32 pid, enum alert_kind kind)
-{
-    struct alert record = {pid, kind};
-    bpf_ringbuf_output(&alerts, &record, sizeof(record), RING_FORCE_WAKEUP);
-}
 
 INLINE bool is_traced(struct task_struct *task)
 {
@@ -75,21 +56,6 @@ int on_signal_delivered(struct raw_arguments *arguments)
         return 0;
     control->continues = 0;
     control->pending = !bpf_send_signal(SIGCONT);
-    return 0;
-}
-
-/* (parent, child) */
-SEC("raw_tp/sched_process_fork")
-int on_fork(struct raw_arguments *arguments)
-{
-    struct task_struct *parent = bpf_get_current_task_btf();
-    struct task_struct *child = (struct task_struct *)arguments->values[1];
-    u32 pid = in_pid_namespace ? process_id(parent) : parent->tgid;
-    if (!bpf_map_lookup_elem(&watched_forks, &pid) ||
-        KERNEL_READ(child->mm) == KERNEL_READ(parent->mm))
-        return 0;
-    bpf_map_delete_elem(&watched_forks, &pid);
-    alert(pid, ALERT_FORKED);
     return 0;
 }
 

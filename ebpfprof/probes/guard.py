@@ -1,4 +1,4 @@
-"""The Python side of bpf/guard.bpf.c."""
+"""The Python side of bpf/guard.bpf.c and bpf/alerts.h."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from ebpfprof.kernel.ring import Ring
 _TRACEPOINTS = {
     "on_signal_sent": "signal_generate",
     "on_signal_delivered": "signal_deliver",
-    "on_fork": "sched_process_fork",
 }
 
 
