@@ -35,7 +35,6 @@ _MINIMUM_AGE_NS = 500 * 10**6
 # A host may have hundreds of probed processes, most of them quiet.
 _SYSTEM_SLICE_NS = 10**9
 _DELAY_NS, _MOST_DELAY_NS = MILLISECOND, 5 * MILLISECOND
-_FIRST_WINDOW_NS = _DELAY_NS // 2
 _FORKS_TOO_OFTEN = (
     "it forks so often that they would exceed --max-overhead, since a probe makes every later fork "
     "dearer. Raise that to probe it"
@@ -235,6 +234,7 @@ class ProbeCollector(Collector):
     def _schedules(self) -> list[Schedule]:
         return [*self._ending, *(s.schedule for s in self._subjects.values() if s.schedule)]
 
+    @functools.cached_property
     def _full_pacing(self) -> Pacing:
         """A larger budget buys longer windows. A leak's evidence needs the longest."""
         settings, pacing = self.context.settings, self.pacing()
@@ -320,7 +320,7 @@ class ProbeCollector(Collector):
             self._retire(subject)
             return
         if subject.schedule is None and self._may_begin(subject):
-            pid, pacing = subject.image.pid, self._full_pacing()
+            pid, pacing = subject.image.pid, self._full_pacing
             cpu = functools.partial(procfs.cpu_nanoseconds, pid)
             allowance = functools.partial(self.context.budget.allowance, self.name, pid, cpu)
             parts = (self.context.arming, self._programs(), pacing, allowance)
@@ -336,14 +336,14 @@ class ProbeCollector(Collector):
 
     @property
     def _starts_narrow(self) -> bool:
-        return (pacing := self._full_pacing()).budgeted and not pacing.start_wide
+        return (pacing := self._full_pacing).budgeted and not pacing.start_wide
 
     def _may_begin(self, subject: Subject) -> bool:
         """A process that was running before us first earns its window, and shows how it forks."""
         image, settings, refusal = subject.image, self.context.settings, None
         if self._starts_narrow and subject.cpu_at_attach is not None and not settings.leak_hunt:
             used = procfs.cpu_nanoseconds(image.pid) - subject.cpu_at_attach
-            if used * (settings.max_overhead or 1) < _FIRST_WINDOW_NS:
+            if used * (settings.max_overhead or 1) < self._full_pacing.first_window_ns:
                 self._earning.add(subject)
                 return False
         if has_shadow_stack(image):

@@ -33,19 +33,14 @@ def path_of(fd: int) -> str:
 
 
 def link_multi(
-    program: int,
-    path: str,
-    breakpoints: Sequence[Breakpoint],
-    returning: bool,
-    pid: int,
-    attach_type: int = MULTI_ATTACH_TYPE,
+    program: int, path: str, breakpoints: Sequence[Breakpoint], returning: bool, pid: int
 ) -> int:
     """Closing the link removes the breakpoints at once, and then waits for a grace period."""
     columns = zip(*breakpoints, strict=True)
     arrays = [(ctypes.c_uint64 * len(breakpoints))(*column) for column in columns]
     name = ctypes.create_string_buffer(path.encode())
     addresses = [ctypes.addressof(name), *(ctypes.addressof(array) for array in arrays)]
-    fields = (program, attach_type, *addresses, len(breakpoints), returning, pid)
+    fields = (program, MULTI_ATTACH_TYPE, *addresses, len(breakpoints), returning, pid)
     return _bpf(_LINK_CREATE, struct.pack("I4xI4x4QIIi4x", *fields))
 
 

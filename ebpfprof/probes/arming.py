@@ -76,9 +76,8 @@ class Arming:
         """A multi link sets no breakpoint once the process's main thread has gone."""
         if self.multi and main_thread:
             return self.multi
-        if (
-            remote
-        ):  # Dropping a kept event reads the file again, whose server may have hung by then.
+        # Dropping a kept event reads the file again, whose server may have hung by then.
+        if remote:
             return PmuEvents()
         if self._events is None and self._only != "pmu":
             with contextlib.suppress(OSError):

@@ -53,6 +53,11 @@ class Pacing:
     spares_tail: bool = False
     """Spend less where hits come so densely that they hold up whatever the target is doing."""
 
+    @property
+    def first_window_ns(self) -> int:
+        """What the first window may cost."""
+        return self.delay_ns // 2
+
 
 @dataclass(frozen=True)
 class Window:

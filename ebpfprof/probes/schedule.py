@@ -85,7 +85,7 @@ class Schedule:
             self.slot = self._programs.enrol(pid)
             meter = Meter(self._open_allowance(), self._programs.windows[self.slot])
             wide = pacing.start_wide or not pacing.budgeted
-            meter.allowance.credit = _LOAN_NS if pacing.sparse else pacing.delay_ns / 2
+            meter.allowance.credit = _LOAN_NS if pacing.sparse else pacing.first_window_ns
             meter.allowance.capacity = max(meter.allowance.capacity, _LOAN_NS)
             while not self.ending:
                 if pacing.budgeted:

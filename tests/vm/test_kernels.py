@@ -16,8 +16,8 @@ ebpfprof run --no-web --hz 199 --max-overhead off -o /tmp/shop.ebpfprof -- "$0" 
 cp /tmp/shop.ebpfprof $OUT
 """
 UPROBES = {
-    "6.1": "without multi links, without sessions",
-    "6.12": "with multi links, without sessions",
+    "6.1": "without multi links",
+    "6.12": "with multi links",
 }
 
 pytestmark = pytest.mark.timeout(700)

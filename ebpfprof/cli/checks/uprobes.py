@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 
 from ebpfprof.errors import UserError
-from ebpfprof.kernel.features import has_uprobe_multi, has_uprobe_sessions
+from ebpfprof.kernel.features import has_uprobe_multi
 from ebpfprof.kernel.host import Check
 
 # A required check loads the first two, and only tests use the third.
@@ -17,8 +17,7 @@ def check_uprobes() -> str:
             "This kernel cannot probe functions. CPU profiles do not need that.",
             "Boot a kernel built with CONFIG_UPROBE_EVENTS=y.",
         )
-    newer = {"multi links": has_uprobe_multi(), "sessions": has_uprobe_sessions()}
-    return ", ".join(f"{'with' if found else 'without'} {name}" for name, found in newer.items())
+    return f"{'with' if has_uprobe_multi() else 'without'} multi links"
 
 
 def check_other_programs() -> str:
