@@ -2,6 +2,7 @@
 
 import { unpack } from "./packing.js";
 import { queryString } from "./server.js";
+import { admits } from "./state.js";
 
 /** @import { Query } from "./server.js" */
 /** @import { Stacks } from "./tree.js" */
@@ -21,11 +22,7 @@ import { queryString } from "./server.js";
 function select({ level, threads, millisecond, thread }, query) {
   const from = level ? 0 : Math.round(Number(query.from ?? 0) * 1000);
   const to = Math.round(Number(query.to ?? Infinity) * 1000);
-  const admitted = threads.map(
-    ({ pid, tid, name }) =>
-      (!query.pid || Number(query.pid) === pid) &&
-      (!query.thread || query.thread === name || query.thread === String(tid)),
-  );
+  const admitted = threads.map((one) => admits(query, one));
   const rows = [];
   for (let row = 0; row < thread.length; row++) {
     if (admitted[thread[row]] && millisecond[row] >= from && millisecond[row] < to) rows.push(row);

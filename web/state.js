@@ -24,6 +24,11 @@ export function chosenRange(prefix, limits) {
   return (start || end) && from < to ? { from, to } : null;
 }
 
+/** @type {(filters: Changes, thread: {pid: number, tid: number, name: string}) => boolean} */
+export const admits = (filters, { pid, tid, name }) =>
+  (!filters.pid || Number(filters.pid) === pid) &&
+  (!filters.thread || filters.thread === name || filters.thread === String(tid));
+
 /** @type {(prefix: string, range: Range | null) => Changes} */
 export const rangeChanges = (prefix, range) => ({
   [`${prefix}from`]: range && Number(range.from.toFixed(3)),

@@ -94,8 +94,15 @@ export function weightColumn(title, value, whole, unit) {
 export const link = (text, changes, icon) =>
   h("a", { href: linkTo(changes), title: printable(text) }, icon, text);
 
-/** @type {(key: string) => Changes} Leads to a function's callers, callees and lines. */
-export const aboutFunction = (key) => ({ view: "functions", fn: key, callers: [], callees: [] });
+/**
+ * Leads to a function's callers, callees and lines.
+ * @param {string} key or the function's name
+ * @param {string | null} [file] tells functions of that name apart
+ * @returns {Changes}
+ */
+export function aboutFunction(key, file) {
+  return { view: "functions", fn: file ? `${key}@${file}` : key, callers: [], callees: [] };
+}
 
 /** @type {(whole: number, unit: string) => Column<Func>[]} */
 export const functionColumns = (whole, unit) => [

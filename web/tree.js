@@ -129,9 +129,15 @@ export class Tree {
       .sort((a, b) => b.self - a.self || b.total - a.total));
   }
 
-  /** @param {string} wanted a key, or else the name of which the heaviest function is taken */
+  /** @param {string} wanted a key, NAME@FILE or NAME; of several, the heaviest is taken */
   find(wanted) {
-    const named = () => this.functions.filter((func) => func.name === wanted);
+    const { name, file } = this.labels;
+    const fits = (/** @type {number} */ label) =>
+      name[label] === wanted ||
+      (wanted.startsWith(`${name[label]}@`) &&
+        `/${file[label]}`.endsWith(`/${wanted.slice(name[label].length + 1)}`));
+    const named = () =>
+      [...name.keys()].filter(fits).map((label) => this.functions[this.#intern(label)]);
     const found = this.byKey.get(wanted) ?? named().sort((a, b) => b.total - a.total)[0];
     return wanted && found?.total > 0 ? found : null;
   }

@@ -1,12 +1,14 @@
 // Numbers as people read them.
 
+/** @typedef {[size: number, name: string, from?: number]} Unit */
+
 /**
  * Three significant digits, under the largest unit that fits.
  * @param {number} value
- * @param {[number, string][]} units largest first
+ * @param {Unit[]} units largest first
  */
 function scaled(value, units) {
-  const fits = units.find(([size]) => Math.abs(value) >= size * 0.9995);
+  const fits = units.find(([size, , from = size]) => Math.abs(value) >= from * 0.9995);
   const [size, name] = fits ?? units[units.length - 1];
   const number = Math.abs(value / size) < 1000 ? (value / size).toPrecision(3) : value / size;
   return value ? `${count(Number(number), 3)} ${name}` : "0";
@@ -25,11 +27,11 @@ export const count = (value, decimals = 0) =>
 export const counted = (value, noun, many = `${noun}s`) =>
   `${count(value)} ${value === 1 ? noun : many}`;
 
-/** @type {Record<string, [number, string][]>} */
+/** @type {Record<string, Unit[]>} */
 const UNITS = {
   nanoseconds: [
     [3600e9, "h"],
-    [60e9, "min"],
+    [60e9, "min", 600e9], // as in the findings
     [1e9, "s"],
     [1e6, "ms"],
     [1e3, "µs"],

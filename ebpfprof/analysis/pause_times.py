@@ -14,8 +14,8 @@ from ebpfprof.recording.selection import Selection
 
 class Paused(NamedTuple):
     ns: int
-    share: float | None
-    """Of the time in which the probes were armed; None if there was none."""
+    armed_ns: int
+    """For how long it was watched."""
 
 
 class PauseTimes:
@@ -36,12 +36,11 @@ class PauseTimes:
 
     def of(self, summary: GcSummary) -> Paused:
         if self._whole:
-            return Paused(summary.paused_ns, summary.share(summary.paused_ns))
+            return Paused(summary.paused_ns, summary.armed_ns)
         summed = self._weights[self._latest(summary.process)] + self._across_the_edges(summary)
         # The profile adds up the pauses of threads that collect side by side.
         overlap = summary.paused_ns / max(sum(g.pause_ns for g in summary.generations), 1)
-        paused, armed = max(round(summed * overlap), 0), self._armed_ns(summary)
-        return Paused(paused, min(paused / armed, 1.0) if armed else None)
+        return Paused(max(round(summed * overlap), 0), round(self._armed_ns(summary)))
 
     def _across_the_edges(self, summary: GcSummary) -> int:
         """The profile has a pause whole where it starts. The long ones are known, and are cut."""

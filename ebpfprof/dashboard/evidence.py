@@ -29,9 +29,9 @@ def evidence(recording: Recording, finding: Finding) -> State:
 def _stacks(recording: Recording, finding: Finding) -> State:
     state: State = {"view": "flame", "thread": finding.tid}
     if finding.function:
-        # The key of web/tree.js, which tells functions of one name apart.
-        managed = {m.name for m, _ in recording.modules() if m.kind == ModuleKind.MANAGED}
-        home = (finding.module in managed and finding.file) or finding.module
+        # A native function is known by its module, since its code can come from several files.
+        native = {m.name for m, _ in recording.modules() if m.kind != ModuleKind.MANAGED}
+        home = finding.module if finding.module in native else finding.file or finding.module
         state |= {"view": "functions", "fn": finding.function + (f"@{home}" if home else "")}
     if finding.start_ns is not None and finding.end_ns is not None:
         # Events are timed to the millisecond, rounded down.

@@ -1,6 +1,7 @@
 """Each panel follows the range and the filters, or says that it cannot."""
 
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -8,11 +9,11 @@ from playwright.sync_api import expect
 
 from ebpfprof import heap_facts
 from ebpfprof.recording.gc import GcSummary, Generation
-from ebpfprof.recording.model import Armed, Fact, Process, Readings
+from ebpfprof.recording.model import Armed, Fact, ModuleKind, Process, Readings
 from tests import needs, profiling, synthetic
 from tests.gc import staged
 from tests.server.client import serving
-from tests.synthetic import SECOND, Sample, fact
+from tests.synthetic import SECOND, Frame, Sample, fact
 from tests.web.browser import expect_table, visit
 
 MS = 10**6
@@ -64,6 +65,7 @@ def test_the_gc_view_counts_only_the_time_that_it_watched(page, tmp_path):
     with serving(synthetic.write(tmp_path / "beam", samples, duration=10, extra=extra)) as listener:
         visit(page, f"{listener.url}#view=gc&from=0&to=2&thread=101")
         expect(page.locator(".headline")).to_contain_text("Paused 20.0% of wall time100 ms")
+        expect(page.locator(".headline")).to_contain_text("of which 500 ms were watched")
         expect_table(page, ["100 ms 100.0% thread_101"], ".gc-lines")
         visit(page, f"{listener.url}#view=gc&from=5&to=9")
         expect(page.locator(".headline")).to_contain_text("Not observed")
@@ -89,6 +91,43 @@ def test_the_memory_view_is_that_of_the_chosen_process(page, tmp_path):
             for pid, reason in reasons.items():
                 visit(page, f"{url}#view=memory&pid={pid}")
                 expect(page.locator(".empty h2")).to_contain_text(reason)
+
+
+def test_a_range_in_which_the_heap_was_not_probed_has_no_zeros(page, tmp_path):
+    samples = [
+        Sample("main;parse;malloc", 3000, 1, profile=f"{n}_space") for n in ("alloc", "inuse")
+    ]
+    summary = heap_facts.Summary("glibc", "exact", 0, 4 * SECOND, 4 * SECOND, 0)
+    extra = [fact(heap_facts.SUMMARY, "1", summary), Armed("heap", 1, 0, 4 * SECOND, 4 * SECOND)]
+    with serving(synthetic.write(tmp_path / "heap", samples, duration=10, extra=extra)) as listener:
+        visit(page, f"{listener.url}#view=memory&from=5&to=9")
+        expect_table(page, ["- 3 KB - - parse"], TABLES)
+        expect(page.locator(TABLES)).to_contain_text("In the selection: not observed")
+        visit(page, f"{listener.url}#view=memory&from=0&to=8")
+        expect(page.locator(TABLES)).to_contain_text("armed for at most 50% of this range")
+
+
+def test_a_site_leads_to_its_own_function_and_not_to_a_namesake(page, tmp_path):
+    """The lighter one is the interpreter's, which the page otherwise folds away."""
+    script = Frame("run", "python", ModuleKind.MANAGED, "app.py", 3)
+    ours = Frame("resize", "libpython3.11.so", ModuleKind.INTERPRETER, "Objects/list.c", 82)
+    theirs = Frame("resize", file="image.c", line=5)
+    samples = [
+        Sample([script, ours, "malloc"], 1000, profile="alloc_space"),
+        Sample([theirs, "malloc"], 3000, profile="alloc_space"),
+    ]
+    with serving(synthetic.write(tmp_path / "run", samples, profiles=["inuse_space"])) as listener:
+        visit(page, f"{listener.url}#view=memory")
+        page.locator(TABLES).get_by_role("link", name="resize list.c:82").click()
+        expect_table(page, ["0 0.0% 1 KB 25.0% list.c:82"], ".lines")
+
+
+def test_the_waits_of_threads_follow_the_process_filter(page, tmp_path):
+    samples = [Sample("main;nap", pid * MS, pid=pid, profile="offcpu") for pid in (100, 200)]
+    with served_and_exported(synthetic.write(tmp_path / "naps", samples)) as urls:
+        for url in urls:
+            visit(page, f"{url}#view=threads&pid=200")
+            expect(page.locator("tbody tr")).to_have_text([re.compile("200 ms")])
 
 
 def test_an_absent_function_is_not_replaced_by_another(page, server):

@@ -78,7 +78,7 @@ def waits(path):
         Sample([flush, "do_syscall_64_[k]", "vfs_write_[k]"], 500 * MS),
         Sample([flush], 130 * MS),
         Sample([flush, "format"], 370 * MS),
-        Sample([flush], 620 * MS, profile="runqueue"),
+        Sample([flush], 154 * SECOND, profile="runqueue"),
     ]
     for profile, function, at, length in waited:
         stack = [Frame(function, file="shop.c", line=at), "schedule_[k]"]

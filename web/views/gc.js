@@ -11,7 +11,7 @@ import { clock, count, counted, covered, percent, period, quantity } from "../un
 /** @import { Changes, Range } from "../state.js" */
 
 /**
- * @typedef {{function: string | null, place: string}} Place
+ * @typedef {{function: string | null, file: string | null, place: string}} Place
  * @typedef {{start_ns: number, ns: number, generation: number, frames: Place[]}} Pause
  * @typedef {{times_ns: Float64Array, bytes: Float64Array}} Series
  * @typedef {Place & {weight: number, survival?: number | null}} Site
@@ -22,7 +22,7 @@ import { clock, count, counted, covered, percent, period, quantity } from "../un
  * @property {number} pid
  * @property {string} title
  * @property {string} name
- * @property {{ns: number, share: number | null}} paused in the range
+ * @property {{ns: number, armed_ns: number}} paused in the range
  * @property {string | null} caveat
  * @property {Generation[]} generations
  * @property {Pause[]} longest
@@ -33,6 +33,7 @@ import { clock, count, counted, covered, percent, period, quantity } from "../un
 
 /** @typedef {Extent & {processes: Process[], more: number, problems: string[]}} Answer */
 
+const MOSTLY = 0.98;
 const ALL_THREADS =
   "The pauses and the heap are those of the whole process. The lines are the chosen thread's.";
 const WHOLE =
@@ -82,7 +83,9 @@ function generationTable({ generations }) {
 function aboutPause(pid, { start_ns, frames }) {
   const from = Math.floor(start_ns / 1e6) / 1e3;
   return {
-    ...(frames[0]?.function ? aboutFunction(frames[0].function) : { view: "flame" }),
+    ...(frames[0]?.function
+      ? aboutFunction(frames[0].function, frames[0].file)
+      : { view: "flame" }),
     ...rangeChanges("", { from, to: from + 0.001 }),
     profile: "gc_pause",
     pid,
@@ -160,7 +163,7 @@ const siteColumns = (pid, profile, total, unit) => [
     value: (site) => site.place,
     cell: (site) =>
       site.function
-        ? link(site.place, { ...aboutFunction(site.function), profile, pid })
+        ? link(site.place, { ...aboutFunction(site.function, site.file), profile, pid })
         : site.place,
   },
 ];
@@ -200,16 +203,22 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
 }
 
 /** @param {Process["paused"]} paused */
-function headline({ ns, share }) {
-  if (share === null) return ns ? `Paused ${lasting(ns)}` : "Not observed";
-  return ns ? `Paused ${percent(share, 1)} of wall time` : "No pause";
+function headline({ ns, armed_ns }) {
+  if (!armed_ns) return ns ? `Paused ${lasting(ns)}` : "Not observed";
+  return ns ? `Paused ${percent(Math.min(ns, armed_ns), armed_ns)} of wall time` : "No pause";
 }
 
 /** @type {(process: Process, range: Range, when: string, extent: Extent) => HTMLElement} */
 function processPanel(process, range, when, extent) {
   const { title, paused, caveat, longest, generations } = process;
   const collected = generations.some((generation) => generation.pauses);
-  const aside = [paused.ns > 0 && paused.share !== null && lasting(paused.ns), when, `· ${title}`];
+  const { ns, armed_ns } = paused;
+  const partly = armed_ns > 0 && armed_ns < MOSTLY * (range.to - range.from) * 1e9;
+  const aside = [
+    ns > 0 && armed_ns > 0 && lasting(ns),
+    partly ? `${when}, of which ${lasting(armed_ns)} were watched` : when,
+    `· ${title}`,
+  ];
   const none = h("p", { className: "muted" }, "None of the recording's longest is in this range.");
   return div(
     "gc-process",

@@ -46,8 +46,12 @@ const place = ({ function: name, file, line }) =>
 /** @type {(site: Place) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
 
-/** @type {(name: string, profile: string) => Changes} A site may lie in an interpreter. */
-const aboutSite = (name, profile) => ({ ...aboutFunction(name), profile, interpreter: 1 });
+/** @type {(text: string, profile: string) => Changes} From such as `check_auth svc.c:14`. */
+function aboutSite(text, profile) {
+  const [, name = text, file] = text.match(/^(.*) (\S+):\d+$/) ?? [];
+  // A site may lie in an interpreter.
+  return { ...aboutFunction(name, file), profile, interpreter: 1 };
+}
 
 /** @type {Column<Leak>} */
 const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
@@ -115,7 +119,7 @@ function siteDetail(leak, site, windowed) {
       "detail",
       span("name", place(leak)),
       span("figures"),
-      link("Lines and callers", { ...aboutSite(leak.function, profile), pid: leak.pid }),
+      link("Lines and callers", { ...aboutSite(place(leak), profile), pid: leak.pid }),
     ),
     h("p", {}, span(`verdict ${leak.verdict}`, leak.verdict), ` ${leak.evidence}.${caveat}`),
     h("p", { className: "muted" }, [...path, ...leak.callers.slice(0, MOST_CALLERS)].join(" ← ")),
@@ -137,11 +141,9 @@ function spell(value, unit) {
   return unit === "share" ? percent(value, 1) : quantity(value, unit);
 }
 
-/** @param {string} text such as `check_auth svc.c:14` */
-function callerLink(text) {
-  const about = aboutSite(text.replace(/ \S+:\d+$/, ""), "alloc_space");
-  return text.startsWith("[") ? text : link(text, about);
-}
+/** @param {string} text */
+const callerLink = (text) =>
+  text.startsWith("[") ? text : link(text, aboutSite(text, "alloc_space"));
 
 /** @type {(table: HeapTable) => Column<Row>[]} */
 const tableColumns = ({ title: table, columns }) =>
@@ -227,10 +229,10 @@ function create() {
         const whole = capitalized(covered(answer)) + (thread ? ", all threads" : "");
         const scope = table === selected ? "In the selection" : whole;
         caveat.hidden = !filtered || Boolean(selected);
-        fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ")}`));
+        fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ") || "not observed"}`));
         fill(share, ...callerDetail(table, caller)).hidden = !share.hasChildNodes();
         figures.show(columns, table.rows, (row) => cellOf(table, row, "caller") === caller);
-        fill(note, table.note || tables[0].note);
+        fill(note, table === selected ? `${table.note} ${tables[0].note}` : table.note);
       };
     },
   };

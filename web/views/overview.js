@@ -1,5 +1,6 @@
 // The answer first: findings in plain words, then the evidence in brief.
 
+import { interpreterSwitch } from "../controls.js";
 import { card, div, fill, h, notices, remark, span } from "../dom.js";
 import { nothingSelected } from "../empty.js";
 import { FlameGraph, weightFigures } from "../flamegraph.js";
@@ -72,7 +73,8 @@ function create() {
   const noticesCard = card("Notices");
   const noticesTitle = noticesCard.firstChild;
   const tableCard = div("card", table.element);
-  const graphCard = div("card", split, graph.element);
+  const interpreter = interpreterSwitch();
+  const graphCard = div("card", split, interpreter.element, graph.element);
   const column = div(
     "column",
     h("section", { className: "card" }, findingsTitle, findings),
@@ -104,6 +106,8 @@ function create() {
         if (element.lastChild !== right) element.lastChild?.replaceWith(right);
         if (tableCard.hidden) return;
         fill(split, ...breakdown(tree, context));
+        // Shown while it is on, since it takes self time away from what the findings name.
+        interpreter.sync(context.summary.has_interpreter && Boolean(chosen("interpreter")));
         const { unit } = context.profile;
         table.show(functionColumns(tree.weight, unit), tree.costs().slice(0, HOTTEST));
         graph.show({

@@ -2,6 +2,7 @@
 
 import { div, h, notices, span, surface, themed } from "../dom.js";
 import { nothingSelected } from "../empty.js";
+import { admits } from "../state.js";
 import { Table, link, weightColumn } from "../table.js";
 import { switchColumns } from "../switches.js";
 import { count, largest, period, quantity, rate, roundStep } from "../units.js";
@@ -25,7 +26,7 @@ import { count, largest, period, quantity, rate, roundStep } from "../units.js";
  */
 
 const BUCKETS = 120;
-const NO_WAITS = "An export has the threads' waits only for the whole recording, without filters.";
+const NO_WAITS = "An export has the threads' waits only for the whole recording.";
 
 /** @type {(context: Context) => Promise<Row[]>} */
 async function threadRows(context) {
@@ -159,12 +160,7 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
                 ? ""
                 : rate(row.weight / (range.to - range.from), profile),
           },
-          {
-            title: "Samples",
-            style: "number",
-            value: (r) => r.samples,
-            cell: (r) => count(r.samples),
-          },
+          ...(profile.level ? [] : [SAMPLES]),
           ...more,
           {
             title: period(range),
@@ -180,6 +176,14 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
 
 /** @type {Column<Row>} */
 const PID = { title: "PID", style: "number", value: (row) => row.pid };
+
+/** @type {Column<Row>} A level has changes instead, which the recording merges. */
+const SAMPLES = {
+  title: "Samples",
+  style: "number",
+  value: (row) => row.samples,
+  cell: (row) => count(row.samples),
+};
 
 /** @type {Record<string, string>} */
 const TIME_TITLES = {
@@ -198,9 +202,14 @@ const threadIdentity = (row) => [row.pid, row.process, row.tid, row.name];
 /** @typedef {{columns: string[], threads: (Row & Record<string, number | null>)[]}} Times */
 
 /** @type {(context: Context) => Promise<Times | null>} */
-function threadTimes(context) {
-  const { pid, thread } = context.filters;
-  return context.get("thread_times", { pid, thread, ...context.selection });
+async function threadTimes(context) {
+  const { filters, selection } = context;
+  const { pid, thread } = filters;
+  const selected = await context.get("thread_times", { pid, thread, ...selection });
+  if (selected || selection) return selected;
+  /** @type {Times | null} An export has one answer, for all threads. */
+  const all = await context.get("thread_times");
+  return all && { ...all, threads: all.threads.filter((row) => admits(filters, row)) };
 }
 
 /** @type {(context: Context) => Promise<Row[]>} A stuck thread has no CPU sample to give it a row. */

@@ -28,7 +28,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     facts = [fact for fact in recording.facts("runtime").values() if fact["process"] in chosen]
     times = PauseTimes(recording, selection)
     ranked = [(times.of(summary), summary) for summary in found]
-    ranked.sort(key=lambda each: (-each[0].ns, each[0].share is None))
+    ranked.sort(key=lambda each: (-each[0].ns, -each[0].armed_ns))
     return {
         **extent(recording),
         "processes": [
@@ -109,7 +109,8 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
 
 
 def _frame(label: Label) -> Document:
-    return {"function": label.function if label.is_code else None, "place": pauses.place(label)}
+    function = label.function if label.is_code else None
+    return {"function": function, "file": label.file, "place": pauses.place(label)}
 
 
 def _series(recording: Recording, reading: str, process: int, start: int, end: int) -> Document:

@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 
+from ebpfprof import text
+from ebpfprof.analysis.coverage import armed_within
 from ebpfprof.analysis.heap.sites import place, sites_of
 from ebpfprof.dashboard.documents.memory import table_document
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters
+from ebpfprof.dashboard.parameters import Parameters, processes_of
 from ebpfprof.recording import query
+from ebpfprof.recording.model import Armed
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report.table import Column, Table, Value
 
 _MOST_ROWS = 500
+_FULL_COVERAGE = 0.98
 _FIGURES = [
     Column("growth_bytes", "GROWTH", "bytes"),
     Column("live_bytes", "LIVE AT END", "bytes"),
@@ -41,4 +45,27 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     shown: list[list[Value]] = [[*figures, name] for name, figures in ranked[:_MOST_ROWS]]
     total: list[Value] = [sum(row[i] for row in sums.values()) for i in range(len(_FIGURES))]
     columns = [*_FIGURES, Column("caller", "CALLER", "name")]
-    return table_document("Selection", Table(columns, shown, [*total, "total"]))
+    table = Table(columns, shown, [*total, "total"])
+    return table_document("Selection", _with_coverage(recording, selection, table))
+
+
+def _with_coverage(recording: Recording, selection: Selection, table: Table) -> Table:
+    """Where the probes were not armed, no allocation is not the same as none seen."""
+    chosen = {process.id for process in processes_of(recording, selection)}
+    intervals = defaultdict[int, list[Armed]](list)
+    for armed in recording.armed("heap"):
+        if armed.process in chosen:
+            intervals[recording.lineage.latest(armed.process)].append(armed)
+    start, end = recording.span(selection)
+    if not intervals or start == end:
+        return table
+    share = max(armed_within(own, start, end) for own in intervals.values()) / (end - start)
+    if share >= _FULL_COVERAGE:
+        return table
+    if share or any(row[3] for row in table.rows):
+        note = f"The probes were armed for at most {text.percent(share)} of this range."
+        return table._replace(note=note)
+    rows: list[list[Value]] = [[None, live, None, None, name] for _, live, _, _, name in table.rows]
+    return Table(
+        table.columns, rows, [None] * 4 + ["total"], "The probes were not armed in this range."
+    )
