@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ebpfprof.analysis.heap.accuracy import threads_differ
 from ebpfprof.analysis.heap.rules import (
     Growth,
     Levels,
@@ -147,3 +148,16 @@ def test_a_few_survivors_that_look_like_a_leak_s_prove_nothing(contents, intact,
     found = watch.evidence(0, 30 * 10**9)
     assert (sum(found[1].intact), found[1].alike) == (6, 0)
     assert (sum(found[2].intact), found[2].alike) == (intact, alike)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "differ"),
+    [
+        ({(1, "parse"): 60, (2, "render"): 40}, True),
+        ({(1, "parse"): 997, (2, "render"): 3}, False),
+        ({(1, "parse"): 30, (1, "render"): 20, (2, "parse"): 33, (2, "render"): 17}, False),
+        ({}, False),
+    ],
+)
+def test_shares_are_called_rough_where_they_rest_on_each_threads_scale(amounts, differ):
+    assert threads_differ(amounts) == differ

@@ -1,7 +1,8 @@
 """How far the heap's amounts can be trusted. Every view takes its words from here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ _STANDARD_ERRORS = 2.5
 _SIGMAS = 3
 _MOST_CHANCE = 2.0
 _FEW_WINDOWS = 5
+_ALIKE = 0.85
 
 
 class Basis(Enum):
@@ -43,6 +45,8 @@ class Accuracy(NamedTuple):
     bytes: Interval | None = None
     blocks: Interval | None = None
     windows: int = 0
+    threads_differ: bool = False
+    """The lines' shares depend on how each thread's counts were scaled."""
 
     @property
     def lower_bound(self) -> bool:
@@ -64,9 +68,11 @@ class Accuracy(NamedTuple):
         if self.bytes is None:
             return {Basis.LOWER_BOUND: "lower bounds", Basis.ROUGH: "very rough"}.get(self.basis)
         only = "only " if self.windows < _FEW_WINDOWS else ""
+        shares = "; each thread has its own estimate, so shares between threads are rough"
         return (
             f"estimates from {only}{text.counted(self.windows, 'window')}: between "
             f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
+            f"{shares if self.threads_differ else ''}"
         )
 
 
@@ -83,6 +89,17 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
         for summary in windowed
     )
     return Accuracy(Basis.LOWER_BOUND if surely_more else Basis.ROUGH)
+
+
+def threads_differ(amounts: Mapping[tuple[int, Hashable], int]) -> bool:
+    """From the bytes by thread and line: whether the threads' mixes are far from the whole's."""
+    threads, lines = Counter[int](), Counter[Hashable]()
+    for (thread, line), amount in amounts.items():
+        threads[thread] += amount
+        lines[line] += amount
+    total = max(threads.total(), 1)
+    expected = (threads[thread] * lines[line] / total for thread, line in amounts)
+    return sum(map(min, amounts.values(), expected)) < _ALIKE * threads.total()
 
 
 def is_windowed(summary: Summary) -> bool:

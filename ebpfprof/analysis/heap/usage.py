@@ -1,7 +1,8 @@
 """A recording's heap profiles and facts, by process and allocation site."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +10,13 @@ import msgspec
 import numpy as np
 
 from ebpfprof import heap_facts, text
-from ebpfprof.analysis.heap.accuracy import Accuracy, Allocated, accuracy, is_windowed
+from ebpfprof.analysis.heap.accuracy import (
+    Accuracy,
+    Allocated,
+    accuracy,
+    is_windowed,
+    threads_differ,
+)
 from ebpfprof.analysis.heap.sites import Site, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.heap_facts import Details, Summary
@@ -115,7 +122,14 @@ class Heap:
             for process, summary in self.summaries.items()
             for usage in [self._by_process[process]]
         ]
-        return accuracy(processes, exact=self.mode == "exact")
+        found = accuracy(processes, exact=self.mode == "exact")
+        if found.bytes is None:
+            return found
+        rows = query.totals(self.recording, Selection("alloc_space", self._pids))
+        amounts = Counter[tuple[int, Hashable]]()
+        for thread, stack, size in np.stack([rows.threads, rows.stacks, rows.weights]).T.tolist():
+            amounts[thread, self.sites[stack].caller] += size
+        return found._replace(threads_differ=threads_differ(amounts))
 
     @property
     def overhead(self) -> float | None:
