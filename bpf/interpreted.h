@@ -18,6 +18,7 @@
 #define TEXT_BYTES 48
 /* No code object is smaller. */
 #define CODE_BYTES 128
+#define MAX_STACK_BYTES (8 << 20)
 
 enum walker {
     WALKER_PYTHON,
@@ -27,6 +28,7 @@ enum walker {
 /* One build of an interpreter. */
 struct interpreter {
     u64 settings[16]; /* its walker's own struct */
+    u64 lock_frame;   /* stands for a wait for its global lock */
     u32 walker;
     u32 walked; /* walks that found frames and reached the outermost, up to COUNTED_WALKS */
     u32 failed; /* walks that met something impossible meanwhile */
@@ -59,6 +61,11 @@ struct span {
     u64 size;
     u64 width; /* of a character, or 0 for UTF-8 */
 };
+
+INLINE bool in_range(struct range range, u64 address)
+{
+    return address - range.start < range.size;
+}
 
 /* 0 if it cannot be read. */
 INLINE u64 word_at(u64 address)
@@ -158,6 +165,13 @@ INLINE int end_interpreted(struct walk *walk, enum ending ending)
 {
     walk->interpreted.ending = ending;
     return WALK_OVER;
+}
+
+INLINE void drop_interpreted(struct walk *walk)
+{
+    walk->hash = walk->hash_of_kernel_part;
+    walk->stack.depth = walk->depth_of_kernel_part;
+    walk->interpreted.anchor = NO_ANCHOR;
 }
 
 /* A call costs more than hashing this many, and all in one loop would be slow to verify. */
@@ -304,16 +318,41 @@ INLINE void push_anchor(struct walk *walk, u64 address)
     }
 }
 
+INLINE bool in_python_loop(const struct interpreted *state, u64 frame)
+{
+    return in_range(state->python_loop[0], frame) || in_range(state->python_loop[1], frame);
+}
+
+/* Notes where the stack has calls of CPython's loop that no state accounts for. */
+INLINE void note_unexplained(struct walk *walk)
+{
+    struct range *calls = &walk->python.unexplained;
+    if (!calls->size)
+        calls->start = walk->last_sp;
+    if (walk->registers[REGISTER_SP] - calls->start < MAX_STACK_BYTES)
+        calls->size = walk->registers[REGISTER_SP] - calls->start;
+}
+
 /* Whether the native frame that was just left seems to be a call of the interpreter's loop. */
 INLINE bool left_loop_call(struct walk *walk)
 {
-    const struct interpreted *state = &walk->interpreted;
-    if (state->loop_size)
-        return *frame_at(walk, walk->stack.depth - 1) - state->loop_start < state->loop_size;
-    return state->anchor < walk->registers[REGISTER_SP];
+    struct interpreted *state = &walk->interpreted;
+    if (!state->is_python && !state->loop_size)
+        return false;
+    u64 frame = *frame_at(walk, walk->stack.depth - 1);
+    if (!state->is_python)
+        return frame - state->loop_start < state->loop_size;
+    bool anchored = state->anchor >= walk->last_sp && state->anchor < walk->registers[REGISTER_SP];
+    state->left_python_loop = in_python_loop(state, frame);
+    if (state->left_python_loop && !anchored)
+        note_unexplained(walk);
+    /* Greenlet links a `cframe` of its own, which stands for no call. */
+    return anchored && (state->left_python_loop || !state->python_loop[0].size ||
+                        !((frame ^ state->python_loop[0].start) >> FRAME_ADDRESS_BITS));
 }
 
-INLINE void mark_loop_call(struct walk *walk)
+/* False if it stood for no call. */
+INLINE bool pass_anchor(struct walk *walk)
 {
     struct interpreted *state = &walk->interpreted;
     u64 link = state->anchor + state->anchor_link;
@@ -326,10 +365,15 @@ INLINE void mark_loop_call(struct walk *walk)
         u64 next = window_word(&walk->window, link);
         /* The last of the linked ones stands for no call. */
         if ((!window_holds(&walk->window, link, 0) && !read_word(walk, link, &next)) || !next)
-            return;
+            return false;
         state->anchor = next;
     }
+    return true;
+}
+
+INLINE void mark_loop_call(struct walk *walk)
+{
     u64 *latest = frame_at(walk, walk->stack.depth - 1);
-    if (push_frame(walk, *latest))
+    if (pass_anchor(walk) && push_frame(walk, *latest))
         *latest = FRAME_LOOP_CALL;
 }

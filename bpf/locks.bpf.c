@@ -42,6 +42,7 @@ struct holder {
     u64 frame; /* 0 if there is none */
     u64 wanted;
     u64 stack;
+    u64 left_out;        /* the lock of the latest call is */
     u64 locks[MAX_HELD]; /* 0 for a free slot */
     struct hold holds[MAX_HELD];
 };
@@ -126,9 +127,20 @@ VERIFIED_ONCE int release(struct holder *holder, u64 lock, u64 now)
     hold.end = now;
     holder->locks[slot] = 0;
     change_depth(holder, -1);
-    if (bpf_ringbuf_output(&holds, &hold, sizeof(hold), wakeup_if_filling(&holds)))
+    if (!holder->left_out &&
+        bpf_ringbuf_output(&holds, &hold, sizeof(hold), wakeup_if_filling(&holds)))
         count_loss(hold.pid, PROFILE_LOCK_HELD, now - hold.start);
     return true;
+}
+
+/* The mutexes within a GIL are held for an instant, which says nothing of who holds the GIL. */
+INLINE bool is_left_out(const struct hit *hit, u64 lock)
+{
+    struct walk *walk = hit->target.layout & 1 ? claim_walk() : NULL;
+    bool left_out = is_global_lock(walk, &hit->target, lock, false);
+    if (walk)
+        release_walk(walk);
+    return left_out;
 }
 
 SEC("uprobe")
@@ -144,10 +156,11 @@ int enter_lock_call(struct cpu_registers *registers)
     bool nested = holder->wanted == lock && holder->frame - frame - 1 < MAX_NESTED_BYTES;
     if (!nested) {
         holder->frame = 0;
+        holder->left_out = is_left_out(&hit, lock);
         if (hit.tag != STEP_ASK && release(holder, lock, hit.target.time))
             release_window(&hit);
         /* The stack is taken before the lock is, so that nobody waits for the walk. */
-        if (hit.tag != STEP_RELEASE && hit.phase == PHASE_OPEN) {
+        if (hit.tag != STEP_RELEASE && hit.phase == PHASE_OPEN && !holder->left_out) {
             holder->frame = frame;
             holder->wanted = lock;
             holder->stack = probe_stack(&hit);
@@ -178,7 +191,8 @@ int leave_lock_call(struct cpu_registers *registers)
         u32 error = probe_argument(&hit, registers, 0);
         if ((error && error != EOWNERDEAD) || !acquire(holder))
             release_window(&hit);
-    } else if (hit.tag == STEP_RESUME && hit.phase == PHASE_OPEN && (expected || !holder->depth)) {
+    } else if (hit.tag == STEP_RESUME && hit.phase == PHASE_OPEN && (expected || !holder->depth) &&
+               !holder->left_out) {
         if (!expected) {
             holder->wanted = SOME_LOCK;
             holder->stack = probe_stack(&hit);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "generated.h"
+#include "python_generated.h"
 #include "review.h"
 #include "uprobed.h"
 
@@ -11,7 +12,6 @@ SETTING bool frame_pointer_fallback = true;
 /* A frame pointer further than this above the stack pointer is taken for something else. */
 #define MAX_FRAME_SIZE (8 << 20)
 
-#define BIT(number) (1 << (number))
 #define TRACKED_REGISTERS (BIT(REGISTER_SP) | BIT(REGISTER_FP) | BIT(REGISTER_BASE))
 
 /* A register of the caller, as a walk keeps it. */
@@ -247,6 +247,8 @@ INLINE int native_step(struct walk *walk)
         return follow_frame_pointer(walk, ENDING_BAD_FRAME_POINTER, false);
     case RULE_NONE:
         if (site.frame == pc && walk->interpreted.loop_size && leave_yjit(walk))
+            return WALK_ON;
+        if (site.frame == pc && leave_python_code(walk, interrupted))
             return WALK_ON;
         if (!frame_pointer_fallback)
             return end_walk(walk, ENDING_NO_UNWIND_INFO);

@@ -1,20 +1,7 @@
-/* CPython's frames. ebpfprof/runtimes/cpython/ supplies the offsets. */
+/* CPython's frames. */
 #pragma once
 
-#include "interpreted.h"
-
-struct python {
-    u64 runtime;   /* the ELF address of _PyRuntime */
-    u64 code_type; /* and of PyCode_Type */
-    u16 minor;
-    u16 first_interpreter, next_interpreter, first_thread;
-    u16 next_thread, thread_interpreter, thread_id, thread_frame, thread_cframe;
-    u16 cframe_frame, cframe_previous;
-    u8 frame_previous, frame_code, frame_position, frame_entry, frame_bytes;
-    u8 code_name, code_file, code_lines, code_first_line, code_version, code_size;
-    u16 ascii_text, wide_text;
-};
-EXPORT(struct, python);
+#include "python_states.h"
 
 /* Offsets that are the same in every supported version. */
 enum {
@@ -27,96 +14,6 @@ enum {
 };
 #define PY_COMPACT (1 << 5)
 #define PY_ASCII (1 << 6)
-/* From this `owner` on, a frame only stands for an entry from C, and lies on the native stack. */
-#define PY_OWNED_BY_C 3
-#define PY_MAX_THREADS 4096
-
-struct python_walk {
-    struct walk *walk;
-    const struct python *py;
-};
-
-/* Of the thread state that `enter_python_thread` read last. */
-INLINE u64 thread_word(const struct walk *walk, u64 offset)
-{
-    u64 index = offset / 8;
-    OPAQUE(index);
-    return walk->code.words[index % CHUNK_WORDS];
-}
-
-/* Sets the walk up if this thread state is the running thread's, and has a frame. */
-VERIFIED_ONCE int enter_python_thread(struct walk *walk, const struct python *py, u64 thread)
-{
-    if (!walk || !py)
-        return false;
-    /* pthread_self() is the thread pointer, in glibc and in musl. */
-    u64 size = py->thread_id + 8;
-    OPAQUE(size);
-    if (size > CHUNK_BYTES || bpf_probe_read_user(walk->code.words, size, thread) ||
-        thread_word(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
-        return false;
-    struct interpreted *state = &walk->interpreted;
-    u64 cframe = thread_word(walk, py->thread_cframe);
-    state->frame =
-        py->thread_frame ? thread_word(walk, py->thread_frame) : word_at(cframe + py->cframe_frame);
-    /* Before 3.12 each call of the loop links a `cframe` on its native stack into a list. */
-    if (py->minor < 12) {
-        state->anchor = cframe;
-        state->anchor_link = py->cframe_previous;
-    }
-    return state->frame != 0;
-}
-
-struct python_search {
-    struct python_walk of;
-    u64 interpreter;
-    u64 thread;
-};
-
-CALLBACK long try_python_thread(u32 index, struct python_search *search)
-{
-    struct walk *walk = search->of.walk;
-    const struct python *py = search->of.py;
-    if (!search->thread) {
-        search->interpreter = word_at(search->interpreter + py->next_interpreter);
-        if (!search->interpreter)
-            return 1;
-        search->thread = word_at(search->interpreter + py->first_thread);
-        return 0;
-    }
-    if (enter_python_thread(walk, py, search->thread))
-        return 1;
-    /* The first thread is checked against a known value. A later one may just have ended. */
-    if (thread_word(walk, py->thread_interpreter) != search->interpreter) {
-        walk->interpreted.ending = index ? ENDING_COMPLETE : ENDING_RUNTIME_ERROR;
-        return 1;
-    }
-    search->thread = thread_word(walk, py->next_thread);
-    return 0;
-}
-
-VERIFIED_ONCE int find_python_thread(struct walk *walk, const struct python *py)
-{
-    if (!walk || !py)
-        return false;
-    u64 key = thread_key(walk), thread = recall_thread(key);
-    if (thread && enter_python_thread(walk, py, thread))
-        return true;
-
-    u64 first = word_at(walk->interpreted.bias + py->runtime + py->first_interpreter);
-    if (!first)
-        return false;
-    struct python_search search = {{walk, py}, first};
-    if (bpf_probe_read_user(&search.thread, sizeof(search.thread), first + py->first_thread)) {
-        walk->interpreted.ending = ENDING_RUNTIME_ERROR;
-        return false;
-    }
-    bpf_loop(PY_MAX_THREADS, try_python_thread, &search, 0);
-    if (!walk->interpreted.frame)
-        return false;
-    remember_thread(key, search.thread);
-    return true;
-}
 
 VERIFIED_ONCE int locate_python_text(struct walk *walk, const struct python *py, u64 string,
                                      struct span *text)
@@ -213,27 +110,32 @@ INLINE int identify_python_code(struct walk *walk, const struct python *py, u64 
     return is_new_code(walk, code, fingerprint, first_line) ? PYTHON_NEW_CODE : PYTHON_CODE;
 }
 
+INLINE int go_on_after_run(struct walk *walk, const struct python *py)
+{
+    if (walk->python.count > 1)
+        leave_python_run(walk, py);
+    return WALK_ON;
+}
+
 INLINE int python_step(struct walk *walk, const struct python *py)
 {
     struct interpreted *state = &walk->interpreted;
-    struct memory_window *window = &walk->window;
     u64 frame = state->frame;
     if (!frame)
         return WALK_OVER;
-    /* The callers' frames mostly lie just below. */
-    if (frame % 8 || !look_at(window, frame, py->frame_bytes, REACH_BACK))
+    const u8 *copy = read_python_frame(walk, py, frame);
+    if (!copy)
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
-    const u8 *copy = copy_in(window, frame);
     state->frame = MEMBER(u64, copy, py->frame_previous);
     u64 code = MEMBER(u64, copy, py->frame_code) & -8; /* 3.14 has tags in the low bits */
     u64 position = MEMBER(u64, copy, py->frame_position);
-    u8 entry = MEMBER(u8, copy, py->frame_entry);
-    if (py->minor >= 12 && entry >= PY_OWNED_BY_C) {
+    bool ends_run = py->minor == 10 || (py->minor == 11 && MEMBER(u8, copy, py->frame_entry));
+    if (is_entry_from_c(py, copy)) {
         if (state->run_open) {
             end_run(walk);
             push_anchor(walk, frame);
         }
-        return WALK_ON;
+        return go_on_after_run(walk, py);
     }
 
     int found = code == state->code ? PYTHON_CODE : identify_python_code(walk, py, code);
@@ -247,9 +149,10 @@ INLINE int python_step(struct walk *walk, const struct python *py)
         return end_interpreted(walk, ENDING_RUNTIME_ERROR);
     if (push_interpreted(walk, position) != WALK_ON)
         return WALK_OVER;
-    if (py->minor == 10 || (py->minor == 11 && entry))
-        end_run(walk);
-    return WALK_ON;
+    if (!ends_run)
+        return WALK_ON;
+    end_run(walk);
+    return go_on_after_run(walk, py);
 }
 
 CALLBACK long next_python_frame(u32 index, struct python_walk *of)
@@ -257,9 +160,31 @@ CALLBACK long next_python_frame(u32 index, struct python_walk *of)
     return is_over(python_step(of->walk, of->py));
 }
 
-INLINE void walk_python(struct walk *walk, const struct python *py)
+VERIFIED_ONCE int describe_python(struct walk *walk, const struct python *py)
 {
+    if (!walk || !py)
+        return 0;
+    struct interpreted *state = &walk->interpreted;
+    state->is_python = true;
+    state->python_loop[0] = (struct range){py->loop_start, py->loop_size};
+    state->python_loop[1] = (struct range){py->cold_start, py->cold_size};
+    state->generated_frames = py->generated_frames;
+    state->jit_entry_bytes = py->jit_entry_bytes;
+    walk->python.unexplained.size = 0;
+    return 0;
+}
+
+/* Since 3.13 only its own walk tells on which thread a remembered state runs. False if that is
+ * another, and there must be a search after all. */
+INLINE bool walk_python(struct walk *walk, const struct python *py, enum state_search search)
+{
+    describe_python(walk, py);
+    find_own_stack(walk);
+    if (search != SEARCH_NONE || !recall_python_state(walk, py))
+        search_python_states(walk, py, search == SEARCH_ALL);
     struct python_walk of = {walk, py};
-    if (find_python_thread(walk, py))
+    if (enter_python_states(walk, py))
         bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
+    return walk->python.search != SEARCH_NONE ||
+           (walk->interpreted.code && is_own_anchor(walk, walk->interpreted.anchor));
 }

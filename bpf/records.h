@@ -69,6 +69,7 @@ enum {
  *   0b10, ends a run (1), code (43), position (18)     interpreted code
  *   0xc, index of the next (12), address (48)          no frame, but an anchor: see interpreted.h
  *   0xd000...                                          the next frame calls an interpreter's loop
+ *   0xe, module (20), 0 (40)                           a wait for an interpreter's global lock
  *   0xffff...                                          kernel code
  */
 #define FRAME_ADDRESS_BITS 40
@@ -79,6 +80,7 @@ enum {
 #define FRAME_ENDS_RUN (1ull << 61)
 #define FRAME_ANCHOR (0xcull << 60)
 #define FRAME_LOOP_CALL (0xdull << 60)
+#define FRAME_GLOBAL_LOCK (0xeull << 60)
 #define CODE_SHIFT 21 /* from a code's key to its bits in a frame */
 #define POSITION_BITS 18
 #define UNKNOWN_POSITION ((1 << POSITION_BITS) - 1)
@@ -144,13 +146,18 @@ struct hashing {
     u64 hash;
 };
 
+struct range {
+    u64 start, size;
+};
+
 #define NO_ANCHOR (~0ull)
 
 /* The state of a walk through an interpreter's frames. */
 struct interpreted {
-    u64 bias;  /* of the interpreter's binary */
-    u64 frame; /* the next one */
-    u64 outer; /* the outermost, if the walker knows it */
+    u64 bias;    /* of the interpreter's binary */
+    u64 frame;   /* the next one */
+    u64 outer;   /* the outermost, if the walker knows it */
+    u64 context; /* Ruby's, of the thread */
     /* Of the latest frame, which the next one often shares. */
     u64 code, instructions, code_length, file, file_hash;
     /* Calls of the interpreter's loop are known by anchors, or else by this range of frames. */
@@ -163,7 +170,32 @@ struct interpreted {
     bool run_open;
     u32 sent_index; /* of the latest code's key */
     bool evaluated; /* of `file` */
-    u8 unused[3];
+    /* What the native walk needs of `struct python`. */
+    bool is_python;
+    u8 jit_entry_bytes;
+    bool left_python_loop; /* with the latest native frame */
+    struct range python_loop[2];
+    u64 generated_frames;
+};
+
+#define PY_MAX_NESTED 16
+
+/* A thread state's next frame, and the anchor of that frame's run. */
+struct python_cursor {
+    u64 frame, anchor;
+};
+
+/* The thread states that run on a thread: see python_states.h. */
+struct python_thread {
+    struct range stack;
+    struct range unexplained; /* holds the calls of the loop that the walk found no anchor in */
+    struct range missed;      /* the same of the walk that is being repeated */
+    u64 retried_at;           /* the time of that walk */
+    u64 search;               /* an `enum state_search` */
+    u64 found;                /* the last state that the search found */
+    u64 count, current;
+    struct python_cursor next, cursors[PY_MAX_NESTED];
+    u64 jit_return;
 };
 
 /* A step along a frame pointer, in code without tables. */
@@ -216,6 +248,7 @@ struct walk {
     struct hashing hashing;
     u64 hash_of_kernel_part, depth_of_kernel_part; /* where the user's frames start */
     struct code_part code;
+    struct python_thread python;
     struct guess guesses[MAX_GUESSES];
     u64 guess_count;
     struct search search;

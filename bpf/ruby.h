@@ -10,6 +10,8 @@ struct ruby {
     u16 first_slot, slot_count; /* the thread-local words that may hold the execution context */
     u16 vector_entry_bytes;     /* of the C library's table of thread-local blocks */
     u16 frame_bytes;
+    u16 gvl, gvl_bytes, gvl_queue; /* in a ractor */
+    u8 thread_queue_node;
     u8 body_lines, body_line_count, body_line_index;
     bool short_length_in_flags;
     bool first_line_is_fixnum;
@@ -26,6 +28,8 @@ struct ruby_frame {
 };
 
 enum {
+    RB_CONTEXT_THREAD = 48,
+    RB_THREAD_RACTOR = 24,
     RB_OBJECT_BYTES = 40,
     RB_ISEQ_BODY = 16,
     RB_ARRAY_ITEMS = 16, /* if it is embedded */
@@ -74,6 +78,7 @@ VERIFIED_ONCE int enter_ruby_context(struct walk *walk, const struct ruby *rb, u
         walk->interpreted.ending = ENDING_RUNTIME_ERROR;
         return false;
     }
+    walk->interpreted.context = address;
     walk->interpreted.frame = context.frame;
     walk->interpreted.outer = end - rb->frame_bytes;
     return true;
@@ -89,7 +94,7 @@ CALLBACK long try_ruby_slot(u32 index, struct ruby_walk *of)
     u64 flags = word_at(word_at(state->outer + __builtin_offsetof(struct ruby_frame, environment)));
     if ((flags & RB_FRAME_KIND) != RB_DUMMY_FRAME) {
         state->ending = ENDING_RUNTIME_ERROR;
-        state->outer = 0;
+        state->outer = state->context = 0;
         return 0;
     }
     state->ending = ENDING_COMPLETE;
@@ -273,4 +278,28 @@ INLINE void walk_ruby(struct walk *walk, const struct ruby *rb)
     bpf_loop(4 * MAX_FRAMES, next_ruby_frame, &of, 0);
     walk->interpreted.loop_start = rb->loop_start;
     walk->interpreted.loop_size = rb->loop_size;
+}
+
+/* Of a node or the head of a circular list. A node that was never used is zero. */
+INLINE bool is_linked(u64 node)
+{
+    u64 next = word_at(node);
+    return next && next != node;
+}
+
+/* Each ractor has a GVL. A thread in its queue waits on a condition variable of its own, which it
+ * also sleeps on for other reasons. */
+VERIFIED_ONCE int belongs_to_gvl(struct walk *walk, const struct ruby *rb, u64 address, int waiting)
+{
+    if (!walk || !rb)
+        return false;
+    if (!walk->interpreted.context)
+        find_ruby_context(walk, rb);
+    if (!walk->interpreted.context)
+        return false;
+    u64 thread = word_at(walk->interpreted.context + RB_CONTEXT_THREAD);
+    u64 ractor = word_at(thread + RB_THREAD_RACTOR);
+    return address - ractor - rb->gvl < rb->gvl_bytes ||
+           (waiting && is_linked(thread + rb->thread_queue_node) &&
+            is_linked(ractor + rb->gvl_queue));
 }

@@ -133,7 +133,7 @@ VERIFIED_ONCE int choose_sample(struct waiter *waiter, u64 now)
     return bpf_get_prandom_u32() % one_in == 0;
 }
 
-VERIFIED_ONCE int describe_wait(struct waiter *waiter, int preempted)
+VERIFIED_ONCE int describe_wait(struct waiter *waiter, const struct target *target, int preempted)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     const struct cpu_registers *registers = bpf_task_pt_regs(task);
@@ -144,7 +144,9 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, int preempted)
     u64 self = 0;
     if (waits_for_lock(registers))
         bpf_probe_read_user(&self, sizeof(self), joined_thread(registers));
-    note_purpose(waiter, registers, self);
+    u64 futex = awaited_futex(registers);
+    note_purpose(waiter, registers, self,
+                 futex && is_global_lock(array_entry(&switch_walk, 0), target, futex, true));
     waiter->site =
         blocks ? mix(mix(1, PROGRAM_COUNTER(registers)), STACK_POINTER(registers)) >> 56 : 0;
     waiter->switches = switch_count(task);
@@ -193,7 +195,7 @@ INLINE u64 begin_wait(u64 *context)
     waiter->tid = target.tid;
     waiter->watch = watch;
     waiter->began = target.time;
-    describe_wait(waiter, (bool)context[0]);
+    describe_wait(waiter, &target, (bool)context[0]);
     struct walk *walk = choose_sample(waiter, target.time) ? array_entry(&switch_walk, 0) : NULL;
     if (walk) {
         waiter->stack = capture_stack(walk, &target, context);

@@ -29,7 +29,9 @@ struct sleeper {
     struct target target;
     u64 thread_pointer;
     u64 mm;
+    u64 main_stack_top;
     u64 stack;
+    u64 for_global_lock;
     u64 missed; /* the first page that the walk lacked, or 0 */
     u64 page_count;
     u64 addresses[SLEEPER_PAGES];
@@ -79,6 +81,12 @@ VERIFIED_ONCE u64 sleeper_mm(void)
     return sleeper ? sleeper->mm : 0;
 }
 
+VERIFIED_ONCE u64 sleeper_main_stack_top(void)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    return sleeper ? sleeper->main_stack_top : 0;
+}
+
 /* Puts back the return addresses that pending return probes have taken from this page. */
 INLINE void restore_returns(struct task_struct *task, struct copied_page *page, u64 address)
 {
@@ -114,6 +122,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
     bpf_probe_read_kernel(&sleeper->registers, sizeof(sleeper->registers), bpf_task_pt_regs(task));
     sleeper->thread_pointer = THREAD_POINTER(task);
     sleeper->mm = (u64)KERNEL_READ(task->mm);
+    sleeper->main_stack_top = MAIN_STACK_TOP(task);
     sleeper->page_count = sleeper->missed = 0;
 }
 
@@ -125,6 +134,8 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 #undef THREAD_POINTER
 #define THREAD_POINTER(task) ((void)(task), sleeper_thread_pointer())
 #define TARGET_MM() ((struct mm_struct *)sleeper_mm())
+#undef MAIN_STACK_TOP
+#define MAIN_STACK_TOP(task) ((void)(task), sleeper_main_stack_top())
 /* A walk that missed a page must leave no trace. */
 #define bpf_ringbuf_output(...) (missed_a_page() ? -1 : bpf_ringbuf_output(__VA_ARGS__))
 
@@ -157,4 +168,24 @@ INLINE u64 capture_sleeper(struct sleeper *sleeper, struct task_struct *task)
     begin_sleeper(sleeper, task);
     bpf_loop(SLEEPER_PAGES + 1, try_sleeper, &task, 0);
     return sleeper->stack;
+}
+
+CALLBACK long try_sleepers_lock(u32 attempt, struct task_struct **task)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    if (!sleeper)
+        return 1;
+    u64 futex = awaited_futex(&sleeper->registers);
+    sleeper->for_global_lock = is_global_lock(&sleeper->walk, &sleeper->target, futex, true);
+    if (!sleeper->missed)
+        return 1;
+    copy_missed_page(sleeper, *task);
+    return 0;
+}
+
+/* After `begin_sleeper`, for `sleeper->target`. */
+INLINE bool sleeper_awaits_global_lock(struct sleeper *sleeper, struct task_struct *task)
+{
+    bpf_loop(SLEEPER_PAGES + 1, try_sleepers_lock, &task, 0);
+    return sleeper->for_global_lock;
 }

@@ -13,29 +13,6 @@ struct bpf_iter__task {
     struct task_struct *task;
 };
 
-/* For a thread whose last switch was not seen. */
-INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now)
-{
-    struct sleeper *sleeper = array_entry(&sleepers, 0);
-    if (!sleeper || !SCHEDULED(task)->__state || SCHEDULED(task)->on_cpu)
-        return;
-    waiter->since = 0;
-    waiter->switches = switch_count(task);
-    begin_sleeper(sleeper, task);
-    u64 self = 0;
-    if (waits_for_lock(&sleeper->registers))
-        bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
-    note_purpose(waiter, &sleeper->registers, self);
-    waiter->began = now;
-    waiter->runnable_at = waiter->stack = waiter->too_long = waiter->walks_put_off = 0;
-    __sync_val_compare_and_swap(&waiter->since, 0, now);
-}
-
-INLINE bool is_in_same_wait(const struct waiter *waiter, struct task_struct *task)
-{
-    return waiter->since && waiter->switches == switch_count(task) && !SCHEDULED(task)->on_cpu;
-}
-
 VERIFIED_ONCE int aim_at(struct waiter *waiter, u64 now)
 {
     struct sleeper *sleeper = array_entry(&sleepers, 0);
@@ -48,6 +25,30 @@ VERIFIED_ONCE int aim_at(struct waiter *waiter, u64 now)
     sleeper->target.pid = pid;
     sleeper->target.layout = current_layout(process);
     return true;
+}
+
+/* For a thread whose last switch was not seen. */
+INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now)
+{
+    struct sleeper *sleeper = array_entry(&sleepers, 0);
+    if (!sleeper || !SCHEDULED(task)->__state || SCHEDULED(task)->on_cpu)
+        return;
+    waiter->since = 0;
+    waiter->switches = switch_count(task);
+    begin_sleeper(sleeper, task);
+    u64 self = 0;
+    if (waits_for_lock(&sleeper->registers))
+        bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
+    note_purpose(waiter, &sleeper->registers, self,
+                 aim_at(waiter, now) && sleeper_awaits_global_lock(sleeper, task));
+    waiter->began = now;
+    waiter->runnable_at = waiter->stack = waiter->too_long = waiter->walks_put_off = 0;
+    __sync_val_compare_and_swap(&waiter->since, 0, now);
+}
+
+INLINE bool is_in_same_wait(const struct waiter *waiter, struct task_struct *task)
+{
+    return waiter->since && waiter->switches == switch_count(task) && !SCHEDULED(task)->on_cpu;
 }
 
 VERIFIED_ONCE int send_ongoing(struct waiter *waiter, u64 now)

@@ -4,9 +4,8 @@
 #include "defer.h"
 #include "foreseen.h"
 #include "hotspot.h"
+#include "interpreters.h"
 #include "native.h"
-#include "python.h"
-#include "ruby.h"
 
 /* What every frame needs is inlined here: under the mitigations of some CPUs, each return in the
  * kernel is mispredicted. */
@@ -38,43 +37,6 @@ INLINE int run_walk(struct walk *walk)
     return 0;
 }
 
-VERIFIED_ONCE int walk_interpreter(struct walk *walk)
-{
-    if (!walk)
-        return 0;
-    u32 key = walk->layout;
-    struct mapped_interpreter *mapped = bpf_map_lookup_elem(&mapped_interpreters, &key);
-    if (!mapped)
-        return 0;
-    key = mapped->module;
-    struct interpreter *interpreter = bpf_map_lookup_elem(&interpreters, &key);
-    if (!interpreter)
-        return 0;
-    walk->interpreted = (struct interpreted){.bias = mapped->bias, .anchor = NO_ANCHOR};
-    walk->window.size = walk->values.size = 0;
-    walk->codes.size = walk->bodies.size = walk->strings.size = 0;
-    u64 hash = walk->hash;
-    u16 depth = walk->stack.depth;
-
-    if (interpreter->walker == WALKER_PYTHON)
-        walk_python(walk, (struct python *)interpreter->settings);
-    else if (interpreter->walker == WALKER_RUBY)
-        walk_ruby(walk, (struct ruby *)interpreter->settings);
-
-    bool failed = walk->interpreted.ending == ENDING_RUNTIME_ERROR;
-    if (interpreter->walked < COUNTED_WALKS) {
-        interpreter->failed += failed;
-        interpreter->walked += !failed && walk->stack.depth > depth;
-    }
-    /* The frames before an impossible one may be stale too. */
-    if (failed || !walk->interpreted.code) {
-        walk->hash = hash;
-        walk->stack.depth = depth;
-        walk->interpreted.anchor = NO_ANCHOR;
-    }
-    return 0;
-}
-
 CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
 {
     u64 depth = index;
@@ -91,6 +53,7 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     const struct cpu_registers *registers = bpf_task_pt_regs(task);
     if (!walk || !registers)
         return WALK_OVER;
+    walk->interpreted.is_python = false;
     /* There is no user stack late in exit, in the middle of exec (the new program has no code
      * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
     if (!task->mm->start_code || !PROGRAM_COUNTER(registers))
@@ -110,11 +73,10 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->replaying = false;
     walk->guessed = walk->leapt = false;
     walk->last_sp = 0;
-    walk->in_main_thread = task->pid == task->tgid;
+    walk->in_main_thread = MAIN_STACK_TOP(task) != 0;
     /* The C libraries put a thread's control block right above its stack. */
-    walk->stack_top = walk->in_main_thread ? task->mm->start_stack : THREAD_POINTER(task);
+    walk->stack_top = walk->in_main_thread ? MAIN_STACK_TOP(task) : THREAD_POINTER(task);
     undo_uprobes(walk);
-    walk->interpreted.anchor = NO_ANCHOR;
     walk->interpreted.loop_size = 0;
     walk->interpreted.ending = ENDING_COMPLETE;
     return WALK_ON;
@@ -124,9 +86,18 @@ INLINE void walk_user_stack(struct walk *walk)
 {
     if (start_user_walk(walk) != WALK_ON)
         return;
-    if (walk->layout & 1)
-        walk_interpreter(walk);
+    if (walk->layout & 1 && walk_interpreter(walk, SEARCH_NONE))
+        walk_interpreter(walk, SEARCH_LIKELY);
     run_walk(walk);
+}
+
+INLINE void review_python_walk(struct walk *walk)
+{
+    if (missed_python_state(walk) && start_user_walk(walk) == WALK_ON) {
+        walk_interpreter(walk, SEARCH_ALL);
+        run_walk(walk);
+    }
+    mark_outer_calls(walk);
 }
 
 INLINE u64 to_stack_key(u64 hash)
@@ -184,6 +155,8 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
     walk_user_stack(walk);
     if (walk->stack.ending == ENDING_UNKNOWN_MAPPING && take_foreseen_layout(walk))
         walk_user_stack(walk);
+    if (walk->interpreted.is_python)
+        review_python_walk(walk);
     name_jvm_frames(walk);
     return send_stack(walk);
 }

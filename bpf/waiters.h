@@ -1,6 +1,7 @@
 /* Threads that are off the CPU: what scheduler.bpf.c and sweep.bpf.c share. */
 #pragma once
 
+#include "futex.h"
 #include "output.h"
 
 /* What is recorded of a process. Equal to `Watch` in ebpfprof/collectors/off_cpu/scheduler.py. */
@@ -42,7 +43,8 @@ struct wait {
     u8 kind;
     u8 watch;
     bool for_exit;
-    u8 unused[3];
+    bool for_global_lock;
+    u8 unused[2];
 };
 RING(waits, 2 << 20);
 
@@ -63,8 +65,9 @@ struct waiter {
     u8 watch;
     bool for_lock;
     bool for_exit;
-    bool interpreted; /* its interpreter was known when the stack was taken */
-    bool provisional; /* a table was missing then */
+    bool for_global_lock; /* an interpreter's */
+    bool interpreted;     /* its interpreter was known when the stack was taken */
+    bool provisional;     /* a table was missing then */
     u8 walks_put_off;
 
     /* Since the last sweep. */
@@ -171,17 +174,6 @@ INLINE struct waiter *add_waiter(struct task_struct *task)
     return waiter;
 }
 
-/* From include/uapi/linux/futex.h. */
-enum {
-    FUTEX_WAIT = 0,
-    FUTEX_LOCK_PI = 6,
-    FUTEX_WAIT_BITSET = 9,
-    FUTEX_LOCK_PI2 = 13,
-    FUTEX_PRIVATE = 128,
-};
-#define FUTEX_WAITERS 0x80000000
-#define FUTEX_OWNER 0x3fffffff
-
 /* Whether a thread that is off the CPU with these registers waits for a lock. The kernel cannot
  * know, so this goes by the value that the thread expects in the futex. docs/waiting.md has the
  * cases. */
@@ -222,10 +214,12 @@ INLINE u64 joined_thread(const struct cpu_registers *registers)
 }
 
 /* `self` is the word at `joined_thread`, if it `waits_for_lock`. */
-INLINE void note_purpose(struct waiter *waiter, const struct cpu_registers *registers, u64 self)
+INLINE void note_purpose(struct waiter *waiter, const struct cpu_registers *registers, u64 self,
+                         bool for_global_lock)
 {
     bool joins = self && self == joined_thread(registers);
-    waiter->for_lock = !joins && waits_for_lock(registers);
+    waiter->for_global_lock = for_global_lock;
+    waiter->for_lock = for_global_lock || (!joins && waits_for_lock(registers));
     waiter->for_exit = joins || waits_for_exit(registers);
 }
 
@@ -270,6 +264,7 @@ INLINE struct wait part_of_wait(struct waiter *waiter, enum wait_kind kind, u64 
     u64 blocked_until = !runnable_at || runnable_at > end ? end : runnable_at;
     wait.began = waiter->began;
     wait.for_exit = waiter->for_exit;
+    wait.for_global_lock = waiter->for_global_lock;
     wait.parts[BLOCKED] = blocked_until > start ? blocked_until - start : 0;
     wait.parts[QUEUED] = end - start - wait.parts[BLOCKED];
     wait.parts[LOCKED] = waiter->for_lock ? end - start : 0;

@@ -4,6 +4,7 @@
 #include "tables.h"
 
 #define MAX_COPIED_PAGES 64
+#define BIT(number) (1 << (number))
 
 /* The collector puts a waiting walk and the copy of its stack here, and runs `replay_walk`. */
 struct replay {

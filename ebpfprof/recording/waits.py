@@ -3,6 +3,9 @@
 import msgspec
 
 WAITS = "waits"
+GIL, GVL = "[GIL]", "[GVL]"
+"""The frames that stand for a wait for CPython's and for Ruby's global lock."""
+GLOBAL_LOCKS = {GIL: "the GIL", GVL: "the GVL"}
 
 
 class LongWait(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ from ebpfprof.analysis.heap.sites import place
 from ebpfprof.analysis.waiting.longest import Longest, longest_wait
 from ebpfprof.analysis.waiting.places import Place, places
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.waits import GLOBAL_LOCKS
 from ebpfprof.report.layout import Line, Span, Style, cells, fit, paragraph
 from ebpfprof.report.section import Finding, Section, Severity, source_of
 from ebpfprof.report.table import Column
@@ -59,7 +60,8 @@ class WaitingSection(Section):
                 figures = (
                     f"{text.percent(found.weight / total):>5} {text.duration(found.weight):>8}  "
                 )
-                name = fit(place(found.caller), width - cells(figures))
+                name = GLOBAL_LOCKS.get(found.caller.function) or place(found.caller)
+                name = fit(name, width - cells(figures))
                 room = width - cells(figures + name)
                 call = fit(f" in {found.call}", room) if found.call and room > 12 else ""
                 lines.append([Span(figures), Span(name, Style.STRONG), Span(call, Style.FAINT)])

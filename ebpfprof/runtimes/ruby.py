@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ebpfprof.recording.waits import GVL
 from ebpfprof.runtimes.runtime import Build, Instance
 from ebpfprof.runtimes.walked import WalkedRuntime
 from ebpfprof.stacks.frames import frame_word
@@ -9,7 +10,7 @@ from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.ruby import LocateRuby, RubyPlaces
 from ebpfprof.worker.jobs.survey import Clues
 
-# Of rb_control_frame_t and struct rb_iseq_constant_body, in vm_core.h.
+# From vm_core.h, ractor_core.h and thread_pthread.h.
 OFFSETS = {
     "3.1": {
         "frame_bytes": 64,
@@ -18,14 +19,28 @@ OFFSETS = {
         "body_line_index": 144,
         "short_length_in_flags": True,
         "first_line_is_fixnum": True,
+        "gvl": 336,
+        "gvl_bytes": 184,
+        "gvl_queue": 384,
+        "thread_queue_node": 104,
     },
-    "3.4": {"frame_bytes": 56, "body_lines": 112, "body_line_count": 128, "body_line_index": 136},
+    "3.4": {
+        "frame_bytes": 56,
+        "body_lines": 112,
+        "body_line_count": 128,
+        "body_line_index": 136,
+        "gvl": 288,
+        "gvl_bytes": 96,
+        "gvl_queue": 344,
+        "thread_queue_node": 72,
+    },
 }
 
 
 class Ruby(WalkedRuntime):
     name = walker = "ruby"
     title = "Ruby"
+    global_lock = GVL
     clues = Clues(marks=("ruby_version",), symbols=("ruby_platform",))
 
     def identify(self, build: Build) -> None:

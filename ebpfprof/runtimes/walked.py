@@ -1,11 +1,15 @@
 """The part that is the same for all interpreters whose frames the kernel walks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
+from ebpfprof.arrays import U32, U64
+from ebpfprof.recording.model import ModuleKind, Names
 from ebpfprof.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.stacks.frames import module_word
+from ebpfprof.symbols import NameSource, Symbol
 
 OTHER_LAYOUT = "its structures are not laid out as in the usual builds"
 _FAILURES_TO_JUDGE = 20
@@ -14,11 +18,24 @@ _FAILURES_TO_JUDGE = 20
 class WalkedRuntime(Runtime):
     walker: ClassVar[str]
     """bpf/WALKER.h, with its `struct WALKER` and its member of `enum walker`."""
+    global_lock: ClassVar[str]
+    """The frame that stands for a wait for it."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._interpreters = host.bpf.core.maps["interpreters"]
         self._walked: dict[Build, set[Instance]] = {}
+        self._lock_frame = self.invent_frames([self.global_lock], ModuleKind.MANAGED)
+
+    def invent_frames(self, names: Sequence[str], kind: ModuleKind) -> int:
+        """The word of the first of some frames that the kernel may put in a stack."""
+
+        def name(module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
+            symbols = [[Symbol(names[address])] for address in addresses.tolist()]
+            self.host.journal.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
+            done()
+
+        return module_word(self.host.unwinder.modules.invent(self.walker, name, kind))
 
     def walk(self, build: Build, settings: Mapping[str, int], line_format: str) -> None:
         """Has the kernel walk this build's frames, in every process that maps it."""
@@ -28,6 +45,7 @@ class WalkedRuntime(Runtime):
             own[member] = value
         entry = np.zeros(1, self._interpreters.value)
         entry["walker"] = types.enum("walker")[f"WALKER_{self.walker.upper()}"]
+        entry["lock_frame"] = self._lock_frame
         self._interpreters.put(build.binary.id, own.tobytes() + entry.tobytes()[own.nbytes :])
         self._walked[build] = set()
         unwinder.modules.add_language(build.binary, self.walker, line_format)

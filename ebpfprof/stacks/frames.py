@@ -20,8 +20,12 @@ _FIRST_KERNEL_WORD = 0xFFFF << 48
 _AT_NULL_FRAME_POINTER = 0xFE
 
 
+def module_word(module: int) -> int:
+    return module << _ADDRESS_BITS
+
+
 def frame_word(binary: Binary, address: int) -> int:
-    return binary.id << _ADDRESS_BITS | address % (1 << _ADDRESS_BITS)
+    return module_word(binary.id) | address % (1 << _ADDRESS_BITS)
 
 
 class Stack(NamedTuple):

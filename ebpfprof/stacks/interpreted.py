@@ -9,7 +9,8 @@ POSITION_BITS = 18
 UNKNOWN_POSITION = (1 << POSITION_BITS) - 1
 FIRST_INTERPRETED_WORD = 0x8 << 60
 _ENDS_RUN = np.uint64(1 << 61)
-_ANCHOR, _LOOP_CALL = 0xC, 0xD
+_ANCHOR, _LOOP_CALL, _GLOBAL_LOCK = 0xC, 0xD, 0xE
+_ADDRESS_BITS = 40
 
 
 def is_interpreted(words: U64) -> Bools:
@@ -19,6 +20,7 @@ def is_interpreted(words: U64) -> Bools:
 
 def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32]:
     """Stacks in a row, as the kernel sent them, to the same stacks in the order of their calls."""
+    words = _lift_global_locks(words, depths)
     interpreted, tags = is_interpreted(words), words >> np.uint64(60)
     if not interpreted.any() and _LOOP_CALL not in tags:
         return words, depths
@@ -35,6 +37,23 @@ def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32]:
     order = kept[np.argsort(owners[kept] << 16 | places[kept], kind="stable")]
     plain = np.where(ends_run, words ^ _ENDS_RUN, words)
     return plain[order], np.bincount(owners[kept], minlength=len(depths)).astype(np.uint32)
+
+
+def _lift_global_locks(words: U64, depths: U32) -> U64:
+    """The kernel pushes such a frame first. It belongs above those of the C library."""
+    locks = np.flatnonzero(words >> np.uint64(60) == _GLOBAL_LOCK)
+    if not len(locks):
+        return words
+    modules = words >> np.uint64(_ADDRESS_BITS)
+    stack_ends = depths.cumsum(dtype=np.int64)
+    changes = np.union1d(np.flatnonzero(modules[1:] != modules[:-1]) + 1, stack_ends)
+    own_ends = stack_ends[np.searchsorted(stack_ends, locks, "right")]
+    ends = changes[np.searchsorted(changes, np.minimum(locks + 2, own_ends))]
+    places = 2 * np.arange(len(words))
+    places[locks] = 2 * ends - 1
+    plain = words.copy()
+    plain[locks] ^= np.uint64(_GLOBAL_LOCK << 60)
+    return plain[places.argsort(kind="stable")]
 
 
 def _count_so_far(marks: Bools, owners: I64, depths: U32) -> tuple[I64, I64]:

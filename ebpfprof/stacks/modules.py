@@ -64,10 +64,10 @@ class Modules:
             self._journal.emit(Module(module, ModuleKind.MANAGED, "[anon]"))
         return self._anonymous[image]
 
-    def invent(self, name: str, namer: Namer) -> int:
+    def invent(self, name: str, namer: Namer, kind: ModuleKind = ModuleKind.MANAGED) -> int:
         """A module for frames that are not code, such as the classes of objects."""
         module = next(self._binaries.module_ids)
-        self._journal.emit(Module(module, ModuleKind.MANAGED, name))
+        self._journal.emit(Module(module, kind, name))
         self.name_with(module, namer)
         return module
 

@@ -21,7 +21,6 @@ int main(void)
     MEMBER(next_interpreter, PyInterpreterState, next);
     MEMBER(next_thread, PyThreadState, next);
     MEMBER(thread_interpreter, PyThreadState, interp);
-    MEMBER(thread_id, PyThreadState, thread_id);
     MEMBER(code_file, PyCodeObject, co_filename);
     MEMBER(code_lines, PyCodeObject, co_linetable);
     MEMBER(code_first_line, PyCodeObject, co_firstlineno);
@@ -48,9 +47,13 @@ int main(void)
     MEMBER(frame_entry, _PyInterpreterFrame, owner);
     MEMBER(code_version, PyCodeObject, co_version);
 #endif
+#if PY_MINOR_VERSION == 12
+    SHOW(interpreter_bytes, offsetof(PyInterpreterState, _gil) + sizeof(struct _gil_runtime_state));
+#endif
 #if PY_MINOR_VERSION <= 12
     MEMBER(thread_cframe, PyThreadState, cframe);
 #else
+    MEMBER(thread_id, PyThreadState, thread_id);
     MEMBER(thread_frame, PyThreadState, current_frame);
     MEMBER(frame_code, _PyInterpreterFrame, f_executable);
     MEMBER(frame_position, _PyInterpreterFrame, instr_ptr);

@@ -34,3 +34,13 @@ def test_stacks_are_put_in_the_order_of_their_calls(cases):
     words, depths = interleave(words, depths, np.array(complete))
     assert words.tolist() == [word(token) for stack in wanted for token in stack.split()]
     assert depths.tolist() == [len(stack.split()) for stack in wanted]
+
+
+def test_a_global_lock_goes_above_the_frames_of_the_c_library():
+    kernel, lock, loop = word("k"), 0x102 << 40, word("e")
+    futex, wait = (0x101 << 40 | address for address in (1, 2))
+    marked = 0xE << 60 | lock
+    sent = [[kernel, marked, futex, wait, loop], [marked, futex], [futex], [kernel, marked]]
+    words = np.array([each for stack in sent for each in stack], np.uint64)
+    words, _ = interleave(words, np.array(list(map(len, sent)), np.uint32), np.ones(4, np.bool_))
+    assert words.tolist() == [kernel, futex, wait, lock, loop, futex, lock, futex, kernel, lock]

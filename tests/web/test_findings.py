@@ -79,6 +79,7 @@ def waits(path):
         Sample([flush], 130 * MS),
         Sample([flush, "format"], 370 * MS),
         Sample([flush], 154 * SECOND, profile="runqueue"),
+        Sample([BUILD, python("[GIL]", None, None)], 840 * MS, tid=102, profile="lock_wait"),
     ]
     for profile, function, at, length in waited:
         stack = [Frame(function, file="shop.c", line=at), "schedule_[k]"]

@@ -11,6 +11,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
 from ebpfprof.recording.vectors import distinct, sum_by
+from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
 _SYSTEM_FUNCTION = re.compile(
@@ -23,7 +24,10 @@ _SYSTEM_FUNCTION = re.compile(
 
 class Place(NamedTuple):
     caller: Label
-    """The innermost frame of the program's own, or else the innermost outside the kernel."""
+    """The innermost frame of the program's own, or else the innermost outside the kernel.
+
+    An interpreter's global lock is a place of its own: the line that wants it back is not to blame.
+    """
     call: str
     """What it called, such as `nanosleep`; empty if that is the kernel."""
     weight: int
@@ -39,7 +43,8 @@ def places(recording: Recording, selection: Selection) -> list[Place]:
     weights = sum_by(of_node, tree.self_weight, len(keys))
     for key, weight in zip(keys[weights > 0].tolist(), weights[weights > 0].tolist(), strict=True):
         caller, call = (tree.labels[index] for index in divmod(key, count))
-        pair = caller, _plain(call.function) if call.is_code and call.named else ""
+        has_call = call.is_code and call.named and caller.function not in GLOBAL_LOCKS
+        pair = caller, _plain(call.function) if has_call else ""
         sums[pair] = sums.get(pair, 0) + weight
     return sorted((Place(*pair, weight) for pair, weight in sums.items()), key=lambda p: -p.weight)
 

@@ -33,6 +33,8 @@ class Extremes:
                 del longest[min(longest, key=longest.__getitem__)]
         locked, lengths = records["parts"][:, LOCKED] > 0, records["end"] - records["began"]
         asleep = off_cpu & (records["parts"][:, BLOCKED] > 0) & ~locked & (records["for_exit"] == 0)
+        # An interpreter's threads wake every few milliseconds while they wait for its lock.
+        locked &= records["for_global_lock"] == 0
         for kind in (Kind.ENDED, Kind.KILLED, Kind.ONGOING):
             for which in (locked, asleep):
                 rows = records[which & (records["kind"] == kind) & (lengths > _WORTH_TELLING_NS)]

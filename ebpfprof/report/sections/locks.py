@@ -10,14 +10,18 @@ from ebpfprof.analysis.heap.sites import place
 from ebpfprof.analysis.switching import Switching
 from ebpfprof.analysis.waiting.allocations import locked_allocations
 from ebpfprof.recording.labels import Label
+from ebpfprof.recording.waits import GLOBAL_LOCKS
 from ebpfprof.report.layout import Line, Span, Style, cells, fit
-from ebpfprof.report.section import source_of
+from ebpfprof.report.section import Finding, Severity, source_of
 from ebpfprof.report.waiting import WaitingSection
 from ebpfprof.units import MILLISECOND
 
 _ROWS = 3
 _JSON_ROWS = 200
 _STAYED_ARMED = 0.95
+_CONTENDED = 0.1
+"""Of the CPU time."""
+_WORTH_A_FINDING_NS = 100 * MILLISECOND
 _ARMING_NS = 50 * MILLISECOND
 _UNREPORTED_NS = 1500 * MILLISECOND
 
@@ -88,6 +92,25 @@ class LockSection(WaitingSection):
                 for caller, locked, watched in self._allocations[:_JSON_ROWS]
             ]
         return {"locks": document}
+
+    def findings(self) -> list[Finding]:
+        found, ran = super().findings(), self.subject.cpu_health.weight
+        for site in self.places.get("lock_wait", []):
+            lock = GLOBAL_LOCKS.get(site.caller.function)
+            if lock and site.weight > max(_WORTH_A_FINDING_NS, _CONTENDED * ran):
+                sentence = (
+                    f"Threads waited {text.duration(site.weight)} for {lock}, and ran for "
+                    f"{text.duration(ran)}."
+                )
+                finding = Finding(
+                    sentence,
+                    "lock_wait",
+                    site.caller.function,
+                    severity=Severity.WARNING,
+                    module=site.caller.module,
+                )
+                found.append(finding)
+        return found
 
     def notices(self) -> list[str]:
         if self._coverage is None or self._coverage >= _STAYED_ARMED:

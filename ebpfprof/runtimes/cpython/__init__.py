@@ -1,12 +1,25 @@
 """CPython. Its frames are walked by bpf/python.h."""
 
 import struct
+from functools import partial
 
-from ebpfprof.runtimes.cpython.offsets import CONFIRMED, DESCRIBED, OFFSETS
-from ebpfprof.runtimes.runtime import Build
+from ebpfprof.recording.model import ModuleKind
+from ebpfprof.recording.waits import GIL
+from ebpfprof.runtimes.cpython.offsets import (
+    CONFIRMED,
+    DESCRIBED,
+    INTERPRETER_SIZE,
+    JIT_ENTRY_BYTES,
+    OFFSETS,
+)
+from ebpfprof.runtimes.runtime import Build, Host
 from ebpfprof.runtimes.walked import OTHER_LAYOUT, WalkedRuntime
+from ebpfprof.stacks.frames import frame_word
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.cpython import LocatePythonLoop
 from ebpfprof.worker.jobs.survey import Clues, Evidence
 
+GENERATED = ("[JIT code]", "[perf trampoline]")
 _BASIC_SIZE = 32  # tp_basicsize, in a type object
 _BYTES_BASIC_SIZE = 33
 _DEBUG_COOKIE = b"xdebugpy"
@@ -21,6 +34,7 @@ class CPython(WalkedRuntime):
     name = "cpython"
     title = "CPython"
     walker = "python"
+    global_lock = GIL
     clues = Clues(
         marks=("_PyRuntime",),
         symbols=(
@@ -30,6 +44,10 @@ class CPython(WalkedRuntime):
         texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
     )
 
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._generated_frames = self.invent_frames(GENERATED, ModuleKind.INTERPRETER)
+
     def identify(self, build: Build) -> None:
         build.version = _version(build.evidence)
         minor = int(build.version.split(".")[1]) if build.version else 0
@@ -38,7 +56,21 @@ class CPython(WalkedRuntime):
         except _Unsupported as why:
             self.refuse(build, str(why))
         else:
-            self.walk(build, settings, "python3.10" if minor == 10 else "python3.11")
+            build.ready = False
+            done = partial(self._located, build, settings)
+            self.host.worker.submit(LocatePythonLoop(), build.binary.files[:1], done)
+
+    def _located(
+        self, build: Build, settings: dict[str, int], parts: list[tuple[int, int]] | Failure
+    ) -> None:
+        build.ready = True
+        if isinstance(parts, Failure):
+            self.refuse(build, parts.reason)
+            return
+        for name, (start, size) in zip(("loop", "cold"), parts, strict=False):
+            settings |= {f"{name}_start": frame_word(build.binary, start), f"{name}_size": size}
+        settings["generated_frames"] = self._generated_frames
+        self.walk(build, settings, "python3.10" if settings["minor"] == 10 else "python3.11")
 
 
 def _version(evidence: Evidence) -> str | None:
@@ -78,10 +110,14 @@ def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
         known.append((word("_PyRuntime", 0), int.from_bytes(_DEBUG_COOKIE, "little")))
     if any(said != expected for said, expected in known) or max(offsets.values()) >= 2**16:
         raise _Unsupported(OTHER_LAYOUT)
+    if minor in CONFIRMED:
+        offsets["interpreter_bytes"] = word("_PyRuntime", 8 * INTERPRETER_SIZE) % 2**32
     last_in_frame = max(at for name, at in offsets.items() if name.startswith("frame_"))
     return offsets | {
         "minor": minor,
         "runtime": found["_PyRuntime"].address,
+        "runtime_bytes": found["_PyRuntime"].size % 2**32,
+        "jit_entry_bytes": JIT_ENTRY_BYTES.get(minor, 0),
         "code_type": found["PyCode_Type"].address,
         "frame_bytes": last_in_frame // 8 * 8 + 8,
     }

@@ -21,7 +21,6 @@ OFFSETS = {
         "first_interpreter": 32,
         "next_interpreter": 0,
         "first_thread": 8,
-        "thread_id": 176,
         "thread_frame": 24,
         "thread_cframe": 48,
         "cframe_previous": 8,
@@ -41,7 +40,6 @@ OFFSETS = {
         "first_interpreter": 40,
         "next_interpreter": 0,
         "first_thread": 16,
-        "thread_id": 152,
         "thread_cframe": 56,
         "cframe_frame": 8,
         "cframe_previous": 16,
@@ -58,7 +56,7 @@ OFFSETS = {
         "first_interpreter": 40,
         "next_interpreter": 0,
         "first_thread": 72,
-        "thread_id": 136,
+        "interpreter_bytes": 1248,
         "thread_cframe": 56,
         "cframe_frame": 0,
         "cframe_previous": 8,
@@ -84,6 +82,7 @@ OFFSETS = {
 # Since 3.13 `_PyRuntime` starts with `_Py_DebugOffsets`. These are the words of it that describe
 # the interpreter's state, whose members move with the build's options and in patch releases.
 DESCRIBED = {"first_interpreter": 5, "next_interpreter": 8, "first_thread": 9}
+INTERPRETER_SIZE = 6
 
 # And these must agree with the table above.
 CONFIRMED = {
@@ -103,3 +102,6 @@ CONFIRMED = {
     }
     for minor, thread, frame, code in ((13, 19, 28, 34), (14, 22, 31, 39))
 }
+
+# The registers that the JIT's entry code pushes, with its padding and its call's return address.
+JIT_ENTRY_BYTES = {13: 64, 14: 48}

@@ -1,0 +1,299 @@
+/* Finds the thread states that are running on this thread.
+ *
+ * A state's thread id only tells who made it. A thread may have a state in each interpreter, run
+ * one that another thread made, or call from one into another. But each call of the interpreter's
+ * loop leaves an anchor in its own native frame: a `cframe`, or since 3.12 an entry frame. So a
+ * state runs on the thread whose stack holds its innermost anchor. */
+#pragma once
+
+#include "python_layout.h"
+
+#define PY_MAX_THREADS 16384
+#define PY_MAX_RUN (1 << 16)
+/* The kernel maps nothing else this close to the first thread's stack. */
+#define MAIN_STACK_BYTES (128 << 20)
+/* The block that holds a thread's stack ends no further than this above the thread pointer. */
+#define CONTROL_BLOCK_BYTES (16 << 10)
+#define SMALLEST_STACK_BYTES (16 << 10)
+
+/* How hard a walk looks. One that leaves a call of the loop unexplained is repeated with more. */
+enum state_search {
+    SEARCH_NONE,   /* the state of the thread's last walk is tried */
+    SEARCH_LIKELY, /* those that the thread made */
+    SEARCH_ALL,
+};
+
+/* glibc and musl keep the start and size of a thread's block of memory side by side in its control
+ * block, which is at the top of it. Where, depends on the version. */
+INLINE bool take_stack_block(struct walk *walk, u64 start, u64 size)
+{
+    u64 top = THREAD_POINTER(bpf_get_current_task_btf());
+    if (start >= top || size >= start || size < SMALLEST_STACK_BYTES ||
+        start + size - top > CONTROL_BLOCK_BYTES)
+        return false;
+    walk->python.stack = (struct range){start, top - start};
+    return true;
+}
+
+CALLBACK long try_stack_block(u32 index, struct walk **context)
+{
+    struct walk *walk = *context;
+    const struct memory_window *block = &walk->window;
+    u64 at = THREAD_POINTER(bpf_get_current_task_btf()) + index * 8;
+    if (!look_at(&walk->window, at, 16, REACH_AHEAD))
+        return 1;
+    if (!take_stack_block(walk, window_word(block, at), window_word(block, at + 8)))
+        return 0;
+    remember_thread(~thread_key(walk), at);
+    return 1;
+}
+
+/* The part of the thread's own stack that may be in use. It is all of it, if the thread runs on
+ * another just now, such as a coroutine's. */
+VERIFIED_ONCE int find_own_stack(struct walk *walk)
+{
+    if (!walk)
+        return 0;
+    struct range *stack = &walk->python.stack;
+    u64 sp = walk->registers[REGISTER_SP];
+    *stack = (struct range){walk->stack_top - MAIN_STACK_BYTES, MAIN_STACK_BYTES};
+    if (!walk->in_main_thread)
+        stack->size = 0;
+    if (!in_range(*stack, sp)) {
+        struct walk *context = walk;
+        struct range block;
+        u64 at = recall_thread(~thread_key(walk));
+        if (!at || bpf_probe_read_user(&block, sizeof(block), at) ||
+            !take_stack_block(walk, block.start, block.size))
+            bpf_loop(WINDOW_WORDS, try_stack_block, &context, 0);
+    }
+    if (in_range(*stack, sp))
+        *stack = (struct range){sp, stack->start + stack->size - sp};
+    return 0;
+}
+
+/* On another stack, only a walk of the native frames can tell. */
+INLINE bool is_own_anchor(const struct walk *walk, u64 anchor)
+{
+    const struct python_thread *thread = &walk->python;
+    return in_range(thread->stack, anchor) ||
+           (thread->retried_at == walk->stack.time && in_range(thread->missed, anchor));
+}
+
+/* Of the thread state that `read_python_state` read last. */
+INLINE u64 state_word(const struct walk *walk, u64 offset)
+{
+    u64 index = offset / 8;
+    OPAQUE(index);
+    return walk->code.words[index % CHUNK_WORDS];
+}
+
+/* Sets `next` to a state's innermost frame, which may be 0, and before 3.12 to its anchor. */
+VERIFIED_ONCE int read_python_state(struct walk *walk, const struct python *py, u64 state)
+{
+    if (!walk || !py)
+        return false;
+    u64 size = (py->thread_cframe ? py->thread_cframe : py->thread_id) + 8;
+    OPAQUE(size);
+    if (size > CHUNK_BYTES || bpf_probe_read_user(walk->code.words, size, state))
+        return false;
+    struct python_cursor *next = &walk->python.next;
+    *next = (struct python_cursor){state_word(walk, py->thread_frame), NO_ANCHOR};
+    if (py->thread_cframe) {
+        next->anchor = state_word(walk, py->thread_cframe);
+        if (!is_own_anchor(walk, next->anchor))
+            next->frame = 0;
+        else if (!py->thread_frame)
+            next->frame = word_at(next->anchor + py->cframe_frame);
+    }
+    return true;
+}
+
+CALLBACK long pass_python_frame(u32 index, struct python_walk *of)
+{
+    u64 *frame = &of->walk->python.next.anchor;
+    const u8 *copy = read_python_frame(of->walk, of->py, *frame);
+    if (copy && is_entry_from_c(of->py, copy))
+        return 1;
+    *frame = copy ? MEMBER(u64, copy, of->py->frame_previous) : 0;
+    return !*frame;
+}
+
+/* Since 3.12 the anchor of `next` is the entry frame that ends its run, however long that is. */
+INLINE void find_entry_frame(struct walk *walk, const struct python *py)
+{
+    if (py->minor < 12 || !walk->python.next.frame)
+        return;
+    struct python_walk of = {walk, py};
+    walk->python.next.anchor = walk->python.next.frame;
+    bpf_loop(PY_MAX_RUN, pass_python_frame, &of, 0);
+}
+
+INLINE struct python_cursor *cursor_at(struct walk *walk, u64 index)
+{
+    OPAQUE(index);
+    return &walk->python.cursors[index % PY_MAX_NESTED];
+}
+
+/* Gives the state of the last walk a cursor, unless it has no frame or runs elsewhere. */
+VERIFIED_ONCE int recall_python_state(struct walk *walk, const struct python *py)
+{
+    u64 state = walk ? recall_thread(thread_key(walk)) : 0;
+    if (!state || !read_python_state(walk, py, state) || !walk->python.next.frame)
+        return false;
+    walk->python.cursors[0] = walk->python.next;
+    walk->python.count = 1;
+    walk->python.search = SEARCH_NONE;
+    return true;
+}
+
+struct python_search {
+    struct python_walk of;
+    u64 interpreter;
+    u64 state;
+};
+
+CALLBACK long try_python_state(u32 index, struct python_search *search)
+{
+    struct walk *walk = search->of.walk;
+    const struct python *py = search->of.py;
+    u64 state = search->state;
+    if (!state) {
+        search->interpreter = word_at(search->interpreter + py->next_interpreter);
+        search->state = word_at(search->interpreter + py->first_thread);
+        return !search->interpreter;
+    }
+    if (!read_python_state(walk, py, state) ||
+        state_word(walk, py->thread_interpreter) != search->interpreter) {
+        /* The first state is checked against a known value. A later one may just have ended. */
+        if (!index)
+            walk->interpreted.ending = ENDING_RUNTIME_ERROR;
+        search->state = 0;
+        return !index;
+    }
+    search->state = state_word(walk, py->next_thread);
+    struct python_thread *thread = &walk->python;
+    /* pthread_self() is the thread pointer, in glibc and in musl. */
+    if (thread->search == SEARCH_LIKELY &&
+        state_word(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
+        return 0;
+    find_entry_frame(walk, py);
+    if (thread->next.frame && is_own_anchor(walk, thread->next.anchor)) {
+        *cursor_at(walk, thread->count++) = thread->next;
+        thread->found = state;
+    }
+    return 0;
+}
+
+/* Gives each state that runs on this thread a cursor. Without a `cframe`, it takes several reads to
+ * tell where a state runs. */
+VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *py, int all)
+{
+    if (!walk || !py)
+        return 0;
+    struct python_thread *thread = &walk->python;
+    thread->search = all || py->thread_cframe ? SEARCH_ALL : SEARCH_LIKELY;
+    thread->count = 0;
+    struct python_search search = {{walk, py}, first_python_interpreter(walk, py)};
+    if (!search.interpreter)
+        return 0;
+    if (bpf_probe_read_user(&search.state, sizeof(u64), search.interpreter + py->first_thread))
+        return end_interpreted(walk, ENDING_RUNTIME_ERROR);
+    bpf_loop(PY_MAX_THREADS, try_python_state, &search, 0);
+    remember_thread(thread_key(walk), thread->count == 1 ? thread->found : 0);
+    if (thread->count > PY_MAX_NESTED) {
+        thread->count = 0;
+        walk->interpreted.ending = ENDING_TOO_DEEP;
+    }
+    return 0;
+}
+
+CALLBACK long compare_cursor(u32 index, struct walk **context)
+{
+    struct walk *walk = *context;
+    struct python_cursor *best = cursor_at(walk, walk->python.current);
+    struct python_cursor *other = cursor_at(walk, index);
+    u64 sp = walk->registers[REGISTER_SP];
+    if (other->frame && (!best->frame || other->anchor - sp < best->anchor - sp))
+        walk->python.current = index;
+    return 0;
+}
+
+/* The walk goes on in the state whose next run is the innermost. */
+VERIFIED_ONCE int choose_python_state(struct walk *walk)
+{
+    if (!walk)
+        return 0;
+    struct walk *context = walk;
+    bpf_loop(walk->python.count, compare_cursor, &context, 0);
+    walk->interpreted.frame = cursor_at(walk, walk->python.current)->frame;
+    return 0;
+}
+
+/* False unless a state has a cursor. */
+VERIFIED_ONCE int enter_python_states(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py || !walk->python.count)
+        return false;
+    walk->python.current = 0;
+    walk->interpreted.frame = walk->python.cursors[0].frame;
+    if (walk->python.count > 1) {
+        choose_python_state(walk);
+    } else if (py->minor < 12) {
+        /* Each call of the loop links a `cframe` on its native stack into a list. */
+        walk->interpreted.anchor = walk->python.cursors[0].anchor;
+        walk->interpreted.anchor_link = py->cframe_previous;
+    }
+    return true;
+}
+
+/* With several states: a run of the current one has ended. */
+VERIFIED_ONCE int leave_python_run(struct walk *walk, const struct python *py)
+{
+    if (!walk || !py)
+        return 0;
+    struct python_cursor *next = &walk->python.next;
+    next->frame = walk->interpreted.frame;
+    if (py->minor < 12) {
+        u64 cframe = cursor_at(walk, walk->python.current)->anchor;
+        push_anchor(walk, cframe);
+        next->anchor = word_at(cframe + py->cframe_previous);
+    }
+    find_entry_frame(walk, py);
+    *cursor_at(walk, walk->python.current) = *next;
+    return choose_python_state(walk);
+}
+
+/* After the native walk: whether to start again, with a thorough search. */
+VERIFIED_ONCE int missed_python_state(struct walk *walk)
+{
+    if (!walk)
+        return false;
+    struct python_thread *thread = &walk->python;
+    struct range calls = thread->unexplained;
+    bool on_other_stack = calls.size && !in_range(thread->stack, calls.start);
+    bool in_doubt = calls.size || awaits_table(&walk->stack);
+    if (!on_other_stack && (thread->search == SEARCH_ALL || !in_doubt))
+        return false;
+    thread->retried_at = walk->stack.time;
+    thread->missed = calls;
+    drop_interpreted(walk);
+    return true;
+}
+
+CALLBACK long mark_outer_call(u32 index, struct walk **context)
+{
+    struct walk *walk = *context;
+    return !in_range(walk->python.stack, walk->interpreted.anchor) || !pass_anchor(walk) ||
+           !push_frame(walk, FRAME_LOOP_CALL);
+}
+
+/* A walk of a coroutine's stack ends at its first frame. The thread's own calls are outside it. */
+VERIFIED_ONCE int mark_outer_calls(struct walk *walk)
+{
+    struct walk *context = walk;
+    if (walk && walk->stack.ending == ENDING_COMPLETE &&
+        !in_range(walk->python.stack, walk->last_sp))
+        bpf_loop(MAX_FRAMES, mark_outer_call, &context, 0);
+    return 0;
+}
