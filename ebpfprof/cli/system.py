@@ -1,5 +1,6 @@
 """`ebpfprof system`."""
 
+import re
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -7,9 +8,11 @@ from urllib.parse import urlsplit
 import click
 
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.errors import UserError
 
 DEFAULT_STORE = Path("system.ebpfprof")
 _DEFAULTS = {"hz": 19, "heap": "off"}
+_TENANT = re.compile(r"[\w!.*'()-]{1,150}", re.ASCII)
 
 
 def _config(context: click.Context, _flag: click.Parameter, path: Path | None) -> None:
@@ -32,6 +35,12 @@ def _url(_context: click.Context, _flag: click.Parameter, text: str | None) -> s
     raise click.BadParameter("it is not a URL such as http://pyroscope:4040.")
 
 
+def _tenant(_context: click.Context, _flag: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not _TENANT.fullmatch(text):
+        raise click.BadParameter("a tenant has 1 to 150 letters, digits or !-_.*'() signs.")
+    return text
+
+
 @click.command("system")
 @click.option("--cgroup", metavar="PATH", help="Profile only this cgroup2 subtree.")
 @click.option(
@@ -44,11 +53,19 @@ def _url(_context: click.Context, _flag: click.Parameter, text: str | None) -> s
     help="A TOML file with defaults for these flags, retention, and rules for processes.",
 )
 @click.option("--push", metavar="URL", callback=_url, help="Send CPU profiles to this Pyroscope.")
+@click.option(
+    "--push-tenant", metavar="ID", callback=_tenant, help="Its tenant, if it has several."
+)
 @recording_flags
-def command(cgroup: str | None, push: str | None, request: Request) -> None:
+def command(
+    cgroup: str | None, push: str | None, push_tenant: str | None, request: Request
+) -> None:
     """Profile every process, for as long as it runs. A restart goes on in the same file."""
+    if push_tenant and not push:
+        raise UserError("--push-tenant needs --push.", "Give the URL of Pyroscope too.")
     require_recording_host()
     from ebpfprof.recording.retention import Retention
+    from ebpfprof.server.settings import PushSettings
     from ebpfprof.session.daemon import run_daemon
     from ebpfprof.session.server_process import Output
     from ebpfprof.session.system import System
@@ -56,7 +73,8 @@ def command(cgroup: str | None, push: str | None, request: Request) -> None:
     meta = click.get_current_context().meta
     keep = Retention(**meta.get("retention", {}))
     path = request.path or DEFAULT_STORE
-    output = Output(path, request.force, None, sys.stdout, retention=keep, push=push)
+    pushing = PushSettings(push, push_tenant) if push else None
+    output = Output(path, request.force, None, sys.stdout, retention=keep, push=pushing)
     system = System(cgroup, meta.get("rules", []))
     run_daemon(system, request.settings, output, request.web, request.duration_s)
 

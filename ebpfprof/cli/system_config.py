@@ -34,6 +34,7 @@ class Config(msgspec.Struct, frozen=True):
     token_file: str | None = None
     metrics_functions: int | None = None
     push: str | None = None
+    push_tenant: str | None = None
     hz: int | None = None
     unwind: Literal["auto", "dwarf"] | None = None
     max_overhead: float | str | None = None

@@ -46,7 +46,7 @@ class Header(NamedTuple):
         value_type, origin = (kind.name, kind.unit), recording.run.started_unix_ns
         if snapshot or kind.level:
             return cls(value_type, value_type, origin + end, 0)
-        return cls(value_type, value_type, origin + start, end - start)
+        return cls(value_type, value_type, origin + start, recording.recorded_in(selection))
 
 
 def thread_labels(recording: Recording, thread_id: int) -> dict[str, str]:

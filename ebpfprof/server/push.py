@@ -1,167 +1,211 @@
-"""Sends the CPU profile to Pyroscope's `/ingest`, a few seconds at a time."""
+"""Sends the CPU profile to Pyroscope, a few seconds at a time.
 
-import base64
-import http.client
+The store is the queue. A file beside it says how far it has been sent, so that the next run goes on
+from there.
+"""
+
+import contextlib
 import io
-import re
-import ssl
+import os
 import threading
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from urllib.parse import unquote, urlencode, urlsplit
+from pathlib import Path
+from typing import NamedTuple
 
-from ebpfprof import __version__, formats
+from ebpfprof import text
 from ebpfprof.errors import UserError
+from ebpfprof.formats.pprof import Header, compress
+from ebpfprof.recording import query
+from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
+from ebpfprof.server import wall_clock
+from ebpfprof.server.ingest import Ingest, Verdict
+from ebpfprof.server.pyroscope import SETTLE_NS, Limits, by_series, encode, encode_within
+from ebpfprof.server.settings import PushSettings
+from ebpfprof.units import MILLISECOND, SECOND
 
-INTERVAL_S = 10
-SETTLE_S = 10
-"""Events that wait for an unwind table, and names, come this much later at most, as a rule."""
-MAX_SPOOL_BYTES = 16 << 20
-MAX_ATTEMPTS = 10
-MAX_PAUSE_S = 60
-TIMEOUT_S = 10
+PROFILE_NS = 10 * SECOND
+MAX_AGE_NS = 55 * 60 * SECOND
+"""Pyroscope refuses what is older than an hour."""
+IDLE_PAUSE_S = 10.0
+CATCH_UP_PAUSE_S = 0.1
+MAX_PAUSE_S = 60.0
+STOP_WAIT_S = 3.0
 OUTCOMES = ("sent", "refused", "dropped")
-_WORTH_RETRYING = (408, 429)
+_FEWEST_SAMPLES = 100
+
+Reading = Callable[[], AbstractContextManager[Recording]]
 
 
-@dataclass
-class _Upload:
-    query: str
-    body: bytes
-    attempts: int = 0
+class _Upload(NamedTuple):
+    profile: bytes
+    header: Header
+    hostname: str
+    end_ns: int
+
+
+class Cursor:
+    """The time of the store before which nothing is left to send."""
+
+    def __init__(self, store: Path) -> None:
+        self._path = store.with_name(f"{store.name}.pushed")
+        self.time_ns = 0
+
+    def resume(self, run_start_ns: int) -> None:
+        """Without a file, or with that of a store that was replaced, it begins with this run."""
+        try:
+            with open(self._open(os.O_RDONLY), "rb") as file:
+                saved = int(file.read(32))
+        except (OSError, ValueError):
+            saved = run_start_ns
+        self.move(saved if 0 <= saved <= run_start_ns else run_start_ns)
+
+    def move(self, time_ns: int) -> None:
+        self.time_ns = time_ns
+        # One small write in place is whole after kill -9, and needs no room on a full disk.
+        with contextlib.suppress(OSError), open(self._open(os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.write(b"%020d\n" % time_ns)
+
+    def _open(self, flags: int) -> int:
+        return os.open(self._path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
 class Pusher:
-    """One thread cuts profiles into a spool and another sends them, so a dead target stops only
-    the second. Redirects and proxies are not followed: profiles go to the given URL alone."""
-
-    def __init__(self, url: str, warn: Callable[[str], None]) -> None:
-        self._url, self._warn = urlsplit(url), warn
-        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
-        self._format = formats.load("pprof")
-        self._spool: deque[_Upload] = deque()
-        self._changed = threading.Condition()
+    def __init__(self, settings: PushSettings, store: Path, warn: Callable[[str], None]) -> None:
+        self._ingest, self._cursor, self._warn = Ingest(settings), Cursor(store), warn
+        self._limits = Limits()
         self._stopping = threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._all_cut = self._failing = False
+        self._thread: threading.Thread | None = None
+        self._last_failure = ""
+        self._dropping = False
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.waiting_bytes = 0
+        """Of the profile that is being tried."""
 
     @property
-    def spooled_bytes(self) -> int:
-        with self._changed:
-            return sum(len(upload.body) for upload in self._spool)
+    def sent_until_ns(self) -> int:
+        return self._cursor.time_ns
 
-    def start(self, reading: Callable[[], AbstractContextManager[Recording]], from_ns: int) -> None:
-        self._threads = [
-            threading.Thread(target=self._cut, args=(reading, from_ns), daemon=True),
-            threading.Thread(target=self._send_all, daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+    def start(self, reading: Reading, run_start_ns: int) -> None:
+        self._cursor.resume(run_start_ns)
+        self._thread = threading.Thread(target=self._run, args=(reading,), daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
-        """Sends the rest, if that can be done at once."""
+        """Sends the rest, if that can be done at once. Otherwise the next run does."""
         self._stopping.set()
-        deadline = time.monotonic() + 3
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        if self._thread:
+            self._thread.join(STOP_WAIT_S)
 
-    def _cut(self, reading: Callable[[], AbstractContextManager[Recording]], start: int) -> None:
-        last = False
-        while not last:
-            last = self._stopping.wait(INTERVAL_S)
+    def _run(self, reading: Reading) -> None:
+        pause, retry_pause = IDLE_PAUSE_S, 1.0
+        while True:
+            last = self._stopping.wait(pause)
             try:
                 with reading() as recording:
-                    end = recording.duration_ns
-                    end = end + SECOND - 1 if last else end - SETTLE_S * SECOND
-                    if (end := end - end % SECOND) > start:
-                        self._add(self._upload(recording, start, end))
-                        start = end
+                    upload = self._cut(recording, last)
             except UserError:
-                continue  # the next profile covers this time too
-        with self._changed:
-            self._all_cut = True
-            self._changed.notify()
+                upload = None  # The store cannot be read just now.
+            if upload and self._send(upload):
+                pause, retry_pause = CATCH_UP_PAUSE_S, 1.0
+            elif last:
+                return
+            elif upload:
+                pause = min(retry_pause, MAX_PAUSE_S)
+                retry_pause = 2 * pause
+            else:
+                pause = IDLE_PAUSE_S
 
-    def _upload(self, recording: Recording, start: int, end: int) -> _Upload:
-        body = io.BytesIO()
-        self._format.write(recording.latest_run(), Selection(start_ns=start, end_ns=end), body)
-        host = re.sub(r"[^\w.-]", "_", str(recording.run.host.get("hostname", "")), flags=re.ASCII)
-        origin = recording.run.started_unix_ns
-        query = {
-            "name": f"ebpfprof{{hostname={host or 'unknown'}}}",
-            "from": (origin + start) // SECOND,
-            "until": (origin + end) // SECOND,
-            "format": "pprof",
-            "spyName": "ebpfprof",
-        }
-        return _Upload(urlencode(query), body.getvalue())
-
-    def _add(self, upload: _Upload) -> None:
-        with self._changed:
-            self._spool.append(upload)
-            while self.spooled_bytes > MAX_SPOOL_BYTES:
-                self._spool.popleft()
-                self.outcomes["dropped"] += 1
-            self._changed.notify()
-
-    def _send_all(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._spool or self._all_cut)
-                if not self._spool:
-                    return
-                upload = self._spool.popleft()
-            outcome, problem = self._send(upload)
-            while outcome is None and upload.attempts < MAX_ATTEMPTS:
-                self._tell(problem)
-                if self._stopping.wait(min(2 ** (upload.attempts - 1), MAX_PAUSE_S)):
-                    break
-                outcome, problem = self._send(upload)
-            self._tell(problem)
-            with self._changed:
-                self.outcomes[outcome or "dropped"] += 1
-
-    def _send(self, upload: _Upload) -> tuple[str | None, str]:
-        """The outcome, or None if it is worth another attempt; and what went wrong."""
-        upload.attempts += 1
-        url, host = self._url, self._url.hostname or ""
-        headers = {
-            "Content-Type": "application/octet-stream",
-            "User-Agent": f"ebpfprof/{__version__}",
-        }
-        if url.username is not None:
-            login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
-            headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-        connection = (
-            http.client.HTTPSConnection(host, url.port, timeout=TIMEOUT_S, context=self._tls)
-            if self._tls
-            else http.client.HTTPConnection(host, url.port, timeout=TIMEOUT_S)
+    def _cut(self, recording: Recording, last: bool) -> _Upload | None:
+        """The oldest profile that waits."""
+        now = recording.duration_ns
+        # Events are timed to the millisecond.
+        settled = (
+            _down(now, MILLISECOND) + MILLISECOND if last else _down(now - SETTLE_NS, PROFILE_NS)
         )
-        path = f"{url.path.rstrip('/').removesuffix('/ingest')}/ingest?{upload.query}"
-        try:
-            connection.request("POST", path, upload.body, headers)
-            status = connection.getresponse().status
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
-            return None, getattr(error, "strerror", None) or str(error) or type(error).__name__
-        finally:
-            connection.close()
-        if 200 <= status < 300:
-            return "sent", ""
-        passing = status >= 500 or status in _WORTH_RETRYING
-        return None if passing else "refused", f"HTTP status {status}"
+        self._drop(recording, _down(now - MAX_AGE_NS, PROFILE_NS))
+        end = self._cursor.time_ns
+        while end < settled:
+            # Where only sums by the minute are left, a range is empty until it spans a minute.
+            start, end = self._cursor.time_ns, min(_down(end, PROFILE_NS) + PROFILE_NS, settled)
+            events = query.events(recording, Selection(start_ns=start, end_ns=end))
+            if len(events.times) and events.times[0] < start:
+                self._drop(recording, end)  # A part of this minute has been sent.
+            elif len(events.times):
+                start = max(start, _down(int(events.times[0]), PROFILE_NS))
+                return self._first_part(recording, events, start, end)
+        self._cursor.move(end)
+        self.waiting_bytes = 0
+        return None
 
-    def _tell(self, problem: str) -> None:
-        if bool(problem) != self._failing:
-            self._failing, host = bool(problem), self._url.hostname
+    def _drop(self, recording: Recording, until_ns: int) -> None:
+        if until_ns <= self._cursor.time_ns:
+            return
+        lost_ns = recording.recorded_in(Selection(start_ns=self._cursor.time_ns, end_ns=until_ns))
+        self._cursor.move(until_ns)
+        self.outcomes["dropped"] += -(-lost_ns // PROFILE_NS)
+        if lost_ns and not self._dropping:
+            self._dropping = True
             self._warn(
-                f"Cannot push to {host}: {problem}. Collection goes on; check the URL of --push."
-                if problem
-                else f"Pushing to {host} works again."
+                f"Profiles have waited too long to be pushed to {self._ingest.host}, and are "
+                f"dropped ({text.duration(lost_ns)} so far). The store still has them."
             )
+
+    def _first_part(self, recording: Recording, events: EventRows, start: int, end: int) -> _Upload:
+        """It is split by time: Pyroscope takes two profiles of one series and time for copies."""
+        while True:
+            selection = Selection(start_ns=start, end_ns=end)
+            header = wall_clock.corrected(Header.of(recording, selection), recording)
+            rows = by_series(recording, events)
+            if events.times[0] == events.times[-1]:
+                profile = encode_within(self._limits, recording, selection, header, rows)
+                break
+            share = self._limits.samples / len(rows.stacks)
+            if share >= 1:
+                profile = encode(recording, selection, header, rows)
+                if (share := self._limits.size / len(profile)) >= 1:
+                    break
+            middle = events.times[int(0.9 * share * len(events.times))]
+            end = int(max(middle, events.times[0] + MILLISECOND))
+            events = events.take(events.times < end)
+        compress([profile], body := io.BytesIO())
+        return _Upload(body.getvalue(), header, str(recording.run.host.get("hostname", "")), end)
+
+    def _send(self, upload: _Upload) -> bool:
+        """False if it should be tried again after a pause."""
+        self.waiting_bytes = len(upload.profile)
+        verdict, problem = self._ingest.post(upload.profile, upload.header, upload.hostname)
+        if verdict is Verdict.TOO_LARGE and self._limits.samples > _FEWEST_SAMPLES:
+            self._limits = Limits(self._limits.samples // 2, self._limits.size // 2)
+            return True
+        self._tell(verdict, problem)
+        if verdict is Verdict.TRY_AGAIN:
+            return False
+        self._cursor.move(upload.end_ns)
+        self.waiting_bytes = 0
+        self.outcomes["sent" if verdict is Verdict.TAKEN else "refused"] += 1
+        return True
+
+    def _tell(self, verdict: Verdict, problem: str) -> None:
+        """Once for each change, but not for one of the reason alone, which may quote a time."""
+        failure = problem and f"{verdict.name} {problem.partition(' (')[0]}"
+        if failure == self._last_failure:
+            return
+        self._last_failure, host = failure, self._ingest.host
+        if verdict is Verdict.TAKEN:
+            self._dropping = False
+            self._warn(f"Pushing to {host} works again.")
+        elif verdict is Verdict.TRY_AGAIN:
+            self._warn(
+                f"Cannot push to {host}: {problem}. Profiles wait in the store for up to "
+                f"{MAX_AGE_NS // (60 * SECOND)} minutes; check --push and --push-tenant."
+            )
+        else:
+            self._warn(f"{host} refuses profiles: {problem}. They are not sent again.")
+
+
+def _down(time_ns: int, step_ns: int) -> int:
+    return time_ns - time_ns % step_ns

@@ -1,4 +1,4 @@
-"""Where the server listens and with which token. Importing this does not import Flask."""
+"""Where the server listens and pushes, and with which token. This does not import Flask."""
 
 import errno
 import ipaddress
@@ -27,6 +27,12 @@ class WebSettings:
     token_file: Path | None = None
     metrics_functions: int = 0
     """How many of the hottest functions `/metrics` may name."""
+
+
+@dataclass(frozen=True)
+class PushSettings:
+    url: str = field(repr=False)
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)

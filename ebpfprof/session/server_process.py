@@ -22,7 +22,7 @@ from ebpfprof import privileges, wire
 from ebpfprof.errors import UserError
 from ebpfprof.files import close_all_except
 from ebpfprof.recording.model import Progress, Record, Resume, Switch
-from ebpfprof.server.settings import Listener
+from ebpfprof.server.settings import Listener, PushSettings
 from ebpfprof.stderr import warn
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Output:
     as_json: bool = False
     retention: "Retention | None" = None
     """Makes the file a daemon's store."""
-    push: str | None = None
+    push: PushSettings | None = None
 
 
 class Answer(msgspec.Struct):

@@ -11,6 +11,7 @@ from ebpfprof.recording.model import Progress, Record
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
+from ebpfprof.server.settings import PushSettings
 from ebpfprof.stderr import warn
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 class StoreKeeper:
     def __init__(
-        self, path: Path, retention: Retention, push: str | None, http: "HttpServer | None"
+        self, path: Path, retention: Retention, push: PushSettings | None, http: "HttpServer | None"
     ) -> None:
         """Call it before dropping privileges: it imports."""
         self._path, self._retention, self._http = path, retention, http
@@ -30,7 +31,7 @@ class StoreKeeper:
 
             from ebpfprof.server.push import Pusher
 
-            self._pusher = Pusher(push, warn)
+            self._pusher = Pusher(push, path, warn)
 
     def keep(
         self, records: Iterable[Record], answer: Callable[..., None], *, force: bool

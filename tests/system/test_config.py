@@ -79,6 +79,7 @@ def test_the_shipped_file_holds_the_defaults(parse):
         ("hz = 0", "`hz`", "range"),
         ("max_overhead = 400", "`max_overhead`", "percentage"),
         ('push = "pyroscope:4040"', "`push`", "http://"),
+        ('push_tenant = "a b"', "`push_tenant`", "letters"),
         ('[retention]\nage = "7 weeks"', "`retention.age`", '"7d"'),
         ('[retention]\nsize = "500"', "`retention.size`", '"500 MB"'),
         ('[[process]]\nname = "x"', "`process[0]`", "`heap`, `gc`, `off_cpu` or `locks`"),

@@ -124,9 +124,12 @@ def test_a_restart_or_a_switch_frees_nothing_and_lists_nothing_twice(tmp_path, c
             url = profile.url
             wait_for(lambda: metrics(url).get("ebpfprof_heap_live_blocks"))  # noqa: B023
             starts.append(metrics(url)["ebpfprof_start_time_seconds"])
+            assert ask(f"{url}debug/pprof/heap")
             if switched_off:
                 switch(url, hoarder.pid, "heap", False)
                 wait_for(lambda: not metrics(url)["ebpfprof_heap_live_blocks"])  # noqa: B023
+                with pytest.raises(urllib.error.HTTPError, match="404"):
+                    ask(f"{url}debug/pprof/heap")
     [row] = [row for row in table(profile, "functions") if row["caller"] == "hoard"]
     assert (row["free_calls"], row["free_bytes"], row["live_blocks"]) == (0, 0, 0)
     assert row["left_blocks"] == row["alloc_calls"] > 0

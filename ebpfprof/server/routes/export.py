@@ -14,13 +14,11 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.server.site import Site
 
 
-def download(recording: Recording, selection: Selection, form: Format) -> Response:
+def download(data: bytes, recording: Recording, selection: Selection, form: Format) -> Response:
     """Never shown in place, so that no export runs with this origin's rights."""
-    out = io.BytesIO()
-    form.write(recording, selection, out)
     name = re.sub(r"[^\w.-]", "_", f"{recording.path.stem}-{selection.profile}", flags=re.ASCII)
     return Response(
-        out.getvalue(),
+        data,
         mimetype="application/octet-stream",
         headers={"Content-Disposition": f'attachment; filename="{name}{form.extensions[0]}"'},
     )
@@ -35,6 +33,8 @@ def blueprint(site: Site) -> Blueprint:
         if name not in known:
             raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
         with site.reading() as recording:
-            return download(recording, selection_of(recording, request.args), known[name])
+            selection, out = selection_of(recording, request.args), io.BytesIO()
+            known[name].write(recording, selection, out)
+            return download(out.getvalue(), recording, selection, known[name])
 
     return routes

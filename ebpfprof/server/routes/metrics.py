@@ -42,10 +42,15 @@ class _Counters:
                 family.samples[index] = sample._replace(value=value)
 
 
-def _push_families(pusher: Pusher) -> Iterator[Metric]:
+def _push_families(pusher: Pusher, now_ns: int) -> Iterator[Metric]:
     yield counters("ebpfprof_pushes", "Profiles for --push.", "outcome", pusher.outcomes)
     yield GaugeMetricFamily(
-        "ebpfprof_push_spool_bytes", "Profiles that wait to be pushed.", pusher.spooled_bytes
+        "ebpfprof_push_spool_bytes", "The profile that is being tried.", pusher.waiting_bytes
+    )
+    yield GaugeMetricFamily(
+        "ebpfprof_push_backlog_seconds",
+        "How far the pushes are behind the store.",
+        max(now_ns - pusher.sent_until_ns, 0) / 1e9,
     )
 
 
@@ -65,7 +70,7 @@ def blueprint(site: Site) -> Blueprint:
                     run = recording.latest_run()
                     found = [f for module in modules for f in module.families(run, settings)]
                     highest.hold(found, recording.resumed.time_ns)
-                    found += _push_families(site.pusher) if site.pusher else ()
+                    found += _push_families(site.pusher, run.duration_ns) if site.pusher else ()
                     revision, text = recording.revision, generate_latest(_Families(found))
         except UserError:
             # Its text names the file.

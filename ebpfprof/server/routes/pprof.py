@@ -1,16 +1,22 @@
 """`/debug/pprof/…`, as `go tool pprof` and the scrapers of Go's net/http/pprof expect it."""
 
+import io
 import threading
 import time
 
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound, ServiceUnavailable, TooManyRequests
 
-from ebpfprof import formats
+from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.dashboard.parameters import nanoseconds, selection_of
 from ebpfprof.errors import UserError
+from ebpfprof.formats.pprof import FORMAT, compress
+from ebpfprof.recording import query
+from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
+from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.export import download
+from ebpfprof.server.scrapes import Scrapes
 from ebpfprof.server.site import Site
 
 DEFAULT_NS = 30 * SECOND
@@ -27,11 +33,23 @@ PROFILES_BY_PATH = {
     "block": "offcpu",
     "mutex": "lock_wait",
 }
+_FLAGS = {
+    "inuse_space": "--heap sampled",
+    "alloc_space": "--heap sampled",
+    "offcpu": "--off-cpu",
+    "lock_wait": "--locks",
+}
 
 
 def blueprint(site: Site) -> Blueprint:
     routes = Blueprint("pprof", __name__)
     waiting = threading.Semaphore(MOST_WAITING)
+    scrapes = Scrapes()
+
+    @routes.after_request
+    def show_errors_in_go_tool_pprof(response: Response) -> Response:
+        response.headers["X-Go-Pprof"] = "1"
+        return response
 
     @routes.get("/debug/pprof/<any(profile, heap, allocs):path>")
     @routes.get("/debug/pprof/<any(block, mutex):path>")
@@ -43,8 +61,7 @@ def blueprint(site: Site) -> Blueprint:
             parameters = {**request.args.to_dict(), "profile": PROFILES_BY_PATH[path]}
             selection = selection_of(recording, parameters)
             now, finished = recording.duration_ns, recording.finished
-            if recording.run.profiles and selection.profile not in recording.run.profiles:
-                raise NotFound(f"The profile {selection.profile} is not being collected.")
+            _require_collected(recording.latest_run(), selection.profile)
         if finished and length:
             selection = selection._replace(start_ns=max(now - length, 0), end_ns=None)
         elif not finished and not selection.kind.level and (length or path == "profile"):
@@ -57,9 +74,34 @@ def blueprint(site: Site) -> Blueprint:
             selection = selection._replace(start_ns=now, end_ns=end)
         with site.reading() as recording:
             # A scraper takes differences of `allocs`, so retention must not lower it.
-            return download(recording.latest_run(), selection, formats.load("pprof"))
+            run, out = recording.latest_run(), io.BytesIO()
+            if path in ("heap", "allocs"):
+                _require_probed_heap(run, selection)
+            snapshot = selection.kind.level or (path != "profile" and not length)
+            compress(scrapes.encode(run, selection, request.user_agent.string, snapshot), out)
+            return download(out.getvalue(), run, selection, FORMAT)
 
     return routes
+
+
+def _require_collected(run: Recording, profile: str) -> None:
+    if profile in _FLAGS and run.recorded_ns and not run.recorded_in(Selection(profile)):
+        raise NotFound(
+            f"The profile {profile} is not being collected. "
+            f"Record with {_FLAGS[profile]}, or turn on a process's switch in the daemon."
+        )
+
+
+def _require_probed_heap(run: Recording, selection: Selection) -> None:
+    """An empty profile would say that the program has no heap."""
+    if len(query.totals(run, selection).weights):
+        return
+    if selection.kind.level or not Heap(run, selection.pids).summaries:
+        raise NotFound(
+            f"The profile {selection.profile} has nothing: the heap probes are off, or have seen "
+            f"no {'live block' if selection.kind.level else 'call'} of malloc. "
+            "For a garbage-collected heap, use /export/pprof?profile=managed_space."
+        )
 
 
 def _wait_until(site: Site, end_ns: int) -> int:

@@ -1,0 +1,99 @@
+"""The client of Pyroscope's `/ingest`."""
+
+import base64
+import contextlib
+import http.client
+import json
+import re
+import ssl
+from enum import Enum, auto
+from urllib.parse import unquote, urlencode, urlsplit
+
+from ebpfprof import __version__
+from ebpfprof.formats.pprof import Header
+from ebpfprof.server.settings import PushSettings
+from ebpfprof.units import SECOND
+
+TIMEOUT_S = 10
+_MOST_REPLY_BYTES = 8192
+_LONGEST_REASON = 500
+# From Pyroscope's pkg/validation and pkg/pprof.
+_TOO_LARGE = re.compile(r"exceeds the (size|samples count) limit|size exceeds")
+
+
+class Verdict(Enum):
+    TAKEN = auto()
+    REFUSED = auto()
+    TOO_LARGE = auto()
+    TRY_AGAIN = auto()
+
+
+class Ingest:
+    """Redirects and proxies are not followed: profiles go to the given URL alone."""
+
+    def __init__(self, settings: PushSettings) -> None:
+        url = self._url = urlsplit(settings.url)
+        self.host = url.hostname or ""
+        self._path = f"{url.path.rstrip('/').removesuffix('/ingest')}/ingest"
+        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._headers = {
+            "Content-Type": "application/octet-stream",
+            "User-Agent": f"ebpfprof/{__version__}",
+        }
+        if url.username is not None:
+            login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
+            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        if settings.tenant:
+            self._headers["X-Scope-OrgID"] = settings.tenant
+
+    def post(self, profile: bytes, header: Header, hostname: str) -> tuple[Verdict, str]:
+        """With the verdict comes what went wrong, if anything did."""
+        hostname = re.sub(r"[^\w.-]", "_", hostname, flags=re.ASCII) or "unknown"
+        query = {
+            "name": f"ebpfprof{{hostname={hostname}}}",
+            "from": header.unix_ns // SECOND,
+            "until": -(-(header.unix_ns + header.duration_ns) // SECOND),
+            "format": "pprof",
+            "spyName": "ebpfprof",
+        }
+        try:
+            with contextlib.closing(self._connection()) as connection:
+                connection.request(
+                    "POST", f"{self._path}?{urlencode(query)}", profile, self._headers
+                )
+                reply = connection.getresponse()
+                if 200 <= reply.status < 300:
+                    return Verdict.TAKEN, ""
+                reason = _reason(reply.read(_MOST_REPLY_BYTES))
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            problem = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            return Verdict.TRY_AGAIN, problem
+        said = f" ({reason[:_LONGEST_REASON]})" if reason else ""
+        return _verdict(reply.status, reason), f"HTTP status {reply.status}{said}"
+
+    def _connection(self) -> http.client.HTTPConnection:
+        port = self._url.port
+        if self._tls:
+            return http.client.HTTPSConnection(
+                self.host, port, timeout=TIMEOUT_S, context=self._tls
+            )
+        return http.client.HTTPConnection(self.host, port, timeout=TIMEOUT_S)
+
+
+def _reason(body: bytes) -> str:
+    """Pyroscope answers in JSON, and a proxy before it in text or HTML."""
+    try:
+        text = str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        text = re.sub(r"<[^<>]*>", " ", body.decode(errors="replace"))
+    return " ".join(text.split())
+
+
+def _verdict(status: int, reason: str) -> Verdict:
+    """Only a fault of the profile is final: a wrong password, tenant or path can be mended."""
+    if status == 413 or (status in (400, 422) and _TOO_LARGE.search(reason)):
+        return Verdict.TOO_LARGE
+    # Pyroscope answers 422 for an unavailable ingester, too. The cause is in the message.
+    if status == 400 or (status == 422 and "invalid_argument" in reason):
+        return Verdict.REFUSED
+    return Verdict.TRY_AGAIN

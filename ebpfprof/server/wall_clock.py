@@ -1,0 +1,20 @@
+"""A live recording's times by the host's clock, which a back end compares with its own."""
+
+import time
+
+from ebpfprof.formats.pprof import Header
+from ebpfprof.recording.reader import Recording
+from ebpfprof.units import SECOND
+
+
+def _boot_time_ns() -> int:
+    return time.time_ns() - time.monotonic_ns()
+
+
+_BOOT_TIME_AT_START_NS = _boot_time_ns()
+
+
+def corrected(header: Header, recording: Recording) -> Header:
+    """A recording's clock misses a suspend, and the step that NTP makes soon after a boot."""
+    step_s = 0 if recording.finished else round((_boot_time_ns() - _BOOT_TIME_AT_START_NS) / SECOND)
+    return header._replace(unix_ns=header.unix_ns + step_s * SECOND)
