@@ -22,10 +22,19 @@ groups:
           description: "The gc_pause profile shows the code that triggers them."
 
       - alert: EbpfprofNotRecording
-        expr: rate(ebpfprof_recorded_seconds_total[5m]) < 0.5
+        # A dead daemon has no metrics. Its target is known by its job's name, by what it served in
+        # the last day, and after that by this alert.
+        expr: >
+          rate(ebpfprof_recorded_seconds_total[5m]) < 0.5
+          or (
+            up and on (job, instance) (
+              up{job="ebpfprof"}
+              or last_over_time(ebpfprof_recorded_seconds_total[1d])
+              or ALERTS{alertname="EbpfprofNotRecording"})
+            unless on (job, instance) rate(ebpfprof_recorded_seconds_total[5m]))
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "The store of ebpfprof on {{ $labels.instance }} is not advancing."
-          description: "Its disk may be full: see `journalctl -u ebpfprof`."
+          description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."

@@ -44,4 +44,28 @@ tests:
           - exp_labels: { instance: full, severity: warning }
             exp_annotations:
               summary: "The store of ebpfprof on full is not advancing."
-              description: "Its disk may be full: see `journalctl -u ebpfprof`."
+              description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."
+
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="hosts",instance="dead"}', values: "1x10 0x2000" }
+      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="dead"}', values: "0+60x10 stale" }
+      - { series: 'up{job="ebpfprof",instance="never"}', values: "0x2010" }
+      - { series: 'up{job="hosts",instance="restarted"}', values: "1x10 0 1x2000" }
+      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="restarted"}', values: "0+60x10 stale 0+60x2000" }
+      - { series: 'up{job="hosts",instance="retired"}', values: "1x10 stale" }
+      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="retired"}', values: "0+60x10 stale" }
+      - { series: 'up{job="hosts",instance="another exporter"}', values: "0x2010" }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: EbpfprofNotRecording
+        exp_alerts: &down
+          - exp_labels: { job: hosts, instance: dead, severity: warning }
+            exp_annotations:
+              summary: "The store of ebpfprof on dead is not advancing."
+              description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."
+          - exp_labels: { job: ebpfprof, instance: never, severity: warning }
+            exp_annotations:
+              summary: "The store of ebpfprof on never is not advancing."
+              description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."
+      - { eval_time: 33h, alertname: EbpfprofNotRecording, exp_alerts: *down }
