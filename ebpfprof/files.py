@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ebpfprof.errors import UserError
+
 ELF_MAGIC = b"\x7fELF"
 
 # From asm/unistd.h and linux/openat2.h.
@@ -126,6 +128,21 @@ def locate_in_root(name: bytes, root_fd: int) -> int:
             break
     code = ctypes.get_errno()
     raise OSError(code, os.strerror(code), os.fsdecode(name))
+
+
+def check_openat2() -> str:
+    """A refusal would otherwise look like a file that is not there."""
+    try:
+        os.close(locate_in_root(b".", _AT_FDCWD))
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            raise UserError(
+                f"The system call openat2 is refused ({error.strerror}), "
+                "so no perf map or debug file can be opened.",
+                "In a systemd unit, remove RestrictSUIDSGID=yes, which DynamicUser=yes implies; "
+                "otherwise allow openat2 in the seccomp policy.",
+            ) from None
+    return "allowed"
 
 
 def close_all_except(kept: Iterable[int]) -> None:

@@ -6,11 +6,13 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from ebpfprof.binary.elf import SHT_SYMTAB, BadBinary, ElfFile
-from ebpfprof.files import open_regular
+from ebpfprof.errors import UserError
+from ebpfprof.files import check_openat2, open_regular
 from ebpfprof.recording.model import Module, ModuleKind, Names
 from ebpfprof.recording.reader import Recording
 from ebpfprof.remote.copies import LocalCopy, follow_arrivals
 from ebpfprof.remote.mounts import leads_to_remote
+from ebpfprof.stderr import warn
 from ebpfprof.symbols import NameSource
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.debug_files import open_debug_files
@@ -22,6 +24,10 @@ _ELF_KINDS = (ModuleKind.NATIVE, ModuleKind.INTERPRETER)
 
 def improve_names(recording: Recording) -> None:
     """The file is not changed. Whatever cannot be improved keeps the name that it has."""
+    try:
+        check_openat2()
+    except UserError as error:
+        warn(f"{error.cause} {error.remedy}")
     with ExitStack() as workers:
         worker = None
         for module, source in recording.modules():

@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ebpfprof.errors import UserError
+from ebpfprof.files import check_openat2
 from ebpfprof.kernel.release import (
     hardens_usercopy,
     has_nofault_fix,
@@ -180,6 +181,7 @@ REQUIREMENTS = (
     Check("locked memory", check_memlock, needs_root=True),
     Check("bpf call", check_bpf_call, needs_root=True),
     Check("perf events", check_perf_events, needs_root=True),
+    Check("openat2", check_openat2),
 )
 
 

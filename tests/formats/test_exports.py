@@ -15,6 +15,7 @@ from ebpfprof.symbols import Symbol
 from ebpfprof.text import printable
 from tests import needs, synthetic
 from tests.formats.pprof_reading import parse_pprof
+from tests.kernel import unfit
 from tests.recording import oracle
 from tests.synthetic import HOSTILE_NAMES, Frame, Sample, ebpfprof
 
@@ -207,6 +208,19 @@ def test_a_filter_that_cannot_match_says_what_there_is(recording, flags, expecte
     status, out, err = ebpfprof("export", recording, *flags.split())
     assert (status != 0, out, len(err.splitlines())) == (True, "", 2)
     assert expected in err
+
+
+def test_a_refused_openat2_is_said_and_the_export_goes_on(recording):
+    command = [
+        *unfit.without_system_call(437),
+        sys.executable,
+        "-m",
+        "ebpfprof",
+        "export",
+        recording,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "db;other 4" in result.stdout and result.stderr.count("openat2 is refused") == 1
 
 
 def test_an_empty_result_is_pointed_out(recording):

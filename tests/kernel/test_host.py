@@ -54,6 +54,7 @@ def test_a_fit_host_passes_and_keeps_no_descriptor():
         (lambda: unfit.without_capability("setuid"), "CAP_SETUID", "CapabilityBoundingSet"),
         (lambda: unfit.without_system_call(321), "refuses the bpf", "seccomp"),
         (lambda: unfit.without_system_call(298), "refuses perf_event_open", "seccomp"),
+        (lambda: unfit.without_system_call(437), "openat2 is refused", "RestrictSUIDSGID"),
         (lambda: [needs.tool("unshare"), "--map-root-user"], "user namespace", "on the host"),
         (lambda: [needs.tool("setarch"), "i686"], "this is i686", "x86-64"),
         (lambda: [needs.tool("setarch"), "--uname-2.6"], "too old", "6.1.36"),

@@ -18,6 +18,7 @@ from tests.vm import guest, kernels
 @click.option(
     "--option", "options", multiple=True, help="An addition to the kernel's command line."
 )
+@click.option("--systemd", is_flag=True, help="Boot systemd, and run the command as a service.")
 @click.option("--log", type=click.Path(dir_okay=False, path_type=Path), help="Save dmesg here.")
 def main(series, command, log, **settings):
     """Run COMMAND as root on one of Debian's kernels. Exits with its status; 124 on a fault."""

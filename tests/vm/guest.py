@@ -41,11 +41,23 @@ class Result:
     kernel_log: str
 
 
-def run(series, command, *, out=None, share=(), timeout=150, cpus=2, options=(), echo=False):
+def run(
+    series,
+    command,
+    *,
+    out=None,
+    share=(),
+    timeout=150,
+    cpus=2,
+    options=(),
+    echo=False,
+    systemd=False,
+):
     """Boot the kernel `series` and run `command` in the current folder.
 
     The host's files are read-only. /tmp, /var/tmp, /var/cache and /run are writable and start empty
     but for the paths in `share` and in `command`. The guest's $OUT is the host's folder `out`.
+    With `systemd`, that is the first process, and the command is its only service but the journal.
     """
     kernel = needs.file(kernels.KERNELS / series).resolve()
     command = [str(word) for word in command]
@@ -54,6 +66,8 @@ def run(series, command, *, out=None, share=(), timeout=150, cpus=2, options=(),
     with tempfile.TemporaryDirectory(prefix="ebpfprof-vm-") as name:
         job = Path(name)
         write_job(job, command, share)
+        if systemd:
+            write_units(job / "units")
         qemu = [
             needs.tool("qemu-system-x86_64"),
             # With a thread for each CPU, QEMU 7.2 now and then runs code that another CPU has just
@@ -62,13 +76,19 @@ def run(series, command, *, out=None, share=(), timeout=150, cpus=2, options=(),
             *("-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
             *("-cpu", "Nehalem", "-smp", str(cpus), "-m", "2G", "-serial", f"file:{job}/console"),
             *("-kernel", kernel / "vmlinux", "-initrd", write_initramfs(job, kernel)),
-            *("-append", " ".join([*KERNEL_OPTIONS, *options])),
+            *("-append", " ".join([*KERNEL_OPTIONS, tsc_option(), *options])),
             *export("host", "/", "readonly=on"),
             *export("job", job),
             *export("out", out or tempfile.mkdtemp(dir=job)),
         ]
         emulate(qemu, job, timeout, echo)
         return read_result(job, timeout)
+
+
+def tsc_option():
+    """The guest reads the host's TSC. On a busy host it can measure its rate 30 times too low."""
+    bogomips = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[1]
+    return f"tsc_early_khz={float(bogomips) * 500:.0f}"
 
 
 def export(tag, folder, *options):
@@ -96,6 +116,18 @@ def write_job(job, command, share):
     (job / "shared").write_text("".join(f"{p}\n" for p in existing if p.startswith(EMPTY_IN_GUEST)))
     for name in ("stdout", "stderr", "console", "dmesg", "status"):
         (job / name).touch()
+
+
+def write_units(folder):
+    folder.mkdir()
+    for name in ("systemd-journald.service", "systemd-journald.socket"):
+        shutil.copy(needs.file(f"/lib/systemd/system/{name}"), folder)
+    for name in ("sysinit", "basic", "shutdown"):
+        (folder / f"{name}.target").write_text("[Unit]\nDefaultDependencies=no\n")
+    (folder / "job.service").write_text(
+        "[Unit]\nWants=systemd-journald.service\nAfter=systemd-journald.service\n"
+        "[Service]\nExecStart=/run/bin/busybox sh /run/bin/job\n"
+    )
 
 
 def write_initramfs(job, kernel):
