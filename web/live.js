@@ -1,7 +1,7 @@
 // Keeps up with a live recording. New data is fetched aside, so zooming never waits for it.
 
 import { Answers } from "./context.js";
-import { askServer } from "./server.js";
+import { askServer, unfollow } from "./server.js";
 import { chosen } from "./state.js";
 
 /** @import { Extent } from "./context.js" */
@@ -20,9 +20,11 @@ const STALLED_MS = 6000;
 // A live page waits this many times as long as its last update took, to spare the profiled host.
 const REST = 9;
 
+const newName = () => Math.random().toString(36).slice(2);
+
 export class Follower {
   /** The server outlasts its run until each page that has given a name has left. */
-  #name = Math.random().toString(36).slice(2);
+  #name = newName();
   #page;
   #isDaemon;
   /** @type {Extent} What the server has. */
@@ -46,6 +48,7 @@ export class Follower {
     this.#isDaemon = summary.has_switches;
     this.#progress = this.#fetched = summary;
     addEventListener("hashchange", () => this.#release());
+    addEventListener("pagehide", () => this.#fetched.finished || this.#leave());
     addEventListener("pointerdown", (event) => (this.#pointerIsDown = event.button === 0));
     addEventListener("pointermove", (event) => (this.#pointerIsDown = event.buttons === 1));
     addEventListener("pointerup", () => {
@@ -95,7 +98,7 @@ export class Follower {
       await this.#page.prepare(next);
       [this.#held, this.#fetched] = [next, next.summary];
       await this.#release();
-      if (next.summary.finished) askServer("progress", { left: this.#name }).catch(() => {});
+      if (next.summary.finished) this.#leave();
     } catch (error) {
       this.#page.fail(error);
     }
@@ -111,6 +114,12 @@ export class Follower {
       await this.#page.show(held);
     }
     this.#showStatus();
+  }
+
+  /** It may come back: from the browser's history, or to a daemon's next run. */
+  #leave() {
+    unfollow(this.#name);
+    this.#name = newName();
   }
 
   #showStatus() {

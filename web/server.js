@@ -18,6 +18,7 @@ function takeToken() {
 }
 
 const token = takeToken();
+const authorized = () => new Headers(token ? { Authorization: `Bearer ${token}` } : {});
 /** @type {string | null} */
 let recordingStarted = null;
 
@@ -34,8 +35,8 @@ export function queryString(query) {
 
 /** @type {(path: string, query: Query, posted?: object) => Promise<Response>} */
 export async function request(path, query, posted) {
-  const headers = new Headers({ Accept: "application/octet-stream" });
-  if (token) headers.set("Authorization", `Bearer ${token}`);
+  const headers = authorized();
+  headers.set("Accept", "application/octet-stream");
   if (posted) headers.set("Content-Type", "application/json");
   // Under the page's own referrer policy a POST's Origin would be "null", which the server refuses.
   /** @type {RequestInit} */
@@ -60,6 +61,12 @@ export async function askServer(name, query) {
     throw new Error("This address now serves another recording.");
   }
   return unpack(await response.arrayBuffer());
+}
+
+/** @param {string} page that the server need not wait for, even if the page is being closed */
+export function unfollow(page) {
+  const how = { headers: authorized(), keepalive: true };
+  fetch(`api/progress?${queryString({ left: page })}`, how).catch(() => {});
 }
 
 /** @type {(format: string, query: Query) => Promise<void>} */

@@ -11,6 +11,7 @@ _LONGEST_WAIT_S = 10
 class Followers:
     def __init__(self) -> None:
         self._heard_at: dict[str, float] = {}
+        self._gone: set[str] = set()
         self._changed = threading.Condition()
 
     def __bool__(self) -> bool:
@@ -21,10 +22,12 @@ class Followers:
     def add(self, page: str) -> None:
         with self._changed:
             self._drop_silent()
-            self._heard_at[page] = time.monotonic()
+            if page not in self._gone:  # Its last question may arrive after its goodbye.
+                self._heard_at[page] = time.monotonic()
 
     def remove(self, page: str) -> None:
         with self._changed:
+            self._gone.add(page)
             self._heard_at.pop(page, None)
             self._changed.notify_all()
 

@@ -8,11 +8,13 @@ from playwright.sync_api import expect
 
 from ebpfprof.recording.model import Progress, Run
 from ebpfprof.recording.writer import Writer
+from ebpfprof.server import followers
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
 from tests import synthetic
 from tests.server.client import serving
 from tests.synthetic import SECOND, Sample
+from tests.system.host import wait_for
 from tests.web.browser import expect_table, leave, open_view, visit
 
 SECONDS = 20
@@ -33,9 +35,9 @@ class LiveRun:
         self.advance(5)
         listener = bind(WebSettings(listen))
         self.url, self.port = listener.url, listener.port
-        self._server = HttpServer(listener, path, 0)
-        self._server.start()
-        self._stopper = threading.Thread(target=self._server.stop)
+        self.server = HttpServer(listener, path, 0)
+        self.server.start()
+        self._stopper = threading.Thread(target=self.server.stop)
 
     def advance(self, seconds):
         for record in self._records:
@@ -107,6 +109,14 @@ def test_a_paused_page_hears_of_the_end_and_shows_it_when_asked(page, console, t
         page.locator(".status").click()
         expect(page.locator(".headline")).to_contain_text("17.5 s in all")
         expect(page.locator(".status")).to_have_text("Ended")
+
+
+def test_a_closed_page_is_not_waited_for(page, console, tmp_path, monkeypatch):
+    monkeypatch.setattr(followers, "_SILENCE_S", 3600)
+    with following(page, console, tmp_path / "live") as run:
+        assert run.server.site.followers
+        page.goto("about:blank")
+        wait_for(lambda: not run.server.site.followers)
 
 
 def test_a_run_that_was_cut_off_is_not_called_whole(page, console, tmp_path):

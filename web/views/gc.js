@@ -37,7 +37,7 @@ const MOSTLY = 0.98;
 const ALL_THREADS =
   "The pauses and the heap are those of the whole process. The lines are the chosen thread's.";
 const WHOLE =
-  "In an export this view shows the whole recording and all threads, not the selection. " +
+  "In an export this view shows the whole recording, not the selection. " +
   "The flame graph of GC pauses follows it.";
 
 /** @type {(ns: number | null) => string} */

@@ -14,7 +14,7 @@ import { capitalized, count, covered, percent, quantity } from "../units.js";
 
 /** @typedef {{pid: number, function: string, file: string | null, line: number | null}} Place */
 /** @typedef {{below: number, blocks: number}} Bucket */
-/** @typedef {Place & {sizes: Bucket[], lifetimes_ns: Bucket[]}} Site */
+/** @typedef {Place & {left_bytes: number, sizes: Bucket[], lifetimes_ns: Bucket[]}} Site */
 /**
  * @typedef {Place & {verdict: string, bytes_per_second: number | null, live_bytes: number,
  *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
@@ -37,7 +37,8 @@ import { capitalized, count, covered, percent, quantity } from "../units.js";
 
 const MOST_CALLERS = 4;
 const WHOLE =
-  "In an export these tables do not follow a range or a thread. The flame graphs of the heap do.";
+  "In an export these tables show the whole recording, not the selection. " +
+  "The flame graphs of the heap follow it.";
 
 /** @type {(site: Place) => string} */
 const place = ({ function: name, file, line }) =>
@@ -113,7 +114,8 @@ function histogram(title, buckets, unit) {
 function siteDetail(leak, site, windowed) {
   const path = [leak.method, ...[...leak.wrappers].reverse(), leak.function];
   const caveat = leak.verdict === "growing" ? " A cache that is still filling looks the same." : "";
-  const profile = leak.live_bytes ? "inuse_space" : "alloc_space";
+  // Blocks that were left unwatched are no longer in the profile of live bytes.
+  const profile = leak.live_bytes && !site?.left_bytes ? "inuse_space" : "alloc_space";
   return [
     div(
       "detail",
