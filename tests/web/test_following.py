@@ -1,9 +1,9 @@
 """A page that follows a recording which the test writes, a second at a time."""
 
 import contextlib
-import threading
 
 import msgspec
+import pytest
 from playwright.sync_api import expect
 
 from ebpfprof.recording.model import Progress, Run
@@ -18,6 +18,13 @@ from tests.system.host import wait_for
 from tests.web.browser import expect_table, leave, open_view, visit
 
 SECONDS = 20
+
+
+@pytest.fixture(autouse=True)
+def patient_server(monkeypatch):
+    """However slow the browser is, only its word lets the server go."""
+    monkeypatch.setattr(followers, "_SILENCE_S", 120)
+    monkeypatch.setattr(followers, "_LONGEST_WAIT_S", 120)
 
 
 class LiveRun:
@@ -37,7 +44,7 @@ class LiveRun:
         self.url, self.port = listener.url, listener.port
         self.server = HttpServer(listener, path, 0)
         self.server.start()
-        self._stopper = threading.Thread(target=self.server.stop)
+        self._stopped = False
 
     def advance(self, seconds):
         for record in self._records:
@@ -50,12 +57,12 @@ class LiveRun:
 
     def stop(self):
         """As a run does, straight after its last commit."""
-        self._stopper.start()
-        self._stopper.join()
+        if not self._stopped:
+            self._stopped = True
+            self.server.stop()
 
     def close(self):
-        if not self._stopper.ident:
-            self.stop()
+        self.stop()
         self._writer.close()
 
 
@@ -111,8 +118,7 @@ def test_a_paused_page_hears_of_the_end_and_shows_it_when_asked(page, console, t
         expect(page.locator(".status")).to_have_text("Ended")
 
 
-def test_a_closed_page_is_not_waited_for(page, console, tmp_path, monkeypatch):
-    monkeypatch.setattr(followers, "_SILENCE_S", 3600)
+def test_a_closed_page_is_not_waited_for(page, console, tmp_path):
     with following(page, console, tmp_path / "live") as run:
         assert run.server.site.followers
         page.goto("about:blank")
