@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import resource
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +13,16 @@ from ebpfprof.kernel.x86_64 import PAGE_SIZE
 from ebpfprof.process import procfs
 from ebpfprof.remote.copies import NO_ANSWER, LocalCopy
 from ebpfprof.remote.mounts import is_remote, leads_to_remote
+from ebpfprof.worker import descriptors
 from ebpfprof.worker.jobs.tables import Description
 
 VDSO = "[vdso]"
 FIRST_MODULE_ID = 0x100
 """Lower ids would make frames that look like plain addresses: see bpf/records.h."""
+CROWDED_OUT = "the profiler may open no more files"
 _DELETED = " (deleted)"
+_SPARE_DESCRIPTORS = 256
+"""Left for probes, debug files and the rest of the profiler."""
 
 
 @dataclass(eq=False)
@@ -41,6 +46,8 @@ class Binary:
     def __post_init__(self) -> None:
         self._identity = None if self.fd is None else Identity.of(self.fd)
         self._contents = self._stamp()
+        if self.fd is not None:
+            descriptors.share(self.fd)
 
     @property
     def identity(self) -> Identity | None:
@@ -83,7 +90,7 @@ class Binary:
 
     def forget_root(self) -> None:
         if self.root is not None:
-            os.close(self.root)
+            descriptors.release(self.root)
             self.root = None
 
     def close(self) -> None:
@@ -91,7 +98,7 @@ class Binary:
         if self.copy:
             self.copy.close()
         for fd in self.files:
-            os.close(fd)
+            descriptors.release(fd)
         self.fd, self.debug_files = None, []
 
     def _stamp(self) -> tuple[int, int] | None:
@@ -113,6 +120,9 @@ class Binaries:
         self.by_id: dict[int, Binary] = {}
         self._by_inode: dict[tuple[int, int], Binary] = {}
         self._by_identity: dict[Identity, Binary] = {}
+        self._latest: Binary | None = None
+        self.crowded_out: list[str] = []
+        """The paths of files that were not kept, for want of descriptors. The reader clears it."""
         self._vdso = self._add(Binary(next(self.module_ids), VDSO, _copy_vdso()))
 
     def behind(self, mapped: Mapped) -> Binary | None:
@@ -176,17 +186,32 @@ class Binaries:
         if known or not _is_elf(fd):
             os.close(fd)
             return known
-        return self._add(Binary(next(self.module_ids), path, fd, _open_root(tid)))
+        if fd >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS:
+            os.close(fd)
+            self.crowded_out.append(path)
+            return self._add(Binary(next(self.module_ids), path, None, problem=CROWDED_OUT))
+        return self._add(Binary(next(self.module_ids), path, fd, self._hold_root(tid)))
 
     def _adopt_copy(self, copy: LocalCopy, path: str, tid: int) -> Binary | None:
         known = self._by_identity.get(copy.identity) if copy.identity else None
         if (known and not known.timed_out) or not copy.is_elf:
             copy.discard()
             return known
-        return self._add(Binary(next(self.module_ids), path, copy.fd, _open_root(tid), copy=copy))
+        root = self._hold_root(tid)
+        return self._add(Binary(next(self.module_ids), path, copy.fd, root, copy=copy))
+
+    def _hold_root(self, tid: int) -> int | None:
+        """A process's files come in a row, and share one descriptor of its root folder."""
+        if (root := _open_root(tid)) is None:
+            return None
+        latest = self._latest
+        if latest and latest.root is not None and _place(latest.root) == _place(root):
+            os.close(root)
+            return descriptors.hold(latest.root)
+        return descriptors.share(root)
 
     def _add(self, binary: Binary) -> Binary:
-        self.by_id[binary.id] = binary
+        self.by_id[binary.id] = self._latest = binary
         if binary.identity:
             self._by_identity[binary.identity] = binary
         return binary
@@ -211,6 +236,12 @@ def _open_root(tid: int) -> int | None:
         return os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY)
     except OSError:
         return None
+
+
+def _place(folder: int) -> str:
+    """Tells a folder from itself in another mount namespace, without a word to its file system."""
+    with open(f"/proc/self/fdinfo/{folder}") as info:
+        return info.read()
 
 
 def _copy_vdso() -> int | None:

@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.process.binaries import Binary
@@ -78,8 +79,8 @@ class AddressSpace:
     def settled(self) -> "AddressSpace":
         return AddressSpace(mapping._replace(unsettled=False) for mapping in self.mappings)
 
-    @property
-    def binaries(self) -> list[Binary]:
+    @cached_property
+    def binaries(self) -> Sequence[Binary]:
         return list({m.binary: None for m in self.mappings if m.binary})
 
     def _overlap(self, start: int, end: int) -> slice:

@@ -1,6 +1,7 @@
 """What a user can do about each way in which a recording falls short."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,8 +54,14 @@ _FLAGS = {
 }
 
 
-def explain_truncation(reason: str) -> str:
-    """Completes "N stacks [truncated] ...", for a lower-cased `Ending` name."""
+def explain_truncation(reason: str, modules: Iterable[Module] = ()) -> str:
+    """Completes "N stacks [truncated] ...", for a lower-cased `Ending` name and the sampled code."""
+    unread = next((module for module in modules if module.problem), None)
+    if unread and reason == Ending.NO_UNWIND_INFO.name.lower():
+        return (
+            "in code that has no unwind tables, or whose file could not be read, such as"
+            f" {unread.name} ({str(unread.problem).rstrip('.')})."
+        )
     known = {ending.name.lower(): words for ending, words in _TRUNCATIONS.items()}
     return known.get(reason, "for a reason that this release does not know. Upgrade ebpfprof.")
 

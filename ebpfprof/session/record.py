@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import itertools
 import os
-import resource
 import signal
 import time
 from pathlib import Path
@@ -33,6 +32,7 @@ from ebpfprof.stacks.journal import Journal
 from ebpfprof.stacks.unwinder import Unwinder
 from ebpfprof.stderr import say
 from ebpfprof.units import SECOND
+from ebpfprof.worker import descriptors
 from ebpfprof.worker.client import Worker
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
@@ -96,8 +96,7 @@ def _collect(
             server.abandon()
 
     signals = StopSignals(interrupt)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    descriptors.raise_limit()
     cleanup.callback(worker.close)
     system = targets if isinstance(targets, System) else None
     bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))

@@ -1,10 +1,14 @@
 """Where the collector's records go, and the clock that they share."""
 
+import itertools
 import time
 from collections.abc import Callable
 
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Process, Record, Thread
+from ebpfprof.text import counted
+
+_LISTED = 3
 
 
 class Journal:
@@ -16,6 +20,7 @@ class Journal:
         """The monotonic time at which the recording's clock shows 0."""
         self._processes: dict[Image, Process] = {}
         self._threads: dict[Image, dict[int, Thread]] = {}
+        self._subjects: dict[str, dict[str, None]] = {}
         self.thread_count = 0
 
     def since_start(self, monotonic_ns: int) -> int:
@@ -24,6 +29,16 @@ class Journal:
     def notice(self, key: str, text: str) -> None:
         """Tells the user something, in the report and on the dashboard."""
         self.emit(Fact("notice", key, {"text": text}))
+
+    def notice_about(self, name: str, key: str, before: str, after: str) -> None:
+        """One notice for all the files that share a key. They are listed within its text."""
+        names = self._subjects.setdefault(key, {})
+        if name not in names:
+            names[name] = None
+            listed = ", ".join(map(as_text, itertools.islice(names, _LISTED)))
+            rest = len(names) - _LISTED
+            others = f" and {counted(rest, 'other file')}" if rest > 0 else ""
+            self.notice(key, f"{before}{listed}{others}{after}")
 
     def process_id(self, image: Image) -> int:
         if image not in self._processes:

@@ -13,6 +13,7 @@ from ebpfprof.process.space import AddressSpace, Mapping
 from ebpfprof.worker.jobs.tables import LoadSegment
 
 NO_LAYOUT = 0
+_MAX_UNSWEPT_BYTES = 2 << 20
 
 
 class _Content(NamedTuple):
@@ -33,6 +34,7 @@ class Layouts:
         self._by_content: dict[_Content, int] = {}
         self._by_space: dict[AddressSpace, int] = {}
         self._published: dict[Image, int] = {}
+        self._bytes_since_sweep = 0
 
     def publish(self, image: Image, as_of: int) -> None:
         """`as_of` is the time up to which the image is known: a later exec voids the layout."""
@@ -63,13 +65,15 @@ class Layouts:
 
     def tables_changed(self) -> None:
         self._by_space.clear()
+        if self._bytes_since_sweep > _MAX_UNSWEPT_BYTES:
+            self.sweep()
 
     def withdraw(self, image: Image) -> None:
         self._published.pop(image, None)
 
     def sweep(self) -> None:
         """Deletes unpublished layouts. A child that inherited one has its next sample deferred."""
-        used = set(self._published.values())
+        used, self._bytes_since_sweep = set(self._published.values()), 0
         self._by_space.clear()
         for content, layout in list(self._by_content.items()):
             if layout not in used:
@@ -110,6 +114,7 @@ class Layouts:
             self._delete(layout, content)
             return NO_LAYOUT
         self._by_content[content] = layout
+        self._bytes_since_sweep += len(content.mappings)
         return layout
 
     def _delete(self, layout: int, content: _Content) -> None:

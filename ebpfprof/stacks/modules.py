@@ -9,12 +9,11 @@ import numpy as np
 
 from ebpfprof.arrays import U32, U64
 from ebpfprof.kernel.maps import Map
-from ebpfprof.process.binaries import Binaries, Binary
+from ebpfprof.process.binaries import CROWDED_OUT, Binaries, Binary
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.stacks.code import CodeBook, Language
 from ebpfprof.stacks.journal import Journal, as_text
-from ebpfprof.text import shorten
 from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
@@ -48,7 +47,6 @@ class Modules:
         self._interpreters: set[int] = set()
         self._language_modules: dict[str, int] = {}
         self._languages: dict[int, Language] = {}
-        self._unread: defaultdict[str, set[str]] = defaultdict(set)
         self._kallsyms: int | None = None
         self._kernel_text: int | None = None
 
@@ -153,19 +151,19 @@ class Modules:
 
     def _mention_unread(self) -> None:
         """Even without a frame in them: their runtimes and allocators are missing too."""
-        unread = defaultdict(set)
+        lacking = "There are no names, unwind tables, runtimes or probes for "
         for binary in self._binaries.by_id.values():
-            if binary.copy and binary.copy.problem and binary.copy.is_elf:
-                unread[binary.copy.problem].add(as_text(binary.path))
-        for problem, paths in unread.items():
-            if not paths <= self._unread[problem]:
-                self._unread[problem] |= paths
-                listed = shorten(", ".join(sorted(self._unread[problem])), 200)
-                self._journal.notice(
-                    f"remote.{problem}",
-                    f"There are no names, unwind tables, runtimes or probes for {listed}, because "
-                    f"{problem}.",
+            if binary.copy and (problem := binary.copy.problem) and binary.copy.is_elf:
+                self._journal.notice_about(
+                    binary.path, f"remote.{problem}", lacking, f", because {problem}."
                 )
+        while self._binaries.crowded_out:
+            self._journal.notice_about(
+                self._binaries.crowded_out.pop(),
+                "descriptors",
+                lacking,
+                f", because {CROWDED_OUT}. Raise its limit with `ulimit -n` or LimitNOFILE=.",
+            )
 
     def hurry(self, image: Image) -> None:
         """It has ended, so its files may soon be overwritten, as by the next build."""
@@ -201,10 +199,11 @@ class Modules:
         self._naming.discard(module)
         binary = self._binaries.by_id.get(module)
         if isinstance(reply, Failure):
-            self._journal.notice(
-                f"names.{module}",
-                f"Names in {as_text(binary.path) if binary else 'the kernel'} could not be read: "
-                f"{reply.reason}. Its frames are shown as addresses.",
+            self._journal.notice_about(
+                binary.path if binary else "the kernel",
+                f"names.{reply.reason}",
+                "Names in ",
+                f" could not be read: {reply.reason}. The frames are shown as addresses.",
             )
         elif len(reply.symbols) == len(ids) and not (binary and self._overwritten(binary)):
             self._journal.emit(Names(module, reply.source, ids, reply.symbols))

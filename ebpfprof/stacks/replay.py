@@ -5,7 +5,7 @@ The kernel's own unwinder goes on with them, over a copy of the stack that is ne
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,7 +68,7 @@ class Replays:
         return {walk.image for walks in self._waiting.values() for walk in walks}
 
     @property
-    def awaited(self) -> Container[Binary]:
+    def awaited(self) -> Collection[Binary]:
         return self._waiting.keys()
 
     def receive(self, records: list[bytes], now: int) -> None:

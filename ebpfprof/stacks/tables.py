@@ -1,6 +1,7 @@
 """Brings each binary's unwind table from the cache or the worker into the kernel."""
 
-from collections.abc import Container
+import heapq
+from collections.abc import Collection
 from functools import partial
 
 from ebpfprof.kernel.maps import Map
@@ -12,7 +13,9 @@ from ebpfprof.worker.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.tables import BuildTable, Describe, Description, Table
 
+_SMALL_BYTES = 1 << 20
 _LARGE_BYTES = 32 << 20
+_GONE = "its process or its file was gone before it could be opened"
 
 
 class Tables:
@@ -23,7 +26,12 @@ class Tables:
         self._page_numbers: dict[Binary, list[int]] = {}
         self._newly_ready: list[Binary] = []
         self.loading: set[Binary] = set()
-        self._unbuilt: list[Binary] = []
+        self._undescribed: set[Binary] = set()
+        self._unbuilt: dict[int, Binary] = {}
+        self._by_size: list[tuple[int, int]] = []
+        """A heap of sizes and ids, some of which have been built out of turn."""
+        self._large: set[Binary] = set()
+        self._awaited: list[Binary] = []
         self._building = False
 
     def request(self, binary: Binary) -> None:
@@ -31,22 +39,24 @@ class Tables:
             return
         self.loading.add(binary)
         if binary.fd is None:
-            self._finish(binary, "its process or its file was gone before it could be opened")
+            self._finish(binary, binary.problem or _GONE)
         else:
-            self._worker.submit(Describe(), [binary.fd], partial(self._described, binary))
+            self._undescribed.add(binary)
+            self._describe(binary)
 
     @property
     def slow(self) -> bool:
         """A table that takes a good part of a second has yet to be built."""
-        return any(_size(binary) > _LARGE_BYTES for binary in self._unbuilt)
+        return bool(self._large)
 
-    def build_next(self, awaited: Container[Binary]) -> None:
+    def build_next(self, awaited: Collection[Binary]) -> None:
         """One at a time, so that a large library that nobody runs holds up no sample for long."""
-        if self._unbuilt and not self._building:
-            binary = min(self._unbuilt, key=lambda b: (b not in awaited, _size(b)))
-            self._unbuilt.remove(binary)
-            self._building = True
-            self._worker.submit(BuildTable(), binary.files, partial(self._built, binary))
+        self._awaited = sorted(awaited, key=_size)
+        for binary in self._undescribed.intersection(awaited):
+            # Its first request may lie behind thousands.
+            self._undescribed.remove(binary)
+            self._describe(binary, first=True)
+        self._build_next(small_only=False)
 
     def take_newly_ready(self) -> list[Binary]:
         ready, self._newly_ready = self._newly_ready, []
@@ -56,7 +66,13 @@ class Tables:
         for number in self._page_numbers.pop(binary, ()):
             self._pages.delete((binary.id, number))
 
+    def _describe(self, binary: Binary, first: bool = False) -> None:
+        self._worker.submit(Describe(), binary.files[:1], partial(self._described, binary), first)
+
     def _described(self, binary: Binary, reply: Description | Failure) -> None:
+        self._undescribed.discard(binary)
+        if binary.description or binary.ready:
+            return
         if isinstance(reply, Failure):
             self._finish(binary, reply.reason)
             return
@@ -66,7 +82,25 @@ class Tables:
         if cached := self._cache.get(binary):
             self._load(binary, cached)
         else:
-            self._unbuilt.append(binary)
+            self._unbuilt[binary.id] = binary
+            heapq.heappush(self._by_size, (_size(binary), binary.id))
+            if _size(binary) > _LARGE_BYTES:
+                self._large.add(binary)
+
+    def _build_next(self, small_only: bool) -> None:
+        if self._building or not self._unbuilt:
+            return
+        awaited = next((b for b in self._awaited if b.id in self._unbuilt), None)
+        while self._by_size[0][1] not in self._unbuilt:
+            heapq.heappop(self._by_size)
+        binary = awaited or self._unbuilt[self._by_size[0][1]]
+        if small_only and _size(binary) > _SMALL_BYTES:
+            return
+        del self._unbuilt[binary.id]
+        self._large.discard(binary)
+        self._building = True
+        first = awaited is not None
+        self._worker.submit(BuildTable(), binary.files, partial(self._built, binary), first)
 
     def _built(self, binary: Binary, reply: Table | Failure) -> None:
         self._building = False
@@ -77,6 +111,8 @@ class Tables:
         else:
             self._load(binary, reply)
             self._cache.put(binary, reply)
+        # Before a larger one, the walks that have waited for this one say what they need next.
+        self._build_next(small_only=True)
 
     def _load(self, binary: Binary, table: Table) -> None:
         numbers = self._page_numbers[binary] = []

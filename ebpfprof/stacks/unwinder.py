@@ -29,6 +29,11 @@ _UNHEARD_NS = SECOND // 10
 """News of a younger process may still be on its way."""
 # A host runs the same short programs again and again.
 _RELEASE_SYSTEM_BINARIES_NS = 120 * SECOND
+# A turn of the main loop takes time for each binary, and each binary has several jobs. So with many
+# binaries, a turn takes the replies of as many more jobs.
+_LONG_BACKLOG = 256
+_DRAIN_SECONDS = 50e-6
+_MAX_DRAIN_SECONDS = 0.25
 
 
 class Unwinder:
@@ -119,11 +124,14 @@ class Unwinder:
         self.deferred_walks += sum(len(record) != self._page_bytes for record in walks)
         changed = self._take_changed()
 
-        self._worker.pump()
+        swamped = self._worker.backlog + len(self.tables.loading) > _LONG_BACKLOG
+        seconds = min(len(self.binaries.by_id) * _DRAIN_SECONDS, _MAX_DRAIN_SECONDS)
+        self._worker.drain(seconds if swamped else 0)
         ready = self.tables.take_newly_ready()
         if ready:
             self.layouts.tables_changed()
-            self._unpublished |= {i for i in self._active if set(ready) & set(i.space.binaries)}
+            fresh = set(ready)
+            self._unpublished |= {i for i in self._active if not fresh.isdisjoint(i.space.binaries)}
         self._replays.receive(walks, now)
         # First, because every sample until then is one more walk to replay.
         self._publish(now)
@@ -243,7 +251,8 @@ class Unwinder:
         used = {b for image in self.images for space in image.spaces for b in space.binaries}
         used |= {binary for image in self.images for binary in image.expected}
         used |= self.tables.loading
-        used |= {b for b in self.binaries.by_id.values() if b.id in self.modules.awaiting_names}
+        unnamed = self.modules.awaiting_names
+        used |= {b for b in self.binaries.by_id.values() if b.id in unnamed}
         for binary in self.binaries.release_except(used):
             self.tables.evict(binary)
             self.stacks.forget_module(binary.id)

@@ -1,9 +1,10 @@
-"""The collector's handle on the worker process. Only `call` and `close` ever wait."""
+"""The collector's handle on the worker process. Only `call`, `drain` and `close` ever wait."""
 
 import os
 import select
 import signal
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 from ebpfprof import wire
 from ebpfprof.remote.copies import copy_behind, follow_arrivals
-from ebpfprof.worker import spawn
+from ebpfprof.worker import descriptors, spawn
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 from ebpfprof.worker.lane import Lane, Task
 
@@ -63,19 +64,31 @@ class Worker:
             lane.running or lane.queue for lane in self._lanes
         )
 
+    @property
+    def backlog(self) -> int:
+        """The jobs that wait for their turn."""
+        return sum(len(lane.queue) for lane in self._lanes)
+
     def fileno(self) -> int:
         """Readable when `pump` has work. It stays the same across restarts."""
         return self._epoll.fileno()
 
     def submit(
-        self, job: Job[R], files: Sequence[int], done: Callable[[R | Failure], None]
+        self,
+        job: Job[R],
+        files: Sequence[int],
+        done: Callable[[R | Failure], None],
+        first: bool = False,
     ) -> None:
-        """Queue a job with copies of `files`. A later `pump` calls `done`, exactly once."""
+        """Queue a job with copies of `files`. A later `pump` calls `done`, exactly once.
+
+        With `first` it goes to the head of its queue.
+        """
         if len(files) > MAX_FILES:
             raise ValueError(f"a job takes at most {MAX_FILES} files")
-        task = Task(job, [], done)
+        task = Task(job, [], done, first)
         try:
-            task.files.extend(map(os.dup, files))
+            task.files.extend(map(descriptors.hold, files))
         except OSError as error:
             self._finish(task, Failure(f"cannot pass a file to the worker: {error.strerror}"))
             return
@@ -105,6 +118,14 @@ class Worker:
             task, outcome = self._finished.popleft()
             task.done(outcome)
             os.eventfd_write(self._wakeup, 1)
+
+    def drain(self, seconds: float) -> None:
+        """Pumps once, and goes on for at most this long while there are jobs."""
+        deadline = time.monotonic() + seconds
+        self.pump()
+        while self.busy and (left := deadline - time.monotonic()) > 0:
+            self._epoll.poll(left)
+            self.pump()
 
     def close(self) -> None:
         """End the process. Unfinished jobs are dropped without their callbacks."""
@@ -167,6 +188,8 @@ class Worker:
                     self._epoll.register(arriving.channel, select.EPOLLIN)
             elif copies and copies[0] and copies[0].problem:
                 self._finish(task, Failure(copies[0].problem))
+            elif task.first:
+                self._lane_of(task).queue.appendleft(task)
             else:
                 self._lane_of(task).queue.append(task)
 

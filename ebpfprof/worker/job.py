@@ -1,5 +1,6 @@
 """What the worker can be asked to do, and how it answers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
@@ -54,6 +55,7 @@ class Settings(msgspec.Struct):
     job_files: list[str]
 
 
+@functools.cache
 def reply_type(kind: type[Job[Any]]) -> Any:
     """`Success[R] | Failure`, for the R that a job's class declares."""
     for ancestor in kind.__mro__:

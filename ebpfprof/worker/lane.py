@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebpfprof import wire
+from ebpfprof.worker import descriptors
 from ebpfprof.worker.job import Failure, Job, Request, reply_type
 
 _READ_BYTES = 1 << 18
@@ -21,6 +22,7 @@ class Task:
     job: Job[Any]
     files: list[int]
     done: Callable[[Any], None]
+    first: bool = False
     interrupted: bool = False
     """The worker died under this job once, perhaps for another's fault. It now runs alone."""
 
@@ -32,7 +34,7 @@ class Task:
 
     def close_files(self) -> None:
         while self.files:
-            os.close(self.files.pop())
+            descriptors.release(self.files.pop())
 
 
 class Lane:
