@@ -32,7 +32,7 @@ class Binary:
     path: str
     fd: int | None
     root: int | None = None
-    """The root folder of a process that maps it, until its debug files have been looked for."""
+    """The root folder of a process that maps it, while debug files may have to be looked for."""
     description: Description | None = None
     debug_files: list[int] = field(default_factory=list)
     problem: str | None = None

@@ -55,7 +55,7 @@ _FLAGS = {
 
 
 def explain_truncation(reason: str, modules: Iterable[Module] = ()) -> str:
-    """Completes "N stacks [truncated] ...", for a lower-cased `Ending` name and the sampled code."""
+    """Completes "N stacks [truncated] ...", for a lower-cased `Ending` name."""
     unread = next((module for module in modules if module.problem), None)
     if unread and reason == Ending.NO_UNWIND_INFO.name.lower():
         return (

@@ -1,6 +1,7 @@
 """Announces modules to the recording, and has the worker name their frames."""
 
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -14,13 +15,14 @@ from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.stacks.code import CodeBook, Language
 from ebpfprof.stacks.journal import Journal, as_text
+from ebpfprof.stacks.name_request import NameRequest
+from ebpfprof.text import shorten
 from ebpfprof.units import SECOND
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.job import Failure, Job
+from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.code import NameCode
 from ebpfprof.worker.jobs.names import (
     FoundNames,
-    NameAddresses,
     NameKernelAddresses,
     kernel_text_address,
 )
@@ -137,17 +139,13 @@ class Modules:
                 self._naming.add(module)
                 namer(module, ids, addresses, partial(self._naming.discard, module))
                 continue
-            job: Job[FoundNames]
+            binary, done = self._binaries.by_id.get(module), partial(self._named, module, ids)
             if module == KERNEL_MODULE and self._kallsyms is not None:
-                job, files = NameKernelAddresses(addresses), [self._kallsyms]
-            elif (binary := self._binaries.by_id.get(module)) is None:
-                continue
-            else:
-                job, files = NameAddresses(as_text(binary.name), addresses), binary.files
-                if not binary.description or self._overwritten(binary):
-                    continue
-            self._naming.add(module)
-            self._worker.submit(job, files, partial(self._named, module, ids))
+                self._naming.add(module)
+                self._worker.submit(NameKernelAddresses(addresses), [self._kallsyms], done)
+            elif binary and binary.description and not self._overwritten(binary):
+                self._naming.add(module)
+                NameRequest(self._worker, binary, addresses, done).submit()
 
     def _mention_unread(self) -> None:
         """Even without a frame in them: their runtimes and allocators are missing too."""
@@ -207,6 +205,20 @@ class Modules:
             )
         elif len(reply.symbols) == len(ids) and not (binary and self._overwritten(binary)):
             self._journal.emit(Names(module, reply.source, ids, reply.symbols))
+            if binary:
+                self._mention_shortfall(binary, reply)
+
+    def _mention_shortfall(self, binary: Binary, names: FoundNames) -> None:
+        if problem := names.problem:
+            self._journal.notice_about(binary.name, f"names.{problem}", "In ", f", {problem}.")
+        for unit in (*names.missing, *names.wanted):
+            self._journal.notice_about(
+                shorten(posixpath.join(unit.folder, unit.name), 200),
+                "names.split",
+                "Some code has no lines or inlined calls, because its split DWARF is missing or"
+                " from another build: ",
+                ". Put the .dwo files, or the binary's .dwp, beside the binary and record again.",
+            )
 
     def _announce(self, binary: Binary) -> None:
         self._announced.add(binary.id)

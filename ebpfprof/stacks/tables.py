@@ -131,7 +131,8 @@ class Tables:
 
     def _finish(self, binary: Binary, problem: str | None) -> None:
         binary.problem, binary.ready, binary.has_table = problem, True, problem is None
-        binary.forget_root()
+        if not (binary.debug_files or (binary.description and binary.description.may_be_split)):
+            binary.forget_root()
         self.loading.discard(binary)
         self._newly_ready.append(binary)
 

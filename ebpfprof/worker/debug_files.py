@@ -3,11 +3,12 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ebpfprof.files import ELF_MAGIC, open_regular
 from ebpfprof.remote.copies import LocalCopy
 from ebpfprof.remote.mounts import leads_to_remote
+from ebpfprof.worker.jobs.names import SplitUnit
 
 _SYSTEM_FOLDER = "/usr/lib/debug"
 _MAX_CANDIDATES = 8
@@ -19,31 +20,60 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
 
     `root_fd` is the root folder of the process that mapped `path`; our own is searched too.
     """
-    folders = [folder for folder in os.environ.get("EBPFPROF_DEBUG_DIRS", "").split(":") if folder]
     standard = list(_candidates(path, build_id, debug_link, _SYSTEM_FOLDER, beside_binary=True))
     places: list[tuple[int | None, str]] = [
         (None, candidate)
-        for folder in folders
+        for folder in _own_folders()
         for candidate in _candidates(path, build_id, debug_link, folder, beside_binary=False)
     ]
     if os.environ.get("DEBUGINFOD_URLS") and _BUILD_ID.fullmatch(build_id):
         places.append((None, f"{_debuginfod_cache()}/{build_id}/debuginfo"))
+    return _open_all(places, root_fd, standard, _MAX_CANDIDATES)
+
+
+def open_split_files(
+    root_fd: int | None, path: str, units: Iterable[SplitUnit], most: int
+) -> list[int]:
+    """The same for split DWARF: the binary's package, and the .dwo files of these units."""
+    home, own_name = posixpath.split(path)
+    names, standard = [f"{own_name}.dwp"], [f"{path}.dwp", f"{_SYSTEM_FOLDER}{path}.dwp"]
+    for unit in units:
+        names.append(posixpath.basename(unit.name))
+        # A build folder may have been moved as a whole.
+        standard += [
+            posixpath.join(home, *parts)
+            for parts in ((unit.folder, unit.name), (unit.name,), names[-1:])
+        ]
+    places: list[tuple[int | None, str]] = [
+        (None, f"{folder}/{name}") for folder in _own_folders() for name in names
+    ]
+    return _open_all(places, root_fd, list(dict.fromkeys(standard)), most)
+
+
+def _own_folders() -> list[str]:
+    return [folder for folder in os.environ.get("EBPFPROF_DEBUG_DIRS", "").split(":") if folder]
+
+
+def _open_all(
+    places: list[tuple[int | None, str]], root_fd: int | None, standard: list[str], most: int
+) -> list[int]:
+    """`places` are roots and paths. `standard` paths follow, in the target's root and ours."""
     # Even our own root is given as a descriptor, since that rules out /proc's links to open files.
     own_root = os.open("/", os.O_PATH)
     for root in (own_root,) if root_fd is None else (root_fd, own_root):
-        places += [(root, candidate) for candidate in standard]
+        places = places + [(root, candidate) for candidate in standard]
     found: dict[tuple[int, int], int] = {}
     for place, candidate in places:
         try:
             if place is not None and leads_to_remote(candidate, place):
-                _copy_into(found, LocalCopy(candidate, place))
+                _copy_into(found, LocalCopy(candidate, place), most)
                 continue
             descriptor = open_regular(candidate, place)
         except OSError:
             continue
         status = os.fstat(descriptor)
         identity = status.st_dev, status.st_ino
-        if identity in found or len(found) == _MAX_CANDIDATES or not _is_elf(descriptor, status):
+        if identity in found or len(found) == most or not _is_elf(descriptor, status):
             os.close(descriptor)
         else:
             found[identity] = descriptor
@@ -51,8 +81,8 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
     return list(found.values())
 
 
-def _copy_into(found: dict[tuple[int, int], int], copy: LocalCopy) -> None:
-    if copy.identity and copy.identity[:2] not in found and len(found) < _MAX_CANDIDATES:
+def _copy_into(found: dict[tuple[int, int], int], copy: LocalCopy, most: int) -> None:
+    if copy.identity and copy.identity[:2] not in found and len(found) < most:
         found[copy.identity[:2]] = copy.fd
         copy.drop_handle()
     else:

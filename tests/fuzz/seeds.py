@@ -87,6 +87,7 @@ class GoProgram:
         elf = ElfFile(self._fd)
         module, section = find_module(elf), elf.section_header(".gopclntab")
         go, table = GoFunctions(elf, module), module.table
+        function_data = go.function_data
         chosen = sorted({go.find(name) for name in _GO_FUNCTIONS} - {None})
         names, units, _, pc_tables, index = struct.unpack_from("<5Q", table, 32)
         rows = [struct.unpack_from("<II", table, index + 8 * n) for n in [*chosen, chosen[-1] + 1]]
@@ -98,7 +99,7 @@ class GoProgram:
             words = struct.unpack_from("<24I", table, index + record)
             places |= {(index + record, 96), (names + words[1], 24), (units + 4 * words[8], 8)}
             places |= {(pc_tables + at, 32) for at in (*words[4:7], *words[12:14]) if at < index}
-            trees += [module.function_data + at for at in words[16:19] if at < len(table)]
+            trees += [function_data + at for at in words[16:19] if at < len(table)]
         self._places = sorted((section.offset + at, size) for at, size in places)
         self._places += [(_offset(elf, address), 32) for address in trees if elf.read(address, 1)]
         image = elf.read_at(0, elf.size)

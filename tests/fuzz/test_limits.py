@@ -82,7 +82,7 @@ def test_a_function_with_too_much_cfi(sparse):
 def test_too_many_go_functions():
     header = struct.pack("<I4xQ56x", GO_1_20, 2**21 + 1)
     with pytest.raises(BadBinary, match="more than 2097152 Go functions"):
-        GoFunctions(None, GoModule(header, 0, 0))
+        GoFunctions(None, GoModule(header, 0, []))
 
 
 def test_notes_that_are_too_large():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import struct
 import subprocess
 from collections import Counter
 
@@ -73,6 +74,49 @@ def test_stripping_changes_no_name_and_no_place(release, source, flags, tmp_path
             assert sources.find(name).address == listed[name].start
         assert sources.find("runtime.nanotime1").address == listed["runtime.nanotime1.abi0"].start
         assert sources.find("mallocgc") is None
+
+
+def with_moduledata(change, folder):
+    """The tour, and a copy of it in which `change` has had its way with the words of moduledata."""
+    program = build_go("current", "tour")
+    with naming.opened(program) as (file,):
+        elf = ElfFile(file)
+        module = Sources.of(elf).find("runtime.firstmoduledata").address
+        (at,) = [
+            s.offset + module - s.address for s in elf.segments if 0 <= module - s.address < s.size
+        ]
+    image = bytearray(program.read_bytes())
+    struct.pack_into("<56Q", image, at, *change(struct.unpack_from("<56Q", image, at))[:56])
+    (folder / "changed").write_bytes(image)
+    return program, folder / "changed"
+
+
+def code_of_main(program):
+    return [at for name, code in naming.nm(program).items() if name[:5] == "main." for at in code]
+
+
+@pytest.mark.parametrize("added", [3, 9], ids=["as in Go 1.27", "further"])
+def test_inlined_calls_are_found_when_gofunc_moves(added, tmp_path):
+    program, moved = with_moduledata(lambda w: w[:38] + (w[37],) * added + w[38:], tmp_path)
+    found = naming.names(code_of_main(program), moved)
+    assert found == naming.names(code_of_main(program), program)
+    assert found.problem is None and max(map(len, found.symbols)) > 1
+
+
+def test_without_gofunc_the_loss_of_inlined_calls_is_said(tmp_path):
+    program, changed = with_moduledata(lambda w: w[:38] + (w[37],) * 18, tmp_path)
+    found, truth = (naming.names(code_of_main(program), each) for each in (changed, program))
+    assert "inlined calls" in found.problem
+    for ours, right in zip(found.symbols, truth.symbols, strict=True):
+        assert ours == right or [(s.function, s.line) for s in ours] == [(right[0].function, None)]
+
+
+def test_an_unknown_layout_is_said_and_names_nothing_wrongly(tmp_path):
+    program, changed = with_moduledata(lambda w: (*w[:19], 0, 0, *w[19:]), tmp_path)
+    naming.run("strip", changed)
+    found = naming.names(code_of_main(program), changed)
+    assert "not understood" in found.problem
+    assert not any(chain[0].named for chain in found.symbols)
 
 
 def test_c_is_not_go():

@@ -3,7 +3,7 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Self
 
@@ -21,6 +21,7 @@ MAX_STEPS = 1 << 16
 MAX_INLINING = 100
 MAX_STRING = 1 << 14
 MAX_NAMESAKES = 16
+TREES_TRIED = 16
 
 # Places of 32-bit words in `_func`, from runtime/runtime2.go.
 _NAME, STACK_DEPTHS, _FILES, _LINES, _TABLE_COUNT, _UNIT = 1, 4, 5, 6, 7, 8
@@ -69,6 +70,16 @@ class GoFunctions:
     def flags(self) -> I64:
         return self.column(self._record_words - 1) >> 8 & 0xFF
 
+    @cached_property
+    def function_data(self) -> int | None:
+        """The address that inlining trees count from: the one at which most of a few make sense."""
+        trials = list(islice(self._last_inlined_calls(), TREES_TRIED))
+        for anchor in self._module.anchors:
+            sound = sum(bool(self._read_call(anchor, *trial)[0]) for trial in trials)
+            if 4 * sound >= 3 * len(trials):
+                return anchor
+        return None
+
     def name(self, function: int) -> str:
         return self._string(self._names + self._word(function, _NAME))
 
@@ -113,16 +124,33 @@ class GoFunctions:
 
         The name is empty if the tree is bad.
         """
+        table, tree = self._inlining(function)
+        if (index := self._value(table, offset)) < 0:
+            return None
+        if self.function_data is None:
+            return "", 0, 0
+        return self._read_call(self.function_data, function, tree, index)
+
+    def _inlining(self, function: int) -> tuple[int, int]:
+        """The table of each address's place in the function's tree, or 0; and the tree's offset."""
         tables, first = self._word(function, _TABLE_COUNT), self._record_words
         data_count = self._word(function, first - 1) >> 24
         if tables <= _INLINE_INDEX_TABLE or data_count <= _INLINE_TREE_DATA:
-            return None
-        index = self._value(self._word(function, first + _INLINE_INDEX_TABLE), offset)
+            return 0, 0
         tree = self._word(function, first + tables + _INLINE_TREE_DATA)
-        if index < 0 or tree == _ABSENT:
-            return None
+        return 0 if tree == _ABSENT else self._word(function, first + _INLINE_INDEX_TABLE), tree
+
+    def _last_inlined_calls(self) -> Iterator[tuple[int, int, int]]:
+        """A function, its tree and its last place there, which depends on the size of an entry."""
+        count = len(self.starts)
+        for function in range(0, count, 1 + count // (16 * TREES_TRIED)):
+            table, tree = self._inlining(function)
+            if (index := max(self._steps(table)[1])) >= 0:
+                yield function, tree, index
+
+    def _read_call(self, anchor: int, function: int, tree: int, index: int) -> tuple[str, int, int]:
         size = struct.calcsize(self._call)
-        call = self._elf.read(self._module.function_data + tree + index * size, size)
+        call = self._elf.read(anchor + tree + index * size, size)
         name, parent, *start_line = struct.unpack(self._call, call) if len(call) == size else (0, 0)
         at = self._names + name
         sound = name > 0 and self.data[at - 1 : at] == b"\0"

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from ebpfprof.binary.elf import BadBinary, ElfFile
 from ebpfprof.binary.elf_records import own_relocations
 
-GO_1_18, GO_1_20 = 0xFFFFFFF0, 0xFFFFFFF1
+GO_1_20 = 0xFFFFFFF1
 MAX_BYTES = 256 << 20
 MAX_CANDIDATES = 16
 
@@ -19,8 +19,9 @@ _SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _HEADER = re.compile(rb"[\xf0\xf1]\xff\xff\xff\0\0\x01\x08")
 _R_X86_64_RELATIVE = 8
 # Places of words in `moduledata`, from runtime/symtab.go.
-_NAMES, _TEXT, _WORDS = 1, 22, 41
-_FUNCTION_DATA = {GO_1_18: 38, GO_1_20: 40}
+_NAMES, _FIRST_PC, _LAST_PC, _TEXT, _TEXT_END = 1, 20, 21, 22, 23
+# `gofunc` is word 38 in Go 1.18, 40 from Go 1.20 and 43 in Go 1.27, which kept the magic number.
+_FIRST_ANCHOR, _WORDS = 32, 64
 
 
 class GoModule(NamedTuple):
@@ -28,8 +29,8 @@ class GoModule(NamedTuple):
     """From `pcHeader` on."""
     text: int
     """The address that functions' entries count from."""
-    function_data: int
-    """The address that their inlining trees count from."""
+    anchors: Sequence[int]
+    """One of these is the address that their inlining trees count from."""
 
 
 def is_go(elf: ElfFile) -> bool:
@@ -39,11 +40,16 @@ def is_go(elf: ElfFile) -> bool:
 
 def find_module(elf: ElfFile) -> GoModule:
     for address, table in islice(_tables(elf), MAX_CANDIDATES):
-        magic, names = struct.unpack_from("<I28xQ", table.ljust(40, b"\0"))
+        (names,) = struct.unpack_from("<32xQ", table.ljust(40, b"\0"))
         for words in _structures_pointing_at(elf, address):
-            if len(words) == _WORDS and words[_NAMES] == address + names:
-                return GoModule(table, words[_TEXT], words[_FUNCTION_DATA[magic]])
+            if len(words) > _FIRST_ANCHOR and words[_NAMES] == address + names and _has_text(words):
+                return GoModule(table, words[_TEXT], words[_FIRST_ANCHOR:])
     raise BadBinary("it has no function table of Go 1.18 or later")
+
+
+def _has_text(words: list[int]) -> bool:
+    """If a new Go moves these words, every name would be another function's."""
+    return 0 < words[_TEXT] <= words[_FIRST_PC] < words[_LAST_PC] <= words[_TEXT_END]
 
 
 def _tables(elf: ElfFile) -> Iterator[tuple[int, bytes]]:

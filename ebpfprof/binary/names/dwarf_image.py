@@ -35,14 +35,15 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.
 
 def dwarf_sections(elf: ElfFile) -> dict[str, Contents]:
     """By their names without `.debug_`."""
-    sections: dict[str, Contents] = {}
-    for name in _SECTIONS:
-        if header := elf.section_header(f".debug_{name}"):
-            if header.offset + header.size > elf.size:
-                raise BadBinary("the file is truncated")
-            compressed = header.flags & SHF_COMPRESSED or header.name.startswith(".z")
-            sections[name] = elf.contents(header) if compressed else header
-    return sections
+    headers = {name: elf.section_header(f".debug_{name}") for name in _SECTIONS}
+    return {name: contents_of(elf, header) for name, header in headers.items() if header}
+
+
+def contents_of(elf: ElfFile, header: SectionHeader) -> Contents:
+    if header.offset + header.size > elf.size:
+        raise BadBinary("the file is truncated")
+    compressed = header.flags & SHF_COMPRESSED or header.name.startswith(".z")
+    return elf.contents(header) if compressed else header
 
 
 def size_of(section: Contents) -> int:

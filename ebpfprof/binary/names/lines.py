@@ -12,7 +12,9 @@ from ebpfprof.arrays import I64, U64
 from ebpfprof.binary.elf import BadBinary, ElfFile, SectionHeader
 from ebpfprof.binary.names import dwz
 from ebpfprof.binary.names.dwarf_image import Contents, dwarf_sections, read, size_of
+from ebpfprof.binary.names.skeletons import Skeletons
 from ebpfprof.binary.names.sources import unless_corrupt
+from ebpfprof.binary.names.split_dwarf import SplitUnits
 from ebpfprof.binary.names.symcache import Place, SymCache
 
 _UNLISTED = -1
@@ -32,6 +34,9 @@ class Lines:
             raise BadBinary("its debug info has no line table")
         self._caches: dict[int, Sequence[SymCache]] = {}
         self._cache_bytes = 0
+        self._base = elf.segments[0].address if elf.segments else 0
+        skeletons = Skeletons(elf, self._sections)
+        self.split = SplitUnits(skeletons, self._base) if skeletons else None
         abbreviations = read(elf, self._sections["abbrev"])
         # After link-time optimisation or dwz, units refer to each other and cannot be taken apart.
         whole = supplement or any(pair in abbreviations for pair in _CROSS_REFERENCES)
@@ -39,13 +44,14 @@ class Lines:
         self._starts, self._ends, self._units = _address_ranges(listing.data if listing else b"")
         if not len(self._units):
             views = dwz.views(elf, self._sections, supplement) if supplement else [self._sections]
-            self._remember([_UNLISTED], [SymCache(elf, view) for view in views])
+            self._remember([_UNLISTED], [SymCache(elf, view, self._base) for view in views])
             self._sections = {}
 
     @property
     def nbytes(self) -> int:
         inflated = (s for s in self._sections.values() if not isinstance(s, SectionHeader))
-        return self._cache_bytes + sum(map(len, inflated)) + 3 * self._units.nbytes
+        split = self.split.nbytes if self.split else 0
+        return split + self._cache_bytes + sum(map(len, inflated)) + 3 * self._units.nbytes
 
     def places(self, addresses: U64) -> Iterator[list[Place]]:
         """For each address the calls that lead to it, outermost first; none if unknown."""
@@ -56,7 +62,10 @@ class Lines:
             units = np.where(listed, self._units[nearest], _UNLISTED).tolist()
         self._index(set(units) - self._caches.keys())
         for unit, address in zip(units, addresses.tolist(), strict=True):
-            chain: list[Place] = []
+            if self.split and (chain := self.split.places(address)):
+                yield chain
+                continue
+            chain = []
             for cache in self._caches[unit]:
                 places = cache.places(address)
                 chain = _merged(chain, places) if len(chain) == len(places) else chain or places
@@ -84,7 +93,7 @@ class Lines:
         for unit in units:
             info += read(self._elf, section, unit, self._unit_end(unit))
         sections: dict[str, Contents] = self._sections | {"info": info}
-        cache = unless_corrupt(SymCache, self._elf, sections) if info else None
+        cache = unless_corrupt(SymCache, self._elf, sections, self._base) if info else None
         if cache is None and len(keys) > 1:  # Find the damaged unit, and keep the others.
             for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
                 self._index_together(half, half)

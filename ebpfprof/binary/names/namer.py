@@ -11,6 +11,7 @@ from ebpfprof.binary.names.extents import Extents
 from ebpfprof.binary.names.lines import Lines
 from ebpfprof.binary.names.plt import Plt
 from ebpfprof.binary.names.sources import Sources, unless_corrupt
+from ebpfprof.binary.names.split_dwarf import SplitUnits
 from ebpfprof.binary.names.symcache import Place
 from ebpfprof.symbols import NameSource, Symbol
 
@@ -36,6 +37,14 @@ class Namer:
     def nbytes(self) -> int:
         lines = self._lines.nbytes if self._lines else 0
         return self._sources.nbytes + self._extents.nbytes + lines
+
+    @property
+    def split(self) -> SplitUnits | None:
+        return self._lines.split if self._lines else None
+
+    @property
+    def go_problem(self) -> str | None:
+        return self._sources.go_problem
 
     def symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         """For each address: its function, then those inlined into it, outermost first."""

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from ebpfprof.binary.elf import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
 from ebpfprof.binary.go.functions import GoFunctions
+from ebpfprof.binary.go.module import is_go
 from ebpfprof.binary.names.symbol_table import Definition, SymbolKind, SymbolTable
 
 T = TypeVar("T")
@@ -88,6 +89,21 @@ class Sources:
     @cached_property
     def go(self) -> GoFunctions | None:
         return unless_corrupt(GoFunctions.of, self.binary) if self.binary else None
+
+    @cached_property
+    def go_problem(self) -> str | None:
+        """What a Go binary's frames lack, and why."""
+        if self.go and self.go.function_data is None:
+            return (
+                "inlined calls and their lines are left out, because the table of them was not"
+                " found. If it was built with a new Go, upgrade ebpfprof"
+            )
+        if self.go is None and self.binary and unless_corrupt(is_go, self.binary):
+            return (
+                "Go's table of functions was not understood, so names, lines and stacks may be"
+                " missing. Build it with Go 1.18 or later, or if it is that new, upgrade ebpfprof"
+            )
+        return None
 
     @property
     def nbytes(self) -> int:

@@ -27,9 +27,9 @@ class Place(NamedTuple):
 
 
 class SymCache:
-    def __init__(self, elf: ElfFile, sections: Mapping[str, Contents]) -> None:
-        # A SymCache holds 32-bit offsets from the start of the first segment.
-        self._base = elf.segments[0].address if elf.segments else 0
+    def __init__(self, elf: ElfFile, sections: Mapping[str, Contents], base: int) -> None:
+        """It holds 32-bit offsets from `base`, which is the start of the binary's first segment."""
+        self._base = base
         with image(elf, sections, self._base) as memory, _ffi.from_buffer(memory) as data:
             try:
                 cache: Any = next(Archive.from_bytes(data).iter_objects()).make_symcache()

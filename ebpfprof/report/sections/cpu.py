@@ -62,7 +62,8 @@ class Cpu(Section):
         for reason, count in health.truncated.items():
             if count >= _WORTH_A_REASON * health.samples:
                 stacks = f"{text.counted(count, 'stack')} ({text.percent(count / health.samples)})"
-                notices.append(f"{stacks} [truncated] {explain_truncation(reason)}")
+                why = explain_truncation(reason, [module for module, _, _ in health.modules])
+                notices.append(f"{stacks} [truncated] {why}")
         for module, _, unnamed in sorted(health.modules, key=lambda m: -m.unnamed_weight)[:3]:
             if (share := self._share(unnamed)) >= _WORTH_ADVICE:
                 notices.append(explain_missing_names(self.recording, module, share))

@@ -15,6 +15,7 @@ from ebpfprof.worker.job import Job
 if TYPE_CHECKING:
     from ebpfprof.binary.names.kallsyms import KernelSymbols
     from ebpfprof.binary.names.sources import Identity
+    from ebpfprof.binary.names.split_dwarf import SplitUnits
 
 _KALLSYMS_SECONDS = 10
 # On older kernels a few hundred per-CPU variables come before `_text`.
@@ -23,27 +24,57 @@ _KALLSYMS_HEAD = 1 << 18
 _kallsyms: dict[tuple[int, int], tuple[float, "KernelSymbols"]] = {}
 
 
+class SplitUnit(msgspec.Struct, frozen=True):
+    """A compilation unit whose debug info is in a .dwo file, or in the binary's .dwp."""
+
+    id: int
+    folder: str
+    name: str
+
+
 class FoundNames(msgspec.Struct):
     source: NameSource
     symbols: list[list[Symbol]]
     """For each address: the function, then the functions inlined into it, outermost first."""
+    wanted: list[SplitUnit] = []
+    """Some addresses lack their lines until the job is run again with these units' files."""
+    missing: list[SplitUnit] = []
+    """None of the files held these."""
+    problem: str | None = None
+    """What else the names lack, and why."""
 
 
 class NameAddresses(Job[FoundNames]):
-    """Names ELF addresses. The files are the binary, then any candidates for its debug file."""
+    """Names ELF addresses.
+
+    The files are the binary, any candidates for its debug file, and last those for `offered`.
+    """
 
     seconds: ClassVar[float] = 240.0  # Half of it is for debuginfod.
 
     module_name: str
     addresses: U64
     dwarf: bool = True
+    offered: tuple[SplitUnit, ...] = ()
+    offered_files: int = 0
 
     def run(self, files: Sequence[int]) -> FoundNames:
         from ebpfprof.binary.names import cache
 
-        with cache.namer_for(files, self._identity(), self.dwarf) as namer:
+        own = len(files) - self.offered_files
+        with cache.namer_for(files[:own], self._identity(), self.dwarf) as namer:
+            wanted, missing = self._load(namer.split, files[own:]) if namer.split else ([], [])
             symbols = namer.symbols(self.module_name, self.addresses)
-            return FoundNames(namer.source, symbols)
+            return FoundNames(namer.source, symbols, wanted, missing, namer.go_problem)
+
+    def _load(
+        self, split: "SplitUnits", files: Sequence[int]
+    ) -> tuple[list[SplitUnit], list[SplitUnit]]:
+        addresses, offered = self.addresses.tolist(), {unit.id for unit in self.offered}
+        split.load([s for s in split.skeletons_at(addresses) if s.unit_id in offered], files)
+        units = {SplitUnit(*s[:3]): found for s, found in split.skeletons_at(addresses).items()}
+        wanted = [unit for unit, found in units.items() if found is None]
+        return wanted, [unit for unit, found in units.items() if found is False]
 
     def fallback(self) -> Self | None:
         return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None

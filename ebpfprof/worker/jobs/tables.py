@@ -28,6 +28,8 @@ class Description(msgspec.Struct):
     build_id: str
     debug_link: str
     debug_link_crc: int
+    may_be_split: bool = False
+    """Its debug info may lie in .dwo files."""
 
 
 class Describe(Job[Description]):
@@ -39,7 +41,8 @@ class Describe(Job[Description]):
         from ebpfprof.binary.elf import ElfFile
 
         with ElfFile(files[0]) as elf:
-            return Description(load_segments(elf), elf.build_id, *(elf.debug_link or ("", 0)))
+            link, split = elf.debug_link or ("", 0), bool(elf.section_header(".debug_addr"))
+            return Description(load_segments(elf), elf.build_id, *link, split)
 
 
 class Table(msgspec.Struct):
