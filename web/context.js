@@ -1,5 +1,6 @@
 // What a view is given: the user's filters, and the documents that answer them.
 
+import { recordedIn } from "./gaps.js";
 import { queryString } from "./server.js";
 import { chosen, chosenRange } from "./state.js";
 import { Tree } from "./tree.js";
@@ -19,7 +20,13 @@ import { Tree } from "./tree.js";
  *   the function that draws. That is called only if the user has not moved on, and may return an
  *   empty state to be shown instead of `element`.
  *
- * @typedef {{name: string, unit: string, title: string, level: boolean, collected: boolean}} Profile
+ * @typedef {object} Profile
+ * @property {string} name
+ * @property {string} unit
+ * @property {string} title
+ * @property {boolean} level
+ * @property {boolean} collected
+ * @property {Range[]} gaps when it was not recorded
  *
  * @typedef {{duration_s: number, finished: boolean}} Extent How far a recording had come.
  *
@@ -95,6 +102,8 @@ export class Context {
     this.selection = chosenRange("", this.whole);
     /** The time that the views cover. */
     this.range = this.selection ?? this.whole;
+    /** How long of that the profile was recorded. Divide by this to get a rate. */
+    this.seconds = recordedIn(this.range, this.profile.gaps);
     /** @type {Query} */
     this.filters = {
       profile: this.profile.name,

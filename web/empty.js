@@ -32,7 +32,11 @@ export function collectorOff(profile) {
 }
 
 /** @param {Context} context */
-export function nothingSelected({ selection, filters, summary, profile }) {
+export function nothingSelected({ selection, seconds, filters, summary, profile }) {
+  if (selection && !seconds) {
+    const all = button("Show all the time", () => choose({ from: null, to: null }));
+    return emptyState(`${profile.title}: not recorded at this time`, all);
+  }
   if (selection || filters.pid || filters.thread) {
     return emptyState(
       "Nothing matches these filters",

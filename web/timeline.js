@@ -1,6 +1,7 @@
 // The tracks above every view. Dragging over them selects the time that the views cover.
 
 import { div, fill, h, hideTip, showTip, span, surface, themed } from "./dom.js";
+import { hatching, inGap } from "./gaps.js";
 import { choose, chosen, chosenRange, rangeChanges } from "./state.js";
 import { loadTracks } from "./tracks.js";
 import { clock, period, roundStep } from "./units.js";
@@ -87,9 +88,14 @@ export class Timeline {
       showTip(event, period(drag.range));
       return;
     }
-    const readings = this.#tracks.map(({ title, values, start, bucket, format }) => {
+    const readings = this.#tracks.map(({ title, values, start, bucket, gaps, format }) => {
       const value = values[Math.floor((time - start) / bucket)];
-      return value !== undefined && div("", span("muted", `${title} `), format(value));
+      if (value === undefined) return null;
+      return div(
+        "",
+        span("muted", `${title} `),
+        inGap(time, gaps) ? "not recorded" : format(value),
+      );
     });
     showTip(event, div("name", clock(time)), ...readings);
   }
@@ -129,7 +135,8 @@ export class Timeline {
       pen.fillStyle = themed("muted");
       if (x(tick * step) < width - 40) pen.fillText(clock(tick * step), x(tick * step) + 5, 10);
     }
-    this.#tracks.forEach(({ values, start, bucket, peak, colour }, index) => {
+    const hatched = hatching(pen);
+    this.#tracks.forEach(({ values, start, bucket, gaps, peak, colour }, index) => {
       const floor = AXIS + track * (index + 1);
       pen.beginPath();
       pen.moveTo(x(start) - 1, floor);
@@ -144,6 +151,12 @@ export class Timeline {
       pen.globalAlpha = 0.3;
       pen.fill();
       pen.globalAlpha = 1;
+      pen.fillStyle = hatched;
+      for (const { from, to } of gaps) {
+        const [left, top, across] = [x(from), floor - track + 1, x(to) - x(from)];
+        pen.clearRect(left, top, across, track);
+        pen.fillRect(left, top, across, track);
+      }
     });
 
     const selected = this.#drag?.range ?? selection;

@@ -1,8 +1,10 @@
 // The series that the timeline draws.
 
+import { inGap, recordedIn } from "./gaps.js";
 import { intensity, isRate, largest, quantity, roundStep } from "./units.js";
 
 /** @import { Context, Profile } from "./context.js" */
+/** @import { Range } from "./state.js" */
 
 /**
  * @typedef {object} Track
@@ -11,6 +13,7 @@ import { intensity, isRate, largest, quantity, roundStep } from "./units.js";
  * @property {number} start
  * @property {number} bucket
  * @property {Float64Array} values
+ * @property {Range[]} gaps
  * @property {number} peak
  * @property {(value: number) => string} format
  */
@@ -21,6 +24,16 @@ const FINEST_S = 0.1;
 /** @type {Record<string, string>} Shown whenever they were collected. */
 const STANDING = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
 
+/**
+ * A level is taken at its bucket's end. In a gap that is unknown, not zero: the one before holds.
+ * @type {(levels: Float64Array, start: number, bucket: number, gaps: Range[]) => Float64Array}
+ */
+function heldInGaps(levels, start, bucket, gaps) {
+  return levels.map((level, at) => {
+    return at && inGap(start + (at + 1) * bucket, gaps) ? Math.max(level, levels[at - 1]) : level;
+  });
+}
+
 /** @type {(context: Context, profile: Profile) => Promise<Track>} */
 async function profileTrack(context, profile) {
   const { from, to } = context.window;
@@ -30,15 +43,22 @@ async function profileTrack(context, profile) {
   const weights = (await context.get("timeline", query)).weights;
   // A sliver of a last bucket would turn one sample into a spike.
   const whole = weights.subarray(0, Math.max(Math.round((to - from) / bucket), 1));
-  const values = isRate(profile)
-    ? whole.map((weight, at) => weight / Math.min(bucket, to - from - at * bucket))
-    : weights;
+  /** @type {(weight: number, at: number) => number} */
+  const perSecond = (weight, at) => {
+    const range = { from: from + at * bucket, to: Math.min(from + (at + 1) * bucket, to) };
+    // So would one beside a gap. An old minute's sum stands at its start, which may be in a gap.
+    const seconds = recordedIn(range, profile.gaps);
+    return weight / (seconds >= FINEST_S / 2 ? seconds : range.to - range.from);
+  };
+  const amounts = profile.level ? heldInGaps(weights, from, bucket, profile.gaps) : weights;
+  const values = isRate(profile) ? whole.map(perSecond) : amounts;
   return {
     title: profile.title,
     colour: STANDING[profile.name] ?? "accent",
     start: from,
     bucket,
     values,
+    gaps: profile.gaps,
     peak: largest(values),
     format: (value) => intensity(value, 1, profile),
   };
@@ -48,13 +68,16 @@ async function profileTrack(context, profile) {
 async function memoryTrack(context) {
   const rss = await context.get("rss", { pid: context.filters.pid });
   if (!rss?.weights.length) return null;
+  const { gaps } = context.summary.profiles[0]; // Those of the CPU, which every run samples.
+  const [from, to] = [context.window.from / rss.bucket_s, context.window.to / rss.bucket_s];
   return {
     title: "Resident memory",
     colour: "track-rss",
     start: rss.start_s,
     bucket: rss.bucket_s,
-    values: rss.weights,
-    peak: largest(rss.weights),
+    values: heldInGaps(rss.weights, rss.start_s, rss.bucket_s, gaps),
+    gaps,
+    peak: largest(rss.weights.subarray(Math.floor(from), Math.ceil(to))),
     format: (value) => quantity(value, "bytes"),
   };
 }

@@ -65,6 +65,7 @@ const BUSY_AT_ONCE = {
  * @param {{name: string, unit: string}} profile
  */
 export function rate(value, profile) {
+  if (!Number.isFinite(value)) return "–"; // over a time that was not recorded
   const noun = BUSY_AT_ONCE[profile.name];
   if (!noun) return `${quantity(value, profile.unit)}/s`;
   if (value > 0 && value < 5e5) return `<0.001 ${noun}`;

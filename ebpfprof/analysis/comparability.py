@@ -7,6 +7,7 @@ from ebpfprof import text
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.matching import Matching
+from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.tree import CallTree
 
@@ -28,6 +29,11 @@ def gaps(recording: Recording, profile: str, side: str) -> Iterator[str]:
         yield (
             f"In {side} the heap was watched in windows, so its amounts are {caveat}."
             " Record with --heap exact to compare them."
+        )
+    if profile in LEFT_PROFILES and (left := Heap(recording).total.left_bytes):
+        yield (
+            f"In {side}, {text.size(left)} stopped counting as live without being freed, at an"
+            " exit, a switch or a restart. Compare times before those."
         )
     if profile == "gc_pause":
         shares = [each.coverage for each in pauses.summaries(recording) if pauses.windowed(each)]

@@ -114,6 +114,7 @@ class Store(Writer):
                 if self._failed_s is None:
                     self._tend()
             self._tended_s = self._now_s
+        self._as_written = None
         with contextlib.suppress(sqlite3.Error):
             self._as_written = self._whereabouts.stamp(), self._database.execute(_RUNS).fetchone()
 

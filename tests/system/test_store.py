@@ -140,6 +140,9 @@ def test_blocks_that_were_live_at_a_restart_are_not_freed(run, tmp_path):
     row = json.loads(out)["callers"][0]
     figures = [row[key] for key in ("alloc_calls", "free_calls", "live_blocks", "left_blocks")]
     assert (figures, row["free_bytes"], row["left_bytes"]) == ([15, 3, 5, 7], 3 * 64, 7 * 64)
+    flags = ["--profile", "inuse_space", "--range-a", 0, 1, "--json"]
+    out = synthetic.ebpfprof("diff", *[tmp_path / "store"] * 2, *flags)[1]
+    assert "448 B stopped counting as live" in json.loads(out)["caveats"][0]
 
 
 @pytest.mark.parametrize(
@@ -205,6 +208,7 @@ def test_a_deleted_store_is_written_afresh_and_whole(run, tmp_path, harm):
     ("harm", "said"),
     [
         ("mv store moved", "was moved to"),
+        ("for end in '' -wal -shm; do mv store$end moved$end; done", "was moved to"),
         ("cp other store", "was overwritten"),
         (": > store", "was overwritten"),
     ],

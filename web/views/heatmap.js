@@ -1,6 +1,7 @@
 // A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
 
 import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "../dom.js";
+import { hatching, inGap } from "../gaps.js";
 import { choose, rangeChanges } from "../state.js";
 import { clock, intensity, largest, period, roundStep } from "../units.js";
 import { flamePanel } from "./flame.js";
@@ -54,7 +55,10 @@ class HeatMap {
         this.#paint();
         return showTip(event, period(this.#range(this.#drag)));
       }
-      const figure = intensity(this.#data.weights[cell], 1 / ROWS, this.#data.context.profile);
+      const { context, weights } = this.#data;
+      const figure = this.#isGap(cell)
+        ? "not recorded"
+        : intensity(weights[cell], 1 / ROWS, context.profile);
       showTip(event, div("name", period(this.#range([cell, cell]))), figure);
     };
     canvas.onpointerup = () => {
@@ -95,6 +99,13 @@ class HeatMap {
     return { from: start + Math.min(...cells) / ROWS, to: start + (Math.max(...cells) + 1) / ROWS };
   }
 
+  /** @param {number} cell */
+  #isGap(cell) {
+    if (!this.#data) return false;
+    const { context, from, weights } = this.#data;
+    return !weights[cell] && inGap(from + (cell + 0.5) / ROWS, context.profile.gaps);
+  }
+
   #paint() {
     if (!this.#data) return;
     const { context, from, weights } = this.#data;
@@ -102,7 +113,7 @@ class HeatMap {
     const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * height);
     const selected = this.#drag ? this.#range(this.#drag) : context.selection;
     const peak = largest(weights) || 1;
-    const [heat, accent] = [themed("heat"), themed("accent")];
+    const [heat, accent, hatched] = [themed("heat"), themed("accent"), hatching(pen)];
     weights.forEach((weight, cell) => {
       const time = from + (cell + 0.5) / ROWS;
       const inside = selected && time >= selected.from && time < selected.to;
@@ -111,6 +122,7 @@ class HeatMap {
       const y = TOP + (cell % ROWS) * height;
       pen.fillStyle = inside ? accent : heat;
       pen.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
+      if (this.#isGap(cell)) Object.assign(pen, { fillStyle: hatched, globalAlpha: 1 });
       pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
     });
     Object.assign(pen, { globalAlpha: 1, fillStyle: themed("muted") });

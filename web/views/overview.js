@@ -32,7 +32,7 @@ function findingItems(answer, shown) {
 }
 
 /** @type {(tree: Tree, context: Context) => HTMLElement[]} */
-function breakdown(tree, { profile, range, selection }) {
+function breakdown(tree, { profile, range, seconds, selection }) {
   const kinds = Object.keys(KINDS)
     .map((kind) => {
       const weight = tree.functions.reduce((sum, f) => sum + (f.kind === kind ? f.self : 0), 0);
@@ -47,7 +47,7 @@ function breakdown(tree, { profile, range, selection }) {
   });
   const total = quantity(tree.weight, profile.unit);
   const when = selection ? `during ${period(range)}` : "in all";
-  const headline = intensity(tree.weight, range.to - range.from, profile);
+  const headline = intensity(tree.weight, seconds, profile);
   const aside = profile.level
     ? "at the end of the range"
     : isRate(profile)

@@ -137,7 +137,7 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
       return () => {
         if (!rows.length) return nothingSelected(context);
         caveat.hidden = !lacking;
-        const { profile, range } = context;
+        const { profile, range, seconds } = context;
         const whole = rows.reduce((sum, row) => sum + row.weight, 0);
         const peak = rows.reduce(
           (most, { trace }) => Math.max(most, trace ? largest(trace) : 0),
@@ -156,9 +156,7 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
             style: "number",
             value: (row) => row.weight,
             cell: (row) =>
-              profile.level || !known(row)
-                ? ""
-                : rate(row.weight / (range.to - range.from), profile),
+              profile.level || !known(row) ? "" : rate(row.weight / seconds, profile),
           },
           ...(profile.level ? [] : [SAMPLES]),
           ...more,

@@ -9,7 +9,7 @@ from ebpfprof.dashboard.documents.memory import table_document
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import Parameters, processes_of
 from ebpfprof.recording import query
-from ebpfprof.recording.model import Armed
+from ebpfprof.recording.model import LEFT_PROFILES, Armed
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.report.table import Column, Table, Value
@@ -31,6 +31,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         live,
         selection._replace(profile="alloc_objects"),
         selection._replace(profile="alloc_space"),
+        selection._replace(profile=LEFT_PROFILES["inuse_space"]),
     ]
     answers = [query.totals(recording, each) for each in asked]
     sites = sites_of(recording, (stack for rows in answers for stack in rows.stacks.tolist()))
@@ -39,7 +40,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         for stack, weight in zip(rows.stacks.tolist(), rows.weights.tolist(), strict=True):
             sums[place(sites[stack].caller)][column] += weight
     for figures in sums.values():
-        figures[0] = figures[1] - figures[0]
+        figures[0] = figures[1] + figures.pop() - figures[0]  # what was left was not freed
 
     ranked = sorted(sums.items(), key=lambda item: (-item[1][0], -item[1][3]))
     shown: list[list[Value]] = [[*figures, name] for name, figures in ranked[:_MOST_ROWS]]

@@ -21,13 +21,17 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         "started_unix_s": run.started_unix_ns / SECOND,
         **extent(recording),
         "profiles": [
-            {**profile._asdict(), "collected": name in collected}
+            {**profile._asdict(), "collected": name in collected, "gaps": gaps(recording, name)}
             for name, profile in (PROFILES | collected).items()
         ],
         "has_interpreter": has_interpreter(recording),
         "trust": " · ".join(report.trust()),
         "notices": report.notices(),
     }
+
+
+def gaps(recording: Recording, profile: str) -> list[Document]:
+    return [{"from": start / SECOND, "to": end / SECOND} for start, end in recording.gaps(profile)]
 
 
 def has_interpreter(recording: Recording) -> bool:
