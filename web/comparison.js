@@ -1,78 +1,90 @@
-// Two sides in one tree, and how far each part of it has moved.
+// Two sides in one tree, and which parts of it the verdict calls changed.
 
-import { Tree, isCode } from "./tree.js";
+import { Tree } from "./tree.js";
 
-/** @import { Stacks } from "./tree.js" */
+/** @import { Frame } from "./frames.js" */
+/** @import { Func, Stacks } from "./tree.js" */
 
 /**
  * @typedef {object} Side
  * @property {Stacks} stacks
- * @property {number} seconds
- * @property {number} samples
+ * @property {number} from
+ * @property {number} to
+ * @property {number} seconds of that time, in which the profile was recorded
  * @property {string} [file]
- * @property {number} [from]
  * @property {number | null} [ops]
  *
  * @typedef {object} Change
  * @property {string} function
- * @property {string | null} [caller]
- * @property {boolean} [with_callees]
+ * @property {string | null} file
+ * @property {string | null} caller
+ * @property {boolean} with_callees
+ * @property {string[]} without
  * @property {number} a
  * @property {number} b
+ * @property {number | null} against_rest
+ * @property {number} growth
  *
- * @typedef {object} Diff As /api/diff sends it. Between two ranges, an export has no verdict.
- * @property {Side} a
- * @property {Side} b
- * @property {{findings: Change[], caveats: string[]} | null} verdict what `ebpfprof diff` says
- * @property {string[]} [remarks]
+ * @typedef {object} Verdict What `ebpfprof diff` says.
+ * @property {number} samples_a
+ * @property {number} samples_b
+ * @property {number | null} rest_change
+ * @property {boolean} rest_changed
+ * @property {number | null} sensitivity
+ * @property {Change[]} findings
+ * @property {string[]} caveats
+ *
+ * @typedef {{a: Side, b: Side, verdict: Verdict, remarks: string[]}} Diff As /api/diff sends it.
  */
 
-// Among thousands of functions, some move by three standard deviations by chance.
-const LISTED_DEVIATIONS = 4.5;
-const SMALLEST_CHANGE = 0.01;
+/** @type {(func: Func) => string} As a verdict names it. */
+export const textOf = ({ name, kind }) => (kind === "kernel" ? `${name}_[k]` : name);
 
 export class Comparison {
-  /** What a sample of A and one of B weigh together in the tree. */
-  #samples;
+  /** The finding of each function that has one. */
+  #findings;
+  /** For each subtree, the weight that is in findings of growth, less that in savings. */
+  #changed;
 
   /**
    * @param {Diff} diff
    * @param {boolean} level whether the weights are no rates
    */
   constructor(diff, level) {
-    const { a, b } = diff;
+    const { a, b, verdict } = diff;
     const [scaleA, scaleB] = [a, b].map((side) => 1 / (side.ops || (!level && side.seconds) || 1));
     this.diff = diff;
     this.tree = comparisonTree(a.stacks, scaleA, b.stacks, scaleB);
-    const before = this.tree.before?.[0] ?? 0;
-    this.#samples = before / (a.samples || 1) + (this.tree.weight - before) / (b.samples || 1);
+    this.#findings = this.tree.functions.map((func) => {
+      const [text, file] = [textOf(func), func.file || null];
+      return verdict.findings.find((found) => found.function === text && found.file === file);
+    });
+    this.#changed = this.#weighFindings();
   }
 
   /**
-   * The growth, in standard deviations of sampling noise.
-   * @type {(a: number, b: number) => number}
+   * How much of a frame the verdict calls dearer (up to 1) or cheaper (down to -1).
+   * @param {Frame} frame
    */
-  deviations(a, b) {
-    // Had nothing changed, both sides would be counts drawn from their mean.
-    return (b - a) / Math.sqrt(((a + b) / 2) * this.#samples);
+  changeOf({ func, members, total }) {
+    const own = this.#findings[func.id];
+    if (own) return { listed: true, share: Math.sign(own.growth) };
+    let changed = 0;
+    for (let at = 0; at < members.length; at += 2) changed += this.#changed[members[at]];
+    return { listed: false, share: changed / total };
   }
 
-  /** @returns {Change[]} the verdict's, or else the functions whose own weight moved */
-  changes() {
-    if (this.diff.verdict) return this.diff.verdict.findings;
-    const { before, func, parent, functions } = this.tree;
-    const own = new Float64Array(functions.length);
-    before?.forEach((weight, node) => {
-      own[func[node]] += weight;
-      if (node) own[func[parent[node]]] -= weight;
+  #weighFindings() {
+    const { func, parent, self, functions } = this.tree;
+    /** @type {(Change | undefined)[]} The finding that each node's callees belong to. */
+    const passedOn = [];
+    const signed = self.map((weight, node) => {
+      const [own, above] = [this.#findings[func[node]], passedOn[parent[node]]];
+      const inherited = above?.without.includes(textOf(functions[func[node]])) ? undefined : above;
+      passedOn[node] = own?.with_callees ? own : inherited;
+      return weight * Math.sign((own ?? inherited)?.growth ?? 0);
     });
-    const smallest = SMALLEST_CHANGE * (before?.[0] ?? 0);
-    return functions
-      .filter(isCode)
-      .map(({ id, name, self }) => ({ function: name, a: own[id], b: self - own[id] }))
-      .filter(({ a, b }) => Math.abs(b - a) > smallest)
-      .filter(({ a, b }) => Math.abs(this.deviations(a, b)) > LISTED_DEVIATIONS)
-      .sort((one, other) => other.b - other.a - (one.b - one.a));
+    return this.tree.subtreeSums(signed);
   }
 }
 

@@ -4,8 +4,10 @@ import { button, div, fill, h, notices, showDialog, span } from "./dom.js";
 import { download } from "./server.js";
 import { choose, chosen, linkTo, rangeChanges } from "./state.js";
 import { capitalized, counted, covered, period, quantity } from "./units.js";
+import { compare, comparisonQuery } from "./views/compare.js";
 
 /** @import { Context, View } from "./context.js" */
+/** @import { Query } from "./server.js" */
 /** @import { Changes } from "./state.js" */
 
 const FORMATS = {
@@ -38,6 +40,8 @@ export class Header {
   #export = h("details", { className: "menu" }, h("summary", {}, "Export"));
   /** @type {Context | null} */
   #context = null;
+  /** @type {Query | null} The one that is on screen. */
+  #comparison = null;
   tabs = div("tabs", this.#tabs, this.#filters);
   footer = h("footer");
 
@@ -47,7 +51,8 @@ export class Header {
     const formats = Object.entries(FORMATS).map(([format, text]) =>
       button(text, () => {
         const query = { ...this.#context?.filters, interpreter: chosen("interpreter") };
-        download(format, query).catch(actions.fail);
+        const compared = format === "html" && this.#comparison;
+        download(format, compared ? { ...compared, compare: 1 } : query).catch(actions.fail);
       }),
     );
     this.#export.append(div("menu-items", ...formats));
@@ -78,6 +83,7 @@ export class Header {
   show(context, views, current) {
     const { summary } = context;
     this.#context = context;
+    this.#comparison = current === compare ? comparisonQuery(context) : null;
     this.#export.hidden = Boolean(summary.extract);
     document.title = `${summary.file} · ebpfprof`;
     const started = new Date(summary.started_unix_s * 1000);

@@ -1,10 +1,12 @@
 // Stands in for the server in an HTML export, from what ebpfprof/dashboard/export.py put there.
 
+import { compareRanges } from "./diff/ranges.js";
 import { unpack } from "./packing.js";
 import { queryString } from "./server.js";
 import { admits } from "./state.js";
 
 /** @import { Query } from "./server.js" */
+/** @import { Range } from "./state.js" */
 /** @import { Stacks } from "./tree.js" */
 
 /**
@@ -13,10 +15,21 @@ import { admits } from "./state.js";
  * @property {{pid: number, tid: number, name: string}[]} threads
  * @property {Float64Array} millisecond
  * @property {Int32Array} thread
+ * @property {Int32Array} stack a number for each pair of thread and stack
  * @property {Float64Array} weight
  * @property {Int32Array} samples
- * @property {{stacks: Stacks, node: Int32Array}[]} trees without interpreter frames, then with
+ * @property {Detail[]} trees without interpreter frames, then with
+ * @property {Range[]} gaps
+ * @property {string[]} caveats of any comparison
+ *
+ * @typedef {object} Detail
+ * @property {Stacks} stacks
+ * @property {Int32Array} node of each stack
+ * @property {Pick<Stacks, "labels" | "label">} matched what a comparison makes of each label
  */
+
+/** @type {(events: Events, query: Query) => Detail} */
+const detailOf = ({ trees }, query) => trees[query.interpreter ? trees.length - 1 : 0];
 
 /** @type {(events: Events, query: Query) => number[]} */
 function select({ level, threads, millisecond, thread }, query) {
@@ -47,9 +60,9 @@ function histogram(events, rows, query, end) {
 /** @type {Record<string, (events: Events, rows: number[], query: Query, end: number) => any>} */
 const SUMMED = {
   stacks(events, rows, query) {
-    const { stacks, node } = events.trees[query.interpreter ? events.trees.length - 1 : 0];
+    const { stacks, node } = detailOf(events, query);
     const self = new Float64Array(stacks.parent.length);
-    for (const row of rows) self[node[row]] += events.weight[row];
+    for (const row of rows) self[node[events.stack[row]]] += events.weight[row];
     return { ...stacks, self };
   },
 
@@ -59,17 +72,11 @@ const SUMMED = {
     weights: histogram(events, rows, query, end),
   }),
 
-  diff(events, rows, query, end) {
-    const sides = [{ ...query, from: query.a_from, to: query.a_to }, query];
-    const [a, b] = sides.map((side) => {
-      const own = side === query ? rows : select(events, side);
-      return {
-        stacks: SUMMED.stacks(events, own, side, end),
-        seconds: Number(side.to) - Number(side.from),
-        samples: own.reduce((sum, row) => sum + events.samples[row], 0),
-      };
+  diff(events, _, query) {
+    const ranges = [{ ...query, from: query.a_from, to: query.a_to }, query].map((side) => {
+      return { from: Number(side.from), to: Number(side.to), rows: select(events, side) };
     });
-    return { a, b, verdict: null };
+    return compareRanges(events, detailOf(events, query), ranges);
   },
 
   threads(events, rows, query, end) {

@@ -54,7 +54,9 @@ export class Tree {
     const label = (this.label = new Int32Array(count));
     const func = (this.func = new Int32Array(count));
     const self = (this.self = new Float64Array(count));
-    const [place, next] = [new Int32Array(count), new Int32Array(count)];
+    /** Where each node of `stacks` is. */
+    const place = (this.place = new Int32Array(count));
+    const next = new Int32Array(count);
     for (let node = 0; node < count; node++) {
       const above = stacks.parent[node];
       const at = (place[node] = next[above]);
@@ -66,13 +68,13 @@ export class Tree {
       func[at] = funcOfLabel[stacks.label[node]];
       self[at] = stacks.self[node];
     }
-    this.total = this.#subtreeSums(self.slice());
+    this.total = this.subtreeSums(self.slice());
     /** @type {Float64Array | null} */
     this.before = null;
     if (before) {
       const placed = new Float64Array(count);
       for (let node = 0; node < count; node++) placed[place[node]] = before[node];
-      this.before = this.#subtreeSums(placed);
+      this.before = this.subtreeSums(placed);
     }
     this.weight = this.total[0];
     this.#sumFunctions();
@@ -102,7 +104,7 @@ export class Tree {
   }
 
   /** @param {Float64Array} values */
-  #subtreeSums(values) {
+  subtreeSums(values) {
     const { parent } = this;
     for (let node = values.length - 1; node > 0; node--) values[parent[node]] += values[node];
     return values;

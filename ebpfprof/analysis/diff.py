@@ -149,7 +149,12 @@ class _Search:
         rest = self._rest()
         rest_a, rest_b = self._costs(rest)
         factor = rest_b / rest_a if rest_a > 0 and rest_b > 0 else None
-        rest_changed = self._beyond_drift(rest) and not (factor and self._paced(everything, rest))
+        # Beside a side without samples, everything would look new or gone.
+        rest_changed = (
+            min(self.a.samples, self.b.samples) > 0
+            and self._beyond_drift(rest)
+            and not (factor and self._paced(everything, rest))
+        )
         changes = [self._change(found, parts, factor, rest_changed) for found, parts in moved]
         changes.sort(key=lambda c: ((c.against_rest or c.growth) < 0, -abs(c.growth)))
         if rest_changed:

@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from ebpfprof.analysis.diff import Comparison, Side, compare, matched
 from ebpfprof.analysis.matching import Matching
-from ebpfprof.dashboard.documents.stacks import columns
+from ebpfprof.dashboard.documents.stacks import columns, label_columns
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.recording import query
-from ebpfprof.recording.labels import Label
+from ebpfprof.recording.labels import ALL, Label
+from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SECOND
 from ebpfprof.report.comparison import remarks
 
@@ -29,12 +32,25 @@ def comparison(a: Side, b: Side, verdict: Comparison | None = None) -> Document:
             for label in tree.labels
         ]
         totals = query.thread_totals(side.recording, side.selection)
+        start, end = side.recording.span(side.selection)
         document[name] = {
             "file": side.recording.path.name,
             "stacks": columns(replace(tree, labels=labels)),
             "seconds": side.seconds,
             "ops": side.ops,
-            "from": (side.selection.start_ns or 0) / SECOND,
+            "from": start / SECOND,
+            "to": end / SECOND,
             "samples": sum(total.count for total in totals),
         }
     return document
+
+
+def matched_labels(recording: Recording, labels: list[Label]) -> Document:
+    """What a comparison of two ranges makes of these labels, and the new index of each."""
+    stable = Matching(recording, recording).label
+    distinct = [ALL, *sorted(dict.fromkeys(map(stable, labels[1:])), key=lambda one: one.function)]
+    index = {label: at for at, label in enumerate(distinct)}
+    return {
+        "labels": label_columns(distinct),
+        "label": np.array([index[stable(label)] for label in labels], np.int32),
+    }

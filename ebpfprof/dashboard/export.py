@@ -8,9 +8,10 @@ from urllib.parse import urlencode
 
 import numpy as np
 
+from ebpfprof.analysis import comparability
 from ebpfprof.analysis.diff import Comparison, Side
 from ebpfprof.dashboard import documents
-from ebpfprof.dashboard.comparison import comparison
+from ebpfprof.dashboard.comparison import comparison, matched_labels
 from ebpfprof.dashboard.discovery import modules_of
 from ebpfprof.dashboard.documents import stacks, summary, threads
 from ebpfprof.dashboard.packing import Document
@@ -66,18 +67,25 @@ def _events(recording: Recording, selection: Selection) -> Document:
         selection = selection._replace(start_ns=None)
     rows = query.events(recording, selection)
     ids, thread_of_row = np.unique(rows.threads, return_inverse=True)
+    _, firsts, stack_of_row = np.unique(rows.threads << 32 | rows.stacks, True, True)
     trees = []
     for interpreter_frames in (False, True) if summary.has_interpreter(recording) else (False,):
         detail = selection._replace(lines=True, interpreter_frames=interpreter_frames)
-        tree, nodes = merged_tree(recording, detail, rows, same_function)
-        trees.append({"stacks": stacks.columns(tree), "node": nodes.astype(np.int32)})
+        tree, nodes = merged_tree(recording, detail, rows.take(firsts), same_function)
+        matched = matched_labels(recording, tree.labels)
+        trees.append(
+            {"stacks": stacks.columns(tree), "node": nodes.astype(np.int32), "matched": matched}
+        )
     measured = recording.stacks.root[rows.stacks] < UNMEASURED_ROOT
     return {
         "level": selection.kind.level,
         "threads": [threads.describe(recording, recording.thread(id)) for id in ids.tolist()],
         "millisecond": rows.times // MILLISECOND,
         "thread": thread_of_row.astype(np.int32),
+        "stack": stack_of_row.astype(np.int32),
         "weight": rows.weights,
         "samples": np.where(measured, rows.counts, 0).astype(np.int32),
         "trees": trees,
+        "gaps": summary.gaps(recording, selection.profile),
+        "caveats": list(comparability.gaps(recording, selection.profile, "the recording")),
     }

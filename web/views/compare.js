@@ -11,15 +11,10 @@ import { choose, chosen, chosenList, chosenRange, linkTo, rangeChanges } from ".
 import { aboutFunction } from "../table.js";
 import { count, period, quantity, rate } from "../units.js";
 
-/** @import { Side } from "../comparison.js" */
-/** @import { Context, Panel, View } from "../context.js" */
+/** @import { Diff, Side } from "../comparison.js" */
+/** @import { Context, Panel, Profile, View } from "../context.js" */
 /** @import { Frame } from "../frames.js" */
-
-// A frame stays grey while its change is within this many standard deviations of sampling noise.
-const DEVIATIONS = 3;
-const ROUGH =
-  "This file tests each function against sampling noise alone, so more load shows as growth." +
-  " ebpfprof diff also allows for that, and for a machine's drift.";
+/** @import { Query } from "../server.js" */
 
 /** @type {(a: number, b: number) => string} */
 function change(a, b) {
@@ -31,39 +26,66 @@ function change(a, b) {
 /** @type {(compared: Comparison) => (frame: Frame) => string} */
 function changeColours(compared) {
   const [same, more, less] = ["frame-neutral", "frame-more", "frame-less"].map(themed);
-  return ({ total, before }) => {
-    const deviations = compared.deviations(before, total - before);
-    if (Math.abs(deviations) <= DEVIATIONS) return same;
-    const strength = Math.min(0.4 + Math.abs(total - 2 * before) / total, 1);
-    return `hsl(${deviations > 0 ? more : less} / ${strength})`;
+  return (frame) => {
+    const { listed, share } = compared.changeOf(frame);
+    if (!share) return same;
+    return `hsl(${share > 0 ? more : less} / ${listed ? 1 : 0.15 + 0.35 * Math.abs(share)})`;
   };
 }
 
 /** @type {(compared: Comparison, cost: (weight: number) => string) => HTMLElement[]} */
-function changeItems(compared, cost) {
-  const items = compared.changes().map(({ function: text, caller, with_callees, a, b }) => {
-    const name = text.replace(/_\[k\]$/, "");
-    const what = [with_callees && "with its callees", caller && `called from ${caller}`];
+function changeItems({ diff: { verdict, remarks } }, cost) {
+  const items = verdict.findings.map((found) => {
+    const { a, b, caller, with_callees, without, against_rest } = found;
+    const name = found.function.replace(/_\[k\]$/, "");
+    const what = [
+      `${cost(a)} → ${cost(b)}`,
+      b && against_rest && `${change(1, 1 + against_rest)} against the rest`,
+      with_callees && `with its ${without.length ? "other " : ""}callees`,
+      caller && `called from ${caller}`,
+    ];
     return h(
       "li",
-      { className: b > a ? "problem" : "" },
+      { className: found.growth > 0 ? "problem" : "" },
       h(
         "a",
         { href: linkTo(aboutFunction(name)) },
         h("strong", {}, `${name} ${change(a, b)}`),
-        div("muted", [`${cost(a)} → ${cost(b)}`, ...what].filter(Boolean).join(", ")),
+        div("muted", what.filter(Boolean).join(", ")),
       ),
     );
   });
   if (!items.length) items.push(h("li", {}, "No change beyond the noise."));
-  const { verdict, remarks = [ROUGH] } = compared.diff;
-  const caveats = (verdict?.caveats ?? []).map((text) => h("li", { className: "notice" }, text));
+  const caveats = verdict.caveats.map((text) => h("li", { className: "notice" }, text));
   return [...items, ...caveats, ...remarks.map(remark)];
 }
 
 /** @type {(side: Side) => string} */
-const describe = ({ file, from = 0, seconds }) =>
-  `${file} (${period({ from, to: from + seconds })})`;
+const describe = (side) => (side.file ? `${side.file} (${period(side)})` : period(side));
+
+/** @type {(diff: Diff, profile: Profile) => string[]} Why there is nothing to compare, if so. */
+function lacks({ a, b, verdict }, { title }) {
+  return [a, b].flatMap((side, at) => {
+    if ([verdict.samples_a, verdict.samples_b][at]) return [];
+    const name = `${"AB"[at]}, ${describe(side)}`;
+    if (side.seconds) return [`${name}, has no samples of “${title}” for these filters.`];
+    return [`“${title}” was not recorded in ${name}.`];
+  });
+}
+
+/** @type {(context: Context) => Query | null} The comparison that the URL asks for, if any. */
+export function comparisonQuery({ summary, filters, selection, whole }) {
+  const rangeA = chosenRange("a_", whole);
+  if (rangeA ? !selection : !summary.has_baseline) return null;
+  return {
+    ...filters,
+    a_from: rangeA?.from,
+    a_to: rangeA?.to,
+    a_ops: chosen("a_ops"),
+    b_ops: chosen("b_ops"),
+    interpreter: chosen("interpreter"),
+  };
+}
 
 /** @param {"a" | "b"} side */
 function operationsBox(side) {
@@ -113,7 +135,7 @@ function create() {
     "legend",
     span("key", swatch("more"), "Dearer in B"),
     span("key", swatch("less"), "Cheaper"),
-    span("key", swatch(""), "Within the noise"),
+    span("key", swatch(""), "No change beyond the noise"),
   );
   const graphCard = div("card stack", div("toolbar", search.element, keys), graph.element);
   const listCard = div(
@@ -127,19 +149,12 @@ function create() {
     async load(context) {
       const { summary, profile, selection } = context;
       const rangeA = chosenRange("a_", context.whole);
-      if (!rangeA && !summary.has_baseline) return () => howToCompare(context);
-      if (rangeA && !selection) {
+      const query = comparisonQuery(context);
+      if (!query) {
+        if (!rangeA) return () => howToCompare(context);
         const next = h("p", {}, `A is ${period(rangeA)}. Now drag over the timeline to choose B.`);
         return () => emptyState("Choose the second range", next, button("Start again", forgetA));
       }
-      const query = {
-        ...context.filters,
-        a_from: rangeA?.from,
-        a_to: rangeA?.to,
-        a_ops: chosen("a_ops"),
-        b_ops: chosen("b_ops"),
-        interpreter: chosen("interpreter"),
-      };
       const { answers } = context;
       const ask = async () => new Comparison(await answers.ask("diff", query), profile.level);
       const compared = await answers.remember(`diff?${queryString(query)}`, ask);
@@ -152,8 +167,11 @@ function create() {
         `${cost(before)} → ${cost(Math.max(total - before, 0))} (${change(before, total - before)})`;
 
       return () => {
-        if (compared.tree.weight <= 0)
-          return emptyState("Neither A nor B has any data", button("Start again", forgetA));
+        const reasons = lacks(compared.diff, profile).map((reason) => h("p", {}, reason));
+        if (reasons.length) {
+          const again = rangeA && button("Start again", forgetA);
+          return emptyState("There is nothing to compare", ...reasons, again);
+        }
         const root = rootFrame(compared.tree, false);
         fill(
           sides,

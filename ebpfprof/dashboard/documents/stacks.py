@@ -5,6 +5,7 @@ import numpy as np
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
@@ -14,10 +15,14 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     return columns(query.call_tree(recording, selection))
 
 
+def label_columns(labels: list[Label]) -> Document:
+    function, module, kind, file, line, _ = zip(*labels, strict=True)
+    return {"name": function, "module": module, "kind": kind, "file": file, "line": line}
+
+
 def columns(tree: CallTree) -> Document:
-    function, module, kind, file, line, _ = zip(*tree.labels, strict=True)
     return {
-        "labels": {"name": function, "module": module, "kind": kind, "file": file, "line": line},
+        "labels": label_columns(tree.labels),
         "parent": tree.parent.astype(np.int32),
         "label": tree.label.astype(np.int32),
         "self": tree.self_weight,

@@ -1,12 +1,30 @@
 """`/api/diff`: the selection (B) against the range `a_from` to `a_to`, or the baseline (A)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from flask import Blueprint, Response, request
 
 from ebpfprof.analysis.diff import Side
 from ebpfprof.dashboard.comparison import comparison
-from ebpfprof.dashboard.parameters import nanoseconds, number, selection_of
+from ebpfprof.dashboard.parameters import Parameters, nanoseconds, number, selection_of
 from ebpfprof.server.routes.api import reply
 from ebpfprof.server.site import Site
+
+
+@contextmanager
+def sides(site: Site, parameters: Parameters) -> Iterator[tuple[Side, Side]]:
+    start, end = nanoseconds(parameters, "a_from"), nanoseconds(parameters, "a_to")
+    against_baseline = start is None and end is None
+    with site.reading() as after, site.reading(baseline=against_baseline) as before:
+        b = selection_of(after, parameters)
+        a = b._replace(start_ns=start, end_ns=end)
+        if against_baseline:
+            # Ids mean nothing in another run.
+            a = a._replace(pids=(), threads=tuple(t for t in a.threads if not t.isdigit()))
+        ops = [number(parameters, name, largest=1e30) for name in ("a_ops", "b_ops")]
+        ops_a, ops_b = ops if all(count and count >= 1 for count in ops) else (None, None)
+        yield Side(before, a, ops_a), Side(after, b, ops_b)
 
 
 def blueprint(site: Site) -> Blueprint:
@@ -14,16 +32,7 @@ def blueprint(site: Site) -> Blueprint:
 
     @routes.get("/api/diff")
     def diff() -> Response:
-        start, end = nanoseconds(request.args, "a_from"), nanoseconds(request.args, "a_to")
-        against_baseline = start is None and end is None
-        with site.reading() as after, site.reading(baseline=against_baseline) as before:
-            b = selection_of(after, request.args)
-            a = b._replace(start_ns=start, end_ns=end)
-            if against_baseline:
-                # Ids mean nothing in another run.
-                a = a._replace(pids=(), threads=tuple(t for t in a.threads if not t.isdigit()))
-            ops = [number(request.args, name, largest=1e30) for name in ("a_ops", "b_ops")]
-            ops_a, ops_b = ops if all(count and count >= 1 for count in ops) else (None, None)
-            return reply(comparison(Side(before, a, ops_a), Side(after, b, ops_b)))
+        with sides(site, request.args) as (a, b):
+            return reply(comparison(a, b))
 
     return routes

@@ -1,4 +1,7 @@
-"""`/export/FORMAT`: what `ebpfprof export` writes, as a download."""
+"""`/export/FORMAT`: what `ebpfprof export` writes, as a download.
+
+With `compare=1` and the parameters of `/api/diff`, `html` is what `ebpfprof diff -o` writes.
+"""
 
 import io
 import re
@@ -7,10 +10,14 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
 from ebpfprof import formats
+from ebpfprof.analysis.diff import compare
+from ebpfprof.dashboard.export import diff_snapshot
 from ebpfprof.dashboard.parameters import selection_of
 from ebpfprof.formats import Format
+from ebpfprof.formats.html import page
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.server.routes.diff import sides
 from ebpfprof.server.site import Site
 
 
@@ -32,6 +39,10 @@ def blueprint(site: Site) -> Blueprint:
     def export(name: str) -> Response:
         if name not in known:
             raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
+        if name == "html" and request.args.get("compare"):
+            with sides(site, request.args) as (a, b):
+                body = page(diff_snapshot(a, b, compare(a, b)))
+                return download(body, b.recording, b.selection, known[name])
         with site.reading() as recording:
             selection, out = selection_of(recording, request.args), io.BytesIO()
             known[name].write(recording, selection, out)
