@@ -19,8 +19,9 @@ import { intensity, isRate, largest, quantity, roundStep } from "./units.js";
  */
 
 const BUCKETS = 300;
-// Any finer, and a track at 99 Hz shows the beat of the sampling rather than the program.
+// Any finer, and a track shows the beat of the sampling rather than the program.
 const FINEST_S = 0.1;
+const FEWEST_SAMPLES = 9;
 /** @type {Record<string, string>} Shown whenever they were collected. */
 const STANDING = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
 
@@ -37,7 +38,8 @@ function heldInGaps(levels, start, bucket, gaps) {
 /** @type {(context: Context, profile: Profile) => Promise<Track>} */
 async function profileTrack(context, profile) {
   const { from, to } = context.window;
-  const bucket = roundStep(Math.max((to - from) / BUCKETS, FINEST_S));
+  const finest = Math.max(FINEST_S, FEWEST_SAMPLES / (Number(context.summary.settings.hz) || 99));
+  const bucket = roundStep(Math.max((to - from) / BUCKETS, finest));
   const query = { ...context.filters, profile: profile.name, from, to, bucket };
   /** @type {Float64Array} */
   const weights = (await context.get("timeline", query)).weights;
@@ -48,7 +50,7 @@ async function profileTrack(context, profile) {
     const range = { from: from + at * bucket, to: Math.min(from + (at + 1) * bucket, to) };
     // So would one beside a gap. An old minute's sum stands at its start, which may be in a gap.
     const seconds = recordedIn(range, profile.gaps);
-    return weight / (seconds >= FINEST_S / 2 ? seconds : range.to - range.from);
+    return weight / (seconds >= finest / 2 ? seconds : range.to - range.from);
   };
   const amounts = profile.level ? heldInGaps(weights, from, bucket, profile.gaps) : weights;
   const values = isRate(profile) ? whole.map(perSecond) : amounts;
