@@ -13,6 +13,7 @@ from ebpfprof.worker.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.tables import BuildTable, Describe, Description, Table
 
+_SHORT_QUEUE = 64
 _SMALL_BYTES = 1 << 20
 _LARGE_BYTES = 32 << 20
 _GONE = "its process or its file was gone before it could be opened"
@@ -99,7 +100,8 @@ class Tables:
         del self._unbuilt[binary.id]
         self._large.discard(binary)
         self._building = True
-        first = awaited is not None
+        # While it waited in a long queue, so would every table that a sample comes to need.
+        first = awaited is not None or self._worker.backlog > _SHORT_QUEUE
         self._worker.submit(BuildTable(), binary.files, partial(self._built, binary), first)
 
     def _built(self, binary: Binary, reply: Table | Failure) -> None:
