@@ -19,7 +19,7 @@ AIM = 0.9
 _CAPS = {"tracking": 1 / 12, "page_faults": 1 / 4}
 _DENSE_CAP = 1 / 3
 """For costs that hold a request up: by default, under one request in 100 meets one."""
-_GREEDY = ("locks", "off_cpu")
+_GREEDY = ("managed", "locks", "off_cpu")
 """They can use any amount, so they reserve up to half for the collectors after them."""
 _MEMORY = 0.8
 """What is left of the past after a second."""

@@ -215,8 +215,8 @@ class ProbeCollector(Collector):
             self.context.arming.request(self._probe_programs.forget_released)
         while self._search and self._search.failures:
             binary, reason = self._search.failures.pop()
-            text = f"{binary.name} could not be searched for functions to probe: {reason}."
-            self.context.journal.notice(f"probes.search.{binary.name}", text)
+            after = f" could not be searched for functions to probe: {reason}."
+            self.context.journal.notice_about(binary.name, f"probes.search.{reason}", "", after)
 
     def stop(self) -> None:
         if self._earning and not self._ever_began and not self.context.unwinder.system_wide:
