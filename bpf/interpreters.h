@@ -42,22 +42,20 @@ VERIFIED_ONCE int is_global_lock(struct walk *walk, const struct target *target,
     return interpreter && belongs_to_global_lock(walk, interpreter, address, waiting);
 }
 
-/* Returns whether it must be called again, with a further `search` for the thread's state. */
-VERIFIED_ONCE int walk_interpreter(struct walk *walk, enum state_search search)
+/* `search` is for a walk that is repeated because it missed a Python thread state. */
+VERIFIED_ONCE int walk_interpreter(struct walk *walk, int search)
 {
     struct interpreter *interpreter = walk ? enter_interpreter(walk) : NULL;
     const struct cpu_registers *registers = bpf_task_pt_regs(bpf_get_current_task_btf());
     if (!interpreter || !registers)
-        return false;
+        return 0;
     walk->window.size = walk->values.size = 0;
     walk->codes.size = walk->bodies.size = walk->strings.size = 0;
 
-    if (interpreter->walker == WALKER_RUBY) {
+    if (interpreter->walker == WALKER_PYTHON)
+        walk_python(walk, (struct python *)interpreter->settings, search);
+    else if (interpreter->walker == WALKER_RUBY)
         walk_ruby(walk, (struct ruby *)interpreter->settings);
-    } else if (!walk_python(walk, (struct python *)interpreter->settings, search)) {
-        drop_interpreted(walk);
-        return true;
-    }
 
     bool failed = walk->interpreted.ending == ENDING_RUNTIME_ERROR;
     if (interpreter->walked < COUNTED_WALKS) {
@@ -73,5 +71,5 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk, enum state_search search)
     if (futex && belongs_to_global_lock(walk, interpreter, futex, true))
         push_frame(walk, FRAME_GLOBAL_LOCK | interpreter->lock_frame);
     walk->interpreted.ending = ending;
-    return false;
+    return 0;
 }

@@ -170,21 +170,40 @@ VERIFIED_ONCE int describe_python(struct walk *walk, const struct python *py)
     state->python_loop[1] = (struct range){py->cold_start, py->cold_size};
     state->generated_frames = py->generated_frames;
     state->jit_entry_bytes = py->jit_entry_bytes;
-    walk->python.unexplained.size = 0;
+    walk->python.unexplained.size = walk->python.count = 0;
     return 0;
 }
 
-/* Since 3.13 only its own walk tells on which thread a remembered state runs. False if that is
- * another, and there must be a search after all. */
-INLINE bool walk_python(struct walk *walk, const struct python *py, enum state_search search)
+/* Since 3.13 only a state's own walk tells on which thread it runs. */
+VERIFIED_ONCE int confirm_guess(struct walk *walk, const struct python *py)
 {
+    if (!walk || !py || walk->interpreted.ending == ENDING_RUNTIME_ERROR)
+        return false;
+    /* A stack that is too deep may have been cut within its first run. */
+    walk->python.next = (struct python_cursor){walk->interpreted.frame, walk->interpreted.anchor};
+    if (walk->interpreted.anchor == NO_ANCHOR)
+        find_entry_frame(walk, py);
+    return is_own_anchor(walk, walk->python.next.anchor);
+}
+
+INLINE void walk_python(struct walk *walk, const struct python *py, bool search)
+{
+    struct interpreted *state = &walk->interpreted;
     describe_python(walk, py);
     find_own_stack(walk);
-    if (search != SEARCH_NONE || !recall_python_state(walk, py))
-        search_python_states(walk, py, search == SEARCH_ALL);
+    if (search) {
+        search_python_states(walk, py);
+    } else {
+        walk->python.missed.size = 0;
+        guess_python_state(walk, py);
+    }
     struct python_walk of = {walk, py};
-    if (enter_python_states(walk, py))
-        bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
-    return walk->python.search != SEARCH_NONE ||
-           (walk->interpreted.code && is_own_anchor(walk, walk->interpreted.anchor));
+    if (!enter_python_states(walk, py))
+        return;
+    bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
+    if (!search && !confirm_guess(walk, py)) {
+        remember_thread(thread_key(walk), 0);
+        state->code = 0;
+        state->ending = ENDING_COMPLETE;
+    }
 }

@@ -3,7 +3,10 @@
  * A state's thread id only tells who made it. A thread may have a state in each interpreter, run
  * one that another thread made, or call from one into another. But each call of the interpreter's
  * loop leaves an anchor in its own native frame: a `cframe`, or since 3.12 an entry frame. So a
- * state runs on the thread whose stack holds its innermost anchor. */
+ * state runs on the thread whose stack holds its innermost anchor.
+ *
+ * A walk first tries a guess. All states are searched only if the native frames then show a call of
+ * the loop that the guess does not explain. */
 #pragma once
 
 #include "python_layout.h"
@@ -15,13 +18,6 @@
 /* The block that holds a thread's stack ends no further than this above the thread pointer. */
 #define CONTROL_BLOCK_BYTES (16 << 10)
 #define SMALLEST_STACK_BYTES (16 << 10)
-
-/* How hard a walk looks. One that leaves a call of the loop unexplained is repeated with more. */
-enum state_search {
-    SEARCH_NONE,   /* the state of the thread's last walk is tried */
-    SEARCH_LIKELY, /* those that the thread made */
-    SEARCH_ALL,
-};
 
 /* glibc and musl keep the start and size of a thread's block of memory side by side in its control
  * block, which is at the top of it. Where, depends on the version. */
@@ -76,8 +72,7 @@ VERIFIED_ONCE int find_own_stack(struct walk *walk)
 INLINE bool is_own_anchor(const struct walk *walk, u64 anchor)
 {
     const struct python_thread *thread = &walk->python;
-    return in_range(thread->stack, anchor) ||
-           (thread->retried_at == walk->stack.time && in_range(thread->missed, anchor));
+    return in_range(thread->stack, anchor) || in_range(thread->missed, anchor);
 }
 
 /* Of the thread state that `read_python_state` read last. */
@@ -135,16 +130,46 @@ INLINE struct python_cursor *cursor_at(struct walk *walk, u64 index)
     return &walk->python.cursors[index % PY_MAX_NESTED];
 }
 
-/* Gives the state of the last walk a cursor, unless it has no frame or runs elsewhere. */
-VERIFIED_ONCE int recall_python_state(struct walk *walk, const struct python *py)
+/* Gives a state the only cursor, unless it has no frame or is known to run elsewhere. */
+INLINE bool take_guess(struct walk *walk, const struct python *py, u64 state)
 {
-    u64 state = walk ? recall_thread(thread_key(walk)) : 0;
     if (!state || !read_python_state(walk, py, state) || !walk->python.next.frame)
         return false;
     walk->python.cursors[0] = walk->python.next;
     walk->python.count = 1;
-    walk->python.search = SEARCH_NONE;
     return true;
+}
+
+/* CPython keeps a thread's first state under a pthread key. glibc has the first keys' values in the
+ * control block, each after an odd sequence number. */
+#define GLIBC_KEY_VALUES 0x310
+#define GLIBC_KEYS 32
+
+CALLBACK long try_key_value(u32 index, struct python_walk *of)
+{
+    struct walk *walk = of->walk;
+    u64 self = THREAD_POINTER(bpf_get_current_task_btf());
+    u64 at = self + GLIBC_KEY_VALUES + index * 16;
+    if (!look_at(&walk->window, at, 16, REACH_AHEAD))
+        return 1;
+    u64 state = window_word(&walk->window, at + 8);
+    if (window_word(&walk->window, at) % 2 == 0 || !take_guess(walk, of->py, state))
+        return 0;
+    /* Without a `cframe`, nothing has been checked yet. */
+    if (!of->py->thread_cframe && state_word(walk, of->py->thread_id) != self) {
+        walk->python.count = 0;
+        return 0;
+    }
+    remember_thread(thread_key(walk), state);
+    return 1;
+}
+
+VERIFIED_ONCE int guess_python_state(struct walk *walk, const struct python *py)
+{
+    struct python_walk of = {walk, py};
+    if (walk && py && !take_guess(walk, py, recall_thread(thread_key(walk))))
+        bpf_loop(GLIBC_KEYS, try_key_value, &of, 0);
+    return 0;
 }
 
 struct python_search {
@@ -173,10 +198,6 @@ CALLBACK long try_python_state(u32 index, struct python_search *search)
     }
     search->state = state_word(walk, py->next_thread);
     struct python_thread *thread = &walk->python;
-    /* pthread_self() is the thread pointer, in glibc and in musl. */
-    if (thread->search == SEARCH_LIKELY &&
-        state_word(walk, py->thread_id) != THREAD_POINTER(bpf_get_current_task_btf()))
-        return 0;
     find_entry_frame(walk, py);
     if (thread->next.frame && is_own_anchor(walk, thread->next.anchor)) {
         *cursor_at(walk, thread->count++) = thread->next;
@@ -185,15 +206,12 @@ CALLBACK long try_python_state(u32 index, struct python_search *search)
     return 0;
 }
 
-/* Gives each state that runs on this thread a cursor. Without a `cframe`, it takes several reads to
- * tell where a state runs. */
-VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *py, int all)
+/* Gives each state that runs on this thread a cursor. */
+VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *py)
 {
     if (!walk || !py)
         return 0;
     struct python_thread *thread = &walk->python;
-    thread->search = all || py->thread_cframe ? SEARCH_ALL : SEARCH_LIKELY;
-    thread->count = 0;
     struct python_search search = {{walk, py}, first_python_interpreter(walk, py)};
     if (!search.interpreter)
         return 0;
@@ -264,18 +282,16 @@ VERIFIED_ONCE int leave_python_run(struct walk *walk, const struct python *py)
     return choose_python_state(walk);
 }
 
-/* After the native walk: whether to start again, with a thorough search. */
+/* After the native walk: whether to start again, with a search. */
 VERIFIED_ONCE int missed_python_state(struct walk *walk)
 {
-    if (!walk)
+    if (!walk || walk->interpreted.ending == ENDING_TOO_DEEP)
         return false;
     struct python_thread *thread = &walk->python;
     struct range calls = thread->unexplained;
-    bool on_other_stack = calls.size && !in_range(thread->stack, calls.start);
-    bool in_doubt = calls.size || awaits_table(&walk->stack);
-    if (!on_other_stack && (thread->search == SEARCH_ALL || !in_doubt))
+    bool saw_all = walk->stack.ending == ENDING_COMPLETE && walk->interpreted.python_loop[0].size;
+    if (!calls.size && !awaits_table(&walk->stack) && (saw_all || walk->interpreted.code))
         return false;
-    thread->retried_at = walk->stack.time;
     thread->missed = calls;
     drop_interpreted(walk);
     return true;

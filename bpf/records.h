@@ -190,8 +190,6 @@ struct python_thread {
     struct range stack;
     struct range unexplained; /* holds the calls of the loop that the walk found no anchor in */
     struct range missed;      /* the same of the walk that is being repeated */
-    u64 retried_at;           /* the time of that walk */
-    u64 search;               /* an `enum state_search` */
     u64 found;                /* the last state that the search found */
     u64 count, current;
     struct python_cursor next, cursors[PY_MAX_NESTED];

@@ -86,15 +86,15 @@ INLINE void walk_user_stack(struct walk *walk)
 {
     if (start_user_walk(walk) != WALK_ON)
         return;
-    if (walk->layout & 1 && walk_interpreter(walk, SEARCH_NONE))
-        walk_interpreter(walk, SEARCH_LIKELY);
+    if (walk->layout & 1)
+        walk_interpreter(walk, false);
     run_walk(walk);
 }
 
 INLINE void review_python_walk(struct walk *walk)
 {
     if (missed_python_state(walk) && start_user_walk(walk) == WALK_ON) {
-        walk_interpreter(walk, SEARCH_ALL);
+        walk_interpreter(walk, true);
         run_walk(walk);
     }
     mark_outer_calls(walk);

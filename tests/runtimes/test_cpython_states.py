@@ -8,7 +8,7 @@ import pytest
 from tests import needs, profiling
 from tests.ports import free_port, wait_until_listening
 from tests.runtimes import scenes
-from tests.runtimes.interpreters import PYTHONS, python
+from tests.runtimes.interpreters import PYTHONS, python, stripped_python
 
 CHAINS = [
     ("shop",),
@@ -56,6 +56,26 @@ def test_a_state_is_found_on_a_coroutines_stack(profile):
     path = ("switcher", "call", "in_coroutine")
     assert python_callers(profile, "burn_in_coroutine") == {("switcher", "in_coroutine")}
     assert profile.under("burn_in_coroutine", "burn") == profile.under(*path, "burn")
+
+
+DEEP = """
+import sys, time
+sys.setrecursionlimit(5000)
+def recurse(depth):
+    end = time.process_time() + 0.1
+    while not depth and time.process_time() < end: pass
+    depth and recurse(depth - 1)
+recurse(3000)
+"""
+
+
+@pytest.mark.parametrize("minor", [11, 14])
+def test_a_state_that_is_too_deep_keeps_its_innermost_frames(tmp_path, minor):
+    command = [stripped_python(minor, tmp_path), "-Sc", DEEP]
+    stacks = profiling.run(tmp_path / "profile", command, scenes.FLAGS).under(
+        "[truncated]", "recurse"
+    )
+    assert stacks.most_common(1)[0][0].count("recurse") > 1000
 
 
 APPLICATION = """

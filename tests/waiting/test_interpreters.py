@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import needs, profiling
-from tests.runtimes.interpreters import RUBIES, python
+from tests.runtimes.interpreters import RUBIES, python, stripped_python
 from tests.waiting.scenes import PIPES, near, weight
 
 PYTHON = """import select, threading, time
@@ -44,6 +44,28 @@ def test_python(tmp_path):
     assert weight(stacks, f"parked ({script}:3)") > napped
     longest = profile.report["waiting"]["longest"]
     assert (longest["function"], longest["line"], longest["ongoing"]) == ("nap", 6, False)
+
+
+POOL = """import threading, time
+def parked():
+    started.wait()
+    time.sleep(1000)
+started = threading.Barrier(1001)
+for _ in range(1000):
+    threading.Thread(target=parked, daemon=True).start()
+started.wait()
+print(flush=True), input()
+"""
+
+
+@pytest.mark.parametrize("minor", [11, 14])
+def test_a_large_idle_pool_has_whole_stacks(tmp_path, minor):
+    with profiling.started([stripped_python(minor, tmp_path), "-Sc", POOL], **PIPES) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "out", target.pid, flags=[*FLAGS, "-d", "2"]) as profile:
+            profile.process.wait()
+    stacks = profile.folded(profile="offcpu")
+    assert weight(stacks, "[truncated]") < 0.01 * weight(stacks, "parked")
 
 
 @pytest.mark.long
