@@ -155,8 +155,10 @@ CALLBACK long try_key_value(u32 index, struct python_walk *of)
     u64 state = window_word(&walk->window, at + 8);
     if (window_word(&walk->window, at) % 2 == 0 || !take_guess(walk, of->py, state))
         return 0;
-    /* Without a `cframe`, nothing has been checked yet. */
-    if (!of->py->thread_cframe && state_word(walk, of->py->thread_id) != self) {
+    /* Without a `cframe`, nothing has been checked yet. A list of interpreters that is not where
+     * it should be is left for the search to report. */
+    if ((!of->py->thread_cframe && state_word(walk, of->py->thread_id) != self) ||
+        !word_at(first_python_interpreter(walk, of->py) + of->py->first_thread)) {
         walk->python.count = 0;
         return 0;
     }

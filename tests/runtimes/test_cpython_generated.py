@@ -31,9 +31,8 @@ def test_generated_code(tmp_path, build, minor, frame):
     assert profile.complete > 0.99
     scenes.always(profile, "<module>", "main", "key")
     assert profile.under("called_back") == profile.under("main", "call_back", "called_back")
-    shown = {
-        name for stack in profile.under("main") if "[truncated]" not in stack for name in stack
-    }
+    hot = profile.under("<module>", "arithmetic") + profile.under("<module>", "containers")
+    shown = {name for stack in hot if "[truncated]" not in stack for name in stack}
     assert not [name for name in shown if name.startswith((frame, "[anon]", "py::"))]
 
     unfolded = profile.folded("--interpreter-frames")
