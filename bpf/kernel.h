@@ -118,6 +118,8 @@ HELPER(181, long, bpf_loop, u32 count, void *callback, void *context, u64 flags)
     })
 
 #define KERNEL_HAS(member) __builtin_preserve_field_info(member, 2 /* BPF_FIELD_EXISTS */)
+#define KERNEL_ENUM_HAS(type, name) __builtin_preserve_enum_value(*(type *)name, 0)
+#define KERNEL_ENUM(type, name) __builtin_preserve_enum_value(*(type *)name, 1)
 
 struct upid {
     int nr;
@@ -177,6 +179,26 @@ struct uprobe_task {
     struct return_instance *return_instances;
 } RELOCATED;
 
+struct kernfs_node {
+    u64 id;
+} RELOCATED;
+
+struct cgroup {
+    struct kernfs_node *kn;
+} RELOCATED;
+
+struct cgroup_subsys_state {
+    struct cgroup *cgroup;
+} RELOCATED;
+
+struct css_set {
+    struct cgroup_subsys_state *subsys[1];
+} RELOCATED;
+
+enum cgroup_subsys_id {
+    pids_cgrp_id = 1
+};
+
 /* Its members depend on the architecture: see arch.h. */
 #include "arch.h"
 
@@ -187,6 +209,7 @@ struct task_struct {
     struct pid *thread_pid;
     struct mm_struct *mm;
     struct completion *vfork_done;
+    struct css_set *cgroups;
     struct uprobe_task *utask;
     struct thread_struct thread;
 } RELOCATED;

@@ -7,7 +7,9 @@ struct process {
     u64 born;  /* its latest fork or exec; 0 for a command that has yet to exec */
     u64 as_of; /* `layout` describes the process at this time, so it holds if later than `born` */
     u32 layout;
-    u32 cgroup; /* the low half of its id when last sampled, if `system_wide` */
+    /* The low halves of the ids of its cgroup2 and of its cgroup of the pids controller, when it
+     * was last sampled, if `system_wide`. */
+    u32 cgroups[2];
     u64 copies; /* its forks since `born`, but for those that share its memory */
 };
 
@@ -60,20 +62,31 @@ INLINE u32 current_layout(const struct process *process)
     return process->as_of > process->born ? process->layout : 0;
 }
 
+/* Under cgroup v1, systemd and the container runtimes all give this controller their tree. */
+INLINE u32 current_pids_cgroup(void)
+{
+    if (!KERNEL_ENUM_HAS(enum cgroup_subsys_id, pids_cgrp_id))
+        return 0;
+    u64 controller = KERNEL_ENUM(enum cgroup_subsys_id, pids_cgrp_id);
+    return bpf_get_current_task_btf()->cgroups->subsys[controller]->cgroup->kn->id;
+}
+
 /* Whether the running thread is a target of a system-wide run. Its process gets an entry only
  * now, without a layout, so its first sample is deferred and the collector hears of it. */
 VERIFIED_ONCE int admit(u32 pid)
 {
     if (!pid || (in_cgroup && bpf_current_task_under_cgroup(&profiled_cgroup, 0) != 1))
         return false;
-    u32 cgroup = bpf_get_current_cgroup_id();
+    u32 unified = bpf_get_current_cgroup_id(), pids = current_pids_cgroup();
     struct process *known = bpf_map_lookup_elem(&processes, &pid);
     if (known) {
-        if (known->cgroup != cgroup)
-            known->cgroup = cgroup;
+        if (known->cgroups[0] != unified || known->cgroups[1] != pids) {
+            known->cgroups[0] = unified;
+            known->cgroups[1] = pids;
+        }
         return true;
     }
-    struct process first = {.born = bpf_ktime_get_ns(), .cgroup = cgroup};
+    struct process first = {.born = bpf_ktime_get_ns(), .cgroups = {unified, pids}};
     bpf_map_update_elem(&processes, &pid, &first, UPDATE_NOEXIST);
     return true;
 }

@@ -15,8 +15,10 @@ from ebpfprof.kernel.libbpf import checked, library
 _ROOTS = (
     *(b"task_struct", b"mm_struct", b"pid", b"xol_area", b"uprobe_task", b"return_instance"),
     *(b"vm_area_struct", b"file", b"cfs_rq", b"rq"),
+    *(b"css_set", b"cgroup_subsys_state", b"cgroup", b"kernfs_node"),
 )
-_POINTER, _ARRAY, _STRUCT, _UNION = range(2, 6)
+_ENUMS = (b"cgroup_subsys_id",)
+_POINTER, _ARRAY, _STRUCT, _UNION, _ENUM = range(2, 7)
 _TRIPLE = struct.Struct("<3I")  # struct btf_type, btf_member or btf_array
 
 
@@ -29,8 +31,9 @@ def path() -> bytes | None:
         if not (kernel and few):
             return None
         copier = _Copier(kernel, few)
-        for name in _ROOTS:
-            copier.copy(checked(lib.btf__find_by_name_kind(kernel, name, _STRUCT)))
+        for names, kind in (_ROOTS, _STRUCT), (_ENUMS, _ENUM):
+            for name in names:
+                copier.copy(checked(lib.btf__find_by_name_kind(kernel, name, kind)))
         size = ctypes.c_uint()
         raw = lib.btf__raw_data(few, ctypes.byref(size))
         fd = os.memfd_create("ebpfprof-types")

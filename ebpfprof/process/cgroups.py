@@ -12,8 +12,9 @@ from ebpfprof.process import procfs
 from ebpfprof.remote.mounts import Mount, mounts_of
 from ebpfprof.text import printable
 
-# Docker, containerd, CRI-O and Podman, under systemd's driver and under cgroupfs.
-_CONTAINER = re.compile(r"(?:[a-z-]+-)?(?<!conmon-)([0-9a-f]{64})(?:\.scope)?")
+# Docker, containerd, CRI-O and Podman, under systemd's driver and under cgroupfs. A runtime that
+# is given systemd's `SLICE:PREFIX:ID`, but uses cgroupfs, takes that for the folder's name.
+_CONTAINER = re.compile(r"(?:[^:]*:[a-z-]+:|[a-z-]+-)?(?<!conmon[-:])([0-9a-f]{64})(?:\.scope)?")
 _UNITS = (".service", ".scope")
 
 
@@ -28,36 +29,55 @@ def labels_of(path: str) -> dict[str, str]:
     return labels
 
 
-class Cgroups:
-    def __init__(self, subtree: str | None) -> None:
-        """`subtree` is a folder in the mount, or a path as /proc/PID/cgroup shows it."""
-        mounts = [mount.point for mount in _mounts() if mount.kind == "cgroup2"]
-        self._mount = self.folder = mounts[0] if mounts else None
+class _Tree:
+    """A mounted hierarchy, or the part of it under `folder`."""
+
+    def __init__(self, mount: Path | None, folder: Path | None = None) -> None:
+        self._mount, self.folder = mount, folder or mount
         self._paths: dict[int, str | None] = {}
-        if subtree is not None:
-            self._mount, self.folder = _locate(subtree, mounts)
 
     def path_of(self, cgroup_id: int) -> str | None:
         """An id is the low half of its folder's inode number. None if that has been removed."""
-        if cgroup_id not in self._paths:
+        if cgroup_id and cgroup_id not in self._paths:
             self._paths = {cgroup_id: None}
-            for folder in self._folders():
+            for folder in self.folders():
                 with contextlib.suppress(OSError):
                     path = os.path.normpath(f"/{os.path.relpath(folder, self._mount)}")
                     self._paths[os.stat(folder).st_ino & 0xFFFFFFFF] = path
-        return self._paths[cgroup_id]
+        return self._paths.get(cgroup_id)
+
+    def folders(self) -> Iterator[str]:
+        if self.folder:
+            yield from (folder for folder, _, _ in os.walk(self.folder))
+
+
+class Cgroups:
+    def __init__(self, subtree: str | None) -> None:
+        """`subtree` is a folder in the cgroup2 mount, or a path as /proc/PID/cgroup shows it."""
+        mounts = _mounts()
+        unified = [mount.point for mount in mounts if mount.kind == "cgroup2"]
+        if subtree is None:
+            self._unified = _Tree(next(iter(unified), None))
+        else:
+            self._unified = _Tree(*_locate(subtree, unified))
+        self._v1 = _Tree(next((m.point for m in mounts if "pids" in m.options), None))
+        self.folder = self._unified.folder
+
+    def labels(self, unified_id: int, pids_id: int) -> dict[str, str]:
+        """Of a process in these cgroups. The v1 tree tells what cgroup2 does not."""
+        unified, v1 = self._unified.path_of(unified_id), self._v1.path_of(pids_id)
+        if (unified is None and self.folder) or (v1 is None and self._v1.folder and unified == "/"):
+            return {}  # The cgroup is gone.
+        paths = (unified, v1) if unified == "/" else (v1, unified)
+        return {key: value for path in paths if path for key, value in labels_of(path).items()}
 
     def members(self) -> set[int]:
         """The processes of the subtree."""
         found: set[int] = set()
-        for folder in self._folders():
+        for folder in self._unified.folders():
             with contextlib.suppress(OSError):
                 found.update(map(int, Path(folder, "cgroup.procs").read_text().split()))
         return found
-
-    def _folders(self) -> Iterator[str]:
-        if self.folder:
-            yield from (folder for folder, _, _ in os.walk(self.folder))
 
 
 def cpu_cgroups(pid: int) -> list[Path]:

@@ -11,7 +11,6 @@ from ebpfprof.collectors.collector import Collector, Context
 from ebpfprof.collectors.registry import collector_classes
 from ebpfprof.collectors.rules import SWITCH_OF, ruling
 from ebpfprof.process import procfs
-from ebpfprof.process.cgroups import labels_of
 from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Run, Switch
 from ebpfprof.session.system import System
@@ -134,10 +133,11 @@ class Switchboard(Collector):
     def _label(self, image: Image) -> bool:
         """By the cgroup in which it was last sampled. Says whether that is a new one."""
         entry = self._processes.get(image.pid)
-        path = None if entry is None else self._system.cgroups.path_of(int(entry["cgroup"]))
-        if path is None or as_text(path) == image.labels.get("cgroup"):
+        found = {} if entry is None else self._system.cgroups.labels(*entry["cgroups"].tolist())
+        labels = {key: as_text(value) for key, value in found.items()}
+        if not labels or labels == image.labels:
             return False
-        image.labels = labels_of(as_text(path))
+        image.labels = labels
         self.context.journal.update(image)
         return True
 

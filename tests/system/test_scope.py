@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from ebpfprof.process import cgroups
 from ebpfprof.process.cgroups import labels_of
+from ebpfprof.remote.mounts import Mount
 from tests import needs, profiling
 from tests.system.host import CONTAINER, daemon, metrics, proc, wait_for
+from tests.vm import guest
 
 CPU_ONLY = ["--no-gc", "--max-overhead", "off"]
 
@@ -108,6 +112,10 @@ def test_a_pid_namespace_and_its_later_short_processes(tmp_path, tenants):
         ("/user.slice/user@1000.service/app.slice/run-r1.scope", "run-r1.scope", None),
         (f"/docker/{CONTAINER}", None, CONTAINER),
         (f"/kubepods/pod1/cri-containerd-{CONTAINER}.scope/init", ..., CONTAINER),
+        (f"/kubepods-burstable-pod1_2.slice:cri-containerd:{CONTAINER}", None, CONTAINER),
+        (f"/system.slice/k3s.service/pod1.slice:cri-containerd:{CONTAINER}", ..., CONTAINER),
+        (f"/system.slice:docker:{CONTAINER}", None, CONTAINER),
+        (f"/pod1.slice:crio-conmon:{CONTAINER}", None, None),
         (f"/machine.slice/libpod-conmon-{CONTAINER}.scope", ..., None),
     ],
 )
@@ -115,6 +123,61 @@ def test_labels(path, unit, container):
     labels = labels_of(path)
     assert (labels["cgroup"], labels.get("container")) == (path, container)
     assert unit is ... or labels.get("unit") == unit
+
+
+@pytest.mark.parametrize(
+    ("unified", "v1", "expected"),
+    [
+        (None, "/web.service", {"cgroup": "/web.service", "unit": "web.service"}),
+        ("/", f"/docker/{CONTAINER}", {"cgroup": f"/docker/{CONTAINER}", "container": CONTAINER}),
+        ("/web.service", "/", {"cgroup": "/web.service", "unit": "web.service"}),
+        (
+            "/runtime.service",
+            f"/docker/{CONTAINER}",
+            {"cgroup": "/runtime.service", "unit": "runtime.service", "container": CONTAINER},
+        ),
+    ],
+)
+def test_the_v1_tree_tells_what_cgroup2_does_not(tmp_path, monkeypatch, unified, v1, expected):
+    mounts, ids = [], []
+    for kind, path, options in ("cgroup2", unified, []), ("cgroup", v1, ["pids"]):
+        (folder := Path(f"{tmp_path}/{kind}{path}")).mkdir(parents=True)
+        ids.append(folder.stat().st_ino & 0xFFFFFFFF)
+        mounts += [Mount(0, Path("/"), tmp_path / kind, kind, options)] if path else []
+    monkeypatch.setattr(cgroups, "_mounts", lambda: mounts)
+    assert cgroups.Cgroups(None).labels(*ids) == expected
+
+
+ONLY_V1 = """
+umount /sys/fs/cgroup
+mount -t cgroup -o pids none /sys/fs/cgroup
+mkfifo /tmp/told
+ebpfprof system --no-web --no-gc --max-overhead off -o /tmp/out 2>/tmp/told >/dev/null &
+exec 3</tmp/told; read banner <&3; echo "$banner"
+# Both have ended before the collector hears of them.
+kill -STOP $!
+for place in "web.service plain" "pod1.slice:cri-containerd:$1 contained"; do
+    mkdir /sys/fs/cgroup/${place% *}
+    sh -c 'echo $$ >/sys/fs/cgroup/$0/cgroup.procs; exec $1 1000 0' ${place% *} "$0/${place#* }"
+done
+kill -CONT $!
+kill $!; wait $!
+cp /tmp/out $OUT
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("series", guest.CHOSEN)
+def test_short_processes_have_labels_on_a_host_with_only_cgroup_v1(tmp_path, tenants, series):
+    command = ["sh", "-ec", ONLY_V1, tenants, CONTAINER]
+    result = guest.run(series, command, out=tmp_path, timeout=800)
+    assert result.status == 0, result.stderr
+    labels = {
+        p["name"]: p["labels"] for p in profiling.Profile(tmp_path / "out").report["processes"]
+    }
+    assert labels["plain"] == {"cgroup": "/web.service", "unit": "web.service"}
+    assert labels["contained"]["container"] == CONTAINER
 
 
 @pytest.mark.parametrize("path", ["/no/such.slice", "", "/../../../etc"])
