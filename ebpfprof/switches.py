@@ -5,6 +5,8 @@ from typing import Any, Literal, get_args
 
 SwitchName = Literal["heap", "gc", "off_cpu", "locks"]
 SWITCHES: tuple[str, ...] = get_args(SwitchName)
+KEPT_CHANGES = 50
+"""Of each switch of each process, the recording keeps this many of the latest."""
 
 
 def default_switches(settings: Mapping[str, Any]) -> dict[str, bool]:

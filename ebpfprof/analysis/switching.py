@@ -1,13 +1,8 @@
 """When each process had which collector on."""
 
-import msgspec
-
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.switched import changes_in
 from ebpfprof.switches import default_switches
-
-
-class _Changes(msgspec.Struct):
-    changes: list[tuple[int, bool]] = []
 
 
 class Switching:
@@ -16,10 +11,7 @@ class Switching:
         self._facts = recording.facts("switch")
 
     def changes(self, process: int, switch: str) -> list[tuple[int, bool]]:
-        try:
-            return msgspec.convert(self._facts.get(f"{process}.{switch}", {}), _Changes).changes
-        except msgspec.ValidationError:
-            return []
+        return changes_in(self._facts.get(f"{process}.{switch}", {}))
 
     def was_on(self, process: int, switch: str) -> bool:
         """One that starts on and is only ever turned off may never have been live."""

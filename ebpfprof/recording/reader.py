@@ -33,6 +33,7 @@ from ebpfprof.recording.retention import horizons
 from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
 from ebpfprof.recording.schema import SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
+from ebpfprof.recording.switched import switched_on
 from ebpfprof.symbols import NameSource
 
 UNKNOWN = "[unknown]"
@@ -138,9 +139,12 @@ class Recording:
     def gaps(self, profile: str | None = None) -> list[Span]:
         """The times of which nothing is known: between runs, deleted, or never written.
 
-        With a profile, also the runs that did not collect it.
+        With a profile, also those in which it was collected of no process.
         """
         runs = [run for run in self._runs if profile is None or profile in run.profiles]
+        if profile and (switches := self.facts("switch")):
+            processes = self.processes
+            runs = [part for run in runs for part in switched_on(run, profile, processes, switches)]
         shed = [(gap["start_ns"], gap["end_ns"]) for gap in self.facts("gap").values()]
         before = 0, max(self._kept_from_s * SECOND, self._since_ns)
         return gaps_of(runs, [before, *shed], self.duration_ns)

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -32,6 +32,7 @@ class RunSpan(NamedTuple):
     last_process: int
     """The highest id before it."""
     profiles: list[str]
+    settings: dict[str, Any]
 
 
 class Runs(NamedTuple):
@@ -61,7 +62,7 @@ def read_runs(database: sqlite3.Connection) -> Runs | None:
     )
     resumed = Resume(last.start_ns, last.last_process, last.last_thread)
     spans = [
-        RunSpan(row.start_ns, row.end_ns, row.last_process, document.profiles)
+        RunSpan(row.start_ns, row.end_ns, row.last_process, document.profiles, document.settings)
         for row, document in zip(rows, documents, strict=True)
     ]
     return Runs(run, last.end_ns, bool(last.finished), spans, resumed, last.last_fact)

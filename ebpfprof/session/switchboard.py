@@ -15,10 +15,9 @@ from ebpfprof.process.images import Image
 from ebpfprof.recording.model import Fact, Run, Switch
 from ebpfprof.session.system import System
 from ebpfprof.stacks.journal import as_text
-from ebpfprof.switches import default_switches
+from ebpfprof.switches import KEPT_CHANGES, default_switches
 
 _REVIEW_NS = 10 * 10**9
-_KEPT_CHANGES = 50
 
 
 class Switchboard(Collector):
@@ -146,7 +145,7 @@ class Switchboard(Collector):
         if on == (changes[-1][1] if changes else self._defaults[switch]):
             return
         journal = self.context.journal
-        changes = [*changes, (journal.since_start(time.monotonic_ns()), on)][-_KEPT_CHANGES:]
+        changes = [*changes, (journal.since_start(time.monotonic_ns()), on)][-KEPT_CHANGES:]
         self._changes.setdefault(image, {})[switch] = changes
         process = journal.process_id(image)
         value = {"process": process, "collector": switch, "changes": changes}

@@ -130,6 +130,27 @@ def test_the_waits_of_threads_follow_the_process_filter(page, tmp_path):
             expect(page.locator("tbody tr")).to_have_text([re.compile("200 ms")])
 
 
+def test_an_average_leaves_out_the_time_in_which_the_switch_was_off(page, tmp_path):
+    """In a minute, two processes sleep while their switches are on, from 10 s to 30 s in all."""
+    on = {100: range(10, 25), 101: range(20, 30)}
+    samples = [
+        Sample("main;nap", SECOND, at, pid=pid, profile="offcpu") for pid in on for at in on[pid]
+    ]
+    extra = [
+        Fact(
+            "switch",
+            f"{id}.off_cpu",
+            {"changes": [(s.start * SECOND, True), (s.stop * SECOND, False)]},
+        )
+        for id, s in enumerate(on.values(), 1)
+    ]
+    path = synthetic.write(tmp_path / "host", samples, command="system", duration=60, extra=extra)
+    with served_and_exported(path) as urls:
+        for url in urls:
+            visit(page, f"{url}#profile=offcpu")
+            expect(page.locator(".headline")).to_contain_text("1.25 threads")
+
+
 def test_an_absent_function_is_not_replaced_by_another(page, server):
     visit(page, f"{server.url}#view=functions&fn=rebuild_index@shop&from=0&to=5")
     expect(page.locator(".empty h2")).to_have_text("rebuild_index is not here")

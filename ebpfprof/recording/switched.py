@@ -1,0 +1,63 @@
+"""The parts of a daemon's runs in which some process had a profile's collector switched on."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from ebpfprof.recording.model import Process
+from ebpfprof.recording.runs import RunSpan, Span
+from ebpfprof.switches import KEPT_CHANGES, default_switches
+
+_SWITCHES_OF = {
+    **dict.fromkeys(("alloc_space", "alloc_objects", "inuse_space", "inuse_objects"), ("heap",)),
+    **dict.fromkeys(("gc_pause", "managed_space", "managed_objects"), ("gc",)),
+    **dict.fromkeys(("offcpu", "runqueue"), ("off_cpu",)),
+    "lock_wait": ("off_cpu", "locks"),
+    "lock_held": ("locks",),
+}
+
+
+class _Changes(msgspec.Struct):
+    changes: list[tuple[int, bool]] = []
+
+
+def changes_in(fact: Mapping[str, Any]) -> list[tuple[int, bool]]:
+    """Of a fact of the kind `switch`: the times, and whether it was turned on."""
+    try:
+        return msgspec.convert(fact, _Changes).changes
+    except msgspec.ValidationError:
+        return []
+
+
+def switched_on(
+    run: RunSpan, profile: str, processes: Mapping[int, Process], facts: Mapping[str, Any]
+) -> list[RunSpan]:
+    """In order and apart. It is the whole run unless the collector was off by default."""
+    switches, defaults = _SWITCHES_OF.get(profile, ()), default_switches(run.settings)
+    if any(defaults[switch] for switch in switches):
+        return [run]
+    spans: list[Span] = []
+    for key, fact in facts.items():
+        id, _, switch = key.partition(".")
+        if switch in switches and id.isdecimal() and (process := processes.get(int(id))):
+            spans += _spans(run, process, changes_in(fact))
+    parts: list[RunSpan] = []
+    for start, end in sorted(spans):
+        if parts and start <= parts[-1].end_ns:
+            parts[-1] = parts[-1]._replace(end_ns=max(end, parts[-1].end_ns))
+        else:
+            parts.append(run._replace(start_ns=start, end_ns=end))
+    return parts or [run]
+
+
+def _spans(run: RunSpan, process: Process, changes: list[tuple[int, bool]]) -> Iterator[Span]:
+    if not changes or not run.start_ns <= changes[0][0] <= run.end_ns:
+        return
+    if len(changes) >= KEPT_CHANGES:  # What came before them is forgotten.
+        changes = [(run.start_ns, True), *changes]
+    last = min(process.end_ns or run.end_ns, run.end_ns)
+    for (start, on), (end, _) in pairwise([*changes, (last, False)]):
+        if on and start < min(end, last):
+            yield start, min(end, last)
