@@ -9,6 +9,7 @@ import encodings.latin_1  # noqa: F401
 import logging
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy.ma  # noqa: F401  np.unique imports it when first called.
@@ -83,7 +84,8 @@ class HttpServer:
         self.site.wait_for_followers()
         self._workers.shutdown(timeout=2)
         if self._loop.is_alive():
-            self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
+            with suppress(OSError):  # A loop that is awake may close the trigger before we write.
+                self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
             self._loop.join(timeout=2)
         else:
             wasyncore.close_all(self._channels)
