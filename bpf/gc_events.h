@@ -7,6 +7,7 @@
 #define CLASS_NAME_BYTES 96
 #define SHARED_SCOPE 0x100
 #define KEEP_TRIGGER 2
+#define THREAD_TRIGGER 3 /* plus the generation */
 #define PAUSE_WITH_OWN_STACK 1000000
 #define MOST_PAUSED_FOR_A_STACK 2000000
 #define LEVELS_GAP 1000000
@@ -22,7 +23,7 @@ struct gc_event {
     u64 runtime;
     u64 pause_start; /* absent unless a pause has ended at `time` */
     u64 pause_generation;
-    u64 pause_stack;
+    u64 pause_stack;  /* 0 with a weight: it is left to the samples of allocation */
     u64 pause_weight; /* that the stack stands for */
     u64 pause_skipped;
     u64 stack; /* 0 unless an allocation was sampled */
@@ -37,6 +38,7 @@ struct gc_event {
     u64 reclaimed_objects;
     u64 owner;
     u64 extra;
+    u64 counted_bytes;
     u64 heap_bytes;
     u64 live_bytes;
     u64 total_bytes;
@@ -152,9 +154,12 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
     event->pause_generation = pause->generation;
     event->pause_stack = pause->trigger;
     event->pause_weight = event->time - pause->start;
-    if (pause->trigger_kind != KEEP_TRIGGER)
+    if (pause->trigger_kind >= THREAD_TRIGGER &&
+        pause->trigger_kind != THREAD_TRIGGER + pause->generation)
+        event->pause_stack = 0;
+    else if (pause->trigger_kind != KEEP_TRIGGER)
         pause->trigger = 0;
-    if (event->pause_stack)
+    if (event->pause_stack || (HAS(DEFERRED) && FIELD(DEFERRED)))
         return 0;
     struct sampler *sampler = &mutator->pause_sampler;
     if (!every_pause_has_a_stack && event->pause_weight < PAUSE_WITH_OWN_STACK)
@@ -233,13 +238,17 @@ VERIFIED_ONCE int interpret_fields(struct mutator *mutator)
     if (label_pause(mutator) || mutator->phase == PHASE_OPEN)
         sample_allocation(mutator);
     else
-        FIELD(STARTED) = FIELD(COLLECTIONS) = FIELD(ENDED) = FIELD(OWNER) = FIELD(EXTRA) = ABSENT;
+        FIELD(STARTED) = FIELD(COLLECTIONS) = FIELD(ENDED) = FIELD(OWNER) = FIELD(EXTRA) =
+            FIELD(COUNTED_BYTES) = ABSENT;
     return end_pause(mutator);
 }
 
 VERIFIED_ONCE int set_trigger(struct mutator *mutator, u64 stack)
 {
-    struct pause *pause = mutator ? shared_pause(mutator, true) : NULL;
+    if (!mutator)
+        return 0;
+    struct pause *pause =
+        pause_of_scope(mutator, FIELD(TRIGGER) < THREAD_TRIGGER ? SHARED_SCOPE : 0);
     if (pause) {
         pause->trigger = stack;
         pause->trigger_kind = FIELD(TRIGGER);

@@ -1,14 +1,21 @@
 """Node, against V8's own log."""
 
+import contextlib
+import http.client
 import json
 import re
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from ebpfprof.units import MILLISECOND
+from tests import needs, profiling
 from tests.gc import churn
 from tests.gc.observing import (
+    NO_BUDGET,
+    Observed,
     assert_pauses_match,
     observe,
     observe_pauses,
@@ -19,18 +26,74 @@ def own_heap(node):
     return json.loads(re.search(r'\{"heap".*?\}', node.stdout)[0])
 
 
+def own_log(text):
+    lines = [line for line in text.splitlines() if " pause=" in line]
+    return [dict(re.findall(r"(\S+)=(\S+)", line)) for line in lines]
+
+
+def allocated(log):
+    before = sum(int(entry["total_size_before"]) for entry in log)
+    return before - sum(int(entry["total_size_after"]) for entry in log[:-1])
+
+
+def serve(folder, kind, requests, flags=NO_BUDGET):
+    """The profile of a server, and V8's log. Inlined functions would have no frames."""
+    needs.root()
+    options = ["--trace-gc-nvp", "--no-turbo-inlining", "--max-semi-space-size=4"]
+    command = churn.node(options, kind, source=churn.SOURCES / "server.cjs")
+    path, output = folder / "server.prof", folder / "output"
+    words = [*profiling.EBPFPROF, "run", "--no-web", "--heap", "off", *flags, "-o", path, "--"]
+    with (
+        output.open("w") as sink,
+        profiling.started(
+            [*words, *command], stdout=sink, stderr=subprocess.DEVNULL, env=profiling.ENVIRONMENT
+        ) as process,
+    ):
+        while not (port := re.search(r"port (\d+)\n", output.read_text())):
+            assert process.poll() is None
+            time.sleep(0.05)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port[1]))) as client:
+            try:
+                for _ in range(requests):
+                    client.request("GET", "/")
+                    assert client.getresponse().read() == b"ok"
+            finally:
+                client.request("GET", "/quit")
+            assert process.wait() == 0
+    return Observed(path), own_log(output.read_text())
+
+
+def assert_split(node, profile, within):
+    stacks = node.folded(profile=profile)
+    orders, stock = (profiling.under(stacks, name).total() for name in ("orders", "stock"))
+    assert orders + stock > 0.9 * stacks.total()
+    assert orders / (orders + stock) == pytest.approx(0.75, abs=within)
+
+
+@pytest.mark.parametrize("kind", ["young", "old", "large"])
+def test_a_servers_bytes_are_blamed_on_what_allocates(tmp_path, kind):
+    node, log = serve(tmp_path, kind, 2500)
+    assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.05)
+    assert_split(node, "managed_space", 0.05)
+    orders, stock = map(node.share_of_pauses, ("orders", "stock"))
+    assert orders + stock > 0.8
+    if kind == "young":
+        assert orders / (orders + stock) == pytest.approx(0.75, abs=0.1)
+
+
+def test_windows_keep_a_servers_split_and_total(tmp_path):
+    node, log = serve(tmp_path, "young", 8000, flags=())
+    assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.25)
+    assert_split(node, "managed_space", 0.1)
+
+
 def test_agrees_with_the_runtime(tmp_path):
     command = churn.node(["--trace-gc-nvp", "--max-semi-space-size=4"], 300, 0)
     node = observe_pauses(tmp_path, command)
-    lines = [line for line in node.stdout.splitlines() if " pause=" in line]
-    log = [dict(re.findall(r"(\S+)=(\S+)", line)) for line in lines]
+    log = own_log(node.stdout)
     assert node.counts == [sum(entry["gc"] == kind for entry in log) for kind in ("s", "mc")]
     assert_pauses_match(node.pauses(), [float(entry["pause"]) * MILLISECOND for entry in log])
-    after = [0, *(int(entry["total_size_after"]) for entry in log)]
-    grown = sum(
-        int(entry["total_size_before"]) - size for entry, size in zip(log, after, strict=False)
-    )
-    assert node.heap["allocated_bytes"] == pytest.approx(grown, rel=0.05)
+    assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.05)
     assert node.heap["live_bytes"] == pytest.approx(own_heap(node)["live"], rel=0.1)
     assert node.share_under("managed_space", "allocate", "compute") >= 0.8
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
+from ebpfprof.collectors.gc.blame import Blame
 from ebpfprof.collectors.gc.ledger import Ledger
 from ebpfprof.collectors.gc.pauses import Pauses
 from ebpfprof.probes.probe import Gap, Window
@@ -73,6 +74,7 @@ class Account:
         self._pauses = Pauses(plan.generations, self._journal.start)
         self._windows = {False: _Windows(), True: _Windows()}
         self._ledgers = {unit: Ledger(self._events(_PROFILES[unit], 1)) for unit in _PROFILES}
+        self._blame = Blame()
         self._levels: dict[str, int] = {}
         self._peak_heap: int | None = None
         self._unattributed_ns = 0
@@ -89,16 +91,20 @@ class Account:
         """Rows of `struct gc_event`, in order."""
         if not len(rows):
             return
-        self._add_pauses(rows)
+        self._pauses.add(rows)
+        self._blame.add(rows)
         self._add_levels(rows)
         for unit, ledger in self._ledgers.items():
             read = rows[rows[f"total_{unit}"] != ABSENT_WORD]
             ledger.add_totals(read["time"], read[f"total_{unit}"])
         weighty = rows["stack"] | rows["skipped_bytes"] | rows["skipped_objects"]
-        self._windows[hot].waiting.append(rows[weighty != 0])
+        counted = rows["counted_bytes"] < ABSENT_WORD
+        self._windows[hot].waiting.append(rows[(weighty != 0) | counted])
         self._observer.digest(self.instance, rows)
 
     def settle(self, now: int, final: bool) -> None:
+        for rows in self._blame.take_pauses():
+            self._add_pauses(rows)
         for windows in self._windows.values():
             if taken := windows.take(final):
                 self._add_allocations(*taken)
@@ -144,8 +150,6 @@ class Account:
         return events[events["weight"] > 0]
 
     def _add_pauses(self, rows: Rows) -> None:
-        self._pauses.add(rows)
-        rows = rows[rows["pause_start"] != ABSENT_WORD]
         weights = rows["pause_stack"], rows["pause_weight"], rows["pause_skipped"]
         events = self._weighted("gc_pause", rows, *weights)
         self._queue.add(events)
@@ -153,6 +157,9 @@ class Account:
         self._unattributed_ns += paused - int(events["weight"].sum())
 
     def _add_allocations(self, rows: Rows, scales: Rows) -> None:
+        counted = rows["counted_bytes"] < ABSENT_WORD
+        amounts = np.round(rows["counted_bytes"][counted] * scales[counted])
+        self._ledgers["bytes"].add_increases(rows["time"][counted], amounts)
         for unit, ledger in self._ledgers.items():
             weights = (np.round(rows[name] * scales) for name in (unit, f"skipped_{unit}"))
             samples = self._weighted(_PROFILES[unit], rows, rows["stack"], *weights)

@@ -19,6 +19,7 @@ class Ledger:
         self._first: tuple[int, ...] | None = None
         self._last: tuple[int, ...] = (0, 0)
         self._explained = self._settled_at = 0
+        self._counted = 0
         self.booked = 0
 
     def add_samples(self, samples: Rows, estimated: bool) -> None:
@@ -29,6 +30,11 @@ class Ledger:
     def add_totals(self, times: Rows, totals: Rows) -> None:
         """Readings of the runtime's counter."""
         self._readings = np.concatenate([self._readings, np.c_[times, totals].astype(np.int64)])
+
+    def add_increases(self, times: Rows, amounts: Rows) -> None:
+        """In place of readings, and in order. Samples are then scaled up to them as well."""
+        self.add_totals(times, self._counted + np.cumsum(amounts))
+        self._counted += int(amounts.sum())
 
     def settle(self, horizon: int, now: int, final: bool) -> Rows:
         """The events to record. All samples before `horizon` have been added."""
@@ -65,7 +71,7 @@ class Ledger:
 
     def _reconcile(self, samples: Rows, owed: int, time: int) -> Rows:
         owed, seen = max(owed, 0), int(samples["weight"].sum())
-        if seen and (self._estimated or seen > owed):
+        if seen and (self._estimated or self._counted or seen > owed):
             running = np.round(np.cumsum(samples["weight"]) * (owed / seen)).astype(np.int64)
             samples["weight"], seen = np.diff(running, prepend=0), int(running[-1])
         rest = self._blank.copy()

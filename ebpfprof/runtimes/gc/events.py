@@ -10,7 +10,7 @@ from ebpfprof.runtimes.gc.values import Instruction, Operand, Value, constant, m
 
 # From bpf/gc_events.h.
 _SHARED_SCOPE = 0x100
-_KEEP_TRIGGER = 2
+_KEEP_TRIGGER, _THREAD_TRIGGER = 2, 3
 
 
 class Event(Protocol):
@@ -45,11 +45,16 @@ class Stop(_PauseEvent):
         return self._code("stop")
 
 
+@dataclass(frozen=True)
 class Resume(_PauseEvent):
     """The program runs again. The stack here is the pause's cause, unless there was a Trigger."""
 
+    deferred: Operand | None = None
+    """The runtime put the pause off until this moment, so the stack here is not its cause. One of
+    the thread's samples of allocation is blamed instead."""
+
     def code(self) -> list[Instruction]:
-        return self._code("resume")
+        return self._code("resume") + _set(deferred=self.deferred)
 
 
 class Cancel(_PauseEvent):
@@ -78,6 +83,16 @@ class Trigger:
 
     def code(self) -> list[Instruction]:
         return _set(trigger=_KEEP_TRIGGER if self.keep else 1)
+
+
+@dataclass(frozen=True)
+class ThreadTrigger:
+    """This thread's stack is the cause of its own next pause of this generation."""
+
+    generation: int
+
+    def code(self) -> list[Instruction]:
+        return _set(trigger=_THREAD_TRIGGER + self.generation)
 
 
 @dataclass(frozen=True)
@@ -152,6 +167,17 @@ class Total:
 
     def code(self) -> list[Instruction]:
         return _set(total_bytes=self.bytes, total_objects=self.objects)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """For a runtime without a `Total`: what one of its heaps has allocated since the last such
+    event. The samples then share out the sum of these."""
+
+    bytes: Operand
+
+    def code(self) -> list[Instruction]:
+        return _set(counted_bytes=self.bytes)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,21 @@
-"""Node's V8. A scavenge is also a sample of allocation, if the young space was full."""
+"""Node's V8. Compiled code allocates inline, and calls the runtime only when its area is full.
 
-from ebpfprof.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop
+Those calls are the samples of allocation. Collections are none: in a server V8 runs most of them
+from the event loop, between requests.
+"""
+
+from ebpfprof.runtimes.gc.events import (
+    Allocate,
+    Counted,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    ThreadTrigger,
+)
 from ebpfprof.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
-from ebpfprof.runtimes.gc.values import THREAD_POINTER, argument, constant, recall, register
+from ebpfprof.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
 from ebpfprof.worker.jobs.sites import Sites
 
@@ -14,10 +27,28 @@ _COLLECT = (
 )
 _BEFORE = "_ZN2v88internal8GCTracer16StartInSafepointEv"
 _AFTER = "_ZN2v88internal8GCTracer15StopInSafepointEv"
+_MARK = (
+    "_ZN2v88internal4Heap23StartIncrementalMarking"
+    "EiNS0_23GarbageCollectionReasonENS_15GCCallbackFlagsENS0_16GarbageCollectorE"
+)
+_YOUNG_PAGE = "_ZN2v88internal17SemiSpaceNewSpace12AddFreshPageEv"
+_OLD_AREA = "_ZN2v88internal14PagedSpaceBase13RefillLabMainEiNS0_16AllocationOriginE"
+_LARGE_PAGE = (
+    "_ZN2v88internal15MemoryAllocator17AllocateLargePage"
+    "EPNS0_16LargeObjectSpaceEmNS0_13ExecutabilityE"
+)
 
 # From src/common/globals.h and GCTracer in src/heap/gc-tracer.h, of V8 11.3.
 _MARK_COMPACTOR = _ALLOCATION_FAILURE = 1
+_EXTERNAL_MEMORY = 7
+_MARKED_AT_INTERRUPT, _MARKED_IN_TASK, _TASK = 8, 9, 12
 _OBJECTS_BEFORE, _OBJECTS_AFTER, _MEMORY_AFTER, _YOUNG_ALLOCATED = 0x38, 0x40, 0x50, 0xCA8
+# From spaces.h, new-spaces.h and heap.h in src/heap.
+_PAGE_BYTES = 1 << 18
+_HEAP, _AREA, _WHOLE_AREA = 0x8, 0x50, 0x58  # of a space
+_TOP, _WHOLE_START, _WHOLE_END = 0x8, 0x0, 0x8  # of those areas
+_CAPACITY, _FULL_CAPACITY, _PAGE, _NEXT_PAGE = 0x1B8, 0x1C0, 0x1F0, 0x108
+_GC_STATE = 0x228
 
 
 class V8Gc(Observer):
@@ -25,10 +56,13 @@ class V8Gc(Observer):
 
     def search(self) -> FindCheckedSites:
         return FindCheckedSites(
-            functions={_STOP: 0, _RESUME: 1, _COLLECT: 3},
+            functions={_STOP: 0, _RESUME: 1, _COLLECT: 3, _MARK: 3}
+            | {_YOUNG_PAGE: 1, _OLD_AREA: 2, _LARGE_PAGE: 3},
             offsets={
                 _BEFORE: [_OBJECTS_BEFORE, _YOUNG_ALLOCATED],
                 _AFTER: [_OBJECTS_AFTER, _MEMORY_AFTER],
+                _YOUNG_PAGE: [_AREA, _CAPACITY, _FULL_CAPACITY, _PAGE, _NEXT_PAGE, _GC_STATE],
+                _OLD_AREA: [_HEAP, _AREA, _WHOLE_AREA],
             },
         )
 
@@ -37,18 +71,30 @@ class V8Gc(Observer):
         if not all(map(at.has, (_STOP, _RESUME, _COLLECT))):
             raise NotObserved("the entry points of its collector were not found")
         is_full = (argument(1) & 0xFF).equals(_MARK_COMPACTOR)
-        filled = (argument(2) & 0xFF).equals(_ALLOCATION_FAILURE)
+        reason = recall("reason", THREAD_POINTER)
+        deferred = (
+            reason.equals(_TASK)
+            | reason.equals(_MARKED_IN_TASK)
+            | reason.equals(_MARKED_AT_INTERRUPT)
+        )
+        resume = at.entry(_RESUME)
         points = [
             at.entry(_STOP).emits(Stop()),
             at.entry(_COLLECT).emits(
                 Start(is_full),
                 Remember("full", is_full, THREAD_POINTER),
-                Remember("filled", filled, THREAD_POINTER),
+                Remember("reason", argument(2) & 0xFF, THREAD_POINTER),
             ),
-            at.entry(_RESUME).emits(Resume()),
+            resume.emits(Resume(deferred=deferred)),
         ]
+        if at.has(_MARK):
+            # ArrayBuffers lie outside the heap, so no sample would explain this collection.
+            for_buffers = (argument(2) & 0xFF).equals(_EXTERNAL_MEMORY)
+            points.append(at.entry(_MARK).emits(ThreadTrigger(_MARK_COMPACTOR), when=for_buffers))
         if at.has(checked(_BEFORE)) and at.has(checked(_AFTER)):
             points += _sizes(at)
+        if all(map(at.has, (checked(_YOUNG_PAGE), checked(_OLD_AREA), _LARGE_PAGE))):
+            points += _allocations(at)
         return Plan(("scavenge", "mark-compact"), points)
 
 
@@ -56,12 +102,14 @@ def _sizes(at: Places) -> list[Point]:
     tracer, resume = argument(0), at.entry(_RESUME)
     after = tracer.load(_OBJECTS_AFTER)
     grown = tracer.load(_OBJECTS_BEFORE) - recall("objects", tracer)
-    limit = constant(0).when(recall("filled", THREAD_POINTER).equals(0))
     # Each worker has a heap of its own. Only the main thread's stack lies above its thread pointer.
     on_main_thread = register("rsp") > THREAD_POINTER
+    filled = recall("reason", THREAD_POINTER).equals(_ALLOCATION_FAILURE)
     return [
+        # The last page of the young space, which no fresh one follows.
+        resume.emits(Allocate(_PAGE_BYTES), when=filled),
         resume.emits(
-            Allocate(grown.otherwise(tracer.load(_YOUNG_ALLOCATED)), limit=limit),
+            Counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
             Remember("objects", after, tracer),
         ),
         resume.emits(
@@ -69,6 +117,32 @@ def _sizes(at: Places) -> list[Point]:
             when=on_main_thread,
         ),
     ]
+
+
+def _allocations(at: Places) -> list[Point]:
+    """What an area holds is blamed on the object that no longer fits in."""
+    space = argument(0)
+    top, whole = space.load(_AREA).load(_TOP), space.load(_WHOLE_AREA)
+    has_room = space.load(_CAPACITY).differs(space.load(_FULL_CAPACITY))
+    has_page = space.load(_PAGE).load(_NEXT_PAGE).differs(0)
+    # V8 may hand an area out in pieces.
+    overflows = top.differs(0) & (top + (argument(1) & 0xFFFFFFFF) > whole.load(_WHOLE_END))
+    return [
+        at.entry(_YOUNG_PAGE).emits(
+            Allocate((top - 1 & _PAGE_BYTES - 1) + 1),
+            when=_is_mutating(space) & has_room & has_page,
+            hot=True,
+        ),
+        at.entry(_OLD_AREA).emits(
+            Allocate(top - whole.load(_WHOLE_START)), when=_is_mutating(space) & overflows, hot=True
+        ),
+        at.entry(_LARGE_PAGE).emits(Allocate(argument(2)), hot=True),
+    ]
+
+
+def _is_mutating(space: Value) -> Value:
+    """The collector allocates too, for the survivors that it copies."""
+    return space.load(_HEAP).load(_GC_STATE, size=4).equals(0)
 
 
 OBSERVER = V8Gc
