@@ -179,8 +179,7 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
         note_locks_held(thread->pid, thread->tid, key.stack, weight);
     block->stack = key.stack;
     block->time = thread->time;
-    block->shape =
-        size << BLOCK_SIZE_SHIFT | allocator_of(thread->tag) << BLOCK_WEIGHT_BITS | weight;
+    block->shape = size << BLOCK_SIZE_SHIFT | thread->server << BLOCK_WEIGHT_BITS | weight;
     block->tid = thread->tid;
     block->window = thread->window;
     bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
@@ -201,8 +200,12 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
 VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
 {
     struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
-    if (!process || (thread->frame && is_nested(thread)))
+    if (!process)
         return false;
+    if (thread->frame && is_nested(thread)) {
+        note_nested(thread);
+        return false;
+    }
     if (thread->frame) {
         finish_release(thread);
         if (thread->tag & TAG_ELUSIVE && thread->weight && thread->size < IMPOSSIBLE_SIZE)
@@ -223,18 +226,22 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     if (signature == SIGNATURE_FREE && arguments[0] == thread->freed &&
         thread->hit_tag != thread->freed_tag)
         return false;
+    bool with_header = signature == SIGNATURE_FREE && thread->freed_caller && frees_header(thread);
     thread->freed = signature == SIGNATURE_FREE ? arguments[0] : 0;
+    thread->freed_frame = thread->hit_frame;
+    thread->freed_caller = signature == SIGNATURE_FREE ? caller : 0;
     thread->freed_tag = thread->tag = thread->hit_tag;
     thread->release.address = thread->release.weight = thread->weight = 0;
     if (frees(signature))
         begin_release(thread, process);
     if (frees_only(signature))
-        return true;
+        return !with_header || thread->release.tracked;
     if (signature == SIGNATURE_MREMAP && !thread->release.tracked)
         return false;
 
     thread->frame = thread->hit_frame;
     thread->caller = caller;
+    thread->server = allocator_of(thread->tag);
     thread->out = arguments[0];
     thread->size = signature == SIGNATURE_MALLOC ? arguments[0] : requested_size(thread);
     /* Poisson sampling in proportion to size, with probabilities that make whole weights. */
@@ -323,11 +330,12 @@ INLINE void enter(const struct hit *hit, struct heap_thread *thread,
         thread->arguments[2] = probe_argument(hit, registers, 2);
         thread->arguments[3] = probe_argument(hit, registers, 3);
     }
+    bool known_free = signature == SIGNATURE_FREE && allocator_of(hit->tag) != ALLOCATOR_CUSTOM;
     if (hit->phase == PHASE_LINGER) {
         linger(thread);
         if (collect_survivors(thread->pid, thread->window))
             thread->holds = -ALL_HOLDS;
-    } else if (begin_call(thread, signature == SIGNATURE_FREE ? 0 : probe_caller(hit, registers))) {
+    } else if (begin_call(thread, known_free ? 0 : probe_caller(hit, registers))) {
         if (thread->weight || thread->release.weight)
             note_sample(thread, probe_stack(hit));
         if (frees_only(signature_of(thread->tag)))

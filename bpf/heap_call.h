@@ -26,8 +26,13 @@ enum signature {
 
 /* No allocation of this size can succeed. */
 #define IMPOSSIBLE_SIZE (1ull << 47)
-/* An allocator function calls another from no further down the stack. */
+/* An allocator function calls another from no further down the stack. An unknown one may be a
+ * debugging tool's, with a backtrace in its frame. */
 #define MAX_NESTED_BYTES 1024
+#define MAX_NESTED_IN_UNKNOWN 65536
+/* What a wrapper may keep in front of a block. */
+#define MAX_HEADER_BYTES 4096
+#define MAX_LIBRARIES 8
 #define MAP_FIXED 0x10
 #define MAP_ANONYMOUS 0x20
 
@@ -60,19 +65,22 @@ struct heap_thread {
     u64 tag;
     u64 caller;
     u64 size;
+    u64 server; /* the innermost allocator that was asked for the same size */
     u64 out; /* where posix_memalign puts the block */
     struct release release;
     struct block block;
 
     u64 freed; /* by the latest call, if that was a free */
     u64 freed_tag;
+    u64 freed_frame;
+    u64 freed_caller; /* 0 unless it was an unknown allocator's */
     u64 random;
 };
 MAP(heap_threads, MAP_TASK_STORAGE, int, struct heap_thread, 0, NO_PREALLOC);
 
 /* The code of the allocators' libraries. What they map is counted when it is handed out. */
 struct allocator_code {
-    u64 ranges[4][2];
+    u64 ranges[MAX_LIBRARIES][2];
 };
 MAP(heap_code, MAP_HASH, u32, struct allocator_code, 8192, NO_PREALLOC);
 
@@ -150,7 +158,9 @@ VERIFIED_ONCE int is_nested(struct heap_thread *thread)
     if (!thread || !thread->frame || thread->hit_frame > thread->frame)
         return false;
     u64 depth = thread->frame - thread->hit_frame;
-    if (depth > MAX_NESTED_BYTES && signature_of(thread->hit_tag) < SIGNATURE_MMAP)
+    bool unknown = allocator_of(thread->tag) == ALLOCATOR_CUSTOM;
+    u64 most = unknown ? MAX_NESTED_IN_UNKNOWN : MAX_NESTED_BYTES;
+    if (depth > most && signature_of(thread->hit_tag) < SIGNATURE_MMAP)
         return false;
     u64 word = 0;
     bpf_probe_read_user(&word, sizeof(word), thread->frame);
@@ -159,10 +169,41 @@ VERIFIED_ONCE int is_nested(struct heap_thread *thread)
     return word && word == thread->caller && (depth || thread->hit_tag != thread->tag);
 }
 
+/* Whether this free is how a wrapper's free gives back the block together with its header. */
+VERIFIED_ONCE int frees_header(struct heap_thread *thread)
+{
+    if (!thread || !thread->freed_caller || thread->hit_frame > thread->freed_frame ||
+        thread->hit_tag == thread->freed_tag ||
+        thread->freed - thread->arguments[0] > MAX_HEADER_BYTES)
+        return false;
+    /* Two blocks of one unknown allocator may lie as close, and be freed from the same place. */
+    if (allocator_of(thread->hit_tag) == ALLOCATOR_CUSTOM)
+        return false;
+    u64 word = 0;
+    bpf_probe_read_user(&word, sizeof(word), thread->freed_frame);
+    return word == thread->freed_caller;
+}
+
+/* A block that is passed up unchanged has the headers of the allocator that made it. */
+VERIFIED_ONCE int note_nested(struct heap_thread *thread)
+{
+    struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
+    if (!process || signature_of(thread->hit_tag) >= SIGNATURE_FREE ||
+        thread->server == ALLOCATOR_MMAP)
+        return 0;
+    enum allocator inner = allocator_of(thread->hit_tag);
+    if (thread->server == ALLOCATOR_CUSTOM && inner != ALLOCATOR_CUSTOM &&
+        signature_of(thread->tag) == SIGNATURE_MALLOC && process->beneath != inner + 1)
+        process->beneath = inner + 1;
+    if (requested_size(thread) == thread->size)
+        thread->server = inner;
+    return 0;
+}
+
 VERIFIED_ONCE int is_allocator_code(u32 pid, u64 address)
 {
     struct allocator_code *code = bpf_map_lookup_elem(&heap_code, &pid);
-    for (int i = 0; code && i < 4; i++) {
+    for (int i = 0; code && i < MAX_LIBRARIES; i++) {
         if (address >= code->ranges[i][0] && address < code->ranges[i][1])
             return true;
     }

@@ -48,7 +48,8 @@ struct heap_process {
     u32 fingerprinted; /* the latest window whose survivors have been collected */
     bool has_blocks;
     bool has_survivors;
-    u8 unused[34]; /* a cache line each */
+    u8 beneath;    /* 1 + the known allocator that an unknown malloc has called, or 0 */
+    u8 unused[33]; /* a cache line each */
 };
 MAP(heap_processes, MAP_ARRAY, u32, struct heap_process, HEAP_PROCESSES, MMAPABLE);
 

@@ -33,6 +33,25 @@ SITE owned by_aligned_new()
     return allocated(ACCOUNT(), new Aligned, sizeof(Aligned));
 }
 
+// Each of the twelve forms of delete, after the new that goes with it.
+SITE void by_every_form()
+{
+    const size_t size = 192;
+    const std::align_val_t alignment{64};
+    auto counted = [account = ACCOUNT()](void *block) {
+        return freed(allocated(account, block, size));
+    };
+#define EVERY_FORM(NEW, DELETE)                                                                    \
+    DELETE(counted(NEW(size)));                                                                    \
+    DELETE(counted(NEW(size)), size);                                                              \
+    DELETE(counted(NEW(size, std::nothrow)), std::nothrow);                                        \
+    DELETE(counted(NEW(size, alignment)), alignment);                                              \
+    DELETE(counted(NEW(size, alignment)), size, alignment);                                        \
+    DELETE(counted(NEW(size, alignment, std::nothrow)), alignment, std::nothrow);
+    EVERY_FORM(operator new, operator delete)
+    EVERY_FORM(operator new[], operator delete[])
+}
+
 SITE bool is_refused()
 {
     try {
@@ -53,6 +72,8 @@ int main()
         delete static_cast<Plain *>(freed(by_nothrow_new()));
         delete static_cast<Aligned *>(freed(by_aligned_new()));
         delete[] static_cast<char *>(freed(array));
+        if (i % 10 == 0)
+            by_every_form();
         if (i % 2)
             delete static_cast<Plain *>(freed(plain));
 #ifndef WITHOUT_THROWING

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.binary.elf import BadBinary, ElfFile
-from ebpfprof.binary.elf_records import own_relocations
+from ebpfprof.binary.elf_records import R_X86_64_RELATIVE, own_relocations
 
 GO_1_20 = 0xFFFFFFF1
 MAX_BYTES = 256 << 20
@@ -17,7 +17,6 @@ MAX_CANDIDATES = 16
 
 _SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _HEADER = re.compile(rb"[\xf0\xf1]\xff\xff\xff\0\0\x01\x08")
-_R_X86_64_RELATIVE = 8
 # Places of words in `moduledata`, from runtime/symtab.go.
 _NAMES, _FIRST_PC, _LAST_PC, _TEXT, _TEXT_END = 1, 20, 21, 22, 23
 # `gofunc` is word 38 in Go 1.18, 40 from Go 1.20 and 43 in Go 1.27, which kept the magic number.
@@ -72,7 +71,7 @@ def _data(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
 
 def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[list[int]]:
     # lld leaves the pointers of a position-independent program to the loader.
-    relocations = own_relocations(elf, _R_X86_64_RELATIVE, MAX_BYTES)
+    relocations = own_relocations(elf, R_X86_64_RELATIVE, MAX_BYTES)
     places, values = relocations["slot"], relocations["addend"]
     for place in places[values == address][:MAX_CANDIDATES]:
         inside = places - place < 8 * _WORDS

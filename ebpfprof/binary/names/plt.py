@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import U64, Bools, Rows
+from ebpfprof.arrays import I64, U64, Bools, Rows
 from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.elf_records import DT_JMPREL, DT_PLTRELSZ, PLT_SECTIONS, RELOCATION, records
 from ebpfprof.binary.x86_64 import ENDBR
@@ -56,6 +56,14 @@ class Plt:
             relocations = self._table(table)
             for found in relocations[relocations["slot"] == slot][:1]:
                 return Callee(int(found["symbol"]), int(found["addend"]))
+        return None
+
+    def slot_for(self, symbols: I64) -> int | None:
+        """The GOT's slot for one of these dynamic symbols; rather one that is not filled lazily."""
+        for table in (".rela.dyn", ".rela.plt") if len(symbols) else ():
+            relocations = self._table(table)
+            for slot in relocations["slot"][np.isin(relocations["symbol"], symbols)][:1]:
+                return int(slot)
         return None
 
     def _slot(self, address: int, base: int) -> int | None:

@@ -89,12 +89,17 @@ class SymbolTable:
         """As it stands in the table; empty if there is none."""
         return self._string(int(self._entries["name"][index])) if index < len(self._entries) else ""
 
+    def indexes_of(self, name: str) -> I64:
+        """Of the symbols with a mangled name, defined here or not."""
+        if not (offsets := list(self._offsets_of(name.encode()))):
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(np.isin(self._entries["name"], offsets, kind="sort"))
+
     def find(self, name: str) -> Definition | None:
         """The definition of a mangled name: its default version, and a global before a local."""
-        if not (offsets := list(self._offsets_of(name.encode()))):
+        if not len(found := self.indexes_of(name)):
             return None
-        found = np.flatnonzero(np.isin(self._entries["name"], offsets, kind="sort") & self._defined)
-        found = found[_KNOWN_KINDS[self._entries["info"][found] & 15]]
+        found = found[self._defined[found] & _KNOWN_KINDS[self._entries["info"][found] & 15]]
         if not len(found):
             return None
         entry = self._entries[min(found[:_MAX_ALIASES].tolist(), key=self._rank)]

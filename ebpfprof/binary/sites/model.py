@@ -46,6 +46,8 @@ class Exit(msgspec.Struct, frozen=True, array_like=True):
     tail_call: bool = False
     callee: int = 0
     """Of a direct tail call."""
+    symbol: str = ""
+    """Of a tail call that the loader binds to another file."""
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -89,6 +91,8 @@ class Sites(msgspec.Struct, frozen=True):
     go: bool = False
     left_out: int = 0
     """Functions that matched, but were beyond the limit or cannot be probed."""
+    callees: list[Function] = []
+    """Functions that other files jump to, where a collector has asked for those too."""
 
     def function(self, name: str) -> Function | None:
         """The original before its copies."""

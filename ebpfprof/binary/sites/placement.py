@@ -6,6 +6,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.sites.body import Body
 from ebpfprof.binary.sites.endings import Endings
 from ebpfprof.binary.sites.model import Argument, Exit, Site
+from ebpfprof.binary.sites.rseq import is_critical
 from ebpfprof.binary.sites.x86_64 import SP, Flow, Instruction
 
 _MAX_PROLOGUE = 32
@@ -13,7 +14,9 @@ MAX_OFFSET = 1 << 30
 
 
 def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | None:
-    """None unless the file has that byte: the kernel is going to change it in the target."""
+    """None unless the file has that byte, and the kernel may change it in the target."""
+    if is_critical(elf, address):
+        return None
     for segment in elf.segments:
         if 0 <= address - segment.address < segment.size and segment.executable == executable:
             offset = segment.offset + address - segment.address

@@ -89,7 +89,7 @@ class ResultFinder:
                 elif not callee.address:
                     if (site := placement.exit_site(self._elf, way_out)) is None:
                         return None
-                    found.append(Exit(site, tail_call=True))
+                    found.append(Exit(site, tail_call=True, symbol=callee.name))
                 elif callee.address not in visited:
                     visited.add(callee.address)
                     bodies.append(self._body_at(callee.address))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arrays import Rows
+from ebpfprof.arrays import U64, Rows
 from ebpfprof.recording.model import Unmeasured
 from ebpfprof.runtimes.gc.values import ABSENT_WORD
 
@@ -47,7 +47,7 @@ class Blame:
                 pauses["pause_stack"][own & deferred] = drawn[deferred[own]]
             yield pauses
 
-    def _previous(self, tid: int, pauses: Rows) -> Rows:
+    def _previous(self, tid: int, pauses: Rows) -> U64:
         """For each pause, when its generation was last collected."""
         if len(self._last_pauses) > _KEPT_THREADS:
             self._last_pauses.clear()
@@ -57,7 +57,7 @@ class Blame:
             self._last_pauses.update({(tid, generation): time for generation in range(oldest + 1)})
         return previous
 
-    def _draw(self, samples: Rows, since: Rows, until: Rows) -> Rows:
+    def _draw(self, samples: Rows, since: U64, until: U64) -> U64:
         if not len(samples):
             return np.full(len(until), Unmeasured.SKIPPED, np.uint64)
         first, end = (samples["time"].searchsorted(times, "right") for times in (since, until))

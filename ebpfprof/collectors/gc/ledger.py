@@ -33,7 +33,7 @@ class Ledger:
 
     def add_increases(self, times: Rows, amounts: Rows) -> None:
         """In place of readings, and in order. Samples are then scaled up to them as well."""
-        self.add_totals(times, self._counted + np.cumsum(amounts))
+        self.add_totals(times, np.cumsum(np.append(self._counted, amounts))[1:])
         self._counted += int(amounts.sum())
 
     def settle(self, horizon: int, now: int, final: bool) -> Rows:

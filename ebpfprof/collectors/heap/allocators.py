@@ -1,13 +1,19 @@
-"""Which allocators a process has, and where their probes go."""
+"""Which allocators a process has, and where their probes go.
 
-from collections.abc import Iterator, Mapping
+Every binary that defines `malloc` or `new` is probed, whatever its name and wherever the loader
+binds those: a process can use several. A call that one makes to another counts once.
+"""
+
+from collections.abc import Mapping
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.binary.sites.model import FIRST_ARGUMENT, RESULT, Argument, Site
 from ebpfprof.probes.probe import Probe, Stay
 from ebpfprof.process.binaries import Binary
-from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
+from ebpfprof.worker.jobs.allocators import SERVES_ITSELF, FindAllocator, slot_of
+from ebpfprof.worker.jobs.sites import Function, Sites
 
 
 class Allocator(IntEnum):
@@ -57,11 +63,16 @@ _STANDARD = {
     "free_sized": Signature.FREE,
     "free_aligned_sized": Signature.FREE,
 }
-_JEMALLOC = _STANDARD | {
+_EXTENDED = {
     "mallocx": Signature.MALLOC,
     "rallocx": Signature.REALLOC,
     "dallocx": Signature.FREE,
     "sdallocx": Signature.FREE,
+}
+_JEMALLOC = {
+    prefix + name: signature
+    for prefix in ("je_", "_rjem_")
+    for name, signature in (_STANDARD | _EXTENDED).items()
 }
 _MIMALLOC = {
     "mi_malloc": Signature.MALLOC,
@@ -73,126 +84,198 @@ _MIMALLOC = {
     "mi_realloc_aligned": Signature.REALLOC,
     "mi_free": Signature.FREE,
 }
+_OWN_NAMES = {Allocator.JEMALLOC: _JEMALLOC, Allocator.MIMALLOC: _MIMALLOC}
+_COPYING = {"strdup": Signature.STRDUP, "strndup": Signature.STRNDUP}
+_MAPPING = {"mmap": Signature.MMAP, "mremap": Signature.MREMAP, "munmap": Signature.MUNMAP}
+
+MALLOC, NEW = "malloc", "_Znwm"
 _ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
 _VARIANTS = ("", _NOTHROW, _ALIGNED, _ALIGNED + _NOTHROW)
-# With the C libraries' allocators these call malloc and free, which is where they are seen.
-_REPLACED = {
-    "strdup": Signature.STRDUP,
-    "strndup": Signature.STRNDUP,
-    **{f"_Zn{shape}m{rest}": Signature.MALLOC for shape in "wa" for rest in _VARIANTS},
-    **{
-        f"_Zd{shape}Pv{rest}": Signature.FREE
-        for shape in "la"
-        for rest in (*_VARIANTS, "m", "m" + _ALIGNED)
-    },
-}
-_MAPPING = {"mmap": Signature.MMAP, "mremap": Signature.MREMAP, "munmap": Signature.MUNMAP}
+# The compiler or the program may give Google's tcmalloc a hint, or ask it for the real size.
+_HINTS = ("", "12__hot_cold_t", "N8tcmalloc10hot_cold_tE")
+_NEW = [
+    *(f"_Zn{shape}m{rest}{hint}" for shape in "wa" for rest in _VARIANTS for hint in _HINTS),
+    *(
+        f"{stem}{aligned}{hint}{nothrow}"
+        for stem in ("__size_returning_new", "tcmalloc_size_returning_operator_new")
+        for aligned in ("", "_aligned")
+        for hint in ("", "_hot_cold")
+        for nothrow in ("", "_nothrow")
+    ),
+]
+_DELETE = [f"_Zd{shape}Pv{rest}" for shape in "la" for rest in (*_VARIANTS, "m", "m" + _ALIGNED)]
+_OPERATORS = dict.fromkeys(_NEW, Signature.MALLOC) | dict.fromkeys(_DELETE, Signature.FREE)
+# The C libraries' strdup, and their programs' new, call malloc, which is where they are seen.
+_REPLACEMENT = _STANDARD | _EXTENDED | _COPYING | _OPERATORS
+_ALL = _REPLACEMENT | _JEMALLOC | _MIMALLOC | _MAPPING
 _COMMON = ("malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv", "_ZdlPvm")
 """How the names end that most calls go to."""
-_PREFIXES = ("", "je_", "_rjem_")
-_FUNCTIONS = {
-    Allocator.GLIBC: _STANDARD,
-    Allocator.MUSL: _STANDARD,
-    Allocator.JEMALLOC: _REPLACED
-    | {prefix + name: kind for prefix in _PREFIXES for name, kind in _JEMALLOC.items()},
-    Allocator.TCMALLOC: _STANDARD | _REPLACED,
-    Allocator.MIMALLOC: _STANDARD | _REPLACED | _MIMALLOC,
-    Allocator.CUSTOM: _STANDARD,
-}
-# In this order, since the others also define glibc's internal names.
+
+# These only name the malloc of a binary. In this order, since a static program has several.
 _TELLTALES = {
-    **{f"{prefix}mallctl": Allocator.JEMALLOC for prefix in _PREFIXES},
-    "tc_malloc": Allocator.TCMALLOC,
-    "mi_malloc": Allocator.MIMALLOC,
-    "__dls2b": Allocator.MUSL,
-    "__libc_malloc_impl": Allocator.MUSL,
-    "gnu_get_libc_version": Allocator.GLIBC,
-    "_int_malloc": Allocator.GLIBC,
+    ("_int_malloc",): Allocator.GLIBC,
+    ("mallctl", "malloc_message"): Allocator.JEMALLOC,
+    ("tc_malloc",): Allocator.TCMALLOC,
+    ("MallocExtension_Internal_GetStats",): Allocator.TCMALLOC,
+    ("mi_malloc",): Allocator.MIMALLOC,
+    ("__dls2b",): Allocator.MUSL,
+    ("__libc_malloc_impl",): Allocator.MUSL,
 }
+_GLIBC, _GLIBC_LOADER = "gnu_get_libc_version", "_rtld_global"
 
 
-class Choice(NamedTuple):
-    allocator: Allocator | None
-    """The one that serves malloc, as far as can be told."""
-    libraries: list[Binary]
-    probes: list[Probe]
-    problem: str | None
-
-
-def wanted() -> FindSites:
-    every = {name: kind for table in _FUNCTIONS.values() for name, kind in table.items()}
-    every |= _MAPPING
-    return FindSites(
-        functions={name: _ARGUMENTS[kind] for name, kind in every.items()},
-        results=[name for name, kind in every.items() if kind not in _FREEING],
-        stored_results=[name for name, kind in every.items() if kind is Signature.POSIX_MEMALIGN],
-        symbols=list(_TELLTALES),
+def wanted() -> FindAllocator:
+    telltales = [name for names in _TELLTALES for name in names]
+    return FindAllocator(
+        functions={name: _ARGUMENTS[kind] for name, kind in _ALL.items()},
+        results=[name for name, kind in _ALL.items() if kind not in _FREEING],
+        stored_results=[name for name, kind in _ALL.items() if kind is Signature.POSIX_MEMALIGN],
+        symbols=[*telltales, _GLIBC, _GLIBC_LOADER, MALLOC, NEW],
+        imports=[MALLOC, NEW],
+        forwarders=_NEW,
     )
 
 
-def choose(found: Mapping[Binary, Sites]) -> Choice:
-    """Every known allocator is probed, since a process can use two. A library that only passes
-    calls on to one is not: a free that it drops must not be counted."""
-    allocators, libraries, probes = [], [], list[Probe]()
-    for index, (binary, sites) in enumerate(found.items()):
-        allocator = _identify(sites, executable=index == 0)
-        if allocator is None:
-            continue
-        allocators.append(allocator)
-        if index:
-            libraries.append(binary)
-        for function in sites.functions:
-            if (known := _signature(function, allocator)) is not None:
-                probes += _probes(binary, function, *known)
-    problem = None
-    if not allocators and found:
-        sites = next(iter(found.values()))
-        if not (sites.dynamic or sites.has_symtab or sites.go):
-            problem = (
-                "It is statically linked and stripped, so its allocator cannot be found. Install "
-                "its debug symbols, or use the page_faults profile to see who grows its memory."
+class Entry(NamedTuple):
+    function: Function
+    signature: Signature
+    allocator: Allocator
+
+
+class Provider:
+    """What one binary has of an allocator."""
+
+    def __init__(self, sites: Sites, *, executable: bool) -> None:
+        self.sites, self._executable = sites, executable
+
+    @property
+    def matters(self) -> bool:
+        symbols = self.sites.symbols
+        return bool(self.entries) or any(
+            n in symbols or slot_of(n) in symbols for n in (MALLOC, NEW)
+        )
+
+    @property
+    def is_allocator_library(self) -> bool:
+        """What it maps is then not counted until it is handed out."""
+        has_one = self._malloc is not None or self.by_own_names or self.sites.callees
+        return bool(has_one) and not self._executable
+
+    def offers(self, name: str) -> bool:
+        """Whether the program's calls can be bound to it."""
+        if function := self.sites.function(name):
+            return function.exported or self._executable
+        return name in self.sites.symbols
+
+    def allocator_of(self, name: str) -> Allocator | None:
+        """None if that function is not probed."""
+        return next((e.allocator for e in self.entries if name in e.function.names), None)
+
+    @property
+    def forwards_new(self) -> bool:
+        return self.sites.function(NEW) is not None and SERVES_ITSELF not in self.sites.symbols
+
+    @property
+    def by_own_names(self) -> set[Allocator]:
+        """The allocators that it has beside any that stands behind its malloc."""
+        return {e.allocator for e in self.entries if e.allocator in _OWN_NAMES} - {self._malloc}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """A `free` without a `malloc` is left out: a call that it drops must not be counted."""
+        if not self.sites.functions:
+            return []
+        tables = list(_OWN_NAMES.items())
+        if self._malloc is not None:
+            is_libc = self._malloc <= Allocator.MUSL
+            tables += [(self._malloc, _STANDARD if is_libc else _REPLACEMENT)]
+            tables += [(Allocator.MMAP, _MAPPING)]
+        if SERVES_ITSELF in self.sites.symbols:
+            tables.append((Allocator.CUSTOM, _OPERATORS))
+        found = (_entry(function, tables) for function in self.sites.functions)
+        return [entry for entry in found if entry]
+
+    @cached_property
+    def _malloc(self) -> Allocator | None:
+        symbols = self.sites.symbols
+        if MALLOC not in symbols:
+            return None
+        for names, allocator in _TELLTALES.items():
+            if all(name in symbols for name in names):
+                return allocator
+        if self._executable:
+            return Allocator.CUSTOM
+        if _GLIBC_LOADER in symbols:  # Its own malloc serves it only until the C library is loaded.
+            return None
+        return Allocator.GLIBC if _GLIBC in symbols else Allocator.CUSTOM
+
+
+def providers_of(found: Mapping[Binary, Sites]) -> dict[Binary, Provider]:
+    return {
+        binary: Provider(sites, executable=index == 0)
+        for index, (binary, sites) in enumerate(found.items())
+    }
+
+
+def is_stripped_static(providers: Mapping[Binary, Provider]) -> bool:
+    executable = next(iter(providers.values()), None)
+    if executable is None or any(provider.entries for provider in providers.values()):
+        return False
+    return not (executable.sites.dynamic or executable.sites.has_symtab or executable.sites.go)
+
+
+def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
+    """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
+    hides the caller from sanitizers and from backtrace()."""
+    callees = {n: f for each in providers.values() for f in each.sites.callees for n in f.names}
+    probes: list[Probe] = []
+    for binary, provider in providers.items():
+        for function in provider.sites.callees:
+            probes += _exit_probes(binary, function, Allocator.CUSTOM, rare=False)
+        for function, signature, allocator in provider.entries:
+            # The address tells one free from another that it goes on to.
+            tag = signature | allocator << 8 | function.address << 16
+            tag |= _flags(function.entry, FIRST_ARGUMENT) | _ELUSIVE * _is_elusive(
+                function, callees
             )
+            rare = not any(name.endswith(_COMMON) for name in function.names)
+            # Any call after the window may be the one that collects its survivors.
+            entry = Probe(
+                "enter_allocator", binary, function.entry, tag, stay=Stay.LINGER, rare=rare
+            )
+            probes += [entry, *_exit_probes(binary, function, allocator, rare=rare)]
     # Functions share exits, and the last probe at a place is the one that counts.
-    once = sorted(dict.fromkeys(probes), key=lambda probe: not probe.rare)
-    replacements = [allocator for allocator in allocators if allocator > Allocator.MUSL]
-    return Choice(next(iter(replacements + allocators), None), libraries, once, problem)
+    return sorted(dict.fromkeys(probes), key=lambda probe: not probe.rare)
 
 
-def _identify(sites: Sites, *, executable: bool) -> Allocator | None:
-    known = next((kind for name, kind in _TELLTALES.items() if name in sites.symbols), None)
-    if known is None and executable and sites.function("malloc") and sites.function("free"):
-        return Allocator.CUSTOM
-    return known
+def _exit_probes(
+    binary: Binary, function: Function, allocator: Allocator, *, rare: bool
+) -> list[Probe]:
+    sites = (way_out.site for way_out in function.exits or () if not way_out.tail_call)
+    return [
+        Probe("leave_allocator", binary, site, _flags(site, RESULT) | allocator << 8, rare=rare)
+        for site in sites
+    ]
 
 
-def _signature(function: Function, allocator: Allocator) -> tuple[Signature, Allocator] | None:
-    if function.clone:
-        return None
-    for name in function.names:
-        if name in _FUNCTIONS[allocator]:
-            return _FUNCTIONS[allocator][name], allocator
-        if name in _MAPPING:
-            return _MAPPING[name], Allocator.MMAP
+def _entry(
+    function: Function, tables: list[tuple[Allocator, dict[str, Signature]]]
+) -> Entry | None:
+    for allocator, table in () if function.clone else tables:
+        for name in function.names:
+            if name in table:
+                return Entry(function, table[name], allocator)
     return None
 
 
-def _probes(
-    binary: Binary, function: Function, signature: Signature, allocator: Allocator
-) -> Iterator[Probe]:
-    """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
-    hides the caller from sanitizers and from backtrace()."""
-    returns = [way_out.site for way_out in function.exits or () if not way_out.tail_call]
-    # The address tells one free from another that it goes on to.
-    tag = signature | allocator << 8 | function.address << 16
-    tag |= _flags(function.entry, FIRST_ARGUMENT)
-    if not returns or returns != [way_out.site for way_out in function.exits or ()]:
-        tag |= _ELUSIVE
-    # Any call after the window may be the one that collects its survivors.
-    rare = not any(name.endswith(_COMMON) for name in function.names)
-    yield Probe("enter_allocator", binary, function.entry, tag, stay=Stay.LINGER, rare=rare)
-    for site in returns:
-        tag = _flags(site, RESULT) | allocator << 8
-        yield Probe("leave_allocator", binary, site, tag, rare=rare)
+def _is_elusive(function: Function, callees: Mapping[str, Function]) -> bool:
+    """Whether a call can end where no probe is."""
+    for way_out in function.exits or ():
+        if way_out.tail_call:
+            others = {name: f for name, f in callees.items() if name != way_out.symbol}
+            if way_out.symbol not in callees or _is_elusive(callees[way_out.symbol], others):
+                return True
+    return not function.exits
 
 
 def _flags(site: Site, usual: Argument) -> int:

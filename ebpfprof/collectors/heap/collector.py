@@ -10,16 +10,19 @@ from ebpfprof.arrays import Rows
 from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.heap import allocators
 from ebpfprof.collectors.heap.account import Account
+from ebpfprof.collectors.heap.binding import Binding
 from ebpfprof.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.collectors.heap.origins import Origin, Origins
 from ebpfprof.collectors.heap.own_time import Bounded
 from ebpfprof.collectors.heap.sightings import Sightings
 from ebpfprof.collectors.heap.survivors import SurvivorMaps
+from ebpfprof.collectors.heap.tail_calls import TailCalls
 from ebpfprof.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.collectors.settings import Settings
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.probe import Gap, Pacing, Probe, Window
+from ebpfprof.probes.search import Search
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.stacks.journal import as_text
@@ -42,6 +45,11 @@ _STACKS_SHARE = 0.005
 """Of the wall time, which stacks may take however few the calls."""
 _UNBUDGETED_STACKS = 0.25
 """Of what the probes cost anyway. Under a budget stacks may cost as much as the probes."""
+_MOST_LIBRARIES = 8  # in bpf/heap_call.h
+_STRIPPED = (
+    "It is statically linked and stripped, so its allocator cannot be found. Install its debug "
+    "symbols, or use the page_faults profile to see who grows its memory."
+)
 
 
 class HeapCollector(ProbeCollector):
@@ -60,7 +68,8 @@ class HeapCollector(ProbeCollector):
         self._factor = int.from_bytes(os.urandom(8)) | 1
         self._accounts: dict[Image, Account] = {}
         self._switched_off: dict[Image, int] = {}
-        self._allocators: dict[int, str] = {}
+        self._tail_calls = TailCalls(lambda job: Search(job, context.worker, self._wake))
+        self._bindings: dict[int, Binding] = {}
         """By PID: a brief program may end before it is looked at, probed as the one before it."""
         self._lost_before: dict[int, int] = {}
         """By PID: the frees that earlier processes lost, which had the same entry in the kernel."""
@@ -70,6 +79,7 @@ class HeapCollector(ProbeCollector):
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
         self._set_clock_at = 0
+        self._complaints: set[str] = set()
         self._finishing = False
 
     def wanted(self) -> FindSites:
@@ -96,20 +106,26 @@ class HeapCollector(ProbeCollector):
         self._sightings = Sightings(bpf)
         self._processes = bpf.maps["heap_processes"].view()
 
+    def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
+        found = super().search(binaries)
+        return found and self._tail_calls.followed(found)
+
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        choice = allocators.choose(found)
-        if choice.problem and found:
-            program = as_text(next(iter(found)).name)
-            self.context.journal.notice(f"heap.{program}", f"{program}: {choice.problem}")
-        if choice.allocator is not None:
-            self._allocators[image.pid] = choice.allocator.name.lower()
-            mappings = [m for m in image.space.mappings if m.binary in choice.libraries][:4]
+        providers = allocators.providers_of(found)
+        if allocators.is_stripped_static(providers):
+            self._complain(next(iter(found)).name, _STRIPPED)
+        if probes := allocators.probes_for(providers):
+            libraries = {binary for binary, each in providers.items() if each.is_allocator_library}
+            mappings = [m for m in image.space.mappings if m.binary in libraries][:_MOST_LIBRARIES]
             ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
             self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
-            lost = self._kernel_view(image)["lost_frees"]
-            self._lost_before.setdefault(image.pid, int(lost))
+            view, before = self._kernel_view(image), self._bindings.get(image.pid)
+            if before is None or before.image is not image:
+                view["beneath"] = 0
+            self._bindings[image.pid] = Binding(image, providers)
+            self._lost_before.setdefault(image.pid, int(view["lost_frees"]))
             self._clocks.setdefault(image.pid, CpuClock(image.pid)).read()
-        return choice.probes
+        return probes
 
     def image_changed(self, image: Image) -> None:
         super().image_changed(image)
@@ -182,6 +198,20 @@ class HeapCollector(ProbeCollector):
     def _kernel_view(self, image: Image) -> Any:
         return self._processes[image.pid % len(self._processes)]
 
+    def _name_allocator(self, image: Image) -> str | None:
+        if (binding := self._bindings.get(image.pid)) is None:
+            return None
+        binding.update()
+        for problem in binding.problems():
+            self._complain(image.name, problem)
+        beneath = int(self._kernel_view(image)["beneath"])
+        return binding.title(allocators.Allocator(beneath - 1) if beneath else None)
+
+    def _complain(self, program: str, problem: str) -> None:
+        if (text := f"{as_text(program)}: {problem}") not in self._complaints:
+            self._complaints.add(text)
+            self.context.journal.notice(f"heap.{text}", text)
+
     def _take_tallies(self, now: int) -> None:
         """Rows wait until their window is over, since its length gives their scale."""
         rows = np.append(self._unplaced, self._tallies.take())
@@ -221,7 +251,7 @@ class HeapCollector(ProbeCollector):
             # Frees are missed from a switch on, so its blocks can no longer be called live.
             over |= self._switched_off.get(image, now) < now - SECOND
             if image.end is None or not account.summary.allocator:
-                account.summary.allocator = self._allocators.get(image.pid)
+                account.summary.allocator = self._name_allocator(image)
             lost = int(self._kernel_view(image)["lost_frees"])
             account.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
             account.publish(now, final=over or self._finishing)
@@ -232,8 +262,8 @@ class HeapCollector(ProbeCollector):
                 self._switched_off.pop(image, None)
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
-        for pid in [p for p in self._allocators if not self.context.unwinder.images.knows(p)]:
-            del self._allocators[pid], self._lost_before[pid], self._clocks[pid]
+        for pid in [p for p in self._bindings if not self.context.unwinder.images.knows(p)]:
+            del self._bindings[pid], self._lost_before[pid], self._clocks[pid]
             self.bpf.maps["heap_code"].delete(pid)
 
     def _tend_survivors(self, now: int) -> None:

@@ -1,0 +1,41 @@
+"""An allocator's probe sites, and what a binary tells of how its calls are bound."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import field
+
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+
+if TYPE_CHECKING:
+    from ebpfprof.binary.elf import ElfFile
+    from ebpfprof.binary.names.sources import Sources
+
+SERVES_ITSELF = "serves itself"
+"""The symbol that the result has if one of the `forwarders` does not pass every call on."""
+
+
+def slot_of(function: str) -> str:
+    """The symbol for the place where the loader puts the function's address."""
+    return f"{function}@got"
+
+
+class FindAllocator(FindSites):
+    imports: list[str] = field(default_factory=list)
+    """Functions whose slots in the GOT are wanted."""
+    forwarders: list[str] = field(default_factory=list)
+    """Those of `functions` that may only pass their calls on, to others of `results`."""
+
+    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+        from ebpfprof.binary.names.plt import Plt
+        from ebpfprof.binary.names.sources import unless_corrupt
+        from ebpfprof.binary.sites.forwarding import Forwarding
+
+        sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
+        for name in self.imports:
+            if table and (slot := unless_corrupt(plt.slot_for, table.indexes_of(name))):
+                sites.symbols[slot_of(name)] = slot
+        if suspects := [f for f in sites.functions if f.names[0] in self.forwarders]:
+            forwarding = Forwarding(elf, sources, self.results)
+            if not all(forwarding.forwards(function.address) for function in suspects):
+                sites.symbols[SERVES_ITSELF] = 1
+        return sites

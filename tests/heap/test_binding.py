@@ -1,0 +1,134 @@
+"""Whatever serves malloc and new is probed and named, against the programs' own ledgers."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ebpfprof.collectors.heap import allocators
+from tests import needs, profiling
+from tests.conftest import PROGRAMS
+from tests.heap import programs
+from tests.heap.programs import assert_exact, built, profiled, table
+
+SYSTEM = Path("/usr/lib/x86_64-linux-gnu")
+SOURCE = PROGRAMS / "heap_allocator.cc"
+MALLOC, NEW, WRAPPING = "-DWITH_MALLOC", "-DWITH_NEW", "-DWRAPPING"
+
+
+def library(build, name, *flags):
+    return build(SOURCE.name, "-shared", "-fPIC", "-fno-builtin", *flags, name=name)
+
+
+def scudo():
+    found = Path("/usr/lib").glob("llvm-*/lib/clang/*/lib/linux/*scudo_standalone-x86_64.so")
+    return min(found, default=None) or needs.lacking("libclang-rt-dev")
+
+
+def preloaded(libraries, *command):
+    return ["env", f"LD_PRELOAD={':'.join(map(str, libraries))}", *command]
+
+
+def assert_served(folder, command, allocator):
+    """A call that was counted twice would also show as the free of an unknown block."""
+    profile, ledger = profiled(folder, command)
+    assert_exact(profile, ledger)
+    assert profile.report["heap"]["allocator"] == allocator
+    assert not [notice for notice in profile.report["notices"] if "probed" in notice]
+    frees = table(profile, "frees")
+    assert sum(row["free_calls"] - row["untracked_calls"] for row in frees) >= 4700
+    # The ten exceptions may have been allocated inside new.
+    assert sum(row["untracked_calls"] for row in frees) <= 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "allocator"),
+    [
+        ((MALLOC,), "libown.so"),
+        ((MALLOC, NEW), "libown.so"),
+        ((NEW,), "glibc + libown.so for new"),
+        ((MALLOC, NEW, WRAPPING), "libown.so over glibc"),
+    ],
+)
+def test_a_preloaded_library(build, tmp_path, flags, allocator):
+    command = preloaded([library(build, "libown.so", *flags)], built(build, "heap_new.cc"))
+    assert_served(tmp_path, command, allocator)
+
+
+@pytest.mark.parametrize(
+    ("flags", "allocator"),
+    [
+        ((MALLOC, NEW), "heap_new's own"),
+        ((NEW,), "glibc + heap_new's own for new"),
+        ((NEW, "-static"), "glibc + heap_new's own for new"),
+        ((MALLOC, NEW, "-static"), "heap_new's own"),
+        (("-static",), "glibc"),
+    ],
+)
+def test_the_programs_own(build, tmp_path, flags, allocator):
+    assert_served(tmp_path, [built(build, "heap_new.cc", "glibc", SOURCE, *flags)], allocator)
+
+
+@pytest.mark.parametrize("first", ["own", "jemalloc"])
+def test_link_order_decides_wherever_the_libraries_lie(build, tmp_path, first):
+    """In the legacy layout, each library lies above those that were loaded before it."""
+    own = library(build, "libown.so", MALLOC, NEW)
+    order = (own, "-ljemalloc") if first == "own" else ("-ljemalloc", own)
+    command = ["setarch", "-L", built(build, "heap_new.cc", "glibc", *order, "-Wl,-z,now")]
+    assert_served(tmp_path, command, "libown.so" if first == "own" else "jemalloc")
+
+
+def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_path):
+    (script := tmp_path / "versions").write_text("OWN_1 { global: *; };")
+    own = library(build, "libown.so", MALLOC, f"-Wl,--version-script={script}")
+    assert_served(tmp_path, preloaded([own], built(build, "heap_new.cc")), "glibc")
+
+
+@pytest.mark.parametrize("name", ["tbb", "scudo"])
+def test_real_allocators(build, tmp_path, name):
+    """tbbmalloc's proxy jumps on into a second library. Scudo aborts where others throw."""
+    path = needs.file(SYSTEM / "libtbbmalloc_proxy.so.2") if name == "tbb" else scudo()
+    title = path.resolve().name
+    program = built(build, "heap_new.cc", "glibc", "-DWITHOUT_THROWING")
+    assert_served(tmp_path, preloaded([path], program), title)
+
+    command = preloaded([path], built(build, "heap_ledger.c"), 300, "every", "resize", "map")
+    profile, ledger = profiled(tmp_path, command)
+    assert_exact(profile, ledger)
+    assert profile.report["heap"]["allocator"] == title
+
+
+def test_a_command_is_counted_from_its_start(build, tmp_path):
+    command = [built(build, "heap_ledger.c"), 20, "pairs"]
+    proxy = needs.file(SYSTEM / "libtbbmalloc_proxy.so.2")
+    flags = programs.EXACT[1:]
+    profile = profiling.run(tmp_path / "r", preloaded([proxy], *command), flags, input="\n")
+    found = programs.measured(profile)
+    assert (found["by_malloc_call"], found["main"]) == ((20, 1280, 20, 1280), (100, 10000, 0, 0))
+    assert profile.report["heap"]["allocator"] == proxy.resolve().name
+
+
+def test_one_that_cannot_be_probed_is_named(build, tmp_path):
+    own = library(build, "libown.so", MALLOC, "-DINDIRECT")
+    profile, _ = profiled(tmp_path, preloaded([own], built(build, "heap_ledger.c"), 20, "pairs"))
+    assert profile.report["heap"]["allocator"] == "libown.so (not probed)"
+    assert any("malloc is served by libown.so, where" in n for n in profile.report["notices"])
+
+
+def searched(path):
+    with open(path, "rb") as file:
+        return allocators.wanted().run([file.fileno()])
+
+
+def test_a_new_that_only_calls_malloc_costs_no_probe():
+    provider = allocators.Provider(searched(SYSTEM / "libstdc++.so.6"), executable=False)
+    assert provider.forwards_new and provider.entries == []
+
+
+@pytest.mark.parametrize("linker", ["bfd", "lld"])
+def test_no_probe_lies_in_a_restartable_sequence(build, linker):
+    path = build("heap_per_cpu.c", "-shared", f"-fuse-ld={linker}")
+    listing = subprocess.check_output([needs.tool("nm"), path], text=True).splitlines()
+    symbols = {line.split()[-1]: line.split()[0] for line in listing}
+    (way_out,) = searched(path).function("malloc").exits
+    assert way_out.site.address == int(symbols["section_end"], 16)
