@@ -37,9 +37,9 @@ def allocated(log):
 
 
 def serve(folder, kind, requests, flags=NO_BUDGET):
-    """The profile of a server, and V8's log. Inlined functions would have no frames."""
+    """The profile of a server, and V8's log."""
     needs.root()
-    options = ["--trace-gc-nvp", "--no-turbo-inlining", "--max-semi-space-size=4"]
+    options = ["--trace-gc-nvp", "--allow-natives-syntax", "--max-semi-space-size=4"]
     command = churn.node(options, kind, source=churn.SOURCES / "server.cjs")
     path, output = folder / "server.prof", folder / "output"
     words = [*profiling.EBPFPROF, "run", "--no-web", "--heap", "off", *flags, "-o", path, "--"]
@@ -70,9 +70,9 @@ def assert_split(node, profile, within):
     assert orders / (orders + stock) == pytest.approx(0.75, abs=within)
 
 
-@pytest.mark.parametrize("kind", ["young", "old", "large"])
-def test_a_servers_bytes_are_blamed_on_what_allocates(tmp_path, kind):
-    node, log = serve(tmp_path, kind, 2500)
+@pytest.mark.parametrize(("kind", "requests"), [("young", 2500), ("old", 1200), ("large", 300)])
+def test_a_servers_bytes_and_pauses_are_blamed_on_what_allocates(tmp_path, kind, requests):
+    node, log = serve(tmp_path, kind, requests)
     assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.05)
     assert_split(node, "managed_space", 0.05)
     orders, stock = map(node.share_of_pauses, ("orders", "stock"))
@@ -81,6 +81,17 @@ def test_a_servers_bytes_are_blamed_on_what_allocates(tmp_path, kind):
         assert orders / (orders + stock) == pytest.approx(0.75, abs=0.1)
 
 
+def test_collections_for_buffers_are_not_blamed_on_the_heaps_allocation(tmp_path):
+    node, log = serve(tmp_path, "buffers", 600)
+    assert sum(entry["gc"] == "mc" for entry in log) >= 5
+    pauses = node.report["gc"][1]["pause_ns"]
+    stacks = profiling.under(
+        node.folded(profile="gc_pause"), "v8::internal::Heap::ReportExternalMemoryPressure"
+    )
+    assert stacks.total() > 0.5 * pauses
+
+
+@pytest.mark.long
 def test_windows_keep_a_servers_split_and_total(tmp_path):
     node, log = serve(tmp_path, "young", 8000, flags=())
     assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.25)

@@ -72,10 +72,10 @@ def test_the_programs_own(build, tmp_path, flags, allocator):
 @pytest.mark.parametrize("first", ["own", "jemalloc"])
 def test_link_order_decides_wherever_the_libraries_lie(build, tmp_path, first):
     """In the legacy layout, each library lies above those that were loaded before it."""
-    own = library(build, "libown.so", MALLOC, NEW)
+    own = library(build, "libown.so", MALLOC)
     order = (own, "-ljemalloc") if first == "own" else ("-ljemalloc", own)
     command = ["setarch", "-L", built(build, "heap_new.cc", "glibc", *order, "-Wl,-z,now")]
-    assert_served(tmp_path, command, "libown.so" if first == "own" else "jemalloc")
+    assert_served(tmp_path, command, "libown.so + jemalloc for new" if first == "own" else first)
 
 
 def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_path):
@@ -85,7 +85,7 @@ def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_
 
 
 @pytest.mark.parametrize("name", ["tbb", "scudo"])
-def test_real_allocators(build, tmp_path, name):
+def test_real_allocators(build, tmp_path, tmp_path_factory, name):
     """tbbmalloc's proxy jumps on into a second library. Scudo aborts where others throw."""
     path = needs.file(SYSTEM / "libtbbmalloc_proxy.so.2") if name == "tbb" else scudo()
     title = path.resolve().name
@@ -93,7 +93,7 @@ def test_real_allocators(build, tmp_path, name):
     assert_served(tmp_path, preloaded([path], program), title)
 
     command = preloaded([path], built(build, "heap_ledger.c"), 300, "every", "resize", "map")
-    profile, ledger = profiled(tmp_path, command)
+    profile, ledger = profiled(tmp_path_factory.mktemp(name), command)
     assert_exact(profile, ledger)
     assert profile.report["heap"]["allocator"] == title
 

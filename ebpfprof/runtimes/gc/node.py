@@ -47,8 +47,9 @@ _OBJECTS_BEFORE, _OBJECTS_AFTER, _MEMORY_AFTER, _YOUNG_ALLOCATED = 0x38, 0x40, 0
 _PAGE_BYTES = 1 << 18
 _HEAP, _AREA, _WHOLE_AREA = 0x8, 0x50, 0x58  # of a space
 _TOP, _WHOLE_START, _WHOLE_END = 0x8, 0x0, 0x8  # of those areas
-_CAPACITY, _FULL_CAPACITY, _PAGE, _NEXT_PAGE = 0x1B8, 0x1C0, 0x1F0, 0x108
 _GC_STATE = 0x228
+
+_TOKEN_BYTES = 64
 
 
 class V8Gc(Observer):
@@ -61,7 +62,7 @@ class V8Gc(Observer):
             offsets={
                 _BEFORE: [_OBJECTS_BEFORE, _YOUNG_ALLOCATED],
                 _AFTER: [_OBJECTS_AFTER, _MEMORY_AFTER],
-                _YOUNG_PAGE: [_AREA, _CAPACITY, _FULL_CAPACITY, _PAGE, _NEXT_PAGE, _GC_STATE],
+                _YOUNG_PAGE: [_HEAP, _AREA, _GC_STATE],
                 _OLD_AREA: [_HEAP, _AREA, _WHOLE_AREA],
             },
         )
@@ -106,8 +107,8 @@ def _sizes(at: Places) -> list[Point]:
     on_main_thread = register("rsp") > THREAD_POINTER
     filled = recall("reason", THREAD_POINTER).equals(_ALLOCATION_FAILURE)
     return [
-        # The last page of the young space, which no fresh one follows.
-        resume.emits(Allocate(_PAGE_BYTES), when=filled),
+        # So light that it matters only while the budget leaves nothing for the real samples.
+        resume.emits(Allocate(_TOKEN_BYTES), when=filled),
         resume.emits(
             Counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
             Remember("objects", after, tracer),
@@ -123,14 +124,15 @@ def _allocations(at: Places) -> list[Point]:
     """What an area holds is blamed on the object that no longer fits in."""
     space = argument(0)
     top, whole = space.load(_AREA).load(_TOP), space.load(_WHOLE_AREA)
-    has_room = space.load(_CAPACITY).differs(space.load(_FULL_CAPACITY))
-    has_page = space.load(_PAGE).load(_NEXT_PAGE).differs(0)
+    # When there is no fresh page, V8 asks twice before it collects.
+    is_new = top.differs(recall("top", space).otherwise(0))
     # V8 may hand an area out in pieces.
     overflows = top.differs(0) & (top + (argument(1) & 0xFFFFFFFF) > whole.load(_WHOLE_END))
     return [
         at.entry(_YOUNG_PAGE).emits(
             Allocate((top - 1 & _PAGE_BYTES - 1) + 1),
-            when=_is_mutating(space) & has_room & has_page,
+            Remember("top", top, space),
+            when=_is_mutating(space) & is_new,
             hot=True,
         ),
         at.entry(_OLD_AREA).emits(

@@ -1,5 +1,6 @@
 // An HTTP server in which `orders` allocates three times as much as `stock`, and `checksum` nothing.
 // The argument says what they allocate. It prints its port, and exits when /quit is requested.
+// Needs --allow-natives-syntax.
 const fs = require("fs");
 const http = require("http");
 
@@ -20,6 +21,7 @@ const makers = {
   large() {
     latest = new Array(20000);
   },
+  // These lie outside the heap.
   buffers() {
     kept[turn++ % kept.length] = Buffer.allocUnsafeSlow(200000);
   },
@@ -38,11 +40,16 @@ function checksum() {
   for (let i = 0; i < 50000; i++) sum = (sum * 31 + i) & 0xffff;
 }
 
+// Optimized, they could be inlined, or be compiled again where other code has been.
+%NeverOptimizeFunction(orders);
+%NeverOptimizeFunction(stock);
+
 const server = http.createServer((request, response) => {
   if (request.url == "/quit") process.reallyExit(0);
   const count = 1 + Math.floor(Math.random() * 6);
   orders(count);
   stock(count);
+  if (make == makers.buffers) for (let i = 0; i < 4; i++) makers.young();
   checksum();
   response.end("ok");
 });
