@@ -145,11 +145,6 @@ VERIFIED_ONCE int finish_release(struct heap_thread *thread)
     return 0;
 }
 
-INLINE bool frees_only(enum signature signature)
-{
-    return signature == SIGNATURE_FREE || signature == SIGNATURE_MUNMAP;
-}
-
 INLINE bool frees(enum signature signature)
 {
     return frees_only(signature) || signature == SIGNATURE_REALLOC ||
@@ -204,7 +199,9 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
         return false;
     if (thread->frame && is_nested(thread)) {
         note_nested(thread);
-        return false;
+        if (!takes_over(thread))
+            return false;
+        thread->weight = 0;
     }
     if (thread->frame) {
         finish_release(thread);

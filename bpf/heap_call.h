@@ -8,6 +8,7 @@
 #define TAG_PLAIN (1 << 12)   /* the first argument, or the result, is in its usual register */
 #define TAG_STEPPED (1 << 13) /* the kernel has to single-step the instruction */
 #define TAG_ELUSIVE (1 << 14) /* the function can jump to code whose exits are not known */
+#define TAG_ENDLESS (1 << 15) /* none of its own exits can be probed */
 
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */
@@ -92,6 +93,11 @@ INLINE enum signature signature_of(u64 tag)
 INLINE enum allocator allocator_of(u64 tag)
 {
     return tag >> 8 & 15;
+}
+
+INLINE bool frees_only(enum signature signature)
+{
+    return signature == SIGNATURE_FREE || signature == SIGNATURE_MUNMAP;
 }
 
 INLINE u64 product(u64 count, u64 size)
@@ -198,6 +204,14 @@ VERIFIED_ONCE int note_nested(struct heap_thread *thread)
     if (requested_size(thread) == thread->size)
         thread->server = inner;
     return 0;
+}
+
+/* Whether the nested call is the one to count, since the outer one's block will not be seen. */
+INLINE bool takes_over(const struct heap_thread *thread)
+{
+    bool maps = allocator_of(thread->hit_tag) == ALLOCATOR_MMAP;
+    return thread->tag & TAG_ENDLESS && !frees_only(signature_of(thread->hit_tag)) &&
+           maps == (allocator_of(thread->tag) == ALLOCATOR_MMAP);
 }
 
 VERIFIED_ONCE int is_allocator_code(u32 pid, u64 address)

@@ -69,13 +69,27 @@ def test_the_programs_own(build, tmp_path, flags, allocator):
     assert_served(tmp_path, [built(build, "heap_new.cc", "glibc", SOURCE, *flags)], allocator)
 
 
-@pytest.mark.parametrize("first", ["own", "jemalloc"])
-def test_link_order_decides_wherever_the_libraries_lie(build, tmp_path, first):
-    """In the legacy layout, each library lies above those that were loaded before it."""
-    own = library(build, "libown.so", MALLOC)
-    order = (own, "-ljemalloc") if first == "own" else ("-ljemalloc", own)
-    command = ["setarch", "-L", built(build, "heap_new.cc", "glibc", *order, "-Wl,-z,now")]
-    assert_served(tmp_path, command, "libown.so + jemalloc for new" if first == "own" else first)
+@pytest.mark.parametrize("layout", [(), ("--addr-compat-layout",)], ids=["down", "up"])
+def test_link_order_decides_wherever_the_libraries_lie(build, tmp_path, layout):
+    both = [library(build, name, MALLOC, NEW) for name in ("libfirst.so", "libsecond.so")]
+    program = built(build, "heap_new.cc", "glibc", *both)
+    assert_served(tmp_path, ["setarch", "x86_64", *layout, program], "libfirst.so")
+
+
+def test_a_proxy_that_jumps_into_another_library(build, tmp_path):
+    names = ("malloc", "aligned_alloc", "calloc", "realloc", "free")
+    behind = library(build, "libbehind.so", MALLOC, *(f"-D{n}=behind_{n}" for n in names))
+    proxy = build("heap_proxy.c", "-shared", "-fPIC", behind, name="libproxy.so")
+    assert_served(tmp_path, preloaded([proxy], built(build, "heap_new.cc")), "libproxy.so")
+
+
+def test_a_wrapper_whose_ends_are_unknown_is_seen_through(build, tmp_path):
+    own = library(build, "libown.so", MALLOC, WRAPPING, "-DOBSCURE")
+    program = built(build, "heap_new.cc", "glibc", "-DWITHOUT_THROWING")
+    profile, ledger = profiled(tmp_path, preloaded([own], program))
+    allocs, _, frees, _ = map(sum, zip(*ledger.values(), strict=True))
+    heap = profile.report["heap"]
+    assert (heap["allocs"], heap["live"]) == (allocs, allocs - frees)
 
 
 def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_path):
@@ -86,7 +100,7 @@ def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_
 
 @pytest.mark.parametrize("name", ["tbb", "scudo"])
 def test_real_allocators(build, tmp_path, tmp_path_factory, name):
-    """tbbmalloc's proxy jumps on into a second library. Scudo aborts where others throw."""
+    """Scudo aborts where others throw."""
     path = needs.file(SYSTEM / "libtbbmalloc_proxy.so.2") if name == "tbb" else scudo()
     title = path.resolve().name
     program = built(build, "heap_new.cc", "glibc", "-DWITHOUT_THROWING")
@@ -96,6 +110,15 @@ def test_real_allocators(build, tmp_path, tmp_path_factory, name):
     profile, ledger = profiled(tmp_path_factory.mktemp(name), command)
     assert_exact(profile, ledger)
     assert profile.report["heap"]["allocator"] == title
+
+
+def test_a_real_wrapper(build, tmp_path):
+    """It finds the next malloc with dlsym, and puts a header before each block."""
+    command = preloaded([needs.file(SYSTEM / "libmemusage.so")], built(build, "heap_ledger.c"))
+    profile, ledger = profiled(tmp_path, [*command, 500, "pairs", "keep"])
+    assert_exact(profile, ledger)
+    assert profile.report["heap"]["allocator"] == "libmemusage.so over glibc"
+    assert sum(row["free_calls"] for row in table(profile, "frees")) == 500
 
 
 def test_a_command_is_counted_from_its_start(build, tmp_path):

@@ -1,6 +1,7 @@
 // An allocator that no profiler knows, for one thread. It is a library, or part of a program.
 // WITH_MALLOC and WITH_NEW say what it defines; its new does not call its malloc.
 // WRAPPING takes the memory from the C library, and INDIRECT lets the loader choose its malloc.
+// OBSCURE adds a jump into the middle of an instruction, which no disassembler follows.
 #include <cstdint>
 #include <cstring>
 #include <new>
@@ -25,6 +26,9 @@ APART void *take(size_t size, size_t alignment = sizeof(Header))
 {
     if (size >> 30)
         return nullptr;
+#ifdef OBSCURE
+    __asm__ volatile("jmp 1f + 1; 1: movb $0x90, %%al" ::: "rax");
+#endif
 #ifdef WRAPPING
     volatile char backtrace[4000];
     backtrace[0] = 0;

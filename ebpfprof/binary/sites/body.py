@@ -97,6 +97,9 @@ class Body:
                 return True
             if part and len(self._parts) < _MAX_PARTS:
                 self._add(part)
+        # Code from glibc skips a lock prefix while the process has one thread.
+        if (before := self.instructions.get(jump.target - 1)) and before.is_locked:
+            jump.target = before.address
         if jump.target not in self.instructions:
             self.understood = False
         return False

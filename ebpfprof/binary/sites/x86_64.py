@@ -127,6 +127,10 @@ class Instruction:
         return self._decoded.code in (iced.Code.ADD_RM64_R64, iced.Code.ADD_R64_RM64)
 
     @property
+    def is_locked(self) -> bool:
+        return self._bytes[0] == 0xF0
+
+    @property
     def is_nop(self) -> bool:
         return self._decoded.mnemonic == iced.Mnemonic.NOP
 

@@ -46,7 +46,7 @@ class Signature(IntEnum):
 
 
 _ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
-_PLAIN, _STEPPED, _ELUSIVE = 1 << 12, 1 << 13, 1 << 14  # As in bpf/heap_call.h.
+_PLAIN, _STEPPED, _ELUSIVE, _ENDLESS = (1 << bit for bit in range(12, 16))  # in bpf/heap_call.h
 _FREEING = (Signature.FREE, Signature.MUNMAP)
 
 _STANDARD = {
@@ -235,9 +235,8 @@ def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
         for function, signature, allocator in provider.entries:
             # The address tells one free from another that it goes on to.
             tag = signature | allocator << 8 | function.address << 16
-            tag |= _flags(function.entry, FIRST_ARGUMENT) | _ELUSIVE * _is_elusive(
-                function, callees
-            )
+            tag |= _flags(function.entry, FIRST_ARGUMENT) | _ENDLESS * (not function.exits)
+            tag |= _ELUSIVE * _is_elusive(function, callees)
             rare = not any(name.endswith(_COMMON) for name in function.names)
             # Any call after the window may be the one that collects its survivors.
             entry = Probe(

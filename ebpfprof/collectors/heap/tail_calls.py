@@ -1,4 +1,4 @@
-"""Follows allocator functions that jump into another library, as tbbmalloc's proxy does.
+"""Follows allocator functions that jump into another library, as a proxy's do.
 
 The block's address is then known only at the exits of a function of whatever name.
 """

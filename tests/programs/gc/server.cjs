@@ -1,6 +1,6 @@
 // An HTTP server in which `orders` allocates three times as much as `stock`, and `checksum` nothing.
 // The argument says what they allocate. It prints its port, and exits when /quit is requested.
-// Needs --allow-natives-syntax.
+// Needs --expose-gc and --allow-natives-syntax.
 const fs = require("fs");
 const http = require("http");
 
@@ -45,7 +45,10 @@ function checksum() {
 %NeverOptimizeFunction(stock);
 
 const server = http.createServer((request, response) => {
-  if (request.url == "/quit") process.reallyExit(0);
+  if (request.url == "/quit") {
+    gc(); // The log then accounts for everything.
+    process.reallyExit(0);
+  }
   const count = 1 + Math.floor(Math.random() * 6);
   orders(count);
   stock(count);
