@@ -67,7 +67,7 @@ struct heap_thread {
     u64 caller;
     u64 size;
     u64 server; /* the innermost allocator that was asked for the same size */
-    u64 out; /* where posix_memalign puts the block */
+    u64 out;    /* where posix_memalign puts the block */
     struct release release;
     struct block block;
 

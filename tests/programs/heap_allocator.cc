@@ -11,7 +11,8 @@
 
 extern "C" void *__libc_memalign(size_t, size_t), __libc_free(void *);
 
-namespace {
+namespace
+{
 struct Header {
     char *start;
     size_t size;
