@@ -14,7 +14,7 @@
 
 SETTING u64 class_module = 0;
 SETTING u32 charged_profile = PROFILE_GC_PAUSE;
-SETTING bool every_pause_has_a_stack = false;
+SETTING bool unbudgeted = false;
 
 struct gc_event {
     u64 time;
@@ -162,9 +162,9 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
     if (event->pause_stack || (HAS(DEFERRED) && FIELD(DEFERRED)))
         return 0;
     struct sampler *sampler = &mutator->pause_sampler;
-    if (!every_pause_has_a_stack && event->pause_weight < PAUSE_WITH_OWN_STACK)
-        event->pause_weight =
-            sample_weight(sampler, event->pause_weight, event->time, MOST_PAUSED_FOR_A_STACK);
+    if (!unbudgeted && event->pause_weight < PAUSE_WITH_OWN_STACK)
+        event->pause_weight = sample_weight(sampler, event->pause_weight, event->time,
+                                            MOST_PAUSED_FOR_A_STACK, walk_gap);
     event->pause_skipped = sampler->skipped;
     sampler->skipped = 0;
     mutator->wants_pause_stack = event->pause_weight != 0;
@@ -209,7 +209,8 @@ VERIFIED_ONCE int sample_allocation(struct mutator *mutator)
     u64 weight = whole < FIELD(LIMIT) ? whole : FIELD(LIMIT);
     struct sampler *sampler = &mutator->allocation_sampler;
     struct gc_event *event = &mutator->event;
-    u64 sampled = weight ? sample_weight(sampler, weight, event->time, 1 << 30) : 0;
+    u64 gap = HAS(WALK_GAP) && !unbudgeted ? FIELD(WALK_GAP) : walk_gap;
+    u64 sampled = weight ? sample_weight(sampler, weight, event->time, 1 << 30, gap) : 0;
     u64 skipped = whole - weight + sampler->skipped;
     sampler->skipped = 0;
     if (skipped) {

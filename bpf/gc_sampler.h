@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-/* How long a thread should run between two walks. */
+/* How long a thread should run between two walks, unless the runtime asks for more. */
 SETTING u64 walk_gap = 2000000;
 
 struct sampler {
@@ -18,10 +18,11 @@ struct sampler {
 };
 
 /* The weight that this event's stack stands for, or 0 if it gets none. */
-INLINE u64 sample_weight(struct sampler *sampler, u64 weight, u64 now, u64 longest_interval)
+INLINE u64 sample_weight(struct sampler *sampler, u64 weight, u64 now, u64 longest_interval,
+                         u64 wanted_gap)
 {
     u64 gap = now - sampler->last_walk;
-    if (gap > 64 * walk_gap) { /* The busy time is over, and what it left is not this event's. */
+    if (gap > 64 * wanted_gap) { /* The busy time is over, and what it left is not this event's. */
         sampler->skipped += sampler->accrued;
         sampler->accrued = sampler->interval = sampler->mark = 0;
     }
@@ -33,10 +34,10 @@ INLINE u64 sample_weight(struct sampler *sampler, u64 weight, u64 now, u64 longe
         sampler->accrued -= weight;
         sampler->mark = 0;
     }
-    if (gap < walk_gap)
+    if (gap < wanted_gap)
         sampler->interval += sampler->interval / 4 + weight / 16 + 1;
     else
-        sampler->interval -= sampler->interval / (gap > 4 * walk_gap ? 2 : 8);
+        sampler->interval -= sampler->interval / (gap > 4 * wanted_gap ? 2 : 8);
     if (sampler->interval > longest_interval)
         sampler->interval = longest_interval;
     if (!sampler->mark)

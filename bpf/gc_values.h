@@ -51,6 +51,7 @@ enum gc_field {
     FIELD_BYTES,
     FIELD_OBJECTS,
     FIELD_LIMIT,
+    FIELD_WALK_GAP,
     /* The rest are sent as they are, in the order of struct gc_event. */
     FIELD_STARTED,
     FIELD_COLLECTIONS,

@@ -62,7 +62,7 @@ class PointCollector(ProbeCollector):
             "class_module": self.context.unwinder.modules.invent("[classes]", self._name_classes),
             "charged_profile": self.context.unwinder.events.profile_ids[profile],
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
-            "every_pause_has_a_stack": unlimited,
+            "unbudgeted": unlimited,
         }
         return {"settings": settings}
 

@@ -147,6 +147,8 @@ class Allocate:
     limit: Operand | None = None
     """The most bytes, or else objects, that this stack can stand for. The rest is `[skipped]`."""
     kind_length: Operand | None = None
+    walk_gap_ns: int | None = None
+    """The time between two stacks under a budget, for a point that is cheap enough to stay armed."""
 
     def code(self) -> list[Instruction]:
         return _set(
@@ -155,6 +157,7 @@ class Allocate:
             class_name=self.kind,
             class_length=self.kind_length,
             limit=self.limit,
+            walk_gap=self.walk_gap_ns,
         )
 
 

@@ -16,6 +16,7 @@ from ebpfprof.runtimes.gc.events import (
 )
 from ebpfprof.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
 from ebpfprof.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
+from ebpfprof.units import MILLISECOND
 from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
 from ebpfprof.worker.jobs.sites import Sites
 
@@ -50,6 +51,8 @@ _TOP, _WHOLE_START, _WHOLE_END = 0x8, 0x0, 0x8  # of those areas
 _GC_STATE = 0x228
 
 _TOKEN_BYTES = 64
+_WALK_GAP_NS = 5 * MILLISECOND
+"""A stack for every page would leave nothing of the budget to the native heap."""
 
 
 class V8Gc(Observer):
@@ -130,16 +133,20 @@ def _allocations(at: Places) -> list[Point]:
     overflows = top.differs(0) & (top + (argument(1) & 0xFFFFFFFF) > whole.load(_WHOLE_END))
     return [
         at.entry(_YOUNG_PAGE).emits(
-            Allocate((top - 1 & _PAGE_BYTES - 1) + 1),
+            _sample((top - 1 & _PAGE_BYTES - 1) + 1),
             Remember("top", top, space),
             when=_is_mutating(space) & is_new,
             hot=True,
         ),
         at.entry(_OLD_AREA).emits(
-            Allocate(top - whole.load(_WHOLE_START)), when=_is_mutating(space) & overflows, hot=True
+            _sample(top - whole.load(_WHOLE_START)), when=_is_mutating(space) & overflows, hot=True
         ),
-        at.entry(_LARGE_PAGE).emits(Allocate(argument(2)), hot=True),
+        at.entry(_LARGE_PAGE).emits(_sample(argument(2)), hot=True),
     ]
+
+
+def _sample(size: Value) -> Allocate:
+    return Allocate(size, walk_gap_ns=_WALK_GAP_NS)
 
 
 def _is_mutating(space: Value) -> Value:
