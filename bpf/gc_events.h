@@ -209,8 +209,9 @@ VERIFIED_ONCE int sample_allocation(struct mutator *mutator)
     u64 weight = whole < FIELD(LIMIT) ? whole : FIELD(LIMIT);
     struct sampler *sampler = &mutator->allocation_sampler;
     struct gc_event *event = &mutator->event;
-    u64 gap = HAS(WALK_GAP) && !unbudgeted ? FIELD(WALK_GAP) : walk_gap;
-    u64 sampled = weight ? sample_weight(sampler, weight, event->time, 1 << 30, gap) : 0;
+    bool paced = HAS(WALK_GAP) && !unbudgeted;
+    u64 now = paced ? coarse_cpu_time() : event->time, gap = paced ? FIELD(WALK_GAP) : walk_gap;
+    u64 sampled = weight ? sample_weight(sampler, weight, now, 1 << 30, gap) : 0;
     u64 skipped = whole - weight + sampler->skipped;
     sampler->skipped = 0;
     if (skipped) {
