@@ -148,7 +148,7 @@ class Allocate:
     """The most bytes, or else objects, that this stack can stand for. The rest is `[skipped]`."""
     kind_length: Operand | None = None
     walk_gap_ns: int | None = None
-    """CPU time between two stacks under a budget, for a point that is cheap enough to stay armed."""
+    """CPU time between two stacks under a budget, where the default would cost too much."""
 
     def code(self) -> list[Instruction]:
         return _set(
