@@ -123,6 +123,7 @@ class HeapCollector(ProbeCollector):
             if before is None or before.image is not image:
                 view["beneath"] = 0
             self._bindings[image.pid] = Binding(image, providers)
+            self._bindings[image.pid].update()
             self._lost_before.setdefault(image.pid, int(view["lost_frees"]))
             self._clocks.setdefault(image.pid, CpuClock(image.pid)).read()
         return probes
