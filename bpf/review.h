@@ -14,8 +14,7 @@
 #define CLEAR_ABOVE_ROOT (8 << 10)
 /* The kernel maps nothing else this close to the main thread's stack. */
 #define MAIN_STACK_GAP (128 << 20)
-/* Coroutines' stacks may lie just below a thread's, so only this much counts as its own for sure.
- */
+/* Coroutines' stacks may lie just below a thread's, so only this much is surely its own. */
 #define THREAD_STACK_TOP (64 << 10)
 /* A frame pointer that is further than this above the stack pointer is not believed. */
 #define MAX_GUESSED_FRAME (64 << 10)
@@ -125,11 +124,11 @@ CALLBACK long find_skipped_caller(u32 index, struct walk **context)
     } else if (kind == RULE_NONE) {
         search->found = slot == search->guess.sp || calls_frameless(walk, callee);
         search->suspected |= walk->replaying;
-    } else if (search->called) {
-        search->found = find_owner(walk, slot) - search->called < MAX_FUNCTION_SIZE;
-    } else if (!search->suspected) {
-        search->suspected = (!may_be_code(callee) || rule_kind_at(walk, callee) == RULE_NONE) &&
-                            find_owner(walk, slot);
+    } else {
+        u64 owner = find_owner(walk, slot);
+        search->found = owner && owner - search->called < MAX_FUNCTION_SIZE;
+        if (owner && (!may_be_code(callee) || rule_kind_at(walk, callee) == RULE_NONE))
+            search->suspected = true;
     }
     return is_over(search->found);
 }
@@ -166,7 +165,8 @@ VERIFIED_ONCE int review_guess(struct walk *walk, u64 index)
         u64 slots = (guess->fp - search->start + CALL_ALIGNMENT - 1) / CALL_ALIGNMENT;
         bpf_loop(slots, find_skipped_caller, &context, 0);
     }
-    /* Where the frame was made by a computed call, its function's own code has the last word. */
+    /* Where the caller does not tell whose frame it is, the function's own code has the last word.
+     */
     if (search->suspected && !walk->replaying)
         bpf_loop(MAX_ENTRY_STUB_SIZE, find_prologue, &context, 0);
     if (!search->found && !search->suspected)
@@ -189,11 +189,9 @@ INLINE bool starts_function(struct walk *walk, u64 address)
 
 INLINE bool follows_call(struct walk *walk, u64 address, int kind)
 {
-    u64 callee = call_before(walk, address);
+    u64 callee = starts_function(walk, address) ? NO_CALL : call_before(walk, address);
     /* What has no rule and has never run is data, as in the vDSO. */
-    if (callee == UNSEEN_CALL && kind == RULE_NONE && !walk->replaying)
-        return false;
-    return callee != NO_CALL && !starts_function(walk, address);
+    return callee != NO_CALL && (callee != UNSEEN_CALL || kind != RULE_NONE || walk->replaying);
 }
 
 CALLBACK long find_caller_above(u32 index, struct walk **context)

@@ -42,6 +42,10 @@ static KEPT FRAME_POINTER void over_unframed(void)
     NO_TAIL_CALL;
 }
 
+/* As a stub in the PLT does. */
+__asm__(".text\n.type passes_on, @function\npasses_on: .cfi_startproc\njmp *%rdi\n.cfi_endproc\n");
+void passes_on(void (*function)(void));
+
 /* Leaves return addresses where the locals of later frames will be. */
 static KEPT FRAME_POINTER void litter(long depth)
 {
@@ -80,6 +84,8 @@ int main(int argc, char **argv)
         over_unframed();
     else if (!strcmp(way, "computed"))
         computed();
+    else if (!strcmp(way, "stub"))
+        passes_on(over_unframed);
     else
         framed();
     return 0;

@@ -116,7 +116,7 @@ def test_a_greenlet_does_not_get_the_frames_that_lie_above_it(tmp_path):
 
 @pytest.fixture(scope="module")
 def frameless(build, tmp_path_factory):
-    ways = ["direct", "between", "computed", "generated", "litter"]
+    ways = ["direct", "between", "computed", "stub", "generated", "litter"]
     commands = {way: (build("frameless.c"), 0.15, way) for way in ways}
     return run_copies(tmp_path_factory.mktemp("frameless"), commands)
 
@@ -129,7 +129,7 @@ def callers_of_generated_code(profile, process):
     return {stack[1:-1] for stack in stacks if stack[-1] == leaf}
 
 
-@pytest.mark.parametrize("way", ["direct", "between", "computed", "generated"])
+@pytest.mark.parametrize("way", ["direct", "between", "computed", "stub", "generated"])
 def test_an_outer_frames_pointer_is_not_followed_past_the_caller(frameless, way):
     assert callers_of_generated_code(frameless, way) == {("[truncated]",)}
     assert frameless.report["cpu"]["truncated"]["bad_frame_pointer"]
