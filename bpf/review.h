@@ -26,6 +26,13 @@
 /* A stack pointer that a suspended coroutine has saved lies within this much of its stack's top. */
 #define SAVED_STACK_DEPTH (1 << 20)
 
+/* Frames that were found to be roots. The search often ends in a page fault, which is slow. */
+#define KNOWN_ROOTS 512
+MAP(known_roots, MAP_ARRAY, u32, u64, KNOWN_ROOTS, 0);
+#ifndef READS_ALL_MEMORY
+#define READS_ALL_MEMORY true
+#endif
+
 /* Of a run of guesses only the last is kept, which leads back to code with tables. Within the run,
  * nothing tells a skipped frame from what earlier calls have left in a compiler's spill slots. */
 INLINE void forget_adjoining_guess(struct walk *walk)
@@ -279,11 +286,19 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
     bool in_file = *frame_at(walk, stack->depth - 1) >> ADDRESS_BITS;
     if (!in_file || !may_end_at_root(walk) || on_threads_own_stack(walk))
         return 0;
-    walk->search.found = false;
-    struct walk *context = walk;
-    bpf_loop(CLEAR_ABOVE_ROOT / sizeof(u64), find_caller_above, &context, 0);
-    if (walk->search.found)
+    u64 key = mix(mix(walk->layout, 1), *frame_at(walk, stack->depth - 1));
+    u64 *known = array_entry(&known_roots, (key >> 32) % KNOWN_ROOTS);
+    if (!known)
         return 0;
+    if (*known != key) {
+        walk->search.found = false;
+        struct walk *context = walk;
+        bpf_loop(CLEAR_ABOVE_ROOT / sizeof(u64), find_caller_above, &context, 0);
+        if (walk->search.found)
+            return 0;
+        if (!walk->replaying && READS_ALL_MEMORY)
+            *known = key;
+    }
     stack->ending = ENDING_COMPLETE;
     /* Some libraries have the first function return to another, such as `abort`. The frame that was
      * made of that address lies in whatever code precedes it. */

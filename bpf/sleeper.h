@@ -137,6 +137,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 #undef MAIN_STACK_TOP
 #define MAIN_STACK_TOP(task) ((void)(task), sleeper_main_stack_top())
 /* A walk that missed a page must leave no trace. */
+#define READS_ALL_MEMORY false
 #define bpf_ringbuf_output(...) (missed_a_page() ? -1 : bpf_ringbuf_output(__VA_ARGS__))
 
 #include "defer.h"
