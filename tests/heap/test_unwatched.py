@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ebpfprof.analysis.heap.accuracy import factors
+from ebpfprof.collectors.heap import cpu_clock
 from ebpfprof.collectors.heap.account import Account
 from ebpfprof.collectors.heap.tallies import TALLY
 from ebpfprof.probes.probe import Gap, Window
@@ -52,3 +53,23 @@ def test_a_gap_beside_probes_that_stayed_armed(gap):
     total = 20_000 * (1 + account._estimate.settle(account._gap_cpu_ns))
     low, high = factors(account._estimate.margins(account._gap_cpu_ns)["bytes"])
     assert total == pytest.approx(50_000) and low < 0.5 and high > 2
+
+
+def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
+    """The process runs for two seconds, sleeps for five, and runs for three, up to a window."""
+    cpu_seconds, second = [0, 1, 2, 2, 2, 2, 2, 2, 3, 4, 5], 0
+    monkeypatch.setattr(cpu_clock.time, "monotonic_ns", lambda: (100 + second) * SECOND)
+    monkeypatch.setattr(cpu_clock.procfs, "cpu_nanoseconds", lambda _: cpu_seconds[second] * SECOND)
+    clock, context = cpu_clock.CpuClock(1), Mock()
+    while second < 10:
+        second += 1
+        clock.read()
+    account, dated = Account(context, None, clock), {}
+    context.journal.thread_id.return_value = 1
+    account._emit = lambda _, sums, now: dated.update({now // SECOND: sums.values[:, 1].sum()})
+    account.start = 100 * SECOND
+    rows = np.zeros(1, TALLY)
+    rows["blocks"], rows["bytes"], rows["span"] = 1, 10, 10 * SECOND
+    rows["low"] = rows["scale"] = rows["high"] = 500
+    account.add_tallies(rows, 110 * SECOND)
+    assert dated == {101 + n: 0 if 2 <= n < 7 else 1000 for n in range(10)}

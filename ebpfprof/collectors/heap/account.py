@@ -49,6 +49,7 @@ class Account:
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
         self._pace, self._estimate = Pace(), Estimate()
         self._allocated = Sums.empty(2)
+        self._allocated_at = 0
         self._clock = clock
         self._gap_cpu_ns = 0
         """What the process is known to have used since its last window."""
@@ -132,7 +133,8 @@ class Account:
 
         blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
         sums = Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus()
-        self._emit("alloc", sums, now)
+        if len(allocated):
+            self._emit_allocated(sums, now, estimated=allocated["span"].any())
         if self._context.settings.max_overhead is not None:
             self._estimate.add_tallies(allocated)
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
@@ -192,8 +194,18 @@ class Account:
     def _add_unwatched(self, now: int) -> None:
         """No window will stand for the time since the last, so the others do."""
         if share := self._estimate.settle(self._gap_cpu_ns):
-            self._emit("alloc", self._allocated.times(share), now)
+            self._emit_allocated(self._allocated.times(share), now, estimated=True)
             self._frees = self._frees.times(1 + share)
+
+    def _emit_allocated(self, sums: Sums, now: int, *, estimated: bool) -> None:
+        """An estimate is spread over the time since the last one, as the CPU time was."""
+        since, self._allocated_at = self._allocated_at or self.start, now
+        emitted = sums.times(0)
+        for moment, share in self._clock.progress(since, now) if estimated else []:
+            if moment < now:
+                before, emitted = emitted, sums.times(share)
+                self._emit("alloc", emitted.plus(before.negated()), moment)
+        self._emit("alloc", sums.plus(emitted.negated()), now)
 
     def _set_level(self, level: Sums, now: int) -> None:
         self._emit("inuse", level.plus(self._published_level.negated()), now)

@@ -6,8 +6,9 @@ from collections import deque
 import numpy as np
 
 from ebpfprof.process import procfs
+from ebpfprof.units import SECOND
 
-_READINGS = 16
+_READINGS = 128
 
 
 class CpuClock:
@@ -27,6 +28,16 @@ class CpuClock:
             self.read()
         times, cpu = np.array(self._readings).T
         return max(round(np.interp(moment, times, cpu)) - self._taken, 0)
+
+    def progress(self, start: int, end: int) -> list[tuple[int, float]]:
+        """Moments a second apart, up to `end`, and the share of that time's CPU used by each."""
+        times, cpu = np.array(self._readings).T
+        seconds = max(round((end - max(start, times[0])) / SECOND), 1)
+        moments = end - SECOND * np.arange(seconds, -1, -1)
+        used = np.interp(moments, times, cpu - cpu[0])
+        if not (whole := used[-1] - used[0]):
+            return [(end, 1.0)]
+        return list(zip(moments[1:].tolist(), ((used[1:] - used[0]) / whole).tolist(), strict=True))
 
     def take(self, moment: int) -> int:
         self._taken += (used := self.used_until(moment))
