@@ -170,7 +170,7 @@ VERIFIED_ONCE int describe_python(struct walk *walk, const struct python *py)
     state->python_loop[1] = (struct range){py->cold_start, py->cold_size};
     state->generated_frames = py->generated_frames;
     state->jit_entry_bytes = py->jit_entry_bytes;
-    walk->python.unexplained.size = walk->python.count = 0;
+    walk->python.unexplained.size = walk->python.count = walk->python.passed = 0;
     return 0;
 }
 

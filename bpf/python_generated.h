@@ -13,7 +13,7 @@ enum {
 /* A compiled trace starts a page with its entry code, which saves registers and calls the rest.
  * That goes on by jumps, so no more than one small frame lies below the entry's. */
 #define PY_JIT_ENTRY_CODE_BYTES 128
-#define PY_JIT_FRAME_WORDS 64
+#define PY_JIT_FRAME_WORDS 48
 #define PY_LOOP_FRAME_BYTES 2048
 #define PY_JIT_ENTRY_WITH_FP_BYTES 64
 

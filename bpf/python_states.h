@@ -11,8 +11,9 @@
 
 #include "python_layout.h"
 
-#define PY_MAX_THREADS 16384
-#define PY_MAX_RUN (1 << 16)
+#define PY_MAX_THREADS 4096
+/* For all states together, so that lists that run in a circle cannot hold the CPU. */
+#define PY_MAX_PASSED_FRAMES 16384
 /* The kernel maps nothing else this close to the first thread's stack. */
 #define MAIN_STACK_BYTES (128 << 20)
 /* The block that holds a thread's stack ends no further than this above the thread pointer. */
@@ -107,6 +108,11 @@ VERIFIED_ONCE int read_python_state(struct walk *walk, const struct python *py, 
 CALLBACK long pass_python_frame(u32 index, struct python_walk *of)
 {
     u64 *frame = &of->walk->python.next.anchor;
+    if (++of->walk->python.passed >= PY_MAX_PASSED_FRAMES) {
+        of->walk->interpreted.ending = ENDING_TOO_DEEP;
+        *frame = 0;
+        return 1;
+    }
     const u8 *copy = read_python_frame(of->walk, of->py, *frame);
     if (copy && is_entry_from_c(of->py, copy))
         return 1;
@@ -114,14 +120,14 @@ CALLBACK long pass_python_frame(u32 index, struct python_walk *of)
     return !*frame;
 }
 
-/* Since 3.12 the anchor of `next` is the entry frame that ends its run, however long that is. */
+/* Since 3.12 the anchor of `next` is the entry frame that ends its run. */
 INLINE void find_entry_frame(struct walk *walk, const struct python *py)
 {
     if (py->minor < 12 || !walk->python.next.frame)
         return;
     struct python_walk of = {walk, py};
     walk->python.next.anchor = walk->python.next.frame;
-    bpf_loop(PY_MAX_RUN, pass_python_frame, &of, 0);
+    bpf_loop(PY_MAX_PASSED_FRAMES, pass_python_frame, &of, 0);
 }
 
 INLINE struct python_cursor *cursor_at(struct walk *walk, u64 index)

@@ -191,6 +191,7 @@ struct python_thread {
     struct range unexplained; /* holds the calls of the loop that the walk found no anchor in */
     struct range missed;      /* the same of the walk that is being repeated */
     u64 found;                /* the last state that the search found */
+    u64 passed;               /* frames that were read to find anchors */
     u64 count, current;
     struct python_cursor next, cursors[PY_MAX_NESTED];
     u64 jit_return;

@@ -1,5 +1,7 @@
 """The code of CPython's JIT, and its trampolines for perf, keep their places and fold away."""
 
+from pathlib import Path
+
 import pytest
 
 from tests import profiling
@@ -27,6 +29,8 @@ def test_generated_code(tmp_path, build, minor, frame):
     script = [PROGRAMS / "generated.py", build("callback.c", "-shared", "-fPIC")]
     command = ["env", f"{VARIABLES[frame]}=1", python(minor), "-S", *script]
     profile = profiling.run(tmp_path / "profile", command, scenes.FLAGS)
+    (runtime,) = profile.report["runtimes"]
+    Path(f"/tmp/perf-{runtime['pid']}.map").unlink(missing_ok=True)
 
     assert profile.complete > 0.99
     scenes.always(profile, "<module>", "main", "key")
