@@ -33,14 +33,18 @@ INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now
     struct sleeper *sleeper = array_entry(&sleepers, 0);
     if (!sleeper || !SCHEDULED(task)->__state || SCHEDULED(task)->on_cpu)
         return;
-    waiter->since = 0;
-    waiter->switches = switch_count(task);
+    u64 switches = switch_count(task);
     begin_sleeper(sleeper, task);
     u64 self = 0;
     if (waits_for_lock(&sleeper->registers))
         bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
-    note_purpose(waiter, &sleeper->registers, self,
-                 aim_at(waiter, now) && sleeper_awaits_global_lock(sleeper, task));
+    bool for_global_lock = aim_at(waiter, now) && sleeper_awaits_global_lock(sleeper, task);
+    /* Reading its memory may have slept. If the thread has run since, that wait is over. */
+    if (switch_count(task) != switches || SCHEDULED(task)->on_cpu)
+        return;
+    waiter->since = 0;
+    waiter->switches = switches;
+    note_purpose(waiter, &sleeper->registers, self, for_global_lock);
     waiter->began = now;
     waiter->runnable_at = waiter->stack = waiter->too_long = waiter->walks_put_off = 0;
     __sync_val_compare_and_swap(&waiter->since, 0, now);
