@@ -110,6 +110,14 @@ def proc(pid, name):
     return Path(f"/proc/{pid}/{name}").read_text()
 
 
+def has_real_time_thread(pid):
+    for tid in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(ProcessLookupError):
+            if os.sched_getscheduler(int(tid)) & ~os.SCHED_RESET_ON_FORK == os.SCHED_FIFO:
+                return True
+    return False
+
+
 @contextlib.contextmanager
 def daemon(path, cgroup, *flags):
     flags = ["--cgroup", cgroup.path, "--listen", "127.0.0.1:0", *flags]

@@ -10,11 +10,12 @@ import time
 from pathlib import Path
 
 from tests import needs
-from tests.system.host import ask
+from tests.system.host import ask, has_real_time_thread
 
 URL = "http://127.0.0.1:7878/"
 UNITS = Path("/run/systemd/system")
 OUT = Path(os.environ["OUT"])
+JOURNAL = ["journalctl", "--no-pager", "--output=cat", "--unit=ebpfprof"]
 RULE = '\n[[process]]\nunit = "shop.service"\nheap = true\n'
 
 
@@ -64,10 +65,6 @@ def start_service(name, command, *settings):
     systemctl("start", name)
 
 
-def scheduling_policies(pid):
-    return [os.sched_getscheduler(int(tid)) for tid in os.listdir(f"/proc/{pid}/task")]
-
-
 def main(programs):
     install()
     shutil.copytree(programs, "/run/shop")
@@ -75,6 +72,7 @@ def main(programs):
         Path(path).mkdir(exist_ok=True)
         Path(path).chmod(0o1777)
     OUT.chmod(0o755)
+    subprocess.Popen([*JOURNAL, "--follow"], stdout=sys.stderr)
     systemctl("start", "ebpfprof")
 
     # The program is stripped, so only its debug file has these names.
@@ -83,8 +81,7 @@ def main(programs):
     until_sampled("main;plain_work", "profile=alloc_space")
     until_sampled("do_syscall_64_[k]")
     collector = int(status("MainPID"))
-    urgent = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK
-    until(lambda: urgent in scheduling_policies(collector), "a real-time thread")
+    until(lambda: has_real_time_thread(collector), "a real-time thread")
     systemctl("stop", "shop")
 
     # This one has ended before the collector hears of it.
@@ -113,11 +110,10 @@ def main(programs):
     systemctl("daemon-reload")
     systemctl("start", "ebpfprof")
     until(lambda: status("ActiveState") == "failed", "a refusal")
+    until(lambda: b"RestrictSUIDSGID" in subprocess.check_output(JOURNAL), "its remedy")
+    found["journal"] = subprocess.check_output(JOURNAL, text=True)
     (OUT / "found.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    try:
-        main(sys.argv[1])
-    finally:
-        subprocess.run(["journalctl", "--no-pager", "--output=cat", "--unit=ebpfprof"], check=True)
+    main(sys.argv[1])

@@ -17,7 +17,7 @@ from tests import needs, profiling
 from tests.heap.programs import table
 from tests.ports import free_port
 from tests.server import client
-from tests.system.host import ask, daemon, metrics, proc, url_in, wait_for
+from tests.system.host import ask, daemon, has_real_time_thread, metrics, proc, url_in, wait_for
 from tests.vm import guest
 
 DEPLOY = needs.REPOSITORY / "deploy"
@@ -200,6 +200,7 @@ def test_the_units_capabilities_are_enough(tmp_path, cgroup, tenants):
         url = url_in(running.stderr.readline())
         wait_for(lambda: b"plain_work" in ask(f"{url}export/folded?profile=alloc_space"))
         wait_for(lambda: b"vfs_read_[k]" in ask(f"{url}export/folded"))
+        wait_for(lambda: has_real_time_thread(running.pid))
         running.terminate()
         assert "Traceback" not in running.communicate()[1] and running.returncode == 0
     assert profiling.Profile(tmp_path / "out").complete > 0.95

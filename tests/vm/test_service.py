@@ -32,9 +32,8 @@ def test_the_unit_allows_all_that_the_daemon_does(tmp_path, series):
     command = ["python", "-m", "tests.system.service_guest", programs]
     result = guest.run(series, command, out=out, timeout=1500, systemd=True)
     assert result.status == 0, result.stdout + result.stderr
-    assert "Traceback" not in result.stdout
-    assert result.stdout.count("openat2 is refused") == 1 and "RestrictSUIDSGID" in result.stdout
     found = json.loads((out / "found.json").read_text())
+    assert "Traceback" not in found["journal"] and found["journal"].count("openat2 is refused") == 1
     assert found["stopped"] == "success" and found["tables"] > 0
     with Recording.open(out / "system.ebpfprof") as recording:
         units = {p.name: p.labels.get("unit") for p in recording.processes.values()}
