@@ -165,6 +165,12 @@ class Store(Writer):
         whereabouts, name = self._whereabouts, text.printable(str(self._path))
         if self._is_overwritten():
             self._give_up_ruin("was overwritten")
+        elif whereabouts.was_deleted():
+            # Whoever did that wants the room, which is free once this run has closed the file.
+            with contextlib.suppress(OSError):
+                whereabouts.remove_side_files()
+                whereabouts.home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._give_up_ruin("was deleted")
         elif loss := self._loss():
             if not self._clear_home():
                 self._restore(beside(whereabouts.home, "rescued"), loss)
@@ -174,6 +180,8 @@ class Store(Writer):
                 self._unlock()
                 with contextlib.suppress(UserError):  # if it is gone again, we will notice
                     self._lock = _lock(whereabouts.home)
+            elif whereabouts.at_home:
+                self.wants_new_run = self._given_up = True  # Closing it empties the log into it.
             else:
                 self._give_up("What it held is lost.")
         elif not whereabouts.at_home:
@@ -215,7 +223,7 @@ class Store(Writer):
 
     def _give_up(self, why: str) -> None:
         self._given_up = self.wants_new_run = True
-        self._warn(f"{why} A new store is started.")
+        self._warn(why if self._closed else f"{why} A new store is started.")
 
     def _leave_wal(self) -> None:
         if self._ruined:

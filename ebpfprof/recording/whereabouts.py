@@ -49,6 +49,15 @@ class Whereabouts:
         kept = identity(path) == self._identity and not path.name.startswith(".nfs")
         return path if kept else None
 
+    def was_deleted(self) -> bool:
+        """And not replaced, unless by an empty file."""
+        if self.current():
+            return False
+        try:
+            return not self.home.stat().st_size
+        except OSError:
+            return True
+
     def has_lost_its_log(self) -> bool:
         return self.at_home and len(self._own_side_files()) < len(self._side_files)
 

@@ -96,17 +96,18 @@ def test_a_new_run_keeps_the_pid_the_port_and_the_switches(tmp_path, cgroup, ten
         assert sum(p.name == "plain" for p in recording.processes.values()) >= 2
 
 
-def test_a_deleted_store_comes_back_and_a_moved_one_is_followed_by_another(
-    tmp_path, cgroup, tenants
-):
+def test_a_deleted_or_moved_store_is_followed_by_another(tmp_path, cgroup, tenants):
     path, moved = tmp_path / "out", tmp_path / "moved"
     with daemon(path, cgroup, *QUICK) as profile:
         cgroup.start(tenants / "plain", 300, 0).wait()
         wait_for(lambda: b"plain_work" in ask(f"{profile.url}export/folded"))
         for file in list(tmp_path.glob("out*")):
             file.unlink()
-        assert "Nothing is lost" in profile.process.stderr.readline()
-        assert b"plain_work" in ask(f"{profile.url}export/folded")
+        assert "was deleted" in profile.process.stderr.readline()
+        assert url_in(profile.process.stderr.readline()) == profile.url
+        assert b"plain_work" not in ask(f"{profile.url}export/folded")
+        cgroup.start(tenants / "plain", 300, 0).wait()
+        wait_for(lambda: b"plain_work" in ask(f"{profile.url}export/folded"))
         path.rename(moved)
         assert "A new store is started" in profile.process.stderr.readline()
         assert url_in(profile.process.stderr.readline()) == profile.url
