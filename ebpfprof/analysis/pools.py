@@ -1,6 +1,7 @@
 """What was taken from and given back to each pool."""
 
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ebpfprof.analysis.coverage import armed_share
@@ -27,11 +28,10 @@ class Pool(NamedTuple):
 
 def pools(recording: Recording) -> list[Pool]:
     """Those that hold most first, then the busiest."""
-    found, others, shares = [], [], armed_share(recording, "pools")
-    for key, fact in recording.facts("pools").items():
-        if key == "other":
-            others.append(Pool(None, "", "[other]", fact["allocs"]))
-            continue
+    found: dict[tuple[int, tuple[str, str]], Pool] = {}
+    facts, shares = recording.facts("pools"), armed_share(recording, "pools")
+    others = [Pool(None, "", "[other]", facts.pop("other")["allocs"])] if "other" in facts else []
+    for fact in sorted(facts.values(), key=itemgetter("process")):
         named: defaultdict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
         for row in fact["pools"]:
             address = f"{row['address']:#x}" if row["address"] else row["allocator"]
@@ -50,5 +50,20 @@ def pools(recording: Recording) -> list[Pool]:
             )
             size = total["bytes"] if sized else None
             state = shares.get(process.id), process.end_ns is not None
-            found.append(Pool(process.pid, *names, *counts, size, *levels, *state))
-    return sorted(found, key=lambda p: (-(p.live_bytes or 0), -(p.bytes or 0), -p.allocs)) + others
+            pool = Pool(process.pid, *names, *counts, size, *levels, *state)
+            key = recording.lineage.latest(process.id), names
+            found[key] = _across_runs(found[key], pool) if key in found else pool
+    ranked = sorted(
+        found.values(), key=lambda p: (-(p.live_bytes or 0), -(p.bytes or 0), -p.allocs)
+    )
+    return ranked + others
+
+
+def _across_runs(earlier: Pool, later: Pool) -> Pool:
+    """What is live is known only of a daemon's last run."""
+    sums: dict[str, Any] = {}
+    for field in "allocs", "frees", "resets", "bytes":
+        pair = getattr(earlier, field), getattr(later, field)
+        sums[field] = None if None in pair else sum(pair)
+    shares = [pool.coverage for pool in (earlier, later) if pool.coverage is not None]
+    return later._replace(**sums, coverage=min(shares, default=None))

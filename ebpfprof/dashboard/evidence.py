@@ -2,7 +2,7 @@
 
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.heap.sites import place
-from ebpfprof.dashboard.documents.gc import runtime_name
+from ebpfprof.dashboard.documents.gc import runtime_names
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
@@ -42,9 +42,11 @@ def _stacks(recording: Recording, finding: Finding) -> State:
 
 def _collections(recording: Recording, finding: Finding) -> State:
     """One pause's stack, if it has one; else the runtime's figures."""
+    summaries = pauses.summaries(recording)
+    names = runtime_names(summaries)
     candidates = [
-        (pause.ns, summary.pid, runtime_name(summary))
-        for summary in pauses.summaries(recording)
+        (pause.ns, summary.pid, names[summary.process, summary.runtime])
+        for summary in summaries
         for generation in summary.generations
         for pause in generation.longest
         if pauses.around(pause) == (finding.start_ns, finding.end_ns)

@@ -143,8 +143,7 @@ class Recording:
         """
         runs = [run for run in self._runs if profile is None or profile in run.profiles]
         if profile and (switches := self.facts("switch")):
-            processes = self.processes
-            runs = [part for run in runs for part in switched_on(run, profile, processes, switches)]
+            runs = switched_on(runs, profile, self.processes, switches)
         shed = [(gap["start_ns"], gap["end_ns"]) for gap in self.facts("gap").values()]
         before = 0, max(self._kept_from_s * SECOND, self._since_ns)
         return gaps_of(runs, [before, *shed], self.duration_ns)

@@ -1,5 +1,6 @@
 """The parts of a daemon's runs in which some process had a profile's collector switched on."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -32,17 +33,26 @@ def changes_in(fact: Mapping[str, Any]) -> list[tuple[int, bool]]:
 
 
 def switched_on(
-    run: RunSpan, profile: str, processes: Mapping[int, Process], facts: Mapping[str, Any]
+    runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: Mapping[str, Any]
 ) -> list[RunSpan]:
-    """In order and apart. It is the whole run unless the collector was off by default."""
-    switches, defaults = _SWITCHES_OF.get(profile, ()), default_switches(run.settings)
-    if any(defaults[switch] for switch in switches):
-        return [run]
-    spans: list[Span] = []
-    for key, fact in facts.items():
+    """In order and apart. A run is whole unless the collector was off by default in it."""
+    switches = _SWITCHES_OF.get(profile, ())
+    spans: dict[int, list[Span]] = {
+        at: []
+        for at, run in enumerate(runs)
+        if switches and not any(map(default_switches(run.settings).get, switches))
+    }
+    starts = [run.start_ns for run in runs]
+    for key, fact in facts.items() if spans else ():
         id, _, switch = key.partition(".")
         if switch in switches and id.isdecimal() and (process := processes.get(int(id))):
-            spans += _spans(run, process, changes_in(fact))
+            changes = changes_in(fact)
+            if changes and (at := bisect_right(starts, changes[0][0]) - 1) in spans:
+                spans[at] += _spans(runs[at], process, changes)
+    return [part for at, run in enumerate(runs) for part in _parts(run, spans.get(at, []))]
+
+
+def _parts(run: RunSpan, spans: list[Span]) -> list[RunSpan]:
     parts: list[RunSpan] = []
     for start, end in sorted(spans):
         if parts and start <= parts[-1].end_ns:
@@ -53,7 +63,7 @@ def switched_on(
 
 
 def _spans(run: RunSpan, process: Process, changes: list[tuple[int, bool]]) -> Iterator[Span]:
-    if not changes or not run.start_ns <= changes[0][0] <= run.end_ns:
+    if changes[0][0] > run.end_ns:
         return
     if len(changes) >= KEPT_CHANGES:  # What came before them is forgotten.
         changes = [(run.start_ns, True), *changes]

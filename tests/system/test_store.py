@@ -1,11 +1,13 @@
 """Restarts, retention and a full disk, on simulated time."""
 
+import errno
 import json
+import os
 import random
-import shutil
 import sqlite3
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -23,6 +25,7 @@ from tests import needs, synthetic
 from tests.formats.pprof_reading import parse_pprof
 from tests.server.client import ask, serving
 from tests.synthetic import Frame, Sample
+from tests.system.host import metrics
 
 SECOND, HOUR = 10**9, 3600
 DEFAULTS = Retention()
@@ -125,6 +128,37 @@ def test_the_time_between_runs_is_in_no_average(run, tmp_path):
     assert (compared["total_a"], compared["total_b"]) == (SECOND / 2, SECOND / 2)
 
 
+def test_each_run_leaves_out_the_time_in_which_its_switches_were_off(run, tmp_path):
+    for process, start, on in (1, 0, 2), (2, 100, 105):
+        changes = [(on * SECOND, True), ((on + 3) * SECOND, False)]
+        fact = model.Fact("switch", f"{process}.off_cpu", {"process": process, "changes": changes})
+        run([Sample("main", time=start + n, profile="offcpu") for n in range(10)], extra=[fact])
+    with Recording.open(tmp_path / "store") as recording:
+        gaps = [(start // SECOND, end // SECOND) for start, end in recording.gaps("offcpu")]
+    assert gaps == [(0, 2), (5, 105), (108, 110)]
+
+
+def test_the_start_and_the_length_add_up_to_the_last_commit(run, tmp_path):
+    for start in 0, 100:
+        run([Sample("main", time=start + n) for n in range(10)])
+    with serving(tmp_path / "store") as listener:
+        found = metrics(listener.url)
+    assert found["ebpfprof_start_time_seconds"] == EPOCH / SECOND
+    assert found["ebpfprof_recorded_seconds_total"] == 110
+
+
+def test_a_pool_is_listed_once_for_all_runs(run, tmp_path):
+    for process, start in (1, 0), (2, 50):
+        counts = {"allocs": 10, "frees": 4 * process, "resets": 0, "bytes": 80, "untracked": 0}
+        live = {"live": 10 - 4 * process, "live_bytes": 80 - 32 * process}
+        row = {"allocator": "arena", "name": "rows", "address": 1, "sized": True} | counts | live
+        fact = {"process": process, "pools": [row], "unbroken": True}
+        run([Sample("main", time=start)], extra=[model.Fact("pools", str(process), fact)])
+    [pool] = json.loads(synthetic.ebpfprof("report", tmp_path / "store", "--json")[1])["pools"]
+    figures = [pool[key] for key in ("allocs", "frees", "bytes", "live", "live_bytes")]
+    assert figures == [20, 12, 160, 2, 16]
+
+
 def test_blocks_that_were_live_at_a_restart_are_not_freed(run, tmp_path):
     def blocks(second, count, profiles=("alloc", "inuse")):
         amounts = ("objects", count), ("space", 64 * count)
@@ -161,6 +195,9 @@ def test_a_process_is_one_across_runs_unless_another_has_its_pid(run, tmp_path, 
     report = json.loads(synthetic.ebpfprof("report", tmp_path / "store", "--json")[1])
     assert [(row["count"], row["max_pause_ns"]) for row in report["gc"]] == found
     assert len(report["processes"]) == len(found)
+    with serving(tmp_path / "store") as listener:
+        buttons = [each["name"] for each in ask(listener, "/api/gc").json["processes"]]
+    assert buttons == ["Go · 100", "Go · 100 (2)"][: len(found)]
 
 
 def other_store(path):
@@ -168,18 +205,32 @@ def other_store(path):
 
 
 @pytest.mark.parametrize(
-    "harm",
-    [
-        "rm disk/store",
-        "rm disk/store*",
-        "rm disk/store-wal",
-        "rm disk/store-shm",
-        "rm -r disk",
-        "mv other disk/store",
-        "rm disk/store*; touch disk/store",
-    ],
+    "harm", ["rm disk/store", "rm disk/store*", "rm -r disk", "rm disk/store*; touch disk/store"]
 )
-def test_a_deleted_store_is_written_afresh_and_whole(run, tmp_path, harm):
+def test_a_deleted_store_frees_its_space_and_is_followed_by_a_new_one(run, tmp_path, harm):
+    (disk := tmp_path / "disk").mkdir()
+    path, told, later = disk / "store", [], busy("b", 0, 5, 1)
+    with Recording(run(busy("first", 0, 5, 1), path=path).ended_at) as reader:
+
+        def each(kept, second):
+            if second == 70:
+                reader.refresh()
+                subprocess.run(harm, shell=True, cwd=tmp_path, check=True)
+            assert kept.wants_new_run == (second > 70)
+
+        run(busy("a", 10, 80, 1), path=path, each=each, warn=told.append)
+        assert told == [f"{path} was deleted, so what it held is lost. A new store is started."]
+        assert sum(file.stat().st_size for file in disk.iterdir()) == 0
+        held = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+        assert not [name for name in held if name.startswith(str(disk))]
+        run(later, path=path)
+        reader.refresh()
+        assert query.health(reader, Selection()).samples == len(later)
+    assert synthetic.folded(path) == truth(later)
+
+
+@pytest.mark.parametrize("harm", ["rm disk/store-wal", "rm disk/store-shm", "mv other disk/store"])
+def test_a_store_that_loses_its_log_or_its_name_is_written_afresh(run, tmp_path, harm):
     (disk := tmp_path / "disk").mkdir()
     path, other, told = disk / "store", other_store(tmp_path / "other").read_bytes(), []
     first, samples, last = busy("a", 0, 5, 1), busy("b", 10, 140, 1), busy("c", 200, 205, 1)
@@ -236,17 +287,22 @@ def test_a_moved_or_overwritten_store_is_followed_by_a_new_one(run, tmp_path, ha
         assert aside.read_bytes() == (other if "cp" in harm else b"")
 
 
-def test_a_deleted_store_that_cannot_be_copied_makes_room_for_a_new_one(run, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    told = []
+def test_a_store_that_loses_its_log_and_has_no_room_for_a_copy_goes_on(run, tmp_path, monkeypatch):
+    samples, later, told = busy("a", 0, 9, 1), busy("b", 20, 25, 1), []
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space")
 
     def each(_, second):
         if second == 3:
-            shutil.rmtree(disk)
-            disk.write_text("no folder")
+            (tmp_path / "store-wal").unlink()
+            monkeypatch.setattr(Path, "touch", full)
 
-    assert run(busy("a", 0, 9, 1), path=disk / "store", each=each, warn=told.append).wants_new_run
-    assert "cannot be written afresh" in told[0] and "A new store is started" in told[1]
+    assert run(samples, each=each, warn=told.append).wants_new_run
+    run(later)
+    [message] = told
+    assert "cannot be written afresh: No space" in message
+    assert synthetic.folded(tmp_path / "store") == truth(samples + later)
 
 
 def test_detail_is_rolled_up_while_a_reader_follows_and_counters_never_fall(run, tmp_path):

@@ -1,5 +1,7 @@
 """Each process's collections, and the code behind its pauses and allocations in a range."""
 
+from collections import Counter
+
 import numpy as np
 
 from ebpfprof.analysis import pauses
@@ -24,7 +26,8 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     chosen = {
         id for process in processes_of(recording, selection) for id in lineage.ids(process.id)
     }
-    found = [summary for summary in pauses.summaries(recording) if summary.process in chosen]
+    summaries = pauses.summaries(recording)
+    found, names = [each for each in summaries if each.process in chosen], runtime_names(summaries)
     facts = [fact for fact in recording.facts("runtime").values() if fact["process"] in chosen]
     times = PauseTimes(recording, selection)
     ranked = [(times.of(summary), summary) for summary in found]
@@ -32,7 +35,8 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     return {
         **extent(recording),
         "processes": [
-            _process(recording, summary, selection) | {"paused": paused._asdict()}
+            _process(recording, summary, selection)
+            | {"name": names[summary.process, summary.runtime], "paused": paused._asdict()}
             for paused, summary in ranked[:_MOST_PROCESSES]
         ],
         "more": max(0, len(found) - _MOST_PROCESSES),
@@ -48,9 +52,13 @@ def exported(recording: Recording, selection: Selection) -> list[Parameters]:
     return [{}, *({"pid": str(pid)} for pid in pids if pid in (selection.pids or pids))]
 
 
-def runtime_name(summary: GcSummary) -> str:
-    """On its button, and in the URL."""
-    return f"{summary.title} · {summary.pid}"
+def runtime_names(summaries: list[GcSummary]) -> dict[tuple[int, str], str]:
+    """By process id and runtime, for a button and the URL. An exec or a reboot repeats a PID."""
+    names, seen = {}, Counter[str]()
+    for summary in sorted(summaries, key=lambda summary: summary.process):
+        seen[name := f"{summary.title} · {summary.pid}"] += 1
+        names[summary.process, summary.runtime] = name + f" ({seen[name]})" * (seen[name] > 1)
+    return names
 
 
 def _process(recording: Recording, summary: GcSummary, selection: Selection) -> Document:
@@ -73,7 +81,6 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
     return {
         "pid": summary.pid,
         "title": f"{summary.title} in {recording.processes[summary.process].name} {summary.pid}",
-        "name": runtime_name(summary),
         "caveat": pauses.caveat(summary),
         "generations": [pauses.figures(summary, *each) for each in generations],
         "longest": [

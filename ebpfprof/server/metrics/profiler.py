@@ -49,7 +49,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
         "ebpfprof_start_time_seconds", "Unix time when profiling began.", run.started_unix_ns / 1e9
     )
     yield CounterMetricFamily(
-        "ebpfprof_recorded_seconds", "Time that this run has recorded.", recording.recorded_ns / 1e9
+        "ebpfprof_recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9
     )
     version = str(run.host.get("ebpfprof", ""))
     yield gauges("ebpfprof_build_info", "Always 1.", "version", {version: 1})
