@@ -92,8 +92,10 @@ def main(programs):
     until_sampled("main;contained_work")
 
     for name, setting in ("private", "PrivateTmp=yes"), ("remote", f"BindPaths={shared_tmp}:/tmp"):
-        start_service(name, f"{needs.tool('mono')} --jitmap /run/shop/Split.exe 9999", setting)
-        pid = systemctl("show", "--value", "-p", "MainPID", name)
+        # Mono finishes its map as it exits, and its /tmp has to outlast that.
+        mono = f"{needs.tool('mono')} --jitmap /run/shop/Split.exe 15"
+        start_service(name, mono, setting, "RemainAfterExit=yes")
+        pid = systemctl("show", "--value", "-p", "ExecMainPID", name)
         until_sampled("Split.Work", f"pid={pid}")
         systemctl("stop", name)
 
