@@ -80,5 +80,8 @@ class Collector:
     def tick(self, now: int) -> None:
         """Called once a second, and once after `stop`."""
 
+    def ended_too_soon(self) -> None:
+        """The run is over before the targets' binaries were searched."""
+
     def stop(self) -> None:
         """Removes every probe. May be called twice, and without `start`."""

@@ -43,6 +43,7 @@ _TOO_IDLE = (
     "The target used too little CPU for --max-overhead to pay for any {name} probe. Profile it "
     "under load, or give --max-overhead off."
 )
+_TOO_LATE = " were not yet set when the run ended, so they measured nothing. Profile for longer."
 _TOO_YOUNG = (
     "Some processes ended within half a second, before their allocations and locks were probed, so "
     "those profiles lack them. `ebpfprof run --max-overhead off` probes them at once."
@@ -57,6 +58,8 @@ class ProbeCollector(Collector):
     """The verifier is spared these until a probe needs one."""
     divisible: ClassVar[bool] = False
     """Its figures hold without some of its probes. Otherwise all are withheld if one must be."""
+    niche: ClassVar[bool] = False
+    """Most programs have nothing for it, so a search that was cut short is not worth a note."""
 
     def wanted(self) -> FindSites:
         raise NotImplementedError
@@ -115,6 +118,7 @@ class ProbeCollector(Collector):
         self._news: deque[News] = deque()
         self._coverage = Coverage(self.name, context.journal)
         self._probing = self.stopped = self._ever_began = False
+        self._ever_told = self._missed_one = False
 
     @property
     def is_loaded(self) -> bool:
@@ -164,6 +168,7 @@ class ProbeCollector(Collector):
         if subject and not (subject.follow(images) and wanted):
             if subject.died_young:
                 self.context.journal.notice("probes.young", _TOO_YOUNG)
+            self._missed_one |= subject.image.end is not None and self._is_late_for(subject)
             self._retire(subject)
             self._undecided.discard(self._subjects.pop(image.pid))
         if current and wanted:
@@ -223,6 +228,10 @@ class ProbeCollector(Collector):
             self.context.journal.notice(
                 f"probes.{self.name}.idle", _TOO_IDLE.format(name=self.name)
             )
+        elif not (self._ever_told or any(s.live.is_set() for s in self._schedules())) and (
+            self._missed_one or any(map(self._is_late_for, self._subjects.values()))
+        ):
+            self._note_lateness()
         self.stopped, self._probing = True, False
         self._undecided.clear()
         for subject in self._subjects.values():
@@ -230,6 +239,22 @@ class ProbeCollector(Collector):
         deadline = time.monotonic() + _STOP_SECONDS
         for schedule in self._schedules():
             schedule.over.wait(max(0, deadline - time.monotonic()))
+
+    def ended_too_soon(self) -> None:
+        if not self.niche:
+            self._note_lateness()
+
+    def _note_lateness(self) -> None:
+        self.context.journal.notice_about(self.name, "probes.late", "The probes for ", _TOO_LATE)
+
+    def _is_late_for(self, subject: Subject) -> bool:
+        """Whether a process that ran before us is still waiting for its search or first window."""
+        if subject.cpu_at_attach is None or subject.given_up:
+            return False
+        if subject.schedule:
+            return not subject.schedule.live.is_set()
+        likely = bool(subject.chosen) or (subject.searched is None and not self.niche)
+        return likely and subject in self._undecided
 
     def _schedules(self) -> list[Schedule]:
         return [*self._ending, *(s.schedule for s in self._subjects.values() if s.schedule)]
@@ -357,6 +382,7 @@ class ProbeCollector(Collector):
 
     def _tell(self, news: News) -> None:
         """On the arming thread. The loop comes by often enough."""
+        self._ever_told = True
         self._news.append(news)
 
     def _hear(self) -> None:

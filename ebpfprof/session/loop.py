@@ -99,7 +99,7 @@ class Loop:
                 self._status.show(self._health.summary(now))
 
     def stop(self) -> None:
-        self._roster.stop()
+        self._roster.stop(unsearched=self._startup.holds_back)
         self._status.clear()
 
     def finish(self) -> None:

@@ -44,9 +44,11 @@ class Roster:
             with self._isolated(collector):
                 collector.tick(now)
 
-    def stop(self) -> None:
+    def stop(self, *, unsearched: bool) -> None:
         for collector in list(self._collectors):
             with self._isolated(collector):
+                if unsearched:
+                    collector.ended_too_soon()
                 collector.stop()
 
     @contextlib.contextmanager

@@ -33,6 +33,10 @@ class Startup:
         """A large table takes so long that sampling starts without it."""
         return self.complete or (not self._can_wait and self._tables.slow)
 
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._untold)
+
     def after_tables(self, changed: list[Image], now: int) -> list[Image]:
         """Holds images back at first: a search for probe sites would delay the first tables."""
         if self._untold is None:

@@ -1,5 +1,7 @@
 """What a budget keeps the probes from seeing is owned up to."""
 
+import pytest
+
 from ebpfprof.analysis.coverage import armed_share
 from ebpfprof.recording.reader import Recording
 from tests import profiling
@@ -14,6 +16,27 @@ def test_a_target_that_never_earns_a_window(build, tmp_path):
         flags = ["--no-web", *STINGY, "-o", tmp_path / "r"]
         text = profiling.ebpfprof("attach", target.pid, "-d", 1, *flags).stdout
     assert "too little CPU for --max-overhead" in text and "HEAP" not in text
+
+
+STALLED = """
+from ebpfprof.collectors.heap.collector import HeapCollector
+from ebpfprof.session.startup import Startup
+Startup.may_sample = True
+"""
+STALLS = {
+    "tables": "Startup.after_tables = lambda s, new, _: s._untold.update(dict.fromkeys(new)) or []",
+    "search": "HeapCollector.search = lambda *_: None",
+}
+
+
+@pytest.mark.parametrize("stall", STALLS)
+def test_a_run_that_ends_before_its_probes_are_set(build, tmp_path, stall):
+    env = programs.patched(tmp_path, STALLED + STALLS[stall])
+    with programs.waiting([programs.built(build, "heap_ledger.c"), 1, "mix"]) as target:
+        flags = [*programs.EXACT, "-o", tmp_path / "r"]
+        text = profiling.ebpfprof("attach", target.pid, "-d", 1, *flags, env=env).stdout
+    text = " ".join(text.split())
+    assert "no allocator probed" in text and "probes for heap were not yet set" in text
 
 
 def test_time_for_which_the_budget_bought_no_window(tmp_path):

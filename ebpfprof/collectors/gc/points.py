@@ -30,6 +30,7 @@ _SHORT_WALK_GAP_NS = 250_000
 
 class PointCollector(ProbeCollector):
     object_name = "gc"
+    niche = True
     rare_programs = frozenset({"on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked"})
     hot: ClassVar[bool]
     """Which of the points are this collector's."""

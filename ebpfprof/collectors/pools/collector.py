@@ -24,6 +24,7 @@ _OBJECTS_WITHOUT_BUDGET = 1 << 20
 
 class PoolCollector(ProbeCollector):
     name = "pools"
+    niche = True
 
     @classmethod
     def profiles(cls, settings: Settings) -> list[str]:
