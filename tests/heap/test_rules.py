@@ -11,7 +11,7 @@ from ebpfprof.analysis.heap.rules import (
     judge_survivors,
     steady_growth,
 )
-from ebpfprof.analysis.heap.sites import sites_of
+from ebpfprof.analysis.heap.sites import _method, sites_of
 from ebpfprof.collectors.heap import exposure
 from ebpfprof.collectors.heap.fingerprints import Inspection
 from ebpfprof.collectors.heap.sums import Sums
@@ -132,6 +132,25 @@ def test_the_site_is_above_the_wrappers(tmp_path, stack, caller, method):
     with Recording.open(synthetic.write(tmp_path / "r", [(stack, 1)])) as recording:
         [site] = sites_of(recording, query.totals(recording, Selection()).stacks.tolist()).values()
     assert (site.caller.function, site.method) == (caller, method)
+
+
+@pytest.mark.parametrize(
+    ("function", "method"),
+    [
+        ("TCMallocInternalNew", "operator new"),
+        ("TCMallocInternalNewArrayAligned_nothrow", "operator new[]"),
+        ("TCMallocInternalSizeReturningNew", "operator new"),
+        ("TCMallocInternalDeleteSized", "operator delete"),
+        ("TCMallocInternalPosixMemalign", "posix_memalign"),
+        ("tc_deletearray_sized", "operator delete[]"),
+    ],
+)
+def test_tcmalloc_s_functions_have_their_standard_names(function, method):
+    assert _method(function) == method
+
+
+def test_a_c_function_called_delete_is_no_operator():
+    assert _method("delete") == "delete"
 
 
 @pytest.mark.parametrize(("contents", "intact", "alike"), [(7, 0, 6), (8, 6, 0)])

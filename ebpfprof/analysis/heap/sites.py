@@ -13,14 +13,9 @@ from ebpfprof.recording.schema import ROOTS
 
 _DEPTH = 16
 _ALLOCATORS_PREFIX = re.compile(r"^(__GI_)?(__libc_|_rjem_|je_|tc_|mi_|default_|_+)?")
-_OTHER_NAMES = {
-    "cfree": "free",
-    "mmap64": "mmap",
-    "new": "operator new",
-    "newarray": "operator new[]",
-    "delete": "operator delete",
-    "deletearray": "operator delete[]",
-}
+_OTHER_NAMES = {"cfree": "free", "mmap64": "mmap"}
+_GOOGLES_PREFIX = "TCMallocInternal"
+_OPERATOR = re.compile(r"(?:tc|mi)_(?:size_returning_)?(new|delete)(_?array)?(?:_\w+)?")
 # Parts of the allocator's interface that are built on another part.
 _BUILT_ON_MALLOC = re.compile(r"strn?dup|operator (new|delete)(\[\])?")
 _WRAPPER = re.compile(
@@ -101,6 +96,10 @@ def _site(method: str, callers: list[Label]) -> Site:
 
 @functools.lru_cache(4096)
 def _method(function: str) -> str:
+    if function.startswith(_GOOGLES_PREFIX):
+        function = "tc" + re.sub("(?=[A-Z])", "_", function.removeprefix(_GOOGLES_PREFIX)).lower()
+    if operator := _OPERATOR.fullmatch(function):
+        return f"operator {operator[1]}{'[]' if operator[2] else ''}"
     name = _ALLOCATORS_PREFIX.sub("", function)
     return _OTHER_NAMES.get(name, name)
 
