@@ -24,6 +24,8 @@ class Margin(msgspec.Struct):
 
 class Summary(msgspec.Struct):
     allocator: str | None = None
+    """One of a few fixed words, for scripts."""
+    allocator_details: str | None = None
     mode: str = "sampled"
     start_ns: int = 0
     end_ns: int = 0
@@ -49,6 +51,10 @@ class Summary(msgspec.Struct):
     """Those that met an allocation."""
     margins: dict[str, Margin] = {}
     """For "bytes" and "blocks". Without them, totals from windows are lower bounds."""
+
+    @property
+    def allocator_title(self) -> str:
+        return self.allocator_details or self.allocator or "unknown"
 
 
 class Survivors(msgspec.Struct, array_like=True):

@@ -2,10 +2,13 @@
 
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from ebpfprof.collectors.heap import allocators
+from ebpfprof.collectors.heap.binding import Binding
+from ebpfprof.worker.jobs.sites import Exit, Function, Site, Sites
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
 from tests.heap import programs
@@ -33,7 +36,9 @@ def assert_served(folder, command, allocator):
     """A call that was counted twice would also show as the free of an unknown block."""
     profile, ledger = profiled(folder, command)
     assert_exact(profile, ledger)
-    assert profile.report["heap"]["allocator"] == allocator
+    assert profile.report["heap"]["allocator_details"] == allocator
+    assert f"heap: {allocator}, exact" in " ".join(profile.stdout.split())
+    assert profile.report["heap"]["allocator"] == ("glibc" if "glibc" in allocator else "custom")
     assert not [notice for notice in profile.report["notices"] if "probed" in notice]
     frees = table(profile, "frees")
     assert sum(row["free_calls"] - row["untracked_calls"] for row in frees) >= 4700
@@ -109,7 +114,7 @@ def test_real_allocators(build, tmp_path, tmp_path_factory, name):
     command = preloaded([path], built(build, "heap_ledger.c"), 300, "every", "resize", "map")
     profile, ledger = profiled(tmp_path_factory.mktemp(name), command)
     assert_exact(profile, ledger)
-    assert profile.report["heap"]["allocator"] == title
+    assert profile.report["heap"]["allocator_details"] == title
 
 
 def test_a_real_wrapper(build, tmp_path):
@@ -117,7 +122,7 @@ def test_a_real_wrapper(build, tmp_path):
     command = preloaded([needs.file(SYSTEM / "libmemusage.so")], built(build, "heap_ledger.c"))
     profile, ledger = profiled(tmp_path, [*command, 500, "pairs", "keep"])
     assert_exact(profile, ledger)
-    assert profile.report["heap"]["allocator"] == "libmemusage.so over glibc"
+    assert profile.report["heap"]["allocator_details"] == "libmemusage.so over glibc"
     assert sum(row["free_calls"] for row in table(profile, "frees")) == 500
 
 
@@ -128,14 +133,60 @@ def test_a_command_is_counted_from_its_start(build, tmp_path):
     profile = profiling.run(tmp_path / "r", preloaded([proxy], *command), flags, input="\n")
     found = programs.measured(profile)
     assert (found["by_malloc_call"], found["main"]) == ((20, 1280, 20, 1280), (100, 10000, 0, 0))
-    assert profile.report["heap"]["allocator"] == proxy.resolve().name
+    assert profile.report["heap"]["allocator_details"] == proxy.resolve().name
 
 
 def test_one_that_cannot_be_probed_is_named(build, tmp_path):
     own = library(build, "libown.so", MALLOC, "-DINDIRECT")
     profile, _ = profiled(tmp_path, preloaded([own], built(build, "heap_ledger.c"), 20, "pairs"))
-    assert profile.report["heap"]["allocator"] == "libown.so (not probed)"
+    assert profile.report["heap"]["allocator_details"] == "libown.so (not probed)"
     assert any("malloc is served by libown.so, where" in n for n in profile.report["notices"])
+
+
+def test_a_new_without_a_symbol_is_owned_up_to(build, tmp_path):
+    flags = MALLOC, NEW, "-static-libstdc++"
+    program = built(build, "heap_new.cc", "glibc", SOURCE, *flags, "-s")
+    profile, _ = profiled(tmp_path, [program])
+    assert any("its new cannot be found" in notice for notice in profile.report["notices"])
+    with_symbols = built(build, "heap_new.cc", "glibc", SOURCE, *flags)
+    exporting = built(build, "heap_new.cc", "glibc", SOURCE, MALLOC, NEW, "-s")
+    for path in with_symbols, exporting, SYSTEM / "libc.so.6":
+        assert not allocators.may_hide_new(allocators.providers_of({path: searched(path)}))
+
+
+def made_up(name, *jumps_to):
+    site = Site(16, 16, emulated=True)
+    exits = [Exit(site), *(Exit(site, tail_call=True, symbol=other) for other in jumps_to)]
+    return Function((name,), 16, 1, site, None, exported=True, exits=exits)
+
+
+def bound(*all_sites):
+    return Binding(None, allocators.providers_of({Mock(): sites for sites in all_sites}))
+
+
+GLIBC = Sites([made_up("malloc")], symbols={"malloc": 16, "gnu_get_libc_version": 32})
+
+
+def test_a_known_allocator_beside_glibc_is_the_one_word():
+    binding = bound(Sites([made_up("je_malloc")]), GLIBC)
+    assert (binding.kind(None), binding.title(None)) == ("jemalloc", "glibc + jemalloc")
+
+
+def test_the_malloc_that_old_loaders_export_serves_nothing():
+    loader = Sites([made_up("malloc")], symbols={"malloc": 16, "_rtld_global": 32})
+    binding = bound(Sites(), loader, GLIBC)
+    assert (binding.kind(None), binding.title(None), binding.problems()) == ("glibc", "glibc", [])
+
+
+@pytest.mark.parametrize(("last", "elusive"), [((), False), (("unknown",), True), (("0",), True)])
+def test_a_web_of_tail_calls_is_not_walked_path_by_path(last, elusive):
+    """There are 2**63 paths."""
+    callees = [made_up(str(n), *map(str, range(n + 1, 63)), "end") for n in range(63)]
+    callees.append(made_up("end", *last))
+    sites = Sites([made_up("malloc", "0")], symbols={"malloc": 16}, callees=callees)
+    probes = allocators.probes_for(allocators.providers_of({Mock(): sites}))
+    (entry,) = (probe for probe in probes if probe.program == "enter_allocator")
+    assert bool(entry.tag & allocators._ELUSIVE) == elusive
 
 
 def searched(path):

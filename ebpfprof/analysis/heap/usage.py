@@ -190,7 +190,7 @@ def provenance(recording: Recording, profile: str) -> list[str]:
     heap = Heap(recording)
     if profile not in _PROFILES or not heap.summaries:
         return []
-    phrases = [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
+    phrases = [f"heap: {heap.main.allocator_title}, {heap.mode}"]
     if heap.overhead is not None:
         phrases.append(f"overhead {text.percent(heap.overhead)}")
     if caveat := heap.accuracy.caveat:

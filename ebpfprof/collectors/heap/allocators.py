@@ -4,7 +4,7 @@ Every binary that defines `malloc` or `new` is probed, whatever its name and whe
 binds those: a process can use several. A call that one makes to another counts once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +12,14 @@ from typing import NamedTuple
 from ebpfprof.binary.sites.model import FIRST_ARGUMENT, RESULT, Argument, Site
 from ebpfprof.probes.probe import Probe, Stay
 from ebpfprof.process.binaries import Binary
-from ebpfprof.worker.jobs.allocators import SERVES_ITSELF, FindAllocator, slot_of
+from ebpfprof.worker.jobs.allocators import (
+    HIDES_NEW,
+    MALLOC,
+    NEW,
+    SERVES_ITSELF,
+    FindAllocator,
+    slot_of,
+)
 from ebpfprof.worker.jobs.sites import Function, Sites
 
 
@@ -88,7 +95,6 @@ _OWN_NAMES = {Allocator.JEMALLOC: _JEMALLOC, Allocator.MIMALLOC: _MIMALLOC}
 _COPYING = {"strdup": Signature.STRDUP, "strndup": Signature.STRNDUP}
 _MAPPING = {"mmap": Signature.MMAP, "mremap": Signature.MREMAP, "munmap": Signature.MUNMAP}
 
-MALLOC, NEW = "malloc", "_Znwm"
 _ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
 _VARIANTS = ("", _NOTHROW, _ALIGNED, _ALIGNED + _NOTHROW)
 # The compiler or the program may give Google's tcmalloc a hint, or ask it for the real size.
@@ -163,6 +169,8 @@ class Provider:
 
     def offers(self, name: str) -> bool:
         """Whether the program's calls can be bound to it."""
+        if _GLIBC_LOADER in self.sites.symbols and self._malloc is None:
+            return False
         if function := self.sites.function(name):
             return function.exported or self._executable
         return name in self.sites.symbols
@@ -224,10 +232,17 @@ def is_stripped_static(providers: Mapping[Binary, Provider]) -> bool:
     return not (executable.sites.dynamic or executable.sites.has_symtab or executable.sites.go)
 
 
+def may_hide_new(providers: Mapping[Binary, Provider]) -> bool:
+    """Whether the program has a `new` without a symbol, which may not go through its malloc."""
+    executable = next(iter(providers.values()), None)
+    return executable is not None and HIDES_NEW in executable.sites.symbols
+
+
 def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
     """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
     hides the caller from sanitizers and from backtrace()."""
     callees = {n: f for each in providers.values() for f in each.sites.callees for n in f.names}
+    followed = _followed_to_the_end(callees)
     probes: list[Probe] = []
     for binary, provider in providers.items():
         for function in provider.sites.callees:
@@ -236,7 +251,7 @@ def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
             # The address tells one free from another that it goes on to.
             tag = signature | allocator << 8 | function.address << 16
             tag |= _flags(function.entry, FIRST_ARGUMENT) | _ENDLESS * (not function.exits)
-            tag |= _ELUSIVE * _is_elusive(function, callees)
+            tag |= _ELUSIVE * _is_elusive(function, followed)
             rare = not any(name.endswith(_COMMON) for name in function.names)
             # Any call after the window may be the one that collects its survivors.
             entry = Probe(
@@ -267,14 +282,18 @@ def _entry(
     return None
 
 
-def _is_elusive(function: Function, callees: Mapping[str, Function]) -> bool:
+def _followed_to_the_end(callees: Mapping[str, Function]) -> set[str]:
+    """Those whose calls all end at a probe."""
+    followed: set[str] = set()
+    while more := {n for n in callees.keys() - followed if not _is_elusive(callees[n], followed)}:
+        followed |= more
+    return followed
+
+
+def _is_elusive(function: Function, followed: Set[str]) -> bool:
     """Whether a call can end where no probe is."""
-    for way_out in function.exits or ():
-        if way_out.tail_call:
-            others = {name: f for name, f in callees.items() if name != way_out.symbol}
-            if way_out.symbol not in callees or _is_elusive(callees[way_out.symbol], others):
-                return True
-    return not function.exits
+    exits = function.exits
+    return not exits or any(each.tail_call and each.symbol not in followed for each in exits)
 
 
 def _flags(site: Site, usual: Argument) -> int:

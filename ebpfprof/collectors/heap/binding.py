@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ebpfprof.collectors.heap.allocators import MALLOC, NEW, Allocator, Provider
+from ebpfprof.collectors.heap.allocators import Allocator, Provider
 from ebpfprof.process.binaries import Binary
 from ebpfprof.process.images import Image
 from ebpfprof.process.resident import resident_memory
 from ebpfprof.stacks.journal import as_text
-from ebpfprof.worker.jobs.allocators import slot_of
+from ebpfprof.worker.jobs.allocators import MALLOC, NEW, slot_of
 
 _MOST_SLOTS = 16
 _WORDS = {MALLOC: "malloc", NEW: "new"}
@@ -45,8 +45,21 @@ class Binding:
                     self._servers[name] = server
                     self._unsettled.remove(name)
 
+    def kind(self, beneath: Allocator | None) -> str | None:
+        """One word. `beneath` is the allocator that an unknown one was seen to call."""
+        kinds = self._by_own_names
+        if malloc := self._servers.get(MALLOC):
+            own = self._allocator(malloc, MALLOC)
+            if own is Allocator.CUSTOM and beneath is not None and malloc is not self._executable:
+                own = beneath
+            own = Allocator.CUSTOM if own is None else own
+            # A program that brings a known allocator along is taken to prefer it.
+            kinds.insert(0 if Allocator.MUSL < own < Allocator.CUSTOM else len(kinds), own)
+        elif NEW in self._servers:
+            kinds.append(Allocator.CUSTOM)
+        return kinds[0].name.lower() if kinds else None
+
     def title(self, beneath: Allocator | None) -> str | None:
-        """`beneath` is the allocator that an unknown one was seen to call."""
         parts, malloc, new = [], self._servers.get(MALLOC), self._servers.get(NEW)
         if malloc:
             parts.append(self._title_of(malloc, MALLOC))
@@ -55,8 +68,7 @@ class Binding:
         for_new = new and not self._forwards(new) and self._title_of(new, NEW)
         if for_new and for_new != (malloc and self._title_of(malloc, MALLOC)):
             parts.append(f"{for_new} for new")
-        others = {other for each in self._providers.values() for other in each.by_own_names}
-        parts += [other.name.lower() for other in sorted(others - {beneath})]
+        parts += [other.name.lower() for other in self._by_own_names if other is not beneath]
         return " + ".join(dict.fromkeys(parts)) or None
 
     def problems(self) -> list[str]:
@@ -67,6 +79,10 @@ class Binding:
             if self._allocator(server, name) is None
             and not (name == NEW and self._forwards(server))
         ]
+
+    @property
+    def _by_own_names(self) -> list[Allocator]:
+        return sorted({other for each in self._providers.values() for other in each.by_own_names})
 
     def _allocator(self, binary: Binary, name: str) -> Allocator | None:
         return self._providers[binary].allocator_of(name) if binary in self._providers else None

@@ -20,6 +20,7 @@ from ebpfprof.collectors.heap.tail_calls import TailCalls
 from ebpfprof.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.collectors.probing import ProbeCollector
 from ebpfprof.collectors.settings import Settings
+from ebpfprof.heap_facts import Summary
 from ebpfprof.kernel.bpf import BpfObject
 from ebpfprof.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.probes.search import Search
@@ -49,6 +50,10 @@ _MOST_LIBRARIES = 8  # in bpf/heap_call.h
 _STRIPPED = (
     "It is statically linked and stripped, so its allocator cannot be found. Install its debug "
     "symbols, or use the page_faults profile to see who grows its memory."
+)
+_HIDDEN_NEW = (
+    "It has its own allocator and C++ library and is stripped, so its new cannot be found. Unless "
+    "that calls malloc, the heap profiles lack its blocks. Install its debug symbols."
 )
 
 
@@ -114,6 +119,8 @@ class HeapCollector(ProbeCollector):
         providers = allocators.providers_of(found)
         if allocators.is_stripped_static(providers):
             self._complain(next(iter(found)).name, _STRIPPED)
+        elif allocators.may_hide_new(providers):
+            self._complain(next(iter(found)).name, _HIDDEN_NEW)
         if probes := allocators.probes_for(providers):
             libraries = {binary for binary, each in providers.items() if each.is_allocator_library}
             mappings = [m for m in image.space.mappings if m.binary in libraries][:_MOST_LIBRARIES]
@@ -199,14 +206,15 @@ class HeapCollector(ProbeCollector):
     def _kernel_view(self, image: Image) -> Any:
         return self._processes[image.pid % len(self._processes)]
 
-    def _name_allocator(self, image: Image) -> str | None:
+    def _name_allocator(self, image: Image, summary: Summary) -> None:
         if (binding := self._bindings.get(image.pid)) is None:
-            return None
+            return
         binding.update()
         for problem in binding.problems():
             self._complain(image.name, problem)
-        beneath = int(self._kernel_view(image)["beneath"])
-        return binding.title(allocators.Allocator(beneath - 1) if beneath else None)
+        number = int(self._kernel_view(image)["beneath"])
+        beneath = allocators.Allocator(number - 1) if number else None
+        summary.allocator, summary.allocator_details = binding.kind(beneath), binding.title(beneath)
 
     def _complain(self, program: str, problem: str) -> None:
         if (text := f"{as_text(program)}: {problem}") not in self._complaints:
@@ -252,7 +260,7 @@ class HeapCollector(ProbeCollector):
             # Frees are missed from a switch on, so its blocks can no longer be called live.
             over |= self._switched_off.get(image, now) < now - SECOND
             if image.end is None or not account.summary.allocator:
-                account.summary.allocator = self._name_allocator(image)
+                self._name_allocator(image, account.summary)
             lost = int(self._kernel_view(image)["lost_frees"])
             account.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
             account.publish(now, final=over or self._finishing)

@@ -68,7 +68,7 @@ class NativeHeap(Section):
             return []
         if not heap.summaries:
             return ["heap: no allocator probed"]
-        return [f"heap: {heap.main.allocator or 'unknown'}, {heap.mode}"]
+        return [f"heap: {heap.main.allocator_title}, {heap.mode}"]
 
     def notices(self) -> list[str]:
         heap, notices = self.subject.heap, []
@@ -161,6 +161,7 @@ class NativeHeap(Section):
                 unmeasured[caller.function] += usage.alloc_bytes
         document = {
             "allocator": heap.main.allocator,
+            "allocator_details": heap.main.allocator_details or heap.main.allocator,
             "mode": heap.mode,
             "lower_bound": heap.accuracy.lower_bound,
             "estimate": _estimate(heap.accuracy),

@@ -10,8 +10,13 @@ if TYPE_CHECKING:
     from ebpfprof.binary.elf import ElfFile
     from ebpfprof.binary.names.sources import Sources
 
+MALLOC, NEW = "malloc", "_Znwm"
 SERVES_ITSELF = "serves itself"
 """The symbol that the result has if one of the `forwarders` does not pass every call on."""
+HIDES_NEW = "hides new"
+"""Likewise if it is stripped and has a malloc and a C++ library, but no symbol for any `new`."""
+_BAD_ALLOC = b"St9bad_alloc\0"
+"""The name in the type information of the exception that `new` throws."""
 
 
 def slot_of(function: str) -> str:
@@ -38,4 +43,13 @@ class FindAllocator(FindSites):
             forwarding = Forwarding(elf, sources, self.results)
             if not all(forwarding.forwards(function.address) for function in suspects):
                 sites.symbols[SERVES_ITSELF] = 1
+        elif _lacks_only_new(sites):
+            constants = unless_corrupt(elf.section, ".rodata")
+            if constants and _BAD_ALLOC in constants.data:
+                sites.symbols[HIDES_NEW] = 1
         return sites
+
+
+def _lacks_only_new(sites: Sites) -> bool:
+    imports_new = slot_of(NEW) in sites.symbols
+    return sites.function(MALLOC) is not None and not (sites.has_symtab or imports_new)
