@@ -25,7 +25,6 @@ class Margin(msgspec.Struct):
 class Summary(msgspec.Struct):
     allocator: str | None = None
     """One of a few fixed words, for scripts."""
-    allocator_details: str | None = None
     mode: str = "sampled"
     start_ns: int = 0
     end_ns: int = 0
@@ -51,6 +50,7 @@ class Summary(msgspec.Struct):
     """Those that met an allocation."""
     margins: dict[str, Margin] = {}
     """For "bytes" and "blocks". Without them, totals from windows are lower bounds."""
+    allocator_details: str | None = None
 
     @property
     def allocator_title(self) -> str:
