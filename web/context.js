@@ -61,9 +61,9 @@ export class Answers {
   constructor(ask, summary) {
     // What is asked later must still fit this summary's duration. A daemon's store can always grow.
     const grows = !summary.extract && (!summary.finished || summary.command === "system");
-    const until = grows ? summary.duration_s : null;
+    this.until = grows ? summary.duration_s : null;
     /** @type {typeof ask} */
-    this.ask = (name, query) => ask(name, { ...query, until });
+    this.ask = (name, query) => ask(name, { ...query, until: this.until });
     this.summary = summary;
   }
 
@@ -84,9 +84,24 @@ export class Answers {
 }
 
 export class Context {
-  /** @param {Answers} answers */
-  constructor(answers) {
-    const { summary } = answers;
+  /**
+   * With the gaps of the filtered processes: a daemon switches collectors for each process.
+   * @param {Answers} answers
+   */
+  static async load(answers) {
+    const context = new Context(answers);
+    const { pid, thread } = context.filters;
+    if (answers.summary.command !== "system" || !(pid || thread)) return context;
+    return new Context(answers, await context.get("gaps", { pid, thread }));
+  }
+
+  /**
+   * @param {Answers} answers
+   * @param {Record<string, Range[]>} gaps by profile, in place of the summary's
+   */
+  constructor(answers, gaps = {}) {
+    const profiles = answers.summary.profiles.map((p) => ({ ...p, gaps: gaps[p.name] ?? p.gaps }));
+    const summary = { ...answers.summary, profiles };
     this.answers = answers;
     this.summary = summary;
     const name = chosen("profile") || summary.extract?.profile;

@@ -24,3 +24,9 @@ export function hatching(pen) {
   for (let at = 0; at < STRIPE; at++) brush.fillRect(at, STRIPE - 1 - at, 1, 1);
   return pen.createPattern(tile, "repeat") ?? themed("line");
 }
+
+/** @type {(a: Range[], b: Range[]) => Range[]} The times that are in a gap of both. */
+export const sharedGaps = (a, b) =>
+  a
+    .flatMap((x) => b.map((y) => ({ from: Math.max(x.from, y.from), to: Math.min(x.to, y.to) })))
+    .filter(({ from, to }) => from < to);

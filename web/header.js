@@ -52,7 +52,8 @@ export class Header {
       button(text, () => {
         const query = { ...this.#context?.filters, interpreter: chosen("interpreter") };
         const compared = format === "html" && this.#comparison;
-        download(format, compared ? { ...compared, compare: 1 } : query).catch(actions.fail);
+        const asked = compared ? { ...compared, compare: 1 } : query;
+        download(format, { ...asked, until: this.#context?.answers.until }).catch(actions.fail);
       }),
     );
     this.#export.append(div("menu-items", ...formats));
@@ -136,6 +137,7 @@ export class Header {
     const fillsWindow = selection && period(selection) === period(window);
     fill(
       this.#filters,
+      whole.to - whole.from < summary.duration_s && span("muted", `Exported: ${period(whole)}`),
       ...(summary.extract?.filters ?? []).map((text) => span("muted", `Exported: ${text}`)),
       selection && !fillsWindow && action("Zoom in", rangeChanges("window_", selection)),
       window !== whole && action("Zoom out", rangeChanges("window_", null)),

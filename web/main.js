@@ -41,8 +41,8 @@ function fail(error) {
  * @returns {Promise<() => void>} what draws it
  */
 async function load(source) {
-  const context = new Context(source);
   const [, panel] = current();
+  const context = await Context.load(source);
   const [drawView, drawTimeline] = await Promise.all([
     context.profile.collected ? panel.load(context) : () => collectorOff(context.profile),
     timeline.load(context),

@@ -1,6 +1,7 @@
 // Stands in for the server in an HTML export, from what ebpfprof/dashboard/export.py put there.
 
 import { compareRanges } from "./diff/ranges.js";
+import { sharedGaps } from "./gaps.js";
 import { unpack } from "./packing.js";
 import { queryString } from "./server.js";
 import { admits } from "./state.js";
@@ -20,6 +21,7 @@ import { admits } from "./state.js";
  * @property {Int32Array} samples
  * @property {Detail[]} trees without interpreter frames, then with
  * @property {Range[]} gaps
+ * @property {Record<string, Range[]>} gaps_by_pid where they differ from `gaps`
  * @property {string[]} caveats of any comparison
  *
  * @typedef {object} Detail
@@ -41,6 +43,13 @@ function select({ level, threads, millisecond, thread }, query) {
     if (admitted[thread[row]] && millisecond[row] >= from && millisecond[row] < to) rows.push(row);
   }
   return rows;
+}
+
+/** @type {(events: Events, query: Query) => Range[]} Those of the selected processes. */
+function gapsOf({ threads, gaps, gaps_by_pid }, query) {
+  if (!query.pid && !query.thread) return gaps;
+  const pids = new Set(threads.filter((one) => admits(query, one)).map((one) => one.pid));
+  return pids.size ? [...pids].map((pid) => gaps_by_pid[pid] ?? gaps).reduce(sharedGaps) : gaps;
 }
 
 /** @type {(events: Events, rows: number[], query: Query, end: number) => Float64Array} */
@@ -76,7 +85,11 @@ const SUMMED = {
     const ranges = [{ ...query, from: query.a_from, to: query.a_to }, query].map((side) => {
       return { from: Number(side.from), to: Number(side.to), rows: select(events, side) };
     });
-    return compareRanges(events, detailOf(events, query), ranges);
+    return compareRanges(
+      { ...events, gaps: gapsOf(events, query) },
+      detailOf(events, query),
+      ranges,
+    );
   },
 
   threads(events, rows, query, end) {
@@ -120,6 +133,9 @@ export async function openSnapshot(encoded) {
 
   return async (name, query) => {
     if (name === "diff" && !query.a_to) return baseline(query);
+    if (name === "gaps") {
+      return Object.fromEntries(Object.keys(events).map((of) => [of, gapsOf(events[of], query)]));
+    }
     if (!(name in SUMMED)) return answers[`${name}?${queryString(query)}`] ?? null;
     const profile = events[query.profile ?? "cpu"];
     return SUMMED[name](profile, select(profile, query), query, extract.to);

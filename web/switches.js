@@ -14,13 +14,16 @@ const TITLES = { heap: "Heap probes", gc: "GC probes", off_cpu: "Off CPU", locks
 
 /** @type {Map<number, Switches>} As they stand now, whatever moment the page shows. */
 let running = new Map();
+/** Whether the daemon answered last time. If not, the switches stand as last known, disabled. */
+let reachable = true;
 /** @type {WeakMap<Element, () => void>} What brings each switch up to date. */
 const painters = new WeakMap();
 
 async function refresh() {
-  /** @type {{processes: Switches[]}} Without its daemon, no switch works. */
-  const { processes } = await askServer("switches", {}).catch(() => ({ processes: [] }));
-  running = new Map(processes.map((process) => [process.pid, process]));
+  /** @type {{processes: Switches[]} | null} */
+  const answer = await askServer("switches", {}).catch(() => null);
+  reachable = Boolean(answer);
+  if (answer) running = new Map(answer.processes.map((process) => [process.pid, process]));
   for (const button of document.querySelectorAll("[role=switch]")) painters.get(button)?.();
 }
 
@@ -40,7 +43,7 @@ function toggle(pid, collector) {
     button.textContent = state ? (told?.at(-1) ?? (state.on ? "on" : "off")) : "ended";
     button.title = told?.join("\n") ?? "";
     button.ariaChecked = String(Boolean(state?.on));
-    button.disabled = !state;
+    button.disabled = !state || !reachable;
   };
   button.onclick = async () => {
     button.disabled = true; // until it is painted again

@@ -4,6 +4,7 @@ Stacks, timelines, threads and diffs depend on the range that the reader drags, 
 `web/offline.js` sums them from the events. Every other document is answered beforehand.
 """
 
+from collections import defaultdict
 from urllib.parse import urlencode
 
 import numpy as np
@@ -13,7 +14,7 @@ from ebpfprof.analysis.diff import Comparison, Side
 from ebpfprof.dashboard import documents
 from ebpfprof.dashboard.comparison import comparison, matched_labels
 from ebpfprof.dashboard.discovery import modules_of
-from ebpfprof.dashboard.documents import stacks, summary, threads
+from ebpfprof.dashboard.documents import gaps, stacks, summary, threads
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import selection_of
 from ebpfprof.recording import query
@@ -25,10 +26,11 @@ from ebpfprof.recording.selection import Selection
 _DOCUMENTS = modules_of(documents)
 
 
-def snapshot(recording: Recording, selection: Selection) -> Document:
-    answers = {}
+def snapshot(recording: Recording, selection: Selection, *, ranged: bool = True) -> Document:
+    """Unless `ranged`, the selection ends at a live page's moment, which withholds no view."""
+    answers, filters = {}, selection if ranged else selection._replace(end_ns=None)
     for name, module in _DOCUMENTS.items():
-        for parameters in getattr(module, "exported", lambda *_: [])(recording, selection):
+        for parameters in getattr(module, "exported", lambda *_: [])(recording, filters):
             asked = selection_of(recording, parameters)
             narrowed = selection._replace(profile=asked.profile, pids=asked.pids or selection.pids)
             key = f"{name}?{urlencode(sorted(parameters.items()))}"
@@ -54,9 +56,9 @@ def snapshot(recording: Recording, selection: Selection) -> Document:
     }
 
 
-def diff_snapshot(a: Side, b: Side, verdict: Comparison) -> Document:
+def diff_snapshot(a: Side, b: Side, verdict: Comparison, *, ranged: bool = True) -> Document:
     """B's dashboard, which opens on its comparison with A."""
-    document = snapshot(b.recording, b.selection)
+    document = snapshot(b.recording, b.selection, ranged=ranged)
     document["answers"]["summary?"]["has_baseline"] = True
     document["answers"]["baseline?"] = comparison(a, b, verdict)
     return document
@@ -86,6 +88,20 @@ def _events(recording: Recording, selection: Selection) -> Document:
         "weight": rows.weights,
         "samples": np.where(measured, rows.counts, 0).astype(np.int32),
         "trees": trees,
-        "gaps": summary.gaps(recording, selection.profile),
+        "gaps": gaps.ranges(recording.gaps_in(selection)),
+        "gaps_by_pid": _gaps_by_pid(recording, selection, ids.tolist()),
         "caveats": list(comparability.gaps(recording, selection.profile, "the recording")),
+    }
+
+
+def _gaps_by_pid(recording: Recording, selection: Selection, thread_ids: list[int]) -> Document:
+    """Of these threads' processes, where they differ from those of the whole selection."""
+    images = defaultdict(list)
+    for process in recording.processes_in(selection):
+        images[process.pid].append(process)
+    common = recording.gaps_in(selection)
+    return {
+        str(pid): gaps.ranges(own)
+        for pid in sorted({recording.process_of(id).pid for id in thread_ids})
+        if (own := recording.gaps(selection.profile, images[pid])) != common
     }

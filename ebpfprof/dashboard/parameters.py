@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ebpfprof.errors import UserError
-from ebpfprof.recording.model import PROFILES, Process
+from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.units import SECOND
@@ -59,11 +59,3 @@ def selection_of(recording: Recording, parameters: Parameters) -> Selection:
 def is_ranged(parameters: Parameters) -> bool:
     """Whether the user has chosen a range. The selection of a live page may end without one."""
     return bool(parameters.get("from") or parameters.get("to"))
-
-
-def processes_of(recording: Recording, selection: Selection) -> list[Process]:
-    """Those that pass the filters of process and thread."""
-    if not selection.threads:
-        return [p for p in recording.processes.values() if p.pid in (selection.pids or [p.pid])]
-    owners = ((recording.process_of(thread.id), thread) for thread in recording.threads.values())
-    return list({p.id: p for p, thread in owners if selection.admits(p, thread)}.values())

@@ -33,7 +33,7 @@ from ebpfprof.recording.retention import horizons
 from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
 from ebpfprof.recording.schema import SECOND, SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
-from ebpfprof.recording.switched import switched_on
+from ebpfprof.recording.switched import switched_on, switched_on_for
 from ebpfprof.symbols import NameSource
 
 UNKNOWN = "[unknown]"
@@ -69,6 +69,7 @@ class Recording:
         self.stacks, self.frames = contents.stacks, contents.frames
         self._summed: tuple[tuple[int, Selection], EventRows] | None = None
         self._lineage: tuple[int, Lineage] | None = None
+        self._steps = series.Steps()
 
     @classmethod
     def open(cls, path: Path | str) -> Self:
@@ -136,21 +137,36 @@ class Recording:
         start = min(max(selection.start_ns or 0, 0), self.duration_ns)
         return start, max(min(end, self.duration_ns), start)
 
-    def gaps(self, profile: str | None = None) -> list[Span]:
+    def gaps(self, profile: str | None = None, of: list[Process] | None = None) -> list[Span]:
         """The times of which nothing is known: between runs, deleted, or never written.
 
-        With a profile, also those in which it was collected of no process.
+        With a profile, also those in which it was collected of no process, or of none of `of`.
         """
         runs = [run for run in self._runs if profile is None or profile in run.profiles]
         if profile and (switches := self.facts("switch")):
-            runs = switched_on(runs, profile, self.processes, switches)
+            if of is None:
+                runs = switched_on(runs, profile, self.processes, switches)
+            else:
+                runs = switched_on_for(self._runs, profile, of, switches)
         shed = [(gap["start_ns"], gap["end_ns"]) for gap in self.facts("gap").values()]
         before = 0, max(self._kept_from_s * SECOND, self._since_ns)
         return gaps_of(runs, [before, *shed], self.duration_ns)
 
+    def processes_in(self, selection: Selection) -> list[Process]:
+        """Those that pass the filters of process and thread."""
+        if not selection.threads:
+            return [p for p in self.processes.values() if p.pid in (selection.pids or [p.pid])]
+        owners = ((self.process_of(thread.id), thread) for thread in self.threads.values())
+        return list({p.id: p for p, thread in owners if selection.admits(p, thread)}.values())
+
+    def gaps_in(self, selection: Selection) -> list[Span]:
+        """Those of the selected profile and processes, at any time."""
+        filtered = selection.pids or selection.threads
+        return self.gaps(selection.profile, self.processes_in(selection) if filtered else None)
+
     def recorded_in(self, selection: Selection) -> int:
-        """The selected time without the profile's gaps. Divide by this to get a rate."""
-        return self._without(self.gaps(selection.profile), *self.span(selection))
+        """The selected time without its gaps. Divide by this to get a rate."""
+        return self._without(self.gaps_in(selection), *self.span(selection))
 
     @property
     def recorded_ns(self) -> int:
@@ -210,6 +226,11 @@ class Recording:
         """`readings` of those that have any. A live file is opened once for them all."""
         with self._database.snapshot() as database:
             return {p: found for p in processes if (found := series.points(database, p, name))}
+
+    def each_steps(self, name: str, processes: Iterable[int]) -> dict[int, series.Series]:
+        """`each_series` without repeated values. They are kept, so only new points are read."""
+        with self._database.snapshot() as database:
+            return {p: found for p in processes if (found := self._steps.of(database, p, name))}
 
     def latest_sum(self, name: str, processes: Iterable[int]) -> float:
         """Of the last value of each process's series."""

@@ -16,7 +16,10 @@ Series = tuple[I64, Floats]
 
 FOREVER = 2**63 - 1
 
-_POINTS = "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? ORDER BY time_ns"
+_POINTS = (
+    "SELECT time_ns, value FROM readings WHERE process = ? AND name = ? AND time_ns > ?"
+    " ORDER BY time_ns"
+)
 _LAST_POINT = (
     "SELECT value FROM readings WHERE process = ? AND name = ? AND time_ns >= ? AND time_ns < ?"
     " ORDER BY time_ns DESC LIMIT 1"
@@ -27,11 +30,33 @@ _LAST_OF_LAST_NAME = (
 )
 
 
-def points(database: sqlite3.Connection, process: int, name: str) -> Series | None:
-    if not (rows := database.execute(_POINTS, (process, name)).fetchall()):
+def points(
+    database: sqlite3.Connection, process: int, name: str, after_ns: int = -FOREVER
+) -> Series | None:
+    if not (rows := database.execute(_POINTS, (process, name, after_ns)).fetchall()):
         return None
     times, values = zip(*msgspec.convert(rows, list[tuple[int, float]]), strict=True)
     return np.array(times, np.int64), np.array(values, np.float64)
+
+
+class Steps:
+    """The points at which series changed their values. Each point is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, str], tuple[int, Series]] = {}
+        """With the time of the last point that was read."""
+
+    def of(self, database: sqlite3.Connection, process: int, name: str) -> Series | None:
+        read_ns, steps = self._known.get((process, name), (-FOREVER, None))
+        if new := points(database, process, name, read_ns):
+            times, values = new
+            changed = values != np.append(steps[1][-1] if steps else np.nan, values[:-1])
+            if not steps:
+                steps = times[changed], values[changed]
+            elif changed.any():
+                steps = np.append(steps[0], times[changed]), np.append(steps[1], values[changed])
+            self._known[process, name] = int(times[-1]), steps
+        return steps
 
 
 def last_value(

@@ -1,7 +1,7 @@
 """The parts of a daemon's runs in which some process had a profile's collector switched on."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -48,8 +48,33 @@ def switched_on(
         if switch in switches and id.isdecimal() and (process := processes.get(int(id))):
             changes = changes_in(fact)
             if changes and (at := bisect_right(starts, changes[0][0]) - 1) in spans:
-                spans[at] += _spans(runs[at], process, changes)
-    return [part for at, run in enumerate(runs) for part in _parts(run, spans.get(at, []))]
+                spans[at] += _spans(runs[at], process, changes, (starts[at], False))
+    return [part for at, run in enumerate(runs) for part in _parts(run, spans.get(at, [])) or [run]]
+
+
+def switched_on_for(
+    runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: Mapping[str, Any]
+) -> list[RunSpan]:
+    """For some processes alone, of all runs. If none was switched, each run's default holds."""
+    switches = _SWITCHES_OF.get(profile, ())
+    defaults = [default_switches(run.settings) for run in runs]
+    if not any(f"{process.id}.{switch}" in facts for process in chosen for switch in switches):
+        return [
+            run
+            for run, on in zip(runs, defaults, strict=True)
+            if profile in run.profiles and (not switches or any(map(on.get, switches)))
+        ]
+    spans: list[list[Span]] = [[] for _ in runs]
+    ids_before = [run.last_process for run in runs]
+    for process in chosen:
+        at = bisect_left(ids_before, process.id) - 1
+        if at < 0 or profile not in runs[at].profiles:
+            continue
+        for switch in switches:
+            first = max(process.start_ns, runs[at].start_ns), defaults[at][switch]
+            changes = changes_in(facts.get(f"{process.id}.{switch}", {}))
+            spans[at] += _spans(runs[at], process, changes, first)
+    return [part for run, on in zip(runs, spans, strict=True) for part in _parts(run, on)]
 
 
 def _parts(run: RunSpan, spans: list[Span]) -> list[RunSpan]:
@@ -59,15 +84,18 @@ def _parts(run: RunSpan, spans: list[Span]) -> list[RunSpan]:
             parts[-1] = parts[-1]._replace(end_ns=max(end, parts[-1].end_ns))
         else:
             parts.append(run._replace(start_ns=start, end_ns=end))
-    return parts or [run]
+    return parts
 
 
-def _spans(run: RunSpan, process: Process, changes: list[tuple[int, bool]]) -> Iterator[Span]:
-    if changes[0][0] > run.end_ns:
+def _spans(
+    run: RunSpan, process: Process, changes: list[tuple[int, bool]], first: tuple[int, bool]
+) -> Iterator[Span]:
+    """`first` is how the switch stood before the changes, and since when."""
+    if changes and changes[0][0] > run.end_ns:
         return
     if len(changes) >= KEPT_CHANGES:  # What came before them is forgotten.
-        changes = [(run.start_ns, True), *changes]
+        first = first[0], True
     last = min(process.end_ns or run.end_ns, run.end_ns)
-    for (start, on), (end, _) in pairwise([*changes, (last, False)]):
+    for (start, on), (end, _) in pairwise([first, *changes, (last, False)]):
         if on and start < min(end, last):
             yield start, min(end, last)

@@ -138,6 +138,39 @@ def test_each_run_leaves_out_the_time_in_which_its_switches_were_off(run, tmp_pa
     assert gaps == [(0, 2), (5, 105), (108, 110)]
 
 
+@pytest.mark.parametrize(
+    ("default", "turns", "seconds"),
+    [(False, [4, 6], 2), (False, [], 0), (True, [3], 3), (True, [0, 8], 2), (True, [], 10)],
+)
+def test_a_process_is_averaged_over_the_time_of_its_own_switch(tmp_path, default, turns, seconds):
+    own = [(at * SECOND, default == bool(n % 2)) for n, at in enumerate(turns)]
+    facts = [
+        model.Fact("switch", f"{id}.off_cpu", {"process": id, "changes": changes})
+        for id, changes in ((1, own), (2, [(0, True)]))
+        if changes
+    ]
+    run = model.Run(EPOCH, "system", ["cpu", "offcpu"], {"off_cpu": default}, {})
+    samples = [Sample("main", pid=pid, profile="offcpu") for pid in (100, 200)]
+    path = synthetic.write(tmp_path / "store", samples, duration=10, extra=[run, *facts])
+    with Recording.open(path) as recording:
+        assert recording.recorded_in(Selection("offcpu", (100,))) == seconds * SECOND
+        assert recording.recorded_in(Selection("offcpu", threads=("100",))) == seconds * SECOND
+        for whole in Selection("offcpu"), Selection("offcpu", (100, 200)), Selection("cpu", (100,)):
+            assert recording.recorded_in(whole) == 10 * SECOND
+
+
+def test_a_process_that_was_switched_on_in_one_run_is_averaged_over_that_time(run, tmp_path):
+    for start, process, pids in (0, 1, (200, 100)), (100, 3, (100, 200)):
+        changes = [((start + 2) * SECOND, True), ((start + 5) * SECOND, False)]
+        fact = model.Fact("switch", f"{process}.off_cpu", {"process": process, "changes": changes})
+        times = range(start, start + 10)
+        samples = [Sample("main", time=t, pid=p, profile="offcpu") for t in times for p in pids]
+        run(samples, extra=[fact])
+    with Recording.open(tmp_path / "store") as recording:
+        gaps = recording.gaps_in(Selection("offcpu", (100,)))
+    assert gaps == [(0, 102 * SECOND), (105 * SECOND, 110 * SECOND)]
+
+
 def test_the_start_and_the_length_add_up_to_the_last_commit(run, tmp_path):
     for start in 0, 100:
         run([Sample("main", time=start + n) for n in range(10)])

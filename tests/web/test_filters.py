@@ -187,3 +187,22 @@ def test_threads_that_never_run_are_counted(page, tmp_path):
     with serving(tmp_path / "parked") as listener:
         visit(page, f"{listener.url}#view=processes")
         expect(page.locator("tbody td").nth(2)).to_have_text("12")
+
+
+def test_a_filtered_average_is_of_the_time_in_which_that_process_was_switched_on(page, tmp_path):
+    turns = {1: [(0, True)], 2: [(4 * SECOND, True), (6 * SECOND, False)]}
+    extra = [
+        synthetic.fact("switch", f"{id}.heap", {"process": id, "changes": changes})
+        for id, changes in turns.items()
+    ]
+    samples = [
+        Sample("main", 100, at, pid=pid, profile="alloc_space")
+        for at in range(10)
+        for pid in ((100, 200) if at in (4, 5) else (100,))
+    ]
+    path = synthetic.write(tmp_path / "store", samples, command="system", extra=extra)
+    with served_and_exported(path) as urls:
+        for url in urls:
+            for chosen, rate in ("", 120), ("pid=200", 100), ("thread=200", 100), ("pid=100", 100):
+                visit(page, f"{url}#profile=alloc_space&{chosen}")
+                expect(page.locator(".headline")).to_contain_text(f"{rate} B/s")

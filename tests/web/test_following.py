@@ -30,7 +30,7 @@ def patient_server(monkeypatch):
 class LiveRun:
     """Half a core in `early` for 5 s, and then a whole one in `late`."""
 
-    def __init__(self, path, listen="127.0.0.1:0", later_by=0, **options):
+    def __init__(self, path, listen="127.0.0.1:0", later_by=0, baseline=None, **options):
         samples = [
             Sample("main;early", SECOND // 2, at + 0.5)
             if at < 5
@@ -42,7 +42,7 @@ class LiveRun:
         self.advance(5)
         listener = bind(WebSettings(listen))
         self.url, self.port = listener.url, listener.port
-        self.server = HttpServer(listener, path, 0)
+        self.server = HttpServer(listener, path, 0, baseline)
         self.server.start()
         self._stopped = False
 
@@ -94,6 +94,41 @@ def test_a_paused_page_keeps_its_moment_in_every_view(page, console, tmp_path):
         open_view(page, "Overview")
         expect(page.locator(".headline")).to_contain_text("0.83 cores")
         assert console == []
+
+
+@pytest.mark.parametrize("view", ["overview", "compare"])
+def test_the_export_of_a_paused_page_ends_at_its_moment(page, console, tmp_path, view):
+    old = synthetic.write(tmp_path / "old", [Sample("main;early", SECOND, at) for at in range(5)])
+    with following(page, console, tmp_path / "live", f"view={view}", baseline=old) as run:
+        pause(page)
+        expect(page.locator(".headline")).to_contain_text("0.50 cores")
+        on_screen = page.locator(".headline").all_inner_texts()
+        run.advance(15)
+        page.get_by_text("Export", exact=True).click()
+        with page.expect_download() as download:
+            page.get_by_role("button", name="This dashboard (HTML)").click()
+        download.value.save_as(tmp_path / "saved.html")
+    visit(page, f"{(tmp_path / 'saved.html').as_uri()}#view={view}")
+    assert page.locator(".headline").all_inner_texts() == on_screen
+    expect(page.locator(".filters")).to_contain_text("Exported:")
+    open_view(page, "Overview")
+    expect(page.locator("main")).to_contain_text("Findings in the recording up to 15 s")
+
+
+def test_a_failed_request_does_not_end_a_process(page, console, tmp_path):
+    with contextlib.closing(LiveRun(tmp_path / "live", command="system")) as run:
+        run.server.site.switch = pytest.fail
+        visit(page, f"{run.url}#view=processes")
+        switch = page.get_by_role("switch").first
+        expect(switch).to_have_text("off")
+        page.route("**/api/switches*", lambda route: route.abort())
+        try:
+            expect(switch).to_be_disabled()
+            assert switch.inner_text() == "off"
+        finally:
+            page.unroute("**/api/switches*")
+        expect(switch).to_be_enabled()
+        leave(page, console)
 
 
 def test_a_live_page_gets_the_last_update(page, console, tmp_path):

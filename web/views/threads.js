@@ -49,7 +49,7 @@ async function threadRows(context) {
 async function lives(context) {
   const { filters, range, selection } = context;
   const { pid, thread } = filters;
-  const selected = await context.get("processes", { pid, thread, ...selection });
+  const selected = await context.get("processes", { pid, thread, ...selection, most: 1 });
   /** @type {Life[]} */
   const all = (selected ?? (await context.get("processes"))).processes;
   return all.filter(

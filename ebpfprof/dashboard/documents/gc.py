@@ -8,7 +8,7 @@ from ebpfprof.analysis import pauses
 from ebpfprof.analysis.pause_times import PauseTimes
 from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters, processes_of
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -23,9 +23,7 @@ _MOST_POINTS = 600
 def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
     """The runtimes that paused longest in the selected time come first."""
     lineage = recording.lineage
-    chosen = {
-        id for process in processes_of(recording, selection) for id in lineage.ids(process.id)
-    }
+    chosen = {id for process in recording.processes_in(selection) for id in lineage.ids(process.id)}
     summaries = pauses.summaries(recording)
     found, names = [each for each in summaries if each.process in chosen], runtime_names(summaries)
     facts = [fact for fact in recording.facts("runtime").values() if fact["process"] in chosen]

@@ -7,7 +7,7 @@ from ebpfprof.analysis.coverage import armed_within
 from ebpfprof.analysis.heap.sites import place, sites_of
 from ebpfprof.dashboard.documents.memory import table_document
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters, processes_of
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording import query
 from ebpfprof.recording.model import LEFT_PROFILES, Armed
 from ebpfprof.recording.reader import Recording
@@ -52,7 +52,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
 
 def _with_coverage(recording: Recording, selection: Selection, table: Table) -> Table:
     """Where the probes were not armed, no allocation is not the same as none seen."""
-    chosen = {process.id for process in processes_of(recording, selection)}
+    chosen = {process.id for process in recording.processes_in(selection)}
     intervals = defaultdict[int, list[Armed]](list)
     for armed in recording.armed("heap"):
         if armed.process in chosen:

@@ -6,7 +6,7 @@ from ebpfprof.analysis.switching import Switching
 from ebpfprof.dashboard.documents import findings
 from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
-from ebpfprof.dashboard.parameters import Parameters, processes_of
+from ebpfprof.dashboard.parameters import Parameters
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -51,7 +51,7 @@ def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
             "The probes have seen no call of malloc or new. The target may have a heap of its own.",
         )
     switching = Switching(heap.recording)
-    chosen = processes_of(heap.recording, Selection(pids=pids))
+    chosen = heap.recording.processes_in(Selection(pids=pids))
     if chosen and not any(switching.was_on(process.id, "heap") for process in chosen):
         return "The heap probes are off", "A running daemon switches them in the Processes view."
     return "No allocator was probed", "Nothing is known of this heap. The notices may say why."

@@ -1,5 +1,6 @@
 """What was recorded, and how far it can be trusted."""
 
+from ebpfprof.dashboard.documents.gaps import ranges
 from ebpfprof.dashboard.documents.progress import extent
 from ebpfprof.dashboard.packing import Document
 from ebpfprof.dashboard.parameters import Parameters
@@ -21,17 +22,17 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         "started_unix_s": run.started_unix_ns / SECOND,
         **extent(recording),
         "profiles": [
-            {**profile._asdict(), "collected": name in collected, "gaps": gaps(recording, name)}
+            {
+                **profile._asdict(),
+                "collected": name in collected,
+                "gaps": ranges(recording.gaps_in(selection._replace(profile=name))),
+            }
             for name, profile in (PROFILES | collected).items()
         ],
         "has_interpreter": has_interpreter(recording),
         "trust": " · ".join(report.trust()),
         "notices": report.notices(),
     }
-
-
-def gaps(recording: Recording, profile: str) -> list[Document]:
-    return [{"from": start / SECOND, "to": end / SECOND} for start, end in recording.gaps(profile)]
 
 
 def has_interpreter(recording: Recording) -> bool:

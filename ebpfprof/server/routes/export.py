@@ -11,8 +11,8 @@ from werkzeug.exceptions import NotFound
 
 from ebpfprof import formats
 from ebpfprof.analysis.diff import compare
-from ebpfprof.dashboard.export import diff_snapshot
-from ebpfprof.dashboard.parameters import selection_of
+from ebpfprof.dashboard.export import diff_snapshot, snapshot
+from ebpfprof.dashboard.parameters import is_ranged, selection_of
 from ebpfprof.formats import Format
 from ebpfprof.formats.html import page
 from ebpfprof.recording.reader import Recording
@@ -39,13 +39,17 @@ def blueprint(site: Site) -> Blueprint:
     def export(name: str) -> Response:
         if name not in known:
             raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
+        ranged = is_ranged(request.args)
         if name == "html" and request.args.get("compare"):
             with sides(site, request.args) as (a, b):
-                body = page(diff_snapshot(a, b, compare(a, b)))
+                body = page(diff_snapshot(a, b, compare(a, b), ranged=ranged))
                 return download(body, b.recording, b.selection, known[name])
         with site.reading() as recording:
             selection, out = selection_of(recording, request.args), io.BytesIO()
-            known[name].write(recording, selection, out)
+            if name == "html":
+                out.write(page(snapshot(recording, selection, ranged=ranged)))
+            else:
+                known[name].write(recording, selection, out)
             return download(out.getvalue(), recording, selection, known[name])
 
     return routes
