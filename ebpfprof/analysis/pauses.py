@@ -56,8 +56,15 @@ class Fate(NamedTuple):
 def summaries(recording: Recording) -> list[GcSummary]:
     """Those that paused longest first."""
     found = [msgspec.convert(fact, GcSummary) for fact in recording.facts("gc").values()]
-    joined = across_runs(found, recording.lineage.latest)
+    joined = across_runs(map(_without_growth, found), recording.lineage.latest)
     return sorted(joined, key=lambda summary: -summary.paused_ns)
+
+
+def _without_growth(summary: GcSummary) -> GcSummary:
+    """Older recordings blame CPython's growth on whatever crossed the collector's threshold."""
+    if summary.allocation != "Net growth in containers":
+        return summary
+    return msgspec.structs.replace(summary, allocated_bytes=None, allocated_objects=None)
 
 
 def figures(summary: GcSummary, number: int, generation: Generation) -> dict[str, Any]:
@@ -99,6 +106,15 @@ def caveat(summary: GcSummary) -> str | None:
 
 def allocation_profile(summary: GcSummary) -> str:
     return "managed_space" if summary.allocated_bytes else "managed_objects"
+
+
+def allocations(
+    recording: Recording, summary: GcSummary, within: Selection | None = None
+) -> tuple[Counter[Label], Counter[str], int]:
+    """As `heaviest`. It is empty for a runtime whose allocation is not known."""
+    if summary.allocated_bytes is summary.allocated_objects is None:
+        return Counter(), Counter(), 0
+    return heaviest(recording, allocation_profile(summary), summary.pid, within)
 
 
 def fates(recording: Recording, summary: GcSummary) -> list[Fate]:

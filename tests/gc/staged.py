@@ -14,7 +14,7 @@ def _frame(function, line):
     return Frame(function, "[anon]", ModuleKind.MANAGED, "/srv/app.py", line)
 
 
-def write(path):
+def write(path, allocation=None):
     """100 young pauses of 1 ms in `parse`, and two full ones, the worse at line 8."""
     main = _frame("serve", 30)
     young = [Pause((20 + 70 * number) * MS, MS, MS) for number in range(100)]
@@ -24,6 +24,9 @@ def write(path):
         Sample([main, frame], pause.ns, (pause.start_ns + 1) / SECOND, profile="gc_pause")
         for frame, pause in zip(frames, young + full, strict=True)
     ]
+    if allocation:
+        kind = Frame("new cell", "[classes]", ModuleKind.MANAGED)
+        samples.append(Sample([main, kind], 70_000, profile="managed_objects"))
     generations = [
         Generation("young", 100, 100 * MS, 100 * MS, [(MS, 100)], young[:10]),
         Generation("full", 2, 328 * MS, 328 * MS, [(91_200_000, 1), (240 * MS, 1)], full),
@@ -32,6 +35,7 @@ def write(path):
         *(100, 1, "cpython", "CPython 3.11", 10 * SECOND, 10 * SECOND, 428 * MS, generations),
         heap_bytes=6 << 30,
         allocated_objects=70_000,
+        allocation=allocation,
     )
     extra = [
         Fact("gc", "1.cpython", msgspec.to_builtins(summary)),

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from ebpfprof.analysis import pauses
+from ebpfprof.dashboard.documents.gc import document
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
 from ebpfprof.server.metrics import gc
 from tests import synthetic
 from tests.gc import staged
@@ -22,6 +24,17 @@ def test_the_report(tmp_path):
     assert (full["count"], full["max_pause_ns"], full["p99_pause_ns"]) == (2, 238e6, 238e6)
     assert full["p50_pause_ns"] == pytest.approx(90e6, rel=0.025)
     assert full["wall_share"] == pytest.approx(0.0328)
+
+
+@pytest.mark.parametrize(("title", "total"), [("Made", 70_000), ("Net growth in containers", 0)])
+def test_an_older_recordings_blame_for_growth_is_not_shown(tmp_path, title, total):
+    path = staged.write(tmp_path / "r", allocation=title)
+    report = synthetic.ebpfprof("report", path)[1]
+    assert (title in report) == ("By class: 100% cell" in report) == bool(total)
+    with Recording.open(path) as recording:
+        (process,) = document(recording, Selection(), {})["processes"]
+    assert process["allocation"]["total"] == total
+    assert sum(synthetic.folded(path, profile="managed_objects").values()) == 70_000
 
 
 def test_the_metrics(tmp_path):

@@ -72,8 +72,7 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
         if start <= pause.start_ns < end
     ]
     longest.sort(key=lambda pair: -pair[0].ns)
-    profile = pauses.allocation_profile(summary)
-    lines, classes, total = pauses.heaviest(recording, profile, summary.pid, within)
+    lines, classes, total = pauses.allocations(recording, summary, within)
     triggers, _, paused = pauses.heaviest(recording, "gc_pause", summary.pid, within)
     survival = {fate.site: fate.survival for fate in pauses.fates(recording, summary)}
     return {
@@ -102,7 +101,7 @@ def _process(recording: Recording, summary: GcSummary, selection: Selection) -> 
         },
         "allocation": {
             "title": summary.allocation or "Allocated",
-            "profile": profile,
+            "profile": pauses.allocation_profile(summary),
             "total": total,
             "lines": [
                 _frame(label) | {"weight": weight, "survival": survival.get(label)}

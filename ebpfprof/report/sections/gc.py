@@ -178,8 +178,7 @@ class Gc(Section):
         lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
         if total:
             yield f"Pause time by trigger: {_shares(_placed(lines), total)}"
-        profile = pauses.allocation_profile(summary)
-        lines, classes, total = pauses.heaviest(self.recording, profile, summary.pid)
+        lines, classes, total = pauses.allocations(self.recording, summary)
         if total:
             amount = text.size(total) if summary.allocated_bytes else text.counted(total, "object")
             yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(_placed(lines), total)}"
