@@ -34,6 +34,8 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
         ]
         # The loop has no tail calls, so a jump out of it leads to a part that the compiler moved.
         targets = np.array([to for to in jumps if not 0 <= to - loop.address < loop.size], "u8")
-        parts = Counter((np.searchsorted(starts, targets, "right") - 1).tolist())
+        nearest = (np.searchsorted(starts, targets, "right") - 1).tolist()
+        pairs = zip(nearest, targets, strict=True)
+        parts = Counter(at for at, to in pairs if at >= 0 and to < ends[at])
         cold = [(int(starts[at]), int(ends[at] - starts[at])) for at, _ in parts.most_common(1)]
         return [(loop.address, loop.size), *cold]
