@@ -3,10 +3,14 @@
 import os
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from ebpfprof.binary.elf import ElfFile
+from ebpfprof.binary.names.dwarf_image import dwarf_sections
+from ebpfprof.binary.names.skeletons import Skeletons
 from ebpfprof.worker.debug_files import open_split_files
 from ebpfprof.worker.jobs.names import NameAddresses
 from tests import profiling
@@ -82,6 +86,22 @@ def test_every_address_has_its_lines_and_inlined_calls(tmp_path, compiler, sourc
     assert not found.wanted and not found.missing
     assert places(found, split.parent) == places(names(addresses, whole), whole.parent)
     assert max(map(len, found.symbols)) >= 3
+
+
+def test_twice_the_units_take_twice_the_reading(tmp_path):
+    functions = [f"__attribute__((used)) static int f{n}() {{ return {n}; }}" for n in range(40)]
+    (tmp_path / "unit.c").write_text("\n".join(functions))
+    run("gcc", "-gdwarf-4", "-gsplit-dwarf", "-ffunction-sections", "-c", "unit.c", cwd=tmp_path)
+
+    def bytes_read(count):
+        run("gcc", "-shared", "-o", f"{count}.so", *count * ["unit.o"], cwd=tmp_path)
+        with opened(tmp_path / f"{count}.so") as (file,), ElfFile(file) as elf:
+            sections = dwarf_sections(elf)
+            with mock.patch.object(elf, "read_at", wraps=elf.read_at) as read_at:
+                assert len(Skeletons(elf, sections)) == count * len(functions)
+        return sum(call.args[1] for call in read_at.call_args_list)
+
+    assert bytes_read(400) < 2.5 * bytes_read(200)
 
 
 def test_a_file_from_another_build_is_not_used(tmp_path):

@@ -21,6 +21,7 @@ _MAX_PATH = 4096
 _MAX_SKELETON = 4 * _MAX_PATH
 _MAX_RANGES = 1 << 22
 _RANGE_BYTES = 24
+_USUAL_LIST_BYTES = 512
 
 
 class Skeleton(NamedTuple):
@@ -86,7 +87,8 @@ class Skeletons:
         header = units.read_header(unit)
         if header.kind != units.UT_SKELETON and (header.kind or not self._has_gnu_form):
             return None
-        abbreviations = self._abbreviations[header.abbreviations :][:_MAX_SKELETON]
+        start = header.abbreviations
+        abbreviations = self._abbreviations[start : start + _MAX_SKELETON]
         found = units.read_root(unit, header, abbreviations).attributes
         values = {name: attribute.value for name, attribute in found.items()}
         name = found.get(_AT_DWO_NAME) or found.get(_AT_GNU_DWO_NAME)
@@ -121,11 +123,21 @@ class Skeletons:
             if listed.form == units.FORM_RNGLISTX and (lists := found.get(_AT_RNGLISTS_BASE)):
                 at = lists.value + self._number("rnglists", lists.value + 4 * at)
             section = "rnglists" if version == 5 else "ranges"
-            data = self._read(section, at, at + _RANGE_BYTES * units.MAX_RANGES)
             addresses = None
             if version == 5:
                 addresses = self._read("addr", table, table + self._number("addr", table - 8))
-            yield from units.range_list(data, base, addresses)
+            yield from self._range_list(section, at, base, addresses)
+
+    def _range_list(
+        self, section: str, at: int, base: int, addresses: bytes | None
+    ) -> list[tuple[int, int]]:
+        """Its length is not told, and the lists of all later units follow it."""
+        size = _USUAL_LIST_BYTES
+        while size < _RANGE_BYTES * units.MAX_RANGES:
+            with suppress(BadBinary):
+                return list(units.range_list(self._read(section, at, at + size), base, addresses))
+            size *= 8
+        return list(units.range_list(self._read(section, at, at + size), base, addresses))
 
     def _address(self, attribute: Attribute, table: int) -> int:
         if attribute.form == units.FORM_ADDR:
