@@ -39,8 +39,10 @@ INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now
     if (waits_for_lock(&sleeper->registers))
         bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
     bool for_global_lock = aim_at(waiter, now) && sleeper_awaits_global_lock(sleeper, task);
-    /* Reading its memory may have slept. If the thread has run since, that wait is over. */
-    if (switch_count(task) != switches || SCHEDULED(task)->on_cpu)
+    /* Reading its memory may have slept. If the thread has run since, that wait is over. And if it
+     * has only just fallen asleep, the scheduler has noted this wait, with its stack. */
+    if (switch_count(task) != switches || SCHEDULED(task)->on_cpu ||
+        (waiter->since && waiter->switches == switches))
         return;
     waiter->since = 0;
     waiter->switches = switches;
