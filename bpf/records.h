@@ -212,8 +212,9 @@ struct search {
     u64 site[4];        /* a `union site` */
     struct guess guess; /* under review */
     u64 called;         /* the function with tables that the guessed caller has called, or 0 */
+    u32 steps;          /* that all guesses have taken */
     bool suspected, found;
-    u8 unused[6];
+    u8 unused[2];
 };
 
 /* A walk in progress. One that has to wait for a table is sent up to its last frame, after the
@@ -239,6 +240,7 @@ struct walk {
     bool leapt;       /* a frame pointer led to another stack: pc must be in generated code */
     bool in_main_thread;
     u8 unused;
+    struct range stack_block; /* of a later thread, from `find_stack_block` */
     struct interpreted interpreted;
     struct stack stack;
     /* Scratch space, which is not sent. */

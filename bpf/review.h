@@ -9,16 +9,19 @@
 
 #include "generated.h"
 #include "memory_map.h"
+#include "thread_stack.h"
 
 /* How much of the stack above a supposed root must be free of callers. */
 #define CLEAR_ABOVE_ROOT (8 << 10)
-/* The kernel maps nothing else this close to the main thread's stack. */
-#define MAIN_STACK_GAP (128 << 20)
-/* Coroutines' stacks may lie just below a thread's, so only this much is surely its own. */
+/* Coroutines' stacks may lie just below a thread's, so only this much is surely its own, unless
+ * the C library says more. */
 #define THREAD_STACK_TOP (64 << 10)
 /* A frame pointer that is further than this above the stack pointer is not believed. */
 #define MAX_GUESSED_FRAME (64 << 10)
 #define MAX_SKIPPED_FRAMES 16
+/* Slots and rules that are read for all of a walk's guesses. One that needs more is not believed.
+ */
+#define MAX_REVIEW_STEPS 6144
 #define MAX_FUNCTION_SIZE (64 << 10)
 /* Of the code through which C enters a JIT compiler's. */
 #define MAX_ENTRY_STUB_SIZE 1024
@@ -69,6 +72,7 @@ enum {
 INLINE int rule_kind_at(struct walk *walk, u64 pc)
 {
     union site *site = (union site *)walk->search.site;
+    walk->search.steps++;
     enum lookup found = search_site(walk->layout, pc, true, site);
     return found == SITE_UNMAPPED  ? NOT_CODE
            : found == SITE_PENDING ? RULE_PENDING
@@ -120,6 +124,10 @@ CALLBACK long find_skipped_caller(u32 index, struct walk **context)
     struct walk *walk = *context;
     struct search *search = &walk->search;
     u64 slot = search->start + (u64)index * CALL_ALIGNMENT;
+    if (++search->steps > MAX_REVIEW_STEPS) {
+        search->found = true;
+        return 1;
+    }
     if (!read_through_window(walk, slot, &search->word) || !may_be_code(search->word))
         return 0;
     int kind = rule_kind_at(walk, search->word - 1);
@@ -224,7 +232,9 @@ CALLBACK long find_caller_above(u32 index, struct walk **context)
 INLINE bool on_threads_own_stack(const struct walk *walk)
 {
     u64 sp = walk->last_sp;
-    return walk->stack_top - sp < (walk->in_main_thread ? MAIN_STACK_GAP : THREAD_STACK_TOP);
+    if (walk->in_main_thread)
+        return walk->stack_top - sp < MAIN_STACK_BYTES;
+    return walk->stack_top - sp < THREAD_STACK_TOP || in_range(walk->stack_block, sp);
 }
 
 /* Whether the walk has failed as it would at a coroutine's first frame. */
@@ -308,9 +318,14 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
 
 INLINE void review_walk(struct walk *walk)
 {
+    walk->search.steps = 0;
     for (u64 index = 0; index < MAX_GUESSES && index < walk->guess_count; index++)
         if (review_guess(walk, index))
             break;
-    if (walk->stack.ending != ENDING_COMPLETE)
-        review_ending(walk);
+    if (walk->stack.ending == ENDING_COMPLETE)
+        return;
+    /* A walk that has to wait takes the answer with it. */
+    if (!walk->in_main_thread && !walk->replaying)
+        find_stack_block(walk);
+    review_ending(walk);
 }

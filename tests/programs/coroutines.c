@@ -55,6 +55,15 @@ static KEPT void in_own_frame(void)
     NO_TAIL_CALL;
 }
 
+/* On the thread's own stack, far from its top and from any caller. */
+static KEPT void under_large_frame(void)
+{
+    char room[2 * STACK_BYTES];
+    explicit_bzero(room, sizeof(room));
+    call_inner();
+    NO_TAIL_CALL;
+}
+
 /* None has CFI. Only the last has a symbol that says that it is a function. */
 __asm__(".text\n"
         "jump_on: mov %rdi, %rsp\npush %rdx\njmp *%rsi\n"
@@ -74,6 +83,8 @@ static KEPT void *launch(void *unused)
     char *top = stack + STACK_BYTES;
     if (!strcmp(start, "makecontext") || !strcmp(start, "thread"))
         with_makecontext(stack);
+    else if (!strcmp(start, "deep"))
+        under_large_frame();
     else if (!strcmp(start, "inframe"))
         in_own_frame();
     else if (!strcmp(start, "null"))
@@ -99,7 +110,7 @@ int main(int argc, char **argv)
     start = argv[2];
     damage = argc > 3 ? argv[3] : "";
     pthread_t thread;
-    if (!strcmp(start, "thread"))
+    if (!strcmp(start, "thread") || !strcmp(start, "deep"))
         pthread_create(&thread, NULL, launch, NULL), pthread_join(thread, NULL);
     else
         launch(NULL);

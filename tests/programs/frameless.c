@@ -14,8 +14,8 @@ typedef void Code(long);
 #define FRAMELESS "\x53\x48\xff\xcf\x75\xfb\x5b\xc3"
 /* push rbp; mov rbp, rsp; call 1f; pop rbp; ret; 1: */
 #define FRAMED_CALLER "\x55\x48\x89\xe5\xe8\x02\x00\x00\x00\x5d\xc3"
-/* push rbp; mov rbp, rsp; sub rsp, 4096; 1: dec rdi; jnz 1b; leave; ret */
-#define ROOMY "\x55\x48\x89\xe5\x48\x81\xec\x00\x10\x00\x00\x48\xff\xcf\x75\xfb\xc9\xc3"
+/* push rbp; mov rbp, rsp; sub rsp, 256 * SIZE; 1: dec rdi; jnz 1b; leave; ret */
+#define ROOMY(SIZE) "\x55\x48\x89\xe5\x48\x81\xec\x00" SIZE "\x00\x00\x48\xff\xcf\x75\xfb\xc9\xc3"
 
 static Code *volatile code;
 static double seconds;
@@ -55,10 +55,10 @@ static KEPT FRAME_POINTER void litter(long depth)
     NO_TAIL_CALL;
 }
 
-static KEPT FRAME_POINTER void over_litter(void)
+static KEPT FRAME_POINTER void over_litter(long depth)
 {
     for (double end = thread_seconds() + seconds; thread_seconds() < end;) {
-        litter(100);
+        litter(depth);
         code(3000000);
     }
 }
@@ -69,7 +69,9 @@ int main(int argc, char **argv)
     const char *way = argv[2];
     char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (!strcmp(way, "litter"))
-        memcpy(page, ROOMY, sizeof(ROOMY));
+        memcpy(page, ROOMY("\x10"), sizeof(ROOMY("\x10")));
+    else if (!strcmp(way, "crowded"))
+        memcpy(page, ROOMY("\xf0"), sizeof(ROOMY("\xf0")));
     else if (!strcmp(way, "generated"))
         memcpy(page, FRAMED_CALLER FRAMELESS, sizeof(FRAMED_CALLER FRAMELESS));
     else
@@ -79,7 +81,9 @@ int main(int argc, char **argv)
 
     void (*volatile computed)(void) = over_unframed;
     if (!strcmp(way, "litter"))
-        over_litter();
+        over_litter(100);
+    else if (!strcmp(way, "crowded"))
+        over_litter(4000);
     else if (!strcmp(way, "between"))
         over_unframed();
     else if (!strcmp(way, "computed"))

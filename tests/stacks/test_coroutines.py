@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from itertools import product
 
 import pytest
 
@@ -22,7 +23,7 @@ ROOTS = {
     "trampoline": (),
 }
 BUILDS = {"plain": [], "fp": ["-fno-omit-frame-pointer"], "static": ["-static"]}
-DAMAGED = [(start, damage) for start in ("none", "thread", "null") for damage in ("zeroed", "junk")]
+DAMAGED = list(product(("none", "thread", "null", "deep"), ("zeroed", "junk")))
 GREENLETS = """
 import time, greenlet
 def checksum():
@@ -116,7 +117,7 @@ def test_a_greenlet_does_not_get_the_frames_that_lie_above_it(tmp_path):
 
 @pytest.fixture(scope="module")
 def frameless(build, tmp_path_factory):
-    ways = ["direct", "between", "computed", "stub", "generated", "litter"]
+    ways = ["direct", "between", "computed", "stub", "generated", "litter", "crowded"]
     commands = {way: (build("frameless.c"), 0.15, way) for way in ways}
     return run_copies(tmp_path_factory.mktemp("frameless"), commands)
 
@@ -138,3 +139,7 @@ def test_an_outer_frames_pointer_is_not_followed_past_the_caller(frameless, way)
 def test_old_return_addresses_among_locals_do_not_cut_a_stack(frameless):
     callers = callers_of_generated_code(frameless, "litter") - {("[truncated]",)}
     assert {(stack[0], *stack[-2:]) for stack in callers} == {("_start", "main", "over_litter")}
+
+
+def test_a_frame_that_takes_too_long_to_search_is_not_believed(frameless):
+    assert callers_of_generated_code(frameless, "crowded") == {("[truncated]",)}
