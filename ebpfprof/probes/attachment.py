@@ -39,7 +39,8 @@ class Attachment:
         self._closing: list[Future[int]] = []
         self._work_ns = self._changes = 0
         self.anchors: set[int] = set()
-        """Threads whose exit would end some of the breakpoints."""
+        """Threads whose exit would end some of the breakpoints. A link's then go as soon as any
+        other at the same places is closed."""
 
     @property
     def present(self) -> list[Alike]:
@@ -75,8 +76,8 @@ class Attachment:
             for group in groups:
                 attached.append(_Attached(group, way.attach(group, tid), by_link))
                 self._changes += len(group.breakpoints)
+                self.anchors.add(tid)
                 if not by_link:
-                    self.anchors.add(tid)
                     self._arming.in_use.add((group, self._pid))
                     self._programs.mark(group, self._pid, armed=True)
         self._account(time.thread_time_ns() - start)

@@ -1,5 +1,6 @@
 """Probes that stay armed see every call, of the target alone, by each way of attaching."""
 
+import time
 from operator import itemgetter
 
 import pytest
@@ -95,6 +96,24 @@ def test_a_target_without_main_thread_or_under_seccomp_is_seen_and_unharmed(buil
         assert "seccomp" in seen["reasons"][0]
     else:
         assert profile.seen["hits"]["pushed:return"][OPEN] > 0
+
+
+def test_probes_outlast_the_main_thread_and_another_profiler(build, tmp_path):
+    """Once the main thread has gone, the kernel drops its links' breakpoints at the next close."""
+    program, other = build("probed.c", "-pthread"), tmp_path / "other"
+    other.mkdir()
+    with (
+        target(program, "leave", 1) as probed,
+        tallying(tmp_path, "attach", probed.pid, *NO_BUDGET, probes=["pushed"]) as profile,
+    ):
+        tell(probed)
+        profile.until(lambda _: "zombie" in proc(probed.pid, "status"))
+        with tallying(other, "run", *NO_BUDGET, "--", program, "count", 1, probes=["pushed"]) as it:
+            it.finish()
+        closed = time.monotonic_ns()
+        profile.until(lambda seen: any(w["start"] > closed and w["hits"] for w in seen["windows"]))
+        profile.end()
+    assert not profile.seen["reasons"]
 
 
 def test_cpu_samples_in_the_kernels_handlers_have_whole_stacks(build, tmp_path):

@@ -3,6 +3,7 @@
  *   probed count N      N calls of each function
  *   probed busy THREADS calls until stdin ends; forks, takes signals and allocates meanwhile
  *   probed orphan 1     the same, after its main thread has exited
+ *   probed leave 1      an orphan, from a line on stdin
  *   probed jailed 1     the same, under a seccomp filter that kills for unknown system calls
  *   probed surge US     slow until a line comes on stdin, then busy
  *   probed family N     N calls; then, each after a line on stdin, N in a child, N more after
@@ -206,7 +207,9 @@ int main(int count, char **words)
     }
     signal(SIGVTALRM, on_timer);
     setitimer(ITIMER_VIRTUAL, &(struct itimerval){{0, 5000}, {0, 5000}}, NULL);
-    int orphan = !strcmp(words[1], "orphan");
+    int leave = !strcmp(words[1], "leave"), orphan = leave || !strcmp(words[1], "orphan");
+    while (leave && !told)
+        usleep(1000);
     for (long i = !orphan; i < amount; i++)
         pthread_create(&thread, NULL, work, &thread);
     if (orphan)
