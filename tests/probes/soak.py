@@ -43,15 +43,15 @@ class InlineWorker:
     """Runs jobs at once, and remembers their results across forks."""
 
     def __init__(self):
-        self.results, self.due = {}, []
+        self.results, self.due, self.backlog = {}, [], 0
 
-    def submit(self, job: Job, files, done):
+    def submit(self, job: Job, files, done, first=False):
         key = repr(job), os.fstat(files[0]).st_size
         if key not in self.results:
             self.results[key] = job.run(files)
         self.due.append((done, self.results[key]))
 
-    def pump(self):
+    def drain(self, seconds=0):
         while self.due:
             done, result = self.due.pop(0)
             done(result)
@@ -115,7 +115,7 @@ def warm(worker, pid):
             with open(path, "rb") as file:
                 for job in (Describe(), BuildTable(), tally.Tally.wanted(None)):
                     worker.submit(job, [file.fileno()], lambda result: None)
-    worker.pump()
+    worker.drain()
 
 
 def main(program, rounds):
