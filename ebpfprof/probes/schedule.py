@@ -96,7 +96,7 @@ class Schedule:
                     self.windowed = True
                     self.live.set()
                     yield from self._rest(meter, time.monotonic_ns() + _QUOTA_RETRY_NS)
-                elif (yield from self._prepare(wide)):
+                elif (yield from self._prepare(meter, wide)):
                     with contextlib.ExitStack() as self._loans:
                         wide = yield from self._window(self.slot, meter, wide)
                         yield from self._await_closers()
@@ -124,12 +124,14 @@ class Schedule:
     def _interrupted(self) -> bool:
         return self.ending or self._forbidden()
 
-    def _prepare(self, wide: bool) -> Generator[int, None, bool]:
+    def _prepare(self, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether a window can open now."""
         ready = yield from self._set.prepare(self.probes, self._interrupted)
         if not ready or wide or self._obstacles.close_by != NEVER:
             return ready
-        return not (yield from self._set.try_singly(self._interrupted))
+        if tried := (yield from self._set.try_singly(self._interrupted)):
+            self._charge_changes(meter)
+        return not tried
 
     def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether the next one is to follow at once, and to stay open."""
@@ -272,10 +274,13 @@ class Schedule:
             yield time.monotonic_ns() + _SLICE_NS
         # The last hit, by BPF's clock, shows when the breakpoints were really gone.
         self._stalls.note(min(self._set.last_cycled_hit, meter.last_hit) - closed)
-        # Each change interrupts the CPUs that run the target, at about half the price of a step.
+        self._charge_changes(meter)
+        return max(self._arming.reserve(self._attachment.take_work_ns()), self._stalls.not_before)
+
+    def _charge_changes(self, meter: Meter) -> None:
+        """Each interrupts the CPUs that run the target, at about half the price of a step."""
         each = self._arming.trial.result().costs.stepped / 2 * meter.allowance.load
         meter.allowance.charge(self._attachment.take_changes() * each)
-        return max(self._arming.reserve(self._attachment.take_work_ns()), self._stalls.not_before)
 
     def _rest(self, meter: Meter, turn: int) -> Task:
         """Until the budget has paid for the next window, and it is our turn."""

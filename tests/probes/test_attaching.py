@@ -111,7 +111,12 @@ def test_probes_outlast_the_main_thread_and_another_profiler(build, tmp_path):
         with tallying(other, "run", *NO_BUDGET, "--", program, "count", 1, probes=["pushed"]) as it:
             it.finish()
         closed = time.monotonic_ns()
-        profile.until(lambda seen: any(w["start"] > closed and w["hits"] for w in seen["windows"]))
+        profile.until(
+            lambda seen: any(
+                w["pid"] == probed.pid and w["start"] > closed and w["hits"]
+                for w in seen["windows"]
+            )
+        )
         profile.end()
     assert not profile.seen["reasons"]
 
