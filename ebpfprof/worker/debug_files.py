@@ -37,7 +37,8 @@ def open_split_files(
     """The same for split DWARF: the binary's package, and the .dwo files of these units."""
     home, own_name = posixpath.split(path)
     names, standard = [f"{own_name}.dwp"], [f"{path}.dwp", f"{_SYSTEM_FOLDER}{path}.dwp"]
-    for unit in units:
+    # The target chooses these paths, so they must not lead to just any ELF file of the host.
+    for unit in (unit for unit in units if unit.name.endswith(".dwo")):
         names.append(posixpath.basename(unit.name))
         # A build folder may have been moved as a whole.
         standard += [

@@ -12,7 +12,7 @@ from ebpfprof.binary.elf import ElfFile
 from ebpfprof.binary.names.dwarf_image import dwarf_sections
 from ebpfprof.binary.names.skeletons import Skeletons
 from ebpfprof.worker.debug_files import open_split_files
-from ebpfprof.worker.jobs.names import NameAddresses
+from ebpfprof.worker.jobs.names import NameAddresses, SplitUnit
 from tests import profiling
 from tests.conftest import PROGRAMS
 from tests.worker.naming import names, nm, opened, run
@@ -144,3 +144,8 @@ def test_a_profile_has_the_lines_or_says_what_is_missing(tmp_path):
     assert profile.under("compare", "realigned", "spin")
     (notice,) = [notice for notice in profile.report["notices"] if "split DWARF" in notice]
     assert f"{program.parent}/shapes.dwo" in notice
+
+
+def test_a_unit_leads_to_no_other_kind_of_file(tmp_path):
+    units = [SplitUnit(id=1, folder="/usr/bin", name="true")]
+    assert open_split_files(None, str(tmp_path / "server"), units, 8) == []
