@@ -23,7 +23,8 @@ groups:
 
       - alert: EbpfprofNotRecording
         # A dead daemon has no metrics. Its target is known by its job's name, by what it served in
-        # the last day, and after that by this alert.
+        # the last day, and after that by this alert. The counter includes the time between runs, so
+        # only the failed scrapes show a daemon that keeps dying.
         expr: >
           rate(ebpfprof_recorded_seconds_total[5m]) < 0.5
           or (
@@ -31,7 +32,9 @@ groups:
               up{job="ebpfprof"}
               or last_over_time(ebpfprof_recorded_seconds_total[1d])
               or ALERTS{alertname="EbpfprofNotRecording"})
-            unless on (job, instance) rate(ebpfprof_recorded_seconds_total[5m]))
+            unless on (job, instance) (
+              rate(ebpfprof_recorded_seconds_total[5m])
+              and on (job, instance) avg_over_time(up[5m]) >= 0.5))
         for: 5m
         labels:
           severity: warning

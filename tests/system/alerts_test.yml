@@ -52,7 +52,9 @@ tests:
       - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="dead"}', values: "0+60x10 stale" }
       - { series: 'up{job="ebpfprof",instance="never"}', values: "0x2010" }
       - { series: 'up{job="hosts",instance="restarted"}', values: "1x10 0 1x2000" }
-      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="restarted"}', values: "0+60x10 stale 0+60x2000" }
+      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="restarted"}', values: "0+60x10 stale 720+60x2000" }
+      - { series: 'up{job="hosts",instance="new store"}', values: "1x10 0 1x2000" }
+      - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="new store"}', values: "0+60x10 stale 0+60x2000" }
       - { series: 'up{job="hosts",instance="retired"}', values: "1x10 stale" }
       - { series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="retired"}', values: "0+60x10 stale" }
       - { series: 'up{job="hosts",instance="another exporter"}', values: "0x2010" }
@@ -69,3 +71,18 @@ tests:
               summary: "The store of ebpfprof on never is not advancing."
               description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."
       - { eval_time: 33h, alertname: EbpfprofNotRecording, exp_alerts: *down }
+
+  - interval: 30s
+    input_series:
+      - series: 'up{job="hosts",instance="dying"}'
+        values: "1 1 0x3 1 1 0x3 1 1 0x3 1 1 0x3 1 1 0x3"
+      - series: 'ebpfprof_recorded_seconds_total{job="hosts",instance="dying"}'
+        values: "0 30 stale _x3 180 210 stale _x3 360 390 stale _x3 540 570 stale _x3 720 750 stale _x3"
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: EbpfprofNotRecording
+        exp_alerts:
+          - exp_labels: { job: hosts, instance: dying, severity: warning }
+            exp_annotations:
+              summary: "The store of ebpfprof on dying is not advancing."
+              description: "The daemon may be dead, or its disk full: see `journalctl -u ebpfprof`."
