@@ -158,7 +158,7 @@ class Pusher:
         """It is split by time: Pyroscope takes two profiles of one series and time for copies."""
         while True:
             selection = Selection(start_ns=start, end_ns=end)
-            header = wall_clock.corrected(Header.of(recording, selection), recording)
+            header = wall_clock.corrected(Header.of(recording, selection))
             rows = by_series(recording, events)
             if events.times[0] == events.times[-1]:
                 profile = encode_within(self._limits, recording, selection, header, rows)

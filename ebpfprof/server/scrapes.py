@@ -58,5 +58,7 @@ class Scrapes:
 
 def _header(run: Recording, selection: Selection, snapshot: bool) -> Header:
     sample_type, period_type = GO_TYPES[selection.profile]
-    header = wall_clock.corrected(Header.of(run, selection, snapshot=snapshot), run)
+    header = Header.of(run, selection, snapshot=snapshot)
+    if not run.finished:
+        header = wall_clock.corrected(header)
     return header._replace(sample_type=sample_type, period_type=period_type)

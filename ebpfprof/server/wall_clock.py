@@ -3,7 +3,6 @@
 import time
 
 from ebpfprof.formats.pprof import Header
-from ebpfprof.recording.reader import Recording
 from ebpfprof.units import SECOND
 
 
@@ -14,7 +13,7 @@ def _boot_time_ns() -> int:
 _BOOT_TIME_AT_START_NS = _boot_time_ns()
 
 
-def corrected(header: Header, recording: Recording) -> Header:
+def corrected(header: Header) -> Header:
     """A recording's clock misses a suspend, and the step that NTP makes soon after a boot."""
-    step_s = 0 if recording.finished else round((_boot_time_ns() - _BOOT_TIME_AT_START_NS) / SECOND)
+    step_s = round((_boot_time_ns() - _BOOT_TIME_AT_START_NS) / SECOND)
     return header._replace(unix_ns=header.unix_ns + step_s * SECOND)

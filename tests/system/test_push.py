@@ -195,11 +195,13 @@ def test_sums_by_the_minute_are_sent_whole_or_not_at_all(tmp_path):
     assert seconds_of(mock.profiles)[0] == (60, 60)
 
 
-def test_times_follow_a_step_of_the_hosts_clock(tmp_path, monkeypatch):
+@pytest.mark.parametrize("finished", [False, True])
+def test_times_follow_a_step_of_the_hosts_clock(tmp_path, monkeypatch, finished):
+    """A daemon that is stopped has finished its store before it sends the rest."""
     earlier = wall_clock._BOOT_TIME_AT_START_NS - 7200 * SECOND
     monkeypatch.setattr(wall_clock, "_BOOT_TIME_AT_START_NS", earlier)
     with pyroscope() as mock:
-        push_run(synthetic.write(tmp_path / "r", MINUTE, finished=False), mock.url)
+        push_run(synthetic.write(tmp_path / "r", MINUTE, finished=finished), mock.url)
     assert seconds_of(mock.profiles)[0] == (7200, 10)
 
 
