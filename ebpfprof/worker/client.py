@@ -169,11 +169,12 @@ class Worker:
         return "the worker crashed"
 
     def _abort(self, guilty: Task | None, reason: str) -> None:
+        """Only a suspect has to run alone, which keeps the other lane waiting until it is done."""
         for task in self._kill():
             if task is guilty or task.interrupted:
                 self._conclude(task, Failure(reason))
             else:
-                task.interrupted = True
+                task.interrupted = guilty is None
                 self._lane_of(task).queue.appendleft(task)
 
     def _admit(self) -> None:

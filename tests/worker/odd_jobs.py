@@ -40,6 +40,10 @@ class Hang(Read):
     seconds: ClassVar[float] = 0.2
 
 
+class UrgentHang(Hang):
+    urgent: ClassVar[bool] = True
+
+
 class Crash(Job[int]):
     urgent: ClassVar[bool] = True
 

@@ -143,6 +143,18 @@ def test_a_hang_fails_only_the_guilty_job(worker, pipe):
     assert (bystander, worker.restarts) == ([b"x"], 1)
 
 
+def test_the_bystander_of_hangs_neither_fails_nor_holds_up_urgent_jobs(worker, pipe):
+    bystander = []
+    worker.submit(odd_jobs.Read(), [pipe[0]], bystander.append)
+    for _ in range(2):
+        assert worker.call(odd_jobs.UrgentHang(), [pipe[0]]) == Failure("it took more than 0.2 s")
+        assert "Uid" in worker.call(odd_jobs.Status(), [])
+    assert bystander == []
+    os.write(pipe[1], b"xxx")
+    drain(worker)
+    assert bystander == [b"x"]
+
+
 def test_the_memory_limit(worker):
     assert "memory" in worker.call(odd_jobs.Allocate(300 << 20), []).reason
     assert worker.call(odd_jobs.Allocate(1 << 20), []) == 1 << 20
