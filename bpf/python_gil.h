@@ -64,9 +64,11 @@ CALLBACK long try_condition(u32 index, struct condition_search *search)
     u64 candidate = at < REGISTER_COUNT
                         ? registers[at]
                         : word_at(registers[REGISTER_SP] + (at - REGISTER_COUNT) * sizeof(u64));
-    search->found = word_at(candidate + MUSL_CONDITION_HEAD) == search->head &&
-                    lies_in_gil(search->of.walk, search->of.py, candidate);
-    return search->found;
+    if (word_at(candidate + MUSL_CONDITION_HEAD) != search->head ||
+        !lies_in_gil(search->of.walk, search->of.py, candidate))
+        return 0;
+    search->found = true;
+    return 1;
 }
 
 VERIFIED_ONCE int is_musl_waiter_for_gil(struct walk *walk, const struct python *py, u64 futex)
