@@ -66,7 +66,8 @@ def test_only_the_leak_grows_among_misleading_blocks(build, tmp_path, allocator)
 def test_the_demo_leaks_where_it_says(tmp_path):
     needs.root()
     path = tmp_path / "demo.ebpfprof"
-    profiling.ebpfprof("demo", "--no-web", "-d", 12, "-o", path)
+    # Long enough for a verdict even if the probes change from windows to staying armed midway.
+    profiling.ebpfprof("demo", "--no-web", "-d", 20, "-o", path)
     report = profiling.Profile(path).report
     assert growing(report) == {"check_session"}
     assert report["leaks"][0]["bytes_per_second"] == pytest.approx(200 * 512, rel=0.25)
