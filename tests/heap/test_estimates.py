@@ -12,11 +12,11 @@ from tests.heap import programs, servers
 FLAGS = ("--no-web",)
 
 
-def paced(build, folder, kinds, seconds, flags=FLAGS):
+def paced(build, folder, kinds, seconds, allocator="glibc"):
     """The heap's JSON, and each site's bytes as estimated and as counted."""
     with (
-        programs.waiting([programs.built(build, "heap_paces.c"), *kinds]) as target,
-        profiling.attached(folder / "r", target.pid, flags=flags) as profile,
+        programs.waiting([programs.built(build, "heap_paces.c", allocator), *kinds]) as target,
+        profiling.attached(folder / "r", target.pid, flags=FLAGS) as profile,
     ):
         programs.go(target)
         assert target.stdout.readline() == "counting\n"
@@ -41,6 +41,12 @@ def test_a_quiet_thread_keeps_its_share_beside_a_busy_one(build, tmp_path):
         assert estimated / heap["alloc_bytes"] == pytest.approx(counted / truth, abs=0.05)
     # Wall time alone gives a hundredth.
     assert truth / 5 < heap["alloc_bytes"] < truth * 5
+
+
+@pytest.mark.long
+def test_a_slow_allocator_is_not_taken_for_a_fast_one(build, tmp_path):
+    heap, sites = paced(build, tmp_path, ["tight"], 10, "musl")
+    assert sites["tight_site"][1] / 5 < heap["alloc_bytes"] < sites["tight_site"][1] * 5
 
 
 def test_bursts_that_free_all_they_take_leave_nothing_live(build, tmp_path):

@@ -12,7 +12,7 @@ from ebpfprof.collectors.collector import Context
 from ebpfprof.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.collectors.heap.estimate import Estimate
 from ebpfprof.collectors.heap.interval import Interval
-from ebpfprof.collectors.heap.own_time import Bounded
+from ebpfprof.collectors.heap.own_time import Bounded, Prices
 from ebpfprof.collectors.heap.pace import Pace
 from ebpfprof.collectors.heap.sums import Sums
 from ebpfprof.collectors.heap.tallies import Kind
@@ -103,6 +103,7 @@ class Account:
         """The scale of each thread that it met, and the time that it stands for."""
         if self._context.settings.max_overhead is None:
             return {}, 0
+        prices = Prices(trap_ns, self.summary.allocator)
         self._clock.take(window.since)
         if armed := window.number == self.continuous:
             self._estimate.skip(self._clock.take(window.start))
@@ -111,7 +112,7 @@ class Account:
         crowded = window.end - window.since < _BRIEF_NS or window.cost_ns > used // 2
         if crowded and window.start == (self._continuous_since if armed else self._armed[0][0]):
             # The process's clock is too coarse for this, or shows little but the probes.
-            inside = self._pace.own_ns(window, sightings, trap_ns)
+            inside = self._pace.own_ns(window, sightings, prices)
             outside = 0 if armed else max(used - window.cost_ns - round(inside.likely), 0)
         own = Bounded(*(ns + outside for ns in inside))
         self.summary.cpu_ns += round(own.likely)
@@ -119,7 +120,7 @@ class Account:
         if armed:
             self._pace.keep_up(sightings)
             return {}, span
-        return self._pace.scales(window, sightings, outside, trap_ns), span
+        return self._pace.scales(window, sightings, outside, prices), span
 
     def add_tallies(self, rows: Rows, now: int) -> None:
         """`scale` makes a row stand for the time between windows too."""

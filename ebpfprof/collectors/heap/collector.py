@@ -146,6 +146,7 @@ class HeapCollector(ProbeCollector):
         if (account := self._accounts.get(window.image)) is None:
             clock = self._clocks.get(window.image.pid) or CpuClock(window.image.pid)
             account = self._accounts[window.image] = Account(self.context, window.image, clock)
+            self._name_allocator(window.image, account.summary)
         before = account.continuous
         account.add_window(window)
         if before is not None and before != account.continuous:

@@ -18,6 +18,8 @@ from ebpfprof.units import MILLISECOND
 _QUANTILES = np.linspace(-3, 3, 13)[:, None]
 _CALL_NS = 1.6 * np.exp(0.8 * _QUANTILES)
 """For each hit, the times that a call may spend in the allocator's entry points."""
+_SLOWER_CALLS: dict[str | None, float] = {"musl": 10}
+"""It has no fast path, and checks its metadata at each call."""
 _COOLING_NS = 150
 """Calls that are further apart than this find the allocator's code and data colder."""
 _LEAST_CALL_NS = 0.4
@@ -45,6 +47,11 @@ class Bounded(NamedTuple):
     low: float
     likely: float
     high: float
+
+
+class Prices(NamedTuple):
+    trap_ns: float
+    allocator: str | None
 
 
 class Moment(NamedTuple):
@@ -99,9 +106,10 @@ class Sighting:
     """One thread in one window, from a `struct sighting` and the moment when it was last met."""
 
     def __init__(
-        self, row: dict[str, Any], window: Window, trap_ns: float, met: Moment, usual_edge: float
+        self, row: dict[str, Any], window: Window, prices: Prices, met: Moment, usual_edge: float
     ) -> None:
         """`usual_edge` is the longest that the thread has lately computed at a window's edge."""
+        trap_ns = prices.trap_ns
         first, self.last = Moment(*row["first"]), Moment(*row["last"])
         self.between = first.since(met)
         self.hits: int = max(row["hits"], 1)
@@ -111,7 +119,7 @@ class Sighting:
         # On malloc's fast path the exit follows the entry so closely that the gap is one trap.
         fastest = min(row["least_gap_ns"] or trap_ns, 2 * trap_ns)
         trap = min(row["bare_ns"] / row["bare"] if row["bare"] else trap_ns, 1.25 * fastest)
-        self._slowness = max(trap / _USUAL_TRAP_NS, 1)
+        self._slowness = max(trap / _USUAL_TRAP_NS, 1) * _SLOWER_CALLS.get(prices.allocator, 1)
         emulated = max(self.hits - 1 - row["stepped"], 0)
         self._traps = emulated * trap + row["stepped_ns"] + trap
         self.taken = min(row["programs_ns"] + self._traps, self.length)

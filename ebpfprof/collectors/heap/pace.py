@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ebpfprof.arrays import Rows
-from ebpfprof.collectors.heap.own_time import Bounded, Moment, Samples, Sighting
+from ebpfprof.collectors.heap.own_time import Bounded, Moment, Prices, Samples, Sighting
 from ebpfprof.probes.probe import Window
 from ebpfprof.units import MILLISECOND
 
@@ -53,7 +53,7 @@ class Pace:
         self._owed_ns = 0.0
         """The process's CPU time for which no window stands."""
 
-    def scales(self, window: Window, rows: Rows, cpu_ns: int, trap_ns: float) -> dict[int, Bounded]:
+    def scales(self, window: Window, rows: Rows, cpu_ns: int, prices: Prices) -> dict[int, Bounded]:
         """By thread id. `cpu_ns` is what the process has used since the window before."""
         self._owed_ns += cpu_ns
         self._windows += 1
@@ -64,7 +64,7 @@ class Pace:
             thread = self._thread(row["tid"], Moment(*row["first"]), period)
             thread.samples.count(*row["thread_samples"])
             self._samples.count(*row["process_samples"])
-            seen[row["tid"]] = thread, Sighting(row, window, trap_ns, thread.met, thread.edge_ns)
+            seen[row["tid"]] = thread, Sighting(row, window, prices, thread.met, thread.edge_ns)
         held_up = any(sighting.slowed for _, sighting in seen.values())
         scales = {}
         for tid, (thread, sighting) in seen.items():
@@ -79,10 +79,10 @@ class Pace:
         self._forget_some()
         return scales
 
-    def own_ns(self, window: Window, rows: Rows, trap_ns: float) -> Bounded:
+    def own_ns(self, window: Window, rows: Rows, prices: Prices) -> Bounded:
         """The CPU time that its threads had to themselves, from their first hits to their last."""
         times = [
-            Sighting(row, window, trap_ns, Moment(0, 0, 0), MILLISECOND).own_ns(self._samples)
+            Sighting(row, window, prices, Moment(0, 0, 0), MILLISECOND).own_ns(self._samples)
             for row in _each(rows)
         ]
         return Bounded(*map(sum, zip(Bounded(0, 0, 0), *times, strict=True)))
