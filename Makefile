@@ -88,7 +88,7 @@ bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
 	@$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 
 clean: ## Remove what was built in the checkout
-	rm -rf .venv ebpfprof/demo ebpfprof/kernel/objects node_modules
+	rm -rf .venv ebpfprof/demo ebpfprof/capture/kernel/objects node_modules
 
 node_modules/.package-lock.json: package-lock.json
 	@command -v npm >/dev/null || scripts/apt-install npm

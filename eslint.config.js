@@ -1,6 +1,6 @@
 import js from "@eslint/js";
 
-const JOINED = "ebpfprof/dashboard/bundle.py cannot join this form into the HTML export.";
+const JOINED = "ebpfprof/output/dashboard/bundle.py cannot join this form into the HTML export.";
 const MARKUP = "Names come from the target and must stay text: build elements with dom.js.";
 
 export default [

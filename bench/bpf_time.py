@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ebpfprof.kernel.libbpf import checked, library
+from ebpfprof.capture.kernel.libbpf import checked, library
 
 _PERF_EVENT_PROGRAM = 7
 

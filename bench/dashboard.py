@@ -29,10 +29,10 @@ import numpy as np
 from playwright.sync_api import Browser, Page
 
 from bench.figures import Figure
+from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording import model
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.writer import Writer
-from ebpfprof.symbols import NameSource, Symbol
 from tests import synthetic
 from tests.server.client import ask, serving
 from tests.web.browser import chromium

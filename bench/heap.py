@@ -33,7 +33,7 @@ _ROUNDS = 20
 _SECONDS = 0.4
 _NEVER_SAMPLE_OR_IDLE = """
 import signal
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 options, was_loaded = Heap.load_options, Heap.loaded
 def load_options(self):
     found = options(self)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from bench import bpf_time
 from bench.figures import Figure
-from ebpfprof.process import procfs
+from ebpfprof.capture.process import procfs
 from tests import profiling
 from tests.runtimes.interpreters import PY_SPY, PYTHONS, RUBIES, stripped_python
 

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.figures import Figure
-from ebpfprof.process.procfs import cpu_seconds
+from ebpfprof.capture.process.procfs import cpu_seconds
 from tests import profiling
 from tests.heap import programs
 

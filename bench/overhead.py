@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.figures import Figure
-from ebpfprof.process.procfs import cpu_nanoseconds
+from ebpfprof.capture.process.procfs import cpu_nanoseconds
 from tests import profiling
 from tests.heap import servers
 from tests.ports import free_port, wait_until_listening

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from bench.figures import Figure
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import model
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
-from ebpfprof.symbols import NameSource, Symbol
-from ebpfprof.units import SECOND
 from tests.server.client import ask, serving
 from tests.system.host import (
     MEMORY,

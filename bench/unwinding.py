@@ -17,8 +17,8 @@ from pathlib import Path
 
 from bench import bpf_time, workloads
 from bench.figures import Figure
-from ebpfprof.errors import UserError
-from ebpfprof.process import procfs
+from ebpfprof.capture.process import procfs
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection

@@ -48,9 +48,9 @@ def compile_file(command: list[str], source: Path, output: Path) -> None:
 
 def compile_all(package: Path) -> Iterator[Path]:
     """Bring every compiled file under the folder `package` up to date, and yield its path."""
-    for source in sorted(REPOSITORY.glob("bpf/*.bpf.c")):
-        output = package / "kernel/objects" / source.with_suffix(".o").name
-        if is_stale(output, source.parent):
+    for source in sorted(REPOSITORY.glob("bpf/probes/*.bpf.c")):
+        output = package / "capture/kernel/objects" / source.with_suffix(".o").name
+        if is_stale(output, REPOSITORY / "bpf"):
             compile_file([*compiler("clang"), *BPF_FLAGS], source, output)
         yield output
     for source in sorted(REPOSITORY.glob("demo/*.c")):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ebpfprof import formats
 from ebpfprof.cli.main import exit_status
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.output import formats
 from ebpfprof.recording import model
-from ebpfprof.recording.model import Ending, ModuleKind, Unmeasured
+from ebpfprof.recording.model import ModuleKind, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
-from ebpfprof.symbols import NameSource, Symbol
 
 SECOND = 1_000_000_000
 
@@ -53,7 +53,7 @@ class Sample(NamedTuple):
     tid: int | None = None
     thread: str | None = None
     profile: str = "cpu"
-    ending: Ending = Ending.COMPLETE
+    ending: UnwindStatus = UnwindStatus.COMPLETE
 
 
 def _frame(frame):

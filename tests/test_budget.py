@@ -2,8 +2,8 @@
 
 import pytest
 
-from ebpfprof.budget import AIM, PRIORITY, Budget
-from ebpfprof.units import MILLISECOND, SECOND
+from ebpfprof.capture.budget import AIM, PRIORITY, Budget
+from ebpfprof.common.units import MILLISECOND, SECOND
 
 STEP = 50 * MILLISECOND
 

@@ -5,9 +5,9 @@ import shlex
 
 import click
 
-from ebpfprof.allocators.declaration import read_declaration
 from ebpfprof.cli import system, system_config
 from ebpfprof.cli.main import commands
+from ebpfprof.common.allocators.declaration import read_declaration
 from tests.needs import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
@@ -72,4 +72,4 @@ def test_the_samples_of_a_runtime_can_be_imported():
     defined = {}
     for sample in samples("adding-a-runtime.md", "python"):
         exec(sample, defined)
-    assert defined["RUNTIME"].clues.marks and defined["OBSERVER"](None).search().functions
+    assert defined["RUNTIME"].signature.marks and defined["OBSERVER"](None).search().functions

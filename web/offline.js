@@ -1,4 +1,4 @@
-// Stands in for the server in an HTML export, from what ebpfprof/dashboard/export.py put there.
+// Stands in for the server in an HTML export, from what ebpfprof/output/dashboard/export.py put there.
 
 import { compareRanges } from "./diff/ranges.js";
 import { sharedGaps } from "./gaps.js";

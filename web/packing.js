@@ -1,4 +1,4 @@
-// The other half of ebpfprof/dashboard/packing.py.
+// The other half of ebpfprof/output/dashboard/packing.py.
 
 /**
  * @param {ArrayBuffer} buffer

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ebpfprof import text
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.matching import Matching
+from ebpfprof.common import text
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.tree import CallTree

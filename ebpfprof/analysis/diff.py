@@ -18,11 +18,11 @@ import numpy as np
 from ebpfprof.analysis import comparability, moves, noise
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.analysis.pool import Part, Pool
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 
 DEFAULT_DRIFT = 0.25

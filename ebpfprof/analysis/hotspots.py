@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.tree import CallTree
 from ebpfprof.recording.vectors import distinct, sum_by

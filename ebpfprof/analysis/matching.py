@@ -4,10 +4,10 @@ import posixpath
 import re
 from functools import cache
 
+from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
-from ebpfprof.symbols import NameSource
 
 _COMPILER_SUFFIX = re.compile(
     r"(?:\.(?:isra|part|constprop|cold|lto_priv|llvm|localalias|__uniq|specialized)(?:\.\d+)?"

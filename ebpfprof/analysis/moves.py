@@ -7,7 +7,7 @@ import numpy as np
 
 from ebpfprof.analysis import noise
 from ebpfprof.analysis.pool import Pool
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.recording.vectors import Floats, distinct, sum_by
 
 _MOST_MOVED = 25

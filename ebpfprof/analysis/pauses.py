@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ebpfprof import text
 from ebpfprof.analysis.heap import sites
+from ebpfprof.common import text
+from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.gc import GcSummary, Generation, Pause, across_runs
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND
 from ebpfprof.recording.selection import Selection
 
 CLASSES = "[classes]"

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import TRUNCATED, Label
 from ebpfprof.recording.merge import merged_tree
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND, UNMEASURED_ROOT
+from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import Floats, sum_by
 

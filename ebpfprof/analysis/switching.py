@@ -1,8 +1,8 @@
 """When each process had which collector on."""
 
+from ebpfprof.common.switches import default_switches
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.switched import changes_in
-from ebpfprof.switches import default_switches
 
 
 class Switching:

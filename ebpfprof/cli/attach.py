@@ -13,7 +13,7 @@ from ebpfprof.cli.recording_flags import Request, recording_flags, require_recor
 def command(pids: tuple[int, ...], request: Request) -> None:
     """Profile running processes and their later children."""
     require_recording_host()
-    from ebpfprof.session.targets import RunningProcesses
+    from ebpfprof.capture.session.targets import RunningProcesses
 
     targets = RunningProcesses(pids)
     request.record(targets, targets.names[0], sys.stdout)

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 
 PROGRAM = Path(__file__).parent.parent / "demo/bookshop"
 # Not $TMPDIR, which under sudo may be root's alone.
@@ -24,7 +24,7 @@ PUBLIC_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run", "/var/cache")
 def command(request: Request) -> None:
     """Profile a bundled busy, leaking program, until Ctrl-C."""
     require_recording_host()
-    from ebpfprof.session.command import Command
+    from ebpfprof.capture.session.command import Command
 
     with public_copy() as program:
         click.echo("Starting bookshop, a busy and leaking C program. Ctrl-C stops it.", err=True)

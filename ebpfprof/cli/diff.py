@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 import msgspec
 
-from ebpfprof import text
 from ebpfprof.analysis.diff import DEFAULT_DRIFT, EXACT_DRIFT, Comparison, Side, compare
 from ebpfprof.cli.reading import TIME, check_selection, open_named
 from ebpfprof.cli.writing import output_file
-from ebpfprof.errors import UserError
+from ebpfprof.common import text
+from ebpfprof.common.errors import UserError
+from ebpfprof.output.report import comparison as comparison_text
+from ebpfprof.output.report import layout
 from ebpfprof.recording.selection import Selection
-from ebpfprof.report import comparison as comparison_text
-from ebpfprof.report import layout
 
 REGRESSION = 3
 """The exit status for `--fail-above`, apart from 1 for an error and 2 for wrong usage."""
@@ -136,8 +136,8 @@ def command(
 
 
 def _page(a: Side, b: Side, comparison: Comparison) -> bytes:
-    from ebpfprof.dashboard.export import diff_snapshot
-    from ebpfprof.formats.html import page
+    from ebpfprof.output.dashboard.export import diff_snapshot
+    from ebpfprof.output.formats.html import page
 
     return page(diff_snapshot(a, b, comparison))
 

@@ -7,10 +7,10 @@ import sys
 
 import click
 
+from ebpfprof.capture.kernel.host import REQUIREMENTS, Check
 from ebpfprof.cli import checks
-from ebpfprof.errors import UserError
-from ebpfprof.kernel.host import REQUIREMENTS, Check
-from ebpfprof.text import printable
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
 
 COLOURS = {"ok": "green", "FAILED": "red", "limited": "yellow", "untried": "bright_black"}
 

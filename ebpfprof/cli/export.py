@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from ebpfprof import formats
 from ebpfprof.cli.reading import TIME, check_selection, explain_if_empty, open_named
 from ebpfprof.cli.writing import output_file
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
+from ebpfprof.output import formats
 from ebpfprof.recording.selection import Selection
-from ebpfprof.text import printable
 
 
 @click.command("export")

@@ -6,7 +6,7 @@ import sys
 import click
 
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 
 _DURATION_S = 30
 
@@ -20,7 +20,7 @@ def command(pid: int, as_json: bool, request: Request) -> None:
     if request.settings.heap == "off":
         raise UserError("Leaks cannot be found with --heap off.", "Leave that flag out.")
     require_recording_host()
-    from ebpfprof.session.targets import RunningProcesses
+    from ebpfprof.capture.session.targets import RunningProcesses
 
     targets = RunningProcesses((pid,))
     targets.command = "leaks"

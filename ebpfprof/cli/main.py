@@ -16,8 +16,8 @@ from typing import NoReturn
 import click
 
 from ebpfprof import __version__, cli
-from ebpfprof.errors import UserError
-from ebpfprof.stderr import say, warn
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.stderr import say, warn
 
 # `run` passes on its command's status, so its own failures take the one that env and timeout use.
 RUN_FAILED = 125

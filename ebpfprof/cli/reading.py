@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from ebpfprof import text
-from ebpfprof.errors import UserError
+from ebpfprof.common import text
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.units import SECOND
+from ebpfprof.output.relabel import improve_names
 from ebpfprof.recording import query
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.relabel import improve_names
-from ebpfprof.units import SECOND
 
 _MOST_LISTED = 8
 
@@ -83,7 +83,7 @@ def _check_profile(recording: Recording, name: str) -> None:
         return
     listing = text.printable(", ".join(recorded)) or "none"
     if name in PROFILES:
-        from ebpfprof.report.remedies import how_to_record
+        from ebpfprof.output.report.remedies import how_to_record
 
         raise UserError(
             f"{recording.path} has no {name} profile.",

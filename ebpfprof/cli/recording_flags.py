@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ebpfprof.allocators.declaration import Declaration, read_declaration
+from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.cli.web_flags import web_flags
-from ebpfprof.collectors.settings import Settings
+from ebpfprof.common.allocators.declaration import Declaration, read_declaration
+from ebpfprof.common.text import parse_duration
 from ebpfprof.server.settings import WebSettings, bind
-from ebpfprof.text import parse_duration
 
 if TYPE_CHECKING:
-    from ebpfprof.session.targets import Targets
+    from ebpfprof.capture.session.targets import Targets
 
 MAX_HZ = 20_000
 
@@ -35,8 +35,8 @@ class Request:
     def record(
         self, targets: "Targets", name: str, report_to: TextIO, *, as_json: bool = False
     ) -> None:
-        from ebpfprof.session.record import default_path, record
-        from ebpfprof.session.server_process import Output
+        from ebpfprof.capture.session.record import default_path, record
+        from ebpfprof.server.process import Output
         from ebpfprof.worker.client import Worker
 
         # Forked before the token is read.
@@ -52,10 +52,10 @@ def require_recording_host() -> None:
     # Imports make no garbage, and collecting in a fork copies the pages that it shares. Each of
     # the three processes turns the collector on again when it has started.
     gc.disable()
+    from ebpfprof.capture.kernel.clock import use_host_clock
+    from ebpfprof.capture.kernel.host import require_fit_host
+    from ebpfprof.capture.process import procfs
     from ebpfprof.cli.checks.python import check_python
-    from ebpfprof.kernel.clock import use_host_clock
-    from ebpfprof.kernel.host import require_fit_host
-    from ebpfprof.process import procfs
 
     require_fit_host()
     check_python()

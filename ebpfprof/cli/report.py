@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from ebpfprof.cli.reading import open_named
-from ebpfprof.report import Report, layout, tables
+from ebpfprof.output.report import Report, layout, tables
 
 
 @click.command("report")

@@ -8,7 +8,7 @@ import click
 
 from ebpfprof.cli.main import caller_environment, complain
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -31,8 +31,8 @@ def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> No
 def profile_command(arguments: Sequence[str], request: Request, jit_flags: bool = True) -> int:
     """Returns the exit status. The command is never ended on our account, and always waited for."""
     require_recording_host()
-    from ebpfprof.runtimes.registry import with_runtime_flags
-    from ebpfprof.session.command import OUR_FAILURE, CannotStart, Command
+    from ebpfprof.capture.runtimes.registry import with_runtime_flags
+    from ebpfprof.capture.session.command import OUR_FAILURE, CannotStart, Command
 
     target = None
     try:

@@ -19,11 +19,11 @@ _RECORDING = click.Path(path_type=Path, readable=False)
 @server_flags
 def command(file: Path, baseline: Path | None, web: WebSettings) -> None:
     """Open a recording in the dashboard."""
-    from ebpfprof.privileges import sudo_caller
+    from ebpfprof.common.privileges import sudo_caller
+    from ebpfprof.common.text import printable
+    from ebpfprof.output.relabel import improve_names
     from ebpfprof.recording.reader import Recording
-    from ebpfprof.relabel import improve_names
     from ebpfprof.server.http import HttpServer
-    from ebpfprof.text import printable
 
     with ExitStack() as cleanup:
         shown = cleanup.enter_context(Recording.open(file))

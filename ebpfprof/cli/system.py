@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 
 DEFAULT_STORE = Path("system.ebpfprof")
 _DEFAULTS = {"hz": 19, "heap": "off"}
@@ -64,11 +64,11 @@ def command(
     if push_tenant and not push:
         raise UserError("--push-tenant needs --push.", "Give the URL of Pyroscope too.")
     require_recording_host()
+    from ebpfprof.capture.session.daemon import run_daemon
+    from ebpfprof.capture.session.system import System
     from ebpfprof.recording.retention import Retention
+    from ebpfprof.server.process import Output
     from ebpfprof.server.settings import PushSettings
-    from ebpfprof.session.daemon import run_daemon
-    from ebpfprof.session.server_process import Output
-    from ebpfprof.session.system import System
 
     meta = click.get_current_context().meta
     keep = Retention(**meta.get("retention", {}))

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from ebpfprof.collectors.rules import Rule
-from ebpfprof.errors import UserError
-from ebpfprof.switches import SWITCHES
-from ebpfprof.text import parse_duration
-from ebpfprof.toml_file import read_toml
+from ebpfprof.capture.collectors.rules import Rule
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.switches import SWITCHES
+from ebpfprof.common.text import parse_duration
+from ebpfprof.common.toml_file import read_toml
 
 _MANUAL = "docs/system.md"
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", re.IGNORECASE)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.server.settings import DEFAULT_HOST, DEFAULT_PORT, WebSettings
 
 MOST_METRICS_FUNCTIONS = 1000

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
 from ebpfprof.recording.destination import Destination, cannot_write
-from ebpfprof.text import printable
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arrays import I64, U32, U64
+from ebpfprof.common.arrays import I64, U32, U64
 from ebpfprof.recording import chunks
 from ebpfprof.recording.blocks import pack_columns, pack_strings
 from ebpfprof.recording.chunks import EventRows

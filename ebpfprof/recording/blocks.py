@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import zstandard
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.schema import CorruptError, require
 
 MAX_BLOCK_BYTES = 256 << 20

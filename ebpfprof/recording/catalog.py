@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ebpfprof.arrays import I64, U8, U32, U64, Bools
+from ebpfprof.common.arrays import I64, U8, U32, U64, Bools
+from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.blocks import unpack_table
 from ebpfprof.recording.names import NameColumns
 from ebpfprof.recording.schema import MAX_ID, ROOTS, require
 from ebpfprof.recording.vectors import with_room
-from ebpfprof.symbols import NameSource
 
 MAX_DEPTH = 1 << 16
 MAX_INLINED = 1 << 10

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.recording.blocks import pack_columns, unpack_table
-from ebpfprof.recording.schema import MILLISECOND, SECOND, SPANS, require
+from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.vectors import distinct, runs, sum_by
 
 INSERT = "INSERT INTO events (profile, span_s, start_s, data) VALUES (?, ?, ?, ?)"

@@ -8,7 +8,8 @@ import sqlite3
 
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_table
 from ebpfprof.recording.catalog import FrameTable, within
@@ -17,7 +18,7 @@ from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.names import NameColumns, StringNumbers
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import BLOCK_COLUMNS, HOUR_S, horizons
-from ebpfprof.recording.schema import ROOTS, SECOND, require
+from ebpfprof.recording.schema import ROOTS, require
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import ranges
 

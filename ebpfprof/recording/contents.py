@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.blocks import unpack_strings
 from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
 from ebpfprof.recording.facts import is_sound

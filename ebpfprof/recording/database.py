@@ -9,11 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
 from ebpfprof.recording import schema
 from ebpfprof.recording.blocks import MAX_BLOCK_BYTES
 from ebpfprof.recording.whereabouts import Identity, identity
-from ebpfprof.text import printable
 
 _NEEDS_SIDE_FILES = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 

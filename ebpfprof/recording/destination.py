@@ -6,8 +6,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from ebpfprof.errors import UserError
-from ebpfprof.text import printable
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
 
 SIDE_FILES = ("", "-wal", "-shm", "-journal")
 """The suffixes of a database and of the files that SQLite keeps beside it."""

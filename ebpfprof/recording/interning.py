@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ebpfprof.arrays import I64, U8, U32, U64
+from ebpfprof.common.arrays import I64, U8, U32, U64
 from ebpfprof.recording.schema import ROOTS
 from ebpfprof.recording.vectors import ranges, with_room
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.recording.model import ModuleKind, Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT

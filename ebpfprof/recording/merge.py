@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.catalog import StackTree
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import (

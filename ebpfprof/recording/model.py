@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ebpfprof.arrays import I64, U8, U32, U64
-from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.common.arrays import I64, U8, U32, U64
+from ebpfprof.common.symbols import NameSource, Symbol
 
 
 class Profile(NamedTuple):
@@ -46,8 +46,8 @@ LEFT_PROFILES = {"inuse_space": "left_space", "inuse_objects": "left_objects"}
 """For each level, the profile of what was taken out of it unfreed, when its watching ended."""
 
 
-class Ending(IntEnum):
-    """How a stack walk ended. The values are stored, and equal `enum ending` in bpf/records.h."""
+class UnwindStatus(IntEnum):
+    """How a stack walk ended. The values are stored, and equal `enum unwind_status` in BPF."""
 
     COMPLETE = 0
     TOO_DEEP = 1

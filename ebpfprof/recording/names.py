@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.blocks import unpack_columns
 from ebpfprof.recording.model import Names
 

@@ -5,22 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64
-from ebpfprof.errors import UserError
+from ebpfprof.common.arrays import I64
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.recording import chunks
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import folds_interpreter, frames_of_kind
 from ebpfprof.recording.merge import Identity, merged_tree, same_function
-from ebpfprof.recording.model import Ending, Module, ModuleKind, Process, Thread, Unmeasured
+from ebpfprof.recording.model import Module, ModuleKind, Process, Thread, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import MILLISECOND, ROOTS, SECOND, SPANS, UNMEASURED_ROOT
+from ebpfprof.recording.schema import ROOTS, SPANS, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree, FunctionCost
 from ebpfprof.recording.vectors import distinct, sum_by
 
 MAX_BUCKETS = 1 << 22
 
-_ENDING_NAMES = {ending.value: ending.name.lower() for ending in Ending}
+_STATUS_NAMES = {ending.value: ending.name.lower() for ending in UnwindStatus}
 
 
 class ThreadTotal(NamedTuple):
@@ -151,7 +152,7 @@ def health(recording: Recording, selection: Selection) -> Health:
     truncated: Counter[str] = Counter()
     for ending, count in enumerate(counts):
         if ending and count:
-            truncated[_ENDING_NAMES.get(ending, "unknown")] += count
+            truncated[_STATUS_NAMES.get(ending, "unknown")] += count
 
     framed = rows.take(rows.stacks >= ROOTS)
     table, frames = recording.frames, _visible_leaves(recording, selection, framed.stacks)
@@ -166,7 +167,7 @@ def health(recording: Recording, selection: Selection) -> Health:
     measured = int(rows.weights[roots < UNMEASURED_ROOT].sum())
     return Health(
         samples=sum(counts),
-        complete=counts[Ending.COMPLETE],
+        complete=counts[UnwindStatus.COMPLETE],
         truncated=dict(truncated.most_common()),
         lost=recording.lost(selection.profile),
         weight=int(rows.weights.sum()),

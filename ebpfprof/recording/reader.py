@@ -9,8 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ebpfprof.arrays import I64, U32, U64
-from ebpfprof.errors import UserError
+from ebpfprof.common.arrays import I64, U32, U64
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.symbols import NameSource
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import series
 from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
@@ -31,10 +33,9 @@ from ebpfprof.recording.model import (
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
 from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
-from ebpfprof.recording.schema import SECOND, SPANS, require
+from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
 from ebpfprof.recording.switched import switched_on, switched_on_for
-from ebpfprof.symbols import NameSource
 
 UNKNOWN = "[unknown]"
 _NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)

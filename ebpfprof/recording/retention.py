@@ -6,9 +6,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_columns, unpack_strings
 from ebpfprof.recording.names import NameColumns, unpack_names
-from ebpfprof.recording.schema import SECOND, SPANS
+from ebpfprof.recording.schema import SPANS
 
 MINUTE_S, HOUR_S = SPANS[1:]
 BLOCK_COLUMNS = {"frames": 3, "stacks": 2, "strings": 0, "names": len(NameColumns._fields)}

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording.chunks import FOREVER_S
 from ebpfprof.recording.model import Resume, Run
-from ebpfprof.recording.schema import SECOND, require
+from ebpfprof.recording.schema import require
 
 
 class _Row(msgspec.Struct, array_like=True):

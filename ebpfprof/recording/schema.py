@@ -1,8 +1,5 @@
 """The layout of a recording file. docs/recording-format.md describes it in full."""
 
-from ebpfprof.units import MILLISECOND as MILLISECOND
-from ebpfprof.units import SECOND as SECOND
-
 APPLICATION_ID = int.from_bytes(b"ePrf")
 VERSION = 1
 
@@ -10,7 +7,7 @@ SPANS = (1, 60, 3600)
 """The seconds that a chunk of events covers: as collected, then the two rollups."""
 
 ROOTS = 256
-"""Nodes below this are the implicit roots of the stack tree: one for each `Ending`, and..."""
+"""Nodes below this are the implicit roots of the stack tree: one for each `UnwindStatus`, and..."""
 UNMEASURED_ROOT = 240
 """...this plus an `Unmeasured`."""
 

@@ -6,7 +6,7 @@ import sqlite3
 import msgspec
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.model import Armed
 from ebpfprof.recording.schema import require
 from ebpfprof.recording.vectors import Floats

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from ebpfprof import text
-from ebpfprof.errors import UserError
+from ebpfprof.common import text
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks, compaction, retention
 from ebpfprof.recording.batch import Batch
 from ebpfprof.recording.destination import cannot_write
@@ -29,7 +30,7 @@ from ebpfprof.recording.model import (
 )
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import HOUR_S, MINUTE_S, Retention
-from ebpfprof.recording.schema import SECOND, SPANS, CorruptError
+from ebpfprof.recording.schema import SPANS, CorruptError
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.whereabouts import beside
 from ebpfprof.recording.writer import Writer, connect

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from ebpfprof.common.switches import KEPT_CHANGES, default_switches
 from ebpfprof.recording.model import Process
 from ebpfprof.recording.runs import RunSpan, Span
-from ebpfprof.switches import KEPT_CHANGES, default_switches
 
 _SWITCHES_OF = {
     **dict.fromkeys(("alloc_space", "alloc_objects", "inuse_space", "inuse_objects"), ("heap",)),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.vectors import runs, sort_with_order, sum_by
 

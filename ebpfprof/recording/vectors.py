@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ebpfprof.arrays import I64
+from ebpfprof.common.arrays import I64
 
 Floats = np.ndarray[Any, np.dtype[np.float64]]
 Array = TypeVar("Array", bound=np.ndarray[Any, Any])

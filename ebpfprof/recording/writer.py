@@ -10,7 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.text import printable
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks, schema
 from ebpfprof.recording.batch import Batch, Statement
 from ebpfprof.recording.destination import SIDE_FILES, Destination
@@ -27,7 +29,6 @@ from ebpfprof.recording.model import (
     Thread,
 )
 from ebpfprof.recording.whereabouts import Whereabouts, beside
-from ebpfprof.text import printable
 
 _DOCUMENT_TABLES = {Module: "modules", Process: "processes", Thread: "threads"}
 _THIS_RUN = "WHERE id = (SELECT max(id) FROM runs)"
@@ -88,7 +89,7 @@ class Writer:
                     record.time_ns,
                     record.finished,
                 )
-                self._now_s = record.time_ns // schema.SECOND
+                self._now_s = record.time_ns // SECOND
                 self._look_after_file()
                 self._commit()
                 self._settle()

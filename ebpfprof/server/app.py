@@ -3,8 +3,8 @@
 from flask import Flask, Response
 from werkzeug.exceptions import HTTPException
 
-from ebpfprof.dashboard.discovery import modules_of
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.server import routes
 from ebpfprof.server.access import Access
 from ebpfprof.server.site import Site

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.text import printable
+from ebpfprof.common.text import printable
 
 LONGEST_LABEL = 200
 

@@ -10,9 +10,9 @@ from enum import Enum, auto
 from urllib.parse import unquote, urlencode, urlsplit
 
 from ebpfprof import __version__
-from ebpfprof.formats.pprof import Header
+from ebpfprof.common.units import SECOND
+from ebpfprof.output.formats.pprof import Header
 from ebpfprof.server.settings import PushSettings
-from ebpfprof.units import SECOND
 
 TIMEOUT_S = 10
 _MOST_REPLY_BYTES = 8192

@@ -14,9 +14,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from ebpfprof import text
-from ebpfprof.errors import UserError
-from ebpfprof.formats.pprof import Header, compress
+from ebpfprof.common import text
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.units import MILLISECOND, SECOND
+from ebpfprof.output.formats.pprof import Header, compress
 from ebpfprof.recording import query
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.reader import Recording
@@ -25,7 +26,6 @@ from ebpfprof.server import wall_clock
 from ebpfprof.server.ingest import Ingest, Verdict
 from ebpfprof.server.pyroscope import SETTLE_NS, Limits, by_series, encode, encode_within
 from ebpfprof.server.settings import PushSettings
-from ebpfprof.units import MILLISECOND, SECOND
 
 PROFILE_NS = 10 * SECOND
 MAX_AGE_NS = 55 * 60 * SECOND

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.formats.pprof import Encoder, Header
+from ebpfprof.common.units import SECOND
+from ebpfprof.output.formats.pprof import Encoder, Header
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.model import Unmeasured
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND, UNMEASURED_ROOT
+from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import distinct
 

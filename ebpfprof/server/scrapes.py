@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ebpfprof.formats.pprof import Encoder, Header
+from ebpfprof.output.formats.pprof import Encoder, Header
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection

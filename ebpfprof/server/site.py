@@ -7,7 +7,7 @@ from pathlib import Path
 
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording.model import Switch
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.followers import Followers

@@ -2,8 +2,8 @@
 
 import time
 
-from ebpfprof.formats.pprof import Header
-from ebpfprof.units import SECOND
+from ebpfprof.common.units import SECOND
+from ebpfprof.output.formats.pprof import Header
 
 
 def _boot_time_ns() -> int:

@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ebpfprof import wire
-from ebpfprof.remote.copies import copy_behind, follow_arrivals
+from ebpfprof.capture.remote.copies import copy_behind, follow_arrivals
+from ebpfprof.common import wire
 from ebpfprof.worker import descriptors, spawn
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 from ebpfprof.worker.lane import Lane, Task

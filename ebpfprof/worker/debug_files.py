@@ -5,10 +5,10 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-from ebpfprof.files import ELF_MAGIC, open_regular
-from ebpfprof.remote.copies import LocalCopy
-from ebpfprof.remote.mounts import leads_to_remote
-from ebpfprof.worker.jobs.names import SplitUnit
+from ebpfprof.capture.remote.copies import LocalCopy
+from ebpfprof.capture.remote.mounts import leads_to_remote
+from ebpfprof.common.files import ELF_MAGIC, open_regular
+from ebpfprof.worker.jobs.symbolize import SplitUnit
 
 _SYSTEM_FOLDER = "/usr/lib/debug"
 _MAX_CANDIDATES = 8

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ebpfprof import wire
+from ebpfprof.common import wire
 from ebpfprof.worker import descriptors
 from ebpfprof.worker.job import Failure, Job, Request, reply_type
 

@@ -4,6 +4,7 @@ import _thread
 import ctypes
 import gc
 import importlib
+import importlib.util
 import os
 import pkgutil
 import resource
@@ -15,11 +16,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
-from ebpfprof import privileges, wire
+from ebpfprof import runtimes
+from ebpfprof.common import privileges, wire
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
 from ebpfprof.worker.launch import load_file
 
-_PACKAGES = ("ebpfprof.binary", "ebpfprof.worker.jobs")
+_PACKAGES = ("ebpfprof.worker", "ebpfprof.arch")
 # Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
 _LATE_IMPORTS = ("numpy.ma", "zstandard", "iced_x86")
 _M_ARENA_MAX = -8
@@ -83,6 +85,9 @@ def _preload(job_files: Sequence[str]) -> None:
         package = importlib.import_module(name)
         for module in pkgutil.walk_packages(package.__path__, f"{name}."):
             importlib.import_module(module.name)
+    for module in pkgutil.iter_modules(runtimes.__path__, f"{runtimes.__name__}."):
+        if importlib.util.find_spec(f"{module.name}.jobs"):
+            importlib.import_module(f"{module.name}.jobs")
     for number, path in enumerate(job_files):
         load_file(f"extra_jobs_{number}", path)
 

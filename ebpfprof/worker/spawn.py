@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol
 
 import msgspec
 
-from ebpfprof.files import close_all_except
+from ebpfprof.common.files import close_all_except
 from ebpfprof.worker.job import Settings
 
 _INHERITED = (

@@ -5,12 +5,12 @@ import pytest
 
 from ebpfprof.analysis.diff import Side, compare
 from ebpfprof.analysis.matching import stable_label
+from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.labels import Label
-from ebpfprof.recording.model import Ending, Events
+from ebpfprof.recording.model import Events, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
-from ebpfprof.symbols import NameSource, Symbol
 from tests import needs, profiling, synthetic
 from tests.synthetic import SECOND, Frame, Sample, ebpfprof
 
@@ -27,7 +27,7 @@ def record(path, costs, seed, samples=20_000, truncated=0.0):
     """Ten seconds of random samples, `samples` of them if the costs add up to 100."""
     rng = np.random.default_rng(seed)
     stacks = [Sample(stack) for stack in costs]
-    stacks += [Sample(s.split(";")[-1], ending=Ending.TOO_DEEP, tid=7) for s in costs]
+    stacks += [Sample(s.split(";")[-1], ending=UnwindStatus.TOO_DEEP, tid=7) for s in costs]
     rates = np.array(list(costs.values())) * samples / 100
     counts = rng.poisson(np.concatenate([rates * (1 - truncated), rates * truncated]))
     writer = Writer(path)

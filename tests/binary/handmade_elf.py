@@ -4,7 +4,7 @@ import os
 import struct
 from contextlib import contextmanager
 
-from ebpfprof.binary.elf import SHT_NOTE, ElfFile
+from ebpfprof.worker.elf.file import SHT_NOTE, ElfFile
 
 TEXT = 0x1000
 STANDARD_CIE = bytes([0x0C, 7, 8, 0x90, 1])

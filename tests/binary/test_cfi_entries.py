@@ -5,7 +5,7 @@ import struct
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.binary.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import function_ranges, unwind_table
 from tests.binary.handmade_elf import TEXT, elf_image, in_memory, sleb, uleb
 from tests.binary.unwind_stepper import rule_at
 

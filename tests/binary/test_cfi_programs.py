@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.binary.rules import Kind, Saved
-from ebpfprof.binary.unwind import instructions, unwind_table
-from ebpfprof.binary.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED, Rule
+from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.worker.unwind import instructions, unwind_table
+from ebpfprof.worker.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED, Rule
 from tests.binary.handmade_elf import TEXT, eh_frame, elf_image, in_memory, sleb, uleb
 from tests.binary.unwind_stepper import rule_at
 

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.rules import Kind, Saved
-from ebpfprof.binary.unwind import function_ranges, unwind_table
-from ebpfprof.binary.unwind.table import ROOT, SIGNAL, Rule
+from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Rule
 from tests import needs
 from tests.needs import LIBRARIES
 

@@ -9,9 +9,9 @@ import pytest
 import zstandard
 from elftools.elf.elffile import ELFFile
 
-from ebpfprof.binary.elf import SHF_COMPRESSED, BadBinary, ElfFile
-from ebpfprof.binary.rules import Kind
-from ebpfprof.binary.unwind import function_ranges, unwind_table
+from ebpfprof.common.unwind_rules import Kind
+from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary, ElfFile
+from ebpfprof.worker.unwind import function_ranges, unwind_table
 from tests import needs
 from tests.binary.handmade_elf import elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.movers.signs import maps_files_as_code, replaces_code
-from ebpfprof.binary.movers.x86_64 import memory_calls
+from ebpfprof.arch.x86_64.memory_calls import memory_calls
+from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.movers import FindMover
+from ebpfprof.worker.movers.signs import maps_files_as_code, replaces_code
 from tests import needs
 from tests.movers import PRELOADED, SMALL, STATIC, mover
 

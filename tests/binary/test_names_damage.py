@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.worker.client import Worker
+from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.job import Failure
 from tests.worker.naming import names, nm, opened, run, split
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from hypothesis import given, settings, strategies
 
-from ebpfprof.binary.names.demangle import MAX_NAME, function_name
+from ebpfprof.worker.symbolize.demangle import MAX_NAME, function_name
 from tests import needs
 from tests.conftest import PROGRAMS
 from tests.worker.naming import functions, nm, run

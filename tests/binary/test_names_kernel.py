@@ -2,10 +2,10 @@ import random
 
 import numpy as np
 
-from ebpfprof.symbols import NameSource
+from ebpfprof.common.symbols import NameSource
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.jobs import names
-from ebpfprof.worker.jobs.names import NameKernelAddresses, kernel_text_address
+from ebpfprof.worker.jobs import symbolize as names
+from ebpfprof.worker.jobs.symbolize import NameKernelAddresses, kernel_text_address
 from tests import needs
 from tests.worker.naming import opened
 

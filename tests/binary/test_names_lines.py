@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from ebpfprof.binary.names import cache
-from ebpfprof.binary.names.demangle import function_name
-from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.worker.symbolize import cache
+from ebpfprof.worker.symbolize.demangle import function_name
 from tests import descriptors
 from tests.binary.test_names_symbols import LIBC, libc_debug_file
 from tests.conftest import PROGRAMS

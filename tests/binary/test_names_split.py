@@ -8,11 +8,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.names.dwarf_image import dwarf_sections
-from ebpfprof.binary.names.skeletons import Skeletons
 from ebpfprof.worker.debug_files import open_split_files
-from ebpfprof.worker.jobs.names import NameAddresses, SplitUnit
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.jobs.symbolize import NameAddresses, SplitUnit
+from ebpfprof.worker.symbolize.dwarf_image import dwarf_sections
+from ebpfprof.worker.symbolize.skeletons import Skeletons
 from tests import profiling
 from tests.conftest import PROGRAMS
 from tests.worker.naming import names, nm, opened, run

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.names.sources import Sources
-from ebpfprof.binary.names.symbol_table import SymbolKind
-from ebpfprof.symbols import NameSource, Symbol
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.symbol_table import SymbolKind
 from tests import needs
 from tests.worker.naming import build_id, functions, names, nm, opened, run, split
 

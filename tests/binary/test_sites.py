@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from ebpfprof.binary.sites.markers import parse_argument
 from ebpfprof.worker.jobs.sites import Argument, FindSites
+from ebpfprof.worker.sites.markers import parse_argument
 from tests import needs
 from tests.needs import LIBRARIES
 

@@ -2,7 +2,7 @@
 
 import tracemalloc
 
-from ebpfprof.binary.unwind import regions, unwind_table
+from ebpfprof.worker.unwind import regions, unwind_table
 from tests.binary.handmade_elf import TEXT, elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at
 from tests.fuzz.limits import attempt

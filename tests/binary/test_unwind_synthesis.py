@@ -6,9 +6,9 @@ import iced_x86
 import numpy as np
 import pytest
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.rules import Kind, Saved
-from ebpfprof.binary.unwind import function_ranges, unwind_table
+from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.unwind import function_ranges, unwind_table
 from tests import needs
 from tests.binary.handmade_elf import TEXT, elf_image, in_memory
 from tests.binary.unwind_stepper import rule_at

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.rules import Kind, Saved
-from ebpfprof.binary.unwind import unwind_table
+from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.unwind import unwind_table
 
 TRACEME, CONTINUE, SINGLESTEP, GETREGS, SETOPTIONS = 0, 7, 9, 12, 0x4200
 TRACE_CLONE, EXIT_KILL, WAIT_ALL = 0x8, 0x100000, 0x40000000

@@ -63,7 +63,7 @@ def test_doctor_fails_such_a_python():
 def test_a_new_module_adds_a_check_and_an_optional_one_fails_nothing(tmp_path):
     needs.root()
     (tmp_path / "extra.py").write_text(
-        "from ebpfprof.kernel.host import Check, UserError\n"
+        "from ebpfprof.capture.kernel.host import Check, UserError\n"
         "def attempt(): raise UserError('No comet.', 'Wait for one.')\n"
         "CHECKS = [Check('comet', attempt, optional=True)]\n"
     )

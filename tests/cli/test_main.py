@@ -19,7 +19,7 @@ main()
 """
 MODULE = """
 import click, os, sys, time
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 
 @click.command()
 @click.option("--hz", type=int)

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from ebpfprof.symbols import Symbol
-from ebpfprof.text import printable
+from ebpfprof.common.symbols import Symbol
+from ebpfprof.common.text import printable
 from tests import needs, synthetic
 from tests.formats.pprof_reading import parse_pprof
 from tests.kernel import unfit

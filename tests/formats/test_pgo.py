@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ebpfprof.formats._pprof_messages import Profile
+from ebpfprof.output.formats._pprof_messages import Profile
 from tests import profiling, synthetic
 from tests.conftest import PROGRAMS
 from tests.runtimes.go_programs import STRIPPED, build_go

@@ -12,8 +12,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.formats._pprof_messages import Profile
-from ebpfprof.recording.model import PROFILES, Ending, Unmeasured
+from ebpfprof.output.formats._pprof_messages import Profile
+from ebpfprof.recording.model import PROFILES, Unmeasured, UnwindStatus
 from tests import synthetic
 from tests.formats.test_exports import speedscope_stacks, svg_boxes
 from tests.recording import oracle
@@ -46,7 +46,7 @@ TOTALS = {
 def events(draw, profile):
     """An event. In a profile of levels, a later one may take some of it back."""
     weight, time = draw(WEIGHTS), draw(MILLISECONDS)
-    thread, ending = draw(st.sampled_from(oracle.THREADS)), draw(st.sampled_from(Ending))
+    thread, ending = draw(st.sampled_from(oracle.THREADS)), draw(st.sampled_from(UnwindStatus))
     event = synthetic.Sample(draw(STACKS), weight, time / 1000, *thread, profile, ending)
     if not PROFILES[profile].level or draw(st.booleans()):
         return [event]

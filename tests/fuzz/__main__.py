@@ -20,8 +20,6 @@ with (
     atheris.instrument_imports(include=["ebpfprof"], enable_loader_override=False),
 ):
     # Jobs import their parsers when they run, which is too late to be instrumented.
-    from ebpfprof.binary.names import perf_map  # noqa: F401
-    from ebpfprof.binary.sites import markers  # noqa: F401
     from tests.fuzz.limits import Hang, attempt
     from tests.fuzz.targets import TARGETS
 

@@ -6,7 +6,7 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
-from ebpfprof.binary.elf import BadBinary
+from ebpfprof.worker.elf.file import BadBinary
 
 CPU_SECONDS = 5
 MEMORY_BYTES = 256 << 20

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.binary.go.functions import GoFunctions
-from ebpfprof.binary.go.module import find_module
-from ebpfprof.binary.unwind import entries
+from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
+from ebpfprof.runtimes.go.pclntab.module import find_module
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.unwind import entries
 from tests import needs
 from tests.binary import handmade_elf
 from tests.conftest import PROGRAMS

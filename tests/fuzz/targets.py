@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from iced_x86 import Decoder, Mnemonic
 
-from ebpfprof import wire
-from ebpfprof.binary.go.functions import GoFunctions
-from ebpfprof.binary.unwind import function_ranges, unwind_table
-from ebpfprof.binary.unwind.go import add_go
-from ebpfprof.binary.unwind.table import TableBuilder
-from ebpfprof.runtimes.jit import JitRuntime
-from ebpfprof.runtimes.registry import runtime_classes
+from ebpfprof.capture.runtimes.jit import JitRuntime
+from ebpfprof.capture.runtimes.registry import runtime_classes
+from ebpfprof.common import wire
+from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
+from ebpfprof.runtimes.go.unwind import add_go
 from ebpfprof.worker.job import Success, reply_type
 from ebpfprof.worker.jobs.perf_map import NameJitAddresses
 from ebpfprof.worker.jobs.sites import FindSites
+from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind.table import TableBuilder
 from tests.binary.handmade_elf import in_memory
 from tests.fuzz import seeds
 

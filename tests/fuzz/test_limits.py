@@ -5,12 +5,12 @@ import struct
 
 import pytest
 
-from ebpfprof.binary.elf import SHF_COMPRESSED, BadBinary, ElfFile
-from ebpfprof.binary.go.functions import GoFunctions
-from ebpfprof.binary.go.module import GO_1_20, GoModule
-from ebpfprof.binary.names.perf_map import PerfMap
-from ebpfprof.binary.unwind import entries, function_ranges, unwind_table
+from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
+from ebpfprof.runtimes.go.pclntab.module import GO_1_20, GoModule
+from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import FindSites
+from ebpfprof.worker.symbolize.perf_map import PerfMap
+from ebpfprof.worker.unwind import entries, function_ranges, unwind_table
 from tests.binary.handmade_elf import TEXT, eh_frame, elf_image, in_memory, note
 from tests.fuzz.limits import bounded
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ebpfprof.kernel import perf
+from ebpfprof.capture.kernel import perf
 from tests import needs
 
 _BEAT_NS = 250_000

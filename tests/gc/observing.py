@@ -6,11 +6,11 @@ import subprocess
 from functools import cached_property
 from typing import NamedTuple
 
+from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.units import MILLISECOND
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
 from tests.gc import absences

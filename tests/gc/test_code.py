@@ -5,12 +5,12 @@ import os
 
 import pytest
 
-from ebpfprof.collectors.gc.code import Code
-from ebpfprof.kernel.bpf import BpfObject
-from ebpfprof.process.binaries import Binary
-from ebpfprof.runtimes.gc.events import Heap
-from ebpfprof.runtimes.gc.observer import Place
-from ebpfprof.runtimes.gc.values import symbol
+from ebpfprof.capture.collectors.gc.code import Code
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.runtimes.gc.events import Heap
+from ebpfprof.capture.runtimes.gc.observer import Place
+from ebpfprof.capture.runtimes.gc.values import symbol
 from tests import needs
 
 PROGRAMS = ("on_gc_point", "on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked")

@@ -16,7 +16,7 @@ from tests.system.host import wait_for
 LATE_COLLECTOR = """
 import os; os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from ebpfprof.cli.main import main
-from ebpfprof.session.command import Command
+from ebpfprof.capture.session.command import Command
 def begin(command, begin=Command.begin):
     begin(command)
     os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from ebpfprof.process import procfs
+from ebpfprof.capture.process import procfs
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
 from tests.gc import absences

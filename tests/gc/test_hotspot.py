@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.runtimes.hotspot import HotSpot
+from ebpfprof.runtimes.hotspot.runtime import HotSpot
 from tests import needs, profiling
 from tests.gc import absences, churn
 from tests.gc.observing import (

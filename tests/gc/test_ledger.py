@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ebpfprof.collectors.gc.ledger import Ledger
+from ebpfprof.capture.collectors.gc.ledger import Ledger
 from ebpfprof.recording.model import Unmeasured
 
 EVENT = np.dtype([("time", "u8"), ("stack", "u8"), ("weight", "i8")])

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from ebpfprof.units import MILLISECOND
+from ebpfprof.common.units import MILLISECOND
 from tests import needs, profiling
 from tests.gc import churn
 from tests.gc.observing import (

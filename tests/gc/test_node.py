@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.units import MILLISECOND
+from ebpfprof.common.units import MILLISECOND
 from tests import needs, profiling
 from tests.gc import churn
 from tests.gc.observing import (

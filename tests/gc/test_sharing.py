@@ -2,9 +2,9 @@
 
 import random
 
-from ebpfprof.collectors.gc.sharing import share
-from ebpfprof.runtimes.gc.events import Heap, Remember
-from ebpfprof.runtimes.gc.values import argument, recall
+from ebpfprof.capture.collectors.gc.sharing import share
+from ebpfprof.capture.runtimes.gc.events import Heap, Remember
+from ebpfprof.capture.runtimes.gc.values import argument, recall
 
 
 def run(code):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ebpfprof.analysis import pauses
-from ebpfprof.dashboard.documents.gc import document
+from ebpfprof.output.dashboard.documents.gc import document
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from ebpfprof.kernel.features import has_uprobe_multi
-from ebpfprof.kernel.tracefs import Tracefs
-from ebpfprof.process.procfs import executable_mappings
+from ebpfprof.capture.kernel.features import has_uprobe_multi
+from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.process.procfs import executable_mappings
 from ebpfprof.worker.jobs.sites import FindSites
 from tests import harm, needs, profiling
 from tests.probes.running import PIPES, target

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ebpfprof.collectors.heap.allocators import Allocator
-from ebpfprof.collectors.heap.fingerprints import Inspection, inspect
-from ebpfprof.collectors.heap.watch import WATCHED, Watch
+from ebpfprof.capture.collectors.heap.allocators import Allocator
+from ebpfprof.capture.collectors.heap.fingerprints import Inspection, inspect
+from ebpfprof.capture.collectors.heap.watch import WATCHED, Watch
 from tests import profiling
 from tests.heap import programs
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ebpfprof.process.cgroups import cpu_cgroups
+from ebpfprof.capture.process.cgroups import cpu_cgroups
 from tests import harm, needs, profiling
 from tests.probes.running import NO_BUDGET, tallying, target, tell
 from tests.system.host import proc

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ebpfprof import heap_facts
+from ebpfprof.recording import heap_facts
 from ebpfprof.recording.model import Fact, Readings, Stacks
 from tests import synthetic
 from tests.synthetic import SECOND, Frame, Sample

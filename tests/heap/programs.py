@@ -22,14 +22,14 @@ QUIET = ("--no-web", "--no-gc", "--hz", "19")
 EXACT = (*QUIET, "--heap", "exact")
 UNBUDGETED = (*QUIET, "--max-overhead", "off")
 FIXED_INTERVAL = """
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 loaded = Heap.loaded
 Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
 Heap._steer = lambda *_: None
 """
 SLOW_LOOP = """
 import time
-from ebpfprof.session.loop import Loop
+from ebpfprof.capture.session.loop import Loop
 run = Loop.run
 Loop.run = lambda self, d, announce, r: run(self, d, lambda: (announce(), time.sleep(0.3)), r)
 """

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from ebpfprof.collectors.heap import allocators
-from ebpfprof.collectors.heap.binding import Binding
+from ebpfprof.capture.collectors.heap import allocators
+from ebpfprof.capture.collectors.heap.binding import Binding
 from ebpfprof.worker.jobs.sites import Exit, Function, Site, Sites
 from tests import needs, profiling
 from tests.conftest import PROGRAMS

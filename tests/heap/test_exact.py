@@ -27,7 +27,7 @@ def test_every_function_equals_the_ledger_with_eight_threads(build, tmp_path, al
 
 ONLY_EMULATED = """
 import pathlib
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 choose, closed, hits = Heap.choose, Heap.window_closed, []
 def emulated(self, image, found):
     probes = choose(self, image, found)
@@ -185,7 +185,7 @@ def test_a_stopped_profiler_loses_stacks_but_no_free(build, tmp_path):
 
 
 LOST_BY_OTHERS = """
-from ebpfprof.collectors.heap.collector import HeapCollector as Heap
+from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 loaded, closed = Heap.loaded, Heap.window_closed
 Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["lost_frees"].fill(7))
 Heap.window_closed = lambda self, w: (closed(self, w), self._processes["lost_frees"].fill(9))
@@ -199,7 +199,7 @@ def test_frees_that_an_earlier_process_lost_are_not_inherited(build, tmp_path):
 
 
 SMALL_MAPS = """
-from ebpfprof.collectors.heap import collector
+from ebpfprof.capture.collectors.heap import collector
 collector._EXACT_ENTRIES.update(heap_blocks=1000, heap_tallies_0=2048, heap_tallies_1=2048)
 """
 

@@ -19,8 +19,8 @@ def test_a_target_that_never_earns_a_window(build, tmp_path):
 
 
 STALLED = """
-from ebpfprof.collectors.heap.collector import HeapCollector
-from ebpfprof.session.startup import Startup
+from ebpfprof.capture.collectors.heap.collector import HeapCollector
+from ebpfprof.capture.session.startup import Startup
 Startup.may_sample = True
 """
 STALLS = {

@@ -12,12 +12,12 @@ from ebpfprof.analysis.heap.rules import (
     steady_growth,
 )
 from ebpfprof.analysis.heap.sites import _method, sites_of
-from ebpfprof.collectors.heap import exposure
-from ebpfprof.collectors.heap.fingerprints import Inspection
-from ebpfprof.collectors.heap.sums import Sums
-from ebpfprof.collectors.heap.watch import WATCHED, Watch
-from ebpfprof.heap_facts import Survivors
+from ebpfprof.capture.collectors.heap import exposure
+from ebpfprof.capture.collectors.heap.fingerprints import Inspection
+from ebpfprof.capture.collectors.heap.sums import Sums
+from ebpfprof.capture.collectors.heap.watch import WATCHED, Watch
 from ebpfprof.recording import query
+from ebpfprof.recording.heap_facts import Survivors
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from tests import synthetic

@@ -9,7 +9,7 @@ from tests.heap import programs
 from tests.heap.programs import built, measured, profiled
 
 BROKEN = """
-from ebpfprof.collectors.heap.account import Account
+from ebpfprof.capture.collectors.heap.account import Account
 Account.add_tallies = None
 """
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from ebpfprof.analysis.heap.accuracy import factors
-from ebpfprof.collectors.heap import cpu_clock
-from ebpfprof.collectors.heap.account import Account
-from ebpfprof.collectors.heap.tallies import TALLY
-from ebpfprof.probes.probe import Gap, Window
-from ebpfprof.units import SECOND
+from ebpfprof.capture.collectors.heap import cpu_clock
+from ebpfprof.capture.collectors.heap.account import Account
+from ebpfprof.capture.collectors.heap.tallies import TALLY
+from ebpfprof.capture.probes.probe import Gap, Window
+from ebpfprof.common.units import SECOND
 
 NOBODY = np.zeros(0, [("tid", np.uint32), ("last", np.uint64, 3)])
 
@@ -65,7 +65,7 @@ def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
         second += 1
         clock.read()
     account, dated = Account(context, None, clock), {}
-    context.journal.thread_id.return_value = 1
+    context.sink.thread_id.return_value = 1
     account._emit = lambda _, sums, now: dated.update({now // SECOND: sums.values[:, 1].sum()})
     account.start = 100 * SECOND
     rows = np.zeros(1, TALLY)

@@ -5,7 +5,8 @@ import math
 
 import pytest
 
-from ebpfprof import heap_facts, report
+from ebpfprof.output import report
+from ebpfprof.recording import heap_facts
 from ebpfprof.recording.model import Fact
 from ebpfprof.recording.reader import Recording
 from tests import synthetic

@@ -38,8 +38,8 @@ def test_it_carries_the_bpf_objects_and_the_dashboard(package):
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
-    objects = {path.stem for path in package.glob("kernel/objects/*.o")}
-    assert objects == {path.stem for path in needs.REPOSITORY.glob("bpf/*.bpf.c")}
+    objects = {path.stem for path in package.glob("capture/kernel/objects/*.o")}
+    assert objects == {path.stem for path in needs.REPOSITORY.glob("bpf/probes/*.bpf.c")}
     assert files(package / "web") == files(needs.REPOSITORY / "web")
 
 

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from ebpfprof.errors import UserError
-from ebpfprof.kernel import host
-from ebpfprof.kernel.release import hardens_usercopy, upstream_version
+from ebpfprof.capture.kernel import host
+from ebpfprof.capture.kernel.release import hardens_usercopy, upstream_version
+from ebpfprof.common.errors import UserError
 from tests import descriptors, needs
 from tests.kernel import unfit
 
 REQUIRE = """
-from ebpfprof.errors import UserError
-from ebpfprof.kernel.host import require_fit_host
+from ebpfprof.common.errors import UserError
+from ebpfprof.capture.kernel.host import require_fit_host
 try:
     require_fit_host()
 except UserError as error:

@@ -3,9 +3,9 @@
 import os
 from contextlib import closing
 
-from ebpfprof.kernel import kernel_types
-from ebpfprof.kernel.bpf import OBJECTS, Bpf
-from ebpfprof.process import procfs
+from ebpfprof.capture.kernel import kernel_types
+from ebpfprof.capture.kernel.bpf import OBJECTS, Bpf
+from ebpfprof.capture.process import procfs
 from tests import needs
 
 

@@ -9,17 +9,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from ebpfprof.budget import Budget
-from ebpfprof.collectors.forks import ProbedForks, forks_too_often
-from ebpfprof.collectors.settings import Settings
-from ebpfprof.kernel import sideband
-from ebpfprof.kernel.prices import PROBED_FORK_NS
-from ebpfprof.kernel.sideband import Exited, Forked, Named, Sideband
-from ebpfprof.process.binaries import Binaries
-from ebpfprof.process.dormant import GROWN_NS
-from ebpfprof.process.images import Images
-from ebpfprof.session.record import load_bpf
-from ebpfprof.units import MILLISECOND, SECOND
+from ebpfprof.capture.budget import Budget
+from ebpfprof.capture.collectors.forks import ProbedForks, forks_too_often
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel import sideband
+from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
+from ebpfprof.capture.kernel.sideband import Exited, Forked, Named, Sideband
+from ebpfprof.capture.process.binaries import Binaries
+from ebpfprof.capture.process.dormant import GROWN_NS
+from ebpfprof.capture.process.images import Images
+from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.common.units import MILLISECOND, SECOND
 from tests import needs, profiling
 from tests.heap.programs import patched
 from tests.probes.running import PIPES
@@ -84,7 +84,7 @@ def test_what_two_events_tell_is_heard_once():
 @pytest.mark.parametrize(("naps", "many"), [(0, 10**9), (20_000, 10**9), (0, 1)])
 def test_events_leave_the_threads_only_where_switches_are_many(build, tmp_path, naps, many):
     """The target's own, or the host's. Either way, what it does next is followed."""
-    code = f"from ebpfprof.session import tracking; tracking._MANY_HOST_SWITCHES = {many}"
+    code = f"from ebpfprof.capture.session import tracking; tracking._MANY_HOST_SWITCHES = {many}"
     env, stay = patched(tmp_path, code), not naps and many > 1
     with napping(build("nested.c"), 0.5) as target:
         target.stdout.readline()

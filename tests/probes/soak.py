@@ -16,19 +16,19 @@ import sys
 import tempfile
 import time
 
-from ebpfprof.budget import Budget
-from ebpfprof.collectors.collector import Context
-from ebpfprof.collectors.settings import Settings
-from ebpfprof.kernel.features import has_uprobe_multi
-from ebpfprof.kernel.tracefs import Tracefs
-from ebpfprof.probes import arming
-from ebpfprof.probes.probe import HitCosts
-from ebpfprof.probes.trial import Trial
-from ebpfprof.runtimes.detection import Runtimes
-from ebpfprof.runtimes.runtime import Host
-from ebpfprof.session.record import load_bpf
-from ebpfprof.stacks.journal import Journal
-from ebpfprof.stacks.unwinder import Unwinder
+from ebpfprof.capture.budget import Budget
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel.features import has_uprobe_multi
+from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.probes import arming
+from ebpfprof.capture.probes.calibration import Trial
+from ebpfprof.capture.probes.probe import HitCosts
+from ebpfprof.capture.runtimes.detection import Runtimes
+from ebpfprof.capture.runtimes.runtime import Host
+from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.capture.sink import RecordSink
+from ebpfprof.capture.stacks.unwinder import Unwinder
 from ebpfprof.worker.job import Job
 from tests.probes import tally
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty
@@ -58,12 +58,12 @@ class InlineWorker:
 
 
 def profile(pid, worker, budget, seconds, windows_seen):
-    settings, journal = Settings(max_overhead=budget), Journal(lambda record: None)
+    settings, sink = Settings(max_overhead=budget), RecordSink(lambda record: None)
     with contextlib.ExitStack() as cleanup:
         bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings)))
-        unwinder = Unwinder(bpf.core, journal, worker)
+        unwinder = Unwinder(bpf.core, sink, worker)
         cleanup.callback(unwinder.detach)
-        parts = (bpf, unwinder, journal, worker)
+        parts = (bpf, unwinder, sink, worker)
         context = Context(
             settings, *parts, Budget(budget), Runtimes(Host(*parts)), arming.Arming(bpf)
         )
@@ -83,7 +83,7 @@ def profile(pid, worker, budget, seconds, windows_seen):
         turn()
         while not collector.prepared:
             turn()
-        journal.start = time.monotonic_ns() + 10**12  # Children are probed at once, too.
+        sink.start = time.monotonic_ns() + 10**12  # Children are probed at once, too.
         collector.start()
         os.kill(pid, signal.SIGCONT)
         while not any(window["hits"] for window in collector.windows):
@@ -107,7 +107,7 @@ def in_child(action):
 
 def warm(worker, pid):
     """Fills the worker's memory in this process, without loading any BPF."""
-    from ebpfprof.process import procfs
+    from ebpfprof.capture.process import procfs
     from ebpfprof.worker.jobs.tables import BuildTable, Describe
 
     for path in {mapped.path for mapped in procfs.executable_mappings(pid, pid, 0)}:

@@ -8,10 +8,10 @@ import os
 import time
 from pathlib import Path
 
+from ebpfprof.capture.collectors import registry
+from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.probes.probe import Pacing, Probe, Stay
 from ebpfprof.cli import main
-from ebpfprof.collectors import registry
-from ebpfprof.collectors.probing import ProbeCollector
-from ebpfprof.probes.probe import Pacing, Probe, Stay
 from ebpfprof.worker.jobs.sites import FindSites
 
 PLAN = json.loads(os.environ.get("TALLY", "{}"))

@@ -5,7 +5,7 @@ from operator import itemgetter
 
 import pytest
 
-from ebpfprof.kernel.tracefs import Tracefs
+from ebpfprof.capture.kernel.tracefs import Tracefs
 from tests import needs
 from tests.probes.running import NO_BUDGET, OPEN, tallying, target, tell
 from tests.probes.soak import changed_code, eventually_empty

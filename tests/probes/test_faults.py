@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from ebpfprof.kernel import perf
-from ebpfprof.process import procfs
+from ebpfprof.capture.kernel import perf
+from ebpfprof.capture.process import procfs
 from tests.probes.running import PIPES, tell
 from tests.profiling import attached, run, started, under
 from tests.system.host import Cgroup

@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from ebpfprof.allocators.declaration import read_declaration
-from ebpfprof.errors import UserError
+from ebpfprof.common.allocators.declaration import read_declaration
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording.model import Fact, Process
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import pools as pool_metrics

@@ -3,9 +3,9 @@
 import random
 from collections import Counter
 
-from ebpfprof.recording.model import PROFILES, Ending, ModuleKind, Unmeasured
+from ebpfprof.common.symbols import Symbol
+from ebpfprof.recording.model import PROFILES, ModuleKind, Unmeasured, UnwindStatus
 from ebpfprof.recording.selection import Selection
-from ebpfprof.symbols import Symbol
 from tests.synthetic import SECOND, Frame, Sample
 
 FRAMES = [
@@ -29,7 +29,7 @@ def random_samples(seed, count=300, seconds=5, profile="cpu"):
         base = rng.choice(stacks)
         stacks.append(base[: rng.randint(0, len(base))] + rng.choices(FRAMES, k=rng.randint(0, 12)))
         stack = rng.choice(list(Unmeasured)) if rng.random() < 0.05 else rng.choice(stacks)
-        ending = rng.choice(list(Ending)) if rng.random() < 0.2 else Ending.COMPLETE
+        ending = rng.choice(list(UnwindStatus)) if rng.random() < 0.2 else UnwindStatus.COMPLETE
         milliseconds = seconds * 1000 * index // count
         if rng.random() < 0.1:
             milliseconds = rng.randint(0, milliseconds)
@@ -71,7 +71,7 @@ def texts(sample, lines=False, interpreter_frames=False, **_):
     """The process and the frames of a sample, as the folded format spells them."""
     if isinstance(sample.stack, Unmeasured):
         return [sample.process, f"[{sample.stack.name.lower()}]"]
-    found = [sample.process] + ["[truncated]"] * (sample.ending != Ending.COMPLETE)
+    found = [sample.process] + ["[truncated]"] * (sample.ending != UnwindStatus.COMPLETE)
     managed = any(frame.kind == "managed" and frame.function for frame in sample.stack)
     for frame in sample.stack:
         if frame.kind == "interpreter" and managed and not interpreter_frames:

@@ -11,8 +11,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ebpfprof import report
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.output import report
 from ebpfprof.recording import blocks, query
 from ebpfprof.recording.interning import KeyTable
 from ebpfprof.recording.model import Events, Progress, Stacks
@@ -35,7 +35,7 @@ os.kill(os.getpid(), 9)
 
 FILLS_THE_DISK = """
 import pathlib, sys
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.writer import Writer
 from tests import synthetic

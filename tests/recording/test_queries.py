@@ -4,11 +4,11 @@ from contextlib import closing
 
 import pytest
 
+from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording import query
-from ebpfprof.recording.model import Armed, Ending, Fact, Names, Readings, Unmeasured
+from ebpfprof.recording.model import Armed, Fact, Names, Readings, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.symbols import NameSource, Symbol
 from tests import synthetic
 from tests.recording import oracle
 from tests.synthetic import SECOND, Frame, Sample
@@ -114,7 +114,7 @@ def test_health(tmp_path):
     samples = [
         *[Sample("main;work", 10)] * 5,
         Sample(["main", Frame(None, "stripped")], 30),
-        *[Sample("work", 10, ending=Ending.NO_UNWIND_INFO)] * 2,
+        *[Sample("work", 10, ending=UnwindStatus.NO_UNWIND_INFO)] * 2,
         Sample(Unmeasured.LOST, 70),
     ]
     lost = [Readings(SECOND // 2, 0, {"lost.cpu": 3}), Readings(SECOND, 0, {"lost.cpu": 7})]

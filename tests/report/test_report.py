@@ -3,14 +3,15 @@ import json
 
 import pytest
 
-from ebpfprof import report, text
-from ebpfprof.recording.model import Ending, Fact, ModuleKind, Readings, Unmeasured
+from ebpfprof.common import text
+from ebpfprof.common.symbols import NameSource
+from ebpfprof.output import report
+from ebpfprof.output.report import layout
+from ebpfprof.output.report.section import Finding, Section, Severity
+from ebpfprof.output.report.sections import SECTIONS
+from ebpfprof.output.report.table import Column, Table
+from ebpfprof.recording.model import Fact, ModuleKind, Readings, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
-from ebpfprof.report import layout
-from ebpfprof.report.section import Finding, Section, Severity
-from ebpfprof.report.sections import SECTIONS
-from ebpfprof.report.table import Column, Table
-from ebpfprof.symbols import NameSource
 from tests import synthetic
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample, ebpfprof
 
@@ -22,7 +23,7 @@ def proxy(tmp_path):
         *[Sample(["main", "stream", send, "sys_sendto_[k]", "tcp_sendmsg_[k]"])] * 104,
         *[Sample(["main", "stream", unnamed], tid=101, thread="worker")] * 60,
         *[Sample("main;walk;walk;walk")] * 30,
-        *[Sample("walk", ending=Ending.NO_UNWIND_INFO)] * 2,
+        *[Sample("walk", ending=UnwindStatus.NO_UNWIND_INFO)] * 2,
         Sample(Unmeasured.LOST, 40_000_000),
     ]
     extra = [
@@ -167,7 +168,7 @@ def test_a_new_section_reaches_every_output(proxy, monkeypatch):
         def thread_columns(self):
             return [(Column("naps", "NAPS", "count"), {1: 7})]
 
-    monkeypatch.setattr("ebpfprof.report.whole.SECTIONS", [*SECTIONS, Naps])
+    monkeypatch.setattr("ebpfprof.output.report.whole.SECTIONS", [*SECTIONS, Naps])
     assert "\nNAPS   one nap\n" in ebpfprof("report", proxy)[1]
     document = json.loads(ebpfprof("report", proxy, "--json", "--table", "threads")[1])
     assert (document["gc"], document["findings"][0]["text"]) == (["replaced"], "It naps.")

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from ebpfprof.binary.names.bytecode_lines import FORMATS
 from ebpfprof.runtimes.cpython.offsets import DESCRIBED, OFFSETS
+from ebpfprof.worker.symbolize.bytecode_lines import FORMATS
 from tests import profiling
 from tests.runtimes import scenes
 from tests.runtimes.interpreters import PYTHONS, python, stripped_python

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebpfprof.worker.jobs.cpython import LocatePythonLoop
+from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop
 from tests.worker.naming import nm, opened, run
 
 LOOP = "_PyEval_EvalFrameDefault"

@@ -9,12 +9,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ebpfprof.binary.elf import BadBinary, ElfFile
-from ebpfprof.binary.go.functions import GoFunctions
-from ebpfprof.binary.go.module import find_module, is_go
-from ebpfprof.binary.names.sources import Sources
-from ebpfprof.binary.unwind import go as go_rows
-from ebpfprof.binary.unwind.table import UNSUPPORTED, TableBuilder
+from ebpfprof.runtimes.go import unwind as go_rows
+from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
+from ebpfprof.runtimes.go.pclntab.module import find_module, is_go
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
+from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.unwind.table import UNSUPPORTED, TableBuilder
 from tests import needs, profiling
 from tests.runtimes.go_programs import STRIPPED, build_go
 from tests.worker import naming

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ebpfprof.stacks.interpreted import interleave
+from ebpfprof.capture.stacks.interpreted import interleave
 
 MARKS = {"@": 0xC << 60 | 0x7FFF_0000_1000, "|": 0xD << 60}
 

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from ebpfprof.process import procfs
-from ebpfprof.runtimes.node import Node
-from ebpfprof.runtimes.registry import with_runtime_flags
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.runtimes.registry import with_runtime_flags
+from ebpfprof.runtimes.node.runtime import Node
 from tests import needs, profiling
 from tests.bookshop import wait_for_cpu
 from tests.conftest import PROGRAMS

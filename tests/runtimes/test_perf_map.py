@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ebpfprof.binary.elf import BadBinary
-from ebpfprof.binary.names import perf_map
-from ebpfprof.process.images import Image
-from ebpfprof.process.perf_map_file import PerfMapFile, Untrusted
-from ebpfprof.runtimes.registry import runtime_classes
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.perf_map_file import PerfMapFile, Untrusted
+from ebpfprof.capture.runtimes.registry import runtime_classes
+from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.jobs.perf_map import NameJitAddresses, tidied
+from ebpfprof.worker.symbolize import perf_map
 from tests import needs, profiling
 from tests.worker.naming import opened
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ebpfprof.process import procfs
+from ebpfprof.capture.process import procfs
 from tests import needs, profiling
 from tests.runtimes.interpreters import PY_SPY
 

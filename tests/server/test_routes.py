@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ebpfprof.dashboard.documents import stacks
+from ebpfprof.output.dashboard.documents import stacks
 from ebpfprof.recording import model
 from ebpfprof.recording.writer import Writer
 from ebpfprof.server.routes import pprof

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from ebpfprof.cli.web_flags import web_flags
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.server import settings
 from ebpfprof.server.settings import WebSettings, bind
 

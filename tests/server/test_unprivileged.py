@@ -4,9 +4,9 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from ebpfprof import formats
-from ebpfprof.dashboard import documents
-from ebpfprof.dashboard.discovery import modules_of
+from ebpfprof.output import formats
+from ebpfprof.output.dashboard import documents
+from ebpfprof.output.dashboard.discovery import modules_of
 from tests import needs
 from tests.server import shop
 from tests.server.client import STRANGER, ask

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from ebpfprof.process import procfs
-from ebpfprof.process.images import Image
-from ebpfprof.process.memory import open_memory
-from ebpfprof.process.space import Mapping
-from ebpfprof.units import SECOND
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.memory import open_memory
+from ebpfprof.capture.process.space import Mapping
+from ebpfprof.common.units import SECOND
 from tests import profiling
 
 

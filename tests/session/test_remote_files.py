@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ebpfprof.remote.mounts import leads_to_remote
+from ebpfprof.capture.remote.mounts import leads_to_remote
 from tests import fuse, needs, profiling
 from tests.worker.naming import run
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ebpfprof.process.wrappers import Launch
+from ebpfprof.capture.process.wrappers import Launch
 
 SCRIPT = """#!/bin/sh -e
 # It doesn't build anything.

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from ebpfprof.binary import rules
-from ebpfprof.collectors.settings import Settings
-from ebpfprof.recording.model import PROFILES, Ending
-from ebpfprof.session.record import load_bpf
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.common import unwind_rules as rules
+from ebpfprof.recording.model import PROFILES, UnwindStatus
 from tests import needs
 
 
@@ -21,7 +21,7 @@ def types():
 @pytest.mark.parametrize(
     ("name", "prefix", "ours"),
     [
-        ("ending", "ENDING_", Ending),
+        ("unwind_status", "UNWIND_", UnwindStatus),
         ("rule_kind", "RULE_", rules.Kind),
         ("saved", "SAVED_", rules.Saved),
     ],

@@ -3,11 +3,11 @@
 import subprocess
 import time
 
-from ebpfprof.kernel.sideband import Sideband
-from ebpfprof.process.binaries import Binaries
-from ebpfprof.process.images import Images
-from ebpfprof.process.space import AddressSpace, Mapping
-from ebpfprof.units import SECOND
+from ebpfprof.capture.kernel.sideband import Sideband
+from ebpfprof.capture.process.binaries import Binaries
+from ebpfprof.capture.process.images import Images
+from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.common.units import SECOND
 from tests import needs, profiling
 
 

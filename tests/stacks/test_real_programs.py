@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ebpfprof.process import procfs
+from ebpfprof.capture.process import procfs
 from tests import needs, profiling
 from tests.ports import free_port, wait_until_listening
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ebpfprof.process.cgroups import Cgroups
+from ebpfprof.capture.process.cgroups import Cgroups
 from tests import needs, profiling
 
 MEMORY = "ebpfprof_profiler_memory_bytes"

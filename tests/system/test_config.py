@@ -1,9 +1,9 @@
 import click
 import pytest
 
+from ebpfprof.capture.collectors.rules import ruling
 from ebpfprof.cli import system
-from ebpfprof.collectors.rules import ruling
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
 from ebpfprof.recording.retention import Retention
 from tests import needs
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.process import cgroups
-from ebpfprof.process.cgroups import labels_of
-from ebpfprof.remote.mounts import Mount
+from ebpfprof.capture.process import cgroups
+from ebpfprof.capture.process.cgroups import labels_of
+from ebpfprof.capture.remote.mounts import Mount
 from tests import needs, profiling
 from tests.system.host import CONTAINER, daemon, metrics, proc, wait_for
 from tests.vm import guest

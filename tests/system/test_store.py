@@ -13,14 +13,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.symbols import Symbol
 from ebpfprof.recording import model, query, store
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.store import Store
-from ebpfprof.symbols import Symbol
 from tests import needs, synthetic
 from tests.formats.pprof_reading import parse_pprof
 from tests.server.client import ask, serving

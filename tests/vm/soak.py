@@ -24,10 +24,10 @@ import time
 from pathlib import Path
 
 import ebpfprof
-from ebpfprof import report
+from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.probes.arming import Arming
 from ebpfprof.cli.main import exit_status
-from ebpfprof.kernel.tracefs import Tracefs
-from ebpfprof.probes.arming import Arming
+from ebpfprof.output import report
 from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.jobs.sites import FindSites
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from ebpfprof.kernel import libbpf
+from ebpfprof.capture.kernel import libbpf
 
 
 def bpf_objects():

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from ebpfprof.dashboard.assets import read_assets
-from ebpfprof.dashboard.bundle import joined_script
-from ebpfprof.recording.model import Ending, ModuleKind, Unmeasured
+from ebpfprof.output.dashboard.assets import read_assets
+from ebpfprof.output.dashboard.bundle import joined_script
+from ebpfprof.recording.model import ModuleKind, Unmeasured, UnwindStatus
 from tests import synthetic
 from tests.analysis.test_diff import HANDLERS, RECURSIVE, SERVICE, moved, record, scaled
 from tests.server.client import ask, serving
@@ -53,7 +53,7 @@ def scene_samples(second, costs, chance):
         ]
         for _ in range(chance.poisson(cost * 30)):
             at = {"time": second + chance.random(), "tid": 100 + int(chance.integers(2))}
-            ending = Ending.TOO_DEEP if chance.random() < 0.03 else Ending.COMPLETE
+            ending = UnwindStatus.TOO_DEEP if chance.random() < 0.03 else UnwindStatus.COMPLETE
             yield Sample(frames, int(chance.integers(9000, 11000)), ending=ending, **at)
             if chance.random() < 0.2:
                 size = int(chance.integers(-50, 100))

@@ -7,7 +7,7 @@ import sys
 
 from playwright.sync_api import expect
 
-from ebpfprof import heap_facts
+from ebpfprof.recording import heap_facts
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.model import Armed, Fact, ModuleKind, Process, Readings
 from tests import needs, profiling, synthetic

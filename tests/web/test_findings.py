@@ -13,7 +13,8 @@ import pytest
 from playwright.sync_api import expect
 
 import ebpfprof
-from ebpfprof import heap_facts, report
+from ebpfprof.output import report
+from ebpfprof.recording import heap_facts
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ebpfprof.binary.elf import ElfFile
-from ebpfprof.worker.jobs.names import NameAddresses
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.jobs.symbolize import NameAddresses
 from tests import needs
 
 

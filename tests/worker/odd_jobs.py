@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import ClassVar
 
-from ebpfprof.arrays import U64
+from ebpfprof.common.arrays import U64
 from ebpfprof.worker.job import Job
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.files import open_regular
+from ebpfprof.common.files import open_regular
 from ebpfprof.worker.debug_files import open_debug_files
 
 BUILD_ID = "ab" + "cd" * 19

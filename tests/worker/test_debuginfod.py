@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ebpfprof.symbols import NameSource
+from ebpfprof.common.symbols import NameSource
 from ebpfprof.worker.client import Worker
 from tests import needs
 from tests.ports import free_port

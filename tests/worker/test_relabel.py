@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import pytest
 
-from ebpfprof import relabel
-from ebpfprof.binary.elf import ElfFile
+from ebpfprof.output import relabel
 from ebpfprof.recording import model, query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
+from ebpfprof.worker.elf.file import ElfFile
 from tests.worker.naming import names, nm, opened, run, split
 
 

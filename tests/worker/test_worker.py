@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ebpfprof import privileges
+from ebpfprof.common import privileges
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
 from tests import descriptors, needs
@@ -81,7 +81,9 @@ def test_it_is_nobody_without_capabilities(monkeypatch):
 
 def test_root_can_stay_root_without_capabilities():
     needs.root()
-    code = "from ebpfprof.privileges import *; become(None); os.system('cat /proc/self/status')"
+    code = (
+        "from ebpfprof.common.privileges import *; become(None); os.system('cat /proc/self/status')"
+    )
     status = dict(line.split(":", 1) for line in python(code).stdout.splitlines())
     assert status["Uid"].split() == ["0"] * 4
     assert {int(status[name], 16) for name in CAPABILITY_SETS} == {0}
@@ -210,7 +212,7 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
     code = """if True:
         import os, sys, numpy
         from ebpfprof.worker.client import Worker
-        from ebpfprof.worker.jobs.names import NameAddresses, NameKernelAddresses
+        from ebpfprof.worker.jobs.symbolize import NameAddresses, NameKernelAddresses
         jobs, address, *paths = sys.argv[1:]
         sys.path.append(os.path.dirname(jobs))
         from odd_jobs import Status

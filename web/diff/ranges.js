@@ -1,4 +1,4 @@
-// Answers /api/diff for two ranges of an HTML export, as ebpfprof/dashboard/comparison.py would.
+// Answers /api/diff for two ranges of an HTML export, as ebpfprof/output/dashboard/comparison.py would.
 
 import { recordedIn } from "../gaps.js";
 import { Tree } from "../tree.js";
@@ -39,7 +39,7 @@ function summedRows({ level, millisecond, stack, weight, samples }, { from, to, 
   });
 }
 
-/** @type {(verdict: Verdict) => string[]} `remarks` of ebpfprof/report/comparison.py. */
+/** @type {(verdict: Verdict) => string[]} `remarks` of ebpfprof/output/report/comparison.py. */
 function remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
   const size = Math.abs(rest_change ?? 0);
   const digits = size < 0.0995 ? (100 * size).toFixed(1) : count(100 * size);

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ebpfprof import text
-from ebpfprof.heap_facts import Margin, Summary
+from ebpfprof.common import text
+from ebpfprof.recording.heap_facts import Margin, Summary
 
 _STANDARD_ERRORS = 2.5
 _SIGMAS = 3

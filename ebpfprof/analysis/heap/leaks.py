@@ -7,16 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof import text
 from ebpfprof.analysis.heap import rules
 from ebpfprof.analysis.heap.accuracy import factors, is_windowed
 from ebpfprof.analysis.heap.rules import Growth, Judgement, Levels, Verdict
 from ebpfprof.analysis.heap.sites import Site
 from ebpfprof.analysis.heap.usage import Heap, Place, Usage
-from ebpfprof.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Details, Summary, Survivors
+from ebpfprof.common import text
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording.heap_facts import (
+    HORIZON_NS,
+    SETTLING_SLICES,
+    SLICES,
+    Details,
+    Summary,
+    Survivors,
+)
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import Process
-from ebpfprof.units import SECOND
 
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
 _SURVIVORS_LUCK = 3

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof import text
-from ebpfprof.heap_facts import SETTLING_SLICES, SLICES, Survivors
-from ebpfprof.units import SECOND
+from ebpfprof.common import text
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording.heap_facts import SETTLING_SLICES, SLICES, Survivors
 
 SHORTEST_NS = 9 * SECOND
 """Less says nothing about a leak."""

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from ebpfprof import heap_facts, text
 from ebpfprof.analysis.heap.accuracy import (
     Accuracy,
     Allocated,
@@ -19,8 +18,9 @@ from ebpfprof.analysis.heap.accuracy import (
 )
 from ebpfprof.analysis.heap.sites import Site, sites_of
 from ebpfprof.analysis.overhead import overhead
-from ebpfprof.heap_facts import Details, Summary
-from ebpfprof.recording import query
+from ebpfprof.common import text
+from ebpfprof.recording import heap_facts, query
+from ebpfprof.recording.heap_facts import Details, Summary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording

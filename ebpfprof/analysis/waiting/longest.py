@@ -6,10 +6,10 @@ from typing import NamedTuple
 import msgspec
 
 from ebpfprof.analysis.waiting.places import Place, places
+from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.waits import WAITS, Waits
-from ebpfprof.units import MILLISECOND
 
 
 class Longest(NamedTuple):

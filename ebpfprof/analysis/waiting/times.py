@@ -10,11 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ebpfprof import heap_facts
 from ebpfprof.analysis.switching import Switching
 from ebpfprof.analysis.waiting.longest import waits_of
-from ebpfprof.arrays import Bools
-from ebpfprof.recording import query
+from ebpfprof.common.arrays import Bools
+from ebpfprof.recording import heap_facts, query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording

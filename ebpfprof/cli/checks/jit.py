@@ -1,10 +1,10 @@
 """The flags that JIT runtimes need before their frames have names."""
 
-from ebpfprof.kernel.host import Check
+from ebpfprof.capture.kernel.host import Check
 
 
 def flags_needed() -> str:
-    from ebpfprof.runtimes.registry import runtime_classes
+    from ebpfprof.capture.runtimes.registry import runtime_classes
 
     needs = [f"{kind.title} with {kind.needs}" for kind in runtime_classes().values() if kind.needs]
     return "\n".join(["`run` sets these. To attach, start", *needs])

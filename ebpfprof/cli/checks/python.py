@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 
-from ebpfprof.errors import UserError
-from ebpfprof.kernel.host import Check
+from ebpfprof.capture.kernel.host import Check
+from ebpfprof.common.errors import UserError
 
 _NEEDED = ((os, "pidfd_open"), (os, "memfd_create"), (signal, "pidfd_send_signal"))
 

@@ -2,13 +2,13 @@
 
 from contextlib import closing
 
-from ebpfprof.errors import UserError
-from ebpfprof.kernel.host import Check
+from ebpfprof.capture.kernel.host import Check
+from ebpfprof.common.errors import UserError
 
 
 def check_programs() -> str:
-    from ebpfprof.collectors.settings import Settings
-    from ebpfprof.session.record import load_bpf
+    from ebpfprof.capture.collectors.settings import Settings
+    from ebpfprof.capture.session.record import load_bpf
 
     with closing(load_bpf(Settings())) as bpf:
         bpf.load("cpu")
@@ -16,7 +16,7 @@ def check_programs() -> str:
 
 
 def check_kernel_names() -> str:
-    from ebpfprof.worker.jobs.names import kernel_text_address
+    from ebpfprof.worker.jobs.symbolize import kernel_text_address
 
     try:
         with open("/proc/kallsyms", "rb") as symbols:

@@ -3,9 +3,9 @@
 import os
 from contextlib import closing
 
-from ebpfprof.errors import UserError
-from ebpfprof.kernel.features import has_uprobe_multi
-from ebpfprof.kernel.host import Check
+from ebpfprof.capture.kernel.features import has_uprobe_multi
+from ebpfprof.capture.kernel.host import Check
+from ebpfprof.common.errors import UserError
 
 # A required check loads the first two, and only tests use the third.
 _ELSEWHERE = {"core", "cpu", "tally"}
@@ -21,9 +21,9 @@ def check_uprobes() -> str:
 
 
 def check_other_programs() -> str:
-    from ebpfprof.collectors.settings import Settings
-    from ebpfprof.kernel.bpf import OBJECTS
-    from ebpfprof.session.record import load_bpf
+    from ebpfprof.capture.collectors.settings import Settings
+    from ebpfprof.capture.kernel.bpf import OBJECTS
+    from ebpfprof.capture.session.record import load_bpf
 
     names = sorted({path.name.partition(".")[0] for path in OBJECTS.glob("*.bpf.o")} - _ELSEWHERE)
     with closing(load_bpf(Settings())) as bpf:

@@ -1,4 +1,4 @@
-"""The members of `struct python` in bpf/python.h, by minor version.
+"""The members of `struct python` in bpf/runtimes/cpython.h, by minor version.
 
 tests/programs/python_offsets.c prints them from a version's headers.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ebpfprof.recording import query
-from ebpfprof.recording.model import Ending, ModuleKind
+from ebpfprof.recording.model import ModuleKind, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.families import counters, label_value
@@ -17,7 +17,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     yield CounterMetricFamily("ebpfprof_samples", "CPU samples recorded.", health.samples)
 
     # Each reason starts at 0, or rate() would miss its first occurrence.
-    zeroes = {ending.name.lower(): 0 for ending in Ending if ending != Ending.COMPLETE}
+    zeroes = {ending.name.lower(): 0 for ending in UnwindStatus if ending != UnwindStatus.COMPLETE}
     yield counters(
         "ebpfprof_truncated_samples",
         "CPU samples with an incomplete stack.",

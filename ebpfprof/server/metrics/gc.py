@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from ebpfprof.analysis.pauses import summaries
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND
 from ebpfprof.server.families import counters, gauges
 from ebpfprof.server.settings import WebSettings
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ebpfprof.analysis.pools import Pool, pools
+from ebpfprof.common.text import printable
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.settings import WebSettings
-from ebpfprof.text import printable
 
 _FAMILIES = [
     (CounterMetricFamily, "allocations", "allocs", "Objects seen to be taken from pools."),

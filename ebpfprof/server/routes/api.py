@@ -5,10 +5,10 @@ from functools import partial
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.dashboard import documents
-from ebpfprof.dashboard.discovery import modules_of
-from ebpfprof.dashboard.packing import Document, pack, to_json
-from ebpfprof.dashboard.parameters import selection_of
+from ebpfprof.output.dashboard import documents
+from ebpfprof.output.dashboard.discovery import modules_of
+from ebpfprof.output.dashboard.packing import Document, pack, to_json
+from ebpfprof.output.dashboard.parameters import selection_of
 from ebpfprof.server.site import Site
 
 PACKED = "application/octet-stream"

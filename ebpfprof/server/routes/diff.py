@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from flask import Blueprint, Response, request
 
 from ebpfprof.analysis.diff import Side
-from ebpfprof.dashboard.comparison import comparison
-from ebpfprof.dashboard.parameters import Parameters, nanoseconds, number, selection_of
+from ebpfprof.output.dashboard.comparison import comparison
+from ebpfprof.output.dashboard.parameters import Parameters, nanoseconds, number, selection_of
 from ebpfprof.server.routes.api import reply
 from ebpfprof.server.site import Site
 

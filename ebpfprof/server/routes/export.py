@@ -9,12 +9,12 @@ import re
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from ebpfprof import formats
 from ebpfprof.analysis.diff import compare
-from ebpfprof.dashboard.export import diff_snapshot, snapshot
-from ebpfprof.dashboard.parameters import is_ranged, selection_of
-from ebpfprof.formats import Format
-from ebpfprof.formats.html import page
+from ebpfprof.output import formats
+from ebpfprof.output.dashboard.export import diff_snapshot, snapshot
+from ebpfprof.output.dashboard.parameters import is_ranged, selection_of
+from ebpfprof.output.formats import Format
+from ebpfprof.output.formats.html import page
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.diff import sides

@@ -8,8 +8,8 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from werkzeug.exceptions import ServiceUnavailable
 
-from ebpfprof.dashboard.discovery import modules_of
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.server import metrics
 from ebpfprof.server.families import counters
 from ebpfprof.server.push import Pusher

@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from flask import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.dashboard.assets import MEDIA_TYPES, read_assets
-from ebpfprof.dashboard.bundle import joined_script
+from ebpfprof.output.dashboard.assets import MEDIA_TYPES, read_assets
+from ebpfprof.output.dashboard.bundle import joined_script
 from ebpfprof.server.site import Site
 
 

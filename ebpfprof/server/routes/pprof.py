@@ -8,12 +8,12 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound, ServiceUnavailable, TooManyRequests
 
 from ebpfprof.analysis.heap.usage import Heap
-from ebpfprof.dashboard.parameters import nanoseconds, selection_of
-from ebpfprof.errors import UserError
-from ebpfprof.formats.pprof import FORMAT, compress
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.units import SECOND
+from ebpfprof.output.dashboard.parameters import nanoseconds, selection_of
+from ebpfprof.output.formats.pprof import FORMAT, compress
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.schema import SECOND
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.export import download
 from ebpfprof.server.scrapes import Scrapes

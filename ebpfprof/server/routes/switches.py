@@ -4,10 +4,10 @@ import msgspec
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import Conflict, NotFound
 
-from ebpfprof.errors import UserError
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.switches import SwitchName
 from ebpfprof.recording.model import Switch
 from ebpfprof.server.site import Site
-from ebpfprof.switches import SwitchName
 
 
 class _Wish(msgspec.Struct, forbid_unknown_fields=True):

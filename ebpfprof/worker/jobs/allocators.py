@@ -7,8 +7,8 @@ from msgspec import field
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
-    from ebpfprof.binary.names.sources import Sources
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import Sources
 
 MALLOC, NEW = "malloc", "_Znwm"
 SERVES_ITSELF = "serves itself"
@@ -31,9 +31,9 @@ class FindAllocator(FindSites):
     """Those of `functions` that may only pass their calls on, to others of `results`."""
 
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.names.plt import Plt
-        from ebpfprof.binary.names.sources import unless_corrupt
-        from ebpfprof.binary.sites.forwarding import Forwarding
+        from ebpfprof.worker.sites.forwarding import Forwarding
+        from ebpfprof.worker.symbolize.plt import Plt
+        from ebpfprof.worker.symbolize.sources import unless_corrupt
 
         sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
         for name in self.imports:

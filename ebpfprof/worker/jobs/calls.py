@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from ebpfprof.arrays import U64
+from ebpfprof.common.arrays import U64
 from ebpfprof.worker.jobs.sites import FindSites, Function, Marker, Sites
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
-    from ebpfprof.binary.names.sources import Sources
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import Sources
 
 
 def ends_unseen(function: Function) -> bool:
@@ -25,11 +25,11 @@ class FindCallSites(FindSites):
     and those of any matching function through the PLT. Each has the callee's name."""
 
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.names.demangle import function_name
-        from ebpfprof.binary.names.extents import Extents
-        from ebpfprof.binary.names.plt import Plt
-        from ebpfprof.binary.names.sources import unless_corrupt
-        from ebpfprof.binary.sites.callers import DirectCalls
+        from ebpfprof.worker.sites.callers import DirectCalls
+        from ebpfprof.worker.symbolize.demangle import function_name
+        from ebpfprof.worker.symbolize.extents import Extents
+        from ebpfprof.worker.symbolize.plt import Plt
+        from ebpfprof.worker.symbolize.sources import unless_corrupt
 
         sites, plt = super().search(elf, sources), Plt(elf)
         names = {f.address: f.names[0] for f in sites.functions if ends_unseen(f)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ebpfprof.symbols import Symbol
+from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.job import Job
 
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -29,7 +29,7 @@ class NameCode(Job[list[list[Symbol]]]):
     """Each with positions in it: an instruction's index plus 1."""
 
     def run(self, files: Sequence[int]) -> list[list[Symbol]]:
-        from ebpfprof.binary.names.bytecode_lines import FORMATS
+        from ebpfprof.worker.symbolize.bytecode_lines import FORMATS
 
         symbols = []
         for code, positions in self.wanted:

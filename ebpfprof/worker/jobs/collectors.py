@@ -7,14 +7,14 @@ import msgspec
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
-    from ebpfprof.binary.names.sources import Sources
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import Sources
 
 
 class FindBoehm(FindSites):
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.sites import boehm
-        from ebpfprof.binary.sites.listing import Listing
+        from ebpfprof.runtimes.boehm import sites as boehm
+        from ebpfprof.worker.sites.listing import Listing
 
         listing = Listing(elf, sources)
         job = msgspec.structs.replace(self, addresses=boehm.collector_functions(listing))
@@ -25,8 +25,8 @@ class FindBoehm(FindSites):
 
 class FindRuby(FindSites):
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.sites import ruby
-        from ebpfprof.binary.sites.listing import Listing
+        from ebpfprof.runtimes.ruby import sites as ruby
+        from ebpfprof.worker.sites.listing import Listing
 
         listing = Listing(elf, sources)
         modular = listing.address("rb_gc_get_objspace")

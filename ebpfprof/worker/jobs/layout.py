@@ -7,8 +7,8 @@ from msgspec import field
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
-    from ebpfprof.binary.names.sources import Sources
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import Sources
 
 
 def checked(function: str) -> str:
@@ -21,7 +21,7 @@ class FindCheckedSites(FindSites):
     """Functions, each with offsets of fields that its code must use."""
 
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.sites.operands import operands
+        from ebpfprof.worker.sites.operands import operands
 
         sites = super().search(elf, sources)
         for name, offsets in self.offsets.items():

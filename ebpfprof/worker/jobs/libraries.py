@@ -27,8 +27,8 @@ class ListNeeds(Job[Needs]):
     urgent: ClassVar[bool] = True
 
     def run(self, files: Sequence[int]) -> Needs:
-        from ebpfprof.binary.elf import PT_INTERP, ElfFile
-        from ebpfprof.binary.elf_records import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_STRTAB
+        from ebpfprof.worker.elf.file import PT_INTERP, ElfFile
+        from ebpfprof.worker.elf.records import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_STRTAB
 
         elf = ElfFile(files[0])
         loader = elf.program_header(PT_INTERP)

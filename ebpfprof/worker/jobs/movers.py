@@ -37,11 +37,11 @@ class FindMover(Job[Signs]):
     read_code: bool = True
 
     def run(self, files: Sequence[int]) -> Signs:
-        from ebpfprof.binary.elf import ElfFile
-        from ebpfprof.binary.elf_records import DT_NEEDED
-        from ebpfprof.binary.movers import signs
-        from ebpfprof.binary.movers.x86_64 import memory_calls
-        from ebpfprof.binary.names.symbol_table import SymbolTable
+        from ebpfprof.arch.x86_64.memory_calls import memory_calls
+        from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.elf.records import DT_NEEDED
+        from ebpfprof.worker.movers import signs
+        from ebpfprof.worker.symbolize.symbol_table import SymbolTable
 
         elf = ElfFile(files[0])
         exported, dynamic = SymbolTable.dynamic(elf), DT_NEEDED in elf.dynamic

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ebpfprof.arrays import I64, U64
-from ebpfprof.symbols import Symbol
+from ebpfprof.common.arrays import I64, U64
+from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.names.perf_map import PerfMap
+    from ebpfprof.worker.symbolize.perf_map import PerfMap
 
 UNKNOWN_CODE = Symbol("[JIT code]", named=False)
 REUSED_CODE = Symbol("[reused JIT code]", named=False)
@@ -45,8 +45,8 @@ class NameJitAddresses(Job[JitNames]):
     rewrites: Rewrites
 
     def run(self, files: Sequence[int]) -> JitNames:
-        from ebpfprof.binary.names.demangle import limited
-        from ebpfprof.binary.names.perf_map import PerfMap
+        from ebpfprof.worker.symbolize.demangle import limited
+        from ebpfprof.worker.symbolize.perf_map import PerfMap
 
         entries = _maps.pop(self.key, None)
         if entries is None or os.fstat(files[0]).st_size < entries.size:

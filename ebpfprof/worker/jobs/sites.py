@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import field
 
-from ebpfprof.binary.sites.model import Argument, Exit, Function, Marker, Site, Sites
 from ebpfprof.worker.job import Job
+from ebpfprof.worker.sites.model import Argument, Exit, Function, Marker, Site, Sites
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
-    from ebpfprof.binary.names.sources import Sources
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import Sources
 
 __all__ = ["Argument", "Exit", "FindSites", "Function", "Marker", "Site", "Sites"]
 
@@ -43,16 +43,16 @@ class FindSites(Job[Sites]):
     """Likewise, but the exits come after the functions' last stores."""
 
     def run(self, files: Sequence[int]) -> Sites:
-        from ebpfprof.binary.elf import ElfFile
-        from ebpfprof.binary.names.sources import Sources
+        from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.symbolize.sources import Sources
 
         elf = ElfFile(files[0])
         return self.search(elf, Sources.of(elf, files[1:]))
 
     def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.binary.elf_records import DT_NEEDED, DT_SONAME
-        from ebpfprof.binary.sites.functions import FunctionFinder
-        from ebpfprof.binary.sites.markers import find_markers
+        from ebpfprof.worker.elf.records import DT_NEEDED, DT_SONAME
+        from ebpfprof.worker.sites.functions import FunctionFinder
+        from ebpfprof.worker.sites.markers import find_markers
 
         finder = FunctionFinder(elf, sources, self.early_exits)
         finder.want_results(self.results, self.stored_results)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
-from ebpfprof.arrays import U16, U32
+from ebpfprof.common.arrays import U16, U32
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
-    from ebpfprof.binary.elf import ElfFile
+    from ebpfprof.worker.elf.file import ElfFile
 
 
 class LoadSegment(msgspec.Struct, array_like=True):
@@ -38,7 +38,7 @@ class Describe(Job[Description]):
     urgent: ClassVar[bool] = True
 
     def run(self, files: Sequence[int]) -> Description:
-        from ebpfprof.binary.elf import ElfFile
+        from ebpfprof.worker.elf.file import ElfFile
 
         with ElfFile(files[0]) as elf:
             link, split = elf.debug_link or ("", 0), bool(elf.section_header(".debug_addr"))
@@ -61,9 +61,9 @@ class BuildTable(Job[Table]):
     seconds: ClassVar[float] = 30.0
 
     def run(self, files: Sequence[int]) -> Table:
-        from ebpfprof.binary.elf import ElfFile
-        from ebpfprof.binary.names.sources import Identity, matching
-        from ebpfprof.binary.unwind import unwind_table
+        from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.symbolize.sources import Identity, matching
+        from ebpfprof.worker.unwind import unwind_table
 
         with ElfFile(files[0]) as elf:
             table = unwind_table(elf, next(matching(Identity.of(elf), files[1:]), None))

@@ -1,0 +1,201 @@
+/* Page faults. Perf events on some threads, for some of the time, give the stacks. A census of the
+ * threads and a hook on their exit record as skipped whatever else the kernel has counted. */
+#include "include/fault_counts.h"
+#include "unwind/unwinder.h"
+
+#define PF_EXITING 4
+#define SECOND 1000000000ULL
+/* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
+#define PATIENCE (SECOND * 9 / 10)
+/* How long a thread is worth its events after a fault. */
+#define WATCH (system_wide ? 2 * SECOND : 60 * SECOND)
+#define WATCH_SWITCHES 4000
+/* A deferred walk is finished in Python. So many may come at once, and then they are spaced. */
+#define DEFERRAL_BURST 16
+
+struct candidate {
+    u32 tid;
+    u32 faults; /* since the last census */
+};
+MAP(fault_candidates, MAP_ARRAY, u32, struct candidate, 8192, MMAPABLE);
+
+/* The kernel runs no perf event program inside another. */
+MAP(fault_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
+
+struct bpf_iter__task {
+    void *meta;
+    struct task_struct *task;
+};
+
+/* Says whether any of the fuse was left. */
+VERIFIED_ONCE int burn_fuse(s64 cost)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    if (!control || control->fuse <= 0)
+        return false;
+    s64 left = __sync_fetch_and_add(&control->fuse, -cost);
+    if (left > 0 && left <= cost) {
+        control->blown_at = bpf_ktime_get_ns();
+        wake_collector();
+    }
+    return true;
+}
+
+/* Takes up to `most` of the faults before `count` that are not yet recorded. */
+INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
+{
+    u64 recorded = thread->recorded;
+    if (count <= recorded)
+        return 0;
+    u64 taken = count - recorded < most ? count - recorded : most;
+    bool ours =
+        __sync_val_compare_and_swap(&thread->recorded, recorded, recorded + taken) == recorded;
+    return ours ? taken : 0;
+}
+
+/* The faults that the stack of this one is to stand for; 0 if no stack is to be taken. */
+VERIFIED_ONCE u64 weigh_fault(struct target *target)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct task_struct *task = bpf_get_current_task_btf();
+    if (!target || !control || COUNTERS(task)->flags & PF_EXITING)
+        return 0;
+    u64 now = target->time;
+    struct thread_faults *thread = thread_account(task, control, control->period, now);
+    if (!thread)
+        return 0;
+    thread->seen = fault_count(task);
+    thread->seen_at = now;
+    bool would_defer = !target->layout || thread->deferred_with == target->layout + 1;
+    if (would_defer && control->deferrals_until > now + DEFERRAL_BURST * control->deferral_spacing)
+        return 0;
+    return take_faults(thread, thread->seen,
+                       now < control->first_until ? control->first_weight : control->weight);
+}
+
+VERIFIED_ONCE int pay_for_walk(struct walk *walk)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct thread_faults *thread =
+        bpf_task_storage_get(&thread_faults, bpf_get_current_task_btf(), NULL, 0);
+    if (!walk || !control || !thread)
+        return 0;
+    u64 now = bpf_ktime_get_ns();
+    thread->deferred_with = 0;
+    if (awaits_table(&walk->stack)) {
+        thread->deferred_with = walk->layout + 1;
+        u64 until = control->deferrals_until;
+        control->deferrals_until = (until > now ? until : now) + control->deferral_spacing;
+    }
+    return burn_fuse(now - walk->stack.time);
+}
+
+SEC("perf_event")
+int sample_fault(struct bpf_perf_event_data *sample)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct target target;
+    if (!control || !burn_fuse(control->fault_price) || !find_target(&target))
+        return 0;
+    u64 weight = weigh_fault(&target);
+    struct walk *walk = weight ? array_entry(&fault_walk, 0) : NULL;
+    if (!walk)
+        return 0;
+    emit_event(&target, PROFILE_PAGE_FAULTS, capture_stack(walk, &target, NULL), weight);
+    pay_for_walk(walk);
+    charge(&target, PROFILE_PAGE_FAULTS);
+    return 0;
+}
+
+/* The kernel switches a thread's events along with it, and that is most of what they cost. */
+SEC("perf_event")
+int count_switches(struct bpf_perf_event_data *sample)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    if (control)
+        burn_fuse(control->switch_price);
+    return 0;
+}
+
+SEC("raw_tp/sched_process_exit")
+int settle_faults(struct raw_arguments *arguments)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct target target;
+    if (!find_target(&target) || !control)
+        return 0;
+    __sync_fetch_and_add(&control->exits, 1);
+    struct task_struct *task = target.task;
+    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
+    u64 started = COUNTERS(task)->start_time, left = fault_count(task);
+    if (thread)
+        left = take_faults(thread, left, -1);
+    else if (started < control->since)
+        return 0;
+    if (target.time - COUNTERS(task->group_leader)->start_time < control->brief)
+        target.pid = target.tid = 0;
+    else if (started > control->opened_at)
+        burn_fuse(control->exit_price);
+    if (left)
+        emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, left);
+    return 0;
+}
+
+INLINE void propose(struct fault_control *control, u32 tid, u64 faults)
+{
+    struct candidate *candidate = array_entry(&fault_candidates, control->candidates);
+    if (candidate) {
+        *candidate = (struct candidate){tid, faults};
+        control->candidates++;
+    }
+}
+
+/* Records the faults that have waited in vain for a stack, and lists the threads that should have
+ * events. */
+SEC("iter/task")
+int take_census(struct bpf_iter__task *context)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    struct task_struct *task = context->task;
+    if (!task || !control || COUNTERS(task)->flags & PF_EXITING)
+        return 0;
+    struct target target = {.pid = process_id(task)};
+    u64 now = target.time = bpf_ktime_get_ns();
+    /* Any of them may turn out to be a target. */
+    if (system_wide && control->first_census && target.pid && task->mm)
+        thread_account(task, control, 0, now);
+    struct process *process = bpf_map_lookup_elem(&processes, &target.pid);
+    if (!process)
+        return 0;
+    target.tid = thread_id(task);
+    if (!process->born) {
+        propose(control, target.tid, 0);
+        return 0;
+    }
+    /* Only a sample tells that a thread is in the cgroup of a system-wide run, or is not idle. */
+    struct thread_faults *thread = system_wide ? bpf_task_storage_get(&thread_faults, task, NULL, 0)
+                                               : thread_account(task, control, 0, now);
+    if (!thread)
+        return 0;
+    u64 count = system_wide ? thread->seen : fault_count(task);
+    if (control->last_census || now - thread->marked_at > PATIENCE) {
+        u64 skipped = take_faults(thread, control->last_census ? count : thread->marked, -1);
+        if (skipped)
+            emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, skipped);
+        thread->marked = count;
+        thread->marked_at = now;
+    }
+
+    u64 faults = count - thread->counted, switches = COUNTERS(task)->nvcsw + COUNTERS(task)->nivcsw;
+    thread->counted = count;
+    if (faults || thread->spawned) {
+        thread->spawned = false;
+        thread->watch_until = now + WATCH;
+        thread->watch_until_switches = switches + WATCH_SWITCHES;
+    }
+    bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;
+    bool grown = now - COUNTERS(task->group_leader)->start_time > control->brief;
+    if (control->watch_all || (worth_it && grown))
+        propose(control, target.tid, faults);
+    return 0;
+}

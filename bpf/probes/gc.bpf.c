@@ -1,0 +1,26 @@
+/* Garbage collections and managed allocation. The gc and managed collectors each load a copy. */
+#include "runtimes/erlang.h"
+#include "runtimes/boehm.h"
+#include "probes/gc_events.h"
+
+SEC("uprobe")
+int on_gc_point(struct cpu_registers *registers)
+{
+    struct hit hit;
+    if (!begin_probe(&hit, registers))
+        return 0;
+    observe(&hit, registers);
+    end_probe(&hit, charged_profile);
+    return 0;
+}
+
+SEC("uprobe")
+int on_beam(struct cpu_registers *registers)
+{
+    struct hit hit;
+    if (!begin_probe(&hit, registers))
+        return 0;
+    observe_beam(&hit, registers);
+    end_probe(&hit, charged_profile);
+    return 0;
+}

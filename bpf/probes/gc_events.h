@@ -1,0 +1,333 @@
+/* The event model of every garbage collector: see ebpfprof/capture/runtimes/gc/events.py. */
+#pragma once
+
+#include "probes/gc_sampler.h"
+#include "probes/gc_values.h"
+
+#define CLASS_NAME_BYTES 96
+#define SHARED_SCOPE 0x100
+#define KEEP_TRIGGER 2
+#define THREAD_TRIGGER 3 /* plus the generation */
+#define PAUSE_WITH_OWN_STACK 1000000
+#define MOST_PAUSED_FOR_A_STACK 2000000
+#define LEVELS_GAP 1000000
+
+SETTING u64 class_module = 0;
+SETTING u32 charged_profile = PROFILE_GC_PAUSE;
+SETTING bool unbudgeted = false;
+
+struct gc_event {
+    u64 time;
+    u32 pid;
+    u32 tid;
+    u64 runtime;
+    u64 pause_start; /* absent unless a pause has ended at `time` */
+    u64 pause_generation;
+    u64 pause_stack;  /* 0 with a weight: it is left to the samples of allocation */
+    u64 pause_weight; /* that the stack stands for */
+    u64 pause_skipped;
+    u64 stack; /* 0 unless an allocation was sampled */
+    u64 bytes;
+    u64 objects;
+    u64 skipped_bytes;
+    u64 skipped_objects;
+    u64 started;
+    u64 collections;
+    u64 ended;
+    u64 reclaimed_bytes;
+    u64 reclaimed_objects;
+    u64 owner;
+    u64 extra;
+    u64 counted_bytes;
+    u64 heap_bytes;
+    u64 live_bytes;
+    u64 total_bytes;
+    u64 total_objects;
+    u64 own[5]; /* for a runtime that has a program of its own */
+};
+EXPORT(struct, gc_event);
+RING(gc_events, 2 << 20);
+
+struct pause {
+    u64 epoch; /* 0 if there is none */
+    u64 start;
+    u64 scope;
+    u64 generation;
+    u64 trigger; /* a stack, or 0 */
+    u64 trigger_kind;
+};
+MAP(shared_pauses, MAP_LRU_HASH, u32, struct pause, MAX_PROBED_PROCESSES, 0);
+
+struct class_name {
+    u64 words[CLASS_NAME_BYTES / 8];
+};
+MAP(class_names, MAP_HASH, u64, struct class_name, 16384, NO_PREALLOC);
+
+struct mutator {
+    struct evaluation evaluation;
+    struct gc_event event;
+    struct pause pause;
+    struct sampler pause_sampler;
+    struct sampler allocation_sampler;
+    u64 skipped_bytes;
+    u64 skipped_objects;
+    u64 last_sent;
+    u64 leaf;            /* the frame of the sampled allocation's class, or 0 */
+    s64 holds;           /* what this hit does to the window's holds */
+    u64 requested_stack; /* of a sampled allocation whose result is awaited */
+    u64 requested_bytes;
+    u32 requested_in; /* the window */
+    u32 phase;
+    bool wants_trigger;
+    bool wants_pause_stack;
+    bool wants_allocation_stack;
+};
+MAP(mutators, MAP_TASK_STORAGE, int, struct mutator, 0, NO_PREALLOC);
+
+#define FIELD(name) (mutator->evaluation.fields[FIELD_##name])
+#define HAS(name) (FIELD(name) != ABSENT)
+
+INLINE struct pause *shared_pause(struct mutator *mutator, bool create)
+{
+    u32 pid = mutator->event.pid;
+    struct pause *pause = bpf_map_lookup_elem(&shared_pauses, &pid);
+    if (pause || !create)
+        return pause;
+    struct pause none = {};
+    bpf_map_update_elem(&shared_pauses, &pid, &none, UPDATE_NOEXIST);
+    return bpf_map_lookup_elem(&shared_pauses, &pid);
+}
+
+INLINE struct pause *pause_of_scope(struct mutator *mutator, u64 scope)
+{
+    return scope & SHARED_SCOPE ? shared_pause(mutator, true) : &mutator->pause;
+}
+
+/* The start's time is taken last of all, so that our own work is not part of the pause. */
+VERIFIED_ONCE int begin_pause(struct mutator *mutator)
+{
+    if (!mutator || !HAS(STOP) || mutator->phase != PHASE_OPEN)
+        return 0;
+    struct pause *pause = pause_of_scope(mutator, FIELD(STOP));
+    if (!pause)
+        return 0;
+    if (pause->epoch != mutator->evaluation.epoch)
+        mutator->holds++;
+    else if (pause->scope != FIELD(STOP))
+        return 0;
+    pause->epoch = mutator->evaluation.epoch;
+    pause->scope = FIELD(STOP);
+    pause->generation = HAS(GENERATION) ? FIELD(GENERATION) : 0;
+    pause->start = bpf_ktime_get_ns();
+    return 0;
+}
+
+/* Returns whether a pause is under way. */
+VERIFIED_ONCE int label_pause(struct mutator *mutator)
+{
+    if (!mutator)
+        return false;
+    struct pause *pause = &mutator->pause;
+    if (pause->epoch != mutator->evaluation.epoch)
+        pause = shared_pause(mutator, false);
+    if (!pause || pause->epoch != mutator->evaluation.epoch)
+        return false;
+    if (HAS(GENERATION) && FIELD(GENERATION) > pause->generation)
+        pause->generation = FIELD(GENERATION);
+    return true;
+}
+
+VERIFIED_ONCE int end_pause(struct mutator *mutator)
+{
+    if (!mutator)
+        return 0;
+    u64 scope = HAS(RESUME) ? FIELD(RESUME) : FIELD(CANCEL);
+    struct pause *pause = scope == ABSENT ? NULL : pause_of_scope(mutator, scope);
+    if (!pause || pause->epoch != mutator->evaluation.epoch || pause->scope != scope)
+        return 0;
+    pause->epoch = 0;
+    mutator->holds--;
+    struct gc_event *event = &mutator->event;
+    if (!HAS(RESUME) || event->time <= pause->start)
+        return 0;
+    event->pause_start = pause->start;
+    event->pause_generation = pause->generation;
+    event->pause_stack = pause->trigger;
+    event->pause_weight = event->time - pause->start;
+    if (pause->trigger_kind >= THREAD_TRIGGER &&
+        pause->trigger_kind != THREAD_TRIGGER + pause->generation)
+        event->pause_stack = 0;
+    else if (pause->trigger_kind != KEEP_TRIGGER)
+        pause->trigger = 0;
+    if (event->pause_stack || (HAS(DEFERRED) && FIELD(DEFERRED)))
+        return 0;
+    struct sampler *sampler = &mutator->pause_sampler;
+    if (!unbudgeted && event->pause_weight < PAUSE_WITH_OWN_STACK)
+        event->pause_weight = sample_weight(sampler, event->pause_weight, event->time,
+                                            MOST_PAUSED_FOR_A_STACK, walk_gap);
+    event->pause_skipped = sampler->skipped;
+    sampler->skipped = 0;
+    mutator->wants_pause_stack = event->pause_weight != 0;
+    return 0;
+}
+
+VERIFIED_ONCE int name_class(struct mutator *mutator)
+{
+    if (!mutator || !HAS(CLASS_NAME))
+        return 0;
+    struct class_name text = {}, *name = &text;
+    u64 size = FIELD(CLASS_LENGTH) < sizeof(*name) ? FIELD(CLASS_LENGTH) + 1 : sizeof(*name);
+    OPAQUE(size);
+    if (size > sizeof(*name) || bpf_probe_read_user_str(name, size, FIELD(CLASS_NAME)) < 2)
+        return 0;
+    u64 hash = 1;
+#pragma unroll
+    for (int i = 0; i < CLASS_NAME_BYTES / 8; i++)
+        hash = mix(hash, name->words[i]);
+    u64 address = mutator->event.runtime << 32 | hash >> 32;
+    if (bpf_map_lookup_elem(&class_names, &address) ||
+        !bpf_map_update_elem(&class_names, &address, name, UPDATE_ANY))
+        mutator->leaf = class_module << FRAME_ADDRESS_BITS | address;
+    return 0;
+}
+
+/* part / whole of an amount, rounded at random so that small ones add up. */
+INLINE u64 share_of(u64 amount, u64 part, u64 whole)
+{
+    return part == whole ? amount : (amount * part + bpf_get_prandom_u32() % whole) / whole;
+}
+
+VERIFIED_ONCE int sample_allocation(struct mutator *mutator)
+{
+    if (!mutator)
+        return 0;
+    u64 bytes = HAS(BYTES) ? FIELD(BYTES) : 0, objects = HAS(OBJECTS) ? FIELD(OBJECTS) : 0;
+    u64 whole = HAS(BYTES) ? bytes : objects;
+    /* No heap is that large: it is a counter that went back, or a request that will fail. */
+    if (!whole || (bytes | objects) >> 47)
+        return 0;
+    u64 weight = whole < FIELD(LIMIT) ? whole : FIELD(LIMIT);
+    struct sampler *sampler = &mutator->allocation_sampler;
+    struct gc_event *event = &mutator->event;
+    bool paced = HAS(WALK_GAP) && !unbudgeted;
+    u64 now = paced ? coarse_cpu_time() : event->time, gap = paced ? FIELD(WALK_GAP) : walk_gap;
+    u64 sampled = weight ? sample_weight(sampler, weight, now, 1 << 30, gap) : 0;
+    u64 skipped = whole - weight + sampler->skipped;
+    sampler->skipped = 0;
+    if (skipped) {
+        mutator->skipped_bytes += HAS(BYTES) ? skipped : 0;
+        mutator->skipped_objects += share_of(objects, skipped, whole);
+    }
+    if (!sampled)
+        return 0;
+    event->bytes = HAS(BYTES) ? sampled : 0;
+    event->objects = share_of(objects, sampled, whole);
+    mutator->wants_allocation_stack = true;
+    return name_class(mutator);
+}
+
+VERIFIED_ONCE int interpret_fields(struct mutator *mutator)
+{
+    if (!mutator)
+        return 0;
+    struct gc_event *event = &mutator->event;
+    event->pause_start = ABSENT;
+    event->pause_stack = event->pause_weight = event->pause_skipped = 0;
+    event->stack = event->bytes = event->objects = mutator->leaf = mutator->holds = 0;
+    mutator->wants_pause_stack = mutator->wants_allocation_stack = false;
+    mutator->wants_trigger = HAS(TRIGGER);
+    /* A pause that began in a window belongs to it, with all that happens in it. */
+    if (label_pause(mutator) || mutator->phase == PHASE_OPEN)
+        sample_allocation(mutator);
+    else
+        FIELD(STARTED) = FIELD(COLLECTIONS) = FIELD(ENDED) = FIELD(OWNER) = FIELD(EXTRA) =
+            FIELD(COUNTED_BYTES) = ABSENT;
+    return end_pause(mutator);
+}
+
+VERIFIED_ONCE int set_trigger(struct mutator *mutator, u64 stack)
+{
+    if (!mutator)
+        return 0;
+    struct pause *pause =
+        pause_of_scope(mutator, FIELD(TRIGGER) < THREAD_TRIGGER ? SHARED_SCOPE : 0);
+    if (pause) {
+        pause->trigger = stack;
+        pause->trigger_kind = FIELD(TRIGGER);
+    }
+    return 0;
+}
+
+VERIFIED_ONCE int send_gc_event(struct mutator *mutator)
+{
+    if (!mutator)
+        return 0;
+    struct gc_event *event = &mutator->event;
+    u64 *sent = &event->started, *fields = &FIELD(STARTED), present = 0;
+#pragma unroll
+    for (int i = 0; i < FIELD_COUNT - FIELD_STARTED; i++) {
+        sent[i] = fields[i];
+        present |= (fields[i] ^ ABSENT) * (i < FIELD_HEAP_BYTES - FIELD_STARTED);
+    }
+    if (!present && !event->stack && event->pause_start == ABSENT) {
+        u64 levels = (FIELD(TOTAL_BYTES) ^ ABSENT) | (FIELD(TOTAL_OBJECTS) ^ ABSENT) |
+                     mutator->skipped_bytes | mutator->skipped_objects;
+        if (!HAS(HEAP_BYTES) && !HAS(LIVE_BYTES) &&
+            (!levels || event->time - mutator->last_sent < LEVELS_GAP))
+            return 0;
+    }
+    event->skipped_bytes = mutator->skipped_bytes;
+    event->skipped_objects = mutator->skipped_objects;
+    if (bpf_ringbuf_output(&gc_events, event, sizeof(*event), wakeup_if_filling(&gc_events))) {
+        mutator->skipped_bytes += event->bytes;
+        mutator->skipped_objects += event->objects;
+        return count_loss(event->pid, charged_profile, event->pause_weight + event->pause_skipped);
+    }
+    mutator->skipped_bytes = mutator->skipped_objects = 0;
+    mutator->last_sent = event->time;
+    return 0;
+}
+
+/* The thread's state, with the site's fields computed; NULL if there is no memory for it. */
+INLINE struct mutator *evaluate_site(const struct hit *hit, struct cpu_registers *registers)
+{
+    struct mutator *mutator =
+        bpf_task_storage_get(&mutators, hit->target.task, NULL, STORAGE_CREATE);
+    if (!mutator) {
+        count_loss(hit->target.pid, charged_profile, 0);
+        return NULL;
+    }
+    struct evaluation *evaluation = &mutator->evaluation;
+    bpf_probe_read_kernel(&evaluation->registers, sizeof(*registers), registers);
+    bpf_probe_read_kernel(&evaluation->site, sizeof(*hit->site), hit->site);
+    evaluation->epoch = mix(hit->target.born, hit->window_number) | 1;
+    evaluate(evaluation);
+    mutator->event.time = hit->target.time;
+    mutator->event.pid = hit->target.pid;
+    mutator->event.tid = hit->target.tid;
+    mutator->event.runtime = TAG_RUNTIME(hit->tag);
+    mutator->phase = hit->phase;
+    return mutator;
+}
+
+/* Does what the site's events say. `mutator->event` then holds what was sent. */
+INLINE struct mutator *observe(struct hit *hit, struct cpu_registers *registers)
+{
+    struct mutator *mutator = evaluate_site(hit, registers);
+    if (!mutator)
+        return NULL;
+    interpret_fields(mutator);
+    if (mutator->wants_allocation_stack)
+        mutator->event.stack = probe_stack_under(hit, mutator->leaf);
+    if (mutator->wants_trigger || mutator->wants_pause_stack) {
+        u64 stack = probe_stack(hit);
+        if (mutator->wants_pause_stack)
+            mutator->event.pause_stack = stack;
+        if (mutator->wants_trigger)
+            set_trigger(mutator, stack);
+    }
+    send_gc_event(mutator);
+    begin_pause(mutator);
+    __sync_fetch_and_add(&hit->window->holds, mutator->holds);
+    return mutator;
+}

@@ -1,0 +1,147 @@
+/* Makes a layout in the kernel, for a command that runs ahead of the collector.
+ *
+ * A deferred walk has only a copy of one stack. It cannot read an interpreter's frames, or follow a
+ * runtime to another stack. So the collector lists in advance the code that a command will map, and
+ * a walk that meets an unknown mapping looks for that code in the process's memory map. */
+#pragma once
+
+#include "unwind/interpreted.h"
+#include "include/memory_map.h"
+
+#define MAX_MAP_STEPS 4096
+#define MAX_MADE_LAYOUTS 256
+/* Above the collector's own. */
+#define FIRST_MADE_LAYOUT (1u << 31)
+
+/* An executable segment whose table is loaded. */
+struct foreseen_segment {
+    u64 address; /* the ELF address of its first page */
+    u32 module;
+    bool interpreter;
+    u8 unused[3];
+};
+MAP(foreseen_segments, MAP_HASH, struct mapping_source, struct foreseen_segment, 1024, NO_PREALLOC);
+
+/* The id of the next layout to be made, or 0 while nothing is foreseen. */
+MAP(next_made_layout, MAP_ARRAY, u32, u32, 1, 0);
+/* By a hash of their mappings. The collector deletes them. */
+MAP(made_layouts, MAP_HASH, u64, u32, MAX_MADE_LAYOUTS, 0);
+
+struct layout_draft {
+    struct map_cursor cursor;
+    struct mapped_interpreter interpreter;
+    u64 count;
+    u64 hash;
+    bool has_pc;
+};
+
+/* No walk is under way, so its windows are free. */
+#define DRAFT(walk) ((struct layout_draft *)(walk)->codes.words)
+#define DRAFT_CHUNK(walk) ((struct layout_chunk *)(walk)->values.words)
+_Static_assert(sizeof(struct layout_draft) <= WINDOW_BYTES, "it must fit in a window");
+_Static_assert(sizeof(struct layout_chunk) <= WINDOW_BYTES, "it must fit in a window");
+
+CALLBACK long clear_draft_mapping(u32 index, struct walk **walk)
+{
+    u64 at = index;
+    OPAQUE(at);
+    DRAFT_CHUNK(*walk)->mappings[at % CHUNK_MAPPINGS] =
+        (struct mapping){.start = 1ull << ADDRESS_BITS, .end = 1ull << ADDRESS_BITS};
+    return 0;
+}
+
+CALLBACK long add_foreseen_mapping(u32 index, struct walk **walk)
+{
+    struct layout_draft *draft = DRAFT(*walk);
+    struct map_cursor *cursor = &draft->cursor;
+    int step = step_through_map(cursor);
+    if (step == MAP_STEP_OVER)
+        return 1;
+    if (step != MAP_STEP_FOUND || !(cursor->flags & VM_EXEC))
+        return 0;
+    struct mapping_source source = cursor->source;
+    struct foreseen_segment *segment = bpf_map_lookup_elem(&foreseen_segments, &source);
+    if (!segment)
+        return 0;
+
+    u64 bias = cursor->start - segment->address, at = draft->count;
+    if (segment->interpreter)
+        draft->interpreter = (struct mapped_interpreter){bias, segment->module};
+    /* A chunk holds the first few, and walks through the rest are deferred. */
+    OPAQUE(at);
+    if (at < CHUNK_MAPPINGS) {
+        DRAFT_CHUNK(*walk)->mappings[at] =
+            (struct mapping){cursor->start, cursor->end, bias, segment->module, MAPPING_TABLE};
+        draft->count = at + 1;
+        if ((*walk)->pc - cursor->start < cursor->end - cursor->start)
+            draft->has_pc = true;
+    }
+    draft->hash =
+        mix(mix(mix(mix(draft->hash, cursor->start), cursor->end), bias), segment->module);
+    return 0;
+}
+
+/* The verifier of 6.1 takes keys and values only from the stack or a map, so a chunk is made blank
+ * and then filled. Nobody has its id before that. */
+MAP(blank_chunk, MAP_ARRAY, u32, struct layout_chunk, 1, 0);
+
+INLINE bool upload_draft(struct walk *walk, const struct part_key *key)
+{
+    struct mapped_interpreter interpreter = DRAFT(walk)->interpreter;
+    struct layout_chunk *chunk = array_entry(&blank_chunk, 0);
+    if (!chunk || bpf_map_update_elem(&layouts, key, chunk, UPDATE_ANY) ||
+        !(chunk = bpf_map_lookup_elem(&layouts, key)) ||
+        bpf_probe_read_kernel(chunk, sizeof(*chunk), DRAFT_CHUNK(walk)))
+        return false;
+    return !interpreter.module ||
+           !bpf_map_update_elem(&mapped_interpreters, &key->owner, &interpreter, UPDATE_ANY);
+}
+
+/* Its id, or 0 if there is no room. */
+VERIFIED_ONCE u32 publish_draft(struct walk *walk)
+{
+    u32 *next = array_entry(&next_made_layout, 0);
+    if (!walk || !next)
+        return 0;
+    u64 hash = DRAFT(walk)->hash;
+    u32 *known = bpf_map_lookup_elem(&made_layouts, &hash);
+    if (known)
+        return *known;
+    struct part_key key = {__sync_fetch_and_add(next, 2)};
+    if (key.owner < FIRST_MADE_LAYOUT)
+        return 0;
+    key.owner += DRAFT(walk)->interpreter.module != 0;
+    if (upload_draft(walk, &key) &&
+        !bpf_map_update_elem(&made_layouts, &hash, &key.owner, UPDATE_NOEXIST))
+        return key.owner;
+    bpf_map_delete_elem(&layouts, &key);
+    bpf_map_delete_elem(&mapped_interpreters, &key.owner);
+    /* Another thread may just have made the same. */
+    known = bpf_map_lookup_elem(&made_layouts, &hash);
+    return known ? *known : 0;
+}
+
+/* For a walk that has met an unknown mapping. True if it has a better layout to start again with.
+ */
+VERIFIED_ONCE int take_foreseen_layout(struct walk *walk)
+{
+    u32 *next = array_entry(&next_made_layout, 0);
+    if (!walk || !next || *next < FIRST_MADE_LAYOUT)
+        return false;
+    struct layout_draft *draft = DRAFT(walk);
+    draft->cursor.address = draft->cursor.node = 0;
+    draft->interpreter.module = draft->count = draft->has_pc = 0;
+    draft->hash = 1;
+    struct walk *context = walk;
+    bpf_loop(CHUNK_MAPPINGS, clear_draft_mapping, &context, 0);
+    bpf_loop(MAX_MAP_STEPS, add_foreseen_mapping, &context, 0);
+
+    bool adds_interpreter = draft->interpreter.module && !(walk->layout & 1);
+    u32 layout = draft->has_pc || adds_interpreter ? publish_draft(walk) : 0;
+    if (!layout)
+        return false;
+    walk->layout = layout;
+    walk->hash = walk->hash_of_kernel_part;
+    walk->stack.depth = walk->depth_of_kernel_part;
+    return true;
+}

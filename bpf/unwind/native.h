@@ -1,0 +1,264 @@
+/* One step of a walk through native code: from a frame to its caller. */
+#pragma once
+
+#include "unwind/generated.h"
+#include "runtimes/cpython/generated.h"
+#include "unwind/review.h"
+#include "unwind/uprobed.h"
+
+/* Follow frame pointers through code that has no unwind information. */
+SETTING bool frame_pointer_fallback = true;
+
+/* A frame pointer further than this above the stack pointer is taken for something else. */
+#define MAX_FRAME_SIZE (8 << 20)
+
+#define TRACKED_REGISTERS (BIT(REGISTER_SP) | BIT(REGISTER_FP) | BIT(REGISTER_BASE))
+
+/* A register of the caller, as a walk keeps it. */
+struct recovered {
+    u64 value;
+    bool known;
+    bool spilled;
+};
+
+INLINE struct recovered recover(struct walk *walk, u8 number, u8 saved, s32 offset, u64 cfa)
+{
+    if (saved == SAVED_AT_CFA)
+        return (struct recovered){cfa + offset, true, true};
+    if (saved == SAVED_SAME)
+        return (struct recovered){walk->registers[number], walk->known >> number & 1,
+                                  walk->spilled >> number & 1};
+    u64 value = 0;
+    if (saved == SAVED_UNKNOWN || read_register(walk, saved & SAVED_REGISTER_MASK, &value))
+        return (struct recovered){};
+    return (struct recovered){value + offset, true, saved < SAVED_IN_REGISTER};
+}
+
+VERIFIED_ONCE int recover_registers(struct walk *walk, const struct rule *rule, u64 cfa)
+{
+    if (!walk || !rule)
+        return 0;
+    struct recovered fp = recover(walk, REGISTER_FP, rule->fp_saved, rule->fp_offset, cfa);
+    struct recovered base = recover(walk, REGISTER_BASE, rule->base_saved, rule->base_offset, cfa);
+    walk->registers[REGISTER_SP] = cfa;
+    walk->registers[REGISTER_FP] = fp.value;
+    walk->registers[REGISTER_BASE] = base.value;
+    walk->known = BIT(REGISTER_SP) | fp.known << REGISTER_FP | base.known << REGISTER_BASE;
+    walk->spilled = fp.spilled << REGISTER_FP | base.spilled << REGISTER_BASE;
+    return 0;
+}
+
+/* `recover_registers` for nearly all frames: registers are left alone, or pushed. */
+INLINE void recover_pushed_registers(struct walk *walk, const struct rule *rule, u64 cfa)
+{
+    u16 pushed = 0;
+    if (rule->fp_saved == SAVED_AT_CFA) {
+        walk->registers[REGISTER_FP] = cfa + rule->fp_offset;
+        pushed = BIT(REGISTER_FP);
+    }
+    if (rule->base_saved == SAVED_AT_CFA) {
+        walk->registers[REGISTER_BASE] = cfa + rule->base_offset;
+        pushed |= BIT(REGISTER_BASE);
+    }
+    walk->registers[REGISTER_SP] = cfa;
+    walk->known = (walk->known & TRACKED_REGISTERS) | pushed;
+    walk->spilled |= pushed;
+}
+
+INLINE int return_through(struct walk *walk, u64 slot)
+{
+    if (!read_through_window(walk, slot, &walk->pc))
+        return end_walk(walk, UNWIND_UNREADABLE_STACK);
+    if (walk->pc == walk->trampoline && walk->trampoline && !walk->replaying)
+        walk->pc = displaced_return_address(slot);
+    return WALK_ON;
+}
+
+/* 0 if it cannot be read. Without a goroutine, the depth is the stack pointer itself. */
+INLINE u64 goroutine_stack_pointer(struct walk *walk, u64 slot)
+{
+    u64 word = 0, top = 0;
+    if (!read_word(walk, slot + 8, &top) || (top && !read_word(walk, top + 8, &top)) ||
+        !read_word(walk, slot, &word))
+        return 0;
+    return top ? top - word : word;
+}
+
+/* The CFA need not rise, nor stay in the thread's stack: runtimes switch stacks. */
+INLINE int follow_rule(struct walk *walk, const struct rule *rule)
+{
+    u64 cfa = walk->registers[REGISTER_SP];
+    enum unwind_status problem;
+    if (rule->cfa_register != REGISTER_SP &&
+        (problem = read_register(walk, rule->cfa_register, &cfa)))
+        return end_walk(walk, problem);
+    if (rule->kind == RULE_INDEXED)
+        cfa = walk->registers[REGISTER_SP] + cfa * sizeof(u64);
+    cfa += rule->cfa_offset;
+    if (rule->kind == RULE_GOROUTINE && !(cfa = goroutine_stack_pointer(walk, cfa)))
+        return end_walk(walk, UNWIND_UNREADABLE_STACK);
+    if (rule->derefs >= 1 && !read_word(walk, cfa, &cfa))
+        return end_walk(walk, UNWIND_UNREADABLE_STACK);
+    if (rule->derefs >= 2 && !read_word(walk, cfa, &cfa))
+        return end_walk(walk, UNWIND_UNREADABLE_STACK);
+    cfa += rule->kind == RULE_PLT ? plt_pushed_bytes(walk->pc, rule->cfa_addend) : rule->cfa_addend;
+
+    u64 place = cfa;
+    if (rule->ra_saved < SAVED_AT_CFA)
+        return end_walk(walk, UNWIND_UNSUPPORTED_RULE);
+    if (rule->ra_saved != SAVED_AT_CFA &&
+        (problem = read_register(walk, rule->ra_saved & SAVED_REGISTER_MASK, &place)))
+        return end_walk(walk, problem);
+    place += rule->ra_offset;
+
+    if ((rule->fp_saved | rule->base_saved) & ~SAVED_AT_CFA)
+        recover_registers(walk, rule, cfa);
+    else
+        recover_pushed_registers(walk, rule, cfa);
+    if (rule->ra_saved < SAVED_IN_REGISTER)
+        return return_through(walk, place);
+    walk->pc = place;
+    return WALK_ON;
+}
+
+INLINE int follow_signal_frame(struct walk *walk)
+{
+    u64 pc_slot = locate_in_ucontext(walk->registers, walk->registers[REGISTER_SP]);
+    u64 *sp = &walk->registers[REGISTER_SP];
+    if (!read_word(walk, pc_slot, &walk->pc) || !read_word(walk, *sp, sp))
+        return end_walk(walk, UNWIND_UNREADABLE_STACK);
+    walk->known = BIT(REGISTER_COUNT) - 1;
+    walk->spilled = walk->known & ~BIT(REGISTER_SP);
+    walk->interrupted = true;
+    return WALK_ON;
+}
+
+INLINE int follow_frame_pointer(struct walk *walk, enum unwind_status if_implausible,
+                                bool generated)
+{
+    u64 fp = 0;
+    if (read_register(walk, REGISTER_FP, &fp) || fp % 8)
+        return end_walk(walk, if_implausible);
+    if (generated && !fp)
+        return end_walk(walk, AT_NULL_FRAME_POINTER);
+    /* Erlang calls C on another stack, so a frame pointer that is far away may still be one. */
+    walk->leapt = fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE;
+    if (walk->leapt && !generated)
+        return end_walk(walk, if_implausible);
+    if (!read_through_window(walk, fp, &walk->registers[REGISTER_FP]))
+        return end_walk(walk,
+                        walk->leapt && !walk->replaying ? if_implausible : UNWIND_UNREADABLE_STACK);
+    walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
+    walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
+    walk->spilled = 0;
+    return return_through(walk, fp + sizeof(u64));
+}
+
+INLINE int guess_frame_pointer(struct walk *walk, enum unwind_status if_implausible, bool generated)
+{
+    u64 pc = walk->pc;
+    if (follow_frame_pointer(walk, if_implausible, generated) != WALK_ON)
+        return WALK_OVER;
+    if (!walk->leapt)
+        note_guess(walk, pc);
+    return WALK_ON;
+}
+
+INLINE int follow_generated_code(struct walk *walk, bool interrupted)
+{
+    u64 words = interrupted ? words_without_frame(walk) : 0;
+    if (!words)
+        return guess_frame_pointer(walk, UNWIND_BAD_FRAME_POINTER, true);
+    walk->known &= TRACKED_REGISTERS;
+    walk->registers[REGISTER_SP] += words * sizeof(u64);
+    return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
+}
+
+/* Ruby's YJIT pushes three registers, the base last, when C enters its code, and calls within that
+ * code by jumps. It is entered from the interpreter's loop, or from code close to that. */
+#define YJIT_PUSHED_BYTES 24
+#define NEAR_THE_LOOP (256 << 10)
+
+VERIFIED_ONCE int leave_yjit(struct walk *walk)
+{
+    if (!walk)
+        return false;
+    u64 sp = walk->registers[REGISTER_SP], caller = 0;
+    u64 loop = walk->interpreted.bias + walk->interpreted.loop_start % (1ull << FRAME_ADDRESS_BITS);
+    if (!read_word(walk, sp + YJIT_PUSHED_BYTES, &caller) ||
+        caller - loop + NEAR_THE_LOOP > 2 * NEAR_THE_LOOP)
+        return false;
+    walk->pc = caller;
+    walk->registers[REGISTER_SP] = sp + YJIT_PUSHED_BYTES + sizeof(caller);
+    walk->registers[REGISTER_BASE] = sp;
+    walk->known = (walk->known & TRACKED_REGISTERS) | BIT(REGISTER_BASE);
+    walk->spilled |= BIT(REGISTER_BASE);
+    return true;
+}
+
+/* Late in an Erlang collection the old stack has been freed, which overwrites its last word. */
+INLINE enum unwind_status after_wrong_guess(struct walk *walk)
+{
+    if (*frame_at(walk, walk->stack.depth - 1) >> ADDRESS_BITS)
+        return UNWIND_NO_UNWIND_INFO;
+    return walk->registers[REGISTER_FP] ? UNWIND_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
+}
+
+INLINE int native_step(struct walk *walk)
+{
+    /* A call may be a function's last instruction, so its return address may be another's first. */
+    u64 pc = walk->pc - !walk->interrupted;
+    union site site;
+    enum lookup found = find_site(walk->layout, pc, walk->replaying, &site);
+    if (found == SITE_PENDING)
+        return end_walk(walk, UNWIND_TABLE_NOT_READY);
+    if (found == SITE_UNMAPPED)
+        return end_walk(walk, walk->guessed ? after_wrong_guess(walk) : UNWIND_UNKNOWN_MAPPING);
+
+    if (walk->leapt && site.frame != pc)
+        return end_walk(walk, UNWIND_BAD_FRAME_POINTER);
+    walk->leapt = false;
+
+    /* No call precedes these: their names are at the return address itself. */
+    if ((site.rule.kind == RULE_SIGNAL || site.rule.kind == RULE_BEFORE_ROOT) && walk->stack.depth)
+        site.frame += !walk->interrupted;
+    if (!push_frame(walk, site.frame))
+        return end_walk(walk, UNWIND_TOO_DEEP);
+    /* An address outside any file means something in this process alone. */
+    if (site.frame == pc)
+        walk->hash = mix(walk->hash, walk->born);
+    bool interrupted = walk->interrupted;
+    walk->interrupted = false;
+    walk->last_sp = walk->registers[REGISTER_SP];
+    walk->last_return = interrupted ? 0 : walk->pc;
+
+    switch (site.rule.kind) {
+    case RULE_CFA:
+    case RULE_PLT:
+    case RULE_INDEXED:
+    case RULE_GOROUTINE:
+        return follow_rule(walk, &site.rule);
+    case RULE_SIGNAL:
+        return follow_signal_frame(walk);
+    case RULE_ROOT:
+        return end_walk(walk, UNWIND_COMPLETE);
+    case RULE_BEFORE_ROOT:
+        return end_walk(walk, interrupted ? UNWIND_NO_UNWIND_INFO : UNWIND_COMPLETE);
+    case RULE_FRAME_POINTER:
+        return follow_frame_pointer(walk, UNWIND_BAD_FRAME_POINTER, false);
+    case RULE_NONE:
+        if (site.frame == pc && walk->interpreted.loop_size && leave_yjit(walk))
+            return WALK_ON;
+        if (site.frame == pc && leave_python_code(walk, interrupted))
+            return WALK_ON;
+        if (!frame_pointer_fallback)
+            return end_walk(walk, UNWIND_NO_UNWIND_INFO);
+        walk->guessed = true;
+        forget_adjoining_guess(walk);
+        if (site.frame == pc)
+            return follow_generated_code(walk, interrupted);
+        return guess_frame_pointer(walk, UNWIND_NO_UNWIND_INFO, false);
+    default:
+        return end_walk(walk, UNWIND_UNSUPPORTED_RULE);
+    }
+}

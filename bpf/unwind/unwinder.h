@@ -1,0 +1,162 @@
+/* The unwinder that every probe shares: `capture_stack` returns a key for the current stack. */
+#pragma once
+
+#include "unwind/defer.h"
+#include "unwind/foreseen.h"
+#include "runtimes/hotspot.h"
+#include "unwind/interpreters.h"
+#include "unwind/native.h"
+
+/* What every frame needs is inlined here: under the mitigations of some CPUs, each return in the
+ * kernel is mispredicted. */
+CALLBACK long step(u32 index, struct walk **walk)
+{
+    if (is_over(native_step(*walk)))
+        return 1;
+    if (left_loop_call(*walk))
+        mark_loop_call(*walk);
+    return 0;
+}
+
+VERIFIED_ONCE int take_steps(struct walk *walk)
+{
+    if (!walk)
+        return 0;
+    walk->stack.ending = UNWIND_TOO_DEEP;
+    walk->window.size = walk->guess_count = 0;
+    bpf_loop(MAX_FRAMES + 1, step, &walk, 0);
+    return 0;
+}
+
+INLINE int run_walk(struct walk *walk)
+{
+    take_steps(walk);
+    review_walk(walk);
+    if (walk->stack.ending == UNWIND_COMPLETE)
+        walk->stack.ending = walk->interpreted.ending;
+    return 0;
+}
+
+CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
+{
+    u64 depth = index;
+    OPAQUE(depth);
+    if (depth < MAX_KERNEL_FRAMES)
+        push_frame(*walk, (*walk)->stack.frames[depth] - (depth > 0));
+    return 0;
+}
+
+/* Returns before the walk runs: 6.1 allows all nested calls 512 bytes of stack together. */
+VERIFIED_ONCE int start_user_walk(struct walk *walk)
+{
+    struct task_struct *task = bpf_get_current_task_btf();
+    const struct cpu_registers *registers = bpf_task_pt_regs(task);
+    if (!walk || !registers)
+        return WALK_OVER;
+    walk->interpreted.is_python = false;
+    /* There is no user stack late in exit, in the middle of exec (the new program has no code
+     * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
+    if (!task->mm->start_code || !PROGRAM_COUNTER(registers))
+        return end_walk(walk, UNWIND_COMPLETE);
+    /* Nor has a new thread, or a child of posix_spawn, put anything on its own stack yet. */
+    if (returns_as_clone(registers) && (task->pid != task->tgid || task->vfork_done))
+        return end_walk(walk, UNWIND_COMPLETE);
+    if (in_32_bit_mode(registers))
+        return end_walk(walk, UNWIND_COMPAT_PROCESS);
+
+    to_dwarf_order(walk->registers, registers);
+    walk->pc = PROGRAM_COUNTER(registers);
+    walk->known = BIT(REGISTER_COUNT) - 1;
+    walk->spilled = 0;
+    /* A system call, like a call, may be the last instruction of its function. */
+    walk->interrupted = !returns_from_syscall(registers);
+    walk->replaying = false;
+    walk->guessed = walk->leapt = false;
+    walk->last_sp = 0;
+    walk->in_main_thread = MAIN_STACK_TOP(task) != 0;
+    /* The C libraries put a thread's control block right above its stack. */
+    walk->stack_top = walk->in_main_thread ? MAIN_STACK_TOP(task) : THREAD_POINTER(task);
+    undo_uprobes(walk);
+    walk->interpreted.loop_size = 0;
+    walk->interpreted.ending = UNWIND_COMPLETE;
+    return WALK_ON;
+}
+
+INLINE void walk_user_stack(struct walk *walk)
+{
+    if (start_user_walk(walk) != WALK_ON)
+        return;
+    if (walk->layout & 1)
+        walk_interpreter(walk, false);
+    run_walk(walk);
+}
+
+INLINE void review_python_walk(struct walk *walk)
+{
+    if (missed_python_state(walk) && start_user_walk(walk) == WALK_ON) {
+        walk_interpreter(walk, true);
+        run_walk(walk);
+    }
+    mark_outer_calls(walk);
+}
+
+INLINE u64 to_stack_key(u64 hash)
+{
+    return hash < FIRST_STACK_KEY ? hash + FIRST_STACK_KEY : hash;
+}
+
+/* The stack's key, once the collector is sure to get the stack; or else STACK_LOST. */
+VERIFIED_ONCE u64 send_stack(struct walk *walk)
+{
+    if (!walk)
+        return STACK_LOST;
+    struct stack *stack = &walk->stack;
+    if (awaits_table(stack)) {
+        /* Its frames are not known yet, so it gets a key of its own. */
+        stack->key = to_stack_key(mix(mix(stack->time, walk->registers[REGISTER_SP]), stack->pid));
+        if (defer_walk(walk))
+            return stack->key;
+    }
+
+    u64 key = stack->key = to_stack_key(mix(walk->hash, stack->ending));
+    u64 *sent = sent_entry(key);
+    u64 depth = stack->depth;
+    OPAQUE(depth);
+    if (!sent || depth > MAX_FRAMES)
+        return STACK_LOST;
+    if (*sent != key) {
+        u64 size = __builtin_offsetof(struct stack, frames) + depth * sizeof(u64);
+        if (bpf_ringbuf_output(&stacks, stack, size, wakeup_if_filling(&stacks)))
+            return STACK_LOST;
+        *sent = key;
+    }
+    return key;
+}
+
+/* `walk` is scratch space that nothing else uses until this returns. Kernel frames come first if
+ * `kernel_context`, the program's context, is given. */
+INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *kernel_context)
+{
+    walk->hash = 1;
+    walk->born = target->born;
+    walk->layout = target->layout;
+    walk->stack.time = target->time;
+    walk->stack.pid = target->pid;
+    walk->stack.depth = 0;
+    if (walk->leaf)
+        push_frame(walk, walk->leaf);
+    if (kernel_context) {
+        long size = bpf_get_stack(kernel_context, walk->stack.frames, MAX_KERNEL_FRAMES * 8, 0);
+        if (size > 0)
+            bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
+    }
+    walk->hash_of_kernel_part = walk->hash;
+    walk->depth_of_kernel_part = walk->stack.depth;
+    walk_user_stack(walk);
+    if (walk->stack.ending == UNWIND_UNKNOWN_MAPPING && take_foreseen_layout(walk))
+        walk_user_stack(walk);
+    if (walk->interpreted.is_python)
+        review_python_walk(walk);
+    name_jvm_frames(walk);
+    return send_stack(walk);
+}

@@ -1,0 +1,1 @@
+"""The root process: it owns BPF, the rings and the timing of probes."""

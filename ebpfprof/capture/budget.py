@@ -1,0 +1,187 @@
+"""`--max-overhead`: one budget, which every collector draws on.
+
+It is a share of the CPU time that the targets would have used alone, so an idle target earns
+nothing. Collectors book what the targets pay for them, and that is the overhead that is shown.
+"""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from ebpfprof.common.units import SECOND
+
+Clock = Callable[[], int]
+
+PRIORITY = ("tracking", "cpu", "gc", "managed", "locks", "off_cpu", "forks", "page_faults", "heap")
+AIM = 0.9
+"""Of the limit. Costs are estimates, and are booked after they have been paid."""
+_CAPS = {"tracking": 1 / 12, "page_faults": 1 / 4}
+_DENSE_CAP = 1 / 3
+"""For costs that hold a request up: by default, under one request in 100 meets one."""
+_GREEDY = ("managed", "locks", "off_cpu")
+"""They can use any amount, so they reserve up to half for the collectors after them."""
+_MEMORY = 0.8
+"""What is left of the past after a second."""
+_LEAST_CPU_NS = SECOND // 100
+"""The period of a sample. Less cannot be measured, and a share of it would mean nothing."""
+_MOST_OF_CPU = 0.95
+"""An estimated cost is not believed beyond this share of the CPU time that it is part of."""
+
+
+def rank(collector: str) -> int:
+    return PRIORITY.index(collector) if collector in PRIORITY else len(PRIORITY)
+
+
+def growth(costs: Mapping[str, float], cpu_ns: float) -> dict[str, float]:
+    """By how much each cost has raised a CPU time that includes them all."""
+    total, cpu_ns = sum(costs.values()), max(cpu_ns, _LEAST_CPU_NS)
+    believed = min(total, _MOST_OF_CPU * cpu_ns)
+    factor = believed / total / (cpu_ns - believed) if believed > 0 else 0.0
+    return {name: cost * factor for name, cost in costs.items()}
+
+
+class _Recent:
+    """Costs and CPU time of the last few seconds in which the target ran.
+
+    On a light load costs come seldom. If they faded in between, others would spend the same credit.
+    """
+
+    def __init__(self) -> None:
+        self.costs: dict[str, float] = {}
+        self.cpu_ns = 0.0
+
+    def add(self, costs: Mapping[str, float], cpu_ns: float, wall_ns: float) -> None:
+        kept = _MEMORY ** (min(cpu_ns, wall_ns) / SECOND)
+        self.costs = {name: kept * self.costs.get(name, 0) + new for name, new in costs.items()}
+        self.cpu_ns = kept * self.cpu_ns + cpu_ns
+
+
+class Budget:
+    """`advance` is for the main thread. A collector is charged from one thread only."""
+
+    def __init__(
+        self, limit: float | None, idle_share: float = 0.0, clock: Clock = time.monotonic_ns
+    ) -> None:
+        """`idle_share` of one core goes to the heap's probes however little the targets run."""
+        self.limit, self.idle_share, self.clock = limit, idle_share, clock
+        self.cpu_ns = 0
+        """Of all targets, since the run began."""
+        self.spent: dict[str, float] = {}
+        """Each collector's recent overhead."""
+        self._costs: Counter[str] = Counter()
+        self._booked: dict[str, int] = {}
+        self._recent, self._advanced_at = _Recent(), clock()
+        self._allowances: weakref.WeakValueDictionary[tuple[str, int | None], TokenBucket] = (
+            weakref.WeakValueDictionary()
+        )
+        self._heaps: weakref.WeakSet[TokenBucket] = weakref.WeakSet()
+
+    @property
+    def spent_in_all(self) -> dict[str, float]:
+        """Each collector's overhead since the run began."""
+        return growth(self._booked, self.cpu_ns)
+
+    def charge(self, collector: str, nanoseconds: float) -> None:
+        """Books CPU time that the targets have paid."""
+        self._costs[collector] += round(nanoseconds)
+
+    def advance(self, cpu_ns: int) -> None:
+        """The targets have used this much more CPU time, with what they paid for us."""
+        now, before, self._booked = self.clock(), self._booked, dict(self._costs)
+        new = {name: cost - before.get(name, 0) for name, cost in self._booked.items()}
+        self._recent.add(new, cpu_ns, now - self._advanced_at)
+        self._advanced_at, self.cpu_ns = now, self.cpu_ns + cpu_ns
+        self.spent = growth(self._recent.costs, self._recent.cpu_ns)
+
+    def share_of(self, collector: str, pid: int | None = None) -> float | None:
+        """What the collectors before it leave, in one process or in all. None without a limit."""
+        if self.limit is None:
+            return None
+
+        def spent_by(names: tuple[str, ...]) -> float:
+            own = ((name, self._allowances.get((name, pid)) if pid else None) for name in names)
+            return sum(local.spent if local else self.spent.get(name, 0) for name, local in own)
+
+        whole, place = AIM * self.limit, rank(collector)
+        # What tracking borrows for a program's start, it repays from its own part.
+        tracking = min(spent_by(PRIORITY[:1]), whole * _CAPS["tracking"]) if place else 0
+        left = max(0.0, whole - tracking - spent_by(PRIORITY[1:place]))
+        if collector in _GREEDY:
+            # A little more than they spend, or one that has been starved could not recover.
+            left -= min(left / 2, spent_by(PRIORITY[place + 1 :]) + left / 10)
+        return min(left, whole * _CAPS.get(collector, 1))
+
+    def allowance(
+        self, collector: str, pid: int | None = None, cpu: Clock | None = None
+    ) -> "TokenBucket":
+        """On all targets, or on the process `pid` whose CPU clock is `cpu`."""
+        allowance = TokenBucket(self, collector, pid, cpu or (lambda: self.cpu_ns))
+        self._allowances[collector, pid] = allowance
+        if collector == "heap":
+            self._heaps.add(allowance)
+        return allowance
+
+    def idle_share_of(self, allowance: "TokenBucket") -> float:
+        return self.idle_share / len(self._heaps) if allowance in self._heaps else 0.0
+
+
+class TokenBucket:
+    """A token bucket that the target's own CPU time fills. Debt is repaid in full."""
+
+    def __init__(self, budget: Budget, collector: str, pid: int | None, cpu: Clock) -> None:
+        self._budget, self._collector, self._pid, self._cpu = budget, collector, pid, cpu
+        self._refilled_at, self._cpu_read, self._unsettled = budget.clock(), cpu(), 0.0
+        self._recent = _Recent()
+        self._ran_ns = self._lasted_ns = 0.0
+        self.credit = 0.0
+        """Nanoseconds that the collector may still take. Without a limit it means nothing."""
+        self.capacity = (budget.limit or 1) * AIM * SECOND
+        """No more is saved up."""
+        self.cpu_ns = 0
+        """That the target has used since the allowance was made."""
+        self.earned = 0.0
+
+    @property
+    def share(self) -> float | None:
+        return self._budget.share_of(self._collector, self._pid)
+
+    @property
+    def spent(self) -> float:
+        """The recent overhead."""
+        return sum(growth(self._recent.costs, self._recent.cpu_ns).values())
+
+    @property
+    def load(self) -> float:
+        """The cores that the target has lately used."""
+        return self._ran_ns / self._lasted_ns if self._lasted_ns else 1.0
+
+    @property
+    def income(self) -> float:
+        """The credit that a nanosecond of wall time has lately brought."""
+        return max((self.share or 0) * self.load, self._budget.idle_share_of(self))
+
+    def charge(self, nanoseconds: float) -> None:
+        self._budget.charge(self._collector, nanoseconds)
+        self._unsettled += nanoseconds
+        self.credit -= nanoseconds
+
+    def slow_down_after(self, dense_ns: float) -> None:
+        """For a cost that was charged, and that came all at once."""
+        most = _DENSE_CAP * AIM * (self._budget.limit or 1)
+        self.credit -= dense_ns * max(0.0, (self.share or 0) / most - 1)
+
+    def refill(self) -> None:
+        now, cpu = self._budget.clock(), max(self._cpu(), self._cpu_read)
+        wall_ns, cpu_ns = now - self._refilled_at, cpu - self._cpu_read
+        self._recent.add({self._collector: self._unsettled}, cpu_ns, wall_ns)
+        kept = _MEMORY ** (wall_ns / SECOND)
+        self._ran_ns, self._lasted_ns = (
+            kept * self._ran_ns + cpu_ns,
+            kept * self._lasted_ns + wall_ns,
+        )
+        own_ns = max(0.0, cpu_ns - self._unsettled)
+        earned = max((self.share or 0) * own_ns, self._budget.idle_share_of(self) * wall_ns)
+        self.credit = min(self.capacity, self.credit + earned)
+        self.cpu_ns, self.earned = self.cpu_ns + cpu_ns, self.earned + earned
+        self._refilled_at, self._cpu_read, self._unsettled = now, cpu, 0.0

@@ -1,0 +1,135 @@
+"""Keeps the totals of each function and thread, as a fact for each process."""
+
+import itertools
+from typing import Any
+
+from ebpfprof.capture.collectors.calls.placing import call_probes, caller_probes
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.probes.probe import Pacing, Probe
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.text import counted, percent, printable
+from ebpfprof.recording.model import Fact
+from ebpfprof.worker.jobs.calls import FindCallSites
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+
+MOST_FUNCTIONS = 256
+_MOST_THREADS = 512
+_SUMS = ("calls", "timed", "cut", "nanoseconds", "bytes")
+
+Rows = dict[tuple[int, int], dict[str, Any]]
+"""By thread id and function number."""
+
+
+class CallCollector(ProbeCollector):
+    name = "calls"
+    divisible = True
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        return ["cpu"] if settings.calls else []
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._functions: list[tuple[str, str]] = []
+        self._rows: dict[Image, Rows] = {}
+        self._threads: dict[bytes, tuple[Image, int]] = {}
+        self._others = 0
+
+    def wanted(self) -> FindSites:
+        patterns = list(self.context.settings.calls)
+        return FindCallSites(
+            patterns=patterns, exits=True, through_tail_calls=True, limit=MOST_FUNCTIONS
+        )
+
+    def pacing(self) -> Pacing:
+        return Pacing(budgeted=False)
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        probes, probed, room, left_out = [], [], MOST_FUNCTIONS, 0
+        for binary, sites in found.items():
+            functions = sites.functions[:room]
+            room -= len(functions)
+            left_out += sites.left_out + len(sites.functions) - len(functions)
+            numbered = []
+            for function in functions:
+                key = binary.id, function.address
+                if self._numbers.setdefault(key, len(self._functions)) == len(self._functions):
+                    self._functions.append((min(function.names, key=len), binary.name))
+                numbered.append((self._numbers[key], function))
+            probes += call_probes(binary, numbered)
+            probed += functions
+        if left_out:
+            self.context.sink.notice(
+                "calls.many",
+                f"--calls left out {counted(left_out, 'matching function')}: it probes at most "
+                f"{MOST_FUNCTIONS} in a process. Give a narrower pattern.",
+            )
+        return probes + caller_probes(found, probed)
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        if self.is_loaded:
+            self._read(now)
+        limit, spent = self.context.settings.max_overhead, self.context.budget.spent
+        if limit is not None and spent.get(self.name, 0) > limit:
+            self.context.sink.notice(
+                "calls.overhead",
+                f"--calls sees every call, whatever --max-overhead says, and took "
+                f"{percent(spent[self.name])} of the target's time. Match rarer functions.",
+            )
+
+    def stop(self) -> None:
+        if not self._functions and not self.stopped:
+            patterns = printable(", ".join(self.context.settings.calls))
+            self.context.sink.notice(
+                "calls.none",
+                f"No function matched --calls {patterns}. A pattern is a glob on the whole name, "
+                "such as 'parse_*'; a function that is inlined or stripped cannot be probed.",
+            )
+        super().stop()
+
+    def _read(self, now: int) -> None:
+        sink, totals = self.context.sink, self.bpf.maps["call_totals"]
+        changed = set()
+        for key in totals:
+            born, pid, tid, number = key.item()
+            if (name := key.tobytes()) not in self._threads:
+                image = self.context.unwinder.images.at(pid, born, now)
+                self._threads[name] = image, sink.thread_id(image, tid)
+            image, thread = self._threads[name]
+            value, (function, module) = totals.get(key), self._functions[number]
+            row = {"thread": thread, "function": function, "module": module}
+            row |= dict(zip(value.dtype.names, value.item(), strict=True))
+            rows = self._rows.setdefault(image, {})
+            if rows.get((thread, number)) != row:
+                rows[thread, number] = row
+                changed.add(image)
+            elif image.end is not None or tid not in image.thread_names:
+                totals.delete(key)
+                del self._threads[name]
+        for image in changed:
+            _fold_old_threads(
+                self._rows[image], {t for i, t in self._threads.values() if i is image}
+            )
+            value = {"process": image.id, "rows": list(self._rows[image].values())}
+            sink.emit(Fact("calls", str(image.id), value))
+        for image in set(self._rows) - {image for image, _ in self._threads.values()}:
+            if image.end is not None:
+                del self._rows[image]
+        if (others := int(self.bpf.maps["other_calls"].view()[0])) != self._others:
+            self._others = others
+            sink.emit(Fact("calls", "other", {"calls": others}))
+
+
+def _fold_old_threads(rows: Rows, live: set[int]) -> None:
+    """A program that starts threads all day gets one row, of thread 0, for those long gone."""
+    gone = sorted({thread for thread, _ in rows if thread and thread not in live})
+    for thread, number in itertools.product(gone[:-_MOST_THREADS], {number for _, number in rows}):
+        if row := rows.pop((thread, number), None):
+            into = rows.setdefault((0, number), row | dict.fromkeys(("thread", *_SUMS), 0))
+            into["longest"] = max(into["longest"], row["longest"])
+            into |= {field: into[field] + row[field] for field in _SUMS}

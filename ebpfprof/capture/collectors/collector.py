@@ -1,0 +1,87 @@
+"""What a collector is, and what it has to work with."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ebpfprof.capture.budget import Budget
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel.bpf import Bpf
+from ebpfprof.capture.probes.arming import Arming
+from ebpfprof.capture.probes.movers import Movers
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.runtimes.detection import Runtimes
+from ebpfprof.capture.sink import RecordSink
+from ebpfprof.capture.stacks.unwinder import Unwinder
+from ebpfprof.worker.client import Worker
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    bpf: Bpf
+    unwinder: Unwinder
+    sink: RecordSink
+    worker: Worker
+    budget: Budget
+    runtimes: Runtimes
+    arming: Arming
+    wants: Callable[[str, Image], bool] = field(default=lambda collector, image: True)
+    """Whether a collector is switched on for a target. `image_changed` follows a change."""
+
+    @functools.cached_property
+    def movers(self) -> Movers:
+        return Movers(self.unwinder.images, self.worker)
+
+
+class Collector:
+    """One kind of probe. All methods run on the main loop and must not block it.
+
+    Times are `time.monotonic_ns()`. An exception after `start` removes this collector alone.
+    """
+
+    name: ClassVar[str]
+    searches_binaries: ClassVar[bool] = False
+    """Then it hears of the first images only once their unwind tables are loaded."""
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        """What it would record. It is not made if that is nothing."""
+        raise NotImplementedError
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def prepared(self) -> bool:
+        """Sampling waits a few seconds for all collectors, and the `Profiling` line a minute."""
+        return True
+
+    @property
+    def needs_fast_poll(self) -> bool:
+        """It needs `poll` four times a second. Each wake-up costs more than 100 samples do."""
+        return False
+
+    @property
+    def fds(self) -> list[int]:
+        """Descriptors that call for `poll`. Asked once, before `start`."""
+        return []
+
+    def image_changed(self, image: Image) -> None:
+        """A target began, ended, or changed a mapping or a name. Also called before `start`."""
+
+    def start(self) -> None:
+        """Makes the probes live."""
+
+    def poll(self, now: int) -> None:
+        """Called whenever the loop wakes."""
+
+    def tick(self, now: int) -> None:
+        """Called once a second, and once after `stop`."""
+
+    def ended_too_soon(self) -> None:
+        """The run is over before the targets' binaries were searched."""
+
+    def stop(self) -> None:
+        """Removes every probe. May be called twice, and without `start`."""

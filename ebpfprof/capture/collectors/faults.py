@@ -1,0 +1,300 @@
+"""Page faults. They show who grows resident memory.
+
+Totals are the kernel's own counts. Stacks come from events on the threads that fault, which stay
+open while the allowance pays for them. If it does not, or if other processes fault much, they open
+in windows at random intervals. The samples of a window also stand for the gap before it.
+"""
+
+import contextlib
+import os
+import random
+import resource
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.fault_events import (
+    EVENTS_PER_THREAD,
+    SWITCH_PERIOD,
+    Bystanders,
+    Counts,
+    Duty,
+    FaultEvents,
+)
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel import prices
+from ebpfprof.capture.kernel.costs import charged
+from ebpfprof.capture.kernel.timer import Timer
+from ebpfprof.capture.process.dormant import GROWN_NS
+from ebpfprof.common.units import MILLISECOND, SECOND
+
+_FIRST_CREDIT_NS = MILLISECOND
+"""A program takes hundreds of faults before it has earned anything."""
+_LEAST_CREDIT_NS = 200_000
+"""With less, a window would go on opening and closing."""
+_CYCLE_NS = 100 * MILLISECOND
+_CONSIDERATE_SHARE = 0.3
+"""Of a cycle: the longest window while other processes fault much."""
+_OWN_SHARE = 0.01
+"""Of a core, for the census and for opening events. With many threads, cycles get longer."""
+_MOST_THREADS = 128
+_LONGEST_PERIOD = 512
+_USUAL_WALK_NS = 2000
+_SLACK = 1.4
+"""A stack may stand for a little more than its due, or chance would leave many faults skipped."""
+_DEFERRAL_SPACING_NS = 50 * MILLISECOND
+_UNLIMITED_DEFERRAL_SPACING_NS = MILLISECOND
+_ENDLESS = 2**62
+
+
+class FaultCollector(Collector):
+    name = "page_faults"
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        return [] if settings.heap == "off" else ["page_faults"]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._bpf = context.bpf.load("faults")
+        self._control = self._bpf.maps["fault_control"].view()[0]
+        self._candidates = self._bpf.maps["fault_candidates"].view()
+        self._limited = context.settings.max_overhead is not None
+        self._allowance = context.budget.allowance(self.name)
+        self._timer = Timer()
+        self._exit_hook: int | None = None
+        self._events: FaultEvents | None = None
+        self._bystanders = Bystanders()
+        self._listening = False
+        self._due: int | None = None
+        """When to choose threads again, if that is before the next tick."""
+        self._earliest, self._cycle_ns = 0, float(_CYCLE_NS)
+        self._duty = Duty()
+        self._opened_at = self._paid_at = 0
+        self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
+        self._period = 1.0
+        """That the allowance calls for. Each window draws its own near to it."""
+
+    @property
+    def fds(self) -> list[int]:
+        return [self._timer.fd]
+
+    def start(self) -> None:
+        control, now = self._control, time.monotonic_ns()
+        control["since"], control["period"], control["watch_all"] = now, 1, not self._limited
+        control["switch_price"] = SWITCH_PERIOD * prices.SWITCH_NS
+        control["exit_price"] = EVENTS_PER_THREAD * prices.COPY_NS
+        spacing = _DEFERRAL_SPACING_NS if self._limited else _UNLIMITED_DEFERRAL_SPACING_NS
+        control["deferral_spacing"] = spacing
+        self._allowance.credit, self._paid_at = _FIRST_CREDIT_NS, now
+        if self._limited:
+            self.context.arming.pause_others = self._paused
+        settle = self._bpf.programs["settle_faults"]
+        self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
+        control["first_census"] = True
+        self._review(now, choose=True)
+        control["first_census"], self._earliest = False, 0
+        self._listen()
+
+    def poll(self, now: int) -> None:
+        if self._exit_hook is None:
+            return
+        self._control["brief"] = GROWN_NS if self._swarming(now) else 0
+        if self._listening and not self._control["listening"]:
+            self._listening = False
+            self._allowance.charge(prices.WAKEUP_NS)
+            self._due = self._due or self._earliest or now
+        due = self._due is not None and now >= self._due
+        if due or self._needs_review(now):
+            self._review(now, choose=due)
+        self._timer.set(min(filter(None, (self._due, self._window_end)), default=None))
+
+    def tick(self, now: int) -> None:
+        if self._exit_hook is None:
+            return
+        if self._due is None and now >= self._earliest:
+            self._review(now, choose=True)
+        self._listen()
+
+    def stop(self) -> None:
+        if self._exit_hook is not None:
+            self._pay(now := time.monotonic_ns())
+            self._close(now)
+            self._control["last_census"] = True
+            self._take_census()
+            os.close(self._exit_hook)
+            self._exit_hook, self._control["since"] = None, 0
+            self._timer.set(None)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """While the profiler is stopped, nobody would answer a blown fuse."""
+        if events := self._events:
+            events.enable(False)
+        yield
+        if events:
+            events.enable(True)
+
+    @property
+    def _window_end(self) -> int | None:
+        if self._events and self._bystanders.busy:
+            return self._opened_at + round(self._cycle_ns * _CONSIDERATE_SHARE)
+        return None
+
+    @property
+    def _walk_ns(self) -> float:
+        return prices.ENTRY_NS + (self._walks_ns / self._walks if self._walks else _USUAL_WALK_NS)
+
+    def _needs_review(self, now: int) -> bool:
+        if not (self._events and self._limited):
+            return False
+        over = self._window_end is not None and now >= self._window_end
+        return over or bool(self._control["fuse"] <= 0) or self._bystanders.is_due(now)
+
+    def _review(self, now: int, choose: bool) -> None:
+        began = time.thread_time_ns()
+        self._pay(now)
+        credit = self._allowance.credit if self._limited else _ENDLESS
+        affordable = credit >= (_LEAST_CREDIT_NS / 4 if self._events else _LEAST_CREDIT_NS)
+        if choose:
+            self._due = None
+            tids = self._take_census()
+        else:
+            tids = self._events.tids if self._events else frozenset()
+        # Half at a time, so that a burst of faults leaves something for a longer period.
+        self._control["fuse"] = max(credit // 2, min(credit, _LEAST_CREDIT_NS))
+        over = self._window_end is not None and now >= self._window_end
+        if over or not (affordable and tids):
+            self._close(now)
+        elif self._outdated(tids, now, choose):
+            self._open(tids, now)
+        if choose:
+            self._cycle_ns = max(_CYCLE_NS, (time.thread_time_ns() - began) / _OWN_SHARE)
+            self._earliest = now + round(self._cycle_ns * random.uniform(0.5, 1.5))
+        if tids and not self._events:
+            self._plan_window(now)
+
+    def _outdated(self, tids: frozenset[int], now: int, chosen: bool) -> bool:
+        if (events := self._events) is None:
+            return True
+        if not self._limited and events.children:
+            return False
+        if tids != events.tids or events.children == self._swarming(now):
+            return True
+        # A period is not kept for long, or it might keep step with a loop.
+        return self._period > 2 * events.period or (chosen and events.period > 1)
+
+    def _plan_window(self, now: int) -> None:
+        """A target that earns next to nothing is left to the ticks and the CPU sampler."""
+        wanting = _LEAST_CREDIT_NS - self._allowance.credit
+        if wanting < self._allowance.income * SECOND:
+            pause = round(self._cycle_ns * random.uniform(0.4, 0.8))
+            self._due = max(self._earliest, now + pause)
+        else:
+            self._listen()
+
+    def _listen(self) -> None:
+        if self._limited or self.context.unwinder.system_wide:
+            self._control["listening"] = self._listening = True
+
+    def _swarming(self, now: int) -> bool:
+        dormant = self.context.unwinder.images.dormant
+        return dormant is not None and dormant.swarming(now)
+
+    def _take_census(self) -> frozenset[int]:
+        """The threads that should have events."""
+        self._control["candidates"] = 0
+        self._bpf.programs["take_census"].iterate()
+        found = self._candidates[: self._control["candidates"]]
+        if self._limited and not self._events:
+            # Should as many faults come again, they must not blow the fuse before we can react.
+            wanted = found["faults"].sum() * self._walk_ns / max(self._allowance.credit, 1)
+            self._period = max(self._period, min(wanted, self._walk_ns / prices.COUNT_NS))
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // (8 * EVENTS_PER_THREAD)
+        most = min(files, _MOST_THREADS) if self._limited else files
+        busiest = np.argsort(-found["faults"].astype(np.int64), kind="stable")[:most]
+        return frozenset(found["tid"][busiest].tolist())
+
+    def _open(self, tids: frozenset[int], now: int) -> None:
+        control, replaced = self._control, self._events
+        period = int(self._period * random.uniform(0.8, 1.2)) | 1
+        control["period"], control["weight"] = period, int(period * _SLACK)
+        control["fault_price"] = period * prices.COUNT_NS + prices.ENTRY_NS
+        if replaced is None:
+            self._duty.open(now)
+        control["first_weight"] = int(period * _SLACK * self._duty.scale)
+        self._events = FaultEvents(self._bpf, tids, period, children=not self._swarming(now))
+        # The first event on the host takes the kernel milliseconds to open.
+        self._heirs_paid, self._paid_at = self._heirs(self._events), time.monotonic_ns()
+        if replaced is None:
+            control["first_until"] = self._paid_at + self._duty.usual_window_ns * 3
+            control["opened_at"] = self._opened_at = self._paid_at
+            self._bystanders.start(self._paid_at)
+        else:
+            replaced.close()
+            if replaced.tids != tids:
+                self._listen()
+        self._allowance.charge(prices.WINDOW_NS * min(self._allowance.load, len(tids)))
+
+    def _close(self, now: int) -> None:
+        if self._events:
+            self._events.close()
+            self._events, self._control["fuse"] = None, 0
+            self._duty.close(now, now - self._opened_at)
+
+    def _heirs(self, events: FaultEvents) -> int:
+        """System-wide, nearly all new threads are those of processes without events."""
+        if self.context.unwinder.system_wide:
+            return 0
+        images = self.context.unwinder.images
+        return images.new_threads + images.new_processes * events.children
+
+    def _pay(self, now: int) -> None:
+        self._allowance.refill()
+        self._pay_for_exits()
+        if (events := self._events) is None:
+            return
+        if self._control["fuse"] <= 0:
+            self._duty.stalled(now - int(self._control["blown_at"]))
+        counts, heirs = events.take_counts(), self._heirs(events)
+        profile = self.context.unwinder.events.profile_ids[self.name]
+        self._walks, timed_ns = charged(self._bpf, profile)
+        before, self._walks_ns = self._walks_ns, timed_ns + self._walks * prices.SAMPLE_NS
+        standing = (
+            counts.faults * prices.COUNT_NS
+            + counts.switches * prices.SWITCH_NS
+            + (heirs - self._heirs_paid) * EVENTS_PER_THREAD * prices.COPY_NS
+        )
+        entries = counts.faults / events.period + counts.switches / SWITCH_PERIOD
+        self._allowance.charge(standing + entries * prices.ENTRY_NS + self._walks_ns - before)
+        if self._limited:
+            self._choose_period(counts, standing, now - self._paid_at)
+            self._bystanders.discount(counts.faults)
+            self._bystanders.review(now)
+        self._heirs_paid, self._paid_at = heirs, now
+
+    def _pay_for_exits(self) -> None:
+        """Totals need the hook, so it may use the allowance up but leaves no debt."""
+        before, self._exits = self._exits, int(self._control["exits"])
+        cost = (self._exits - before) * prices.HOOK_NS
+        covered = min(cost, max(0, self._allowance.credit))
+        self._allowance.charge(covered)
+        self.context.budget.charge(self.name, cost - covered)
+
+    def _choose_period(self, counts: Counts, standing_ns: int, elapsed_ns: int) -> None:
+        """Walks get half of the income; in windows, as much as having the events open costs."""
+        if elapsed_ns > 0:
+            # Savings count, or a thread with fewer faults in a window than a period would get none.
+            means = self._allowance.income + max(0, self._allowance.credit) / SECOND
+            if self._bystanders.busy:
+                means /= _CONSIDERATE_SHARE
+            for_walks = max(means * elapsed_ns / 2, standing_ns, 1)
+            wanted = counts.faults * self._walk_ns / for_walks
+            # It rises at once and falls slowly, for programs that fault in bursts.
+            faded = self._period * 0.5 ** (elapsed_ns / SECOND)
+            self._period = min(max(wanted, faded, 1), _LONGEST_PERIOD)
+
+
+COLLECTOR = FaultCollector

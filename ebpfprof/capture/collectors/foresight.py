@@ -1,0 +1,105 @@
+"""Lists the code that a command will map, so that its first stacks need not wait for us.
+
+bpf/unwind/foreseen.h finds that code in the command's memory map.
+"""
+
+import contextlib
+import mmap
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.binaries import VDSO, Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.common.units import SECOND
+
+_FIRST_MADE_LAYOUT = 1 << 31  # in bpf/unwind/foreseen.h
+_KEPT_NS = 2 * SECOND
+"""After the exec. `Images` remembers the image before it for longer, and so keeps its files."""
+
+
+class Foresight(Collector):
+    name = "foresight"
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        return ["cpu"]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._maps = context.bpf.core.maps
+        self._command: Image | None = None
+        self._vdso: Mapping | None = None
+
+    def image_changed(self, image: Image) -> None:
+        if image is self._command:
+            self.tick(time.monotonic_ns())
+        elif image.expected and image.end is None:
+            self._command, unwinder = image, self.context.unwinder
+            for mapped in procfs.executable_mappings(os.getpid(), os.getpid(), 0):
+                if mapped.path == VDSO and (binary := unwinder.binaries.behind(mapped)):
+                    self._vdso = Mapping(mapped.start, mapped.end, mapped.start, binary)
+                    unwinder.tables.request(binary)
+
+    def start(self) -> None:
+        if self._command is None:
+            return
+        finder = self.context.bpf.load("foresight")
+        mappings = [m for binary in self._command.expected for m in _code_of(binary)]
+        interpreter = self.context.unwinder.layouts.interpreter_in(AddressSpace(mappings))
+        for mapping in mappings:
+            with contextlib.suppress(OSError, ValueError), _mapped_here(mapping) as address:
+                self._foresee(finder, address, mapping, mapping.binary is interpreter)
+        if self._vdso:
+            self._foresee(finder, self._vdso.start, self._vdso, interpreter=False)
+        self._maps["next_made_layout"].put(0, _FIRST_MADE_LAYOUT)
+
+    def tick(self, now: int) -> None:
+        """The list goes once we have caught up with the command's start."""
+        if not self._command or now < (self._command.end or now) + _KEPT_NS:
+            return
+        self._command = None
+        self._maps["next_made_layout"].put(0, 0)
+        for source in self._maps["foreseen_segments"]:
+            self._maps["foreseen_segments"].delete(source)
+        for key in self._maps["made_layouts"]:
+            layout = self._maps["made_layouts"].get(key)
+            self._maps["layouts"].delete((layout, 0))
+            self._maps["mapped_interpreters"].delete(layout)
+
+    def _foresee(
+        self, finder: BpfObject, address: int, mapping: Mapping, interpreter: bool
+    ) -> None:
+        """The kernel knows a file by its inode, which we learn from a mapping of our own."""
+        finder.programs["find_own_mapping"].run(address)
+        found, binary = finder.maps["own_mapping"].get(0), mapping.binary
+        if binary and binary.has_table and found["start"] == address and found["source"]["object"]:
+            segment = (mapping.start - mapping.bias, binary.id, interpreter, 0)
+            self._maps["foreseen_segments"].put(found["source"], segment)
+
+
+def _code_of(binary: Binary) -> Iterator[Mapping]:
+    """Its executable segments, as if the file were mapped at address 0."""
+    for segment in binary.description.segments if binary.description else ():
+        if segment.executable:
+            start = segment.offset // PAGE_SIZE * PAGE_SIZE
+            yield Mapping(start, segment.offset + segment.size, 0, binary)
+
+
+@contextlib.contextmanager
+def _mapped_here(mapping: Mapping) -> Iterator[int]:
+    """The address of a mapping that is never read."""
+    assert mapping.binary and mapping.binary.fd is not None
+    with mmap.mmap(mapping.binary.fd, 1, access=mmap.ACCESS_COPY, offset=mapping.start) as page:
+        yield np.frombuffer(page, np.uint8).ctypes.data
+
+
+COLLECTOR = Foresight

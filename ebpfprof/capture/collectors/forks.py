@@ -1,0 +1,51 @@
+"""What probes add to the forks of their process: see `PROBED_FORK_NS`. No window can bound it."""
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
+from ebpfprof.capture.process import procfs
+
+FORKS = "forks"
+"""The budget's name for what the targets pay at each fork, exec, exit and mapping."""
+_FEW_FORKS = 50
+_LEAST_LOAD = 0.1
+"""Cores. The average over a long life may be far below what a process uses now."""
+
+
+class ProbedForks:
+    """Books that cost, from a process's first probe to its exec or exit."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._paid: dict[int, tuple[int, int]] = {}
+        """By PID, as `_forks` gives it."""
+
+    def note_probed(self) -> None:
+        for pid in set(self._context.arming.probed) - self._paid.keys():
+            self._paid[pid] = _forks(self._context, pid)
+
+    def pay(self) -> None:
+        context = self._context
+        for pid, (began, paid) in list(self._paid.items()):
+            since, forks = self._paid[pid] = _forks(context, pid)
+            is_same = since == began
+            if not is_same and pid not in context.arming.probed:
+                del self._paid[pid]
+            elif new := forks - paid * is_same:
+                context.budget.charge(FORKS, new * PROBED_FORK_NS)
+            if not since:
+                self._paid.pop(pid, None)
+
+
+def forks_too_often(context: Context, pid: int, now: int) -> bool:
+    """Whether a first probe would take half of the budget for the process and its children."""
+    (since, forks), limit = _forks(context, pid), context.budget.limit
+    if limit is None or forks < _FEW_FORKS:
+        return False
+    load = procfs.family_cpu_nanoseconds(pid) / (procfs.age_nanoseconds(pid) or 1)
+    return forks * PROBED_FORK_NS > limit / 2 * max(load, _LEAST_LOAD) * (now - since)
+
+
+def _forks(context: Context, pid: int) -> tuple[int, int]:
+    """Since when the kernel has counted them, and how many; zeros once the process is forgotten."""
+    entry = context.bpf.core.maps["processes"].get(pid)
+    return (0, 0) if entry is None else (int(entry["born"]), int(entry["copies"]))

@@ -1,0 +1,204 @@
+"""Turns the events of one runtime in one process into profiles, readings and a summary."""
+
+import dataclasses
+
+import msgspec
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.gc.blame import Blame
+from ebpfprof.capture.collectors.gc.ledger import Ledger
+from ebpfprof.capture.collectors.gc.pauses import Pauses
+from ebpfprof.capture.probes.probe import Gap, Window
+from ebpfprof.capture.runtimes.gc.observer import Observer, Plan
+from ebpfprof.capture.runtimes.gc.values import ABSENT_WORD
+from ebpfprof.capture.runtimes.runtime import Instance
+from ebpfprof.common.arrays import Rows
+from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
+from ebpfprof.recording.model import Fact, Readings, Unmeasured
+
+_PROFILES = {"bytes": "managed_space", "objects": "managed_objects"}
+_READING_GAP_NS = 50_000_000
+_SHORTEST_LIFE_NS = 20_000_000
+_MISSED = (
+    "Garbage collection in {} was not observed in a process that ended before it could be probed: "
+    "give that program itself to `ebpfprof run`."
+)
+
+
+class _Windows:
+    """Of one collector. Allocations wait here until it is known what their window stands for."""
+
+    def __init__(self) -> None:
+        self.armed_ns = self.watched_ns = self.since = self.horizon = 0
+        self._gap_ns = 0
+        self.waiting: list[Rows] = []
+        self._recent: list[tuple[int, float]] = []
+
+    def add(self, window: Window, unbroken_since: int) -> None:
+        if not self.since and window.continuous:
+            if window.end <= unbroken_since:
+                return
+            window = dataclasses.replace(window, since=unbroken_since, start=unbroken_since)
+        self.armed_ns += window.end - window.start
+        self.watched_ns += window.end - window.since - self._gap_ns
+        self._gap_ns = 0
+        self.since, self.horizon = self.since or window.since, window.lingered
+        self._recent.append((window.lingered, window.scale))
+
+    def add_gap(self, gap: Gap) -> None:
+        if self.since:
+            self.watched_ns += gap.end - gap.since - self._gap_ns
+            self._gap_ns = gap.end - gap.since
+
+    def take(self, final: bool) -> tuple[Rows, Rows] | None:
+        """Rows and the scale of each."""
+        recent, self._recent = self._recent or [(self.horizon, 1.0)], self._recent[-1:]
+        if not any(map(len, self.waiting)):
+            self.waiting.clear()
+            return None
+        rows = np.concatenate(self.waiting, dtype=self.waiting[0].dtype)
+        known = final | (rows["time"] <= self.horizon)
+        self.waiting, rows = [rows[~known]], rows[known]
+        ends, scales = map(np.array, zip(*recent, strict=True))
+        return rows, np.append(scales, 1.0)[np.searchsorted(ends.astype(np.uint64), rows["time"])]
+
+
+class Account:
+    def __init__(
+        self, context: Context, instance: Instance, observer: Observer, plan: Plan
+    ) -> None:
+        self.instance, self._observer, self._plan = instance, observer, plan
+        self._sink, self._queue = context.sink, context.unwinder.events
+        self._wants = context.wants
+        self._pauses = Pauses(plan.generations, self._sink.start)
+        self._windows = {False: _Windows(), True: _Windows()}
+        self._ledgers = {unit: Ledger(self._events(_PROFILES[unit], 1)) for unit in _PROFILES}
+        self._blame = Blame()
+        self._levels: dict[str, int] = {}
+        self._peak_heap: int | None = None
+        self._unattributed_ns = 0
+        self._recorded: GcSummary | None = None
+
+    def add_window(self, window: Window, hot: bool, unbroken_since: int) -> None:
+        """The runtime's probes may be older than the first window that we hear of, or younger."""
+        self._windows[hot].add(window, max(unbroken_since, self.instance.image.start))
+
+    def add_gap(self, gap: Gap, hot: bool) -> None:
+        self._windows[hot].add_gap(gap)
+
+    def add(self, rows: Rows, hot: bool) -> None:
+        """Rows of `struct gc_event`, in order."""
+        if not len(rows):
+            return
+        self._pauses.add(rows)
+        self._blame.add(rows)
+        self._add_levels(rows)
+        for unit, ledger in self._ledgers.items():
+            read = rows[rows[f"total_{unit}"] != ABSENT_WORD]
+            ledger.add_totals(read["time"], read[f"total_{unit}"])
+        weighty = rows["stack"] | rows["skipped_bytes"] | rows["skipped_objects"]
+        counted = rows["counted_bytes"] < ABSENT_WORD
+        self._windows[hot].waiting.append(rows[(weighty != 0) | counted])
+        self._observer.digest(self.instance, rows)
+
+    def settle(self, now: int, final: bool) -> None:
+        for rows in self._blame.take_pauses():
+            self._add_pauses(rows)
+        for windows in self._windows.values():
+            if taken := windows.take(final):
+                self._add_allocations(*taken)
+        horizon = min((w.horizon for w in self._windows.values() if w.horizon), default=now)
+        for ledger in self._ledgers.values():
+            self._queue.add(ledger.settle(horizon, now, final))
+        if final and self._unattributed_ns > 0:
+            rest = self._events("gc_pause", 1)
+            rest["time"], rest["weight"] = self._pauses.last_end, self._unattributed_ns
+            self._queue.add(rest)
+            self._unattributed_ns = 0
+        self._observer.tick(self.instance)
+        if final and self._was_missed():
+            self.instance.problems.setdefault(
+                "gc", _MISSED.format(self.instance.build.runtime.title)
+            )
+        if (summary := self._summary()) != self._recorded and summary.watched_ns:
+            self._recorded = summary
+            key = f"{summary.process}.{summary.runtime}"
+            self._sink.emit(Fact("gc", key, msgspec.to_builtins(summary)))
+
+    def _was_missed(self) -> bool:
+        """A fork on its way to exec is not worth a word. It ends with its thread alive."""
+        image = self.instance.image
+        if image.end is None or image.live_threads or self._windows[False].since:
+            return False
+        return image.end - image.start > _SHORTEST_LIFE_NS and self._wants("gc", image)
+
+    def _events(self, profile: str, count: int) -> Rows:
+        events = np.zeros(count, self._queue.dtype)
+        events["pid"] = events["tid"] = self.instance.image.pid
+        events["profile"], events["stack"] = self._queue.profile_ids[profile], Unmeasured.SKIPPED
+        return events
+
+    def _weighted(self, profile: str, rows: Rows, stacks: Rows, weights: Rows, rest: Rows) -> Rows:
+        """`rest` is each row's weight that has no stack."""
+        events = self._events(profile, 2 * len(rows))
+        own, skipped = events[: len(rows)], events[len(rows) :]
+        time = rows["pause_start" if profile == "gc_pause" else "time"]
+        for half in (own, skipped):
+            half["time"], half["tid"] = time, rows["tid"]
+        own["stack"], own["weight"], skipped["weight"] = stacks, weights, rest
+        return events[events["weight"] > 0]
+
+    def _add_pauses(self, rows: Rows) -> None:
+        weights = rows["pause_stack"], rows["pause_weight"], rows["pause_skipped"]
+        events = self._weighted("gc_pause", rows, *weights)
+        self._queue.add(events)
+        paused = int((rows["time"] - rows["pause_start"]).sum())
+        self._unattributed_ns += paused - int(events["weight"].sum())
+
+    def _add_allocations(self, rows: Rows, scales: Rows) -> None:
+        counted = rows["counted_bytes"] < ABSENT_WORD
+        amounts = np.round(rows["counted_bytes"][counted] * scales[counted])
+        self._ledgers["bytes"].add_increases(rows["time"][counted], amounts)
+        for unit, ledger in self._ledgers.items():
+            weights = (np.round(rows[name] * scales) for name in (unit, f"skipped_{unit}"))
+            samples = self._weighted(_PROFILES[unit], rows, rows["stack"], *weights)
+            ledger.add_samples(samples, estimated=bool((scales.astype(np.float64) > 1).any()))
+
+    def _add_levels(self, rows: Rows) -> None:
+        process = self._sink.process_id(self.instance.image)
+        for field, reading in HEAP_READINGS.items():
+            read = rows[rows[field] < ABSENT_WORD]
+            if not len(read):
+                continue
+            last_of_each = np.diff(read["time"] // _READING_GAP_NS, append=np.uint64(0)) != 0
+            for time, value in read[last_of_each][["time", field]].tolist():
+                since_start = self._sink.since_start(time)
+                self._sink.emit(Readings(since_start, process, {reading: float(value)}))
+            self._levels[field] = int(read[field][-1])
+            if field == "heap_bytes":
+                self._peak_heap = max(self._peak_heap or 0, int(read[field].max()))
+
+    def _summary(self) -> GcSummary:
+        build, rare, hot = self.instance.build, self._windows[False], self._windows[True]
+        sampling = hot if hot.watched_ns else rare
+        born = self.instance.image.start
+        late = max(0, rare.since - born) if born > self._sink.start else 0
+        return GcSummary(
+            pid=self.instance.image.pid,
+            process=self._sink.process_id(self.instance.image),
+            runtime=build.runtime.name,
+            title=build.title,
+            watched_ns=rare.watched_ns + late,
+            late_ns=late,
+            armed_ns=rare.armed_ns,
+            paused_ns=self._pauses.paused_ns,
+            generations=self._pauses.summaries(),
+            heap_bytes=self._levels.get("heap_bytes"),
+            peak_heap_bytes=self._peak_heap,
+            live_bytes=self._levels.get("live_bytes"),
+            allocated_bytes=self._ledgers["bytes"].booked or None,
+            allocated_objects=self._ledgers["objects"].booked or None,
+            allocation_coverage=sampling.armed_ns / max(1, sampling.watched_ns),
+            allocation=self._plan.allocation,
+        )

@@ -1,0 +1,98 @@
+"""Turns a runtime's points into probes, and their events into instructions for BPF."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ebpfprof.capture.collectors.gc.sharing import operands_left, operands_taken, share
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.probes.probe import Probe, Stay
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.runtimes.gc.observer import Point
+from ebpfprof.capture.runtimes.gc.values import Instruction, constant
+from ebpfprof.worker.jobs.sites import Site
+
+_MAX_OPERANDS = 16  # in bpf/probes/gc_values.h
+
+
+class _Placed(NamedTuple):
+    start: int
+    binaries: set[Binary]
+
+
+class Code:
+    def __init__(self, bpf: BpfObject) -> None:
+        self._map = bpf.maps["gc_code"]
+        self._operations = bpf.types.enum("gc_operation")
+        self._fields = bpf.types.enum("gc_field")
+        self._registers = bpf.types.struct("cpu_registers").names or ()
+        self._placed: dict[tuple[Instruction, ...], _Placed] = {}
+
+    def probes(self, points: Iterable[Point], binary: Binary, runtime: int) -> list[Probe]:
+        """Points that share an instruction share a probe, and run in the order given."""
+        merged: defaultdict[Site, list[Point]] = defaultdict(list)
+        for point in points:
+            for site in point.place.sites:
+                merged[site].append(point)
+        probes = []
+        for site, here in merged.items():
+            code = tuple(instruction for point in here for instruction in _instructions(point))
+            start = self._place(code, binary)
+            tag = runtime << 32 | start + len(code) << 16 | start
+            probes.append(Probe(here[-1].program, binary, site, tag, stay=_stay(here)))
+        return probes
+
+    def _place(self, code: tuple[Instruction, ...], binary: Binary) -> int:
+        if code not in self._placed:
+            self._forget_released()
+            start, depth = self._room_for(len(code)), 0
+            for index, (operation, operand) in enumerate(code, start):
+                depth += operands_left(operation) - operands_taken(operation)
+                if depth > _MAX_OPERANDS:
+                    raise OverflowError("a value is nested too deeply")
+                number = self._operations[f"OP_{operation.upper()}"]
+                self._map.put(index, (number, self._number(operation, operand)))
+            self._placed[code] = _Placed(start, set())
+        placed = self._placed[code]
+        placed.binaries.add(binary)
+        return placed.start
+
+    def _forget_released(self) -> None:
+        """Code holds addresses, so each program in Go or OCaml that a host runs has its own."""
+        for code, (_, binaries) in list(self._placed.items()):
+            binaries.difference_update([binary for binary in binaries if binary.fd is None])
+            if not binaries:
+                del self._placed[code]
+
+    def _room_for(self, size: int) -> int:
+        taken = sorted((placed.start, len(code)) for code, placed in self._placed.items())
+        free = 0
+        for start, length in (*taken, (self._map.entries, 0)):
+            if start - free >= size:
+                return free
+            free = max(free, start + length)
+        raise OverflowError("there are too many different builds of runtimes")
+
+    def _number(self, operation: str, operand: int | str) -> int:
+        if isinstance(operand, int):
+            return operand
+        if operation == "register":
+            return 8 * self._registers.index(operand)
+        return self._fields[f"FIELD_{operand.upper()}"]
+
+
+def _instructions(point: Point) -> list[Instruction]:
+    body = [instruction for event in point.events for instruction in event.code()]
+    if point.when is None:
+        return share(body)
+    code = share([*constant(point.when).code, ("guard", 0), *body])
+    guard = code.index(("guard", 0))
+    code[guard] = "guard", len(code) - guard - 1
+    return code
+
+
+def _stay(points: list[Point]) -> Stay:
+    """Whatever may happen within a pause waits for its end."""
+    if any(point.always for point in points):
+        return Stay.ALWAYS
+    return Stay.WINDOW if points[0].hot else Stay.LINGER

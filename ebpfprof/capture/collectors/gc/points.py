@@ -1,0 +1,137 @@
+"""Probes the points of each runtime that turns up. Until one does, nothing is loaded."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.gc.code import Code
+from ebpfprof.capture.collectors.gc.placements import Placements
+from ebpfprof.capture.collectors.gc.tracker import GcTracker
+from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.ring import Ring
+from ebpfprof.capture.probes.movers import Hold
+from ebpfprof.capture.probes.probe import Gap, Probe, Window
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.arrays import U32, U64, Rows
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.recording.model import Names
+from ebpfprof.worker.jobs.sites import Sites
+
+_WALK_GAP_NS = 10_000_000
+"""A walk costs as much as ten hits, and a budget is better spent on seeing every collection."""
+_SHORT_WALK_GAP_NS = 250_000
+"""Windows of hot points are short, and should yield several stacks each."""
+
+
+class PointCollector(ProbeCollector):
+    object_name = "gc"
+    niche = True
+    rare_programs = frozenset({"on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked"})
+    hot: ClassVar[bool]
+    """Which of the points are this collector's."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._tracker = GcTracker.of(context)
+        self._ring: Ring | None = None
+        self._unread: list[Rows] = []
+        self._placements: dict[int, Placements] = {}
+        self._holds: dict[Image, Hold] = {}
+
+    def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
+        return self._tracker.search(binaries)
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        probes = []
+        for watch in self._tracker.watches(found):
+            if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot]):
+                watch.observer.prepare(self.bpf)
+                probes += self._code.probes(points, watch.binary, watch.number)
+        if probes or image.pid in self._placements:
+            self._placements.setdefault(image.pid, Placements()).choose(p.binary for p in probes)
+        return probes
+
+    def load_options(self) -> dict[str, Any]:
+        unlimited = self.context.settings.max_overhead is None
+        profile = "managed_objects" if self.hot else "gc_pause"
+        settings = {
+            "class_module": self.context.unwinder.modules.invent("[classes]", self._name_classes),
+            "charged_profile": self.context.unwinder.events.profile_ids[profile],
+            "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
+            "unbudgeted": unlimited,
+        }
+        return {"settings": settings}
+
+    def loaded(self, bpf: BpfObject) -> None:
+        self._ring, self._row = Ring(bpf.maps["gc_events"]), bpf.types.struct("gc_event")
+        self.watch(self._ring.fd)
+
+    def window_closed(self, window: Window) -> None:
+        placements = self._placements.get(window.image.pid, Placements())
+        placements.add(window)
+        for account in self._tracker.accounts(window.image):
+            since = placements.since(account.instance.build.binary)
+            account.add_window(window, self.hot, since or window.start)
+
+    def missed(self, gap: Gap) -> None:
+        for account in self._tracker.accounts(gap.image):
+            account.add_gap(gap, self.hot)
+
+    def withheld(self, image: Image, hold: Hold) -> None:
+        """Its runtimes may become known only later."""
+        self._holds[image] = hold
+
+    def poll(self, now: int) -> None:
+        super().poll(now)
+        self._read()
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        self._read()
+        if self._unread:
+            rows, self._unread = np.concatenate(self._unread, dtype=self._row), []
+            self._tracker.add(rows, self.hot, now)
+        self._explain_holds()
+        self._tracker.tick(self.name, now)
+        knows = self.context.unwinder.images.knows
+        for pid in [pid for pid in self._placements if not knows(pid)]:
+            del self._placements[pid]
+            # Only a collection frees it otherwise, and bpf/runtimes/boehm.h has room for few.
+            self.bpf.maps["nurseries"].delete(pid)
+
+    def stop(self) -> None:
+        super().stop()
+        self._tracker.stopped.add(self.name)
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return Code(self.bpf)
+
+    def _explain_holds(self) -> None:
+        what = "allocations" if self.hot else "collections"
+        for image, hold in self._holds.items():
+            for instance in self.context.runtimes.of(image):
+                if not (self.hot and "gc" in instance.problems):
+                    title = instance.build.runtime.title
+                    instance.problems["gc"] = hold.sentence(f"{title}'s {what} were", image)
+        self._holds.clear()
+
+    def _read(self) -> None:
+        if self._ring and len(rows := self._ring.read_array(self._row)):
+            self._unread.append(rows)
+
+    def _name_classes(
+        self, module: int, ids: U32, addresses: U64, done: Callable[[], None]
+    ) -> None:
+        symbols = []
+        for address in addresses.tolist():
+            raw = self.bpf.maps["class_names"].get(address).tobytes().partition(b"\0")[0]
+            watch = self._tracker.by_number[address >> 32]
+            symbols.append([Symbol(f"new {watch.observer.class_name(raw)}")])
+        self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
+        done()

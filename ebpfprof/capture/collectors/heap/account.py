@@ -1,0 +1,280 @@
+"""All that is known of one process's heap, and its way into the recording."""
+
+import math
+from collections import deque
+
+import msgspec
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
+from ebpfprof.capture.collectors.heap.estimate import Estimate
+from ebpfprof.capture.collectors.heap.interval import Interval
+from ebpfprof.capture.collectors.heap.own_time import Bounded, Prices
+from ebpfprof.capture.collectors.heap.pace import Pace
+from ebpfprof.capture.collectors.heap.sums import Sums
+from ebpfprof.capture.collectors.heap.tallies import Kind
+from ebpfprof.capture.collectors.heap.watch import Watch
+from ebpfprof.capture.probes.probe import Gap, Window
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.arrays import Rows
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording import heap_facts
+from ebpfprof.recording.model import Fact, Readings, Unmeasured
+
+_MOST_DETAILS = 20_000
+_DETAILS_PER_SECOND = 1000
+_BRIEF_NS = SECOND // 10
+_MOSTLY_ARMED = 0.9
+
+
+class Account:
+    def __init__(self, context: Context, image: Image, clock: CpuClock) -> None:
+        self._context, self._sink = context, context.sink
+        self.image = image
+        self.summary = heap_facts.Summary(mode=context.settings.heap)
+        self.interval = Interval()
+        self.watch = Watch()
+        self.start = self.end = 0
+        self.closed = False
+        self.continuous: int | None = None
+        """The number of the window that is still open, if the probes now stay armed."""
+        self._continuous_since = 0
+        self._armed: deque[tuple[int, int]] = deque()
+        """The start and length of each window."""
+        self._cycled_open_ns = self._distorted_ns = 0.0
+        self._exact_level = Sums.empty(3)  # blocks, bytes, samples
+        self._published_level = Sums.empty(2)
+        self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
+        self._pace, self._estimate = Pace(), Estimate()
+        self._allocated = Sums.empty(2)
+        self._allocated_at = 0
+        self._clock = clock
+        self._gap_cpu_ns = 0
+        """What the process is known to have used since its last window."""
+        self._threads: dict[int, int] = {}
+        self._first_mapped = 0
+        self._most_live = math.inf
+        """No estimate of the live bytes may exceed the memory that the process has."""
+        self._details_due = 0
+        self._stale = False
+
+    @property
+    def tracked(self) -> int:
+        return int(self._exact_level.values[:, 2].sum())
+
+    @property
+    def period(self) -> tuple[int, int]:
+        """What the survivors are evidence of. There are none while the probes stay armed."""
+        end = self.end if self.continuous is None else self._continuous_since
+        return max(self.start, end - heap_facts.HORIZON_NS), end
+
+    def add_window(self, window: Window) -> None:
+        self.start, self.end = self.start or window.since, window.end
+        self.summary.armed_ns += window.end - window.start
+        self.summary.unwatched_ns = 0
+        self._armed.append((window.start, window.end - window.start))
+        while self._armed[0][0] < window.start - heap_facts.HORIZON_NS:
+            self._armed.popleft()
+        if window.number == self.continuous:
+            return
+        if self._context.settings.max_overhead is None:
+            if self.continuous is not None:
+                self.summary.missed_ns += window.start - window.since
+            self.continuous, self._continuous_since = window.number, window.start
+            return
+        self._exact_level = Sums.empty(3)
+        lasting = window.continuous or window.ongoing
+        self.continuous = window.number if lasting else None
+        if lasting:
+            self._continuous_since = window.start
+        else:
+            self._cycled_open_ns += window.end - window.start
+            self._distorted_ns += window.distortion * (window.end - window.start)
+
+    def add_gap(self, gap: Gap) -> None:
+        self.summary.unwatched_ns = gap.end - gap.since
+        self._gap_cpu_ns = self._clock.used_until(gap.end)
+
+    def weigh(
+        self, window: Window, sightings: Rows, trap_ns: int
+    ) -> tuple[dict[int, Bounded], int]:
+        """The scale of each thread that it met, and the time that it stands for."""
+        if self._context.settings.max_overhead is None:
+            return {}, 0
+        prices = Prices(trap_ns, self.summary.allocator)
+        self._clock.take(window.since)
+        if armed := window.number == self.continuous:
+            self._estimate.skip(self._clock.take(window.start))
+        used, self._gap_cpu_ns = self._clock.take(window.end), 0
+        outside, inside = max(used - window.cost_ns, used // 10), Bounded(0, 0, 0)
+        crowded = window.end - window.since < _BRIEF_NS or window.cost_ns > used // 2
+        if crowded and window.start == (self._continuous_since if armed else self._armed[0][0]):
+            # The process's clock is too coarse for this, or shows little but the probes.
+            inside = self._pace.own_ns(window, sightings, prices)
+            outside = 0 if armed else max(used - window.cost_ns - round(inside.likely), 0)
+        own = Bounded(*(ns + outside for ns in inside))
+        self.summary.cpu_ns += round(own.likely)
+        span = self._estimate.add_window(window, own, armed=armed, met=len(sightings) > 0)
+        if armed:
+            self._pace.keep_up(sightings)
+            return {}, span
+        return self._pace.scales(window, sightings, outside, prices), span
+
+    def add_tallies(self, rows: Rows, now: int) -> None:
+        """`scale` makes a row stand for the time between windows too."""
+        self._stale = True
+        allocated, released, calls, untracked = (rows[rows["kind"] == kind] for kind in Kind)
+        self.interval.observe(allocated)
+        self.summary.samples += int(allocated["samples"].sum())
+        unseen = untracked["bucket"] == 1
+        self.summary.untracked += int(untracked["samples"][~unseen].sum())
+        self.summary.unseen_addresses += int(untracked["samples"][unseen].sum())
+
+        blocks, size = _scaled(allocated, "blocks"), _scaled(allocated, "bytes")
+        sums = Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus()
+        if len(allocated):
+            self._emit_allocated(sums, now, estimated=allocated["span"].any())
+        if self._context.settings.max_overhead is not None:
+            self._estimate.add_tallies(allocated)
+            self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
+        self._sizes = _with_buckets(self._sizes, allocated)
+        self.lifetimes = _with_buckets(self.lifetimes, released)
+        count = _scaled(calls, "blocks")
+        columns = count, _scaled(calls, "bytes"), count * calls["bucket"]
+        frees = Sums.of(calls["stack"], self._thread_ids(calls["tid"]), *columns)
+        self._frees = self._frees.plus(frees).at_most(_MOST_DETAILS)
+
+        counted = (rows["kind"] != Kind.FREE_CALL) & (rows["stack"] != Unmeasured.SKIPPED)
+        if self._context.settings.max_overhead is not None:
+            counted &= rows["window"] == (self.continuous or -1)
+        rows = rows[counted]
+        sign = np.where(rows["kind"] == Kind.ALLOCATED, 1, -1)
+        changes = (sign * rows[name] for name in ("blocks", "bytes", "samples"))
+        self._exact_level = self._exact_level.plus(Sums.of(rows["stack"], rows["tid"], *changes))
+
+    def publish(self, now: int, *, final: bool) -> None:
+        if not self.start:
+            return
+        if final:
+            self._add_unwatched(now)
+        evidence = {}
+        if self._stale or len(self.watch.blocks) or final:
+            evidence = self.watch.evidence(*self.period)
+            exact = self._exact_level._replace(values=self._exact_level.values[:, :2])
+            # A free can be read a moment before the allocation that another thread is tallying.
+            exact = exact.take(exact.values.min(axis=1) >= 0)
+            self._set_level(exact.plus(self.watch.level(evidence, self._most_live)), now)
+        self._publish_summary()
+        if final or ((self._stale or evidence) and now >= self._details_due):
+            self._stale = False
+            self._publish_details(evidence, now)
+
+    def release(self, now: int) -> None:
+        """The process or its probes have gone. Its blocks are no longer live, yet not freed."""
+        self.closed = True
+        self._emit("left", self._published_level, now)
+        self._set_level(Sums.empty(2), now)
+
+    def record_size(self, now: int, net_blocks: int) -> None:
+        self._clock.read()
+        lines = procfs.read(self.image.any_thread, "status").splitlines()
+        sizes = {f[0]: int(f[1]) * 1024 for f in map(str.split, lines[1:]) if f[-1:] == ["kB"]}
+        if "RssAnon:" in sizes:
+            values: dict[str, float] = {
+                "heap_bytes": sizes["RssAnon:"] + sizes.get("VmSwap:", 0),
+                "heap_mapped_bytes": sizes["VmData:"],
+                "heap_net_blocks": net_blocks,
+            }
+            self._first_mapped = self._first_mapped or sizes["VmData:"]
+            self._most_live = max(values["heap_bytes"], sizes["VmData:"] - self._first_mapped)
+            process = self._sink.process_id(self.image)
+            self._sink.emit(Readings(self._sink.since_start(now), process, values))
+
+    def _add_unwatched(self, now: int) -> None:
+        """No window will stand for the time since the last, so the others do."""
+        if share := self._estimate.settle(self._gap_cpu_ns):
+            self._emit_allocated(self._allocated.times(share), now, estimated=True)
+            self._frees = self._frees.times(1 + share)
+
+    def _emit_allocated(self, sums: Sums, now: int, *, estimated: bool) -> None:
+        """An estimate is spread over the time since the last one, as the CPU time was."""
+        since, self._allocated_at = self._allocated_at or self.start, now
+        emitted = sums.times(0)
+        for moment, share in self._clock.progress(since, now) if estimated else []:
+            if moment < now:
+                before, emitted = emitted, sums.times(share)
+                self._emit("alloc", emitted.plus(before.negated()), moment)
+        self._emit("alloc", sums.plus(emitted.negated()), now)
+
+    def _set_level(self, level: Sums, now: int) -> None:
+        self._emit("inuse", level.plus(self._published_level.negated()), now)
+        self._published_level = level
+
+    def _emit(self, family: str, sums: Sums, now: int) -> None:
+        queue = self._context.unwinder.events
+        for weights, profile in zip(sums.values.T, ("objects", "space"), strict=True):
+            if (some := weights != 0).any():
+                events = np.zeros(some.sum(), queue.dtype)
+                events["time"], events["profile"] = now, queue.profile_ids[f"{family}_{profile}"]
+                events["stack"], events["weight"] = sums.stacks[some], weights[some]
+                queue.add_for_threads(events, self._thread_ids(sums.parts[some]))
+
+    def _thread_ids(self, tids: np.ndarray) -> np.ndarray:
+        """Remembered here, since a block can outlive the thread that allocated it."""
+        distinct, places = np.unique(tids, return_inverse=True)
+        for tid in set(distinct.tolist()) - self._threads.keys():
+            self._threads[tid] = self._sink.thread_id(self.image, tid)
+        return np.array([self._threads[tid] for tid in distinct.tolist()], np.uint32)[places]
+
+    def _publish_summary(self) -> None:
+        summary, clock = self.summary, self._sink.since_start
+        summary.start_ns, summary.end_ns = clock(self.start), clock(self.end)
+        armed = self.continuous is not None
+        summary.continuous_since_ns = clock(self._continuous_since) if armed else None
+        if self._context.settings.max_overhead is not None:
+            span = self.end + summary.unwatched_ns - self.start
+            cycled = summary.armed_ns < _MOSTLY_ARMED * span
+            summary.mode = "windowed" if cycled or not armed else "sampled"
+        if self._cycled_open_ns:
+            summary.distortion = self._distorted_ns / self._cycled_open_ns
+        if summary.mode == "windowed":
+            summary.windows = self._estimate.windows
+            summary.margins = self._estimate.margins(self._gap_cpu_ns)
+        self._fact(heap_facts.SUMMARY, msgspec.to_builtins(summary))
+
+    def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
+        tables = self._sizes, self.lifetimes, self._frees
+        watched = np.array(list(evidence), np.uint64)
+        keys = np.unique(np.concatenate([watched, *(table.stacks for table in tables)]))
+        sizes, lifetimes, frees = (
+            np.column_stack([keys.searchsorted(table.stacks), table.parts, table.values]).tolist()
+            for table in tables
+        )
+        for index, survivors in zip(keys.searchsorted(watched), evidence.values(), strict=True):
+            survivors.stack = int(index)
+        start, end = map(self._sink.since_start, self.period)
+        details = heap_facts.Details([], sizes, lifetimes, frees, [*evidence.values()], start, end)
+        if evidence:
+            starts, lengths = np.array(self._armed).T
+            armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[0]
+            details.armed_ns = armed.tolist()
+        self._context.unwinder.stacks.flush()
+        self._fact(heap_facts.DETAILS, msgspec.to_builtins(details) | {"stack_keys": keys.tolist()})
+        rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)
+        self._details_due = now + int((1.5 + rows / _DETAILS_PER_SECOND) * SECOND)
+
+    def _fact(self, kind: str, value: dict[str, object]) -> None:
+        self._sink.emit(Fact(kind, str(self._sink.process_id(self.image)), value))
+
+
+def _scaled(rows: Rows, name: str) -> np.ndarray:
+    """Exact where the scale is 1, however large the sum."""
+    scaled: np.ndarray = rows[name] + np.rint(rows[name] * (rows["scale"] - 1)).astype(np.int64)
+    return scaled
+
+
+def _with_buckets(histograms: Sums, rows: Rows) -> Sums:
+    more = Sums.of(rows["stack"], rows["bucket"], rows["samples"], _scaled(rows, "blocks"))
+    return histograms.plus(more).at_most(_MOST_DETAILS)

@@ -1,0 +1,302 @@
+"""Which allocators a process has, and where their probes go.
+
+Every binary that defines `malloc` or `new` is probed, whatever its name and wherever the loader
+binds those: a process can use several. A call that one makes to another counts once.
+"""
+
+from collections.abc import Mapping, Set
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from ebpfprof.capture.probes.probe import Probe, Stay
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.worker.jobs.allocators import (
+    HIDES_NEW,
+    MALLOC,
+    NEW,
+    SERVES_ITSELF,
+    FindAllocator,
+    slot_of,
+)
+from ebpfprof.worker.jobs.sites import Function, Sites
+from ebpfprof.worker.sites.model import FIRST_ARGUMENT, RESULT, Argument, Site
+
+
+class Allocator(IntEnum):
+    """Equal to `enum allocator` in bpf/probes/heap_blocks.h."""
+
+    GLIBC = 0
+    MUSL = 1
+    JEMALLOC = 2
+    TCMALLOC = 3
+    MIMALLOC = 4
+    CUSTOM = 5
+    MMAP = 6
+
+
+class Prototype(IntEnum):
+    """Equal to `enum signature` in bpf/probes/heap_call.h."""
+
+    MALLOC = 0
+    CALLOC = 1
+    MEMALIGN = 2
+    POSIX_MEMALIGN = 3
+    REALLOC = 4
+    REALLOCARRAY = 5
+    STRDUP = 6
+    STRNDUP = 7
+    FREE = 8
+    MMAP = 9
+    MREMAP = 10
+    MUNMAP = 11
+
+
+_ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
+_PLAIN, _STEPPED, _ELUSIVE, _ENDLESS = (
+    1 << bit for bit in range(12, 16)
+)  # in bpf/probes/heap_call.h
+_FREEING = (Prototype.FREE, Prototype.MUNMAP)
+
+_STANDARD = {
+    "malloc": Prototype.MALLOC,
+    "valloc": Prototype.MALLOC,
+    "pvalloc": Prototype.MALLOC,
+    "calloc": Prototype.CALLOC,
+    "memalign": Prototype.MEMALIGN,
+    "aligned_alloc": Prototype.MEMALIGN,
+    "posix_memalign": Prototype.POSIX_MEMALIGN,
+    "realloc": Prototype.REALLOC,
+    "reallocarray": Prototype.REALLOCARRAY,
+    "free": Prototype.FREE,
+    "free_sized": Prototype.FREE,
+    "free_aligned_sized": Prototype.FREE,
+}
+_EXTENDED = {
+    "mallocx": Prototype.MALLOC,
+    "rallocx": Prototype.REALLOC,
+    "dallocx": Prototype.FREE,
+    "sdallocx": Prototype.FREE,
+}
+_JEMALLOC = {
+    prefix + name: signature
+    for prefix in ("je_", "_rjem_")
+    for name, signature in (_STANDARD | _EXTENDED).items()
+}
+_MIMALLOC = {
+    "mi_malloc": Prototype.MALLOC,
+    "mi_zalloc": Prototype.MALLOC,
+    "mi_malloc_aligned": Prototype.MALLOC,
+    "mi_zalloc_aligned": Prototype.MALLOC,
+    "mi_calloc": Prototype.CALLOC,
+    "mi_realloc": Prototype.REALLOC,
+    "mi_realloc_aligned": Prototype.REALLOC,
+    "mi_free": Prototype.FREE,
+}
+_OWN_NAMES = {Allocator.JEMALLOC: _JEMALLOC, Allocator.MIMALLOC: _MIMALLOC}
+_COPYING = {"strdup": Prototype.STRDUP, "strndup": Prototype.STRNDUP}
+_MAPPING = {"mmap": Prototype.MMAP, "mremap": Prototype.MREMAP, "munmap": Prototype.MUNMAP}
+
+_ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
+_VARIANTS = ("", _NOTHROW, _ALIGNED, _ALIGNED + _NOTHROW)
+# The compiler or the program may give Google's tcmalloc a hint, or ask it for the real size.
+_HINTS = ("", "12__hot_cold_t", "N8tcmalloc10hot_cold_tE")
+_NEW = [
+    *(f"_Zn{shape}m{rest}{hint}" for shape in "wa" for rest in _VARIANTS for hint in _HINTS),
+    *(
+        f"{stem}{aligned}{hint}{nothrow}"
+        for stem in ("__size_returning_new", "tcmalloc_size_returning_operator_new")
+        for aligned in ("", "_aligned")
+        for hint in ("", "_hot_cold")
+        for nothrow in ("", "_nothrow")
+    ),
+]
+_DELETE = [f"_Zd{shape}Pv{rest}" for shape in "la" for rest in (*_VARIANTS, "m", "m" + _ALIGNED)]
+_OPERATORS = dict.fromkeys(_NEW, Prototype.MALLOC) | dict.fromkeys(_DELETE, Prototype.FREE)
+# The C libraries' strdup, and their programs' new, call malloc, which is where they are seen.
+_REPLACEMENT = _STANDARD | _EXTENDED | _COPYING | _OPERATORS
+_ALL = _REPLACEMENT | _JEMALLOC | _MIMALLOC | _MAPPING
+_COMMON = ("malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv", "_ZdlPvm")
+"""How the names end that most calls go to."""
+
+# These only name the malloc of a binary. In this order, since a static program has several.
+_TELLTALES = {
+    ("_int_malloc",): Allocator.GLIBC,
+    ("mallctl", "malloc_message"): Allocator.JEMALLOC,
+    ("tc_malloc",): Allocator.TCMALLOC,
+    ("MallocExtension_Internal_GetStats",): Allocator.TCMALLOC,
+    ("mi_malloc",): Allocator.MIMALLOC,
+    ("__dls2b",): Allocator.MUSL,
+    ("__libc_malloc_impl",): Allocator.MUSL,
+}
+_GLIBC, _GLIBC_LOADER = "gnu_get_libc_version", "_rtld_global"
+
+
+def wanted() -> FindAllocator:
+    telltales = [name for names in _TELLTALES for name in names]
+    return FindAllocator(
+        functions={name: _ARGUMENTS[kind] for name, kind in _ALL.items()},
+        results=[name for name, kind in _ALL.items() if kind not in _FREEING],
+        stored_results=[name for name, kind in _ALL.items() if kind is Prototype.POSIX_MEMALIGN],
+        symbols=[*telltales, _GLIBC, _GLIBC_LOADER, MALLOC, NEW],
+        imports=[MALLOC, NEW],
+        forwarders=_NEW,
+    )
+
+
+class Entry(NamedTuple):
+    function: Function
+    signature: Prototype
+    allocator: Allocator
+
+
+class Provider:
+    """What one binary has of an allocator."""
+
+    def __init__(self, sites: Sites, *, executable: bool) -> None:
+        self.sites, self._executable = sites, executable
+
+    @property
+    def matters(self) -> bool:
+        symbols = self.sites.symbols
+        return bool(self.entries) or any(
+            n in symbols or slot_of(n) in symbols for n in (MALLOC, NEW)
+        )
+
+    @property
+    def is_allocator_library(self) -> bool:
+        """What it maps is then not counted until it is handed out."""
+        has_one = self._malloc is not None or self.by_own_names or self.sites.callees
+        return bool(has_one) and not self._executable
+
+    def offers(self, name: str) -> bool:
+        """Whether the program's calls can be bound to it."""
+        if _GLIBC_LOADER in self.sites.symbols and self._malloc is None:
+            return False
+        if function := self.sites.function(name):
+            return function.exported or self._executable
+        return name in self.sites.symbols
+
+    def allocator_of(self, name: str) -> Allocator | None:
+        """None if that function is not probed."""
+        return next((e.allocator for e in self.entries if name in e.function.names), None)
+
+    @property
+    def forwards_new(self) -> bool:
+        return self.sites.function(NEW) is not None and SERVES_ITSELF not in self.sites.symbols
+
+    @property
+    def by_own_names(self) -> set[Allocator]:
+        """The allocators that it has beside any that stands behind its malloc."""
+        return {e.allocator for e in self.entries if e.allocator in _OWN_NAMES} - {self._malloc}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """A `free` without a `malloc` is left out: a call that it drops must not be counted."""
+        if not self.sites.functions:
+            return []
+        tables = list(_OWN_NAMES.items())
+        if self._malloc is not None:
+            is_libc = self._malloc <= Allocator.MUSL
+            tables += [(self._malloc, _STANDARD if is_libc else _REPLACEMENT)]
+            tables += [(Allocator.MMAP, _MAPPING)]
+        if SERVES_ITSELF in self.sites.symbols:
+            tables.append((Allocator.CUSTOM, _OPERATORS))
+        found = (_entry(function, tables) for function in self.sites.functions)
+        return [entry for entry in found if entry]
+
+    @cached_property
+    def _malloc(self) -> Allocator | None:
+        symbols = self.sites.symbols
+        if MALLOC not in symbols:
+            return None
+        for names, allocator in _TELLTALES.items():
+            if all(name in symbols for name in names):
+                return allocator
+        if self._executable:
+            return Allocator.CUSTOM
+        if _GLIBC_LOADER in symbols:  # Its own malloc serves it only until the C library is loaded.
+            return None
+        return Allocator.GLIBC if _GLIBC in symbols else Allocator.CUSTOM
+
+
+def providers_of(found: Mapping[Binary, Sites]) -> dict[Binary, Provider]:
+    return {
+        binary: Provider(sites, executable=index == 0)
+        for index, (binary, sites) in enumerate(found.items())
+    }
+
+
+def is_stripped_static(providers: Mapping[Binary, Provider]) -> bool:
+    executable = next(iter(providers.values()), None)
+    if executable is None or any(provider.entries for provider in providers.values()):
+        return False
+    return not (executable.sites.dynamic or executable.sites.has_symtab or executable.sites.go)
+
+
+def may_hide_new(providers: Mapping[Binary, Provider]) -> bool:
+    """Whether the program has a `new` without a symbol, which may not go through its malloc."""
+    executable = next(iter(providers.values()), None)
+    return executable is not None and HIDES_NEW in executable.sites.symbols
+
+
+def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
+    """Never a return probe. It kills a thread whose signal handler allocates on another stack, and
+    hides the caller from sanitizers and from backtrace()."""
+    callees = {n: f for each in providers.values() for f in each.sites.callees for n in f.names}
+    followed = _followed_to_the_end(callees)
+    probes: list[Probe] = []
+    for binary, provider in providers.items():
+        for function in provider.sites.callees:
+            probes += _exit_probes(binary, function, Allocator.CUSTOM, rare=False)
+        for function, signature, allocator in provider.entries:
+            # The address tells one free from another that it goes on to.
+            tag = signature | allocator << 8 | function.address << 16
+            tag |= _flags(function.entry, FIRST_ARGUMENT) | _ENDLESS * (not function.exits)
+            tag |= _ELUSIVE * _is_elusive(function, followed)
+            rare = not any(name.endswith(_COMMON) for name in function.names)
+            # Any call after the window may be the one that collects its survivors.
+            entry = Probe(
+                "enter_allocator", binary, function.entry, tag, stay=Stay.LINGER, rare=rare
+            )
+            probes += [entry, *_exit_probes(binary, function, allocator, rare=rare)]
+    # Functions share exits, and the last probe at a place is the one that counts.
+    return sorted(dict.fromkeys(probes), key=lambda probe: not probe.rare)
+
+
+def _exit_probes(
+    binary: Binary, function: Function, allocator: Allocator, *, rare: bool
+) -> list[Probe]:
+    sites = (way_out.site for way_out in function.exits or () if not way_out.tail_call)
+    return [
+        Probe("leave_allocator", binary, site, _flags(site, RESULT) | allocator << 8, rare=rare)
+        for site in sites
+    ]
+
+
+def _entry(
+    function: Function, tables: list[tuple[Allocator, dict[str, Prototype]]]
+) -> Entry | None:
+    for allocator, table in () if function.clone else tables:
+        for name in function.names:
+            if name in table:
+                return Entry(function, table[name], allocator)
+    return None
+
+
+def _followed_to_the_end(callees: Mapping[str, Function]) -> set[str]:
+    """Those whose calls all end at a probe."""
+    followed: set[str] = set()
+    while more := {n for n in callees.keys() - followed if not _is_elusive(callees[n], followed)}:
+        followed |= more
+    return followed
+
+
+def _is_elusive(function: Function, followed: Set[str]) -> bool:
+    """Whether a call can end where no probe is."""
+    exits = function.exits
+    return not exits or any(each.tail_call and each.symbol not in followed for each in exits)
+
+
+def _flags(site: Site, usual: Argument) -> int:
+    return _PLAIN * (site.arguments[:1] == (usual,)) | _STEPPED * (not site.emulated)

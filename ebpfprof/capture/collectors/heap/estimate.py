@@ -1,0 +1,115 @@
+"""How far a process's totals may be off, and what they lack for the time after its last window."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ebpfprof.capture.collectors.heap.own_time import Bounded
+from ebpfprof.capture.probes.probe import Window
+from ebpfprof.common.arrays import Rows
+from ebpfprof.common.units import MILLISECOND
+from ebpfprof.recording.heap_facts import Margin
+
+_LUCK = 3
+"""Empty windows prove a pause once this many of them should have met an allocation."""
+
+
+class _Total:
+    """Of the bytes, or of the blocks."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros(3)  # low, likely, high
+        self._scaled = 0.0
+        self._moments = np.zeros((2, 2))
+
+    def add(self, sums: np.ndarray[Any, Any], span_ns: int) -> None:
+        """`span_ns` is the time that a window stands for; 0 if nothing in it was missed."""
+        self._sums += sums
+        if span_ns:
+            self._scaled += float(sums[1])
+            pair = np.array([sums[1], span_ns], float)
+            self._moments += np.outer(pair, pair)
+
+    def margin(self, windows: int, spans_ns: int, unwatched: Bounded, added: float) -> Margin:
+        """`unwatched` is in proportion to these sums. So is `added`, which the profiles have."""
+        total = max(float(self._sums[1]), 1)
+        low, _, high = (self._sums / total).tolist()
+        residual = np.array([1, -self._scaled / max(spans_ns, 1)])
+        scatter = max(residual @ self._moments @ residual, 0) * windows / max(windows - 1, 1)
+        # Few windows can agree by luck, so one more is taken to have been altogether different.
+        guessed = (self._scaled / total + unwatched.likely) / (1 + unwatched.likely)
+        return Margin(
+            min(low * (1 + unwatched.low) / (1 + added), 1),
+            max(high * (1 + unwatched.high) / (1 + added), 1),
+            math.hypot(math.sqrt(scatter) / total, guessed / max(windows, 1)),
+        )
+
+
+class Estimate:
+    def __init__(self) -> None:
+        self._totals = {"bytes": _Total(), "blocks": _Total()}
+        self.windows = 0
+        """Those between gaps that met an allocation."""
+        self._spans_ns = self._met_until = 0
+        self._cpu_ns = np.zeros(3)
+        """The least, likely and most that the process used until a window last met it."""
+        self._unwatched_cpu_ns = 0.0
+        self._exposed_ns = self._exposures_ns = 0.0
+        """The CPU time that fell in windows: since one last met it, and before."""
+        self._skipped_ns = self._likely_skipped_ns = 0.0
+        """CPU time of gaps after which the probes stayed armed, and what of it was not a pause."""
+        self._added = 0.0
+
+    def skip(self, cpu_ns: int) -> None:
+        """Probes that stay armed count as they are, so they stand for no gap before them."""
+        self._unwatched_cpu_ns += cpu_ns
+        self._skipped_ns += self._unwatched_cpu_ns
+        self._likely_skipped_ns += self._belief * self._unwatched_cpu_ns
+        self._unwatched_cpu_ns = self._exposed_ns = 0
+
+    def add_window(self, window: Window, cpu_ns: Bounded, *, armed: bool, met: bool) -> int:
+        """Returns the time that it stands for with the empty ones before it, or 0 if `armed`."""
+        self._met_until = self._met_until or window.since
+        if not armed:
+            self._exposed_ns += cpu_ns.likely / window.scale
+        if not (met or armed):
+            self._unwatched_cpu_ns += cpu_ns.likely
+            return 0
+        self._cpu_ns += np.array(cpu_ns) + self._unwatched_cpu_ns
+        self._exposures_ns += self._exposed_ns
+        self._unwatched_cpu_ns = self._exposed_ns = 0
+        span, self._met_until = window.end - self._met_until, window.end
+        return 0 if armed else span
+
+    def add_tallies(self, allocated: Rows) -> None:
+        for number in np.unique(allocated["window"]).tolist():
+            rows = allocated[allocated["window"] == number]
+            scales = np.stack([rows["low"], rows["scale"], rows["high"]])
+            span = int(rows["span"][0])
+            for name, total in self._totals.items():
+                total.add(scales @ rows[name], span)
+            self.windows += span > 0
+            self._spans_ns += span
+
+    def settle(self, gap_cpu_ns: int) -> float:
+        """At the end: the share by which the profiles are to grow."""
+        before, self._added = self._added, max(self._unwatched(gap_cpu_ns).likely, self._added)
+        return self._added - before
+
+    def margins(self, gap_cpu_ns: int) -> dict[str, Margin]:
+        terms = self.windows, self._spans_ns, self._unwatched(gap_cpu_ns), self._added
+        return {name: total.margin(*terms) for name, total in self._totals.items()}
+
+    @property
+    def _belief(self) -> float:
+        """That it went on allocating, though the windows since have been empty."""
+        enough = _LUCK * max(self._exposures_ns / max(self.windows, 1), MILLISECOND)
+        return min(1, enough / max(self._exposed_ns, 1))
+
+    def _unwatched(self, gap_cpu_ns: int) -> Bounded:
+        """What was allocated in the time that no window stands for, in proportion to the rest."""
+        since = self._unwatched_cpu_ns + gap_cpu_ns
+        likely = self._likely_skipped_ns + self._belief * since
+        least, usual, most = np.maximum(self._cpu_ns, 1).tolist()
+        return Bounded(likely / most / 2, likely / usual, (self._skipped_ns + since) / least)

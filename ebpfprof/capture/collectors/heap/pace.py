@@ -1,0 +1,169 @@
+"""How many calls outside the windows each call in one stands for.
+
+A thread that the probes hardly slow is scaled by wall time. One that they hold up is scaled by CPU
+time: what it used between the windows, over what it had to itself in one.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ebpfprof.capture.collectors.heap.own_time import Bounded, Moment, Prices, Samples, Sighting
+from ebpfprof.capture.probes.probe import Window
+from ebpfprof.common.arrays import Rows
+from ebpfprof.common.units import MILLISECOND
+
+_MAIN = 0.25
+"""The share of its process's CPU time, from which a thread is met often enough to go by its own."""
+_SHORTEST_WINDOW_NS = MILLISECOND // 2
+_LUCK = 3
+"""A sighting stands for at most this many times what the chance of meeting it would give."""
+_MEMORY, _EDGE_MEMORY = 0.9, 0.7
+_EDGES = 9
+_MOST_THREADS = 4096
+
+
+@dataclass
+class _Thread:
+    met: Moment
+    window: int
+    """The last that met it, counted among its process's."""
+    open_ns: int = 0
+    """For how long those windows had been open by then."""
+    owed_ns: float = 0
+    """CPU time from before then, for which no window stands yet."""
+    edge_ns: float = MILLISECOND
+    edges: deque[float] = field(default_factory=lambda: deque(maxlen=_EDGES))
+    """What it computed at the edges of the last windows that met it."""
+    samples: Samples = field(default_factory=Samples)
+
+
+class Pace:
+    """Of one process's threads. `rows` are the `struct sighting`s of one window."""
+
+    def __init__(self) -> None:
+        self._threads: dict[int, _Thread] = {}
+        self._samples = Samples()
+        self._windows = self._open_ns = 0
+        self._recent = 0.0, 0.0
+        """CPU time and wall time."""
+        self._owed_ns = 0.0
+        """The process's CPU time for which no window stands."""
+
+    def scales(self, window: Window, rows: Rows, cpu_ns: int, prices: Prices) -> dict[int, Bounded]:
+        """By thread id. `cpu_ns` is what the process has used since the window before."""
+        self._owed_ns += cpu_ns
+        self._windows += 1
+        self._open_ns += window.end - window.start
+        period, seen = max(window.end - window.since, 1), {}
+        self._recent = _MEMORY * self._recent[0] + cpu_ns, _MEMORY * self._recent[1] + period
+        for row in _each(rows):
+            thread = self._thread(row["tid"], Moment(*row["first"]), period)
+            thread.samples.count(*row["thread_samples"])
+            self._samples.count(*row["process_samples"])
+            seen[row["tid"]] = thread, Sighting(row, window, prices, thread.met, thread.edge_ns)
+        held_up = any(sighting.slowed for _, sighting in seen.values())
+        scales = {}
+        for tid, (thread, sighting) in seen.items():
+            load = min(sighting.between.cpu / max(sighting.between.time, 1), 1)
+            main = load >= _MAIN * self._load
+            if main or sighting.slowed:
+                scales[tid] = self._by_cpu_time(thread, sighting, period, load, main)
+            else:
+                scales[tid] = self._by_wall_time(sighting, period, held_up)
+            self._note_met(thread, sighting.last)
+            thread.edge_ns = max(_EDGE_MEMORY * thread.edge_ns, sighting.longest_edge)
+        self._forget_some()
+        return scales
+
+    def own_ns(self, window: Window, rows: Rows, prices: Prices) -> Bounded:
+        """The CPU time that its threads had to themselves, from their first hits to their last."""
+        times = [
+            Sighting(row, window, prices, Moment(0, 0, 0), MILLISECOND).own_ns(self._samples)
+            for row in _each(rows)
+        ]
+        return Bounded(*map(sum, zip(Bounded(0, 0, 0), *times, strict=True)))
+
+    def keep_up(self, rows: Rows) -> None:
+        """For a time in which the probes stayed armed, so that nothing is owed."""
+        self._owed_ns = 0
+        for tid, last in rows[["tid", "last"]].tolist():
+            thread = self._threads.setdefault(tid, _Thread(Moment(*last), 0))
+            self._note_met(thread, Moment(*last))
+            thread.owed_ns = 0
+        self._forget_some()
+
+    @property
+    def _load(self) -> float:
+        return max(self._recent[0], 1) / self._recent[1]
+
+    def _note_met(self, thread: _Thread, moment: Moment) -> None:
+        thread.met, thread.window, thread.open_ns = moment, self._windows, self._open_ns
+
+    def _forget_some(self) -> None:
+        if len(self._threads) > _MOST_THREADS:
+            by_age = sorted(self._threads.items(), key=lambda item: item[1].met.time)
+            self._threads = dict(by_age[-_MOST_THREADS // 2 :])
+
+    def _thread(self, tid: int, first: Moment, period: int) -> _Thread:
+        known = self._threads.get(tid)
+        if known is None or known.met.cpu > first.cpu:
+            # All that is known is its life's average, and that it used no more than its process.
+            cpu = min(first.cpu, round(self._owed_ns))
+            wall = round(self._owed_ns / self._load)
+            sleeps = first.sleeps * cpu / max(first.cpu, 1)
+            earlier = first.since(Moment(wall, cpu, math.floor(sleeps + 0.5)))
+            since = min(wall / period / self._windows, 1)
+            window, open_ns = (round(n * (1 - since)) for n in (self._windows, self._open_ns))
+            known = self._threads[tid] = _Thread(earlier, window, open_ns)
+        return known
+
+    def _by_wall_time(self, seen: Sighting, period: int, held_up: bool) -> Bounded:
+        self._owed_ns = max(self._owed_ns - seen.between.cpu, 0)
+        scale = period / (seen.length - seen.taken)
+        # If it waits for a thread that is held up, its wake-ups are the better clock.
+        by_wake_ups = seen.between.sleeps / (seen.sleeps + 1) if held_up else 0
+        return Bounded(period / seen.length, scale, max(scale, by_wake_ups))
+
+    def _by_cpu_time(
+        self, thread: _Thread, seen: Sighting, period: int, load: float, main: bool
+    ) -> Bounded:
+        owed = thread.owed_ns + seen.between.cpu
+        own = seen.own_ns(thread.samples.leaning_on(self._samples))
+        thread.edges.append(seen.edges_ns)
+        if seen.amid:
+            # A burst that began while the breakpoints were being set was held up until the window
+            # opened. If this thread's calls usually come in bursts, it computed before too.
+            usual = statistics.median(thread.edges)
+            most = usual + 2 * statistics.fmean(thread.edges)
+            own = Bounded(own.low, own.likely + usual, own.high + most)
+        # First by the chance of meeting it, since its other CPU time may be spent on other things.
+        if seen.amid:
+            usual_period = seen.between.time / max(self._windows - thread.window, 1)
+            stands_for = max(period, usual_period) * min(_LUCK * load, 1)
+        else:
+            exposed = seen.length - seen.taken, min(seen.length, _SHORTEST_WINDOW_NS), own.likely
+            stands_for = period * own.likely / max(exposed)
+        if main:
+            # Bursts are met by luck. Had it been busy with other things, windows would show it.
+            exposed_ns = load * (self._open_ns - thread.open_ns)
+            by_luck = owed * _LUCK * own.likely / max(exposed_ns, 1) if seen.woke else 0
+            stands_for = min(max(stands_for, by_luck, load * period), owed)
+        weight = seen.weight if seen.amid else 1
+        # The thread's own clock is the finer one.
+        stands_for = min(weight * stands_for, max(self._owed_ns, owed))
+        self._owed_ns = max(self._owed_ns - stands_for, 0)
+        thread.owed_ns = min(max(owed - stands_for, 0), _LUCK * period)
+
+        low = 1 + stands_for / own.high
+        if not seen.amid:  # Windows meet the beginnings of bursts, which may hold all their calls.
+            low = min(low, max(period / seen.length, load * low))
+        high = 1 + max(weight * seen.between.cpu, stands_for) / own.low
+        return Bounded(low, 1 + stands_for / own.likely, high)
+
+
+def _each(rows: Rows) -> Iterator[dict[str, Any]]:
+    return (dict(zip(rows.dtype.names or (), values, strict=True)) for values in rows.tolist())

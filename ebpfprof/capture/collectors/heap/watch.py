@@ -1,0 +1,190 @@
+"""Follows one process's blocks that outlived their windows, whose frees the probes mostly miss."""
+
+from collections import Counter
+
+import numpy as np
+
+from ebpfprof.capture.collectors.heap.allocators import Allocator
+from ebpfprof.capture.collectors.heap.fingerprints import WORDS, Inspection
+from ebpfprof.capture.collectors.heap.sums import Sums
+from ebpfprof.common.arrays import I64, U64, Bools, Rows
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Survivors
+
+WATCHED = np.dtype(
+    [
+        *[(name, np.uint64) for name in ("key", "address", "size", "stack", "header")],
+        ("born", np.int64),
+        ("passed", np.int64),  # when it last looked allocated; 0 before its first check
+        ("looked", np.int64),  # when it was last checked, or found to be paged out
+        ("weight", np.float64),
+        ("first", np.uint32, WORDS),
+        ("latest", np.uint32, WORDS),
+        ("tid", np.uint32),
+        ("window", np.uint32),  # 0 if the probes stayed armed, and so saw that it lasted
+        ("allocator", np.uint8),
+        ("written", np.uint8),
+        ("fingerprinted", np.bool_),
+        ("came_back", np.bool_),
+        ("doubted", np.bool_),
+    ],
+    align=True,
+)
+_DEATH = np.dtype([("stack", np.uint64), ("born", np.int64), ("age", np.int64), ("blind", "?")])
+
+_MOST_NEW = 4096
+_MOST_CHECKS = 8192
+_MOST_DEATHS = 65536
+_FIRST_CHECK_NS = SECOND // 4
+_FREE_LIST_WORDS = 2
+_MOST_CHANGED_WORDS = 2
+_FAR_FEWER = 10
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.blocks: Rows = np.zeros(0, WATCHED)
+        self._deaths: Rows = np.zeros(0, _DEATH)
+        self._checked: Counter[int] = Counter()
+        """By stack: the blocks that have had a first check."""
+        self._passed: Counter[int] = Counter()
+
+    def admit(self, new: Rows, room: int) -> U64:
+        """Returns the keys of the blocks that are not watched after all."""
+        new, refused = self._thinned(new, _MOST_NEW)
+        self.blocks, dropped = self._thinned(np.append(self.blocks, new), room)
+        return np.append(refused, dropped)
+
+    def due(self, now: int, span_ns: int) -> I64:
+        """A block is checked whenever its age has doubled, and eight times in the period."""
+        born, passed = self.blocks["born"], self.blocks["passed"]
+        wait = np.where(passed > 0, np.minimum(passed - born, span_ns // 8), _FIRST_CHECK_NS)
+        urgent = self.blocks["came_back"] | self.blocks["doubted"]
+        due = np.flatnonzero(urgent | (now >= np.maximum(passed, born) + wait))
+        return due[self.blocks["looked"][due].argsort()[:_MOST_CHECKS]]
+
+    def judge(self, checked: I64, seen: Inspection, now: int) -> U64:
+        """Takes in what `inspect` saw of some blocks, and returns the keys of those now dead."""
+        self.blocks["looked"][checked] = now
+        # Of a block that is paged out nothing is new, unless its address has come back.
+        known = ~seen.paged_out | self.blocks["came_back"][checked]
+        checked, seen = checked[known], Inspection(*(column[known] for column in seen))
+        blocks = self.blocks[checked]
+        late = ~blocks["fingerprinted"]
+        blocks["first"][late] = blocks["latest"][late] = seen.words[late]
+        blocks["header"][late], blocks["fingerprinted"] = seen.header[late], True
+
+        changed = seen.words != blocks["first"]
+        # A live block may be written to. It is still itself while it keeps a word that is its own.
+        itself = ~changed.any(axis=1)
+        touched = np.flatnonzero(~itself & (changed.sum(axis=1) <= _MOST_CHANGED_WORDS))
+        itself[touched] = (self._identifying(blocks[touched]) & ~changed[touched]).any(axis=1)
+        # Its first words may instead have become links of a free list, unless they keep changing.
+        links = changed[:, :_FREE_LIST_WORDS]
+        running = (seen.words != blocks["latest"])[:, :_FREE_LIST_WORDS]
+        looks_live = itself & ~seen.freed & ~seen.paged_out & ~(links & ~running).any(axis=1)
+        blocks["doubted"] = (links & (blocks["latest"] == blocks["first"])[:, :2]).any(axis=1)
+        blocks["latest"] = seen.words
+
+        dead = ~looks_live | blocks["came_back"]
+        self._bury(blocks[dead], (looks_live & ~blocks["doubted"])[dead], now)
+        first = (blocks["passed"] == 0) & (dead | ~blocks["doubted"])
+        self._checked.update(blocks["stack"][first].tolist())
+        self._passed.update(blocks["stack"][first & ~dead].tolist())
+        blocks["passed"][~blocks["doubted"]] = now
+        self.blocks[checked] = blocks
+        self.blocks = np.delete(self.blocks, checked[dead])
+        keys: U64 = blocks["key"][dead]
+        return keys
+
+    def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
+        """The blocks and bytes that the survivors stand for, by stack and thread."""
+        recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
+        live = self.blocks[self.blocks["passed"] > 0]
+        live = live[~np.isin(live["stack"], recycled) & ~self._maybe_taken_over(live)]
+        # One window may merely have cut off blocks that come back alike. A second would see that.
+        pairs = np.unique(live[["stack", "window"]][live["window"] > 0])
+        stacks, windows = np.unique(pairs["stack"], return_counts=True)
+        live = live[(live["window"] == 0) | np.isin(live["stack"], stacks[windows > 1])]
+        estimate = live["weight"] @ live["size"]
+        weights = np.rint(live["weight"] * min(1, most_bytes / max(estimate, 1)))
+        return Sums.of(live["stack"], live["tid"], weights, weights * live["size"]).plus()
+
+    def evidence(self, start: int, end: int) -> dict[int, Survivors]:
+        """By stack key. `Survivors.stack` is left to the caller."""
+        span = max(end - start, 1)
+        live = self.blocks[(self.blocks["passed"] > 0) & (self.blocks["born"] >= start)]
+        deaths = self._deaths[self._deaths["born"] >= start]
+        stacks, owners = np.unique(np.append(live["stack"], deaths["stack"]), return_inverse=True)
+        of_live, of_dead = owners[: len(live)], owners[len(live) :]
+        cells = of_live * SLICES + np.minimum((live["born"] - start) * SLICES // span, SLICES - 1)
+        own = ~self._maybe_taken_over(live)
+        intact, sizes = (
+            np.bincount(cells, weights, len(stacks) * SLICES).reshape(-1, SLICES).astype(np.int64)
+            for weights in (own, own * live["weight"] * live["size"])
+        )
+        alike = np.bincount(of_live[~own], minlength=len(stacks))
+        late, blind = deaths["age"] >= span * SETTLING_SLICES // SLICES, deaths["blind"]
+        fates = [
+            np.bincount(of_dead[fate], minlength=len(stacks)).tolist()
+            for fate in (late & ~blind, blind, late & blind)
+        ]
+        silent = np.isin(live["allocator"], [Allocator.JEMALLOC, Allocator.CUSTOM])
+        verifiable = np.bincount(of_live[silent], minlength=len(stacks)) == 0
+        rest = *fates, verifiable.tolist(), alike.tolist()
+        columns = zip(intact.tolist(), sizes.tolist(), *rest, strict=True)
+        return {key: Survivors(0, *row) for key, row in zip(stacks.tolist(), columns, strict=True)}
+
+    def _maybe_taken_over(self, live: Rows) -> Bools:
+        """Those that look like the blocks of a stack that keeps far more of its survivors.
+
+        They may have been freed unseen, and their addresses given to that stack. A later window
+        would show that only if it came while they were being passed around.
+        """
+        stacks, owners = np.unique(live["stack"], return_inverse=True)
+        shares = [self._passed[key] / max(self._checked[key], 1) for key in stacks.tolist()]
+        staying = np.array(shares)[owners]
+        looks = np.column_stack([(live["size"] + 15) // 16, live["first"][:, _FREE_LIST_WORDS:]])
+        _, kinds = np.unique(looks, axis=0, return_inverse=True)
+        most = np.zeros(len(live))
+        np.maximum.at(most, kinds, staying)
+        taken: Bools = (staying * _FAR_FEWER < most[kinds]) & (live["window"] > 0)
+        return taken
+
+    def _identifying(self, blocks: Rows) -> Bools:
+        """The words that were written after allocation and that no sibling has in that place."""
+        siblings = self.blocks[np.isin(self.blocks["stack"], blocks["stack"])]
+        known, asked = (
+            (rows["stack"][:, None] + np.arange(WORDS, dtype=np.uint64) << np.uint64(32))
+            | rows["first"]
+            for rows in (siblings, blocks)
+        )
+        known = np.sort(known, axis=None)
+        alone = known.searchsorted(asked, "right") - known.searchsorted(asked) == 1
+        identifying: Bools = alone & (blocks["written"][:, None] >> np.arange(WORDS) & 1 == 1)
+        return identifying
+
+    def _bury(self, blocks: Rows, blind: Bools, now: int) -> None:
+        deaths = np.zeros(len(blocks), _DEATH)
+        deaths["stack"], deaths["born"], deaths["blind"] = blocks["stack"], blocks["born"], blind
+        deaths["age"] = np.maximum(blocks["passed"] - blocks["born"], 0)
+        deaths = np.append(self._deaths, deaths[blind | (deaths["age"] > SECOND)])
+        deaths = deaths[deaths["born"] > now - HORIZON_NS]
+        self._deaths = deaths[self._fair_share(deaths["stack"], _MOST_DEATHS)[0]]
+
+    def _thinned(self, blocks: Rows, room: int) -> tuple[Rows, U64]:
+        kept, factors = self._fair_share(blocks["stack"], room)
+        blocks["weight"] *= factors
+        return blocks[kept], blocks["key"][~kept]
+
+    def _fair_share(self, stacks: U64, room: int) -> tuple[Bools, np.ndarray]:
+        """Which to keep, and how many each then stands for. Only the most common stacks give way,
+        since a leak may have few blocks."""
+        if len(stacks) <= room:
+            return np.ones(len(stacks), np.bool_), np.ones(len(stacks))
+        _, owners, counts = np.unique(stacks, return_inverse=True, return_counts=True)
+        most = float(counts.max())
+        while np.minimum(counts, most).sum() > 0.8 * room:
+            most *= 0.8
+        factors = np.maximum(counts / most, 1)[owners]
+        return np.random.default_rng().random(len(stacks)) * factors < 1, factors

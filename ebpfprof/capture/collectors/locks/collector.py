@@ -1,0 +1,135 @@
+"""Probes the lock functions, and carries holds and allocations under them to the recording."""
+
+import time
+
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.intervals import record_intervals
+from ebpfprof.capture.collectors.locks.holds import Holds
+from ebpfprof.capture.collectors.locks.placing import WANTED, lock_probes
+from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel import batches
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.ring import Ring
+from ebpfprof.capture.probes.probe import Pacing, Probe, Window
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.arrays import Rows
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+
+_FIRST_WINDOW = 0
+
+
+class LockCollector(ProbeCollector):
+    name = "locks"
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        return ["lock_wait", "lock_held"] if settings.locks else []
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._ring: Ring | None = None
+        self._holds = Holds()
+        self._allocations = context.bpf.core.maps["watched_allocations"]
+        self._lock_windows = context.bpf.core.maps["lock_windows"]
+        self._armed: dict[int, int] = {}
+        """What `lock_windows` holds."""
+        self._at_start: set[int] | None = set()
+
+    def wanted(self) -> FindSites:
+        return WANTED
+
+    def pacing(self) -> Pacing:
+        return Pacing(start_wide=True)
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        probes = lock_probes(found)
+        if probes and self._at_start is not None:
+            self._at_start.add(image.pid)
+        return probes
+
+    def gave_up(self, image: Image, reason: str) -> None:
+        super().gave_up(image, reason)
+        self._disarmed(image.pid, time.monotonic_ns(), doubtful=True)
+
+    def loaded(self, bpf: BpfObject) -> None:
+        self._ring, self._dtype = Ring(bpf.maps["holds"]), bpf.types.struct("hold")
+        self.watch(self._ring.fd)
+
+    def start(self) -> None:
+        super().start()
+        # No window has been reported yet, and a short command would be over before the first.
+        for pid in self._at_start or ():
+            self._stays_armed(pid, _FIRST_WINDOW)
+        self._at_start = None
+
+    def window_closed(self, window: Window) -> None:
+        self._holds.add_window(window)
+        image = window.image
+        if not image.name:  # a command that has yet to exec
+            return
+        cycled = self.windowed(image) and not self.stopped
+        if (
+            window.continuous
+            and not cycled
+            and not image.end
+            and self.context.wants(self.name, image)
+        ):
+            self._stays_armed(image.pid, window.number)
+        else:
+            self._disarmed(image.pid, window.end, doubtful=cycled or not window.continuous)
+
+    def poll(self, now: int) -> None:
+        super().poll(now)
+        if self._ring:
+            self._holds.add(self._ring.read_array(self._dtype))
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        if self._ring:
+            unfinished = self._unfinished()
+            self._holds.add(self._ring.read_array(self._dtype))
+            intervals = self._holds.take(unfinished, self.hit_costs.emulated, now)
+            record_intervals(self.context, "lock_held", intervals)
+            self._record_allocations(now)
+
+    def _stays_armed(self, pid: int, number: int) -> None:
+        has_room = pid in self._armed or len(self._armed) < self._lock_windows.entries
+        if has_room and self._armed.get(pid) != number:
+            self._armed[pid] = number
+            self._lock_windows.put(pid, number)
+
+    def _disarmed(self, pid: int, now: int, *, doubtful: bool) -> None:
+        """`doubtful`: since the probes went, threads may have taken and released locks unseen."""
+        if self._armed.pop(pid, None) is not None:
+            self._lock_windows.delete(pid)
+            self._record_allocations(now, pid if doubtful else 0)
+
+    def _unfinished(self) -> Rows:
+        """Also drops the entries of threads that have gone."""
+        table, images = self.bpf.maps["holders"], self.context.unwinder.images
+        tids, holders = batches.entries(table)
+        running = np.isin(
+            tids, [t for image in images if not image.end for t in image.live_threads]
+        )
+        # We may not have heard of a new thread yet.
+        gone = [tid for tid in tids[~running].tolist() if not procfs.thread_name(tid)]
+        batches.delete_all(table, np.array(gone, tids.dtype))
+        holds: Rows = holders["holds"][running][holders["locks"][running] != 0]
+        return holds
+
+    def _record_allocations(self, now: int, doubtful: int = 0) -> None:
+        sites, sums = batches.entries(self._allocations, delete=True)
+        queue = self.context.unwinder.events
+        for count in ("watched", "locked"):
+            kept = (sums[count] > 0) & (sites["pid"] != doubtful)
+            events = np.zeros(kept.sum(), queue.dtype)
+            for name in ("stack", "pid", "tid"):
+                events[name] = sites[name][kept]
+            events["time"], events["weight"] = now, sums[count][kept]
+            events["profile"] = queue.profile_ids[f"alloc_{count}"]
+            queue.add(events)

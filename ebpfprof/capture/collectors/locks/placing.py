@@ -1,0 +1,64 @@
+"""The probes on the C library's lock functions."""
+
+import enum
+from collections.abc import Iterator, Mapping
+
+from ebpfprof.capture.probes.probe import Probe, Stay
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
+
+
+class Step(enum.IntEnum):
+    """Equal to `enum step` in bpf/probes/locks.bpf.c."""
+
+    ASK = 0
+    ANSWER = 1
+    RELEASE = 2
+    SUSPEND = 3
+    RESUME = 4
+
+
+_STEPS = {
+    **{
+        f"pthread_{lock}_{manner}{mode}lock": Step.ASK
+        for lock, mode in (("mutex", ""), ("rwlock", "rd"), ("rwlock", "wr"))
+        for manner in ("", "try", "timed", "clock")
+    },
+    **{f"pthread_{lock}_unlock": Step.RELEASE for lock in ("mutex", "rwlock")},
+    **{f"pthread_cond_{manner}wait": Step.SUSPEND for manner in ("", "timed", "clock")},
+}
+# Before glibc 2.34, libc has only stubs that lead to libpthread.
+_LIBRARIES = ("libpthread", "libc.", "libc-", "ld-musl", "")
+
+WANTED = FindSites(
+    functions={name: 2 if step is Step.SUSPEND else 1 for name, step in _STEPS.items()},
+    exits=True,
+    early_exits=True,
+    through_tail_calls=True,
+    results=[name for name, step in _STEPS.items() if step is Step.ASK],
+)
+
+
+def lock_probes(found: Mapping[Binary, Sites]) -> list[Probe]:
+    """In one binary alone: any other that has these functions passes the calls on."""
+    for prefix in _LIBRARIES:
+        for binary, sites in found.items():
+            if binary.name.startswith(prefix) and sites.function("pthread_mutex_unlock"):
+                probes = (p for f in sites.functions for p in _probes(binary, f))
+                return list({(p.program, p.site.offset): p for p in probes}.values())
+    return []
+
+
+def _probes(binary: Binary, function: Function) -> Iterator[Probe]:
+    """A function whose end cannot be seen is never taken to have acquired its lock."""
+    step = next((_STEPS[name] for name in function.names if name in _STEPS), None)
+    if step is None or function.clone:
+        return
+    stay = Stay.WINDOW if step is Step.ASK else Stay.LINGER
+    entry = function.entry if step is Step.RELEASE else function.entry_apart
+    yield Probe("enter_lock_call", binary, entry, step, stay=stay)
+    for way_out in function.exits or ():
+        if step is Step.SUSPEND and not way_out.tail_call:
+            yield Probe("leave_lock_call", binary, way_out.site, Step.RESUME)
+        elif step is Step.ASK and not way_out.tail_call:
+            yield Probe("leave_lock_call", binary, way_out.site, Step.ANSWER, stay=Stay.LINGER)

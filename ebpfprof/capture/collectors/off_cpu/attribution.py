@@ -1,0 +1,68 @@
+"""Shares each thread's exact waiting time among the stacks that were sampled from it."""
+
+from collections import deque
+
+import numpy as np
+
+from ebpfprof.capture.collectors.intervals import INTERVAL, intervals_of, merged
+from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, QUEUED, Kind, Watch
+from ebpfprof.common.arrays import Rows
+from ebpfprof.recording.model import Unmeasured
+
+_MOST_STRETCH = 4
+"""No stack gets more than this many times what it is expected to stand for."""
+_REMEMBERED_SWEEPS = 2
+
+
+class Attribution:
+    """For one of the parts of a wait."""
+
+    def __init__(self, part: int) -> None:
+        self._part = part
+        self._recent: deque[tuple[Rows, int]] = deque(maxlen=_REMEMBERED_SWEEPS)
+        """What the last sweeps outside a pause found, and how much time they covered."""
+
+    def intervals(self, records: Rows, length_ns: int, *, paused: bool) -> Rows:
+        """`records` are all that came in the `length_ns` up to a sweep."""
+        wanted = records["parts"][:, self._part] > 0
+        if self._part != LOCKED:
+            wanted &= records["watch"] & Watch.OFF_CPU != 0
+        records = records[wanted]
+        kinds = records["kind"]
+        waits, unsampled, unseen = (
+            intervals_of(records[which], records["parts"][which, self._part])
+            for which in (kinds <= Kind.ONGOING, kinds == Kind.UNSAMPLED, kinds == Kind.UNSEEN)
+        )
+        single = records[kinds <= Kind.ONGOING]
+        woken = waits["end"] - single["parts"][:, QUEUED].astype(np.int64)
+        if self._part != LOCKED:
+            waits["end" if self._part == BLOCKED else "start"] = woken
+        claims = waits["weight"] * (single["one_in"] - 1)
+        seen = np.concatenate([waits, *_share_out(unsampled, waits, claims)])
+        if not paused:
+            self._recent.append((merged(seen, np.zeros(len(seen), np.int64)), length_ns))
+        return np.concatenate([seen, *self._as_before(unseen, length_ns)])
+
+    def _as_before(self, unseen: Rows, length_ns: int) -> tuple[Rows, Rows]:
+        """A thread is taken to have waited during a pause where it did just before."""
+        before = np.concatenate([np.empty(0, INTERVAL), *(rows for rows, _ in self._recent)])
+        stretch = length_ns / max(1, sum(length for _, length in self._recent))
+        return _share_out(unseen, before, before["weight"] * stretch)
+
+
+def _share_out(sums: Rows, takers: Rows, claims: np.ndarray) -> tuple[Rows, Rows]:
+    """What each taker gets of its thread's sums, over their time; and the rest, as `[skipped]`."""
+    tasks, firsts, of_sums = np.unique(sums["task"], return_index=True, return_inverse=True)
+    taking = (claims > 0) & np.isin(takers["task"], tasks)
+    shares, claims = takers[taking], claims[taking]
+    of_shares = tasks.searchsorted(shares["task"])
+    available = np.bincount(of_sums, sums["weight"], len(tasks))
+    claimed = np.bincount(of_shares, claims, len(tasks))
+    given = np.minimum(available, _MOST_STRETCH * claimed)
+    shares["weight"] = claims * given[of_shares] / claimed[of_shares]
+    for name in ("start", "end"):
+        shares[name] = sums[name][firsts][of_shares]
+    left = sums.copy()
+    left["weight"] *= 1 - given[of_sums] / available[of_sums]
+    left["stack"] = Unmeasured.SKIPPED
+    return merged(shares, np.zeros(len(shares), np.int64)), left

@@ -1,0 +1,74 @@
+"""Each process's longest waits, which the sums of a profile cannot show."""
+
+import msgspec
+import numpy as np
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, Kind, Watch
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.arrays import Rows
+from ebpfprof.recording.model import Fact
+from ebpfprof.recording.waits import WAITS, LongWait, Waits
+
+_MOST_THREADS = 512
+_WORTH_TELLING_NS = 10**6
+
+
+class Extremes:
+    def __init__(self, context: Context) -> None:
+        self._sink, self._images = context.sink, context.unwinder.images
+        self._waits: dict[Image, Waits] = {}
+        self._told: dict[Image, bytes] = {}
+
+    def add(self, records: Rows, now: int) -> None:
+        """`records` are all that came up to a sweep."""
+        for waits in self._waits.values():
+            waits.ongoing = []
+        off_cpu = records["watch"] & Watch.OFF_CPU != 0
+        for record in records[off_cpu & (records["longest_queued"] > 0)]:
+            waits, thread = self._of(record, now)
+            longest = waits.longest_queued
+            longest[thread] = max(longest.get(thread, 0), int(record["longest_queued"]))
+            if len(longest) > _MOST_THREADS:
+                del longest[min(longest, key=longest.__getitem__)]
+        locked, lengths = records["parts"][:, LOCKED] > 0, records["end"] - records["began"]
+        asleep = off_cpu & (records["parts"][:, BLOCKED] > 0) & ~locked & (records["for_exit"] == 0)
+        # An interpreter's threads wake every few milliseconds while they wait for its lock.
+        locked &= records["for_global_lock"] == 0
+        for kind in (Kind.ENDED, Kind.KILLED, Kind.ONGOING):
+            for which in (locked, asleep):
+                rows = records[which & (records["kind"] == kind) & (lengths > _WORTH_TELLING_NS)]
+                for record in _longest_of_each_process(rows):
+                    self._note(record, now)
+        self._publish()
+
+    def _of(self, record: np.void, now: int) -> tuple[Waits, int]:
+        image = self._images.at(int(record["pid"]), int(record["end"]), now)
+        thread = self._sink.thread_id(image, int(record["tid"]))
+        return self._waits.setdefault(image, Waits(image.id)), thread
+
+    def _note(self, record: np.void, now: int) -> None:
+        waits, thread = self._of(record, now)
+        start, end = (self._sink.since_start(int(record[name])) for name in ("began", "end"))
+        for_lock, killed = bool(record["parts"][LOCKED]), bool(record["kind"] == Kind.KILLED)
+        if record["kind"] == Kind.ONGOING:
+            waits.ongoing.append(LongWait(thread, for_lock, start))
+            return
+        alike = [w for w in waits.ended if (w.for_lock, w.killed) == (for_lock, killed)]
+        if all(end - start > wait.length_ns(end) for wait in alike):
+            waits.ended = [wait for wait in waits.ended if wait not in alike]
+            waits.ended.append(LongWait(thread, for_lock, start, end, killed))
+
+    def _publish(self) -> None:
+        for image, waits in list(self._waits.items()):
+            if (encoded := msgspec.json.encode(waits)) != self._told.get(image):
+                self._told[image] = encoded
+                self._sink.emit(Fact(WAITS, str(image.id), msgspec.json.decode(encoded)))
+            elif image.end is not None:
+                del self._waits[image], self._told[image]
+
+
+def _longest_of_each_process(records: Rows) -> Rows:
+    records = records[(records["end"] - records["began"]).argsort()[::-1]]
+    longest: Rows = records[np.unique(records["pid"], return_index=True)[1]]
+    return longest

@@ -1,0 +1,165 @@
+"""Keeps the counts of each pool, as a fact for each process."""
+
+from collections import defaultdict
+from typing import Any
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.probes.probe import Probe, Window
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.allocators.declaration import MAX_LOADS, DeclaredFunction, Place, shipped
+from ebpfprof.recording.model import Fact
+from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
+
+# As in bpf/probes/pools.bpf.c.
+_ALLOCATES, _RETURNS, _LOSES_RESULT, _FREES, _RESETS = (1 << bit for bit in range(32, 37))
+_NO_ARGUMENT = 0xFF
+_KINDS = {"alloc": _ALLOCATES, "free": _FREES, "reset": _RESETS}
+_PROGRAM = "count_pool_call"
+_OBJECTS_WITHOUT_BUDGET = 1 << 20
+
+
+class PoolCollector(ProbeCollector):
+    name = "pools"
+    niche = True
+
+    @classmethod
+    def profiles(cls, settings: Settings) -> list[str]:
+        return ["cpu"] if settings.pools or settings.heap != "off" else []
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        own = context.settings.pools
+        taken = {function.function for each in own for function in each.functions}
+        others = [d for d in shipped() if taken.isdisjoint(f.function for f in d.functions)]
+        self._allocators = [*own, *(others if context.settings.heap != "off" else ())]
+        self._declared = [(n, f) for n, d in enumerate(self._allocators) for f in d.functions]
+        self._unfound = taken
+        self._first_windows: dict[Image, int | None] = {}
+        """None once calls may have been missed."""
+        self._facts: dict[Image, dict[str, Any]] = {}
+        self._others = 0
+
+    def wanted(self) -> FindSites:
+        functions = {declared.function: declared.arguments for _, declared in self._declared}
+        allocating = [each.function for _, each in self._declared if each.kind == "alloc"]
+        return FindSites(functions=functions, results=allocating)
+
+    def load_options(self) -> dict[str, Any]:
+        unlimited = self.context.settings.max_overhead is None
+        entries = {"pool_objects": _OBJECTS_WITHOUT_BUDGET} if unlimited else {}
+        return {"entries": {"declared": len(self._declared), **entries}}
+
+    def loaded(self, bpf: BpfObject) -> None:
+        table = bpf.maps["declared"].view()
+        for number, (allocator, declared) in enumerate(self._declared):
+            places = (declared.pool, declared.size, declared.name, declared.object)
+            has_free = any(f.kind == "free" for f in self._allocators[allocator].functions)
+            table[number] = (*map(_encode, places), allocator, has_free)
+
+    def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
+        probes = []
+        for binary, sites in found.items():
+            tags: defaultdict[tuple[int, bool], int] = defaultdict(int)
+            places: dict[tuple[int, bool], Site] = {}
+            for number, (_, declared) in enumerate(self._declared):
+                if (function := sites.function(declared.function)) and not function.clone:
+                    for site, returning, tag in self._sites(number, declared, function):
+                        key = site.offset, returning
+                        self._unfound.discard(declared.function)
+                        # Of two declared names for one function, the first counts.
+                        if not (tags[key] & tag & ~_RETURNS) >> 32:
+                            tags[key] |= tag
+                        if key not in places or site.arguments:
+                            places[key] = site
+            probes += [Probe(_PROGRAM, binary, places[k], tag, k[1]) for k, tag in tags.items()]
+        return probes
+
+    def _sites(
+        self, number: int, declared: DeclaredFunction, function: Function
+    ) -> list[tuple[Site, bool, int]]:
+        tag = number | _KINDS[declared.kind]
+        if declared.kind != "alloc":
+            return [(function.entry, False, tag)]
+        entry, exits = function.entry_apart, function.exits or []
+        # One probe has one set of arguments, and the entry needs them all.
+        if any(e.site.offset == entry.offset and not e.tail_call for e in exits):
+            exits = []
+        blind = not exits or any(e.tail_call for e in exits)
+        if blind and declared.return_probe and function.paired and not self.return_probe_hazard():
+            return [(function.paired, False, tag), (function.paired, True, _RETURNS)]
+        if not exits:
+            return [(function.entry, False, tag | _RETURNS | _LOSES_RESULT)]
+        ends = [(e.site, False, _RETURNS | (_LOSES_RESULT if e.tail_call else 0)) for e in exits]
+        return [(entry, False, tag), *ends]
+
+    def window_closed(self, window: Window) -> None:
+        if self._first_windows.setdefault(window.image, window.number) != window.number:
+            self._first_windows[window.image] = None
+
+    def gave_up(self, image: Image, reason: str) -> None:
+        super().gave_up(image, reason)
+        self._first_windows[image] = None
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        if self.is_loaded:
+            self._read(now)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._unfound:
+            self.context.sink.notice(
+                "pools.missing",
+                f"--pools declares {', '.join(sorted(self._unfound))}, which no target has. Check "
+                "the spelling with `nm`; a function that is inlined or stripped cannot be probed.",
+            )
+            self._unfound = set()
+
+    def _read(self, now: int) -> None:
+        sink, pools = self.context.sink, self.bpf.maps["pools"]
+        rows: defaultdict[Image, list[dict[str, Any]]] = defaultdict(list)
+        for key in pools:
+            born, address, pid, allocator = key.item()
+            image = self.context.unwinder.images.at(pid, born, now)
+            rows[image].append(self._row(allocator, address, pools.get(key)))
+            if image.end is not None:
+                pools.delete(key)
+        for image, own in rows.items():
+            whole = self._first_windows.get(image, 0) is not None and not self.windowed(image)
+            fact = {"process": sink.process_id(image), "unbroken": whole, "pools": own}
+            if self._facts.get(image) != fact:
+                self._facts[image] = fact
+                sink.emit(Fact("pools", str(image.id), fact))
+        for image in [i for i in {*self._facts, *self._first_windows} if i.end is not None]:
+            self._first_windows.pop(image, None)
+            if self._facts.pop(image, None) and not self.stopped:
+                self.bpf.programs["sweep_objects"].run()
+        if (others := int(self.bpf.maps["other_allocs"].view()[0])) != self._others:
+            self._others = others
+            sink.emit(Fact("pools", "other", {"allocs": others}))
+
+    def _row(self, allocator: int, address: int, pool: Any) -> dict[str, Any]:
+        declaration = self._allocators[allocator]
+        name = pool["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
+        named = bool(name) and name.isprintable() and "\ufffd" not in name
+        # Without its name, a shipped declaration does not fit this version of the program.
+        sized = pool["unsized"] < pool["allocs"] and (
+            named or declaration in self.context.settings.pools
+        )
+        return {
+            "allocator": declaration.allocator,
+            "name": name if named else None,
+            "address": address,
+            "sized": bool(sized),
+            **{field: max(0, int(pool[field])) for field in pool.dtype.names if field != "name"},
+        }
+
+
+def _encode(place: Place) -> tuple[list[int], list[int], int]:
+    steps = [*place.loads, (place.offset, 0), *[(0, 0)] * (MAX_LOADS - len(place.loads))]
+    argument = _NO_ARGUMENT if place.argument is None else place.argument
+    return [offset for offset, _ in steps], [size for _, size in steps], argument

@@ -1,0 +1,207 @@
+"""Loads our compiled BPF objects. Maps of the same name are shared between them."""
+
+import contextlib
+import ctypes
+import os
+import struct
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ebpfprof.capture.kernel import kernel_types, libbpf
+from ebpfprof.capture.kernel.btf import Btf
+from ebpfprof.capture.kernel.libbpf import checked, library
+from ebpfprof.capture.kernel.maps import Map
+from ebpfprof.common.errors import UserError
+
+OBJECTS = Path(__file__).parent / "objects"
+
+# struct bpf_test_run_opts, up to retval: sz, data_in, data_out, their sizes, ctx_in, ctx_out,
+# their sizes, retval.
+_RUN_OPTIONS = struct.Struct("<3Q2I2Q3I4x")
+_RUN_ARGUMENTS = 4
+_RING = 27
+_TRACE_ITER = 28
+
+
+class _OpenOptions(ctypes.Structure):
+    """struct bpf_object_open_opts, as far as we need it."""
+
+    _fields_ = (
+        ("sz", ctypes.c_size_t),
+        ("unused", ctypes.c_uint64 * 5),
+        ("btf_custom_path", ctypes.c_char_p),
+    )
+
+
+class Program:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def run(self, *arguments: int) -> None:
+        """Runs a `raw_tp` program once, with `struct raw_arguments` as its context."""
+        context = (ctypes.c_uint64 * _RUN_ARGUMENTS)(*arguments)
+        options = ctypes.create_string_buffer(_RUN_OPTIONS.size)
+        address, size = ctypes.addressof(context), ctypes.sizeof(context)
+        _RUN_OPTIONS.pack_into(options, 0, _RUN_OPTIONS.size, 0, 0, 0, 0, address, 0, size, 0, 0)
+        checked(library().bpf_prog_test_run_opts(self.fd, options))
+
+    def attach_to_tracepoint(self, name: str | None = None) -> int:
+        """A descriptor that keeps the program attached while it is open.
+
+        A `tp_btf` program knows its tracepoint, and takes no name.
+        """
+        return checked(library().bpf_raw_tracepoint_open(name.encode() if name else None, self.fd))
+
+    def iterate(self) -> None:
+        """Runs an `iter` program, which must print nothing, on each of its objects."""
+        with contextlib.ExitStack() as cleanup:
+            link = checked(library().bpf_link_create(self.fd, 0, _TRACE_ITER, None))
+            cleanup.callback(os.close, link)
+            iterator = checked(library().bpf_iter_create(link))
+            cleanup.callback(os.close, iterator)
+            os.read(iterator, 1)
+
+
+class BpfObject:
+    """`bpf/NAME.bpf.c`, loaded."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        shared: Mapping[str, Map],
+        *,
+        entries: Mapping[str, int] | None = None,
+        uprobe_type: int = 0,
+        leave_out: Collection[str] = (),
+    ) -> None:
+        """`settings` that the object does not declare are ignored; `entries` resizes maps."""
+        lib = library()
+        self._image = _read_object(name)
+        options = _OpenOptions(ctypes.sizeof(_OpenOptions), btf_custom_path=kernel_types.path())
+        self._handle = lib.bpf_object__open_mem(
+            self._image, len(self._image), ctypes.byref(options)
+        )
+        if not self._handle:
+            raise _refusal(name, ctypes.get_errno())
+        size = ctypes.c_uint()
+        raw = lib.btf__raw_data(lib.bpf_object__btf(self._handle), ctypes.byref(size))
+        self.types = Btf(ctypes.string_at(raw, size.value))
+
+        for map_name, handle in self._each("map"):
+            if map_name.endswith(".rodata"):
+                self._apply(settings, handle)
+            elif map_name in shared:
+                checked(lib.bpf_map__reuse_fd(handle, shared[map_name].fd))
+            elif entries and map_name in entries:
+                checked(lib.bpf_map__set_max_entries(handle, entries[map_name]))
+            elif lib.bpf_map__type(handle) == _RING:
+                larger = lib.bpf_map__max_entries(handle) * _ring_scale()
+                checked(lib.bpf_map__set_max_entries(handle, larger))
+        for program, handle in self._each("program"):
+            checked(lib.bpf_program__set_autoload(handle, program not in leave_out))
+            if lib.bpf_program__section_name(handle) == b"uprobe":
+                checked(lib.bpf_program__set_expected_attach_type(handle, uprobe_type))
+
+        libbpf.warnings.clear()
+        if (result := lib.bpf_object__load(self._handle)) < 0:
+            self.close()
+            raise _refusal(name, -result)
+        self.maps = {
+            map_name: shared.get(map_name) or self._wrap(handle)
+            for map_name, handle in self._each("map")
+            if "." not in map_name
+        }
+        self.programs = {
+            program: Program(lib.bpf_program__fd(handle))
+            for program, handle in self._each("program")
+            if program not in leave_out
+        }
+
+    def close(self) -> None:
+        library().bpf_object__close(self._handle)
+        self._handle = None
+
+    def _each(self, what: str) -> Iterator[tuple[str, int]]:
+        following = getattr(library(), f"bpf_object__next_{what}")
+        handle = None
+        while handle := following(self._handle, handle):
+            yield getattr(library(), f"bpf_{what}__name")(handle).decode(), handle
+
+    def _apply(self, settings: Mapping[str, Any], rodata: int) -> None:
+        start = library().bpf_map__initial_value(rodata, ctypes.byref(ctypes.c_size_t()))
+        for name, (offset, dtype) in self.types.variables(".rodata").items():
+            if name in settings:
+                value = np.zeros(1, dtype)
+                value[0] = settings[name]
+                ctypes.memmove(start + offset, value.ctypes.data, value.nbytes)
+
+    def _wrap(self, handle: int) -> Map:
+        lib = library()
+        key, value = (
+            self.types.dtype(type_id) if type_id else np.dtype(np.void)
+            for type_id in (
+                lib.bpf_map__btf_key_type_id(handle),
+                lib.bpf_map__btf_value_type_id(handle),
+            )
+        )
+        entries = lib.bpf_map__max_entries(handle)
+        return Map(lib.bpf_map__fd(handle), lib.bpf_map__type(handle), entries, key, value)
+
+
+class Bpf:
+    """The core object, and the others that were loaded beside it."""
+
+    def __init__(self, entries: Mapping[str, int] | None = None, /, **settings: Any) -> None:
+        self._settings = settings
+        self.core = BpfObject("core", settings, {}, entries=entries)
+        self._objects = [self.core]
+
+    def load(
+        self,
+        name: str,
+        settings: Mapping[str, Any] | None = None,
+        sharing: BpfObject | None = None,
+        **how: Any,
+    ) -> BpfObject:
+        """It shares the core's maps, and those of `sharing`."""
+        shared = {**self.core.maps, **(sharing.maps if sharing else {})}
+        loaded = BpfObject(name, {**self._settings, **(settings or {})}, shared, **how)
+        self._objects.append(loaded)
+        return loaded
+
+    def memory_bytes(self) -> int:
+        maps = {found for loaded in self._objects for found in loaded.maps.values()}
+        return sum(found.memory_bytes() for found in maps)
+
+    def close(self) -> None:
+        while self._objects:
+            self._objects.pop().close()
+
+
+def _ring_scale() -> int:
+    """Rings are declared for a small host. More CPUs fill them faster."""
+    cpus = os.cpu_count() or 1
+    return 1 if cpus <= 8 else 2 if cpus <= 32 else 4
+
+
+def _read_object(name: str) -> bytes:
+    try:
+        return (OBJECTS / f"{name}.bpf.o").read_bytes()
+    except FileNotFoundError:
+        raise UserError(
+            f"The BPF object {name}.bpf.o is missing from this installation.",
+            "Install ebpfprof again, or run `make bpf` in a checkout.",
+        ) from None
+
+
+def _refusal(name: str, number: int) -> UserError:
+    if os.environ.get("EBPFPROF_DEBUG"):
+        os.write(2, "".join(libbpf.warnings).encode())
+    return UserError(
+        f"The kernel refused the BPF object `{name}`: {os.strerror(number)}.",
+        "EBPFPROF_DEBUG=1 shows the kernel's reason; report it with the output of `uname -a`.",
+    )

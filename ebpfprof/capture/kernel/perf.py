@@ -1,0 +1,118 @@
+"""perf events. The numbers are from include/uapi/linux/perf_event.h."""
+
+import ctypes
+import enum
+import errno
+import fcntl
+import os
+import struct
+import time
+from pathlib import Path
+
+from ebpfprof.arch.x86_64.abi import SYS_PERF_EVENT_OPEN
+from ebpfprof.capture.kernel.bpf import Program
+from ebpfprof.common.libc import checked, libc
+
+SOFTWARE = 1
+TRACEPOINT = 2
+CPU_CLOCK = 0
+CONTEXT_SWITCHES = 3
+MINOR_FAULTS, MAJOR_FAULTS = 5, 6
+DUMMY = 9
+EVERY_PROCESS = EVERY_CPU = -1
+
+_ENABLE, _DISABLE = 0x2400, 0x2401
+_SET_OUTPUT = 0x2405
+_SET_BPF = 0x40042408
+_CLOSE_ON_EXEC = 8
+# struct perf_event_attr: type, size, config, sample_period, sample_type, read_format, flags,
+# wakeup_watermark, bp_type, config1, config2, then unused fields around clockid.
+_ATTRIBUTES = struct.Struct("<2I5Q2I2Q20xi16x")
+
+
+class Flag(enum.IntFlag):
+    NONE = 0
+    DISABLED = 1
+    INHERIT = 1 << 1
+    EXCLUDE_IDLE = 1 << 7
+    MMAP = 1 << 8
+    COMM = 1 << 9
+    TASK = 1 << 13
+    WATERMARK = 1 << 14
+    SAMPLE_ID_ALL = 1 << 18
+    MMAP2 = 1 << 23
+    COMM_EXEC = 1 << 24
+    USE_CLOCKID = 1 << 25
+    INHERIT_THREAD = 1 << 35
+
+
+def open_event(
+    event_type: int,
+    config: int,
+    *,
+    tid: int,
+    cpu: int,
+    flags: Flag = Flag.NONE,
+    period: int = 0,
+    sample_type: int = 0,
+    config1: int = 0,
+    config2: int = 0,
+    wakeup: int = 1,
+) -> int:
+    """An enabled event, on the clock that BPF programs read."""
+    head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
+    packed = _ATTRIBUTES.pack(*head, wakeup, 0, config1, config2, time.CLOCK_MONOTONIC)
+    numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
+    return checked(libc.syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers))
+
+
+def attach(fd: int, program: Program) -> None:
+    fcntl.ioctl(fd, _SET_BPF, program.fd)
+
+
+def enable(fd: int, on: bool) -> None:
+    """With the events inherited from it."""
+    fcntl.ioctl(fd, _ENABLE if on else _DISABLE, 0)
+
+
+def count(fd: int) -> int:
+    """With that of the events inherited from it."""
+    return int.from_bytes(os.read(fd, 8), "little")
+
+
+def redirect(fd: int, ring_owner: int) -> None:
+    fcntl.ioctl(fd, _SET_OUTPUT, ring_owner)
+
+
+def start_timers(program: Program, period: int, cpus: list[int]) -> list[int]:
+    """Runs `program` on each busy CPU once a period, while the descriptors are open."""
+    timers = []
+    for cpu in cpus:
+        try:
+            timer = open_event(
+                SOFTWARE,
+                CPU_CLOCK,
+                tid=EVERY_PROCESS,
+                cpu=cpu,
+                flags=Flag.EXCLUDE_IDLE,
+                period=period,
+            )
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # it has just gone offline
+                raise
+        else:
+            attach(timer, program)
+            timers.append(timer)
+    return timers
+
+
+def max_sample_rate() -> int:
+    return int(Path("/proc/sys/kernel/perf_event_max_sample_rate").read_text())
+
+
+def online_cpus() -> list[int]:
+    cpus: list[int] = []
+    for span in Path("/sys/devices/system/cpu/online").read_text().split(","):
+        first, _, last = span.partition("-")
+        cpus += range(int(first), int(last or first) + 1)
+    return cpus

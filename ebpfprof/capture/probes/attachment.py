@@ -1,0 +1,120 @@
+"""The breakpoints that one collector has in one process."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ebpfprof.capture.probes.arming import Arming
+from ebpfprof.capture.probes.backends import Group, Way
+from ebpfprof.capture.probes.probe import Probe
+from ebpfprof.capture.probes.programs import ProbePrograms
+
+Alike = tuple[Probe, ...]
+
+
+def sort_alike(probes: Iterable[Probe]) -> list[Alike]:
+    """Into those that one link can carry."""
+    kinds: defaultdict[object, list[Probe]] = defaultdict(list)
+    for probe in probes:
+        kinds[probe.binary, probe.program, probe.returning, probe.stay].append(probe)
+    return [tuple(alike) for alike in kinds.values()]
+
+
+class _Attached(NamedTuple):
+    group: Group
+    fds: list[int]
+    by_link: bool
+
+
+class Attachment:
+    def __init__(
+        self, arming: Arming, programs: ProbePrograms, pid: int, on_settled: Callable[[], None]
+    ) -> None:
+        """`on_settled` is called on any thread."""
+        self._arming, self._programs, self._pid = arming, programs, pid
+        self._on_settled = on_settled
+        self._attached: dict[Alike, list[_Attached]] = {}
+        self._closing: list[Future[int]] = []
+        self._work_ns = self._changes = 0
+        self.anchors: set[int] = set()
+        """Threads whose exit would end some of the breakpoints. A link's then go as soon as any
+        other at the same places is closed."""
+
+    @property
+    def present(self) -> list[Alike]:
+        return list(self._attached)
+
+    @property
+    def settled(self) -> bool:
+        """What was removed is gone, so adding it again will not make it fire twice."""
+        for future in [future for future in self._closing if future.done()]:
+            self._closing.remove(future)
+            self._account(future.result())
+        return not self._closing
+
+    def take_work_ns(self) -> int:
+        """The CPU time of adding and removing since the last call."""
+        work, self._work_ns = self._work_ns, 0
+        return work
+
+    def take_changes(self) -> int:
+        """The breakpoints that were set or removed since the last call."""
+        changes, self._changes = self._changes, 0
+        return changes
+
+    def prepare(self, wanted: Iterable[Alike], way: Way) -> list[tuple[Alike, list[Group]]]:
+        return [(a, self._programs.groups(a, way)) for a in wanted if a not in self._attached]
+
+    def add(self, wanted: Iterable[Alike], way: Way, tid: int) -> None:
+        # Everything else is done first, so that the first breakpoint does not wait for it.
+        missing = self.prepare(wanted, way)
+        start, by_link = time.thread_time_ns(), bool(way.attach_type)
+        for alike, groups in missing:
+            attached = self._attached[alike] = []
+            for group in groups:
+                attached.append(_Attached(group, way.attach(group, tid), by_link))
+                self._changes += len(group.breakpoints)
+                self.anchors.add(tid)
+                if not by_link:
+                    self._arming.in_use.add((group, self._pid))
+                    self._programs.mark(group, self._pid, armed=True)
+        self._account(time.thread_time_ns() - start)
+
+    def remove(self, unwanted: Iterable[Alike]) -> None:
+        gone = [each for alike in list(unwanted) for each in self._attached.pop(alike, ())]
+        # A link waits for a grace period once its breakpoints are gone. An event does not.
+        batches = [each.fds for each in gone if each.by_link]
+        batches.append([fd for each in gone if not each.by_link for fd in each.fds])
+        closing = [self._arming.close_later(*fds) for fds in batches if fds]
+        self._closing += closing
+        for future in closing:
+            future.add_done_callback(self._closed)
+        for each in gone:
+            self._changes += len(each.group.breakpoints)
+            if not each.by_link:
+                self._arming.in_use.discard((each.group, self._pid))
+                self._programs.mark(each.group, self._pid, armed=False)
+        if not self._attached:
+            self.anchors.clear()
+
+    @property
+    def stays_in_forks(self) -> bool:
+        return any(each.by_link for attached in self._attached.values() for each in attached)
+
+    def evict_from_forks(self) -> None:
+        """Takes the breakpoints out of the children that have inherited them."""
+        start, multi = time.thread_time_ns(), self._arming.multi
+        for each in [each for attached in self._attached.values() for each in attached]:
+            if multi and each.by_link:
+                self._arming.close_later(multi.evict_from_forks(each.group, self._pid))
+        self._account(2 * (time.thread_time_ns() - start))  # Closing takes as long.
+
+    def _closed(self, _: Future[int]) -> None:
+        if all(future.done() for future in list(self._closing)):
+            self._on_settled()
+
+    def _account(self, nanoseconds: int) -> None:
+        self._work_ns += nanoseconds
+        self._arming.spent_ns += nanoseconds

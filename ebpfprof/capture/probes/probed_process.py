@@ -1,0 +1,131 @@
+"""A process under one collector's probes. They are tied to the process, so they survive exec."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from ebpfprof.capture.probes.arming import Arming
+from ebpfprof.capture.probes.movers import Hold, Movers
+from ebpfprof.capture.probes.probe import Probe
+from ebpfprof.capture.probes.schedule import Schedule
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image, Images
+
+_START_UP_NS = 10**9
+
+
+@dataclass(eq=False)
+class ProbedProcess:
+    image: Image
+    movers: Movers
+    divisible: bool = False
+    """Its probes are of use one by one. Otherwise all are withheld if one is."""
+    chosen: list[Probe] = field(default_factory=list)
+    searched: object = None
+    """What `chosen` was chosen from."""
+    probes: tuple[Probe, ...] = ()
+    schedule: Schedule | None = None
+    given_up: bool = False
+    cpu_at_attach: int | None = None
+    """Its CPU clock then, if it was running before."""
+    hold: Hold | None = None
+    """Why some of `chosen` are withheld, or were at first."""
+    has_own_probes: bool = False
+    """Some were set for this image. Those of the program before it may miss what this one does."""
+    _expected: list[Binary] = field(default_factory=list)
+    _expected_settings: str = ""
+    _starting_until: int | None = None
+    """A new program maps its libraries one by one. Until then no probe is taken away."""
+
+    def follow(self, images: Images) -> bool:
+        """False once it has exited, or another thread than the main one has exec'ed."""
+        while (end := self.image.end) is not None:
+            pid = self.image.pid
+            successor = images.at(pid, end, end) if images.knows(pid) else self.image
+            if successor is self.image or pid not in self.image.live_threads:
+                return False
+            self._expected = self.image.expected or self._expected
+            self._expected_settings = self.image.expected_settings or self._expected_settings
+            self._starting_until, self.image = end + _START_UP_NS, successor
+            self.hold, self.has_own_probes = None, False
+            if self.schedule:
+                self.schedule.became(successor)
+        return True
+
+    def binaries(self) -> list[Binary]:
+        """In the order in which the loader looks symbols up, as far as addresses tell it."""
+        mapped = self.image.space.binaries
+        # The executable lies lowest, and each library below those that were loaded before it.
+        main = next((b for b in mapped if ".so" not in b.name and b.path[:1] == "/"), None)
+        libraries = [binary for binary in reversed(mapped) if binary is not main]
+        expected = self.image.expected or (
+            self._expected if main in (None, *self._expected) else []
+        )
+        return list(dict.fromkeys([*expected, *([main] if main else []), *libraries]))
+
+    def recall(self) -> None:
+        """Takes away the probes that have become unsafe, as by an exec."""
+        if self.probes:
+            self.probes = self._permitted(self.probes, self._hold_on(self.probes))
+
+    def adopt_choice(self) -> bool:
+        """False if it is not yet known which of them are safe."""
+        loading = self._starting_until is not None or bool(self.image.expected)
+        probes = {_place(p): p for p in self.chosen if not (loading and p.site.late)}
+        if self._starting_until is not None:
+            probes = {_place(probe): probe for probe in self.probes} | probes
+        hold = self._hold_on(probes.values())
+        if hold.pending:
+            return False
+        if any(map(hold.blocks, probes.values())):
+            self.hold = hold
+        elif self.hold:
+            self.hold = Hold(reason=self.hold.reason, starting=True)
+        self.probes = self._permitted(probes.values(), hold)
+        self.has_own_probes |= bool(self.chosen and self.probes)
+        return True
+
+    @property
+    def needs_review(self) -> bool:
+        """A hold can end, and code can move, without any news."""
+        if self.hold and self.hold.binaries:
+            return True
+        return bool(self.probes) and any(map(self._hold_on(self.probes).blocks, self.probes))
+
+    def _hold_on(self, probes: Iterable[Probe]) -> Hold:
+        binaries, expected = self.binaries(), self.image.expected or self._expected
+        settings = self.image.expected_settings or self._expected_settings
+        as_expected = bool(expected) and binaries[:1] == expected[:1]
+        probed = {probe.binary for probe in probes}
+        return self.movers.hold(self.image, binaries, probed, settings if as_expected else "")
+
+    def _permitted(self, probes: Collection[Probe], hold: Hold) -> tuple[Probe, ...]:
+        safe = tuple(probe for probe in probes if not hold.blocks(probe))
+        return safe if self.divisible or len(safe) == len(probes) else ()
+
+    def outgrew_start_up(self, now: int) -> bool:
+        """True once."""
+        if self._starting_until is None or now < self._starting_until:
+            return False
+        self._starting_until, self._expected = None, []
+        return True
+
+    @property
+    def died_young(self) -> bool:
+        """Its probes were waiting for it to come of age. Ask before `end`."""
+        waiting = self.schedule and self.schedule.not_before and not self.schedule.live.is_set()
+        return bool(waiting and self.image.end)
+
+    def end(self, arming: Arming) -> None:
+        if self.schedule and not self.schedule.ending:
+            self.schedule.ending = True
+            arming.resume(self.schedule.task)
+
+
+def has_shadow_stack(image: Image) -> bool:
+    features = procfs.read(image.any_thread, "status").partition("\nx86_Thread_features:")[2]
+    return "shstk" in features.partition("\n")[0]
+
+
+def _place(probe: Probe) -> object:
+    return probe.binary, probe.site.offset, probe.program, probe.returning

@@ -1,0 +1,334 @@
+"""When one collector's probes are armed in one process. Runs on the arming thread."""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable, Generator
+
+from ebpfprof.capture.budget import TokenBucket
+from ebpfprof.capture.probes.arming import Arming, Task
+from ebpfprof.capture.probes.forks import Evictions
+from ebpfprof.capture.probes.meter import Meter, Reading
+from ebpfprof.capture.probes.obstacles import CLOSING_NS, NEVER, Obstacles
+from ebpfprof.capture.probes.probe import Gap, Hindrance, Pacing, Probe, Window
+from ebpfprof.capture.probes.probe_set import ProbeSet
+from ebpfprof.capture.probes.programs import ProbePrograms
+from ebpfprof.capture.probes.reports import Reports
+from ebpfprof.capture.probes.sizing import Sizing
+from ebpfprof.capture.probes.stalls import Stalls
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.units import MILLISECOND, SECOND
+
+_CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/include/uprobe.h
+_SLICE_NS = 250 * MILLISECOND
+_LOAN_NS = 5 * MILLISECOND
+"""For sparse probes: a runtime collects often while it loads."""
+_LONGEST_HOLD_NS = 2000 * MILLISECOND
+_BRIEF_NS = 5 * MILLISECOND
+_QUOTA_RETRY_NS = 50 * MILLISECOND
+_QUIET_NS = MILLISECOND // 10
+"""A burst of hits is over after so long without one."""
+_LIGHT_LOAD = 0.5
+_BURST_DELAYS = 3
+"""A light load gets few windows, so each may take this many times as long to see a burst whole."""
+_DENSE = 0.4
+
+
+class Schedule:
+    """The main thread calls `became`, sets `probes` and `ending`, and resumes `task`."""
+
+    def __init__(
+        self,
+        arming: Arming,
+        programs: ProbePrograms,
+        pacing: Pacing,
+        open_allowance: Callable[[], TokenBucket],
+        image: Image,
+        report: Callable[["News"], None],
+    ) -> None:
+        self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
+        self._open_allowance = open_allowance
+        self.image = image
+        self._reports = Reports(image, report)
+        self.not_before = 0
+        self.slice_ns = _SLICE_NS
+        """How often probes that stay armed are reported. All schedules wake together for it."""
+        self.probes: tuple[Probe, ...] = ()
+        self.ending = False
+        self.windowed = False
+        self.slot: int | None = None
+        self.live, self.over = threading.Event(), threading.Event()
+        self.task = self._run()
+        self._set = ProbeSet(arming, programs, image, lambda: arming.resume(self.task))
+        self._attachment = self._set.attachment
+        self._evictions = Evictions(arming, self._attachment, image.pid)
+        self._obstacles = Obstacles(arming, pacing, image.pid, lambda why: report((self, why)))
+        self._sizing, self._stalls = Sizing(pacing.delay_ns), Stalls()
+        self._number = self._widen_after = self._gap_ns = 0
+        self._since = time.monotonic_ns()
+        self._hold_off = SECOND
+        self._loans = contextlib.ExitStack()
+        """Of priority to the other threads, until the window has closed."""
+
+    def became(self, image: Image) -> None:
+        self._reports.became(image)
+        self.image = self._set.image = image
+
+    def _run(self) -> Task:
+        pid, pacing, meter = self.image.pid, self._pacing, None
+        try:
+            self._arming.tasks[pid].add(self.task)
+            self._arming.trial.result()
+            while time.monotonic_ns() < self.not_before and not self.ending:
+                yield self.not_before
+            self.slot = self._programs.enrol(pid)
+            meter = Meter(self._open_allowance(), self._programs.windows[self.slot])
+            wide = pacing.start_wide or not pacing.budgeted
+            meter.allowance.credit = _LOAN_NS if pacing.sparse else pacing.first_window_ns
+            meter.allowance.capacity = max(meter.allowance.capacity, _LOAN_NS)
+            while not self.ending:
+                if pacing.budgeted:
+                    self._arming.budgeted.add(self.task)
+                if self._forbidden():
+                    yield from self._stand_by()
+                elif not self._obstacles.review_quota():
+                    self.windowed = True
+                    self.live.set()
+                    yield from self._rest(meter, time.monotonic_ns() + _QUOTA_RETRY_NS)
+                elif (yield from self._prepare(meter, wide)):
+                    with contextlib.ExitStack() as self._loans:
+                        wide = yield from self._window(self.slot, meter, wide)
+                        yield from self._await_closers()
+                    if not wide:
+                        yield from self._rest(meter, (yield from self._recover(meter)))
+            self._report_gap()
+        except ProcessLookupError:
+            pass
+        except Exception as error:
+            self._report((self, error))
+        finally:
+            self._set.remove_all()
+            self._arming.leave(pid, self.task)
+            self._reports.flush()
+            if meter:
+                meter.read()
+            if self.slot is not None:
+                self._programs.dismiss(pid, self.slot)
+            self.live.set()
+            self.over.set()
+
+    def _forbidden(self) -> bool:
+        return self._obstacles.forbid(self.image, self.probes)
+
+    def _interrupted(self) -> bool:
+        return self.ending or self._forbidden()
+
+    def _prepare(self, meter: Meter, wide: bool) -> Generator[int, None, bool]:
+        """Returns whether a window can open now."""
+        ready = yield from self._set.prepare(self.probes, self._interrupted)
+        if not ready or wide or self._obstacles.close_by != NEVER:
+            return ready
+        if tried := (yield from self._set.try_singly(self._interrupted)):
+            self._charge_changes(meter)
+        return not tried
+
+    def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
+        """Returns whether the next one is to follow at once, and to stay open."""
+        wide = wide and self._obstacles.close_by == NEVER
+        length = self._sizing.length(meter.allowance.credit)
+        self._arm(wide, length)
+        self._number = next(self._programs.numbers)
+        opened = meter.read()
+        start = self._programs.set_phase(slot, self._number, _OPEN)
+        self.live.set()
+        if not wide:
+            cut_short = yield from self._stay_briefly(meter, opened, start + length)
+            now = time.monotonic_ns()
+            self._sizing.learn(meter.read().since(opened), now - start, cut_short=cut_short)
+            wide = self._sizing.affords_staying and now >= self._widen_after
+            wide = wide and self._obstacles.close_by == NEVER
+        if wide:
+            self._loans.close()
+        if wide and not self.windowed:
+            self._since = start
+        while wide and not self._interrupted() and self._set.extend_to(self.probes):
+            slice_end = start - start % self.slice_ns + self.slice_ns
+            wide = yield from self._stay_armed(meter, slice_end)
+            if wide and (now := time.monotonic_ns()) >= slice_end:
+                before, opened = opened, meter.read()
+                self._emit(start, now, now, opened.since(before), ongoing=True)
+                start, self.windowed = now, False
+        continuous = start == self._since
+        self.windowed = not wide and not (self.ending and continuous)
+        end = self._programs.set_phase(slot, self._number, _LINGER)
+        used = meter.read().since(opened)
+        if not wide:
+            self._set.review(used.hits)
+            yield from self._disarm(slot, meter, end)
+            if self._pacing.spares_tail:
+                paid = meter.read().since(opened)
+                meter.allowance.slow_down_after(_density(used, end - start) * paid.cost_ns)
+        lingered = self._programs.set_phase(slot, self._number, _CLOSED)
+        self._emit(start, end, lingered, used)
+        return wide
+
+    def _stay_briefly(self, meter: Meter, opened: Reading, end: int) -> Generator[int, None, bool]:
+        """Until `end`, or that of a burst. Returns whether the cost came first."""
+        latest = self._obstacles.close_by - self._pacing.linger_ns
+        most = self._sizing.most_cost
+        if light := self._pacing.spares_tail and meter.allowance.load < _LIGHT_LOAD:
+            most *= _BURST_DELAYS
+            latest = min(latest, end + round(most))
+        meter.set_alarm(most)
+        while (now := time.monotonic_ns()) < latest and not self._interrupted():
+            if now >= end:
+                if not (light and now - meter.last_hit < _QUIET_NS):
+                    break
+                end = now + 2 * _QUIET_NS
+            yield min(end, latest)
+            if meter.read().since(opened).cost_ns >= most:
+                return True
+        return False
+
+    def _stay_armed(self, meter: Meter, until: int) -> Generator[int, None, bool]:
+        """Until then or the next alarm. Returns whether the probes may stay for longer."""
+        pacing, allowance = self._pacing, meter.allowance
+        before, began = meter.read(), time.monotonic_ns()
+        most = min(allowance.credit, 2 * pacing.delay_ns if pacing.spares_tail else NEVER)
+        meter.set_alarm(most if pacing.budgeted else None)
+        yield min(until, self._evictions.catch_up() or until)
+        used, now = meter.read().since(before), time.monotonic_ns()
+        dense = used.cost_ns >= pacing.delay_ns and _density(used, now - began) > _DENSE
+        surged = dense and pacing.spares_tail and not pacing.sparse
+        if pacing.budgeted and (allowance.credit < 0 or surged):
+            self._sizing.learn(used, now - began, cut_short=True)
+            self._widen_after = now + self._hold_off
+            self._hold_off = min(2 * self._hold_off, 60 * SECOND)
+            if not dense:
+                yield from self._stay_briefly(meter, before, now)
+            return False
+        return self._obstacles.review_quota() and self._obstacles.close_by == NEVER
+
+    def _arm(self, wide: bool, length_ns: int) -> None:
+        if not wide:
+            self._set.require_cycling()
+            if length_ns <= _BRIEF_NS:
+                self._loans.enter_context(self._arming.priority.lent())
+        took_ns = self._set.attach()
+        self._arming.probed.add(self.image.pid)
+        if not self._number:  # Happens once, for a command before it starts.
+            self._attachment.take_work_ns()
+            self._attachment.take_changes()
+        elif not wide:
+            self._stalls.note(took_ns)
+        if self._obstacles.close_by != NEVER:  # Arming may have waited for a grace period.
+            self._obstacles.review_quota()
+
+    def _disarm(self, slot: int, meter: Meter, end: int) -> Task:
+        window, linger_ns = self._programs.windows[slot], self._pacing.linger_ns
+        latest = min(end + _LONGEST_HOLD_NS, self._obstacles.close_by)
+        self._set.remove_cycled(spare_lingering=True)
+        while time.monotonic_ns() < end + linger_ns:
+            yield end + linger_ns
+        while window["holds"] > 0 and not self._interrupted():
+            if (now := time.monotonic_ns()) >= latest:
+                break
+            if now - end > _BRIEF_NS:
+                self._loans.close()
+            # The target may sleep for long. Its next hit wakes us.
+            meter.set_alarm(0)
+            yield min(now + min(max((now - end) // 2, MILLISECOND // 4), _SLICE_NS), latest)
+        self._set.remove_cycled()
+
+    def _await_closers(self) -> Task:
+        """They need the GIL to begin, and then none."""
+        end = time.monotonic_ns() + CLOSING_NS
+        while not self._attachment.settled and time.monotonic_ns() < end:
+            yield end
+
+    def _stand_by(self) -> Task:
+        self._set.remove_all()
+        if not self._obstacles.suspended:
+            self._arming.drop_kept_events(at_once=True)
+        while not self._attachment.settled and not self.ending:
+            yield time.monotonic_ns() + _SLICE_NS
+        self._arming.budgeted.discard(self.task)
+        self.windowed = True
+        self.live.set()
+        while self._forbidden() and not self.ending:
+            suspended = self._obstacles.suspended
+            yield time.monotonic_ns() + _SLICE_NS
+            if suspended:
+                # No window can stand for that time, in which the target may have been stopped too.
+                self._since = time.monotonic_ns()
+            else:
+                self._report_gap()
+
+    def _recover(self, meter: Meter) -> Generator[int, None, int]:
+        """Until the window's breakpoints are gone. Returns when it is our turn again."""
+        self._set.require_cycling()
+        closed, began = time.monotonic_ns(), meter.read()
+        while not self._attachment.settled and not self._interrupted():
+            self._watch_residents(meter, began)
+            yield time.monotonic_ns() + _SLICE_NS
+        # The last hit, by BPF's clock, shows when the breakpoints were really gone.
+        self._stalls.note(min(self._set.last_cycled_hit, meter.last_hit) - closed)
+        self._charge_changes(meter)
+        return max(self._arming.reserve(self._attachment.take_work_ns()), self._stalls.not_before)
+
+    def _charge_changes(self, meter: Meter) -> None:
+        """Each interrupts the CPUs that run the target, at about half the price of a step."""
+        each = self._arming.trial.result().costs.stepped / 2 * meter.allowance.load
+        meter.allowance.charge(self._attachment.take_changes() * each)
+
+    def _rest(self, meter: Meter, turn: int) -> Task:
+        """Until the budget has paid for the next window, and it is our turn."""
+        allowance, began = meter.allowance, meter.read()
+        needed = min(self._sizing.credit_to_open(allowance.income), allowance.capacity)
+        while not self._interrupted():
+            self._watch_residents(meter, began)
+            now = time.monotonic_ns()
+            wait = max(turn - now, (needed - allowance.credit) / max(allowance.income, 1e-6))
+            if wait <= 0:
+                return
+            if now - self._since > 2 * max(self._gap_ns, SECOND // 2):
+                self._report_gap()
+            self._evictions.catch_up(spacing_ns=SECOND)  # for the probes that are seldom hit
+            # At random, so that windows do not keep step with a target that works to a timer.
+            yield now + round(min(wait + MILLISECOND, _SLICE_NS) * random.uniform(1, 1.2))
+
+    def _watch_residents(self, meter: Meter, began: Reading) -> None:
+        """Between windows. BPF wakes us if they turn busy."""
+        used = meter.read().since(began)
+        if used.cost_ns > 0.2 * (used.earned_ns + MILLISECOND):
+            self._set.evict_busy_residents(meter.last_hit)
+        meter.set_alarm(self._pacing.delay_ns / 4)
+
+    def _report_gap(self) -> None:
+        image = self.image
+        end = image.end or time.monotonic_ns()
+        if self.windowed and image.start <= self._since < end:
+            self._gap_ns = end - self._since
+            self._report(Gap(image, self._since, end))
+
+    def _emit(
+        self, start: int, end: int, lingered: int, used: Reading, ongoing: bool = False
+    ) -> None:
+        since, self._since, self._gap_ns = self._since, end, 0
+        times, figures = (since, start, end, lingered), (used.hits, used.cost_ns)
+        self._reports.add(
+            Window(self.image, self._number, *times, *figures, since == start, ongoing)
+        )
+
+
+def _density(used: Reading, length_ns: int) -> float:
+    """The share of its running time that a target spent in probes.
+
+    The CPU clock of a running process lags by up to a tick, so a short time bounds it.
+    """
+    running = min(used.cpu_ns, length_ns) if length_ns < 20 * MILLISECOND else used.cpu_ns
+    return used.cost_ns / max(running, used.cost_ns, 1)
+
+
+News = Window | Gap | tuple[Schedule, Hindrance | Exception]

@@ -1,0 +1,316 @@
+"""The profiled processes through time. Samples arrive late, so a little of the past is kept."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ebpfprof.capture.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.binaries import Binaries, Binary
+from ebpfprof.capture.process.dormant import Backlog, Dormant, DormantChildren, Item
+from ebpfprof.capture.process.mappings import identify
+from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.common.units import SECOND
+
+_REMEMBER_NS = 3 * SECOND
+_SETTLE_NS = 5 * SECOND
+_REREAD_NS = SECOND
+
+
+@dataclass(eq=False)
+class Image:
+    """One program in one process: a fork or an exec starts it, an exec or the exit ends it."""
+
+    id: int
+    pid: int
+    name: str
+    start: int
+    space: AddressSpace = field(default_factory=AddressSpace)
+    end: int | None = None
+    thread_names: dict[int, str] = field(default_factory=dict)
+    live_threads: set[int] = field(default_factory=set)
+    earlier_spaces: list[tuple[int, AddressSpace]] = field(default_factory=list)
+    """Each with the time at which some of its code was replaced."""
+    replaced_at: int | None = None
+    misleading_since: int | None = None
+    """Since then the kernel's layout has shown code that is no longer there."""
+    read_at: int = 0
+    exited_threads: list[tuple[int, int]] = field(default_factory=list)
+    expected: list[Binary] = field(default_factory=list)
+    """What a command that has yet to exec is going to map, its executable first."""
+    expected_settings: str = ""
+    """The arguments and variables that it may get."""
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def space_at(self, time: int) -> AddressSpace:
+        return next((space for until, space in self.earlier_spaces if time < until), self.space)
+
+    @property
+    def spaces(self) -> list[AddressSpace]:
+        return [*(space for _, space in self.earlier_spaces), self.space]
+
+    @property
+    def any_thread(self) -> int:
+        """An id under which /proc shows the process, even if its main thread has exited."""
+        return (
+            self.pid if self.pid in self.live_threads else min(self.live_threads, default=self.pid)
+        )
+
+
+class Images:
+    def __init__(self, sideband: Sideband, binaries: Binaries) -> None:
+        self._sideband = sideband
+        self._binaries = binaries
+        self.ids = itertools.count(1)
+        self.dormant: Dormant | None = None
+        self._by_pid: dict[int, list[Image]] = {}
+        self._changed: dict[Image, None] = {}
+        self.missed = False
+        self.reports = 0
+        """How much news there has been of the targets."""
+        self.new_threads = self.new_processes = 0
+        self.stirred_at = 0
+        """When a process that has an image last forked, exec'ed or mapped a file."""
+
+    def __iter__(self) -> Iterator[Image]:
+        return (image for history in self._by_pid.values() for image in history)
+
+    def follow_everything(self) -> None:
+        """Hears of every process, and makes an image of one only when it is sampled."""
+        self.dormant = Dormant()
+        self._sideband.follow_all()
+
+    def put_off_swarms(self) -> None:
+        """While the targets fork often, a child gets an image once it is sampled or has grown."""
+        self.dormant = self.dormant or DormantChildren()
+
+    def wake(self, pids: Iterable[int], now: int) -> None:
+        """Makes images of those of these processes that are dormant."""
+        for pid in pids:
+            if self.dormant and (backlog := self.dormant.backlogs.pop(pid, None)):
+                self._wake(pid, backlog, now)
+
+    def touch(self, image: Image) -> None:
+        """Has the collectors look at it again."""
+        self._changed[image] = None
+
+    def knows(self, pid: int) -> bool:
+        return pid in self._by_pid
+
+    def current(self, pid: int) -> Image | None:
+        history = self._by_pid.get(pid)
+        return history[-1] if history and history[-1].end is None else None
+
+    def at(self, pid: int, time: int, now: int) -> Image:
+        """The image that a sample belongs to. The kernel's word that it is a target is taken."""
+        backlogs = self.dormant.backlogs if self.dormant else {}
+        if pid in backlogs and (backlogs[pid].start <= time or not self.knows(pid)):
+            self._wake(pid, backlogs.pop(pid), now)
+        history = self._by_pid.get(pid)
+        if not history:
+            return self.adopt(pid, now)
+        return next((image for image in reversed(history) if image.start <= time), history[0])
+
+    def adopt(self, pid: int, now: int) -> Image:
+        """Starts to follow a running process."""
+        followed: set[int] = set()
+        # A thread that is born during a pass may have missed its parent's inheritance.
+        for _ in range(3):
+            new = [tid for tid in procfs.live_threads(pid) if tid not in followed]
+            self._sideband.follow(new)
+            followed.update(new)
+        image = self._begin(pid, procfs.thread_name(pid) or f"[pid {pid}]", now)
+        self._read_proc(image, now)
+        return image
+
+    def expect(self, pid: int, now: int) -> Image:
+        """Starts to follow a process that is about to exec."""
+        self._sideband.follow([pid])
+        return self._begin(pid, "", now)
+
+    def reread(self, image: Image, now: int) -> Image | None:
+        """For a pc that no news explains. The image that now describes the process, if it helps.
+
+        The kernel does not report mremap, and stops reporting on a process at a set-uid exec,
+        which it announces as an exit.
+        """
+        if now - image.read_at < _REREAD_NS or self._by_pid.get(image.pid, [None])[-1] is not image:
+            return None
+        image.read_at = now
+        if image.end is None:
+            # News is on its way of what has replaced other code, and only that tells when.
+            self._read_proc(image, now, replacing=False)
+            return image
+        if not procfs.executable_mappings(image.pid, image.pid, now):
+            return None
+        successor = self.adopt(image.pid, now)
+        successor.start = image.end
+        return successor
+
+    def catch_up(self, now: int) -> None:
+        for news in self._sideband.read(now):
+            if self.dormant and isinstance(news, Missed):
+                self.dormant.backlogs.clear()
+            if isinstance(news, Missed):
+                self._hear(news, now)
+                continue
+            image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
+            if self._put_aside(news):
+                self._count(news)
+            elif image:
+                self._count(news)
+                self._note_stir(news)
+                self._hear(news, now)
+        if self.dormant:
+            self.wake(self.dormant.take_grown(now), now)
+
+    def take_changed(self) -> list[Image]:
+        """The images that began, ended, or changed a name or a mapping since the last call."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
+        """Returns the images that no further sample can belong to."""
+        horizon, gone = now - _REMEMBER_NS, []
+        for image in [image for image in self if image not in needed]:
+            image.earlier_spaces = [pair for pair in image.earlier_spaces if pair[0] > horizon]
+            while image.exited_threads and image.exited_threads[0][0] < horizon:
+                if (tid := image.exited_threads.pop(0)[1]) not in image.live_threads:
+                    image.thread_names.pop(tid, None)
+                    self._changed[image] = None
+            if image.replaced_at is not None and now - image.replaced_at > _SETTLE_NS:
+                image.space, image.replaced_at = image.space.settled(), None
+                self._changed[image] = None
+            if image.end is not None and image.end < horizon:
+                gone.append(image)
+                self._changed.pop(image, None)
+                self._by_pid[image.pid].remove(image)
+                if not self._by_pid[image.pid]:
+                    del self._by_pid[image.pid]
+        return gone
+
+    def _put_aside(self, news: Item) -> bool:
+        if self.dormant is None or not 0 < news.pid < 2**31:  # or not of our PID namespace
+            return False
+        if isinstance(news, Forked) and news.pid != news.parent_pid:
+            if previous := self.current(news.pid):
+                self._end(previous, news.time)
+            parent = self.current(news.parent_pid)
+            if not self.dormant.takes(news, parent is not None):
+                self.dormant.backlogs.pop(news.pid, None)
+                return False
+            backlog = self.dormant.begin(news.pid, news.time)
+            if parent:
+                backlog.name, backlog.space = parent.name, parent.space
+                backlog.replaced_at = parent.replaced_at
+            else:
+                self.dormant.inherit(backlog, news)
+            return True
+        welcome = isinstance(news, Named) and news.by_exec and self.dormant.takes_strangers()
+        if welcome and news.pid not in self.dormant.backlogs and not self.current(news.pid):
+            self.dormant.begin(news.pid, news.time)
+        return self.dormant.keep(news)
+
+    def _count(self, news: Item) -> None:
+        self.reports += 1
+        if isinstance(news, Forked):
+            self.new_threads += news.pid == news.parent_pid
+            self.new_processes += news.pid != news.parent_pid
+
+    def _note_stir(self, news: Item) -> None:
+        match news:
+            case Forked() if news.pid != news.parent_pid:
+                self.stirred_at = news.time
+            case Named(by_exec=True):
+                self.stirred_at = news.time
+            case Mapped() if news.inode:
+                self.stirred_at = news.time
+
+    def _wake(self, pid: int, backlog: Backlog, now: int) -> None:
+        # The binaries of an inherited space are closed once no image has them.
+        usable = all(binary.id in self._binaries.by_id for binary in backlog.space.binaries)
+        if (backlog.name is None or not usable) and not backlog.execs:
+            self.adopt(pid, now).start = backlog.start
+            return
+        image = self._begin(pid, backlog.name or f"[pid {pid}]", backlog.start)
+        if usable:
+            image.space, image.replaced_at = backlog.space, backlog.replaced_at
+        for item in backlog.news:
+            if isinstance(item, Named) and item.by_exec:
+                # A set-uid exec is announced as an exit first.
+                self._begin(pid, item.name, item.time)
+            else:
+                self._hear(item._replace(tid=pid) if isinstance(item, Mapped) else item, now)
+
+    def _hear(self, news: News, now: int) -> None:
+        if isinstance(news, Missed):
+            self.missed = True
+            for known in list(self):
+                if known.end is None:
+                    self._read_proc(known, now)
+            return
+        image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
+        if image is None:
+            return
+        match news:
+            case Mapped():
+                self._map(image, news)
+            case Forked() if news.pid == image.pid:
+                image.live_threads.add(news.tid)
+                image.thread_names[news.tid] = image.thread_names.get(news.parent_tid, image.name)
+            case Forked():
+                child = self._begin(news.pid, image.name, news.time)
+                child.space, child.replaced_at = image.space, image.replaced_at
+            case Named() if news.by_exec:
+                self._begin(news.pid, news.name, news.time)
+            case Named():
+                image.thread_names[news.tid] = news.name
+                if news.tid == image.pid:
+                    image.name = news.name
+                self._changed[image] = None
+            case Exited():
+                image.live_threads.discard(news.tid)
+                image.exited_threads.append((news.time, news.tid))
+                if not image.live_threads:
+                    self._end(image, news.time)
+
+    def _begin(self, pid: int, name: str, time: int) -> Image:
+        if previous := self.current(pid):
+            self._end(previous, time)
+        image = Image(next(self.ids), pid, name, time, thread_names={pid: name}, live_threads={pid})
+        self._by_pid.setdefault(pid, []).append(image)
+        self._changed[image] = None
+        return image
+
+    def _end(self, image: Image, time: int) -> None:
+        image.end = time
+        self._changed[image] = None
+
+    def _map(self, image: Image, mapped: Mapped, replacing: bool = True) -> None:
+        for new in identify(mapped, image.space, self._binaries):
+            self._place(image, new, mapped.time, replacing)
+
+    def _place(self, image: Image, new: Mapping, time: int, replacing: bool) -> None:
+        if displaced := image.space.displaced_by(new):
+            if not replacing:
+                return
+            image.earlier_spaces.append((time, image.space))
+            image.replaced_at = time
+            if image.misleading_since is None and not all(old.unsettled for old in displaced):
+                image.misleading_since = time
+        if (space := image.space.plus(new)) is not image.space:
+            image.space = space
+            self._changed[image] = None
+
+    def _read_proc(self, image: Image, now: int, replacing: bool = True) -> None:
+        image.read_at = now
+        image.live_threads = set(procfs.live_threads(image.pid))
+        if not image.live_threads:
+            self._end(image, now)
+            return
+        for tid in image.live_threads:
+            image.thread_names[tid] = procfs.thread_name(tid) or image.name
+        image.name = image.thread_names.get(image.pid, image.name)
+        for mapped in procfs.executable_mappings(image.pid, image.any_thread, now):
+            self._map(image, mapped, replacing)
+        self._changed[image] = None

@@ -1,0 +1,75 @@
+"""Predicts the files that a command will map, so that probes can be in place before it starts.
+
+A wrong guess costs little: a probe on a file that is never mapped does nothing, and a file that
+was not foreseen is probed a moment after it is mapped.
+"""
+
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ebpfprof.capture.process.binaries import Binaries, Binary
+from ebpfprof.capture.process.wrappers import Launch, text_of
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.libraries import ListNeeds, Needs
+
+_MAX_FILES = 256
+_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib")
+
+
+def predict_launch(
+    program: str, arguments: Sequence[str], environment: Mapping[bytes, bytes]
+) -> Launch:
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    return Launch([program, *arguments], variables)
+
+
+def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list[Binary]:
+    """The executable, then its libraries in the order in which symbols are looked up."""
+    executable, variables = binaries.at_path(launch.program), launch.variables
+    found = dict.fromkeys([executable] if executable else [])
+    work, loader = deque(found), None
+    while work and len(found) < _MAX_FILES:
+        binary = work.popleft()
+        if isinstance(needs := worker.call(ListNeeds(), binary.files[:1]), Failure):
+            continue
+        names = list(map(os.fsdecode, needs.libraries))
+        if binary is executable and needs.interpreter:
+            loader = binaries.at_path(os.fsdecode(needs.interpreter))
+            preloads = f"{variables.get('LD_PRELOAD', '')} {text_of('/etc/ld.so.preload')}"
+            names[:0] = preloads.replace(":", " ").split()
+            if b"libjli.so" in needs.libraries:  # Java's launcher opens the VM by itself.
+                names.append(os.path.join(os.path.dirname(binary.path), "../lib/server/libjvm.so"))
+        for name in names:
+            # musl's loader is its C library.
+            if loader and "musl" in loader.path and name.startswith("libc."):
+                library: Binary | None = loader
+            else:
+                paths = _candidates(name, binary, needs, variables)
+                library = next(filter(None, map(binaries.at_path, paths)), None)
+            if library and library not in found:
+                found[library] = None
+                work.append(library)
+    return list(dict.fromkeys([*found, *([loader] if loader else [])]))
+
+
+def _candidates(name: str, user: Binary, needs: Needs, variables: dict[str, str]) -> Iterator[str]:
+    if "/" in name:
+        yield name
+        return
+    rpath, runpath = os.fsdecode(needs.rpath), os.fsdecode(needs.runpath)
+    for folders in ("" if runpath else rpath, variables.get("LD_LIBRARY_PATH", ""), runpath):
+        for folder in filter(None, folders.split(":")):
+            origin = os.path.dirname(user.path)
+            yield os.path.join(folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin), name)
+    # The cache ends with its paths as plain strings. Those of other architectures are left out.
+    with contextlib.suppress(OSError):
+        pattern = rb"(?<=\0)(/[^\0]*/" + re.escape(os.fsencode(name)) + rb")(?=\0)"
+        for path in re.findall(pattern, Path("/etc/ld.so.cache").read_bytes()):
+            if not re.search(rb"/(?:lib(?:x?32)|i386-linux-gnu)/", path):
+                yield os.fsdecode(path)
+    yield from (f"{folder}/{name}" for folder in _DEFAULT_FOLDERS)

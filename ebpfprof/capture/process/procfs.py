@@ -1,0 +1,197 @@
+"""What /proc says of a process. Any process may be gone at any moment."""
+
+import contextlib
+import os
+import time
+
+from ebpfprof.arch.x86_64.abi import PAGE_SIZE, USER_ADDRESS_LIMIT
+from ebpfprof.capture.kernel.sideband import Mapped
+from ebpfprof.capture.remote.mounts import leads_to_remote
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.files import open_regular
+from ebpfprof.common.units import SECOND
+
+_KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h
+_FORKED_WITHOUT_EXEC = 0x00000040  # PF_FORKNOEXEC
+_ELF32 = b"\x7fELF\x01"
+
+
+def read(pid: int, name: str) -> str:
+    """The file's text, or nothing."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
+    except OSError:
+        return ""
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields from the state on. The name before them may hold any character."""
+    return read(pid, "stat").rpartition(")")[2].split()
+
+
+def live_threads(pid: int) -> list[int]:
+    try:
+        tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+    # A main thread that has exited stays listed as long as another runs.
+    return [tid for tid in tids if tid != pid or _stat(pid)[:1] not in (["Z"], ["X"], [])]
+
+
+def thread_count(pid: int) -> int | None:
+    """The folder has a link for each thread, and two more. It costs the same for any number."""
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2 or None
+    except OSError:
+        return None
+
+
+def thread_name(tid: int) -> str:
+    return read(tid, "comm").removesuffix("\n")
+
+
+def executable_mappings(pid: int, tid: int, now: int) -> list[Mapped]:
+    return mappings(pid, tid, now, "x")
+
+
+def mappings(pid: int, tid: int, now: int, permission: str = "") -> list[Mapped]:
+    """Read through a live thread: a main thread that has exited shows no mappings."""
+    found = []
+    for line in read(tid, "maps").split("\n"):
+        fields = line.split(" ", 5)
+        if len(fields) == 6 and permission in fields[1]:
+            start, end = (int(address, 16) for address in fields[0].split("-"))
+            device = os.makedev(*(int(number, 16) for number in fields[3].split(":")))
+            offset, inode, path = int(fields[2], 16), int(fields[4]), fields[5].lstrip(" ")
+            if start < USER_ADDRESS_LIMIT:
+                found.append(Mapped(now, pid, tid, start, end, offset, device, inode, path))
+    return found
+
+
+def resident_bytes(tid: int) -> int | None:
+    fields = read(tid, "statm").split()
+    return int(fields[1]) * PAGE_SIZE if fields else None
+
+
+def proportional_bytes(pid: int) -> int:
+    """PSS: shared pages are divided among the processes that share them."""
+    return int(_field(read(pid, "smaps_rollup"), "Pss") or 0) * 1024
+
+
+def host_faults() -> int:
+    return _host_counter("vmstat", b"pgfault")
+
+
+def host_switches() -> int:
+    return _host_counter("stat", b"ctxt")
+
+
+def _host_counter(file: str, name: bytes) -> int:
+    """Of all processes since the boot; 0 if the kernel does not count it."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{file}", "rb") as counters:
+        return int(counters.read().partition(b"\n%s " % name)[2].split(maxsplit=1)[0])
+    return 0
+
+
+def cpu_nanoseconds(pid: int) -> int:
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+    except OSError:
+        return 0
+
+
+def cpu_seconds(pid: int) -> float:
+    return cpu_nanoseconds(pid) / SECOND
+
+
+def family_cpu_nanoseconds(pid: int) -> int:
+    """With that of the children that it has waited for, in whole ticks."""
+    return sum(map(int, _stat(pid)[11:15])) * SECOND // os.sysconf("SC_CLK_TCK")
+
+
+def parent_of(pid: int) -> int:
+    return int("".join(_stat(pid)[1:2]) or 0)
+
+
+def executable_code(pid: int) -> range:
+    """Where the kernel put the code of the process's executable."""
+    return range(*map(int, _stat(pid)[23:25] or ["0"]))
+
+
+def has_execed(pid: int) -> bool:
+    """Since its fork. The kernel knows that before it reports it."""
+    return not int("".join(_stat(pid)[6:7]) or 0) & _FORKED_WITHOUT_EXEC
+
+
+def is_asleep(pid: int) -> bool:
+    return _stat(pid)[:1] == ["S"]
+
+
+def start_ticks(pid: int) -> int:
+    """With its PID this tells a process from every other; 0 if it is gone."""
+    return int("".join(_stat(pid)[19:20]) or 0)
+
+
+def age_nanoseconds(pid: int) -> int | None:
+    """Too high by up to a tick; None if the process is gone."""
+    if not (stat := _stat(pid)):
+        return None
+    born = int(stat[19]) * SECOND // os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - born
+
+
+def _field(text: str, name: str) -> str:
+    return "".join(text.partition(f"\n{name}:")[2].split(maxsplit=1)[:1])
+
+
+def require_own_namespace() -> None:
+    try:
+        ours = os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        ours = False
+    if not ours:
+        raise UserError(
+            "/proc is missing or shows another PID namespace.",
+            "Mount this namespace's own: `mount -t proc proc /proc`, or `unshare --mount-proc`.",
+        )
+
+
+def require_profilable(pid: int) -> None:
+    status, stat = read(pid, "status"), _stat(pid)
+    if not status or not stat:
+        raise UserError(
+            f"No process has PID {pid}.",
+            "Look the PID up with `ps` or `pgrep`, in the PID namespace where ebpfprof runs.",
+        )
+    if (leader := int(_field(status, "Tgid"))) != pid:
+        raise UserError(
+            f"{pid} is a thread of process {leader}.",
+            f"Attach to {leader}; `ebpfprof export --thread {pid}` then shows this thread alone.",
+        )
+    if int(stat[6]) & _KERNEL_THREAD:
+        raise UserError(
+            f"{pid} is a kernel thread, which runs no program.",
+            f"Attach to a user process, or use `perf record -g -p {pid}`.",
+        )
+    if not (threads := live_threads(pid)):
+        raise UserError(
+            f"Process {pid} has exited; its parent has not yet waited for it.",
+            "Attach to a running process, or start one with `ebpfprof run -- CMD`.",
+        )
+    require_64_bit(f"/proc/{threads[0]}/exe", f"Process {pid}")
+
+
+def require_64_bit(executable: str, subject: str) -> None:
+    if leads_to_remote(executable):
+        return
+    try:
+        with open(open_regular(executable), "rb") as program:
+            magic = program.read(len(_ELF32))
+    except OSError:
+        return
+    if magic == _ELF32:
+        raise UserError(
+            f"{subject} is a 32-bit program, and ebpfprof unwinds only 64-bit ones.",
+            "Profile a 64-bit build of it.",
+        )

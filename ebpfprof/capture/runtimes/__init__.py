@@ -1,0 +1,1 @@
+"""What the root process knows of language runtimes in general."""

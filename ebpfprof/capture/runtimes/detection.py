@@ -1,0 +1,154 @@
+"""Which runtimes each target has. A binary is surveyed once, however many processes map it."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from ebpfprof.capture.process.binaries import VDSO, Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.runtimes.registry import runtime_classes
+from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.recording.model import Fact
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.detect_runtimes import DetectRuntimes, Evidence
+
+
+class Runtimes:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._survey = DetectRuntimes(
+            {name: kind.signature for name, kind in runtime_classes().items()}
+        )
+        self._runtimes: dict[str, Runtime] = {}
+        self._surveying: set[Binary] = set()
+        self._builds: dict[Binary, list[Build]] = {}
+        self._unready: list[Build] = []
+        self._instances: dict[Image, dict[str, Instance]] = {}
+        self._undecided: set[Image] = set()
+        self._recorded: dict[Instance, dict[str, str]] = {}
+        self.on_build: list[Callable[[Build], None]] = []
+        """Called for each new build; under `run`, for the command's before it starts."""
+        self.on_instance: list[Callable[[Instance], None]] = []
+
+    @property
+    def settled(self) -> bool:
+        return not (self._surveying or self._unready)
+
+    @property
+    def images(self) -> list[Image]:
+        """Those that have a runtime."""
+        return list(self._instances)
+
+    def knows(self, binaries: list[Binary]) -> bool:
+        """Whether `on_build` has been called for every runtime in them."""
+        for binary in binaries:
+            self._request(binary)
+        unready = (build.binary for build in self._unready)
+        return self._surveying.union(unready).isdisjoint(binaries)
+
+    def of(self, image: Image) -> list[Instance]:
+        return list(self._instances.get(image, {}).values())
+
+    def image_changed(self, image: Image) -> None:
+        for binary in image.space.binaries:
+            self._request(binary)
+        self._undecided.add(image)
+        self._decide(image)
+
+    def poll(self) -> None:
+        """Also surveys the binaries that a command is expected to map."""
+        for binary in self._host.unwinder.tables.loading:
+            self._request(binary)
+        for build in [build for build in self._unready if build.ready]:
+            self._unready.remove(build)
+            for listener in self.on_build:
+                with self._isolated(build.runtime):
+                    listener(build)
+        for image in list(self._undecided):
+            self._decide(image)
+
+    def tick(self, now: int) -> None:
+        for runtime in self._runtimes.values():
+            with self._isolated(runtime):
+                runtime.tick(now)
+        for instance, problems in self._recorded.items():
+            if instance.problems != problems:
+                self._record(instance)
+        for image in self._instances.keys() - set(self._host.unwinder.images):
+            for instance in self._instances.pop(image).values():
+                del self._recorded[instance]
+                with self._isolated(instance.build.runtime):
+                    instance.build.runtime.end(instance)
+        self._builds = {b: builds for b, builds in self._builds.items() if b.fd is not None}
+
+    def _request(self, binary: Binary) -> None:
+        if binary.fd is None or binary.path == VDSO:
+            return
+        if binary not in self._builds and binary not in self._surveying:
+            self._surveying.add(binary)
+            self._host.worker.submit(self._survey, [binary.fd], partial(self._surveyed, binary))
+
+    def _surveyed(self, binary: Binary, reply: dict[str, Evidence] | Failure) -> None:
+        self._surveying.discard(binary)
+        self._builds[binary] = []
+        for name, evidence in {}.items() if isinstance(reply, Failure) else reply.items():
+            if name not in self._runtimes:
+                self._runtimes[name] = runtime_classes()[name](self._host)
+            build = Build(self._runtimes[name], binary, evidence)
+            with self._isolated(build.runtime):
+                build.runtime.identify(build)
+                self._builds[binary].append(build)
+                self._unready.append(build)
+        if self._builds[binary] or self.settled:
+            self.poll()
+
+    def _decide(self, image: Image) -> None:
+        binaries = image.space.binaries
+        builds = [build for binary in binaries for build in self._builds.get(binary, ())]
+        for build in builds:
+            known = self._instances.get(image, {})
+            if build not in self._unready and build.runtime.name not in known:
+                self._begin(build, image)
+        if self._surveying.isdisjoint(binaries) and not any(b in self._unready for b in builds):
+            self._undecided.discard(image)
+
+    def _begin(self, build: Build, image: Image) -> None:
+        mapping = next(m for m in image.space.mappings if m.binary is build.binary)
+        instance = Instance(build, image, mapping.bias_among(build.evidence.segments))
+        instance.record = self._record
+        if build.problem:
+            instance.problems["frames"] = build.problem
+        self._instances.setdefault(image, {})[build.runtime.name] = instance
+        for listener in (build.runtime.begin, *self.on_instance):
+            with self._isolated(build.runtime):
+                listener(instance)
+        self._record(instance)
+
+    def _record(self, instance: Instance) -> None:
+        self._recorded[instance] = dict(instance.problems)
+        runtime, sink = instance.build.runtime, self._host.sink
+        process = sink.process_id(instance.image)
+        value = {
+            "pid": instance.image.pid,
+            "process": process,
+            "runtime": runtime.name,
+            "title": runtime.title,
+            "version": instance.build.version,
+            "problems": self._recorded[instance],
+        }
+        sink.emit(Fact("runtime", f"{process}.{runtime.name}", value))
+
+    @contextmanager
+    def _isolated(self, runtime: Runtime) -> Iterator[None]:
+        """Callbacks of the worker run outside any collector, so a fault would end the run."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get("EBPFPROF_DEBUG"):
+                traceback.print_exc()
+            self._host.sink.notice(
+                f"failed.{runtime.name}",
+                f"The support for {runtime.title} failed: {error!r}. EBPFPROF_DEBUG=1 shows where.",
+            )

@@ -1,0 +1,130 @@
+"""How a runtime declares the places where its collector is probed, and what happens there."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.runtimes.gc.events import Event
+from ebpfprof.capture.runtimes.gc.values import Operand, Value, symbol
+from ebpfprof.capture.runtimes.runtime import Build, Instance
+from ebpfprof.common.arrays import Rows
+from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
+
+
+class NotObserved(Exception):
+    """The message says why, as a clause."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """One moment in a runtime's work. The compiler may have copied it to several instructions."""
+
+    sites: tuple[Site, ...]
+
+    def emits(
+        self,
+        *events: Event,
+        when: Operand | None = None,
+        hot: bool = False,
+        always: bool = False,
+        program: str = "on_gc_point",
+    ) -> "Point":
+        return Point(self, events, when, hot, always, program)
+
+
+@dataclass(frozen=True)
+class Point:
+    place: Place
+    events: tuple[Event, ...]
+    when: Operand | None
+    hot: bool
+    """It is passed between collections too, so it is paid for after them, by `managed`."""
+    always: bool
+    """It stays armed between windows."""
+    program: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    generations: tuple[str, ...]
+    """Their names, youngest first."""
+    points: list[Point]
+    allocation: str | None = None
+    """What the managed profiles stand for, if that is not simply all allocation."""
+
+
+class Places:
+    """Whatever is missing raises NotObserved. Of several names, the first that exists is taken."""
+
+    def __init__(self, found: Sites) -> None:
+        self.found = found
+
+    def has(self, name: str) -> bool:
+        found = self.found
+        marked = any(marker.name == name for marker in found.markers)
+        return bool(marked or name in found.symbols or found.function(name))
+
+    def entry(self, *names: str) -> Place:
+        return Place((self._function(names).entry,))
+
+    def exits(self, *names: str) -> Place:
+        """Its return instructions and tail calls."""
+        if not (exits := self._function(names).exits):
+            raise NotObserved(f"the ends of {names[0]} cannot be probed")
+        return Place(tuple(end.site for end in exits))
+
+    def marker(self, name: str) -> Place:
+        if not (sites := tuple(m.site for m in self.found.markers if m.name == name)):
+            raise NotObserved(f"it has no {name} marker")
+        return Place(sites)
+
+    def number(self, name: str) -> int:
+        if name not in self.found.symbols:
+            raise NotObserved(f"its {name} was not found")
+        return self.found.symbols[name]
+
+    def symbol(self, name: str) -> Value:
+        return symbol(self.number(name))
+
+    def _function(self, names: tuple[str, ...]) -> Function:
+        for name in names:
+            if function := self.found.function(name):
+                return function
+        raise NotObserved(f"its {names[0]} was not found")
+
+
+class Observer:
+    """One for each build of a runtime."""
+
+    remedy: ClassVar[str] = "use a build that is not stripped, or install its debug symbols"
+
+    def __init__(self, build: Build) -> None:
+        self.build = build
+
+    def search(self) -> FindSites:
+        raise NotImplementedError
+
+    def plan(self, found: Sites) -> Plan:
+        raise NotImplementedError
+
+    def prepare(self, bpf: BpfObject) -> None:
+        """Fills the maps of a program of its own. Called whenever points are about to be armed."""
+
+    def class_name(self, raw: bytes) -> str:
+        return raw.decode(errors="replace")
+
+    def digest(self, instance: Instance, events: Rows) -> None:
+        """Sees each batch of `struct gc_event`, for tables of the runtime's own."""
+
+    def tick(self, instance: Instance) -> None:
+        """Called once a second, and at the end."""
+
+
+def observer_for(build: Build) -> Observer | None:
+    module = f"ebpfprof.runtimes.{build.runtime.name}.gc"
+    if importlib.util.find_spec(module) is None:
+        return None
+    observer: Observer = importlib.import_module(module).OBSERVER(build)
+    return observer

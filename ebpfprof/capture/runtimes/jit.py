@@ -1,0 +1,193 @@
+"""What the runtimes share whose compilers write a perf map."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from ebpfprof.capture.process.perf_map_file import PerfMapFile, Untrusted
+from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.common.arrays import I64, U32, U64
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.common.units import MILLISECOND
+from ebpfprof.recording.model import Frames, Names
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitNames, NameJitAddresses, Rewrites
+
+_SAMPLE_DELAY_NS = 1500 * MILLISECOND
+"""A new frame was first sampled at most this long ago: frames are sent once a second."""
+
+
+def add_flags(environment: dict[bytes, bytes], variables: Mapping[str, tuple[str, ...]]) -> None:
+    """Ours come first, so that the user's own flags have the last word."""
+    for variable, flags in variables.items():
+        given = os.fsdecode(environment.get(variable.encode(), b""))
+        missing = [flag for flag in flags if flag not in given]
+        environment[variable.encode()] = os.fsencode(" ".join(filter(None, [*missing, given])))
+
+
+class JitRuntime(Runtime):
+    rewrites: ClassVar[Rewrites] = ()
+    """From the names in its map to those that its users write."""
+    variables: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The flags that `ebpfprof run` puts in each environment variable."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.code: dict[Instance, JitCode] = {}
+
+    @classmethod
+    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
+        add_flags(environment, cls.variables)
+
+    def identify(self, build: Build) -> None:
+        build.version = next(filter(None, build.evidence.texts), None)
+
+    def begin(self, instance: Instance) -> None:
+        self.code[instance] = JitCode(self, instance)
+
+    def tick(self, now: int) -> None:
+        for code in self.code.values():
+            code.look_for_news()
+
+    def end(self, instance: Instance) -> None:
+        if code := self.code.pop(instance, None):
+            code.close()
+
+    def without_map(self) -> str:
+        return (
+            f"{self.title} wrote no perf map, so its compiled code has no names: start it with "
+            f"{self.needs}, as `ebpfprof run` does."
+        )
+
+
+class JitCode:
+    """The sampled addresses of one process. They are named again whenever its map changes."""
+
+    def __init__(self, runtime: JitRuntime, instance: Instance) -> None:
+        self._runtime, self._instance, self._host = runtime, instance, runtime.host
+        self._file = PerfMapFile(instance.image)
+        self._fd: int | None = None
+        self._version = self._named_version = 0, 0
+        self._sizes = deque([(0, 0)])
+        """Times and sizes of the map. The first is from before any sample that is yet to come."""
+        self._late_until = 0
+        self._ids: U32 = np.zeros(0, np.uint32)
+        self._addresses: U64 = np.zeros(0, np.uint64)
+        self._since: I64 = np.zeros(0, np.int64)
+        self._symbols: list[Symbol | None] = []
+        self._closed = False
+        self._module = self._host.unwinder.modules.anonymous(instance.image)
+        self._host.unwinder.modules.name_with(self._module, self._name)
+        self._look()
+        if instance.image.read_at and not self._host.unwinder.events.counts.total():
+            # We are attaching, and nothing has been sampled yet.
+            self._sizes = deque([(0, self._version[0])])
+
+    def look_for_news(self) -> None:
+        self._look()
+        if len(self._ids) and not self._closed and self._version != self._named_version:
+            # A frame that is expected again brings a call of `_name`, which a run's end waits for.
+            module = np.array([self._module], np.uint32)
+            self._host.unwinder.modules.expect(Frames(self._ids[:1], module, self._addresses[:1]))
+
+    def close(self) -> None:
+        self._closed = True
+        self._file.close()
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _look(self) -> None:
+        image = self._instance.image
+        images, now = self._host.unwinder.images, time.monotonic_ns()
+        if images.knows(image.pid) and images.at(image.pid, now, now) is not image:
+            self.close()  # After an exec, the file at that path is the next program's.
+        if self._closed or not self._open():
+            return
+        assert self._fd is not None
+        status = os.fstat(self._fd)
+        if status.st_size < self._version[0]:
+            self._refuse("it was cut short while it was in use")
+            return
+        self._version = status.st_size, status.st_mtime_ns
+        if status.st_size != self._sizes[-1][1]:
+            self._sizes.append((now, status.st_size))
+        # A sample that waits for an unwind table may be of any age.
+        if self._host.unwinder.tables.loading:
+            self._late_until = now + 2 * _SAMPLE_DELAY_NS
+        horizon = now - _SAMPLE_DELAY_NS if now > self._late_until else 0
+        while len(self._sizes) > 1 and self._sizes[1][0] < horizon:
+            self._sizes.popleft()
+
+    def _open(self) -> bool:
+        try:
+            self._fd = self._file.open() if self._fd is None else self._fd
+        except Untrusted as reason:
+            self._refuse(str(reason))
+            return False
+        if self._fd is not None:
+            self._instance.problems.pop("frames", None)
+        return self._fd is not None
+
+    def _complain(self, problem: str) -> None:
+        if self._instance.problems.get("frames") != problem and not self._closed:
+            self._instance.problems["frames"] = problem
+            self._instance.record(self._instance)
+
+    def _refuse(self, reason: str) -> None:
+        self._complain(
+            f"The perf map of {self._runtime.title} is not used, because {reason}: remove "
+            "/tmp/perf-PID.map and restart the program."
+        )
+        self.close()
+
+    def _name(self, module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
+        self._look()
+        new, known = ~np.isin(ids, self._ids), len(self._ids)
+        since = self._sizes[0][1]
+        self._ids = np.append(self._ids, ids[new])
+        self._addresses = np.append(self._addresses, addresses[new])
+        self._since = np.append(self._since, np.full(new.sum(), since, np.int64))
+        self._symbols += [None] * int(new.sum())
+        self._name_from_map(known, done)
+
+    def _name_from_map(self, known: int, done: Callable[[], None]) -> None:
+        if self._fd is None:
+            self._emit(known, [UNKNOWN_CODE] * (len(self._ids) - known))
+            # A child between its fork and its exec has the runtime too, but never a map.
+            if self._file.reachable and not self._version[0] and self._mostly_unnamed:
+                self._complain(self._runtime.without_map())
+            done()
+            return
+        first = known if self._version == self._named_version else 0
+        self._named_version = self._version
+        rewrites = self._runtime.rewrites
+        job = NameJitAddresses(self._module, self._addresses[first:], self._since[first:], rewrites)
+        self._host.worker.submit(job, [self._fd], partial(self._named, first, done))
+
+    @property
+    def _mostly_unnamed(self) -> bool:
+        return 2 * self._symbols.count(UNKNOWN_CODE) > len(self._symbols)
+
+    def _named(self, first: int, done: Callable[[], None], reply: JitNames | Failure) -> None:
+        done()
+        if isinstance(reply, Failure):
+            self._refuse(reply.reason)
+        elif len(reply.indexes) == len(self._ids) - first:
+            self._emit(first, [reply.symbols[index] for index in reply.indexes.tolist()])
+
+    def _emit(self, first: int, symbols: list[Symbol]) -> None:
+        changed = {
+            n: symbol for n, symbol in enumerate(symbols, first) if symbol != self._symbols[n]
+        }
+        for n, symbol in changed.items():
+            self._symbols[n] = symbol
+        if changed:
+            chains = [[symbol] for symbol in changed.values()]
+            ids = self._ids[list(changed)]
+            self._host.sink.emit(Names(self._module, NameSource.SYMTAB, ids, chains))

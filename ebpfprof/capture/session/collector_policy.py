@@ -1,0 +1,155 @@
+"""Which collectors each process of a system-wide run gets."""
+
+import dataclasses
+import os
+import struct
+import time
+import weakref
+from pathlib import Path
+
+from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.registry import collector_classes
+from ebpfprof.capture.collectors.rules import SWITCH_OF, ruling
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.session.system import System
+from ebpfprof.capture.sink import as_text
+from ebpfprof.common.switches import KEPT_CHANGES, default_switches
+from ebpfprof.recording.model import Fact, Run, Switch
+
+_REVIEW_NS = 10 * 10**9
+
+
+class CollectorPolicy(Collector):
+    """Labels each sampled process, and decides which collectors it gets."""
+
+    name = "switchboard"
+
+    def __init__(self, context: Context, system: System) -> None:
+        super().__init__(context)
+        self._system = system
+        self._processes = context.bpf.core.maps["processes"]
+        self._defaults = default_switches(dataclasses.asdict(context.settings))
+        self._changes: dict[Image, dict[str, list[tuple[int, bool]]]] = {}
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._newcomers: set[Image] = set()
+        self._identified: weakref.WeakSet[Image] = weakref.WeakSet()
+        self._outside: set[int] = set()
+        self._reviewed_at = time.monotonic_ns()
+        self._profiles: dict[str, list[str]] = {}
+        self.run: Run | None = None
+        """Sent again when a switch adds profiles to it."""
+        if system.in_cgroup and system.cgroups.folder:
+            folder = os.open(system.cgroups.folder, os.O_RDONLY | os.O_DIRECTORY)
+            context.bpf.core.maps["profiled_cgroup"].put(bytes(4), struct.pack("i", folder))
+            os.close(folder)
+
+    def collectors(self) -> list[Collector]:
+        """Itself, and then the others. One that is off loads nothing until a process wants it."""
+        settings = self.context.settings
+        heap = "sampled" if settings.heap == "off" else settings.heap
+        able = dataclasses.replace(settings, heap=heap, gc=True, off_cpu=True, locks=True)
+        context = dataclasses.replace(self.context, settings=able, wants=self._wants)
+        made: list[Collector] = [self]
+        for kind in collector_classes():
+            if switch := SWITCH_OF.get(kind.name):
+                self._profiles.setdefault(switch, []).extend(kind.profiles(able))
+                made.append(kind(context))
+            elif kind.profiles(settings):
+                made.append(kind(self.context))
+        return made
+
+    def image_changed(self, image: Image) -> None:
+        if image.end is None or not image.labels:
+            self._label(image)
+        if image.end is None:
+            for switch in self._profiles:
+                self._note(image, switch, self._is_on(switch, image))
+            if image not in self._identified:
+                self._newcomers.add(image)
+        else:
+            self._changes.pop(image, None)
+
+    def switch(self, switch: Switch) -> None:
+        images = self.context.unwinder.images
+        if (image := images.current(switch.pid)) and image.id == switch.process:
+            fresh = procfs.start_ticks(image.pid), self._chosen(image.pid)
+            self._system.switched[image.pid] = fresh
+            fresh[1][switch.collector] = switch.on
+            images.touch(image)
+
+    def tick(self, now: int) -> None:
+        self._identify()
+        if now - self._reviewed_at < _REVIEW_NS:
+            return
+        self._reviewed_at = now
+        system, images = self._system, self.context.unwinder.images
+        running = [image for image in images if image.end is None]
+        was_outside = self._outside
+        if system.in_cgroup:
+            self._outside = {image.pid for image in running} - system.cgroups.members()
+        moved = was_outside ^ self._outside
+        for image in running:
+            if self._label(image) or image.pid in moved:
+                images.touch(image)
+        system.switched = {pid: set_ for pid, set_ in system.switched.items() if self._chosen(pid)}
+        # Samples that were dropped leave entries that no image accounts for.
+        for pid in map(int, self._processes):
+            if not images.knows(pid):
+                self.context.bpf.core.programs["forget_process"].run(pid, now - _REVIEW_NS)
+
+    def _identify(self) -> None:
+        """Records what tells a process, in a later run, from another that has got its PID."""
+        sink = self.context.sink
+        for image in self._newcomers:
+            if image.end is None and (ticks := procfs.start_ticks(image.pid)):
+                process = sink.process_id(image)
+                birth = {"process": process, "born": f"{self._boot} {ticks}"}
+                sink.emit(Fact("birth", str(process), birth))
+                self._identified.add(image)
+        self._newcomers.clear()
+
+    def _wants(self, collector: str, image: Image) -> bool:
+        return self._is_on(SWITCH_OF[collector], image)
+
+    def _is_on(self, switch: str, image: Image) -> bool:
+        if image.pid in self._outside or self._is_ours(image.pid):
+            return False
+        if (chosen := self._chosen(image.pid).get(switch)) is not None:
+            return chosen
+        ruled = ruling(self._system.rules, switch, {**image.labels, "name": image.name})
+        return self._defaults[switch] if ruled is None else ruled
+
+    def _is_ours(self, pid: int) -> bool:
+        """We are sampled like anybody else, but probes must not slow what times them."""
+        ours = {os.getpid(), self.context.worker.pid} - {0, None}
+        return pid in ours or procfs.parent_of(pid) in ours
+
+    def _chosen(self, pid: int) -> dict[str, bool]:
+        started, chosen = self._system.switched.get(pid, (0, {}))
+        return chosen if chosen and started == procfs.start_ticks(pid) else {}
+
+    def _label(self, image: Image) -> bool:
+        """By the cgroup in which it was last sampled. Says whether that is a new one."""
+        entry = self._processes.get(image.pid)
+        found = {} if entry is None else self._system.cgroups.labels(*entry["cgroups"].tolist())
+        labels = {key: as_text(value) for key, value in found.items()}
+        if not labels or labels == image.labels:
+            return False
+        image.labels = labels
+        self.context.sink.update(image)
+        return True
+
+    def _note(self, image: Image, switch: str, on: bool) -> None:
+        changes = self._changes.get(image, {}).get(switch, [])
+        if on == (changes[-1][1] if changes else self._defaults[switch]):
+            return
+        sink = self.context.sink
+        changes = [*changes, (sink.since_start(time.monotonic_ns()), on)][-KEPT_CHANGES:]
+        self._changes.setdefault(image, {})[switch] = changes
+        process = sink.process_id(image)
+        value = {"process": process, "collector": switch, "changes": changes}
+        sink.emit(Fact("switch", f"{process}.{switch}", value))
+        if on and self.run and not set(self._profiles[switch]) <= set(self.run.profiles):
+            self.run.profiles.extend(self._profiles[switch])
+            sink.emit(self.run)

@@ -1,0 +1,181 @@
+"""The collector's main loop."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+
+from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.session.collector_set import CollectorSet
+from ebpfprof.capture.session.health import Health
+from ebpfprof.capture.session.server_link import ServerLink
+from ebpfprof.capture.session.signals import StopSignals
+from ebpfprof.capture.session.startup import PATIENCE_NS, Startup
+from ebpfprof.capture.session.status import StatusLine
+from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.targets import Targets
+from ebpfprof.capture.session.tracking import Tracking
+from ebpfprof.capture.sink import as_text
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording.model import Progress
+
+_POLL_NS = SECOND // 4
+_BUSY_POLL_NS = SECOND // 200
+_FIRST_NS = SECOND // 25
+_FINISH_NS = 120 * SECOND
+
+
+class Loop:
+    def __init__(
+        self,
+        context: Context,
+        collectors: list[Collector],
+        server: ServerLink,
+        signals: StopSignals,
+        targets: Targets,
+    ) -> None:
+        exit_fds = targets.exit_fds
+        self._context = context
+        self._server, self._signals = server, signals
+        self._unwinder = context.unwinder
+        self._health = Health(context, server.pid)
+        self._tracking = Tracking(context, isinstance(targets, System) and targets.in_cgroup)
+        self._status = StatusLine()
+        self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
+        self._running = set(exit_fds)
+        self._was_prepared = False
+        self._has_exits = bool(exit_fds)
+        self._epoll = select.epoll()
+        self._roster = CollectorSet(context, collectors, self._epoll)
+        self._startup = Startup(self._unwinder.tables, self._roster, targets.can_wait)
+        for fd in (*self._unwinder.fds, *exit_fds, server.fileno(), signals.fd):
+            self._epoll.register(fd, select.EPOLLIN)
+
+    @property
+    def over(self) -> bool:
+        return bool(
+            self._signals.count or self._server.renew or (self._has_exits and not self._running)
+        )
+
+    def prepare(self) -> None:
+        """Waits for the targets' tables and probes, so that the first samples are like the rest."""
+        startup = self._startup
+        self._turn(0)
+        self._turn_until(startup.deadline, lambda: self.over or startup.may_sample)
+        self._was_prepared = startup.complete
+
+    def run(self, duration_ns: int | None, announce: Callable[[], None], resumed_ns: int) -> None:
+        """Calls `announce` once every probe is live."""
+        start = self._context.sink.start
+        end = start + resumed_ns + (duration_ns or 2**63)
+        self._tracking.start()
+        if not self._was_prepared:
+            self._run_until(end, lambda: self.over or self._startup.complete)
+        announce()
+        self._context.sink.emit(Progress(time.monotonic_ns() - start))
+        self._run_until(end, lambda: self.over)
+
+    def _run_until(self, end: int, done: Callable[[], bool]) -> None:
+        start = self._context.sink.start
+        while True:
+            tick = start + ((time.monotonic_ns() - start) // SECOND + 1) * SECOND
+            # The first samples go out at once: somebody is looking at an empty page.
+            first = not self._unwinder.events.counts and tick - start < PATIENCE_NS
+            self._turn_until(
+                min(tick, end, time.monotonic_ns() + _FIRST_NS if first else end), done
+            )
+            now = time.monotonic_ns()
+            if now >= end or done():
+                return
+            if now < tick:
+                self._poll()
+                self._unwinder.flush(now)
+                self._context.sink.emit(Progress(now - start))
+            elif not self._server.full:
+                self._tick(now)
+                self._unwinder.tidy(now)
+                self._context.sink.emit(Progress(now - start))
+            if self._status.enabled:
+                self._status.show(self._health.summary(now))
+
+    def stop(self) -> None:
+        self._roster.stop(unsearched=self._startup.holds_back)
+        self._status.clear()
+
+    def finish(self) -> None:
+        """Ends the run, and waits for the last stacks and names. Another signal cuts that short."""
+        end, signals = time.monotonic_ns(), self._signals.count
+        self.stop()
+        self._poll()
+        self._unwinder.detach()
+        self._mention_survivors()
+        self._tick(end)
+        self._unwinder.flush(end, last=True)
+        while self._unwinder.unfinished and self._signals.count == signals:
+            if (now := time.monotonic_ns()) > end + _FINISH_NS:
+                break
+            if now > end + SECOND:
+                self._status.show("Reading names. Ctrl-C stops that and keeps the rest.")
+            self._turn(_POLL_NS)
+            self._unwinder.flush(end, last=True)
+        self._status.clear()
+        self._unwinder.give_up_waiting(end)
+        self._unwinder.flush(end)
+        self._health.record(end)
+        self._context.sink.emit(Progress(self._context.sink.since_start(end), finished=True))
+
+    def _mention_survivors(self) -> None:
+        if dormant := self._unwinder.images.dormant:
+            alive_pids = [pid for pid, kept in dormant.backlogs.items() if kept.end is None]
+            self._unwinder.images.wake(alive_pids if self._has_exits else (), time.monotonic_ns())
+        alive = [image for image in self._unwinder.images if image.end is None]
+        if self._has_exits and not self._running and alive:
+            named = ", ".join(f"{as_text(image.name)} {image.pid}" for image in alive[:5])
+            self._context.sink.notice(
+                "survivors",
+                f"The run ended with its target, but left children running: {named}. "
+                f"`ebpfprof attach {alive[0].pid}` profiles one that runs as a daemon.",
+            )
+
+    def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
+        while not done() and (left := deadline - time.monotonic_ns()) > 0:
+            needs_fast_poll = self._context.worker.busy or self._roster.needs_fast_poll
+            self._turn(min(left, _POLL_NS) if needs_fast_poll else left)
+
+    def _turn(self, timeout_ns: int) -> None:
+        self._server.send()
+        if look := self._tracking.next_look(now := time.monotonic_ns()):
+            timeout_ns = min(timeout_ns, max(0, look - now))
+        if self._unwinder.sideband.early or self._turn_wanted[0]:
+            timeout_ns = 0
+        elif self._server.behind:
+            timeout_ns = min(timeout_ns, _BUSY_POLL_NS)
+        for fd, _ in self._epoll.poll(timeout_ns / SECOND):
+            if fd in self._running:
+                self._running.remove(fd)
+                self._epoll.unregister(fd)
+            elif fd == self._signals.fd:
+                os.read(fd, 64)
+            elif fd == self._server.fileno():
+                self._server.listen()
+        if self._server.full:
+            time.sleep(_BUSY_POLL_NS / SECOND)
+        else:
+            self._poll()
+
+    def _poll(self) -> None:
+        # Collectors come first: the stacks and processes of their events are then surely known.
+        now = time.monotonic_ns()
+        self._turn_wanted[0] = False
+        self._roster.poll(now)
+        self._tracking.arm_doorbell(now)
+        changed = self._unwinder.poll()
+        self._tracking.pay()
+        self._roster.images_changed(changed, self._startup.after_tables(changed, now))
+
+    def _tick(self, now: int) -> None:
+        self._tracking.tick()
+        self._roster.tick(now)
+        self._poll()
+        self._unwinder.flush(now)
+        self._health.record(now)

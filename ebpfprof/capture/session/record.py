@@ -1,0 +1,163 @@
+"""Sets a run up, and takes it down again whatever happens."""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+import os
+import signal
+import time
+from pathlib import Path
+
+from ebpfprof import __version__
+from ebpfprof.capture.budget import Budget
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.registry import collector_classes
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.kernel import perf
+from ebpfprof.capture.kernel.bpf import Bpf
+from ebpfprof.capture.probes.arming import Arming
+from ebpfprof.capture.runtimes.detection import Runtimes
+from ebpfprof.capture.runtimes.runtime import Host
+from ebpfprof.capture.session.collector_policy import CollectorPolicy
+from ebpfprof.capture.session.loop import Loop
+from ebpfprof.capture.session.server_link import ServerLink
+from ebpfprof.capture.session.signals import StopSignals, stop_only_within
+from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.targets import Targets
+from ebpfprof.capture.sink import RecordSink
+from ebpfprof.capture.stacks.unwinder import Unwinder
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.stderr import say
+from ebpfprof.common.units import SECOND
+from ebpfprof.recording.model import Record, Run
+from ebpfprof.server.process import Output
+from ebpfprof.worker import descriptors
+from ebpfprof.worker.client import Worker
+
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
+# With a stack for every call, a program that starts up sends megabytes of new ones a second.
+_EXACT_STACKS_BYTES = 16 << 20
+# And each call before the kernel has its layout sends a copy of its stack.
+_EXACT_WALKS_BYTES = 32 << 20
+_LEAKS_IDLE_SHARE = 0.01
+"""Of a core. A slow leak in a nearly idle process could not be found on a share of its CPU time."""
+
+
+def record(
+    targets: Targets, settings: Settings, output: Output, worker: Worker, duration_s: float | None
+) -> bool:
+    """Profiles until the time is up, a signal comes or the targets exit; then prints the report.
+
+    Returns True if the run ended instead because the store asked for a new one.
+    """
+    where = f"dashboard {output.listener.url}, " if output.listener else ""
+    banner = f"Profiling {targets.description}: {where}recording {output.path}"
+    server = ServerLink(output)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _collect(cleanup, server, worker, targets, settings, banner, duration_s)
+    except BaseException:
+        with contextlib.suppress(UserError):
+            server.close()
+        raise
+    server.close()
+    return server.renew
+
+
+def load_bpf(settings: Settings, system: System | None = None, from_exec: bool = False) -> Bpf:
+    """`from_exec` if the target is watched from its first instruction."""
+    rings = {"stacks": _EXACT_STACKS_BYTES}
+    if from_exec:
+        rings["waiting_walks"] = _EXACT_WALKS_BYTES
+    return Bpf(
+        rings if settings.heap == "exact" else {},
+        system_wide=system is not None,
+        in_cgroup=system is not None and system.in_cgroup,
+        in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
+        frame_pointer_fallback=settings.unwind == "auto",
+    )
+
+
+def _collect(
+    cleanup: contextlib.ExitStack,
+    server: ServerLink,
+    worker: Worker,
+    targets: Targets,
+    settings: Settings,
+    banner: str,
+    duration_s: float | None,
+) -> None:
+
+    def interrupt(number: int) -> None:
+        targets.interrupt(number)
+        # The first signal ends the run, the second the wait for names. By now the server is stuck.
+        if signals.count > 2:
+            server.abandon()
+
+    signals = StopSignals(interrupt)
+    descriptors.raise_limit()
+    cleanup.callback(worker.close)
+    system = targets if isinstance(targets, System) else None
+    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))
+    early: list[Record] = []
+    sink = RecordSink(early.append)
+    unwinder = Unwinder(bpf.core, sink, worker, system_wide=system is not None)
+    cleanup.callback(unwinder.detach)
+    budget = Budget(settings.max_overhead, _LEAKS_IDLE_SHARE if settings.leak_hunt else 0)
+    runtimes = Runtimes(Host(bpf, unwinder, sink, worker))
+    context = Context(settings, bpf, unwinder, sink, worker, budget, runtimes, Arming(bpf))
+    cleanup.callback(context.arming.close)
+    stop_only_within(context.arming.suspension)
+    signal.signal(signal.SIGCONT, lambda *_: context.arming.finish_put_off_stop())
+    kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
+    profiles = list({name: None for kind in kinds for name in kind.profiles(settings)})
+    board = CollectorPolicy(context, system) if system else None
+    collectors = board.collectors() if board else [kind(context) for kind in kinds]
+
+    loop = Loop(context, collectors, server, signals, targets)
+    cleanup.callback(loop.stop)
+    targets.enrol(unwinder)
+    gc.freeze()
+    gc.enable()
+    loop.prepare()
+    resume = server.wait_until_open()
+    if board:
+        unwinder.images.ids = itertools.count(resume.last_process + 1)
+        sink.thread_count = resume.last_thread
+
+    resume = resume.at(started := time.time_ns())
+    sink.start, sink.emit = time.monotonic_ns() - resume.time_ns, server.emit
+    run = Run(started, targets.command, profiles, dataclasses.asdict(settings), _host())
+    if board:
+        board.run, server.on_switch = run, board.switch
+    for held_back in (run, *early):
+        sink.emit(held_back)
+    for collector in collectors:
+        collector.start()
+
+    def announce() -> None:
+        say(banner)
+        targets.begin()
+
+    loop.run(None if duration_s is None else round(duration_s * SECOND), announce, resume.time_ns)
+    loop.finish()
+
+
+def _host() -> dict[str, object]:
+    uname = os.uname()
+    cpus = len(perf.online_cpus())
+    return {
+        "hostname": uname.nodename,
+        "kernel": uname.release,
+        "cpus": cpus,
+        "ebpfprof": __version__,
+    }
+
+
+def default_path(name: str) -> Path:
+    """A new file in the current folder."""
+    plain = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "_" for c in name)
+    stem = f"{plain.lstrip('.-') or 'profile'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path(f"{stem}.ebpfprof")
+    return Path(f"{stem}-{os.getpid()}.ebpfprof") if os.path.lexists(path) else path

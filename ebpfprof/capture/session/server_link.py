@@ -1,0 +1,112 @@
+"""The collector's end of the bounded queue to the server process."""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from ebpfprof.common import wire
+from ebpfprof.common.errors import UserError
+from ebpfprof.recording.model import Record, Resume, Switch
+from ebpfprof.server.process import Answer, Output, run_server
+
+MAX_BACKLOG_BYTES = 32 << 20
+
+
+class ServerLink:
+    def __init__(self, output: Output) -> None:
+        """Forks. Call it before any thread starts."""
+        self._channel, theirs = socket.socketpair()
+        self.pid = os.fork()
+        if not self.pid:
+            run_server(theirs, output)
+        theirs.close()
+        self._pidfd = os.pidfd_open(self.pid)
+        if output.listener:
+            output.listener.close()
+        self._answers = wire.Decoder[Answer](Answer)
+        self._backlog = bytearray()
+        self._resume: Resume | None = None
+        self._closed = False
+        self.renew = False
+        """The store needs a new run, to let go of old stacks."""
+        self.on_switch: Callable[[Switch], None] | None = None
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._backlog)
+
+    @property
+    def full(self) -> bool:
+        """Stop reading the rings: the kernel then counts what it has to drop."""
+        return len(self._backlog) > MAX_BACKLOG_BYTES
+
+    def emit(self, record: Record) -> None:
+        self._backlog += wire.encode(record)
+
+    def send(self) -> None:
+        """As much as the server takes without our waiting."""
+        try:
+            while self._backlog:
+                del self._backlog[: self._channel.send(self._backlog, socket.MSG_DONTWAIT)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.listen()
+
+    def wait_until_open(self) -> Resume:
+        while self._resume is None:
+            self.listen()
+        return self._resume
+
+    def listen(self) -> None:
+        """Waits for the server's next word, and raises it if it is an error."""
+        if not self._hear():
+            raise UserError(
+                "The process that writes the recording has died.",
+                "The file holds what came before. `dmesg` tells if it ran out of memory.",
+            )
+
+    def abandon(self) -> None:
+        """What it has committed stays readable."""
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Sends the rest, and waits until the recording is closed and the report printed."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            with contextlib.suppress(ConnectionError):
+                self._channel.sendall(self._backlog)
+                self._channel.shutdown(socket.SHUT_WR)
+            while self._hear():
+                pass
+        finally:
+            self._channel.close()
+            status = os.waitpid(self.pid, 0)[1]
+        if status:
+            raise UserError(
+                "The process that writes the recording failed.",
+                "The file holds what came before; `ebpfprof report` reads it.",
+            )
+
+    def _hear(self) -> bool:
+        """False once the server has gone."""
+        try:
+            data = self._channel.recv(1 << 16)
+        except ConnectionError:
+            return False
+        for answer in self._answers.feed(data):
+            if answer.cause:
+                raise UserError(answer.cause, answer.remedy)
+            self._resume = self._resume or answer.resume
+            self.renew |= answer.renew
+            if answer.switch and self.on_switch and not self._closed:
+                self.on_switch(answer.switch)
+        return bool(data)

@@ -1,0 +1,63 @@
+"""What a run profiles, and when that is over."""
+
+import os
+import select
+from collections.abc import Sequence
+from typing import Protocol
+
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.stacks.unwinder import Unwinder
+
+
+class Targets(Protocol):
+    command: str
+    """The command of ours that profiles them."""
+    description: str
+    can_wait: bool
+    """Nothing runs until `begin`, so nothing is missed by a slow start."""
+    exit_fds: list[int]
+    """The run ends when all of these are readable."""
+
+    def enrol(self, unwinder: Unwinder) -> None: ...
+
+    def begin(self) -> None:
+        """Every probe is live."""
+
+    def interrupt(self, signal_number: int) -> None:
+        """We got a signal that ends the run."""
+
+
+class RunningProcesses:
+    command = "attach"
+    can_wait = False
+
+    def __init__(self, pids: Sequence[int]) -> None:
+        self._pidfds: dict[int, int] = {}
+        for pid in dict.fromkeys(pids):
+            procfs.require_profilable(pid)
+            try:
+                self._pidfds[pid] = os.pidfd_open(pid)
+            except ProcessLookupError:
+                procfs.require_profilable(pid)
+        self.exit_fds = list(self._pidfds.values())
+        self.names = [procfs.thread_name(pid) for pid in self._pidfds]
+        named = zip(self.names, self._pidfds, strict=True)
+        self.description = ", ".join(f"{name} {pid}" for name, pid in named)
+
+    def enrol(self, unwinder: Unwinder) -> None:
+        for pid, pidfd in self._pidfds.items():
+            # The PID of one that has exited meanwhile may be a stranger's by now.
+            if not has_exited(pidfd):
+                unwinder.follow(pid)
+
+    def begin(self) -> None:
+        pass
+
+    def interrupt(self, signal_number: int) -> None:
+        pass
+
+
+def has_exited(pidfd: int) -> bool:
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    return bool(poll.poll(0))

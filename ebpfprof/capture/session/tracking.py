@@ -1,0 +1,111 @@
+"""Pays for following the targets through forks, execs and mappings, and keeps that cheap.
+
+The sideband's events stay on the targets' threads while the allowance pays for them. After that
+its news wakes nobody. So BPF wakes us at a target's fork or exec, and we look again and again, at
+growing intervals, for the mappings that follow.
+"""
+
+import time
+
+from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.collectors.forks import FORKS, ProbedForks
+from ebpfprof.capture.kernel import prices
+from ebpfprof.capture.process import procfs
+from ebpfprof.common.units import MILLISECOND, SECOND
+
+_NAME = "tracking"
+_FIRST_CREDIT_NS = MILLISECOND
+"""A program maps its libraries before it has earned anything."""
+_MANY_HOST_SWITCHES = 50_000
+"""A second. While any thread has events, each switch on the host takes about 100 ns longer."""
+_CAPACITY_NS = 2 * MILLISECOND
+_SOONEST_LOOK_NS = 2 * MILLISECOND
+_LATEST_LOOK_NS = 250 * MILLISECOND
+_LATEST_UNLIMITED_LOOK_NS = 10 * MILLISECOND
+_DOORBELL_PAUSE_NS = 10 * MILLISECOND
+
+
+class Tracking:
+    def __init__(self, context: Context, in_cgroup: bool) -> None:
+        """Before the first target is followed."""
+        self._budget, self._unwinder = context.budget, context.unwinder
+        self._sideband, self._images = context.unwinder.sideband, context.unwinder.images
+        self._allowance = context.budget.allowance(_NAME)
+        self._allowance.credit, self._allowance.capacity = _FIRST_CREDIT_NS, _CAPACITY_NS
+        self._doorbell = context.bpf.core.maps["doorbell"].view()
+        self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
+        self._armed, self._rang_at = False, 0
+        self._started = False
+        self._paid_walks_ns = self._paid_news_ns = 0
+        self._host = time.monotonic_ns(), procfs.host_switches()
+        self._limited = context.settings.max_overhead is not None
+        if self._limited:
+            self._sideband.wakes_for_switches = True
+            self._images.put_off_swarms()
+
+    def start(self) -> None:
+        """The budget counts the targets' CPU time from now on, so their costs count too."""
+        self._started = True
+
+    def arm_doorbell(self, now: int) -> None:
+        """Before the news is read, so that none comes unnoticed in between."""
+        if self._armed and not self._doorbell[0]:
+            self._armed, self._rang_at = False, now
+            self._budget.charge(_NAME, prices.WAKEUP_NS)
+        rested = now - self._rang_at > _DOORBELL_PAUSE_NS
+        if rested and not self._armed and self._must_look and not self._swarming(now):
+            self._doorbell[0] = self._armed = True
+
+    def pay(self) -> None:
+        """After the news has been read."""
+        walks_ns, news_ns = self._unwinder.deferred_walks * prices.WAKEUP_NS, self._news_ns
+        if self._started:
+            self._budget.charge(_NAME, walks_ns - self._paid_walks_ns)
+            # Nothing can lower this cost, so it must not come before the CPU samples.
+            self._budget.charge(FORKS, news_ns - self._paid_news_ns)
+        self._paid_walks_ns, self._paid_news_ns = walks_ns, news_ns
+        self._probed_forks.note_probed()
+        toll = self._sideband.take_toll()
+        self._allowance.refill()
+        self._allowance.charge(
+            toll.switches * prices.SWITCH_NS
+            + toll.wakeups * prices.WAKEUP_NS
+            + toll.copies * prices.COPY_NS
+        )
+        if self._limited and self._allowance.credit < 0:
+            self._sideband.follow_all()
+
+    def tick(self) -> None:
+        self._sideband.count_switches()
+        self._probed_forks.pay()
+        if self._limited and not self._sideband.hears_all:
+            before, self._host = self._host, (time.monotonic_ns(), procfs.host_switches())
+            elapsed, switches = (now - then for now, then in zip(self._host, before, strict=True))
+            if switches * SECOND > _MANY_HOST_SWITCHES * elapsed:
+                self._sideband.follow_all()
+
+    def next_look(self, now: int) -> int | None:
+        """When to read the news if nothing wakes us."""
+        due = self._images.dormant.next_due() if self._images.dormant else None
+        if not self._must_look:
+            return due
+        latest = _LATEST_LOOK_NS if self._limited else _LATEST_UNLIMITED_LOOK_NS
+        calm = latest if self._swarming(now) else (now - self._images.stirred_at) // 2
+        look = now + min(max(calm, _SOONEST_LOOK_NS), latest)
+        return min(look, due or look)
+
+    @property
+    def _news_ns(self) -> int:
+        """The cost so far of reports and hooks. A report does not tell which cgroup it is from."""
+        images = self._images
+        cost = images.reports * prices.REPORT_NS + images.new_processes * prices.HOOK_NS
+        return 0 if self._in_cgroup else cost
+
+    @property
+    def _must_look(self) -> bool:
+        """In a system-wide run, a process matters only once it is sampled."""
+        return self._sideband.hears_all and not self._unwinder.system_wide
+
+    def _swarming(self, now: int) -> bool:
+        dormant = self._images.dormant
+        return dormant is not None and dormant.swarming(now)

@@ -1,0 +1,87 @@
+"""Where the collector's records go, and the clock that they share."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.text import counted
+from ebpfprof.recording.model import Fact, Process, Record, Thread
+
+_LISTED = 3
+
+
+class RecordSink:
+    """Announces each process and thread to the recording when something first refers to it."""
+
+    def __init__(self, emit: Callable[[Record], None]) -> None:
+        self.emit = emit
+        self.start = time.monotonic_ns()
+        """The monotonic time at which the recording's clock shows 0."""
+        self._processes: dict[Image, Process] = {}
+        self._threads: dict[Image, dict[int, Thread]] = {}
+        self._subjects: dict[str, dict[str, None]] = {}
+        self.thread_count = 0
+
+    def since_start(self, monotonic_ns: int) -> int:
+        return max(0, monotonic_ns - self.start)
+
+    def notice(self, key: str, text: str) -> None:
+        """Tells the user something, in the report and on the dashboard."""
+        self.emit(Fact("notice", key, {"text": text}))
+
+    def notice_about(self, name: str, key: str, before: str, after: str) -> None:
+        """One notice for all the files that share a key. They are listed within its text."""
+        names = self._subjects.setdefault(key, {})
+        if name not in names:
+            names[name] = None
+            listed = ", ".join(map(as_text, itertools.islice(names, _LISTED)))
+            rest = len(names) - _LISTED
+            others = f" and {counted(rest, 'other file')}" if rest > 0 else ""
+            self.notice(key, f"{before}{listed}{others}{after}")
+
+    def process_id(self, image: Image) -> int:
+        if image not in self._processes:
+            self._threads[image] = {}
+            self._announce(image)
+        return image.id
+
+    def thread_id(self, image: Image, tid: int) -> int:
+        self.process_id(image)
+        threads = self._threads[image]
+        if tid not in threads:
+            self.thread_count += 1
+            name = as_text(image.thread_names.get(tid, image.name))
+            threads[tid] = Thread(self.thread_count, image.id, tid, name)
+            self.emit(threads[tid])
+        return threads[tid].id
+
+    def update(self, image: Image) -> None:
+        """Sends again whatever has changed."""
+        if image not in self._processes:
+            return
+        self._announce(image)
+        threads = self._threads[image]
+        for tid, known in list(threads.items()):
+            if tid not in image.thread_names:
+                del threads[tid]
+            elif (name := as_text(image.thread_names[tid])) != known.name:
+                threads[tid] = Thread(known.id, image.id, tid, name)
+                self.emit(threads[tid])
+
+    def forget(self, image: Image) -> None:
+        self._processes.pop(image, None)
+        self._threads.pop(image, None)
+
+    def _announce(self, image: Image) -> None:
+        end = None if image.end is None else self.since_start(image.end)
+        name, start = as_text(image.name), self.since_start(image.start)
+        process = Process(image.id, image.pid, name, start, end, image.labels)
+        if self._processes.get(image) != process:
+            self._processes[image] = process
+            self.emit(process)
+
+
+def as_text(name: str) -> str:
+    """Names from the kernel are bytes, which need not be UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")

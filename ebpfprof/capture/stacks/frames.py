@@ -1,0 +1,142 @@
+"""Turns the kernel's stacks of frame words into the recording's frames and stacks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.sink import RecordSink
+from ebpfprof.capture.stacks.code import NOT_A_STACK
+from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, interleave, is_interpreted
+from ebpfprof.capture.stacks.modules import Modules
+from ebpfprof.common.arrays import U32, U64
+from ebpfprof.recording.model import Frames, Stacks, UnwindStatus
+
+# The forms of a frame word are described in bpf/include/records.h.
+_ADDRESS_BITS = 40
+_FIRST_FILE_WORD = 1 << 48
+_FIRST_KERNEL_WORD = 0xFFFF << 48
+_AT_NULL_FRAME_POINTER = 0xFE
+
+
+def module_word(module: int) -> int:
+    return module << _ADDRESS_BITS
+
+
+def frame_word(binary: Binary, address: int) -> int:
+    return module_word(binary.id) | address % (1 << _ADDRESS_BITS)
+
+
+class Stack(NamedTuple):
+    key: int
+    ending: int
+    words: bytes
+    image: Image
+
+
+class StackTable:
+    """Works in batches, so that no Python code runs for a frame."""
+
+    def __init__(self, sink: RecordSink, modules: Modules) -> None:
+        self._sink, self._modules = sink, modules
+        self._new: list[Stack] = []
+        self._shared = _FrameIds()
+        self._private: dict[Image, _FrameIds] = {}
+        self._frame_count = 0
+        self.rooted_at_null: set[Image] = set()
+        """Their generated code always keeps a frame pointer, so a null one marks a root."""
+
+    def add(self, stack: Stack) -> None:
+        if stack.ending == NOT_A_STACK:
+            self._modules.code.receive(stack.image, stack.key, stack.words)
+        else:
+            self._new.append(stack)
+
+    def flush(self) -> None:
+        if not self._new:
+            return
+        keys, endings, chunks, images = zip(*map(self._rooted, self._new), strict=True)
+        self._new = []
+        words = np.frombuffer(b"".join(chunks), np.uint64)
+        depths = np.fromiter(map(len, chunks), np.uint32, len(chunks)) // np.uint32(8)
+        words, depths = interleave(words, depths, np.array(endings) == UnwindStatus.COMPLETE)
+        ids = np.empty(len(words), np.uint32)
+        private = (words < _FIRST_FILE_WORD) | is_interpreted(words)
+        ids[~private] = self._intern(words[~private], None)
+        if private.any():
+            owners = np.repeat([image.id for image in images], depths)
+            for image in set(images):
+                if (own := private & (owners == image.id)).any():
+                    ids[own] = self._intern(words[own], image)
+        stacks = Stacks(np.array(keys, np.uint64), np.array(endings, np.uint8), depths, ids)
+        self._sink.emit(stacks)
+
+    def forget_image(self, image: Image) -> None:
+        self._private.pop(image, None)
+        self.rooted_at_null.discard(image)
+
+    def forget_module(self, module: int) -> None:
+        self._shared.remove(module << _ADDRESS_BITS, module + 1 << _ADDRESS_BITS)
+
+    def _rooted(self, stack: Stack) -> Stack:
+        if stack.ending != _AT_NULL_FRAME_POINTER:
+            return stack
+        is_root = stack.image in self.rooted_at_null
+        return stack._replace(
+            ending=UnwindStatus.COMPLETE if is_root else UnwindStatus.BAD_FRAME_POINTER
+        )
+
+    def _intern(self, words: U64, image: Image | None) -> U32:
+        """The words of code outside any file mean something in their own image alone."""
+        known = self._private.setdefault(image, _FrameIds()) if image else self._shared
+        distinct, inverse = np.unique(words, return_inverse=True)
+        ids = known.find(distinct)
+        if (new := ids == 0).any():
+            first, self._frame_count = self._frame_count + 1, self._frame_count + int(new.sum())
+            ids[new] = np.arange(first, self._frame_count + 1)
+            known.insert(distinct[new], ids[new])
+            self._announce(distinct[new], ids[new], image)
+        return ids[inverse]
+
+    def _announce(self, words: U64, ids: U32, image: Image | None) -> None:
+        modules = (words >> np.uint64(_ADDRESS_BITS)).astype(np.uint32)
+        addresses = words & np.uint64((1 << _ADDRESS_BITS) - 1)
+        if image:
+            addresses, interpreted = (
+                words % np.uint64(FIRST_INTERPRETED_WORD),
+                is_interpreted(words),
+            )
+            if interpreted.any():
+                new = ids[interpreted], words[interpreted]
+                modules[interpreted] = self._modules.interpreted(image, *new)
+            if not interpreted.all():
+                modules[~interpreted] = self._modules.anonymous(image)
+        elif (kernel := words >= _FIRST_KERNEL_WORD).any():
+            modules[kernel], addresses[kernel] = self._modules.in_kernel(words[kernel])
+        frames = Frames(ids, modules, addresses)
+        self._modules.expect(frames)
+        self._sink.emit(frames)
+
+
+class _FrameIds:
+    """A sorted map from frame words to ids, at 12 bytes an entry."""
+
+    def __init__(self) -> None:
+        self._words = np.array([2**64 - 1], np.uint64)
+        self._ids = np.zeros(1, np.uint32)
+
+    def find(self, words: U64) -> U32:
+        """0 for a word that is not there."""
+        at = np.searchsorted(self._words, words)
+        found: U32 = np.where(self._words[at] == words, self._ids[at], np.uint32(0))
+        return found
+
+    def insert(self, sorted_words: U64, ids: U32) -> None:
+        at = np.searchsorted(self._words, sorted_words)
+        self._words = np.insert(self._words, at, sorted_words)
+        self._ids = np.insert(self._ids, at, ids)
+
+    def remove(self, first: int, end: int) -> None:
+        span = slice(*np.searchsorted(self._words, np.array([first, end], np.uint64)))
+        self._words, self._ids = np.delete(self._words, span), np.delete(self._ids, span)

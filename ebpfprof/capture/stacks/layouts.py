@@ -1,0 +1,124 @@
+"""Tells the kernel what each process has mapped. Equal address spaces share a layout."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from ebpfprof.arch.x86_64.abi import USER_ADDRESS_LIMIT
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.worker.jobs.tables import LoadSegment
+
+NO_LAYOUT = 0
+_MAX_UNSWEPT_BYTES = 2 << 20
+
+
+class _Content(NamedTuple):
+    mappings: bytes
+    interpreter: tuple[int, int] | None
+    """`struct mapped_interpreter`."""
+
+
+class Layouts:
+    def __init__(self, core: BpfObject) -> None:
+        self._chunks = core.maps["layouts"]
+        self._set_layout = core.programs["set_layout"]
+        self._states = core.types.enum("mapping_state")
+        self._mapping = self._chunks.value["mappings"].base
+        self._mapped_interpreters = core.maps["mapped_interpreters"]
+        self._interpreters: dict[Binary, list[LoadSegment]] = {}
+        self._ids = itertools.count(2, 2)
+        self._by_content: dict[_Content, int] = {}
+        self._by_space: dict[AddressSpace, int] = {}
+        self._published: dict[Image, int] = {}
+        self._bytes_since_sweep = 0
+
+    def publish(self, image: Image, as_of: int) -> None:
+        """`as_of` is the time up to which the image is known: a later exec voids the layout."""
+        self._published[image] = layout = self.of(image.space)
+        self._set_layout.run(image.pid, as_of, layout)
+
+    def of(self, space: AddressSpace) -> int:
+        """The layout's id, which holds until the next `sweep`."""
+        if space not in self._by_space:
+            content = _Content(self._encode(space), self._mapped_interpreter(space))
+            self._by_space[space] = self._by_content.get(content) or self._upload(content)
+        return self._by_space[space]
+
+    def interpret(self, binary: Binary, segments: list[LoadSegment] | None) -> None:
+        """Layouts with this binary have its frames walked from now on; or, with None, no longer."""
+        self._interpreters.pop(binary, None)
+        if segments is not None:
+            self._interpreters[binary] = segments
+        self._by_space.clear()
+
+    def interpreter_in(self, space: AddressSpace) -> Binary | None:
+        """Of several, the one that was met first."""
+        mapped = space.binaries if self._interpreters else ()
+        return next((binary for binary in self._interpreters if binary in mapped), None)
+
+    def is_published(self, image: Image) -> bool:
+        return image in self._published
+
+    def tables_changed(self) -> None:
+        self._by_space.clear()
+        if self._bytes_since_sweep > _MAX_UNSWEPT_BYTES:
+            self.sweep()
+
+    def withdraw(self, image: Image) -> None:
+        self._published.pop(image, None)
+
+    def sweep(self) -> None:
+        """Deletes unpublished layouts. A child that inherited one has its next sample deferred."""
+        used, self._bytes_since_sweep = set(self._published.values()), 0
+        self._by_space.clear()
+        for content, layout in list(self._by_content.items()):
+            if layout not in used:
+                del self._by_content[content]
+                self._delete(layout, content)
+
+    def _encode(self, space: AddressSpace) -> bytes:
+        per_chunk = self._chunks.value["mappings"].shape[0]
+        rows = [self._row(mapping) for mapping in space.mappings]
+        padding = (USER_ADDRESS_LIMIT, USER_ADDRESS_LIMIT, 0, 0, 0, 0, 0)
+        return np.array(rows + [padding] * (-len(rows) % per_chunk), self._mapping).tobytes()
+
+    def _row(self, mapping: Mapping) -> tuple[int, ...]:
+        binary = mapping.binary
+        if binary is None:
+            state = "MAPPING_ANONYMOUS"
+        elif not binary.ready:
+            state = "MAPPING_PENDING"
+        else:
+            state = "MAPPING_TABLE" if binary.has_table else "MAPPING_NO_TABLE"
+        bias, module = mapping.bias % 2**64, binary.id if binary else 0
+        return mapping.start, mapping.end, bias, module, self._states[state], mapping.unsettled, 0
+
+    def _mapped_interpreter(self, space: AddressSpace) -> tuple[int, int] | None:
+        if (binary := self.interpreter_in(space)) is None:
+            return None
+        mapping = next(mapping for mapping in space.mappings if mapping.binary is binary)
+        return mapping.bias_among(self._interpreters[binary]) % 2**64, binary.id
+
+    def _upload(self, content: _Content) -> int:
+        layout, size = next(self._ids) + bool(content.interpreter), self._chunks.value.itemsize
+        try:
+            for part, at in enumerate(range(0, len(content.mappings), size)):
+                self._chunks.put((layout, part), content.mappings[at : at + size])
+            if content.interpreter:
+                self._mapped_interpreters.put(layout, content.interpreter)
+        except OSError:
+            self._delete(layout, content)
+            return NO_LAYOUT
+        self._by_content[content] = layout
+        self._bytes_since_sweep += len(content.mappings)
+        return layout
+
+    def _delete(self, layout: int, content: _Content) -> None:
+        for part in range(len(content.mappings) // self._chunks.value.itemsize):
+            self._chunks.delete((layout, part))
+        if content.interpreter:
+            self._mapped_interpreters.delete(layout)

@@ -1,0 +1,168 @@
+"""Finishes the walks that met a mapping before its table was in the kernel.
+
+The kernel's own unwinder goes on with them, over a copy of the stack that is never stored.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+import zstandard
+
+from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.process.images import Image, Images
+from ebpfprof.capture.stacks.frames import Stack
+from ebpfprof.capture.stacks.layouts import Layouts
+from ebpfprof.recording.model import UnwindStatus
+
+MAX_WAITING_BYTES = 48 << 20
+_COMPRESS_ABOVE_BYTES = 4 << 20
+_PAGE_HEADER = struct.Struct("<2Q")  # struct stack_page: key, address
+_UNFINISHED = (UnwindStatus.TABLE_NOT_READY, UnwindStatus.UNKNOWN_MAPPING)
+
+
+@dataclass
+class _Walk:
+    state: bytes
+    """`struct walk`, up to its last frame."""
+    start: int
+    memory: bytes
+    image: Image
+    compressed: bool = False
+
+
+class Replays:
+    def __init__(
+        self,
+        core: BpfObject,
+        images: Images,
+        layouts: Layouts,
+        activate: Callable[[Image], None],
+        finished: Callable[[Stack], None],
+    ) -> None:
+        self._images, self._layouts = images, layouts
+        self._activate, self._finished = activate, finished
+        self._program = core.programs["replay_walk"]
+        self._replay = core.maps["replay"].view()
+        self._words = self._replay["words"][0].view(np.uint8)
+        self._walk = self._replay["walk"][0]
+        self._stack = self._walk["stack"]
+        self._state = self._replay["walk"].view(np.uint8)
+        self._header_bytes = self._stack["frames"].ctypes.data - self._state.ctypes.data
+        self._page_bytes = core.types.struct("stack_page").itemsize
+        self._pages: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
+        self._received: list[_Walk] = []
+        self._orphans: set[int] = set()
+        self._waiting: defaultdict[Binary, list[_Walk]] = defaultdict(list)
+        self._waiting_bytes = 0
+        self._pack = zstandard.ZstdCompressor(level=-1).compress
+        self._unpack = zstandard.ZstdDecompressor().decompress
+        self.waiting_keys: set[int] = set()
+
+    @property
+    def images(self) -> set[Image]:
+        return {walk.image for walks in self._waiting.values() for walk in walks}
+
+    @property
+    def awaited(self) -> Collection[Binary]:
+        return self._waiting.keys()
+
+    def receive(self, records: list[bytes], now: int) -> None:
+        """Takes walks in and activates their processes. `advance` then goes on with them."""
+        for record in records:
+            if len(record) == self._page_bytes:
+                key, address = _PAGE_HEADER.unpack_from(record)
+                self._pages[key].append((address, record[_PAGE_HEADER.size : -1]))
+                continue
+            self._restore(record)
+            image = self._images.at(int(self._stack["pid"]), int(self._stack["time"]), now)
+            self._activate(image)
+            start, memory = _join(self._pages.pop(int(self._stack["key"]), []))
+            self._received.append(_Walk(record, start, memory, image))
+
+    def advance(self, now: int) -> None:
+        walks, self._received = self._received, []
+        for walk in walks:
+            self._restore(walk.state)
+            self._advance(walk, now)
+
+    def retry(self, binary: Binary, now: int) -> None:
+        """Goes on with the walks that wait for this binary; ends them if it is still not ready."""
+        for walk in self._waiting.pop(binary, ()):
+            self._restore(walk.state)
+            self._waiting_bytes -= len(walk.memory)
+            self.waiting_keys.discard(int(self._stack["key"]))
+            if binary.ready:
+                self._advance(walk, now)
+            else:
+                self._finish(walk, UnwindStatus.TABLE_NOT_READY)
+
+    def give_up(self, now: int) -> None:
+        while self._waiting:
+            self.retry(next(iter(self._waiting)), now)
+
+    def drop_orphans(self) -> None:
+        """Pages whose walk did not fit in the ring."""
+        for key in self._orphans:
+            self._pages.pop(key, None)
+        self._orphans = set(self._pages)
+
+    def _advance(self, walk: _Walk, now: int) -> None:
+        """`walk` has been restored."""
+        time = int(self._stack["time"])
+        space, copied = walk.image.space_at(time), False
+        while True:
+            mapping = space.find(int(self._walk["pc"]) - (not self._walk["interrupted"]))
+            if mapping is None:
+                if reread := self._images.reread(walk.image, now):
+                    walk.image, space = reread, reread.space
+                    self._activate(reread)
+                    continue
+                return self._finish(walk, UnwindStatus.UNKNOWN_MAPPING)
+            if mapping.binary and not mapping.binary.ready:
+                return self._wait(walk, mapping.binary)
+            if not copied:
+                memory = self._unpack(walk.memory) if walk.compressed else walk.memory
+                self._replay["start"], self._replay["size"] = walk.start, len(memory)
+                self._words[: len(memory)] = np.frombuffer(memory, np.uint8)
+                copied = True
+            depth = int(self._stack["depth"])
+            self._program.run(self._layouts.of(space))
+            ending = int(self._stack["ending"])
+            if ending == UnwindStatus.UNREADABLE_STACK:
+                # It left the copy, as on a switch of stacks. With the table it would have gone on.
+                return self._finish(walk, UnwindStatus.TABLE_NOT_READY)
+            if ending not in _UNFINISHED or self._stack["depth"] == depth:
+                return self._finish(walk, ending)
+
+    def _wait(self, walk: _Walk, binary: Binary) -> None:
+        if self._waiting_bytes > _COMPRESS_ABOVE_BYTES and not walk.compressed:
+            # The copy gives back the room that the compressor reserved.
+            walk.memory, walk.compressed = bytes(memoryview(self._pack(walk.memory))), True
+        if self._waiting_bytes + len(walk.memory) > MAX_WAITING_BYTES:
+            self._finish(walk, UnwindStatus.TABLE_NOT_READY)
+            return
+        walk.state = self._state[: self._header_bytes + 8 * int(self._stack["depth"])].tobytes()
+        self._waiting[binary].append(walk)
+        self._waiting_bytes += len(walk.memory)
+        self.waiting_keys.add(int(self._stack["key"]))
+
+    def _restore(self, state: bytes) -> None:
+        self._state[: len(state)] = np.frombuffer(state, np.uint8)
+
+    def _finish(self, walk: _Walk, ending: int) -> None:
+        frames = self._stack["frames"][: self._stack["depth"]].tobytes()
+        self._finished(Stack(int(self._stack["key"]), ending, frames, walk.image))
+
+
+def _join(pages: list[tuple[int, bytes]]) -> tuple[int, bytes]:
+    """Pages that were not resident were never written, and read as zeros."""
+    if not pages:
+        return 0, b""
+    start, present = pages[0][0], dict(pages)
+    addresses = range(start, pages[-1][0] + 1, PAGE_SIZE)
+    return start, b"".join(present.get(address) or bytes(PAGE_SIZE) for address in addresses)

@@ -1,5 +1,0 @@
-"""`--calls PATTERN`: how often functions are called, for how long, and what they allocate."""
-
-from ebpfprof.collectors.calls.collector import CallCollector
-
-COLLECTOR = CallCollector

@@ -1,5 +1,0 @@
-"""The native heap: who allocates, what stays allocated, and the evidence for leaks."""
-
-from ebpfprof.collectors.heap.collector import HeapCollector
-
-COLLECTOR = HeapCollector

@@ -1,5 +1,0 @@
-"""`--locks`: who holds pthread mutexes and rwlocks, and what they allocate meanwhile."""
-
-from ebpfprof.collectors.locks.collector import LockCollector
-
-COLLECTOR = LockCollector

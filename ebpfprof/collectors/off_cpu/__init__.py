@@ -1,5 +1,0 @@
-"""`--off-cpu`: where threads sleep, wait for a CPU, and wait for locks."""
-
-from ebpfprof.collectors.off_cpu.collector import OffCpuCollector
-
-COLLECTOR = OffCpuCollector

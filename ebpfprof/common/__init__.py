@@ -1,0 +1,1 @@
+"""What every process may use. Nothing here knows the rest of the profiler."""

@@ -1,0 +1,57 @@
+"""speedscope's JSON, as a sampled profile of the distinct stacks."""
+
+from typing import Any, BinaryIO
+
+import msgspec
+
+from ebpfprof.analysis.heap.usage import provenance
+from ebpfprof.common.text import printable
+from ebpfprof.output.formats import Format
+from ebpfprof.recording import query
+from ebpfprof.recording.labels import Label
+from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.selection import Selection
+
+_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
+
+
+def _frame(label: Label) -> dict[str, Any]:
+    place = {"file": label.file and printable(label.file), "line": label.line}
+    return {"name": printable(label.text)} | {key: value for key, value in place.items() if value}
+
+
+def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
+    """One profile of every process, so that its total is the recording's."""
+    tree = query.call_tree(recording, selection)
+    samples: list[msgspec.Raw] = []
+    weights: list[int] = []
+    for batch_weights, lengths, labels in tree.stacks():
+        frames, ends = (labels - 1).tolist(), lengths.cumsum().tolist()
+        stacks = [frames[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        # Encoded batch by batch: as Python lists, the stacks would take ten times the memory.
+        samples.append(msgspec.Raw(msgspec.json.encode(stacks)[1:-1]))
+        weights += batch_weights.tolist()
+    title = " | ".join([selection.kind.title, *provenance(recording, selection.profile)])
+    name = printable(f"{recording.path.name}: {title}")
+    profile = {
+        "type": "sampled",
+        "name": name,
+        "unit": "none" if selection.kind.unit == "count" else selection.kind.unit,
+        "startValue": 0,
+        "endValue": sum(weights),
+        "samples": samples,
+        "weights": weights,
+    }
+    document = {
+        "$schema": _SCHEMA,
+        "name": name,
+        "exporter": "ebpfprof",
+        "activeProfileIndex": 0,
+        "shared": {"frames": [_frame(label) for label in tree.labels[1:]]},
+        "profiles": [profile],
+    }
+    # `<` only occurs inside strings, and escaped it cannot end a script that embeds the file.
+    out.write(msgspec.json.encode(document).replace(b"<", b"\\u003c") + b"\n")
+
+
+FORMAT = Format(extensions=(".speedscope.json", ".speedscope", ".json"), binary=False, write=write)

@@ -1,0 +1,97 @@
+"""Lays names from debug info that was installed after a recording was made over that recording."""
+
+import os
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from ebpfprof.capture.remote.copies import LocalCopy, follow_arrivals
+from ebpfprof.capture.remote.mounts import leads_to_remote
+from ebpfprof.common.errors import UserError
+from ebpfprof.common.files import check_openat2, open_regular
+from ebpfprof.common.stderr import warn
+from ebpfprof.common.symbols import NameSource
+from ebpfprof.recording.model import Module, ModuleKind, Names
+from ebpfprof.recording.reader import Recording
+from ebpfprof.worker.client import Worker
+from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.elf.file import SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.symbolize import NameRecordedAddresses
+
+_ELF_KINDS = (ModuleKind.NATIVE, ModuleKind.INTERPRETER)
+
+
+def improve_names(recording: Recording) -> None:
+    """The file is not changed. Whatever cannot be improved keeps the name that it has."""
+    try:
+        check_openat2()
+    except UserError as error:
+        warn(f"{error.cause} {error.remedy}")
+    with ExitStack() as workers:
+        worker = None
+        for module, source in recording.modules():
+            if module.kind not in _ELF_KINDS or source >= NameSource.DEBUG_INFO:
+                continue
+            with ExitStack() as opened:
+                files = _candidates(module)
+                for file in files:
+                    opened.callback(os.close, file)
+                on_server = module.build_id and os.environ.get("DEBUGINFOD_URLS")
+                if on_server or any(_promise(module, file) > source for file in files):
+                    worker = worker or workers.enter_context(Worker())
+                    _improve(recording, module, source, worker, files)
+
+
+def _candidates(module: Module) -> list[int]:
+    files = open_debug_files(None, module.path, module.build_id, module.debug_link)
+    if module.path.startswith("/"):
+        with suppress(OSError):
+            if not leads_to_remote(module.path) or _answers(module.path):
+                files.insert(0, open_regular(module.path))
+    follow_arrivals(wait=True)
+    return files
+
+
+def _answers(path: str) -> bool:
+    (copy := LocalCopy(path)).discard()
+    return copy.identity is not None
+
+
+def _promise(module: Module, file: int) -> NameSource:
+    """What a file's headers offer. Reading no further spares most reports a worker."""
+    try:
+        if os.fstat(file).st_size == 0:  # Reading a file of /proc can have effects.
+            return NameSource.NONE
+        elf = ElfFile(file)
+        if module.build_id and elf.build_id:
+            may_match = elf.build_id == module.build_id
+        else:
+            may_match = bool(module.debug_link)
+    except BadBinary:
+        return NameSource.NONE
+    if not may_match:
+        return NameSource.NONE
+    if elf.section_header(".debug_info"):
+        return NameSource.DEBUG_INFO
+    has_symtab = any(section.type == SHT_SYMTAB for section in elf.sections)
+    return NameSource.SYMTAB if has_symtab else NameSource.DYNSYM
+
+
+def _improve(
+    recording: Recording, module: Module, source: NameSource, worker: Worker, files: list[int]
+) -> None:
+    frames, addresses = recording.frames_of(module.id)
+    if not len(frames):
+        return
+    crc = module.debug_link_crc if module.debug_link else None
+    job = NameRecordedAddresses(
+        module.name, addresses, build_id=module.build_id, debug_link_crc=crc
+    )
+    found = worker.call(job, [file for file in files if _promise(module, file)])
+    if isinstance(found, Failure) or found.source <= source:
+        return
+    # If the binary is gone, so are its FDEs and PLT: there the recording knows better.
+    better = [n for n, chain in enumerate(found.symbols[: len(frames)]) if chain and chain[0].named]
+    symbols = [found.symbols[n] for n in better]
+    recording.overlay(Names(module.id, found.source, frames[np.array(better, np.int64)], symbols))

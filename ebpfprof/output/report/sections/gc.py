@@ -1,0 +1,221 @@
+"""Garbage collection: how long it paused each program, and which code caused that."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ebpfprof.analysis import pauses
+from ebpfprof.common import text
+from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
+from ebpfprof.output.report.section import Finding, Section, Severity, source_of
+from ebpfprof.output.report.table import Column, Table, Value
+from ebpfprof.recording.gc import GcSummary, Generation
+from ebpfprof.recording.labels import Label
+
+_PROCESSES_SHOWN = 5
+_PROCESSES_TRACED = 20
+_SITES_LISTED = 50
+_WORTH_NAMING = 0.05
+_LONG_PAUSE_NS = 10_000_000
+_SPIKE_NS = 100_000_000
+_LARGE_SHARE = 0.1
+_COLUMNS = [
+    Column("name", "", "name"),
+    Column("count", "COUNT", "count"),
+    Column("pauses", "PAUSES", "count"),
+    Column("pause_ns", "TOTAL", "nanoseconds"),
+    *(Column(f"{key}_pause_ns", key.upper(), "nanoseconds") for key in ("p50", "p99", "max")),
+    Column("wall_share", "OF WALL", "share"),
+]
+
+
+class Gc(Section):
+    title = "GC"
+    order = 40
+
+    def lines(self, width: int) -> list[Line]:
+        lines: list[Line] = []
+        active = [summary for summary in self._summaries if summary.paused_ns]
+        for summary in (active or self._summaries)[:_PROCESSES_SHOWN]:
+            lines += [[]] * bool(lines) + list(self._process_lines(summary, width))
+        if (more := len(active) - _PROCESSES_SHOWN) > 0:
+            rest = (
+                f"{text.counted(more, 'more process', 'more processes')} paused less: see --json."
+            )
+            lines += paragraph(rest, width, Style.FAINT)
+        observed = {(summary.process, summary.runtime) for summary in self._summaries}
+        unobserved = [
+            fact["title"]
+            for fact in self.recording.facts("runtime").values()
+            if "gc" in fact["problems"] and (fact["process"], fact["runtime"]) not in observed
+        ]
+        for title in dict.fromkeys(unobserved):
+            lines += paragraph(f"{title}: not observed. The note below says why.", width)
+        return lines
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "gc": [
+                self._generation_document(summary, number, generation)
+                for summary in self._summaries
+                for number, generation in enumerate(summary.generations)
+            ],
+            "survival": [
+                {"pid": summary.pid, **source_of(fate.site), "survived": fate.survival}
+                | {"died": 1 - fate.survival}
+                for summary in self._summaries[:_PROCESSES_TRACED]
+                for fate in pauses.fates(self.recording, summary)[:_SITES_LISTED]
+            ],
+            "managed_heaps": [
+                {
+                    name: getattr(summary, name)
+                    for name in (
+                        *("pid", "runtime", "heap_bytes", "peak_heap_bytes", "live_bytes"),
+                        *("allocated_bytes", "allocated_objects", "allocation_coverage"),
+                    )
+                }
+                for summary in self._summaries
+            ],
+        }
+
+    def findings(self) -> list[Finding]:
+        """The longest pause of all, and the largest share of wall time."""
+        found = []
+        seen = [
+            (s, n, g) for s in self._summaries for n, g in enumerate(s.generations) if g.longest
+        ]
+        if seen:
+            found.append(self._longest_pause(*max(seen, key=lambda each: each[2].longest[0].ns)))
+            busiest = self._summaries[0]
+            if (share := busiest.share(busiest.paused_ns)) >= _LARGE_SHARE:
+                found.append(self._large_share(busiest, share))
+        return found
+
+    def trust(self) -> list[str]:
+        shares = [summary.coverage for summary in self._summaries if pauses.windowed(summary)]
+        return [f"gc: windowed, {text.percent(min(shares))} coverage"] if shares else []
+
+    def notices(self) -> list[str]:
+        if not (lost := self.recording.lost("gc_pause")):
+            return []
+        return [
+            f"{text.counted(lost, 'GC event')} could not be read in time, so counts are too low."
+            " Set a --max-overhead, or leave the profiler some CPU."
+        ]
+
+    @cached_property
+    def _summaries(self) -> list[GcSummary]:
+        return pauses.summaries(self.recording)
+
+    @cached_property
+    def _triggers(self) -> dict[tuple[int, str, int], list[Label]]:
+        return {
+            (summary.process, summary.runtime, number): pauses.trigger_of(
+                self.recording, summary.pid, generation.longest[0]
+            )
+            for summary in self._summaries[:_PROCESSES_TRACED]
+            for number, generation in enumerate(summary.generations)
+            if generation.longest
+        }
+
+    def _trigger(self, summary: GcSummary, number: int) -> list[Label]:
+        return self._triggers.get((summary.process, summary.runtime, number), [])
+
+    def _generation_document(
+        self, summary: GcSummary, number: int, generation: Generation
+    ) -> dict[str, Any]:
+        trigger = next(map(source_of, self._trigger(summary, number)), None)
+        return pauses.figures(summary, number, generation) | {"longest_trigger": trigger}
+
+    def _longest_pause(self, summary: GcSummary, number: int, generation: Generation) -> Finding:
+        pause = generation.longest[0]
+        frames = pauses.trigger_of(self.recording, summary.pid, pause)
+        sentence = (
+            f"The longest GC pause of {summary.title} took {text.duration(pause.ns)}, "
+            f"in {_generation_name(number, generation, 'generation')}"
+        )
+        if frames:
+            sentence += f", triggered in {_chain(frames[:2], ', called from ')}"
+        severity = Severity((pause.ns >= _LONG_PAUSE_NS) + (pause.ns >= _SPIKE_NS))
+        function = frames[0].function if frames else None
+        return Finding(f"{sentence}.", "gc_pause", function, *pauses.around(pause), severity)
+
+    def _large_share(self, summary: GcSummary, share: float) -> Finding:
+        sentence = f"{summary.title} spends {text.percent(share)} of wall time in GC pauses"
+        lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
+        function = None
+        for label, weight in lines.most_common(1):
+            if label.is_code:
+                sentence += f"; {pauses.place(label)} triggers {text.percent(weight / total)} of it"
+                function = label.function
+        return Finding(f"{sentence}.", "gc_pause", function, severity=Severity.WARNING)
+
+    def _process_lines(self, summary: GcSummary, width: int) -> Iterator[Line]:
+        name = f"{self.recording.processes[summary.process].name} {summary.pid}"
+        paused = text.percent(summary.share(summary.paused_ns))
+        state = f"paused {paused} of wall time"
+        if not summary.paused_ns:
+            state = f"no collection in {text.duration(summary.armed_ns)}"
+        yield [Span(fit(f"{summary.title} in {name}: {state}", width), Style.STRONG)]
+        used = [(n, g) for n, g in enumerate(summary.generations) if g.collections or g.longest]
+        if used:
+            yield from Table(_COLUMNS, [_row(summary, *each) for each in used]).lines(width)
+        for sentence in self._evidence(summary, used):
+            yield from paragraph(sentence, width, hang=2)
+        yield from paragraph(pauses.caveat(summary) or "", width, Style.WARNING)
+
+    def _evidence(self, summary: GcSummary, used: list[tuple[int, Generation]]) -> Iterator[str]:
+        for number, generation in sorted(used, key=lambda each: -(each[1].max_pause_ns or 0))[:2]:
+            for pause in generation.longest[:1]:
+                frames = self._trigger(summary, number)
+                yield (
+                    f"Longest of {_generation_name(number, generation)}: {text.duration(pause.ns)}"
+                    f" at {text.duration(pause.start_ns)}"
+                    + f", triggered in {_chain(frames[:3], ' <- ')}"
+                    * bool(frames)
+                )
+        lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
+        if total:
+            yield f"Pause time by trigger: {_shares(_placed(lines), total)}"
+        lines, classes, total = pauses.allocations(self.recording, summary)
+        if total:
+            amount = text.size(total) if summary.allocated_bytes else text.counted(total, "object")
+            yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(_placed(lines), total)}"
+        if by_class := _shares(classes.most_common(4), total):
+            yield f"By class: {by_class}"
+        if fates := pauses.fates(self.recording, summary)[:4]:
+            shares = (f"{text.percent(f.survival)} from {pauses.place(f.site)}" for f in fates)
+            yield f"Survived their first collection: {', '.join(shares)}"
+        sizes = (summary.heap_bytes, summary.peak_heap_bytes, summary.live_bytes)
+        named = zip(sizes, ("at the end", "at most", "live"), strict=True)
+        if parts := [f"{text.size(size)} {when}" for size, when in named if size is not None]:
+            yield f"Heap: {', '.join(parts)}"
+
+
+def _generation_name(number: int, generation: Generation, word: str = "gen") -> str:
+    return f"{word} {number} ({generation.name})"
+
+
+def _row(summary: GcSummary, number: int, generation: Generation) -> list[Value]:
+    figures = pauses.figures(summary, number, generation)
+    return [_generation_name(number, generation), *(figures[each.key] for each in _COLUMNS[1:])]
+
+
+def _chain(frames: list[Label], separator: str) -> str:
+    return separator.join(text.shorten(pauses.place(frame), 80) for frame in frames)
+
+
+def _placed(lines: Counter[Label]) -> list[tuple[str, int]]:
+    return [(pauses.place(label), weight) for label, weight in lines.most_common(4)]
+
+
+def _shares(weights: list[tuple[str, int]], total: int) -> str:
+    return ", ".join(
+        f"{text.percent(weight / total)} {text.shorten(name, 60)}"
+        for rank, (name, weight) in enumerate(weights)
+        if not rank or weight >= _WORTH_NAMING * total
+    )
+
+
+SECTION = Gc

@@ -1,0 +1,11 @@
+"""Allocations by calling function, whatever the line and the allocator function."""
+
+from ebpfprof.output.report.heap_tables import usage_table
+from ebpfprof.output.report.table import Column, Table
+from ebpfprof.output.report.whole import Report
+
+_NAMES = [Column("caller", "CALLER", "name")]
+
+
+def build(report: Report) -> Table | None:
+    return usage_table(report.subject.heap, _NAMES, lambda site: (site.caller.function,))

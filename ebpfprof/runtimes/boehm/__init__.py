@@ -1,0 +1,1 @@
+"""The Boehm-Demers-Weiser collector."""

@@ -1,0 +1,41 @@
+"""What CPython's walker needs of a binary's code, which may be stripped."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ebpfprof.worker.job import Job
+
+_MAX_LOOP_BYTES = 1 << 20
+
+
+class LocatePythonLoop(Job[list[tuple[int, int]]]):
+    """The start and size of the interpreter's loop, and of its cold part. Files: the binary."""
+
+    urgent: ClassVar[bool] = True
+
+    def run(self, files: Sequence[int]) -> list[tuple[int, int]]:
+        import numpy as np
+        from iced_x86 import Decoder
+
+        from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.symbolize.sources import Sources
+        from ebpfprof.worker.unwind import function_ranges
+
+        with ElfFile(files[0]) as elf:
+            if (loop := Sources.of(elf).find("_PyEval_EvalFrameDefault")) is None:
+                return []
+            code = elf.read(loop.address, min(loop.size, _MAX_LOOP_BYTES))
+            starts, ends = function_ranges(elf)
+        jumps = [
+            instruction.near_branch_target
+            for instruction in Decoder(64, code, ip=loop.address)
+            if instruction.is_jcc_near or instruction.is_jmp_near
+        ]
+        # The loop has no tail calls, so a jump out of it leads to a part that the compiler moved.
+        targets = np.array([to for to in jumps if not 0 <= to - loop.address < loop.size], "u8")
+        nearest = (np.searchsorted(starts, targets, "right") - 1).tolist()
+        pairs = zip(nearest, targets, strict=True)
+        parts = Counter(at for at, to in pairs if at >= 0 and to < ends[at])
+        cold = [(int(starts[at]), int(ends[at] - starts[at])) for at, _ in parts.most_common(1)]
+        return [(loop.address, loop.size), *cold]

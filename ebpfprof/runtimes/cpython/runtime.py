@@ -1,0 +1,126 @@
+"""CPython. Its frames are walked by bpf/runtimes/cpython.h."""
+
+import struct
+from functools import partial
+
+from ebpfprof.capture.runtimes.runtime import Build, Host
+from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, WalkedRuntime
+from ebpfprof.capture.stacks.frames import frame_word
+from ebpfprof.recording.model import ModuleKind
+from ebpfprof.recording.waits import GIL
+from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop
+from ebpfprof.runtimes.cpython.offsets import (
+    CONFIRMED,
+    DESCRIBED,
+    INTERPRETER_SIZE,
+    JIT_ENTRY_BYTES,
+    OFFSETS,
+)
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.detect_runtimes import Evidence, Signature
+
+GENERATED = ("[JIT code]", "[perf trampoline]")
+_BASIC_SIZE = 32  # tp_basicsize, in a type object
+_BYTES_BASIC_SIZE = 33
+_DEBUG_COOKIE = b"xdebugpy"
+_FINAL_RELEASE = 0xF0
+
+
+class _Unsupported(Exception):
+    pass
+
+
+class CPython(WalkedRuntime):
+    name = "cpython"
+    title = "CPython"
+    walker = "python"
+    global_lock = GIL
+    signature = Signature(
+        marks=("_PyRuntime",),
+        symbols=(
+            *("Py_Version", "PyCode_Type", "PyBytes_Type", "PyUnicode_Type"),
+            *("PyAIter_Check", "_Py_NegativeRefcount", "_Py_DecRefShared"),
+        ),
+        texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
+    )
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._generated_frames = self.invent_frames(GENERATED, ModuleKind.INTERPRETER)
+
+    def identify(self, build: Build) -> None:
+        build.version = _version(build.evidence)
+        minor = int(build.version.split(".")[1]) if build.version else 0
+        try:
+            settings = _settings(build.evidence, minor)
+        except _Unsupported as why:
+            self.refuse(build, str(why))
+        else:
+            build.ready = False
+            done = partial(self._located, build, settings)
+            self.host.worker.submit(LocatePythonLoop(), build.binary.files[:1], done)
+
+    def _located(
+        self, build: Build, settings: dict[str, int], parts: list[tuple[int, int]] | Failure
+    ) -> None:
+        build.ready = True
+        if isinstance(parts, Failure):
+            self.refuse(build, parts.reason)
+            return
+        for name, (start, size) in zip(("loop", "cold"), parts, strict=False):
+            settings |= {f"{name}_start": frame_word(build.binary, start), f"{name}_size": size}
+        settings["generated_frames"] = self._generated_frames
+        self.walk(build, settings, "python3.10" if settings["minor"] == 10 else "python3.11")
+
+
+def _version(evidence: Evidence) -> str | None:
+    if (number := evidence.found.get("Py_Version")) and len(number.head) >= 4:
+        return ".".join(map(str, number.head[3:0:-1]))
+    # Before 3.11 there is only a string. The function is new in 3.10.
+    return (evidence.texts[0] or "3.10") if "PyAIter_Check" in evidence.found else evidence.texts[1]
+
+
+def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
+    """Raises unless all that the binary says of itself agrees with our offsets."""
+    found = evidence.found
+    if minor not in OFFSETS or ("Py_Version" in found and found["Py_Version"].head[3] != 3):
+        raise _Unsupported(f"ebpfprof knows 3.{min(OFFSETS)} to 3.{max(OFFSETS)}")
+    if "Py_Version" in found and found["Py_Version"].head[0] < _FINAL_RELEASE:
+        raise _Unsupported("it is a pre-release")
+    if "_Py_DecRefShared" in found:
+        raise _Unsupported("it is a free-threaded build")
+    if "_Py_NegativeRefcount" in found:
+        raise _Unsupported("it is a debug build")
+
+    def word(symbol: str, offset: int) -> int:
+        head = found[symbol].head if symbol in found else b""
+        if len(head) < offset + 8:
+            raise _Unsupported(f"it does not define {symbol}")
+        return int(struct.unpack_from("<Q", head, offset)[0])
+
+    offsets = dict(OFFSETS[minor])
+    known = [
+        (word("PyCode_Type", _BASIC_SIZE), offsets["code_size"]),
+        (word("PyUnicode_Type", _BASIC_SIZE), offsets["wide_text"] + 8),
+        (word("PyBytes_Type", _BASIC_SIZE), _BYTES_BASIC_SIZE),
+    ]
+    if minor in CONFIRMED:
+        offsets |= {name: word("_PyRuntime", 8 * at) for name, at in DESCRIBED.items()}
+        known += [(word("_PyRuntime", 8 * at), offsets[n]) for n, at in CONFIRMED[minor].items()]
+        known.append((word("_PyRuntime", 0), int.from_bytes(_DEBUG_COOKIE, "little")))
+    if any(said != expected for said, expected in known) or max(offsets.values()) >= 2**16:
+        raise _Unsupported(OTHER_LAYOUT)
+    if minor in CONFIRMED:
+        offsets["interpreter_bytes"] = word("_PyRuntime", 8 * INTERPRETER_SIZE) % 2**32
+    last_in_frame = max(at for name, at in offsets.items() if name.startswith("frame_"))
+    return offsets | {
+        "minor": minor,
+        "runtime": found["_PyRuntime"].address,
+        "runtime_bytes": found["_PyRuntime"].size % 2**32,
+        "jit_entry_bytes": JIT_ENTRY_BYTES.get(minor, 0),
+        "code_type": found["PyCode_Type"].address,
+        "frame_bytes": last_in_frame // 8 * 8 + 8,
+    }
+
+
+RUNTIME = CPython

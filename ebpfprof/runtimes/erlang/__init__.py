@@ -1,0 +1,1 @@
+"""Erlang and Elixir, on the BEAM."""

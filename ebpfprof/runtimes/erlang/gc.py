@@ -1,0 +1,151 @@
+"""The BEAM. A collection is also a sample of allocation: a process's heap fills at any allocated
+word with equal chance. Its stack and its heap are read by bpf/runtimes/erlang.h."""
+
+import functools
+import re
+import weakref
+from collections.abc import Callable
+
+import msgspec
+
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.runtimes.gc.events import Note
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan
+from ebpfprof.capture.runtimes.runtime import Build, Instance
+from ebpfprof.common.arrays import U32, U64, Rows
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.recording.erlang import ErlangUsage
+from ebpfprof.recording.model import Fact, Names
+from ebpfprof.runtimes.erlang.jobs import COLLECTOR, FindBeam
+from ebpfprof.runtimes.erlang.usage import Usages
+from ebpfprof.worker.jobs.sites import Sites
+
+# From bpf/runtimes/erlang.h and bpf/runtimes/erlang/names.h.
+_BEGINS, _ENDS, _DROPPED = range(3)
+_NOT_FUNCTIONS = {0: "[skipped]", 1: "[not collected]"}
+_NO_ARITY = 0x100
+_MAX_BUILDS = 16
+
+_RELEASES = ("25", "27")
+# In `struct process`, from erts/emulator/beam/erl_process.h. The collector's code must use each.
+_CHECKED = {
+    "htop": (0x50, 0x50),
+    "stop": (0x58, 0x58),
+    "flags": (0x120, 0x7C),
+    "heap": (0x80, 0xC0),
+    "hend": (0x88, 0xC8),
+    "abandoned_heap": (0x90, 0xD0),
+    "heap_sz": (0x98, 0xD8),
+    "gen_gcs": (0x210, 0x1E4),
+    "high_water": (0x1F0, 0x1E8),
+    "old_hend": (0x1F8, 0x1F0),
+    "old_heap": (0x208, 0x200),
+    "binaries": (0x220, 0x210),
+    "mbuf_sz": (0x248, 0x238),
+    "state": (0x280, 0x270),
+    "scheduler": (0x2F8, 0x2E8),
+}
+# These lead to names, which are checked as they are read. The last three are not in a process.
+_UNCHECKED = {
+    "registration": (0x30, 0x20),
+    "instruction": (0x100, 0xF8),
+    "initial_call": (0x1C0, 0x1B8),
+    "functions": (0x60, 0x88),
+    "process_limit": (0, 0xD0),
+    "pid_number_bits": (15, 28),
+}
+_SYMBOLS = {"atom_table": "erts_atom_table", "code_index": "the_active_code_index"}
+_COMPILER = "beamasm_init"
+_DROPPING = ("erts_do_exit_process", "erts_garbage_collect_hibernate")
+_PLAIN_ATOM = re.compile(r"[a-z][\w@]*")
+
+
+class BeamGc(Observer):
+    remedy = f"install Erlang/OTP {' or '.join(_RELEASES)}, with its JIT compiler"
+
+    def __init__(self, build: Build) -> None:
+        super().__init__(build)
+        column = _RELEASES.index(build.version) if build.version in _RELEASES else 0
+        self._layout = {name: row[column] for name, row in (_CHECKED | _UNCHECKED).items()}
+        self._usages: weakref.WeakKeyDictionary[Instance, Usages] = weakref.WeakKeyDictionary()
+        self._bpf: BpfObject | None = None
+        self._name = functools.lru_cache(1024)(self._read_name)
+
+    def search(self) -> FindBeam:
+        return FindBeam(
+            functions=dict.fromkeys(_DROPPING, 1),
+            symbols=[*_SYMBOLS.values(), _COMPILER, "erts_proc"],
+            process_offsets=tuple(self._layout[name] for name in _CHECKED),
+            functions_offset=self._layout["functions"],
+        )
+
+    def plan(self, found: Sites) -> Plan:
+        at = Places(found)
+        if self.build.version not in _RELEASES or not at.has(_COMPILER) or not at.has(COLLECTOR):
+            raise NotObserved("the layout of its processes is unknown")
+        derived = {name: name for name in ("module_ranges", "scheduler_counters", "dirty_counters")}
+        self._layout |= {field: at.number(name) for field, name in (_SYMBOLS | derived).items()}
+        if self._layout["process_limit"]:
+            self._layout["process_limit"] += at.number("erts_proc")
+        self._slot = _slot_of(tuple(self._layout.values()))
+        moments = [(at.entry(COLLECTOR), _BEGINS), (at.exits(COLLECTOR), _ENDS)]
+        moments += [(at.entry(name), _DROPPED) for name in _DROPPING]
+        points = [
+            place.emits(Note(moment, self._slot), program="on_beam") for place, moment in moments
+        ]
+        return Plan(("minor", "major"), points, "Allocated on process heaps")
+
+    def prepare(self, bpf: BpfObject) -> None:
+        if self._bpf is None:
+            self._bpf, layouts = bpf, bpf.maps["beam_layouts"]
+            modules = self.build.runtime.host.unwinder.modules
+            fields = self._layout | {"frame_module": modules.invent("[beam]", self._name_frames)}
+            layouts.put(self._slot, tuple(fields[name] for name in layouts.value.names or ()))
+
+    def digest(self, instance: Instance, events: Rows) -> None:
+        usages, sink = (
+            self._usages.setdefault(instance, Usages()),
+            self.build.runtime.host.sink,
+        )
+        if usages.add(events):
+            usage = ErlangUsage(
+                instance.image.pid,
+                sink.process_id(instance.image),
+                usages.processes.listed(self._name, self._spell_pid),
+                usages.functions.listed(self._name, None),
+            )
+            sink.emit(Fact("erlang", str(usage.process), msgspec.to_builtins(usage)))
+
+    def _spell_pid(self, whole: int) -> str:
+        serial, number = divmod(whole, 1 << self._layout["pid_number_bits"])
+        return f"<0.{number}.{serial}>"
+
+    def _read_name(self, key: int) -> str:
+        if key in _NOT_FUNCTIONS or not self._bpf:
+            return _NOT_FUNCTIONS[key]
+        name = self._bpf.maps["beam_names"].get(key)
+        module, function = _atom(name["module"]), _atom(name["function"])
+        return module if name["arity"] == _NO_ARITY else f"{module}:{function}/{name['arity']}"
+
+    def _name_frames(self, module: int, ids: U32, keys: U64, done: Callable[[], None]) -> None:
+        symbols = [[Symbol(self._name(key))] for key in keys.tolist()]
+        self.build.runtime.host.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
+        done()
+
+
+_slots: dict[tuple[int, ...], int] = {}
+
+
+def _slot_of(layout: tuple[int, ...]) -> int:
+    if layout not in _slots and len(_slots) == _MAX_BUILDS:
+        raise NotObserved("there are too many different builds of it")
+    return _slots.setdefault(layout, len(_slots))
+
+
+def _atom(words: U64) -> str:
+    """Quoted as in the VM's perf map, so that a function has one name in all profiles."""
+    text = words.tobytes().rstrip(b"\0").decode(errors="replace")
+    return text if _PLAIN_ATOM.fullmatch(text) else f"'{text}'"
+
+
+OBSERVER = BeamGc

@@ -1,0 +1,78 @@
+"""Go. Only entries are probed: Go moves its stacks.
+
+A collection stops the world twice, and once more each time that marking proves unfinished.
+"""
+
+from ebpfprof.capture.runtimes.gc.events import (
+    Allocate,
+    Cancel,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    Total,
+    Trigger,
+)
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan
+from ebpfprof.capture.runtimes.gc.values import argument, recall
+from ebpfprof.runtimes.go.jobs import TOTAL_ALLOCATED, FindGoCollector
+from ebpfprof.worker.jobs.sites import Sites
+
+_STOP, _RESTART = "runtime.stopTheWorldWithSema", "runtime.startTheWorldWithSema"
+# Of all the goroutines that call gcStart, only the one that starts the cycle gets this far.
+_STARTED = "runtime.gcBgMarkStartWorkers"
+_FIRST_PAUSE, _SECOND_PAUSE = "runtime.finishsweep_m", "runtime.gcMarkTermination"
+_MARKED = "runtime.(*gcControllerState).resetLive"
+_SPAN_TAKEN = "runtime.(*gcControllerState).update"
+
+# From gcControllerState in runtime/mgcpacer.go, counted from totalAlloc.
+_HEAP_IN_USE, _HEAP_FREE = -24, -8
+_OLDEST, _FIRST_WITH_REASONS, _NEWEST_LAYOUT = 19, 21, 26
+_MARK_TERMINATION = 1  # stwReason in runtime/proc.go
+
+
+class GoGc(Observer):
+    remedy = f"build it with Go 1.{_OLDEST} or later, without obfuscation"
+
+    def search(self) -> FindGoCollector:
+        phases = dict.fromkeys((_STARTED, _FIRST_PAUSE, _SECOND_PAUSE), 0)
+        arguments = {_STOP: 1, _RESTART: 1, _MARKED: 2, _SPAN_TAKEN: 2}
+        return FindGoCollector(functions=phases | arguments)
+
+    def plan(self, found: Sites) -> Plan:
+        if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
+            raise NotObserved("its version is too old or unknown")
+        at = Places(found)
+        # The world is also stopped for other ends, such as runtime.ReadMemStats.
+        collected, collects = recall("collected"), Remember("collected", 1)
+        # A try at ending the marking shows in the reason for the stop, or in a traced restart.
+        given, has_reasons = argument(0) & 0xFF, release >= _FIRST_WITH_REASONS
+        stops = Remember("collected", given.equals(_MARK_TERMINATION) if has_reasons else 0)
+        collected = collected if has_reasons else collected | given
+        restart = at.entry(_RESTART)
+        points = [
+            at.entry(_STARTED).emits(Trigger(keep=True)),
+            at.entry(_STOP).emits(Stop(shared=True), stops),
+            at.entry(_FIRST_PAUSE).emits(collects),
+            at.entry(_SECOND_PAUSE).emits(Start(0), collects),
+            restart.emits(Resume(shared=True), when=collected),
+            restart.emits(Cancel(shared=True), when=collected.equals(0)),
+        ]
+        if at.has(_MARKED):
+            points.append(at.entry(_MARKED).emits(Heap(live=argument(1))))
+        if at.has(TOTAL_ALLOCATED):
+            total = at.symbol(TOTAL_ALLOCATED)
+            points.append(restart.emits(Total(total.load())))
+            if release <= _NEWEST_LAYOUT:
+                points.append(
+                    restart.emits(Heap(total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)))
+                )
+        if at.has(_SPAN_TAKEN):
+            # The span's free room, which is negative when a processor gives its spans back.
+            room = argument(1)
+            points.append(at.entry(_SPAN_TAKEN).emits(Allocate(room), when=room > 0, hot=True))
+        return Plan(("full",), points)
+
+
+OBSERVER = GoGc

@@ -1,0 +1,1 @@
+"""The HotSpot JVM."""

@@ -1,0 +1,142 @@
+"""The HotSpot JVM, with any collector. A pause is a safepoint in which the collector works."""
+
+from ebpfprof.capture.runtimes.gc.events import (
+    Allocate,
+    Cancel,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    Trigger,
+)
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
+from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
+from ebpfprof.worker.jobs.sites import Sites
+
+_YOUNG, _CONCURRENT, _FULL = range(3)
+# The names of the GarbageCollectorMXBeans, as far as they tell them apart.
+_MANAGERS = {
+    _YOUNG: (b"G1 Young", b"Copy", b"PS Scave"),
+    _CONCURRENT: (b"ZGC Cycl", b"Shenandoah Cycle"),
+    _FULL: (b"G1 Old", b"MarkSwee", b"PS MarkS"),
+}
+
+_STOP, _RESUME = "_ZN20SafepointSynchronize5beginEv", "_ZN20SafepointSynchronize3endEv"
+_WORKS = "_ZN15VM_GC_Operation15notify_gc_beginEb"
+_REQUEST = "_ZN15VM_GC_Operation13doit_prologueEv"
+_COUNTS = tuple(f"_ZN15GCMemoryManager6gc_endEbbbbN7GCCause5CauseEb{more}" for more in ("PKc", ""))
+_G1_CYCLE = "_ZN16G1ConcurrentMark20concurrent_cycle_endEv"
+_SUMMARY = "_ZNK8GCTracer26send_gc_heap_summary_eventEN6GCWhen4TypeERK13GCHeapSummary"
+_READS_SUMMARY = "_ZNK24GCHeapSummaryEventSender5visitEPK13GCHeapSummary"
+_NEW_BUFFER = "_ZN11AllocTracer27send_allocation_in_new_tlabEP5KlassPP12HeapWordImplmmP10JavaThread"
+_NO_BUFFER = "_ZN11AllocTracer28send_allocation_outside_tlabEP5KlassPP12HeapWordImplmP10JavaThread"
+_READS_KLASS, _READS_SYMBOL = "_ZNK5Klass13external_nameEv", "_ZNK6Symbol11as_C_stringEv"
+
+# From memoryManager.hpp, gcHeapSummary.hpp, klass.hpp and symbol.hpp in src/hotspot/share.
+_MANAGER_NAME = 0x60
+_HEAP_START, _HEAP_COMMITTED_END, _HEAP_USED = 0x8, 0x10, 0x20
+_KLASS_NAME, _SYMBOL_LENGTH, _SYMBOL_BODY = 0x18, 4, 6
+_PRIMITIVES = dict(
+    zip(
+        "ZBCSIJFD",
+        ("boolean", "byte", "char", "short", "int", "long", "float", "double"),
+        strict=True,
+    )
+)
+
+
+class HotSpotGc(Observer):
+    remedy = "use Java 17 with its symbols (openjdk-17-dbg, if libjvm.so is stripped)"
+
+    def search(self) -> FindCheckedSites:
+        return FindCheckedSites(
+            functions={
+                **dict.fromkeys((_STOP, _RESUME, _WORKS, _REQUEST, _G1_CYCLE), 0),
+                **dict.fromkeys(_COUNTS, 5),
+                **dict.fromkeys((_SUMMARY, _NEW_BUFFER, _NO_BUFFER), 3),
+            },
+            exits=True,
+            offsets={
+                **{name: [_MANAGER_NAME] for name in _COUNTS},
+                _READS_SUMMARY: [_HEAP_START, _HEAP_COMMITTED_END, _HEAP_USED],
+                _READS_KLASS: [_KLASS_NAME],
+                _READS_SYMBOL: [_SYMBOL_LENGTH, _SYMBOL_BODY],
+            },
+        )
+
+    def plan(self, found: Sites) -> Plan:
+        at = Places(found)
+        if not at.has(_STOP):
+            raise NotObserved("its safepoints were not found")
+        # Later releases have further collectors, by other names.
+        is_known = (self.build.version or "").split(".")[0] == "17"
+        if not is_known or not any(at.has(checked(name)) for name in _COUNTS):
+            raise NotObserved("the layout of its collectors is unknown")
+        pause, resume = recall("pause"), at.entry(_RESUME)
+        generation = _generation(argument(0).load(_MANAGER_NAME))
+        counted = recall("counted")
+        points = [
+            # Of the threads that ask for the same collection, one is told to go on.
+            at.exits(_REQUEST).emits(Trigger(), when=RESULT & 0xFF),
+            at.entry(_STOP).emits(
+                Stop(shared=True), Remember("pause", ABSENT), Remember("used", ABSENT)
+            ),
+            at.entry(_WORKS).emits(Remember("pause", pause.otherwise(_CONCURRENT))),
+            at.entry(*_COUNTS).emits(
+                Remember("counted", generation),
+                Start(counted),
+                Remember("pause", counted.when(pause + 1).otherwise(pause)),
+                when=argument(4) & 0xFF,
+            ),
+            resume.emits(Resume(pause, shared=True), when=pause + 1),
+            resume.emits(Heap(live=recall("used")), when=pause.equals(_FULL)),
+            resume.emits(Cancel(shared=True), when=(pause + 1).otherwise(0).equals(0)),
+        ]
+        if at.has(_G1_CYCLE):
+            points.append(at.entry(_G1_CYCLE).emits(Start(_CONCURRENT)))
+        if at.has(_SUMMARY) and at.has(checked(_READS_SUMMARY)):
+            summary = argument(2)
+            size = summary.load(_HEAP_COMMITTED_END) - summary.load(_HEAP_START)
+            points.append(
+                at.entry(_SUMMARY).emits(Heap(size), Remember("used", summary.load(_HEAP_USED)))
+            )
+        if at.has(_NEW_BUFFER) and at.has(_NO_BUFFER):
+            named = at.has(checked(_READS_KLASS)) and at.has(checked(_READS_SYMBOL))
+            points += [_allocation(at.entry(name), named) for name in (_NEW_BUFFER, _NO_BUFFER)]
+        return Plan(("young", "concurrent", "full"), points)
+
+    def class_name(self, raw: bytes) -> str:
+        """`[[Ljava/lang/String;` is `java.lang.String[][]`."""
+        name = raw.decode(errors="replace").replace("/", ".")
+        element = name.lstrip("[")
+        if dimensions := len(name) - len(element):
+            element = _PRIMITIVES.get(element) or element[1:].removesuffix(";")
+        return element + "[]" * dimensions
+
+
+def _generation(name: Value) -> Value:
+    found = ABSENT
+    for generation, prefixes in _MANAGERS.items():
+        for prefix in prefixes:
+            matches = constant(1)
+            for start in range(0, len(prefix), 8):
+                part = prefix[start : start + 8]
+                matches &= name.load(start, len(part)).equals(int.from_bytes(part, "little"))
+            found = found.otherwise(constant(generation).when(matches))
+    return found
+
+
+def _allocation(place: Place, named: bool) -> Point:
+    """The third argument is the size of the new buffer, or of an object too large for one."""
+    if not named:
+        return place.emits(Allocate(argument(2)), hot=True)
+    symbol = argument(0).load(_KLASS_NAME)
+    length = symbol.load(_SYMBOL_LENGTH, size=2)
+    return place.emits(
+        Allocate(argument(2), kind=symbol + _SYMBOL_BODY, kind_length=length), hot=True
+    )
+
+
+OBSERVER = HotSpotGc

@@ -1,0 +1,162 @@
+"""The HotSpot JVM. The kernel names each frame as it samples: see bpf/runtimes/hotspot.h."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.memory import open_memory
+from ebpfprof.capture.runtimes.jit import add_flags
+from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.capture.stacks.code import Language
+from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, POSITION_BITS
+from ebpfprof.common.arrays import U32, U64
+from ebpfprof.common.symbols import NameSource
+from ebpfprof.recording.model import Names
+from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, NameJvmCode
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.detect_runtimes import Signature
+from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
+
+_FLAG = "-XX:+PreserveFramePointer"
+"""Every JVM from 8u60 on has it. One that is given a flag which it lacks does not start."""
+_PREFIX = "gHotSpotVM"
+_VARIABLES = (
+    *("Structs", "StructEntryArrayStride", "Types", "TypeEntryArrayStride"),
+    *(f"StructEntry{part}Offset" for part in ("TypeName", "FieldName", "Offset", "Address")),
+    *(f"TypeEntry{part}Offset" for part in ("TypeName", "Size")),
+)
+_FIRST_CODE_WORD = 1 << 47  # FRAME_JVM_CODE in bpf/include/records.h
+_PROMPT_ATTEMPTS = 40
+"""A JVM makes its code cache some milliseconds after it is loaded. Later attempts wait a tick."""
+
+
+@dataclass(eq=False)
+class _Jvm:
+    build: Build
+    image: Image
+    instance: Instance | None = None
+    attempts: int = 0
+    reading: bool = False
+    settled: bool = False
+    """Its code cache is known, or never will be."""
+    problem: str | None = None
+
+
+class HotSpot(Runtime):
+    name, title = "hotspot", "HotSpot"
+    signature = Signature(
+        marks=(f"{_PREFIX}Structs",),
+        symbols=tuple(_PREFIX + name for name in _VARIABLES),
+        texts=(rb"Server VM \((\d+(?:\.\d+)*)",),
+    )
+    needs = f"`{_FLAG}`"
+    variables = {"JAVA_TOOL_OPTIONS": (_FLAG,)}  # noqa: RUF012
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._table = host.bpf.core.maps["jvms"]
+        self._jvms: dict[Image, _Jvm] = {}
+
+    @classmethod
+    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
+        add_flags(environment, cls.variables)
+
+    def identify(self, build: Build) -> None:
+        """The build is ready when those that run it already can have their frames named."""
+        build.version = next(filter(None, build.evidence.texts), None)
+        for image in self.host.unwinder.images:
+            if build.binary in image.space.binaries and self._follow(build, image).reading:
+                build.ready = False
+
+    def begin(self, instance: Instance) -> None:
+        jvm, modules = self._follow(instance.build, instance.image), self.host.unwinder.modules
+        jvm.instance = instance
+        self._complain(jvm, jvm.problem)
+        modules.name_with(modules.anonymous(jvm.image), partial(self._name, jvm.image))
+
+    def tick(self, now: int) -> None:
+        for image, jvm in list(self._jvms.items()):
+            if image.end is None:
+                self._read(jvm)
+            elif not jvm.reading:
+                del self._jvms[image]
+                if self.host.unwinder.images.current(image.pid) not in self._jvms:
+                    self._table.delete(image.pid)
+
+    def _follow(self, build: Build, image: Image) -> _Jvm:
+        jvm = self._jvms.setdefault(image, _Jvm(build, image))
+        self._read(jvm)
+        return jvm
+
+    def _read(self, jvm: _Jvm) -> None:
+        evidence, as_of = jvm.build.evidence, time.monotonic_ns()
+        mapping = next((m for m in jvm.image.space.mappings if m.binary is jvm.build.binary), None)
+        if jvm.reading or jvm.settled or jvm.image.end is not None or mapping is None:
+            return
+        if (memory := open_memory(jvm.image, mapping)) is None:
+            return
+        bias = mapping.bias_among(evidence.segments)
+        variables = {n.removeprefix(_PREFIX): f.address + bias for n, f in evidence.found.items()}
+        jvm.reading, jvm.attempts = True, jvm.attempts + 1
+        try:
+            job = FindCodeCache(variables)
+            self.host.worker.submit(job, [memory], partial(self._found, jvm, as_of))
+        finally:
+            os.close(memory)
+
+    def _found(self, jvm: _Jvm, as_of: int, reply: CodeCache | Failure | None) -> None:
+        jvm.reading, jvm.settled = False, reply is not None
+        if isinstance(reply, CodeCache):
+            self._publish(jvm, as_of, reply)
+        elif isinstance(reply, Failure):
+            self._complain(jvm, f"HotSpot's compiled code has no names, because {reply.reason}.")
+        elif jvm.attempts < _PROMPT_ATTEMPTS:
+            self._read(jvm)
+        if not any(other.reading for other in self._jvms.values() if other.build is jvm.build):
+            jvm.build.ready = True
+
+    def _publish(self, jvm: _Jvm, as_of: int, cache: CodeCache) -> None:
+        if jvm.image.end is not None:
+            return
+        entry = np.zeros(1, self._table.value)
+        try:
+            entry["as_of"], entry["frame_pointers"] = as_of, cache.frame_pointers
+            entry["heaps"][0, : len(cache.heaps)] = cache.heaps
+            for member, offset in cache.offsets.items():
+                entry[member] = offset
+            self._table.put(jvm.image.pid, entry.tobytes())
+        except (OverflowError, ValueError):
+            self._complain(jvm, "HotSpot's compiled code has no names: its tables make no sense.")
+        except OSError:
+            self._complain(jvm, "HotSpot's compiled code has no names: there are too many JVMs.")
+        else:
+            if not cache.frame_pointers:
+                problem = "HotSpot's stacks end at their first compiled method: start it with"
+                self._complain(jvm, f"{problem} {self.needs}, as `ebpfprof run` does.")
+
+    def _complain(self, jvm: _Jvm, problem: str | None) -> None:
+        jvm.problem = problem
+        if problem and jvm.instance:
+            jvm.instance.problems["frames"] = problem
+
+    def _name(
+        self, image: Image, module: int, ids: U32, words: U64, done: Callable[[], None]
+    ) -> None:
+        """A frame that is still an address has no name: other code may lie there by now."""
+        book, known = self.host.unwinder.modules.code, words >= _FIRST_CODE_WORD
+        codes = words[known] - np.uint64(_FIRST_CODE_WORD) << np.uint64(POSITION_BITS)
+        language = Language(module, NameJvmCode)
+        book.expect(image, language, ids[known], codes + np.uint64(FIRST_INTERPRETED_WORD))
+        book.ask_for_names()
+        if len(unknown := ids[~known]):
+            chains = [[UNKNOWN_CODE]] * len(unknown)
+            self.host.sink.emit(Names(module, NameSource.SYMTAB, unknown, chains))
+        done()
+
+
+RUNTIME = HotSpot

@@ -1,0 +1,82 @@
+"""Mono's SGen. An allocation buffer is charged to the object that did not fit in the last."""
+
+from ebpfprof.capture.runtimes.gc.events import (
+    Allocate,
+    Cancel,
+    During,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    Total,
+)
+from ebpfprof.capture.runtimes.gc.observer import Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall
+from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
+from ebpfprof.worker.jobs.sites import Sites
+
+_NURSERY, _MAJOR = range(2)
+_CLASS_NAME = 0x40  # in MonoClass, from mono/metadata/class-private-definition.h
+_PHASES = (
+    "sgen_stop_world",
+    "collect_nursery",
+    "major_start_collection",
+    "major_finish_collection",
+)
+_ALLOCATORS = (
+    *("sgen_try_alloc_obj_nolock", "sgen_los_alloc_large_inner"),
+    *("sgen_nursery_alloc_range", "sgen_nursery_alloc"),
+)
+_COUNTERS = ("bytes_allocated_attached", "bytes_allocated_detached")
+
+
+class SgenGc(Observer):
+    remedy = "run mono-sgen, and install its debug symbols (mono-runtime-dbg)"
+
+    def search(self) -> FindCheckedSites:
+        return FindCheckedSites(
+            functions={
+                **dict.fromkeys((*_PHASES, "sgen_memgov_collection_end"), 0),
+                **dict(zip(_ALLOCATORS, (1, 2, 1, 1), strict=True)),
+            },
+            symbols=["total_alloc", *_COUNTERS],
+            offsets={"mono_class_get_name": [_CLASS_NAME]},
+        )
+
+    def plan(self, found: Sites) -> Plan:
+        at = Places(found)
+        collected, collects = recall("collected"), Remember("collected", 1)
+        # The last thing that sgen_restart_world does. The world is also stopped for other ends.
+        restarted = at.entry("sgen_memgov_collection_end")
+        points = [
+            at.entry("sgen_stop_world").emits(Stop(), Remember("collected", 0)),
+            at.entry("collect_nursery").emits(Start(_NURSERY), collects),
+            at.entry("major_start_collection").emits(Start(_MAJOR), collects),
+            at.entry("major_finish_collection").emits(During(_MAJOR), collects),
+            restarted.emits(Resume(), Heap(at.symbol("total_alloc").load()), when=collected),
+            restarted.emits(Cancel(), when=collected.equals(0)),
+        ]
+        if all(map(at.has, _COUNTERS)):
+            attached, detached = (at.symbol(name).load() for name in _COUNTERS)
+            points.append(restarted.emits(Total(attached + detached), when=collected))
+        if all(map(at.has, _ALLOCATORS)):
+            points += _allocations(at)
+        return Plan(("nursery", "major"), points)
+
+
+def _allocations(at: Places) -> list[Point]:
+    def name(vtable: Value) -> Value | None:
+        return vtable.load().load(_CLASS_NAME) if at.has(checked("mono_class_get_name")) else None
+
+    slow_path, large, buffer, beside_buffer = map(at.entry, _ALLOCATORS)
+    in_nursery = Allocate(argument(0), kind=name(recall("vtable", THREAD_POINTER)))
+    return [
+        slow_path.emits(Remember("vtable", argument(0), THREAD_POINTER), hot=True),
+        buffer.emits(in_nursery, hot=True),
+        beside_buffer.emits(in_nursery, hot=True),
+        large.emits(Allocate(argument(1), kind=name(argument(0))), hot=True),
+    ]
+
+
+OBSERVER = SgenGc

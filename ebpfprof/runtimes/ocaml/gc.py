@@ -1,0 +1,194 @@
+"""OCaml 4 and 5. A minor collection is also a sample of allocation: the minor heap fills at one
+word, which is any allocated word with equal chance."""
+
+from ebpfprof.capture.runtimes.gc.events import (
+    Allocate,
+    End,
+    Heap,
+    Remember,
+    Resume,
+    Start,
+    Stop,
+    Total,
+)
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
+from ebpfprof.runtimes.ocaml.jobs import DOMAIN_FIELD, VERSION_PARTS, FindOCaml
+from ebpfprof.worker.jobs.sites import Sites
+
+_MINOR, _MAJOR, _COMPACTION = range(3)
+_WORD = 8
+# One combined allocation takes at most Max_young_wosize words and a header.
+_LARGEST_YOUNG = 257 * _WORD
+_DOMAINS_SUMMED = 16
+
+# From caml/domain_state.tbl, for bytecode and stripped programs. The others have them as symbols.
+_FIELDS = {
+    "4.13": {
+        "young_ptr": 1,
+        "young_alloc_end": 7,
+        "young_trigger": 9,
+        "stat_minor_words": 37,
+        "stat_promoted_words": 38,
+        "stat_major_words": 39,
+        "stat_major_collections": 41,
+        "stat_heap_wsz": 42,
+        "stat_compactions": 44,
+    },
+    "5.3": {
+        "young_ptr": 1,
+        "young_end": 3,
+        "young_trigger": 4,
+        "allocated_words": 16,
+        "shared_heap": 35,
+        "stat_minor_words": 48,
+        "stat_promoted_words": 49,
+        "stat_major_words": 50,
+    },
+}
+_PAUSES = (
+    *("caml_empty_minor_heap", "caml_empty_minor_heaps_once", "caml_major_collection_slice"),
+    "caml_finish_major_cycle",
+)
+
+
+class OCamlGc(Observer):
+    remedy = "use a build that is not stripped, with OCaml 4.10 or later"
+
+    def search(self) -> FindOCaml:
+        return FindOCaml(
+            functions={
+                **dict.fromkeys((*_PAUSES, "do_compaction", "caml_cycle_heap_from_stw_single"), 0),
+                "caml_empty_minor_heap_promote": 3,
+                "caml_compact_heap": 3,
+                "caml_alloc_shr": 1,
+            },
+            exits=True,
+            early_exits=True,
+            symbols=[
+                *("Caml_state", "caml_allocated_words", "caml_fl_cur_wsz", "sampled_gc_stats"),
+                *("caml_num_domains_running", "next_domain_unique_id"),
+            ],
+        )
+
+    def plan(self, found: Sites) -> Plan:
+        self._at = Places(found)
+        if VERSION_PARTS[0] in found.symbols:
+            self.build.version = ".".join(str(found.symbols[part]) for part in VERSION_PARTS)
+        points = self._four() if self._at.has("Caml_state") else self._five()
+        return Plan(("minor", "major", "compaction"), points)
+
+    def _field(self, state: Value, name: str) -> Value:
+        index = self._at.found.symbols.get(DOMAIN_FIELD + name)
+        if index is None and (index := _FIELDS.get(self.build.series, {}).get(name)) is None:
+            raise NotObserved("the layout of its state is unknown")
+        return state.load(index * _WORD)
+
+    def _young(self, state: Value, end: str) -> tuple[Value, Allocate]:
+        """A collection that was asked for, or that another domain caused, blames no stack."""
+        pointer = self._field(state, "young_ptr")
+        used = self._field(state, end) - pointer
+        filled = pointer < self._field(state, "young_trigger") + 2 * _LARGEST_YOUNG
+        blamed = filled | recall("slicing", THREAD_POINTER).otherwise(0)
+        return used, Allocate(bytes=used, limit=constant(0).when(blamed.equals(0)))
+
+    def _four(self) -> list[Point]:
+        at = self._at
+        state = at.symbol("Caml_state").load()
+        minor, major, promoted = (
+            self._field(state, f"stat_{name}_words").from_double()
+            for name in ("minor", "major", "promoted")
+        )
+        total = (minor + major + at.symbol("caml_allocated_words").load() - promoted) * _WORD
+        used, allocate = self._young(state, "young_alloc_end")
+        size = self._field(state, "stat_heap_wsz") * _WORD
+        live = size - at.symbol("caml_fl_cur_wsz").load() * _WORD
+        block = (argument(0) + 1) * _WORD
+        points = [
+            at.entry("caml_empty_minor_heap").emits(
+                Stop(), Start(_MINOR), allocate, Total(total + used), when=used
+            ),
+            at.exits("caml_empty_minor_heap").emits(Resume(), Heap(size)),
+            at.entry("caml_alloc_shr").emits(Allocate(block), Total(total + block), hot=True),
+        ]
+        compact = "do_compaction" if at.has("do_compaction") else "caml_compact_heap"
+        # A slice may end a cycle or none, and then go on to run another and a compaction.
+        for scope, (function, generation, name) in enumerate(
+            (
+                ("caml_major_collection_slice", _MAJOR, "stat_major_collections"),
+                ("caml_finish_major_cycle", _MAJOR, "stat_major_collections"),
+                (compact, _COMPACTION, "stat_compactions"),
+            ),
+            start=1,
+        ):
+            counter = self._field(state, name)
+            done = counter - recall(name)
+            points += [
+                at.entry(function).emits(
+                    Stop(generation, scope), Remember(name, recall(name).otherwise(counter))
+                ),
+                at.exits(function).emits(
+                    Start(generation, done), End(generation), Heap(live=live), when=done
+                ),
+                at.exits(function).emits(Resume(scope=scope), Heap(size), Remember(name, counter)),
+            ]
+        return points
+
+    def _five(self) -> list[Point]:
+        at = self._at
+        promote = at.entry("caml_empty_minor_heap_promote")
+        # Every domain runs these handlers, with itself and all the participants as arguments.
+        state = argument(0)
+        is_first = argument(2).load().equals(state)
+        used, allocate = self._young(state, "young_end")
+        points = [
+            promote.emits(allocate),
+            promote.emits(Start(_MINOR), when=is_first),
+            at.entry("caml_cycle_heap_from_stw_single").emits(Start(_MAJOR)),
+            at.entry("caml_alloc_shr").emits(Allocate((argument(0) + 1) * _WORD), hot=True),
+        ]
+        for scope, function in enumerate(_PAUSES[1:]):
+            points.append(at.entry(function).emits(Stop(min(scope, _MAJOR), scope)))
+            points.append(at.exits(function).emits(Resume(scope=scope)))
+        # Allocation drives the slices, and so the minor collections that their phases ask for.
+        points += [
+            at.entry("caml_major_collection_slice").emits(Remember("slicing", 1, THREAD_POINTER)),
+            at.exits("caml_major_collection_slice").emits(Remember("slicing", 0, THREAD_POINTER)),
+        ]
+        if at.has("caml_compact_heap"):
+            points.append(at.entry("caml_compact_heap").emits(Start(_COMPACTION), when=is_first))
+        if at.has("next_domain_unique_id"):
+            minor, major, unsliced, promoted = (
+                self._field(state, f"{name}_words")
+                for name in ("stat_minor", "stat_major", "allocated", "stat_promoted")
+            )
+            total = (minor + major + unsliced - promoted) * _WORD + used
+            only_domain = at.symbol("next_domain_unique_id").load() < 2
+            points.append(promote.emits(Total(total), when=only_domain))
+        if at.has("heap_stats") and at.has("sampled_gc_stats"):
+            points += self._heap_of_five(state)
+        return points
+
+    def _heap_of_five(self, state: Value) -> list[Point]:
+        """From struct heap_stats in caml/gc_stats.h: pool_words and large_words."""
+        at = self._at
+        domains = at.symbol("caml_num_domains_running").load()
+        own = recall("heap") + at.number("heap_stats")
+        alone = Heap(((own.load() + own.load(40)) * _WORD).when(domains.equals(1)))
+        samples, words = at.symbol("sampled_gc_stats").load(), constant(0)
+        for domain in range(_DOMAINS_SUMMED):
+            words = words + samples.load(96 * domain + 32) + samples.load(96 * domain + 72)
+        return [
+            at.entry("caml_empty_minor_heap_promote").emits(
+                Remember("heap", self._field(state, "shared_heap").when(domains.equals(1))), alone
+            ),
+            at.exits("caml_major_collection_slice").emits(alone),
+            at.exits("caml_finish_major_cycle").emits(alone),
+            at.entry("caml_cycle_heap_from_stw_single").emits(
+                Heap(words * _WORD),
+                when=(domains > 1) & (domains < _DOMAINS_SUMMED) & (self.build.series == "5.3"),
+            ),
+        ]
+
+
+OBSERVER = OCamlGc

@@ -1,0 +1,112 @@
+"""CRuby 3.1 and 3.4. A collection is many pauses, since it marks and sweeps in steps.
+
+Allocation is sampled where a page of free slots is used up. The offsets are those of
+rb_objspace_t in gc.c; the binary's own getters must agree with them.
+"""
+
+from ebpfprof.capture.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop, Total
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
+from ebpfprof.worker.jobs.collectors import FindRuby
+from ebpfprof.worker.jobs.sites import Sites
+
+_COUNT = {"3.1": 0x1B8, "3.4": 0x3F0}
+# Before profile.count, in both.
+_LATEST_REASON = -0x64
+_MAJOR_REASONS = 0xFF
+_SLOT = 40
+_MOST_BYTES = 4 << 14
+_TYPE_MASK, _T_CLASS, _T_IMEMO = 0x1F, 2, 0x1A
+_NOT_EMBEDDED = 1 << 13
+
+
+class RubyGc(Observer):
+    remedy = "use Ruby 3.1, or Ruby 3.4 with its symbols (from a -dbgsym package, or not stripped)"
+
+    def search(self) -> FindRuby:
+        return FindRuby(functions={"newobj_of": 0}, symbols=["ruby_current_vm_ptr"])
+
+    def plan(self, found: Sites) -> Plan:
+        self._at = at = Places(found)
+        series = self.build.series
+        if series not in _COUNT or found.symbols.get("count") != _COUNT[series]:
+            raise NotObserved("the layout of its heap is unknown")
+        self._space = at.symbol("ruby_current_vm_ptr").load().load(at.number("objspace"))
+        return Plan(("minor", "major"), self._old() if series == "3.1" else self._new())
+
+    def _pauses(self, when: Value | None, *levels: Heap | Total) -> list[Point]:
+        profile = self._space + self._at.number("count")
+        count = profile.load()
+        generation = (profile.load(_LATEST_REASON, 4) & _MAJOR_REASONS) > 0
+        return [
+            self._at.marker("enter").emits(Stop(), Remember("count", count), when=when),
+            self._at.marker("exit").emits(
+                Start(generation, count - recall("count")),
+                Remember("count", ABSENT),
+                Resume(generation),
+                *levels,
+                when=when,
+            ),
+        ]
+
+    def _old(self) -> list[Point]:
+        at, space = self._at, self._space
+        # Finalizers at exit run under the same flag, with dont_gc and dont_incremental set.
+        running = (space.load(0x10, 1) & 0x18).differs(0x18)
+        objects = space.load(0x18)
+        total, heap = Total(objects * _SLOT, objects), Heap(space.load(0x108) << 14)
+        points = self._pauses(running, total, heap)
+
+        kind = argument(0).when((argument(1) & _TYPE_MASK).differs(_T_IMEMO))
+        name = ABSENT
+        if at.has("classpath_id"):
+            # A class's name is among the first of its instance variables, which are in a st_table.
+            entries = recall("entries")
+            for entry in range(0, 4 * 24, 24):
+                is_name = entries.load(entry + 8).equals(at.symbol("classpath_id").load())
+                name = name.otherwise(entries.load(entry + 16).when(is_name))
+        new = objects - recall("objects")
+        table = Remember("entries", _class(kind).load(0x18).load(8).load(48))
+        # An object without write barriers always takes its slow path, and so stands for itself. If
+        # it is the one that takes a new page, the next sample stands for that page too.
+        for path, count, counted in (
+            ("slow_protected", new, objects),
+            ("slow_unprotected", constant(1), recall("objects") + 1),
+        ):
+            sample = Allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
+            events = (table, Remember("name", name), sample, Remember("objects", counted), total)
+            points += [at.entry(path).emits(*events, hot=True)] if at.has(path) else []
+        return points
+
+    def _new(self) -> list[Point]:
+        at, space = self._at, self._space
+        objects, size = constant(0), constant(0)
+        for number in range(5):
+            objects += (count := space.load(0x48 + 0x90 * number))
+            size += count * (_SLOT << number)
+        levels = Total(size, objects), Heap(space.load(0x340).load() << 16)
+        points = self._pauses(None, *levels)
+        if at.has("miss") and (caller := at.found.function("newobj_of")):
+            heap = argument(0)
+            count = (space + heap * 0x90).load(0x48)
+            offset = argument(2) - symbol(caller.address)
+            kind = argument(1).when((offset > 0) & (offset < caller.size))
+            new = count - recall("objects", heap)
+            name = _text(_class(kind).load(at.number("classpath")), 24)
+            sample = Allocate(new * (constant(_SLOT) << heap), new, name, limit=1 << 16)
+            points.append(
+                at.marker("miss").emits(sample, Remember("objects", count, heap), hot=True)
+            )
+        return points
+
+
+def _class(value: Value) -> Value:
+    return value.when((value.load() & _TYPE_MASK).equals(_T_CLASS))
+
+
+def _text(string: Value, embedded_at: int) -> Value:
+    """The bytes of a String, which in both versions is either embedded or pointed to at 24."""
+    return string.load(24).when(string.load() & _NOT_EMBEDDED).otherwise(string + embedded_at)
+
+
+OBSERVER = RubyGc

@@ -1,0 +1,79 @@
+"""CRuby. Its frames are walked by bpf/runtimes/ruby.h."""
+
+from functools import partial
+
+from ebpfprof.capture.runtimes.runtime import Build, Instance
+from ebpfprof.capture.runtimes.walked import WalkedRuntime
+from ebpfprof.capture.stacks.frames import frame_word
+from ebpfprof.recording.waits import GVL
+from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.detect_runtimes import Signature
+
+# From vm_core.h, ractor_core.h and thread_pthread.h.
+OFFSETS = {
+    "3.1": {
+        "frame_bytes": 64,
+        "body_lines": 120,
+        "body_line_count": 136,
+        "body_line_index": 144,
+        "short_length_in_flags": True,
+        "first_line_is_fixnum": True,
+        "gvl": 336,
+        "gvl_bytes": 184,
+        "gvl_queue": 384,
+        "thread_queue_node": 104,
+    },
+    "3.4": {
+        "frame_bytes": 56,
+        "body_lines": 112,
+        "body_line_count": 128,
+        "body_line_index": 136,
+        "gvl": 288,
+        "gvl_bytes": 96,
+        "gvl_queue": 344,
+        "thread_queue_node": 72,
+    },
+}
+
+
+class Ruby(WalkedRuntime):
+    name = walker = "ruby"
+    title = "Ruby"
+    global_lock = GVL
+    signature = Signature(marks=("ruby_version",), symbols=("ruby_platform",))
+
+    def identify(self, build: Build) -> None:
+        text = build.evidence.found["ruby_version"].head
+        build.version = text.partition(b"\0")[0][:16].decode(errors="replace")
+        if offsets := OFFSETS.get(build.series):
+            build.ready = False
+            done = partial(self._located, build, offsets)
+            self.host.worker.submit(LocateRuby(), build.binary.files[:1], done)
+        else:
+            self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
+
+    def begin(self, instance: Instance) -> None:
+        super().begin(instance)
+        self.host.unwinder.modules.fold_anonymous(instance.image)
+
+    def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
+        build.ready = True
+        if isinstance(reply, Failure):
+            self.refuse(build, reply.reason)
+            return
+        platform = build.evidence.found.get("ruby_platform")
+        on_musl = platform and b"musl" in platform.head.partition(b"\0")[0]
+        settings = {
+            **offsets,
+            "module_id": reply.module_id,
+            "first_slot": reply.first_slot,
+            "slot_count": reply.slot_count,
+            "loop_start": frame_word(build.binary, reply.loop_start),
+            "loop_size": reply.loop_size,
+            "vector_entry_bytes": 8 if on_musl else 16,
+        }
+        self.walk(build, settings, "ruby")
+
+
+RUNTIME = Ruby

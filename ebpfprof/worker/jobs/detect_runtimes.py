@@ -1,0 +1,104 @@
+"""Finds out which language runtimes a binary holds, from signature that each runtime describes."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import msgspec
+
+from ebpfprof.worker.job import Job
+from ebpfprof.worker.jobs.tables import LoadSegment, load_segments
+
+if TYPE_CHECKING:
+    from ebpfprof.worker.elf.file import ElfFile
+
+HEAD_BYTES = 1024
+_MAX_STRING_TABLE = 8 << 20
+_MAX_SEARCHED_SECTION = 64 << 20
+
+
+class Signature(msgspec.Struct, frozen=True):
+    marks: tuple[str, ...]
+    """Symbols, or sections if they start with a dot. A binary that defines none is passed over."""
+    symbols: tuple[str, ...] = ()
+    """Further symbols and sections to look up in a binary that has a mark."""
+    texts: tuple[bytes, ...] = ()
+    """Regular expressions to search `.rodata` for, each with one group."""
+
+
+class Found(msgspec.Struct, frozen=True, array_like=True):
+    """A symbol or a section."""
+
+    address: int
+    size: int
+    head: bytes
+    """Its first bytes, as far as the file has them."""
+
+
+class Evidence(msgspec.Struct, frozen=True):
+    found: dict[str, Found]
+    texts: list[str | None]
+    """The group of each expression's first match."""
+    segments: list[LoadSegment]
+
+
+class DetectRuntimes(Job[dict[str, Evidence]]):
+    """Evidence for each runtime whose mark is there. Files: the binary."""
+
+    urgent: ClassVar[bool] = True
+    seconds: ClassVar[float] = 20.0
+
+    signature: dict[str, Signature]
+
+    def run(self, files: Sequence[int]) -> dict[str, Evidence]:
+        from ebpfprof.worker.elf.file import ElfFile
+
+        with ElfFile(files[0]) as elf:
+            strings = _symbol_names(elf)
+            evidence = {
+                name: _gather(elf, signature)
+                for name, signature in self.signature.items()
+                if any(_may_have(elf, strings, mark) for mark in signature.marks)
+            }
+        return {
+            name: found
+            for name, found in evidence.items()
+            if found.found.keys() & self.signature[name].marks
+        }
+
+
+def _symbol_names(elf: "ElfFile") -> list[bytes]:
+    """Searching these rules most binaries out, without a look at their symbols."""
+    dynamic, static = map(elf.section_header, (".dynstr", ".strtab"))
+    if static and static.size > _MAX_STRING_TABLE:
+        static = None
+    return [elf.contents(header) for header in (dynamic, static) if header]
+
+
+def _may_have(elf: "ElfFile", strings: list[bytes], mark: str) -> bool:
+    if mark.startswith("."):
+        return elf.section_header(mark) is not None
+    return any(mark.encode() + b"\0" in table for table in strings)
+
+
+def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
+    from ebpfprof.worker.symbolize.sources import Sources
+
+    sources, found = Sources.of(elf), {}
+    for name in (*signature.marks, *signature.symbols):
+        place = elf.section_header(name) if name.startswith(".") else sources.find(name)
+        if place:
+            head = elf.read(place.address, min(place.size or HEAD_BYTES, HEAD_BYTES))
+            found[name] = Found(place.address, place.size, head)
+    header = (
+        elf.section_header(".rodata")
+        if signature.texts and found.keys() & signature.marks
+        else None
+    )
+    constants = elf.contents(header) if header and header.size < _MAX_SEARCHED_SECTION else b""
+    matches = (re.search(expression, constants) for expression in signature.texts)
+    return Evidence(
+        found,
+        [match and match[1][:HEAD_BYTES].decode(errors="replace") for match in matches],
+        load_segments(elf),
+    )

@@ -1,0 +1,126 @@
+"""Jobs that give addresses their names."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Self
+
+import msgspec
+
+from ebpfprof.common.arrays import U64
+from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.worker.job import Job
+
+if TYPE_CHECKING:
+    from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
+    from ebpfprof.worker.symbolize.sources import Identity
+    from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
+
+_KALLSYMS_SECONDS = 10
+# On older kernels a few hundred per-CPU variables come before `_text`.
+_KALLSYMS_HEAD = 1 << 18
+
+_kallsyms: dict[tuple[int, int], tuple[float, "KernelSymbols"]] = {}
+
+
+class SplitUnit(msgspec.Struct, frozen=True):
+    """A compilation unit whose debug info is in a .dwo file, or in the binary's .dwp."""
+
+    id: int
+    folder: str
+    name: str
+
+
+class FoundNames(msgspec.Struct):
+    source: NameSource
+    symbols: list[list[Symbol]]
+    """For each address: the function, then the functions inlined into it, outermost first."""
+    wanted: list[SplitUnit] = []
+    """Some addresses lack their lines until the job is run again with these units' files."""
+    missing: list[SplitUnit] = []
+    """None of the files held these."""
+    problem: str | None = None
+    """What else the names lack, and why."""
+
+
+class NameAddresses(Job[FoundNames]):
+    """Names ELF addresses.
+
+    The files are the binary, any candidates for its debug file, and last those for `offered`.
+    """
+
+    seconds: ClassVar[float] = 240.0  # Half of it is for debuginfod.
+
+    module_name: str
+    addresses: U64
+    dwarf: bool = True
+    offered: tuple[SplitUnit, ...] = ()
+    offered_files: int = 0
+
+    def run(self, files: Sequence[int]) -> FoundNames:
+        from ebpfprof.worker.symbolize import cache
+
+        own = len(files) - self.offered_files
+        with cache.namer_for(files[:own], self._identity(), self.dwarf) as symbolizer:
+            wanted, missing = (
+                self._load(symbolizer.split, files[own:]) if symbolizer.split else ([], [])
+            )
+            symbols = symbolizer.symbols(self.module_name, self.addresses)
+            return FoundNames(symbolizer.source, symbols, wanted, missing, symbolizer.go_problem)
+
+    def _load(
+        self, split: "SplitUnits", files: Sequence[int]
+    ) -> tuple[list[SplitUnit], list[SplitUnit]]:
+        addresses, offered = self.addresses.tolist(), {unit.id for unit in self.offered}
+        split.load([s for s in split.skeletons_at(addresses) if s.unit_id in offered], files)
+        units = {SplitUnit(*s[:3]): found for s, found in split.skeletons_at(addresses).items()}
+        wanted = [unit for unit, found in units.items() if found is None]
+        return wanted, [unit for unit, found in units.items() if found is False]
+
+    def fallback(self) -> Self | None:
+        return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None
+
+    def _identity(self) -> "Identity | None":
+        return None
+
+
+class NameRecordedAddresses(NameAddresses, kw_only=True):
+    """The same for a binary that may be gone or replaced: all the files are mere candidates."""
+
+    build_id: str
+    debug_link_crc: int | None
+
+    def _identity(self) -> "Identity":
+        from ebpfprof.worker.symbolize.sources import Identity
+
+        return Identity(self.build_id, self.debug_link_crc)
+
+
+class NameKernelAddresses(Job[FoundNames]):
+    """Names offsets from `_text`, modulo 2**64. The file is /proc/kallsyms, opened by root."""
+
+    addresses: U64
+
+    def run(self, files: Sequence[int]) -> FoundNames:
+        from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
+
+        status = os.fstat(files[0])
+        key = status.st_dev, status.st_ino
+        expiry, table = _kallsyms.get(key, (0.0, None))
+        if table is None or (time.monotonic() > expiry and not table.all_in_core(self.addresses)):
+            _kallsyms.clear()
+            table = KernelSymbols(files[0])
+            _kallsyms[key] = time.monotonic() + _KALLSYMS_SECONDS, table
+        symbols = table.symbols(self.addresses)
+        return FoundNames(NameSource.SYMTAB if table.visible else NameSource.NONE, symbols)
+
+
+def kernel_text_address(kallsyms: int) -> int | None:
+    """The address of `_text`, or None if kernel.kptr_restrict hides it. For the collector."""
+    head = b""
+    while len(head) < _KALLSYMS_HEAD and (piece := os.pread(kallsyms, 4096, len(head))):
+        head += piece
+        if match := re.search(rb"([0-9a-f]{16}) . _text\n", head[-len(piece) - 32 :]):
+            return int(match[1], 16) or None
+    return None

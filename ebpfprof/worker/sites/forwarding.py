@@ -1,0 +1,58 @@
+"""Tells a function that passes each call on, as libstdc++'s `new` does, from one that serves it."""
+
+from collections.abc import Collection
+
+from ebpfprof.arch.x86_64.probe_instructions import Flow, Instruction
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.sites.body import Body, Extent, swept_extent
+from ebpfprof.worker.sites.results import Callees
+from ebpfprof.worker.symbolize.extents import Extents
+from ebpfprof.worker.symbolize.plt import Plt
+from ebpfprof.worker.symbolize.sources import Sources
+
+_MAX_DEPTH = 3
+_NEVER_RETURNING = ("__cxa_throw", "_ZSt17__throw_bad_allocv", "_Unwind_Resume", "abort")
+
+
+class Forwarding:
+    def __init__(self, elf: ElfFile, sources: Sources, receivers: Collection[str]) -> None:
+        self._elf, self._extents = elf, Extents(sources)
+        self._callees = Callees(elf, sources, Plt(elf))
+        self._names = {*receivers, *_NEVER_RETURNING}
+        self._addresses = {found.address for found in map(sources.find, self._names) if found}
+        self._known: dict[tuple[int, int], bool] = {}
+
+    def forwards(self, address: int, depth: int = _MAX_DEPTH) -> bool:
+        """Whether no call returns without having called one of the receivers. False if unsure."""
+        if (address, depth) not in self._known:
+            extent = address, self._extent_around(address)[1]
+            body = Body(self._elf, extent, (), self._extent_around)
+            self._known[address, depth] = body.understood and not self._has_bypass(body, depth)
+        return self._known[address, depth]
+
+    def _has_bypass(self, body: Body, depth: int) -> bool:
+        work, seen = [body.start], set[int]()
+        while work:
+            if (here := body.instructions.get(work.pop())) is None or here.address in seen:
+                continue
+            seen.add(here.address)
+            if here in body.leaving:
+                if here.flow is Flow.RETURN or not self._is_received(here, depth):
+                    return True
+            elif here.flow in (Flow.BRANCH, Flow.JUMP):
+                if not here.target:
+                    return True
+                work.append(here.target)
+            calls_another = here.flow is Flow.CALL and not self._is_received(here, depth)
+            if calls_another or here.flow in (Flow.NEXT, Flow.BRANCH):
+                work.append(here.end)
+        return False
+
+    def _is_received(self, transfer: Instruction, depth: int) -> bool:
+        address, name = self._callees.of(transfer)
+        if name in self._names or address in self._addresses:
+            return True
+        return bool(address and depth and self.forwards(address, depth - 1))
+
+    def _extent_around(self, address: int) -> Extent:
+        return self._extents.around(address) or swept_extent(self._elf, address)

@@ -1,0 +1,118 @@
+"""Chooses the instructions that stand for a function's entry and exits."""
+
+from collections.abc import Iterator, Sequence
+
+from ebpfprof.arch.x86_64.probe_instructions import SP, Flow, Instruction
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.sites.body import Body
+from ebpfprof.worker.sites.endings import Endings
+from ebpfprof.worker.sites.model import Argument, Exit, Site
+from ebpfprof.worker.sites.rseq import is_critical
+
+_MAX_PROLOGUE = 32
+MAX_OFFSET = 1 << 30
+
+
+def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | None:
+    """None unless the file has that byte, and the kernel may change it in the target."""
+    if is_critical(elf, address):
+        return None
+    for segment in elf.segments:
+        if 0 <= address - segment.address < segment.size and segment.executable == executable:
+            offset = segment.offset + address - segment.address
+            return offset if offset < elf.size else None
+    return None
+
+
+def entry_sites(elf: ElfFile, body: Body, registers: Sequence[str], go: bool) -> list[Site]:
+    """Instructions that each call runs exactly once, with its arguments still to be had."""
+    start = _after_stack_check(body) if go else body.start
+    return list(_straight_line(elf, body, start, registers))
+
+
+def cheapest(sites: Sequence[Site]) -> Site | None:
+    return min(sites, key=lambda site: not site.emulated, default=None)
+
+
+def exits(elf: ElfFile, body: Body) -> list[Exit] | None:
+    """None unless all can be probed."""
+    found = []
+    for instruction in sorted(body.leaving, key=lambda each: each.address):
+        if (site := exit_site(elf, instruction)) is None:
+            return None
+        found.append(Exit(site, instruction.flow is not Flow.RETURN, instruction.target))
+    return found if body.understood else None
+
+
+def exit_site(elf: ElfFile, way_out: Instruction) -> Site | None:
+    offset, condition = file_offset(elf, way_out.address), way_out.condition
+    undecidable = way_out.flow is Flow.BRANCH and condition is None
+    if offset is None or undecidable or not way_out.probeable:
+        return None
+    return Site(way_out.address, offset, way_out.emulated, condition=condition)
+
+
+def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
+    """Like `exits`, with the last branch before a return in its place where there is one."""
+    if (plain := exits(elf, body)) is None:
+        return None
+    endings, found = Endings(body), dict[int, Exit]()
+    for way_out in plain:
+        passages = endings.leading_to(body.instructions[way_out.site.address])
+        for instruction, condition, result in passages:
+            if (offset := file_offset(elf, address := instruction.address)) is None:
+                return plain
+            # A branch that was found before leads out whichever way it goes.
+            if address in found and (found[address].callee or way_out.callee):
+                return plain
+            taken_if = None if address in found else condition
+            arguments = (Argument(result),) if result and address not in found else ()
+            site = Site(address, offset, instruction.emulated, 0, arguments, condition=taken_if)
+            found[address] = Exit(site, way_out.tail_call, way_out.callee)
+    return list(found.values())
+
+
+def _straight_line(
+    elf: ElfFile, body: Body, start: int, registers: Sequence[str]
+) -> Iterator[Site]:
+    # What each register holds: the value that some register had at the entry, plus a constant.
+    holds = {name: (name, 0) for name in (*registers, SP)}
+    address, targets = start, body.targets
+    for _ in range(_MAX_PROLOGUE):
+        here, offset = body.instructions.get(address), file_offset(elf, address)
+        if here is None or offset is None or (address != start and address in targets):
+            return
+        places = {origin: Argument(name, -added) for name, (origin, added) in holds.items()}
+        if holds.get(SP, ("",))[0] != SP or not places.keys() >= set(registers):
+            return
+        if here.probeable:
+            arguments = tuple(places[name] for name in registers)
+            yield Site(address, offset, here.emulated, -holds[SP][1], arguments)
+        written, copy, stores = here.effect()
+        # After a store another thread may act on the call before the probe has seen it.
+        if here.flow is not Flow.NEXT or stores:
+            return
+        source = holds.get(copy[1]) if copy else None
+        holds = {name: held for name, held in holds.items() if name not in written}
+        if copy and source and abs(source[1] + copy[2]) < MAX_OFFSET:
+            holds[copy[0]] = source[0], source[1] + copy[2]
+        address = here.end
+
+
+def _after_stack_check(body: Body) -> int:
+    """Go starts a function again after it has grown the stack, or has been preempted."""
+    start = address = body.start
+    while (here := body.instructions.get(address)) and address - body.start < _MAX_PROLOGUE:
+        if here.flow is Flow.BRANCH and _restarts(body, here):
+            start = here.end
+        elif here.flow is not Flow.NEXT:
+            break
+        address = here.end
+    return start
+
+
+def _restarts(body: Body, branch: Instruction) -> bool:
+    here = body.instructions.get(branch.target)
+    while here and here.flow in (Flow.NEXT, Flow.CALL):
+        here = body.instructions.get(here.end)
+    return bool(here and here.flow is Flow.JUMP and here.target == body.start)

@@ -1,0 +1,99 @@
+"""Shows symbolic an ELF file that holds just the DWARF sections of our choice."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.worker.elf.file import (
+    FILE_HEADER,
+    PROGRAM_HEADER,
+    PT_LOAD,
+    SECTION_HEADER,
+    SHF_COMPRESSED,
+    BadBinary,
+    ElfFile,
+    SectionHeader,
+)
+
+Contents = bytes | bytearray | SectionHeader
+"""A section's bytes, or its header if the file holds it uncompressed."""
+
+# All that functions and lines need. Location lists and macros are often half of the debug info.
+_SECTIONS = (
+    *("info", "abbrev", "line", "line_str", "str"),
+    *("str_offsets", "addr", "ranges", "rnglists"),
+)
+_ET_DYN, _SHT_PROGBITS, _SHT_STRTAB = 3, 1, 3
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+
+_mmap = ctypes.CDLL(None).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+
+
+def dwarf_sections(elf: ElfFile) -> dict[str, Contents]:
+    """By their names without `.debug_`."""
+    headers = {name: elf.section_header(f".debug_{name}") for name in _SECTIONS}
+    return {name: contents_of(elf, header) for name, header in headers.items() if header}
+
+
+def contents_of(elf: ElfFile, header: SectionHeader) -> Contents:
+    if header.offset + header.size > elf.size:
+        raise BadBinary("the file is truncated")
+    compressed = header.flags & SHF_COMPRESSED or header.name.startswith(".z")
+    return elf.contents(header) if compressed else header
+
+
+def size_of(section: Contents) -> int:
+    return section.size if isinstance(section, SectionHeader) else len(section)
+
+
+def read(elf: ElfFile, section: Contents, start: int = 0, end: int = 2**64) -> bytes:
+    end = min(end, size_of(section))
+    if isinstance(section, SectionHeader):
+        return elf.read_at(section.offset + start, max(0, end - start))
+    return bytes(section[start:end])
+
+
+@contextmanager
+def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator[mmap.mmap]:
+    """New headers and the sections that are in memory, followed by a mapping of the real file."""
+    names = b"\0.shstrtab\0" + b"".join(f".debug_{name}\0".encode() for name in sections)
+    count = len(sections) + 2
+    table = FILE_HEADER.size + PROGRAM_HEADER.size
+    names_offset = table + count * SECTION_HEADER.size
+    own = sum(len(s) for s in sections.values() if not isinstance(s, SectionHeader))
+    file_offset = -(-(names_offset + len(names) + own) // mmap.PAGESIZE) * mmap.PAGESIZE
+    # Shared, or the room for the file would count against the worker's memory limit.
+    with mmap.mmap(-1, file_offset + elf.size, mmap.MAP_SHARED | _MAP_NORESERVE) as memory:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + file_offset
+        flags = mmap.MAP_PRIVATE | _MAP_FIXED
+        if _mmap(start, elf.size, mmap.PROT_READ, flags, elf.fd, 0) != start:
+            raise BadBinary("the file cannot be mapped")
+        rows = [(0, 0, 0, 0), (1, _SHT_STRTAB, names_offset, len(names))]
+        memory.seek(names_offset)
+        memory.write(names)
+        for name, section in sections.items():
+            if isinstance(section, SectionHeader):
+                offset = file_offset + section.offset
+            else:
+                offset = memory.tell()
+                memory.write(section)
+            title = names.index(f".debug_{name}\0".encode())
+            rows.append((title, _SHT_PROGBITS, offset, size_of(section)))
+        memory.seek(0)
+        memory.write(_file_header(table, count))
+        memory.write(PROGRAM_HEADER.pack(PT_LOAD, 0, 0, base, base, 0, 0, 1))
+        for title, kind, offset, size in rows:
+            memory.write(SECTION_HEADER.pack(title, kind, 0, 0, offset, size, 0, 0, 1, 0))
+        yield memory
+
+
+def _file_header(section_table: int, section_count: int) -> bytes:
+    return FILE_HEADER.pack(
+        *(b"\x7fELF\x02\x01\x01", _ET_DYN, x86_64.ELF_MACHINE, 1, 0),
+        *(FILE_HEADER.size, section_table, 0, FILE_HEADER.size),
+        *(PROGRAM_HEADER.size, 1, SECTION_HEADER.size, section_count, 1),
+    )

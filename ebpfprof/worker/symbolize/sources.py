@@ -1,0 +1,154 @@
+"""The files that can name one binary's code, each checked to belong to it."""
+
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
+
+from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
+from ebpfprof.runtimes.go.pclntab.module import is_go
+from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
+from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind, SymbolTable
+
+T = TypeVar("T")
+
+_MAX_MINI_DEBUG_INFO = 256 << 20
+_CHUNK = 1 << 20
+
+
+class Identity(NamedTuple):
+    build_id: str
+    debug_link_crc: int | None
+
+    @classmethod
+    def of(cls, binary: ElfFile) -> Self:
+        link = unless_corrupt(lambda: binary.debug_link)
+        return cls(binary.build_id, link[1] if link else None)
+
+    def matches(self, candidate: ElfFile) -> bool:
+        if self.build_id and candidate.build_id:
+            return self.build_id == candidate.build_id
+        return self.debug_link_crc is not None and self.debug_link_crc == _crc(candidate)
+
+
+class Sources:
+    """A binary and its debug files. The descriptors stay the caller's."""
+
+    def __init__(self, files: Sequence[ElfFile]) -> None:
+        self.files = list(files)
+
+    @classmethod
+    def of(cls, binary: ElfFile, candidates: Sequence[int] = ()) -> Self:
+        return cls([binary, *matching(Identity.of(binary), candidates)])
+
+    def find(self, name: str) -> Definition | None:
+        """The function or variable with this mangled name, exported or not."""
+        found = next((found for table in self.tables() if (found := table.find(name))), None)
+        if found or not self.go or (function := self.go.find(name)) is None:
+            return found
+        start, end = int(self.go.starts[function]), int(self.go.ends[function])
+        return Definition(start, end - start, SymbolKind.FUNCTION)
+
+    def tables(self) -> Iterator[SymbolTable]:
+        """Each is read only when the one before has not served."""
+        if self.static_table:
+            yield self.static_table
+        if self.dynamic_table:
+            yield self.dynamic_table
+        if self.mini_table:
+            yield self.mini_table
+
+    @cached_property
+    def binary(self) -> ElfFile | None:
+        return next(filter(_has_code, self.files), None)
+
+    @property
+    def dwarf(self) -> list[ElfFile]:
+        """The fullest first: a binary may have debug info for a library that it links only."""
+        sizes = {file: h.size for file in self.files if (h := file.section_header(".debug_info"))}
+        return sorted(sizes, key=lambda file: -sizes[file])
+
+    @cached_property
+    def static_table(self) -> SymbolTable | None:
+        """The fullest: a binary may have been stripped of its local symbols only."""
+        tables = [unless_corrupt(SymbolTable.static, file) for file in self.files]
+        return max(filter(None, tables), key=lambda table: table.nbytes, default=None)
+
+    @cached_property
+    def dynamic_table(self) -> SymbolTable | None:
+        return unless_corrupt(SymbolTable.dynamic, self.binary) if self.binary else None
+
+    @cached_property
+    def mini_table(self) -> SymbolTable | None:
+        """MiniDebugInfo: the functions that are not exported."""
+        return unless_corrupt(_mini_debug_info, self.binary) if self.binary else None
+
+    @cached_property
+    def go(self) -> GoFunctions | None:
+        return unless_corrupt(GoFunctions.of, self.binary) if self.binary else None
+
+    @cached_property
+    def go_problem(self) -> str | None:
+        """What a Go binary's frames lack, and why."""
+        if self.go and self.go.function_data is None:
+            return (
+                "inlined calls and their lines are left out, because the table of them was not"
+                " found. If it was built with a new Go, upgrade ebpfprof"
+            )
+        if self.go is None and self.binary and unless_corrupt(is_go, self.binary):
+            return (
+                "Go's table of functions was not understood, so names, lines and stacks may be"
+                " missing. Build it with Go 1.18 or later, or if it is that new, upgrade ebpfprof"
+            )
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        parts = vars(self).values()
+        return sum(part.nbytes for part in parts if isinstance(part, SymbolTable | GoFunctions))
+
+
+def matching(identity: Identity, candidates: Sequence[int]) -> Iterator[ElfFile]:
+    for descriptor in candidates:
+        with suppress(BadBinary):
+            if identity.matches(candidate := ElfFile(descriptor)):
+                yield candidate
+
+
+def unless_corrupt(read: Callable[..., T], *arguments: object) -> T | None:
+    """One damaged source must not cost the names that the others give."""
+    try:
+        return read(*arguments)
+    except BadBinary:
+        return None
+
+
+def _has_code(file: ElfFile) -> bool:
+    """A debug file has only the headers of the sections that hold code."""
+    code = (section for section in file.sections if section.flags & SHF_EXECINSTR)
+    return not file.sections or any(section.type != SHT_NOBITS for section in code)
+
+
+def _crc(file: ElfFile) -> int:
+    crc = 0
+    for offset in range(0, file.size, _CHUNK):
+        crc = zlib.crc32(file.read_at(offset, min(_CHUNK, file.size - offset)), crc)
+    return crc
+
+
+def _mini_debug_info(binary: ElfFile) -> SymbolTable | None:
+    section = binary.section(".gnu_debugdata")
+    if section is None:
+        return None
+    try:
+        unpacker = lzma.LZMADecompressor(memlimit=_MAX_MINI_DEBUG_INFO)
+        image = unpacker.decompress(section.data, _MAX_MINI_DEBUG_INFO)
+    except lzma.LZMAError as error:
+        raise BadBinary("its MiniDebugInfo is corrupt") from error
+    with open(os.memfd_create("MiniDebugInfo"), "wb") as file:
+        file.write(image)
+        file.flush()
+        return SymbolTable.static(ElfFile(file.fileno()))
