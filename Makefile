@@ -18,7 +18,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 \
 AS_ROOT = $(SUDO) env -u SUDO_UID -u SUDO_GID -u SUDO_USER \
 	PATH="$$PATH" CI="$$CI" EBPFPROF_KERNELS="$${EBPFPROF_KERNELS:-6.1}" EBPFPROF_TOOLS=$(EBPFPROF_TOOLS)
 
-.PHONY: help demo install uninstall bpf test test-kernels soak test-tools fuzz lint format bench clean
+.PHONY: help demo install uninstall bpf test test-unit test-long test-kernels soak test-tools compiler fuzz lint format bench clean
 .NOTPARALLEL:
 
 help:
@@ -52,6 +52,12 @@ bpf: .venv/.runtime ## Compile the BPF programs and the demo program
 test: test-tools bpf ## Run the tests, as root; ARGS go to pytest
 	@$(AS_ROOT) $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+test-unit: .venv/.dev ## Run the tests that need no root, BPF or compiler
+	@$(BIN)/python -m pytest -n 2 --dist loadfile tests/unit tests/contract $(ARGS)
+
+test-long: test-tools bpf ## Run the tests that are too slow for CI, but for those under QEMU
+	@$(AS_ROOT) $(BIN)/python -m pytest -m long --ignore tests/vm $(ARGS)
+
 test-kernels: test-tools bpf ## Test on Debian's 6.1 and 6.12 kernels under QEMU
 	@$(AS_ROOT) $(BIN)/python -m tests.vm.kernels
 	@$(AS_ROOT) EBPFPROF_KERNELS="6.1 6.12" $(BIN)/python -m pytest tests/vm -m '' \
@@ -64,10 +70,13 @@ fuzz: test-tools ## Fuzz the parsers for ten minutes each; ARGS go to `python -m
 	@$(BIN)/python $(PIP_INSTALL) --editable '.[fuzz]'
 	@$(BIN)/python -m tests.fuzz $(ARGS)
 
-test-tools: .venv/.dev
+test-tools: compiler .venv/.dev
 	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py
 
-lint: .venv/.dev node_modules/.package-lock.json ## Check style, types and the direction of imports
+compiler:
+	@scripts/apt-install clang libc6-dev
+
+lint: compiler .venv/.dev node_modules/.package-lock.json ## Check style, types and the direction of imports
 	@scripts/apt-install clang-format shellcheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -105,6 +114,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	@scripts/apt-install clang libc6-dev
 	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.runtime

@@ -34,8 +34,8 @@ from ebpfprof.recording import model
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.writer import Writer
 from tests import synthetic
-from tests.server.client import ask, serving
-from tests.web.browser import chromium
+from tests.integration.web.browser import chromium
+from tests.unit.server.client import ask, serving
 
 TITLE = "Dashboard"
 

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.gc import churn, observing
-from tests.runtimes.interpreters import python, ruby
+from tests.integration.gc import churn, observing
+from tests.integration.runtimes.interpreters import python, ruby
 
 _OCAML = """
 type tree = Leaf | Node of tree * tree

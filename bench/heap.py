@@ -25,7 +25,7 @@ from typing import Any
 from bench.figures import Figure, alternate, median_ratio
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
-from tests.heap import programs, servers
+from tests.integration.heap import programs, servers
 
 TITLE = "The native heap"
 

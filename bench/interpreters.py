@@ -24,7 +24,7 @@ from bench import bpf_time
 from bench.figures import Figure
 from ebpfprof.capture.process import procfs
 from tests import profiling
-from tests.runtimes.interpreters import PY_SPY, PYTHONS, RUBIES, stripped_python
+from tests.integration.runtimes.interpreters import PY_SPY, PYTHONS, RUBIES, stripped_python
 
 TITLE = "Interpreted frames"
 _DEPTH = 30

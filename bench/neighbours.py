@@ -25,7 +25,7 @@ import numpy as np
 from bench.figures import Figure
 from ebpfprof.capture.process.procfs import cpu_seconds
 from tests import profiling
-from tests.heap import programs
+from tests.integration.heap import programs
 
 TITLE = "Faults, forks and bystanders"
 _RUNS = 5

@@ -21,7 +21,7 @@ import numpy as np
 from bench.figures import Figure
 from ebpfprof.capture.process.procfs import cpu_nanoseconds
 from tests import profiling
-from tests.heap import servers
+from tests.integration.heap import servers
 from tests.ports import free_port, wait_until_listening
 
 TITLE = "Overhead under default flags"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.figures import Figure
 from tests import profiling
-from tests.probes.running import tallying
+from tests.integration.probes.running import tallying
 
 TITLE = "Probes"
 _SECONDS = "1.5"

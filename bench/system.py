@@ -20,8 +20,8 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording import model
 from ebpfprof.recording.retention import Retention
 from ebpfprof.recording.store import Store
-from tests.server.client import ask, serving
-from tests.system.host import (
+from tests.unit.server.client import ask, serving
+from tests.unit.system.host import (
     MEMORY,
     Cgroup,
     build_tenants,

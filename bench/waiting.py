@@ -18,8 +18,8 @@ from pathlib import Path
 
 from bench.figures import Figure, alternate, median_ratio
 from tests import bcc, needs, profiling
-from tests.heap import programs
-from tests.waiting.scenes import PIPES
+from tests.integration.heap import programs
+from tests.integration.waiting.scenes import PIPES
 
 TITLE = "Waiting"
 _PAIRS = 5

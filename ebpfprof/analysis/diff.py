@@ -5,7 +5,7 @@ that best explains the difference is reported and its samples are set aside, unt
 looks the same on both sides. So a change is reported once, and not again for each of its callers.
 
 web/diff/ repeats this search, `pool`, `noise` and `moves` for an HTML export, which has no server.
-tests/web/test_compare.py holds the two equal.
+tests/integration/web/test_compare.py holds the two equal.
 """
 
 from collections.abc import Callable, Iterator

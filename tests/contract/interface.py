@@ -13,7 +13,7 @@ from ebpfprof.server.app import create_app
 from ebpfprof.server.settings import WebSettings, bind
 from ebpfprof.server.site import Site
 from tests import profiling
-from tests.server.client import serving
+from tests.unit.server.client import serving
 
 RECORDING = Path(__file__).with_name("format-1.db")
 RELEASED = Path(__file__).with_name("released.json")

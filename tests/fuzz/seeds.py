@@ -15,9 +15,9 @@ from ebpfprof.runtimes.go.pclntab.module import find_module
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import entries
 from tests import needs
-from tests.binary import handmade_elf
 from tests.conftest import PROGRAMS
-from tests.runtimes.go_programs import STRIPPED, build_go
+from tests.integration.runtimes.go_programs import STRIPPED, build_go
+from tests.unit.worker import handmade_elf
 
 _UNPADDED = "-Wl,-z,noseparate-code,-z,norelro,-z,max-page-size=16,-z,common-page-size=16"
 _GO_FUNCTIONS = (

@@ -18,8 +18,8 @@ from ebpfprof.worker.jobs.perf_map import NameJitAddresses
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.unwind import function_ranges, unwind_table
 from ebpfprof.worker.unwind.table import TableBuilder
-from tests.binary.handmade_elf import in_memory
 from tests.fuzz import seeds
+from tests.unit.worker.handmade_elf import in_memory
 
 _KEYS = itertools.count()
 _REWRITES = [kind.rewrites for kind in runtime_classes().values() if issubclass(kind, JitRuntime)]

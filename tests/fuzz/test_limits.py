@@ -11,8 +11,8 @@ from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.symbolize.perf_map import PerfMap
 from ebpfprof.worker.unwind import entries, function_ranges, unwind_table
-from tests.binary.handmade_elf import TEXT, eh_frame, elf_image, in_memory, note
 from tests.fuzz.limits import bounded
+from tests.unit.worker.handmade_elf import TEXT, eh_frame, elf_image, in_memory, note
 
 MB = 1 << 20
 NOP, ENDBR = b"\x90", b"\xf3\x0f\x1e\xfa"

@@ -6,9 +6,9 @@ import pytest
 
 from tests import profiling
 from tests.conftest import PROGRAMS
-from tests.gc import churn
-from tests.gc.observing import NO_BUDGET, Observed, ocaml
-from tests.runtimes.interpreters import python
+from tests.integration.gc import churn
+from tests.integration.gc.observing import NO_BUDGET, Observed, ocaml
+from tests.integration.runtimes.interpreters import python
 from tests.vm import guest
 
 RUN = f"ebpfprof run --no-web --hz 9 --heap off {' '.join(NO_BUDGET)} -o /tmp/{{0}} -- {{1}}"

@@ -1,4 +1,4 @@
-"""One test of each kind in tests/harm, on Debian's own kernels."""
+"""One test of each kind in tests/integration/harm, on Debian's own kernels."""
 
 import pytest
 
@@ -21,7 +21,15 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_harm(series, kind):
     file, *choice = KINDS[kind]
-    flags = ["-q", "-p", "no:cacheprovider", "--timeout", 1200, f"tests/harm/{file}", *choice]
+    flags = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--timeout",
+        1200,
+        f"tests/integration/harm/{file}",
+        *choice,
+    ]
     result = guest.run(series, ["env", "CI=true", "python", "-m", "pytest", *flags], timeout=3600)
     print(result.stdout)
     assert result.status == 0, result.stderr

@@ -5,7 +5,7 @@ import pytest
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.recording.reader import Recording
 from tests import profiling
-from tests.heap import programs
+from tests.integration.heap import programs
 from tests.vm import guest
 
 # Emulation makes a hit some twenty times dearer, so windows see that much less of a leak.

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import bookshop, needs
-from tests.install.prefix import installed_prefix
+from tests.integration.install.prefix import installed_prefix
 from tests.profiling import EBPFPROF
 from tests.vm import guest
 

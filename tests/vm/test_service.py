@@ -8,7 +8,7 @@ import pytest
 from ebpfprof.recording.reader import Recording
 from tests import needs
 from tests.conftest import PROGRAMS
-from tests.system.host import build_tenants
+from tests.unit.system.host import build_tenants
 from tests.vm import guest
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1600)]
@@ -29,7 +29,7 @@ def test_the_unit_allows_all_that_the_daemon_does(tmp_path, series):
     ):
         subprocess.run([needs.tool("objcopy"), *flags], cwd=programs, check=True)
 
-    command = ["python", "-m", "tests.system.service_guest", programs]
+    command = ["python", "-m", "tests.integration.system.service_guest", programs]
     result = guest.run(series, command, out=out, timeout=1500, systemd=True)
     assert result.status == 0, result.stdout + result.stderr
     found = json.loads((out / "found.json").read_text())

@@ -9,8 +9,8 @@ import pytest
 
 from tests import needs
 from tests.conftest import PROGRAMS
-from tests.gc.observing import ocaml
-from tests.runtimes.go_programs import build_go
+from tests.integration.gc.observing import ocaml
+from tests.integration.runtimes.go_programs import build_go
 from tests.vm import guest
 
 ROUNDS = int(os.environ.get("EBPFPROF_SOAK_ROUNDS", "200"))

@@ -1,5 +1,5 @@
 // ebpfprof/analysis/diff.py, for two ranges of an HTML export. The reasons are given there, and
-// tests/web/test_compare.py holds the two equal.
+// tests/integration/web/test_compare.py holds the two equal.
 
 import { textOf } from "../comparison.js";
 import { isCode } from "../tree.js";

@@ -1,0 +1,48 @@
+"""The heap in /metrics, in the contract's JSON, and in recordings that are damaged."""
+
+import gzip
+
+from ebpfprof.output import report
+from ebpfprof.recording.reader import Recording
+from tests import synthetic
+from tests.integration.server.test_metrics import check_with_promtool, scrape
+from tests.unit.heap import made_up
+from tests.unit.heap.estimates import estimated
+from tests.unit.server.client import ask, serving
+
+
+def test_metrics_hold_totals_and_verdicts_but_no_names(tmp_path):
+    with serving(made_up.write(tmp_path / "r")) as listener:
+        metrics = scrape(listener)
+        assert "check_auth" not in ask(listener, "/metrics").text
+        check_with_promtool(listener)
+    assert metrics["ebpfprof_heap_allocations_total",] == 29000
+    assert metrics["ebpfprof_heap_live_bytes",] == 29 * 6400
+    assert metrics["ebpfprof_heap_leak_bytes_per_second",] == 6400
+    assert metrics["ebpfprof_heap_sites", "growing"] == metrics["ebpfprof_heap_mode", "exact"] == 1
+
+
+def test_every_view_gives_the_same_interval(tmp_path):
+    path = estimated(tmp_path / "r")
+    words = "estimates from 40 windows: between 928 KB and 7.42 MB were allocated in all"
+    views = [
+        synthetic.ebpfprof("report", path)[1],
+        synthetic.ebpfprof("report", path, "--table", "callers")[1],
+        synthetic.ebpfprof("diff", path, path, "--profile", "alloc_space")[1],
+        *(synthetic.export(path, f, profile="alloc_space").decode() for f in ("svg", "speedscope")),
+        gzip.decompress(synthetic.export(path, "pprof", profile="alloc_space")).decode("latin-1"),
+    ]
+    assert all(words in " ".join(view.split()) and "lower bound" not in view for view in views)
+    with Recording.open(path) as recording:
+        heap = report.document(recording)["heap"]
+    assert not heap["lower_bound"] and heap["estimate"] == {
+        "alloc_bytes": {"low": 928_000, "high": 7_424_000},
+        "allocs": {"low": 14_500, "high": 116_000},
+        "windows": 40,
+    }
+    with serving(path) as listener:
+        metrics = scrape(listener)
+        check_with_promtool(listener)
+    assert metrics["ebpfprof_heap_allocated_bytes_interval", "high"] == 7_424_000
+    assert metrics["ebpfprof_heap_allocations_interval", "low"] == 14_500
+    assert metrics["ebpfprof_heap_lower_bound",] == 0

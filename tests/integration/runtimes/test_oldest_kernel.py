@@ -1,0 +1,39 @@
+"""The walkers on Linux 6.1."""
+
+import pytest
+
+from tests import needs, profiling
+from tests.integration.runtimes.interpreters import RUBIES, python
+from tests.vm import guest
+
+# Starting takes seconds under emulation, so the work is timed from its own start.
+PYTHON = """
+import time
+def inner(end):
+    while time.process_time() < end: sum(range(1000))
+def outer(): inner(2 * time.process_time() + 2)
+outer()
+"""
+RUBY = """
+def inner(finish) = (i = 0; i += 1 while i % 1000 > 0 || Process.times.utime < finish)
+def outer = inner(Process.times.then { 2 * _1.utime + _1.stime } + 2)
+outer
+"""
+SCRIPT = f"""
+flags="--no-web {" ".join(profiling.CPU_ONLY)}"
+ebpfprof run $flags -o /tmp/python -- "$0" -Sc "$1"
+ebpfprof run $flags -o /tmp/ruby -- "$2" --disable-gems -e "$3"
+cp /tmp/python /tmp/ruby $OUT
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(700)
+def test_python_and_ruby_have_their_frames(tmp_path):
+    command = ["sh", "-ec", SCRIPT, python(11), PYTHON, needs.file(RUBIES["3.1"]), RUBY]
+    result = guest.run("6.1", command, out=tmp_path, timeout=600)
+    assert result.status == 0, result.stderr
+    for name, outermost in (("python", "<module>"), ("ruby", "<main>")):
+        profile = profiling.Profile(tmp_path / name)
+        assert profile.share(outermost, "outer", "inner") > 0.4
+        assert profile.complete > 0.95

@@ -1,0 +1,46 @@
+"""The way from the overview to a leaking line."""
+
+from playwright.sync_api import expect
+
+from tests import synthetic
+from tests.contract.interface import RECORDING
+from tests.integration.web.browser import expect_table, open_view, settle, visit
+from tests.unit.heap import made_up
+from tests.unit.server.client import serving
+
+
+def test_the_leaking_line_is_one_click_from_the_overview(page):
+    """It is a real recording of `ebpfprof demo`."""
+    with serving(RECORDING) as listener:
+        visit(page, listener.url)
+        page.locator(".findings .problem a", has_text="check_session bookshop.c:77").click()
+        settle(page)
+        expect(page.locator(".site .name")).to_have_text("check_session bookshop.c:77")
+        page.get_by_role("link", name="Lines and callers").click()
+        expect(page.locator(".lines tbody")).to_contain_text("bookshop.c:77")
+
+
+def test_the_timeline_filters_the_memory_view(page, tmp_path):
+    with serving(made_up.write(tmp_path / "leak.ebpfprof")) as listener:
+        visit(page, f"{listener.url}#view=memory&from=10&to=20")
+        rows = ["64 KB 122 KB 1,000 64 KB check_auth svc.c:14", "0 0 9,000 576 KB parse svc.c:40"]
+        expect_table(page, rows, within=".memory > .stack")
+        page.locator(".memory > .stack").get_by_role("link", name="parse").click()
+        expect_table(page, ["0 0.0% 576 KB 90.0% svc.c:40"], within=".lines")
+
+
+def test_the_memory_view_served_and_exported(page, tmp_path):
+    path = made_up.write(tmp_path / "leak.ebpfprof")
+    (tmp_path / "leak.html").write_bytes(synthetic.export(path, "html"))
+    with serving(path) as listener:
+        for url in (listener.url, (tmp_path / "leak.html").as_uri()):
+            visit(page, url)
+            open_view(page, "Memory")
+            rows = ["growing +6.4 KB/s 186 KB check_auth svc.c:14", "churn 0 parse svc.c:40"]
+            expect_table(page, rows)
+            expect(page.locator(".site")).to_contain_text("malloc ← xmalloc ← check_auth ← main")
+            page.get_by_role("link", name="parse svc.c:40").first.click()
+            expect(page.locator(".histograms")).to_contain_text("< 4.1 µs")
+            page.get_by_role("button", name="Live bytes").click()
+            first = "2,900 0 186 KB 0 2,900 186 KB check_auth svc.c:14 malloc"
+            expect_table(page, [first], within=".memory > .stack")

@@ -1,0 +1,1 @@
+from tests.unit.worker.started import worker as worker

@@ -1,0 +1,1 @@
+from tests.unit.formats.exported import recording as recording

@@ -1,0 +1,1 @@
+from tests.unit.system.stored_runs import run as run
