@@ -64,7 +64,7 @@ def notes(profile):
 
 @pytest.mark.parametrize("flags", [DEFAULT, pytest.param(UNLIMITED, marks=long)])
 def test_node(tmp_path, flags):
-    profile = run_like_alone(tmp_path, churn.node([LARGE_PAGES], 20, 0), flags)
+    profile = run_like_alone(tmp_path, churn.node([LARGE_PAGES], 20, 0, 0.5), flags)
     churn.assert_not_observed(profile, "code to")
     assert profile.under("node::Start", "allocate")
     assert profile.report["heap"]["allocs"], "the C library has not moved"

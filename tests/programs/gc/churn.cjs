@@ -1,5 +1,5 @@
 // Allocates in one function and computes in another. Needs --expose-gc.
-// Arguments: rounds, and megabytes to keep.
+// Arguments: rounds, megabytes to keep, and seconds of CPU time for which to go on allocating.
 const fs = require("fs");
 const v8 = require("v8");
 let chain, survivors, result = 0;
@@ -25,6 +25,10 @@ for (let i = 0; i < Number(process.argv[2]); i++) {
   allocate();
   compute();
   if (i % 50 == 0) survivors = null;
+}
+for (const start = process.cpuUsage(); process.cpuUsage(start).user < process.argv[4] * 1e6; ) {
+  allocate();
+  survivors = null;
 }
 // A full collection may free the code of `allocate`. Code that was compiled after that could take its
 // place, and leave it without a name. So all that runs afterwards has run before.
