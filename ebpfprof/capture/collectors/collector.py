@@ -1,38 +1,10 @@
-"""What a collector is, and what it has to work with."""
+"""The base class of the collectors."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ebpfprof.capture.budget import Budget
 from ebpfprof.capture.collectors.settings import Settings
-from ebpfprof.capture.kernel.bpf import Bpf
-from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.probes.movers import Movers
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.runtimes.detection import Runtimes
-from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.unwinder import Unwinder
-from ebpfprof.worker.client import Worker
-
-
-@dataclass(frozen=True)
-class Context:
-    settings: Settings
-    bpf: Bpf
-    unwinder: Unwinder
-    sink: RecordSink
-    worker: Worker
-    budget: Budget
-    runtimes: Runtimes
-    arming: Arming
-    wants: Callable[[str, Image], bool] = field(default=lambda collector, image: True)
-    """Whether a collector is switched on for a target. `image_changed` follows a change."""
-
-    @functools.cached_property
-    def movers(self) -> Movers:
-        return Movers(self.unwinder.images, self.worker)
 
 
 class Collector:

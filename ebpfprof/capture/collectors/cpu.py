@@ -7,9 +7,10 @@ be reprogrammed at each of the target's context switches.
 import os
 import time
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.collectors.target_time import TargetTime
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.capture.kernel.interrupts import interrupt_ns
@@ -48,7 +49,7 @@ class CpuCollector(Collector):
 
     def start(self) -> None:
         self.stop()
-        self._roots = self._roots or {image.pid for image in self.context.unwinder.images}
+        self._roots = self._roots or {image.pid for image in self.context.images}
         self._review(time.monotonic_ns())
         self._cpus = perf.online_cpus()
         self._timers = perf.start_timers(self._program, round(1e9 / self._hz), self._cpus)
@@ -73,13 +74,13 @@ class CpuCollector(Collector):
     def _review(self, now: int) -> None:
         """Tells the budget how much the targets have run, and what the samples took of that."""
         context, self._review_at = self.context, now + _REVIEW_NS
-        profile = context.unwinder.events.profile_ids[self.name]
+        profile = context.events.profile_ids[self.name]
         self._samples, program_ns = charged(context.bpf.core, profile)
         before, self._cost_ns = self._cost_ns, program_ns + self._samples * self._interrupt_ns
         context.budget.charge(self.name, self._cost_ns - before)
         lasting = (
             image.pid
-            for image in (() if context.unwinder.system_wide else context.unwinder.images)
+            for image in (() if context.system_wide else context.images)
             if image.end is None and (image.pid in self._roots or image.start < now - SECOND)
         )
         context.budget.advance(self._target_time.take_ns(lasting))

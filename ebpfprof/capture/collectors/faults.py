@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.fault_events import (
     EVENTS_PER_THREAD,
     SWITCH_PERIOD,
@@ -24,6 +24,7 @@ from ebpfprof.capture.collectors.fault_events import (
     FaultEvents,
 )
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.capture.kernel.timer import Timer
@@ -196,11 +197,11 @@ class FaultCollector(Collector):
             self._listen()
 
     def _listen(self) -> None:
-        if self._limited or self.context.unwinder.system_wide:
+        if self._limited or self.context.system_wide:
             self._control["listening"] = self._listening = True
 
     def _swarming(self, now: int) -> bool:
-        dormant = self.context.unwinder.images.dormant
+        dormant = self.context.images.dormant
         return dormant is not None and dormant.swarming(now)
 
     def _take_census(self) -> frozenset[int]:
@@ -246,9 +247,9 @@ class FaultCollector(Collector):
 
     def _heirs(self, events: FaultEvents) -> int:
         """System-wide, nearly all new threads are those of processes without events."""
-        if self.context.unwinder.system_wide:
+        if self.context.system_wide:
             return 0
-        images = self.context.unwinder.images
+        images = self.context.images
         return images.new_threads + images.new_processes * events.children
 
     def _pay(self, now: int) -> None:
@@ -259,7 +260,7 @@ class FaultCollector(Collector):
         if self._control["fuse"] <= 0:
             self._duty.stalled(now - int(self._control["blown_at"]))
         counts, heirs = events.take_counts(), self._heirs(events)
-        profile = self.context.unwinder.events.profile_ids[self.name]
+        profile = self.context.events.profile_ids[self.name]
         self._walks, timed_ns = charged(self._bpf, profile)
         before, self._walks_ns = self._walks_ns, timed_ns + self._walks * prices.SAMPLE_NS
         standing = (

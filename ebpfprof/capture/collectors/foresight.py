@@ -12,8 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebpfprof.arch.x86_64.abi import PAGE_SIZE
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import VDSO, Binary
@@ -43,18 +44,18 @@ class Foresight(Collector):
         if image is self._command:
             self.tick(time.monotonic_ns())
         elif image.expected and image.end is None:
-            self._command, unwinder = image, self.context.unwinder
+            self._command = image
             for mapped in procfs.executable_mappings(os.getpid(), os.getpid(), 0):
-                if mapped.path == VDSO and (binary := unwinder.binaries.behind(mapped)):
+                if mapped.path == VDSO and (binary := self.context.binaries.behind(mapped)):
                     self._vdso = Mapping(mapped.start, mapped.end, mapped.start, binary)
-                    unwinder.tables.request(binary)
+                    self.context.tables.request(binary)
 
     def start(self) -> None:
         if self._command is None:
             return
         finder = self.context.bpf.load("foresight")
         mappings = [m for binary in self._command.expected for m in _code_of(binary)]
-        interpreter = self.context.unwinder.layouts.interpreter_in(AddressSpace(mappings))
+        interpreter = self.context.layouts.interpreter_in(AddressSpace(mappings))
         for mapping in mappings:
             with contextlib.suppress(OSError, ValueError), _mapped_here(mapping) as address:
                 self._foresee(finder, address, mapping, mapping.binary is interpreter)

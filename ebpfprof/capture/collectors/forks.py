@@ -1,6 +1,6 @@
 """What probes add to the forks of their process: see `PROBED_FORK_NS`. No window can bound it."""
 
-from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
 from ebpfprof.capture.process import procfs
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.context import Context
 from ebpfprof.common.arrays import I64, Rows
 
 INTERVAL = np.dtype(
@@ -54,7 +54,7 @@ def record_intervals(context: Context, profile: str, intervals: Rows) -> None:
     for width in _MERGED_NS:
         if len(pieces) > _MOST_EVENTS:
             pieces = merged(pieces, (pieces["start"] - context.sink.start) // width)
-    queue = context.unwinder.events
+    queue = context.events
     events = np.zeros(len(pieces), queue.dtype)
     events["time"], events["stack"] = (pieces["start"] + pieces["end"]) // 2, pieces["stack"]
     events["pid"], events["tid"] = np.divmod(pieces["task"], np.uint64(2**32))

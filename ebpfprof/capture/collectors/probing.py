@@ -10,9 +10,10 @@ from collections import deque
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.collectors.settings import DEFAULT_OVERHEAD
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.coverage import Coverage
 from ebpfprof.capture.probes.movers import Hold
@@ -170,7 +171,7 @@ class ProbeCollector(Collector):
     def image_changed(self, image: Image) -> None:
         if self.stopped:
             return
-        images, subject = self.context.unwinder.images, self._subjects.get(image.pid)
+        images, subject = self.context.images, self._subjects.get(image.pid)
         current = images.current(image.pid)
         wanted = current is None or self.context.wants(self.name, current)
         if subject and not (subject.follow(images) and wanted):
@@ -201,7 +202,7 @@ class ProbeCollector(Collector):
     def needs_fast_poll(self) -> bool:
         if not self.prepared:
             return True
-        if self.context.unwinder.system_wide:
+        if self.context.system_wide:
             return any(s.schedule and s.schedule.windowed for s in self._subjects.values())
         return self.is_loaded
 
@@ -232,7 +233,7 @@ class ProbeCollector(Collector):
             self.context.sink.notice_about(binary.name, f"probes.search.{reason}", "", after)
 
     def stop(self) -> None:
-        if self._earning and not self._ever_began and not self.context.unwinder.system_wide:
+        if self._earning and not self._ever_began and not self.context.system_wide:
             self.context.sink.notice(f"probes.{self.name}.idle", _TOO_IDLE.format(name=self.name))
         elif not (self._ever_told or any(s.live.is_set() for s in self._schedules())) and (
             self._missed_one or any(map(self._is_late_for, self._subjects.values()))
@@ -357,7 +358,7 @@ class ProbeCollector(Collector):
             parts = (self.context.arming, self._programs(), pacing, allowance)
             subject.schedule, self._ever_began = Schedule(*parts, subject.image, self._tell), True
             self._starting.append(subject.schedule)
-            if self.context.unwinder.system_wide:
+            if self.context.system_wide:
                 subject.schedule.slice_ns = _SYSTEM_SLICE_NS
             if subject.image.start > self.context.sink.start and self._starts_narrow:
                 subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS

@@ -65,7 +65,7 @@ class Images:
         self.dormant: Dormant | None = None
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
-        self.missed = False
+        self._missed = False
         self.reports = 0
         """How much news there has been of the targets."""
         self.new_threads = self.new_processes = 0
@@ -123,10 +123,12 @@ class Images:
         self._read_proc(image, now)
         return image
 
-    def expect(self, pid: int, now: int) -> Image:
+    def expect(self, pid: int, now: int, binaries: list[Binary], settings: str) -> None:
         """Starts to follow a process that is about to exec."""
         self._sideband.follow([pid])
-        return self._begin(pid, "", now)
+        self._add(
+            Image(next(self.ids), pid, "", now, expected=binaries, expected_settings=settings)
+        )
 
     def reread(self, image: Image, now: int) -> Image | None:
         """For a pc that no news explains. The image that now describes the process, if it helps.
@@ -168,6 +170,11 @@ class Images:
         """The images that began, ended, or changed a name or a mapping since the last call."""
         changed, self._changed = list(self._changed), {}
         return changed
+
+    def take_missed(self) -> bool:
+        """Whether sideband records were lost since the last call."""
+        missed, self._missed = self._missed, False
+        return missed
 
     def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
         """Returns the images that no further sample can belong to."""
@@ -244,7 +251,7 @@ class Images:
 
     def _hear(self, news: News, now: int) -> None:
         if isinstance(news, Missed):
-            self.missed = True
+            self._missed = True
             for known in list(self):
                 if known.end is None:
                     self._read_proc(known, now)
@@ -275,9 +282,14 @@ class Images:
                     self._end(image, news.time)
 
     def _begin(self, pid: int, name: str, time: int) -> Image:
+        return self._add(Image(next(self.ids), pid, name, time))
+
+    def _add(self, image: Image) -> Image:
+        pid = image.pid
         if previous := self.current(pid):
-            self._end(previous, time)
-        image = Image(next(self.ids), pid, name, time, thread_names={pid: name}, live_threads={pid})
+            self._end(previous, image.start)
+        image.thread_names[pid] = image.name
+        image.live_threads.add(pid)
         self._by_pid.setdefault(pid, []).append(image)
         self._changed[image] = None
         return image

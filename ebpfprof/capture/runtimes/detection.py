@@ -5,19 +5,23 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.registry import runtime_classes
-from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
 from ebpfprof.recording.model import Fact
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.detect_runtimes import DetectRuntimes, Evidence
 
+if TYPE_CHECKING:
+    from ebpfprof.capture.context import Context
+
 
 class Runtimes:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, context: "Context") -> None:
+        self._context = context
         self._survey = DetectRuntimes(
             {name: kind.signature for name, kind in runtime_classes().items()}
         )
@@ -59,7 +63,7 @@ class Runtimes:
 
     def poll(self) -> None:
         """Also surveys the binaries that a command is expected to map."""
-        for binary in self._host.unwinder.tables.loading:
+        for binary in self._context.tables.loading:
             self._request(binary)
         for build in [build for build in self._unready if build.ready]:
             self._unready.remove(build)
@@ -76,7 +80,7 @@ class Runtimes:
         for instance, problems in self._recorded.items():
             if instance.problems != problems:
                 self._record(instance)
-        for image in self._instances.keys() - set(self._host.unwinder.images):
+        for image in self._instances.keys() - set(self._context.images):
             for instance in self._instances.pop(image).values():
                 del self._recorded[instance]
                 with self._isolated(instance.build.runtime):
@@ -88,14 +92,14 @@ class Runtimes:
             return
         if binary not in self._builds and binary not in self._surveying:
             self._surveying.add(binary)
-            self._host.worker.submit(self._survey, [binary.fd], partial(self._surveyed, binary))
+            self._context.worker.submit(self._survey, [binary.fd], partial(self._surveyed, binary))
 
     def _surveyed(self, binary: Binary, reply: dict[str, Evidence] | Failure) -> None:
         self._surveying.discard(binary)
         self._builds[binary] = []
         for name, evidence in {}.items() if isinstance(reply, Failure) else reply.items():
             if name not in self._runtimes:
-                self._runtimes[name] = runtime_classes()[name](self._host)
+                self._runtimes[name] = runtime_classes()[name](self._context)
             build = Build(self._runtimes[name], binary, evidence)
             with self._isolated(build.runtime):
                 build.runtime.identify(build)
@@ -128,7 +132,7 @@ class Runtimes:
 
     def _record(self, instance: Instance) -> None:
         self._recorded[instance] = dict(instance.problems)
-        runtime, sink = instance.build.runtime, self._host.sink
+        runtime, sink = instance.build.runtime, self._context.sink
         process = sink.process_id(instance.image)
         value = {
             "pid": instance.image.pid,
@@ -148,7 +152,7 @@ class Runtimes:
         except Exception as error:
             if os.environ.get("EBPFPROF_DEBUG"):
                 traceback.print_exc()
-            self._host.sink.notice(
+            self._context.sink.notice(
                 f"failed.{runtime.name}",
                 f"The support for {runtime.title} failed: {error!r}. EBPFPROF_DEBUG=1 shows where.",
             )

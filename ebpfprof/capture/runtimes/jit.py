@@ -9,8 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.perf_map_file import PerfMapFile, Untrusted
-from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
 from ebpfprof.common.arrays import I64, U32, U64
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.units import MILLISECOND
@@ -36,8 +37,8 @@ class JitRuntime(Runtime):
     variables: ClassVar[dict[str, tuple[str, ...]]] = {}
     """The flags that `ebpfprof run` puts in each environment variable."""
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self.code: dict[Instance, JitCode] = {}
 
     @classmethod
@@ -69,7 +70,7 @@ class JitCode:
     """The sampled addresses of one process. They are named again whenever its map changes."""
 
     def __init__(self, runtime: JitRuntime, instance: Instance) -> None:
-        self._runtime, self._instance, self._host = runtime, instance, runtime.host
+        self._runtime, self._instance, self._context = runtime, instance, runtime.context
         self._file = PerfMapFile(instance.image)
         self._fd: int | None = None
         self._version = self._named_version = 0, 0
@@ -81,10 +82,10 @@ class JitCode:
         self._since: I64 = np.zeros(0, np.int64)
         self._symbols: list[Symbol | None] = []
         self._closed = False
-        self._module = self._host.unwinder.modules.anonymous(instance.image)
-        self._host.unwinder.modules.name_with(self._module, self._name)
+        self._module = self._context.modules.anonymous(instance.image)
+        self._context.modules.name_with(self._module, self._name)
         self._look()
-        if instance.image.read_at and not self._host.unwinder.events.counts.total():
+        if instance.image.read_at and not self._context.events.counts.total():
             # We are attaching, and nothing has been sampled yet.
             self._sizes = deque([(0, self._version[0])])
 
@@ -93,7 +94,7 @@ class JitCode:
         if len(self._ids) and not self._closed and self._version != self._named_version:
             # A frame that is expected again brings a call of `_name`, which a run's end waits for.
             module = np.array([self._module], np.uint32)
-            self._host.unwinder.modules.expect(Frames(self._ids[:1], module, self._addresses[:1]))
+            self._context.modules.expect(Frames(self._ids[:1], module, self._addresses[:1]))
 
     def close(self) -> None:
         self._closed = True
@@ -104,7 +105,7 @@ class JitCode:
 
     def _look(self) -> None:
         image = self._instance.image
-        images, now = self._host.unwinder.images, time.monotonic_ns()
+        images, now = self._context.images, time.monotonic_ns()
         if images.knows(image.pid) and images.at(image.pid, now, now) is not image:
             self.close()  # After an exec, the file at that path is the next program's.
         if self._closed or not self._open():
@@ -118,7 +119,7 @@ class JitCode:
         if status.st_size != self._sizes[-1][1]:
             self._sizes.append((now, status.st_size))
         # A sample that waits for an unwind table may be of any age.
-        if self._host.unwinder.tables.loading:
+        if self._context.tables.loading:
             self._late_until = now + 2 * _SAMPLE_DELAY_NS
         horizon = now - _SAMPLE_DELAY_NS if now > self._late_until else 0
         while len(self._sizes) > 1 and self._sizes[1][0] < horizon:
@@ -168,7 +169,7 @@ class JitCode:
         self._named_version = self._version
         rewrites = self._runtime.rewrites
         job = NameJitAddresses(self._module, self._addresses[first:], self._since[first:], rewrites)
-        self._host.worker.submit(job, [self._fd], partial(self._named, first, done))
+        self._context.worker.submit(job, [self._fd], partial(self._named, first, done))
 
     @property
     def _mostly_unnamed(self) -> bool:
@@ -190,4 +191,4 @@ class JitCode:
         if changed:
             chains = [[symbol] for symbol in changed.values()]
             ids = self._ids[list(changed)]
-            self._host.sink.emit(Names(self._module, NameSource.SYMTAB, ids, chains))
+            self._context.sink.emit(Names(self._module, NameSource.SYMTAB, ids, chains))

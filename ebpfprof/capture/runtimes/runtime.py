@@ -2,23 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.unwinder import Unwinder
-from ebpfprof.worker.client import Worker
 from ebpfprof.worker.jobs.detect_runtimes import Evidence, Signature
 
-
-@dataclass(frozen=True)
-class Host:
-    bpf: Bpf
-    unwinder: Unwinder
-    sink: RecordSink
-    worker: Worker
+if TYPE_CHECKING:
+    from ebpfprof.capture.context import Context
 
 
 @dataclass(eq=False)
@@ -73,11 +64,11 @@ class Runtime(Protocol):
     needs: ClassVar[str | None] = None
     """The flags or variables that its frames need, for the report and `doctor` to name."""
 
-    host: Host
+    context: "Context"
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: "Context") -> None:
         """Called when the first binary with one of its marks turns up."""
-        self.host = host
+        self.context = context
 
     @classmethod
     def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.capture.context import Context
+from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
 from ebpfprof.capture.stacks.frames import module_word
 from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.symbols import NameSource, Symbol
@@ -21,9 +22,9 @@ class WalkedRuntime(Runtime):
     global_lock: ClassVar[str]
     """The frame that stands for a wait for it."""
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._interpreters = host.bpf.core.maps["interpreters"]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._interpreters = context.bpf.core.maps["interpreters"]
         self._walked: dict[Build, set[Instance]] = {}
         self._lock_frame = self.invent_frames([self.global_lock], ModuleKind.MANAGED)
 
@@ -32,14 +33,14 @@ class WalkedRuntime(Runtime):
 
         def name(module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
             symbols = [[Symbol(names[address])] for address in addresses.tolist()]
-            self.host.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
+            self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
             done()
 
-        return module_word(self.host.unwinder.modules.invent(self.walker, name, kind))
+        return module_word(self.context.modules.invent(self.walker, name, kind))
 
     def walk(self, build: Build, settings: Mapping[str, int], line_format: str) -> None:
         """Has the kernel walk this build's frames, in every process that maps it."""
-        types, unwinder = self.host.bpf.core.types, self.host.unwinder
+        types = self.context.bpf.core.types
         own = np.zeros(1, types.struct(self.walker))
         for member, value in settings.items():
             own[member] = value
@@ -48,8 +49,8 @@ class WalkedRuntime(Runtime):
         entry["lock_frame"] = self._lock_frame
         self._interpreters.put(build.binary.id, own.tobytes() + entry.tobytes()[own.nbytes :])
         self._walked[build] = set()
-        unwinder.modules.add_language(build.binary, self.walker, line_format)
-        unwinder.layouts.interpret(build.binary, build.evidence.segments)
+        self.context.modules.add_language(build.binary, self.walker, line_format)
+        self.context.layouts.interpret(build.binary, build.evidence.segments)
 
     def refuse(self, build: Build, why: str) -> None:
         name = build.title if build.version else f"This {self.title}"
@@ -59,9 +60,8 @@ class WalkedRuntime(Runtime):
         if instance.build not in self._walked:
             return
         self._walked[instance.build].add(instance)
-        unwinder = self.host.unwinder
-        unwinder.republish(instance.image)
-        if unwinder.layouts.interpreter_in(instance.image.space) is not instance.build.binary:
+        self.context.unwinder.republish(instance.image)
+        if self.context.layouts.interpreter_in(instance.image.space) is not instance.build.binary:
             instance.problems["frames"] = (
                 f"{self.title} has native frames only in a process with another interpreter."
             )
@@ -76,7 +76,7 @@ class WalkedRuntime(Runtime):
                     instance.problems["frames"] = str(build.problem)
             if failing or build.binary.fd is None:
                 self._interpreters.delete(build.binary.id)
-                self.host.unwinder.layouts.interpret(build.binary, None)
+                self.context.layouts.interpret(build.binary, None)
                 del self._walked[build]
 
     def end(self, instance: Instance) -> None:

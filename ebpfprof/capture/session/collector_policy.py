@@ -7,9 +7,10 @@ import time
 import weakref
 from pathlib import Path
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.registry import collector_classes
 from ebpfprof.capture.collectors.rules import SWITCH_OF, ruling
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.session.system import System
@@ -49,7 +50,7 @@ class CollectorPolicy(Collector):
         settings = self.context.settings
         heap = "sampled" if settings.heap == "off" else settings.heap
         able = dataclasses.replace(settings, heap=heap, gc=True, off_cpu=True, locks=True)
-        context = dataclasses.replace(self.context, settings=able, wants=self._wants)
+        context = self.context.switchable(able, self._wants)
         made: list[Collector] = [self]
         for kind in collector_classes():
             if switch := SWITCH_OF.get(kind.name):
@@ -71,7 +72,7 @@ class CollectorPolicy(Collector):
             self._changes.pop(image, None)
 
     def switch(self, switch: Switch) -> None:
-        images = self.context.unwinder.images
+        images = self.context.images
         if (image := images.current(switch.pid)) and image.id == switch.process:
             fresh = procfs.start_ticks(image.pid), self._chosen(image.pid)
             self._system.switched[image.pid] = fresh
@@ -83,7 +84,7 @@ class CollectorPolicy(Collector):
         if now - self._reviewed_at < _REVIEW_NS:
             return
         self._reviewed_at = now
-        system, images = self._system, self.context.unwinder.images
+        system, images = self._system, self.context.images
         running = [image for image in images if image.end is None]
         was_outside = self._outside
         if system.in_cgroup:
@@ -96,7 +97,7 @@ class CollectorPolicy(Collector):
         # Samples that were dropped leave entries that no image accounts for.
         for pid in map(int, self._processes):
             if not images.knows(pid):
-                self.context.bpf.core.programs["forget_process"].run(pid, now - _REVIEW_NS)
+                self.context.processes.forget(pid, now - _REVIEW_NS)
 
     def _identify(self) -> None:
         """Records what tells a process, in a later run, from another that has got its PID."""

@@ -7,7 +7,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import SECOND
 

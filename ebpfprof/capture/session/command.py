@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from ebpfprof.capture.kernel.clock import use_callers_clock
 from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.tracker import ProcessTracker
 from ebpfprof.capture.session.targets import has_exited
-from ebpfprof.capture.stacks.unwinder import Unwinder
 from ebpfprof.common import privileges
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
@@ -51,8 +51,8 @@ class Command:
         self.name = os.path.basename(arguments[0])
         self.description = f"{self.name} {self.pid}"
 
-    def enrol(self, unwinder: Unwinder) -> None:
-        unwinder.follow_from_exec(self.pid, self._program, self._environment, self._arguments[1:])
+    def enrol(self, processes: ProcessTracker) -> None:
+        processes.follow_from_exec(self.pid, self._program, self._environment, self._arguments[1:])
 
     def begin(self) -> None:
         self._released = True

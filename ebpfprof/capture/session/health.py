@@ -4,7 +4,7 @@ import os
 import resource
 import time
 
-from ebpfprof.capture.collectors.collector import Context
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.costs import bpf_seconds
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
@@ -29,7 +29,7 @@ class Health:
         context, sink = self._context, self._context.sink
         context.budget.advance(0)  # for what was charged since the CPU time was read
         pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
-        system_wide = context.unwinder.system_wide
+        system_wide = context.system_wide
         due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * SECOND
         if due:
             self._memory_read_at = now
@@ -44,7 +44,7 @@ class Health:
             "profiler_memory_bytes": self._memory,
             "bpf_seconds": bpf_seconds(context.bpf.core),
             "worker_restarts": context.worker.restarts,
-            **{f"lost.{name}": count for name, count in context.unwinder.events.lost.items()},
+            **{f"lost.{name}": count for name, count in context.events.lost.items()},
             **{f"overhead.{name}": share for name, share in context.budget.spent.items()},
             **{f"run_overhead.{n}": share for n, share in context.budget.spent_in_all.items()},
         }
@@ -67,22 +67,22 @@ class Health:
             )
 
     def _record_sizes(self, now: int) -> None:
-        unwinder, sink = self._context.unwinder, self._context.sink
+        context, sink = self._context, self._context.sink
         known, self._sizes = self._sizes, {}
-        for image in unwinder.images:
+        for image in context.images:
             if image.end is None and (rss := procfs.resident_bytes(image.any_thread)):
                 sizes = self._sizes[image] = {"rss_bytes": rss}
                 if threads := procfs.thread_count(image.pid):
                     sizes["threads"] = threads
                 changed = dict(sizes.items() - known.get(image, {}).items())
-                if not unwinder.system_wide:
+                if not context.system_wide:
                     changed["rss_bytes"] = rss
                 if changed:
                     process = sink.process_id(image)
                     sink.emit(Readings(sink.since_start(now), process, changed))
 
     def summary(self, now: int) -> str:
-        context, events = self._context, self._context.unwinder.events
+        context, events = self._context, self._context.events
         minutes, seconds = divmod(round(context.sink.since_start(now) / SECOND), 60)
         return (
             f"{minutes}:{seconds:02}"

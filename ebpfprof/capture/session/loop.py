@@ -5,7 +5,8 @@ import select
 import time
 from collections.abc import Callable
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.session.collector_set import CollectorSet
 from ebpfprof.capture.session.health import Health
 from ebpfprof.capture.session.server_link import ServerLink
@@ -47,7 +48,7 @@ class Loop:
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
         self._roster = CollectorSet(context, collectors, self._epoll)
-        self._startup = Startup(self._unwinder.tables, self._roster, targets.can_wait)
+        self._startup = Startup(context.tables, self._roster, targets.can_wait)
         for fd in (*self._unwinder.fds, *exit_fds, server.fileno(), signals.fd):
             self._epoll.register(fd, select.EPOLLIN)
 
@@ -80,7 +81,7 @@ class Loop:
         while True:
             tick = start + ((time.monotonic_ns() - start) // SECOND + 1) * SECOND
             # The first samples go out at once: somebody is looking at an empty page.
-            first = not self._unwinder.events.counts and tick - start < PATIENCE_NS
+            first = not self._context.events.counts and tick - start < PATIENCE_NS
             self._turn_until(
                 min(tick, end, time.monotonic_ns() + _FIRST_NS if first else end), done
             )
@@ -107,7 +108,7 @@ class Loop:
         end, signals = time.monotonic_ns(), self._signals.count
         self.stop()
         self._poll()
-        self._unwinder.detach()
+        self._context.processes.detach()
         self._mention_survivors()
         self._tick(end)
         self._unwinder.flush(end, last=True)
@@ -125,10 +126,10 @@ class Loop:
         self._context.sink.emit(Progress(self._context.sink.since_start(end), finished=True))
 
     def _mention_survivors(self) -> None:
-        if dormant := self._unwinder.images.dormant:
+        if dormant := self._context.images.dormant:
             alive_pids = [pid for pid, kept in dormant.backlogs.items() if kept.end is None]
-            self._unwinder.images.wake(alive_pids if self._has_exits else (), time.monotonic_ns())
-        alive = [image for image in self._unwinder.images if image.end is None]
+            self._context.images.wake(alive_pids if self._has_exits else (), time.monotonic_ns())
+        alive = [image for image in self._context.images if image.end is None]
         if self._has_exits and not self._running and alive:
             named = ", ".join(f"{as_text(image.name)} {image.pid}" for image in alive[:5])
             self._context.sink.notice(
@@ -146,7 +147,7 @@ class Loop:
         self._server.send()
         if look := self._tracking.next_look(now := time.monotonic_ns()):
             timeout_ns = min(timeout_ns, max(0, look - now))
-        if self._unwinder.sideband.early or self._turn_wanted[0]:
+        if self._context.processes.sideband.early or self._turn_wanted[0]:
             timeout_ns = 0
         elif self._server.behind:
             timeout_ns = min(timeout_ns, _BUSY_POLL_NS)

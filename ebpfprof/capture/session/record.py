@@ -10,15 +10,11 @@ import time
 from pathlib import Path
 
 from ebpfprof import __version__
-from ebpfprof.capture.budget import Budget
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.registry import collector_classes
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.kernel.bpf import Bpf
-from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.runtimes.detection import Runtimes
-from ebpfprof.capture.runtimes.runtime import Host
 from ebpfprof.capture.session.collector_policy import CollectorPolicy
 from ebpfprof.capture.session.loop import Loop
 from ebpfprof.capture.session.server_link import ServerLink
@@ -26,7 +22,6 @@ from ebpfprof.capture.session.signals import StopSignals, stop_only_within
 from ebpfprof.capture.session.system import System
 from ebpfprof.capture.session.targets import Targets
 from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.unwinder import Unwinder
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
@@ -40,8 +35,6 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 _EXACT_STACKS_BYTES = 16 << 20
 # And each call before the kernel has its layout sends a copy of its stack.
 _EXACT_WALKS_BYTES = 32 << 20
-_LEAKS_IDLE_SHARE = 0.01
-"""Of a core. A slow leak in a nearly idle process could not be found on a share of its CPU time."""
 
 
 def record(
@@ -102,12 +95,8 @@ def _collect(
     bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))
     early: list[Record] = []
     sink = RecordSink(early.append)
-    unwinder = Unwinder(bpf.core, sink, worker, system_wide=system is not None)
-    cleanup.callback(unwinder.detach)
-    budget = Budget(settings.max_overhead, _LEAKS_IDLE_SHARE if settings.leak_hunt else 0)
-    runtimes = Runtimes(Host(bpf, unwinder, sink, worker))
-    context = Context(settings, bpf, unwinder, sink, worker, budget, runtimes, Arming(bpf))
-    cleanup.callback(context.arming.close)
+    context = Context(settings, bpf, sink, worker, system_wide=system is not None)
+    cleanup.callback(context.close)
     stop_only_within(context.arming.suspension)
     signal.signal(signal.SIGCONT, lambda *_: context.arming.finish_put_off_stop())
     kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
@@ -117,13 +106,13 @@ def _collect(
 
     loop = Loop(context, collectors, server, signals, targets)
     cleanup.callback(loop.stop)
-    targets.enrol(unwinder)
+    targets.enrol(context.processes)
     gc.freeze()
     gc.enable()
     loop.prepare()
     resume = server.wait_until_open()
     if board:
-        unwinder.images.ids = itertools.count(resume.last_process + 1)
+        context.images.ids = itertools.count(resume.last_process + 1)
         sink.thread_count = resume.last_thread
 
     resume = resume.at(started := time.time_ns())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ebpfprof.capture.collectors.rules import Rule
 from ebpfprof.capture.process.cgroups import Cgroups
-from ebpfprof.capture.stacks.unwinder import Unwinder
+from ebpfprof.capture.process.tracker import ProcessTracker
 
 
 class System:
@@ -21,8 +21,8 @@ class System:
         """What the user has set, by PID, with the time at which that process started."""
         self.interrupted = False
 
-    def enrol(self, unwinder: Unwinder) -> None:
-        unwinder.images.follow_everything()
+    def enrol(self, processes: ProcessTracker) -> None:
+        processes.images.follow_everything()
 
     def begin(self) -> None:
         pass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.stacks.unwinder import Unwinder
+from ebpfprof.capture.process.tracker import ProcessTracker
 
 
 class Targets(Protocol):
@@ -18,7 +18,7 @@ class Targets(Protocol):
     exit_fds: list[int]
     """The run ends when all of these are readable."""
 
-    def enrol(self, unwinder: Unwinder) -> None: ...
+    def enrol(self, processes: ProcessTracker) -> None: ...
 
     def begin(self) -> None:
         """Every probe is live."""
@@ -44,11 +44,11 @@ class RunningProcesses:
         named = zip(self.names, self._pidfds, strict=True)
         self.description = ", ".join(f"{name} {pid}" for name, pid in named)
 
-    def enrol(self, unwinder: Unwinder) -> None:
+    def enrol(self, processes: ProcessTracker) -> None:
         for pid, pidfd in self._pidfds.items():
             # The PID of one that has exited meanwhile may be a stranger's by now.
             if not has_exited(pidfd):
-                unwinder.follow(pid)
+                processes.follow(pid)
 
     def begin(self) -> None:
         pass

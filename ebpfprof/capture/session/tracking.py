@@ -7,8 +7,8 @@ growing intervals, for the mappings that follow.
 
 import time
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.forks import FORKS, ProbedForks
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.process import procfs
 from ebpfprof.common.units import MILLISECOND, SECOND
@@ -29,10 +29,11 @@ class Tracking:
     def __init__(self, context: Context, in_cgroup: bool) -> None:
         """Before the first target is followed."""
         self._budget, self._unwinder = context.budget, context.unwinder
-        self._sideband, self._images = context.unwinder.sideband, context.unwinder.images
+        self._sideband, self._images = context.processes.sideband, context.images
         self._allowance = context.budget.allowance(_NAME)
         self._allowance.credit, self._allowance.capacity = _FIRST_CREDIT_NS, _CAPACITY_NS
         self._doorbell = context.bpf.core.maps["doorbell"].view()
+        self._system_wide = context.system_wide
         self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
         self._armed, self._rang_at = False, 0
         self._started = False
@@ -104,7 +105,7 @@ class Tracking:
     @property
     def _must_look(self) -> bool:
         """In a system-wide run, a process matters only once it is sampled."""
-        return self._sideband.hears_all and not self._unwinder.system_wide
+        return self._sideband.hears_all and not self._system_wide
 
     def _swarming(self, now: int) -> bool:
         dormant = self._images.dormant

@@ -3,7 +3,8 @@
 import struct
 from functools import partial
 
-from ebpfprof.capture.runtimes.runtime import Build, Host
+from ebpfprof.capture.context import Context
+from ebpfprof.capture.runtimes.runtime import Build
 from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, WalkedRuntime
 from ebpfprof.capture.stacks.frames import frame_word
 from ebpfprof.recording.model import ModuleKind
@@ -44,8 +45,8 @@ class CPython(WalkedRuntime):
         texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._generated_frames = self.invent_frames(GENERATED, ModuleKind.INTERPRETER)
 
     def identify(self, build: Build) -> None:
@@ -58,7 +59,7 @@ class CPython(WalkedRuntime):
         else:
             build.ready = False
             done = partial(self._located, build, settings)
-            self.host.worker.submit(LocatePythonLoop(), build.binary.files[:1], done)
+            self.context.worker.submit(LocatePythonLoop(), build.binary.files[:1], done)
 
     def _located(
         self, build: Build, settings: dict[str, int], parts: list[tuple[int, int]] | Failure

@@ -98,14 +98,14 @@ class BeamGc(Observer):
     def prepare(self, bpf: BpfObject) -> None:
         if self._bpf is None:
             self._bpf, layouts = bpf, bpf.maps["beam_layouts"]
-            modules = self.build.runtime.host.unwinder.modules
+            modules = self.build.runtime.context.modules
             fields = self._layout | {"frame_module": modules.invent("[beam]", self._name_frames)}
             layouts.put(self._slot, tuple(fields[name] for name in layouts.value.names or ()))
 
     def digest(self, instance: Instance, events: Rows) -> None:
         usages, sink = (
             self._usages.setdefault(instance, Usages()),
-            self.build.runtime.host.sink,
+            self.build.runtime.context.sink,
         )
         if usages.add(events):
             usage = ErlangUsage(
@@ -129,7 +129,7 @@ class BeamGc(Observer):
 
     def _name_frames(self, module: int, ids: U32, keys: U64, done: Callable[[], None]) -> None:
         symbols = [[Symbol(self._name(key))] for key in keys.tolist()]
-        self.build.runtime.host.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
+        self.build.runtime.context.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
         done()
 
 

@@ -29,7 +29,7 @@ class Erlang(JitRuntime):
         super().begin(instance)
         modes = re.findall(r"\0-JPperf\0(\w+)", procfs.read(instance.image.any_thread, "cmdline"))
         if modes and modes[-1] not in ("false", "no_fp"):
-            self.host.unwinder.stacks.rooted_at_null.add(instance.image)
+            self.context.stacks.rooted_at_null.add(instance.image)
 
 
 RUNTIME = Erlang

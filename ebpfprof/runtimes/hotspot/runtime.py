@@ -8,10 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.memory import open_memory
 from ebpfprof.capture.runtimes.jit import add_flags
-from ebpfprof.capture.runtimes.runtime import Build, Host, Instance, Runtime
+from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
 from ebpfprof.capture.stacks.code import Language
 from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, POSITION_BITS
 from ebpfprof.common.arrays import U32, U64
@@ -57,9 +58,9 @@ class HotSpot(Runtime):
     needs = f"`{_FLAG}`"
     variables = {"JAVA_TOOL_OPTIONS": (_FLAG,)}  # noqa: RUF012
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._table = host.bpf.core.maps["jvms"]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._table = context.bpf.core.maps["jvms"]
         self._jvms: dict[Image, _Jvm] = {}
 
     @classmethod
@@ -69,12 +70,12 @@ class HotSpot(Runtime):
     def identify(self, build: Build) -> None:
         """The build is ready when those that run it already can have their frames named."""
         build.version = next(filter(None, build.evidence.texts), None)
-        for image in self.host.unwinder.images:
+        for image in self.context.images:
             if build.binary in image.space.binaries and self._follow(build, image).reading:
                 build.ready = False
 
     def begin(self, instance: Instance) -> None:
-        jvm, modules = self._follow(instance.build, instance.image), self.host.unwinder.modules
+        jvm, modules = self._follow(instance.build, instance.image), self.context.modules
         jvm.instance = instance
         self._complain(jvm, jvm.problem)
         modules.name_with(modules.anonymous(jvm.image), partial(self._name, jvm.image))
@@ -85,7 +86,7 @@ class HotSpot(Runtime):
                 self._read(jvm)
             elif not jvm.reading:
                 del self._jvms[image]
-                if self.host.unwinder.images.current(image.pid) not in self._jvms:
+                if self.context.images.current(image.pid) not in self._jvms:
                     self._table.delete(image.pid)
 
     def _follow(self, build: Build, image: Image) -> _Jvm:
@@ -105,7 +106,7 @@ class HotSpot(Runtime):
         jvm.reading, jvm.attempts = True, jvm.attempts + 1
         try:
             job = FindCodeCache(variables)
-            self.host.worker.submit(job, [memory], partial(self._found, jvm, as_of))
+            self.context.worker.submit(job, [memory], partial(self._found, jvm, as_of))
         finally:
             os.close(memory)
 
@@ -148,14 +149,14 @@ class HotSpot(Runtime):
         self, image: Image, module: int, ids: U32, words: U64, done: Callable[[], None]
     ) -> None:
         """A frame that is still an address has no name: other code may lie there by now."""
-        book, known = self.host.unwinder.modules.code, words >= _FIRST_CODE_WORD
+        book, known = self.context.modules.code, words >= _FIRST_CODE_WORD
         codes = words[known] - np.uint64(_FIRST_CODE_WORD) << np.uint64(POSITION_BITS)
         language = Language(module, NameJvmCode)
         book.expect(image, language, ids[known], codes + np.uint64(FIRST_INTERPRETED_WORD))
         book.ask_for_names()
         if len(unknown := ids[~known]):
             chains = [[UNKNOWN_CODE]] * len(unknown)
-            self.host.sink.emit(Names(module, NameSource.SYMTAB, unknown, chains))
+            self.context.sink.emit(Names(module, NameSource.SYMTAB, unknown, chains))
         done()
 
 

@@ -49,13 +49,13 @@ class Ruby(WalkedRuntime):
         if offsets := OFFSETS.get(build.series):
             build.ready = False
             done = partial(self._located, build, offsets)
-            self.host.worker.submit(LocateRuby(), build.binary.files[:1], done)
+            self.context.worker.submit(LocateRuby(), build.binary.files[:1], done)
         else:
             self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
 
     def begin(self, instance: Instance) -> None:
         super().begin(instance)
-        self.host.unwinder.modules.fold_anonymous(instance.image)
+        self.context.modules.fold_anonymous(instance.image)
 
     def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
         build.ready = True

@@ -16,19 +16,15 @@ import sys
 import tempfile
 import time
 
-from ebpfprof.capture.budget import Budget
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.tracefs import Tracefs
 from ebpfprof.capture.probes import arming
 from ebpfprof.capture.probes.calibration import Trial
 from ebpfprof.capture.probes.probe import HitCosts
-from ebpfprof.capture.runtimes.detection import Runtimes
-from ebpfprof.capture.runtimes.runtime import Host
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.unwinder import Unwinder
 from ebpfprof.worker.job import Job
 from tests.integration.probes import tally
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty
@@ -61,20 +57,15 @@ def profile(pid, worker, budget, seconds, windows_seen):
     settings, sink = Settings(max_overhead=budget), RecordSink(lambda record: None)
     with contextlib.ExitStack() as cleanup:
         bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings)))
-        unwinder = Unwinder(bpf.core, sink, worker)
-        cleanup.callback(unwinder.detach)
-        parts = (bpf, unwinder, sink, worker)
-        context = Context(
-            settings, *parts, Budget(budget), Runtimes(Host(*parts)), arming.Arming(bpf)
-        )
-        cleanup.callback(context.arming.close)
+        context = Context(settings, bpf, sink, worker)
+        cleanup.callback(context.close)
         collector = tally.Tally(context)
         cleanup.callback(collector.stop)
-        unwinder.follow(pid)
+        context.processes.follow(pid)
         faulthandler.dump_traceback_later(360, exit=True)
 
         def turn():
-            for image in unwinder.poll():
+            for image in context.unwinder.poll():
                 collector.image_changed(image)
             collector.poll(time.monotonic_ns())
             assert not collector.reasons, collector.reasons

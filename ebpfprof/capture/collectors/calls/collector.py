@@ -4,9 +4,9 @@ import itertools
 from typing import Any
 
 from ebpfprof.capture.collectors.calls.placing import call_probes, caller_probes
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Pacing, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -98,7 +98,7 @@ class CallCollector(ProbeCollector):
         for key in totals:
             born, pid, tid, number = key.item()
             if (name := key.tobytes()) not in self._threads:
-                image = self.context.unwinder.images.at(pid, born, now)
+                image = self.context.images.at(pid, born, now)
                 self._threads[name] = image, sink.thread_id(image, tid)
             image, thread = self._threads[name]
             value, (function, module) = totals.get(key), self._functions[number]

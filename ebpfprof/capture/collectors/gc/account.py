@@ -5,10 +5,10 @@ import dataclasses
 import msgspec
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.gc.blame import Blame
 from ebpfprof.capture.collectors.gc.ledger import Ledger
 from ebpfprof.capture.collectors.gc.pauses import Pauses
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.runtimes.gc.observer import Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import ABSENT_WORD
@@ -69,7 +69,7 @@ class Account:
         self, context: Context, instance: Instance, observer: Observer, plan: Plan
     ) -> None:
         self.instance, self._observer, self._plan = instance, observer, plan
-        self._sink, self._queue = context.sink, context.unwinder.events
+        self._sink, self._queue = context.sink, context.events
         self._wants = context.wants
         self._pauses = Pauses(plan.generations, self._sink.start)
         self._windows = {False: _Windows(), True: _Windows()}

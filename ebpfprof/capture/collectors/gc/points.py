@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.gc.code import Code
 from ebpfprof.capture.collectors.gc.placements import Placements
 from ebpfprof.capture.collectors.gc.tracker import GcTracker
 from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.probes.movers import Hold
@@ -60,8 +60,8 @@ class PointCollector(ProbeCollector):
         unlimited = self.context.settings.max_overhead is None
         profile = "managed_objects" if self.hot else "gc_pause"
         settings = {
-            "class_module": self.context.unwinder.modules.invent("[classes]", self._name_classes),
-            "charged_profile": self.context.unwinder.events.profile_ids[profile],
+            "class_module": self.context.modules.invent("[classes]", self._name_classes),
+            "charged_profile": self.context.events.profile_ids[profile],
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
             "unbudgeted": unlimited,
         }
@@ -98,7 +98,7 @@ class PointCollector(ProbeCollector):
             self._tracker.add(rows, self.hot, now)
         self._explain_holds()
         self._tracker.tick(self.name, now)
-        knows = self.context.unwinder.images.knows
+        knows = self.context.images.knows
         for pid in [pid for pid in self._placements if not knows(pid)]:
             del self._placements[pid]
             # Only a collection frees it otherwise, and bpf/runtimes/boehm.h has room for few.

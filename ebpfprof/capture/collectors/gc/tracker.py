@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.gc.account import Account
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.search import Search
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -99,7 +99,7 @@ class GcTracker:
             # One round for each program that the process ran, the latest first.
             while len(rest):
                 last = int(rest["time"][-1])
-                image = self._context.unwinder.images.at(pid, last, now)
+                image = self._context.images.at(pid, last, now)
                 within = rest["time"] >= (image.start if image.start <= last else 0)
                 for account in self.accounts(image):
                     number = self._watches[account.instance.build].number
@@ -117,7 +117,7 @@ class GcTracker:
                 self._settle(now)
 
     def _settle(self, now: int) -> None:
-        known = set(self._context.unwinder.images)
+        known = set(self._context.images)
         for image in self._context.runtimes.images:
             self.accounts(image)
         for instance, account in list(self._accounts.items()):

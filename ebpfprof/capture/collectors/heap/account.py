@@ -6,7 +6,6 @@ from collections import deque
 import msgspec
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.capture.collectors.heap.estimate import Estimate
 from ebpfprof.capture.collectors.heap.interval import Interval
@@ -15,6 +14,7 @@ from ebpfprof.capture.collectors.heap.pace import Pace
 from ebpfprof.capture.collectors.heap.sums import Sums
 from ebpfprof.capture.collectors.heap.tallies import Kind
 from ebpfprof.capture.collectors.heap.watch import Watch
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
@@ -213,7 +213,7 @@ class Account:
         self._published_level = level
 
     def _emit(self, family: str, sums: Sums, now: int) -> None:
-        queue = self._context.unwinder.events
+        queue = self._context.events
         for weights, profile in zip(sums.values.T, ("objects", "space"), strict=True):
             if (some := weights != 0).any():
                 events = np.zeros(some.sum(), queue.dtype)
@@ -260,7 +260,7 @@ class Account:
             starts, lengths = np.array(self._armed).T
             armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[0]
             details.armed_ns = armed.tolist()
-        self._context.unwinder.stacks.flush()
+        self._context.stacks.flush()
         self._fact(heap_facts.DETAILS, msgspec.to_builtins(details) | {"stack_keys": keys.tolist()})
         rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)
         self._details_due = now + int((1.5 + rows / _DETAILS_PER_SECOND) * SECOND)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.heap import allocators
 from ebpfprof.capture.collectors.heap.account import Account
 from ebpfprof.capture.collectors.heap.binding import Binding
@@ -19,6 +18,7 @@ from ebpfprof.capture.collectors.heap.tail_calls import TailCalls
 from ebpfprof.capture.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.probes.search import Search
@@ -272,7 +272,7 @@ class HeapCollector(ProbeCollector):
                 self._switched_off.pop(image, None)
                 if account.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
-        for pid in [p for p in self._bindings if not self.context.unwinder.images.knows(p)]:
+        for pid in [p for p in self._bindings if not self.context.images.knows(p)]:
             del self._bindings[pid], self._lost_before[pid], self._clocks[pid]
             self.bpf.maps["heap_code"].delete(pid)
 

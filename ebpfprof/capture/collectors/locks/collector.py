@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.intervals import record_intervals
 from ebpfprof.capture.collectors.locks.holds import Holds
 from ebpfprof.capture.collectors.locks.placing import WANTED, lock_probes
 from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import batches
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.ring import Ring
@@ -111,7 +111,7 @@ class LockCollector(ProbeCollector):
 
     def _unfinished(self) -> Rows:
         """Also drops the entries of threads that have gone."""
-        table, images = self.bpf.maps["holders"], self.context.unwinder.images
+        table, images = self.bpf.maps["holders"], self.context.images
         tids, holders = batches.entries(table)
         running = np.isin(
             tids, [t for image in images if not image.end for t in image.live_threads]
@@ -124,7 +124,7 @@ class LockCollector(ProbeCollector):
 
     def _record_allocations(self, now: int, doubtful: int = 0) -> None:
         sites, sums = batches.entries(self._allocations, delete=True)
-        queue = self.context.unwinder.events
+        queue = self.context.events
         for count in ("watched", "locked"):
             kept = (sums[count] > 0) & (sites["pid"] != doubtful)
             events = np.zeros(kept.sum(), queue.dtype)

@@ -3,13 +3,14 @@
 import select
 import time
 
-from ebpfprof.capture.collectors.collector import Collector, Context
+from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.intervals import intervals_of, record_intervals
 from ebpfprof.capture.collectors.off_cpu.attribution import Attribution
 from ebpfprof.capture.collectors.off_cpu.extremes import Extremes
 from ebpfprof.capture.collectors.off_cpu.pacing import WaitPacing
 from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, QUEUED, Scheduler, Watch
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 
 _REVIEW_NS = 200 * 10**6
@@ -39,7 +40,7 @@ class OffCpuCollector(Collector):
         self._extremes = Extremes(context)
         self._started = self._newcomers = False
         self._swept_at = self._newcomers_swept_at = 0
-        if not context.unwinder.system_wide:
+        if not context.system_wide:
             self._load()
 
     @property
@@ -51,7 +52,7 @@ class OffCpuCollector(Collector):
         return bool(self._watches)
 
     def image_changed(self, image: Image) -> None:
-        current = self.context.unwinder.images.current(image.pid)
+        current = self.context.images.current(image.pid)
         watch, before = self._watch_of(current), self._watches.get(image.pid, Watch(0))
         if watch == before:
             return
@@ -62,7 +63,7 @@ class OffCpuCollector(Collector):
             self._watches[image.pid] = watch
         else:
             del self._watches[image.pid]
-        if self.context.unwinder.system_wide:
+        if self.context.system_wide:
             if watch:
                 scheduler.watched.put(image.pid, watch)
             else:
@@ -74,7 +75,7 @@ class OffCpuCollector(Collector):
 
     def start(self) -> None:
         self._started = True
-        if self._watches or not self.context.unwinder.system_wide:
+        if self._watches or not self.context.system_wide:
             self._attach()
 
     def poll(self, now: int) -> None:
@@ -100,7 +101,7 @@ class OffCpuCollector(Collector):
         scheduler = self._loaded[0]
         if scheduler.live or scheduler.paused:
             self._sweep()
-        if not self._watches and self.context.unwinder.system_wide:
+        if not self._watches and self.context.system_wide:
             scheduler.detach()
         if scheduler.crowded:
             self.context.sink.notice(

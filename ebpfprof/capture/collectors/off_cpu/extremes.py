@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, Kind, Watch
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
 from ebpfprof.recording.model import Fact
@@ -16,7 +16,7 @@ _WORTH_TELLING_NS = 10**6
 
 class Extremes:
     def __init__(self, context: Context) -> None:
-        self._sink, self._images = context.sink, context.unwinder.images
+        self._sink, self._images = context.sink, context.images
         self._waits: dict[Image, Waits] = {}
         self._told: dict[Image, bytes] = {}
 

@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.off_cpu.scheduler import Scheduler
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.common.units import MILLISECOND
 
@@ -48,4 +48,4 @@ class WaitPacing:
 
     def _walked(self) -> int:
         context = self._context
-        return charged(context.bpf.core, context.unwinder.events.profile_ids["offcpu"])[1]
+        return charged(context.bpf.core, context.events.profile_ids["offcpu"])[1]

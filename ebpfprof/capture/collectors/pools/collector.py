@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from ebpfprof.capture.collectors.collector import Context
 from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Probe, Window
 from ebpfprof.capture.process.binaries import Binary
@@ -124,7 +124,7 @@ class PoolCollector(ProbeCollector):
         rows: defaultdict[Image, list[dict[str, Any]]] = defaultdict(list)
         for key in pools:
             born, address, pid, allocator = key.item()
-            image = self.context.unwinder.images.at(pid, born, now)
+            image = self.context.images.at(pid, born, now)
             rows[image].append(self._row(allocator, address, pools.get(key)))
             if image.end is not None:
                 pools.delete(key)

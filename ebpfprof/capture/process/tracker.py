@@ -1,0 +1,101 @@
+"""Follows the targets through forks, execs and exits, both in the kernel and in `Images`."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.sideband import Sideband
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.binaries import Binaries
+from ebpfprof.capture.process.images import Image, Images
+from ebpfprof.capture.process.loader import predict_binaries, predict_launch
+from ebpfprof.capture.sink import RecordSink
+from ebpfprof.common.units import SECOND
+from ebpfprof.worker.client import Worker
+
+_HOOKS = {"follow_fork": "sched_process_fork", "follow_exec": "sched_process_exec"}
+_MISSED_AFTER_NS = SECOND // 10
+"""The fork record of a younger process may still be on its way."""
+
+
+class ProcessTracker:
+    def __init__(
+        self, core: BpfObject, sink: RecordSink, worker: Worker, system_wide: bool
+    ) -> None:
+        self._core, self._sink, self._worker = core, sink, worker
+        self._system_wide = system_wide
+        self._targets = core.maps["processes"]
+        core.programs["learn_namespace"].run()
+        self._links = [core.programs[name].attach_to_tracepoint(at) for name, at in _HOOKS.items()]
+        self.sideband = Sideband()
+        self.binaries = Binaries()
+        self.images = Images(self.sideband, self.binaries)
+        self._attached: set[Image] = set()
+        self._commands: set[int] = set()
+
+    def follow(self, pid: int) -> None:
+        """Makes a running process a target, and with it all that it starts."""
+        self._targets.put(pid, (time.monotonic_ns(), 0, 0, 0, 0))
+        self._attached.add(self.images.adopt(pid, time.monotonic_ns()))
+
+    def follow_from_exec(
+        self,
+        pid: int,
+        program: str,
+        environment: Mapping[bytes, bytes],
+        arguments: Sequence[str] = (),
+    ) -> None:
+        """For our own child, which becomes a target when it starts its command."""
+        self._targets.put(pid, (0, 0, 0, 0, 0))
+        launch = predict_launch(program, arguments, environment)
+        expected = predict_binaries(launch, self.binaries, self._worker)
+        self.images.expect(pid, time.monotonic_ns(), expected, launch.settings)
+        self._commands.add(pid)
+
+    def was_requested(self, image: Image) -> bool:
+        """Whether the user named this target, as opposed to one of its ancestors."""
+        return image in self._attached or image.pid in self._commands
+
+    def recover_missed(self, now: int) -> None:
+        """After lost sideband records, adopts the targets that only the kernel knows of."""
+        if not self.images.take_missed():
+            return
+        backlogs = self.images.dormant.backlogs if self.images.dormant else {}
+        for pid in () if self._system_wide else map(int, self._targets):
+            if self.images.knows(pid) or pid in backlogs:
+                continue
+            if not procfs.live_threads(pid):
+                self.forget(pid, now)
+            elif (age := procfs.age_nanoseconds(pid)) and age > _MISSED_AFTER_NS:
+                self.images.adopt(pid, now)
+        self._sink.notice(
+            "sideband",
+            "The profiler missed reports of forks, execs and mappings, so short processes may "
+            "lack stacks. Either a CPU came online, or it fell behind and needs more CPU.",
+        )
+
+    def expire(self, now: int, needed: set[Image]) -> list[Image]:
+        """Forgets the images that no further sample can belong to, and returns them."""
+        self.sideband.follow_new_cpus(now)
+        ended = self.images.dormant.expire(now) if self.images.dormant else []
+        # In a system-wide run only those that were sampled have an entry.
+        for pid, end in () if self._system_wide else ended:
+            self.forget(pid, end)
+        gone = self.images.forget_the_past(now, needed)
+        for image in gone:
+            self._attached.discard(image)
+            self._sink.forget(image)
+            if not procfs.live_threads(image.pid):
+                self.forget(image.pid, now)
+        return gone
+
+    def forget(self, pid: int, older_than: int) -> None:
+        """Drops the kernel's entry of a process, unless a younger process has taken its PID."""
+        self._core.programs["forget_process"].run(pid, older_than)
+
+    def detach(self) -> None:
+        """From now on nothing of ours runs in the targets."""
+        while self._links:
+            os.close(self._links.pop())
+        self.sideband.unfollow()
