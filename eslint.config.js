@@ -1,6 +1,6 @@
 import js from "@eslint/js";
 
-const JOINED = "ebpfprof/output/dashboard/bundle.py cannot join this form into the HTML export.";
+const RELATIVE = "The HTML export cannot resolve a relative path: import from #web/.";
 const MARKUP = "Names come from the target and must stay text: build elements with dom.js.";
 
 export default [
@@ -20,16 +20,7 @@ export default [
           message: MARKUP,
         })),
       ],
-      "no-restricted-syntax": [
-        "error",
-        ...[
-          "ImportDefaultSpecifier, ImportNamespaceSpecifier, ImportExpression",
-          "ImportDeclaration[specifiers.length=0]",
-          "ExportDefaultDeclaration, ExportAllDeclaration, ExportSpecifier",
-          "ExportNamedDeclaration > VariableDeclaration[kind='let']",
-          "AwaitExpression:not(:function AwaitExpression)",
-        ].map((selector) => ({ selector, message: JOINED })),
-      ],
+      "no-restricted-imports": ["error", { patterns: [{ regex: "^[./]", message: RELATIVE }] }],
     },
   },
 ];

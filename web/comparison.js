@@ -1,9 +1,9 @@
 // Two sides in one tree, and which parts of it the verdict calls changed.
 
-import { Tree } from "./tree.js";
+import { Tree } from "#web/tree.js";
 
-/** @import { Frame } from "./frames.js" */
-/** @import { Func, Stacks } from "./tree.js" */
+/** @import { Frame } from "#web/frames.js" */
+/** @import { Func, Stacks } from "#web/tree.js" */
 
 /**
  * @typedef {object} Side

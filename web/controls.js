@@ -1,9 +1,9 @@
 // Controls that several views share. Each shows a part of the state, and changes it.
 
-import { button, div, h } from "./dom.js";
-import { choose, chosen, toggle } from "./state.js";
+import { button, div, h } from "#web/dom.js";
+import { choose, chosen, toggle } from "#web/state.js";
 
-/** @import { Changes } from "./state.js" */
+/** @import { Changes } from "#web/state.js" */
 
 /** @param {string} placeholder */
 export function searchBox(placeholder) {

@@ -1,9 +1,9 @@
 // What to say when there is nothing to draw.
 
-import { button, emptyState, h } from "./dom.js";
-import { choose } from "./state.js";
+import { button, emptyState, h } from "#web/dom.js";
+import { choose } from "#web/state.js";
 
-/** @import { Context, Profile } from "./context.js" */
+/** @import { Context, Profile } from "#web/context.js" */
 
 /** @type {[prefix: string, tells: string, flags: string][]} */
 const COLLECTORS = [

@@ -1,12 +1,12 @@
 // A flame graph on a canvas, root at the top. The canvas is only as tall as its window.
 
-import { div, h, hideTip, printable, showTip, span, surface, themed } from "./dom.js";
-import { FlameLayout } from "./flame_layout.js";
-import { KINDS, kindColours, swatch } from "./palette.js";
-import { percent, quantity } from "./units.js";
+import { div, h, hideTip, printable, showTip, span, surface, themed } from "#web/dom.js";
+import { FlameLayout } from "#web/flame_layout.js";
+import { KINDS, kindColours, swatch } from "#web/palette.js";
+import { percent, quantity } from "#web/units.js";
 
-/** @import { Child } from "./dom.js" */
-/** @import { Frame } from "./frames.js" */
+/** @import { Child } from "#web/dom.js" */
+/** @import { Frame } from "#web/frames.js" */
 
 const ROW = 19;
 const PADDING = 4;

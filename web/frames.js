@@ -1,7 +1,7 @@
 // The boxes of a flame graph. A frame finds its children only when it is wide enough to be drawn,
 // so inverting a million nodes, or gathering a function's callers, costs what is on the screen.
 
-/** @import { Func, Tree } from "./tree.js" */
+/** @import { Func, Tree } from "#web/tree.js" */
 
 export class Frame {
   /** @type {Frame[] | null} */

@@ -1,8 +1,8 @@
 // The time of which a daemon's store knows nothing. It is in no average, and is not drawn as zero.
 
-import { themed } from "./dom.js";
+import { themed } from "#web/dom.js";
 
-/** @import { Range } from "./state.js" */
+/** @import { Range } from "#web/state.js" */
 
 const STRIPE = 7;
 

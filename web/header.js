@@ -1,14 +1,14 @@
 // The bars round the view: what is shown, the tabs and filters, and how far to trust it.
 
-import { button, div, fill, h, notices, showDialog, span } from "./dom.js";
-import { download } from "./server.js";
-import { choose, chosen, linkTo, rangeChanges } from "./state.js";
-import { capitalized, counted, covered, period, quantity } from "./units.js";
-import { compare, comparisonQuery } from "./views/compare.js";
+import { button, div, fill, h, notices, showDialog, span } from "#web/dom.js";
+import { download } from "#web/server.js";
+import { choose, chosen, linkTo, rangeChanges } from "#web/state.js";
+import { capitalized, counted, covered, period, quantity } from "#web/units.js";
+import { compare, comparisonQuery } from "#web/views/compare.js";
 
-/** @import { Context, View } from "./context.js" */
-/** @import { Query } from "./server.js" */
-/** @import { Changes } from "./state.js" */
+/** @import { Context, View } from "#web/context.js" */
+/** @import { Query } from "#web/server.js" */
+/** @import { Changes } from "#web/state.js" */
 
 const FORMATS = {
   html: "This dashboard (HTML)",

@@ -1,9 +1,9 @@
 // Shortcuts that work in every view, and the sheet that lists them.
 
-import { h, showDialog } from "./dom.js";
-import { choose, chosen, toggle } from "./state.js";
+import { h, showDialog } from "#web/dom.js";
+import { choose, chosen, toggle } from "#web/state.js";
 
-/** @import { View } from "./context.js" */
+/** @import { View } from "#web/context.js" */
 
 const SHEET = [
   ["1 2 3 …", "Switch views"],

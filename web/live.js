@@ -1,11 +1,11 @@
 // Keeps up with a live recording. New data is fetched aside, so zooming never waits for it.
 
-import { Answers } from "./context.js";
-import { askServer, unfollow } from "./server.js";
-import { chosen } from "./state.js";
+import { Answers } from "#web/context.js";
+import { askServer, unfollow } from "#web/server.js";
+import { chosen } from "#web/state.js";
 
-/** @import { Extent } from "./context.js" */
-/** @import { Liveness } from "./header.js" */
+/** @import { Extent } from "#web/context.js" */
+/** @import { Liveness } from "#web/header.js" */
 
 /**
  * @typedef {object} Page

@@ -1,17 +1,16 @@
 // Draws the page whenever the URL changes, and whenever a live recording has grown.
 
-import { Answers, Context } from "./context.js";
-import { emptyState, fill, h, hideTip } from "./dom.js";
-import { collectorOff } from "./empty.js";
-import { Header } from "./header.js";
-import { listenForKeys, showKeys, switchTheme } from "./keys.js";
-import { Follower } from "./live.js";
-import { openSnapshot } from "./offline.js";
-import { askServer } from "./server.js";
-import { chosen } from "./state.js";
-import { Timeline } from "./timeline.js";
-import { count } from "./units.js";
-import { VIEWS } from "./views/index.js";
+import { Answers, Context } from "#web/context.js";
+import { emptyState, fill, h, hideTip } from "#web/dom.js";
+import { collectorOff } from "#web/empty.js";
+import { Header } from "#web/header.js";
+import { listenForKeys, showKeys, switchTheme } from "#web/keys.js";
+import { Follower } from "#web/live.js";
+import { askServer } from "#web/server.js";
+import { chosen } from "#web/state.js";
+import { Timeline } from "#web/timeline.js";
+import { count } from "#web/units.js";
+import { VIEWS } from "#web/views/index.js";
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const header = new Header({ theme: switchTheme, help: showKeys, fail });
@@ -82,7 +81,7 @@ async function render() {
 async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
-  const ask = snapshot ? await openSnapshot(snapshot) : askServer;
+  const ask = snapshot ? await (await import("#web/offline.js")).openSnapshot(snapshot) : askServer;
   const summary = ask("summary", {});
   count(0); // The first number is slow to format: get that done while the server works.
   answers = new Answers(ask, await summary);

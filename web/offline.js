@@ -1,14 +1,14 @@
 // Stands in for the server in an HTML export, from what ebpfprof/output/dashboard/export.py put there.
 
-import { compareRanges } from "./diff/ranges.js";
-import { sharedGaps } from "./gaps.js";
-import { unpack } from "./packing.js";
-import { queryString } from "./server.js";
-import { admits } from "./state.js";
+import { compareRanges } from "#web/diff/ranges.js";
+import { sharedGaps } from "#web/gaps.js";
+import { unpack } from "#web/packing.js";
+import { queryString } from "#web/server.js";
+import { admits } from "#web/state.js";
 
-/** @import { Query } from "./server.js" */
-/** @import { Range } from "./state.js" */
-/** @import { Stacks } from "./tree.js" */
+/** @import { Query } from "#web/server.js" */
+/** @import { Range } from "#web/state.js" */
+/** @import { Stacks } from "#web/tree.js" */
 
 /**
  * @typedef {object} Events

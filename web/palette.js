@@ -1,8 +1,8 @@
 // Frames are coloured by the kind of their code, in shades that a name always keeps.
 
-import { span, themed } from "./dom.js";
+import { span, themed } from "#web/dom.js";
 
-/** @import { Func } from "./tree.js" */
+/** @import { Func } from "#web/tree.js" */
 
 /** @type {Record<string, string>} */
 export const KINDS = {

@@ -1,7 +1,7 @@
 // Asking the server.
 
-import { h } from "./dom.js";
-import { unpack } from "./packing.js";
+import { h } from "#web/dom.js";
+import { unpack } from "#web/packing.js";
 
 /** @typedef {Record<string, string | number | null | undefined>} Query */
 

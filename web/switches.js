@@ -1,11 +1,11 @@
 // A daemon's collectors, switched on and off for each process.
 
-import { h } from "./dom.js";
-import { askServer, request } from "./server.js";
-import { clock } from "./units.js";
+import { h } from "#web/dom.js";
+import { askServer, request } from "#web/server.js";
+import { clock } from "#web/units.js";
 
-/** @import { Context } from "./context.js" */
-/** @import { Column } from "./table.js" */
+/** @import { Context } from "#web/context.js" */
+/** @import { Column } from "#web/table.js" */
 
 /** @typedef {{on: boolean, changes: {time_s: number, on: boolean}[]}} State */
 /** @typedef {{pid: number, name: string, heap: State, gc: State, off_cpu: State, locks: State}} Switches */

@@ -1,13 +1,13 @@
 // A table that sorts by any column, and keeps its order in the URL.
 
-import { button, div, fill, h, printable, span } from "./dom.js";
-import { swatch } from "./palette.js";
-import { choose, chosen, linkTo } from "./state.js";
-import { count, percent, quantity } from "./units.js";
+import { button, div, fill, h, printable, span } from "#web/dom.js";
+import { swatch } from "#web/palette.js";
+import { choose, chosen, linkTo } from "#web/state.js";
+import { count, percent, quantity } from "#web/units.js";
 
-/** @import { Child } from "./dom.js" */
-/** @import { Changes } from "./state.js" */
-/** @import { Func } from "./tree.js" */
+/** @import { Child } from "#web/dom.js" */
+/** @import { Changes } from "#web/state.js" */
+/** @import { Func } from "#web/tree.js" */
 
 /**
  * @template Row

@@ -1,14 +1,14 @@
 // The tracks above every view. Dragging over them selects the time that the views cover.
 
-import { div, fill, h, hideTip, showTip, span, surface, themed } from "./dom.js";
-import { hatching, inGap } from "./gaps.js";
-import { choose, chosen, chosenRange, rangeChanges } from "./state.js";
-import { loadTracks } from "./tracks.js";
-import { clock, period, roundStep } from "./units.js";
+import { div, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
+import { hatching, inGap } from "#web/gaps.js";
+import { choose, chosen, chosenRange, rangeChanges } from "#web/state.js";
+import { loadTracks } from "#web/tracks.js";
+import { clock, period, roundStep } from "#web/units.js";
 
-/** @import { Context } from "./context.js" */
-/** @import { Range } from "./state.js" */
-/** @import { Track } from "./tracks.js" */
+/** @import { Context } from "#web/context.js" */
+/** @import { Range } from "#web/state.js" */
+/** @import { Track } from "#web/tracks.js" */
 
 const AXIS = 18;
 

@@ -1,10 +1,10 @@
 // The series that the timeline draws.
 
-import { inGap, recordedIn } from "./gaps.js";
-import { intensity, isRate, largest, quantity, roundStep } from "./units.js";
+import { inGap, recordedIn } from "#web/gaps.js";
+import { intensity, isRate, largest, quantity, roundStep } from "#web/units.js";
 
-/** @import { Context, Profile } from "./context.js" */
-/** @import { Range } from "./state.js" */
+/** @import { Context, Profile } from "#web/context.js" */
+/** @import { Range } from "#web/state.js" */
 
 /**
  * @typedef {object} Track

@@ -137,9 +137,9 @@ def command(
 
 def _page(a: Side, b: Side, comparison: Comparison) -> bytes:
     from ebpfprof.output.dashboard.export import diff_snapshot
-    from ebpfprof.output.formats.html import page
+    from ebpfprof.output.dashboard.page import standalone_page
 
-    return page(diff_snapshot(a, b, comparison))
+    return standalone_page(diff_snapshot(a, b, comparison))
 
 
 def _too_coarse(comparison: Comparison, fail_above: float) -> str | None:

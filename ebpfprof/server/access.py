@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from flask import Flask, Response, request
 from werkzeug.exceptions import Forbidden, Unauthorized, UnsupportedMediaType
 
+from ebpfprof.output.dashboard.page import SERVED_POLICY
 from ebpfprof.server.peer import peer_uid
 from ebpfprof.server.settings import Listener, ip_address
 
@@ -13,11 +14,7 @@ CONNECTION = "ebpfprof.connection"
 """The key of the request's socket in the WSGI environment."""
 
 HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    ),
+    "Content-Security-Policy": SERVED_POLICY,
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",

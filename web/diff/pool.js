@@ -1,8 +1,8 @@
 // ebpfprof/analysis/pool.py, for an HTML export: the samples of one side that are not explained yet.
 
-import { isCode } from "../tree.js";
+import { isCode } from "#web/tree.js";
 
-/** @import { Tree } from "../tree.js" */
+/** @import { Tree } from "#web/tree.js" */
 
 /**
  * @typedef {{node: number, slice: number, weight: number, count: number}} Row The sum of one

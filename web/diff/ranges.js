@@ -1,16 +1,16 @@
 // Answers /api/diff for two ranges of an HTML export, as ebpfprof/output/dashboard/comparison.py would.
 
-import { recordedIn } from "../gaps.js";
-import { Tree } from "../tree.js";
-import { count } from "../units.js";
-import { sum } from "./noise.js";
-import { Pool, SLICES } from "./pool.js";
-import { Search } from "./search.js";
+import { recordedIn } from "#web/gaps.js";
+import { Tree } from "#web/tree.js";
+import { count } from "#web/units.js";
+import { sum } from "#web/diff/noise.js";
+import { Pool, SLICES } from "#web/diff/pool.js";
+import { Search } from "#web/diff/search.js";
 
-/** @import { Diff, Verdict } from "../comparison.js" */
-/** @import { Detail, Events } from "../offline.js" */
-/** @import { Range } from "../state.js" */
-/** @import { Row } from "./pool.js" */
+/** @import { Diff, Verdict } from "#web/comparison.js" */
+/** @import { Detail, Events } from "#web/offline.js" */
+/** @import { Range } from "#web/state.js" */
+/** @import { Row } from "#web/diff/pool.js" */
 
 /** @typedef {Range & {rows: number[]}} Selected */
 

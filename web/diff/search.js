@@ -1,13 +1,13 @@
 // ebpfprof/analysis/diff.py, for two ranges of an HTML export. The reasons are given there, and
 // tests/integration/web/test_compare.py holds the two equal.
 
-import { textOf } from "../comparison.js";
-import { isCode } from "../tree.js";
-import { movedCallees } from "./moves.js";
-import { beyondDrift, deviations, evidence, smallestVisible, threshold } from "./noise.js";
+import { textOf } from "#web/comparison.js";
+import { isCode } from "#web/tree.js";
+import { movedCallees } from "#web/diff/moves.js";
+import { beyondDrift, deviations, evidence, smallestVisible, threshold } from "#web/diff/noise.js";
 
-/** @import { Change, Verdict } from "../comparison.js" */
-/** @import { Part, Pool } from "./pool.js" */
+/** @import { Change, Verdict } from "#web/comparison.js" */
+/** @import { Part, Pool } from "#web/diff/pool.js" */
 
 /**
  * @typedef {{evidence: number, grew: boolean}} Shift

@@ -1,20 +1,20 @@
 // A differential flame graph: the selected time (B) against another range or recording (A).
 
-import { Comparison } from "../comparison.js";
-import { searchBox } from "../controls.js";
-import { button, card, div, emptyState, fill, h, remark, span, themed } from "../dom.js";
-import { FlameGraph } from "../flamegraph.js";
-import { rootFrame } from "../frames.js";
-import { swatch } from "../palette.js";
-import { queryString } from "../server.js";
-import { choose, chosen, chosenList, chosenRange, linkTo, rangeChanges } from "../state.js";
-import { aboutFunction } from "../table.js";
-import { count, period, quantity, rate } from "../units.js";
+import { Comparison } from "#web/comparison.js";
+import { searchBox } from "#web/controls.js";
+import { button, card, div, emptyState, fill, h, remark, span, themed } from "#web/dom.js";
+import { FlameGraph } from "#web/flamegraph.js";
+import { rootFrame } from "#web/frames.js";
+import { swatch } from "#web/palette.js";
+import { queryString } from "#web/server.js";
+import { choose, chosen, chosenList, chosenRange, linkTo, rangeChanges } from "#web/state.js";
+import { aboutFunction } from "#web/table.js";
+import { count, period, quantity, rate } from "#web/units.js";
 
-/** @import { Diff, Side } from "../comparison.js" */
-/** @import { Context, Panel, Profile, View } from "../context.js" */
-/** @import { Frame } from "../frames.js" */
-/** @import { Query } from "../server.js" */
+/** @import { Diff, Side } from "#web/comparison.js" */
+/** @import { Context, Panel, Profile, View } from "#web/context.js" */
+/** @import { Frame } from "#web/frames.js" */
+/** @import { Query } from "#web/server.js" */
 
 /** @type {(a: number, b: number) => string} */
 function change(a, b) {

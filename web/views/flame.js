@@ -1,17 +1,17 @@
 // The flame graph, with search and the figures of the frame that is zoomed to.
 
-import { checkbox, interpreterSwitch, searchBox } from "../controls.js";
-import { div, fill, span } from "../dom.js";
-import { nothingSelected } from "../empty.js";
-import { FlameGraph, weightFigures } from "../flamegraph.js";
-import { rootFrame } from "../frames.js";
-import { legend, swatch } from "../palette.js";
-import { choose, chosen, chosenList } from "../state.js";
-import { aboutFunction, link } from "../table.js";
-import { isCode } from "../tree.js";
-import { counted, percent } from "../units.js";
+import { checkbox, interpreterSwitch, searchBox } from "#web/controls.js";
+import { div, fill, span } from "#web/dom.js";
+import { nothingSelected } from "#web/empty.js";
+import { FlameGraph, weightFigures } from "#web/flamegraph.js";
+import { rootFrame } from "#web/frames.js";
+import { legend, swatch } from "#web/palette.js";
+import { choose, chosen, chosenList } from "#web/state.js";
+import { aboutFunction, link } from "#web/table.js";
+import { isCode } from "#web/tree.js";
+import { counted, percent } from "#web/units.js";
 
-/** @import { Panel, View } from "../context.js" */
+/** @import { Panel, View } from "#web/context.js" */
 
 /** @returns {Panel} */
 export function flamePanel() {

@@ -1,20 +1,20 @@
 // Every function in a table, and beside it the callers, callees and lines of one.
 
-import { interpreterSwitch, searchBox } from "../controls.js";
-import { card, div, emptyState, fill, h, printable, span } from "../dom.js";
-import { nothingSelected } from "../empty.js";
-import { FlameGraph, weightFigures } from "../flamegraph.js";
-import { rootFrame } from "../frames.js";
-import { swatch } from "../palette.js";
-import { choose, chosen, chosenList } from "../state.js";
-import { Table, functionColumns, link, weightColumn } from "../table.js";
-import { literal } from "../tree.js";
-import { counted, percent, quantity } from "../units.js";
-import { longestPause } from "./gc.js";
+import { interpreterSwitch, searchBox } from "#web/controls.js";
+import { card, div, emptyState, fill, h, printable, span } from "#web/dom.js";
+import { nothingSelected } from "#web/empty.js";
+import { FlameGraph, weightFigures } from "#web/flamegraph.js";
+import { rootFrame } from "#web/frames.js";
+import { swatch } from "#web/palette.js";
+import { choose, chosen, chosenList } from "#web/state.js";
+import { Table, functionColumns, link, weightColumn } from "#web/table.js";
+import { literal } from "#web/tree.js";
+import { counted, percent, quantity } from "#web/units.js";
+import { longestPause } from "#web/views/gc.js";
 
-/** @import { Context, Panel, View } from "../context.js" */
-/** @import { Column } from "../table.js" */
-/** @import { Func, Tree } from "../tree.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
+/** @import { Column } from "#web/table.js" */
+/** @import { Func, Tree } from "#web/tree.js" */
 
 /** @typedef {ReturnType<Tree["lines"]>[number]} Line */
 

@@ -1,14 +1,14 @@
 // Garbage collection: the longest pauses and the lines behind them, the heap, and who fills it.
 
-import { choices } from "../controls.js";
-import { card, div, emptyState, fill, h, notices, span } from "../dom.js";
-import { chosen, linkTo, rangeChanges } from "../state.js";
-import { Table, aboutFunction, link, weightColumn } from "../table.js";
-import { clock, count, counted, covered, percent, period, quantity } from "../units.js";
+import { choices } from "#web/controls.js";
+import { card, div, emptyState, fill, h, notices, span } from "#web/dom.js";
+import { chosen, linkTo, rangeChanges } from "#web/state.js";
+import { Table, aboutFunction, link, weightColumn } from "#web/table.js";
+import { clock, count, counted, covered, percent, period, quantity } from "#web/units.js";
 
-/** @import { Context, Extent, Panel, View } from "../context.js" */
-/** @import { Column } from "../table.js" */
-/** @import { Changes, Range } from "../state.js" */
+/** @import { Context, Extent, Panel, View } from "#web/context.js" */
+/** @import { Column } from "#web/table.js" */
+/** @import { Changes, Range } from "#web/state.js" */
 
 /**
  * @typedef {{function: string | null, file: string | null, place: string}} Place

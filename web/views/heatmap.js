@@ -1,13 +1,13 @@
 // A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
 
-import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "../dom.js";
-import { hatching, inGap } from "../gaps.js";
-import { choose, rangeChanges } from "../state.js";
-import { clock, intensity, largest, period, roundStep } from "../units.js";
-import { flamePanel } from "./flame.js";
+import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
+import { hatching, inGap } from "#web/gaps.js";
+import { choose, rangeChanges } from "#web/state.js";
+import { clock, intensity, largest, period, roundStep } from "#web/units.js";
+import { flamePanel } from "#web/views/flame.js";
 
-/** @import { Context, Panel, View } from "../context.js" */
-/** @import { Range } from "../state.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
+/** @import { Range } from "#web/state.js" */
 
 const ROWS = 50;
 const WIDEST_CELL = 192;

@@ -1,16 +1,16 @@
 // The native heap: which lines leak, what their blocks are like, and who allocates and frees.
 
-import { choices } from "../controls.js";
-import { div, emptyState, fill, h, notices, span } from "../dom.js";
-import { collectorOff } from "../empty.js";
-import { chosen } from "../state.js";
-import { Table, aboutFunction, link } from "../table.js";
-import { capitalized, count, covered, percent, quantity } from "../units.js";
+import { choices } from "#web/controls.js";
+import { div, emptyState, fill, h, notices, span } from "#web/dom.js";
+import { collectorOff } from "#web/empty.js";
+import { chosen } from "#web/state.js";
+import { Table, aboutFunction, link } from "#web/table.js";
+import { capitalized, count, covered, percent, quantity } from "#web/units.js";
 
-/** @import { Extent, Panel, View } from "../context.js" */
-/** @import { Child } from "../dom.js" */
-/** @import { Changes } from "../state.js" */
-/** @import { Column } from "../table.js" */
+/** @import { Extent, Panel, View } from "#web/context.js" */
+/** @import { Child } from "#web/dom.js" */
+/** @import { Changes } from "#web/state.js" */
+/** @import { Column } from "#web/table.js" */
 
 /** @typedef {{pid: number, function: string, file: string | null, line: number | null}} Place */
 /** @typedef {{below: number, blocks: number}} Bucket */

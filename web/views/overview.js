@@ -1,18 +1,18 @@
 // The answer first: findings in plain words, then the evidence in brief.
 
-import { interpreterSwitch } from "../controls.js";
-import { card, div, fill, h, notices, remark, span } from "../dom.js";
-import { nothingSelected } from "../empty.js";
-import { FlameGraph, weightFigures } from "../flamegraph.js";
-import { rootFrame } from "../frames.js";
-import { KINDS, swatch } from "../palette.js";
-import { choose, chosen, linkTo } from "../state.js";
-import { Table, functionColumns } from "../table.js";
-import { covered, intensity, isRate, percent, period, quantity } from "../units.js";
+import { interpreterSwitch } from "#web/controls.js";
+import { card, div, fill, h, notices, remark, span } from "#web/dom.js";
+import { nothingSelected } from "#web/empty.js";
+import { FlameGraph, weightFigures } from "#web/flamegraph.js";
+import { rootFrame } from "#web/frames.js";
+import { KINDS, swatch } from "#web/palette.js";
+import { choose, chosen, linkTo } from "#web/state.js";
+import { Table, functionColumns } from "#web/table.js";
+import { covered, intensity, isRate, percent, period, quantity } from "#web/units.js";
 
-/** @import { Context, Extent, Panel, View } from "../context.js" */
-/** @import { Changes } from "../state.js" */
-/** @import { Func, Tree } from "../tree.js" */
+/** @import { Context, Extent, Panel, View } from "#web/context.js" */
+/** @import { Changes } from "#web/state.js" */
+/** @import { Func, Tree } from "#web/tree.js" */
 
 /** @typedef {{text: string, severity: number, evidence: Changes}} Finding */
 

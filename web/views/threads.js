@@ -1,15 +1,15 @@
 // Threads, and processes as their sums. Choosing one filters every view.
 
-import { div, h, notices, span, surface, themed } from "../dom.js";
-import { nothingSelected } from "../empty.js";
-import { admits } from "../state.js";
-import { Table, link, weightColumn } from "../table.js";
-import { switchColumns } from "../switches.js";
-import { count, largest, period, quantity, rate, roundStep } from "../units.js";
+import { div, h, notices, span, surface, themed } from "#web/dom.js";
+import { nothingSelected } from "#web/empty.js";
+import { admits } from "#web/state.js";
+import { Table, link, weightColumn } from "#web/table.js";
+import { switchColumns } from "#web/switches.js";
+import { count, largest, period, quantity, rate, roundStep } from "#web/units.js";
 
-/** @import { Context, Panel, View } from "../context.js" */
-/** @import { Range } from "../state.js" */
-/** @import { Column } from "../table.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
+/** @import { Range } from "#web/state.js" */
+/** @import { Column } from "#web/table.js" */
 
 /**
  * @typedef {object} Row

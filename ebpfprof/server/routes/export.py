@@ -12,9 +12,9 @@ from werkzeug.exceptions import NotFound
 from ebpfprof.analysis.diff import compare
 from ebpfprof.output import formats
 from ebpfprof.output.dashboard.export import diff_snapshot, snapshot
+from ebpfprof.output.dashboard.page import standalone_page
 from ebpfprof.output.dashboard.parameters import is_ranged, selection_of
 from ebpfprof.output.formats import Format
-from ebpfprof.output.formats.html import page
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.diff import sides
@@ -42,12 +42,12 @@ def blueprint(site: Site) -> Blueprint:
         ranged = is_ranged(request.args)
         if name == "html" and request.args.get("compare"):
             with sides(site, request.args) as (a, b):
-                body = page(diff_snapshot(a, b, compare(a, b), ranged=ranged))
+                body = standalone_page(diff_snapshot(a, b, compare(a, b), ranged=ranged))
                 return download(body, b.recording, b.selection, known[name])
         with site.reading() as recording:
             selection, out = selection_of(recording, request.args), io.BytesIO()
             if name == "html":
-                out.write(page(snapshot(recording, selection, ranged=ranged)))
+                out.write(standalone_page(snapshot(recording, selection, ranged=ranged)))
             else:
                 known[name].write(recording, selection, out)
             return download(out.getvalue(), recording, selection, known[name])

@@ -5,15 +5,13 @@ from pathlib import PurePosixPath
 from flask import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.output.dashboard.assets import MEDIA_TYPES, read_assets
-from ebpfprof.output.dashboard.bundle import joined_script
+from ebpfprof.output.dashboard.page import ASSETS, MEDIA_TYPES, served_page
 from ebpfprof.server.site import Site
 
 
 def blueprint(site: Site) -> Blueprint:
     routes = Blueprint("page", __name__)
-    # Imports within imports cost a round trip each: a third of a second before the first query.
-    assets = read_assets() | {"main.js": joined_script(read_assets(), "main.js")}
+    assets = ASSETS | {"index.html": served_page()}
 
     @routes.get("/")
     def index() -> Response:

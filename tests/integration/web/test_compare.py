@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from ebpfprof.output.dashboard.assets import read_assets
-from ebpfprof.output.dashboard.bundle import joined_script
 from ebpfprof.recording.model import ModuleKind, Unmeasured, UnwindStatus
 from tests import synthetic
 from tests.integration.web.browser import ROW, frame_at, visit
@@ -33,9 +31,9 @@ SCENES = [
     {},
 ]
 PAIRS = [*((0, n) for n in range(1, 8)), (4, 0), (3, 1), (2, 6), (8, 9), (10, 11), (12, 0), (0, 8)]
-ASK_EXPORT = """async ([snapshot, queries]) => {
-  SCRIPT
-  const ask = await modules["offline.js"].openSnapshot(snapshot);
+ASK_EXPORT = """async (queries) => {
+  const { openSnapshot } = await import("#web/offline.js");
+  const ask = await openSnapshot(document.getElementById("snapshot").textContent);
   const answers = await Promise.all(queries.map((query) => ask("diff", query)));
   return answers.map(({ verdict, remarks }) => ({ verdict, remarks }));
 }"""
@@ -77,9 +75,9 @@ def test_an_export_gives_the_servers_verdicts(page, tmp_path):
         for a, b in PAIRS
         for late, filters in [(0, {}), (0.625, {"thread": "101"}), (0, {"profile": "inuse_space"})]
     ]
-    snapshot = re.search(rb'id="snapshot">([^<]*)', synthetic.export(path, "html"))[1].decode()
-    script = ASK_EXPORT.replace("SCRIPT", joined_script(read_assets(), "offline.js"))
-    exported = page.evaluate(script, [snapshot, queries])
+    (tmp_path / "r.html").write_bytes(synthetic.export(path, "html"))
+    visit(page, (tmp_path / "r.html").as_uri())
+    exported = page.evaluate(ASK_EXPORT, queries)
     with serving(path) as listener:
         served = [ask(listener, f"/api/diff?{urlencode(query)}").json for query in queries]
     for query, ours, theirs in zip(queries, exported, served, strict=True):
