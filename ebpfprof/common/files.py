@@ -19,7 +19,6 @@ _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_IN_ROOT = 0x10
 _RENAME_RACE_ATTEMPTS = 8
 # From linux/fcntl.h and linux/stat.h.
-_SYS_STATX = 332
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH = -100, 0x100, 0x800, 0x1000
 _AT_STATX_DONT_SYNC = 0x4000
 _STATX = struct.Struct("=28xH2xQQ48xqI28xII112x")  # mode, ino, size, ctime, dev
@@ -62,7 +61,7 @@ def cached_status(file: int | str, follow: bool = True) -> Status:
     flags |= 0 if follow else _AT_SYMLINK_NOFOLLOW
     found = ctypes.create_string_buffer(_STATX.size)
     # Asked for nothing in particular, FUSE tells its device even to those whom it keeps out.
-    if _libc.syscall(_SYS_STATX, folder, name, flags, 0, found):
+    if _libc.statx(folder, name, flags, 0, found):
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     mode, inode, size, seconds, nanoseconds, major, minor = _STATX.unpack(found.raw)
     device = os.makedev(major, minor)

@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.common.arrays import U16, U32, Rows
 
 
-class Kind(IntEnum):
+class RuleKind(IntEnum):
     NONE = 0
     """No unwind information covers the address."""
     CFA = 1
@@ -63,10 +63,10 @@ RULE = np.dtype(
 
 
 class UnwindTable(NamedTuple):
-    """Row i holds from ELF address `origin + pcs[i]` up to the next row. The last is Kind.NONE."""
+    """Row i holds from ELF address `origin + pcs[i]` up to the next row. The last is NONE."""
 
     origin: int
     pcs: U32
     rule_indexes: U16
     rules: Rows
-    """Distinct rules, of dtype RULE. Rule 0 is Kind.NONE."""
+    """Distinct rules, of dtype RULE. Rule 0 is RuleKind.NONE."""

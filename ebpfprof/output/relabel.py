@@ -14,10 +14,10 @@ from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Module, ModuleKind, Names
 from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.client.debug_files import open_debug_files
 from ebpfprof.worker.elf.file import SHT_SYMTAB, BadBinary, ElfFile
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.symbolize import NameRecordedAddresses
+from ebpfprof.worker.jobs.symbolize import SymbolizeRecorded
 
 _ELF_KINDS = (ModuleKind.NATIVE, ModuleKind.INTERPRETER)
 
@@ -85,9 +85,7 @@ def _improve(
     if not len(frames):
         return
     crc = module.debug_link_crc if module.debug_link else None
-    job = NameRecordedAddresses(
-        module.name, addresses, build_id=module.build_id, debug_link_crc=crc
-    )
+    job = SymbolizeRecorded(module.name, addresses, build_id=module.build_id, debug_link_crc=crc)
     found = worker.call(job, [file for file in files if _promise(module, file)])
     if isinstance(found, Failure) or found.source <= source:
         return

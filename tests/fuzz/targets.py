@@ -14,7 +14,7 @@ from ebpfprof.common import wire
 from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
 from ebpfprof.runtimes.go.unwind import add_go
 from ebpfprof.worker.job import Success, reply_type
-from ebpfprof.worker.jobs.perf_map import NameJitAddresses
+from ebpfprof.worker.jobs.perf_map import SymbolizeJit
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.unwind import function_ranges, unwind_table
 from ebpfprof.worker.unwind.table import TableBuilder
@@ -70,8 +70,8 @@ def perf_map(text):
     with open(os.memfd_create("map"), "wb", buffering=0) as file:
         for part in (text[: len(text) // 2], text[len(text) // 2 :]):
             file.write(part)
-            found = _answer(NameJitAddresses(key, addresses, since, rewrites), file.fileno())
-        at_once = NameJitAddresses(-1 - next(_KEYS), addresses, since, rewrites)
+            found = _answer(SymbolizeJit(key, addresses, since, rewrites), file.fileno())
+        at_once = SymbolizeJit(-1 - next(_KEYS), addresses, since, rewrites)
         assert _named(found) == _named(at_once.run([file.fileno()]))
     return sum(symbol.named for symbol in _named(found))
 

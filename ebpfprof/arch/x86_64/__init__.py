@@ -1,1 +1,30 @@
-"""x86-64."""
+"""x86-64.
+
+The ring readers also rely on its memory order: loads are not reordered with older loads, nor
+stores with older loads, so plain accesses to the positions serve as acquire and release.
+"""
+
+from ebpfprof.arch.abi import Abi
+
+ABI = Abi(
+    title="x86-64",
+    user_address_limit=1 << 48,
+    sys_bpf=321,
+    sys_perf_event_open=298,
+    sys_uretprobe=335,
+    stack_pointer="rsp",
+    arguments=("rdi", "rsi", "rdx", "rcx", "r8", "r9"),
+    result="rax",
+    return_address_bytes=8,
+    shadow_stack=r"\nx86_Thread_features:.*shstk",
+    library_folders=("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib"),
+    foreign_library=rb"/(?:lib(?:x?32)|i386-linux-gnu)/",
+    calibration_code=bytes.fromhex(
+        "53 55 4889fb 4889f5 ffd5 48ffcb 75f9 5d 5b c3"
+        "53 5b c3"  # push %rbx; pop %rbx; ret
+        "53 5b c3"
+        "4885ff c3"  # test %rdi, %rdi; ret
+        "53 5b c3"
+    ),
+    calibration_functions=(18, 21, 24, 28),
+)

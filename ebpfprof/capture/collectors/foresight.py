@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE, SYS_PERF_EVENT_OPEN
+from ebpfprof.arch import ABI, HOST_IS_SUPPORTED, PAGE_SIZE
 from ebpfprof.capture.kernel.release import (
     hardens_usercopy,
     has_nofault_fix,
@@ -50,13 +50,12 @@ class Capability(IntEnum):
 
 
 def check_processor() -> str:
-    machine = os.uname().machine
-    if machine != "x86_64" or ctypes.sizeof(ctypes.c_void_p) != 8:
+    if not HOST_IS_SUPPORTED or ctypes.sizeof(ctypes.c_void_p) != 8:
         raise UserError(
-            f"Profiling needs a 64-bit Python on x86-64, and this is {machine}.",
-            "Record on an x86-64 host; recordings can be read anywhere.",
+            f"Profiling needs a 64-bit Python on {ABI.title}, and this is {os.uname().machine}.",
+            f"Record on an {ABI.title} host; recordings can be read anywhere.",
         )
-    return "x86-64"
+    return ABI.title
 
 
 def check_kernel() -> str:
@@ -161,7 +160,7 @@ def check_perf_events() -> str:
     # A struct perf_event_attr for a disabled cpu-clock event.
     attributes = ctypes.create_string_buffer(struct.pack("II32xQ", 1, 64, 1), 64)
     libc = ctypes.CDLL(None, use_errno=True)
-    event = libc.syscall(SYS_PERF_EVENT_OPEN, attributes, 0, -1, -1, ctypes.c_ulong(0))
+    event = libc.syscall(ABI.sys_perf_event_open, attributes, 0, -1, -1, ctypes.c_ulong(0))
     if event < 0:
         raise UserError(
             f"The kernel refuses perf_event_open ({os.strerror(ctypes.get_errno())}).",

@@ -9,7 +9,7 @@ import struct
 import time
 from pathlib import Path
 
-from ebpfprof.arch.x86_64.abi import SYS_PERF_EVENT_OPEN
+from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel.bpf import Program
 from ebpfprof.common.libc import checked, libc
 
@@ -63,7 +63,9 @@ def open_event(
     head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
     packed = _ATTRIBUTES.pack(*head, wakeup, 0, config1, config2, time.CLOCK_MONOTONIC)
     numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
-    return checked(libc.syscall(SYS_PERF_EVENT_OPEN, ctypes.create_string_buffer(packed), *numbers))
+    return checked(
+        libc.syscall(ABI.sys_perf_event_open, ctypes.create_string_buffer(packed), *numbers)
+    )
 
 
 def attach(fd: int, program: Program) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.maps import Map
 from ebpfprof.common.arrays import Rows
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64.abi import SYS_BPF
+from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel import perf
 from ebpfprof.common.libc import checked, libc
 
@@ -78,4 +78,4 @@ def load_empty_program(attach_type: int) -> int:
 
 
 def _bpf(command: int, attributes: bytes) -> int:
-    return checked(libc.syscall(SYS_BPF, command, attributes, len(attributes)))
+    return checked(libc.syscall(ABI.sys_bpf, command, attributes, len(attributes)))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel import uprobes
 from ebpfprof.capture.kernel.tracefs import Tracefs
 from ebpfprof.capture.kernel.uprobes import Breakpoint

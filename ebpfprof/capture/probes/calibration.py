@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64 import abi as x86_64
+from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel import uprobes
 from ebpfprof.capture.kernel.uprobes import Breakpoint
 from ebpfprof.capture.probes.backends import Group, ProbedFile, Way
@@ -34,12 +34,12 @@ def run_trial(way: Way, close_later: Callable[[int], object]) -> Trial:
     with ExitStack() as cleanup:
         code = os.memfd_create("ebpfprof-trial")
         cleanup.callback(os.close, code)
-        os.write(code, x86_64.TRIAL_CODE)
+        os.write(code, ABI.calibration_code)
         program = uprobes.load_empty_program(way.attach_type)
         cleanup.callback(os.close, program)
         script = Path(__file__).with_name("calibration_target.py")
         subject = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(code), str(x86_64.SYS_URETPROBE)],
+            [sys.executable, "-I", "-S", script, str(code), str(ABI.sys_uretprobe)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -48,7 +48,7 @@ def run_trial(way: Way, close_later: Callable[[int], object]) -> Trial:
         )
         cleanup.enter_context(subject)
         cleanup.callback(subject.kill)
-        bare, *entries, paired = x86_64.TRIAL_FUNCTIONS
+        bare, *entries, paired = ABI.calibration_functions
         for offsets, returning in ((entries, False), ([paired], True)):
             breakpoints = tuple(Breakpoint(offset, 0, 0) for offset in offsets)
             group = Group(program, ProbedFile(code), breakpoints, returning)

@@ -22,7 +22,7 @@ from ebpfprof.capture.sink import as_text
 from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.movers import FindMover, Signs
+from ebpfprof.worker.jobs.movers import FindMover, MoverSigns
 
 _START_UP_NS = 5 * SECOND
 _START_UP_CPU_NS = SECOND
@@ -116,7 +116,7 @@ class Movers:
     def __init__(self, images: Images, worker: Worker) -> None:
         self._images, self._worker = images, worker
         self._trusting = os.environ.get("EBPFPROF_CODE_STAYS") == "1"
-        self._signs: WeakKeyDictionary[Binary, Signs | None] = WeakKeyDictionary()
+        self._signs: WeakKeyDictionary[Binary, MoverSigns | None] = WeakKeyDictionary()
         self._processes: WeakKeyDictionary[Image, _Process] = WeakKeyDictionary()
         self._timer: threading.Timer | None = None
         self.on_progress: list[Callable[[], None]] = []
@@ -157,7 +157,7 @@ class Movers:
         if not (exposed := self._exposed(binaries, probed)):
             return Hold(pending=None in map(self._signs_of, probed))
         signs = {binary: found for binary in binaries if (found := self._signs_of(binary))}
-        pending, main = len(signs) < len(binaries), signs.get(binaries[0], Signs())
+        pending, main = len(signs) < len(binaries), signs.get(binaries[0], MoverSigns())
         if not image.expected:
             process.read_settings(image)
         settings = f"{expected}\0{process.settings}"
@@ -207,20 +207,20 @@ class Movers:
             process.moved[binary].check(image, now)
         return {binary: text for binary, text in process.moved.items() if text.offsets}
 
-    def _signs_of(self, binary: Binary) -> Signs | None:
+    def _signs_of(self, binary: Binary) -> MoverSigns | None:
         """None while the worker is at it."""
         if binary not in self._signs:
             self._signs[binary] = None
             if binary.fd is None or binary.path == VDSO or _SYSTEM.fullmatch(binary.name):
-                self._signs[binary] = Signs()
+                self._signs[binary] = MoverSigns()
             else:
                 job = FindMover(read_code=not _COMPILERS.fullmatch(binary.name))
                 self._worker.submit(job, [binary.fd], partial(self._examined, binary))
         return self._signs[binary]
 
-    def _examined(self, binary: Binary, reply: Signs | Failure) -> None:
+    def _examined(self, binary: Binary, reply: MoverSigns | Failure) -> None:
         # An executable that could not be read may be Node, with its switch.
-        unknown = Signs(large=True, may_make_code=True, replaces_code=".so" not in binary.name)
+        unknown = MoverSigns(large=True, may_make_code=True, replaces_code=".so" not in binary.name)
         self._signs[binary] = unknown if isinstance(reply, Failure) else reply
         self._progressed()
 
@@ -239,7 +239,7 @@ class Movers:
             listener()
 
 
-def _suspicion(main: Binary, signs: dict[Binary, Signs], settings: str) -> str:
+def _suspicion(main: Binary, signs: dict[Binary, MoverSigns], settings: str) -> str:
     in_charge = [main, *_preloaded(signs, settings)]
     for binary, found in signs.items():
         if found.switch and re.search(found.switch, settings):

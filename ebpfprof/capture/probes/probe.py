@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import MILLISECOND
-from ebpfprof.worker.sites.model import Site
+from ebpfprof.worker.jobs.sites import Site
 
 
 class Stay(enum.Enum):

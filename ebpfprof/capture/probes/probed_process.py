@@ -1,8 +1,10 @@
 """A process under one collector's probes. They are tied to the process, so they survive exec."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from ebpfprof.arch import ABI
 from ebpfprof.capture.probes.arming import Arming
 from ebpfprof.capture.probes.movers import Hold, Movers
 from ebpfprof.capture.probes.probe import Probe
@@ -123,8 +125,7 @@ class ProbedProcess:
 
 
 def has_shadow_stack(image: Image) -> bool:
-    features = procfs.read(image.any_thread, "status").partition("\nx86_Thread_features:")[2]
-    return "shstk" in features.partition("\n")[0]
+    return bool(re.search(ABI.shadow_stack, procfs.read(image.any_thread, "status")))
 
 
 def _place(probe: Probe) -> object:

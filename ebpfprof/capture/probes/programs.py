@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.bpf import BpfObject, Program
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.kernel.uprobes import Breakpoint
 from ebpfprof.capture.probes.backends import Group, ProbedFile, Way, distinct_in_page
 from ebpfprof.capture.probes.probe import CannotProbe, HitCosts, Probe
 from ebpfprof.capture.process.binaries import Binary
-from ebpfprof.worker.sites.model import Argument
+from ebpfprof.worker.jobs.sites import Argument
 
 _NO_REGISTER = _ALWAYS = 0xFF
-_WORD = 8
 # What `begin_probe` takes before it reads the clock.
 _LOOKUP_NS = 60
 
@@ -150,7 +149,7 @@ class ProbePrograms:
         site = probe.site
         entry["tag"], entry["address"], entry["last_hit"] = probe.tag % 2**64, site.address, 0
         entry["cost"], entry["returning"] = cost, probe.returning
-        entry["sp_moved"] = -_WORD if probe.returning else site.sp_moved
+        entry["sp_moved"] = -ABI.return_address_bytes if probe.returning else site.sp_moved
         entry["condition"] = _ALWAYS if site.condition is None else site.condition
         slots = entry["arguments"]
         absent = [Argument(size=0)] * (len(slots) - len(site.arguments))

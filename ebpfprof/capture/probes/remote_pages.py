@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.probes.attachment import Alike
 from ebpfprof.capture.probes.probe import CannotProbe
 from ebpfprof.capture.process.binaries import Binary

@@ -7,10 +7,10 @@ from functools import partial
 
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.client.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.sites import FindSites, Sites
-from ebpfprof.worker.jobs.tables import Describe, Description
+from ebpfprof.worker.jobs.tables import BinaryInfo, DescribeBinary
 
 
 class Search:
@@ -29,12 +29,14 @@ class Search:
                 if binary.description:
                     self._described(binary, binary.description)
                 else:
-                    self._worker.submit(Describe(), binary.files, partial(self._described, binary))
+                    self._worker.submit(
+                        DescribeBinary(), binary.files, partial(self._described, binary)
+                    )
         if self._pending.intersection(binaries):
             return None
         return {binary: self._found[binary] for binary in binaries}
 
-    def _described(self, binary: Binary, reply: Description | Failure) -> None:
+    def _described(self, binary: Binary, reply: BinaryInfo | Failure) -> None:
         if isinstance(reply, Failure) or binary.fd is None:
             self._finish(binary, Sites())
         elif binary.description:

@@ -7,7 +7,7 @@ import resource
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.remote.copies import NO_ANSWER, LocalCopy
@@ -20,8 +20,8 @@ from ebpfprof.common.files import (
     open_mapped,
     open_regular,
 )
-from ebpfprof.worker import descriptors
-from ebpfprof.worker.jobs.tables import Description
+from ebpfprof.worker.client import descriptors
+from ebpfprof.worker.jobs.tables import BinaryInfo
 
 VDSO = "[vdso]"
 FIRST_MODULE_ID = 0x100
@@ -40,7 +40,7 @@ class Binary:
     fd: int | None
     root: int | None = None
     """The root folder of a process that maps it, while debug files may have to be looked for."""
-    description: Description | None = None
+    description: BinaryInfo | None = None
     debug_files: list[int] = field(default_factory=list)
     problem: str | None = None
     """Why it has no unwind table, or no further names."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries, Binary

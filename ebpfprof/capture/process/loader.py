@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ebpfprof.arch import ABI
 from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.capture.process.wrappers import Launch, text_of
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.libraries import ListNeeds, Needs
+from ebpfprof.worker.jobs.libraries import Dependencies, ListDependencies
 
 _MAX_FILES = 256
-_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib")
 
 
 def predict_launch(
@@ -35,7 +35,7 @@ def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list
     work, loader = deque(found), None
     while work and len(found) < _MAX_FILES:
         binary = work.popleft()
-        if isinstance(needs := worker.call(ListNeeds(), binary.files[:1]), Failure):
+        if isinstance(needs := worker.call(ListDependencies(), binary.files[:1]), Failure):
             continue
         names = list(map(os.fsdecode, needs.libraries))
         if binary is executable and needs.interpreter:
@@ -57,7 +57,9 @@ def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list
     return list(dict.fromkeys([*found, *([loader] if loader else [])]))
 
 
-def _candidates(name: str, user: Binary, needs: Needs, variables: dict[str, str]) -> Iterator[str]:
+def _candidates(
+    name: str, user: Binary, needs: Dependencies, variables: dict[str, str]
+) -> Iterator[str]:
     if "/" in name:
         yield name
         return
@@ -70,6 +72,6 @@ def _candidates(name: str, user: Binary, needs: Needs, variables: dict[str, str]
     with contextlib.suppress(OSError):
         pattern = rb"(?<=\0)(/[^\0]*/" + re.escape(os.fsencode(name)) + rb")(?=\0)"
         for path in re.findall(pattern, Path("/etc/ld.so.cache").read_bytes()):
-            if not re.search(rb"/(?:lib(?:x?32)|i386-linux-gnu)/", path):
+            if not re.search(ABI.foreign_library, path):
                 yield os.fsdecode(path)
-    yield from (f"{folder}/{name}" for folder in _DEFAULT_FOLDERS)
+    yield from (f"{folder}/{name}" for folder in ABI.library_folders)

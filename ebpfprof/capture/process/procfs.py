@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE, USER_ADDRESS_LIMIT
+from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.remote.mounts import leads_to_remote
 from ebpfprof.common.errors import UserError
@@ -64,7 +64,7 @@ def mappings(pid: int, tid: int, now: int, permission: str = "") -> list[Mapped]
             start, end = (int(address, 16) for address in fields[0].split("-"))
             device = os.makedev(*(int(number, 16) for number in fields[3].split(":")))
             offset, inode, path = int(fields[2], 16), int(fields[4]), fields[5].lstrip(" ")
-            if start < USER_ADDRESS_LIMIT:
+            if start < ABI.user_address_limit:
                 found.append(Mapped(now, pid, tid, start, end, offset, device, inode, path))
     return found
 

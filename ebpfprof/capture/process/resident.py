@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.process import procfs
 from ebpfprof.common.arrays import U64, Bools
 

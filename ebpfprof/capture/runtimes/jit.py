@@ -17,7 +17,7 @@ from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.model import Frames, Names
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitNames, NameJitAddresses, Rewrites
+from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitSymbols, Rewrites, SymbolizeJit
 
 _SAMPLE_DELAY_NS = 1500 * MILLISECOND
 """A new frame was first sampled at most this long ago: frames are sent once a second."""
@@ -168,14 +168,14 @@ class JitCode:
         first = known if self._version == self._named_version else 0
         self._named_version = self._version
         rewrites = self._runtime.rewrites
-        job = NameJitAddresses(self._module, self._addresses[first:], self._since[first:], rewrites)
+        job = SymbolizeJit(self._module, self._addresses[first:], self._since[first:], rewrites)
         self._context.worker.submit(job, [self._fd], partial(self._named, first, done))
 
     @property
     def _mostly_unnamed(self) -> bool:
         return 2 * self._symbols.count(UNKNOWN_CODE) > len(self._symbols)
 
-    def _named(self, first: int, done: Callable[[], None], reply: JitNames | Failure) -> None:
+    def _named(self, first: int, done: Callable[[], None], reply: JitSymbols | Failure) -> None:
         done()
         if isinstance(reply, Failure):
             self._refuse(reply.reason)

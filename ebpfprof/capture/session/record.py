@@ -27,8 +27,7 @@ from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Record, Run
 from ebpfprof.server.process import Output
-from ebpfprof.worker import descriptors
-from ebpfprof.worker.client import Worker
+from ebpfprof.worker.client import Worker, descriptors
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in include/linux/proc_ns.h
 # With a stack for every call, a program that starts up sends megabytes of new ones a second.

@@ -20,7 +20,7 @@ from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
-from ebpfprof.worker.jobs.code import Code
+from ebpfprof.worker.jobs.code import CodeObject
 
 NOT_A_STACK = 0xFF
 MAX_KEPT_BYTES = 8 << 20
@@ -35,7 +35,7 @@ _Key = tuple[Image, int]
 
 class Language(NamedTuple):
     module: int
-    job: Callable[[list[tuple[Code, list[int | None]]]], Job[list[list[Symbol]]]]
+    job: Callable[[list[tuple[CodeObject, list[int | None]]]], Job[list[list[Symbol]]]]
     """Names positions in its code."""
 
 
@@ -44,10 +44,10 @@ class CodeBook:
 
     def __init__(self, sink: RecordSink, worker: Worker, resend: Callable[[], None]) -> None:
         self._sink, self._worker, self._resend = sink, worker, resend
-        self._codes: dict[_Key, Code] = {}
-        self._older: dict[_Key, Code] = {}
+        self._codes: dict[_Key, CodeObject] = {}
+        self._older: dict[_Key, CodeObject] = {}
         self._kept_bytes = 0
-        self._arriving: dict[_Key, Code] = {}
+        self._arriving: dict[_Key, CodeObject] = {}
         self._waiting: dict[_Key, tuple[Language, list[tuple[int, int]]]] = {}
         self._ready: dict[_Key, None] = {}
         self.naming: list[int] = []
@@ -58,7 +58,7 @@ class CodeBook:
         data, which = record[_PART.size :], (image, key >> _CODE_SHIFT)
         if which in self._codes:
             return
-        code = self._arriving.setdefault(which, Code(first_line))
+        code = self._arriving.setdefault(which, CodeObject(first_line))
         self._kept_bytes += len(data) + _BYTES_PER_RECORD
         # Two threads may send the same code at once, so a chunk may come twice.
         if kind == _LINES and offset == len(code.lines):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.abi import USER_ADDRESS_LIMIT
+from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -83,7 +83,7 @@ class Layouts:
     def _encode(self, space: AddressSpace) -> bytes:
         per_chunk = self._chunks.value["mappings"].shape[0]
         rows = [self._row(mapping) for mapping in space.mappings]
-        padding = (USER_ADDRESS_LIMIT, USER_ADDRESS_LIMIT, 0, 0, 0, 0, 0)
+        padding = (ABI.user_address_limit, ABI.user_address_limit, 0, 0, 0, 0, 0)
         return np.array(rows + [padding] * (-len(rows) % per_chunk), self._mapping).tobytes()
 
     def _row(self, mapping: Mapping) -> tuple[int, ...]:

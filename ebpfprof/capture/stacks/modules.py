@@ -20,8 +20,8 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.code import NameCode
-from ebpfprof.worker.jobs.symbolize import FoundNames, NameKernelAddresses, kernel_text_address
+from ebpfprof.worker.jobs.code import SymbolizeBytecode
+from ebpfprof.worker.jobs.symbolize import Symbolized, SymbolizeKernel, kernel_text_address
 
 KERNEL_MODULE = 1
 _MAX_NAME_DELAY_NS = 5 * SECOND
@@ -90,7 +90,7 @@ class Modules:
         if name not in self._language_modules:
             self._language_modules[name] = module = next(self._binaries.module_ids)
             self._sink.emit(Module(module, ModuleKind.MANAGED, name))
-        job = partial(NameCode, line_format)
+        job = partial(SymbolizeBytecode, line_format)
         self._languages[interpreter.id] = Language(self._language_modules[name], job)
         self.mark_interpreter(interpreter)
 
@@ -140,7 +140,7 @@ class Modules:
             binary, done = self._binaries.by_id.get(module), partial(self._named, module, ids)
             if module == KERNEL_MODULE and self._kallsyms is not None:
                 self._naming.add(module)
-                self._worker.submit(NameKernelAddresses(addresses), [self._kallsyms], done)
+                self._worker.submit(SymbolizeKernel(addresses), [self._kallsyms], done)
             elif binary and binary.description and not self._overwritten(binary):
                 self._naming.add(module)
                 NameRequest(self._worker, binary, addresses, done).submit()
@@ -191,7 +191,7 @@ class Modules:
         self._languages.pop(module, None)
         self._unclaimed.pop(module, None)
 
-    def _named(self, module: int, ids: U32, reply: FoundNames | Failure) -> None:
+    def _named(self, module: int, ids: U32, reply: Symbolized | Failure) -> None:
         self._naming.discard(module)
         binary = self._binaries.by_id.get(module)
         if isinstance(reply, Failure):
@@ -206,7 +206,7 @@ class Modules:
             if binary:
                 self._mention_shortfall(binary, reply)
 
-    def _mention_shortfall(self, binary: Binary, names: FoundNames) -> None:
+    def _mention_shortfall(self, binary: Binary, names: Symbolized) -> None:
         if problem := names.problem:
             self._sink.notice_about(binary.name, f"names.{problem}", "In ", f", {problem}.")
         for unit in (*names.missing, *names.wanted):

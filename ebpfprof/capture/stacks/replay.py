@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import zstandard
 
-from ebpfprof.arch.x86_64.abi import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image, Images

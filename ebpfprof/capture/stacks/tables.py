@@ -9,9 +9,9 @@ from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.stacks.cache import TableCache
 from ebpfprof.capture.stacks.pages import to_pages
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.client.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.tables import BuildTable, Describe, Description, Table
+from ebpfprof.worker.jobs.tables import BinaryInfo, BuildTable, DescribeBinary, Table
 
 _SHORT_QUEUE = 64
 _SMALL_BYTES = 1 << 20
@@ -68,9 +68,11 @@ class Tables:
             self._pages.delete((binary.id, number))
 
     def _describe(self, binary: Binary, first: bool = False) -> None:
-        self._worker.submit(Describe(), binary.files[:1], partial(self._described, binary), first)
+        self._worker.submit(
+            DescribeBinary(), binary.files[:1], partial(self._described, binary), first
+        )
 
-    def _described(self, binary: Binary, reply: Description | Failure) -> None:
+    def _described(self, binary: Binary, reply: BinaryInfo | Failure) -> None:
         self._undescribed.discard(binary)
         if binary.description or binary.ready:
             return

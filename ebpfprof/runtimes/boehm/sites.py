@@ -2,7 +2,7 @@
 
 import iced_x86 as iced
 
-from ebpfprof.worker.sites.listing import Listing, displacements
+from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
 
 _STATIC = ("GC_try_to_collect_inner", "GC_stopped_mark", "GC_finish_collection")
 _GETTERS = ("GC_get_gc_no", "GC_get_total_bytes", "GC_get_heap_size")

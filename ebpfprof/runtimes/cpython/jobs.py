@@ -19,11 +19,11 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
         from iced_x86 import Decoder
 
         from ebpfprof.worker.elf.file import ElfFile
-        from ebpfprof.worker.symbolize.sources import Sources
+        from ebpfprof.worker.symbolize.sources import SymbolSources
         from ebpfprof.worker.unwind import function_ranges
 
         with ElfFile(files[0]) as elf:
-            if (loop := Sources.of(elf).find("_PyEval_EvalFrameDefault")) is None:
+            if (loop := SymbolSources.of(elf).find("_PyEval_EvalFrameDefault")) is None:
                 return []
             code = elf.read(loop.address, min(loop.size, _MAX_LOOP_BYTES))
             starts, ends = function_ranges(elf)

@@ -7,7 +7,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 COLLECTOR = "garbage_collect"
 
@@ -24,9 +24,9 @@ class FindBeam(FindSites):
     process_offsets: tuple[int, ...] = ()
     functions_offset: int = 0
 
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.operands import Operands, operands
         from ebpfprof.worker.sites.functions import FunctionFinder
-        from ebpfprof.worker.sites.operands import Operands, operands
 
         sites = super().search(elf, sources)
 

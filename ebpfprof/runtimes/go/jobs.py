@@ -6,14 +6,14 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 TOTAL_ALLOCATED = "runtime.gcController.totalAlloc"
 
 
 class FindGoCollector(FindSites):
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.worker.sites.operands import operands
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.operands import operands
 
         sites = super().search(elf, sources)
         if found := sources.find("runtime.(*mcache).allocLarge"):

@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import FP, WORD
 from ebpfprof.common.arrays import I64, U8
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.runtimes.go.pclntab.functions import STACK_DEPTHS, GoFunctions
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.unwind.table import (
@@ -142,7 +142,7 @@ def _calls_to_c(code: bytes, address: int, own: Rule) -> dict[int, Rule]:
     if not (match := _SAVES_DEPTH.search(code)):
         return {}
     slot = match[1][0] if match[1] else 0
-    rule = own._replace(kind=Kind.GOROUTINE, cfa_offset=slot, cfa_addend=own.cfa_offset)
+    rule = own._replace(kind=RuleKind.GOROUTINE, cfa_offset=slot, cfa_addend=own.cfa_offset)
     later = Decoder(64, code[match.end() :], ip=address + match.end())
     return {call.next_ip - 1: rule for call in later if call.mnemonic == Mnemonic.CALL}
 

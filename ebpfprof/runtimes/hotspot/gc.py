@@ -12,8 +12,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
-from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
-from ebpfprof.worker.jobs.sites import Sites
+from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
 
 _YOUNG, _CONCURRENT, _FULL = range(3)
 # The names of the GarbageCollectorMXBeans, as far as they tell them apart.

@@ -8,7 +8,7 @@ import msgspec
 
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.job import Job
-from ebpfprof.worker.jobs.code import Code
+from ebpfprof.worker.jobs.code import CodeObject
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
 
@@ -43,14 +43,14 @@ class FindCodeCache(Job[CodeCache | None]):
 
 
 class NameJvmCode(Job[list[list[Symbol]]]):
-    wanted: list[tuple[Code, list[int | None]]]
-    """As for `NameCode`. A method has its class in place of a file; a stub has none."""
+    wanted: list[tuple[CodeObject, list[int | None]]]
+    """As for `SymbolizeBytecode`. A method has its class in place of a file; a stub has none."""
 
     def run(self, files: Sequence[int]) -> list[list[Symbol]]:
         return [[_symbol(code)] for code, positions in self.wanted for _ in positions]
 
 
-def _symbol(code: Code) -> Symbol:
+def _symbol(code: CodeObject) -> Symbol:
     holder, name = (
         text.partition(b"\0")[0].decode(errors="replace") for text, _ in (code.file, code.name)
     )

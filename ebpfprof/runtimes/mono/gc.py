@@ -13,8 +13,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import Observer, Places, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall
-from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
-from ebpfprof.worker.jobs.sites import Sites
+from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
 
 _NURSERY, _MAJOR = range(2)
 _CLASS_NAME = 0x40  # in MonoClass, from mono/metadata/class-private-definition.h

@@ -4,6 +4,7 @@ Those calls are the samples of allocation. Collections are none: in a server V8 
 from the event loop, between requests.
 """
 
+from ebpfprof.arch import ABI
 from ebpfprof.capture.runtimes.gc.events import (
     Allocate,
     Counted,
@@ -17,8 +18,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.common.units import MILLISECOND
-from ebpfprof.worker.jobs.layout import FindCheckedSites, checked
-from ebpfprof.worker.jobs.sites import Sites
+from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
 
 _STOP = "_ZN2v88internal8GCTracer20StartObservablePauseEv"
 _RESUME = "_ZN2v88internal8GCTracer19StopObservablePauseEv"
@@ -107,7 +107,7 @@ def _sizes(at: Places) -> list[Point]:
     after = tracer.load(_OBJECTS_AFTER)
     grown = tracer.load(_OBJECTS_BEFORE) - recall("objects", tracer)
     # Each worker has a heap of its own. Only the main thread's stack lies above its thread pointer.
-    on_main_thread = register("rsp") > THREAD_POINTER
+    on_main_thread = register(ABI.stack_pointer) > THREAD_POINTER
     filled = recall("reason", THREAD_POINTER).equals(_ALLOCATION_FAILURE)
     return [
         # So light that it matters only while the budget leaves nothing for the real samples.

@@ -7,7 +7,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 DOMAIN_FIELD = "domain_field_caml_"
 VERSION_PARTS = ("version_major", "version_minor", "version_patch")
@@ -21,9 +21,9 @@ _VERSION = re.compile(rb"\xfc[\x07\x0b\x0f]\0{6}([45])\.(\d\d?)\.(\d)[\0+~]")
 class FindOCaml(FindSites):
     """The runtime's assembly leaves each field's index behind, as an absolute symbol."""
 
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
         from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records, string_at
-        from ebpfprof.worker.sites.listing import Listing, displacements
 
         sites = super().search(elf, sources)
         table, strings = map(elf.section_header, (".symtab", ".strtab"))

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import dynamic_strings
 from ebpfprof.worker.unwind.entries import code_segments
@@ -22,7 +22,7 @@ MAX_MATCHES = 1 << 20
 
 CALL_TO_C = pushed(0)._replace(derefs=1, cfa_addend=2 * x86_64.WORD)
 """In OCaml 5's runtime, while C code runs on the system stack. It gives away a stripped program."""
-_IN_SCRATCH = Rule(Kind.CFA, x86_64.SP, ra_saved=Saved.IN_REGISTER + x86_64.OCAML_SCRATCH)
+_IN_SCRATCH = Rule(RuleKind.CFA, x86_64.SP, ra_saved=Saved.IN_REGISTER + x86_64.OCAML_SCRATCH)
 
 
 def correct_ocaml(builder: TableBuilder, elf: ElfFile) -> None:
@@ -59,7 +59,7 @@ def _stack_checks(builder: TableBuilder, address: int, code: bytes) -> Iterator[
     for match in _matches(x86_64.OCAML_STACK_CHECK, code):
         distance = int.from_bytes(match[3][1:], "little", signed=True)
         rule = builder.rule_at(address + match.end() + distance)
-        if rule.kind == Kind.CFA and rule.cfa_register == x86_64.SP and not rule.derefs:
+        if rule.kind == RuleKind.CFA and rule.cfa_register == x86_64.SP and not rule.derefs:
             inside = rule._replace(cfa_offset=rule.cfa_offset + x86_64.WORD)
             for group, group_rule in enumerate((rule, inside, rule), 1):
                 yield address + match.start(group), address + match.end(group), group_rule

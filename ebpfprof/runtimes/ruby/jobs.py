@@ -33,10 +33,10 @@ class LocateRuby(Job[RubyPlaces]):
 
     def run(self, files: Sequence[int]) -> RubyPlaces:
         from ebpfprof.worker.elf.file import ElfFile
-        from ebpfprof.worker.symbolize.sources import Sources
+        from ebpfprof.worker.symbolize.sources import SymbolSources
 
         with ElfFile(files[0]) as elf:
-            sources = Sources.of(elf)
+            sources = SymbolSources.of(elf)
             context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
             slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
             place = (

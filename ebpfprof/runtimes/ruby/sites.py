@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import iced_x86 as iced
 
-from ebpfprof.worker.sites.listing import Listing, displacements
-from ebpfprof.worker.sites.model import Argument, Marker, Site
+from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
+from ebpfprof.worker.jobs.sites import Argument, Marker, Site
 
 _REACH = 1 << 17
 # gc_enter and gc_exit set and clear objspace->flags.during_gc, in 3.1 a bit 16 bytes in.

@@ -8,7 +8,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MALLOC, NEW = "malloc", "_Znwm"
 SERVES_ITSELF = "serves itself"
@@ -30,8 +30,8 @@ class FindAllocator(FindSites):
     forwarders: list[str] = field(default_factory=list)
     """Those of `functions` that may only pass their calls on, to others of `results`."""
 
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.worker.sites.forwarding import Forwarding
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.forwarding import Forwarding
         from ebpfprof.worker.symbolize.plt import Plt
         from ebpfprof.worker.symbolize.sources import unless_corrupt
 

@@ -12,7 +12,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Function, Marker, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 
 def ends_unseen(function: Function) -> bool:
@@ -24,8 +24,8 @@ class FindCallSites(FindSites):
     """Its markers are where calls return to: those of this file's functions whose end is unseen,
     and those of any matching function through the PLT. Each has the callee's name."""
 
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
-        from ebpfprof.worker.sites.callers import DirectCalls
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.callers import DirectCalls
         from ebpfprof.worker.symbolize.demangle import function_name
         from ebpfprof.worker.symbolize.extents import Extents
         from ebpfprof.worker.symbolize.plt import Plt

@@ -13,7 +13,7 @@ Text = tuple[bytes, int]
 """With the width of a character, or 0 for UTF-8."""
 
 
-class Code(msgspec.Struct, array_like=True, gc=False):
+class CodeObject(msgspec.Struct, array_like=True, gc=False):
     """A part is cut short where it was too long or could not be read."""
 
     first_line: int
@@ -23,9 +23,9 @@ class Code(msgspec.Struct, array_like=True, gc=False):
     line_index: bytes = b""
 
 
-class NameCode(Job[list[list[Symbol]]]):
+class SymbolizeBytecode(Job[list[list[Symbol]]]):
     line_format: str
-    wanted: list[tuple[Code, list[int | None]]]
+    wanted: list[tuple[CodeObject, list[int | None]]]
     """Each with positions in it: an instruction's index plus 1."""
 
     def run(self, files: Sequence[int]) -> list[list[Symbol]]:

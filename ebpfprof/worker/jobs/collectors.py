@@ -8,13 +8,13 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
 
 class FindBoehm(FindSites):
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.listing import Listing
         from ebpfprof.runtimes.boehm import sites as boehm
-        from ebpfprof.worker.sites.listing import Listing
 
         listing = Listing(elf, sources)
         job = msgspec.structs.replace(self, addresses=boehm.collector_functions(listing))
@@ -24,9 +24,9 @@ class FindBoehm(FindSites):
 
 
 class FindRuby(FindSites):
-    def search(self, elf: "ElfFile", sources: "Sources") -> Sites:
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.listing import Listing
         from ebpfprof.runtimes.ruby import sites as ruby
-        from ebpfprof.worker.sites.listing import Listing
 
         listing = Listing(elf, sources)
         modular = listing.address("rb_gc_get_objspace")

@@ -82,9 +82,9 @@ def _may_have(elf: "ElfFile", strings: list[bytes], mark: str) -> bool:
 
 
 def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
-    from ebpfprof.worker.symbolize.sources import Sources
+    from ebpfprof.worker.symbolize.sources import SymbolSources
 
-    sources, found = Sources.of(elf), {}
+    sources, found = SymbolSources.of(elf), {}
     for name in (*signature.marks, *signature.symbols):
         place = elf.section_header(name) if name.startswith(".") else sources.find(name)
         if place:

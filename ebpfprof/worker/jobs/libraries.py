@@ -12,7 +12,7 @@ _MAX_TAGS = 1024
 _MAX_PATH = 4096
 
 
-class Needs(msgspec.Struct):
+class Dependencies(msgspec.Struct):
     """Paths are bytes, since they need not be UTF-8."""
 
     interpreter: bytes
@@ -21,12 +21,12 @@ class Needs(msgspec.Struct):
     runpath: bytes
 
 
-class ListNeeds(Job[Needs]):
+class ListDependencies(Job[Dependencies]):
     """Files: the binary."""
 
     urgent: ClassVar[bool] = True
 
-    def run(self, files: Sequence[int]) -> Needs:
+    def run(self, files: Sequence[int]) -> Dependencies:
         from ebpfprof.worker.elf.file import PT_INTERP, ElfFile
         from ebpfprof.worker.elf.records import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_STRTAB
 
@@ -40,4 +40,4 @@ class ListNeeds(Job[Needs]):
 
         path = elf.read_at(loader.offset, min(loader.size, _MAX_PATH)) if loader else b""
         folders = (os.pathsep.encode().join(texts(tag)) for tag in (DT_RPATH, DT_RUNPATH))
-        return Needs(path.partition(b"\0")[0], texts(DT_NEEDED), *folders)
+        return Dependencies(path.partition(b"\0")[0], texts(DT_NEEDED), *folders)

@@ -15,7 +15,7 @@ _SWITCHES = {
 }
 
 
-class Signs(msgspec.Struct, frozen=True):
+class MoverSigns(msgspec.Struct, frozen=True):
     large: bool = False
     """Its code can fill a huge page."""
     dynamic: bool = False
@@ -28,7 +28,7 @@ class Signs(msgspec.Struct, frozen=True):
     may_make_code: bool = False
 
 
-class FindMover(Job[Signs]):
+class FindMover(Job[MoverSigns]):
     """Files: the binary."""
 
     urgent: ClassVar[bool] = True
@@ -36,7 +36,7 @@ class FindMover(Job[Signs]):
 
     read_code: bool = True
 
-    def run(self, files: Sequence[int]) -> Signs:
+    def run(self, files: Sequence[int]) -> MoverSigns:
         from ebpfprof.arch.x86_64.memory_calls import memory_calls
         from ebpfprof.worker.elf.file import ElfFile
         from ebpfprof.worker.elf.records import DT_NEEDED
@@ -51,7 +51,7 @@ class FindMover(Job[Signs]):
 
         switch = next((pattern for name, pattern in _SWITCHES.items() if exports(name)), "")
         calls = memory_calls(elf) if self.read_code and not switch else []
-        return Signs(
+        return MoverSigns(
             large=sum(each.size for each in elf.segments if each.executable) >= HUGE_PAGE,
             dynamic=dynamic,
             ordinary=bool(elf.section_header(".go.buildinfo")) or exports("caml_start_program"),

@@ -28,13 +28,13 @@ Rewrites = tuple[tuple[str, str], ...]
 function from its file."""
 
 
-class JitNames(msgspec.Struct):
+class JitSymbols(msgspec.Struct):
     symbols: list[Symbol]
     indexes: I64
     """For each address, its symbol."""
 
 
-class NameJitAddresses(Job[JitNames]):
+class SymbolizeJit(Job[JitSymbols]):
     """Files: the perf map."""
 
     key: int
@@ -44,7 +44,7 @@ class NameJitAddresses(Job[JitNames]):
     """For each address, a size that the file had before the address was first sampled."""
     rewrites: Rewrites
 
-    def run(self, files: Sequence[int]) -> JitNames:
+    def run(self, files: Sequence[int]) -> JitSymbols:
         from ebpfprof.worker.symbolize.demangle import limited
         from ebpfprof.worker.symbolize.perf_map import PerfMap
 
@@ -63,7 +63,7 @@ class NameJitAddresses(Job[JitNames]):
         parts = (name.partition("\t") for name in names)
         symbols = [Symbol(limited(function), limited(file) or None) for function, _, file in parts]
         symbols += [REUSED_CODE, UNKNOWN_CODE]
-        return JitNames(symbols, indexes % len(symbols))
+        return JitSymbols(symbols, indexes % len(symbols))
 
 
 @lru_cache(maxsize=8192)

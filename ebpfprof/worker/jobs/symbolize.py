@@ -14,7 +14,7 @@ from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
     from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
-    from ebpfprof.worker.symbolize.sources import Identity
+    from ebpfprof.worker.symbolize.sources import DebugId
     from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 
 _KALLSYMS_SECONDS = 10
@@ -32,7 +32,7 @@ class SplitUnit(msgspec.Struct, frozen=True):
     name: str
 
 
-class FoundNames(msgspec.Struct):
+class Symbolized(msgspec.Struct):
     source: NameSource
     symbols: list[list[Symbol]]
     """For each address: the function, then the functions inlined into it, outermost first."""
@@ -44,7 +44,7 @@ class FoundNames(msgspec.Struct):
     """What else the names lack, and why."""
 
 
-class NameAddresses(Job[FoundNames]):
+class SymbolizeAddresses(Job[Symbolized]):
     """Names ELF addresses.
 
     The files are the binary, any candidates for its debug file, and last those for `offered`.
@@ -58,16 +58,16 @@ class NameAddresses(Job[FoundNames]):
     offered: tuple[SplitUnit, ...] = ()
     offered_files: int = 0
 
-    def run(self, files: Sequence[int]) -> FoundNames:
+    def run(self, files: Sequence[int]) -> Symbolized:
         from ebpfprof.worker.symbolize import cache
 
         own = len(files) - self.offered_files
-        with cache.namer_for(files[:own], self._identity(), self.dwarf) as symbolizer:
+        with cache.symbolizer_for(files[:own], self._identity(), self.dwarf) as symbolizer:
             wanted, missing = (
                 self._load(symbolizer.split, files[own:]) if symbolizer.split else ([], [])
             )
             symbols = symbolizer.symbols(self.module_name, self.addresses)
-            return FoundNames(symbolizer.source, symbols, wanted, missing, symbolizer.go_problem)
+            return Symbolized(symbolizer.source, symbols, wanted, missing, symbolizer.go_problem)
 
     def _load(
         self, split: "SplitUnits", files: Sequence[int]
@@ -81,28 +81,28 @@ class NameAddresses(Job[FoundNames]):
     def fallback(self) -> Self | None:
         return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None
 
-    def _identity(self) -> "Identity | None":
+    def _identity(self) -> "DebugId | None":
         return None
 
 
-class NameRecordedAddresses(NameAddresses, kw_only=True):
+class SymbolizeRecorded(SymbolizeAddresses, kw_only=True):
     """The same for a binary that may be gone or replaced: all the files are mere candidates."""
 
     build_id: str
     debug_link_crc: int | None
 
-    def _identity(self) -> "Identity":
-        from ebpfprof.worker.symbolize.sources import Identity
+    def _identity(self) -> "DebugId":
+        from ebpfprof.worker.symbolize.sources import DebugId
 
-        return Identity(self.build_id, self.debug_link_crc)
+        return DebugId(self.build_id, self.debug_link_crc)
 
 
-class NameKernelAddresses(Job[FoundNames]):
+class SymbolizeKernel(Job[Symbolized]):
     """Names offsets from `_text`, modulo 2**64. The file is /proc/kallsyms, opened by root."""
 
     addresses: U64
 
-    def run(self, files: Sequence[int]) -> FoundNames:
+    def run(self, files: Sequence[int]) -> Symbolized:
         from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
 
         status = os.fstat(files[0])
@@ -113,7 +113,7 @@ class NameKernelAddresses(Job[FoundNames]):
             table = KernelSymbols(files[0])
             _kallsyms[key] = time.monotonic() + _KALLSYMS_SECONDS, table
         symbols = table.symbols(self.addresses)
-        return FoundNames(NameSource.SYMTAB if table.visible else NameSource.NONE, symbols)
+        return Symbolized(NameSource.SYMTAB if table.visible else NameSource.NONE, symbols)
 
 
 def kernel_text_address(kallsyms: int) -> int | None:

@@ -23,7 +23,7 @@ def load_segments(elf: "ElfFile") -> list[LoadSegment]:
     return [LoadSegment(*segment) for segment in elf.segments]
 
 
-class Description(msgspec.Struct):
+class BinaryInfo(msgspec.Struct):
     segments: list[LoadSegment]
     build_id: str
     debug_link: str
@@ -32,17 +32,17 @@ class Description(msgspec.Struct):
     """Its debug info may lie in .dwo files."""
 
 
-class Describe(Job[Description]):
+class DescribeBinary(Job[BinaryInfo]):
     """Files: the binary."""
 
     urgent: ClassVar[bool] = True
 
-    def run(self, files: Sequence[int]) -> Description:
+    def run(self, files: Sequence[int]) -> BinaryInfo:
         from ebpfprof.worker.elf.file import ElfFile
 
         with ElfFile(files[0]) as elf:
             link, split = elf.debug_link or ("", 0), bool(elf.section_header(".debug_addr"))
-            return Description(load_segments(elf), elf.build_id, *link, split)
+            return BinaryInfo(load_segments(elf), elf.build_id, *link, split)
 
 
 class Table(msgspec.Struct):
@@ -62,9 +62,9 @@ class BuildTable(Job[Table]):
 
     def run(self, files: Sequence[int]) -> Table:
         from ebpfprof.worker.elf.file import ElfFile
-        from ebpfprof.worker.symbolize.sources import Identity, matching
+        from ebpfprof.worker.symbolize.sources import DebugId, matching
         from ebpfprof.worker.unwind import unwind_table
 
         with ElfFile(files[0]) as elf:
-            table = unwind_table(elf, next(matching(Identity.of(elf), files[1:]), None))
+            table = unwind_table(elf, next(matching(DebugId.of(elf), files[1:]), None))
         return Table(table.origin, table.pcs, table.rule_indexes, table.rules.tobytes())

@@ -7,17 +7,17 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.probe_instructions import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
+from ebpfprof.arch.x86_64.sites import placement
+from ebpfprof.arch.x86_64.sites.body import Body
+from ebpfprof.arch.x86_64.sites.instructions import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
+from ebpfprof.arch.x86_64.sites.results import Callees, ResultFinder
 from ebpfprof.runtimes.go.pclntab.module import is_go
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites import placement
-from ebpfprof.worker.sites.body import Body
-from ebpfprof.worker.sites.model import Exit, Function
-from ebpfprof.worker.sites.results import Callees, ResultFinder
+from ebpfprof.worker.jobs.sites import Exit, Function
 from ebpfprof.worker.symbolize.demangle import function_name
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind
 
 _MAX_FOLLOWED = 16
@@ -43,7 +43,7 @@ class _Match:
 
 
 class FunctionFinder:
-    def __init__(self, elf: ElfFile, sources: Sources, early_exits: bool = False) -> None:
+    def __init__(self, elf: ElfFile, sources: SymbolSources, early_exits: bool = False) -> None:
         self._exits_of = placement.early_exits if early_exits else placement.exits
         self._elf, self._sources = elf, sources
         self.go = is_go(elf)

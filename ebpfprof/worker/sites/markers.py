@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from ebpfprof.arch.x86_64.disassembly import PAGE_SIZE
-from ebpfprof.arch.x86_64.probe_instructions import PC, WHOLE_REGISTERS, decode
+from ebpfprof.arch.x86_64.sites.instructions import PC, WHOLE_REGISTERS, decode
+from ebpfprof.arch.x86_64.sites.placement import file_offset
 from ebpfprof.worker.elf.file import PT_GNU_RELRO, BadBinary, ElfFile
-from ebpfprof.worker.sites.model import MAX_ARGUMENTS, Argument, Marker, Site
-from ebpfprof.worker.sites.placement import file_offset
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.jobs.sites import MAX_ARGUMENTS, Argument, Marker, Site
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MAX_MARKERS = 1024
 """That match. Each may cost a search of the symbols for each of its arguments."""
@@ -25,7 +25,7 @@ _MEMORY = re.compile(
 _UNKNOWN = Argument(size=0)
 
 
-def find_markers(elf: ElfFile, sources: Sources, patterns: Sequence[str]) -> Iterator[Marker]:
+def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) -> Iterator[Marker]:
     """Patterns are globs on `provider:name`."""
     anchor = elf.section_header(".stapsdt.base")
     notes = list(_matching_notes(elf, patterns))
@@ -67,7 +67,7 @@ def _mapped_twice(elf: ElfFile, offset: int) -> bool:
     return any(offset - offset % PAGE_SIZE < s.offset + s.size <= offset for s in earlier)
 
 
-def parse_argument(text: str, address: int, sources: Sources) -> Argument:
+def parse_argument(text: str, address: int, sources: SymbolSources) -> Argument:
     """Such as `-4@%eax`, `8@$5`, `8@-16(%rbp)`, `4@(%rax,%rdx,4)` or `8@8+heap(%rip)`."""
     width, _, place = text.rpartition("@")
     if not re.fullmatch(r"-?[1248]|", width):

@@ -11,7 +11,7 @@ from ebpfprof.common.files import open_regular
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize import debuginfod, dwz
 from ebpfprof.worker.symbolize.lines import Lines
-from ebpfprof.worker.symbolize.sources import Identity, Sources, matching
+from ebpfprof.worker.symbolize.sources import DebugId, SymbolSources, matching
 from ebpfprof.worker.symbolize.symbolizer import Symbolizer
 
 _USUAL_BYTES = 32 << 20
@@ -38,7 +38,9 @@ _entries: dict[Hashable, _Entry] = {}
 
 
 @contextmanager
-def namer_for(files: Sequence[int], identity: Identity | None, dwarf: bool) -> Iterator[Symbolizer]:
+def symbolizer_for(
+    files: Sequence[int], identity: DebugId | None, dwarf: bool
+) -> Iterator[Symbolizer]:
     """Without `identity`, the first of the files is the binary and tells it."""
     started = time.thread_time()
     key = identity, dwarf, tuple(map(_file_key, files))
@@ -67,19 +69,19 @@ def _file_key(descriptor: int) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _load(files: Sequence[int], identity: Identity | None, dwarf: bool) -> _Entry:
+def _load(files: Sequence[int], identity: DebugId | None, dwarf: bool) -> _Entry:
     if identity is None:
-        sources = Sources.of(ElfFile(files[0]), files[1:])
-        identity = Identity.of(sources.files[0])
+        sources = SymbolSources.of(ElfFile(files[0]), files[1:])
+        identity = DebugId.of(sources.files[0])
     else:
-        sources = Sources(list(matching(identity, files)))
+        sources = SymbolSources(list(matching(identity, files)))
     borrowed = [(file, files.index(file.fd)) for file in sources.files]
     if not dwarf:
         return _Entry(Symbolizer(sources, None), borrowed, None)
     download = None
     lines = next(filter(None, map(_lines, sources.dwarf)), None)
     if lines is None and (download := debuginfod.download(identity.build_id)):
-        sources = Sources([*sources.files, ElfFile(download.fileno())])
+        sources = SymbolSources([*sources.files, ElfFile(download.fileno())])
         lines = _lines(sources.files[-1])
     return _Entry(Symbolizer(sources, lines), borrowed, download)
 
@@ -106,7 +108,7 @@ def _supplement(elf: ElfFile) -> Iterator[ElfFile | None]:
                 with suppress(OSError):
                     candidates.append(open_regular(place))
                     opened.callback(os.close, candidates[-1])
-        found = next(matching(Identity(build_id, None), candidates), None)
+        found = next(matching(DebugId(build_id, None), candidates), None)
         if found is None and (download := debuginfod.download(build_id)):
             found = ElfFile(opened.enter_context(download).fileno())
         yield found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.symbolize.sources import Identity, matching
+from ebpfprof.worker.symbolize.sources import DebugId, matching
 
 # These take 40 ms and 8 MB, and cannot be imported later, when the worker has given up root.
 if os.environ.get("DEBUGINFOD_URLS"):
@@ -39,7 +39,7 @@ def download(build_id: str) -> IO[bytes] | None:
         try:
             file.writelines(_body(f"{server}/buildid/{build_id}/debuginfo", deadline))
             file.flush()
-            found: ElfFile | None = next(matching(Identity(build_id, None), [file.fileno()]), None)
+            found: ElfFile | None = next(matching(DebugId(build_id, None), [file.fileno()]), None)
             if found and found.sections:
                 return file
         except (urllib.error.HTTPError, _OverLimit):

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.common.arrays import U64, Bools
-from ebpfprof.worker.symbolize.sources import Sources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
 from ebpfprof.worker.unwind import function_ranges
 
 
 class Extents:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: SymbolSources) -> None:
         self._sources = sources
         self.nbytes = 0
 

@@ -15,7 +15,7 @@ from ebpfprof.worker.symbolize.dwarf_image import Contents, dwarf_sections, read
 from ebpfprof.worker.symbolize.skeletons import Skeletons
 from ebpfprof.worker.symbolize.sources import unless_corrupt
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
-from ebpfprof.worker.symbolize.symcache import Place, SymCache
+from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
 
 _UNLISTED = -1
 """Stands for all the units that .debug_aranges leaves out. Clang lists none."""
@@ -53,7 +53,7 @@ class Lines:
         split = self.split.nbytes if self.split else 0
         return split + self._cache_bytes + sum(map(len, inflated)) + 3 * self._units.nbytes
 
-    def places(self, addresses: U64) -> Iterator[list[Place]]:
+    def places(self, addresses: U64) -> Iterator[list[SourceLocation]]:
         """For each address the calls that lead to it, outermost first; none if unknown."""
         units = [_UNLISTED] * len(addresses)
         if len(self._units):
@@ -119,7 +119,7 @@ class Lines:
         return unit + 4 + length if length else max(unit, size_of(section))
 
 
-def _merged(first: list[Place], second: list[Place]) -> list[Place]:
+def _merged(first: list[SourceLocation], second: list[SourceLocation]) -> list[SourceLocation]:
     return [
         a if a.symbol else a._replace(symbol=b.symbol) for a, b in zip(first, second, strict=True)
     ]

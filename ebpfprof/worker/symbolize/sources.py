@@ -19,7 +19,7 @@ _MAX_MINI_DEBUG_INFO = 256 << 20
 _CHUNK = 1 << 20
 
 
-class Identity(NamedTuple):
+class DebugId(NamedTuple):
     build_id: str
     debug_link_crc: int | None
 
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
         return self.debug_link_crc is not None and self.debug_link_crc == _crc(candidate)
 
 
-class Sources:
+class SymbolSources:
     """A binary and its debug files. The descriptors stay the caller's."""
 
     def __init__(self, files: Sequence[ElfFile]) -> None:
@@ -42,7 +42,7 @@ class Sources:
 
     @classmethod
     def of(cls, binary: ElfFile, candidates: Sequence[int] = ()) -> Self:
-        return cls([binary, *matching(Identity.of(binary), candidates)])
+        return cls([binary, *matching(DebugId.of(binary), candidates)])
 
     def find(self, name: str) -> Definition | None:
         """The function or variable with this mangled name, exported or not."""
@@ -111,7 +111,7 @@ class Sources:
         return sum(part.nbytes for part in parts if isinstance(part, SymbolTable | GoFunctions))
 
 
-def matching(identity: Identity, candidates: Sequence[int]) -> Iterator[ElfFile]:
+def matching(identity: DebugId, candidates: Sequence[int]) -> Iterator[ElfFile]:
     for descriptor in candidates:
         with suppress(BadBinary):
             if identity.matches(candidate := ElfFile(descriptor)):

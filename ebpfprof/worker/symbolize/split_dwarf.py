@@ -22,7 +22,7 @@ from ebpfprof.worker.symbolize.skeletons import (
     Skeleton,
     Skeletons,
 )
-from ebpfprof.worker.symbolize.symcache import Place, SymCache
+from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
 
 _PARTS = ("abbrev", "str_offsets", "rnglists")
 # The columns of a package's index. Before DWARF 5, number 8 stands for macros.
@@ -58,7 +58,7 @@ class SplitUnits:
                         del wanted[unit_id]
         self._caches = dict.fromkeys(skeletons) | self._caches
 
-    def places(self, address: int) -> list[Place]:
+    def places(self, address: int) -> list[SourceLocation]:
         skeleton = self._skeletons.at(address)
         if skeleton is None or (cache := self._caches.get(skeleton)) is None:
             return []

@@ -11,15 +11,15 @@ from ebpfprof.worker.symbolize.demangle import function_name, limited
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.lines import Lines
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import Sources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
-from ebpfprof.worker.symbolize.symcache import Place
+from ebpfprof.worker.symbolize.symcache import SourceLocation
 
 _function_name = lru_cache(maxsize=8192)(function_name)
 
 
 class Symbolizer:
-    def __init__(self, sources: Sources, lines: Lines | None) -> None:
+    def __init__(self, sources: SymbolSources, lines: Lines | None) -> None:
         self._sources = sources
         self._lines = lines
         self._extents = Extents(sources)
@@ -125,7 +125,7 @@ class Symbolizer:
             yield n, name and f"{_function_name(name)}@plt"
 
 
-def _with_lines(function: Symbol, mangled: str, chain: list[Place]) -> list[Symbol]:
+def _with_lines(function: Symbol, mangled: str, chain: list[SourceLocation]) -> list[Symbol]:
     outer, *inlined = chain
     if ".part." in mangled and inlined and inlined[0].symbol == outer.symbol:
         outer, *inlined = inlined  # GCC describes a split-off part as inlined into itself.

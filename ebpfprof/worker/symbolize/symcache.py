@@ -19,7 +19,7 @@ _ffi: Any = _lowlevel.ffi
 _lib: Any = _lowlevel.lib
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     symbol: str
     """Mangled; empty if the debug info does not say."""
     file: str | None
@@ -38,7 +38,7 @@ class SymCache:
         self._owner, self._handle = cache, cache._get_objptr()
         self.nbytes: int = _lib.symbolic_symcache_get_size(self._handle)
 
-    def places(self, address: int) -> list[Place]:
+    def places(self, address: int) -> list[SourceLocation]:
         """Outermost first."""
         if not 0 <= address - self._base < 2**32:
             return []
@@ -47,7 +47,7 @@ class SymCache:
         for index in range(found.len - 1, max(0, found.len - _MAX_INLINED) - 1, -1):
             item = found.items[index]
             symbol, path = _bytes(item.symbol), _bytes(item.full_path)
-            places.append(Place(_symbol(symbol), _path(path), item.line or None))
+            places.append(SourceLocation(_symbol(symbol), _path(path), item.line or None))
         _lib.symbolic_lookup_result_free(_ffi.addressof(found))
         return places
 

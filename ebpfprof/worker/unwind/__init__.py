@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from ebpfprof.arch.x86_64.unwind.stubs import add_libc_trampolines
+from ebpfprof.arch.x86_64.unwind.synthesis import add_synthesised
 from ebpfprof.common.arrays import U64
 from ebpfprof.common.unwind_rules import UnwindTable
 from ebpfprof.runtimes.go.unwind import add_go
@@ -12,8 +14,6 @@ from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import entries
 from ebpfprof.worker.unwind.cfi import add_cfi
 from ebpfprof.worker.unwind.coroutines import mark_coroutine_roots
-from ebpfprof.worker.unwind.stubs import add_libc_trampolines
-from ebpfprof.worker.unwind.synthesis import add_synthesised
 from ebpfprof.worker.unwind.table import TableBuilder
 
 RowSource = Callable[[TableBuilder, ElfFile], None]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch.x86_64.unwind.stubs import code_pieces
 from ebpfprof.worker.elf.file import MAX_ADDRESS, ElfFile
 from ebpfprof.worker.elf.records import DT_NEEDED, DT_SONAME, DT_STRTAB, dynamic_strings
-from ebpfprof.worker.symbolize.sources import Sources
-from ebpfprof.worker.unwind.stubs import code_pieces
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, Range, TableBuilder
 
 MAX_PARTS = 16
@@ -45,7 +45,7 @@ def _makecontext(elf: ElfFile) -> Iterator[Range]:
 def _greenlet(elf: ElfFile, debug: ElfFile | None) -> Iterator[Range]:
     if b"PyInit__greenlet\0" not in dynamic_strings(elf):
         return
-    tables = list(Sources([elf, debug] if debug else [elf]).tables())
+    tables = list(SymbolSources([elf, debug] if debug else [elf]).tables())
     for name in _GREENLET_STARTS:
         found = (part for table in tables for _, part in table.functions_with(name, False))
         if parts := set(islice(found, MAX_PARTS)):

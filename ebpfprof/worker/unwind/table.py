@@ -6,7 +6,7 @@ import numpy as np
 
 from ebpfprof.arch.x86_64.disassembly import SP, WORD
 from ebpfprof.common.arrays import I64, U16, U32
-from ebpfprof.common.unwind_rules import RULE, Kind, Saved, UnwindTable
+from ebpfprof.common.unwind_rules import RULE, RuleKind, Saved, UnwindTable
 
 MAX_RULES = 1 << 16
 MAX_SPAN = (1 << 32) - 1
@@ -32,11 +32,11 @@ class Rule(NamedTuple):
         return abs(self.ra_offset) < 1 << 15 and max(wide) < 1 << 31 and min(wide) >= -(1 << 31)
 
 
-NONE = Rule(Kind.NONE)
-UNSUPPORTED = Rule(Kind.UNSUPPORTED)
-ROOT = Rule(Kind.ROOT)
-BEFORE_ROOT = Rule(Kind.BEFORE_ROOT)
-SIGNAL = Rule(Kind.SIGNAL)
+NONE = Rule(RuleKind.NONE)
+UNSUPPORTED = Rule(RuleKind.UNSUPPORTED)
+ROOT = Rule(RuleKind.ROOT)
+BEFORE_ROOT = Rule(RuleKind.BEFORE_ROOT)
+SIGNAL = Rule(RuleKind.SIGNAL)
 
 Range = tuple[int, int, Rule]
 """The start and end of some code, and its rule."""
@@ -44,11 +44,11 @@ Range = tuple[int, int, Rule]
 
 def pushed(words: int) -> Rule:
     """For code that has only pushed some words since it was called."""
-    return Rule(Kind.CFA, SP, (words + 1) * WORD, ra_saved=Saved.AT_CFA, ra_offset=-WORD)
+    return Rule(RuleKind.CFA, SP, (words + 1) * WORD, ra_saved=Saved.AT_CFA, ra_offset=-WORD)
 
 
 def plt_rule(cfa_offset: int, threshold: int) -> Rule:
-    return pushed(0)._replace(kind=Kind.PLT, cfa_offset=cfa_offset, cfa_addend=threshold)
+    return pushed(0)._replace(kind=RuleKind.PLT, cfa_offset=cfa_offset, cfa_addend=threshold)
 
 
 class Layer(NamedTuple):
@@ -59,7 +59,7 @@ class Layer(NamedTuple):
 
 
 class TableBuilder:
-    """Collects rows. Unless they go on top, those added later only fill what is Kind.NONE."""
+    """Collects rows. Unless they go on top, those added later only fill what is RuleKind.NONE."""
 
     def __init__(self, origin: int) -> None:
         self.origin = origin

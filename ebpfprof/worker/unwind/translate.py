@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.unwind.expressions import CFA, Value, reduce
 from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule, plt_rule
 
@@ -38,7 +38,7 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
     if row.ra == How.UNDEFINED:
         return ROOT
     argument, how = divmod(row.cfa, 1 << HOW_BITS)
-    kind, cfa = Kind.CFA, None
+    kind, cfa = RuleKind.CFA, None
     if how == How.REGISTER and 0 <= argument < x86_64.GENERAL_REGISTERS:
         cfa = Value(argument, row.cfa_offset)
     elif how == How.VAL_EXPRESSION:
@@ -48,7 +48,7 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
         cfa = reduce(expressions[argument])
         if (indexed := x86_64.INDEXED_EXPRESSION.fullmatch(expressions[argument])) and not row.sp:
             offset, register, addend = b"".join(indexed.groups())
-            kind, cfa = Kind.INDEXED, Value(register - _DW_OP_BREG0, offset, 1, addend)
+            kind, cfa = RuleKind.INDEXED, Value(register - _DW_OP_BREG0, offset, 1, addend)
     ra, fp, base, sp = (_value(cell, expressions) for cell in row[2:])
     if cfa is None or ra is None:
         return UNSUPPORTED

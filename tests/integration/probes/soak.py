@@ -99,12 +99,12 @@ def in_child(action):
 def warm(worker, pid):
     """Fills the worker's memory in this process, without loading any BPF."""
     from ebpfprof.capture.process import procfs
-    from ebpfprof.worker.jobs.tables import BuildTable, Describe
+    from ebpfprof.worker.jobs.tables import BuildTable, DescribeBinary
 
     for path in {mapped.path for mapped in procfs.executable_mappings(pid, pid, 0)}:
         if path.startswith("/"):
             with open(path, "rb") as file:
-                for job in (Describe(), BuildTable(), tally.Tally.wanted(None)):
+                for job in (DescribeBinary(), BuildTable(), tally.Tally.wanted(None)):
                     worker.submit(job, [file.fileno()], lambda result: None)
     worker.drain()
 

@@ -13,7 +13,7 @@ from ebpfprof.runtimes.go import unwind as go_rows
 from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
 from ebpfprof.runtimes.go.pclntab.module import find_module, is_go
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind.table import UNSUPPORTED, TableBuilder
 from tests import needs, profiling
 from tests.integration.runtimes.go_programs import STRIPPED, build_go
@@ -69,7 +69,7 @@ def test_stripping_changes_no_name_and_no_place(release, source, flags, tmp_path
     lines = [(c[-1].line, p[-1][2]) for c, p in zip(found, places, strict=True) if p[-1][2]]
     assert len(lines) > 50 and all(ours == theirs for ours, theirs in lines)
     with naming.opened(stripped) as (file,):
-        sources = Sources.of(ElfFile(file))
+        sources = SymbolSources.of(ElfFile(file))
         for name in ("runtime.mallocgc", "runtime.gcMarkTermination", "runtime.newproc"):
             assert sources.find(name).address == listed[name].start
         assert sources.find("runtime.nanotime1").address == listed["runtime.nanotime1.abi0"].start
@@ -81,7 +81,7 @@ def with_moduledata(change, folder):
     program = build_go("current", "tour")
     with naming.opened(program) as (file,):
         elf = ElfFile(file)
-        module = Sources.of(elf).find("runtime.firstmoduledata").address
+        module = SymbolSources.of(elf).find("runtime.firstmoduledata").address
         (at,) = [
             s.offset + module - s.address for s in elf.segments if 0 <= module - s.address < s.size
         ]

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import function_ranges, unwind_table
 from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Rule
@@ -63,16 +63,16 @@ def expressions_at(programs, start, pc):
 
 def expected_rule(names, line, expressions):
     cells = dict(zip(names.split()[1:], re.sub(r" \(\w+\)", "", line).split(), strict=True))
-    kind = Kind.CFA
+    kind = RuleKind.CFA
     if cells["ra"] == "u":
         return ROOT
     if cells["CFA"] != "exp":
         register, offset = re.fullmatch(r"(\w+)([+-]\d+)", cells["CFA"]).groups()
         cfa = (REGISTERS.index(register), int(offset), 0, 0)
     elif expressions["CFA"] == PLT:
-        return Rule(Kind.PLT, 7, 8, 0, 11, Saved.AT_CFA, -8)
+        return Rule(RuleKind.PLT, 7, 8, 0, 11, Saved.AT_CFA, -8)
     elif expressions["CFA"] == INDEXED:
-        kind, cfa = Kind.INDEXED, (9, 8, 1, 8)
+        kind, cfa = RuleKind.INDEXED, (9, 8, 1, 8)
     else:
         register, offset, derefs, addend = re.fullmatch(LINEAR, expressions["CFA"]).groups()
         cfa = (int(register), int(offset), derefs.count("deref"), int(addend or 0))
@@ -125,7 +125,7 @@ def assert_equal_to_readelf(path, truth_from=None):
     firsts, lasts, expected = np.array(rows).T
     found = table.pcs.searchsorted(firsts - table.origin, "right") - 1
     # glibc's CFI gives __start_context a caller, which the table corrects.
-    kept = table.rules["kind"][table.rule_indexes[found - 1]] != Kind.BEFORE_ROOT
+    kept = table.rules["kind"][table.rule_indexes[found - 1]] != RuleKind.BEFORE_ROOT
     assert np.count_nonzero(~kept) <= 1
     firsts, lasts, expected, found = (column[kept] for column in (firsts, lasts, expected, found))
     assert [hex(pc) for pc in firsts[table.rule_indexes[found] != expected]] == []
@@ -142,7 +142,7 @@ def test_libraries(name):
     assert (np.diff(table.pcs.astype(np.int64)) > 0).all()
     assert (table.rule_indexes[1:] != table.rule_indexes[:-1]).all()
     assert table.rule_indexes[-1] == 0
-    assert table.rules[0]["kind"] == Kind.NONE
+    assert table.rules[0]["kind"] == RuleKind.NONE
 
 
 @pytest.mark.parametrize(

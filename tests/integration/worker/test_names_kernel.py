@@ -5,7 +5,7 @@ import numpy as np
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.jobs import symbolize as names
-from ebpfprof.worker.jobs.symbolize import NameKernelAddresses, kernel_text_address
+from ebpfprof.worker.jobs.symbolize import SymbolizeKernel, kernel_text_address
 from tests import needs
 from tests.unit.worker.naming import opened
 
@@ -30,7 +30,7 @@ ffffffffc0900000 t bpf_prog_1234_walk\t[bpf]
 def name(path, addresses):
     offsets = np.array([(address - TEXT) % 2**64 for address in addresses], np.uint64)
     with opened(path) as files:
-        found = NameKernelAddresses(offsets).run(files)
+        found = SymbolizeKernel(offsets).run(files)
     return found.source, [symbol.function if symbol.named else None for (symbol,) in found.symbols]
 
 
@@ -81,5 +81,5 @@ def test_the_running_kernel_through_the_unprivileged_worker():
     with opened("/proc/kallsyms") as files, Worker() as worker:
         text = kernel_text_address(files[0])
         offsets = np.array([calls[name] + 1 - text for name in wanted], np.uint64)
-        found = worker.call(NameKernelAddresses(offsets), files)
+        found = worker.call(SymbolizeKernel(offsets), files)
     assert [symbol.function for (symbol,) in found.symbols] == wanted

@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ebpfprof.worker.debug_files import open_split_files
+from ebpfprof.worker.client.debug_files import open_split_files
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.jobs.symbolize import NameAddresses, SplitUnit
+from ebpfprof.worker.jobs.symbolize import SplitUnit, SymbolizeAddresses
 from ebpfprof.worker.symbolize.dwarf_image import dwarf_sections
 from ebpfprof.worker.symbolize.skeletons import Skeletons
 from tests import profiling
@@ -47,7 +47,7 @@ def all_code(program):
 def with_split_files(addresses, program):
     wanted = names(addresses, program).wanted
     split = open_split_files(None, str(program), wanted, 8)
-    job = NameAddresses("module", np.array(addresses, np.uint64), True, wanted, len(split))
+    job = SymbolizeAddresses("module", np.array(addresses, np.uint64), True, wanted, len(split))
     with opened(program) as files, opened(*(f"/proc/self/fd/{fd}" for fd in split)) as copies:
         for descriptor in split:
             os.close(descriptor)

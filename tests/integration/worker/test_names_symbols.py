@@ -6,7 +6,7 @@ import pytest
 
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
 from tests import needs
 from tests.unit.worker.naming import build_id, functions, names, nm, opened, run, split
@@ -117,7 +117,10 @@ def test_finding_a_definition_by_name():
         return int(address, 16), int(size, 16)
 
     with opened(LIBC, debug) as (binary, debug_file):
-        stripped, full = Sources.of(ElfFile(binary)), Sources.of(ElfFile(binary), [debug_file])
+        stripped, full = (
+            SymbolSources.of(ElfFile(binary)),
+            SymbolSources.of(ElfFile(binary), [debug_file]),
+        )
         for sources in (stripped, full):
             assert sources.find("malloc") == (*truth("malloc"), SymbolKind.FUNCTION)
             assert sources.find("memcpy") == (*truth("memcpy@@.*"), SymbolKind.INDIRECT_FUNCTION)

@@ -2,7 +2,8 @@
 
 import tracemalloc
 
-from ebpfprof.worker.unwind import regions, unwind_table
+from ebpfprof.arch.x86_64.unwind import regions
+from ebpfprof.worker.unwind import unwind_table
 from tests.fuzz.limits import attempt
 from tests.fuzz.targets import cfi
 from tests.unit.worker.handmade_elf import TEXT, elf_image, in_memory

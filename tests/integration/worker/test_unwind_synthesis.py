@@ -5,7 +5,7 @@ import subprocess
 import iced_x86
 import pytest
 
-from ebpfprof.common.unwind_rules import Kind
+from ebpfprof.common.unwind_rules import RuleKind
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import unwind_table
 from tests import needs
@@ -34,7 +34,7 @@ def test_plts_without_cfi(build, flags):
                 if instruction.mnemonic == iced_x86.Mnemonic.NOP:
                     continue
                 rule = rule_at(table, instruction.ip)
-                pushed = rule["kind"] == Kind.PLT and instruction.ip & 15 >= rule["cfa_addend"]
+                pushed = rule["kind"] == RuleKind.PLT and instruction.ip & 15 >= rule["cfa_addend"]
                 assert rule["cfa_offset"] + 8 * pushed == height
                 height = 8 if instruction.mnemonic == iced_x86.Mnemonic.JMP else height
                 height -= instruction.stack_pointer_increment
@@ -49,7 +49,7 @@ def heights(tmp_path, assembly):
         text = elf.section(".text").data
     with in_memory(elf_image(text, {})) as elf:
         rules = rule_at(unwind_table(elf), instructions(elf, [TEXT], [TEXT + len(text)]))
-    return [rule["cfa_offset"] if rule["kind"] == Kind.CFA else None for rule in rules]
+    return [rule["cfa_offset"] if rule["kind"] == RuleKind.CFA else None for rule in rules]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
     code = """if True:
         import os, sys, numpy
         from ebpfprof.worker.client import Worker
-        from ebpfprof.worker.jobs.symbolize import NameAddresses, NameKernelAddresses
+        from ebpfprof.worker.jobs.symbolize import SymbolizeAddresses, SymbolizeKernel
         jobs, address, *paths = sys.argv[1:]
         sys.path.append(os.path.dirname(jobs))
         from odd_jobs import Status
@@ -79,8 +79,8 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
             before = worker.call(Status(), [])["modules"]
             addresses = numpy.arange(int(address), -1, -1, dtype="i8").astype("u8")
             files = [os.open(path, os.O_RDONLY) for path in paths]
-            print(worker.call(NameAddresses("m", addresses), files).symbols[0][0].file)
-            worker.call(NameKernelAddresses(addresses), [os.open("/proc/kallsyms", 0)]).symbols
+            print(worker.call(SymbolizeAddresses("m", addresses), files).symbols[0][0].file)
+            worker.call(SymbolizeKernel(addresses), [os.open("/proc/kallsyms", 0)]).symbols
             assert worker.call(Status(), [])["modules"] == before
     """
     address = str(nm(program)["main"][0])

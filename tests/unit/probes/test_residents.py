@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.probes.residents import Residents
-from ebpfprof.worker.sites.model import Site
+from ebpfprof.worker.jobs.sites import Site
 
 SECOND = 10**9
 PROBES = tuple(Probe("enter", None, Site(n, n, True), rare=n >= 6) for n in range(9))

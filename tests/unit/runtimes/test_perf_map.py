@@ -9,7 +9,7 @@ import pytest
 
 from ebpfprof.capture.runtimes.registry import runtime_classes
 from ebpfprof.worker.elf.file import BadBinary
-from ebpfprof.worker.jobs.perf_map import NameJitAddresses, tidied
+from ebpfprof.worker.jobs.perf_map import SymbolizeJit, tidied
 from ebpfprof.worker.symbolize import perf_map
 from tests.unit.worker.naming import opened
 
@@ -26,7 +26,7 @@ def append(tmp_path):
             file.write(text)
         sizes = np.full(len(addresses), since, np.int64)
         with opened(path) as files:
-            found = NameJitAddresses(key, np.array(addresses, np.uint64), sizes, ()).run(files)
+            found = SymbolizeJit(key, np.array(addresses, np.uint64), sizes, ()).run(files)
         return [found.symbols[index].function for index in found.indexes]
 
     return append_and_name

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.jobs.symbolize import NameAddresses
+from ebpfprof.worker.jobs.symbolize import SymbolizeAddresses
 from tests import needs
 
 
@@ -32,7 +32,7 @@ def opened(*paths):
 
 
 def names(addresses, *paths, worker=None):
-    job = NameAddresses("module", np.array(addresses, np.uint64))
+    job = SymbolizeAddresses("module", np.array(addresses, np.uint64))
     with opened(*paths) as files:
         return worker.call(job, files) if worker else job.run(files)
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.unwind import instructions, unwind_table
 from ebpfprof.worker.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED, Rule
 from tests.unit.worker.handmade_elf import TEXT, eh_frame, elf_image, in_memory, sleb, uleb
@@ -110,7 +110,7 @@ def rule_of(state):
     if state[16] == SAME or abs(state[16][1]) >= 1 << 15:
         return UNSUPPORTED
     cfa = state["expression"] or (state["register"], state["offset"], 0, 0)
-    return Rule(Kind.CFA, *cfa, *state[16], *state.get(6, SAME), *state.get(3, SAME))
+    return Rule(RuleKind.CFA, *cfa, *state[16], *state.get(6, SAME), *state.get(3, SAME))
 
 
 @pytest.mark.parametrize("few_programs", [0, 2])
@@ -135,10 +135,10 @@ def test_generated_programs(few_programs, programs, balanced):
     ("program", "rule"),
     [
         # OCaml's fiber to its parent, then an offset that must not replace the expression.
-        (b"\x0f\x06\x77\x38\x06\x06\x23\x10\x0e\x20", Rule(Kind.CFA, 7, 56, 2, 16, 2, -8)),
+        (b"\x0f\x06\x77\x38\x06\x06\x23\x10\x0e\x20", Rule(RuleKind.CFA, 7, 56, 2, 16, 2, -8)),
         (b"\x0f\x04\x77\xa0\x01\x06\x10\x10\x03\x77\xa8\x01", SIGNAL),
-        (b"\x0f\x04\x77\xa0\x01\x06", Rule(Kind.CFA, 7, 160, 1, 0, 2, -8)),
-        (b"\x14\x06\x02", Rule(Kind.CFA, 7, 8, 0, 0, 2, -8, Saved.IN_REGISTER + 7, -8)),
+        (b"\x0f\x04\x77\xa0\x01\x06", Rule(RuleKind.CFA, 7, 160, 1, 0, 2, -8)),
+        (b"\x14\x06\x02", Rule(RuleKind.CFA, 7, 8, 0, 0, 2, -8, Saved.IN_REGISTER + 7, -8)),
         (b"\x0f\x05\x77\x00\x06\x06\x06", UNSUPPORTED),
         (b"\x0c\x11\x08", UNSUPPORTED),
         (b"\x0e\x80\x80\x80\x80\x10", UNSUPPORTED),

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.common.files import open_regular
-from ebpfprof.worker.debug_files import open_debug_files
+from ebpfprof.worker.client.debug_files import open_debug_files
 
 BUILD_ID = "ab" + "cd" * 19
 BY_BUILD_ID = f"usr/lib/debug/.build-id/ab/{BUILD_ID[2:]}.debug"

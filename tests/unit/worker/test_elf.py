@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from ebpfprof.common.unwind_rules import Kind
+from ebpfprof.common.unwind_rules import RuleKind
 from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary
 from ebpfprof.worker.unwind import function_ranges, unwind_table
 from tests.unit.worker.handmade_elf import elf_image, in_memory
@@ -37,4 +37,4 @@ def test_the_vdso_from_memory():
     with in_memory(image) as elf:
         table, (starts, _) = unwind_table(elf), function_ranges(elf)
     assert len(starts) >= 4
-    assert {rule_at(table, int(start))["kind"] for start in starts} == {Kind.CFA}
+    assert {rule_at(table, int(start))["kind"] for start in starts} == {RuleKind.CFA}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import function_ranges, unwind_table
 from tests import needs
@@ -25,10 +25,10 @@ def test_derived_rules_equal_the_cfi_that_was_hidden(name):
     with in_memory(hidden) as elf:
         assert len(function_ranges(elf)[0]) == 0
         derived = rule_at(unwind_table(elf), addresses)
-    assert np.mean(derived["kind"] != Kind.NONE) > 0.97
+    assert np.mean(derived["kind"] != RuleKind.NONE) > 0.97
 
     # With a frame pointer, the same CFA can be told from either of two registers.
-    same_form = (derived["kind"] == Kind.CFA) & (truth["kind"] == Kind.CFA)
+    same_form = (derived["kind"] == RuleKind.CFA) & (truth["kind"] == RuleKind.CFA)
     same_form &= derived["cfa_register"] == truth["cfa_register"]
     assert np.mean(same_form) > 0.96
     wrong = same_form & (derived["cfa_offset"] != truth["cfa_offset"])
@@ -45,7 +45,7 @@ def test_the_loader_starts_at_a_root():
         starts, _ = function_ranges(elf)
         end = int(starts[starts > elf.entry][0])
         rules = rule_at(unwind_table(elf), instructions(elf, [elf.entry], [end]))
-    assert set(rules["kind"]) == {Kind.ROOT}
+    assert set(rules["kind"]) == {RuleKind.ROOT}
 
 
 def test_all_of_gmps_assembly_is_covered():
@@ -53,4 +53,4 @@ def test_all_of_gmps_assembly_is_covered():
         elf = ElfFile(file.fileno())
         text = elf.section_header(".text")
         addresses = instructions(elf, [text.address], [text.address + text.size])
-        assert np.mean(rule_at(unwind_table(elf), addresses)["kind"] == Kind.NONE) < 0.001
+        assert np.mean(rule_at(unwind_table(elf), addresses)["kind"] == RuleKind.NONE) < 0.001

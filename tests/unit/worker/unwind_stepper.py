@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import unwind_table
 
@@ -90,12 +90,12 @@ class Process:
         try:
             while len(stack) < 1000 and self.locate(pc)[0]:
                 rule = self.rule(pc)
-                if rule["kind"] == Kind.ROOT:
+                if rule["kind"] == RuleKind.ROOT:
                     return stack
-                if rule["kind"] == Kind.SIGNAL:
+                if rule["kind"] == RuleKind.SIGNAL:
                     saved = [self.word(registers[SP] + 40 + 8 * place) for place in IN_UCONTEXT]
                     registers, pc = dict(enumerate(saved)), saved[PC]
-                elif rule["kind"] in (Kind.CFA, Kind.PLT):
+                elif rule["kind"] in (RuleKind.CFA, RuleKind.PLT):
                     registers = self.caller(rule, registers)
                     pc = registers[PC] - 1
                 else:
@@ -109,7 +109,7 @@ class Process:
         cfa = registers[rule["cfa_register"]] + rule["cfa_offset"]
         for _ in range(rule["derefs"]):
             cfa = self.word(cfa)
-        if rule["kind"] == Kind.PLT:
+        if rule["kind"] == RuleKind.PLT:
             cfa += 8 * (registers[PC] & 15 >= rule["cfa_addend"])
         else:
             cfa += rule["cfa_addend"]
@@ -170,7 +170,7 @@ def step_through(*command, begin_at_stop=False):
                 pc, sp = raw[IN_PTRACE[PC]], raw[IN_PTRACE[SP]]
                 thread.moved(process, pc, sp)
                 # A new thread runs a few instructions that it shares with its parent.
-                thread.started = thread.started or process.rule(pc)["kind"] == Kind.ROOT
+                thread.started = thread.started or process.rule(pc)["kind"] == RuleKind.ROOT
                 if pc not in visits and thread.started:
                     registers = {number: raw[place] for number, place in enumerate(IN_PTRACE)}
                     shadow = [address for _, address in reversed(thread.shadow)]

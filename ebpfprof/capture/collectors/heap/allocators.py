@@ -19,8 +19,7 @@ from ebpfprof.worker.jobs.allocators import (
     FindAllocator,
     slot_of,
 )
-from ebpfprof.worker.jobs.sites import Function, Sites
-from ebpfprof.worker.sites.model import FIRST_ARGUMENT, RESULT, Argument, Site
+from ebpfprof.worker.jobs.sites import FIRST_ARGUMENT, RESULT, Argument, Function, Site, Sites
 
 
 class Allocator(IntEnum):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebpfprof.arch import ABI
+
 ABSENT_WORD = np.uint64(1 << 63)
 """What an event holds in place of an absent value."""
 
@@ -108,5 +110,5 @@ def memory_slot(name: str) -> int:
 
 
 ABSENT = constant(int(ABSENT_WORD))
-RESULT = register("rax")
+RESULT = register(ABI.result)
 THREAD_POINTER = Value((("thread_pointer", 0),))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebpfprof.common import wire
-from ebpfprof.worker import descriptors
+from ebpfprof.worker.client import descriptors
 from ebpfprof.worker.job import Failure, Job, Request, reply_type
 
 _READ_BYTES = 1 << 18

@@ -13,7 +13,7 @@ from ebpfprof.arch.x86_64.disassembly import (
     Action,
     Step,
 )
-from ebpfprof.common.unwind_rules import Kind, Saved
+from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.unwind.table import ROOT, Rule
 
 MAX_SLOTS = 8
@@ -79,7 +79,7 @@ def frame(registers: Registers, slots: Slots) -> Frame:
             break
     else:
         raise StackLost
-    rule = Rule(Kind.CFA, register, -offset, 0, 0, *ra, *fp, *base)
+    rule = Rule(RuleKind.CFA, register, -offset, 0, 0, *ra, *fp, *base)
     return Frame(registers, slots, sum(1 << number for number in registers), rule)
 
 
@@ -89,7 +89,7 @@ OUTERMOST = Frame({}, {}, 0, ROOT)
 
 def from_rule(rule: Rule) -> Frame | None:
     """The frame that a plain row of CFI describes."""
-    if rule.kind != Kind.CFA or rule.derefs or rule.ra_saved != Saved.AT_CFA:
+    if rule.kind != RuleKind.CFA or rule.derefs or rule.ra_saved != Saved.AT_CFA:
         return None
     registers: Registers = {}
     slots = {rule.ra_offset: Original.RA}

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64.probe_instructions import Flow, Instruction
-from ebpfprof.worker.sites.body import Body
+from ebpfprof.arch.x86_64.sites.body import Body
+from ebpfprof.arch.x86_64.sites.instructions import Flow, Instruction
 
 MAX_EPILOGUE = 24
 

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.probe_instructions import CHECKS_SYSCALL_RESULT, SP, Flow, Instruction
+from ebpfprof.arch.x86_64.sites import placement
+from ebpfprof.arch.x86_64.sites.body import Body, Extent, swept_extent
+from ebpfprof.arch.x86_64.sites.epilogues import MAX_EPILOGUE, Endings
+from ebpfprof.arch.x86_64.sites.instructions import CHECKS_SYSCALL_RESULT, SP, Flow, Instruction
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites import placement
-from ebpfprof.worker.sites.body import Body, Extent, swept_extent
-from ebpfprof.worker.sites.endings import MAX_EPILOGUE, Endings
-from ebpfprof.worker.sites.model import FIRST_ARGUMENT, RESULT, Argument, Exit, Site
+from ebpfprof.worker.jobs.sites import FIRST_ARGUMENT, RESULT, Argument, Exit, Site
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import Sources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
 
 _MAX_FOLLOWED = 32
@@ -30,7 +30,7 @@ class _Callee(NamedTuple):
 class Callees:
     """Where the calls and tail calls of one file lead."""
 
-    def __init__(self, elf: ElfFile, sources: Sources, plt: Plt) -> None:
+    def __init__(self, elf: ElfFile, sources: SymbolSources, plt: Plt) -> None:
         self._elf, self._sources, self._plt = elf, sources, plt
 
     def of(self, transfer: Instruction) -> _Callee:

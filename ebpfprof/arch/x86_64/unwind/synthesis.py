@@ -2,12 +2,12 @@
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import Action
+from ebpfprof.arch.x86_64.unwind.frame import ENTRY, OUTERMOST, Frame, from_rule
+from ebpfprof.arch.x86_64.unwind.functions import FunctionFollower, Proof
+from ebpfprof.arch.x86_64.unwind.gaps import Gap, find_gaps, function_starts
+from ebpfprof.arch.x86_64.unwind.regions import Explorer
+from ebpfprof.arch.x86_64.unwind.stubs import add_stubs
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.unwind.flow import Flow, Proof
-from ebpfprof.worker.unwind.frame import ENTRY, OUTERMOST, Frame, from_rule
-from ebpfprof.worker.unwind.gaps import Gap, find_gaps, function_starts
-from ebpfprof.worker.unwind.regions import Explorer
-from ebpfprof.worker.unwind.stubs import add_stubs
 from ebpfprof.worker.unwind.table import TableBuilder
 
 SWITCHES_TRIED = 3
@@ -19,7 +19,9 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
         gaps = find_gaps(builder, elf)
     if not gaps:
         return
-    flow = Flow(Explorer(builder, gaps, function_starts([elf, debug] if debug else [elf], gaps)))
+    flow = FunctionFollower(
+        Explorer(builder, gaps, function_starts([elf, debug] if debug else [elf], gaps))
+    )
     # Some libraries have an entry point that is an ordinary function. Its return gives it away.
     flow.follow(elf.entry, OUTERMOST, Proof.NOTHING)
     _follow_pending(flow)
@@ -29,12 +31,12 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
     builder.add_ranges(list(flow.ranges()))
 
 
-def _follow_pending(flow: Flow) -> None:
+def _follow_pending(flow: FunctionFollower) -> None:
     while flow.pending and flow.explorer.steps_left > 0:
         flow.follow(flow.pending.popleft(), ENTRY, Proof.NOTHING)
 
 
-def _sweep(flow: Flow, gap: Gap) -> None:
+def _sweep(flow: FunctionFollower, gap: Gap) -> None:
     """Try what nothing has led to: cases of a switch, and functions called through pointers."""
     explorer, address = flow.explorer, gap.start
     # The FDE before may end early, as in glibc's clone.
@@ -61,7 +63,7 @@ def _sweep(flow: Flow, gap: Gap) -> None:
             address = _next_candidate(explorer, gap, address)
 
 
-def _guess(flow: Flow, address: int, switches: list[Frame]) -> bool:
+def _guess(flow: FunctionFollower, address: int, switches: list[Frame]) -> bool:
     if any(flow.follow(address, frame, Proof.RETURN) for frame in switches):
         return True
     # After a switch, what looks like a thunk may be a case of an interpreter's loop.

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.worker.unwind.frame import ENTRY, OUTERMOST, Contradiction, Frame, RegisterLost
-from ebpfprof.worker.unwind.gaps import Gap
-from ebpfprof.worker.unwind.regions import Explorer, Owners, Region
+from ebpfprof.arch.x86_64.unwind.frame import ENTRY, OUTERMOST, Contradiction, Frame, RegisterLost
+from ebpfprof.arch.x86_64.unwind.gaps import Gap
+from ebpfprof.arch.x86_64.unwind.regions import Explorer, Owners, Region
 from ebpfprof.worker.unwind.table import Range
 
 FEW_OFFENCES = 32
@@ -31,7 +31,7 @@ class Proof(Enum):
     """A way to a return, or to known code, at the right stack height."""
 
 
-class Flow:
+class FunctionFollower:
     def __init__(self, explorer: Explorer) -> None:
         self.explorer = explorer
         self.pending = deque(sorted(explorer.starts))

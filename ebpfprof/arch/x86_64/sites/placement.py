@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ebpfprof.arch.x86_64.probe_instructions import SP, Flow, Instruction
+from ebpfprof.arch.x86_64.sites.body import Body
+from ebpfprof.arch.x86_64.sites.epilogues import Endings
+from ebpfprof.arch.x86_64.sites.instructions import SP, Flow, Instruction
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites.body import Body
-from ebpfprof.worker.sites.endings import Endings
-from ebpfprof.worker.sites.model import Argument, Exit, Site
+from ebpfprof.worker.jobs.sites import Argument, Exit, Site
 from ebpfprof.worker.sites.rseq import is_critical
 
 _MAX_PROLOGUE = 32

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import Action, Step
-from ebpfprof.common.unwind_rules import Kind
-from ebpfprof.worker.unwind.frame import (
+from ebpfprof.arch.x86_64.unwind.frame import (
     ENTRY,
     OUTERMOST,
     Contradiction,
@@ -15,7 +14,8 @@ from ebpfprof.worker.unwind.frame import (
     after,
     meet,
 )
-from ebpfprof.worker.unwind.gaps import Gap
+from ebpfprof.arch.x86_64.unwind.gaps import Gap
+from ebpfprof.common.unwind_rules import RuleKind
 from ebpfprof.worker.unwind.table import TableBuilder
 
 MAX_STEPS = 400_000
@@ -146,9 +146,12 @@ class Explorer:
 
     def _enter_cfi(self, address: int, frame: Frame, region: Region) -> None:
         rule = self.builder.rule_at(address)
-        if rule.kind == Kind.NONE:
+        if rule.kind == RuleKind.NONE:
             raise Contradiction
-        if rule.kind in (Kind.CFA, Kind.PLT) and (rule.cfa_register, rule.derefs) == (x86_64.SP, 0):
+        if rule.kind in (RuleKind.CFA, RuleKind.PLT) and (rule.cfa_register, rule.derefs) == (
+            x86_64.SP,
+            0,
+        ):
             _leave(region, frame, rule.cfa_offset)
 
     def _after(self, frame: Frame, step: Step) -> Frame:

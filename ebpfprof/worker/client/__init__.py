@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from ebpfprof.capture.remote.copies import copy_behind, follow_arrivals
 from ebpfprof.common import wire
-from ebpfprof.worker import descriptors, spawn
+from ebpfprof.worker.client import descriptors, spawn
+from ebpfprof.worker.client.lane import Lane, Task
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
-from ebpfprof.worker.lane import Lane, Task
 
 _MEMORY_BYTES = min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 _REMEMBERED_FAILURES = 256

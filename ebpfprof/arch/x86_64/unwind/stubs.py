@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch.x86_64.unwind.gaps import Gap
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import DT_NEEDED, PLT_SECTIONS
 from ebpfprof.worker.unwind.entries import code_segments
-from ebpfprof.worker.unwind.gaps import Gap
 from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Range, TableBuilder, plt_rule, pushed
 
 MAX_SEARCH = 64 << 20

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import iced_x86 as iced
 
+from ebpfprof.arch.x86_64.sites.body import MAX_BYTES
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites.body import MAX_BYTES
 
 _NO_STRUCTURE = (iced.Register.NONE, iced.Register.RSP)
 

@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 
 from ebpfprof.arch.x86_64.disassembly import WORD
-from ebpfprof.arch.x86_64.probe_instructions import Flow, decode
+from ebpfprof.arch.x86_64.sites.instructions import Flow, decode
+from ebpfprof.arch.x86_64.sites.placement import file_offset
 from ebpfprof.common.arrays import U64
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites.model import Site
-from ebpfprof.worker.sites.placement import file_offset
+from ebpfprof.worker.jobs.sites import Site
 from ebpfprof.worker.symbolize.extents import Extents
 
 MOST_CALLERS = 64

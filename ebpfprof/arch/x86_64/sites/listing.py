@@ -5,14 +5,14 @@ from typing import NamedTuple
 import iced_x86 as iced
 import numpy as np
 
-from ebpfprof.arch.x86_64 import probe_instructions as x86_64
+from ebpfprof.arch.x86_64.sites import instructions as x86_64
+from ebpfprof.arch.x86_64.sites import placement
+from ebpfprof.arch.x86_64.sites.body import Body
+from ebpfprof.arch.x86_64.sites.epilogues import Endings, Passage
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites import placement
-from ebpfprof.worker.sites.body import Body
-from ebpfprof.worker.sites.endings import Endings, Passage
-from ebpfprof.worker.sites.model import Site
+from ebpfprof.worker.jobs.sites import Site
 from ebpfprof.worker.symbolize.extents import Extents
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_FUNCTION = 1 << 17
 
@@ -26,7 +26,7 @@ class Load(NamedTuple):
 
 
 class Listing:
-    def __init__(self, elf: ElfFile, sources: Sources) -> None:
+    def __init__(self, elf: ElfFile, sources: SymbolSources) -> None:
         self.elf, self._sources = elf, sources
         self._extents = Extents(sources)
 

@@ -34,7 +34,7 @@ class Child(Protocol):
 
 def execute(settings: Settings) -> Child:
     """A fresh interpreter, which knows nothing of what this process has seen."""
-    script = Path(__file__).with_name("launch.py")
+    script = Path(__file__).parent.with_name("launch.py")
     # `-I` would not look for our dependencies in the user's site or PYTHONPATH.
     libraries = Path(msgspec.__file__).parent.parent
     return subprocess.Popen(

@@ -2,20 +2,20 @@
 
 from collections.abc import Collection
 
-from ebpfprof.arch.x86_64.probe_instructions import Flow, Instruction
+from ebpfprof.arch.x86_64.sites.body import Body, Extent, swept_extent
+from ebpfprof.arch.x86_64.sites.instructions import Flow, Instruction
+from ebpfprof.arch.x86_64.sites.results import Callees
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.sites.body import Body, Extent, swept_extent
-from ebpfprof.worker.sites.results import Callees
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import Sources
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_DEPTH = 3
 _NEVER_RETURNING = ("__cxa_throw", "_ZSt17__throw_bad_allocv", "_Unwind_Resume", "abort")
 
 
 class Forwarding:
-    def __init__(self, elf: ElfFile, sources: Sources, receivers: Collection[str]) -> None:
+    def __init__(self, elf: ElfFile, sources: SymbolSources, receivers: Collection[str]) -> None:
         self._elf, self._extents = elf, Extents(sources)
         self._callees = Callees(elf, sources, Plt(elf))
         self._names = {*receivers, *_NEVER_RETURNING}

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ebpfprof.arch.x86_64.probe_instructions import FP, SP, Flow, Instruction, decode
+from ebpfprof.arch.x86_64.sites.instructions import FP, SP, Flow, Instruction, decode
 from ebpfprof.worker.elf.file import ElfFile
 
 MAX_BYTES = 1 << 20

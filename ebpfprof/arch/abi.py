@@ -1,0 +1,29 @@
+"""The facts about a processor that the root process needs."""
+
+from typing import NamedTuple
+
+
+class Abi(NamedTuple):
+    """Registers go by the names of their fields in `struct cpu_registers`, in bpf/arch/."""
+
+    title: str
+    user_address_limit: int
+    sys_bpf: int
+    sys_perf_event_open: int
+    sys_uretprobe: int
+    stack_pointer: str
+    arguments: tuple[str, ...]
+    result: str
+    return_address_bytes: int
+    """How many bytes a call pushes on the stack."""
+    shadow_stack: str
+    """A regular expression that matches /proc/PID/status if the thread has a shadow stack."""
+    library_folders: tuple[str, ...]
+    """Where the dynamic loader looks last."""
+    foreign_library: bytes
+    """A regular expression for the paths in ld.so.cache that belong to another ABI."""
+    calibration_code: bytes
+    """Starts with a function that calls its second argument as often as its first one says."""
+    calibration_functions: tuple[int, int, int, int]
+    """Offsets in that code of functions to time: without a probe, with a probe that the kernel
+    emulates, with one that it single-steps, and with a return probe."""

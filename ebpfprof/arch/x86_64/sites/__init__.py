@@ -1,0 +1,1 @@
+"""Chooses the instructions to probe, and reads what machine code tells about a runtime."""

@@ -1,0 +1,1 @@
+"""Makes unwind rows from machine code, where CFI is missing or wrong."""
