@@ -3,6 +3,8 @@ from playwright.sync_api import expect
 
 from tests import needs
 from tests.integration.web.browser import chromium
+from tests.unit.server.conftest import server as server
+from tests.unit.server.conftest import shop as shop
 
 PATIENCE_MS = 60_000
 
