@@ -4,7 +4,7 @@ import functools
 import gzip
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ebpfprof.common.arrays import I64, U32, U64, Bools
 from ebpfprof.common.text import printable
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.formats import Format
-from ebpfprof.output.formats._pprof_messages import Profile
+from ebpfprof.output.formats._pprof_pb2 import Profile, Sample
 from ebpfprof.recording import query
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import (
@@ -62,7 +62,7 @@ def thread_labels(recording: Recording, thread_id: int) -> dict[str, str]:
 
 
 class Encoder:
-    """Concatenated messages merge into one, so the profile is written in parts of bounded size.
+    """Writes a profile in parts of bounded size, since concatenated protobuf messages merge.
 
     Locations, mappings and functions are listed in the order of their ids, which count from 1:
     Parca refuses anything else.
@@ -77,16 +77,16 @@ class Encoder:
         *,
         unique_addresses: bool = False,
     ) -> None:
-        """`unique_addresses` makes them up, for a reader that tells locations apart by them."""
+        """`unique_addresses` invents addresses, for a reader that identifies locations by them."""
         self._recording, self._selection, self._header = recording, selection, header
         self._labels_of, self._unique_addresses = labels_of, unique_addresses
         self._strings = {"": 0}
         self._functions: dict[tuple[int, int, int], int] = {}
-        self._thread_labels: dict[int, Any] = {}
+        self._thread_labels: dict[int, Sample] = {}
         self._location_count = 0
         self._location_of_frame = np.zeros(len(recording.frames.module), np.int64)
-        self._marks: dict[Label, int] = {}
-        """The locations of `[truncated]` and its like."""
+        self._pseudo_frames: dict[Label, int] = {}
+        """The location ids of frames without code, such as `[truncated]`."""
 
     def parts(self, rows: EventRows) -> Iterator[bytes]:
         folds = folds_interpreter(self._recording, self._selection, rows.stacks)
@@ -106,11 +106,11 @@ class Encoder:
         yield self._tables().SerializeToString()
 
     def _is_go_wrapper(self, frames: U32) -> Bools:
-        """Go's own profiles leave these out, and its compiler reads only a stack's last call."""
+        """Go's own profiles omit wrappers, and its PGO reads only the last call of a stack."""
         table = self._recording.frames
-        files, places = distinct(table.file[table.first_symbol[frames]].astype(np.int64))
+        files, indexes = distinct(table.file[table.first_symbol[frames]].astype(np.int64))
         generated = [table.strings[file] == _GO_WRAPPERS_FILE for file in files.tolist()]
-        wrappers: Bools = np.array(generated, np.bool_)[places] & (table.symbol_count[frames] == 1)
+        wrappers: Bools = np.array(generated, np.bool_)[indexes] & (table.symbol_count[frames] == 1)
         return wrappers
 
     def _locate(self, frames: I64) -> I64:
@@ -119,7 +119,7 @@ class Encoder:
         self._location_count += len(new)
         return self._location_of_frame[frames]
 
-    def _samples(self, rows: EventRows, all_locations: list[int], ends: list[int]) -> Any:
+    def _samples(self, rows: EventRows, all_locations: list[int], ends: list[int]) -> Profile:
         part, start = Profile(), 0
         roots = self._recording.stacks.root[rows.stacks].tolist()
         for thread, weight, root, end in zip(
@@ -127,29 +127,29 @@ class Encoder:
         ):
             locations = all_locations[start:end][::-1]
             start = end
-            if mark := root_label(root) or (None if locations else self._process(thread)):
-                locations.append(self._locate_mark(mark))
+            if label := root_label(root) or (None if locations else self._process(thread)):
+                locations.append(self._locate_pseudo_frame(label))
             sample = part.sample.add(location_id=locations, value=(weight,))
             sample.MergeFrom(self._labels(thread))
         return part
 
-    def _locate_mark(self, mark: Label) -> int:
-        if mark not in self._marks:
+    def _locate_pseudo_frame(self, label: Label) -> int:
+        if label not in self._pseudo_frames:
             self._location_count += 1
-            self._marks[mark] = self._location_count
-        return self._marks[mark]
+            self._pseudo_frames[label] = self._location_count
+        return self._pseudo_frames[label]
 
     def _process(self, thread: int) -> Label:
         return Label(self._recording.process_of(thread).name, kind="process")
 
-    def _labels(self, thread: int) -> Any:
+    def _labels(self, thread: int) -> Sample:
         if thread not in self._thread_labels:
-            sample = self._thread_labels[thread] = Profile().sample.add()
+            sample = self._thread_labels[thread] = Sample()
             for key, value in self._labels_of(self._recording, thread).items():
                 sample.label.add(key=self._string(key), str=self._string(value))
         return self._thread_labels[thread]
 
-    def _tables(self) -> Any:
+    def _tables(self) -> Profile:
         recording, header, part = self._recording, self._header, Profile()
         for field, (name, unit) in (
             (part.sample_type.add(), header.sample_type),
@@ -163,20 +163,21 @@ class Encoder:
         part.duration_nanos = header.duration_ns
         part.comment.extend(map(self._string, provenance(recording, self._selection.profile)))
 
-        locations = [part.location.add(id=n + 1) for n in range(self._location_count)]
-        self._describe_frames(part, locations)
-        for mark, location_id in self._marks.items():
-            location = locations[location_id - 1]
-            location.line.add(function_id=self._function(mark))
+        for location_id in range(1, self._location_count + 1):
+            part.location.add(id=location_id)
+        self._describe_frames(part)
+        for label, location_id in self._pseudo_frames.items():
+            location = part.location[location_id - 1]
+            location.line.add(function_id=self._function(label))
             if self._unique_addresses:
-                location.address = MAX_ID + zlib.crc32(printable(mark.function).encode())
+                location.address = MAX_ID + zlib.crc32(printable(label.function).encode())
         for (text, file, start_line), function in self._functions.items():
             # Without a system name, pprof leaves the name as it is instead of shortening it.
             part.function.add(id=function, name=text, filename=file, start_line=start_line)
         part.string_table.extend(map(printable, self._strings))
         return part
 
-    def _describe_frames(self, part: Any, locations: list[Any]) -> None:
+    def _describe_frames(self, part: Profile) -> None:
         table, frames = self._recording.frames, np.flatnonzero(self._location_of_frame)
         lines, lengths = self._lines(frames)
         addresses = frames if self._unique_addresses else table.address[frames]
@@ -188,7 +189,7 @@ class Encoder:
             lengths.tolist(),
             strict=True,
         ):
-            location = locations[location_id - 1]
+            location = part.location[location_id - 1]
             location.mapping_id, location.address = mapping, address
             end += length
             for function, line in reversed(lines[end - length : end]):
@@ -208,29 +209,29 @@ class Encoder:
         columns = named.indexes, table.start_line[named.symbols], table.full_name[named.symbols]
         return list(map(line_of, *(column.tolist() for column in columns))), named.lengths
 
-    def _mappings(self, part: Any, frames: I64, addresses: U64) -> I64:
+    def _mappings(self, part: Profile, frames: I64, addresses: U64) -> I64:
         """Each frame's mapping id. Addresses are the file's own, so every mapping starts at 0."""
-        module_ids, places = distinct(self._recording.frames.module[frames].astype(np.int64))
+        module_ids, indexes = distinct(self._recording.frames.module[frames].astype(np.int64))
         highest = np.zeros(len(module_ids), np.uint64)
-        np.maximum.at(highest, places, addresses)
+        np.maximum.at(highest, indexes, addresses)
         modules = [self._recording.module(module) for module in module_ids.tolist()]
         # pprof takes the first mapping for the main program.
         is_library = [".so" in m.name or not m.path.startswith("/") for m in modules]
         ids = np.zeros(len(modules), np.int64)
-        for mapping, place in enumerate(np.argsort(is_library, kind="stable").tolist(), 1):
-            module, ids[place] = modules[place], mapping
+        for mapping, index in enumerate(np.argsort(is_library, kind="stable").tolist(), 1):
+            module, ids[index] = modules[index], mapping
             part.mapping.add(
                 id=mapping,
-                memory_limit=min(int(highest[place]) + 1, (1 << 64) - 1),
+                memory_limit=min(int(highest[index]) + 1, (1 << 64) - 1),
                 filename=self._string(module.path or module.name),
                 build_id=self._string(module.build_id),
-                # Or pprof would look for names again, in whatever file now has that path.
+                # Otherwise pprof symbolizes again, with whatever file now has that path.
                 has_functions=True,
                 has_filenames=True,
                 has_line_numbers=True,
                 has_inline_frames=True,
             )
-        return ids[places]
+        return ids[indexes]
 
     def _function(self, label: Label, start_line: int = 0) -> int:
         name, file = self._string(label._replace(line=None).text), self._string(label.file or "")

@@ -3,7 +3,7 @@
 import gzip
 from collections import Counter
 
-from ebpfprof.output.formats._pprof_messages import Profile
+from ebpfprof.output.formats._pprof_pb2 import Profile
 
 
 def parse_pprof(data):

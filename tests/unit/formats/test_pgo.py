@@ -2,7 +2,7 @@
 
 import gzip
 
-from ebpfprof.output.formats._pprof_messages import Profile
+from ebpfprof.output.formats._pprof_pb2 import Profile
 from tests import synthetic
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.output.formats._pprof_messages import Profile
+from ebpfprof.output.formats._pprof_pb2 import Profile
 from ebpfprof.recording.model import PROFILES, Unmeasured, UnwindStatus
 from tests import synthetic
 from tests.integration.formats.test_exports import speedscope_stacks, svg_boxes
