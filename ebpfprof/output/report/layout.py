@@ -1,25 +1,35 @@
-"""Lines of styled text that fit a terminal. All text is made printable here, on its way out."""
+"""Lines of styled text that fit a terminal.
+
+Names from a target are made printable here, and are never passed to rich as markup.
+"""
 
 import os
 import textwrap
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple, TextIO
+
+import rich.style
+from rich.cells import cell_len
+from rich.color import ColorSystem
 
 from ebpfprof.common.text import printable, shorten
 
 _PIPE_WIDTH = 120
 _MIN_WIDTH = 40
 
+# rich imports its table of character widths on first use. By then the server process has given up
+# root, and may be unable to read the installation.
+cell_len("漢")
+
 
 class Style(Enum):
-    PLAIN = ""
-    STRONG = "1"
-    FAINT = "2"
-    WARNING = "33"
-    HEADING = "1;36"
+    PLAIN = rich.style.Style()
+    STRONG = rich.style.Style(bold=True)
+    FAINT = rich.style.Style(dim=True)
+    WARNING = rich.style.Style(color="yellow")
+    HEADING = rich.style.Style(bold=True, color="cyan")
 
 
 class Span(NamedTuple):
@@ -40,14 +50,12 @@ def width_of(stream: TextIO) -> int:
 
 
 def cells(text: str) -> int:
-    """The columns that the text takes when shown."""
-    text = printable(text)
-    if text.isascii():
-        return len(text)
-    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    """How many terminal columns the text takes."""
+    return cell_len(printable(text))
 
 
 def fit(text: str, width: int) -> str:
+    """Shortens the text in the middle until it takes at most `width` columns."""
     text = printable(text)
     length = width
     while cells(fitted := shorten(text, length)) > width and length > 0:
@@ -75,10 +83,10 @@ def flow(phrases: Iterable[str], separator: str, width: int) -> list[Line]:
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:
     colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    system = ColorSystem.STANDARD if colour else None
 
     def painted(span: Span) -> str:
-        text = printable(span.text)
-        return f"\x1b[{span.style.value}m{text}\x1b[0m" if colour and span.style.value else text
+        return span.style.value.render(printable(span.text), color_system=system)
 
     text = "".join("".join(map(painted, line)).rstrip() + "\n" for line in lines)
     encoding = getattr(stream, "encoding", None) or "utf-8"

@@ -1,7 +1,12 @@
-"""A table of `report --table`, as text or JSON."""
+"""A table of names and figures, as text or JSON."""
 
 import math
 from typing import Any, NamedTuple
+
+import rich.table
+from rich.console import Console, ConsoleOptions
+from rich.segment import Segment
+from rich.text import Text
 
 from ebpfprof.common import text
 from ebpfprof.common.errors import UserError
@@ -9,7 +14,7 @@ from ebpfprof.output.report.layout import Line, Span, Style, cells, fit, paragra
 
 Value = str | int | float | None
 
-_GAP = "  "
+_GAP = 2
 _NARROWEST_NAME = 6
 _READABLE_NAME = 24
 
@@ -26,11 +31,6 @@ class Column(NamedTuple):
         if isinstance(value, str) or self.unit == "id":
             return str(value)
         return text.percent(value) if self.unit == "share" else text.quantity(value, self.unit)
-
-    def padded(self, cell: str, room: int) -> str:
-        cell = fit(cell, room)
-        padding = " " * (room - cells(cell))
-        return cell + padding if self.unit == "name" else padding + cell
 
 
 class Table(NamedTuple):
@@ -70,32 +70,41 @@ class Table(NamedTuple):
         styles = [heading, *[Style.PLAIN] * len(self.rows), Style.STRONG]
         lines: list[Line] = []
         for block in self._blocks(widths, width):
-            rooms = self._rooms({index: widths[index] for index in block}, width)
+            rendered = self._render(rows, {index: widths[index] for index in block}, width)
             lines += [[]] * bool(lines)
-            for texts, style in zip(rows, styles, strict=False):
-                padded = (self.columns[i].padded(texts[i], room) for i, room in rooms.items())
-                lines.append([Span(_GAP.join(padded).rstrip(), style)])
+            lines += ([Span(row, style)] for row, style in zip(rendered, styles, strict=False))
         return lines + paragraph(self.note, width, Style.FAINT)
 
     def _blocks(self, widths: list[int], width: int) -> list[list[int]]:
-        """The indexes of each block's columns."""
+        """Splits the columns into blocks that fit, each with all the names and ids."""
         keys = [i for i, column in enumerate(self.columns) if column.unit in ("name", "id")]
-        taken = sum(min(widths[i], _READABLE_NAME) + len(_GAP) for i in keys)
-        room = max(width - taken, width // 3) + len(_GAP)
+        taken = sum(min(widths[i], _READABLE_NAME) + _GAP for i in keys)
+        room = max(width - taken, width // 3) + _GAP
         blocks: list[list[int]] = [[]]
         for index in (i for i in range(len(widths)) if i not in keys):
-            if blocks[-1] and sum(widths[i] + len(_GAP) for i in (*blocks[-1], index)) > room:
+            if blocks[-1] and sum(widths[i] + _GAP for i in (*blocks[-1], index)) > room:
                 blocks.append([])
             blocks[-1].append(index)
         return [sorted(keys + block) for block in blocks]
 
-    def _rooms(self, widths: dict[int, int], width: int) -> dict[int, int]:
-        """The widths, with the widest names cut down until all fit."""
-        rooms = dict(widths)
-        names = [index for index in rooms if self.columns[index].unit == "name"]
-        for _ in range(sum(rooms.values()) + len(_GAP) * (len(rooms) - 1) - width if names else 0):
-            widest = max(names, key=rooms.__getitem__)
-            if rooms[widest] <= _NARROWEST_NAME:
-                break
-            rooms[widest] -= 1
-        return rooms
+    def _render(self, rows: list[list[str]], widths: dict[int, int], width: int) -> list[str]:
+        """Lays out the columns in `widths`. rich narrows the widest names until they all fit."""
+        grid = rich.table.Table.grid(padding=(0, _GAP, 0, 0), pad_edge=True)
+        narrowest = 0
+        for index, wanted in widths.items():
+            is_name = self.columns[index].unit == "name"
+            grid.add_column(justify="left" if is_name else "right", no_wrap=not is_name)
+            narrowest += _GAP + (min(wanted, _NARROWEST_NAME) if is_name else wanted)
+        for row in rows:
+            grid.add_row(*(_Cell(text.printable(row[index])) for index in widths))
+        lines = Console(width=max(width + _GAP, narrowest), height=1).render_lines(grid, pad=False)
+        return ["".join(segment.text for segment in line).rstrip() for line in lines]
+
+
+class _Cell(Text):
+    """Text that loses its middle when it is too long, where rich would wrap it or cut its end."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> list[Segment]:
+        fitted = fit(self.plain, options.max_width)
+        indent = options.max_width - cells(fitted) if options.justify == "right" else 0
+        return [Segment(" " * indent + fitted)]
