@@ -22,7 +22,7 @@ struct code_heap {
     u64 segment_bits;
 };
 
-/* ebpfprof/runtimes/hotspot/code_cache.py says which field of the JVM each offset is. */
+/* ebpfprof/runtimes/hotspot/worker.py says which field of the JVM each offset is. */
 struct jvm {
     u64 as_of; /* it does not hold for a process that was born later */
     struct code_heap heaps[MAX_CODE_HEAPS];

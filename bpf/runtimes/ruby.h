@@ -1,4 +1,4 @@
-/* CRuby's frames. ebpfprof/runtimes/ruby/runtime.py supplies the offsets. */
+/* CRuby's frames. ebpfprof/runtimes/ruby/driver.py supplies the offsets. */
 #pragma once
 
 #include "unwind/interpreted.h"

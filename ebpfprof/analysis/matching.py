@@ -4,6 +4,7 @@ import posixpath
 import re
 from functools import cache
 
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import ModuleKind
@@ -14,7 +15,7 @@ _COMPILER_SUFFIX = re.compile(
     r"| \[clone [^\]]*\]"
     r"|::h[0-9a-f]{16})+$"
 )
-_OCAML_STAMP = re.compile(r"^((?:caml)?[A-Z]\w*(?:\.|__)[\w.']+?)_\d+$")
+_UNSTABLE_SUFFIX = any_runtime(lambda each: each.frames.unstable_suffix)
 _LIBRARY_VERSION = re.compile(r"(?:-[\d.]+)?\.so[\d.]*$")
 
 
@@ -44,7 +45,9 @@ def stable_label(label: Label, unchanged: set[str]) -> Label:
         return Label(f"{_unversioned(label.module)} (unnamed code)", kind=label.kind, named=False)
     if label.kind == "managed":
         return Label(label.function, kind=label.kind, file=posixpath.basename(label.file or ""))
-    function = _OCAML_STAMP.sub(r"\1", _COMPILER_SUFFIX.sub("", label.function))
+    function = _COMPILER_SUFFIX.sub("", label.function)
+    if stamped := _UNSTABLE_SUFFIX.fullmatch(function):
+        function = next(filter(None, stamped.groups()))
     return Label(function, kind=label.kind)
 
 

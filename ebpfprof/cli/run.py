@@ -16,7 +16,7 @@ from ebpfprof.common.errors import UserError
 @click.option(
     "--jit-flags/--no-jit-flags",
     default=True,
-    help="Give Erlang, Mono, Node and Java the flags that their frames need (the default).",
+    help="Give runtimes with a JIT compiler the flags that their frames need (the default).",
 )
 @recording_flags
 def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> None:
@@ -31,13 +31,13 @@ def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> No
 def profile_command(arguments: Sequence[str], request: Request, jit_flags: bool = True) -> int:
     """Returns the exit status. The command is never ended on our account, and always waited for."""
     require_recording_host()
-    from ebpfprof.capture.runtimes.registry import with_runtime_flags
     from ebpfprof.capture.session.command import OUR_FAILURE, CannotStart, Command
+    from ebpfprof.common.runtimes import prepared_environment
 
     target = None
     try:
-        given = arguments, caller_environment()
-        target = Command(*(with_runtime_flags(*given) if jit_flags else given))
+        given = caller_environment()
+        target = Command(arguments, prepared_environment(given) if jit_flags else given)
         # They are the command's alone, so that its closing them is seen at the other end.
         with open(os.devnull, "r+b") as nothing:
             for stream in (0, 1):

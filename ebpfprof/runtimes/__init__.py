@@ -1,1 +1,1 @@
-"""Language runtimes. A module or package here names its class `RUNTIME`: see `runtime.py`."""
+"""One package for each language runtime. `ebpfprof.common.runtimes` describes and finds them."""

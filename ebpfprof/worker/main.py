@@ -4,7 +4,6 @@ import _thread
 import ctypes
 import gc
 import importlib
-import importlib.util
 import os
 import pkgutil
 import resource
@@ -16,8 +15,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
-from ebpfprof import runtimes
 from ebpfprof.common import privileges, wire
+from ebpfprof.common.runtimes import all_parts
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
 from ebpfprof.worker.launch import load_file
 
@@ -81,13 +80,10 @@ class _Precedence:
 def _preload(job_files: Sequence[str]) -> None:
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
-    for name in _PACKAGES:
-        package = importlib.import_module(name)
-        for module in pkgutil.walk_packages(package.__path__, f"{name}."):
+    all_parts("jobs")
+    for parent in [*map(importlib.import_module, _PACKAGES), *all_parts("worker")]:
+        for module in pkgutil.walk_packages(getattr(parent, "__path__", []), f"{parent.__name__}."):
             importlib.import_module(module.name)
-    for module in pkgutil.iter_modules(runtimes.__path__, f"{runtimes.__name__}."):
-        if importlib.util.find_spec(f"{module.name}.jobs"):
-            importlib.import_module(f"{module.name}.jobs")
     for number, path in enumerate(job_files):
         load_file(f"extra_jobs_{number}", path)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
-from ebpfprof.runtimes.go.pclntab.module import find_module
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.module import find_module
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import entries
 from tests import needs

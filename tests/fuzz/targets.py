@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from iced_x86 import Decoder, Mnemonic
 
-from ebpfprof.capture.runtimes.jit import JitRuntime
-from ebpfprof.capture.runtimes.registry import runtime_classes
+from ebpfprof.capture.runtimes.jit import JitDriver
 from ebpfprof.common import wire
-from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
-from ebpfprof.runtimes.go.unwind import add_go
+from ebpfprof.common.runtimes import all_parts
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.unwind import add_go
 from ebpfprof.worker.job import Success, reply_type
 from ebpfprof.worker.jobs.perf_map import SymbolizeJit
 from ebpfprof.worker.jobs.sites import FindSites
@@ -22,7 +22,7 @@ from tests.fuzz import seeds
 from tests.unit.worker.handmade_elf import in_memory
 
 _KEYS = itertools.count()
-_REWRITES = [kind.rewrites for kind in runtime_classes().values() if issubclass(kind, JitRuntime)]
+_REWRITES = [p.DRIVER.rewrites for p in all_parts("driver") if issubclass(p.DRIVER, JitDriver)]
 
 
 class Target(NamedTuple):

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
-from ebpfprof.runtimes.go.pclntab.module import GO_1_20, GoModule
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.module import GO_1_20, GoModule
 from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.symbolize.perf_map import PerfMap

@@ -4,7 +4,7 @@
 
 #include "unwind/interpreted.h"
 
-/* Equal to the order of `GENERATED` in ebpfprof/runtimes/cpython/runtime.py. */
+/* Equal to the order of `GENERATED` in ebpfprof/runtimes/cpython/driver.py. */
 enum {
     PY_JIT_CODE,
     PY_PERF_TRAMPOLINE,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.recording.labels import TRUNCATED, Label, label_frames, root_label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import ROOTS
@@ -22,14 +23,15 @@ _WRAPPER = re.compile(
     r"""
       \w*(malloc|[^a-z]calloc|realloc|memalign|zalloc|strn?dup|memdup)
          (array|0|_n|0_n|_usable|_usable_internal|_internal|_impl|_or_die|_safe|_checked|_wrapper)?
-    | (x|z|ztry|k|my|sqlite3|_?pymem_raw|_?pyobject_)?calloc(_usable|_usable_internal)?
-    | (x|l_|ngx_|mem_|my_|safe_|checked_|caml_stat_)?alloc
-    | (x|z|g_|my_?|safe_|crypto_|sqlite3_|_?pymem_(raw)?|_?pyobject_|caml_stat_)?free(_usable)?
+    | (x|z|ztry|k|my|sqlite3)?calloc(_usable|_usable_internal)?
+    | (x|l_|ngx_|mem_|my_|safe_|checked_)?alloc
+    | (x|z|g_|my_?|safe_|crypto_|sqlite3_)?free(_usable)?
     | pool_(get_from_os|put_to_os|alloc_nocache|free_nocache) | __pool_(alloc|free)
     | operator\ (new|delete).*
     | <?(std|__gnu_cxx|alloc|core|hashbrown)::.*
     | (__rustc::)?__r(ust|dl|g)_\w*alloc\w*
-    """,
+    | """
+    + any_runtime(lambda each: each.frames.allocator_wrappers).pattern,
     re.VERBOSE | re.IGNORECASE,
 )
 

@@ -19,6 +19,7 @@ from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image, Images
 from ebpfprof.capture.process.moved_text import MovedText
 from ebpfprof.capture.sink import as_text
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
@@ -33,10 +34,9 @@ _AFTER_MOVE_NS = SECOND // 2
 _C_LIBRARY = re.compile(r"libc(-[\d.]+)?\.so(\.6)?|ld-musl.*")
 """glibc's loader maps it after the preloaded libraries."""
 _SYSTEM = re.compile(rf"{_C_LIBRARY.pattern}|(ld-|libpthread).*\.so.*")
-_STOCK = re.compile(r"(python|ruby)[\d.]*[dt]?|java|beam\.smp|mono(-sgen|-boehm)?|node(js)?")
-_COMPILERS = re.compile(r"libjvm\.so|beam\.smp|mono(-sgen|-boehm)?")
-"""They manage the memory of generated code with the calls that a mover uses."""
-_NODE_READS_FLAGS = re.compile(r"--env[-_]file|-config[-_]file|-default[-_]config")
+_STOCK = any_runtime(lambda each: each.code_moving.executables)
+_COMPILERS = any_runtime(lambda each: each.code_moving.compilers)
+_HIDDEN_SETTINGS = any_runtime(lambda each: each.code_moving.hidden_settings)
 _PRELOADS = re.compile(r"LD_PRELOAD=([^\0]+)")
 
 _MOVED = "it has moved its code to other pages, where the kernel sets no breakpoint"
@@ -172,7 +172,7 @@ class Movers:
             return Hold(movable, reason=_STARTING, starting=True, pending=pending)
         switched = any(each.switch for each in signs.values())
         # Node forks only to exec, perhaps itself with other flags.
-        unsure = switched and (process.forked or _NODE_READS_FLAGS.search(settings))
+        unsure = switched and (process.forked or _HIDDEN_SETTINGS.search(settings))
         if unsure or any(signs[each].may_make_code for each in _preloaded(signs, settings)):
             return Hold(movable, reason=_STARTING, starting=True, pending=pending)
         if movable and not process.loaded:

@@ -14,6 +14,7 @@ from pathlib import Path
 from ebpfprof.arch import ABI
 from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.capture.process.wrappers import Launch, text_of
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.libraries import Dependencies, ListDependencies
@@ -42,8 +43,10 @@ def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list
             loader = binaries.at_path(os.fsdecode(needs.interpreter))
             preloads = f"{variables.get('LD_PRELOAD', '')} {text_of('/etc/ld.so.preload')}"
             names[:0] = preloads.replace(":", " ").split()
-            if b"libjli.so" in needs.libraries:  # Java's launcher opens the VM by itself.
-                names.append(os.path.join(os.path.dirname(binary.path), "../lib/server/libjvm.so"))
+            for runtime in all_runtimes().values():
+                for linked, opened in runtime.opened_libraries.items():
+                    if linked.encode() in needs.libraries:
+                        names.append(os.path.join(os.path.dirname(binary.path), opened))
         for name in names:
             # musl's loader is its C library.
             if loader and "musl" in loader.path and name.startswith("libc."):

@@ -14,6 +14,7 @@ from pathlib import Path
 from string import Template
 
 from ebpfprof.common.files import open_regular
+from ebpfprof.common.runtimes import all_runtimes
 
 _MAX_DEPTH = 8
 _MAX_SCRIPT = 16384
@@ -52,9 +53,9 @@ class Launch:
 
     def _started_by(self, arguments: list[str]) -> list[str]:
         name, head = os.path.basename(self.program), text_of(self.program, 256)
-        if name in ("erl", "escript"):
-            machines = Path(self.program).resolve().parent.glob("../erts-*/bin/beam.smp")
-            return sorted(map(str, machines))[-1:]
+        for runtime in all_runtimes().values():
+            if pattern := runtime.launchers.get(name):
+                return sorted(map(str, Path(self.program).resolve().parent.glob(pattern)))[-1:]
         if head.startswith("#!"):
             return [*head[2:].partition("\n")[0].split(), self.program, *arguments]
         if _SHELLS.fullmatch(name):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.runtimes.registry import runtime_classes
-from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
+from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
+from ebpfprof.common.runtimes import Runtime, all_runtimes
 from ebpfprof.recording.model import Fact
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.detect_runtimes import DetectRuntimes, Evidence
@@ -23,15 +23,14 @@ class Runtimes:
     def __init__(self, context: "Context") -> None:
         self._context = context
         self._survey = DetectRuntimes(
-            {name: kind.signature for name, kind in runtime_classes().items()}
+            {name: each.signature for name, each in all_runtimes().items()}
         )
-        self._runtimes: dict[str, Runtime] = {}
+        self._drivers: dict[str, Driver] = {}
         self._surveying: set[Binary] = set()
         self._builds: dict[Binary, list[Build]] = {}
         self._unready: list[Build] = []
         self._instances: dict[Image, dict[str, Instance]] = {}
         self._undecided: set[Image] = set()
-        self._recorded: dict[Instance, dict[str, str]] = {}
         self.on_build: list[Callable[[Build], None]] = []
         """Called for each new build; under `run`, for the command's before it starts."""
         self.on_instance: list[Callable[[Instance], None]] = []
@@ -65,7 +64,9 @@ class Runtimes:
         """Also surveys the binaries that a command is expected to map."""
         for binary in self._context.tables.loading:
             self._request(binary)
-        for build in [build for build in self._unready if build.ready]:
+        for build in list(self._unready):
+            if self._drivers[build.runtime.name].is_loading(build):
+                continue
             self._unready.remove(build)
             for listener in self.on_build:
                 with self._isolated(build.runtime):
@@ -74,17 +75,17 @@ class Runtimes:
             self._decide(image)
 
     def tick(self, now: int) -> None:
-        for runtime in self._runtimes.values():
-            with self._isolated(runtime):
-                runtime.tick(now)
-        for instance, problems in self._recorded.items():
-            if instance.problems != problems:
-                self._record(instance)
+        for driver in self._drivers.values():
+            with self._isolated(driver.runtime):
+                driver.tick(now)
+        for instances in self._instances.values():
+            for instance in instances.values():
+                if "gc" in instance.problems:
+                    self._record(instance)
         for image in self._instances.keys() - set(self._context.images):
-            for instance in self._instances.pop(image).values():
-                del self._recorded[instance]
+            for name, instance in self._instances.pop(image).items():
                 with self._isolated(instance.build.runtime):
-                    instance.build.runtime.end(instance)
+                    self._drivers[name].end(instance)
         self._builds = {b: builds for b, builds in self._builds.items() if b.fd is not None}
 
     def _request(self, binary: Binary) -> None:
@@ -98,15 +99,21 @@ class Runtimes:
         self._surveying.discard(binary)
         self._builds[binary] = []
         for name, evidence in {}.items() if isinstance(reply, Failure) else reply.items():
-            if name not in self._runtimes:
-                self._runtimes[name] = runtime_classes()[name](self._context)
-            build = Build(self._runtimes[name], binary, evidence)
-            with self._isolated(build.runtime):
-                build.runtime.identify(build)
+            runtime = all_runtimes()[name]
+            with self._isolated(runtime):
+                driver = self._driver(runtime)
+                build = Build(runtime, binary, evidence, driver.version(evidence))
+                driver.load(build)
                 self._builds[binary].append(build)
                 self._unready.append(build)
         if self._builds[binary] or self.settled:
             self.poll()
+
+    def _driver(self, runtime: Runtime) -> Driver:
+        if runtime.name not in self._drivers:
+            part = runtime.part("driver")
+            self._drivers[runtime.name] = (part.DRIVER if part else Driver)(runtime, self._context)
+        return self._drivers[runtime.name]
 
     def _decide(self, image: Image) -> None:
         binaries = image.space.binaries
@@ -120,18 +127,16 @@ class Runtimes:
 
     def _begin(self, build: Build, image: Image) -> None:
         mapping = next(m for m in image.space.mappings if m.binary is build.binary)
-        instance = Instance(build, image, mapping.bias_among(build.evidence.segments))
-        instance.record = self._record
-        if build.problem:
-            instance.problems["frames"] = build.problem
+        bias = mapping.bias_among(build.evidence.segments)
+        instance = Instance(build, image, bias, self._record)
+        instance.set_problem("frames", build.problem)
         self._instances.setdefault(image, {})[build.runtime.name] = instance
-        for listener in (build.runtime.begin, *self.on_instance):
+        for listener in (self._drivers[build.runtime.name].begin, *self.on_instance):
             with self._isolated(build.runtime):
                 listener(instance)
         self._record(instance)
 
     def _record(self, instance: Instance) -> None:
-        self._recorded[instance] = dict(instance.problems)
         runtime, sink = instance.build.runtime, self._context.sink
         process = sink.process_id(instance.image)
         value = {
@@ -140,7 +145,7 @@ class Runtimes:
             "runtime": runtime.name,
             "title": runtime.title,
             "version": instance.build.version,
-            "problems": self._recorded[instance],
+            "problems": dict(instance.problems),
         }
         sink.emit(Fact("runtime", f"{process}.{runtime.name}", value))
 

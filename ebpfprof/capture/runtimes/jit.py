@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.perf_map_file import PerfMapFile, Untrusted
-from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
+from ebpfprof.capture.runtimes.driver import Driver, Instance
 from ebpfprof.common.arrays import I64, U32, U64
+from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.model import Frames, Names
@@ -23,30 +24,13 @@ _SAMPLE_DELAY_NS = 1500 * MILLISECOND
 """A new frame was first sampled at most this long ago: frames are sent once a second."""
 
 
-def add_flags(environment: dict[bytes, bytes], variables: Mapping[str, tuple[str, ...]]) -> None:
-    """Ours come first, so that the user's own flags have the last word."""
-    for variable, flags in variables.items():
-        given = os.fsdecode(environment.get(variable.encode(), b""))
-        missing = [flag for flag in flags if flag not in given]
-        environment[variable.encode()] = os.fsencode(" ".join(filter(None, [*missing, given])))
-
-
-class JitRuntime(Runtime):
+class JitDriver(Driver):
     rewrites: ClassVar[Rewrites] = ()
     """From the names in its map to those that its users write."""
-    variables: ClassVar[dict[str, tuple[str, ...]]] = {}
-    """The flags that `ebpfprof run` puts in each environment variable."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, runtime: Runtime, context: Context) -> None:
+        super().__init__(runtime, context)
         self.code: dict[Instance, JitCode] = {}
-
-    @classmethod
-    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
-        add_flags(environment, cls.variables)
-
-    def identify(self, build: Build) -> None:
-        build.version = next(filter(None, build.evidence.texts), None)
 
     def begin(self, instance: Instance) -> None:
         self.code[instance] = JitCode(self, instance)
@@ -61,16 +45,16 @@ class JitRuntime(Runtime):
 
     def without_map(self) -> str:
         return (
-            f"{self.title} wrote no perf map, so its compiled code has no names: start it with "
-            f"{self.needs}, as `ebpfprof run` does."
+            f"{self.runtime.title} wrote no perf map, so its compiled code has no names: start it "
+            f"with {self.runtime.needs}, as `ebpfprof run` does."
         )
 
 
 class JitCode:
     """The sampled addresses of one process. They are named again whenever its map changes."""
 
-    def __init__(self, runtime: JitRuntime, instance: Instance) -> None:
-        self._runtime, self._instance, self._context = runtime, instance, runtime.context
+    def __init__(self, driver: JitDriver, instance: Instance) -> None:
+        self._driver, self._instance, self._context = driver, instance, driver.context
         self._file = PerfMapFile(instance.image)
         self._fd: int | None = None
         self._version = self._named_version = 0, 0
@@ -132,17 +116,16 @@ class JitCode:
             self._refuse(str(reason))
             return False
         if self._fd is not None:
-            self._instance.problems.pop("frames", None)
+            self._instance.set_problem("frames", None)
         return self._fd is not None
 
     def _complain(self, problem: str) -> None:
-        if self._instance.problems.get("frames") != problem and not self._closed:
-            self._instance.problems["frames"] = problem
-            self._instance.record(self._instance)
+        if not self._closed:
+            self._instance.set_problem("frames", problem)
 
     def _refuse(self, reason: str) -> None:
         self._complain(
-            f"The perf map of {self._runtime.title} is not used, because {reason}: remove "
+            f"The perf map of {self._driver.runtime.title} is not used, because {reason}: remove "
             "/tmp/perf-PID.map and restart the program."
         )
         self.close()
@@ -162,12 +145,12 @@ class JitCode:
             self._emit(known, [UNKNOWN_CODE] * (len(self._ids) - known))
             # A child between its fork and its exec has the runtime too, but never a map.
             if self._file.reachable and not self._version[0] and self._mostly_unnamed:
-                self._complain(self._runtime.without_map())
+                self._complain(self._driver.without_map())
             done()
             return
         first = known if self._version == self._named_version else 0
         self._named_version = self._version
-        rewrites = self._runtime.rewrites
+        rewrites = self._driver.rewrites
         job = SymbolizeJit(self._module, self._addresses[first:], self._since[first:], rewrites)
         self._context.worker.submit(job, [self._fd], partial(self._named, first, done))
 

@@ -85,12 +85,11 @@ class Modules:
         """For an interpreter with a JIT compiler, whose code its walked frames stand for."""
         self._sink.emit(Module(self.anonymous(image), ModuleKind.INTERPRETER, "[anon]"))
 
-    def add_language(self, interpreter: Binary, name: str, line_format: str) -> None:
+    def add_language(self, interpreter: Binary, name: str, job: type[SymbolizeBytecode]) -> None:
         """The frames that the kernel finds in this interpreter go to the module of that name."""
         if name not in self._language_modules:
             self._language_modules[name] = module = next(self._binaries.module_ids)
             self._sink.emit(Module(module, ModuleKind.MANAGED, name))
-        job = partial(SymbolizeBytecode, line_format)
         self._languages[interpreter.id] = Language(self._language_modules[name], job)
         self.mark_interpreter(interpreter)
 

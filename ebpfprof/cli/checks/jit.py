@@ -1,12 +1,11 @@
 """The flags that JIT runtimes need before their frames have names."""
 
 from ebpfprof.capture.kernel.host import Check
+from ebpfprof.common.runtimes import all_runtimes
 
 
 def flags_needed() -> str:
-    from ebpfprof.capture.runtimes.registry import runtime_classes
-
-    needs = [f"{kind.title} with {kind.needs}" for kind in runtime_classes().values() if kind.needs]
+    needs = [f"{each.title} with {each.needs}" for each in all_runtimes().values() if each.needs]
     return "\n".join(["`run` sets these. To attach, start", *needs])
 
 

@@ -12,7 +12,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
-from ebpfprof.worker.jobs.collectors import FindBoehm
+from ebpfprof.runtimes.boehm.jobs import FindBoehm
 from ebpfprof.worker.jobs.sites import Sites
 
 _GRANULE = 16

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from ebpfprof.worker.job import Job
+from ebpfprof.worker.jobs.code import CodeObject, LineAt, SymbolizeBytecode
 
 _MAX_LOOP_BYTES = 1 << 20
 
@@ -39,3 +40,17 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
         parts = Counter(at for at, to in pairs if at >= 0 and to < ends[at])
         cold = [(int(starts[at]), int(ends[at] - starts[at])) for at, _ in parts.most_common(1)]
         return [(loop.address, loop.size), *cold]
+
+
+class SymbolizePython(SymbolizeBytecode):
+    def lines(self, code: CodeObject) -> LineAt:
+        from ebpfprof.runtimes.cpython.worker import lines_311
+
+        return lines_311(code.lines, code.first_line)
+
+
+class SymbolizePython310(SymbolizeBytecode):
+    def lines(self, code: CodeObject) -> LineAt:
+        from ebpfprof.runtimes.cpython.worker import lines_310
+
+        return lines_310(code.lines, code.first_line)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.runtimes.driver import Build, Instance
 from ebpfprof.capture.runtimes.gc.events import Note
 from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan
-from ebpfprof.capture.runtimes.runtime import Build, Instance
 from ebpfprof.common.arrays import U32, U64, Rows
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.erlang import ErlangUsage
@@ -63,8 +64,8 @@ _PLAIN_ATOM = re.compile(r"[a-z][\w@]*")
 class BeamGc(Observer):
     remedy = f"install Erlang/OTP {' or '.join(_RELEASES)}, with its JIT compiler"
 
-    def __init__(self, build: Build) -> None:
-        super().__init__(build)
+    def __init__(self, build: Build, context: Context) -> None:
+        super().__init__(build, context)
         column = _RELEASES.index(build.version) if build.version in _RELEASES else 0
         self._layout = {name: row[column] for name, row in (_CHECKED | _UNCHECKED).items()}
         self._usages: weakref.WeakKeyDictionary[Instance, Usages] = weakref.WeakKeyDictionary()
@@ -98,14 +99,14 @@ class BeamGc(Observer):
     def prepare(self, bpf: BpfObject) -> None:
         if self._bpf is None:
             self._bpf, layouts = bpf, bpf.maps["beam_layouts"]
-            modules = self.build.runtime.context.modules
+            modules = self.context.modules
             fields = self._layout | {"frame_module": modules.invent("[beam]", self._name_frames)}
             layouts.put(self._slot, tuple(fields[name] for name in layouts.value.names or ()))
 
     def digest(self, instance: Instance, events: Rows) -> None:
         usages, sink = (
             self._usages.setdefault(instance, Usages()),
-            self.build.runtime.context.sink,
+            self.context.sink,
         )
         if usages.add(events):
             usage = ErlangUsage(
@@ -129,7 +130,7 @@ class BeamGc(Observer):
 
     def _name_frames(self, module: int, ids: U32, keys: U64, done: Callable[[], None]) -> None:
         symbols = [[Symbol(self._name(key))] for key in keys.tolist()]
-        self.build.runtime.context.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
+        self.context.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
         done()
 
 

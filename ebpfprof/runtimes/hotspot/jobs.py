@@ -28,7 +28,7 @@ class FindCodeCache(Job[CodeCache | None]):
     variables: dict[str, int]
 
     def run(self, files: Sequence[int]) -> CodeCache | None:
-        from ebpfprof.runtimes.hotspot.code_cache import VmTables
+        from ebpfprof.runtimes.hotspot.worker import VmTables
         from ebpfprof.worker.elf.file import BadBinary
 
         try:

@@ -7,7 +7,7 @@ rb_objspace_t in gc.c; the binary's own getters must agree with them.
 from ebpfprof.capture.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop, Total
 from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
-from ebpfprof.worker.jobs.collectors import FindRuby
+from ebpfprof.runtimes.ruby.jobs import FindRuby
 from ebpfprof.worker.jobs.sites import Sites
 
 _COUNT = {"3.1": 0x1B8, "3.4": 0x3F0}

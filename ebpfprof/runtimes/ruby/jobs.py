@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, ClassVar
 import msgspec
 
 from ebpfprof.worker.job import Job
+from ebpfprof.worker.jobs.code import CodeObject, LineAt, SymbolizeBytecode
+from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.symbolize.sources import SymbolSources
     from ebpfprof.worker.symbolize.symbol_table import Definition
 
 _R_X86_64_DTPMOD64 = 16
@@ -43,6 +46,30 @@ class LocateRuby(Job[RubyPlaces]):
                 (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
             )
             return RubyPlaces(_module_id(elf), *slots, *place)
+
+
+class SymbolizeRuby(SymbolizeBytecode):
+    def lines(self, code: CodeObject) -> LineAt:
+        from ebpfprof.runtimes.ruby.worker.lines import decode_lines
+
+        return decode_lines(code.lines, code.line_index)
+
+
+class FindRuby(FindSites):
+    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.listing import Listing
+        from ebpfprof.runtimes.ruby.worker import sites as ruby
+
+        listing = Listing(elf, sources)
+        modular = listing.address("rb_gc_get_objspace")
+        job = self if modular else msgspec.structs.replace(self, addresses=ruby.slow_paths(listing))
+        sites = FindSites.search(job, elf, sources)
+        sites.symbols.update(ruby.numbers(listing))
+        if modular:
+            sites.markers.extend([*ruby.event_markers(listing), *ruby.cache_miss_markers(listing)])
+        else:
+            sites.markers.extend(ruby.pause_markers(listing))
+        return sites
 
 
 def _thread_local_words(elf: "ElfFile") -> int:

@@ -1,6 +1,6 @@
 """Names the frames of interpreters, from copies of their code objects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -9,6 +9,8 @@ from ebpfprof.worker.job import Job
 
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
+LineAt = Callable[[int], int | None]
+"""Gives the line of the instruction with this index."""
 Text = tuple[bytes, int]
 """With the width of a character, or 0 for UTF-8."""
 
@@ -24,17 +26,19 @@ class CodeObject(msgspec.Struct, array_like=True, gc=False):
 
 
 class SymbolizeBytecode(Job[list[list[Symbol]]]):
-    line_format: str
+    """Each interpreter has a subclass, which decodes its line tables."""
+
     wanted: list[tuple[CodeObject, list[int | None]]]
     """Each with positions in it: an instruction's index plus 1."""
 
-    def run(self, files: Sequence[int]) -> list[list[Symbol]]:
-        from ebpfprof.worker.symbolize.bytecode_lines import FORMATS
+    def lines(self, code: CodeObject) -> LineAt:
+        raise NotImplementedError
 
+    def run(self, files: Sequence[int]) -> list[list[Symbol]]:
         symbols = []
         for code, positions in self.wanted:
             name, file = _decode(code.name), _decode(code.file) or None
-            line_at = FORMATS[self.line_format](code.lines, code.line_index, code.first_line)
+            line_at = self.lines(code)
             for position in positions:
                 line = position and line_at(position - 1)
                 line = code.first_line if position == 0 else line

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
+from ebpfprof.common.runtimes import Signature
 from ebpfprof.worker.job import Job
 from ebpfprof.worker.jobs.tables import LoadSegment, load_segments
 
@@ -15,15 +16,6 @@ if TYPE_CHECKING:
 HEAD_BYTES = 1024
 _MAX_STRING_TABLE = 8 << 20
 _MAX_SEARCHED_SECTION = 64 << 20
-
-
-class Signature(msgspec.Struct, frozen=True):
-    marks: tuple[str, ...]
-    """Symbols, or sections if they start with a dot. A binary that defines none is passed over."""
-    symbols: tuple[str, ...] = ()
-    """Further symbols and sections to look up in a binary that has a mark."""
-    texts: tuple[bytes, ...] = ()
-    """Regular expressions to search `.rodata` for, each with one group."""
 
 
 class Found(msgspec.Struct, frozen=True, array_like=True):

@@ -5,12 +5,15 @@ from typing import ClassVar
 
 import msgspec
 
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.job import Job
 
 HUGE_PAGE = 2 << 20
+_RUNTIMES = [runtime.code_moving for runtime in all_runtimes().values()]
+_PROGRAM_MARKS = [each.program_mark for each in _RUNTIMES if each.program_mark]
 # By a symbol that they export: movers that act only when an argument or a variable tells them to.
 _SWITCHES = {
-    "node_module_register": r"use[-_]largepages(?![=\0 ]off)",
+    **dict(each.switch for each in _RUNTIMES if each.switch),
     "hugetlbfs_unlinked_fd": r"HUGETLB_(FORCE_)?ELFMAP=",
 }
 
@@ -54,7 +57,7 @@ class FindMover(Job[MoverSigns]):
         return MoverSigns(
             large=sum(each.size for each in elf.segments if each.executable) >= HUGE_PAGE,
             dynamic=dynamic,
-            ordinary=bool(elf.section_header(".go.buildinfo")) or exports("caml_start_program"),
+            ordinary=any(elf.section_header(mark) or exports(mark) for mark in _PROGRAM_MARKS),
             switch=switch,
             replaces_code=signs.replaces_code(calls),
             maps_files_as_code=signs.maps_files_as_code(calls),

@@ -11,7 +11,7 @@ from ebpfprof.arch.x86_64.sites import placement
 from ebpfprof.arch.x86_64.sites.body import Body
 from ebpfprof.arch.x86_64.sites.instructions import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
 from ebpfprof.arch.x86_64.sites.results import Callees, ResultFinder
-from ebpfprof.runtimes.go.pclntab.module import is_go
+from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Exit, Function
 from ebpfprof.worker.symbolize.demangle import function_name

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
-from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
-from ebpfprof.runtimes.go.pclntab.module import is_go
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind, SymbolTable
 

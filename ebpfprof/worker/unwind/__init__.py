@@ -8,8 +8,8 @@ from ebpfprof.arch.x86_64.unwind.stubs import add_libc_trampolines
 from ebpfprof.arch.x86_64.unwind.synthesis import add_synthesised
 from ebpfprof.common.arrays import U64
 from ebpfprof.common.unwind_rules import UnwindTable
-from ebpfprof.runtimes.go.unwind import add_go
-from ebpfprof.runtimes.ocaml.unwind import correct_ocaml
+from ebpfprof.runtimes.go.worker.unwind import add_go
+from ebpfprof.runtimes.ocaml.worker import correct_ocaml
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import entries
 from ebpfprof.worker.unwind.cfi import add_cfi

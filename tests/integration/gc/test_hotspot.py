@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ebpfprof.runtimes.hotspot.runtime import HotSpot
+from ebpfprof.runtimes.hotspot import FLAG
 from tests import needs, profiling
 from tests.integration.gc import absences, churn
 from tests.integration.gc.observing import NO_BUDGET, Observed, assert_pauses_match
@@ -24,7 +24,7 @@ def compiled(tmp_path_factory):
 
 def observe(folder, compiled, rounds, *flags):
     """It is attached to before its first collection."""
-    flags = [*HotSpot.variables["JAVA_TOOL_OPTIONS"], *flags]
+    flags = [FLAG, *flags]
     path, pipes = folder / "gc.prof", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = churn.java(compiled, flags, rounds, "wait")
     with absences.recorded() as absent, profiling.started(command, **pipes) as java:

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from ebpfprof.runtimes.cpython.offsets import DESCRIBED, OFFSETS
-from ebpfprof.worker.symbolize.bytecode_lines import FORMATS
+from ebpfprof.runtimes.cpython.worker import lines_310, lines_311
 from tests import profiling
 from tests.integration.runtimes import scenes
 from tests.integration.runtimes.interpreters import PYTHONS, python, stripped_python
@@ -43,12 +43,12 @@ def test_offsets_are_those_of_the_headers(minor, build):
 
 @pytest.mark.parametrize("minor", PYTHONS)
 def test_line_tables_read_as_the_interpreter_reads_them(minor):
-    read = FORMATS["python3.10" if minor == 10 else "python3.11"]
+    read = lines_310 if minor == 10 else lines_311
     codes = json.loads(subprocess.check_output([python(minor), "-c", LINE_TABLES]))
     assert len(codes) > 100
     for text, first_line, ranges in codes:
         table = bytes.fromhex(text)
-        whole, half = read(table, b"", first_line), read(table[: len(table) // 2], b"", first_line)
+        whole, half = read(table, first_line), read(table[: len(table) // 2], first_line)
         for start, end, line in ranges:
             for index in range(start // 2, end // 2):
                 assert whole(index) == line

@@ -9,9 +9,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ebpfprof.runtimes.go import unwind as go_rows
-from ebpfprof.runtimes.go.pclntab.functions import GoFunctions
-from ebpfprof.runtimes.go.pclntab.module import find_module, is_go
+from ebpfprof.runtimes.go.worker import unwind as go_rows
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.module import find_module, is_go
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind.table import UNSUPPORTED, TableBuilder

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ebpfprof.capture.process import procfs
-from ebpfprof.runtimes.node.runtime import Node
+from ebpfprof.runtimes.node import FLAGS as NODE_FLAGS
 from tests import needs, profiling
 from tests.bookshop import wait_for_cpu
 from tests.conftest import PROGRAMS
@@ -98,7 +98,7 @@ def test_a_container_s_map_is_read_from_its_own_tmp_under_its_own_pid(tmp_path):
     wait = "console.log(); require('fs').readFileSync(0);"
     script = ["sh", "-c", 'mount -t tmpfs none /tmp && exec "$@"', "sh"]
     container = [needs.tool("unshare"), "--mount", "--pid", "--kill-child", *script]
-    flags = [flag, *Node.variables["NODE_OPTIONS"]]
+    flags = [flag, *NODE_FLAGS]
     command = [*container, program, *flags, "-e", wait + source.read_text(), "split.js", 1]
     with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as outside:
         outside.stdout.readline()

@@ -2,13 +2,12 @@
 
 import re
 
-from ebpfprof.capture.runtimes.registry import with_runtime_flags
+from ebpfprof.common.runtimes import prepared_environment
 from tests import profiling
 
 
 def test_the_jvms_that_java_starts_get_the_flags_too():
-    arguments, environment = with_runtime_flags(["java", "-jar", "build.jar"], {})
-    assert arguments == ["java", "-jar", "build.jar"]
+    environment = prepared_environment({})
     assert b"-XX:+PreserveFramePointer" in environment[b"JAVA_TOOL_OPTIONS"]
 
 
@@ -19,13 +18,12 @@ def test_run_keeps_what_the_user_has_set():
         b"JAVA_TOOL_OPTIONS": b"-XX:-PreserveFramePointer",
         b"ERL_OTP27_FLAGS": b"+JPperf false",
     }
-    arguments, environment = with_runtime_flags(["make"], given)
-    assert arguments == ["make"]
+    environment = prepared_environment(given)
     assert re.fullmatch(rb"--perf-basic.* --max-old-space-size=99", environment[b"NODE_OPTIONS"])
     assert environment[b"MONO_DEBUG"] == b"casts,disable_omit_fp"
     assert environment[b"JAVA_TOOL_OPTIONS"].endswith(b" -XX:-PreserveFramePointer")
     assert environment[b"ERL_OTP27_FLAGS"] == b"+JPperf false"
-    assert with_runtime_flags(arguments, environment) == (arguments, environment)
+    assert prepared_environment(environment) == environment
 
 
 def test_doctor_names_the_flags():

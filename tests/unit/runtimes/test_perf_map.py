@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from ebpfprof.capture.runtimes.registry import runtime_classes
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.jobs.perf_map import SymbolizeJit, tidied
 from ebpfprof.worker.symbolize import perf_map
@@ -83,4 +83,4 @@ def test_endless_overlaps_are_refused(append):
     ],
 )
 def test_names_are_those_that_users_write(runtime, written, shown):
-    assert tidied(written, runtime_classes()[runtime].rewrites) == shown
+    assert tidied(written, all_runtimes()[runtime].part("driver").DRIVER.rewrites) == shown

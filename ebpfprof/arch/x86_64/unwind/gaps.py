@@ -7,7 +7,7 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.runtimes.go.pclntab.module import is_go
+from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
 from ebpfprof.worker.elf.records import SYMBOL, records
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind

@@ -10,9 +10,9 @@ from ebpfprof.capture.collectors.gc.ledger import Ledger
 from ebpfprof.capture.collectors.gc.pauses import Pauses
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
+from ebpfprof.capture.runtimes.driver import Instance
 from ebpfprof.capture.runtimes.gc.observer import Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import ABSENT_WORD
-from ebpfprof.capture.runtimes.runtime import Instance
 from ebpfprof.common.arrays import Rows
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.model import Fact, Readings, Unmeasured
@@ -118,9 +118,8 @@ class Account:
             self._unattributed_ns = 0
         self._observer.tick(self.instance)
         if final and self._was_missed():
-            self.instance.problems.setdefault(
-                "gc", _MISSED.format(self.instance.build.runtime.title)
-            )
+            missed = _MISSED.format(self.instance.build.runtime.title)
+            self.instance.set_problem("gc", self.instance.problems.get("gc", missed))
         if (summary := self._summary()) != self._recorded and summary.watched_ns:
             self._recorded = summary
             key = f"{summary.process}.{summary.runtime}"

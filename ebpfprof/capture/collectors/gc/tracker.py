@@ -12,10 +12,10 @@ from ebpfprof.capture.probes.search import Search
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.detection import Runtimes
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Plan, observer_for
-from ebpfprof.capture.runtimes.registry import runtime_classes
-from ebpfprof.capture.runtimes.runtime import Build, Instance
+from ebpfprof.capture.runtimes.driver import Build, Instance
+from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Plan
 from ebpfprof.common.arrays import Rows
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.jobs.sites import Sites
 
 _COLLECTORS = {"gc", "managed"}
@@ -85,7 +85,7 @@ class GcTracker:
         for instance in instances:
             watch = self._watches.get(instance.build)
             if watch and watch.problem:
-                instance.problems["gc"] = watch.problem
+                instance.set_problem("gc", watch.problem)
             elif watch and watch.plan and instance not in self._accounts:
                 account = Account(self._context, instance, watch.observer, watch.plan)
                 self._accounts[instance] = account
@@ -135,8 +135,9 @@ class GcTracker:
         }
 
     def _watch(self, build: Build) -> None:
-        if observer := observer_for(build):
-            number = sorted(runtime_classes()).index(build.runtime.name)
+        if part := build.runtime.part("gc"):
+            observer = part.OBSERVER(build, self._context)
+            number = list(all_runtimes()).index(build.runtime.name)
             self._watches[build] = self.by_number[number] = Watch(observer, number)
             self._plan(self._watches[build])
 

@@ -1,14 +1,13 @@
 """How a runtime declares the places where its collector is probed, and what happens there."""
 
-import importlib
-import importlib.util
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.runtimes.driver import Build, Instance
 from ebpfprof.capture.runtimes.gc.events import Event
 from ebpfprof.capture.runtimes.gc.values import Operand, Value, symbol
-from ebpfprof.capture.runtimes.runtime import Build, Instance
 from ebpfprof.common.arrays import Rows
 from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
@@ -100,8 +99,8 @@ class Observer:
 
     remedy: ClassVar[str] = "use a build that is not stripped, or install its debug symbols"
 
-    def __init__(self, build: Build) -> None:
-        self.build = build
+    def __init__(self, build: Build, context: Context) -> None:
+        self.build, self.context = build, context
 
     def search(self) -> FindSites:
         raise NotImplementedError
@@ -120,11 +119,3 @@ class Observer:
 
     def tick(self, instance: Instance) -> None:
         """Called once a second, and at the end."""
-
-
-def observer_for(build: Build) -> Observer | None:
-    module = f"ebpfprof.runtimes.{build.runtime.name}.gc"
-    if importlib.util.find_spec(module) is None:
-        return None
-    observer: Observer = importlib.import_module(module).OBSERVER(build)
-    return observer

@@ -1,15 +1,15 @@
-"""CPython. Its frames are walked by bpf/runtimes/cpython.h."""
+"""Checks a CPython build against our offsets, and gives those to the walker."""
 
 import struct
 from functools import partial
 
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.runtimes.runtime import Build
-from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, WalkedRuntime
+from ebpfprof.capture.runtimes.driver import Build
+from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, InterpreterDriver
 from ebpfprof.capture.stacks.frames import frame_word
+from ebpfprof.common.runtimes import Runtime
 from ebpfprof.recording.model import ModuleKind
-from ebpfprof.recording.waits import GIL
-from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop
+from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop, SymbolizePython, SymbolizePython310
 from ebpfprof.runtimes.cpython.offsets import (
     CONFIRMED,
     DESCRIBED,
@@ -18,7 +18,7 @@ from ebpfprof.runtimes.cpython.offsets import (
     OFFSETS,
 )
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.detect_runtimes import Evidence, Signature
+from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
 GENERATED = ("[JIT code]", "[perf trampoline]")
 _BASIC_SIZE = 32  # tp_basicsize, in a type object
@@ -31,54 +31,44 @@ class _Unsupported(Exception):
     pass
 
 
-class CPython(WalkedRuntime):
-    name = "cpython"
-    title = "CPython"
+class CPythonDriver(InterpreterDriver):
     walker = "python"
-    global_lock = GIL
-    signature = Signature(
-        marks=("_PyRuntime",),
-        symbols=(
-            *("Py_Version", "PyCode_Type", "PyBytes_Type", "PyUnicode_Type"),
-            *("PyAIter_Check", "_Py_NegativeRefcount", "_Py_DecRefShared"),
-        ),
-        texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
-    )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, runtime: Runtime, context: Context) -> None:
+        super().__init__(runtime, context)
         self._generated_frames = self.invent_frames(GENERATED, ModuleKind.INTERPRETER)
 
-    def identify(self, build: Build) -> None:
-        build.version = _version(build.evidence)
+    def version(self, evidence: Evidence) -> str | None:
+        if (number := evidence.found.get("Py_Version")) and len(number.head) >= 4:
+            return ".".join(map(str, number.head[3:0:-1]))
+        # Before 3.11 there is only a string. The function is new in 3.10.
+        return (
+            (evidence.texts[0] or "3.10")
+            if "PyAIter_Check" in evidence.found
+            else evidence.texts[1]
+        )
+
+    def load(self, build: Build) -> None:
         minor = int(build.version.split(".")[1]) if build.version else 0
         try:
             settings = _settings(build.evidence, minor)
         except _Unsupported as why:
             self.refuse(build, str(why))
         else:
-            build.ready = False
-            done = partial(self._located, build, settings)
-            self.context.worker.submit(LocatePythonLoop(), build.binary.files[:1], done)
+            self.examine(build, LocatePythonLoop(), partial(self._located, build, settings))
 
     def _located(
         self, build: Build, settings: dict[str, int], parts: list[tuple[int, int]] | Failure
     ) -> None:
-        build.ready = True
         if isinstance(parts, Failure):
             self.refuse(build, parts.reason)
             return
         for name, (start, size) in zip(("loop", "cold"), parts, strict=False):
             settings |= {f"{name}_start": frame_word(build.binary, start), f"{name}_size": size}
         settings["generated_frames"] = self._generated_frames
-        self.walk(build, settings, "python3.10" if settings["minor"] == 10 else "python3.11")
-
-
-def _version(evidence: Evidence) -> str | None:
-    if (number := evidence.found.get("Py_Version")) and len(number.head) >= 4:
-        return ".".join(map(str, number.head[3:0:-1]))
-    # Before 3.11 there is only a string. The function is new in 3.10.
-    return (evidence.texts[0] or "3.10") if "PyAIter_Check" in evidence.found else evidence.texts[1]
+        self.walk(
+            build, settings, SymbolizePython310 if settings["minor"] == 10 else SymbolizePython
+        )
 
 
 def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
@@ -124,4 +114,4 @@ def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
     }
 
 
-RUNTIME = CPython
+DRIVER = CPythonDriver

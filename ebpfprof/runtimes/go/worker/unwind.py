@@ -9,7 +9,7 @@ from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import FP, WORD
 from ebpfprof.common.arrays import I64, U8
 from ebpfprof.common.unwind_rules import RuleKind, Saved
-from ebpfprof.runtimes.go.pclntab.functions import STACK_DEPTHS, GoFunctions
+from ebpfprof.runtimes.go.worker.functions import STACK_DEPTHS, GoFunctions
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.unwind.table import (
     ROOT,

@@ -1,4 +1,4 @@
-"""The HotSpot JVM. The kernel names each frame as it samples: see bpf/runtimes/hotspot.h."""
+"""Finds each JVM's code cache, and tells the kernel how to read it."""
 
 import os
 import time
@@ -11,26 +11,18 @@ import numpy as np
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.memory import open_memory
-from ebpfprof.capture.runtimes.jit import add_flags
-from ebpfprof.capture.runtimes.runtime import Build, Instance, Runtime
+from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
 from ebpfprof.capture.stacks.code import Language
 from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, POSITION_BITS
 from ebpfprof.common.arrays import U32, U64
+from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Names
+from ebpfprof.runtimes.hotspot import VARIABLE_PREFIX
 from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, NameJvmCode
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.detect_runtimes import Signature
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
-_FLAG = "-XX:+PreserveFramePointer"
-"""Every JVM from 8u60 on has it. One that is given a flag which it lacks does not start."""
-_PREFIX = "gHotSpotVM"
-_VARIABLES = (
-    *("Structs", "StructEntryArrayStride", "Types", "TypeEntryArrayStride"),
-    *(f"StructEntry{part}Offset" for part in ("TypeName", "FieldName", "Offset", "Address")),
-    *(f"TypeEntry{part}Offset" for part in ("TypeName", "Size")),
-)
 _FIRST_CODE_WORD = 1 << 47  # FRAME_JVM_CODE in bpf/include/records.h
 _PROMPT_ATTEMPTS = 40
 """A JVM makes its code cache some milliseconds after it is loaded. Later attempts wait a tick."""
@@ -48,31 +40,20 @@ class _Jvm:
     problem: str | None = None
 
 
-class HotSpot(Runtime):
-    name, title = "hotspot", "HotSpot"
-    signature = Signature(
-        marks=(f"{_PREFIX}Structs",),
-        symbols=tuple(_PREFIX + name for name in _VARIABLES),
-        texts=(rb"Server VM \((\d+(?:\.\d+)*)",),
-    )
-    needs = f"`{_FLAG}`"
-    variables = {"JAVA_TOOL_OPTIONS": (_FLAG,)}  # noqa: RUF012
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+class HotSpotDriver(Driver):
+    def __init__(self, runtime: Runtime, context: Context) -> None:
+        super().__init__(runtime, context)
         self._table = context.bpf.core.maps["jvms"]
         self._jvms: dict[Image, _Jvm] = {}
 
-    @classmethod
-    def prepare_command(cls, arguments: list[str], environment: dict[bytes, bytes]) -> None:
-        add_flags(environment, cls.variables)
-
-    def identify(self, build: Build) -> None:
+    def load(self, build: Build) -> None:
         """The build is ready when those that run it already can have their frames named."""
-        build.version = next(filter(None, build.evidence.texts), None)
         for image in self.context.images:
-            if build.binary in image.space.binaries and self._follow(build, image).reading:
-                build.ready = False
+            if build.binary in image.space.binaries:
+                self._follow(build, image)
+
+    def is_loading(self, build: Build) -> bool:
+        return any(jvm.reading for jvm in self._jvms.values() if jvm.build is build)
 
     def begin(self, instance: Instance) -> None:
         jvm, modules = self._follow(instance.build, instance.image), self.context.modules
@@ -102,7 +83,9 @@ class HotSpot(Runtime):
         if (memory := open_memory(jvm.image, mapping)) is None:
             return
         bias = mapping.bias_among(evidence.segments)
-        variables = {n.removeprefix(_PREFIX): f.address + bias for n, f in evidence.found.items()}
+        variables = {
+            n.removeprefix(VARIABLE_PREFIX): f.address + bias for n, f in evidence.found.items()
+        }
         jvm.reading, jvm.attempts = True, jvm.attempts + 1
         try:
             job = FindCodeCache(variables)
@@ -118,8 +101,6 @@ class HotSpot(Runtime):
             self._complain(jvm, f"HotSpot's compiled code has no names, because {reply.reason}.")
         elif jvm.attempts < _PROMPT_ATTEMPTS:
             self._read(jvm)
-        if not any(other.reading for other in self._jvms.values() if other.build is jvm.build):
-            jvm.build.ready = True
 
     def _publish(self, jvm: _Jvm, as_of: int, cache: CodeCache) -> None:
         if jvm.image.end is not None:
@@ -138,12 +119,12 @@ class HotSpot(Runtime):
         else:
             if not cache.frame_pointers:
                 problem = "HotSpot's stacks end at their first compiled method: start it with"
-                self._complain(jvm, f"{problem} {self.needs}, as `ebpfprof run` does.")
+                self._complain(jvm, f"{problem} {self.runtime.needs}, as `ebpfprof run` does.")
 
     def _complain(self, jvm: _Jvm, problem: str | None) -> None:
         jvm.problem = problem
         if problem and jvm.instance:
-            jvm.instance.problems["frames"] = problem
+            jvm.instance.set_problem("frames", problem)
 
     def _name(
         self, image: Image, module: int, ids: U32, words: U64, done: Callable[[], None]
@@ -160,4 +141,4 @@ class HotSpot(Runtime):
         done()
 
 
-RUNTIME = HotSpot
+DRIVER = HotSpotDriver

@@ -1,14 +1,13 @@
-"""CRuby. Its frames are walked by bpf/runtimes/ruby.h."""
+"""Gives the walker the offsets for a CRuby build."""
 
 from functools import partial
 
-from ebpfprof.capture.runtimes.runtime import Build, Instance
-from ebpfprof.capture.runtimes.walked import WalkedRuntime
+from ebpfprof.capture.runtimes.driver import Build, Instance
+from ebpfprof.capture.runtimes.walked import InterpreterDriver
 from ebpfprof.capture.stacks.frames import frame_word
-from ebpfprof.recording.waits import GVL
-from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces
+from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces, SymbolizeRuby
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.detect_runtimes import Signature
+from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
 # From vm_core.h, ractor_core.h and thread_pthread.h.
 OFFSETS = {
@@ -37,19 +36,16 @@ OFFSETS = {
 }
 
 
-class Ruby(WalkedRuntime):
-    name = walker = "ruby"
-    title = "Ruby"
-    global_lock = GVL
-    signature = Signature(marks=("ruby_version",), symbols=("ruby_platform",))
+class RubyDriver(InterpreterDriver):
+    walker = "ruby"
 
-    def identify(self, build: Build) -> None:
-        text = build.evidence.found["ruby_version"].head
-        build.version = text.partition(b"\0")[0][:16].decode(errors="replace")
+    def version(self, evidence: Evidence) -> str:
+        text = evidence.found["ruby_version"].head
+        return text.partition(b"\0")[0][:16].decode(errors="replace")
+
+    def load(self, build: Build) -> None:
         if offsets := OFFSETS.get(build.series):
-            build.ready = False
-            done = partial(self._located, build, offsets)
-            self.context.worker.submit(LocateRuby(), build.binary.files[:1], done)
+            self.examine(build, LocateRuby(), partial(self._located, build, offsets))
         else:
             self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
 
@@ -58,7 +54,6 @@ class Ruby(WalkedRuntime):
         self.context.modules.fold_anonymous(instance.image)
 
     def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
-        build.ready = True
         if isinstance(reply, Failure):
             self.refuse(build, reply.reason)
             return
@@ -73,7 +68,7 @@ class Ruby(WalkedRuntime):
             "loop_size": reply.loop_size,
             "vector_entry_bytes": 8 if on_musl else 16,
         }
-        self.walk(build, settings, "ruby")
+        self.walk(build, settings, SymbolizeRuby)
 
 
-RUNTIME = Ruby
+DRIVER = RubyDriver

@@ -1,0 +1,21 @@
+"""Names the BEAM's compiled code from its perf map."""
+
+import re
+
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.runtimes.driver import Instance
+from ebpfprof.capture.runtimes.jit import JitDriver
+
+
+class ErlangDriver(JitDriver):
+    rewrites = ((r"^\$", ""), (r"-CodeInfoPrologue$", ""))
+
+    def begin(self, instance: Instance) -> None:
+        """With frame pointers, both a process and the scheduler's loop start from a null one."""
+        super().begin(instance)
+        modes = re.findall(r"\0-JPperf\0(\w+)", procfs.read(instance.image.any_thread, "cmdline"))
+        if modes and modes[-1] not in ("false", "no_fp"):
+            self.context.stacks.rooted_at_null.add(instance.image)
+
+
+DRIVER = ErlangDriver

@@ -1,0 +1,1 @@
+"""Decodes CRuby's line tables and machine code."""
