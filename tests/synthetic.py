@@ -153,8 +153,9 @@ def records(
     yield model.Progress(round((duration or now + 1) * SECOND), finished)
 
 
-def fact(kind, key, value):
-    return model.Fact(kind, key, msgspec.to_builtins(value))
+def raw_fact(kind, key, document):
+    """For a fact that no declared type would give."""
+    return model.FactRecord(kind, key, msgspec.json.encode(document))
 
 
 def write(path, samples, **options):

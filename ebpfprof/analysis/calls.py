@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from msgspec.structs import asdict
+
 from ebpfprof.analysis.coverage import armed_share, armed_time
+from ebpfprof.recording.facts import OtherCalls, ProcessCalls
 from ebpfprof.recording.reader import Recording
 
 OTHER = "[other]"
@@ -55,17 +58,14 @@ def by_thread(recording: Recording) -> list[Calls]:
     rows = []
     heap_share, heap_ns = armed_share(recording, "heap"), armed_time(recording, "heap")
     own_ns = armed_time(recording, "calls")
-    for key, fact in recording.facts("calls").items():
-        if key == "other":
-            rows.append(Calls(OTHER, calls=fact["calls"]))
-            continue
-        process = fact["process"]
+    for fact in recording.facts(ProcessCalls).values():
+        process = fact.process
         # Bytes are counted by the heap's probes, so only while those are armed.
         has_bytes = heap_share.get(process, 0) > 0.999 and heap_ns[process] >= 0.9 * own_ns[process]
-        for row in fact["rows"]:
-            fields = {name: row[name] for name in Calls.__dataclass_fields__ if name in row}
-            fields.update(process=process, bytes=row["bytes"] if has_bytes else None)
-            rows.append(Calls(**fields))
+        for row in fact.rows:
+            calls = Calls(process=process, **asdict(row))
+            rows.append(calls if has_bytes else replace(calls, bytes=None))
+    rows += [Calls(OTHER, calls=fact.calls) for fact in recording.facts(OtherCalls).values()]
     return _merged(rows, per_thread=True)
 
 

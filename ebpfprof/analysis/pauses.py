@@ -55,7 +55,7 @@ class Fate(NamedTuple):
 
 def summaries(recording: Recording) -> list[GcSummary]:
     """Those that paused longest first."""
-    found = [msgspec.convert(fact, GcSummary) for fact in recording.facts("gc").values()]
+    found = recording.facts(GcSummary).values()
     joined = across_runs(map(_without_growth, found), recording.lineage.latest)
     return sorted(joined, key=lambda summary: -summary.paused_ns)
 

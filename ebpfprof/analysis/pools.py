@@ -1,10 +1,10 @@
 """What was taken from and given back to each pool."""
 
 from collections import defaultdict
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ebpfprof.analysis.coverage import armed_share
+from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.recording.reader import Recording
 
 
@@ -29,34 +29,35 @@ class Pool(NamedTuple):
 def pools(recording: Recording) -> list[Pool]:
     """Those that hold most first, then the busiest."""
     found: dict[tuple[int, tuple[str, str]], Pool] = {}
-    facts, shares = recording.facts("pools"), armed_share(recording, "pools")
-    others = [Pool(None, "", "[other]", facts.pop("other")["allocs"])] if "other" in facts else []
-    for fact in sorted(facts.values(), key=itemgetter("process")):
-        named: defaultdict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
-        for row in fact["pools"]:
-            address = f"{row['address']:#x}" if row["address"] else row["allocator"]
-            named[row["allocator"], row["name"] or address].append(row)
-        process = recording.processes[fact["process"]]
+    shares = armed_share(recording, "pools")
+    for fact in sorted(recording.facts(ProcessPools).values(), key=lambda fact: fact.process):
+        named = defaultdict[tuple[str, str], list[PoolCounts]](list)
+        for row in fact.pools:
+            address = f"{row.address:#x}" if row.address else row.allocator
+            named[row.allocator, row.name or address].append(row)
+        process = recording.processes[fact.process]
         for names, rows in named.items():
-            total = {
-                k: sum(row[k] for row in rows) for k in rows[0] if k not in ("allocator", "name")
-            }
-            sized = all(row["sized"] or not row["allocs"] for row in rows)
-            tracked = fact["unbroken"] and not total["untracked"]
-            counts = total["allocs"], total["frees"], total["resets"]
-            levels = (
-                total["live"] if tracked else None,
-                total["live_bytes"] if tracked and sized else None,
+            sized = all(row.sized or not row.allocs for row in rows)
+            tracked = fact.unbroken and not any(row.untracked for row in rows)
+            pool = Pool(
+                process.pid,
+                *names,
+                allocs=sum(row.allocs for row in rows),
+                frees=sum(row.frees for row in rows),
+                resets=sum(row.resets for row in rows),
+                bytes=sum(row.bytes for row in rows) if sized else None,
+                live=sum(row.live for row in rows) if tracked else None,
+                live_bytes=sum(row.live_bytes for row in rows) if tracked and sized else None,
+                coverage=shares.get(process.id),
+                ended=process.end_ns is not None,
             )
-            size = total["bytes"] if sized else None
-            state = shares.get(process.id), process.end_ns is not None
-            pool = Pool(process.pid, *names, *counts, size, *levels, *state)
             key = recording.lineage.latest(process.id), names
             found[key] = _across_runs(found[key], pool) if key in found else pool
     ranked = sorted(
         found.values(), key=lambda p: (-(p.live_bytes or 0), -(p.bytes or 0), -p.allocs)
     )
-    return ranked + others
+    others = recording.facts(OtherPoolAllocs).values()
+    return ranked + [Pool(None, "", "[other]", fact.allocs) for fact in others]
 
 
 def _across_runs(earlier: Pool, later: Pool) -> Pool:

@@ -2,16 +2,15 @@
 
 from ebpfprof.common.switches import default_switches
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.switched import changes_in
 
 
 class Switching:
     def __init__(self, recording: Recording) -> None:
         self.defaults = default_switches(recording.run.settings)
-        self._facts = recording.facts("switch")
+        self._changes = recording.switch_changes()
 
     def changes(self, process: int, switch: str) -> list[tuple[int, bool]]:
-        return changes_in(self._facts.get(f"{process}.{switch}", {}))
+        return self._changes.get((process, switch), [])
 
     def was_on(self, process: int, switch: str) -> bool:
         """One that starts on and is only ever turned off may never have been live."""

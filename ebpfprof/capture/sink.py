@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.text import counted
-from ebpfprof.recording.model import Fact, Process, Record, Thread
+from ebpfprof.recording.facts import Notice
+from ebpfprof.recording.model import Process, Record, Thread
 
 _LISTED = 3
 
@@ -28,7 +29,7 @@ class RecordSink:
 
     def notice(self, key: str, text: str) -> None:
         """Tells the user something, in the report and on the dashboard."""
-        self.emit(Fact("notice", key, {"text": text}))
+        self.emit(Notice(text).record(key))
 
     def notice_about(self, name: str, key: str, before: str, after: str) -> None:
         """One notice for all the files that share a key. They are listed within its text."""

@@ -10,19 +10,11 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.recording.blocks import unpack_strings
 from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
-from ebpfprof.recording.facts import is_sound
+from ebpfprof.recording.fact_table import FactTable
 from ebpfprof.recording.model import Module, Process, Thread
 from ebpfprof.recording.names import unpack_names
 from ebpfprof.recording.schema import MAX_ID, require
 from ebpfprof.recording.vectors import with_room
-
-Facts = dict[str, dict[str, dict[str, Any]]]
-"""By kind and key."""
-
-_DAMAGED = (
-    "Some `{}` figures of this recording are damaged, and left out."
-    " If it is a copy, copy it again; else record again."
-)
 
 
 class Contents:
@@ -32,18 +24,17 @@ class Contents:
         self.threads: dict[int, Thread] = {}
         self.stacks = StackTree()
         self.frames = FrameTable()
-        self.facts: Facts = {}
-        self.last_run_facts: Facts = {}
+        self.facts = FactTable(self.processes, self.stacks)
         self.string_count = 1
         self.seen: dict[str, int] = {}
         """The highest serial of each table."""
-        self._last_old_fact = 0
         self._strings: I64 = np.zeros(1, np.int64)
         """The number in `frames` of each stored string."""
 
-    def catch_up(self, database: sqlite3.Connection, last_old_fact: int) -> None:
+    def catch_up(self, database: sqlite3.Connection) -> None:
         self._load_documents(database)
-        self._load_facts(database, last_old_fact)
+        for row in self._new_rows(database, "facts", "serial, kind, key, document"):
+            self.facts.add(*msgspec.convert(row, tuple[int, str, str, str]))
         self._load_blocks(database)
         (newest,) = database.execute("SELECT max(serial) FROM events").fetchone()
         self.seen["events"] = newest or 0
@@ -60,18 +51,6 @@ class Contents:
                 limit = MAX_ID if record_type is Module else 1 << 31
                 require(0 <= record.id < limit, f"one of the {table} has a bad id")
                 records[record.id] = record
-
-    def _load_facts(self, database: sqlite3.Connection, last_old_fact: int) -> None:
-        if last_old_fact != self._last_old_fact:
-            self._last_old_fact, self.last_run_facts = last_old_fact, {}
-        for row in self._new_rows(database, "facts", "serial, kind, key, document"):
-            serial, kind, key, document = msgspec.convert(row, tuple[int, str, str, str])
-            value = msgspec.json.decode(document, type=dict[str, Any])
-            if not is_sound(kind, key, value, self.processes):
-                kind, key, value = "notice", f"damaged.{kind}", {"text": _DAMAGED.format(kind)}
-            self.facts.setdefault(kind, {})[key] = value
-            if serial > last_old_fact:
-                self.last_run_facts.setdefault(kind, {})[key] = value
 
     def _load_blocks(self, database: sqlite3.Connection) -> None:
         for (block,) in self._new_rows(database, "frames", "data"):

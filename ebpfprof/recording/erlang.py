@@ -2,6 +2,8 @@
 
 import msgspec
 
+from ebpfprof.recording.facts import Fact
+
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of an Erlang process or a function, while the probes were armed."""
@@ -15,7 +17,8 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     peak_heap_bytes: int | None = None
 
 
-class ErlangUsage(msgspec.Struct, frozen=True):
+class ErlangUsage(Fact):
+    kind = "erlang"
     pid: int
     process: int
     processes: list[Usage]

@@ -8,6 +8,8 @@ from itertools import zip_longest
 import msgspec
 import numpy as np
 
+from ebpfprof.recording.facts import Fact
+
 HEAP_READINGS = {"heap_bytes": "gc_heap_bytes", "live_bytes": "gc_live_bytes"}
 
 _DECADE = sorted({round(10 ** (2 + step / 100)) for step in range(100)} | {250, 500})
@@ -60,9 +62,10 @@ class Generation(msgspec.Struct, frozen=True):
         )
 
 
-class GcSummary(msgspec.Struct, frozen=True):
+class GcSummary(Fact):
     """One runtime in one process. Pauses and collections are those seen while probes were armed."""
 
+    kind = "gc"
     pid: int
     process: int
     runtime: str

@@ -1,9 +1,11 @@
 """What the heap collector records besides its profiles. Each fact's key is a process id."""
 
+from collections.abc import Container
+
 import msgspec
 
-SUMMARY = "heap"
-DETAILS = "heap.details"
+from ebpfprof.recording.facts import Fact
+
 HORIZON_NS = 600 * 10**9
 """Verdicts are about the last ten minutes."""
 SLICES = 16
@@ -22,7 +24,8 @@ class Margin(msgspec.Struct):
     """The standard error from what the windows happened to meet."""
 
 
-class Summary(msgspec.Struct):
+class Summary(Fact):
+    kind = "heap"
     allocator: str | None = None
     """One of a few fixed words, for scripts."""
     mode: str = "sampled"
@@ -48,7 +51,7 @@ class Summary(msgspec.Struct):
     """What the process used from `start_ns` to `end_ns`, if it has a budget."""
     windows: int = 0
     """Those that met an allocation."""
-    margins: dict[str, Margin] = {}
+    margins: dict[str, Margin] = msgspec.field(default_factory=dict)
     """For "bytes" and "blocks". Without them, totals from windows are lower bounds."""
     allocator_details: str | None = None
 
@@ -82,18 +85,30 @@ class Survivors(msgspec.Struct, array_like=True):
         return late or self.came_back > max(2, intact // 4, self.freed_late)
 
 
-class Details(msgspec.Struct):
+class Details(Fact):
     """Rows begin with an index of `stacks`. A bucket is the number of bits that a value needs."""
 
-    stacks: list[int] = []
-    sizes: list[tuple[int, int, int, int]] = []
+    kind = "heap.details"
+    stacks: list[int] = msgspec.field(default_factory=list)
+    sizes: list[tuple[int, int, int, int]] = msgspec.field(default_factory=list)
     """Stack, bucket of bytes, samples, blocks."""
-    lifetimes: list[tuple[int, int, int, int]] = []
+    lifetimes: list[tuple[int, int, int, int]] = msgspec.field(default_factory=list)
     """Stack, bucket of nanoseconds, samples, blocks."""
-    frees: list[tuple[int, int, int, int, int]] = []
+    frees: list[tuple[int, int, int, int, int]] = msgspec.field(default_factory=list)
     """The freeing stack, thread id, calls, bytes, calls whose block was not being tracked."""
-    survivors: list[Survivors] = []
+    survivors: list[Survivors] = msgspec.field(default_factory=list)
     evidence_start_ns: int = 0
     evidence_end_ns: int = 0
-    armed_ns: list[int] = []
+    armed_ns: list[int] = msgspec.field(default_factory=list)
     """In each slice, if known."""
+
+    def is_valid(self, processes: Container[int], stack_count: int) -> bool:
+        histograms = self.sizes + self.lifetimes
+        used = [row[0] for row in (*histograms, *self.frees)] + [s.stack for s in self.survivors]
+        return (
+            all(0 <= stack < stack_count for stack in self.stacks)
+            and all(0 <= index < len(self.stacks) for index in used)
+            and len(self.armed_ns) in (0, SLICES)
+            and all(0 <= row[1] <= 64 for row in histograms)
+            and all(len(s.intact) == len(s.intact_bytes) == SLICES for s in self.survivors)
+        )

@@ -1,7 +1,6 @@
 """Recognises a process across the runs of a daemon, each of which gives it an id of its own."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ebpfprof.recording.model import Process
 from ebpfprof.recording.runs import RunSpan
@@ -11,10 +10,7 @@ class Lineage:
     """A process that outlasted a run goes on under the next id with its PID, name and birth."""
 
     def __init__(
-        self,
-        processes: Mapping[int, Process],
-        runs: Sequence[RunSpan],
-        births: Mapping[str, Mapping[str, Any]],
+        self, processes: Mapping[int, Process], runs: Sequence[RunSpan], births: Mapping[int, str]
     ) -> None:
         self._ids: dict[int, list[int]] = {}
         outlasted: dict[tuple[int, str], int] = {}
@@ -24,11 +20,11 @@ class Lineage:
             while ordered and (following is None or ordered[-1] <= following.last_process):
                 process = processes[ordered.pop()]
                 key = process.pid, process.name
-                if (earlier := outlasted.pop(key, None)) is not None:
-                    known = [births[str(n)] for n in (earlier, process.id) if str(n) in births]
-                    if len({str(birth.get("born")) for birth in known}) < 2:
-                        self._ids[process.id] = self._ids.setdefault(earlier, [earlier])
-                        self._ids[earlier].append(process.id)
+                earlier = outlasted.pop(key, 0)
+                known = {births[n] for n in (earlier, process.id) if n in births}
+                if earlier and len(known) < 2:
+                    self._ids[process.id] = self._ids.setdefault(earlier, [earlier])
+                    self._ids[earlier].append(process.id)
                 if process.end_ns is None or process.end_ns >= run.end_ns:
                     at_its_end[key] = process.id
             outlasted |= at_its_end

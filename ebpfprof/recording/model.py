@@ -1,8 +1,8 @@
 """The records that collectors emit and a recording stores.
 
 Times are nanoseconds since the start of the run. Ids start at 1 and are never reused in a run.
-A record refers only to records sent before it. `Module`, `Process`, `Thread`, `Names` and `Fact`
-may be sent again, and then replace what was sent before.
+A record refers only to records sent before it. `Module`, `Process`, `Thread`, `Names` and
+`FactRecord` may be sent again, and then replace what was sent before.
 """
 
 from enum import IntEnum, StrEnum
@@ -187,15 +187,14 @@ class Readings(_Record, frozen=True):
     values: dict[str, float]
 
 
-class Fact(_Record, frozen=True):
-    """A JSON document that is not a stack or a series: a verdict, a table, a warning.
-
-    A list of keys under `stack_keys` is stored under `stacks`, as nodes of the recording's tree.
-    """
+class FactRecord(_Record, frozen=True):
+    """An encoded `facts.Fact`, as `Fact.record` makes it."""
 
     kind: str
     key: str
-    value: dict[str, Any]
+    document: bytes
+    stack_keys: list[int] | None = None
+    """The store turns these into nodes of its stack tree, and puts them in the field `stacks`."""
 
 
 class Progress(_Record, frozen=True):
@@ -242,6 +241,6 @@ Record = (
     | Events
     | Armed
     | Readings
-    | Fact
+    | FactRecord
     | Progress
 )

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
 from ebpfprof.recording.contents import Contents
 from ebpfprof.recording.database import Database
+from ebpfprof.recording.fact_table import F
+from ebpfprof.recording.facts import Birth, Gap, SwitchHistory
 from ebpfprof.recording.lineage import Lineage
 from ebpfprof.recording.model import (
     Armed,
@@ -35,7 +37,7 @@ from ebpfprof.recording.retention import horizons
 from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
 from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
-from ebpfprof.recording.switched import switched_on, switched_on_for
+from ebpfprof.recording.switched import SwitchChanges, switched_on, switched_on_for
 
 UNKNOWN = "[unknown]"
 _NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)
@@ -96,7 +98,7 @@ class Recording:
         before = (dict(self._contents.seen), self.run, self.duration_ns, self.finished)
         with self._database.snapshot() as database:
             self._load_runs(database)
-            self._contents.catch_up(database, self._last_old_fact)
+            self._contents.catch_up(database)
         changed = before != (self._contents.seen, self.run, self.duration_ns, self.finished)
         self.revision += changed
         return changed
@@ -144,12 +146,12 @@ class Recording:
         With a profile, also those in which it was collected of no process, or of none of `of`.
         """
         runs = [run for run in self._runs if profile is None or profile in run.profiles]
-        if profile and (switches := self.facts("switch")):
+        if profile and (switches := self.switch_changes()):
             if of is None:
                 runs = switched_on(runs, profile, self.processes, switches)
             else:
                 runs = switched_on_for(self._runs, profile, of, switches)
-        shed = [(gap["start_ns"], gap["end_ns"]) for gap in self.facts("gap").values()]
+        shed = [(gap.start_ns, gap.end_ns) for gap in self.facts(Gap).values()]
         before = 0, max(self._kept_from_s * SECOND, self._since_ns)
         return gaps_of(runs, [before, *shed], self.duration_ns)
 
@@ -181,7 +183,8 @@ class Recording:
     @property
     def lineage(self) -> Lineage:
         if self._lineage is None or self._lineage[0] != self.revision:
-            self._lineage = self.revision, Lineage(self.processes, self._runs, self.facts("birth"))
+            births = {birth.process: birth.born for birth in self.facts(Birth).values()}
+            self._lineage = self.revision, Lineage(self.processes, self._runs, births)
         return self._lineage[1]
 
     def profiles(self) -> list[Profile]:
@@ -213,10 +216,16 @@ class Recording:
         self.frames.name(columns, np.append(0, self.frames.add_strings(strings.take_new())))
         self.revision += 1
 
-    def facts(self, kind: str) -> dict[str, dict[str, Any]]:
-        """By key. Their contents are checked only as far as `facts.is_sound` goes."""
-        facts = self._contents.last_run_facts if self._last_run_only else self._contents.facts
-        return dict(facts.get(kind, {}))
+    def facts(self, fact_type: type[F]) -> dict[str, F]:
+        """The facts of one type, by key. Damaged ones are left out."""
+        return self._contents.facts.of_type(fact_type, self._last_old_fact * self._last_run_only)
+
+    def damaged_facts(self) -> list[str]:
+        """The kinds of which a fact was left out."""
+        return self._contents.facts.damaged_kinds(self._last_old_fact * self._last_run_only)
+
+    def switch_changes(self) -> SwitchChanges:
+        return {(f.process, f.collector): f.changes for f in self.facts(SwitchHistory).values()}
 
     def readings(self, name: str, process: int = 0) -> series.Series:
         """The times and values of a series."""

@@ -17,9 +17,9 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks, compaction, retention
 from ebpfprof.recording.batch import Batch
 from ebpfprof.recording.destination import cannot_write
+from ebpfprof.recording.facts import Gap, Notice
 from ebpfprof.recording.model import (
     LEFT_PROFILES,
-    Fact,
     Frames,
     Module,
     Names,
@@ -311,9 +311,8 @@ class Store(Writer):
             f"from second {self._failed_s:,} on, because the store could not be written. "
             "Give it more room, or lower retention.size."
         )
-        super().write(Fact("notice", f"store.{self._failed_s}", {"text": told}))
-        gap = {"start_ns": self._written_ns, "end_ns": self._now_ns}
-        super().write(Fact("gap", str(self._written_ns), gap))
+        super().write(Notice(told).record("store", self._failed_s))
+        super().write(Gap(self._written_ns, self._now_ns).record(self._written_ns))
 
     def _tend(self) -> None:
         database, keep, now_s = self._database, self._keep, self._now_s

@@ -3,9 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
-
-import msgspec
 
 from ebpfprof.common.switches import KEPT_CHANGES, default_switches
 from ebpfprof.recording.model import Process
@@ -20,20 +17,12 @@ _SWITCHES_OF = {
 }
 
 
-class _Changes(msgspec.Struct):
-    changes: list[tuple[int, bool]] = []
-
-
-def changes_in(fact: Mapping[str, Any]) -> list[tuple[int, bool]]:
-    """Of a fact of the kind `switch`: the times, and whether it was turned on."""
-    try:
-        return msgspec.convert(fact, _Changes).changes
-    except msgspec.ValidationError:
-        return []
+SwitchChanges = Mapping[tuple[int, str], list[tuple[int, bool]]]
+"""By process id and switch: the times of its changes, and whether it was on from then."""
 
 
 def switched_on(
-    runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: Mapping[str, Any]
+    runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: SwitchChanges
 ) -> list[RunSpan]:
     """In order and apart. A run is whole unless the collector was off by default in it."""
     switches = _SWITCHES_OF.get(profile, ())
@@ -43,22 +32,21 @@ def switched_on(
         if switches and not any(map(default_switches(run.settings).get, switches))
     }
     starts = [run.start_ns for run in runs]
-    for key, fact in facts.items() if spans else ():
-        id, _, switch = key.partition(".")
-        if switch in switches and id.isdecimal() and (process := processes.get(int(id))):
-            changes = changes_in(fact)
-            if changes and (at := bisect_right(starts, changes[0][0]) - 1) in spans:
+    for (id, switch), changes in facts.items() if spans else ():
+        if switch in switches and changes and (process := processes.get(id)):
+            at = bisect_right(starts, changes[0][0]) - 1
+            if at in spans:
                 spans[at] += _spans(runs[at], process, changes, (starts[at], False))
     return [part for at, run in enumerate(runs) for part in _parts(run, spans.get(at, [])) or [run]]
 
 
 def switched_on_for(
-    runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: Mapping[str, Any]
+    runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: SwitchChanges
 ) -> list[RunSpan]:
     """For some processes alone, of all runs. If none was switched, each run's default holds."""
     switches = _SWITCHES_OF.get(profile, ())
     defaults = [default_switches(run.settings) for run in runs]
-    if not any(f"{process.id}.{switch}" in facts for process in chosen for switch in switches):
+    if not any((process.id, switch) in facts for process in chosen for switch in switches):
         return [
             run
             for run, on in zip(runs, defaults, strict=True)
@@ -72,7 +60,7 @@ def switched_on_for(
             continue
         for switch in switches:
             first = max(process.start_ns, runs[at].start_ns), defaults[at][switch]
-            changes = changes_in(facts.get(f"{process.id}.{switch}", {}))
+            changes = facts.get((process.id, switch), [])
             spans[at] += _spans(runs[at], process, changes, first)
     return [part for run, on in zip(runs, spans, strict=True) for part in _parts(run, on)]
 

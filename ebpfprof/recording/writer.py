@@ -18,7 +18,7 @@ from ebpfprof.recording.batch import Batch, Statement
 from ebpfprof.recording.destination import SIDE_FILES, Destination
 from ebpfprof.recording.model import (
     Armed,
-    Fact,
+    FactRecord,
     Module,
     Process,
     Progress,
@@ -96,12 +96,13 @@ class Writer:
             case Module() | Process() | Thread():
                 table = _DOCUMENT_TABLES[type(record)]
                 self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
-            case Fact():
-                document = dict(record.value)
-                if "stack_keys" in document:
+            case FactRecord():
+                document = record.document.decode()
+                if record.stack_keys is not None:
                     self._pending += self._batch.drain()
-                    document["stacks"] = self._batch.nodes_of(document.pop("stack_keys"))
-                row = (record.kind, record.key, _json(document))
+                    stacks = self._batch.nodes_of(record.stack_keys)
+                    document = _json(msgspec.json.decode(document) | {"stacks": stacks})
+                row = (record.kind, record.key, document)
                 self._queue("REPLACE INTO facts VALUES (NULL, ?, ?, ?)", *row)
             case Armed():
                 fields = msgspec.structs.astuple(record)

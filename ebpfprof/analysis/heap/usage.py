@@ -1,12 +1,10 @@
 """A recording's heap profiles and facts, by process and allocation site."""
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from ebpfprof.analysis.heap.accuracy import (
@@ -19,15 +17,14 @@ from ebpfprof.analysis.heap.accuracy import (
 from ebpfprof.analysis.heap.sites import Site, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.common import text
-from ebpfprof.recording import heap_facts, query
+from ebpfprof.recording import query
+from ebpfprof.recording.fact_table import F
 from ebpfprof.recording.heap_facts import Details, Summary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import distinct, sum_by
-
-T = TypeVar("T")
 
 Place = tuple[int, int]
 """A process id and a stack."""
@@ -68,7 +65,7 @@ class Heap:
     def __init__(self, recording: Recording, pids: tuple[int, ...] = ()) -> None:
         """With `pids`, of those processes alone."""
         self.recording, self._pids = recording, pids
-        self.summaries = self._facts(heap_facts.SUMMARY, Summary)
+        self.summaries = self._facts(Summary)
         self._weights: dict[Selection, dict[Place, int]] = {}
 
     @property
@@ -77,8 +74,7 @@ class Heap:
 
     @cached_property
     def details(self) -> dict[int, Details]:
-        found = self._facts(heap_facts.DETAILS, Details)
-        return {process: details for process, details in found.items() if self._sound(details)}
+        return self._facts(Details)
 
     @cached_property
     def usage(self) -> dict[Place, Usage]:
@@ -161,28 +157,13 @@ class Heap:
     def _asked_mode(self) -> str:
         return "exact" if self.recording.run.settings.get("heap") == "exact" else "sampled"
 
-    def _facts(self, kind: str, shape: type[T]) -> dict[int, T]:
-        found = {}
-        for key, value in self.recording.facts(kind).items():
-            with contextlib.suppress(ValueError, msgspec.ValidationError):
-                found[int(key)] = msgspec.convert(value, shape)
+    def _facts(self, fact_type: type[F]) -> dict[int, F]:
+        """By process id."""
+        found = {
+            int(key): f for key, f in self.recording.facts(fact_type).items() if key.isdecimal()
+        }
         chosen = {p.id for p in self.recording.processes.values() if p.pid in self._pids}
         return {p: fact for p, fact in found.items() if p in chosen or not self._pids}
-
-    def _sound(self, details: Details) -> bool:
-        histograms = details.sizes + details.lifetimes
-        used = [row[0] for row in (*histograms, *details.frees)]
-        return (
-            all(0 <= stack < self.recording.stacks.count for stack in details.stacks)
-            and all(
-                0 <= i < len(details.stacks) for i in used + [s.stack for s in details.survivors]
-            )
-            and len(details.armed_ns) in (0, heap_facts.SLICES)
-            and all(0 <= row[1] <= 64 for row in histograms)
-            and all(
-                len(s.intact) == len(s.intact_bytes) == heap_facts.SLICES for s in details.survivors
-            )
-        )
 
 
 def provenance(recording: Recording, profile: str) -> list[str]:

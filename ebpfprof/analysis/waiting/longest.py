@@ -1,15 +1,12 @@
 """The longest single waits of a recording."""
 
-import contextlib
 from typing import NamedTuple
-
-import msgspec
 
 from ebpfprof.analysis.waiting.places import Place, places
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.waits import WAITS, Waits
+from ebpfprof.recording.waits import Waits
 
 
 class Longest(NamedTuple):
@@ -25,21 +22,13 @@ class Longest(NamedTuple):
         return "lock_wait" if self.for_lock else "offcpu"
 
 
-def waits_of(recording: Recording) -> list[Waits]:
-    found = []
-    for value in recording.facts(WAITS).values():
-        with contextlib.suppress(msgspec.ValidationError):
-            found.append(msgspec.convert(value, Waits, str_keys=True))
-    return found
-
-
 def longest_wait(recording: Recording, *, for_lock: bool) -> Longest | None:
     """A thread that sleeps to the end is probably idle, so any other wait goes before it.
 
     One that waits for a lock to the end is probably stuck, and is not put back.
     """
     candidates = []
-    for waits in waits_of(recording):
+    for waits in recording.facts(Waits).values():
         process = recording.processes.get(waits.process)
         last = min((process and process.end_ns) or recording.duration_ns, recording.duration_ns)
         for wait in (*waits.ended, *waits.ongoing):

@@ -11,7 +11,6 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.analysis.switching import Switching
-from ebpfprof.analysis.waiting.longest import waits_of
 from ebpfprof.common.arrays import Bools
 from ebpfprof.recording import heap_facts, query
 from ebpfprof.recording.labels import Label
@@ -21,6 +20,7 @@ from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree, unroll
 from ebpfprof.recording.vectors import sum_by
+from ebpfprof.recording.waits import Waits
 
 ALLOCATOR = "allocator"
 """Stands where a profile would: the part of `cpu` that is in the native allocator."""
@@ -50,7 +50,8 @@ class Times:
         """By the key of the column, for the columns of which anything is known."""
         wakeups, queued = self._figures("wakeups"), self._figures("runqueue")
         runs = self._summed("wakeups") + self._summed("preemptions")
-        longest = {t: ns for w in waits_of(self._recording) for t, ns in w.longest_queued.items()}
+        waits = self._recording.facts(Waits).values()
+        longest = {t: ns for w in waits for t, ns in w.longest_queued.items()}
         whole = self._selection.start_ns is None and self._selection.end_ns is None
         columns: dict[str, Figures] = {
             "offcpu_ns": self._figures("offcpu"),
@@ -129,7 +130,7 @@ class Times:
     @cached_property
     def _allocating(self) -> set[int]:
         """Elsewhere the allocator may be one that has no names, or that is not known."""
-        probed = {int(key) for key in self._recording.facts(heap_facts.SUMMARY) if key.isdecimal()}
+        probed = {int(key) for key in self._recording.facts(heap_facts.Summary) if key.isdecimal()}
         return probed | {self._recording.thread(t).process for t in self._summed(ALLOCATOR)}
 
 

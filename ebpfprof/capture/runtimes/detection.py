@@ -11,7 +11,7 @@ from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
 from ebpfprof.common.runtimes import Runtime, all_runtimes
-from ebpfprof.recording.model import Fact
+from ebpfprof.recording.facts import DetectedRuntime
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.detect_runtimes import DetectRuntimes, Evidence
 
@@ -139,15 +139,9 @@ class Runtimes:
     def _record(self, instance: Instance) -> None:
         runtime, sink = instance.build.runtime, self._context.sink
         process = sink.process_id(instance.image)
-        value = {
-            "pid": instance.image.pid,
-            "process": process,
-            "runtime": runtime.name,
-            "title": runtime.title,
-            "version": instance.build.version,
-            "problems": dict(instance.problems),
-        }
-        sink.emit(Fact("runtime", f"{process}.{runtime.name}", value))
+        pid, version, problems = instance.image.pid, instance.build.version, instance.problems
+        fact = DetectedRuntime(pid, process, runtime.name, runtime.title, version, problems)
+        sink.emit(fact.record(process, runtime.name))
 
     @contextmanager
     def _isolated(self, runtime: Runtime) -> Iterator[None]:

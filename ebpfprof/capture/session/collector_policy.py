@@ -16,7 +16,8 @@ from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.session.system import System
 from ebpfprof.capture.sink import as_text
 from ebpfprof.common.switches import KEPT_CHANGES, default_switches
-from ebpfprof.recording.model import Fact, Run, Switch
+from ebpfprof.recording.facts import Birth, SwitchHistory
+from ebpfprof.recording.model import Run, Switch
 
 _REVIEW_NS = 10 * 10**9
 
@@ -105,8 +106,7 @@ class CollectorPolicy(Collector):
         for image in self._newcomers:
             if image.end is None and (ticks := procfs.start_ticks(image.pid)):
                 process = sink.process_id(image)
-                birth = {"process": process, "born": f"{self._boot} {ticks}"}
-                sink.emit(Fact("birth", str(process), birth))
+                sink.emit(Birth(process, f"{self._boot} {ticks}").record(process))
                 self._identified.add(image)
         self._newcomers.clear()
 
@@ -149,8 +149,7 @@ class CollectorPolicy(Collector):
         changes = [*changes, (sink.since_start(time.monotonic_ns()), on)][-KEPT_CHANGES:]
         self._changes.setdefault(image, {})[switch] = changes
         process = sink.process_id(image)
-        value = {"process": process, "collector": switch, "changes": changes}
-        sink.emit(Fact("switch", f"{process}.{switch}", value))
+        sink.emit(SwitchHistory(process, switch, changes).record(process, switch))
         if on and self.run and not set(self._profiles[switch]) <= set(self.run.profiles):
             self.run.profiles.extend(self._profiles[switch])
             sink.emit(self.run)

@@ -11,11 +11,16 @@ from ebpfprof.output.report.layout import Line, Span, Style, cells, fit, flow, p
 from ebpfprof.output.report.section import Finding, Subject
 from ebpfprof.output.report.sections import SECTIONS
 from ebpfprof.recording import query
+from ebpfprof.recording.facts import Notice
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 _MARGIN = 7
 _MOST_MODULES = 4
+_DAMAGED = (
+    "Some `{}` figures of this recording are damaged, and left out."
+    " If it is a copy, copy it again; else record again."
+)
 _UNFINISHED = (
     "This recording is unfinished: the profiler is still running, or it was killed."
     " It holds the first {}."
@@ -54,7 +59,8 @@ class Report:
         return phrases
 
     def notices(self) -> list[str]:
-        told = [str(fact.get("text", "")) for fact in self.recording.facts("notice").values()]
+        told = [notice.text for notice in self.recording.facts(Notice).values()]
+        told += map(_DAMAGED.format, self.recording.damaged_facts())
         own = [notice for section in self.sections for notice in section.notices()]
         return [notice for notice in dict.fromkeys(told + own) if notice]
 

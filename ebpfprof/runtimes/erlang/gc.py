@@ -6,8 +6,6 @@ import re
 import weakref
 from collections.abc import Callable
 
-import msgspec
-
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.runtimes.driver import Build, Instance
@@ -16,7 +14,7 @@ from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places,
 from ebpfprof.common.arrays import U32, U64, Rows
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.erlang import ErlangUsage
-from ebpfprof.recording.model import Fact, Names
+from ebpfprof.recording.model import Names
 from ebpfprof.runtimes.erlang.jobs import COLLECTOR, FindBeam
 from ebpfprof.runtimes.erlang.usage import Usages
 from ebpfprof.worker.jobs.sites import Sites
@@ -115,7 +113,7 @@ class BeamGc(Observer):
                 usages.processes.listed(self._name, self._spell_pid),
                 usages.functions.listed(self._name, None),
             )
-            sink.emit(Fact("erlang", str(usage.process), msgspec.to_builtins(usage)))
+            sink.emit(usage.record(usage.process))
 
     def _spell_pid(self, whole: int) -> str:
         serial, number = divmod(whole, 1 << self._layout["pid_number_bits"])

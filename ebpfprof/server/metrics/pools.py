@@ -7,6 +7,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 
 from ebpfprof.analysis.pools import Pool, pools
 from ebpfprof.common.text import printable
+from ebpfprof.recording.facts import ProcessPools
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.settings import WebSettings
 
@@ -23,7 +24,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     if not (found := pools(recording)):
         return
     # The first to be seen keep their labels, so that no counter ever falls.
-    seen = (row["name"] for f in recording.facts("pools").values() for row in f.get("pools", ()))
+    seen = (row.name for fact in recording.facts(ProcessPools).values() for row in fact.pools)
     shown = list(dict.fromkeys(filter(None, seen)))[: settings.metrics_functions]
     series: defaultdict[tuple[str, str], list[Pool]] = defaultdict(list)
     for pool in found:

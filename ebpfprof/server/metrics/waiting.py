@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.analysis.waiting.longest import waits_of
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.waits import Waits
 from ebpfprof.server.settings import WebSettings
 
 _SECONDS = {
@@ -34,7 +34,8 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
         for counter, meaning in _COUNTS.items():
             yield CounterMetricFamily(f"ebpfprof_{counter}", meaning, total(counter))
     if "lock_wait" in recorded:
-        ongoing = [wait for waits in waits_of(recording) for wait in waits.ongoing if wait.for_lock]
+        facts = recording.facts(Waits).values()
+        ongoing = [wait for waits in facts for wait in waits.ongoing if wait.for_lock]
         yield GaugeMetricFamily(
             "ebpfprof_oldest_lock_wait_seconds",
             "How long the thread that has waited longest for a lock, and still does, has waited.",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.recording import query, store
+from ebpfprof.recording.facts import Notice
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from tests import needs, synthetic
@@ -124,7 +125,7 @@ def test_a_full_disk_is_waited_out(run, tmp_path, monkeypatch, room_for_rows):
         run(samples, path=disk / "store", each=fill, warn=told.append)
         found = synthetic.folded(disk / "store")
         with Recording.open(disk / "store") as recording:
-            notices, recorded_s = recording.facts("notice"), recording.recorded_ns // SECOND
+            notices, recorded_s = recording.facts(Notice), recording.recorded_ns // SECOND
         assert synthetic.folded(disk / "store", profile="inuse_space") == {"a;main;hold": 64}
         assert count(disk / "store", "pragma_integrity_check WHERE integrity_check = 'ok'") == 1
     finally:

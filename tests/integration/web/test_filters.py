@@ -8,11 +8,12 @@ import sys
 from playwright.sync_api import expect
 
 from ebpfprof.recording import heap_facts
+from ebpfprof.recording.facts import SwitchHistory
 from ebpfprof.recording.gc import GcSummary, Generation
-from ebpfprof.recording.model import Armed, Fact, ModuleKind, Process, Readings
+from ebpfprof.recording.model import Armed, ModuleKind, Process, Readings
 from tests import needs, profiling, synthetic
 from tests.integration.web.browser import expect_table, visit
-from tests.synthetic import SECOND, Frame, Sample, fact
+from tests.synthetic import SECOND, Frame, Sample
 from tests.unit.gc import staged
 from tests.unit.server.client import serving
 
@@ -61,7 +62,7 @@ def test_the_gc_view_counts_only_the_time_that_it_watched(page, tmp_path):
     ]
     minor = Generation("minor", 2, 200 * MS, 100 * MS, [(100 * MS, 2)], [])
     summary = GcSummary(100, 1, "erlang", "BEAM", 4 * SECOND, SECOND, 100 * MS, [minor])
-    extra = [fact("gc", "1.erlang", summary), Armed("gc", 1, 0, 4 * SECOND, SECOND)]
+    extra = [summary.record(1, "erlang"), Armed("gc", 1, 0, 4 * SECOND, SECOND)]
     with serving(synthetic.write(tmp_path / "beam", samples, duration=10, extra=extra)) as listener:
         visit(page, f"{listener.url}#view=gc&from=0&to=2&thread=101")
         expect(page.locator(".headline")).to_contain_text("Paused 20.0% of wall time100 ms")
@@ -78,8 +79,8 @@ def test_the_memory_view_is_that_of_the_chosen_process(page, tmp_path):
         samples.append(Sample(stack, size, pid=pid, profile="alloc_space"))
         samples.append(Sample(stack, 10, pid=pid, profile="alloc_objects"))
     summary = heap_facts.Summary("glibc", "exact", 0, SECOND, SECOND, 0)
-    extra = [fact(heap_facts.SUMMARY, key, summary) for key in "123"]
-    extra.append(Fact("switch", "4.heap", {"changes": [(0, True)]}))
+    extra = [summary.record(key) for key in "123"]
+    extra.append(SwitchHistory(4, "heap", [(0, True)]).record(4, "heap"))
     path = synthetic.write(tmp_path / "host", samples, extra=extra, profiles=["inuse_space"])
     reasons = {102: "No allocation was seen", 103: "No allocator was probed", 104: "probes are off"}
     with served_and_exported(path) as urls:
@@ -98,7 +99,7 @@ def test_a_range_in_which_the_heap_was_not_probed_has_no_zeros(page, tmp_path):
         Sample("main;parse;malloc", 3000, 1, profile=f"{n}_space") for n in ("alloc", "inuse")
     ]
     summary = heap_facts.Summary("glibc", "exact", 0, 4 * SECOND, 4 * SECOND, 0)
-    extra = [fact(heap_facts.SUMMARY, "1", summary), Armed("heap", 1, 0, 4 * SECOND, 4 * SECOND)]
+    extra = [summary.record(1), Armed("heap", 1, 0, 4 * SECOND, 4 * SECOND)]
     with serving(synthetic.write(tmp_path / "heap", samples, duration=10, extra=extra)) as listener:
         visit(page, f"{listener.url}#view=memory&from=5&to=9")
         expect_table(page, ["- 3 KB - - parse"], TABLES)
@@ -137,10 +138,8 @@ def test_an_average_leaves_out_the_time_in_which_the_switch_was_off(page, tmp_pa
         Sample("main;nap", SECOND, at, pid=pid, profile="offcpu") for pid in on for at in on[pid]
     ]
     extra = [
-        Fact(
-            "switch",
-            f"{id}.off_cpu",
-            {"changes": [(s.start * SECOND, True), (s.stop * SECOND, False)]},
+        SwitchHistory(id, "off_cpu", [(s.start * SECOND, True), (s.stop * SECOND, False)]).record(
+            id
         )
         for id, s in enumerate(on.values(), 1)
     ]
@@ -191,10 +190,7 @@ def test_threads_that_never_run_are_counted(page, tmp_path):
 
 def test_a_filtered_average_is_of_the_time_in_which_that_process_was_switched_on(page, tmp_path):
     turns = {1: [(0, True)], 2: [(4 * SECOND, True), (6 * SECOND, False)]}
-    extra = [
-        synthetic.fact("switch", f"{id}.heap", {"process": id, "changes": changes})
-        for id, changes in turns.items()
-    ]
+    extra = [SwitchHistory(id, "heap", changes).record(id, "heap") for id, changes in turns.items()]
     samples = [
         Sample("main", 100, at, pid=pid, profile="alloc_space")
         for at in range(10)

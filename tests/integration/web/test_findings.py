@@ -18,11 +18,11 @@ from ebpfprof.recording import heap_facts
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.waits import WAITS, LongWait, Waits
+from ebpfprof.recording.waits import LongWait, Waits
 from tests import synthetic
 from tests.contract.interface import RECORDING
 from tests.integration.web.browser import settle, visit
-from tests.synthetic import SECOND, Frame, Sample, fact
+from tests.synthetic import SECOND, Frame, Sample
 from tests.unit.server.client import serving
 
 MS = 10**6
@@ -67,7 +67,7 @@ def workers(path):
         Sample([python("load", "cli.py")], 250 * MS),
     ]
     summary = heap_facts.Summary("glibc", "exact", 0, SECOND, SECOND, 0)
-    extra = [fact(heap_facts.SUMMARY, key, summary) for key in "12"]
+    extra = [summary.record(key) for key in "12"]
     return synthetic.write(path, samples, extra=extra, profiles=["inuse_space"])
 
 
@@ -91,7 +91,7 @@ def waits(path):
         LongWait(1, profile == "lock_wait", at * SECOND, at * SECOND + length * MS)
         for profile, _, at, length in waited
     ]
-    return synthetic.write(path, samples, duration=3, extra=[fact(WAITS, "1", Waits(1, longest))])
+    return synthetic.write(path, samples, duration=3, extra=[Waits(1, longest).record(1)])
 
 
 def collections(path, stack=(BUILD,)):
@@ -104,7 +104,7 @@ def collections(path, stack=(BUILD,)):
         total = sum(pause.ns for pause in longest)
         full = Generation("full", 2, total, total, [(240 * MS, 2)], longest)
         summary = GcSummary(pid, process, "cpython", "CPython", SECOND, SECOND, total, [full])
-        extra.append(fact("gc", f"{process}.cpython", summary))
+        extra.append(summary.record(process, "cpython"))
     return synthetic.write(path, samples, extra=extra)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from playwright.sync_api import expect
 
-from ebpfprof.recording import model
+from ebpfprof.recording.facts import Notice
 from tests import synthetic
 from tests.integration.web.browser import drag_timeline, expect_table, frame_at, open_view, visit
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample
@@ -31,7 +31,7 @@ def test_hostile_names_stay_text(page, tmp_path):
         Sample([Frame(name, name, file=name, line=1)], process=name, thread=name, pid=pid)
         for pid, name in enumerate(names, 1)
     ]
-    notice = model.Fact("notice", "n", {"text": names[-3]})
+    notice = Notice(names[-3]).record("n")
     path = synthetic.write(tmp_path / "<b>.ebpfprof", samples, extra=[notice])
     (tmp_path / "r.html").write_bytes(synthetic.export(path, "html"))
     with serving(path) as listener:

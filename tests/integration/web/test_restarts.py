@@ -1,6 +1,5 @@
 """A daemon's store: ten seconds at half a core, twenty without the daemon, and ten more."""
 
-import msgspec
 import pytest
 from playwright.sync_api import expect
 
@@ -19,7 +18,7 @@ def store(run, tmp_path):
         young = Generation("young", 1, SECOND, SECOND, [(SECOND, 1)], [pause])
         summary = GcSummary(100, process, "go", "Go", 10 * SECOND, 10 * SECOND, SECOND, [young])
         extra = [
-            model.Fact("gc", f"{process}.go", msgspec.to_builtins(summary)),
+            summary.record(process, "go"),
             model.Readings((start + 1) * SECOND, process, {"gc_heap_bytes": 9e6 / process}),
             model.Armed("gc", process, start * SECOND, (start + 10) * SECOND, 10 * SECOND),
         ]

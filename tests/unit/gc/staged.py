@@ -1,9 +1,7 @@
 """A recording of a Python service's collections, made without the profiler."""
 
-import msgspec
-
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
-from ebpfprof.recording.model import Fact, ModuleKind, Readings
+from ebpfprof.recording.model import ModuleKind, Readings
 from tests import synthetic
 from tests.synthetic import SECOND, Frame, Sample
 
@@ -38,7 +36,7 @@ def write(path, allocation=None):
         allocation=allocation,
     )
     extra = [
-        Fact("gc", "1.cpython", msgspec.to_builtins(summary)),
+        summary.record(1, "cpython"),
         *(Readings(at * SECOND, 1, {"gc_heap_bytes": float(at << 30)}) for at in range(1, 7)),
     ]
     return synthetic.write(path, samples, duration=10, extra=extra)

@@ -3,7 +3,7 @@
 import msgspec
 
 from ebpfprof.recording import heap_facts
-from ebpfprof.recording.model import Fact, Readings, Stacks
+from ebpfprof.recording.model import Readings, Stacks
 from tests import synthetic
 from tests.synthetic import SECOND, Frame, Sample
 
@@ -44,9 +44,5 @@ def _write(path, summary, readings, **evidence):
         lifetimes=[(1, 12, 26100, 26100)],
         **evidence,
     )
-    extra = [
-        Fact(heap_facts.SUMMARY, "1", msgspec.to_builtins(summary)),
-        Fact(heap_facts.DETAILS, "1", msgspec.to_builtins(details) | {"stack_keys": keys}),
-        *readings,
-    ]
+    extra = [summary.record(1), details.record(1, stack_keys=keys), *readings]
     return synthetic.write(path, samples, duration=30, extra=extra)

@@ -7,7 +7,6 @@ import pytest
 
 from ebpfprof.output import report
 from ebpfprof.recording import heap_facts
-from ebpfprof.recording.model import Fact
 from ebpfprof.recording.reader import Recording
 from tests import synthetic
 from tests.unit.heap import made_up
@@ -92,7 +91,8 @@ def test_exports_state_the_mode(tmp_path, format_name):
     "details", [{"sizes": "none"}, {"sizes": [[5, 7, 1, 1]]}, {"stacks": [10**9]}, {"stacks": [-1]}]
 )
 def test_damaged_facts_are_left_out(tmp_path, details):
-    extra = [Fact(heap_facts.SUMMARY, "1", {}), Fact(heap_facts.DETAILS, "1", details)]
+    extra = [heap_facts.Summary().record(1), synthetic.raw_fact("heap.details", "1", details)]
     samples = [synthetic.Sample("main;f;malloc", 64, profile="alloc_space")]
     with Recording.open(synthetic.write(tmp_path / "r", samples, extra=extra)) as recording:
         assert [leak["verdict"] for leak in report.document(recording)["leaks"]] == ["inconclusive"]
+        assert recording.damaged_facts() == ["heap.details"]

@@ -4,7 +4,8 @@ import pytest
 
 from ebpfprof.common.allocators.declaration import read_declaration
 from ebpfprof.common.errors import UserError
-from ebpfprof.recording.model import Fact, Process
+from ebpfprof.recording.facts import PoolCounts, ProcessPools
+from ebpfprof.recording.model import Process
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import pools as pool_metrics
 from ebpfprof.server.settings import WebSettings
@@ -15,12 +16,9 @@ from tests.unit.probes.declarations import DECLARATION
 
 def test_nothing_is_live_in_a_program_that_exec_has_replaced(tmp_path):
     counts = {"allocs": 3, "frees": 0, "resets": 0, "bytes": 24, "live": 3, "live_bytes": 24}
-    row = {"allocator": "arena", "name": "a", "address": 8, "sized": True, "untracked": 0, **counts}
+    row = PoolCounts("arena", "a", 8, sized=True, untracked=0, **counts)
     extra = [Process(50, 7, "before", 0, end_ns=1), Process(51, 7, "after", 1)]
-    for image in 50, 51:
-        extra.append(
-            Fact("pools", str(image), {"process": image, "unbroken": True, "pools": [row]})
-        )
+    extra += [ProcessPools(image, True, [row]).record(image) for image in (50, 51)]
     with Recording.open(synthetic.write(tmp_path / "r", [("main", 1)], extra=extra)) as recording:
         families = pool_metrics.families(recording, WebSettings())
         values = {sample.name: sample.value for family in families for sample in family.samples}

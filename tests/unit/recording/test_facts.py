@@ -6,7 +6,6 @@ import msgspec
 import pytest
 
 from ebpfprof.recording.gc import GcSummary
-from ebpfprof.recording.model import Fact
 from tests import synthetic
 from tests.unit.server.client import ask, serving
 
@@ -22,12 +21,15 @@ FACTS = {
     ("pools", "1"): {"process": 1, "unbroken": True}
     | {"pools": [POOL | {"allocator": "a", "name": None, "sized": True, "untracked": 0}]},
     ("pools", "other"): {"allocs": 1},
+    ("waits", "1"): {"process": 1, "longest_queued": {"1": 5}},
+    ("switch", "1.heap"): {"process": 1, "collector": "heap", "changes": [[0, True]]},
+    ("gap", "0"): {"start_ns": 0, "end_ns": 1},
 }
 
 
 def notices(path, facts):
     """Of a recording with these facts, which every view must be able to show."""
-    extra = [Fact(kind, key, value) for (kind, key), value in facts.items()]
+    extra = [synthetic.raw_fact(kind, key, value) for (kind, key), value in facts.items()]
     synthetic.write(path, [("main", 1)], extra=extra)
     assert synthetic.ebpfprof("report", path)[0] == 0 and synthetic.export(path, "html")
     with serving(path) as listener:

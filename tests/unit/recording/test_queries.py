@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.recording import query
-from ebpfprof.recording.model import Armed, Fact, Names, Readings, Unmeasured, UnwindStatus
+from ebpfprof.recording import facts, query
+from ebpfprof.recording.model import Armed, Names, Readings, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from tests import synthetic
@@ -159,16 +159,20 @@ def test_overlay_renames_in_memory_only(tmp_path):
 
 
 def test_facts_readings_and_armed_intervals(tmp_path):
+    class Verdict(facts.Fact):
+        kind = "verdict"
+        word: str
+
     armed = Armed("malloc", 1, 0, SECOND, 5)
     extra = [
-        Fact("leak", "site", {"verdict": "churn"}),
-        Fact("leak", "site", {"verdict": "growing"}),
+        Verdict("churn").record("site"),
+        Verdict("growing").record("site"),
         Readings(1, 1, {"rss_bytes": 10, "broken": float("nan")}),
         Readings(2, 1, {"rss_bytes": 20, "other": 1}),
         armed,
     ]
     with Recording.open(synthetic.write(tmp_path / "r", [], extra=extra)) as recording:
-        assert recording.facts("leak") == {"site": {"verdict": "growing"}}
+        assert recording.facts(Verdict) == {"site": Verdict("growing")}
         assert [c.tolist() for c in recording.readings("rss_bytes", 1)] == [[1, 2], [10, 20]]
         assert recording.latest_readings(1) == {"rss_bytes": 20, "other": 1}
         assert (recording.armed("malloc"), recording.armed("free")) == ([armed], [])

@@ -10,7 +10,8 @@ from ebpfprof.output.report import layout
 from ebpfprof.output.report.section import Finding, Section, Severity
 from ebpfprof.output.report.sections import SECTIONS
 from ebpfprof.output.report.table import Column, Table
-from ebpfprof.recording.model import Fact, ModuleKind, Readings, Unmeasured, UnwindStatus
+from ebpfprof.recording.facts import Notice
+from ebpfprof.recording.model import ModuleKind, Readings, Unmeasured, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from tests import synthetic
 from tests.synthetic import HOSTILE_NAMES, SECOND, Frame, Sample, ebpfprof
@@ -29,7 +30,7 @@ def proxy(tmp_path):
     extra = [
         Readings(SECOND, 0, {"lost.cpu": 4, "overhead.cpu": 0.01}),
         Readings(2 * SECOND, 0, {"overhead.cpu": 0.03}),
-        Fact("notice", "rate", {"text": "The rate was lowered."}),
+        Notice("The rate was lowered.").record("rate"),
     ]
     sources = {"app": NameSource.DYNSYM}
     return synthetic.write(tmp_path / "r", samples, duration=4, extra=extra, sources=sources)
@@ -125,7 +126,7 @@ def test_hostile_and_long_names_stay_text_and_fit(tmp_path, monkeypatch, width, 
         Sample([name, "caller" * 9, Frame(name, name, named=False)], process=name, pid=pid)
         for pid, name in enumerate(names, 1)
     ]
-    notice = Fact("notice", "", {"text": HOSTILE_NAMES[3]})
+    notice = Notice(HOSTILE_NAMES[3]).record("")
     monkeypatch.setenv("COLUMNS", str(width))
     out = ebpfprof("report", synthetic.write(tmp_path / "r", samples, extra=[notice]), *flags)[1]
     assert "semi;col" in out

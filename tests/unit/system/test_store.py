@@ -4,12 +4,12 @@ import errno
 import json
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.recording import model, query, store
+from ebpfprof.recording.facts import Birth, PoolCounts, ProcessPools, SwitchHistory
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import Retention
@@ -71,7 +71,7 @@ def test_the_time_between_runs_is_in_no_average(run, tmp_path):
 def test_each_run_leaves_out_the_time_in_which_its_switches_were_off(run, tmp_path):
     for process, start, on in (1, 0, 2), (2, 100, 105):
         changes = [(on * SECOND, True), ((on + 3) * SECOND, False)]
-        fact = model.Fact("switch", f"{process}.off_cpu", {"process": process, "changes": changes})
+        fact = SwitchHistory(process, "off_cpu", changes).record(process, "off_cpu")
         run([Sample("main", time=start + n, profile="offcpu") for n in range(10)], extra=[fact])
     with Recording.open(tmp_path / "store") as recording:
         gaps = [(start // SECOND, end // SECOND) for start, end in recording.gaps("offcpu")]
@@ -85,7 +85,7 @@ def test_each_run_leaves_out_the_time_in_which_its_switches_were_off(run, tmp_pa
 def test_a_process_is_averaged_over_the_time_of_its_own_switch(tmp_path, default, turns, seconds):
     own = [(at * SECOND, default == bool(n % 2)) for n, at in enumerate(turns)]
     facts = [
-        model.Fact("switch", f"{id}.off_cpu", {"process": id, "changes": changes})
+        SwitchHistory(id, "off_cpu", changes).record(id, "off_cpu")
         for id, changes in ((1, own), (2, [(0, True)]))
         if changes
     ]
@@ -102,7 +102,7 @@ def test_a_process_is_averaged_over_the_time_of_its_own_switch(tmp_path, default
 def test_a_process_that_was_switched_on_in_one_run_is_averaged_over_that_time(run, tmp_path):
     for start, process, pids in (0, 1, (200, 100)), (100, 3, (100, 200)):
         changes = [((start + 2) * SECOND, True), ((start + 5) * SECOND, False)]
-        fact = model.Fact("switch", f"{process}.off_cpu", {"process": process, "changes": changes})
+        fact = SwitchHistory(process, "off_cpu", changes).record(process, "off_cpu")
         times = range(start, start + 10)
         samples = [Sample("main", time=t, pid=p, profile="offcpu") for t in times for p in pids]
         run(samples, extra=[fact])
@@ -124,9 +124,8 @@ def test_a_pool_is_listed_once_for_all_runs(run, tmp_path):
     for process, start in (1, 0), (2, 50):
         counts = {"allocs": 10, "frees": 4 * process, "resets": 0, "bytes": 80, "untracked": 0}
         live = {"live": 10 - 4 * process, "live_bytes": 80 - 32 * process}
-        row = {"allocator": "arena", "name": "rows", "address": 1, "sized": True} | counts | live
-        fact = {"process": process, "pools": [row], "unbroken": True}
-        run([Sample("main", time=start)], extra=[model.Fact("pools", str(process), fact)])
+        fact = ProcessPools(process, True, [PoolCounts("arena", "rows", 1, True, **counts, **live)])
+        run([Sample("main", time=start)], extra=[fact.record(process)])
     [pool] = json.loads(synthetic.ebpfprof("report", tmp_path / "store", "--json")[1])["pools"]
     figures = [pool[key] for key in ("allocs", "frees", "bytes", "live", "live_bytes")]
     assert figures == [20, 12, 160, 2, 16]
@@ -160,8 +159,8 @@ def test_a_process_is_one_across_runs_unless_another_has_its_pid(run, tmp_path, 
         longest = [Pause(0, ns, 0)]
         young = Generation("young", pauses, pauses * ns, pauses * ns, [(ns, pauses)], longest)
         summary = GcSummary(100, process, "go", "Go", SECOND, SECOND, pauses * ns, [young])
-        yield model.Fact("gc", f"{process}.go", msgspec.to_builtins(summary))
-        yield model.Fact("birth", str(process), {"process": process, "born": birth})
+        yield summary.record(process, "go")
+        yield Birth(process, birth).record(process)
 
     run([Sample("main")], extra=facts(1, "boot 7", 3, 900))
     run([Sample("main", time=50)], extra=facts(2, born, 2, 200))

@@ -1,7 +1,6 @@
 """Keeps the totals of each function and thread, as a fact for each process."""
 
 import itertools
-from typing import Any
 
 from ebpfprof.capture.collectors.calls.placing import call_probes, caller_probes
 from ebpfprof.capture.collectors.probing import ProbeCollector
@@ -11,15 +10,14 @@ from ebpfprof.capture.probes.probe import Pacing, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.text import counted, percent, printable
-from ebpfprof.recording.model import Fact
+from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
 from ebpfprof.worker.jobs.calls import FindCallSites
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 MOST_FUNCTIONS = 256
 _MOST_THREADS = 512
-_SUMS = ("calls", "timed", "cut", "nanoseconds", "bytes")
 
-Rows = dict[tuple[int, int], dict[str, Any]]
+Rows = dict[tuple[int, int], CallCounts]
 """By thread id and function number."""
 
 
@@ -102,8 +100,8 @@ class CallCollector(ProbeCollector):
                 self._threads[name] = image, sink.thread_id(image, tid)
             image, thread = self._threads[name]
             value, (function, module) = totals.get(key), self._functions[number]
-            row = {"thread": thread, "function": function, "module": module}
-            row |= dict(zip(value.dtype.names, value.item(), strict=True))
+            counts = dict(zip(value.dtype.names, value.item(), strict=True))
+            row = CallCounts(thread, function, module, **counts)
             rows = self._rows.setdefault(image, {})
             if rows.get((thread, number)) != row:
                 rows[thread, number] = row
@@ -115,14 +113,13 @@ class CallCollector(ProbeCollector):
             _fold_old_threads(
                 self._rows[image], {t for i, t in self._threads.values() if i is image}
             )
-            value = {"process": image.id, "rows": list(self._rows[image].values())}
-            sink.emit(Fact("calls", str(image.id), value))
+            sink.emit(ProcessCalls(image.id, list(self._rows[image].values())).record(image.id))
         for image in set(self._rows) - {image for image, _ in self._threads.values()}:
             if image.end is not None:
                 del self._rows[image]
         if (others := int(self.bpf.maps["other_calls"].view()[0])) != self._others:
             self._others = others
-            sink.emit(Fact("calls", "other", {"calls": others}))
+            sink.emit(OtherCalls(others).record())
 
 
 def _fold_old_threads(rows: Rows, live: set[int]) -> None:
@@ -130,6 +127,5 @@ def _fold_old_threads(rows: Rows, live: set[int]) -> None:
     gone = sorted({thread for thread, _ in rows if thread and thread not in live})
     for thread, number in itertools.product(gone[:-_MOST_THREADS], {number for _, number in rows}):
         if row := rows.pop((thread, number), None):
-            into = rows.setdefault((0, number), row | dict.fromkeys(("thread", *_SUMS), 0))
-            into["longest"] = max(into["longest"], row["longest"])
-            into |= {field: into[field] + row[field] for field in _SUMS}
+            row.thread = 0
+            rows[0, number] = rows[0, number].plus(row) if (0, number) in rows else row

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import msgspec
 import numpy as np
 
 from ebpfprof.capture.collectors.gc.blame import Blame
@@ -15,7 +14,7 @@ from ebpfprof.capture.runtimes.gc.observer import Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import ABSENT_WORD
 from ebpfprof.common.arrays import Rows
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
-from ebpfprof.recording.model import Fact, Readings, Unmeasured
+from ebpfprof.recording.model import Readings, Unmeasured
 
 _PROFILES = {"bytes": "managed_space", "objects": "managed_objects"}
 _READING_GAP_NS = 50_000_000
@@ -122,8 +121,7 @@ class Account:
             self.instance.set_problem("gc", self.instance.problems.get("gc", missed))
         if (summary := self._summary()) != self._recorded and summary.watched_ns:
             self._recorded = summary
-            key = f"{summary.process}.{summary.runtime}"
-            self._sink.emit(Fact("gc", key, msgspec.to_builtins(summary)))
+            self._sink.emit(summary.record(summary.process, summary.runtime))
 
     def _was_missed(self) -> bool:
         """A fork on its way to exec is not worth a word. It ends with its thread alive."""

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 
-import msgspec
 import numpy as np
 
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
@@ -21,7 +20,7 @@ from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import heap_facts
-from ebpfprof.recording.model import Fact, Readings, Unmeasured
+from ebpfprof.recording.model import Readings, Unmeasured
 
 _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
@@ -242,7 +241,7 @@ class Account:
         if summary.mode == "windowed":
             summary.windows = self._estimate.windows
             summary.margins = self._estimate.margins(self._gap_cpu_ns)
-        self._fact(heap_facts.SUMMARY, msgspec.to_builtins(summary))
+        self._sink.emit(summary.record(self._sink.process_id(self.image)))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
         tables = self._sizes, self.lifetimes, self._frees
@@ -261,12 +260,9 @@ class Account:
             armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[0]
             details.armed_ns = armed.tolist()
         self._context.stacks.flush()
-        self._fact(heap_facts.DETAILS, msgspec.to_builtins(details) | {"stack_keys": keys.tolist()})
+        self._sink.emit(details.record(self._sink.process_id(self.image), stack_keys=keys.tolist()))
         rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)
         self._details_due = now + int((1.5 + rows / _DETAILS_PER_SECOND) * SECOND)
-
-    def _fact(self, kind: str, value: dict[str, object]) -> None:
-        self._sink.emit(Fact(kind, str(self._sink.process_id(self.image)), value))
 
 
 def _scaled(rows: Rows, name: str) -> np.ndarray:

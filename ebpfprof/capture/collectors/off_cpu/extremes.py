@@ -1,14 +1,13 @@
 """Each process's longest waits, which the sums of a profile cannot show."""
 
-import msgspec
 import numpy as np
 
 from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, Kind, Watch
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
-from ebpfprof.recording.model import Fact
-from ebpfprof.recording.waits import WAITS, LongWait, Waits
+from ebpfprof.recording.model import FactRecord
+from ebpfprof.recording.waits import LongWait, Waits
 
 _MOST_THREADS = 512
 _WORTH_TELLING_NS = 10**6
@@ -18,7 +17,7 @@ class Extremes:
     def __init__(self, context: Context) -> None:
         self._sink, self._images = context.sink, context.images
         self._waits: dict[Image, Waits] = {}
-        self._told: dict[Image, bytes] = {}
+        self._told: dict[Image, FactRecord] = {}
 
     def add(self, records: Rows, now: int) -> None:
         """`records` are all that came up to a sweep."""
@@ -61,9 +60,9 @@ class Extremes:
 
     def _publish(self) -> None:
         for image, waits in list(self._waits.items()):
-            if (encoded := msgspec.json.encode(waits)) != self._told.get(image):
-                self._told[image] = encoded
-                self._sink.emit(Fact(WAITS, str(image.id), msgspec.json.decode(encoded)))
+            if (record := waits.record(image.id)) != self._told.get(image):
+                self._told[image] = record
+                self._sink.emit(record)
             elif image.end is not None:
                 del self._waits[image], self._told[image]
 

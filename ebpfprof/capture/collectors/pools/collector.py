@@ -11,7 +11,7 @@ from ebpfprof.capture.probes.probe import Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.allocators.declaration import MAX_LOADS, DeclaredFunction, Place, shipped
-from ebpfprof.recording.model import Fact
+from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
 # As in bpf/probes/pools.bpf.c.
@@ -40,7 +40,7 @@ class PoolCollector(ProbeCollector):
         self._unfound = taken
         self._first_windows: dict[Image, int | None] = {}
         """None once calls may have been missed."""
-        self._facts: dict[Image, dict[str, Any]] = {}
+        self._facts: dict[Image, ProcessPools] = {}
         self._others = 0
 
     def wanted(self) -> FindSites:
@@ -121,7 +121,7 @@ class PoolCollector(ProbeCollector):
 
     def _read(self, now: int) -> None:
         sink, pools = self.context.sink, self.bpf.maps["pools"]
-        rows: defaultdict[Image, list[dict[str, Any]]] = defaultdict(list)
+        rows: defaultdict[Image, list[PoolCounts]] = defaultdict(list)
         for key in pools:
             born, address, pid, allocator = key.item()
             image = self.context.images.at(pid, born, now)
@@ -130,19 +130,19 @@ class PoolCollector(ProbeCollector):
                 pools.delete(key)
         for image, own in rows.items():
             whole = self._first_windows.get(image, 0) is not None and not self.windowed(image)
-            fact = {"process": sink.process_id(image), "unbroken": whole, "pools": own}
+            fact = ProcessPools(sink.process_id(image), whole, own)
             if self._facts.get(image) != fact:
                 self._facts[image] = fact
-                sink.emit(Fact("pools", str(image.id), fact))
+                sink.emit(fact.record(image.id))
         for image in [i for i in {*self._facts, *self._first_windows} if i.end is not None]:
             self._first_windows.pop(image, None)
             if self._facts.pop(image, None) and not self.stopped:
                 self.bpf.programs["sweep_objects"].run()
         if (others := int(self.bpf.maps["other_allocs"].view()[0])) != self._others:
             self._others = others
-            sink.emit(Fact("pools", "other", {"allocs": others}))
+            sink.emit(OtherPoolAllocs(others).record())
 
-    def _row(self, allocator: int, address: int, pool: Any) -> dict[str, Any]:
+    def _row(self, allocator: int, address: int, pool: Any) -> PoolCounts:
         declaration = self._allocators[allocator]
         name = pool["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
         named = bool(name) and name.isprintable() and "\ufffd" not in name
@@ -150,13 +150,9 @@ class PoolCollector(ProbeCollector):
         sized = pool["unsized"] < pool["allocs"] and (
             named or declaration in self.context.settings.pools
         )
-        return {
-            "allocator": declaration.allocator,
-            "name": name if named else None,
-            "address": address,
-            "sized": bool(sized),
-            **{field: max(0, int(pool[field])) for field in pool.dtype.names if field != "name"},
-        }
+        counts = {field: max(0, int(pool[field])) for field in pool.dtype.names if field != "name"}
+        shown = name if named else None
+        return PoolCounts(declaration.allocator, shown, address, bool(sized), **counts)
 
 
 def _encode(place: Place) -> tuple[list[int], list[int], int]:

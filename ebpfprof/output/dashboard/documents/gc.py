@@ -9,6 +9,7 @@ from ebpfprof.analysis.pause_times import PauseTimes
 from ebpfprof.output.dashboard.documents.progress import extent
 from ebpfprof.output.dashboard.packing import Document
 from ebpfprof.output.dashboard.parameters import Parameters
+from ebpfprof.recording.facts import DetectedRuntime
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -26,7 +27,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
     chosen = {id for process in recording.processes_in(selection) for id in lineage.ids(process.id)}
     summaries = pauses.summaries(recording)
     found, names = [each for each in summaries if each.process in chosen], runtime_names(summaries)
-    facts = [fact for fact in recording.facts("runtime").values() if fact["process"] in chosen]
+    facts = [fact for fact in recording.facts(DetectedRuntime).values() if fact.process in chosen]
     times = PauseTimes(recording, selection)
     ranked = [(times.of(summary), summary) for summary in found]
     ranked.sort(key=lambda each: (-each[0].ns, -each[0].armed_ns))
@@ -38,7 +39,7 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
             for paused, summary in ranked[:_MOST_PROCESSES]
         ],
         "more": max(0, len(found) - _MOST_PROCESSES),
-        "problems": sorted({fact["problems"].get("gc") for fact in facts} - {None}),
+        "problems": sorted({fact.problems.get("gc") for fact in facts} - {None}),
     }
 
 

@@ -65,8 +65,7 @@ class Erlang(Section):
 
     @cached_property
     def _vms(self) -> list[ErlangUsage]:
-        facts = self.recording.facts("erlang").values()
-        return sorted((msgspec.convert(fact, ErlangUsage) for fact in facts), key=_words)[::-1]
+        return sorted(self.recording.facts(ErlangUsage).values(), key=_words)[::-1]
 
     @cached_property
     def _coverage(self) -> dict[int, float]:

@@ -10,6 +10,7 @@ from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
 from ebpfprof.output.report.section import Finding, Section, Severity, source_of
 from ebpfprof.output.report.table import Column, Table, Value
+from ebpfprof.recording.facts import DetectedRuntime
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.labels import Label
 
@@ -46,9 +47,9 @@ class Gc(Section):
             lines += paragraph(rest, width, Style.FAINT)
         observed = {(summary.process, summary.runtime) for summary in self._summaries}
         unobserved = [
-            fact["title"]
-            for fact in self.recording.facts("runtime").values()
-            if "gc" in fact["problems"] and (fact["process"], fact["runtime"]) not in observed
+            fact.title
+            for fact in self.recording.facts(DetectedRuntime).values()
+            if "gc" in fact.problems and (fact.process, fact.runtime) not in observed
         ]
         for title in dict.fromkeys(unobserved):
             lines += paragraph(f"{title}: not observed. The note below says why.", width)

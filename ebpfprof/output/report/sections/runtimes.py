@@ -3,6 +3,7 @@
 from typing import Any
 
 from ebpfprof.output.report.section import Section
+from ebpfprof.recording.facts import DetectedRuntime
 
 
 class Runtimes(Section):
@@ -11,25 +12,25 @@ class Runtimes(Section):
 
     def document(self) -> dict[str, Any]:
         latest = {
-            (self.recording.lineage.latest(fact["process"]), fact["runtime"]): fact
-            for fact in self.recording.facts("runtime").values()
+            (self.recording.lineage.latest(fact.process), fact.runtime): fact
+            for fact in self.recording.facts(DetectedRuntime).values()
         }
         return {
             "runtimes": [
                 {
-                    "pid": fact["pid"],
-                    "runtime": fact["runtime"],
-                    "version": fact["version"],
-                    "observed": not fact["problems"],
-                    "reason": " ".join(fact["problems"].values()) or None,
+                    "pid": fact.pid,
+                    "runtime": fact.runtime,
+                    "version": fact.version,
+                    "observed": not fact.problems,
+                    "reason": " ".join(fact.problems.values()) or None,
                 }
                 for fact in latest.values()
             ]
         }
 
     def notices(self) -> list[str]:
-        facts = self.recording.facts("runtime").values()
-        return [problem for fact in facts for problem in fact["problems"].values()]
+        facts = self.recording.facts(DetectedRuntime).values()
+        return [problem for fact in facts for problem in fact.problems.values()]
 
 
 SECTION = Runtimes

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ebpfprof.analysis.waiting.longest import waits_of
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, flow
 from ebpfprof.output.report.section import Finding, Severity
 from ebpfprof.output.report.waiting import WaitingSection
 from ebpfprof.recording import query
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.waits import Waits
 
 _STARVED = 0.25
 """Of the CPU time."""
@@ -55,7 +55,7 @@ class WaitSection(WaitingSection):
         return int(query.totals(self.recording, Selection("wakeups")).weights.sum())
 
     def _longest_queued(self) -> int | None:
-        waits = waits_of(self.recording)
+        waits = self.recording.facts(Waits).values()
         return max((ns for of in waits for ns in of.longest_queued.values()), default=None)
 
 
