@@ -157,9 +157,6 @@ struct vm_area_struct {
     void *vm_private_data;
 } RELOCATED;
 
-/* 0 unless it is the first thread of its process. */
-#define MAIN_STACK_TOP(task) ((task)->pid == (task)->tgid ? (task)->mm->start_stack : 0)
-
 struct mm_struct {
     struct maple_tree mm_mt;
     unsigned long start_code;

@@ -1,4 +1,4 @@
-/* Reads the running process's memory map, which is a maple tree: see include/linux/maple_tree.h.
+/* Reads a process's memory map, which is a maple tree: see include/linux/maple_tree.h.
  *
  * bpf_find_vma cannot list mappings, fails while the map is locked, and works once in an interrupt.
  * This takes no lock, so each mapping that it finds is checked against what was asked for. */
@@ -14,10 +14,6 @@
 #define MAPLE_SLOTS_WITH_GAPS 10
 #define VM_EXEC 4
 
-#ifndef TARGET_MM
-#define TARGET_MM() KERNEL_READ(bpf_get_current_task_btf()->mm)
-#endif
-
 /* A mapping's file and its first page in it. The vDSO has no file, but a struct of the kernel's. */
 struct mapping_source {
     u64 object;
@@ -25,6 +21,7 @@ struct mapping_source {
 };
 
 struct map_cursor {
+    u64 mm;      /* the kernel's address of the process's `struct mm_struct` */
     u64 address; /* that is being looked up */
     u64 node;    /* the next one on the way down, or 0 for the root */
     u64 last;    /* the highest address under that node */
@@ -40,6 +37,13 @@ enum map_step {
     MAP_STEP_FOUND,
     MAP_STEP_OVER
 };
+
+INLINE void start_cursor(struct map_cursor *cursor, u64 mm, u64 address)
+{
+    cursor->mm = mm;
+    cursor->address = address;
+    cursor->node = cursor->start = 0;
+}
 
 INLINE enum map_step take_mapping(struct map_cursor *cursor, struct vm_area_struct *vma,
                                   struct mm_struct *mm)
@@ -66,8 +70,10 @@ INLINE enum map_step take_mapping(struct map_cursor *cursor, struct vm_area_stru
 /* Goes down one level. Repeated, it finds every mapping from `address` on, in order. */
 VERIFIED_ONCE int step_through_map(struct map_cursor *cursor)
 {
-    struct mm_struct *mm = TARGET_MM();
-    if (!cursor || !KERNEL_HAS(mm->mm_mt))
+    if (!cursor)
+        return MAP_STEP_OVER;
+    struct mm_struct *mm = (struct mm_struct *)cursor->mm;
+    if (!KERNEL_HAS(mm->mm_mt))
         return MAP_STEP_OVER;
     if (!cursor->node) {
         cursor->node = (u64)KERNEL_READ(mm->mm_mt.ma_root);

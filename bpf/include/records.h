@@ -4,6 +4,7 @@
 #include "include/kernel.h"
 
 #define MAX_KERNEL_FRAMES 127
+#define MAX_KERNEL_BYTES (MAX_KERNEL_FRAMES * 8)
 #define MAX_FRAMES 1280
 #define WINDOW_WORDS 256
 #define WINDOW_BYTES (WINDOW_WORDS * 8)
@@ -233,13 +234,11 @@ struct walk {
     u16 known;   /* a bit for each register */
     u16 spilled; /* the register's entry is the address of its value, which is read when needed */
     bool interrupted; /* pc is the next instruction, not a return address */
-    bool replaying;   /* memory is read from the copy */
     bool guessed;     /* a frame pointer was followed, so pc may be garbage */
     bool probed;      /* it starts in a probe, where the kernel has put the registers right */
     bool returned;    /* and that is a return probe, so pc is a return address */
     bool leapt;       /* a frame pointer led to another stack: pc must be in generated code */
     bool in_main_thread;
-    u8 unused;
     struct range stack_block; /* of a later thread, from `find_stack_block` */
     struct interpreted interpreted;
     struct stack stack;

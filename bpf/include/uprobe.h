@@ -2,6 +2,7 @@
  * ebpfprof/capture/probes/programs.py fills the maps. */
 #pragma once
 
+#include "unwind/running_thread.h"
 #include "unwind/unwinder.h"
 
 #define MAX_ARGUMENTS 12
@@ -293,7 +294,7 @@ INLINE u64 probe_stack_under(const struct hit *hit, u64 leaf)
     walk->probed = true;
     walk->returned = hit->site->returning;
     walk->leaf = leaf;
-    u64 stack = capture_stack(walk, &hit->target, NULL);
+    u64 stack = capture_stack(walk, &hit->target, 0);
     walk->probed = walk->returned = false;
     walk->leaf = 0;
     release_walk(walk);

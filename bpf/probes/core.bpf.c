@@ -4,6 +4,7 @@
 #include "include/allocated.h"
 #include "include/fault_counts.h"
 #include "include/held_locks.h"
+#include "unwind/deferred_thread.h"
 #include "unwind/unwinder.h"
 
 /* The collector sets it to be woken by the next fork or exec of a target. */
@@ -113,6 +114,5 @@ int replay_walk(struct raw_arguments *arguments)
     if (!copy)
         return 0;
     copy->walk.layout = arguments->values[0];
-    copy->walk.replaying = true;
     return run_walk(&copy->walk);
 }

@@ -1,6 +1,7 @@
 /* The CPU sampler. A timer on each CPU runs it; it looks no further unless a target is running. */
 #include "include/fault_counts.h"
 #include "include/allocated.h"
+#include "unwind/running_thread.h"
 #include "unwind/unwinder.h"
 
 /* Samples run in an interrupt and do not nest, so one walk for each CPU is enough. */
@@ -23,7 +24,10 @@ int sample_cpu(struct bpf_perf_event_data *sample)
     struct walk *walk = array_entry(&sample_walk, 0);
     if (!walk)
         return 0;
-    u64 stack = capture_stack(walk, &target, in_user_mode(&sample->registers) ? NULL : sample);
+    long kernel_bytes = 0;
+    if (!in_user_mode(&sample->registers))
+        kernel_bytes = bpf_get_stack(sample, walk->stack.frames, MAX_KERNEL_BYTES, 0);
+    u64 stack = capture_stack(walk, &target, kernel_bytes);
     emit_event(&target, PROFILE_CPU, stack, sample->sample_period);
     notice_faults(target.time);
     charge(&target, PROFILE_CPU);

@@ -1,6 +1,7 @@
 /* Page faults. Perf events on some threads, for some of the time, give the stacks. A census of the
  * threads and a hook on their exit record as skipped whatever else the kernel has counted. */
 #include "include/fault_counts.h"
+#include "unwind/running_thread.h"
 #include "unwind/unwinder.h"
 
 #define PF_EXITING 4
@@ -101,7 +102,7 @@ int sample_fault(struct bpf_perf_event_data *sample)
     struct walk *walk = weight ? array_entry(&fault_walk, 0) : NULL;
     if (!walk)
         return 0;
-    emit_event(&target, PROFILE_PAGE_FAULTS, capture_stack(walk, &target, NULL), weight);
+    emit_event(&target, PROFILE_PAGE_FAULTS, capture_stack(walk, &target, 0), weight);
     pay_for_walk(walk);
     charge(&target, PROFILE_PAGE_FAULTS);
     return 0;

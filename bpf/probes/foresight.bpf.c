@@ -19,8 +19,7 @@ int find_own_mapping(struct raw_arguments *arguments)
     struct map_cursor *cursor = array_entry(&own_mapping, 0);
     if (!cursor)
         return 0;
-    cursor->address = arguments->values[0];
-    cursor->node = cursor->start = 0;
+    start_cursor(cursor, (u64)KERNEL_READ(bpf_get_current_task_btf()->mm), arguments->values[0]);
     bpf_loop(MAX_TREE_HEIGHT, descend, &cursor, 0);
     return 0;
 }

@@ -3,6 +3,8 @@
  * These programs run under the run queue's lock, with interrupts off. So they allocate nothing from
  * the kernel's allocator, and a ring wakes its reader only later, through irq_work. */
 #include "probes/waiters.h"
+#include "unwind/running_thread.h"
+#include "unwind/unwinder.h"
 
 #define MAX_TRACING_FRAMES 8
 /* Debt, in nanoseconds, that a CPU may run up before it leaves stacks out. */
@@ -39,14 +41,14 @@ INLINE bool is_in_scheduler(u64 address)
 
 /* Leaves out the frames between the scheduler and this program. There is one more of those while
  * somebody else is attached to the tracepoint. */
-INLINE long stack_from_scheduler(void *context, u64 *frames, u32 size)
+INLINE long stack_from_scheduler(void *context, u64 *frames)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
     struct wait_control *control = array_entry(&wait_control, 0);
     if (!cpu || !control)
         return 0;
     if (cpu->counted_at == control->sweeps + 1) {
-        long taken = bpf_get_stack(context, frames, size, cpu->tracing_frames);
+        long taken = bpf_get_stack(context, frames, MAX_KERNEL_BYTES, cpu->tracing_frames);
         if (!cpu->tracing_frames || is_in_scheduler(frames[0]))
             return taken;
     }
@@ -56,11 +58,8 @@ INLINE long stack_from_scheduler(void *context, u64 *frames, u32 size)
     for (int i = MAX_TRACING_FRAMES - 1; i >= 0; i--)
         if (is_in_scheduler(frames[i]))
             cpu->tracing_frames = i;
-    return bpf_get_stack(context, frames, size, cpu->tracing_frames);
+    return bpf_get_stack(context, frames, MAX_KERNEL_BYTES, cpu->tracing_frames);
 }
-#define bpf_get_stack(context, frames, size, flags) stack_from_scheduler(context, frames, size)
-
-#include "unwind/unwinder.h"
 
 /* Nothing interrupts a switch. */
 MAP(switch_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
@@ -198,7 +197,8 @@ INLINE u64 begin_wait(u64 *context)
     describe_wait(waiter, &target, (bool)context[0]);
     struct walk *walk = choose_sample(waiter, target.time) ? array_entry(&switch_walk, 0) : NULL;
     if (walk) {
-        waiter->stack = capture_stack(walk, &target, context);
+        waiter->stack =
+            capture_stack(walk, &target, stack_from_scheduler(context, walk->stack.frames));
         note_basis(waiter, &target, awaits_table(&walk->stack));
         charge(&target, PROFILE_OFFCPU);
         pay_for_walk(walk);

@@ -1,7 +1,6 @@
 /* Visits every watched thread, about once a second. It reports the waits that have not ended, so
  * that an idle or deadlocked thread is seen, and takes the stacks that they lack. */
 #include "probes/waiters.h"
-
 #include "unwind/sleeper.h"
 
 /* A shorter wait will probably be over before its stack has been taken. */

@@ -49,7 +49,7 @@ VERIFIED_ONCE u64 blob_in_heap(const struct code_heap *heap, u64 pc, u64 block_s
     u64 segment = (pc - heap->start) >> heap->segment_bits;
     for (int i = 0; i < MAX_HOPS; i++) {
         u8 hop;
-        if (bpf_probe_read_user(&hop, 1, heap->segment_map + segment) || hop == FREE_SEGMENT)
+        if (read_memory(&hop, 1, heap->segment_map + segment) || hop == FREE_SEGMENT)
             return 0;
         if (!hop)
             return heap->start + (segment << heap->segment_bits) + block_size;

@@ -68,7 +68,7 @@ VERIFIED_ONCE int enter_ruby_context(struct walk *walk, const struct ruby *rb, u
     struct ruby_context context;
     u64 address = word_at(slot);
     if (!walk || !rb || address < PAGE_SIZE || address >> ADDRESS_BITS ||
-        bpf_probe_read_user(&context, sizeof(context), address))
+        read_memory(&context, sizeof(context), address))
         return false;
     u64 end = context.stack + context.stack_words * 8;
     if (context.stack_words > RB_MAX_STACK_WORDS || context.frame <= context.stack ||
@@ -99,7 +99,7 @@ CALLBACK long try_ruby_slot(u32 index, struct ruby_walk *of)
     }
     state->ending = UNWIND_COMPLETE;
     /* A block that dlopen gave the thread may pass to another when the thread ends. */
-    if (THREAD_POINTER(bpf_get_current_task_btf()) - slot <= STATIC_TLS_BYTES)
+    if (thread_pointer() - slot <= STATIC_TLS_BYTES)
         remember_thread(thread_key(of->walk), slot);
     return 1;
 }
@@ -112,7 +112,7 @@ VERIFIED_ONCE int find_ruby_context(struct walk *walk, const struct ruby *rb)
     if (slot && enter_ruby_context(walk, rb, slot))
         return 0;
     u64 module = rb->module_id ? word_at(walk->interpreted.bias + rb->module_id) : 1;
-    u64 vector = word_at(THREAD_POINTER(bpf_get_current_task_btf()) + THREAD_VECTOR);
+    u64 vector = word_at(thread_pointer() + THREAD_VECTOR);
     u64 block = word_at(vector + module * rb->vector_entry_bytes);
     struct ruby_walk of = {walk, rb, block + rb->first_slot * 8};
     if (block >= PAGE_SIZE && !(block >> ADDRESS_BITS))

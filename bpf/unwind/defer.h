@@ -2,7 +2,6 @@
  * The copy stays in the collector's memory and is never stored. */
 #pragma once
 
-#include "include/output.h"
 #include "unwind/uprobed.h"
 
 /* How much is copied of a stack whose top is not known. */
@@ -20,7 +19,7 @@ VERIFIED_ONCE int send_stack_page(u64 key, u64 address)
     }
     page->key = key;
     page->address = address;
-    restore_return_addresses(page);
+    restore_return_addresses(bpf_get_current_task_btf(), page->bytes, PAGE_SIZE, address);
     bpf_ringbuf_submit(page, RING_NO_WAKEUP);
     return 1;
 }
@@ -50,7 +49,7 @@ CALLBACK long load_spilled_register(u32 number, struct walk **walk)
     return 0;
 }
 
-VERIFIED_ONCE int defer_walk(struct walk *walk)
+VERIFIED_ONCE int send_walk_with_stack(struct walk *walk)
 {
     if (!walk)
         return false;
@@ -67,9 +66,9 @@ VERIFIED_ONCE int defer_walk(struct walk *walk)
     u64 thread_pages = (THREAD_POINTER(task) - copy.start) / PAGE_SIZE + 1;
     if (thread_pages < pages)
         pages = thread_pages;
-    copy.bounded = pages < 32 * MAX_COPIED_PAGES;
-    if (pages > MAX_COPIED_PAGES)
-        pages = copy.bounded ? MAX_COPIED_PAGES : UNBOUNDED_STACK_PAGES;
+    copy.bounded = pages < 32 * MAX_DEFERRED_PAGES;
+    if (pages > MAX_DEFERRED_PAGES)
+        pages = copy.bounded ? MAX_DEFERRED_PAGES : UNBOUNDED_STACK_PAGES;
     bpf_loop(pages, copy_page, &copy, 0);
 
     u64 depth = walk->stack.depth;

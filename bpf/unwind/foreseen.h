@@ -129,7 +129,7 @@ VERIFIED_ONCE int take_foreseen_layout(struct walk *walk)
     if (!walk || !next || *next < FIRST_MADE_LAYOUT)
         return false;
     struct layout_draft *draft = DRAFT(walk);
-    draft->cursor.address = draft->cursor.node = 0;
+    start_cursor(&draft->cursor, thread_mm(), 0);
     draft->interpreter.module = draft->count = draft->has_pc = 0;
     draft->hash = 1;
     struct walk *context = walk;

@@ -33,7 +33,7 @@ INLINE bool is_prologue_or_stub(u64 code)
 VERIFIED_ONCE int words_without_frame(struct walk *walk)
 {
     u64 word = 0;
-    if (!walk || !read_word(walk, walk->pc - 1, &word))
+    if (!walk || !read_word(walk->pc - 1, &word))
         return 0;
     u8 before = word, opcode = word >> 8;
     if (is_prologue(word))
@@ -41,12 +41,12 @@ VERIFIED_ONCE int words_without_frame(struct walk *walk)
     if (is_prologue(word >> 8) || opcode == OPCODE_RETURN || opcode == OPCODE_RETURN_AND_POP)
         return 1;
     if ((word >> 8 & 0xffffff) == OPCODES_STACK_PROBE)
-        return read_word(walk, walk->pc + 7, &word) && is_prologue(word);
+        return read_word(walk->pc + 7, &word) && is_prologue(word);
     /* The byte before may be an operand. It was not if the frame pointer lies just below sp. */
     if (before == OPCODE_LEAVE || before == OPCODE_POP_FP)
-        return read_word(walk, walk->registers[REGISTER_SP] - 8, &word) &&
+        return read_word(walk->registers[REGISTER_SP] - 8, &word) &&
                word == walk->registers[REGISTER_FP];
     /* An Erlang function starts with a jump over the room for a breakpoint. */
-    return opcode == OPCODE_SHORT_JUMP && read_word(walk, walk->pc + 2 + (u8)(word >> 16), &word) &&
+    return opcode == OPCODE_SHORT_JUMP && read_word(walk->pc + 2 + (u8)(word >> 16), &word) &&
            is_prologue(word);
 }

@@ -5,7 +5,6 @@
  * native walk marks those calls, and the collector moves each run to its mark. */
 #pragma once
 
-#include "include/output.h"
 #include "unwind/walk.h"
 
 /* Leaves room for the innermost native frames. */
@@ -67,18 +66,10 @@ INLINE bool in_range(struct range range, u64 address)
     return address - range.start < range.size;
 }
 
-/* 0 if it cannot be read. */
-INLINE u64 word_at(u64 address)
-{
-    u64 word;
-    bpf_probe_read_user(&word, sizeof(word), address);
-    return word;
-}
-
 INLINE u64 thread_key(const struct walk *walk)
 {
     u64 process = mix(walk->born, walk->stack.pid) ^ walk->interpreted.bias;
-    return mix(process, THREAD_POINTER(bpf_get_current_task_btf()));
+    return mix(process, thread_pointer());
 }
 
 /* What `remember_thread` was last given for this key, or 0. */
@@ -130,7 +121,7 @@ VERIFIED_ONCE int fill_window(struct memory_window *window, u64 address, u64 siz
     if (room > WINDOW_BYTES)
         room = WINDOW_BYTES;
     window->start = start;
-    window->size = bpf_probe_read_user(window->words, room, start) ? 0 : room;
+    window->size = read_memory(window->words, room, start) ? 0 : room;
     return window->size != 0;
 }
 
@@ -237,10 +228,10 @@ CALLBACK long send_chunk(u32 index, struct sending *sending)
     OPAQUE(size);
     if (size > CHUNK_BYTES)
         size = CHUNK_BYTES;
-    if (bpf_probe_read_user(part->words, size, sending->address + part->offset))
+    if (read_memory(part->words, size, sending->address + part->offset))
         size = 0;
     u64 record_size = __builtin_offsetof(struct code_part, words) + size;
-    sending->full = bpf_ringbuf_output(&stacks, part, record_size, wakeup_if_filling(&stacks));
+    sending->full = !send_record(part, record_size);
     return sending->full || size < CHUNK_BYTES;
 }
 
@@ -364,7 +355,7 @@ INLINE bool pass_anchor(struct walk *walk)
     } else if (state->anchor_link) {
         u64 next = window_word(&walk->window, link);
         /* The last of the linked ones stands for no call. */
-        if ((!window_holds(&walk->window, link, 0) && !read_word(walk, link, &next)) || !next)
+        if ((!window_holds(&walk->window, link, 0) && !read_word(link, &next)) || !next)
             return false;
         state->anchor = next;
     }

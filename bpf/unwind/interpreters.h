@@ -46,7 +46,7 @@ VERIFIED_ONCE int is_global_lock(struct walk *walk, const struct target *target,
 VERIFIED_ONCE int walk_interpreter(struct walk *walk, int search)
 {
     struct interpreter *interpreter = walk ? enter_interpreter(walk) : NULL;
-    const struct cpu_registers *registers = bpf_task_pt_regs(bpf_get_current_task_btf());
+    const struct cpu_registers *registers = thread_registers();
     if (!interpreter || !registers)
         return 0;
     walk->window.size = walk->values.size = 0;
@@ -58,7 +58,8 @@ VERIFIED_ONCE int walk_interpreter(struct walk *walk, int search)
         walk_ruby(walk, (struct ruby *)interpreter->settings);
 
     bool failed = walk->interpreted.ending == UNWIND_RUNTIME_ERROR;
-    if (interpreter->walked < COUNTED_WALKS) {
+    /* A page that a copy lacks says nothing against an interpreter's offsets. */
+    if (thread_source() == RUNNING_THREAD && interpreter->walked < COUNTED_WALKS) {
         interpreter->failed += failed;
         interpreter->walked += !failed && walk->stack.depth > walk->depth_of_kernel_part;
     }

@@ -69,17 +69,16 @@ INLINE int return_through(struct walk *walk, u64 slot)
 {
     if (!read_through_window(walk, slot, &walk->pc))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
-    if (walk->pc == walk->trampoline && walk->trampoline && !walk->replaying)
+    if (thread_source() == RUNNING_THREAD && walk->pc == walk->trampoline && walk->trampoline)
         walk->pc = displaced_return_address(slot);
     return WALK_ON;
 }
 
 /* 0 if it cannot be read. Without a goroutine, the depth is the stack pointer itself. */
-INLINE u64 goroutine_stack_pointer(struct walk *walk, u64 slot)
+INLINE u64 goroutine_stack_pointer(u64 slot)
 {
     u64 word = 0, top = 0;
-    if (!read_word(walk, slot + 8, &top) || (top && !read_word(walk, top + 8, &top)) ||
-        !read_word(walk, slot, &word))
+    if (!read_word(slot + 8, &top) || (top && !read_word(top + 8, &top)) || !read_word(slot, &word))
         return 0;
     return top ? top - word : word;
 }
@@ -95,11 +94,11 @@ INLINE int follow_rule(struct walk *walk, const struct rule *rule)
     if (rule->kind == RULE_INDEXED)
         cfa = walk->registers[REGISTER_SP] + cfa * sizeof(u64);
     cfa += rule->cfa_offset;
-    if (rule->kind == RULE_GOROUTINE && !(cfa = goroutine_stack_pointer(walk, cfa)))
+    if (rule->kind == RULE_GOROUTINE && !(cfa = goroutine_stack_pointer(cfa)))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
-    if (rule->derefs >= 1 && !read_word(walk, cfa, &cfa))
+    if (rule->derefs >= 1 && !read_word(cfa, &cfa))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
-    if (rule->derefs >= 2 && !read_word(walk, cfa, &cfa))
+    if (rule->derefs >= 2 && !read_word(cfa, &cfa))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
     cfa += rule->kind == RULE_PLT ? plt_pushed_bytes(walk->pc, rule->cfa_addend) : rule->cfa_addend;
 
@@ -125,7 +124,7 @@ INLINE int follow_signal_frame(struct walk *walk)
 {
     u64 pc_slot = locate_in_ucontext(walk->registers, walk->registers[REGISTER_SP]);
     u64 *sp = &walk->registers[REGISTER_SP];
-    if (!read_word(walk, pc_slot, &walk->pc) || !read_word(walk, *sp, sp))
+    if (!read_word(pc_slot, &walk->pc) || !read_word(*sp, sp))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
     walk->known = BIT(REGISTER_COUNT) - 1;
     walk->spilled = walk->known & ~BIT(REGISTER_SP);
@@ -147,7 +146,7 @@ INLINE int follow_frame_pointer(struct walk *walk, enum unwind_status if_implaus
         return end_walk(walk, if_implausible);
     if (!read_through_window(walk, fp, &walk->registers[REGISTER_FP]))
         return end_walk(walk,
-                        walk->leapt && !walk->replaying ? if_implausible : UNWIND_UNREADABLE_STACK);
+                        walk->leapt && !is_replay() ? if_implausible : UNWIND_UNREADABLE_STACK);
     walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
     walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
     walk->spilled = 0;
@@ -185,7 +184,7 @@ VERIFIED_ONCE int leave_yjit(struct walk *walk)
         return false;
     u64 sp = walk->registers[REGISTER_SP], caller = 0;
     u64 loop = walk->interpreted.bias + walk->interpreted.loop_start % (1ull << FRAME_ADDRESS_BITS);
-    if (!read_word(walk, sp + YJIT_PUSHED_BYTES, &caller) ||
+    if (!read_word(sp + YJIT_PUSHED_BYTES, &caller) ||
         caller - loop + NEAR_THE_LOOP > 2 * NEAR_THE_LOOP)
         return false;
     walk->pc = caller;
@@ -209,7 +208,7 @@ INLINE int native_step(struct walk *walk)
     /* A call may be a function's last instruction, so its return address may be another's first. */
     u64 pc = walk->pc - !walk->interrupted;
     union site site;
-    enum lookup found = find_site(walk->layout, pc, walk->replaying, &site);
+    enum lookup found = find_site(walk->layout, pc, is_replay(), &site);
     if (found == SITE_PENDING)
         return end_walk(walk, UNWIND_TABLE_NOT_READY);
     if (found == SITE_UNMAPPED)

@@ -32,9 +32,6 @@
 /* Frames that were found to be roots. The search often ends in a page fault, which is slow. */
 #define KNOWN_ROOTS 512
 MAP(known_roots, MAP_ARRAY, u32, u64, KNOWN_ROOTS, 0);
-#ifndef READS_ALL_MEMORY
-#define READS_ALL_MEMORY true
-#endif
 
 /* Of a run of guesses only the last is kept, which leads back to code with tables. Within the run,
  * nothing tells a skipped frame from what earlier calls have left in a compiler's spill slots. */
@@ -85,10 +82,10 @@ INLINE struct rule *found_rule(struct walk *walk)
 }
 
 /* A copy of a stack comes without the code. */
-INLINE u64 call_before(const struct walk *walk, u64 address)
+INLINE u64 call_before(u64 address)
 {
     u64 code;
-    if (walk->replaying || bpf_probe_read_user(&code, sizeof(code), address - sizeof(code)))
+    if (is_replay() || !read_word(address - sizeof(code), &code))
         return UNSEEN_CALL;
     return decode_call(code, address);
 }
@@ -100,7 +97,7 @@ VERIFIED_ONCE u64 find_owner(struct walk *walk, u64 slot)
     for (int i = 0; walk && i < MAX_SKIPPED_FRAMES && slot < walk->search.guess.fp; i++) {
         struct rule *rule = found_rule(walk);
         u64 *address = &walk->search.word;
-        if (!read_word(walk, slot, address) || rule_kind_at(walk, *address - 1) != RULE_CFA)
+        if (!read_word(slot, address) || rule_kind_at(walk, *address - 1) != RULE_CFA)
             return 0;
         if (rule->cfa_register != REGISTER_SP)
             return rule->cfa_register == REGISTER_FP ? *address : 0;
@@ -113,8 +110,8 @@ VERIFIED_ONCE u64 find_owner(struct walk *walk, u64 slot)
  * not begin by making a frame. */
 INLINE bool calls_frameless(struct walk *walk, u64 callee)
 {
-    return walk->search.guess.pc - callee < PAGE_SIZE &&
-           read_word(walk, callee, &walk->search.word) && !is_prologue_or_stub(walk->search.word);
+    return walk->search.guess.pc - callee < PAGE_SIZE && read_word(callee, &walk->search.word) &&
+           !is_prologue_or_stub(walk->search.word);
 }
 
 /* Locals that were never set hold the return addresses of earlier calls. So one counts only if its
@@ -131,14 +128,14 @@ CALLBACK long find_skipped_caller(u32 index, struct walk **context)
     if (!read_through_window(walk, slot, &search->word) || !may_be_code(search->word))
         return 0;
     int kind = rule_kind_at(walk, search->word - 1);
-    u64 callee = kind == NOT_CODE ? NO_CALL : call_before(walk, search->word);
+    u64 callee = kind == NOT_CODE ? NO_CALL : call_before(search->word);
     if (callee == NO_CALL)
         return 0;
     if (kind == RULE_PENDING) {
         search->suspected = true;
     } else if (kind == RULE_NONE) {
         search->found = slot == search->guess.sp || calls_frameless(walk, callee);
-        search->suspected |= walk->replaying;
+        search->suspected |= is_replay();
     } else {
         u64 owner = find_owner(walk, slot);
         search->found = owner && owner - search->called < MAX_FUNCTION_SIZE;
@@ -152,7 +149,7 @@ CALLBACK long find_prologue(u32 index, struct walk **context)
 {
     struct walk *walk = *context;
     u32 code;
-    if (bpf_probe_read_user(&code, sizeof(code), walk->search.guess.pc - index))
+    if (read_memory(&code, sizeof(code), walk->search.guess.pc - index))
         return 1;
     walk->search.suspected = !is_prologue(code);
     return is_over(!walk->search.suspected);
@@ -174,7 +171,7 @@ VERIFIED_ONCE int review_guess(struct walk *walk, u64 index)
     search->suspected = false;
     struct walk *context = walk;
     if (!search->found && search->start < guess->fp) {
-        search->called = call_before(walk, guess->caller);
+        search->called = call_before(guess->caller);
         if (!may_be_code(search->called) || rule_kind_at(walk, search->called) != RULE_CFA)
             search->called = 0;
         u64 slots = (guess->fp - search->start + CALL_ALIGNMENT - 1) / CALL_ALIGNMENT;
@@ -182,14 +179,14 @@ VERIFIED_ONCE int review_guess(struct walk *walk, u64 index)
     }
     /* Where the caller does not tell whose frame it is, the function's own code has the last word.
      */
-    if (search->suspected && !walk->replaying)
+    if (search->suspected && !is_replay())
         bpf_loop(MAX_ENTRY_STUB_SIZE, find_prologue, &context, 0);
     if (!search->found && !search->suspected)
         return false;
     walk->hash = mix(walk->hash, guess->depth);
     walk->stack.depth = guess->depth;
     /* Without the code or the tables at hand, it is a mere suspicion. */
-    bool too_early = walk->replaying || (awaits_table(&walk->stack) && !search->found);
+    bool too_early = is_replay() || (awaits_table(&walk->stack) && !search->found);
     walk->stack.ending = too_early ? UNWIND_MAPPING_CHANGED : UNWIND_BAD_FRAME_POINTER;
     return true;
 }
@@ -204,9 +201,9 @@ INLINE bool starts_function(struct walk *walk, u64 address)
 
 INLINE bool follows_call(struct walk *walk, u64 address, int kind)
 {
-    u64 callee = starts_function(walk, address) ? NO_CALL : call_before(walk, address);
+    u64 callee = starts_function(walk, address) ? NO_CALL : call_before(address);
     /* What has no rule and has never run is data, as in the vDSO. */
-    return callee != NO_CALL && (callee != UNSEEN_CALL || kind != RULE_NONE || walk->replaying);
+    return callee != NO_CALL && (callee != UNSEEN_CALL || kind != RULE_NONE || is_replay());
 }
 
 CALLBACK long find_caller_above(u32 index, struct walk **context)
@@ -222,7 +219,7 @@ CALLBACK long find_caller_above(u32 index, struct walk **context)
         return 0;
     /* Libraries keep a coroutine's saved registers above its stack, the pc after the sp. No frame
      * holds the address of a deeper one. */
-    if (read_word(walk, slot - sizeof(u64), &address) && slot - address < SAVED_STACK_DEPTH)
+    if (read_word(slot - sizeof(u64), &address) && slot - address < SAVED_STACK_DEPTH)
         return 0;
     walk->search.found = true;
     return 1;
@@ -246,7 +243,7 @@ INLINE bool may_end_at_root(struct walk *walk)
     case UNWIND_NO_UNWIND_INFO: /* in a few instructions that call the first function */
         return walk->last_return;
     case UNWIND_UNREADABLE_STACK: /* or these have a rule, which leads just beyond the stack */
-        return !walk->replaying && walk->last_return && walk->last_sp % PAGE_SIZE == 0;
+        return !is_replay() && walk->last_return && walk->last_sp % PAGE_SIZE == 0;
     default:
         return false;
     }
@@ -273,10 +270,9 @@ INLINE bool is_not_code(struct walk *walk)
 {
     if (!may_be_code(walk->pc))
         return true;
-    if (walk->replaying)
+    if (is_replay())
         return false;
-    CURSOR(walk)->address = walk->pc - 1;
-    CURSOR(walk)->node = 0;
+    start_cursor(CURSOR(walk), thread_mm(), walk->pc - 1);
     walk->search.found = true;
     struct walk *context = walk;
     bpf_loop(MAX_MAP_HEIGHT, find_mapping_of_pc, &context, 0);
@@ -306,7 +302,7 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
         bpf_loop(CLEAR_ABOVE_ROOT / sizeof(u64), find_caller_above, &context, 0);
         if (walk->search.found)
             return 0;
-        if (!walk->replaying && READS_ALL_MEMORY)
+        if (thread_source() == RUNNING_THREAD)
             *known = key;
     }
     stack->ending = UNWIND_COMPLETE;
@@ -325,7 +321,7 @@ INLINE void review_walk(struct walk *walk)
     if (walk->stack.ending == UNWIND_COMPLETE)
         return;
     /* A walk that has to wait takes the answer with it. */
-    if (!walk->in_main_thread && !walk->replaying)
+    if (!walk->in_main_thread && !is_replay())
         find_stack_block(walk);
     review_ending(walk);
 }

@@ -13,7 +13,7 @@
  * block, which is at the top of it. Where, depends on the version. */
 INLINE bool take_stack_block(struct walk *walk, u64 start, u64 size)
 {
-    u64 top = THREAD_POINTER(bpf_get_current_task_btf());
+    u64 top = thread_pointer();
     if (start >= top || size >= start || size < SMALLEST_STACK_BYTES ||
         start + size - top > CONTROL_BLOCK_BYTES)
         return false;
@@ -25,7 +25,7 @@ CALLBACK long try_stack_block(u32 index, struct walk **context)
 {
     struct walk *walk = *context;
     const struct memory_window *block = &walk->window;
-    u64 at = THREAD_POINTER(bpf_get_current_task_btf()) + index * 8;
+    u64 at = thread_pointer() + index * 8;
     if (!look_at(&walk->window, at, 16, REACH_AHEAD))
         return 1;
     if (!take_stack_block(walk, window_word(block, at), window_word(block, at + 8)))
@@ -42,7 +42,7 @@ VERIFIED_ONCE int find_stack_block(struct walk *walk)
     struct walk *context = walk;
     struct range *block = &walk->stack_block;
     u64 at = recall_thread(~thread_key(walk));
-    if (at && !bpf_probe_read_user(block, sizeof(*block), at) &&
+    if (at && !read_memory(block, sizeof(*block), at) &&
         take_stack_block(walk, block->start, block->size))
         return 0;
     block->size = 0;

@@ -1,7 +1,6 @@
 /* The unwinder that every probe shares: `capture_stack` returns a key for the current stack. */
 #pragma once
 
-#include "unwind/defer.h"
 #include "unwind/foreseen.h"
 #include "runtimes/hotspot.h"
 #include "unwind/interpreters.h"
@@ -49,18 +48,12 @@ CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
 /* Returns before the walk runs: 6.1 allows all nested calls 512 bytes of stack together. */
 VERIFIED_ONCE int start_user_walk(struct walk *walk)
 {
-    struct task_struct *task = bpf_get_current_task_btf();
-    const struct cpu_registers *registers = bpf_task_pt_regs(task);
+    const struct cpu_registers *registers = thread_registers();
     if (!walk || !registers)
         return WALK_OVER;
     walk->interpreted.is_python = false;
-    /* There is no user stack late in exit, in the middle of exec (the new program has no code
-     * yet) and in the kernel's io_uring threads. The kernel's frames are then the whole stack. */
-    if (!task->mm->start_code || !PROGRAM_COUNTER(registers))
-        return end_walk(walk, UNWIND_COMPLETE);
-    /* Nor has a new thread, or a child of posix_spawn, put anything on its own stack yet. */
-    if (returns_as_clone(registers) && (task->pid != task->tgid || task->vfork_done))
-        return end_walk(walk, UNWIND_COMPLETE);
+    if (!has_user_stack(registers))
+        return end_walk(walk, UNWIND_COMPLETE); /* the kernel's frames are the whole stack */
     if (in_32_bit_mode(registers))
         return end_walk(walk, UNWIND_COMPAT_PROCESS);
 
@@ -70,12 +63,13 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->spilled = 0;
     /* A system call, like a call, may be the last instruction of its function. */
     walk->interrupted = !returns_from_syscall(registers);
-    walk->replaying = false;
     walk->guessed = walk->leapt = false;
     walk->last_sp = 0;
-    walk->in_main_thread = MAIN_STACK_TOP(task) != 0;
+    walk->stack_top = main_stack_top();
+    walk->in_main_thread = walk->stack_top != 0;
     /* The C libraries put a thread's control block right above its stack. */
-    walk->stack_top = walk->in_main_thread ? MAIN_STACK_TOP(task) : THREAD_POINTER(task);
+    if (!walk->in_main_thread)
+        walk->stack_top = thread_pointer();
     undo_uprobes(walk);
     walk->interpreted.loop_size = 0;
     walk->interpreted.ending = UNWIND_COMPLETE;
@@ -126,16 +120,16 @@ VERIFIED_ONCE u64 send_stack(struct walk *walk)
         return STACK_LOST;
     if (*sent != key) {
         u64 size = __builtin_offsetof(struct stack, frames) + depth * sizeof(u64);
-        if (bpf_ringbuf_output(&stacks, stack, size, wakeup_if_filling(&stacks)))
+        if (!send_record(stack, size))
             return STACK_LOST;
         *sent = key;
     }
     return key;
 }
 
-/* `walk` is scratch space that nothing else uses until this returns. Kernel frames come first if
- * `kernel_context`, the program's context, is given. */
-INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *kernel_context)
+/* `walk` is scratch space that nothing else uses until this returns. To start with the kernel's
+ * frames, have a helper put them in `walk->stack.frames`, and pass its result as `kernel_bytes`. */
+INLINE u64 capture_stack(struct walk *walk, const struct target *target, long kernel_bytes)
 {
     walk->hash = 1;
     walk->born = target->born;
@@ -145,11 +139,8 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, void *k
     walk->stack.depth = 0;
     if (walk->leaf)
         push_frame(walk, walk->leaf);
-    if (kernel_context) {
-        long size = bpf_get_stack(kernel_context, walk->stack.frames, MAX_KERNEL_FRAMES * 8, 0);
-        if (size > 0)
-            bpf_loop((u64)size / 8, push_kernel_frame, &walk, 0);
-    }
+    if (kernel_bytes > 0)
+        bpf_loop((u64)kernel_bytes / 8, push_kernel_frame, &walk, 0);
     walk->hash_of_kernel_part = walk->hash;
     walk->depth_of_kernel_part = walk->stack.depth;
     walk_user_stack(walk);

@@ -5,6 +5,7 @@
 
 /* MAX_URETPROBE_DEPTH in include/linux/uprobes.h */
 #define MAX_PENDING_RETURNS 64
+#define MAX_RESTORED_RETURNS 8
 #define MAX_INSTRUCTION_SIZE 15
 
 /* The page that holds the return trampoline, at its start, and instructions being stepped. */
@@ -26,18 +27,14 @@ VERIFIED_ONCE u64 displaced_return_address(u64 slot)
 }
 
 /* Puts return addresses back in a copy of a stack page, which is walked when they are long gone. */
-INLINE void restore_return_addresses(struct stack_page *page)
+INLINE void restore_return_addresses(struct task_struct *task, u8 *copy, u64 size, u64 address)
 {
-    struct return_instance *pending = bpf_get_current_task_btf()->utask->return_instances;
-    for (int i = 0; i < 8 && pending; i++) {
-        u64 offset = pending->stack - page->address;
+    struct return_instance *pending = task->utask->return_instances;
+    for (int i = 0; i < MAX_RESTORED_RETURNS && pending; i++, pending = pending->next) {
+        u64 offset = pending->stack - address;
         OPAQUE(offset);
-        if (offset <= PAGE_SIZE - sizeof(u64)) {
-            u64 *slot = (u64 *)(page->bytes + offset);
-            if (*slot == uprobe_page(bpf_get_current_task_btf()))
-                *slot = pending->orig_ret_vaddr;
-        }
-        pending = pending->next;
+        if (offset <= size - sizeof(u64) && *(u64 *)(copy + offset) == uprobe_page(task))
+            *(u64 *)(copy + offset) = pending->orig_ret_vaddr;
     }
 }
 
@@ -59,7 +56,7 @@ INLINE void leave_trampoline(struct walk *walk)
 }
 
 /* Moves the start of a walk to the code that the thread is really running. */
-VERIFIED_ONCE int undo_uprobes(struct walk *walk)
+VERIFIED_ONCE int leave_uprobe_code(struct walk *walk)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     if (!walk)

@@ -2,18 +2,10 @@
 #pragma once
 
 #include "unwind/tables.h"
+#include "unwind/thread.h"
 
-#define MAX_COPIED_PAGES 64
+#define MAX_DEFERRED_PAGES 64
 #define BIT(number) (1 << (number))
-
-/* The collector puts a waiting walk and the copy of its stack here, and runs `replay_walk`. */
-struct replay {
-    u64 start;
-    u64 size;
-    u64 words[MAX_COPIED_PAGES * PAGE_SIZE / 8];
-    struct walk walk;
-};
-MAP(replay, MAP_ARRAY, u32, struct replay, 1, MMAPABLE);
 
 /* Keys of the stacks and code that the collector has. One that is pushed out is sent again. */
 #define SENT_STACKS 131072
@@ -68,19 +60,6 @@ INLINE u64 *frame_at(struct walk *walk, u64 index)
     return &walk->stack.frames[index < MAX_FRAMES ? index : 0];
 }
 
-INLINE bool read_word(const struct walk *walk, u64 address, u64 *word)
-{
-    if (!walk->replaying)
-        return bpf_probe_read_user(word, sizeof(*word), address) == 0;
-    struct replay *copy = array_entry(&replay, 0);
-    if (!copy || address % 8 || address - copy->start >= copy->size)
-        return false;
-    u64 index = (address - copy->start) / 8;
-    OPAQUE(index);
-    *word = copy->words[index % (sizeof(copy->words) / 8)];
-    return true;
-}
-
 INLINE bool window_holds(const struct memory_window *window, u64 address, u64 size)
 {
     u64 offset = address - window->start;
@@ -104,11 +83,11 @@ VERIFIED_ONCE int move_window(struct walk *walk, u64 address)
     OPAQUE(size);
     if (size > WINDOW_BYTES)
         size = WINDOW_BYTES;
-    bool ahead = !walk->replaying && address % 8 == 0;
-    bool read = ahead ? bpf_probe_read_user(window->words, size, address) == 0
-                      : read_word(walk, address, window->words);
+    if (address % 8)
+        size = 8;
+    bool read = read_memory(window->words, size, address) == 0;
     window->start = address;
-    window->size = read && ahead ? size : 0;
+    window->size = read && address % 8 == 0 ? size : 0;
     return read;
 }
 
@@ -128,7 +107,7 @@ VERIFIED_ONCE int read_register(struct walk *walk, u64 number, u64 *value)
     if (!walk || !value || number >= REGISTER_COUNT || !(walk->known >> number & 1))
         return UNWIND_UNKNOWN_REGISTER;
     *value = walk->registers[number];
-    if (walk->spilled >> number & 1 && !read_word(walk, *value, value))
+    if (walk->spilled >> number & 1 && !read_word(*value, value))
         return UNWIND_UNREADABLE_STACK;
     return UNWIND_COMPLETE;
 }

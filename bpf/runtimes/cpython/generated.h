@@ -23,7 +23,7 @@ enum {
 
 INLINE int return_from_generated(struct walk *walk, u64 kind, u64 slot, u64 saved_fp)
 {
-    if (!read_word(walk, slot, &walk->pc))
+    if (!read_word(slot, &walk->pc))
         return false;
     *frame_at(walk, walk->stack.depth - 1) = walk->interpreted.generated_frames + kind;
     walk->registers[REGISTER_SP] = slot + sizeof(u64);
@@ -47,10 +47,10 @@ VERIFIED_ONCE int words_in_trampoline(struct walk *walk)
 {
     u64 code = 0;
     for (u64 offset = 0; walk && offset <= 14; offset++) {
-        if (!read_word(walk, walk->pc - offset, &code))
+        if (!read_word(walk->pc - offset, &code))
             return 0;
         /* A build with CET has `endbr64` before it. */
-        if (!offset && (u32)code == 0xfa1e0ff3 && !read_word(walk, walk->pc + 4, &code))
+        if (!offset && (u32)code == 0xfa1e0ff3 && !read_word(walk->pc + 4, &code))
             return 0;
         u64 last = code == TRAMPOLINE_WITH_FP ? 7 : 10;
         if (code == TRAMPOLINE_WITH_FP || code == TRAMPOLINE_WITHOUT_FP)
@@ -85,7 +85,7 @@ CALLBACK long try_jit_return(u32 index, struct walk **context)
     struct walk *walk = *context;
     const struct interpreted *state = &walk->interpreted;
     u64 slot = walk->registers[REGISTER_SP] + index * 8, word = 0;
-    if (!read_word(walk, slot, &word))
+    if (!read_word(slot, &word))
         return 1;
     u64 module = state->python_loop[0].start >> FRAME_ADDRESS_BITS << FRAME_ADDRESS_BITS;
     u64 address = word - state->bias;
@@ -93,7 +93,7 @@ CALLBACK long try_jit_return(u32 index, struct walk **context)
         return 0;
     word = walk->pc;
     if (index * 8 >= state->jit_entry_bytes)
-        read_word(walk, slot - state->jit_entry_bytes, &word);
+        read_word(slot - state->jit_entry_bytes, &word);
     if (is_jit_entry(walk, word))
         walk->python.jit_return = slot;
     return walk->python.jit_return != 0;
@@ -107,8 +107,7 @@ INLINE u64 saved_loop_fp(struct walk *walk, u64 slot)
     if (entry_bytes == PY_JIT_ENTRY_WITH_FP_BYTES)
         return slot > sp ? slot - sizeof(u64) : 0;
     u64 below = slot - entry_bytes - sizeof(u64);
-    return below >= sp && read_word(walk, below, &fp) && fp - slot < PY_LOOP_FRAME_BYTES ? below
-                                                                                         : 0;
+    return below >= sp && read_word(below, &fp) && fp - slot < PY_LOOP_FRAME_BYTES ? below : 0;
 }
 
 VERIFIED_ONCE int leave_python_jit(struct walk *walk)

@@ -73,7 +73,7 @@ CALLBACK long try_condition(u32 index, struct condition_search *search)
 
 VERIFIED_ONCE int is_musl_waiter_for_gil(struct walk *walk, const struct python *py, u64 futex)
 {
-    const struct cpu_registers *registers = bpf_task_pt_regs(bpf_get_current_task_btf());
+    const struct cpu_registers *registers = thread_registers();
     u64 node = futex - MUSL_NODE_FUTEX;
     if (!walk || !py || !registers || node % sizeof(u64) ||
         node - STACK_POINTER(registers) >= MUSL_WAIT_WORDS * sizeof(u64))

@@ -59,7 +59,7 @@ VERIFIED_ONCE int read_python_state(struct walk *walk, const struct python *py, 
         return false;
     u64 size = (py->thread_cframe ? py->thread_cframe : py->thread_id) + 8;
     OPAQUE(size);
-    if (size > CHUNK_BYTES || bpf_probe_read_user(walk->code.words, size, state))
+    if (size > CHUNK_BYTES || read_memory(walk->code.words, size, state))
         return false;
     struct python_cursor *next = &walk->python.next;
     *next = (struct python_cursor){state_word(walk, py->thread_frame), NO_ANCHOR};
@@ -122,7 +122,7 @@ INLINE bool take_guess(struct walk *walk, const struct python *py, u64 state)
 CALLBACK long try_key_value(u32 index, struct python_walk *of)
 {
     struct walk *walk = of->walk;
-    u64 self = THREAD_POINTER(bpf_get_current_task_btf());
+    u64 self = thread_pointer();
     u64 at = self + GLIBC_KEY_VALUES + index * 16;
     if (!look_at(&walk->window, at, 16, REACH_AHEAD))
         return 1;
@@ -191,7 +191,7 @@ VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *p
     struct python_search search = {{walk, py}, first_python_interpreter(walk, py)};
     if (!search.interpreter)
         return 0;
-    if (bpf_probe_read_user(&search.state, sizeof(u64), search.interpreter + py->first_thread))
+    if (read_memory(&search.state, sizeof(u64), search.interpreter + py->first_thread))
         return end_interpreted(walk, UNWIND_RUNTIME_ERROR);
     bpf_loop(PY_MAX_THREADS, try_python_state, &search, 0);
     remember_thread(thread_key(walk), thread->count == 1 ? thread->found : 0);

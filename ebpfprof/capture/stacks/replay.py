@@ -48,7 +48,7 @@ class Replays:
         self._activate, self._finished = activate, finished
         self._program = core.programs["replay_walk"]
         self._replay = core.maps["replay"].view()
-        self._words = self._replay["words"][0].view(np.uint8)
+        self._copy = self._replay["bytes"][0]
         self._walk = self._replay["walk"][0]
         self._stack = self._walk["stack"]
         self._state = self._replay["walk"].view(np.uint8)
@@ -128,7 +128,7 @@ class Replays:
             if not copied:
                 memory = self._unpack(walk.memory) if walk.compressed else walk.memory
                 self._replay["start"], self._replay["size"] = walk.start, len(memory)
-                self._words[: len(memory)] = np.frombuffer(memory, np.uint8)
+                self._copy[: len(memory)] = np.frombuffer(memory, np.uint8)
                 copied = True
             depth = int(self._stack["depth"])
             self._program.run(self._layouts.of(space))

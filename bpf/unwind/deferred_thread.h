@@ -1,0 +1,70 @@
+/* Implements thread.h for a walk that defer.h sent up. Such a walk has started already and sends
+ * nothing, so only its memory is needed, and the copy of its stack is all there is of that. */
+#pragma once
+
+#include "unwind/walk.h"
+
+/* The root process puts the walk and the copy here, and runs `replay_walk`. */
+struct replay {
+    u64 start;
+    u64 size;
+    u8 bytes[MAX_DEFERRED_PAGES * PAGE_SIZE];
+    struct walk walk;
+};
+MAP(replay, MAP_ARRAY, u32, struct replay, 1, MMAPABLE);
+
+INLINE enum thread_source thread_source(void)
+{
+    return DEFERRED_THREAD;
+}
+
+INLINE long read_memory(void *to, u32 size, u64 address)
+{
+    struct replay *copy = array_entry(&replay, 0);
+    const u8 *from = NULL;
+    if (copy && address - copy->start < copy->size && address - copy->start + size <= copy->size) {
+        u64 offset = address - copy->start;
+        OPAQUE(offset);
+        from = copy->bytes + offset % sizeof(copy->bytes);
+    }
+    return bpf_probe_read_kernel(to, size, from);
+}
+
+INLINE const struct cpu_registers *thread_registers(void)
+{
+    return NULL;
+}
+
+INLINE u64 thread_pointer(void)
+{
+    return 0;
+}
+
+INLINE u64 thread_mm(void)
+{
+    return 0;
+}
+
+INLINE u64 main_stack_top(void)
+{
+    return 0;
+}
+
+INLINE bool has_user_stack(const struct cpu_registers *registers)
+{
+    return true;
+}
+
+INLINE void undo_uprobes(struct walk *walk)
+{
+}
+
+INLINE bool send_record(void *record, u64 size)
+{
+    return false;
+}
+
+INLINE bool defer_walk(struct walk *walk)
+{
+    return false;
+}
