@@ -5,18 +5,15 @@ import ctypes
 import os
 import struct
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ebpfprof.capture.kernel import kernel_types, libbpf
-from ebpfprof.capture.kernel.btf import Btf
+from ebpfprof.capture.kernel.btf import OBJECTS, Btf
 from ebpfprof.capture.kernel.libbpf import checked, library
 from ebpfprof.capture.kernel.maps import Map
 from ebpfprof.common.errors import UserError
-
-OBJECTS = Path(__file__).parent / "objects"
 
 # struct bpf_test_run_opts, up to retval: sz, data_in, data_out, their sizes, ctx_in, ctx_out,
 # their sizes, retval.
@@ -87,9 +84,7 @@ class BpfObject:
         )
         if not self._handle:
             raise _refusal(name, ctypes.get_errno())
-        size = ctypes.c_uint()
-        raw = lib.btf__raw_data(lib.bpf_object__btf(self._handle), ctypes.byref(size))
-        self.types = Btf(ctypes.string_at(raw, size.value))
+        self.types = Btf.from_handle(lib.bpf_object__btf(self._handle))
 
         for map_name, handle in self._each("map"):
             if map_name.endswith(".rodata"):

@@ -41,6 +41,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
     "bpf_map_get_next_key": (c_int, [c_int, c_char_p, c_void_p]),
     "btf__raw_data": (c_void_p, [c_void_p, c_void_p]),
+    "btf__parse_elf": (c_void_p, [c_char_p, c_void_p]),
     "btf__load_vmlinux_btf": (c_void_p, []),
     "btf__new_empty": (c_void_p, []),
     "btf__free": (None, [c_void_p]),

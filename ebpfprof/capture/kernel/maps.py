@@ -4,7 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,15 +28,15 @@ class Map:
     def get(self, key: Any) -> Any:
         """The value, or None; for a per-CPU map, an array of them."""
         values = np.empty(library().libbpf_num_possible_cpus() if self._per_cpu else 1, self.value)
-        result = library().bpf_map_lookup_elem(self.fd, _pack(key, self.key), values.ctypes.data)
+        result = library().bpf_map_lookup_elem(self.fd, pack(key, self.key), values.ctypes.data)
         if result == -errno.ENOENT:
             return None
         checked(result)
         return values if self._per_cpu else values[0]
 
     def put(self, key: Any, value: Any) -> None:
-        """Takes tuples, numpy values, or bytes that are padded to size."""
-        packed = _pack(key, self.key), _pack(value, self.value)
+        """Takes a number, a numpy value, bytes, or members by name. What is left out is zero."""
+        packed = pack(key, self.key), pack(value, self.value)
         # A map that is not preallocated draws on a small pool, which is refilled behind us.
         for _ in range(_ALLOCATION_TRIES):
             result = library().bpf_map_update_elem(self.fd, *packed, 0)
@@ -46,7 +46,7 @@ class Map:
         checked(result)
 
     def delete(self, key: Any) -> None:
-        library().bpf_map_delete_elem(self.fd, _pack(key, self.key))
+        library().bpf_map_delete_elem(self.fd, pack(key, self.key))
 
     def __iter__(self) -> Iterator[Any]:
         """The keys, all read before the first is returned."""
@@ -72,9 +72,13 @@ class Map:
             return next(int(line.split()[1]) for line in info if line.startswith("memlock:"))
 
 
-def _pack(value: Any, dtype: np.dtype[Any]) -> bytes:
+def pack(value: Any, dtype: np.dtype[Any]) -> bytes:
     if isinstance(value, bytes):
         return value.ljust(dtype.itemsize, b"\0")
     packed = np.zeros(1, dtype)
-    packed[0] = value
+    if isinstance(value, Mapping):
+        for member, part in value.items():
+            packed[member] = part
+    else:
+        packed[0] = value
     return packed.tobytes()

@@ -36,7 +36,7 @@ class ProcessTracker:
 
     def follow(self, pid: int) -> None:
         """Makes a running process a target, and with it all that it starts."""
-        self._targets.put(pid, (time.monotonic_ns(), 0, 0, 0, 0))
+        self._targets.put(pid, {"born": time.monotonic_ns()})
         self._attached.add(self.images.adopt(pid, time.monotonic_ns()))
 
     def follow_from_exec(
@@ -47,7 +47,7 @@ class ProcessTracker:
         arguments: Sequence[str] = (),
     ) -> None:
         """For our own child, which becomes a target when it starts its command."""
-        self._targets.put(pid, (0, 0, 0, 0, 0))
+        self._targets.put(pid, {"born": 0})
         launch = predict_launch(program, arguments, environment)
         expected = predict_binaries(launch, self.binaries, self._worker)
         self.images.expect(pid, time.monotonic_ns(), expected, launch.settings)

@@ -1,6 +1,5 @@
 """Keeps the kernel's unwinder supplied, and carries what it finds to the sink."""
 
-import struct
 import time
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from ebpfprof.recording.model import UnwindStatus
 if TYPE_CHECKING:
     from ebpfprof.capture.context import Context
 
-_STACK_HEADER = struct.Struct("<QQIHBx")  # struct stack: key, time, pid, depth, ending
 _RELEASE_BINARIES_NS = 10 * SECOND
 # A host runs the same short programs again and again.
 _RELEASE_SYSTEM_BINARIES_NS = 120 * SECOND
@@ -40,6 +38,8 @@ class Unwinder:
         self._replays = Replays(core, self._images, self._layouts, self.activate, self._stacks.add)
         self.deferred_walks = 0
         self._page_bytes = core.types.struct("stack_page").itemsize
+        self._stack_header = core.types.unpacker("stack", "key", "time", "pid", "ending")
+        self._frames_offset = core.types.offset("stack", "frames")
         self._active: set[Image] = set()
         self._unpublished: set[Image] = set()
         self._released_at = self._caught_up_at = time.monotonic_ns()
@@ -89,11 +89,11 @@ class Unwinder:
             self._replays.retry(binary, now)
         self._replays.advance(now)
         for record in stacks:
-            key, at, pid, _, ending = _STACK_HEADER.unpack_from(record)
+            key, at, pid, ending = self._stack_header.unpack_from(record)
             image = self._images.at(pid, at, now)
             if ending == UnwindStatus.UNKNOWN_MAPPING:  # and there was no room to defer it
                 self.activate(image)
-            self._stacks.add(Stack(key, ending, record[_STACK_HEADER.size :], image))
+            self._stacks.add(Stack(key, ending, record[self._frames_offset :], image))
         changed += self._take_changed()
         self._publish(now)
         self._tables.build_next(self._replays.awaited)

@@ -22,7 +22,7 @@ def check_uprobes() -> str:
 
 def check_other_programs() -> str:
     from ebpfprof.capture.collectors.settings import Settings
-    from ebpfprof.capture.kernel.bpf import OBJECTS
+    from ebpfprof.capture.kernel.btf import OBJECTS
     from ebpfprof.capture.session.record import load_bpf
 
     names = sorted({path.name.partition(".")[0] for path in OBJECTS.glob("*.bpf.o")} - _ELSEWHERE)

@@ -4,7 +4,8 @@ import os
 from contextlib import closing
 
 from ebpfprof.capture.kernel import kernel_types
-from ebpfprof.capture.kernel.bpf import OBJECTS, Bpf
+from ebpfprof.capture.kernel.bpf import Bpf
+from ebpfprof.capture.kernel.btf import OBJECTS
 from ebpfprof.capture.process import procfs
 from tests import needs
 
