@@ -1,6 +1,6 @@
 """When each process had which collector on."""
 
-from ebpfprof.common.switches import default_switches
+from ebpfprof.common.collectors import default_switches
 from ebpfprof.recording.reader import Recording
 
 

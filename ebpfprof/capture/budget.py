@@ -9,28 +9,30 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from ebpfprof.common.collector_spec import CollectorSpec
+from ebpfprof.common.collectors import COLLECTORS
 from ebpfprof.common.units import SECOND
 
 Clock = Callable[[], int]
 
-PRIORITY = ("tracking", "cpu", "gc", "managed", "locks", "off_cpu", "forks", "page_faults", "heap")
+TRACKING = CollectorSpec("tracking", "", priority=0, cap=1 / 12)
+"""What the targets pay for the events that report their mappings."""
+FORKS = CollectorSpec("forks", "", priority=60)
+"""What the targets pay at each fork, exec, exit and mapping."""
+_UNRANKED = CollectorSpec("", "")
+_SPECS = {spec.name: spec for spec in (TRACKING, FORKS, *COLLECTORS)}
+_RANKS = {name: spec.priority for name, spec in _SPECS.items() if spec.priority is not None}
+PRIORITY = tuple(sorted(_RANKS, key=_RANKS.__getitem__))
 AIM = 0.9
 """Of the limit. Costs are estimates, and are booked after they have been paid."""
-_CAPS = {"tracking": 1 / 12, "page_faults": 1 / 4}
 _DENSE_CAP = 1 / 3
 """For costs that hold a request up: by default, under one request in 100 meets one."""
-_GREEDY = ("managed", "locks", "off_cpu")
-"""They can use any amount, so they reserve up to half for the collectors after them."""
 _MEMORY = 0.8
 """What is left of the past after a second."""
 _LEAST_CPU_NS = SECOND // 100
 """The period of a sample. Less cannot be measured, and a share of it would mean nothing."""
 _MOST_OF_CPU = 0.95
 """An estimated cost is not believed beyond this share of the CPU time that it is part of."""
-
-
-def rank(collector: str) -> int:
-    return PRIORITY.index(collector) if collector in PRIORITY else len(PRIORITY)
 
 
 def growth(costs: Mapping[str, float], cpu_ns: float) -> dict[str, float]:
@@ -75,7 +77,7 @@ class Budget:
         self._allowances: weakref.WeakValueDictionary[tuple[str, int | None], TokenBucket] = (
             weakref.WeakValueDictionary()
         )
-        self._heaps: weakref.WeakSet[TokenBucket] = weakref.WeakSet()
+        self._idle_earners: weakref.WeakSet[TokenBucket] = weakref.WeakSet()
 
     @property
     def spent_in_all(self) -> dict[str, float]:
@@ -103,14 +105,15 @@ class Budget:
             own = ((name, self._allowances.get((name, pid)) if pid else None) for name in names)
             return sum(local.spent if local else self.spent.get(name, 0) for name, local in own)
 
-        whole, place = AIM * self.limit, rank(collector)
+        whole, spec = AIM * self.limit, _SPECS.get(collector, _UNRANKED)
+        place = PRIORITY.index(collector) if collector in PRIORITY else len(PRIORITY)
         # What tracking borrows for a program's start, it repays from its own part.
-        tracking = min(spent_by(PRIORITY[:1]), whole * _CAPS["tracking"]) if place else 0
+        tracking = min(spent_by(PRIORITY[:1]), whole * TRACKING.cap) if place else 0
         left = max(0.0, whole - tracking - spent_by(PRIORITY[1:place]))
-        if collector in _GREEDY:
+        if spec.greedy:
             # A little more than they spend, or one that has been starved could not recover.
             left -= min(left / 2, spent_by(PRIORITY[place + 1 :]) + left / 10)
-        return min(left, whole * _CAPS.get(collector, 1))
+        return min(left, whole * spec.cap)
 
     def allowance(
         self, collector: str, pid: int | None = None, cpu: Clock | None = None
@@ -118,12 +121,12 @@ class Budget:
         """On all targets, or on the process `pid` whose CPU clock is `cpu`."""
         allowance = TokenBucket(self, collector, pid, cpu or (lambda: self.cpu_ns))
         self._allowances[collector, pid] = allowance
-        if collector == "heap":
-            self._heaps.add(allowance)
+        if _SPECS.get(collector, _UNRANKED).earns_when_idle:
+            self._idle_earners.add(allowance)
         return allowance
 
     def idle_share_of(self, allowance: "TokenBucket") -> float:
-        return self.idle_share / len(self._heaps) if allowance in self._heaps else 0.0
+        return self.idle_share / len(self._idle_earners) if allowance in self._idle_earners else 0.0
 
 
 class TokenBucket:

@@ -6,6 +6,7 @@ import sys
 import click
 
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
 
 _DURATION_S = 30
@@ -17,7 +18,7 @@ _DURATION_S = 30
 @recording_flags
 def command(pid: int, as_json: bool, request: Request) -> None:
     """Watch a running process, for 30 s by default, and say which lines leak."""
-    if request.settings.heap == "off":
+    if request.settings[HEAP] == "off":
         raise UserError("Leaks cannot be found with --heap off.", "Leave that flag out.")
     require_recording_host()
     from ebpfprof.capture.session.targets import RunningProcesses

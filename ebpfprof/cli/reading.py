@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from ebpfprof.common import text
+from ebpfprof.common.collectors import flags_of
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.relabel import improve_names
@@ -83,13 +84,18 @@ def _check_profile(recording: Recording, name: str) -> None:
         return
     listing = text.printable(", ".join(recorded)) or "none"
     if name in PROFILES:
-        from ebpfprof.output.report.remedies import how_to_record
-
         raise UserError(
             f"{recording.path} has no {name} profile.",
-            f"It has {listing}. {how_to_record(name)}".strip(),
+            f"It has {listing}. {_how_to_record(name)}".strip(),
         )
     raise UserError(f"There is no profile called {name!r}.", f"{recording.path} has {listing}.")
+
+
+def _how_to_record(profile: str) -> str:
+    flags = flags_of(profile)
+    if options := [option for flag in flags for option in flag.enabling_options]:
+        return f"{profile} is recorded with {' or '.join(options)}."
+    return "".join(f"{profile} is recorded from {f.needs}, without {f.option}." for f in flags)
 
 
 def _check_range(recording: Recording, selection: Selection) -> None:

@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ import click
 
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.cli.web_flags import web_flags
-from ebpfprof.common.allocators.declaration import Declaration, read_declaration
+from ebpfprof.common.collector_spec import Flag
+from ebpfprof.common.collectors import HEAP, flags
 from ebpfprof.common.text import parse_duration
 from ebpfprof.server.settings import WebSettings, bind
 
@@ -87,10 +89,18 @@ def _overhead(_context: click.Context, _flag: click.Parameter, text: str) -> flo
     return percent / 100
 
 
-def _pools(
-    _context: click.Context, _flag: click.Parameter, paths: tuple[Path, ...]
-) -> tuple[Declaration, ...]:
-    return tuple(map(read_declaration, dict.fromkeys(paths)))
+def _collector_option(flag: Flag[object]) -> Callable[..., Any]:
+    def read_files(_context: click.Context, _flag: click.Parameter, paths: list[Path]) -> object:
+        return tuple(pkgutil.resolve_name(flag.reader or "")(path) for path in dict.fromkeys(paths))
+
+    how: dict[str, Any] = {"is_flag": True, "flag_value": not flag.default, "default": flag.default}
+    if flag.choices:
+        how = {"type": click.Choice(flag.choices), "default": flag.default, "show_default": True}
+    elif flag.metavar:
+        how = {"multiple": True, "metavar": flag.metavar}
+    if flag.reader:
+        how |= {"type": click.Path(path_type=Path, readable=False), "callback": read_files}
+    return click.option(flag.option, flag.name, help=flag.help, **how)
 
 
 _FLAGS = [
@@ -132,35 +142,12 @@ _FLAGS = [
         metavar="PERCENT|off",
         help="The most by which the targets' own CPU time may grow.",
     ),
-    click.option(
-        "--heap",
-        type=click.Choice(["off", "sampled", "exact"]),
-        default=Settings.heap,
-        show_default=True,
-        help="Native heap probes. `exact` implies --max-overhead off.",
-    ),
-    click.option(
-        "--pools",
-        type=click.Path(path_type=Path, readable=False),
-        multiple=True,
-        callback=_pools,
-        metavar="FILE",
-        help="Count the objects of a pool allocator that this TOML file declares.",
-    ),
-    click.option(
-        "--calls",
-        multiple=True,
-        metavar="PATTERN",
-        help="Count and time every call of the functions that match, whatever that costs.",
-    ),
-    click.option("--no-gc", "gc", flag_value=False, default=True, help="No GC probes."),
-    click.option("--off-cpu", is_flag=True, help="Where threads sleep, block and wait for a CPU."),
-    click.option("--locks", is_flag=True, help="Who waits for locks, and who holds them."),
+    *map(_collector_option, flags()),
 ]
 
 
 def recording_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the flags, and passes them as `request`. Those named as in `Settings` go there."""
+    """Adds the flags, and passes them to the command as `request`."""
 
     @functools.wraps(command)
     def with_request(
@@ -168,11 +155,14 @@ def recording_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         output: Path | None,
         force: bool,
         web: WebSettings | None,
+        hz: int,
+        unwind: str,
+        max_overhead: float | None,
         **rest: Any,
     ) -> Any:
-        chosen = {name: rest.pop(name) for name in Settings.__dataclass_fields__ if name in rest}
-        if chosen["heap"] == "exact":
-            chosen["max_overhead"] = None
-        return command(request=Request(Settings(**chosen), duration, output, force, web), **rest)
+        chosen = {flag.name: rest.pop(flag.name) for flag in flags()}
+        limit = None if chosen[HEAP.name] == "exact" else max_overhead
+        settings = Settings(hz, unwind, limit, flags=chosen)
+        return command(request=Request(settings, duration, output, force, web), **rest)
 
     return functools.reduce(lambda inner, flag: flag(inner), _FLAGS[::-1], web_flags(with_request))

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from ebpfprof.capture.collectors.rules import Rule
+from ebpfprof.capture.collectors.rules import LABELS, Rule
+from ebpfprof.common.collectors import flags, switches
 from ebpfprof.common.errors import UserError
-from ebpfprof.common.switches import SWITCHES
-from ebpfprof.common.text import parse_duration
+from ebpfprof.common.text import alternatives, parse_duration
 from ebpfprof.common.toml_file import read_toml
 
 _MANUAL = "docs/system.md"
@@ -25,8 +25,8 @@ class Limits(msgspec.Struct, frozen=True):
     size: str | None = None
 
 
-class Config(msgspec.Struct, frozen=True):
-    """All but the last two are named as the flags' parameters are."""
+class _GeneralFlags(msgspec.Struct, frozen=True):
+    """The keys are the names of the flags' parameters."""
 
     cgroup: str | None = None
     output: str | None = None
@@ -38,17 +38,28 @@ class Config(msgspec.Struct, frozen=True):
     hz: int | None = None
     unwind: Literal["auto", "dwarf"] | None = None
     max_overhead: float | str | None = None
-    heap: Literal["off", "sampled", "exact"] | None = None
-    gc: bool | None = None
-    off_cpu: bool | None = None
-    locks: bool | None = None
-    retention: Limits = Limits()
-    process: list[Rule] = []
+
+
+def _schema() -> type[Any]:
+    """Adds the collectors' flags, except those that repeat, and a rule key for each switch."""
+
+    def optional(types: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+        return [(name, kind | None, None) for name, kind in types.items()]
+
+    own = {f.name: Literal[f.choices] if f.choices else bool for f in flags() if not f.metavar}
+    rule_keys = dict.fromkeys(LABELS, str) | dict.fromkeys(switches(), bool)
+    rule: Any = msgspec.defstruct("Rule", optional(rule_keys))
+    fields: list[Any] = [
+        *optional(own),
+        ("retention", Limits, Limits()),
+        ("process", list[rule], []),
+    ]
+    return msgspec.defstruct("Config", fields, bases=(_GeneralFlags,))
 
 
 def load(context: click.Context, path: Path) -> tuple[dict[str, int], list[Rule]]:
     """Makes the file's values the flags' defaults. Returns the retention and the rules."""
-    config = read_toml(path, Config, _MANUAL)
+    config = read_toml(path, _schema(), _MANUAL)
     defaults: dict[str, Any] = {}
     for flag in context.command.params:
         if (value := getattr(config, flag.name or "", None)) is None:
@@ -65,14 +76,21 @@ def load(context: click.Context, path: Path) -> tuple[dict[str, int], list[Rule]
             raise UserError(f"{path}: `{flag.name}`: {error.message}", f"See {_MANUAL}.") from None
         defaults[flag.name or ""] = value
     context.default_map = defaults
-    for index, rule in enumerate(config.process):
-        if all(getattr(rule, switch) is None for switch in SWITCHES):
-            raise UserError(
-                f"{path}: `process[{index}]` switches nothing.",
-                "Give it `heap`, `gc`, `off_cpu` or `locks`.",
-            )
-    given = msgspec.structs.asdict(config.retention).items()
-    return {key: _limit(path, key, text) for key, text in given if text is not None}, config.process
+    rules = [_rule(path, index, table) for index, table in enumerate(config.process)]
+    return {key: _limit(path, key, text) for key, text in _given(config.retention).items()}, rules
+
+
+def _given(table: msgspec.Struct) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.structs.asdict(table).items() if value is not None}
+
+
+def _rule(path: Path, index: int, table: msgspec.Struct) -> Rule:
+    given = _given(table)
+    patterns = {label: given.pop(label) for label in LABELS if label in given}
+    if not given:
+        names = alternatives([f"`{name}`" for name in switches()])
+        raise UserError(f"{path}: `process[{index}]` switches nothing.", f"Give it {names}.")
+    return Rule(patterns, given)
 
 
 def _limit(path: Path, key: str, text: str) -> int:

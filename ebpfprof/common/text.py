@@ -81,6 +81,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def alternatives(words: list[str]) -> str:
+    """Such as `a, b or c`."""
+    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
 def parse_duration(text: str) -> float:
     """The seconds in `30`, `30s`, `250ms`, `5m`, `1h` or `2d`."""
     match = _DURATION.fullmatch(text.strip())

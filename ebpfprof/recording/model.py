@@ -6,42 +6,16 @@ A record refers only to records sent before it. `Module`, `Process`, `Thread`, `
 """
 
 from enum import IntEnum, StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from ebpfprof.common.arrays import I64, U8, U32, U64
+from ebpfprof.common.collectors import COLLECTORS
 from ebpfprof.common.symbols import NameSource, Symbol
 
-
-class Profile(NamedTuple):
-    name: str
-    unit: str
-    """`nanoseconds`, `bytes` or `count`."""
-    title: str
-    level: bool = False
-    """Events are signed changes: the value at a time is their sum since the start."""
-
-
-PROFILES = {
-    profile.name: profile
-    for profile in (
-        Profile("cpu", "nanoseconds", "CPU"),
-        Profile("offcpu", "nanoseconds", "Off CPU"),
-        Profile("runqueue", "nanoseconds", "Run queue"),
-        Profile("lock_wait", "nanoseconds", "Waiting for locks"),
-        Profile("lock_held", "nanoseconds", "Holding locks"),
-        Profile("alloc_space", "bytes", "Allocated bytes"),
-        Profile("alloc_objects", "count", "Allocated blocks"),
-        Profile("inuse_space", "bytes", "Live bytes", level=True),
-        Profile("inuse_objects", "count", "Live blocks", level=True),
-        Profile("page_faults", "count", "Page faults"),
-        Profile("gc_pause", "nanoseconds", "GC pauses"),
-        Profile("managed_space", "bytes", "Managed bytes"),
-        Profile("managed_objects", "count", "Managed objects"),
-    )
-}
-
+PROFILES = {profile.name: profile for spec in COLLECTORS for profile in spec.profiles}
+"""The profiles that views draw."""
 LEFT_PROFILES = {"inuse_space": "left_space", "inuse_objects": "left_objects"}
 """For each level, the profile of what was taken out of it unfreed, when its watching ended."""
 

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U32, U64
+from ebpfprof.common.collector_spec import Profile
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.common.units import SECOND
@@ -27,7 +28,6 @@ from ebpfprof.recording.model import (
     ModuleKind,
     Names,
     Process,
-    Profile,
     Resume,
     Run,
     Thread,

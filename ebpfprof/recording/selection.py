@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-from ebpfprof.recording.model import PROFILES, Process, Profile, Thread
+from ebpfprof.common.collector_spec import Profile
+from ebpfprof.common.collectors import COLLECTORS
+from ebpfprof.recording.model import Process, Thread
+
+_DECLARED = {each.name: each for spec in COLLECTORS for each in (*spec.profiles, *spec.auxiliary)}
 
 
 class Selection(NamedTuple):
@@ -29,4 +33,4 @@ class Selection(NamedTuple):
 
 def profile_named(name: str) -> Profile:
     """One that a later release added is shown as a plain count."""
-    return PROFILES.get(name) or Profile(name, "count", name)
+    return _DECLARED.get(name) or Profile(name, "count", name)

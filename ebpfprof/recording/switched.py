@@ -4,18 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from ebpfprof.common.switches import KEPT_CHANGES, default_switches
+from ebpfprof.common.collectors import KEPT_CHANGES, default_switches, switches_of
 from ebpfprof.recording.model import Process
 from ebpfprof.recording.runs import RunSpan, Span
-
-_SWITCHES_OF = {
-    **dict.fromkeys(("alloc_space", "alloc_objects", "inuse_space", "inuse_objects"), ("heap",)),
-    **dict.fromkeys(("gc_pause", "managed_space", "managed_objects"), ("gc",)),
-    **dict.fromkeys(("offcpu", "runqueue"), ("off_cpu",)),
-    "lock_wait": ("off_cpu", "locks"),
-    "lock_held": ("locks",),
-}
-
 
 SwitchChanges = Mapping[tuple[int, str], list[tuple[int, bool]]]
 """By process id and switch: the times of its changes, and whether it was on from then."""
@@ -25,7 +16,7 @@ def switched_on(
     runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: SwitchChanges
 ) -> list[RunSpan]:
     """In order and apart. A run is whole unless the collector was off by default in it."""
-    switches = _SWITCHES_OF.get(profile, ())
+    switches = switches_of(profile)
     spans: dict[int, list[Span]] = {
         at: []
         for at, run in enumerate(runs)
@@ -44,7 +35,7 @@ def switched_on_for(
     runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: SwitchChanges
 ) -> list[RunSpan]:
     """For some processes alone, of all runs. If none was switched, each run's default holds."""
-    switches = _SWITCHES_OF.get(profile, ())
+    switches = switches_of(profile)
     defaults = [default_switches(run.settings) for run in runs]
     if not any((process.id, switch) in facts for process in chosen for switch in switches):
         return [

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
 
@@ -16,11 +15,6 @@ class Collector:
     name: ClassVar[str]
     searches_binaries: ClassVar[bool] = False
     """Then it hears of the first images only once their unwind tables are loaded."""
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        """What it would record. It is not made if that is nothing."""
-        raise NotImplementedError
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -8,7 +8,6 @@ import os
 import time
 
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.collectors.target_time import TargetTime
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
@@ -24,10 +23,6 @@ _REVIEW_NS = SECOND // 20
 
 class CpuCollector(Collector):
     name = "cpu"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["cpu"]
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -102,6 +97,3 @@ class CpuCollector(Collector):
             )
             return affordable
         return affordable if affordable == wanted or affordable > 1.25 * self._hz else self._hz
-
-
-COLLECTOR = CpuCollector

@@ -23,7 +23,6 @@ from ebpfprof.capture.collectors.fault_events import (
     Duty,
     FaultEvents,
 )
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.kernel.costs import charged
@@ -52,10 +51,6 @@ _ENDLESS = 2**62
 
 class FaultCollector(Collector):
     name = "page_faults"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return [] if settings.heap == "off" else ["page_faults"]
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -296,6 +291,3 @@ class FaultCollector(Collector):
             # It rises at once and falls slowly, for programs that fault in bursts.
             faded = self._period * 0.5 ** (elapsed_ns / SECOND)
             self._period = min(max(wanted, faded, 1), _LONGEST_PERIOD)
-
-
-COLLECTOR = FaultCollector

@@ -13,7 +13,6 @@ import numpy as np
 
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process import procfs
@@ -29,10 +28,6 @@ _KEPT_NS = 2 * SECOND
 
 class Foresight(Collector):
     name = "foresight"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["cpu"]
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -101,6 +96,3 @@ def _mapped_here(mapping: Mapping) -> Iterator[int]:
     assert mapping.binary and mapping.binary.fd is not None
     with mmap.mmap(mapping.binary.fd, 1, access=mmap.ACCESS_COPY, offset=mapping.start) as page:
         yield np.frombuffer(page, np.uint8).ctypes.data
-
-
-COLLECTOR = Foresight

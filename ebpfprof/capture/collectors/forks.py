@@ -1,11 +1,10 @@
 """What probes add to the forks of their process: see `PROBED_FORK_NS`. No window can bound it."""
 
+from ebpfprof.capture.budget import FORKS
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
 from ebpfprof.capture.process import procfs
 
-FORKS = "forks"
-"""The budget's name for what the targets pay at each fork, exec, exit and mapping."""
 _FEW_FORKS = 50
 _LEAST_LOAD = 0.1
 """Cores. The average over a long life may be far below what a process uses now."""
@@ -31,7 +30,7 @@ class ProbedForks:
             if not is_same and pid not in context.arming.probed:
                 del self._paid[pid]
             elif new := forks - paid * is_same:
-                context.budget.charge(FORKS, new * PROBED_FORK_NS)
+                context.budget.charge(FORKS.name, new * PROBED_FORK_NS)
             if not since:
                 self._paid.pop(pid, None)
 

@@ -1,16 +1,29 @@
-"""Finds the collectors: a module or package here names its class `COLLECTOR`."""
+"""Chooses the collectors of a run from their declarations, and imports only those."""
 
-import importlib
+import math
 import pkgutil
 
-from ebpfprof.capture import collectors
-from ebpfprof.capture.budget import rank
 from ebpfprof.capture.collectors.collector import Collector
+from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.context import Context
+from ebpfprof.common.collector_spec import CollectorSpec, is_on
+from ebpfprof.common.collectors import COLLECTORS
 
 
-def collector_classes() -> list[type[Collector]]:
-    """In the order in which they are paid from the budget."""
-    found = pkgutil.iter_modules(collectors.__path__, f"{collectors.__name__}.")
-    modules = [importlib.import_module(module.name) for module in found]
-    classes = [module.COLLECTOR for module in modules if hasattr(module, "COLLECTOR")]
-    return sorted(classes, key=lambda kind: rank(kind.name))
+def by_priority() -> list[CollectorSpec]:
+    return sorted(COLLECTORS, key=lambda spec: (spec.priority or math.inf, spec.name))
+
+
+def is_needed(spec: CollectorSpec, settings: Settings) -> bool:
+    flags = filter(None, (spec.flag, spec.also_runs_with))
+    return spec.flag is None or any(is_on(settings[flag]) for flag in flags)
+
+
+def recorded_profiles(settings: Settings) -> list[str]:
+    specs = (spec for spec in by_priority() if spec.flag is None or is_on(settings[spec.flag]))
+    return list({profile.name: None for spec in specs for profile in spec.profiles})
+
+
+def create(spec: CollectorSpec, context: Context) -> Collector:
+    collector_class: type[Collector] = pkgutil.resolve_name(f"{__package__}.{spec.implementation}")
+    return collector_class(context)

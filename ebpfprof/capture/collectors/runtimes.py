@@ -1,16 +1,11 @@
 """Keeps the detection of language runtimes going, whatever is profiled."""
 
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.process.images import Image
 
 
 class RuntimeCollector(Collector):
     name = "runtimes"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["cpu"]
 
     @property
     def prepared(self) -> bool:
@@ -24,6 +19,3 @@ class RuntimeCollector(Collector):
 
     def tick(self, now: int) -> None:
         self.context.runtimes.tick(now)
-
-
-COLLECTOR = RuntimeCollector

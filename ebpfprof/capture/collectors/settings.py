@@ -1,8 +1,13 @@
 """What the user asked to be collected."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar, cast
 
-from ebpfprof.common.allocators.declaration import Declaration
+from ebpfprof.common.collector_spec import Flag, is_on
+from ebpfprof.common.collectors import flags
+
+T = TypeVar("T")
 
 DEFAULT_OVERHEAD = 0.03
 
@@ -15,9 +20,18 @@ class Settings:
     """A share of the target's time; None for no limit."""
     leak_hunt: bool = False
     """For `leaks`: the heap's windows are longer, and an idle target gets some too."""
-    heap: str = "sampled"
-    gc: bool = True
-    off_cpu: bool = False
-    locks: bool = False
-    calls: tuple[str, ...] = ()
-    pools: tuple[Declaration, ...] = ()
+    flags: Mapping[str, object] = field(default_factory=dict)
+    """The values of the collectors' flags. Read one as `settings[HEAP]`."""
+
+    def __getitem__(self, flag: Flag[T]) -> T:
+        return cast(T, self.flags.get(flag.name, flag.default))
+
+    def with_switches_on(self) -> Self:
+        off = (flag for flag in flags() if flag.switch and not is_on(self[flag]))
+        turned_on = {flag.name: flag.choices[1] if flag.choices else True for flag in off}
+        return replace(self, flags={**self.flags, **turned_on})
+
+    def stored(self) -> dict[str, Any]:
+        """As a recording keeps them."""
+        general = {name: value for name, value in vars(self).items() if name != "flags"}
+        return general | {flag.name: self[flag] for flag in flags()}

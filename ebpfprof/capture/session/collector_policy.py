@@ -1,21 +1,20 @@
 """Which collectors each process of a system-wide run gets."""
 
-import dataclasses
 import os
 import struct
 import time
 import weakref
 from pathlib import Path
 
+from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.registry import collector_classes
-from ebpfprof.capture.collectors.rules import SWITCH_OF, ruling
+from ebpfprof.capture.collectors.rules import ruling
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.session.system import System
 from ebpfprof.capture.sink import as_text
-from ebpfprof.common.switches import KEPT_CHANGES, default_switches
+from ebpfprof.common.collectors import KEPT_CHANGES, default_switches
 from ebpfprof.recording.facts import Birth, SwitchHistory
 from ebpfprof.recording.model import Run, Switch
 
@@ -31,13 +30,14 @@ class CollectorPolicy(Collector):
         super().__init__(context)
         self._system = system
         self._processes = context.bpf.core.maps["processes"]
-        self._defaults = default_switches(dataclasses.asdict(context.settings))
+        self._defaults = default_switches(context.settings.stored())
         self._changes: dict[Image, dict[str, list[tuple[int, bool]]]] = {}
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._newcomers: set[Image] = set()
         self._identified: weakref.WeakSet[Image] = weakref.WeakSet()
         self._outside: set[int] = set()
         self._reviewed_at = time.monotonic_ns()
+        self._switch_of: dict[str, str] = {}
         self._profiles: dict[str, list[str]] = {}
         self.run: Run | None = None
         """Sent again when a switch adds profiles to it."""
@@ -49,16 +49,15 @@ class CollectorPolicy(Collector):
     def collectors(self) -> list[Collector]:
         """Itself, and then the others. One that is off loads nothing until a process wants it."""
         settings = self.context.settings
-        heap = "sampled" if settings.heap == "off" else settings.heap
-        able = dataclasses.replace(settings, heap=heap, gc=True, off_cpu=True, locks=True)
-        context = self.context.switchable(able, self._wants)
+        context = self.context.switchable(settings.with_switches_on(), self._wants)
         made: list[Collector] = [self]
-        for kind in collector_classes():
-            if switch := SWITCH_OF.get(kind.name):
-                self._profiles.setdefault(switch, []).extend(kind.profiles(able))
-                made.append(kind(context))
-            elif kind.profiles(settings):
-                made.append(kind(self.context))
+        for spec in registry.by_priority():
+            if spec.flag and spec.switchable:
+                switch = self._switch_of[spec.name] = spec.flag.name
+                self._profiles.setdefault(switch, []).extend(each.name for each in spec.profiles)
+                made.append(registry.create(spec, context))
+            elif registry.is_needed(spec, settings):
+                made.append(registry.create(spec, self.context))
         return made
 
     def image_changed(self, image: Image) -> None:
@@ -111,7 +110,7 @@ class CollectorPolicy(Collector):
         self._newcomers.clear()
 
     def _wants(self, collector: str, image: Image) -> bool:
-        return self._is_on(SWITCH_OF[collector], image)
+        return self._is_on(self._switch_of[collector], image)
 
     def _is_on(self, switch: str, image: Image) -> bool:
         if image.pid in self._outside or self._is_ours(image.pid):

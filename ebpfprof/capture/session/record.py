@@ -1,7 +1,6 @@
 """Sets a run up, and takes it down again whatever happens."""
 
 import contextlib
-import dataclasses
 import gc
 import itertools
 import os
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 
 from ebpfprof import __version__
-from ebpfprof.capture.collectors.registry import collector_classes
+from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
@@ -22,6 +21,7 @@ from ebpfprof.capture.session.signals import StopSignals, stop_only_within
 from ebpfprof.capture.session.system import System
 from ebpfprof.capture.session.targets import Targets
 from ebpfprof.capture.sink import RecordSink
+from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
@@ -63,7 +63,7 @@ def load_bpf(settings: Settings, system: System | None = None, from_exec: bool =
     if from_exec:
         rings["waiting_walks"] = _EXACT_WALKS_BYTES
     return Bpf(
-        rings if settings.heap == "exact" else {},
+        rings if settings[HEAP] == "exact" else {},
         system_wide=system is not None,
         in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
@@ -98,10 +98,12 @@ def _collect(
     cleanup.callback(context.close)
     stop_only_within(context.arming.suspension)
     signal.signal(signal.SIGCONT, lambda *_: context.arming.finish_put_off_stop())
-    kinds = [kind for kind in collector_classes() if kind.profiles(settings)]
-    profiles = list({name: None for kind in kinds for name in kind.profiles(settings)})
+    needed = (spec for spec in registry.by_priority() if registry.is_needed(spec, settings))
+    profiles = registry.recorded_profiles(settings)
     board = CollectorPolicy(context, system) if system else None
-    collectors = board.collectors() if board else [kind(context) for kind in kinds]
+    collectors = (
+        board.collectors() if board else [registry.create(spec, context) for spec in needed]
+    )
 
     loop = Loop(context, collectors, server, signals, targets)
     cleanup.callback(loop.stop)
@@ -116,7 +118,7 @@ def _collect(
 
     resume = resume.at(started := time.time_ns())
     sink.start, sink.emit = time.monotonic_ns() - resume.time_ns, server.emit
-    run = Run(started, targets.command, profiles, dataclasses.asdict(settings), _host())
+    run = Run(started, targets.command, profiles, settings.stored(), _host())
     if board:
         board.run, server.on_switch = run, board.switch
     for held_back in (run, *early):

@@ -7,13 +7,13 @@ growing intervals, for the mappings that follow.
 
 import time
 
-from ebpfprof.capture.collectors.forks import FORKS, ProbedForks
+from ebpfprof.capture.budget import FORKS, TRACKING
+from ebpfprof.capture.collectors.forks import ProbedForks
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.process import procfs
 from ebpfprof.common.units import MILLISECOND, SECOND
 
-_NAME = "tracking"
 _FIRST_CREDIT_NS = MILLISECOND
 """A program maps its libraries before it has earned anything."""
 _MANY_HOST_SWITCHES = 50_000
@@ -30,7 +30,7 @@ class Tracking:
         """Before the first target is followed."""
         self._budget, self._unwinder = context.budget, context.unwinder
         self._sideband, self._images = context.processes.sideband, context.images
-        self._allowance = context.budget.allowance(_NAME)
+        self._allowance = context.budget.allowance(TRACKING.name)
         self._allowance.credit, self._allowance.capacity = _FIRST_CREDIT_NS, _CAPACITY_NS
         self._doorbell = context.bpf.core.maps["doorbell"].view()
         self._system_wide = context.system_wide
@@ -52,7 +52,7 @@ class Tracking:
         """Before the news is read, so that none comes unnoticed in between."""
         if self._armed and not self._doorbell[0]:
             self._armed, self._rang_at = False, now
-            self._budget.charge(_NAME, prices.WAKEUP_NS)
+            self._budget.charge(TRACKING.name, prices.WAKEUP_NS)
         rested = now - self._rang_at > _DOORBELL_PAUSE_NS
         if rested and not self._armed and self._must_look and not self._swarming(now):
             self._doorbell[0] = self._armed = True
@@ -61,9 +61,9 @@ class Tracking:
         """After the news has been read."""
         walks_ns, news_ns = self._unwinder.deferred_walks * prices.WAKEUP_NS, self._news_ns
         if self._started:
-            self._budget.charge(_NAME, walks_ns - self._paid_walks_ns)
+            self._budget.charge(TRACKING.name, walks_ns - self._paid_walks_ns)
             # Nothing can lower this cost, so it must not come before the CPU samples.
-            self._budget.charge(FORKS, news_ns - self._paid_news_ns)
+            self._budget.charge(FORKS.name, news_ns - self._paid_news_ns)
         self._paid_walks_ns, self._paid_news_ns = walks_ns, news_ns
         self._probed_forks.note_probed()
         toll = self._sideband.take_toll()

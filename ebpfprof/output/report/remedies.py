@@ -61,21 +61,6 @@ _TRUNCATIONS = {
     ),
 }
 
-_FLAGS = {
-    "offcpu": "with --off-cpu",
-    "runqueue": "with --off-cpu",
-    "lock_wait": "with --off-cpu or --locks",
-    "lock_held": "with --locks",
-    "alloc_space": "with --heap sampled or --heap exact",
-    "alloc_objects": "with --heap sampled or --heap exact",
-    "inuse_space": "with --heap sampled or --heap exact",
-    "inuse_objects": "with --heap sampled or --heap exact",
-    "page_faults": "with --heap sampled or --heap exact",
-    "gc_pause": "from a garbage-collected runtime, without --no-gc",
-    "managed_space": "from a garbage-collected runtime, without --no-gc",
-    "managed_objects": "from a garbage-collected runtime, without --no-gc",
-}
-
 
 def explain_truncation(reason: str, modules: Iterable[Module] = ()) -> str:
     """Completes "N stacks [truncated] ...", for a lower-cased `UnwindStatus` name."""
@@ -87,10 +72,6 @@ def explain_truncation(reason: str, modules: Iterable[Module] = ()) -> str:
         )
     known = {ending.name.lower(): words for ending, words in _TRUNCATIONS.items()}
     return known.get(reason, "for a reason that this release does not know. Upgrade ebpfprof.")
-
-
-def how_to_record(profile: str) -> str:
-    return f"{profile} is recorded {_FLAGS[profile]}." if profile in _FLAGS else ""
 
 
 def explain_missing_names(recording: Recording, module: Module, share: float) -> str:

@@ -8,6 +8,7 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound, ServiceUnavailable, TooManyRequests
 
 from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.common.collectors import option_for
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.dashboard.parameters import nanoseconds, selection_of
@@ -32,12 +33,6 @@ PROFILES_BY_PATH = {
     "allocs": "alloc_space",
     "block": "offcpu",
     "mutex": "lock_wait",
-}
-_FLAGS = {
-    "inuse_space": "--heap sampled",
-    "alloc_space": "--heap sampled",
-    "offcpu": "--off-cpu",
-    "lock_wait": "--locks",
 }
 
 
@@ -85,10 +80,11 @@ def blueprint(site: Site) -> Blueprint:
 
 
 def _require_collected(run: Recording, profile: str) -> None:
-    if profile in _FLAGS and run.recorded_ns and not run.recorded_in(Selection(profile)):
+    option = option_for(profile)
+    if option and run.recorded_ns and not run.recorded_in(Selection(profile)):
         raise NotFound(
             f"The profile {profile} is not being collected. "
-            f"Record with {_FLAGS[profile]}, or turn on a process's switch in the daemon."
+            f"Record with {option}, or turn on a process's switch in the daemon."
         )
 
 

@@ -1,19 +1,19 @@
 """`POST /api/switch`: turns one of a daemon's collectors on or off for one process."""
 
+from typing import Any, Literal
+
 import msgspec
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import Conflict, NotFound
 
+from ebpfprof.common.collectors import switches
 from ebpfprof.common.errors import UserError
-from ebpfprof.common.switches import SwitchName
+from ebpfprof.common.text import alternatives
 from ebpfprof.recording.model import Switch
 from ebpfprof.server.site import Site
 
-
-class _Wish(msgspec.Struct, forbid_unknown_fields=True):
-    pid: int
-    collector: SwitchName
-    on: bool
+_FIELDS: list[tuple[str, Any]] = [("pid", int), ("collector", Literal[*switches()]), ("on", bool)]
+_Request: Any = msgspec.defstruct("Request", _FIELDS, forbid_unknown_fields=True)
 
 
 def blueprint(site: Site) -> Blueprint:
@@ -24,19 +24,17 @@ def blueprint(site: Site) -> Blueprint:
         if site.switch is None:
             raise Conflict("Only a running `ebpfprof system` has switches.")
         try:
-            wish = msgspec.json.decode(request.get_data(), type=_Wish)
+            asked = msgspec.json.decode(request.get_data(), type=_Request)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise UserError(
-                f"{error}.",
-                'Send {"pid": 1234, "collector": "heap", "gc", "off_cpu" or "locks",'
-                ' "on": true or false}.',
-            ) from None
+            names = alternatives([f'"{name}"' for name in switches()])
+            remedy = f'Send {{"pid": 1234, "collector": {names}, "on": true or false}}.'
+            raise UserError(f"{error}.", remedy) from None
         with site.reading() as recording:
             running = (p for p in recording.processes.values() if p.end_ns is None)
-            process = max((p.id for p in running if p.pid == wish.pid), default=None)
+            process = max((p.id for p in running if p.pid == asked.pid), default=None)
         if process is None:
-            raise NotFound(f"Process {wish.pid} is not running, or has not been sampled yet.")
-        site.switch(Switch(process, wish.pid, wish.collector, wish.on))
-        return Response(msgspec.json.encode(wish), 202, mimetype="application/json")
+            raise NotFound(f"Process {asked.pid} is not running, or has not been sampled yet.")
+        site.switch(Switch(process, asked.pid, asked.collector, asked.on))
+        return Response(msgspec.json.encode(asked), 202, mimetype="application/json")
 
     return routes

@@ -5,6 +5,7 @@ $TALLY holds its plan, and it writes what it saw to the plan's `out` at the end.
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.probes.probe import Pacing, Probe, Stay
 from ebpfprof.cli import main
+from ebpfprof.common.collector_spec import CollectorSpec
+from ebpfprof.recording.model import PROFILES
 from ebpfprof.worker.jobs.sites import FindSites
 
 PLAN = json.loads(os.environ.get("TALLY", "{}"))
@@ -21,10 +24,6 @@ class Tally(ProbeCollector):
     """A probe is `name`, `name:return`, `name:exit` or `provider:marker:usdt`."""
 
     name = "tally"
-
-    @classmethod
-    def profiles(cls, settings):
-        return ["alloc_objects"]
 
     def __init__(self, context):
         super().__init__(context)
@@ -98,6 +97,8 @@ class Tally(ProbeCollector):
 
 
 if __name__ == "__main__":
-    others = [kind for kind in registry.collector_classes() if kind.name == "cpu"]
-    registry.collector_classes = lambda: [*others, Tally]
+    sys.modules["ebpfprof.capture.collectors.tally"] = sys.modules[__name__]
+    tally = CollectorSpec("tally", "tally:Tally", profiles=(PROFILES["alloc_objects"],))
+    specs = [*(spec for spec in registry.by_priority() if spec.name == "cpu"), tally]
+    registry.by_priority = lambda: specs
     main.main()

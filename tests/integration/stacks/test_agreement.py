@@ -7,7 +7,8 @@ import pytest
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.common import unwind_rules as rules
-from ebpfprof.recording.model import PROFILES, UnwindStatus
+from ebpfprof.common.collectors import COLLECTORS
+from ebpfprof.recording.model import UnwindStatus
 from tests import needs
 
 
@@ -22,7 +23,7 @@ def types():
     ("name", "prefix", "ours"),
     [
         ("unwind_status", "UNWIND_", UnwindStatus),
-        ("rule_kind", "RULE_", rules.Kind),
+        ("rule_kind", "RULE_", rules.RuleKind),
         ("saved", "SAVED_", rules.Saved),
     ],
 )
@@ -30,9 +31,12 @@ def test_enums(types, name, prefix, ours):
     assert types.enum(name) == {prefix + member.name: member.value for member in ours}
 
 
-def test_profiles(types):
-    """BPF has further ones, which the report reads and no view draws."""
-    assert types.enum("profile").keys() >= {f"PROFILE_{name.upper()}" for name in PROFILES}
+def test_every_profile_that_can_be_emitted_is_declared_with_a_unit(types):
+    """Python too can emit only the profiles of this enum."""
+    emitted = {name.removeprefix("PROFILE_").lower() for name in types.enum("profile")} - {"count"}
+    declared = {each for spec in COLLECTORS for each in (*spec.profiles, *spec.auxiliary)}
+    assert sorted(profile.name for profile in declared) == sorted(emitted)
+    assert {profile.unit for profile in declared} == {"nanoseconds", "bytes", "count"}
 
 
 def test_rules(types):

@@ -4,11 +4,11 @@ import itertools
 
 from ebpfprof.capture.collectors.calls.placing import call_probes, caller_probes
 from ebpfprof.capture.collectors.probing import ProbeCollector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Pacing, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
+from ebpfprof.common.collectors import CALLS
 from ebpfprof.common.text import counted, percent, printable
 from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
 from ebpfprof.worker.jobs.calls import FindCallSites
@@ -25,10 +25,6 @@ class CallCollector(ProbeCollector):
     name = "calls"
     divisible = True
 
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["cpu"] if settings.calls else []
-
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._numbers: dict[tuple[int, int], int] = {}
@@ -38,7 +34,7 @@ class CallCollector(ProbeCollector):
         self._others = 0
 
     def wanted(self) -> FindSites:
-        patterns = list(self.context.settings.calls)
+        patterns = list(self.context.settings[CALLS])
         return FindCallSites(
             patterns=patterns, exits=True, through_tail_calls=True, limit=MOST_FUNCTIONS
         )
@@ -82,7 +78,7 @@ class CallCollector(ProbeCollector):
 
     def stop(self) -> None:
         if not self._functions and not self.stopped:
-            patterns = printable(", ".join(self.context.settings.calls))
+            patterns = printable(", ".join(self.context.settings[CALLS]))
             self.context.sink.notice(
                 "calls.none",
                 f"No function matched --calls {patterns}. A pattern is a glob on the whole name, "

@@ -18,6 +18,7 @@ from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
+from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import heap_facts
 from ebpfprof.recording.model import Readings, Unmeasured
@@ -32,7 +33,7 @@ class Account:
     def __init__(self, context: Context, image: Image, clock: CpuClock) -> None:
         self._context, self._sink = context, context.sink
         self.image = image
-        self.summary = heap_facts.Summary(mode=context.settings.heap)
+        self.summary = heap_facts.Summary(mode=context.settings[HEAP])
         self.interval = Interval()
         self.watch = Watch()
         self.start = self.end = 0

@@ -17,7 +17,6 @@ from ebpfprof.capture.collectors.heap.survivors import SurvivorMaps
 from ebpfprof.capture.collectors.heap.tail_calls import TailCalls
 from ebpfprof.capture.collectors.heap.tallies import TALLY, Tallies
 from ebpfprof.capture.collectors.probing import ProbeCollector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
@@ -26,6 +25,7 @@ from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import as_text
 from ebpfprof.common.arrays import Rows
+from ebpfprof.common.collectors import CALLS, HEAP, LOCKS
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import Summary
 from ebpfprof.worker.jobs.sites import FindSites, Sites
@@ -60,15 +60,9 @@ _HIDDEN_NEW = (
 class HeapCollector(ProbeCollector):
     name = "heap"
 
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        if settings.heap == "off":
-            return []
-        return ["alloc_space", "alloc_objects", "inuse_space", "inuse_objects"]
-
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._exact = context.settings.heap == "exact"
+        self._exact = context.settings[HEAP] == "exact"
         self._budget = context.settings.max_overhead
         self._factor = int.from_bytes(os.urandom(8)) | 1
         self._accounts: dict[Image, Account] = {}
@@ -99,8 +93,8 @@ class HeapCollector(ProbeCollector):
             entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_sightings": 1}
         settings = {
             "windows_possible": self._budget is not None,
-            "count_allocated_bytes": bool(self.context.settings.calls),
-            "watch_locks": self.context.settings.locks,
+            "count_allocated_bytes": bool(self.context.settings[CALLS]),
+            "watch_locks": self.context.settings[LOCKS],
             "fingerprint_factor": self._factor,
         }
         return {"settings": settings, "entries": entries}

@@ -8,7 +8,6 @@ from ebpfprof.capture.collectors.intervals import record_intervals
 from ebpfprof.capture.collectors.locks.holds import Holds
 from ebpfprof.capture.collectors.locks.placing import WANTED, lock_probes
 from ebpfprof.capture.collectors.probing import ProbeCollector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import batches
 from ebpfprof.capture.kernel.bpf import BpfObject
@@ -25,10 +24,6 @@ _FIRST_WINDOW = 0
 
 class LockCollector(ProbeCollector):
     name = "locks"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["lock_wait", "lock_held"] if settings.locks else []
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

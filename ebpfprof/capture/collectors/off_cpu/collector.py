@@ -9,9 +9,9 @@ from ebpfprof.capture.collectors.off_cpu.attribution import Attribution
 from ebpfprof.capture.collectors.off_cpu.extremes import Extremes
 from ebpfprof.capture.collectors.off_cpu.pacing import WaitPacing
 from ebpfprof.capture.collectors.off_cpu.scheduler import BLOCKED, LOCKED, QUEUED, Scheduler, Watch
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
+from ebpfprof.common.collectors import LOCKS, OFF_CPU
 
 _REVIEW_NS = 200 * 10**6
 _PARTS = {"offcpu": BLOCKED, "runqueue": QUEUED, "lock_wait": LOCKED}
@@ -26,10 +26,6 @@ class OffCpuCollector(Collector):
     """Also times the lock waits of `--locks`."""
 
     name = "off_cpu"
-
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return list(_PARTS) if settings.off_cpu else ["lock_wait"] if settings.locks else []
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -121,14 +117,14 @@ class OffCpuCollector(Collector):
 
     def _watch_of(self, image: Image | None) -> Watch:
         settings, wants = self.context.settings, self.context.wants
-        off_cpu = image and settings.off_cpu and wants("off_cpu", image)
-        locks = image and settings.locks and wants("locks", image)
+        off_cpu = image and settings[OFF_CPU] and wants("off_cpu", image)
+        locks = image and settings[LOCKS] and wants("locks", image)
         return Watch((Watch.OFF_CPU if off_cpu else 0) | (Watch.LOCKS if locks else 0))
 
     def _load(self) -> tuple[Scheduler, WaitPacing]:
         if self._loaded is None:
             settings = self.context.settings
-            of_all = Watch.OFF_CPU if settings.off_cpu else Watch.LOCKS
+            of_all = Watch.OFF_CPU if settings[OFF_CPU] else Watch.LOCKS
             scheduler = Scheduler(self.context.bpf, of_all, any_number=not settings.max_overhead)
             self._epoll.register(scheduler.ring.fd, select.EPOLLIN)
             self._loaded = scheduler, WaitPacing(self.context, self.name, scheduler)

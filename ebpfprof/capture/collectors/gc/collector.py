@@ -14,7 +14,7 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.probes.movers import Hold
-from ebpfprof.capture.probes.probe import Gap, Probe, Window
+from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import U32, U64, Rows
@@ -118,7 +118,7 @@ class PointCollector(ProbeCollector):
             for instance in self.context.runtimes.of(image):
                 if not (self.hot and "gc" in instance.problems):
                     title = instance.build.runtime.title
-                    instance.problems["gc"] = hold.sentence(f"{title}'s {what} were", image)
+                    instance.set_problem("gc", hold.sentence(f"{title}'s {what} were", image))
         self._holds.clear()
 
     def _read(self) -> None:
@@ -135,3 +135,24 @@ class PointCollector(ProbeCollector):
             symbols.append([Symbol(f"new {watch.observer.class_name(raw)}")])
         self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
         done()
+
+
+class GcCollector(PointCollector):
+    name = "gc"
+    hot = False
+
+    def pacing(self) -> Pacing:
+        return Pacing(start_wide=True, sparse=True)
+
+    def gave_up(self, image: Image, reason: str) -> None:
+        for instance in self.context.runtimes.of(image):
+            title = instance.build.runtime.title
+            problem = f"{title}'s collections were not observed to the end: {reason}."
+            instance.set_problem("gc", problem)
+
+
+class ManagedCollector(PointCollector):
+    """Allocation in managed heaps. Its points are hit too often to stay armed."""
+
+    name = "managed"
+    hot = True

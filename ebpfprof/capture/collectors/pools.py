@@ -4,13 +4,13 @@ from collections import defaultdict
 from typing import Any
 
 from ebpfprof.capture.collectors.probing import ProbeCollector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.allocators.declaration import MAX_LOADS, DeclaredFunction, Place, shipped
+from ebpfprof.common.collectors import HEAP, POOLS
 from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
@@ -26,16 +26,12 @@ class PoolCollector(ProbeCollector):
     name = "pools"
     niche = True
 
-    @classmethod
-    def profiles(cls, settings: Settings) -> list[str]:
-        return ["cpu"] if settings.pools or settings.heap != "off" else []
-
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        own = context.settings.pools
+        own = context.settings[POOLS]
         taken = {function.function for each in own for function in each.functions}
         others = [d for d in shipped() if taken.isdisjoint(f.function for f in d.functions)]
-        self._allocators = [*own, *(others if context.settings.heap != "off" else ())]
+        self._allocators = [*own, *(others if context.settings[HEAP] != "off" else ())]
         self._declared = [(n, f) for n, d in enumerate(self._allocators) for f in d.functions]
         self._unfound = taken
         self._first_windows: dict[Image, int | None] = {}
@@ -148,7 +144,7 @@ class PoolCollector(ProbeCollector):
         named = bool(name) and name.isprintable() and "\ufffd" not in name
         # Without its name, a shipped declaration does not fit this version of the program.
         sized = pool["unsized"] < pool["allocs"] and (
-            named or declaration in self.context.settings.pools
+            named or declaration in self.context.settings[POOLS]
         )
         counts = {field: max(0, int(pool[field])) for field in pool.dtype.names if field != "name"}
         shown = name if named else None
