@@ -1,6 +1,6 @@
 """Time for which no window stands is estimated from the CPU time in it."""
 
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ def stay_armed(account, number, since, start, end):
 @pytest.mark.parametrize("gap", ["between", "after"])
 def test_a_gap_beside_probes_that_stayed_armed(gap):
     """As when a debugger holds them off for 30 s of 50."""
-    account = Account(Mock(), None, Clock())
+    account = Account(MagicMock(), None, Clock())
     stay_armed(account, 1, 0, 0, 10)
     if gap == "between":
         stay_armed(account, 2, 10, 40, 50)
@@ -60,7 +60,7 @@ def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
     cpu_seconds, second = [0, 1, 2, 2, 2, 2, 2, 2, 3, 4, 5], 0
     monkeypatch.setattr(cpu_clock.time, "monotonic_ns", lambda: (100 + second) * SECOND)
     monkeypatch.setattr(cpu_clock.procfs, "cpu_nanoseconds", lambda _: cpu_seconds[second] * SECOND)
-    clock, context = cpu_clock.CpuClock(1), Mock()
+    clock, context = cpu_clock.CpuClock(1), MagicMock()
     while second < 10:
         second += 1
         clock.read()
