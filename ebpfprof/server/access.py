@@ -1,4 +1,4 @@
-"""Who may ask for what. Every request passes through here, whatever its route."""
+"""Authorization and security headers, applied to every request whatever its route."""
 
 import hmac
 from urllib.parse import urlsplit
@@ -8,10 +8,7 @@ from werkzeug.exceptions import Forbidden, Unauthorized, UnsupportedMediaType
 
 from ebpfprof.output.dashboard.page import SERVED_POLICY
 from ebpfprof.server.peer import peer_uid
-from ebpfprof.server.settings import Listener, ip_address
-
-CONNECTION = "ebpfprof.connection"
-"""The key of the request's socket in the WSGI environment."""
+from ebpfprof.server.settings import CONNECTION, Listener, ip_address
 
 HEADERS = {
     "Content-Security-Policy": SERVED_POLICY,
@@ -23,12 +20,12 @@ HEADERS = {
 }
 
 
-class Access:
+class AccessControl:
     def __init__(self, listener: Listener, owner_uid: int) -> None:
         self._uids = {0, owner_uid}
         self._token = listener.token
         self._loopback = listener.loopback
-        self._names = {"localhost", listener.host.lower()}
+        self._host_names = {"localhost", listener.host.lower()}
         # Browsers send a host's cookies to all of its ports, which other users may own. So the
         # cookie opens only the dashboard's code, and the page sends the token itself for data.
         self._cookie_name = f"ebpfprof_page_{listener.port}"
@@ -62,22 +59,23 @@ class Access:
 
     def _has_token(self) -> bool:
         scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _same(credentials.strip(), self._token):
+        if scheme.lower() == "bearer" and _matches_secret(credentials.strip(), self._token):
             return True
         return request.blueprint == "page" and (
-            self._signs_in() or _same(request.cookies.get(self._cookie_name, ""), self._cookie)
+            self._signs_in()
+            or _matches_secret(request.cookies.get(self._cookie_name, ""), self._cookie)
         )
 
     def _signs_in(self) -> bool:
         # A `+` of a pasted token arrives as a space.
         offered = request.args.get("token", "").replace(" ", "+")
-        return request.path == "/" and _same(offered, self._token)
+        return request.path == "/" and _matches_secret(offered, self._token)
 
     def _check_host(self) -> None:
-        """Stop DNS rebinding, which needs a name. Any port will do: SSH tunnels change it."""
+        """Stops DNS rebinding by refusing unknown names. Ports are ignored: tunnels change them."""
         try:
             name = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
-            if name not in self._names:
+            if name not in self._host_names:
                 ip_address(name)
         except ValueError:
             if self._token:
@@ -97,7 +95,7 @@ class Access:
 
 
 def _refuse_other_origins() -> None:
-    """The owner's browser passes the uid check, whichever page it is acting for."""
+    """Stops cross-site requests, since the owner's browser always passes the uid check."""
     headers = request.headers
     reads = request.method in ("GET", "HEAD")
     follows_link = reads and request.path == "/" and headers.get("Sec-Fetch-Dest") == "document"
@@ -110,7 +108,7 @@ def _refuse_other_origins() -> None:
         raise UnsupportedMediaType("Only a POST of application/json may change anything.")
 
 
-def _same(offered: str, secret: str | None) -> bool:
+def _matches_secret(offered: str, secret: str | None) -> bool:
     return secret is not None and hmac.compare_digest(
         offered.encode(errors="replace"), secret.encode()
     )

@@ -1,26 +1,21 @@
 """The HTTP server, on background threads.
 
-Everything that it needs from the installation is loaded by the constructor, because the process
-may then drop the privileges that let it read the installation.
+Flask and the routes take about a tenth of a second to import, so they wait for the first request.
 """
 
-import encodings.idna  # Werkzeug encodes host names with it.
-import encodings.latin_1  # noqa: F401
 import logging
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-import numpy.ma  # noqa: F401  np.unique imports it when first called.
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
 from waitress.server import create_server
 from waitress.task import ThreadedTaskDispatcher, WSGITask
 
-from ebpfprof.server.access import CONNECTION
-from ebpfprof.server.app import create_app
-from ebpfprof.server.settings import Listener
+from ebpfprof.server.settings import CONNECTION, Listener
 from ebpfprof.server.site import Site, Source
 
 THREADS = 8
@@ -49,12 +44,15 @@ class HttpServer:
     ) -> None:
         """The recording need not exist yet. `baseline` is a second one to compare it with."""
         self.site = Site(listener, recording_path, baseline)
+        self._owner_uid = owner_uid
+        self._app: Callable[..., Iterable[bytes]] | None = None
+        self._loading = threading.Lock()
         self._workers = ThreadedTaskDispatcher()
         self._channels: dict[int, Any] = {}
-        # A full queue or a client that went away is no news, and would break the status line.
+        # Warnings about a full queue or a vanished client would only garble the status line.
         logging.getLogger("waitress").setLevel(logging.ERROR)
         server: Any = create_server(
-            create_app(self.site, owner_uid),
+            lambda *request: self.load_app()(*request),
             map=self._channels,
             _dispatcher=self._workers,
             sockets=[listener.socket],
@@ -73,6 +71,15 @@ class HttpServer:
         self._server = server
         self._loop = threading.Thread(target=self._server.run, name="http", daemon=True)
 
+    def load_app(self) -> Callable[..., Iterable[bytes]]:
+        """After this, no request reads a file of the installation."""
+        with self._loading:
+            if self._app is None:
+                from ebpfprof.server.app import create_app
+
+                self._app = create_app(self.site, self._owner_uid)
+            return self._app
+
     def start(self) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         self._workers.set_thread_count(THREADS)
@@ -81,7 +88,7 @@ class HttpServer:
     def stop(self) -> None:
         """Close the port and the recording. Call it before the writer closes."""
         self.site.stopping.set()
-        self.site.wait_for_followers()
+        self.site.wait_for_live_pages()
         self._workers.shutdown(timeout=2)
         if self._loop.is_alive():
             with suppress(OSError):  # A loop that is awake may close the trigger before we write.

@@ -21,14 +21,14 @@ _LONGEST_REASON = 500
 _TOO_LARGE = re.compile(r"exceeds the (size|samples count) limit|size exceeds")
 
 
-class Verdict(Enum):
-    TAKEN = auto()
+class PushResult(Enum):
+    ACCEPTED = auto()
     REFUSED = auto()
     TOO_LARGE = auto()
-    TRY_AGAIN = auto()
+    RETRY = auto()
 
 
-class Ingest:
+class IngestClient:
     """Redirects and proxies are not followed: profiles go to the given URL alone."""
 
     def __init__(self, settings: PushSettings) -> None:
@@ -46,8 +46,8 @@ class Ingest:
         if settings.tenant:
             self._headers["X-Scope-OrgID"] = settings.tenant
 
-    def post(self, profile: bytes, header: Header, hostname: str) -> tuple[Verdict, str]:
-        """With the verdict comes what went wrong, if anything did."""
+    def post(self, profile: bytes, header: Header, hostname: str) -> tuple[PushResult, str]:
+        """Returns the result, and a description of the failure if there was one."""
         hostname = re.sub(r"[^\w.-]", "_", hostname, flags=re.ASCII) or "unknown"
         query = {
             "name": f"ebpfprof{{hostname={hostname}}}",
@@ -63,13 +63,13 @@ class Ingest:
                 )
                 reply = connection.getresponse()
                 if 200 <= reply.status < 300:
-                    return Verdict.TAKEN, ""
+                    return PushResult.ACCEPTED, ""
                 reason = _reason(reply.read(_MOST_REPLY_BYTES))
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             problem = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            return Verdict.TRY_AGAIN, problem
-        said = f" ({reason[:_LONGEST_REASON]})" if reason else ""
-        return _verdict(reply.status, reason), f"HTTP status {reply.status}{said}"
+            return PushResult.RETRY, problem
+        detail = f" ({reason[:_LONGEST_REASON]})" if reason else ""
+        return _classify(reply.status, reason), f"HTTP status {reply.status}{detail}"
 
     def _connection(self) -> http.client.HTTPConnection:
         port = self._url.port
@@ -89,11 +89,11 @@ def _reason(body: bytes) -> str:
     return " ".join(text.split())
 
 
-def _verdict(status: int, reason: str) -> Verdict:
-    """Only a fault of the profile is final: a wrong password, tenant or path can be mended."""
+def _classify(status: int, reason: str) -> PushResult:
+    """Only an invalid profile is not retried: a wrong password, tenant or path can be fixed."""
     if status == 413 or (status in (400, 422) and _TOO_LARGE.search(reason)):
-        return Verdict.TOO_LARGE
+        return PushResult.TOO_LARGE
     # Pyroscope answers 422 for an unavailable ingester, too. The cause is in the message.
     if status == 400 or (status == 422 and "invalid_argument" in reason):
-        return Verdict.REFUSED
-    return Verdict.TRY_AGAIN
+        return PushResult.REFUSED
+    return PushResult.RETRY

@@ -1,7 +1,7 @@
-"""Which user owns the other end of a loopback TCP connection, by the kernel's account.
+"""Asks the kernel which user owns the other end of a loopback TCP connection.
 
 A socket that its process has closed lingers (FIN_WAIT, TIME_WAIT) and shows uid 0 and inode 0.
-A client could send a request and close at once to pass for root, so inode 0 means nobody.
+A client could send a request and close at once to pass for root, so inode 0 counts as no owner.
 """
 
 import ipaddress

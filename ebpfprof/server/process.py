@@ -12,11 +12,9 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import msgspec
-import numpy.ma  # noqa: F401  # numpy.unique would import it when it may be out of our reach.
 
 from ebpfprof.common import privileges, wire
 from ebpfprof.common.errors import UserError
@@ -37,12 +35,12 @@ class Output:
     report_to: TextIO
     as_json: bool = False
     retention: "Retention | None" = None
-    """Makes the file a daemon's store."""
+    """Set if the file is a daemon's store."""
     push: PushSettings | None = None
 
 
-class Answer(msgspec.Struct):
-    """To the collector: when the file is open, if anything goes wrong, and a daemon's requests."""
+class ServerMessage(msgspec.Struct):
+    """Tells the root process that the file is open, or of an error, or of a daemon's request."""
 
     cause: str = ""
     remedy: str = ""
@@ -52,10 +50,10 @@ class Answer(msgspec.Struct):
 
 
 def run_server(channel: socket.socket, output: Output) -> NoReturn:
-    """Runs in a fork of the collector, and ends when that closes the channel or dies."""
+    """Runs in a fork of the root process, and ends when that closes the channel or dies."""
     status = 1
     try:
-        # These reach the whole process group. The collector decides when the run is over.
+        # These reach the whole process group. The root process decides when the run is over.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_IGN)
         listening = [output.listener.socket] if output.listener else []
@@ -64,9 +62,9 @@ def run_server(channel: socket.socket, output: Output) -> NoReturn:
         status = 0
     except UserError as error:
         with contextlib.suppress(OSError):
-            channel.sendall(wire.encode(Answer(error.cause, error.remedy)))
+            channel.sendall(wire.encode(ServerMessage(error.cause, error.remedy)))
     except BrokenPipeError:
-        status = 0  # the collector has given up
+        status = 0  # the root process has given up
     except BaseException:
         traceback.print_exc()
     finally:
@@ -74,37 +72,46 @@ def run_server(channel: socket.socket, output: Output) -> NoReturn:
 
 
 def _serve(channel: socket.socket, output: Output) -> None:
-    # Everything is imported while we can still read an installation that is root's alone.
+    # Imported here to keep them out of the root process, and before giving up root because only
+    # root may be able to read the installation.
+    import numpy.ma  # noqa: F401  # numpy.unique would import it on first use.
+
     from ebpfprof.output import report
     from ebpfprof.recording.reader import Recording
     from ebpfprof.recording.writer import Writer
 
-    _import_all(report)
+    for module in pkgutil.walk_packages(report.__path__, f"{report.__name__}."):
+        importlib.import_module(module.name)
     account = privileges.sudo_caller()
     http = None
     if output.listener:
+        from ebpfprof.server import installation
         from ebpfprof.server.http import HttpServer
 
         http = HttpServer(output.listener, output.path, account.uid if account else 0)
-    keeper = None
+        # A daemon's first request may come after an upgrade has replaced the files.
+        if output.retention or not installation.is_readable_by(account):
+            http.load_app()
+    store = None
     if output.retention:
-        from ebpfprof.server.store_keeper import StoreKeeper
+        from ebpfprof.server.daemon_store import DaemonStore
 
-        keeper = StoreKeeper(output.path, output.retention, output.push, http)
+        store = DaemonStore(output.path, output.retention, output.push, http)
     privileges.become(account)
     gc.freeze()
     gc.enable()
 
-    def answer(**news: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # the records that it sent are still to be read
-            channel.sendall(wire.encode(Answer(**news)))
+    def send(**fields: Any) -> None:
+        # Even if the root process has gone, the records that it sent must still be read.
+        with contextlib.suppress(ConnectionError):
+            channel.sendall(wire.encode(ServerMessage(**fields)))
 
-    if keeper:
-        finished = keeper.keep(_receive(channel), answer, force=output.force)
+    if store:
+        finished = store.write_all(_receive(channel), send, force=output.force)
     else:
         writer, progress = Writer(output.path, warn, force=output.force), None
         try:
-            answer()
+            send()
             if http:
                 http.start()
             for record in _receive(channel):
@@ -121,26 +128,22 @@ def _serve(channel: socket.socket, output: Output) -> None:
         if progress and not writer.ended_at:
             raise UserError(f"{output.path} is lost.", "Record again, in a folder that stays.")
         finished = writer.ended_at if progress and progress.finished else None
-    if finished:
-        try:
-            with Recording.open(finished) as recording:
-                if output.as_json:
-                    print(json.dumps(report.document(recording), indent=2), file=output.report_to)
-                else:
-                    report.render(recording, output.report_to)
-            output.report_to.flush()
-        except BrokenPipeError:
-            pass  # nobody reads it
-        except OSError as error:
-            raise UserError(
-                f"Cannot print the report: {error.strerror}.",
-                f"The recording is whole: `ebpfprof report {finished}` prints it.",
-            ) from error
-
-
-def _import_all(package: ModuleType) -> None:
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+    if not finished:
+        return
+    try:
+        with Recording.open(finished) as recording:
+            if output.as_json:
+                print(json.dumps(report.document(recording), indent=2), file=output.report_to)
+            else:
+                report.render(recording, output.report_to)
+        output.report_to.flush()
+    except BrokenPipeError:
+        pass  # nobody reads it
+    except OSError as error:
+        raise UserError(
+            f"Cannot print the report: {error.strerror}.",
+            f"The recording is whole: `ebpfprof report {finished}` prints it.",
+        ) from error
 
 
 def _receive(channel: socket.socket) -> Iterator[Record]:

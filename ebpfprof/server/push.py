@@ -23,7 +23,7 @@ from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server import wall_clock
-from ebpfprof.server.ingest import Ingest, Verdict
+from ebpfprof.server.ingest import IngestClient, PushResult
 from ebpfprof.server.pyroscope import SETTLE_NS, Limits, by_series, encode, encode_within
 from ebpfprof.server.settings import PushSettings
 
@@ -37,7 +37,7 @@ STOP_WAIT_S = 3.0
 OUTCOMES = ("sent", "refused", "dropped")
 _FEWEST_SAMPLES = 100
 
-Reading = Callable[[], AbstractContextManager[Recording]]
+OpenRecording = Callable[[], AbstractContextManager[Recording]]
 
 
 class _Upload(NamedTuple):
@@ -55,7 +55,7 @@ class Cursor:
         self.time_ns = 0
 
     def resume(self, run_start_ns: int) -> None:
-        """Without a file, or with that of a store that was replaced, it begins with this run."""
+        """Starts at this run if the cursor file is missing, or belongs to a replaced store."""
         try:
             with open(self._open(os.O_RDONLY), "rb") as file:
                 saved = int(file.read(32))
@@ -65,7 +65,7 @@ class Cursor:
 
     def move(self, time_ns: int) -> None:
         self.time_ns = time_ns
-        # One small write in place is whole after kill -9, and needs no room on a full disk.
+        # One small write in place survives kill -9, and needs no room on a full disk.
         with contextlib.suppress(OSError), open(self._open(os.O_WRONLY | os.O_CREAT), "wb") as file:
             file.write(b"%020d\n" % time_ns)
 
@@ -75,7 +75,7 @@ class Cursor:
 
 class Pusher:
     def __init__(self, settings: PushSettings, store: Path, warn: Callable[[str], None]) -> None:
-        self._ingest, self._cursor, self._warn = Ingest(settings), Cursor(store), warn
+        self._ingest, self._cursor, self._warn = IngestClient(settings), Cursor(store), warn
         self._limits = Limits()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -83,15 +83,15 @@ class Pusher:
         self._dropping = False
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self.waiting_bytes = 0
-        """Of the profile that is being tried."""
+        """The size of the profile that is being sent or retried."""
 
     @property
     def sent_until_ns(self) -> int:
         return self._cursor.time_ns
 
-    def start(self, reading: Reading, run_start_ns: int) -> None:
+    def start(self, open_recording: OpenRecording, run_start_ns: int) -> None:
         self._cursor.resume(run_start_ns)
-        self._thread = threading.Thread(target=self._run, args=(reading,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(open_recording,), daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -100,13 +100,13 @@ class Pusher:
         if self._thread:
             self._thread.join(STOP_WAIT_S)
 
-    def _run(self, reading: Reading) -> None:
+    def _run(self, open_recording: OpenRecording) -> None:
         pause, retry_pause = IDLE_PAUSE_S, 1.0
         while True:
             last = self._stopping.wait(pause)
             try:
-                with reading() as recording:
-                    upload = self._cut(recording, last)
+                with open_recording() as recording:
+                    upload = self._next_upload(recording, last)
             except UserError:
                 upload = None  # The store cannot be read just now.
             if upload and self._send(upload):
@@ -119,23 +119,28 @@ class Pusher:
             else:
                 pause = IDLE_PAUSE_S
 
-    def _cut(self, recording: Recording, last: bool) -> _Upload | None:
-        """The oldest profile that waits."""
+    def _next_upload(self, recording: Recording, last: bool) -> _Upload | None:
+        """Encodes the oldest profile that has not been sent."""
         now = recording.duration_ns
         # Events are timed to the millisecond.
         settled = (
-            _down(now, MILLISECOND) + MILLISECOND if last else _down(now - SETTLE_NS, PROFILE_NS)
+            _round_down(now, MILLISECOND) + MILLISECOND
+            if last
+            else _round_down(now - SETTLE_NS, PROFILE_NS)
         )
-        self._drop(recording, _down(now - MAX_AGE_NS, PROFILE_NS))
+        self._drop(recording, _round_down(now - MAX_AGE_NS, PROFILE_NS))
         end = self._cursor.time_ns
         while end < settled:
             # Where only sums by the minute are left, a range is empty until it spans a minute.
-            start, end = self._cursor.time_ns, min(_down(end, PROFILE_NS) + PROFILE_NS, settled)
+            start, end = (
+                self._cursor.time_ns,
+                min(_round_down(end, PROFILE_NS) + PROFILE_NS, settled),
+            )
             events = query.events(recording, Selection(start_ns=start, end_ns=end))
             if len(events.times) and events.times[0] < start:
                 self._drop(recording, end)  # A part of this minute has been sent.
             elif len(events.times):
-                start = max(start, _down(int(events.times[0]), PROFILE_NS))
+                start = max(start, _round_down(int(events.times[0]), PROFILE_NS))
                 return self._first_part(recording, events, start, end)
         self._cursor.move(end)
         self.waiting_bytes = 0
@@ -155,7 +160,7 @@ class Pusher:
             )
 
     def _first_part(self, recording: Recording, events: EventRows, start: int, end: int) -> _Upload:
-        """It is split by time: Pyroscope takes two profiles of one series and time for copies."""
+        """Splits by time, since Pyroscope drops a second profile of the same series and time."""
         while True:
             selection = Selection(start_ns=start, end_ns=end)
             header = wall_clock.corrected(Header.of(recording, selection))
@@ -177,28 +182,28 @@ class Pusher:
     def _send(self, upload: _Upload) -> bool:
         """False if it should be tried again after a pause."""
         self.waiting_bytes = len(upload.profile)
-        verdict, problem = self._ingest.post(upload.profile, upload.header, upload.hostname)
-        if verdict is Verdict.TOO_LARGE and self._limits.samples > _FEWEST_SAMPLES:
+        result, problem = self._ingest.post(upload.profile, upload.header, upload.hostname)
+        if result is PushResult.TOO_LARGE and self._limits.samples > _FEWEST_SAMPLES:
             self._limits = Limits(self._limits.samples // 2, self._limits.size // 2)
             return True
-        self._tell(verdict, problem)
-        if verdict is Verdict.TRY_AGAIN:
+        self._warn_on_change(result, problem)
+        if result is PushResult.RETRY:
             return False
         self._cursor.move(upload.end_ns)
         self.waiting_bytes = 0
-        self.outcomes["sent" if verdict is Verdict.TAKEN else "refused"] += 1
+        self.outcomes["sent" if result is PushResult.ACCEPTED else "refused"] += 1
         return True
 
-    def _tell(self, verdict: Verdict, problem: str) -> None:
-        """Once for each change, but not for one of the reason alone, which may quote a time."""
-        failure = problem and f"{verdict.name} {problem.partition(' (')[0]}"
+    def _warn_on_change(self, result: PushResult, problem: str) -> None:
+        """Compares results without the server's reason, which may contain a timestamp."""
+        failure = problem and f"{result.name} {problem.partition(' (')[0]}"
         if failure == self._last_failure:
             return
         self._last_failure, host = failure, self._ingest.host
-        if verdict is Verdict.TAKEN:
+        if result is PushResult.ACCEPTED:
             self._dropping = False
             self._warn(f"Pushing to {host} works again.")
-        elif verdict is Verdict.TRY_AGAIN:
+        elif result is PushResult.RETRY:
             self._warn(
                 f"Cannot push to {host}: {problem}. Profiles wait in the store for up to "
                 f"{MAX_AGE_NS // (60 * SECOND)} minutes; check --push and --push-tenant."
@@ -207,5 +212,5 @@ class Pusher:
             self._warn(f"{host} refuses profiles: {problem}. They are not sent again.")
 
 
-def _down(time_ns: int, step_ns: int) -> int:
+def _round_down(time_ns: int, step_ns: int) -> int:
     return time_ns - time_ns % step_ns

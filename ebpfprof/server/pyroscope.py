@@ -16,9 +16,9 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import distinct
 
 SETTLE_NS = 10 * SECOND
-"""Events that wait for an unwind table, and names, come this much later at most, as a rule."""
+"""Symbols, and samples that wait for an unwind table, usually arrive within this time."""
 _CPU_NUMBER = re.compile(r"/[uR]?[-\d].*")
-"""In the name of a kernel thread, such as `kworker/3:1` and `ksoftirqd/3`."""
+"""Matches the CPU in the name of a kernel thread, such as `kworker/3:1` and `ksoftirqd/3`."""
 
 LabelsOf = Callable[[Recording, int], Mapping[str, str]]
 
@@ -40,7 +40,7 @@ def series_labels(recording: Recording, thread: int) -> dict[str, str]:
 def by_series(
     recording: Recording, rows: EventRows, labels_of: LabelsOf = series_labels
 ) -> EventRows:
-    """One row for each set of labels and stack, under one of the threads that have those labels."""
+    """Merges threads that have the same labels, leaving one row for each series and stack."""
     threads, places = distinct(rows.threads)
     first: dict[frozenset[tuple[str, str]], int] = {}
     chosen = [

@@ -19,7 +19,7 @@ GO_TYPES = {
 """The types of samples and period. Alloy takes differences only of a type that Go has."""
 
 _PYROSCOPE_AGENTS = ("Alloy", "GrafanaAgent")
-"""How the User-Agent begins."""
+"""Prefixes of the User-Agent header."""
 
 
 class Scrapes:
@@ -41,7 +41,7 @@ class Scrapes:
         return [pyroscope.encode_within(pyroscope.Limits(), run, selection, header, rows)]
 
     def _for_differences(self, run: Recording, selection: Selection) -> Iterable[bytes]:
-        """Alloy knows a sample by its labels and addresses, and counts it again if they change."""
+        """Alloy keys a sample by its labels and addresses, and counts it again if they change."""
         if self._run_start_ns != run.resumed.time_ns:
             self._run_start_ns, self._first_labels = run.resumed.time_ns, {}
         if not run.finished:

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from ebpfprof.common.errors import UserError
 
+CONNECTION = "ebpfprof.connection"
+"""The key of the request's socket in the WSGI environment."""
+
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 7878
 PORTS_TRIED = 100
@@ -55,7 +58,7 @@ class Listener:
 
     @property
     def url(self) -> str:
-        """The address to print. It holds the token only if we made it: nobody else knows it."""
+        """The address to print. It includes a generated token, which the user cannot know."""
         wildcard = ip_address(self.socket.getsockname()[0]).is_unspecified
         host = socket.gethostname() if wildcard else self.host
         url = f"http://[{host}]:{self.port}/" if ":" in host else f"http://{host}:{self.port}/"
@@ -67,7 +70,7 @@ class Listener:
 
 
 def ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """Parse an address, and see through the `::ffff:a.b.c.d` of a dual-stack socket."""
+    """Parse an address, and unwrap the `::ffff:a.b.c.d` of a dual-stack socket."""
     address = ipaddress.ip_address(text.partition("%")[0])
     return getattr(address, "ipv4_mapped", None) or address
 

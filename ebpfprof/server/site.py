@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from werkzeug.exceptions import NotFound
+from typing import TYPE_CHECKING
 
 from ebpfprof.common.errors import UserError
 from ebpfprof.recording.model import Switch
 from ebpfprof.recording.reader import Recording
-from ebpfprof.server.followers import Followers
-from ebpfprof.server.push import Pusher
+from ebpfprof.server.live_pages import LivePages
 from ebpfprof.server.settings import Listener
+
+if TYPE_CHECKING:
+    from ebpfprof.server.push import Pusher
 
 Source = Path | Recording
 """A path is opened by the first request, so that an unvisited server costs no memory."""
@@ -22,11 +23,11 @@ class Site:
     def __init__(self, listener: Listener, recording: Source, baseline: Source | None) -> None:
         self.listener = listener
         self.stopping = threading.Event()
-        self.followers = Followers()
+        self.live_pages = LivePages()
         self.switch: Callable[[Switch], None] | None = None
         self.pusher: Pusher | None = None
         self._sources = {False: recording} | ({True: baseline} if baseline else {})
-        # One query at a time: a reader is not thread-safe, and the writer has one rival at most.
+        # A reader is not thread-safe, and at most one query may slow the writer down.
         self._lock = threading.RLock()
 
     @property
@@ -35,9 +36,7 @@ class Site:
 
     @contextmanager
     def reading(self, *, baseline: bool = False) -> Iterator[Recording]:
-        """The recording, up to date and for this thread alone."""
-        if baseline not in self._sources:
-            raise NotFound("There is no baseline. Give one to `ebpfprof serve --baseline`.")
+        """Locks the recording, and reads what has been committed since the last call."""
         with self._lock:
             source = self._sources[baseline]
             if isinstance(source, Path):
@@ -46,14 +45,14 @@ class Site:
                 source.refresh()
             yield source
 
-    def wait_for_followers(self) -> None:
+    def wait_for_live_pages(self) -> None:
         """If the run has ended, lets the open pages fetch its last update."""
-        if self.followers:
+        if self.live_pages:
             with suppress(UserError):
                 with self.reading() as recording:
                     finished = recording.finished
                 if finished:
-                    self.followers.wait()
+                    self.live_pages.wait()
 
     def close(self) -> None:
         if not self._lock.acquire(timeout=2):

@@ -1,4 +1,4 @@
-"""A live recording's times by the host's clock, which a back end compares with its own."""
+"""Corrects a live profile's timestamp to the wall clock, which a back end checks it against."""
 
 import time
 
@@ -14,6 +14,6 @@ _BOOT_TIME_AT_START_NS = _boot_time_ns()
 
 
 def corrected(header: Header) -> Header:
-    """A recording's clock misses a suspend, and the step that NTP makes soon after a boot."""
+    """A recording's monotonic clock misses suspends, and the step that NTP makes after a boot."""
     step_s = round((_boot_time_ns() - _BOOT_TIME_AT_START_NS) / SECOND)
     return header._replace(unix_ns=header.unix_ns + step_s * SECOND)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ebpfprof.common import wire
 from ebpfprof.common.errors import UserError
 from ebpfprof.recording.model import Record, Resume, Switch
-from ebpfprof.server.process import Answer, Output, run_server
+from ebpfprof.server.process import Output, ServerMessage, run_server
 
 MAX_BACKLOG_BYTES = 32 << 20
 
@@ -25,7 +25,7 @@ class ServerLink:
         self._pidfd = os.pidfd_open(self.pid)
         if output.listener:
             output.listener.close()
-        self._answers = wire.Decoder[Answer](Answer)
+        self._answers = wire.Decoder[ServerMessage](ServerMessage)
         self._backlog = bytearray()
         self._resume: Resume | None = None
         self._closed = False

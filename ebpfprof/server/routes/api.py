@@ -29,7 +29,7 @@ def blueprint(site: Site) -> Blueprint:
         if name not in modules:
             raise NotFound(f"There is no such document. Use one of: {', '.join(modules)}.")
         if page := request.args.get("page"):
-            site.followers.add(page)
+            site.live_pages.add(page)
         with site.reading() as recording:
             selection = selection_of(recording, request.args)
             document = modules[name].document(recording, selection, request.args)
@@ -39,7 +39,7 @@ def blueprint(site: Site) -> Blueprint:
         response = reply(document)
         response.headers["Recording-Started"] = str(started)
         if page := request.args.get("left"):
-            response.call_on_close(partial(site.followers.remove, page))
+            response.call_on_close(partial(site.live_pages.remove, page))
         return response
 
     return routes

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flask import Blueprint, Response, request
+from werkzeug.exceptions import NotFound
 
 from ebpfprof.analysis.diff import Side
 from ebpfprof.output.dashboard.comparison import comparison
@@ -16,11 +17,13 @@ from ebpfprof.server.site import Site
 def sides(site: Site, parameters: Parameters) -> Iterator[tuple[Side, Side]]:
     start, end = nanoseconds(parameters, "a_from"), nanoseconds(parameters, "a_to")
     against_baseline = start is None and end is None
+    if against_baseline and not site.has_baseline:
+        raise NotFound("There is no baseline. Give one to `ebpfprof serve --baseline`.")
     with site.reading() as after, site.reading(baseline=against_baseline) as before:
         b = selection_of(after, parameters)
         a = b._replace(start_ns=start, end_ns=end)
         if against_baseline:
-            # Ids mean nothing in another run.
+            # PIDs and thread ids of one run do not apply to another.
             a = a._replace(pids=(), threads=tuple(t for t in a.threads if not t.isdigit()))
         ops = [number(parameters, name, largest=1e30) for name in ("a_ops", "b_ops")]
         ops_a, ops_b = ops if all(count and count >= 1 for count in ops) else (None, None)

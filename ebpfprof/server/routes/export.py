@@ -22,7 +22,7 @@ from ebpfprof.server.site import Site
 
 
 def download(data: bytes, recording: Recording, selection: Selection, form: Format) -> Response:
-    """Never shown in place, so that no export runs with this origin's rights."""
+    """Sends an attachment, so that no export's script runs with this origin's rights."""
     name = re.sub(r"[^\w.-]", "_", f"{recording.path.stem}-{selection.profile}", flags=re.ASCII)
     return Response(
         data,

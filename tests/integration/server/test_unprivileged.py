@@ -1,15 +1,21 @@
-"""After its constructor, the server must work where the installation cannot be read."""
+"""Once its app is loaded, the server must work where the installation cannot be read."""
 
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
+
+import pytest
 
 from ebpfprof.output import formats
 from ebpfprof.output.dashboard import documents
 from ebpfprof.output.dashboard.discovery import modules_of
-from tests import needs
+from tests import needs, profiling
 from tests.unit.server import shop
-from tests.unit.server.client import STRANGER, ask
+from tests.unit.server.client import OWNER, STRANGER, ask
 
 CONFINED = """
 import os, sys
@@ -19,6 +25,7 @@ from ebpfprof.server.settings import WebSettings, bind
 
 listener = bind(WebSettings("0.0.0.0:0", metrics_functions=3))
 server = HttpServer(listener, Path("/recording"), 0)
+server.load_app()
 os.chroot(sys.argv[1])
 os.chdir("/")
 # Some libraries swallow a failed import, and quietly do less.
@@ -46,3 +53,39 @@ def test_every_route_works_in_an_empty_root(tmp_path):
         refused = ask(listener, "/", {"Host": "xn--bcher-kva.test"}, uid=STRANGER).status
         _, errors = server.communicate()
     assert (found, refused, errors, server.returncode) == (expected, 401, "", 0)
+
+
+@pytest.mark.parametrize("secret", [None, ".", "ebpfprof/server/app.py", "web/main.js"])
+def test_the_app_is_loaded_early_only_if_the_caller_cannot_read_the_installation(secret):
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        profiling.started(["sleep", 600]) as idle,
+    ):
+        home = Path(folder)
+        shutil.chown(home, OWNER)
+        for name in ("ebpfprof", "web"):
+            shutil.copytree(needs.REPOSITORY / name, home / "lib" / name)
+        subprocess.run(["chmod", "-R", "a+rX", home / "lib"], check=True)
+        if secret:
+            (home / "lib" / secret).chmod(0o700)
+        sudo = {"SUDO_UID": str(OWNER), "SUDO_GID": str(OWNER), "PYTHONPATH": str(home / "lib")}
+        how = {"flags": profiling.CPU_ONLY, "env": sudo, "cwd": home / "lib"}
+        with profiling.attached(home / "r", idle.pid, **how) as profile:
+            early = has_loaded_protobuf(profile.process.pid)
+            listener = SimpleNamespace(port=int(re.search(r":(\d+)/", profile.banner)[1]))
+            statuses = [ask(listener, path).status for path in ("/", "/api/summary", "/metrics")]
+            assert statuses == [200] * 3 and has_loaded_protobuf(profile.process.pid)
+    assert "No CPU samples" in profile.stdout
+    assert early == (secret is not None or not others_can_read(sys.prefix, needs.REPOSITORY))
+
+
+def has_loaded_protobuf(parent):
+    children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+    return any("google/_upb" in Path(f"/proc/{pid}/maps").read_text() for pid in children)
+
+
+def others_can_read(*folders):
+    """The checkout and its environment stay on the path, and may be in a private home folder."""
+    command = ["find", "-L", *folders, "-maxdepth", "1", "!", "-readable"]
+    found = subprocess.run(command, user=OWNER, cwd="/", capture_output=True)
+    return not (found.returncode or found.stdout)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from ebpfprof.recording.model import Progress, Run
 from ebpfprof.recording.writer import Writer
-from ebpfprof.server import followers
+from ebpfprof.server import live_pages
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
 from tests import synthetic
@@ -23,8 +23,8 @@ SECONDS = 20
 @pytest.fixture(autouse=True)
 def patient_server(monkeypatch):
     """However slow the browser is, only its word lets the server go."""
-    monkeypatch.setattr(followers, "_SILENCE_S", 120)
-    monkeypatch.setattr(followers, "_LONGEST_WAIT_S", 120)
+    monkeypatch.setattr(live_pages, "_SILENCE_S", 120)
+    monkeypatch.setattr(live_pages, "_LONGEST_WAIT_S", 120)
 
 
 class LiveRun:
@@ -155,9 +155,9 @@ def test_a_paused_page_hears_of_the_end_and_shows_it_when_asked(page, console, t
 
 def test_a_closed_page_is_not_waited_for(page, console, tmp_path):
     with following(page, console, tmp_path / "live") as run:
-        assert run.server.site.followers
+        assert run.server.site.live_pages
         page.goto("about:blank")
-        wait_for(lambda: not run.server.site.followers)
+        wait_for(lambda: not run.server.site.live_pages)
 
 
 def test_a_run_that_was_cut_off_is_not_called_whole(page, console, tmp_path):

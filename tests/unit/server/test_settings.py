@@ -87,6 +87,10 @@ def test_flags():
     assert isinstance(invoke(command, ["--no-web", "--listen", ":1"]).exception, UserError)
 
 
-def test_the_flags_do_not_import_flask():
-    check = "import sys, ebpfprof.cli.web_flags; sys.exit('flask' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+@pytest.mark.parametrize(
+    "module", ["cli.attach", "cli.system", "capture.session.record", "server.http"]
+)
+def test_start_up_leaves_the_web_and_terminal_libraries_for_later(module):
+    script = f"import sys, ebpfprof.{module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"flask", "werkzeug", "prometheus_client", "google.protobuf", "rich"} & set(loaded)

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from ebpfprof.server.http import HttpServer
 
 
-class StoreKeeper:
+class DaemonStore:
     def __init__(
         self, path: Path, retention: Retention, push: PushSettings | None, http: "HttpServer | None"
     ) -> None:
-        """Call it before dropping privileges: it imports."""
+        """Imports modules, so call it before giving up root."""
         self._path, self._retention, self._http = path, retention, http
         os.nice(max(-os.nice(0), 0))  # queries must not outrank the targets
         self._pusher = None
@@ -33,8 +33,8 @@ class StoreKeeper:
 
             self._pusher = Pusher(push, path, warn)
 
-    def keep(
-        self, records: Iterable[Record], answer: Callable[..., None], *, force: bool
+    def write_all(
+        self, records: Iterable[Record], send: Callable[..., None], *, force: bool
     ) -> Path | None:
         """Stores the records until they end. Returns where the store is, if it has finished."""
         store = Store(self._path, self._retention, warn, force=force)
@@ -43,26 +43,28 @@ class StoreKeeper:
             cleanup.callback(lambda: store.close() if progress else store.discard())
             if self._http:
                 cleanup.callback(self._http.stop)
-            # The collector starts now, and holds its records until we are ready for them.
-            answer(resume=store.resume)
+            # The root process starts now, and holds its records until we are ready for them.
+            send(resume=store.resume)
             store.make_room()
             for record in records:
                 if renewing and isinstance(record, Progress):
-                    record = Progress(record.time_ns)  # to a reader, nothing finishes
+                    record = Progress(record.time_ns)  # Readers must not see a renewal as an end.
                 store.write(record)
                 if isinstance(record, Progress):
                     if progress is None:
-                        self._serve(cleanup, answer, store.resume.time_ns)
+                        self._start_services(cleanup, send, store.resume.time_ns)
                     progress = record
                 if store.wants_new_run and not renewing:
                     renewing = True
-                    answer(renew=True)
+                    send(renew=True)
         return store.ended_at if progress and progress.finished else None
 
-    def _serve(self, cleanup: contextlib.ExitStack, answer: Callable[..., None], now: int) -> None:
-        """Only once this run is in the file: the metrics must never show the one before."""
+    def _start_services(
+        self, cleanup: contextlib.ExitStack, send: Callable[..., None], now: int
+    ) -> None:
+        """Call it once this run is in the file, or the metrics would show the previous run."""
         if self._http:
-            self._http.site.switch = lambda switch: answer(switch=switch)
+            self._http.site.switch = lambda switch: send(switch=switch)
             self._http.site.pusher = self._pusher
             self._http.start()
         if self._pusher:
