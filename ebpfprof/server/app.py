@@ -11,14 +11,14 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.server import routes
 from ebpfprof.server.access import AccessControl
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 
-def create_app(site: Site, owner_uid: int) -> Flask:
+def create_app(state: ServerState, owner_uid: int) -> Flask:
     app = Flask(__name__, static_folder=None, template_folder=None)
-    AccessControl(site.listener, owner_uid).guard(app)
+    AccessControl(state.listener, owner_uid).guard(app)
     for module in modules_of(routes).values():
-        app.register_blueprint(module.blueprint(site))
+        app.register_blueprint(module.blueprint(state))
 
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> Response:

@@ -64,12 +64,12 @@ class DaemonStore:
     ) -> None:
         """Call it once this run is in the file, or the metrics would show the previous run."""
         if self._http:
-            self._http.site.switch = lambda switch: send(switch=switch)
-            self._http.site.pusher = self._pusher
+            self._http.state.switch = lambda switch: send(switch=switch)
+            self._http.state.pusher = self._pusher
             self._http.start()
         if self._pusher:
             if self._http:
-                self._pusher.start(self._http.site.reading, now)
+                self._pusher.start(self._http.state.reading, now)
             else:
                 self._pusher.start(partial(_refreshed, Recording(self._path)), now)
             cleanup.callback(self._pusher.stop)

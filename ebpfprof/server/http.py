@@ -16,7 +16,7 @@ from waitress.server import create_server
 from waitress.task import ThreadedTaskDispatcher, WSGITask
 
 from ebpfprof.server.settings import CONNECTION, Listener
-from ebpfprof.server.site import Site, Source
+from ebpfprof.server.state import RecordingSource, ServerState
 
 THREADS = 8
 LARGEST_REQUEST = 64 * 1024
@@ -38,12 +38,12 @@ class HttpServer:
     def __init__(
         self,
         listener: Listener,
-        recording_path: Source,
+        recording_path: RecordingSource,
         owner_uid: int,
-        baseline: Source | None = None,
+        baseline: RecordingSource | None = None,
     ) -> None:
         """The recording need not exist yet. `baseline` is a second one to compare it with."""
-        self.site = Site(listener, recording_path, baseline)
+        self.state = ServerState(listener, recording_path, baseline)
         self._owner_uid = owner_uid
         self._app: Callable[..., Iterable[bytes]] | None = None
         self._loading = threading.Lock()
@@ -77,7 +77,7 @@ class HttpServer:
             if self._app is None:
                 from ebpfprof.server.app import create_app
 
-                self._app = create_app(self.site, self._owner_uid)
+                self._app = create_app(self.state, self._owner_uid)
             return self._app
 
     def start(self) -> None:
@@ -87,8 +87,8 @@ class HttpServer:
 
     def stop(self) -> None:
         """Close the port and the recording. Call it before the writer closes."""
-        self.site.stopping.set()
-        self.site.wait_for_live_pages()
+        self.state.stopping.set()
+        self.state.wait_for_live_pages()
         self._workers.shutdown(timeout=2)
         if self._loop.is_alive():
             with suppress(OSError):  # A loop that is awake may close the trigger before we write.
@@ -96,4 +96,4 @@ class HttpServer:
             self._loop.join(timeout=2)
         else:
             wasyncore.close_all(self._channels)
-        self.site.close()
+        self.state.close()

@@ -11,7 +11,7 @@ import click
 from ebpfprof.cli.main import commands
 from ebpfprof.server.app import create_app
 from ebpfprof.server.settings import WebSettings, bind
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 from tests import profiling
 from tests.unit.server.client import serving
 
@@ -30,7 +30,7 @@ def flags():
 def routes():
     listener = bind(WebSettings("127.0.0.1:0"))
     with listener.socket:
-        app = create_app(Site(listener, RECORDING, None), os.getuid())
+        app = create_app(ServerState(listener, RECORDING, None), os.getuid())
     return [rule.rule for rule in app.url_map.iter_rules()]
 
 

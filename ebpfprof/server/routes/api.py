@@ -9,7 +9,7 @@ from ebpfprof.output.dashboard import documents
 from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.output.dashboard.packing import Document, pack, to_json
 from ebpfprof.output.dashboard.parameters import selection_of
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 PACKED = "application/octet-stream"
 
@@ -20,7 +20,7 @@ def reply(document: Document) -> Response:
     return Response(to_json(document), mimetype="application/json")
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("api", __name__)
     modules = modules_of(documents)
 
@@ -29,17 +29,17 @@ def blueprint(site: Site) -> Blueprint:
         if name not in modules:
             raise NotFound(f"There is no such document. Use one of: {', '.join(modules)}.")
         if page := request.args.get("page"):
-            site.live_pages.add(page)
-        with site.reading() as recording:
+            state.live_pages.add(page)
+        with state.reading() as recording:
             selection = selection_of(recording, request.args)
             document = modules[name].document(recording, selection, request.args)
             started = recording.run.started_unix_ns
         if name == "summary":
-            document |= {"has_baseline": site.has_baseline, "has_switches": bool(site.switch)}
+            document |= {"has_baseline": state.has_baseline, "has_switches": bool(state.switch)}
         response = reply(document)
         response.headers["Recording-Started"] = str(started)
         if page := request.args.get("left"):
-            response.call_on_close(partial(site.live_pages.remove, page))
+            response.call_on_close(partial(state.live_pages.remove, page))
         return response
 
     return routes

@@ -10,16 +10,16 @@ from ebpfprof.analysis.diff import Side
 from ebpfprof.output.dashboard.comparison import comparison
 from ebpfprof.output.dashboard.parameters import Parameters, nanoseconds, number, selection_of
 from ebpfprof.server.routes.api import reply
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 
 @contextmanager
-def sides(site: Site, parameters: Parameters) -> Iterator[tuple[Side, Side]]:
+def sides(state: ServerState, parameters: Parameters) -> Iterator[tuple[Side, Side]]:
     start, end = nanoseconds(parameters, "a_from"), nanoseconds(parameters, "a_to")
     against_baseline = start is None and end is None
-    if against_baseline and not site.has_baseline:
+    if against_baseline and not state.has_baseline:
         raise NotFound("There is no baseline. Give one to `ebpfprof serve --baseline`.")
-    with site.reading() as after, site.reading(baseline=against_baseline) as before:
+    with state.reading() as after, state.reading(baseline=against_baseline) as before:
         b = selection_of(after, parameters)
         a = b._replace(start_ns=start, end_ns=end)
         if against_baseline:
@@ -30,12 +30,12 @@ def sides(site: Site, parameters: Parameters) -> Iterator[tuple[Side, Side]]:
         yield Side(before, a, ops_a), Side(after, b, ops_b)
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("diff", __name__)
 
     @routes.get("/api/diff")
     def diff() -> Response:
-        with sides(site, request.args) as (a, b):
+        with sides(state, request.args) as (a, b):
             return reply(comparison(a, b))
 
     return routes

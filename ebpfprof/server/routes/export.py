@@ -18,7 +18,7 @@ from ebpfprof.output.formats import Format
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.diff import sides
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 
 def download(data: bytes, recording: Recording, selection: Selection, form: Format) -> Response:
@@ -31,7 +31,7 @@ def download(data: bytes, recording: Recording, selection: Selection, form: Form
     )
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("export", __name__)
     known = {name: formats.load(name) for name in formats.names()}
 
@@ -41,10 +41,10 @@ def blueprint(site: Site) -> Blueprint:
             raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
         ranged = is_ranged(request.args)
         if name == "html" and request.args.get("compare"):
-            with sides(site, request.args) as (a, b):
+            with sides(state, request.args) as (a, b):
                 body = standalone_page(diff_snapshot(a, b, compare(a, b), ranged=ranged))
                 return download(body, b.recording, b.selection, known[name])
-        with site.reading() as recording:
+        with state.reading() as recording:
             selection, out = selection_of(recording, request.args), io.BytesIO()
             if name == "html":
                 out.write(standalone_page(snapshot(recording, selection, ranged=ranged)))

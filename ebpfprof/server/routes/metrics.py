@@ -13,7 +13,7 @@ from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.server import metrics
 from ebpfprof.server.families import counters
 from ebpfprof.server.push import Pusher
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -54,10 +54,10 @@ def _push_families(pusher: Pusher, now_ns: int) -> Iterator[Metric]:
     )
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("metrics", __name__)
     modules = modules_of(metrics).values()
-    settings = site.listener.settings
+    settings = state.listener.settings
     revision, text = -1, b""
     highest = _Counters()
 
@@ -65,12 +65,12 @@ def blueprint(site: Site) -> Blueprint:
     def scrape() -> Response:
         nonlocal revision, text
         try:
-            with site.reading() as recording:
+            with state.reading() as recording:
                 if recording.revision != revision:
                     run = recording.latest_run()
                     found = [f for module in modules for f in module.families(run, settings)]
                     highest.hold(found, recording.resumed.time_ns)
-                    found += _push_families(site.pusher, run.duration_ns) if site.pusher else ()
+                    found += _push_families(state.pusher, run.duration_ns) if state.pusher else ()
                     revision, text = recording.revision, generate_latest(_Families(found))
         except UserError:
             # Its text names the file.

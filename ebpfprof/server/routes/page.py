@@ -6,10 +6,10 @@ from flask import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
 from ebpfprof.output.dashboard.page import ASSETS, MEDIA_TYPES, served_page
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("page", __name__)
     assets = ASSETS | {"index.html": served_page()}
 

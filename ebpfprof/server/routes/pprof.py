@@ -18,7 +18,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.export import download
 from ebpfprof.server.scrapes import Scrapes
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 DEFAULT_NS = 30 * SECOND
 LONGEST_NS = 3600 * SECOND
@@ -36,7 +36,7 @@ PROFILES_BY_PATH = {
 }
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("pprof", __name__)
     waiting = threading.Semaphore(MOST_WAITING)
     scrapes = Scrapes()
@@ -52,7 +52,7 @@ def blueprint(site: Site) -> Blueprint:
         length = nanoseconds(request.args, "seconds") or None
         if length and length > LONGEST_NS:
             raise UserError("That is more than an hour.", "For the past, use /export/pprof.")
-        with site.reading() as recording:
+        with state.reading() as recording:
             parameters = {**request.args.to_dict(), "profile": PROFILES_BY_PATH[path]}
             selection = selection_of(recording, parameters)
             now, finished = recording.duration_ns, recording.finished
@@ -63,11 +63,11 @@ def blueprint(site: Site) -> Blueprint:
             if not waiting.acquire(blocking=False):
                 raise TooManyRequests(f"{MOST_WAITING} profiles are being taken already.")
             try:
-                end = _wait_until(site, now + (length or DEFAULT_NS))
+                end = _wait_until(state, now + (length or DEFAULT_NS))
             finally:
                 waiting.release()
             selection = selection._replace(start_ns=now, end_ns=end)
-        with site.reading() as recording:
+        with state.reading() as recording:
             # A scraper takes differences of `allocs`, so retention must not lower it.
             run, out = recording.latest_run(), io.BytesIO()
             if path in ("heap", "allocs"):
@@ -100,16 +100,16 @@ def _require_probed_heap(run: Recording, selection: Selection) -> None:
         )
 
 
-def _wait_until(site: Site, end_ns: int) -> int:
+def _wait_until(state: ServerState, end_ns: int) -> int:
     """Wait for the recording to reach a time, or its end, and say how far it got."""
     reached, advanced_at = -1, time.monotonic()
     gone = request.environ["waitress.client_disconnected"]
     while True:
-        with site.reading() as recording:
-            if recording.duration_ns >= end_ns or recording.finished or site.stopping.is_set():
+        with state.reading() as recording:
+            if recording.duration_ns >= end_ns or recording.finished or state.stopping.is_set():
                 return min(recording.duration_ns, end_ns)
             if recording.duration_ns != reached:
                 reached, advanced_at = recording.duration_ns, time.monotonic()
         if gone() or time.monotonic() - advanced_at > STALLED_S:
             raise ServiceUnavailable("Nothing is writing this recording. Use /export/pprof.")
-        site.stopping.wait(POLL_S)
+        state.stopping.wait(POLL_S)

@@ -10,18 +10,18 @@ from ebpfprof.common.collectors import switches
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import alternatives
 from ebpfprof.recording.model import Switch
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 
 _FIELDS: list[tuple[str, Any]] = [("pid", int), ("collector", Literal[*switches()]), ("on", bool)]
 _Request: Any = msgspec.defstruct("Request", _FIELDS, forbid_unknown_fields=True)
 
 
-def blueprint(site: Site) -> Blueprint:
+def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("switches", __name__)
 
     @routes.post("/api/switch")
     def switch() -> Response:
-        if site.switch is None:
+        if state.switch is None:
             raise Conflict("Only a running `ebpfprof system` has switches.")
         try:
             asked = msgspec.json.decode(request.get_data(), type=_Request)
@@ -29,12 +29,12 @@ def blueprint(site: Site) -> Blueprint:
             names = alternatives([f'"{name}"' for name in switches()])
             remedy = f'Send {{"pid": 1234, "collector": {names}, "on": true or false}}.'
             raise UserError(f"{error}.", remedy) from None
-        with site.reading() as recording:
+        with state.reading() as recording:
             running = (p for p in recording.processes.values() if p.end_ns is None)
             process = max((p.id for p in running if p.pid == asked.pid), default=None)
         if process is None:
             raise NotFound(f"Process {asked.pid} is not running, or has not been sampled yet.")
-        site.switch(Switch(process, asked.pid, asked.collector, asked.on))
+        state.switch(Switch(process, asked.pid, asked.collector, asked.on))
         return Response(msgspec.json.encode(asked), 202, mimetype="application/json")
 
     return routes

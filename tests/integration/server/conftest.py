@@ -1,3 +1,3 @@
 from tests.unit.server.conftest import server as server
 from tests.unit.server.conftest import shop as shop
-from tests.unit.server.live_site import live as live
+from tests.unit.server.live_server import live as live

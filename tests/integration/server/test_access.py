@@ -1,7 +1,7 @@
 import pytest
 
 from ebpfprof.server.app import create_app
-from ebpfprof.server.site import Site
+from ebpfprof.server.state import ServerState
 from tests import needs
 from tests.unit.server.client import OWNER, STRANGER, ask, serving
 
@@ -23,7 +23,7 @@ def test_another_user_gets_nothing_but_metrics(shop):
     with serving(shop, owner=OWNER) as listener:
         for uid in (0, OWNER):
             assert "parse_request" in ask(listener, PROFILE, uid=uid).text
-        rules = create_app(Site(listener, shop, None), OWNER).url_map.iter_rules()
+        rules = create_app(ServerState(listener, shop, None), OWNER).url_map.iter_rules()
         paths = {rule.rule for rule in rules if not rule.arguments}
         paths |= {PROFILE, "/api/stacks", "/web/main.js", "/debug/pprof/profile", "/missing"}
         for path in paths - {"/metrics"} | {"/metrics/../api/stacks", "//api/stacks"}:

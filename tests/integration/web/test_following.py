@@ -117,7 +117,7 @@ def test_the_export_of_a_paused_page_ends_at_its_moment(page, console, tmp_path,
 
 def test_a_failed_request_does_not_end_a_process(page, console, tmp_path):
     with contextlib.closing(LiveRun(tmp_path / "live", command="system")) as run:
-        run.server.site.switch = pytest.fail
+        run.server.state.switch = pytest.fail
         visit(page, f"{run.url}#view=processes")
         switch = page.get_by_role("switch").first
         expect(switch).to_have_text("off")
@@ -155,9 +155,9 @@ def test_a_paused_page_hears_of_the_end_and_shows_it_when_asked(page, console, t
 
 def test_a_closed_page_is_not_waited_for(page, console, tmp_path):
     with following(page, console, tmp_path / "live") as run:
-        assert run.server.site.live_pages
+        assert run.server.state.live_pages
         page.goto("about:blank")
-        wait_for(lambda: not run.server.site.live_pages)
+        wait_for(lambda: not run.server.state.live_pages)
 
 
 def test_a_run_that_was_cut_off_is_not_called_whole(page, console, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.unit.server import shop as shop_recording
 from tests.unit.server.client import serving
-from tests.unit.server.live_site import live as live
+from tests.unit.server.live_server import live as live
 
 
 @pytest.fixture(scope="session")

@@ -15,12 +15,14 @@ from ebpfprof.server.settings import Listener
 if TYPE_CHECKING:
     from ebpfprof.server.push import Pusher
 
-Source = Path | Recording
+RecordingSource = Path | Recording
 """A path is opened by the first request, so that an unvisited server costs no memory."""
 
 
-class Site:
-    def __init__(self, listener: Listener, recording: Source, baseline: Source | None) -> None:
+class ServerState:
+    def __init__(
+        self, listener: Listener, recording: RecordingSource, baseline: RecordingSource | None
+    ) -> None:
         self.listener = listener
         self.stopping = threading.Event()
         self.live_pages = LivePages()
