@@ -24,6 +24,8 @@ import { Tree } from "#web/tree.js";
  * @property {string} name
  * @property {string} unit
  * @property {string} title
+ * @property {string} shows
+ * @property {string | null} option the flag that records it
  * @property {boolean} level
  * @property {boolean} collected
  * @property {Range[]} gaps when it was not recorded
@@ -39,6 +41,7 @@ import { Tree } from "#web/tree.js";
  * @property {number} duration_s
  * @property {boolean} finished
  * @property {Profile[]} profiles
+ * @property {Record<string, string>} switches their titles, by name
  * @property {boolean} has_interpreter
  * @property {boolean} [has_baseline]
  * @property {boolean} [has_switches] whether a running daemon serves the page

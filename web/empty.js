@@ -5,28 +5,15 @@ import { choose } from "#web/state.js";
 
 /** @import { Context, Profile } from "#web/context.js" */
 
-/** @type {[prefix: string, tells: string, flags: string][]} */
-const COLLECTORS = [
-  ["offcpu", "where threads sleep and block", "--off-cpu"],
-  ["runqueue", "where threads wait for a free CPU", "--off-cpu"],
-  ["lock_", "which locks are fought over, and who holds them", "--locks"],
-  ["alloc_", "who calls malloc and new", "--heap sampled"],
-  ["inuse_", "who allocated the memory that is still in use", "--heap sampled"],
-  ["page_faults", "who makes resident memory grow", "--heap sampled"],
-  ["gc_pause", "which code sets off the garbage collector", ""],
-  ["managed_", "who allocates in a garbage-collected heap", ""],
-];
-
 /** @param {Profile} profile */
-export function collectorOff(profile) {
-  const [, tells, flags] = COLLECTORS.find(([prefix]) => profile.name.startsWith(prefix)) ?? [];
-  const remedy = flags
+export function collectorOff({ title, shows, option }) {
+  const remedy = option
     ? "Record it with:"
     : "It needs a runtime that ebpfprof can observe, and a recording without --no-gc.";
   return emptyState(
-    `${profile.title}: not recorded`,
-    tells && h("p", {}, `This profile shows ${tells}. ${remedy}`),
-    flags && h("code", {}, `sudo ebpfprof attach ${flags} PID`),
+    `${title}: not recorded`,
+    shows && h("p", {}, `This profile shows ${shows}. ${remedy}`),
+    option && h("code", {}, `sudo ebpfprof attach ${option} PID`),
     button("Back to CPU", () => choose({ profile: "cpu" })),
   );
 }

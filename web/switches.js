@@ -8,9 +8,7 @@ import { clock } from "#web/units.js";
 /** @import { Column } from "#web/table.js" */
 
 /** @typedef {{on: boolean, changes: {time_s: number, on: boolean}[]}} State */
-/** @typedef {{pid: number, name: string, heap: State, gc: State, off_cpu: State, locks: State}} Switches */
-
-const TITLES = { heap: "Heap probes", gc: "GC probes", off_cpu: "Off CPU", locks: "Locks" };
+/** @typedef {{pid: number, name: string} & Record<string, State>} Switches */
 
 /** @type {Map<number, Switches>} As they stand now, whatever moment the page shows. */
 let running = new Map();
@@ -31,7 +29,7 @@ addEventListener("polled", () => {
   if (!document.hidden && document.querySelector("[role=switch]")) refresh();
 });
 
-/** @type {(pid: number, collector: keyof TITLES) => HTMLElement} */
+/** @type {(pid: number, collector: string) => HTMLElement} */
 function toggle(pid, collector) {
   const button = h("button", {
     role: "switch",
@@ -63,8 +61,8 @@ function toggle(pid, collector) {
 export async function switchColumns({ summary, answers }) {
   if (!summary.has_switches || summary.finished) return [];
   await answers.remember("switches", refresh);
-  return /** @type {const} */ (["heap", "gc", "off_cpu", "locks"]).map((collector) => ({
-    title: TITLES[collector],
+  return Object.entries(summary.switches).map(([collector, title]) => ({
+    title,
     style: "text",
     value: (row) => Number(running.get(row.pid)?.[collector].on ?? -1),
     cell: (row) => running.get(row.pid)?.name === row.process && toggle(row.pid, collector),

@@ -1,7 +1,6 @@
 """A collector's declaration is all that the rest of the program needs to know of it."""
 
 import json
-import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -12,6 +11,7 @@ from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.common.collectors import COLLECTORS, option_for
 from ebpfprof.recording.selection import profile_named
+from tests import needs
 
 MADE_UP = """
 import json, sys
@@ -29,7 +29,8 @@ COLLECTORS.append(
 def with_made_up_collector(code, *arguments):
     """Tables are built on import, so this takes a fresh interpreter. Returns the code's `found`."""
     script = f"{MADE_UP}{textwrap.dedent(code)}\nprint(json.dumps(found))"
-    return json.loads(subprocess.check_output([sys.executable, "-c", script, *arguments]))
+    command = [sys.executable, "-c", script, *arguments]
+    return json.loads(subprocess.check_output(command, cwd=needs.REPOSITORY))
 
 
 def test_a_declaration_reaches_the_flags_and_the_config_file(tmp_path):
@@ -61,9 +62,18 @@ def test_a_declaration_reaches_the_budget_and_the_stored_settings():
     assert stored is True and profiles[:2] == ["cpu", "written"]
 
 
-@pytest.mark.parametrize("spec", COLLECTORS, ids=lambda spec: spec.name)
-def test_a_declaration_names_its_class(spec):
-    assert pkgutil.resolve_name(f"{registry.__package__}.{spec.implementation}").name == spec.name
+def test_a_declaration_reaches_the_api(tmp_path):
+    code = """
+        from pathlib import Path
+        from tests.unit.server import client, shop
+        with client.serving(shop.write(Path(sys.argv[1]))) as server:
+            found = [client.ask(server, f"/api/{name}").json for name in ("summary", "switches")]
+    """
+    summary, switches = with_made_up_collector(code, tmp_path / "shop.ebpfprof")
+    described = {"name": "written", "unit": "bytes", "shows": "who writes", "option": "--disk-io"}
+    assert summary["profiles"][-1].items() >= described.items()
+    assert summary["switches"]["disk_io"] == "Disk"
+    assert switches["processes"][0]["disk_io"] == {"on": False, "changes": []}
 
 
 def test_locks_alone_need_the_scheduler_but_not_its_profiles():

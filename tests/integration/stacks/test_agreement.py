@@ -1,6 +1,7 @@
 """What Python and the BPF programs must agree on."""
 
 import contextlib
+import pkgutil
 
 import pytest
 
@@ -37,6 +38,12 @@ def test_every_profile_that_can_be_emitted_is_declared_with_a_unit(types):
     declared = {each for spec in COLLECTORS for each in (*spec.profiles, *spec.auxiliary)}
     assert sorted(profile.name for profile in declared) == sorted(emitted)
     assert {profile.unit for profile in declared} == {"nanoseconds", "bytes", "count"}
+
+
+@pytest.mark.parametrize("spec", COLLECTORS, ids=lambda spec: spec.name)
+def test_a_declaration_names_its_class(spec):
+    collector = pkgutil.resolve_name(f"ebpfprof.capture.collectors.{spec.implementation}")
+    assert collector.name == spec.name
 
 
 def test_rules(types):

@@ -1,5 +1,6 @@
 """What was recorded, and how far it can be trusted."""
 
+from ebpfprof.common.collectors import option_for, switches
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.dashboard.documents.gaps import ranges
 from ebpfprof.output.dashboard.documents.progress import extent
@@ -24,11 +25,13 @@ def document(recording: Recording, selection: Selection, parameters: Parameters)
         "profiles": [
             {
                 **profile._asdict(),
+                "option": option_for(name),
                 "collected": name in collected,
                 "gaps": ranges(recording.gaps_in(selection._replace(profile=name))),
             }
             for name, profile in (PROFILES | collected).items()
         ],
+        "switches": switches(),
         "has_interpreter": has_interpreter(recording),
         "trust": " · ".join(report.trust()),
         "notices": report.notices(),
