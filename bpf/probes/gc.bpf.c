@@ -13,14 +13,3 @@ int on_gc_point(struct cpu_registers *registers)
     end_probe(&hit, charged_profile);
     return 0;
 }
-
-SEC("uprobe")
-int on_beam(struct cpu_registers *registers)
-{
-    struct hit hit;
-    if (!begin_probe(&hit, registers))
-        return 0;
-    observe_beam(&hit, registers);
-    end_probe(&hit, charged_profile);
-    return 0;
-}

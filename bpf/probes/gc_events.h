@@ -5,12 +5,21 @@
 #include "probes/gc_values.h"
 
 #define CLASS_NAME_BYTES 96
-#define SHARED_SCOPE 0x100
-#define KEEP_TRIGGER 2
-#define THREAD_TRIGGER 3 /* plus the generation */
 #define PAUSE_WITH_OWN_STACK 1000000
 #define MOST_PAUSED_FOR_A_STACK 2000000
 #define LEVELS_GAP 1000000
+
+enum gc_scope {
+    SHARED_SCOPE = 0x100
+};
+EXPORT(enum, gc_scope);
+
+enum gc_trigger {
+    ONE_TRIGGER = 1,
+    KEEP_TRIGGER,
+    THREAD_TRIGGER /* plus the generation */
+};
+EXPORT(enum, gc_trigger);
 
 SETTING u64 class_module = 0;
 SETTING u32 charged_profile = PROFILE_GC_PAUSE;

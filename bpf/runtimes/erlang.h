@@ -25,15 +25,17 @@ enum beam_moment {
     BEAM_COLLECTION_ENDS,
     BEAM_HEAP_IS_DROPPED, /* at exit or hibernation */
 };
+EXPORT(enum, beam_moment);
 
 /* What `own` of struct gc_event holds, beside the pid in `owner` and the words in `extra`. */
-enum {
+enum beam_own_word {
     OWN_PROCESS_NAME,
     OWN_FUNCTION,
     OWN_BINARY_WORDS,
     OWN_HEAP_WORDS,
     OWN_HEAP_WAS_FULL,
 };
+EXPORT(enum, beam_own_word);
 
 struct beam_vm {
     u64 born;
@@ -355,4 +357,15 @@ INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
         event->pause_stack = stack;
     event->own[OWN_HEAP_WAS_FULL] = !ends || scheduler->heap_was_full;
     send_gc_event(mutator);
+}
+
+SEC("uprobe")
+int on_beam(struct cpu_registers *registers)
+{
+    struct hit hit;
+    if (!begin_probe(&hit, registers))
+        return 0;
+    observe_beam(&hit, registers);
+    end_probe(&hit, charged_profile);
+    return 0;
 }

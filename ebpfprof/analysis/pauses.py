@@ -1,6 +1,5 @@
 """Finds the code behind garbage collections."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, groupby
@@ -11,6 +10,7 @@ import numpy as np
 
 from ebpfprof.analysis.heap import sites
 from ebpfprof.common import text
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.gc import GcSummary, Generation, Pause, across_runs
@@ -22,17 +22,11 @@ from ebpfprof.recording.selection import Selection
 CLASSES = "[classes]"
 
 # Where the program's own frames are native, the collector's are known by their names.
-_RUNTIME_FUNCTION = re.compile(
-    r"caml_|Stdlib\b|Camlinternal|GC_|runtime\.|_start$|__(libc_)?start"
-    r"|(mark|clean|sweep|major_collection|\w+_major)_slice$|do_compaction$"
-)
-_RUNTIME_MODULE = re.compile(
-    r"lib(gc|c|jvm|jli|java)\.so|(lib)?(python|ruby|node|mono(-?sgen)?)[-.\d]*(so[.\d]*)?$"
-    r"|ocamlrun$"
-)
-# What Mono's and HotSpot's compiled code calls the allocator through.
-_JIT_STUB = re.compile(r"\(wrapper |_\w+_Java$|\w+ Runtime1 stub$")
-_RUNTIME_FILE = re.compile(r"(^|/)runtime/[^/]+\.[chS]$|^<internal:")
+_RUNTIME_FUNCTION = any_runtime(lambda each: each.frames.functions, "_start$|__(libc_)?start")
+_RUNTIME_MODULE = any_runtime(lambda each: each.frames.modules, r"libc\.so")
+_RUNTIME_FILE = any_runtime(lambda each: each.frames.files)
+_PROGRAM_FILE = any_runtime(lambda each: each.frames.program_files)
+_JIT_STUB = any_runtime(lambda each: each.frames.stubs)
 _NO_FRAME = Label("[runtime]", kind="unmeasured")
 _LIGHTEST_STACKS = Label("[other]", kind="unmeasured")
 _MOST_STACKS = 2000
@@ -142,9 +136,7 @@ def program_frames(path: Sequence[Label]) -> list[Label]:
 
 def _is_runtime(label: Label) -> bool:
     """A program in Go or OCaml may well be called `node`."""
-    by_module = _RUNTIME_MODULE.match(label.module) and not (label.file or "").endswith(
-        (".go", ".ml")
-    )
+    by_module = _RUNTIME_MODULE.match(label.module) and not _PROGRAM_FILE.search(label.file or "")
     return bool(by_module or _RUNTIME_FUNCTION.match(label.function))
 
 

@@ -89,6 +89,8 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """An executable that links to a key will dlopen the value, a path from its own folder."""
     global_lock: str | None = None
     """What its users call the lock that lets only one of their threads run, such as GIL."""
+    gc_programs: tuple[str, ...] = ()
+    """Its own programs in the `gc` BPF object, which are loaded only if it turns up."""
     frames: FrameNames = FrameNames()
     code_moving: CodeMoving = CodeMoving()
 

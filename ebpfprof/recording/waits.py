@@ -2,11 +2,15 @@
 
 import msgspec
 
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.recording.facts import Fact
 
-GIL, GVL = "[GIL]", "[GVL]"
-"""The frames that stand for a wait for CPython's and for Ruby's global lock."""
-GLOBAL_LOCKS = {GIL: "the GIL", GVL: "the GVL"}
+GLOBAL_LOCKS = {
+    runtime.lock_frame: f"the {runtime.global_lock}"
+    for runtime in all_runtimes().values()
+    if runtime.global_lock
+}
+"""For each frame that stands for a wait for a global lock, the lock's name in a sentence."""
 
 
 class LongWait(msgspec.Struct, frozen=True):

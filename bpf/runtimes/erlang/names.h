@@ -3,10 +3,8 @@
 
 #include "include/uprobe.h"
 
-#define BEAM_LAYOUTS 16
 #define ATOM_BYTES 128
 #define CACHED_BEAM_FRAMES 4096
-#define NO_ARITY 0x100
 
 /* From erts/emulator/beam: erl_term.h, index.h, atom.h, code_ix.h and beam_ranges.c. */
 #define IS_ATOM(term) (((term)&0x3f) == 0xb)
@@ -17,11 +15,13 @@
 #define RANGE_TABLE_BYTES 32
 #define RANGE_BYTES 16
 
-/* Frames that are no function. Equal to those in ebpfprof/runtimes/erlang/gc.py. */
-enum {
-    BEAM_UNCOLLECTED = 1,
-    FIRST_BEAM_NAME = 16
+enum beam_constant {
+    BEAM_UNCOLLECTED = 1, /* a frame that is no function */
+    FIRST_BEAM_NAME = 16,
+    BEAM_LAYOUTS = 16,
+    NO_ARITY = 0x100,
 };
+EXPORT(enum, beam_constant);
 
 /* Offsets in a process, unless it says otherwise. */
 struct beam_layout {

@@ -78,10 +78,6 @@ class Runtimes:
         for driver in self._drivers.values():
             with self._isolated(driver.runtime):
                 driver.tick(now)
-        for instances in self._instances.values():
-            for instance in instances.values():
-                if "gc" in instance.problems:
-                    self._record(instance)
         for image in self._instances.keys() - set(self._context.images):
             for name, instance in self._instances.pop(image).items():
                 with self._isolated(instance.build.runtime):

@@ -1,4 +1,4 @@
-"""The Boehm collector. bpf/runtimes/boehm.h looks up sampled objects' marks, to tell which died."""
+"""The Boehm collector. bpf/runtimes/boehm.h reads the mark bits of sampled objects."""
 
 from ebpfprof.capture.runtimes.gc.events import (
     Allocate,
@@ -10,10 +10,16 @@ from ebpfprof.capture.runtimes.gc.events import (
     Stop,
     Total,
 )
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import (
+    Location,
+    Locator,
+    NotObserved,
+    Observer,
+    Plan,
+    Point,
+)
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
 from ebpfprof.runtimes.boehm.jobs import FindBoehm
-from ebpfprof.worker.jobs.sites import Sites
 
 _GRANULE = 16
 # Incremental collections call the last two on their own.
@@ -28,12 +34,11 @@ class BoehmGc(Observer):
         functions = dict.fromkeys(_ALLOCATORS, 1)
         return FindBoehm(functions=functions, exits=True, early_exits=True)
 
-    def plan(self, found: Sites) -> Plan:
-        self._at = at = Places(found)
-        if "GC_get_gc_no.0.base" not in found.symbols:
+    def plan(self, at: Locator) -> Plan:
+        if "GC_get_gc_no.0.base" not in at.found.symbols:
             raise NotObserved("its counter of collections was not found")
-        number, total = self._getter("GC_get_gc_no"), Total(self._getter("GC_get_total_bytes"))
-        heap = Heap(self._getter("GC_get_heap_size"))
+        number, total = _getter(at, "GC_get_gc_no"), Total(_getter(at, "GC_get_total_bytes"))
+        heap = Heap(_getter(at, "GC_get_heap_size"))
         points = [
             at.entry("GC_stopped_mark").emits(Remember("number", number)),
             at.exits("GC_stopped_mark").emits(Start(0, number - recall("number"))),
@@ -43,42 +48,43 @@ class BoehmGc(Observer):
             points.append(at.entry(function).emits(Stop(0, scope)))
             points.append(at.exits(function).emits(Resume(scope=scope)))
         if at.has("GC_malloc_kind"):
-            points += self._allocation()
+            points += _allocation(at)
         return Plan(("full",), points)
 
-    def _allocation(self) -> list[Point]:
-        at = self._at
-        # A request gets one byte more, so that a pointer just past it keeps it alive.
-        size = (argument(0) + _GRANULE & -_GRANULE).when((argument(0) >> 40).equals(0))
-        entry = at.entry("GC_malloc_kind")
-        if not at.has("marks"):
-            return [entry.emits(Allocate(size, 1), hot=True)]
-        returns = tuple(
-            way_out.site
-            for function in filter(None, map(at.found.function, _ALLOCATORS))
-            for way_out in function.exits or ()
-            if not way_out.tail_call
-        )
-        arrays = at.symbol("GC_get_heap_size.0.base").load()
-        marks = Note(owner=arrays + at.number("top_index"), extra=at.number("marks"))
-        return [
-            entry.emits(Allocate(size, 1), hot=True, program="on_boehm_request"),
-            Place(returns).emits(hot=True, program="on_boehm_object"),
-            at.entry("GC_finish_collection").emits(
-                marks, hot=True, always=True, program="on_boehm_marked"
-            ),
-        ]
 
-    def _getter(self, name: str) -> Value:
-        """What one of the library's functions would return."""
-        numbers, result, index = self._at.found.symbols, constant(0), 0
-        while (base := numbers.get(f"{name}.{index}.base")) is not None:
-            term = symbol(base).load()
-            if (offset := numbers.get(f"{name}.{index}.offset")) is not None:
-                term = term.load(offset)
-            result = result + term if numbers[f"{name}.{index}.sign"] > 0 else result - term
-            index += 1
-        return result if index else ABSENT
+def _allocation(at: Locator) -> list[Point]:
+    # A request gets one byte more, so that a pointer just past it keeps it alive.
+    size = (argument(0) + _GRANULE & -_GRANULE).when((argument(0) >> 40).equals(0))
+    entry = at.entry("GC_malloc_kind")
+    if not at.has("marks"):
+        return [entry.emits(Allocate(size, 1), hot=True)]
+    returns = tuple(
+        way_out.site
+        for function in filter(None, map(at.found.function, _ALLOCATORS))
+        for way_out in function.exits or ()
+        if not way_out.tail_call
+    )
+    arrays = at.symbol("GC_get_heap_size.0.base").load()
+    marks = Note(owner=arrays + at.number("top_index"), extra=at.number("marks"))
+    return [
+        entry.emits(Allocate(size, 1), hot=True, program="on_boehm_request"),
+        Location(returns).emits(hot=True, program="on_boehm_object"),
+        at.entry("GC_finish_collection").emits(
+            marks, hot=True, always=True, program="on_boehm_marked"
+        ),
+    ]
+
+
+def _getter(at: Locator, name: str) -> Value:
+    """The value that this getter of the library would return."""
+    numbers, result, index = at.found.symbols, constant(0), 0
+    while (base := numbers.get(f"{name}.{index}.base")) is not None:
+        term = symbol(base).load()
+        if (offset := numbers.get(f"{name}.{index}.offset")) is not None:
+            term = term.load(offset)
+        result = result + term if numbers[f"{name}.{index}.sign"] > 0 else result - term
+        index += 1
+    return result if index else ABSENT
 
 
 OBSERVER = BoehmGc

@@ -1,15 +1,21 @@
-"""CPython's collector of cycles. Reference counting frees most objects, and is no pause.
+"""CPython's cycle collector. Reference counting frees most objects, and is no pause.
 
-There is no profile of allocation. The threshold counts containers made less those freed, so it is
-crossed at the peak of passing objects, not by the code that makes the lasting ones.
+There is no allocation profile. The threshold counts containers made minus those freed, so it is
+crossed when short-lived objects peak, and not by the code that makes the lasting ones.
 """
 
 import struct
 
 from ebpfprof.capture.runtimes.gc.events import Cancel, End, Remember, Resume, Start, Stop
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import (
+    Locator,
+    NotObserved,
+    Observer,
+    Plan,
+    Point,
+)
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, argument, recall
-from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.jobs.sites import FindSites
 
 _COLLECT = ("gc_collect_main", "_PyGC_Collect")
 # By minor version, these words of _Py_DebugOffsets: gc in the interpreter, and collecting in that.
@@ -34,15 +40,13 @@ class CPythonGc(Observer):
             markers=["python:gc__start", "python:gc__done"],
         )
 
-    def plan(self, found: Sites) -> Plan:
-        at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         minor = int((self.build.version or "3.0").split(".")[1])
-        points = self._self_described(at, minor) if minor >= 13 else self._announced(at)
+        points = self._since_313(at, minor) if minor >= 13 else self._until_312(at)
         return Plan(("young", "middle", "full"), points)
 
-    def _announced(self, at: Places) -> list[Point]:
-        """The collection's generation is an argument."""
-        start: Place
+    def _until_312(self, at: Locator) -> list[Point]:
+        """The generation is an argument of the marker or the function."""
         if at.has("gc__start"):
             start, generation = at.marker("gc__start"), argument(0)
             ended = End(recall("generation"), reclaimed_objects=argument(0))
@@ -53,8 +57,8 @@ class CPythonGc(Observer):
         points.append(start.emits(Stop(), Start(generation), Remember("generation", generation)))
         return points
 
-    def _self_described(self, at: Places, minor: int) -> list[Point]:
-        """The function chooses a generation itself, or none. Its statistics tell which."""
+    def _since_313(self, at: Locator, minor: int) -> list[Point]:
+        """The collector chooses a generation itself, or none. Its statistics show which."""
         head = self.build.evidence.found["_PyRuntime"].head
         words = struct.unpack_from(f"{len(head) // 8}Q", head)
         if minor not in _DESCRIBED or not head.startswith(b"xdebugpy") or len(words) < 100:

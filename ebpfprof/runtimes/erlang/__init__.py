@@ -20,5 +20,6 @@ RUNTIME = Runtime(
     needs="`+JPperf map`",
     prepare_environment=_ask_for_perf_map,
     launchers=dict.fromkeys(("erl", "escript"), "../erts-*/bin/beam.smp"),
+    gc_programs=("on_beam",),
     code_moving=CodeMoving(executables=r"beam\.smp", compilers=r"beam\.smp"),
 )

@@ -1,5 +1,8 @@
-"""The BEAM. A collection is also a sample of allocation: a process's heap fills at any allocated
-word with equal chance. Its stack and its heap are read by bpf/runtimes/erlang.h."""
+"""The BEAM's collector. bpf/runtimes/erlang.h reads each Erlang process's stack and heap.
+
+A collection is also an allocation sample, because every allocated word is equally likely to be the
+one that fills the process's heap.
+"""
 
 import functools
 import re
@@ -8,25 +11,20 @@ from collections.abc import Callable
 
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.runtimes.driver import Build, Instance
 from ebpfprof.capture.runtimes.gc.events import Note
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.common.arrays import U32, U64, Rows
 from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.recording.erlang import ErlangUsage
 from ebpfprof.recording.model import Names
+from ebpfprof.runtimes.erlang.facts import ErlangUsage
 from ebpfprof.runtimes.erlang.jobs import COLLECTOR, FindBeam
 from ebpfprof.runtimes.erlang.usage import Usages
-from ebpfprof.worker.jobs.sites import Sites
-
-# From bpf/runtimes/erlang.h and bpf/runtimes/erlang/names.h.
-_BEGINS, _ENDS, _DROPPED = range(3)
-_NOT_FUNCTIONS = {0: "[skipped]", 1: "[not collected]"}
-_NO_ARITY = 0x100
-_MAX_BUILDS = 16
 
 _RELEASES = ("25", "27")
-# In `struct process`, from erts/emulator/beam/erl_process.h. The collector's code must use each.
+# For each release: offsets in `struct process`, from erts/emulator/beam/erl_process.h.
+# A build is accepted only if its collector's code uses every one of them.
 _CHECKED = {
     "htop": (0x50, 0x50),
     "stop": (0x58, 0x58),
@@ -44,7 +42,7 @@ _CHECKED = {
     "state": (0x280, 0x270),
     "scheduler": (0x2F8, 0x2E8),
 }
-# These lead to names, which are checked as they are read. The last three are not in a process.
+# These lead to names, which are checked as they are read. The last three are in other structures.
 _UNCHECKED = {
     "registration": (0x30, 0x20),
     "instruction": (0x100, 0xF8),
@@ -58,6 +56,9 @@ _COMPILER = "beamasm_init"
 _DROPPING = ("erts_do_exit_process", "erts_garbage_collect_hibernate")
 _PLAIN_ATOM = re.compile(r"[a-z][\w@]*")
 
+_slots: dict[tuple[int, ...], int] = {}
+"""The key of each layout in the `beam_layouts` map."""
+
 
 class BeamGc(Observer):
     remedy = f"install Erlang/OTP {' or '.join(_RELEASES)}, with its JIT compiler"
@@ -67,6 +68,8 @@ class BeamGc(Observer):
         column = _RELEASES.index(build.version) if build.version in _RELEASES else 0
         self._layout = {name: row[column] for name, row in (_CHECKED | _UNCHECKED).items()}
         self._usages: weakref.WeakKeyDictionary[Instance, Usages] = weakref.WeakKeyDictionary()
+        self._types = types_of("gc")
+        self._constants = self._types.enum("beam_constant")
         self._bpf: BpfObject | None = None
         self._name = functools.lru_cache(1024)(self._read_name)
 
@@ -78,34 +81,37 @@ class BeamGc(Observer):
             functions_offset=self._layout["functions"],
         )
 
-    def plan(self, found: Sites) -> Plan:
-        at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         if self.build.version not in _RELEASES or not at.has(_COMPILER) or not at.has(COLLECTOR):
             raise NotObserved("the layout of its processes is unknown")
         derived = {name: name for name in ("module_ranges", "scheduler_counters", "dirty_counters")}
         self._layout |= {field: at.number(name) for field, name in (_SYMBOLS | derived).items()}
         if self._layout["process_limit"]:
             self._layout["process_limit"] += at.number("erts_proc")
-        self._slot = _slot_of(tuple(self._layout.values()))
-        moments = [(at.entry(COLLECTOR), _BEGINS), (at.exits(COLLECTOR), _ENDS)]
-        moments += [(at.entry(name), _DROPPED) for name in _DROPPING]
-        points = [
-            place.emits(Note(moment, self._slot), program="on_beam") for place, moment in moments
+        layout = tuple(self._layout.values())
+        if layout not in _slots and len(_slots) == self._constants["BEAM_LAYOUTS"]:
+            raise NotObserved("there are too many different builds of it")
+        slot, moment = _slots.setdefault(layout, len(_slots)), self._types.enum("beam_moment")
+        locations = [
+            (at.entry(COLLECTOR), moment["BEAM_COLLECTION_BEGINS"]),
+            (at.exits(COLLECTOR), moment["BEAM_COLLECTION_ENDS"]),
+            *((at.entry(name), moment["BEAM_HEAP_IS_DROPPED"]) for name in _DROPPING),
         ]
+        points = [where.emits(Note(what, slot), program="on_beam") for where, what in locations]
         return Plan(("minor", "major"), points, "Allocated on process heaps")
 
     def prepare(self, bpf: BpfObject) -> None:
         if self._bpf is None:
             self._bpf, layouts = bpf, bpf.maps["beam_layouts"]
-            modules = self.context.modules
-            fields = self._layout | {"frame_module": modules.invent("[beam]", self._name_frames)}
-            layouts.put(self._slot, tuple(fields[name] for name in layouts.value.names or ()))
+            module = self.context.modules.invent("[beam]", self._name_frames)
+            fields = self._layout | {"frame_module": module}
+            slot = _slots[tuple(self._layout.values())]
+            layouts.put(slot, tuple(fields[name] for name in layouts.value.names or ()))
 
     def digest(self, instance: Instance, events: Rows) -> None:
-        usages, sink = (
-            self._usages.setdefault(instance, Usages()),
-            self.context.sink,
-        )
+        if instance not in self._usages:
+            self._usages[instance] = Usages(self._types.enum("beam_own_word"))
+        usages, sink = self._usages[instance], self.context.sink
         if usages.add(events):
             usage = ErlangUsage(
                 instance.image.pid,
@@ -120,25 +126,20 @@ class BeamGc(Observer):
         return f"<0.{number}.{serial}>"
 
     def _read_name(self, key: int) -> str:
-        if key in _NOT_FUNCTIONS or not self._bpf:
-            return _NOT_FUNCTIONS[key]
+        if key == self._constants["BEAM_UNCOLLECTED"]:
+            return "[not collected]"
+        if not (key and self._bpf):
+            return "[skipped]"
         name = self._bpf.maps["beam_names"].get(key)
         module, function = _atom(name["module"]), _atom(name["function"])
-        return module if name["arity"] == _NO_ARITY else f"{module}:{function}/{name['arity']}"
+        if name["arity"] == self._constants["NO_ARITY"]:
+            return module
+        return f"{module}:{function}/{name['arity']}"
 
     def _name_frames(self, module: int, ids: U32, keys: U64, done: Callable[[], None]) -> None:
         symbols = [[Symbol(self._name(key))] for key in keys.tolist()]
         self.context.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
         done()
-
-
-_slots: dict[tuple[int, ...], int] = {}
-
-
-def _slot_of(layout: tuple[int, ...]) -> int:
-    if layout not in _slots and len(_slots) == _MAX_BUILDS:
-        raise NotObserved("there are too many different builds of it")
-    return _slots.setdefault(layout, len(_slots))
 
 
 def _atom(words: U64) -> str:

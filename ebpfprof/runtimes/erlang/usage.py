@@ -7,15 +7,12 @@ import numpy as np
 
 from ebpfprof.capture.runtimes.gc.values import ABSENT_WORD
 from ebpfprof.common.arrays import Rows
-from ebpfprof.recording.erlang import Usage
+from ebpfprof.runtimes.erlang.facts import Usage
 
 WORD = 8
 
 _SUMS = ("words", "collections", "pause_ns", "binary_words")
 _ROW = np.dtype([(name, np.uint64) for name in ("key", "name", "heap_words", *_SUMS)])
-_PROCESS_NAME, _FUNCTION, _BINARY_WORDS, _HEAP_WORDS, _HEAP_WAS_FULL = range(
-    5
-)  # in bpf/runtimes/erlang.h
 _KEPT, _LISTED = 4096, 100
 
 
@@ -43,7 +40,7 @@ class _Totals:
     def listed(
         self, name_of: Callable[[int], str], pid_of: Callable[[int], str] | None
     ) -> list[Usage]:
-        """The largest, and one row for all others."""
+        """Lists the largest, and one row for all others."""
         usages = []
         for row in self._rows[:_LISTED]:
             usage = _usage(name_of(int(row["name"])), row)
@@ -62,24 +59,27 @@ class _Totals:
 
 
 class Usages:
-    def __init__(self) -> None:
+    def __init__(self, columns: dict[str, int]) -> None:
+        """`columns` is `enum beam_own_word`."""
+        self._columns = columns
         self.processes, self.functions = _Totals(), _Totals()
 
     def add(self, events: Rows) -> bool:
         """Takes rows of `struct gc_event`, and returns whether any was about a process."""
         if not len(events := events[events["owner"] != ABSENT_WORD]):
             return False
-        own, rows = events["own"], np.zeros(len(events), _ROW)
+        own = {name: events["own"][:, column] for name, column in self._columns.items()}
+        rows = np.zeros(len(events), _ROW)
         rows["collections"] = paused = events["pause_start"] != ABSENT_WORD
         rows["pause_ns"] = (events["time"] - events["pause_start"]) * paused
-        rows["words"], rows["binary_words"] = events["extra"], own[:, _BINARY_WORDS]
-        rows["key"], rows["name"] = events["owner"], own[:, _PROCESS_NAME]
-        rows["heap_words"] = own[:, _HEAP_WORDS]
+        rows["words"], rows["binary_words"] = events["extra"], own["OWN_BINARY_WORDS"]
+        rows["key"], rows["name"] = events["owner"], own["OWN_PROCESS_NAME"]
+        rows["heap_words"] = own["OWN_HEAP_WORDS"]
         self.processes.add(rows)
 
-        rows["key"] = rows["name"] = own[:, _FUNCTION]
-        # A function whose collection came early has caused that, but has not filled the heap.
-        early = own[:, _HEAP_WAS_FULL] == 0
+        rows["key"] = rows["name"] = own["OWN_FUNCTION"]
+        # A function that asked for an early collection is charged the pause, but not the words.
+        early = own["OWN_HEAP_WAS_FULL"] == 0
         skipped = np.zeros(1, _ROW)
         skipped["words"], rows["words"][early] = rows["words"][early].sum(), 0
         self.functions.add(np.concatenate([rows, skipped]) if early.any() else rows)

@@ -1,9 +1,10 @@
-"""Go. Only entries are probed: Go moves its stacks.
+"""Go's collector. Only function entries are probed, because Go moves its stacks.
 
 A collection stops the world twice, and once more each time that marking proves unfinished.
 """
 
 from ebpfprof.capture.runtimes.gc.events import (
+    SHARED,
     Allocate,
     Cancel,
     Heap,
@@ -14,10 +15,9 @@ from ebpfprof.capture.runtimes.gc.events import (
     Total,
     Trigger,
 )
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import argument, recall
 from ebpfprof.runtimes.go.jobs import TOTAL_ALLOCATED, FindGoCollector
-from ebpfprof.worker.jobs.sites import Sites
 
 _STOP, _RESTART = "runtime.stopTheWorldWithSema", "runtime.startTheWorldWithSema"
 # Of all the goroutines that call gcStart, only the one that starts the cycle gets this far.
@@ -40,24 +40,23 @@ class GoGc(Observer):
         arguments = {_STOP: 1, _RESTART: 1, _MARKED: 2, _SPAN_TAKEN: 2}
         return FindGoCollector(functions=phases | arguments)
 
-    def plan(self, found: Sites) -> Plan:
+    def plan(self, at: Locator) -> Plan:
         if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
             raise NotObserved("its version is too old or unknown")
-        at = Places(found)
-        # The world is also stopped for other ends, such as runtime.ReadMemStats.
+        # The world is also stopped for other purposes, such as runtime.ReadMemStats.
         collected, collects = recall("collected"), Remember("collected", 1)
-        # A try at ending the marking shows in the reason for the stop, or in a traced restart.
+        # An attempt to end marking shows in the stop's reason or, in old versions, the restart's.
         given, has_reasons = argument(0) & 0xFF, release >= _FIRST_WITH_REASONS
         stops = Remember("collected", given.equals(_MARK_TERMINATION) if has_reasons else 0)
         collected = collected if has_reasons else collected | given
         restart = at.entry(_RESTART)
         points = [
             at.entry(_STARTED).emits(Trigger(keep=True)),
-            at.entry(_STOP).emits(Stop(shared=True), stops),
+            at.entry(_STOP).emits(Stop(scope=SHARED), stops),
             at.entry(_FIRST_PAUSE).emits(collects),
             at.entry(_SECOND_PAUSE).emits(Start(0), collects),
-            restart.emits(Resume(shared=True), when=collected),
-            restart.emits(Cancel(shared=True), when=collected.equals(0)),
+            restart.emits(Resume(scope=SHARED), when=collected),
+            restart.emits(Cancel(scope=SHARED), when=collected.equals(0)),
         ]
         if at.has(_MARKED):
             points.append(at.entry(_MARKED).emits(Heap(live=argument(1))))

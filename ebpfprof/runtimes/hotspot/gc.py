@@ -1,6 +1,7 @@
 """The HotSpot JVM, with any collector. A pause is a safepoint in which the collector works."""
 
 from ebpfprof.capture.runtimes.gc.events import (
+    SHARED,
     Allocate,
     Cancel,
     Heap,
@@ -10,9 +11,16 @@ from ebpfprof.capture.runtimes.gc.events import (
     Stop,
     Trigger,
 )
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Place, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import (
+    Location,
+    Locator,
+    NotObserved,
+    Observer,
+    Plan,
+    Point,
+)
 from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
-from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
+from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
 
 _YOUNG, _CONCURRENT, _FULL = range(3)
 # The names of the GarbageCollectorMXBeans, as far as they tell them apart.
@@ -65,8 +73,7 @@ class HotSpotGc(Observer):
             },
         )
 
-    def plan(self, found: Sites) -> Plan:
-        at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         if not at.has(_STOP):
             raise NotObserved("its safepoints were not found")
         # Later releases have further collectors, by other names.
@@ -80,7 +87,7 @@ class HotSpotGc(Observer):
             # Of the threads that ask for the same collection, one is told to go on.
             at.exits(_REQUEST).emits(Trigger(), when=RESULT & 0xFF),
             at.entry(_STOP).emits(
-                Stop(shared=True), Remember("pause", ABSENT), Remember("used", ABSENT)
+                Stop(scope=SHARED), Remember("pause", ABSENT), Remember("used", ABSENT)
             ),
             at.entry(_WORKS).emits(Remember("pause", pause.otherwise(_CONCURRENT))),
             at.entry(*_COUNTS).emits(
@@ -89,9 +96,9 @@ class HotSpotGc(Observer):
                 Remember("pause", counted.when(pause + 1).otherwise(pause)),
                 when=argument(4) & 0xFF,
             ),
-            resume.emits(Resume(pause, shared=True), when=pause + 1),
+            resume.emits(Resume(pause, scope=SHARED), when=pause + 1),
             resume.emits(Heap(live=recall("used")), when=pause.equals(_FULL)),
-            resume.emits(Cancel(shared=True), when=(pause + 1).otherwise(0).equals(0)),
+            resume.emits(Cancel(scope=SHARED), when=(pause + 1).otherwise(0).equals(0)),
         ]
         if at.has(_G1_CYCLE):
             points.append(at.entry(_G1_CYCLE).emits(Start(_CONCURRENT)))
@@ -127,14 +134,14 @@ def _generation(name: Value) -> Value:
     return found
 
 
-def _allocation(place: Place, named: bool) -> Point:
+def _allocation(location: Location, named: bool) -> Point:
     """The third argument is the size of the new buffer, or of an object too large for one."""
     if not named:
-        return place.emits(Allocate(argument(2)), hot=True)
+        return location.emits(Allocate(argument(2)), hot=True)
     symbol = argument(0).load(_KLASS_NAME)
     length = symbol.load(_SYMBOL_LENGTH, size=2)
-    return place.emits(
-        Allocate(argument(2), kind=symbol + _SYMBOL_BODY, kind_length=length), hot=True
+    return location.emits(
+        Allocate(argument(2), class_name=symbol + _SYMBOL_BODY, class_length=length), hot=True
     )
 
 

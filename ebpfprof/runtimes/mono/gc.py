@@ -1,4 +1,4 @@
-"""Mono's SGen. An allocation buffer is charged to the object that did not fit in the last."""
+"""Mono's SGen. An allocation buffer is charged to the object that did not fit the last one."""
 
 from ebpfprof.capture.runtimes.gc.events import (
     Allocate,
@@ -11,9 +11,9 @@ from ebpfprof.capture.runtimes.gc.events import (
     Stop,
     Total,
 )
-from ebpfprof.capture.runtimes.gc.observer import Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall
-from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
+from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
 
 _NURSERY, _MAJOR = range(2)
 _CLASS_NAME = 0x40  # in MonoClass, from mono/metadata/class-private-definition.h
@@ -43,10 +43,9 @@ class SgenGc(Observer):
             offsets={"mono_class_get_name": [_CLASS_NAME]},
         )
 
-    def plan(self, found: Sites) -> Plan:
-        at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         collected, collects = recall("collected"), Remember("collected", 1)
-        # The last thing that sgen_restart_world does. The world is also stopped for other ends.
+        # sgen_restart_world calls this last. The world is also stopped for other purposes.
         restarted = at.entry("sgen_memgov_collection_end")
         points = [
             at.entry("sgen_stop_world").emits(Stop(), Remember("collected", 0)),
@@ -64,17 +63,17 @@ class SgenGc(Observer):
         return Plan(("nursery", "major"), points)
 
 
-def _allocations(at: Places) -> list[Point]:
+def _allocations(at: Locator) -> list[Point]:
     def name(vtable: Value) -> Value | None:
         return vtable.load().load(_CLASS_NAME) if at.has(checked("mono_class_get_name")) else None
 
     slow_path, large, buffer, beside_buffer = map(at.entry, _ALLOCATORS)
-    in_nursery = Allocate(argument(0), kind=name(recall("vtable", THREAD_POINTER)))
+    in_nursery = Allocate(argument(0), class_name=name(recall("vtable", THREAD_POINTER)))
     return [
         slow_path.emits(Remember("vtable", argument(0), THREAD_POINTER), hot=True),
         buffer.emits(in_nursery, hot=True),
         beside_buffer.emits(in_nursery, hot=True),
-        large.emits(Allocate(argument(1), kind=name(argument(0))), hot=True),
+        large.emits(Allocate(argument(1), class_name=name(argument(0))), hot=True),
     ]
 
 

@@ -1,7 +1,7 @@
 """Node's V8. Compiled code allocates inline, and calls the runtime only when its area is full.
 
-Those calls are the samples of allocation. Collections are none: in a server V8 runs most of them
-from the event loop, between requests.
+Those calls are the allocation samples. Collections would be poor samples: in a server V8 runs most
+of them from the event loop, between requests.
 """
 
 from ebpfprof.arch import ABI
@@ -15,10 +15,10 @@ from ebpfprof.capture.runtimes.gc.events import (
     Stop,
     ThreadTrigger,
 )
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.common.units import MILLISECOND
-from ebpfprof.worker.jobs.sites import FindCheckedSites, Sites, checked
+from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
 
 _STOP = "_ZN2v88internal8GCTracer20StartObservablePauseEv"
 _RESUME = "_ZN2v88internal8GCTracer19StopObservablePauseEv"
@@ -70,8 +70,7 @@ class V8Gc(Observer):
             },
         )
 
-    def plan(self, found: Sites) -> Plan:
-        at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         if not all(map(at.has, (_STOP, _RESUME, _COLLECT))):
             raise NotObserved("the entry points of its collector were not found")
         is_full = (argument(1) & 0xFF).equals(_MARK_COMPACTOR)
@@ -102,7 +101,7 @@ class V8Gc(Observer):
         return Plan(("scavenge", "mark-compact"), points)
 
 
-def _sizes(at: Places) -> list[Point]:
+def _sizes(at: Locator) -> list[Point]:
     tracer, resume = argument(0), at.entry(_RESUME)
     after = tracer.load(_OBJECTS_AFTER)
     grown = tracer.load(_OBJECTS_BEFORE) - recall("objects", tracer)
@@ -110,7 +109,7 @@ def _sizes(at: Places) -> list[Point]:
     on_main_thread = register(ABI.stack_pointer) > THREAD_POINTER
     filled = recall("reason", THREAD_POINTER).equals(_ALLOCATION_FAILURE)
     return [
-        # So light that it matters only while the budget leaves nothing for the real samples.
+        # This sample is so light that it matters only while the budget allows no real ones.
         resume.emits(Allocate(_TOKEN_BYTES), when=filled),
         resume.emits(
             Counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
@@ -123,8 +122,8 @@ def _sizes(at: Places) -> list[Point]:
     ]
 
 
-def _allocations(at: Places) -> list[Point]:
-    """What an area holds is blamed on the object that no longer fits in."""
+def _allocations(at: Locator) -> list[Point]:
+    """A full allocation area is charged to the stack whose object did not fit in it."""
     space = argument(0)
     top, whole = space.load(_AREA).load(_TOP), space.load(_WHOLE_AREA)
     # When there is no fresh page, V8 asks twice before it collects.

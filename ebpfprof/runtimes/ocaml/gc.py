@@ -1,5 +1,5 @@
-"""OCaml 4 and 5. A minor collection is also a sample of allocation: the minor heap fills at one
-word, which is any allocated word with equal chance."""
+"""OCaml 4 and 5. A minor collection is also an allocation sample, because every allocated
+word is equally likely to be the one that fills the minor heap."""
 
 from ebpfprof.capture.runtimes.gc.events import (
     Allocate,
@@ -11,10 +11,9 @@ from ebpfprof.capture.runtimes.gc.events import (
     Stop,
     Total,
 )
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
 from ebpfprof.runtimes.ocaml.jobs import DOMAIN_FIELD, VERSION_PARTS, FindOCaml
-from ebpfprof.worker.jobs.sites import Sites
 
 _MINOR, _MAJOR, _COMPACTION = range(3)
 _WORD = 8
@@ -71,37 +70,35 @@ class OCamlGc(Observer):
             ],
         )
 
-    def plan(self, found: Sites) -> Plan:
-        self._at = Places(found)
-        if VERSION_PARTS[0] in found.symbols:
-            self.build.version = ".".join(str(found.symbols[part]) for part in VERSION_PARTS)
-        points = self._four() if self._at.has("Caml_state") else self._five()
+    def plan(self, at: Locator) -> Plan:
+        if VERSION_PARTS[0] in at.found.symbols:
+            self.build.version = ".".join(str(at.found.symbols[part]) for part in VERSION_PARTS)
+        points = self._version_4(at) if at.has("Caml_state") else self._version_5(at)
         return Plan(("minor", "major", "compaction"), points)
 
-    def _field(self, state: Value, name: str) -> Value:
-        index = self._at.found.symbols.get(DOMAIN_FIELD + name)
+    def _field(self, at: Locator, state: Value, name: str) -> Value:
+        index = at.found.symbols.get(DOMAIN_FIELD + name)
         if index is None and (index := _FIELDS.get(self.build.series, {}).get(name)) is None:
             raise NotObserved("the layout of its state is unknown")
         return state.load(index * _WORD)
 
-    def _young(self, state: Value, end: str) -> tuple[Value, Allocate]:
+    def _young(self, at: Locator, state: Value, end: str) -> tuple[Value, Allocate]:
         """A collection that was asked for, or that another domain caused, blames no stack."""
-        pointer = self._field(state, "young_ptr")
-        used = self._field(state, end) - pointer
-        filled = pointer < self._field(state, "young_trigger") + 2 * _LARGEST_YOUNG
+        pointer = self._field(at, state, "young_ptr")
+        used = self._field(at, state, end) - pointer
+        filled = pointer < self._field(at, state, "young_trigger") + 2 * _LARGEST_YOUNG
         blamed = filled | recall("slicing", THREAD_POINTER).otherwise(0)
         return used, Allocate(bytes=used, limit=constant(0).when(blamed.equals(0)))
 
-    def _four(self) -> list[Point]:
-        at = self._at
+    def _version_4(self, at: Locator) -> list[Point]:
         state = at.symbol("Caml_state").load()
         minor, major, promoted = (
-            self._field(state, f"stat_{name}_words").from_double()
+            self._field(at, state, f"stat_{name}_words").from_double()
             for name in ("minor", "major", "promoted")
         )
         total = (minor + major + at.symbol("caml_allocated_words").load() - promoted) * _WORD
-        used, allocate = self._young(state, "young_alloc_end")
-        size = self._field(state, "stat_heap_wsz") * _WORD
+        used, allocate = self._young(at, state, "young_alloc_end")
+        size = self._field(at, state, "stat_heap_wsz") * _WORD
         live = size - at.symbol("caml_fl_cur_wsz").load() * _WORD
         block = (argument(0) + 1) * _WORD
         points = [
@@ -121,7 +118,7 @@ class OCamlGc(Observer):
             ),
             start=1,
         ):
-            counter = self._field(state, name)
+            counter = self._field(at, state, name)
             done = counter - recall(name)
             points += [
                 at.entry(function).emits(
@@ -134,13 +131,12 @@ class OCamlGc(Observer):
             ]
         return points
 
-    def _five(self) -> list[Point]:
-        at = self._at
+    def _version_5(self, at: Locator) -> list[Point]:
         promote = at.entry("caml_empty_minor_heap_promote")
         # Every domain runs these handlers, with itself and all the participants as arguments.
         state = argument(0)
         is_first = argument(2).load().equals(state)
-        used, allocate = self._young(state, "young_end")
+        used, allocate = self._young(at, state, "young_end")
         points = [
             promote.emits(allocate),
             promote.emits(Start(_MINOR), when=is_first),
@@ -159,19 +155,18 @@ class OCamlGc(Observer):
             points.append(at.entry("caml_compact_heap").emits(Start(_COMPACTION), when=is_first))
         if at.has("next_domain_unique_id"):
             minor, major, unsliced, promoted = (
-                self._field(state, f"{name}_words")
+                self._field(at, state, f"{name}_words")
                 for name in ("stat_minor", "stat_major", "allocated", "stat_promoted")
             )
             total = (minor + major + unsliced - promoted) * _WORD + used
             only_domain = at.symbol("next_domain_unique_id").load() < 2
             points.append(promote.emits(Total(total), when=only_domain))
         if at.has("heap_stats") and at.has("sampled_gc_stats"):
-            points += self._heap_of_five(state)
+            points += self._heap_of_version_5(at, state)
         return points
 
-    def _heap_of_five(self, state: Value) -> list[Point]:
+    def _heap_of_version_5(self, at: Locator, state: Value) -> list[Point]:
         """From struct heap_stats in caml/gc_stats.h: pool_words and large_words."""
-        at = self._at
         domains = at.symbol("caml_num_domains_running").load()
         own = recall("heap") + at.number("heap_stats")
         alone = Heap(((own.load() + own.load(40)) * _WORD).when(domains.equals(1)))
@@ -180,7 +175,8 @@ class OCamlGc(Observer):
             words = words + samples.load(96 * domain + 32) + samples.load(96 * domain + 72)
         return [
             at.entry("caml_empty_minor_heap_promote").emits(
-                Remember("heap", self._field(state, "shared_heap").when(domains.equals(1))), alone
+                Remember("heap", self._field(at, state, "shared_heap").when(domains.equals(1))),
+                alone,
             ),
             at.exits("caml_major_collection_slice").emits(alone),
             at.exits("caml_finish_major_cycle").emits(alone),

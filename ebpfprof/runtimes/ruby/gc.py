@@ -5,10 +5,9 @@ rb_objspace_t in gc.c; the binary's own getters must agree with them.
 """
 
 from ebpfprof.capture.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop, Total
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Places, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
 from ebpfprof.runtimes.ruby.jobs import FindRuby
-from ebpfprof.worker.jobs.sites import Sites
 
 _COUNT = {"3.1": 0x1B8, "3.4": 0x3F0}
 # Before profile.count, in both.
@@ -26,78 +25,76 @@ class RubyGc(Observer):
     def search(self) -> FindRuby:
         return FindRuby(functions={"newobj_of": 0}, symbols=["ruby_current_vm_ptr"])
 
-    def plan(self, found: Sites) -> Plan:
-        self._at = at = Places(found)
+    def plan(self, at: Locator) -> Plan:
         series = self.build.series
-        if series not in _COUNT or found.symbols.get("count") != _COUNT[series]:
+        if series not in _COUNT or at.found.symbols.get("count") != _COUNT[series]:
             raise NotObserved("the layout of its heap is unknown")
-        self._space = at.symbol("ruby_current_vm_ptr").load().load(at.number("objspace"))
-        return Plan(("minor", "major"), self._old() if series == "3.1" else self._new())
+        space = at.symbol("ruby_current_vm_ptr").load().load(at.number("objspace"))
+        return Plan(("minor", "major"), (_points_31 if series == "3.1" else _points_34)(at, space))
 
-    def _pauses(self, when: Value | None, *levels: Heap | Total) -> list[Point]:
-        profile = self._space + self._at.number("count")
-        count = profile.load()
-        generation = (profile.load(_LATEST_REASON, 4) & _MAJOR_REASONS) > 0
-        return [
-            self._at.marker("enter").emits(Stop(), Remember("count", count), when=when),
-            self._at.marker("exit").emits(
-                Start(generation, count - recall("count")),
-                Remember("count", ABSENT),
-                Resume(generation),
-                *levels,
-                when=when,
-            ),
-        ]
 
-    def _old(self) -> list[Point]:
-        at, space = self._at, self._space
-        # Finalizers at exit run under the same flag, with dont_gc and dont_incremental set.
-        running = (space.load(0x10, 1) & 0x18).differs(0x18)
-        objects = space.load(0x18)
-        total, heap = Total(objects * _SLOT, objects), Heap(space.load(0x108) << 14)
-        points = self._pauses(running, total, heap)
+def _pauses(at: Locator, space: Value, when: Value | None, *levels: Heap | Total) -> list[Point]:
+    profile = space + at.number("count")
+    count = profile.load()
+    generation = (profile.load(_LATEST_REASON, 4) & _MAJOR_REASONS) > 0
+    return [
+        at.marker("enter").emits(Stop(), Remember("count", count), when=when),
+        at.marker("exit").emits(
+            Start(generation, count - recall("count")),
+            Remember("count", ABSENT),
+            Resume(generation),
+            *levels,
+            when=when,
+        ),
+    ]
 
-        kind = argument(0).when((argument(1) & _TYPE_MASK).differs(_T_IMEMO))
-        name = ABSENT
-        if at.has("classpath_id"):
-            # A class's name is among the first of its instance variables, which are in a st_table.
-            entries = recall("entries")
-            for entry in range(0, 4 * 24, 24):
-                is_name = entries.load(entry + 8).equals(at.symbol("classpath_id").load())
-                name = name.otherwise(entries.load(entry + 16).when(is_name))
-        new = objects - recall("objects")
-        table = Remember("entries", _class(kind).load(0x18).load(8).load(48))
-        # An object without write barriers always takes its slow path, and so stands for itself. If
-        # it is the one that takes a new page, the next sample stands for that page too.
-        for path, count, counted in (
-            ("slow_protected", new, objects),
-            ("slow_unprotected", constant(1), recall("objects") + 1),
-        ):
-            sample = Allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
-            events = (table, Remember("name", name), sample, Remember("objects", counted), total)
-            points += [at.entry(path).emits(*events, hot=True)] if at.has(path) else []
-        return points
 
-    def _new(self) -> list[Point]:
-        at, space = self._at, self._space
-        objects, size = constant(0), constant(0)
-        for number in range(5):
-            objects += (count := space.load(0x48 + 0x90 * number))
-            size += count * (_SLOT << number)
-        levels = Total(size, objects), Heap(space.load(0x340).load() << 16)
-        points = self._pauses(None, *levels)
-        if at.has("miss") and (caller := at.found.function("newobj_of")):
-            heap = argument(0)
-            count = (space + heap * 0x90).load(0x48)
-            offset = argument(2) - symbol(caller.address)
-            kind = argument(1).when((offset > 0) & (offset < caller.size))
-            new = count - recall("objects", heap)
-            name = _text(_class(kind).load(at.number("classpath")), 24)
-            sample = Allocate(new * (constant(_SLOT) << heap), new, name, limit=1 << 16)
-            points.append(
-                at.marker("miss").emits(sample, Remember("objects", count, heap), hot=True)
-            )
-        return points
+def _points_31(at: Locator, space: Value) -> list[Point]:
+    # Finalizers at exit run under the same flag, with dont_gc and dont_incremental set.
+    running = (space.load(0x10, 1) & 0x18).differs(0x18)
+    objects = space.load(0x18)
+    total, heap = Total(objects * _SLOT, objects), Heap(space.load(0x108) << 14)
+    points = _pauses(at, space, running, total, heap)
+
+    kind = argument(0).when((argument(1) & _TYPE_MASK).differs(_T_IMEMO))
+    name = ABSENT
+    if at.has("classpath_id"):
+        # A class's name is among the first of its instance variables, which are in a st_table.
+        entries = recall("entries")
+        for entry in range(0, 4 * 24, 24):
+            is_name = entries.load(entry + 8).equals(at.symbol("classpath_id").load())
+            name = name.otherwise(entries.load(entry + 16).when(is_name))
+    new = objects - recall("objects")
+    table = Remember("entries", _class(kind).load(0x18).load(8).load(48))
+    # An object without write barriers always takes its slow path, and so stands for itself. If
+    # it is the one that takes a new page, the next sample stands for that page too.
+    for path, count, counted in (
+        ("slow_protected", new, objects),
+        ("slow_unprotected", constant(1), recall("objects") + 1),
+    ):
+        sample = Allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
+        events = (table, Remember("name", name), sample, Remember("objects", counted), total)
+        points += [at.entry(path).emits(*events, hot=True)] if at.has(path) else []
+    return points
+
+
+def _points_34(at: Locator, space: Value) -> list[Point]:
+    objects, size = constant(0), constant(0)
+    for number in range(5):
+        objects += (count := space.load(0x48 + 0x90 * number))
+        size += count * (_SLOT << number)
+    levels = Total(size, objects), Heap(space.load(0x340).load() << 16)
+    points = _pauses(at, space, None, *levels)
+    if at.has("miss") and (caller := at.found.function("newobj_of")):
+        heap = argument(0)
+        count = (space + heap * 0x90).load(0x48)
+        offset = argument(2) - symbol(caller.address)
+        kind = argument(1).when((offset > 0) & (offset < caller.size))
+        new = count - recall("objects", heap)
+        name = _text(_class(kind).load(at.number("classpath")), 24)
+        sample = Allocate(new * (constant(_SLOT) << heap), new, name, limit=1 << 16)
+        points.append(at.marker("miss").emits(sample, Remember("objects", count, heap), hot=True))
+    return points
 
 
 def _class(value: Value) -> Value:

@@ -37,11 +37,11 @@ def test_results_are_the_same_through_stores_and_beyond_the_last_local():
             left, right = chance.choices([v for v in values if len(v.code) < 12], k=2)
             values.append(chance.choice([left.load(8), left + right, left.when(right)]))
             stores = Remember("a", left), Remember("b", right, argument(0))
-            code += chance.choice([*[Heap(values[-1], values[-2])] * 6, *stores]).code()
+            code += chance.choice([*[Heap(values[-1], values[-2])] * 6, *stores]).code
         assert run(share(code)) == run(code)
 
 
 def test_memory_is_read_once():
     size = argument(0).load(8).load(16)
-    code = share(Heap(size * size, live=size).code())
+    code = share(Heap(size * size, live=size).code)
     assert code.count(("load", 8)) == 2

@@ -115,7 +115,6 @@ class Account:
             rest["time"], rest["weight"] = self._pauses.last_end, self._unattributed_ns
             self._queue.add(rest)
             self._unattributed_ns = 0
-        self._observer.tick(self.instance)
         if final and self._was_missed():
             missed = _MISSED.format(self.instance.build.runtime.title)
             self.instance.set_problem("gc", self.instance.problems.get("gc", missed))

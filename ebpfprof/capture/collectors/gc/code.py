@@ -22,6 +22,7 @@ class _Placed(NamedTuple):
 
 class Code:
     def __init__(self, bpf: BpfObject) -> None:
+        self._types = bpf.types
         self._map = bpf.maps["gc_code"]
         self._operations = bpf.types.enum("gc_operation")
         self._fields = bpf.types.enum("gc_field")
@@ -32,7 +33,7 @@ class Code:
         """Points that share an instruction share a probe, and run in the order given."""
         merged: defaultdict[Site, list[Point]] = defaultdict(list)
         for point in points:
-            for site in point.place.sites:
+            for site in point.location.sites:
                 merged[site].append(point)
         probes = []
         for site, here in merged.items():
@@ -76,13 +77,16 @@ class Code:
     def _number(self, operation: str, operand: int | str) -> int:
         if isinstance(operand, int):
             return operand
+        if operation == "constant":
+            enum, _, member = operand.partition(".")
+            return self._types.enum(enum)[member]
         if operation == "register":
             return 8 * self._registers.index(operand)
         return self._fields[f"FIELD_{operand.upper()}"]
 
 
 def _instructions(point: Point) -> list[Instruction]:
-    body = [instruction for event in point.events for instruction in event.code()]
+    body = [instruction for event in point.events for instruction in event.code]
     if point.when is None:
         return share(body)
     code = share([*constant(point.when).code, ("guard", 0), *body])

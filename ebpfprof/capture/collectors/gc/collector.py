@@ -18,6 +18,7 @@ from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import U32, U64, Rows
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
 from ebpfprof.worker.jobs.sites import Sites
@@ -31,7 +32,7 @@ _SHORT_WALK_GAP_NS = 250_000
 class PointCollector(ProbeCollector):
     object_name = "gc"
     niche = True
-    rare_programs = frozenset({"on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked"})
+    rare_programs = frozenset(p for each in all_runtimes().values() for p in each.gc_programs)
     hot: ClassVar[bool]
     """Which of the points are this collector's."""
 

@@ -13,7 +13,7 @@ from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.detection import Runtimes
 from ebpfprof.capture.runtimes.driver import Build, Instance
-from ebpfprof.capture.runtimes.gc.observer import NotObserved, Observer, Plan
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.common.arrays import Rows
 from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.jobs.sites import Sites
@@ -152,6 +152,6 @@ class GcTracker:
             watch.found = results.get(watch.binary, Sites())
             if watch.search.failures:
                 raise NotObserved(f"it could not be searched ({watch.search.failures[0][1]})")
-            watch.plan = watch.observer.plan(watch.found)
+            watch.plan = watch.observer.plan(Locator(watch.found))
         except NotObserved as reason:
             watch.refuse(str(reason))

@@ -1,23 +1,24 @@
-"""The event model: what can happen at a probe, whatever the collector's insides.
+"""What can happen at a probe in any garbage collector. bpf/probes/gc_events.h acts on these.
 
 Generation 0 is the youngest. A field that is None, or whose value is absent, is left out.
 """
 
-from dataclasses import dataclass
-from typing import Protocol
+from ebpfprof.capture.runtimes.gc.values import (
+    Instruction,
+    Operand,
+    Value,
+    constant,
+    enumerator,
+    memory_slot,
+)
 
-from ebpfprof.capture.runtimes.gc.values import Instruction, Operand, Value, constant, memory_slot
 
-# From bpf/probes/gc_events.h.
-_SHARED_SCOPE = 0x100
-_KEEP_TRIGGER, _THREAD_TRIGGER = 2, 3
-
-
-class Event(Protocol):
-    def code(self) -> list[Instruction]: ...
+class Event:
+    code: list[Instruction]
 
 
 def _set(**fields: Operand | None) -> list[Instruction]:
+    """Each keyword is a member of `enum gc_field`."""
     return [
         instruction
         for name, value in fields.items()
@@ -26,182 +27,132 @@ def _set(**fields: Operand | None) -> list[Instruction]:
     ]
 
 
-@dataclass(frozen=True)
-class _PauseEvent:
-    generation: Operand | None = None
-    scope: int = 0
-    """Pairs a Stop with its Resume. A Stop of another scope within a pause is part of that one."""
-    shared: bool = False
-    """The pause is the process's, not the thread's, and may end on another thread."""
-
-    def _code(self, field: str) -> list[Instruction]:
-        return _set(generation=self.generation, **{field: self.scope + self.shared * _SHARED_SCOPE})
+SHARED = enumerator("gc_scope", "SHARED_SCOPE")
+"""The scope of a pause that stops the whole process, and may end on another thread."""
 
 
-class Stop(_PauseEvent):
-    """The program stops running. The pause counts for the oldest generation named in it."""
+class Stop(Event):
+    """The program stops running. The pause counts for the oldest generation named during it.
 
-    def code(self) -> list[Instruction]:
-        return self._code("stop")
+    `scope` pairs a Stop with its Resume. A Stop of another scope within a pause is part of it.
+    """
 
-
-@dataclass(frozen=True)
-class Resume(_PauseEvent):
-    """The program runs again. The stack here is the pause's cause, unless there was a Trigger."""
-
-    deferred: Operand | None = None
-    """The runtime put the pause off until this moment, so the stack here is not its cause. One of
-    the thread's samples of allocation is blamed instead."""
-
-    def code(self) -> list[Instruction]:
-        return self._code("resume") + _set(deferred=self.deferred)
+    def __init__(self, generation: Operand | None = None, scope: Operand = 0) -> None:
+        self.code = _set(generation=generation, stop=scope)
 
 
-class Cancel(_PauseEvent):
-    """The collector found nothing to do, so that was no pause."""
+class Resume(Event):
+    """The program runs again. The stack here is the pause's cause, unless there was a Trigger.
 
-    def code(self) -> list[Instruction]:
-        return self._code("cancel")
+    `deferred` says that the runtime had put the pause off until now, so that the stack is not its
+    cause. One of the thread's allocation samples is blamed instead.
+    """
+
+    def __init__(
+        self, generation: Operand | None = None, scope: Operand = 0, deferred: Operand | None = None
+    ) -> None:
+        self.code = _set(generation=generation, resume=scope, deferred=deferred)
 
 
-@dataclass(frozen=True)
-class During:
+class Cancel(Event):
+    """The program was not stopped for a collection after all, so the pause is not counted."""
+
+    def __init__(self, scope: Operand = 0) -> None:
+        self.code = _set(cancel=scope)
+
+
+class During(Event):
     """The pause that is under way works on this generation."""
 
-    generation: Operand
-
-    def code(self) -> list[Instruction]:
-        return _set(generation=self.generation)
+    def __init__(self, generation: Operand) -> None:
+        self.code = _set(generation=generation)
 
 
-@dataclass(frozen=True)
-class Trigger:
-    """This thread's stack is the cause of the process's next shared pause."""
+class Trigger(Event):
+    """This stack causes the next shared pause; with `keep`, all of them until the next Trigger."""
 
-    keep: bool = False
-    """And of those after it, until the next Trigger."""
-
-    def code(self) -> list[Instruction]:
-        return _set(trigger=_KEEP_TRIGGER if self.keep else 1)
+    def __init__(self, keep: bool = False) -> None:
+        self.code = _set(
+            trigger=enumerator("gc_trigger", "KEEP_TRIGGER" if keep else "ONE_TRIGGER")
+        )
 
 
-@dataclass(frozen=True)
-class ThreadTrigger:
-    """This thread's stack is the cause of its own next pause of this generation."""
+class ThreadTrigger(Event):
+    """This stack causes the thread's own next pause of this generation."""
 
-    generation: int
-
-    def code(self) -> list[Instruction]:
-        return _set(trigger=_THREAD_TRIGGER + self.generation)
+    def __init__(self, generation: int) -> None:
+        self.code = _set(trigger=enumerator("gc_trigger", "THREAD_TRIGGER") + generation)
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Event):
     """Counts a collection, which may take any number of pauses."""
 
-    generation: Operand
-    count: Operand = 1
-
-    def code(self) -> list[Instruction]:
-        generation, count = constant(self.generation), constant(self.count)
-        if isinstance(self.count, Value):
-            generation = generation.when(count > 0)
-        return _set(
-            started=generation, generation=generation, collections=count.when(generation + 1)
-        )
+    def __init__(self, generation: Operand, count: Operand = 1) -> None:
+        started = constant(generation)
+        if isinstance(count, Value):
+            started = started.when(count > 0)
+        collections = constant(count).when(started + 1)
+        self.code = _set(started=started, generation=started, collections=collections)
 
 
-@dataclass(frozen=True)
-class End:
-    generation: Operand | None = None
-    reclaimed_bytes: Operand | None = None
-    reclaimed_objects: Operand | None = None
+class End(Event):
+    """A collection has finished."""
 
-    def code(self) -> list[Instruction]:
-        return _set(
-            ended=0 if self.generation is None else self.generation,
-            reclaimed_bytes=self.reclaimed_bytes,
-            reclaimed_objects=self.reclaimed_objects,
-        )
+    def __init__(self, generation: Operand, reclaimed_objects: Operand | None = None) -> None:
+        self.code = _set(ended=generation, reclaimed_objects=reclaimed_objects)
 
 
-@dataclass(frozen=True)
-class Heap:
-    """Bytes, after a collection or a resize."""
+class Heap(Event):
+    """The heap's size and its live part in bytes, after a collection or a resize."""
 
-    size: Operand | None = None
-    live: Operand | None = None
-
-    def code(self) -> list[Instruction]:
-        return _set(heap_bytes=self.size, live_bytes=self.live)
+    def __init__(self, size: Operand | None = None, live: Operand | None = None) -> None:
+        self.code = _set(heap_bytes=size, live_bytes=live)
 
 
-@dataclass(frozen=True)
-class Allocate:
-    """Weight for this stack."""
+class Allocate(Event):
+    """An allocation sample, which is charged to this stack.
 
-    bytes: Operand | None = None
-    objects: Operand | None = None
-    kind: Operand | None = None
-    """The address of the class's name."""
-    limit: Operand | None = None
-    """The most bytes, or else objects, that this stack can stand for. The rest is `[skipped]`."""
-    kind_length: Operand | None = None
-    walk_gap_ns: int | None = None
-    """CPU time between two stacks under a budget, where the default would cost too much."""
+    `class_name` is the address of the name of the object's class. `limit` is the most bytes, or
+    else objects, that the stack can stand for; the rest is `[skipped]`. `walk_gap_ns` is the CPU
+    time between two stack walks under a budget, where the default would cost too much.
+    """
 
-    def code(self) -> list[Instruction]:
-        return _set(
-            bytes=self.bytes,
-            objects=self.objects,
-            class_name=self.kind,
-            class_length=self.kind_length,
-            limit=self.limit,
-            walk_gap=self.walk_gap_ns,
-        )
+    def __init__(
+        self,
+        bytes: Operand | None = None,
+        objects: Operand | None = None,
+        class_name: Operand | None = None,
+        class_length: Operand | None = None,
+        limit: Operand | None = None,
+        walk_gap_ns: int | None = None,
+    ) -> None:
+        self.code = _set(bytes=bytes, objects=objects, class_name=class_name)
+        self.code += _set(class_length=class_length, limit=limit, walk_gap=walk_gap_ns)
 
 
-@dataclass(frozen=True)
-class Total:
-    """The runtime's own count of all that it has allocated, which the profile is held to."""
+class Total(Event):
+    """The runtime's own count of all that it has allocated. The profile is scaled to match it."""
 
-    bytes: Operand | None = None
-    objects: Operand | None = None
-
-    def code(self) -> list[Instruction]:
-        return _set(total_bytes=self.bytes, total_objects=self.objects)
+    def __init__(self, bytes: Operand | None = None, objects: Operand | None = None) -> None:
+        self.code = _set(total_bytes=bytes, total_objects=objects)
 
 
-@dataclass(frozen=True)
-class Counted:
-    """For a runtime without a `Total`: what one of its heaps has allocated since the last such
-    event. The samples then share out the sum of these."""
+class Counted(Event):
+    """For a runtime without a `Total`: what one heap has allocated since its last such event."""
 
-    bytes: Operand
-
-    def code(self) -> list[Instruction]:
-        return _set(counted_bytes=self.bytes)
+    def __init__(self, bytes: Operand) -> None:
+        self.code = _set(counted_bytes=bytes)
 
 
-@dataclass(frozen=True)
-class Note:
-    """Two words for the observer's `digest`, or for its own BPF program."""
+class Note(Event):
+    """Two words for the observer's `digest`, or for the runtime's own BPF program."""
 
-    owner: Operand | None = None
-    extra: Operand | None = None
-
-    def code(self) -> list[Instruction]:
-        return _set(owner=self.owner, extra=self.extra)
+    def __init__(self, owner: Operand | None = None, extra: Operand | None = None) -> None:
+        self.code = _set(owner=owner, extra=extra)
 
 
-@dataclass(frozen=True)
-class Remember:
+class Remember(Event):
     """Stores a value for `recall`."""
 
-    name: str
-    value: Operand
-    key: Operand = 0
-
-    def code(self) -> list[Instruction]:
-        operands = (*constant(self.value).code, *constant(self.key).code)
-        return [*operands, ("remember", memory_slot(self.name))]
+    def __init__(self, name: str, value: Operand, key: Operand = 0) -> None:
+        self.code = [*constant(value).code, *constant(key).code, ("remember", memory_slot(name))]

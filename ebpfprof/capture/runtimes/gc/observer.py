@@ -1,4 +1,4 @@
-"""How a runtime declares the places where its collector is probed, and what happens there."""
+"""How a runtime declares where its garbage collector is probed, and what happens there."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,11 +13,11 @@ from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
 
 class NotObserved(Exception):
-    """The message says why, as a clause."""
+    """This build's GC cannot be probed. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """One moment in a runtime's work. The compiler may have copied it to several instructions."""
 
     sites: tuple[Site, ...]
@@ -35,27 +35,30 @@ class Place:
 
 @dataclass(frozen=True)
 class Point:
-    place: Place
+    """A location and its events, which happen only if `when` is None or true."""
+
+    location: Location
     events: tuple[Event, ...]
     when: Operand | None
     hot: bool
-    """It is passed between collections too, so it is paid for after them, by `managed`."""
+    """It is also hit between collections, so the `managed` collector pays for it, after `gc`."""
     always: bool
     """It stays armed between windows."""
     program: str
+    """The BPF program that runs. A runtime lists its own in `Runtime.gc_programs`."""
 
 
 @dataclass(frozen=True)
 class Plan:
     generations: tuple[str, ...]
-    """Their names, youngest first."""
+    """The names of the generations, youngest first."""
     points: list[Point]
     allocation: str | None = None
     """What the managed profiles stand for, if that is not simply all allocation."""
 
 
-class Places:
-    """Whatever is missing raises NotObserved. Of several names, the first that exists is taken."""
+class Locator:
+    """Looks up what `search` found: the first of the names that exists, or else NotObserved."""
 
     def __init__(self, found: Sites) -> None:
         self.found = found
@@ -65,19 +68,19 @@ class Places:
         marked = any(marker.name == name for marker in found.markers)
         return bool(marked or name in found.symbols or found.function(name))
 
-    def entry(self, *names: str) -> Place:
-        return Place((self._function(names).entry,))
+    def entry(self, *names: str) -> Location:
+        return Location((self._function(names).entry,))
 
-    def exits(self, *names: str) -> Place:
-        """Its return instructions and tail calls."""
+    def exits(self, *names: str) -> Location:
+        """The function's return instructions and tail calls."""
         if not (exits := self._function(names).exits):
             raise NotObserved(f"the ends of {names[0]} cannot be probed")
-        return Place(tuple(end.site for end in exits))
+        return Location(tuple(end.site for end in exits))
 
-    def marker(self, name: str) -> Place:
+    def marker(self, name: str) -> Location:
         if not (sites := tuple(m.site for m in self.found.markers if m.name == name)):
             raise NotObserved(f"it has no {name} marker")
-        return Place(sites)
+        return Location(sites)
 
     def number(self, name: str) -> int:
         if name not in self.found.symbols:
@@ -95,7 +98,7 @@ class Places:
 
 
 class Observer:
-    """One for each build of a runtime."""
+    """Describes the garbage collector of one build of a runtime."""
 
     remedy: ClassVar[str] = "use a build that is not stripped, or install its debug symbols"
 
@@ -103,19 +106,17 @@ class Observer:
         self.build, self.context = build, context
 
     def search(self) -> FindSites:
+        """The job that finds the functions, markers and symbols which `plan` needs."""
         raise NotImplementedError
 
-    def plan(self, found: Sites) -> Plan:
+    def plan(self, at: Locator) -> Plan:
         raise NotImplementedError
 
     def prepare(self, bpf: BpfObject) -> None:
-        """Fills the maps of a program of its own. Called whenever points are about to be armed."""
+        """Fills the maps of the runtime's own BPF programs. Called before points are armed."""
 
     def class_name(self, raw: bytes) -> str:
         return raw.decode(errors="replace")
 
     def digest(self, instance: Instance, events: Rows) -> None:
         """Sees each batch of `struct gc_event`, for tables of the runtime's own."""
-
-    def tick(self, instance: Instance) -> None:
-        """Called once a second, and at the end."""

@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.arch import ABI
 
 ABSENT_WORD = np.uint64(1 << 63)
-"""What an event holds in place of an absent value."""
+"""An event holds this word in place of an absent value."""
 
 Instruction = tuple[str, int | str]
 """An `enum gc_operation` in lower case, and its operand."""
@@ -86,8 +86,13 @@ def constant(operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else Value((("constant", operand % 2**64),))
 
 
+def enumerator(enum: str, member: str) -> Value:
+    """A member of an enum in the BPF code. Its number is read from BTF when the probe is placed."""
+    return Value((("constant", f"{enum}.{member}"),))
+
+
 def argument(number: int) -> Value:
-    """Of the function or the marker."""
+    """An argument of the probed function or USDT marker, counted from 0."""
     return Value((("argument", number),))
 
 
@@ -96,7 +101,7 @@ def register(name: str) -> Value:
 
 
 def symbol(elf_address: int) -> Value:
-    """Where something in the probed binary lies in the process."""
+    """The address in the process of something in the probed binary."""
     return Value((("symbol", elf_address),))
 
 

@@ -6,7 +6,7 @@ from ebpfprof.recording.facts import Fact
 
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Of an Erlang process or a function, while the probes were armed."""
+    """What an Erlang process or a function allocated while the probes were armed."""
 
     name: str
     words: int

@@ -10,7 +10,7 @@ from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style, paragraph
 from ebpfprof.output.report.section import Section
 from ebpfprof.output.report.table import Column, Table, Value
-from ebpfprof.recording.erlang import ErlangUsage, Usage
+from ebpfprof.runtimes.erlang.facts import ErlangUsage, Usage
 
 _VMS_SHOWN = 3
 _ROWS_SHOWN = 5
@@ -26,7 +26,7 @@ _PROCESS_COLUMNS = [Column("name", "PROCESS", "name"), *_COLUMNS, Column("heap",
 _FUNCTION_COLUMNS = [Column("name", "FUNCTION", "name"), *_COLUMNS]
 
 
-class Erlang(Section):
+class BeamSection(Section):
     title = "BEAM"
     order = 41
 
@@ -82,4 +82,4 @@ def _figures(usage: Usage, vm: ErlangUsage) -> list[Value]:
     return [usage.words, share, usage.collections, usage.pause_ns, usage.binary_bytes]
 
 
-SECTION = Erlang
+SECTION = BeamSection
