@@ -1,12 +1,10 @@
 // What a view is given: the user's filters, and the documents that answer them.
 
 import { recordedIn } from "#web/gaps.js";
-import { queryString } from "#web/server.js";
-import { chosen, chosenRange } from "#web/state.js";
+import { chosen, chosenRange, queryString } from "#web/state.js";
 import { Tree } from "#web/tree.js";
 
-/** @import { Query } from "#web/server.js" */
-/** @import { Range } from "#web/state.js" */
+/** @import { Query, Range } from "#web/state.js" */
 
 /**
  * @typedef {object} View

@@ -7,8 +7,7 @@ import { capitalized, counted, covered, period, quantity } from "#web/units.js";
 import { compare, comparisonQuery } from "#web/views/compare.js";
 
 /** @import { Context, View } from "#web/context.js" */
-/** @import { Query } from "#web/server.js" */
-/** @import { Changes } from "#web/state.js" */
+/** @import { Changes, Query } from "#web/state.js" */
 
 const FORMATS = {
   html: "This dashboard (HTML)",

@@ -3,11 +3,9 @@
 import { compareRanges } from "#web/diff/ranges.js";
 import { sharedGaps } from "#web/gaps.js";
 import { unpack } from "#web/packing.js";
-import { queryString } from "#web/server.js";
-import { admits } from "#web/state.js";
+import { admits, queryString } from "#web/state.js";
 
-/** @import { Query } from "#web/server.js" */
-/** @import { Range } from "#web/state.js" */
+/** @import { Query, Range } from "#web/state.js" */
 /** @import { Stacks } from "#web/tree.js" */
 
 /**

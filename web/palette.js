@@ -14,6 +14,7 @@ export const KINDS = {
 };
 
 const SHADES = 8;
+const STRIPE = 7;
 
 /** @type {(name: string) => number} */
 function shadeOf(name) {
@@ -47,4 +48,13 @@ export function legend(functions) {
     functions.some((f) => f.kind === kind && f.total),
   );
   return kinds.map((kind) => span("key", swatch(kind), KINDS[kind]));
+}
+
+/** @type {(pen: CanvasRenderingContext2D) => CanvasPattern | string} A fill for gaps. */
+export function hatching(pen) {
+  const tile = Object.assign(document.createElement("canvas"), { width: STRIPE, height: STRIPE });
+  const brush = /** @type {CanvasRenderingContext2D} */ (tile.getContext("2d"));
+  Object.assign(brush, { fillStyle: themed("muted"), globalAlpha: 0.45 });
+  for (let at = 0; at < STRIPE; at++) brush.fillRect(at, STRIPE - 1 - at, 1, 1);
+  return pen.createPattern(tile, "repeat") ?? themed("line");
 }

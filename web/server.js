@@ -2,8 +2,9 @@
 
 import { h } from "#web/dom.js";
 import { unpack } from "#web/packing.js";
+import { queryString } from "#web/state.js";
 
-/** @typedef {Record<string, string | number | null | undefined>} Query */
+/** @import { Query } from "#web/state.js" */
 
 /** The token leaves the address bar, so that a link to a view can be shared without it. */
 function takeToken() {
@@ -21,17 +22,6 @@ const token = takeToken();
 const authorized = () => new Headers(token ? { Authorization: `Bearer ${token}` } : {});
 /** @type {string | null} */
 let recordingStarted = null;
-
-/**
- * Sorted and without empty values, so that equal questions have equal texts.
- * @param {Query} query
- */
-export function queryString(query) {
-  const given = Object.entries(query).filter(([, value]) => value || value === 0);
-  const parameters = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
-  parameters.sort();
-  return parameters.toString();
-}
 
 /** @type {(path: string, query: Query, posted?: object) => Promise<Response>} */
 export async function request(path, query, posted) {

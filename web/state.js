@@ -1,6 +1,7 @@
 // Everything that the user has chosen. It lives in the URL's fragment and nowhere else.
 
 /** @typedef {Record<string, string | number | string[] | null | undefined>} Changes */
+/** @typedef {Record<string, string | number | null | undefined>} Query */
 /** @typedef {{from: number, to: number}} Range Seconds since the start. */
 
 const current = () => new URLSearchParams(location.hash.slice(1));
@@ -22,6 +23,17 @@ export function chosenRange(prefix, limits) {
   const from = Math.max(Number(start || 0), limits.from);
   const to = Math.min(Number(end || Infinity), limits.to);
   return (start || end) && from < to ? { from, to } : null;
+}
+
+/**
+ * Sorted and without empty values, so that equal queries give equal cache keys.
+ * @param {Query} query
+ */
+export function queryString(query) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  const parameters = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
+  parameters.sort();
+  return parameters.toString();
 }
 
 /** @type {(filters: Changes, thread: {pid: number, tid: number, name: string}) => boolean} */

@@ -1,7 +1,8 @@
 // The tracks above every view. Dragging over them selects the time that the views cover.
 
 import { div, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
-import { hatching, inGap } from "#web/gaps.js";
+import { inGap } from "#web/gaps.js";
+import { hatching } from "#web/palette.js";
 import { choose, chosen, chosenRange, rangeChanges } from "#web/state.js";
 import { loadTracks } from "#web/tracks.js";
 import { clock, period, roundStep } from "#web/units.js";

@@ -1,5 +1,5 @@
-// ebpfprof/analysis/diff.py, for two ranges of an HTML export. The reasons are given there, and
-// tests/integration/web/test_compare.py holds the two equal.
+// A port of ebpfprof/analysis/diff.py, which explains the method, for ranges of an HTML export.
+// The cases in tests/vectors/ hold the two equal.
 
 import { textOf } from "#web/comparison.js";
 import { isCode } from "#web/tree.js";
@@ -125,7 +125,9 @@ export class Search {
   #best(candidates, judged) {
     /** @type {Candidate[]} */
     const ties = [];
-    for (const one of candidates.toSorted((x, y) => y.evidence - x.evidence).slice(0, MOST_TRIED)) {
+    for (const one of [...candidates]
+      .sort((x, y) => y.evidence - x.evidence)
+      .slice(0, MOST_TRIED)) {
       if (ties.length && one.evidence < ties[0].evidence * 0.95 - TIE) break;
       if (!judged.has(one)) judged.set(one, this.#beyondNoise(one));
       if (judged.get(one)) ties.push(one);

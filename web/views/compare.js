@@ -6,15 +6,22 @@ import { button, card, div, emptyState, fill, h, remark, span, themed } from "#w
 import { FlameGraph } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
 import { swatch } from "#web/palette.js";
-import { queryString } from "#web/server.js";
-import { choose, chosen, chosenList, chosenRange, linkTo, rangeChanges } from "#web/state.js";
+import {
+  choose,
+  chosen,
+  chosenList,
+  chosenRange,
+  linkTo,
+  queryString,
+  rangeChanges,
+} from "#web/state.js";
 import { aboutFunction } from "#web/table.js";
 import { count, period, quantity, rate } from "#web/units.js";
 
 /** @import { Diff, Side } from "#web/comparison.js" */
 /** @import { Context, Panel, Profile, View } from "#web/context.js" */
 /** @import { Frame } from "#web/frames.js" */
-/** @import { Query } from "#web/server.js" */
+/** @import { Query } from "#web/state.js" */
 
 /** @type {(a: number, b: number) => string} */
 function change(a, b) {

@@ -1,7 +1,8 @@
 // A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
 
 import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
-import { hatching, inGap } from "#web/gaps.js";
+import { inGap } from "#web/gaps.js";
+import { hatching } from "#web/palette.js";
 import { choose, rangeChanges } from "#web/state.js";
 import { clock, intensity, largest, period, roundStep } from "#web/units.js";
 import { flamePanel } from "#web/views/flame.js";

@@ -27,7 +27,7 @@ _NARROWEST = 0.2
 _MOST_ROWS = 1100
 
 # Hue in degrees, how far a name may shift it, and saturation.
-_COLOURS = {
+COLOURS = {
     "native": (28, 18, 0.90),
     "kernel": (208, 12, 0.70),
     "managed": (135, 22, 0.50),
@@ -94,7 +94,7 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
 
 def _legend(kinds: set[str]) -> Iterator[str]:
     x = _WIDTH - _MARGIN
-    for kind in reversed(_COLOURS):
+    for kind in reversed(COLOURS):
         if kind in kinds:
             x -= 26 + 7 * len(kind)
             colour = _colour(Label("", kind=kind), varied=False)
@@ -119,7 +119,7 @@ def _box(label: Label, cost: str, weight: int, x: float, y: int, width: float) -
 
 def _colour(label: Label, *, varied: bool = True) -> str:
     """By kind of code, varied by name, so that a function looks the same in every graph."""
-    hue, spread, saturation = _COLOURS.get(label.kind, _GREY)
+    hue, spread, saturation = COLOURS.get(label.kind, _GREY)
     seed = zlib.crc32(label.function.encode()) if varied else 0x8080
     shifted = (hue + spread * ((seed & 0xFF) / 128 - 1)) / 360
     lightness = 0.68 + 0.10 * (seed >> 8 & 0xFF) / 255 if label.is_code else 0.84
