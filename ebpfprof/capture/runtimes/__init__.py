@@ -1,1 +1,1 @@
-"""What the root process knows of language runtimes in general."""
+"""Detects language runtimes, and has the base classes for their parts in the root process."""

@@ -1,4 +1,8 @@
-"""Which runtimes each target has. A binary is surveyed once, however many processes map it."""
+"""Finds the runtimes in each target, and calls their drivers.
+
+The worker searches each binary once, however many processes map it. A binary with a runtime
+becomes a `Build`. Once its driver has loaded that, each process that maps it gets an `Instance`.
+"""
 
 import os
 import traceback
@@ -22,57 +26,55 @@ if TYPE_CHECKING:
 class Runtimes:
     def __init__(self, context: "Context") -> None:
         self._context = context
-        self._survey = DetectRuntimes(
-            {name: each.signature for name, each in all_runtimes().items()}
-        )
+        self._job = DetectRuntimes({name: each.signature for name, each in all_runtimes().items()})
         self._drivers: dict[str, Driver] = {}
-        self._surveying: set[Binary] = set()
+        self._searching: set[Binary] = set()
         self._builds: dict[Binary, list[Build]] = {}
-        self._unready: list[Build] = []
+        self._loading: list[Build] = []
         self._instances: dict[Image, dict[str, Instance]] = {}
-        self._undecided: set[Image] = set()
+        self._pending: set[Image] = set()
+        """The images that map a binary which is still being searched or loaded."""
         self.on_build: list[Callable[[Build], None]] = []
         """Called for each new build; under `run`, for the command's before it starts."""
-        self.on_instance: list[Callable[[Instance], None]] = []
 
     @property
     def settled(self) -> bool:
-        return not (self._surveying or self._unready)
+        return not (self._searching or self._loading)
 
     @property
     def images(self) -> list[Image]:
-        """Those that have a runtime."""
+        """The images that have a runtime."""
         return list(self._instances)
 
     def knows(self, binaries: list[Binary]) -> bool:
-        """Whether `on_build` has been called for every runtime in them."""
+        """Whether `on_build` was called for all builds in them. Starts the missing searches."""
         for binary in binaries:
-            self._request(binary)
-        unready = (build.binary for build in self._unready)
-        return self._surveying.union(unready).isdisjoint(binaries)
+            self._search(binary)
+        loading = (build.binary for build in self._loading)
+        return self._searching.union(loading).isdisjoint(binaries)
 
     def of(self, image: Image) -> list[Instance]:
         return list(self._instances.get(image, {}).values())
 
     def image_changed(self, image: Image) -> None:
         for binary in image.space.binaries:
-            self._request(binary)
-        self._undecided.add(image)
-        self._decide(image)
+            self._search(binary)
+        self._pending.add(image)
+        self._add_instances(image)
 
     def poll(self) -> None:
-        """Also surveys the binaries that a command is expected to map."""
+        """Announces loaded builds, and searches the binaries that a command is expected to map."""
         for binary in self._context.tables.loading:
-            self._request(binary)
-        for build in list(self._unready):
+            self._search(binary)
+        for build in list(self._loading):
             if self._drivers[build.runtime.name].is_loading(build):
                 continue
-            self._unready.remove(build)
+            self._loading.remove(build)
             for listener in self.on_build:
                 with self._isolated(build.runtime):
                     listener(build)
-        for image in list(self._undecided):
-            self._decide(image)
+        for image in list(self._pending):
+            self._add_instances(image)
 
     def tick(self, now: int) -> None:
         for driver in self._drivers.values():
@@ -84,15 +86,15 @@ class Runtimes:
                     self._drivers[name].end(instance)
         self._builds = {b: builds for b, builds in self._builds.items() if b.fd is not None}
 
-    def _request(self, binary: Binary) -> None:
+    def _search(self, binary: Binary) -> None:
         if binary.fd is None or binary.path == VDSO:
             return
-        if binary not in self._builds and binary not in self._surveying:
-            self._surveying.add(binary)
-            self._context.worker.submit(self._survey, [binary.fd], partial(self._surveyed, binary))
+        if binary not in self._builds and binary not in self._searching:
+            self._searching.add(binary)
+            self._context.worker.submit(self._job, [binary.fd], partial(self._add_builds, binary))
 
-    def _surveyed(self, binary: Binary, reply: dict[str, Evidence] | Failure) -> None:
-        self._surveying.discard(binary)
+    def _add_builds(self, binary: Binary, reply: dict[str, Evidence] | Failure) -> None:
+        self._searching.discard(binary)
         self._builds[binary] = []
         for name, evidence in {}.items() if isinstance(reply, Failure) else reply.items():
             runtime = all_runtimes()[name]
@@ -101,7 +103,7 @@ class Runtimes:
                 build = Build(runtime, binary, evidence, driver.version(evidence))
                 driver.load(build)
                 self._builds[binary].append(build)
-                self._unready.append(build)
+                self._loading.append(build)
         if self._builds[binary] or self.settled:
             self.poll()
 
@@ -111,25 +113,22 @@ class Runtimes:
             self._drivers[runtime.name] = (part.DRIVER if part else Driver)(runtime, self._context)
         return self._drivers[runtime.name]
 
-    def _decide(self, image: Image) -> None:
+    def _add_instances(self, image: Image) -> None:
         binaries = image.space.binaries
         builds = [build for binary in binaries for build in self._builds.get(binary, ())]
         for build in builds:
             known = self._instances.get(image, {})
-            if build not in self._unready and build.runtime.name not in known:
+            if build not in self._loading and build.runtime.name not in known:
                 self._begin(build, image)
-        if self._surveying.isdisjoint(binaries) and not any(b in self._unready for b in builds):
-            self._undecided.discard(image)
+        if self._searching.isdisjoint(binaries) and not any(b in self._loading for b in builds):
+            self._pending.discard(image)
 
     def _begin(self, build: Build, image: Image) -> None:
-        mapping = next(m for m in image.space.mappings if m.binary is build.binary)
-        bias = mapping.bias_among(build.evidence.segments)
-        instance = Instance(build, image, bias, self._record)
+        instance = Instance(build, image, self._record)
         instance.set_problem("frames", build.problem)
         self._instances.setdefault(image, {})[build.runtime.name] = instance
-        for listener in (self._drivers[build.runtime.name].begin, *self.on_instance):
-            with self._isolated(build.runtime):
-                listener(instance)
+        with self._isolated(build.runtime):
+            self._drivers[build.runtime.name].begin(instance)
         self._record(instance)
 
     def _record(self, instance: Instance) -> None:
@@ -141,7 +140,7 @@ class Runtimes:
 
     @contextmanager
     def _isolated(self, runtime: Runtime) -> Iterator[None]:
-        """Callbacks of the worker run outside any collector, so a fault would end the run."""
+        """Turns an exception into a notice. In a worker's callback it would end the run."""
         try:
             yield
         except Exception as error:

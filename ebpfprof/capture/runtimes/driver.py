@@ -43,8 +43,6 @@ class Instance:
 
     build: Build
     image: Image
-    bias: int
-    """An ELF address in the build's binary plus this is its address in the process."""
     on_change: Callable[["Instance"], None]
     problems: dict[str, str] = field(default_factory=dict)
     """For each topic that is not observed (`frames`, `gc`), a sentence that says why."""
@@ -57,10 +55,6 @@ class Instance:
             else:
                 self.problems[topic] = problem
             self.on_change(self)
-
-    def address(self, symbol: str) -> int:
-        """Where one of the runtime's signature is in the process."""
-        return self.build.evidence.found[symbol].address + self.bias
 
 
 class Driver:
@@ -89,13 +83,14 @@ class Driver:
         self.context.worker.submit(job, build.binary.files[:1], finish)
 
     def is_loading(self, build: Build) -> bool:
+        """Whether the build's instances must still wait."""
         return build in self._examining
 
     def begin(self, instance: Instance) -> None:
-        """A process image has the runtime, by attach, fork, exec or dlopen."""
+        """Called when a process turns out to have the runtime, by attach, fork, exec or dlopen."""
 
     def tick(self, now: int) -> None:
         """Called once a second, and once at the end of the run."""
 
     def end(self, instance: Instance) -> None:
-        """The image ended a few seconds ago, and no further sample will refer to it."""
+        """Called a few seconds after the image has ended, when no more samples refer to it."""

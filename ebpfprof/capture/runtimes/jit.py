@@ -1,4 +1,4 @@
-"""What the runtimes share whose compilers write a perf map."""
+"""The driver for runtimes whose JIT compiler writes a perf map."""
 
 import os
 import time
@@ -26,57 +26,53 @@ _SAMPLE_DELAY_NS = 1500 * MILLISECOND
 
 class JitDriver(Driver):
     rewrites: ClassVar[Rewrites] = ()
-    """From the names in its map to those that its users write."""
+    """Substitutions that turn the names in its map into those that its users write."""
 
     def __init__(self, runtime: Runtime, context: Context) -> None:
         super().__init__(runtime, context)
-        self.code: dict[Instance, JitCode] = {}
+        self._symbolizers: dict[Instance, _MapSymbolizer] = {}
 
     def begin(self, instance: Instance) -> None:
-        self.code[instance] = JitCode(self, instance)
+        self._symbolizers[instance] = _MapSymbolizer(self, instance)
 
     def tick(self, now: int) -> None:
-        for code in self.code.values():
-            code.look_for_news()
+        for symbolizer in self._symbolizers.values():
+            symbolizer.refresh()
 
     def end(self, instance: Instance) -> None:
-        if code := self.code.pop(instance, None):
-            code.close()
-
-    def without_map(self) -> str:
-        return (
-            f"{self.runtime.title} wrote no perf map, so its compiled code has no names: start it "
-            f"with {self.runtime.needs}, as `ebpfprof run` does."
-        )
+        if symbolizer := self._symbolizers.pop(instance, None):
+            symbolizer.close()
 
 
-class JitCode:
-    """The sampled addresses of one process. They are named again whenever its map changes."""
+class _MapSymbolizer:
+    """Names the sampled addresses of one process, and again whenever its map changes."""
 
     def __init__(self, driver: JitDriver, instance: Instance) -> None:
         self._driver, self._instance, self._context = driver, instance, driver.context
         self._file = PerfMapFile(instance.image)
         self._fd: int | None = None
-        self._version = self._named_version = 0, 0
+        self._file_state = self._named_file_state = 0, 0
+        """The map's size and mtime: now, and when the addresses were last named."""
         self._sizes = deque([(0, 0)])
-        """Times and sizes of the map. The first is from before any sample that is yet to come."""
-        self._late_until = 0
+        """The map's size at recent times. The first entry is older than any unnamed sample."""
+        self._keep_sizes_until = 0
         self._ids: U32 = np.zeros(0, np.uint32)
         self._addresses: U64 = np.zeros(0, np.uint64)
         self._since: I64 = np.zeros(0, np.int64)
+        """For each address, the size of the map before the address was first sampled."""
         self._symbols: list[Symbol | None] = []
         self._closed = False
         self._module = self._context.modules.anonymous(instance.image)
         self._context.modules.name_with(self._module, self._name)
-        self._look()
+        self._check_file()
         if instance.image.read_at and not self._context.events.counts.total():
             # We are attaching, and nothing has been sampled yet.
-            self._sizes = deque([(0, self._version[0])])
+            self._sizes = deque([(0, self._file_state[0])])
 
-    def look_for_news(self) -> None:
-        self._look()
-        if len(self._ids) and not self._closed and self._version != self._named_version:
-            # A frame that is expected again brings a call of `_name`, which a run's end waits for.
+    def refresh(self) -> None:
+        self._check_file()
+        if len(self._ids) and not self._closed and self._file_state != self._named_file_state:
+            # Expecting one frame again makes `_name` run, and the end of the run waits for that.
             module = np.array([self._module], np.uint32)
             self._context.modules.expect(Frames(self._ids[:1], module, self._addresses[:1]))
 
@@ -87,7 +83,7 @@ class JitCode:
             os.close(self._fd)
             self._fd = None
 
-    def _look(self) -> None:
+    def _check_file(self) -> None:
         image = self._instance.image
         images, now = self._context.images, time.monotonic_ns()
         if images.knows(image.pid) and images.at(image.pid, now, now) is not image:
@@ -96,16 +92,16 @@ class JitCode:
             return
         assert self._fd is not None
         status = os.fstat(self._fd)
-        if status.st_size < self._version[0]:
+        if status.st_size < self._file_state[0]:
             self._refuse("it was cut short while it was in use")
             return
-        self._version = status.st_size, status.st_mtime_ns
+        self._file_state = status.st_size, status.st_mtime_ns
         if status.st_size != self._sizes[-1][1]:
             self._sizes.append((now, status.st_size))
         # A sample that waits for an unwind table may be of any age.
         if self._context.tables.loading:
-            self._late_until = now + 2 * _SAMPLE_DELAY_NS
-        horizon = now - _SAMPLE_DELAY_NS if now > self._late_until else 0
+            self._keep_sizes_until = now + 2 * _SAMPLE_DELAY_NS
+        horizon = now - _SAMPLE_DELAY_NS if now > self._keep_sizes_until else 0
         while len(self._sizes) > 1 and self._sizes[1][0] < horizon:
             self._sizes.popleft()
 
@@ -119,19 +115,19 @@ class JitCode:
             self._instance.set_problem("frames", None)
         return self._fd is not None
 
-    def _complain(self, problem: str) -> None:
+    def _report(self, problem: str) -> None:
         if not self._closed:
             self._instance.set_problem("frames", problem)
 
     def _refuse(self, reason: str) -> None:
-        self._complain(
+        self._report(
             f"The perf map of {self._driver.runtime.title} is not used, because {reason}: remove "
             "/tmp/perf-PID.map and restart the program."
         )
         self.close()
 
     def _name(self, module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
-        self._look()
+        self._check_file()
         new, known = ~np.isin(ids, self._ids), len(self._ids)
         since = self._sizes[0][1]
         self._ids = np.append(self._ids, ids[new])
@@ -144,21 +140,27 @@ class JitCode:
         if self._fd is None:
             self._emit(known, [UNKNOWN_CODE] * (len(self._ids) - known))
             # A child between its fork and its exec has the runtime too, but never a map.
-            if self._file.reachable and not self._version[0] and self._mostly_unnamed:
-                self._complain(self._driver.without_map())
+            if self._file.reachable and not self._file_state[0] and self._mostly_unnamed:
+                runtime = self._driver.runtime
+                self._report(
+                    f"{runtime.title} wrote no perf map, so its compiled code has no names: start "
+                    f"it with {runtime.needs}, as `ebpfprof run` does."
+                )
             done()
             return
-        first = known if self._version == self._named_version else 0
-        self._named_version = self._version
+        first = known if self._file_state == self._named_file_state else 0
+        self._named_file_state = self._file_state
         rewrites = self._driver.rewrites
         job = SymbolizeJit(self._module, self._addresses[first:], self._since[first:], rewrites)
-        self._context.worker.submit(job, [self._fd], partial(self._named, first, done))
+        self._context.worker.submit(job, [self._fd], partial(self._receive_names, first, done))
 
     @property
     def _mostly_unnamed(self) -> bool:
         return 2 * self._symbols.count(UNKNOWN_CODE) > len(self._symbols)
 
-    def _named(self, first: int, done: Callable[[], None], reply: JitSymbols | Failure) -> None:
+    def _receive_names(
+        self, first: int, done: Callable[[], None], reply: JitSymbols | Failure
+    ) -> None:
         done()
         if isinstance(reply, Failure):
             self._refuse(reply.reason)

@@ -84,7 +84,7 @@ OFFSETS = {
 DESCRIBED = {"first_interpreter": 5, "next_interpreter": 8, "first_thread": 9}
 INTERPRETER_SIZE = 6
 
-# And these must agree with the table above.
+# These words of it must agree with OFFSETS, or the build is refused.
 CONFIRMED = {
     minor: {
         "next_thread": thread + 2,

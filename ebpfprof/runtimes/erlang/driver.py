@@ -11,7 +11,7 @@ class ErlangDriver(JitDriver):
     rewrites = ((r"^\$", ""), (r"-CodeInfoPrologue$", ""))
 
     def begin(self, instance: Instance) -> None:
-        """With frame pointers, both a process and the scheduler's loop start from a null one."""
+        """With frame pointers on, a null frame pointer marks the root of every stack."""
         super().begin(instance)
         modes = re.findall(r"\0-JPperf\0(\w+)", procfs.read(instance.image.any_thread, "cmdline"))
         if modes and modes[-1] not in ("false", "no_fp"):
