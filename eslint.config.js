@@ -1,6 +1,6 @@
 import js from "@eslint/js";
 
-const RELATIVE = "The HTML export cannot resolve a relative path: import from #web/.";
+const RELATIVE = "A module in a data: URL cannot resolve a relative path: import from #web/.";
 const MARKUP = "Names come from the target and must stay text: build elements with dom.js.";
 
 export default [

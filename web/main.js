@@ -6,6 +6,7 @@ import { collectorOff } from "#web/empty.js";
 import { Header } from "#web/header.js";
 import { listenForKeys, showKeys, switchTheme } from "#web/keys.js";
 import { Follower } from "#web/live.js";
+import { openSnapshot } from "#web/offline.js";
 import { askServer } from "#web/server.js";
 import { chosen } from "#web/state.js";
 import { Timeline } from "#web/timeline.js";
@@ -81,7 +82,7 @@ async function render() {
 async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
-  const ask = snapshot ? await (await import("#web/offline.js")).openSnapshot(snapshot) : askServer;
+  const ask = snapshot ? await openSnapshot(snapshot) : askServer;
   const summary = ask("summary", {});
   count(0); // The first number is slow to format: get that done while the server works.
   answers = new Answers(ask, await summary);

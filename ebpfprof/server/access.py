@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 from flask import Flask, Response, request
 from werkzeug.exceptions import Forbidden, Unauthorized, UnsupportedMediaType
 
-from ebpfprof.output.dashboard.page import SERVED_POLICY
+from ebpfprof.output.dashboard.page import BASE_POLICY
 from ebpfprof.server.peer import peer_uid
 from ebpfprof.server.settings import CONNECTION, Listener, ip_address
 
+POLICY = f"{BASE_POLICY}; frame-ancestors 'none'"
 HEADERS = {
-    "Content-Security-Policy": SERVED_POLICY,
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
@@ -84,6 +84,7 @@ class AccessControl:
 
     def _add_headers(self, response: Response) -> Response:
         response.headers.update(HEADERS)
+        response.headers.setdefault("Content-Security-Policy", POLICY)
         if "Sec-Fetch-Site" in request.headers:
             # Only for origins that the browser trusts; elsewhere it logs an error for this header.
             response.headers["Cross-Origin-Opener-Policy"] = "same-origin"

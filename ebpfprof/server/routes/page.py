@@ -5,22 +5,25 @@ from pathlib import PurePosixPath
 from flask import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.output.dashboard.page import ASSETS, MEDIA_TYPES, served_page
+from ebpfprof.output.dashboard.page import ASSETS, served_page
+from ebpfprof.server.access import POLICY
 from ebpfprof.server.state import ServerState
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
 def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("page", __name__)
-    assets = ASSETS | {"index.html": served_page()}
 
     @routes.get("/")
     def index() -> Response:
-        return asset("index.html")
+        page, allowed = served_page()
+        return Response(page, headers={"Content-Security-Policy": f"{POLICY}; {allowed}"})
 
     @routes.get("/web/<path:name>")
     def asset(name: str) -> Response:
-        if name not in assets:
+        if name not in ASSETS:
             raise NotFound
-        return Response(assets[name], mimetype=MEDIA_TYPES[PurePosixPath(name).suffix])
+        return Response(ASSETS[name], mimetype=_MEDIA_TYPES[PurePosixPath(name).suffix])
 
     return routes

@@ -1,6 +1,8 @@
 """The Compare view has one rule: in its list and its graph, with a server and without."""
 
+import json
 import re
+import subprocess
 from urllib.parse import urlencode
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ebpfprof.recording.model import ModuleKind, Unmeasured, UnwindStatus
-from tests import synthetic
+from tests import needs, synthetic
 from tests.integration.web.browser import ROW, frame_at, visit
 from tests.synthetic import Frame, Sample
 from tests.unit.analysis.test_diff import HANDLERS, RECURSIVE, SERVICE, moved, record, scaled
@@ -31,12 +33,14 @@ SCENES = [
     {},
 ]
 PAIRS = [*((0, n) for n in range(1, 8)), (4, 0), (3, 1), (2, 6), (8, 9), (10, 11), (12, 0), (0, 8)]
-ASK_EXPORT = """async (queries) => {
-  const { openSnapshot } = await import("#web/offline.js");
-  const ask = await openSnapshot(document.getElementById("snapshot").textContent);
-  const answers = await Promise.all(queries.map((query) => ask("diff", query)));
-  return answers.map(({ verdict, remarks }) => ({ verdict, remarks }));
-}"""
+ASK_EXPORT = """
+import { readFileSync } from "node:fs";
+import { openSnapshot } from "#web/offline.js";
+const [snapshot, queries] = JSON.parse(readFileSync(0, "utf8"));
+const ask = await openSnapshot(snapshot);
+const answers = await Promise.all(queries.map((query) => ask("diff", query)));
+console.log(JSON.stringify(answers.map(({ verdict, remarks }) => ({ verdict, remarks }))));
+"""
 
 
 def scene_samples(second, costs, chance):
@@ -66,7 +70,7 @@ def approximately(value):
     return pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
 
 
-def test_an_export_gives_the_servers_verdicts(page, tmp_path):
+def test_an_export_gives_the_servers_verdicts(tmp_path):
     chance = np.random.default_rng(1)
     samples = [s for n, costs in enumerate(SCENES) for s in scene_samples(n, costs, chance)]
     path = synthetic.write(tmp_path / "r", sorted(samples, key=lambda sample: sample.time))
@@ -75,9 +79,10 @@ def test_an_export_gives_the_servers_verdicts(page, tmp_path):
         for a, b in PAIRS
         for late, filters in [(0, {}), (0.625, {"thread": "101"}), (0, {"profile": "inuse_space"})]
     ]
-    (tmp_path / "r.html").write_bytes(synthetic.export(path, "html"))
-    visit(page, (tmp_path / "r.html").as_uri())
-    exported = page.evaluate(ASK_EXPORT, queries)
+    snapshot = re.search(rb'id="snapshot">([^<]*)', synthetic.export(path, "html"))[1].decode()
+    node = [needs.tool("node"), "--input-type=module", "--eval", ASK_EXPORT]
+    asked = json.dumps([snapshot, queries]).encode()
+    exported = json.loads(subprocess.check_output(node, input=asked, cwd=needs.REPOSITORY))
     with serving(path) as listener:
         served = [ask(listener, f"/api/diff?{urlencode(query)}").json for query in queries]
     for query, ours, theirs in zip(queries, exported, served, strict=True):

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ebpfprof.server import access
+from tests import synthetic
 from tests.integration.web.browser import leave, settle, visit
 from tests.unit.server.client import serving
 
@@ -73,3 +74,12 @@ def test_a_remote_browser_signs_in_with_the_printed_address(page, shop, monkeypa
         settle(page)
         expect(page.locator("main")).to_contain_text("parse_request")
         page.goto("about:blank")
+
+
+def test_the_policy_runs_only_the_pages_own_modules(page, console, server, shop, tmp_path):
+    (tmp_path / "shop.html").write_bytes(synthetic.export(shop, "html"))
+    for url in (server.url, (tmp_path / "shop.html").as_uri()):
+        visit(page, url)
+        attempt = """import("data:text/javascript,").then(() => "ran", () => "refused")"""
+        assert page.evaluate(attempt) == "refused"
+    leave(page, console)
