@@ -1,82 +1,120 @@
-"""What `--calls` counted, by function and thread."""
+"""What `--calls` counted, by function and by thread."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
 
-from msgspec.structs import asdict
+import msgspec
+from msgspec.structs import replace
 
 from ebpfprof.analysis.coverage import armed_share, armed_time
-from ebpfprof.recording.facts import OtherCalls, ProcessCalls
+from ebpfprof.analysis.waiting.times import ALLOCATOR, ThreadTimes
+from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
 from ebpfprof.recording.reader import Recording
 
 OTHER = "[other]"
 
 
-@dataclass(frozen=True)
-class Calls:
+class CallFigures(msgspec.Struct, kw_only=True):
+    """A row of the table of calls. Times and bytes cover only the timed calls."""
+
+    calls: int
+    timed: int
+    total_ns: int | None = None
+    mean_ns: float | None = None
+    max_ns: int | None = None
+    bytes_per_call: float | None = None
+    lock_wait_ns_per_call: float | None = None
+    lock_held_ns_per_call: float | None = None
+    allocator_ns_per_call: float | None = None
     function: str
-    module: str = ""
-    process: int = 0
-    thread: int = 0
-    """0 for several."""
-    calls: int = 0
-    timed: int = 0
-    """Calls whose end was seen. Times and bytes are of these."""
-    cut: int = 0
-    nanoseconds: int = 0
-    longest: int = 0
-    bytes: int | None = None
-
-    @property
-    def mean_ns(self) -> float | None:
-        return self.nanoseconds / self.timed if self.timed else None
-
-    @property
-    def max_ns(self) -> int | None:
-        return self.longest if self.timed else None
-
-    @property
-    def bytes_per_call(self) -> float | None:
-        return self.bytes / self.timed if self.timed and self.bytes is not None else None
-
-    def plus(self, other: Self) -> Self:
-        return replace(
-            self,
-            thread=0,
-            calls=self.calls + other.calls,
-            timed=self.timed + other.timed,
-            cut=self.cut + other.cut,
-            nanoseconds=self.nanoseconds + other.nanoseconds,
-            longest=max(self.longest, other.longest),
-            bytes=None if self.bytes is None or other.bytes is None else self.bytes + other.bytes,
-        )
+    module: str
+    pid: int | None = None
+    tid: int | None = None
+    thread: str = OTHER
 
 
-def by_thread(recording: Recording) -> list[Calls]:
-    """The dearest first. A compiler's copies of a function count as that function."""
-    rows = []
-    heap_share, heap_ns = armed_share(recording, "heap"), armed_time(recording, "heap")
-    own_ns = armed_time(recording, "calls")
-    for fact in recording.facts(ProcessCalls).values():
-        process = fact.process
-        # Bytes are counted by the heap's probes, so only while those are armed.
-        has_bytes = heap_share.get(process, 0) > 0.999 and heap_ns[process] >= 0.9 * own_ns[process]
-        for row in fact.rows:
-            calls = Calls(process=process, **asdict(row))
-            rows.append(calls if has_bytes else replace(calls, bytes=None))
-    rows += [Calls(OTHER, calls=fact.calls) for fact in recording.facts(OtherCalls).values()]
-    return _merged(rows, per_thread=True)
+def figures(counts: CallCounts) -> CallFigures:
+    timed = counts.timed
+    row = CallFigures(
+        calls=counts.calls, timed=timed, function=counts.function, module=counts.module
+    )
+    if timed:
+        row.total_ns, row.max_ns = counts.nanoseconds, counts.longest
+        row.mean_ns = counts.nanoseconds / timed
+        row.bytes_per_call = None if counts.bytes is None else counts.bytes / timed
+    return row
 
 
-def by_function(rows: Iterable[Calls]) -> list[Calls]:
-    return _merged(rows, per_thread=False)
-
-
-def _merged(rows: Iterable[Calls], per_thread: bool) -> list[Calls]:
-    merged: dict[object, Calls] = {}
+def by_function(rows: Iterable[CallCounts]) -> list[CallCounts]:
+    """Adds up the threads. The function with the most time comes first."""
+    merged: dict[tuple[str, str], CallCounts] = {}
     for row in rows:
-        key = row.function, row.module, per_thread and (row.process, row.thread)
-        total = merged[key].plus(row) if key in merged else row
-        merged[key] = replace(total, thread=row.thread if per_thread else 0)
-    return sorted(merged.values(), key=lambda row: (-row.nanoseconds, -row.calls))
+        key = row.function, row.module
+        merged[key] = merged[key].plus(row) if key in merged else row
+    return sorted(merged.values(), key=_rank)
+
+
+def _rank(row: CallCounts) -> tuple[int, int]:
+    return -row.nanoseconds, -row.calls
+
+
+class Calls:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @property
+    def collected(self) -> bool:
+        return bool(self.counts or self._recording.run.settings.get("calls"))
+
+    @cached_property
+    def counts(self) -> list[CallCounts]:
+        """For each function and thread, with the most time first."""
+        return [row for _, row in self._by_process]
+
+    @cached_property
+    def threads(self) -> list[CallFigures]:
+        """`counts` as rows of the table, with the time per call in locks and in the allocator."""
+        recording, rows = self._recording, []
+        times = ThreadTimes(recording)
+        spent = [self._per_call(times, name) for name in ("lock_wait", "lock_held", ALLOCATOR)]
+        for (process, counts), *per_call in zip(self._by_process, *spent, strict=True):
+            rows.append(row := figures(counts))
+            row.lock_wait_ns_per_call, row.lock_held_ns_per_call, row.allocator_ns_per_call = (
+                per_call
+            )
+            if process in recording.processes:
+                row.pid = recording.processes[process].pid
+            if counts.thread:
+                thread = recording.thread(counts.thread)
+                row.tid, row.thread = thread.tid, thread.name
+        return rows
+
+    @cached_property
+    def _by_process(self) -> list[tuple[int, CallCounts]]:
+        """A compiler's clones of a function count as that function."""
+        recording = self._recording
+        heap_share, heap_ns = armed_share(recording, "heap"), armed_time(recording, "heap")
+        own_ns = armed_time(recording, "calls")
+        merged: dict[tuple[int, int, str, str], CallCounts] = {}
+        for fact in recording.facts(ProcessCalls).values():
+            id = fact.process
+            # The heap probes count the bytes, so they must have been armed all the time.
+            has_bytes = heap_share.get(id, 0) > 0.999 and heap_ns[id] >= 0.9 * own_ns[id]
+            for row in fact.rows if has_bytes else (replace(r, bytes=None) for r in fact.rows):
+                key = id, row.thread, row.function, row.module
+                merged[key] = merged[key].plus(row) if key in merged else row
+        for other in recording.facts(OtherCalls).values():
+            merged[0, 0, OTHER, ""] = CallCounts(0, OTHER, "", other.calls, 0, 0, 0, 0, None)
+        return sorted(((key[0], row) for key, row in merged.items()), key=lambda p: _rank(p[1]))
+
+    def _per_call(self, times: ThreadTimes, profile: str) -> list[float | None]:
+        known = [
+            row.thread and row.calls and times.knows(profile, p) for p, row in self._by_process
+        ]
+        if not any(known):
+            return [None] * len(known)
+        time_of = times.within(profile, {row.function for row in self.counts})
+        return [
+            time_of(row.thread, row.function) / row.calls if is_known else None
+            for row, is_known in zip(self.counts, known, strict=True)
+        ]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ebpfprof.analysis import pauses
+from ebpfprof.analysis.gc import Gc
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.common import text
@@ -35,13 +35,11 @@ def gaps(recording: Recording, profile: str, side: str) -> Iterator[str]:
             f"In {side}, {text.size(left)} stopped counting as live without being freed, at an"
             " exit, a switch or a restart. Compare times before those."
         )
-    if profile == "gc_pause":
-        shares = [each.coverage for each in pauses.summaries(recording) if pauses.windowed(each)]
-        if shares:
-            yield (
-                f"In {side} collections were watched {text.percent(min(shares))} of the time."
-                " Record with --max-overhead off to compare them."
-            )
+    if profile == "gc_pause" and (coverage := Gc(recording).least_coverage) is not None:
+        yield (
+            f"In {side} collections were watched {text.percent(coverage)} of the time."
+            " Record with --max-overhead off to compare them."
+        )
 
 
 def blind_spots(matching: Matching, tree: CallTree) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """For how long garbage collection paused each runtime in a range of time."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+
+import msgspec
 
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.coverage import armed_within
@@ -12,7 +13,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 
-class Paused(NamedTuple):
+class Paused(msgspec.Struct):
     ns: int
     armed_ns: int
     """For how long it was watched."""

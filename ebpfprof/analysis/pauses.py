@@ -3,17 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, groupby
-from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from ebpfprof.analysis.heap import sites
-from ebpfprof.common import text
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
-from ebpfprof.recording.gc import GcSummary, Generation, Pause, across_runs
+from ebpfprof.recording.gc import GcSummary, Pause
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
@@ -30,72 +26,6 @@ _JIT_STUB = any_runtime(lambda each: each.frames.stubs)
 _NO_FRAME = Label("[runtime]", kind="unmeasured")
 _LIGHTEST_STACKS = Label("[other]", kind="unmeasured")
 _MOST_STACKS = 2000
-_FULL_COVERAGE = 0.99
-
-place = sites.place
-
-
-class Fate(NamedTuple):
-    """Of the sampled bytes from one line, at their first collection."""
-
-    site: Label
-    died: int
-    survived: int
-
-    @property
-    def survival(self) -> float:
-        return self.survived / (self.died + self.survived)
-
-
-def summaries(recording: Recording) -> list[GcSummary]:
-    """Those that paused longest first."""
-    found = recording.facts(GcSummary).values()
-    joined = across_runs(map(_without_growth, found), recording.lineage.latest)
-    return sorted(joined, key=lambda summary: -summary.paused_ns)
-
-
-def _without_growth(summary: GcSummary) -> GcSummary:
-    """Older recordings blame CPython's growth on whatever crossed the collector's threshold."""
-    if summary.allocation != "Net growth in containers":
-        return summary
-    return msgspec.structs.replace(summary, allocated_bytes=None, allocated_objects=None)
-
-
-def figures(summary: GcSummary, number: int, generation: Generation) -> dict[str, Any]:
-    """An entry of `gc` in `report --json`."""
-    return {
-        "pid": summary.pid,
-        "runtime": summary.runtime,
-        "generation": number,
-        "name": generation.name,
-        "count": generation.collections,
-        "pauses": generation.pauses,
-        "pause_ns": generation.pause_ns,
-        "p50_pause_ns": generation.percentile(0.5),
-        "p99_pause_ns": generation.percentile(0.99),
-        "max_pause_ns": generation.max_pause_ns or 0,
-        "wall_share": summary.share(generation.paused_ns),
-        "coverage": summary.coverage,
-        "reclaimed_bytes": generation.reclaimed_bytes,
-        "reclaimed_objects": generation.reclaimed_objects,
-    }
-
-
-def windowed(summary: GcSummary) -> bool:
-    return summary.armed_ns < _FULL_COVERAGE * (summary.watched_ns - summary.late_ns)
-
-
-def caveat(summary: GcSummary) -> str | None:
-    """What the reader must know if some collections went unseen."""
-    if windowed(summary):
-        return (
-            "Collections were too frequent to watch within --max-overhead. These are the ones in"
-            f" {text.percent(summary.coverage)} of the time; a longer pause may have been missed."
-            " --max-overhead off sees every one."
-        )
-    if summary.late_ns:
-        return f"Its first {text.duration(summary.late_ns)} passed before it was probed."
-    return None
 
 
 def allocation_profile(summary: GcSummary) -> str:
@@ -111,14 +41,17 @@ def allocations(
     return heaviest(recording, allocation_profile(summary), summary.pid, within)
 
 
-def fates(recording: Recording, summary: GcSummary) -> list[Fate]:
-    """The heaviest first; none unless the runtime tells."""
+def survival(recording: Recording, summary: GcSummary) -> dict[Label, float]:
+    """The share of each line's sampled bytes that survived their first collection.
+
+    The line that allocated most comes first. It is empty unless the runtime reports survivors.
+    """
     died, survived = (
         heaviest(recording, profile, summary.pid)[0]
         for profile in ("managed_died", "managed_survived")
     )
-    lines = (line for line, _ in (died + survived).most_common() if line.is_code)
-    return [Fate(line, died[line], survived[line]) for line in lines]
+    sampled = (died + survived).most_common()
+    return {line: survived[line] / total for line, total in sampled if line.is_code}
 
 
 def program_frames(path: Sequence[Label]) -> list[Label]:

@@ -1,14 +1,15 @@
 """What was taken from and given back to each pool."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+
+import msgspec
 
 from ebpfprof.analysis.coverage import armed_share
 from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.recording.reader import Recording
 
 
-class Pool(NamedTuple):
+class Pool(msgspec.Struct):
     """Counts are of the calls that were seen. Pools of one name in a process are added up."""
 
     pid: int | None
@@ -27,7 +28,7 @@ class Pool(NamedTuple):
 
 
 def pools(recording: Recording) -> list[Pool]:
-    """Those that hold most first, then the busiest."""
+    """The pools with the most live bytes come first, and then the busiest."""
     found: dict[tuple[int, tuple[str, str]], Pool] = {}
     shares = armed_share(recording, "pools")
     for fact in sorted(recording.facts(ProcessPools).values(), key=lambda fact: fact.process):
@@ -61,10 +62,10 @@ def pools(recording: Recording) -> list[Pool]:
 
 
 def _across_runs(earlier: Pool, later: Pool) -> Pool:
-    """What is live is known only of a daemon's last run."""
-    sums: dict[str, Any] = {}
+    """Adds up the counts of two of a daemon's runs. Only the later one knows what is live."""
     for field in "allocs", "frees", "resets", "bytes":
         pair = getattr(earlier, field), getattr(later, field)
-        sums[field] = None if None in pair else sum(pair)
+        setattr(later, field, None if None in pair else sum(pair))
     shares = [pool.coverage for pool in (earlier, later) if pool.coverage is not None]
-    return later._replace(**sums, coverage=min(shares, default=None))
+    later.coverage = min(shares, default=None)
+    return later

@@ -13,7 +13,7 @@ from ebpfprof.output.report import Report, layout, tables
 @click.command("report")
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-@click.option("--table", type=click.Choice(tables.names()), help="Print this table instead.")
+@click.option("--table", type=click.Choice(list(tables.TABLES)), help="Print this table instead.")
 @click.option("--sort", metavar="COLUMN", help="Sort the table by a column, named as in its JSON.")
 def command(file: Path, as_json: bool, table: str | None, sort: str | None) -> None:
     """Print the report of a recording."""
@@ -21,7 +21,7 @@ def command(file: Path, as_json: bool, table: str | None, sort: str | None) -> N
         raise click.UsageError("--sort needs --table.")
     with open_named(file) as recording:
         report, width = Report(recording), layout.width_of(sys.stdout)
-        chosen = tables.build(report, table) if table else None
+        chosen = tables.build(report.results, table) if table else None
         chosen = chosen.sorted_by(sort) if chosen and sort else chosen
         if as_json:
             document = report.document()

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+I32 = np.ndarray[Any, np.dtype[np.int32]]
+F64 = np.ndarray[Any, np.dtype[np.float64]]
 U8 = np.ndarray[Any, np.dtype[np.uint8]]
 U16 = np.ndarray[Any, np.dtype[np.uint16]]
 U32 = np.ndarray[Any, np.dtype[np.uint32]]

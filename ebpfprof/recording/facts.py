@@ -22,7 +22,8 @@ class Fact(msgspec.Struct):
     """Set by a type that shares its kind with another: it is stored under this one key."""
 
     def __init_subclass__(cls) -> None:
-        FACT_TYPES[cls.kind, cls.fixed_key] = cls
+        if "kind" in vars(cls):
+            FACT_TYPES[cls.kind, cls.fixed_key] = cls
 
     def record(self, *key: int | str, stack_keys: list[int] | None = None) -> FactRecord:
         """The record to emit. It replaces an earlier fact of the same kind and key."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
@@ -28,8 +29,28 @@ class Label(NamedTuple):
         return f"{self.function}{place}{'_[k]' if self.kind == 'kernel' else ''}"
 
     @property
+    def location(self) -> str:
+        """The frame as the report shows it, such as `check_auth svc.c:14`."""
+        if self.file and self.line:
+            return f"{self.function} {self.file.rpartition('/')[2]}:{self.line}"
+        return self.function
+
+    @property
+    def source(self) -> tuple[str, str | None, int | None]:
+        """The fields of a `Source`."""
+        return self.function, self.file, self.line
+
+    @property
     def is_code(self) -> bool:
         return self.kind not in ("root", "process", "unmeasured")
+
+
+class Source(msgspec.Struct):
+    """A line of code, as every JSON document spells it."""
+
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
 
 
 ALL = Label("all", kind="root")

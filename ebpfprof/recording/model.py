@@ -6,7 +6,6 @@ A record refers only to records sent before it. `Module`, `Process`, `Thread`, `
 """
 
 from enum import IntEnum, StrEnum
-from typing import Any
 
 import msgspec
 
@@ -67,9 +66,9 @@ class Run(_Record, frozen=True):
     """`attach`, `run`, `system`..."""
     profiles: list[str]
     """The profiles that are collected, even if they stay empty."""
-    settings: dict[str, Any]
+    settings: dict[str, object]
     """`hz`, `unwind`, `max_overhead`..."""
-    host: dict[str, Any]
+    host: dict[str, object]
     """`hostname`, `kernel`, `cpus`, `ebpfprof` (our version)."""
 
 

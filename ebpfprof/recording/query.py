@@ -73,6 +73,10 @@ def totals(recording: Recording, selection: Selection) -> EventRows:
     return rows.take(rows.weights != 0)
 
 
+def total_weight(recording: Recording, profile: str) -> int:
+    return int(recording.summed(Selection(profile)).weights.sum())
+
+
 def events(recording: Recording, selection: Selection) -> EventRows:
     """Single events in time order; sums only where those have been dropped."""
     rows = EventRows.joined(recording.chunks(selection, coarsest_s=1))

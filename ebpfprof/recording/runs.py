@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -33,7 +33,7 @@ class RunSpan(NamedTuple):
     last_process: int
     """The highest id before it."""
     profiles: list[str]
-    settings: dict[str, Any]
+    settings: dict[str, object]
 
 
 class Runs(NamedTuple):

@@ -133,9 +133,11 @@ def _serve(channel: socket.socket, output: Output) -> None:
     try:
         with Recording.open(finished) as recording:
             if output.as_json:
-                print(json.dumps(report.document(recording), indent=2), file=output.report_to)
+                print(
+                    json.dumps(report.Report(recording).document(), indent=2), file=output.report_to
+                )
             else:
-                report.render(recording, output.report_to)
+                report.Report(recording).show(output.report_to)
         output.report_to.flush()
     except BrokenPipeError:
         pass  # nobody reads it

@@ -27,7 +27,7 @@ import ebpfprof
 from ebpfprof.capture.kernel.tracefs import Tracefs
 from ebpfprof.capture.probes.arming import Arming
 from ebpfprof.cli.main import exit_status
-from ebpfprof.output import report
+from ebpfprof.output.report import Report
 from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.jobs.sites import FindSites
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty
@@ -141,7 +141,7 @@ def one_round(target, flags, ending, folder, chance):
     eventually_empty(survivors)
     assert "Traceback" not in log.read_text(), log.read_text()
     with Recording.open(path) as recording:
-        samples = report.document(recording)["cpu"]["samples"]
+        samples = Report(recording).document()["cpu"]["samples"]
     for file in folder.glob(f"{path.name}*"):
         file.unlink()
     return armed, samples

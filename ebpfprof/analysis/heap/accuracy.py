@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+import msgspec
+
 from ebpfprof.common import text
 from ebpfprof.recording.heap_facts import Margin, Summary
 
@@ -27,7 +29,7 @@ class Basis(Enum):
     """Likewise, but chance outweighs that."""
 
 
-class Interval(NamedTuple):
+class Interval(msgspec.Struct):
     low: int
     high: int
 

@@ -10,8 +10,8 @@ import numpy as np
 from ebpfprof.analysis.heap import rules
 from ebpfprof.analysis.heap.accuracy import factors, is_windowed
 from ebpfprof.analysis.heap.rules import Growth, Judgement, Levels, Verdict
-from ebpfprof.analysis.heap.sites import Site
-from ebpfprof.analysis.heap.usage import Heap, Place, Usage
+from ebpfprof.analysis.heap.sites import AllocationSite
+from ebpfprof.analysis.heap.usage import Heap, ProcessStack, Usage
 from ebpfprof.common import text
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import (
@@ -22,9 +22,10 @@ from ebpfprof.recording.heap_facts import (
     Summary,
     Survivors,
 )
-from ebpfprof.recording.labels import Label
+from ebpfprof.recording.labels import Label, Source
 from ebpfprof.recording.model import Process
 
+_MOST_VERDICTS = 200
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
 _SURVIVORS_LUCK = 3
 """A verdict may rest on a handful of blocks."""
@@ -34,11 +35,45 @@ _WITHIN_OVERHEAD = 1.25
 
 class Leak(NamedTuple):
     process: Process
-    site: Site
+    site: AllocationSite
     """That of the stack with the best evidence."""
     judgement: Judgement
     usage: Usage
     """Its live blocks are those when it was last watched."""
+
+
+class LeakVerdict(Source, kw_only=True):
+    """A `Leak` as JSON."""
+
+    verdict: Verdict
+    module: str
+    pid: int
+    bytes_per_second: float | None
+    least_bytes_per_second: float | None
+    live_bytes: int
+    evidence: str
+    method: str
+    wrappers: list[str]
+    callers: list[str]
+
+
+def verdicts(found: list[Leak]) -> list[LeakVerdict]:
+    return [
+        LeakVerdict(
+            *site.caller.source,
+            verdict=judgement.verdict,
+            module=site.caller.module,
+            pid=process.pid,
+            bytes_per_second=judgement.bytes_per_second,
+            least_bytes_per_second=judgement.least_bytes_per_second,
+            live_bytes=usage.live_bytes,
+            evidence=judgement.evidence,
+            method=site.method,
+            wrappers=list(site.wrappers),
+            callers=[label.location for label in site.above],
+        )
+        for process, site, judgement, usage in found[:_MOST_VERDICTS]
+    ]
 
 
 def leaks(heap: Heap) -> list[Leak]:
@@ -49,7 +84,7 @@ def leaks(heap: Heap) -> list[Leak]:
             stacks[process].append(stack)
     found: dict[tuple[int, Label], Leak] = {}
     for process, own in sorted(stacks.items()):
-        for leak in _Trial(heap, process).leaks(own):
+        for leak in _ProcessJudge(heap, process).leaks(own):
             key = heap.recording.lineage.latest(process), leak.site.caller
             found[key] = _across_runs(found[key], leak) if key in found else leak
     order = list(Verdict)
@@ -73,10 +108,10 @@ def _across_runs(earlier: Leak, later: Leak) -> Leak:
 def growth(heap: Heap) -> float:
     """Bytes a second by which the probed processes' memory grew steadily, whoever took it."""
     last = {heap.recording.lineage.latest(process): process for process in sorted(heap.summaries)}
-    return sum(_Trial(heap, process).growth_rate for process in last.values())
+    return sum(_ProcessJudge(heap, process).growth_rate for process in last.values())
 
 
-class _Trial:
+class _ProcessJudge:
     """Of one process."""
 
     def __init__(self, heap: Heap, process: int) -> None:
@@ -157,7 +192,7 @@ class _Trial:
         return [last - step * back for back in range(rules.STEPS, -1, -1)]
 
     @cached_property
-    def _series(self) -> list[list[dict[Place, int]]]:
+    def _series(self) -> list[list[dict[ProcessStack, int]]]:
         profiles = "inuse_objects", "inuse_space"
         return [[self._heap.weights(profile, time) for time in self._steps] for profile in profiles]
 

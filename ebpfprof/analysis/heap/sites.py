@@ -36,7 +36,7 @@ _WRAPPER = re.compile(
 )
 
 
-class Site(NamedTuple):
+class AllocationSite(NamedTuple):
     method: str
     """The allocator's function, such as `calloc`; empty for weight that has no stack."""
     caller: Label
@@ -49,14 +49,7 @@ class Site(NamedTuple):
     """Of the caller."""
 
 
-def place(label: Label) -> str:
-    """Such as `check_auth svc.c:14`."""
-    if label.file and label.line:
-        return f"{label.function} {label.file.rpartition('/')[2]}:{label.line}"
-    return label.function
-
-
-def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, Site]:
+def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, AllocationSite]:
     """Stacks that the recording does not have are left out."""
     tree = recording.stacks
     known = [stack for stack in set(stacks) if 0 <= stack < tree.count]
@@ -81,19 +74,19 @@ def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, Site]:
             sites[stack] = _site(_method(labels[leaf][-1].function), callers)
         else:
             mark = root_label(int(tree.root[stack])) or TRUNCATED
-            sites[stack] = Site("", mark, (), (), mark.function)
+            sites[stack] = AllocationSite("", mark, (), (), mark.function)
     return sites
 
 
-def _site(method: str, callers: list[Label]) -> Site:
+def _site(method: str, callers: list[Label]) -> AllocationSite:
     while callers and _BUILT_ON_MALLOC.fullmatch(name := _method(callers[0].function)):
         method, callers = name, callers[1:]
     if not callers:
-        return Site(method, TRUNCATED, (), (), TRUNCATED.function)
+        return AllocationSite(method, TRUNCATED, (), (), TRUNCATED.function)
     first = next((i for i, label in enumerate(callers) if not _is_wrapper(label.function)), 0)
     wrappers = tuple(label.function for label in callers[:first])[::-1]
     caller = callers[first]
-    return Site(method, caller, wrappers, tuple(callers[first + 1 :]), caller.module)
+    return AllocationSite(method, caller, wrappers, tuple(callers[first + 1 :]), caller.module)
 
 
 @functools.lru_cache(4096)

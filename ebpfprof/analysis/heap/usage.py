@@ -14,19 +14,18 @@ from ebpfprof.analysis.heap.accuracy import (
     is_windowed,
     threads_differ,
 )
-from ebpfprof.analysis.heap.sites import Site, sites_of
+from ebpfprof.analysis.heap.sites import AllocationSite, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.common import text
 from ebpfprof.recording import query
 from ebpfprof.recording.fact_table import F
 from ebpfprof.recording.heap_facts import Details, Summary
-from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.vectors import distinct, sum_by
 
-Place = tuple[int, int]
+ProcessStack = tuple[int, int]
 """A process id and a stack."""
 
 _PROFILES = ("alloc_objects", "alloc_space", "inuse_objects", "inuse_space")
@@ -66,7 +65,7 @@ class Heap:
         """With `pids`, of those processes alone."""
         self.recording, self._pids = recording, pids
         self.summaries = self._facts(Summary)
-        self._weights: dict[Selection, dict[Place, int]] = {}
+        self._weights: dict[Selection, dict[ProcessStack, int]] = {}
 
     @property
     def collected(self) -> bool:
@@ -77,7 +76,7 @@ class Heap:
         return self._facts(Details)
 
     @cached_property
-    def usage(self) -> dict[Place, Usage]:
+    def usage(self) -> dict[ProcessStack, Usage]:
         """Live blocks are those at the end of the recording."""
         columns = [self.weights(profile) for profile in (*_PROFILES, *_LEFT)]
         places = {place for column in columns for place in column}
@@ -88,13 +87,9 @@ class Heap:
         return Usage(*map(sum, zip(*self.usage.values(), strict=True)))
 
     @cached_property
-    def sites(self) -> dict[int, Site]:
+    def sites(self) -> dict[int, AllocationSite]:
         listed = [stack for details in self.details.values() for stack in details.stacks]
         return sites_of(self.recording, [*listed, *(stack for _, stack in self.usage)])
-
-    def site_key(self, process: int, stack: int) -> tuple[int, Label]:
-        """The process, which is one across a daemon's runs, and the calling line."""
-        return self.recording.lineage.latest(process), self.sites[stack].caller
 
     @cached_property
     def main(self) -> Summary:
@@ -110,6 +105,10 @@ class Heap:
         if any(map(is_windowed, self.summaries.values())):
             return "windowed"
         return self.main.mode
+
+    @property
+    def description(self) -> str:
+        return f"heap: {self.main.allocator_title}, {self.mode}"
 
     @cached_property
     def accuracy(self) -> Accuracy:
@@ -138,12 +137,12 @@ class Heap:
             sums[process] = sums[process].plus(usage)
         return sums
 
-    def weights(self, profile: str, end_ns: int | None = None) -> dict[Place, int]:
+    def weights(self, profile: str, end_ns: int | None = None) -> dict[ProcessStack, int]:
         if (selection := Selection(profile, self._pids, end_ns=end_ns)) not in self._weights:
             self._weights[selection] = self._by_place(selection)
         return self._weights[selection]
 
-    def _by_place(self, selection: Selection) -> dict[Place, int]:
+    def _by_place(self, selection: Selection) -> dict[ProcessStack, int]:
         rows = query.totals(self.recording, selection)
         threads, of_row = distinct(rows.threads)
         owners = np.array([self.recording.thread(t).process for t in threads.tolist()], np.int64)
@@ -171,7 +170,7 @@ def provenance(recording: Recording, profile: str) -> list[str]:
     heap = Heap(recording)
     if profile not in _PROFILES or not heap.summaries:
         return []
-    phrases = [f"heap: {heap.main.allocator_title}, {heap.mode}"]
+    phrases = [heap.description]
     if heap.overhead is not None:
         phrases.append(f"overhead {text.percent(heap.overhead)}")
     if caveat := heap.accuracy.caveat:

@@ -40,7 +40,7 @@ _DECORATION = re.compile(r"^(__GI_)?_+|(\.(isra|constprop|part|cold|lto_priv)(\.
 Figures = dict[int, float | None]
 
 
-class Times:
+class ThreadTimes:
     def __init__(self, recording: Recording, selection: Selection | None = None) -> None:
         self._recording, self._selection = recording, selection or Selection()
         self._switching = Switching(recording)

@@ -7,7 +7,7 @@ import numpy as np
 from ebpfprof.analysis.diff import Comparison, Side, compare, matched
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.dashboard.documents.stacks import columns, label_columns
+from ebpfprof.output.dashboard.documents.profile import label_columns, stack_columns
 from ebpfprof.output.dashboard.packing import Document
 from ebpfprof.output.report.comparison import remarks
 from ebpfprof.recording import query
@@ -35,7 +35,7 @@ def comparison(a: Side, b: Side, verdict: Comparison | None = None) -> Document:
         start, end = side.recording.span(side.selection)
         document[name] = {
             "file": side.recording.path.name,
-            "stacks": columns(replace(tree, labels=labels)),
+            "stacks": stack_columns(replace(tree, labels=labels)),
             "seconds": side.seconds,
             "ops": side.ops,
             "from": start / SECOND,

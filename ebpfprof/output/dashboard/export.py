@@ -12,10 +12,11 @@ import numpy as np
 from ebpfprof.analysis import comparability
 from ebpfprof.analysis.diff import Comparison, Side
 from ebpfprof.common.units import MILLISECOND, SECOND
-from ebpfprof.output.dashboard import documents
 from ebpfprof.output.dashboard.comparison import comparison, matched_labels
-from ebpfprof.output.dashboard.discovery import modules_of
-from ebpfprof.output.dashboard.documents import gaps, stacks, summary, threads
+from ebpfprof.output.dashboard.documents import DOCUMENTS
+from ebpfprof.output.dashboard.documents.overview import Extract, has_interpreter, ranges
+from ebpfprof.output.dashboard.documents.profile import stack_columns
+from ebpfprof.output.dashboard.documents.threads import ThreadIdentity, identity
 from ebpfprof.output.dashboard.packing import Document
 from ebpfprof.output.dashboard.parameters import selection_of
 from ebpfprof.recording import query
@@ -24,30 +25,20 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 
-_DOCUMENTS = modules_of(documents)
-
 
 def snapshot(recording: Recording, selection: Selection, *, ranged: bool = True) -> Document:
     """Unless `ranged`, the selection ends at a live page's moment, which withholds no view."""
-    answers, filters = {}, selection if ranged else selection._replace(end_ns=None)
-    for name, module in _DOCUMENTS.items():
-        for parameters in getattr(module, "exported", lambda *_: [])(recording, filters):
+    answers: Document = {}
+    filters = selection if ranged else selection._replace(end_ns=None)
+    for name, endpoint in DOCUMENTS.items():
+        for parameters in endpoint.exported(recording, filters):
             asked = selection_of(recording, parameters)
             narrowed = selection._replace(profile=asked.profile, pids=asked.pids or selection.pids)
             key = f"{name}?{urlencode(sorted(parameters.items()))}"
-            answers[key] = module.document(recording, narrowed, parameters)
+            answers[key] = endpoint.document(recording, narrowed, parameters)
     start, end = recording.span(selection)
-    answers["summary?"] |= {
-        "extract": {
-            "profile": selection.profile,
-            "from": start / SECOND,
-            "to": end / SECOND,
-            "filters": [
-                *(f"process {pid}" for pid in selection.pids),
-                *(f"thread {thread}" for thread in selection.threads),
-            ],
-        },
-    }
+    shown = [*(f"process {p}" for p in selection.pids), *(f"thread {t}" for t in selection.threads)]
+    answers["summary?"].extract = Extract(start / SECOND, end / SECOND, selection.profile, shown)
     return {
         "answers": answers,
         "events": {
@@ -60,7 +51,7 @@ def snapshot(recording: Recording, selection: Selection, *, ranged: bool = True)
 def diff_snapshot(a: Side, b: Side, verdict: Comparison, *, ranged: bool = True) -> Document:
     """B's dashboard, which opens on its comparison with A."""
     document = snapshot(b.recording, b.selection, ranged=ranged)
-    document["answers"]["summary?"]["has_baseline"] = True
+    document["answers"]["summary?"].has_baseline = True
     document["answers"]["baseline?"] = comparison(a, b, verdict)
     return document
 
@@ -72,24 +63,26 @@ def _events(recording: Recording, selection: Selection) -> Document:
     ids, thread_of_row = np.unique(rows.threads, return_inverse=True)
     _, firsts, stack_of_row = np.unique(rows.threads << 32 | rows.stacks, True, True)
     trees = []
-    for interpreter_frames in (False, True) if summary.has_interpreter(recording) else (False,):
+    for interpreter_frames in (False, True) if has_interpreter(recording) else (False,):
         detail = selection._replace(lines=True, interpreter_frames=interpreter_frames)
         tree, nodes = merged_tree(recording, detail, rows.take(firsts), same_function)
         matched = matched_labels(recording, tree.labels)
         trees.append(
-            {"stacks": stacks.columns(tree), "node": nodes.astype(np.int32), "matched": matched}
+            {"stacks": stack_columns(tree), "node": nodes.astype(np.int32), "matched": matched}
         )
     measured = recording.stacks.root[rows.stacks] < UNMEASURED_ROOT
     return {
         "level": selection.kind.level,
-        "threads": [threads.describe(recording, recording.thread(id)) for id in ids.tolist()],
+        "threads": [
+            ThreadIdentity(*identity(recording, recording.thread(id))) for id in ids.tolist()
+        ],
         "millisecond": rows.times // MILLISECOND,
         "thread": thread_of_row.astype(np.int32),
         "stack": stack_of_row.astype(np.int32),
         "weight": rows.weights,
         "samples": np.where(measured, rows.counts, 0).astype(np.int32),
         "trees": trees,
-        "gaps": gaps.ranges(recording.gaps_in(selection)),
+        "gaps": ranges(recording.gaps_in(selection)),
         "gaps_by_pid": _gaps_by_pid(recording, selection, ids.tolist()),
         "caveats": list(comparability.gaps(recording, selection.profile, "the recording")),
     }
@@ -102,7 +95,7 @@ def _gaps_by_pid(recording: Recording, selection: Selection, thread_ids: list[in
         images[process.pid].append(process)
     common = recording.gaps_in(selection)
     return {
-        str(pid): gaps.ranges(own)
+        str(pid): ranges(own)
         for pid in sorted({recording.process_of(id).pid for id in thread_ids})
         if (own := recording.gaps(selection.profile, images[pid])) != common
     }

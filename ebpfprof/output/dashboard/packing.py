@@ -12,11 +12,11 @@ Document = dict[str, Any]
 _ALIGNMENT = 8
 
 
-def to_json(document: Document) -> bytes:
+def to_json(document: object) -> bytes:
     return msgspec.json.encode(document, enc_hook=lambda value: value.tolist())
 
 
-def pack(document: Document) -> bytes:
+def pack(document: object) -> bytes:
     """The JSON's length, the JSON, then the columns, which `web/packing.js` uses where they lie.
 
     A column stands in the JSON as `{"$column": [type, offset, length]}`.

@@ -160,8 +160,9 @@ class Encoder:
         ):
             field.type, field.unit = self._string(name), self._string(unit)
         hz = recording.run.settings.get("hz")
-        timed = self._selection.profile == "cpu" and isinstance(hz, int | float) and hz >= 1
-        part.period = round(SECOND / hz) if timed and hz else 1
+        part.period = 1
+        if self._selection.profile == "cpu" and isinstance(hz, int | float) and hz >= 1:
+            part.period = round(SECOND / hz)
         part.time_nanos = min(max(header.unix_ns, 0), _MAX_INT64)
         part.duration_nanos = header.duration_ns
         part.comment.extend(map(self._string, provenance(recording, self._selection.profile)))

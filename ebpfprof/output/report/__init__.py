@@ -1,30 +1,117 @@
-"""What a recording says: for a terminal, as JSON, and as findings in plain words."""
+"""The report of a recording: text for a terminal, JSON, and findings in plain words."""
 
-from typing import Any, TextIO
+from collections import Counter
+from typing import TextIO
 
+import msgspec
+
+from ebpfprof.analysis.results import Results
+from ebpfprof.common import text
 from ebpfprof.output.report import layout
+from ebpfprof.output.report.document import report_document
+from ebpfprof.output.report.layout import Line, Span, Style, cells, fit, flow, paragraph
 from ebpfprof.output.report.section import Finding
-from ebpfprof.output.report.whole import Report
+from ebpfprof.output.report.sections import SECTIONS
+from ebpfprof.recording.facts import DetectedRuntime, Notice
 from ebpfprof.recording.reader import Recording
 
-__all__ = ["Finding", "Report", "document", "findings", "notices", "render", "trust"]
+_MARGIN = 7
+_MOST_MODULES = 4
+_DAMAGED = (
+    "Some `{}` figures of this recording are damaged, and left out."
+    " If it is a copy, copy it again; else record again."
+)
+_UNFINISHED = (
+    "This recording is unfinished: the profiler is still running, or it was killed."
+    " It holds the first {}."
+)
 
 
-def render(recording: Recording, stream: TextIO) -> None:
-    layout.show(Report(recording).lines(layout.width_of(stream)), stream)
+class Report:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.results = Results(recording)
+        self.sections = [section(self.results) for section in SECTIONS]
+
+    def show(self, stream: TextIO) -> None:
+        layout.show(self.lines(layout.width_of(stream)), stream)
+
+    def lines(self, width: int) -> list[Line]:
+        lines = self.header(width)
+        for section in sorted(self.sections, key=lambda section: not section.leads):
+            lines += _with_margin(section.title, section.lines(width - _MARGIN))
+        notices = self.notices()
+        if not self.recording.finished:
+            notices.insert(0, _UNFINISHED.format(text.duration(self.recording.duration_ns)))
+        for index, notice in enumerate(notices):
+            note = _with_margin("NOTE", paragraph(notice, width - _MARGIN, Style.WARNING))
+            lines += note[1:] if index else note
+        return lines
+
+    def header(self, width: int) -> list[Line]:
+        """Who was profiled, and how far any figure below can be trusted."""
+        return [self._headline(width), *flow(self.trust(), " | ", width)]
+
+    def trust(self) -> list[str]:
+        phrases = [phrase for section in self.sections for phrase in section.trust()]
+        if (paid := self.results.overhead) is not None:
+            phrases.append(f"overhead {text.percent(paid)}")
+        # A gap that starts at 0 is old data that retention deleted, not downtime.
+        if down := sum(end - start for start, end in self.recording.gaps() if start):
+            phrases.append(f"not recording for {text.duration(down)}")
+        return phrases
+
+    def notices(self) -> list[str]:
+        told = [notice.text for notice in self.recording.facts(Notice).values()]
+        told += map(_DAMAGED.format, self.recording.damaged_facts())
+        told += [notice for section in self.sections for notice in section.notices()]
+        for runtime in self.recording.facts(DetectedRuntime).values():
+            told += runtime.problems.values()
+        return [notice for notice in dict.fromkeys(told) if notice]
+
+    def findings(self) -> list[Finding]:
+        """The most severe finding comes first."""
+        found = [finding for section in self.sections for finding in section.findings()]
+        return sorted(found, key=lambda finding: -finding.severity)
+
+    def document(self) -> dict[str, object]:
+        """`report --json`, as plain lists and dicts."""
+        parts: list[msgspec.Struct] = [
+            report_document(self.results, self.findings(), self.notices())
+        ]
+        parts += filter(None, (section.json_keys() for section in self.sections))
+        return {key: value for part in msgspec.to_builtins(parts) for key, value in part.items()}
+
+    def _headline(self, width: int) -> Line:
+        cpu = self.results.cpu
+        figures = f"   {text.duration(self.recording.recorded_ns)}"
+        if cpu.cores:
+            figures += f"   {cpu.cores:.2f} cores"
+        name = fit(self._target(), width - cells(figures))
+        by_name = Counter[str]()
+        for module, weight, _ in cpu.health.modules:
+            by_name[module.name.partition(".so")[0]] += weight
+        separator = ": "
+        for short, weight in by_name.most_common(_MOST_MODULES):
+            share = cpu.share(weight)
+            longer = f"{figures}{separator}{short} {text.percent(share)}"
+            if share < 0.01 or cells(name + longer) > width:
+                break
+            figures, separator = longer, "  "
+        return [Span(name, Style.STRONG), Span(figures)]
+
+    def _target(self) -> str:
+        processes = self.results.cpu.processes
+        if not processes:
+            return "no process"
+        others = len({process.pid for process in self.recording.processes.values()}) - 1
+        name = f"{processes[0].name} {processes[0].pid}"
+        return f"{name} and {text.counted(others, 'other')}" if others > 0 else name
 
 
-def document(recording: Recording) -> dict[str, Any]:
-    return Report(recording).document()
-
-
-def findings(recording: Recording) -> list[Finding]:
-    return Report(recording).findings()
-
-
-def trust(recording: Recording) -> str:
-    return " | ".join(Report(recording).trust())
-
-
-def notices(recording: Recording) -> list[str]:
-    return Report(recording).notices()
+def _with_margin(title: str, lines: list[Line]) -> list[Line]:
+    if not lines:
+        return []
+    first, *rest = lines
+    margin = Span(" " * _MARGIN)
+    return [[], [Span(title.ljust(_MARGIN), Style.HEADING), *first], *([margin, *r] for r in rest)]

@@ -1,8 +1,9 @@
 """A table of names and figures, as text or JSON."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
+import msgspec
 import rich.table
 from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
@@ -19,7 +20,7 @@ _NARROWEST_NAME = 6
 _READABLE_NAME = 24
 
 
-class Column(NamedTuple):
+class Column(msgspec.Struct):
     key: str
     title: str
     unit: str
@@ -33,13 +34,19 @@ class Column(NamedTuple):
         return text.percent(value) if self.unit == "share" else text.quantity(value, self.unit)
 
 
-class Table(NamedTuple):
+class Table(msgspec.Struct):
     columns: list[Column]
     rows: list[list[Value]]
     total: list[Value] | None = None
     note: str = ""
+    title: str = ""
 
-    def document(self) -> list[dict[str, Any]]:
+    @classmethod
+    def of(cls, columns: list[Column], items: Iterable[object], note: str = "") -> "Table":
+        """A row for each item. A column's key names one of its attributes."""
+        return cls(columns, [[getattr(item, c.key) for c in columns] for item in items], note=note)
+
+    def document(self) -> list[dict[str, Value]]:
         keys = [column.key for column in self.columns]
         return [dict(zip(keys, row, strict=True)) for row in self.rows]
 
@@ -56,7 +63,7 @@ class Table(NamedTuple):
                 return math.inf, value or ""
             return value if self.columns[index].unit == "id" else -value, ""
 
-        return self._replace(rows=sorted(self.rows, key=rank))
+        return msgspec.structs.replace(self, rows=sorted(self.rows, key=rank))
 
     def lines(self, width: int, heading: Style = Style.HEADING) -> list[Line]:
         """Names are shortened to fit; numbers never are.

@@ -1,11 +1,9 @@
 """Who allocates on a BEAM: its Erlang processes, and their functions."""
 
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
-from ebpfprof.analysis import pauses
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style, paragraph
 from ebpfprof.output.report.section import Section
@@ -24,6 +22,17 @@ _COLUMNS = [
 ]
 _PROCESS_COLUMNS = [Column("name", "PROCESS", "name"), *_COLUMNS, Column("heap", "HEAP", "bytes")]
 _FUNCTION_COLUMNS = [Column("name", "FUNCTION", "name"), *_COLUMNS]
+
+
+class ErlangVm(msgspec.Struct):
+    pid: int
+    coverage: float | None
+    processes: list[Usage]
+    functions: list[Usage]
+
+
+class ErlangKeys(msgspec.Struct):
+    erlang: list[ErlangVm]
 
 
 class BeamSection(Section):
@@ -50,18 +59,12 @@ class BeamSection(Section):
             lines += Table(_FUNCTION_COLUMNS, functions).lines(width)
         return lines
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "erlang": [
-                {
-                    "pid": vm.pid,
-                    "coverage": self._coverage.get(vm.process),
-                    "processes": msgspec.to_builtins(vm.processes),
-                    "functions": msgspec.to_builtins(vm.functions),
-                }
-                for vm in self._vms
-            ]
-        }
+    def json_keys(self) -> ErlangKeys:
+        coverage = self._coverage.get
+        vms = [
+            ErlangVm(vm.pid, coverage(vm.process), vm.processes, vm.functions) for vm in self._vms
+        ]
+        return ErlangKeys(vms)
 
     @cached_property
     def _vms(self) -> list[ErlangUsage]:
@@ -69,7 +72,7 @@ class BeamSection(Section):
 
     @cached_property
     def _coverage(self) -> dict[int, float]:
-        summaries = pauses.summaries(self.recording)
+        summaries = self.results.gc.summaries
         return {each.process: each.coverage for each in summaries if each.runtime == "erlang"}
 
 

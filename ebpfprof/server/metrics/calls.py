@@ -1,19 +1,19 @@
 """The functions that `--calls` matched: together, and one by one if names are allowed."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
+from msgspec.structs import replace
 from prometheus_client.metrics_core import CounterMetricFamily, Metric
 
-from ebpfprof.analysis.calls import by_function, by_thread
-from ebpfprof.recording.reader import Recording
+from ebpfprof.analysis.calls import by_function
+from ebpfprof.analysis.results import Results
 from ebpfprof.server.families import counters, gauges, label_value
 from ebpfprof.server.settings import WebSettings
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
-    rows = by_thread(recording)
-    if not (rows or recording.run.settings.get("calls")):
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    rows = results.calls.counts
+    if not results.calls.collected:
         return
     yield CounterMetricFamily(
         "ebpfprof_calls", "Calls of the functions that --calls matched.", sum(r.calls for r in rows)

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.recording import query
+from ebpfprof.analysis.results import Results
 from ebpfprof.recording.model import ModuleKind, UnwindStatus
-from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.tree import CallTree
 from ebpfprof.server.families import counters, label_value
 from ebpfprof.server.settings import WebSettings
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
-    health = query.health(recording, Selection("cpu"))
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    health = results.cpu.health
     yield CounterMetricFamily("ebpfprof_samples", "CPU samples recorded.", health.samples)
 
     # Each reason starts at 0, or rate() would miss its first occurrence.
@@ -42,12 +41,12 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
             "ebpfprof_named_ratio", "Share of CPU time in functions with a name.", health.named
         )
     if settings.metrics_functions:
-        yield _hottest(recording, settings.metrics_functions)
+        yield _hottest(results.cpu.tree, settings.metrics_functions)
 
 
-def _hottest(recording: Recording, count: int) -> Metric:
+def _hottest(tree: CallTree, count: int) -> Metric:
     weights: dict[tuple[str, str], int] = {}
-    for label, self_weight, _ in query.call_tree(recording, Selection("cpu")).functions():
+    for label, self_weight, _ in tree.functions():
         if label.is_code and self_weight:
             key = (label_value(label.function), label_value(label.module))
             if key in weights or len(weights) < count:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from ebpfprof.analysis.pauses import summaries
+from ebpfprof.analysis.results import Results
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.gc import GcSummary, Generation
-from ebpfprof.recording.reader import Recording
 from ebpfprof.server.families import counters, gauges
 from ebpfprof.server.settings import WebSettings
 
@@ -24,9 +23,9 @@ _LEVELS = {
 }
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
-    found = summaries(recording)
-    running = [s for s in found if recording.processes[s.process].end_ns is None]
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    found = results.gc.summaries
+    running = [s for s in found if results.recording.processes[s.process].end_ns is None]
     yield from _by_generation(found)
     for field, meaning in _TOTALS.items():
         yield counters(f"ebpfprof_managed_{field}", meaning, "runtime", _summed(found, field))

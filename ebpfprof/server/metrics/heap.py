@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from msgspec.structs import asdict
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.analysis.heap.leaks import leaks
 from ebpfprof.analysis.heap.rules import Verdict
-from ebpfprof.analysis.heap.usage import Heap
-from ebpfprof.recording.reader import Recording
+from ebpfprof.analysis.results import Results
 from ebpfprof.server.families import gauges
 from ebpfprof.server.settings import WebSettings
 
@@ -16,8 +15,8 @@ _STALE_NS = 300 * 10**9
 """A verdict must not keep an alert firing after its probes have been switched off."""
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
-    heap = Heap(recording)
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    heap = results.heap
     if not heap.collected:
         return
     bound = " An estimate, unless the mode is exact."
@@ -30,11 +29,11 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     watched = {
         process
         for process, summary in heap.summaries.items()
-        if summary.end_ns > recording.duration_ns - _STALE_NS
+        if summary.end_ns > results.recording.duration_ns - _STALE_NS
     }
     found = [
         leak.judgement
-        for leak in leaks(heap)
+        for leak in results.leaks
         if leak.process.end_ns is None and leak.process.id in watched
     ]
     levels = {
@@ -62,7 +61,7 @@ def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
     for name, (unit, interval) in intervals.items():
         if interval:
             description = f"The least and the most {unit} allocated, as windows tell."
-            yield gauges(f"ebpfprof_heap_{name}_interval", description, "end", interval._asdict())
+            yield gauges(f"ebpfprof_heap_{name}_interval", description, "end", asdict(interval))
 
     modes = {name: name == heap.mode for name in ("exact", "sampled", "windowed")}
     yield gauges("ebpfprof_heap_mode", "How the heap is probed.", "mode", modes)

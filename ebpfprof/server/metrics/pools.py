@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.analysis.pools import Pool, pools
+from ebpfprof.analysis.pools import Pool
+from ebpfprof.analysis.results import Results
 from ebpfprof.common.text import printable
 from ebpfprof.recording.facts import ProcessPools
-from ebpfprof.recording.reader import Recording
 from ebpfprof.server.settings import WebSettings
 
 _FAMILIES = [
@@ -20,11 +20,12 @@ _FAMILIES = [
 ]
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
-    if not (found := pools(recording)):
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    if not (found := results.pools):
         return
     # The first to be seen keep their labels, so that no counter ever falls.
-    seen = (row.name for fact in recording.facts(ProcessPools).values() for row in fact.pools)
+    facts = results.recording.facts(ProcessPools).values()
+    seen = (row.name for fact in facts for row in fact.pools)
     shown = list(dict.fromkeys(filter(None, seen)))[: settings.metrics_functions]
     series: defaultdict[tuple[str, str], list[Pool]] = defaultdict(list)
     for pool in found:

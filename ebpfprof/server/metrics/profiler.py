@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ebpfprof.recording.reader import Recording
+from ebpfprof.analysis.results import Results
 from ebpfprof.server.families import counters, gauges
 from ebpfprof.server.settings import WebSettings
 
@@ -19,7 +19,8 @@ _GAUGES = {
 }
 
 
-def families(recording: Recording, settings: WebSettings) -> Iterator[Metric]:
+def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+    recording = results.recording
     latest = recording.latest_readings()
 
     def under(prefix: str) -> dict[str, float]:

@@ -5,16 +5,16 @@ from functools import partial
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.output.dashboard import documents
-from ebpfprof.output.dashboard.discovery import modules_of
-from ebpfprof.output.dashboard.packing import Document, pack, to_json
+from ebpfprof.output.dashboard.documents import DOCUMENTS
+from ebpfprof.output.dashboard.documents.overview import Summary
+from ebpfprof.output.dashboard.packing import pack, to_json
 from ebpfprof.output.dashboard.parameters import selection_of
 from ebpfprof.server.state import ServerState
 
 PACKED = "application/octet-stream"
 
 
-def reply(document: Document) -> Response:
+def reply(document: object) -> Response:
     if request.headers.get("Accept") == PACKED:
         return Response(pack(document), mimetype=PACKED)
     return Response(to_json(document), mimetype="application/json")
@@ -22,20 +22,19 @@ def reply(document: Document) -> Response:
 
 def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("api", __name__)
-    modules = modules_of(documents)
 
     @routes.get("/api/<name>")
     def answer(name: str) -> Response:
-        if name not in modules:
-            raise NotFound(f"There is no such document. Use one of: {', '.join(modules)}.")
+        if name not in DOCUMENTS:
+            raise NotFound(f"There is no such document. Use one of: {', '.join(DOCUMENTS)}.")
         if page := request.args.get("page"):
             state.live_pages.add(page)
         with state.reading() as recording:
             selection = selection_of(recording, request.args)
-            document = modules[name].document(recording, selection, request.args)
+            document = DOCUMENTS[name].document(recording, selection, request.args)
             started = recording.run.started_unix_ns
-        if name == "summary":
-            document |= {"has_baseline": state.has_baseline, "has_switches": bool(state.switch)}
+        if isinstance(document, Summary):
+            document.has_baseline, document.has_switches = state.has_baseline, bool(state.switch)
         response = reply(document)
         response.headers["Recording-Started"] = str(started)
         if page := request.args.get("left"):

@@ -8,8 +8,8 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from werkzeug.exceptions import ServiceUnavailable
 
+from ebpfprof.analysis.results import Results
 from ebpfprof.common.errors import UserError
-from ebpfprof.output.dashboard.discovery import modules_of
 from ebpfprof.server import metrics
 from ebpfprof.server.families import counters
 from ebpfprof.server.push import Pusher
@@ -56,7 +56,6 @@ def _push_families(pusher: Pusher, now_ns: int) -> Iterator[Metric]:
 
 def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("metrics", __name__)
-    modules = modules_of(metrics).values()
     settings = state.listener.settings
     revision, text = -1, b""
     highest = _Counters()
@@ -68,7 +67,10 @@ def blueprint(state: ServerState) -> Blueprint:
             with state.reading() as recording:
                 if recording.revision != revision:
                     run = recording.latest_run()
-                    found = [f for module in modules for f in module.families(run, settings)]
+                    results = Results(run)
+                    found = [
+                        f for each in metrics.MODULES for f in each.families(results, settings)
+                    ]
                     highest.hold(found, recording.resumed.time_ns)
                     found += _push_families(state.pusher, run.duration_ns) if state.pusher else ()
                     revision, text = recording.revision, generate_latest(_Families(found))

@@ -2,7 +2,7 @@
 
 import gzip
 
-from ebpfprof.output import report
+from ebpfprof.output.report import Report
 from ebpfprof.recording.reader import Recording
 from tests import synthetic
 from tests.integration.server.test_metrics import check_with_promtool, scrape
@@ -34,7 +34,7 @@ def test_every_view_gives_the_same_interval(tmp_path):
     ]
     assert all(words in " ".join(view.split()) and "lower bound" not in view for view in views)
     with Recording.open(path) as recording:
-        heap = report.document(recording)["heap"]
+        heap = Report(recording).document()["heap"]
     assert not heap["lower_bound"] and heap["estimate"] == {
         "alloc_bytes": {"low": 928_000, "high": 7_424_000},
         "allocs": {"low": 14_500, "high": 116_000},

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from ebpfprof.analysis.results import Results
 from ebpfprof.recording.reader import Recording
 from ebpfprof.server.metrics import calls as call_metrics
 from ebpfprof.server.settings import WebSettings
@@ -64,7 +65,7 @@ def test_the_report_the_table_and_the_metrics_show_it(profile):
     assert "rounds60" in ebpfprof("report", profile.path, "--table", "calls").stdout
     with Recording.open(profile.path) as recording:
         plain, named = (
-            [s for f in call_metrics.families(recording, settings) for s in f.samples]
+            [s for f in call_metrics.families(Results(recording), settings) for s in f.samples]
             for settings in (WebSettings(), WebSettings(metrics_functions=2))
         )
     assert {s.name: s.value for s in plain}["ebpfprof_calls_total"] == 10 * ROUNDS

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from ebpfprof.output import formats
-from ebpfprof.output.dashboard import documents
-from ebpfprof.output.dashboard.discovery import modules_of
+from ebpfprof.output.dashboard.documents import DOCUMENTS
 from tests import needs, profiling
 from tests.unit.server import shop
 from tests.unit.server.client import OWNER, STRANGER, ask
@@ -46,7 +45,7 @@ def test_every_route_works_in_an_empty_root(tmp_path):
         listener = SimpleNamespace(port=int(port))
         expected = dict.fromkeys(["/", "/web/main.js", "/metrics", "/debug/pprof/profile"], 200)
         expected |= {f"/export/{name}?lines=1&thread=shop": 200 for name in formats.names()}
-        expected |= {f"/api/{name}?bucket=0.5&pid=100": 200 for name in modules_of(documents)}
+        expected |= {f"/api/{name}?bucket=0.5&pid=100": 200 for name in DOCUMENTS}
         expected |= {f"/?token={token}": 200, "/missing%C3%A9": 404, "/api/stacks?from=x": 400}
         headers = {"Cookie": 'a="b\\073"', "Accept": "application/octet-stream"}
         found = {path: ask(listener, path, headers).status for path in expected}

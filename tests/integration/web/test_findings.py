@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 import ebpfprof
-from ebpfprof.output import report
+from ebpfprof.output.report import Report
 from ebpfprof.recording import heap_facts
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
 from ebpfprof.recording.model import ModuleKind
@@ -152,7 +152,7 @@ def follow_findings(page, url, findings):
 
 def findings_of(path):
     with Recording.open(path) as recording:
-        return report.findings(recording)
+        return Report(recording).findings()
 
 
 @pytest.mark.parametrize("write", RECORDINGS)

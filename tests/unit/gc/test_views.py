@@ -5,7 +5,8 @@ import json
 import pytest
 
 from ebpfprof.analysis import pauses
-from ebpfprof.output.dashboard.documents.gc import document
+from ebpfprof.analysis.results import Results
+from ebpfprof.output.dashboard.documents.gc import collections
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -32,8 +33,8 @@ def test_an_older_recordings_blame_for_growth_is_not_shown(tmp_path, title, tota
     report = synthetic.ebpfprof("report", path)[1]
     assert (title in report) == ("By class: 100% cell" in report) == bool(total)
     with Recording.open(path) as recording:
-        (process,) = document(recording, Selection(), {})["processes"]
-    assert process["allocation"]["total"] == total
+        (process,) = collections(recording, Selection(), {}).processes
+    assert process.allocation.total == total
     assert sum(synthetic.folded(path, profile="managed_objects").values()) == 70_000
 
 
@@ -41,7 +42,7 @@ def test_the_metrics(tmp_path):
     with Recording.open(staged.write(tmp_path / "r")) as recording:
         values = {
             (sample.name.removeprefix("ebpfprof_"), *sample.labels.values()): sample.value
-            for family in gc.families(recording, None)
+            for family in gc.families(Results(recording), None)
             for sample in family.samples
         }
     assert values["gc_pause_seconds_bucket", "cpython", "0", "0.0005"] == 0

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from ebpfprof.output import report
+from ebpfprof.output.report import Report
 from ebpfprof.recording import heap_facts
 from ebpfprof.recording.reader import Recording
 from tests import synthetic
@@ -15,7 +15,7 @@ from tests.unit.heap.estimates import estimated
 
 def test_the_contracts_json(tmp_path):
     with Recording.open(made_up.write(tmp_path / "r")) as recording:
-        document = report.document(recording)
+        document = Report(recording).document()
     assert (document["heap"]["allocator"], document["heap"]["mode"]) == ("glibc", "exact")
     found = [
         [leak[key] for key in ("verdict", "function", "file", "line")] for leak in document["leaks"]
@@ -29,7 +29,7 @@ def test_the_contracts_json(tmp_path):
 @pytest.mark.parametrize(("growth", "least"), [(7000, None), (640_000, 6400)])
 def test_a_rate_that_rests_on_the_growth_of_the_process_says_so(tmp_path, growth, least):
     with Recording.open(made_up.write_windowed(tmp_path / "r", growth)) as recording:
-        document = report.document(recording)
+        document = Report(recording).document()
     leak = document["leaks"][0]
     assert (leak["verdict"], leak["function"]) == ("growing", "check_auth")
     assert leak["bytes_per_second"] == pytest.approx(growth)
@@ -68,7 +68,7 @@ def test_one_window_gives_a_wide_interval_and_says_so(tmp_path):
 def test_a_leaks_rate_stays_within_what_the_windows_allow(tmp_path, growth, low, rate):
     """They saw 64,000 bytes a second stay, which too little growth refutes."""
     with Recording.open(estimated(tmp_path / "r", growth, low)) as recording:
-        leak = report.document(recording)["leaks"][0]
+        leak = Report(recording).document()["leaks"][0]
     assert (leak["verdict"] == "growing") == bool(rate)
     assert math.isclose(leak["bytes_per_second"] or 0, rate or 0, rel_tol=0.01)
 
@@ -76,7 +76,7 @@ def test_a_leaks_rate_stays_within_what_the_windows_allow(tmp_path, growth, low,
 def test_probes_that_stood_back_give_no_verdict(tmp_path):
     path = made_up.write_windowed(tmp_path / "r", 7000, missed_ns=2 * 10**9)
     with Recording.open(path) as recording:
-        document = report.document(recording)
+        document = Report(recording).document()
     assert {leak["verdict"] for leak in document["leaks"]} == {"inconclusive"}
     assert any("stood back for 2" in notice for notice in document["notices"])
 
@@ -94,5 +94,7 @@ def test_damaged_facts_are_left_out(tmp_path, details):
     extra = [heap_facts.Summary().record(1), synthetic.raw_fact("heap.details", "1", details)]
     samples = [synthetic.Sample("main;f;malloc", 64, profile="alloc_space")]
     with Recording.open(synthetic.write(tmp_path / "r", samples, extra=extra)) as recording:
-        assert [leak["verdict"] for leak in report.document(recording)["leaks"]] == ["inconclusive"]
+        assert [leak["verdict"] for leak in Report(recording).document()["leaks"]] == [
+            "inconclusive"
+        ]
         assert recording.damaged_facts() == ["heap.details"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ebpfprof.analysis.results import Results
 from ebpfprof.common.allocators.declaration import read_declaration
 from ebpfprof.common.errors import UserError
 from ebpfprof.recording.facts import PoolCounts, ProcessPools
@@ -20,7 +21,7 @@ def test_nothing_is_live_in_a_program_that_exec_has_replaced(tmp_path):
     extra = [Process(50, 7, "before", 0, end_ns=1), Process(51, 7, "after", 1)]
     extra += [ProcessPools(image, True, [row]).record(image) for image in (50, 51)]
     with Recording.open(synthetic.write(tmp_path / "r", [("main", 1)], extra=extra)) as recording:
-        families = pool_metrics.families(recording, WebSettings())
+        families = pool_metrics.families(Results(recording), WebSettings())
         values = {sample.name: sample.value for family in families for sample in family.samples}
     assert (values["ebpfprof_pool_allocations_total"], values["ebpfprof_pool_live_objects"]) == (
         6,

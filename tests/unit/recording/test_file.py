@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ebpfprof.common.errors import UserError
-from ebpfprof.output import report
+from ebpfprof.output.report import Report
 from ebpfprof.recording import blocks, query
 from ebpfprof.recording.interning import KeyTable
 from ebpfprof.recording.model import Events, Progress, Stacks
@@ -192,7 +192,7 @@ def test_random_damage_never_gives_a_traceback(tmp_path):
         (path := tmp_path / "damaged").write_bytes(damaged)
         try:
             with Recording.open(path) as recording:
-                report.document(recording)
+                Report(recording).document()
                 query.histogram(recording, Selection(end_ns=200 * SECOND), SECOND)
         except UserError:
             refused += 1

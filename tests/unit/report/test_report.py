@@ -1,12 +1,12 @@
 import io
 import json
 
+import msgspec
 import pytest
 
 from ebpfprof.common import text
 from ebpfprof.common.symbols import NameSource
-from ebpfprof.output import report
-from ebpfprof.output.report import layout
+from ebpfprof.output.report import Report, layout
 from ebpfprof.output.report.section import Finding, Section, Severity
 from ebpfprof.output.report.sections import SECTIONS
 from ebpfprof.output.report.table import Column, Table
@@ -142,7 +142,7 @@ def test_colour_only_on_a_terminal(proxy, monkeypatch):
 
     def is_coloured(stream):
         with Recording.open(proxy) as recording:
-            report.render(recording, stream)
+            Report(recording).show(stream)
         return "\x1b[" in stream.getvalue()
 
     monkeypatch.setenv("TERM", "xterm")
@@ -160,20 +160,16 @@ def test_a_new_section_reaches_every_output(proxy, monkeypatch):
         def lines(self, width):
             return layout.paragraph("one nap", width)
 
-        def document(self):
-            return {"gc": ["replaced"]}
+        def json_keys(self):
+            return msgspec.defstruct("NapKeys", ["naps"])(7)
 
         def findings(self):
             return [Finding("It naps.", "offcpu", severity=Severity.PROBLEM)]
 
-        def thread_columns(self):
-            return [(Column("naps", "NAPS", "count"), {1: 7})]
-
-    monkeypatch.setattr("ebpfprof.output.report.whole.SECTIONS", [*SECTIONS, Naps])
+    monkeypatch.setattr("ebpfprof.output.report.SECTIONS", [*SECTIONS, Naps])
     assert "\nNAPS   one nap\n" in ebpfprof("report", proxy)[1]
-    document = json.loads(ebpfprof("report", proxy, "--json", "--table", "threads")[1])
-    assert (document["gc"], document["findings"][0]["text"]) == (["replaced"], "It naps.")
-    assert [row["naps"] for row in document["threads"]] == [7, 0]
+    document = json.loads(ebpfprof("report", proxy, "--json")[1])
+    assert (document["naps"], document["findings"][0]["text"]) == (7, "It naps.")
 
 
 def test_numbers_in_words():

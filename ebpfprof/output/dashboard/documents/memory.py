@@ -1,45 +1,64 @@
-"""Leak verdicts and the native heap's tables."""
+"""The native heap: leak verdicts, its tables, and each line's growth in a range of time."""
 
+from collections import defaultdict
+
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from ebpfprof.analysis.coverage import armed_within
+from ebpfprof.analysis.heap.leaks import LeakVerdict, leaks, verdicts
+from ebpfprof.analysis.heap.lines import HeapLines, HeapSummary
+from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.pools import pools
 from ebpfprof.analysis.switching import Switching
-from ebpfprof.output.dashboard.documents import findings
-from ebpfprof.output.dashboard.documents.progress import extent
-from ebpfprof.output.dashboard.packing import Document
+from ebpfprof.common import text
+from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_filtered
 from ebpfprof.output.dashboard.parameters import Parameters
-from ebpfprof.output.report import Report
-from ebpfprof.output.report.sections.heap import NativeHeap
-from ebpfprof.output.report.sections.leaks import Leaks
-from ebpfprof.output.report.table import Table
-from ebpfprof.output.report.tables import callers, frees, functions, libraries
-from ebpfprof.output.report.tables.pools import table_of
+from ebpfprof.output.report.sections.pools import pool_table
+from ebpfprof.output.report.table import Column, Table, Value
+from ebpfprof.output.report.tables.heap import callers, frees, functions, libraries
 from ebpfprof.recording import query
+from ebpfprof.recording.model import LEFT_PROFILES, Armed
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
-_TABLES = {
-    "Callers": callers,
-    "Functions": functions,
-    "Libraries": libraries,
-    "Frees": frees,
-}
 _MOST_EXPORTED = 20
+_MOST_ROWS = 500
+_FULL_COVERAGE = 0.98
+_FIGURES = [
+    Column("growth_bytes", "GROWTH", "bytes"),
+    Column("live_bytes", "LIVE AT END", "bytes"),
+    Column("alloc_calls", "ALLOCS", "count"),
+    Column("alloc_bytes", "ALLOCATED", "bytes"),
+]
 
 
-def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    """It follows the filter of processes alone."""
-    report, pids = Report(recording), selection.pids
-    heap = report.subject.heap = Heap(recording, pids)
-    built = {title: module.build(report) for title, module in _TABLES.items()}
-    built["Pools"] = table_of([p for p in pools(recording) if not pids or p.pid in pids])
-    tables = [table_document(title, table) for title, table in built.items() if table]
-    sections = NativeHeap(report.subject).document() | Leaks(report.subject).document()
+class Memory(Extent):
+    leaks: list[LeakVerdict]
+    tables: list[Table]
+    nothing: tuple[str, str] | None
+    """A title and a sentence that say why there is nothing to show."""
+    heap: HeapSummary | UnsetType
+
+
+def memory(recording: Recording, selection: Selection, parameters: Parameters) -> Memory:
+    """Of the selection, only the filter of processes applies."""
+    heap, pids = Heap(recording, selection.pids), selection.pids
+    built = {
+        "Callers": callers(heap),
+        "Functions": functions(heap),
+        "Libraries": libraries(heap),
+        "Frees": frees(heap),
+        "Pools": pool_table([p for p in pools(recording) if not pids or p.pid in pids]),
+    }
+    tables = [replace(table, title=title) for title, table in built.items() if table]
     nothing = None if heap.usage or built["Pools"] else _why_nothing(heap, pids)
-    return {**sections, **extent(recording), "tables": tables, "nothing": nothing}
+    summary = HeapLines(heap).summary() if heap.collected else UNSET
+    return Memory(*extent(recording), verdicts(leaks(heap)), tables, nothing, summary)
 
 
 def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
-    """A title and a sentence."""
     if heap.mode == "windowed":
         return (
             "No allocation was seen",
@@ -57,15 +76,58 @@ def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
     return "No allocator was probed", "Nothing is known of this heap. The notices may say why."
 
 
-def table_document(title: str, table: Table) -> Document:
-    columns = [column._asdict() for column in table.columns]
-    return {**table._asdict(), "title": title, "columns": columns}
-
-
 def exported(recording: Recording, selection: Selection) -> list[Parameters]:
-    if not findings.exported(recording, selection):
+    if not unless_filtered(recording, selection):
         return []
     allocating = query.process_totals(recording, Selection("alloc_space"))
     processes = [*(total.process for total in allocating), *recording.processes.values()]
     pids = list(dict.fromkeys(process.pid for process in processes))
     return [{}, *({"pid": str(pid)} for pid in pids[:_MOST_EXPORTED])]
+
+
+def growth(recording: Recording, selection: Selection, parameters: Parameters) -> Table:
+    """What each line allocated in the selection, and how its live bytes changed."""
+    live = selection._replace(profile="inuse_space")
+    asked = [
+        live._replace(end_ns=selection.start_ns or 0),
+        live,
+        selection._replace(profile="alloc_objects"),
+        selection._replace(profile="alloc_space"),
+        selection._replace(profile=LEFT_PROFILES["inuse_space"]),
+    ]
+    answers = [query.totals(recording, each) for each in asked]
+    sites = sites_of(recording, (stack for rows in answers for stack in rows.stacks.tolist()))
+    sums: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(asked))
+    for column, rows in enumerate(answers):
+        for stack, weight in zip(rows.stacks.tolist(), rows.weights.tolist(), strict=True):
+            sums[sites[stack].caller.location][column] += weight
+    for figures in sums.values():
+        figures[0] = figures[1] + figures.pop() - figures[0]  # what was left was not freed
+
+    ranked = sorted(sums.items(), key=lambda item: (-item[1][0], -item[1][3]))
+    shown: list[list[Value]] = [[*figures, name] for name, figures in ranked[:_MOST_ROWS]]
+    total: list[Value] = [sum(row[i] for row in sums.values()) for i in range(len(_FIGURES))]
+    columns = [*_FIGURES, Column("caller", "CALLER", "name")]
+    table = Table(columns, shown, [*total, "total"], title="Selection")
+    return _with_coverage(recording, selection, table)
+
+
+def _with_coverage(recording: Recording, selection: Selection, table: Table) -> Table:
+    """Keeps a range in which the probes were not armed from showing zero allocations."""
+    chosen = {process.id for process in recording.processes_in(selection)}
+    intervals = defaultdict[int, list[Armed]](list)
+    for armed in recording.armed("heap"):
+        if armed.process in chosen:
+            intervals[recording.lineage.latest(armed.process)].append(armed)
+    start, end = recording.span(selection)
+    if not intervals or start == end:
+        return table
+    share = max(armed_within(own, start, end) for own in intervals.values()) / (end - start)
+    if share >= _FULL_COVERAGE:
+        return table
+    if share or any(row[3] for row in table.rows):
+        note = f"The probes were armed for at most {text.percent(share)} of this range."
+        return replace(table, note=note)
+    rows: list[list[Value]] = [[None, live, None, None, name] for _, live, _, _, name in table.rows]
+    note = "The probes were not armed in this range."
+    return replace(table, rows=rows, total=[None, None, None, None, "total"], note=note)

@@ -1,58 +1,119 @@
-"""Each thread's weight, and for the heaviest their weight over time."""
+"""Each thread's weight in the selected profile, and what it waited for."""
 
 import numpy as np
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
+from ebpfprof.analysis.waiting.times import ThreadTimes
+from ebpfprof.common.arrays import I64
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.dashboard.packing import Document
-from ebpfprof.output.dashboard.parameters import Parameters, nanoseconds
+from ebpfprof.output.dashboard.parameters import Parameters, is_ranged, nanoseconds
 from ebpfprof.recording import query
 from ebpfprof.recording.model import Thread
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import SPANS
 from ebpfprof.recording.selection import Selection
 
-MOST_BUCKETS = 1000
-MOST_TRACED = 500
+_MOST_BUCKETS = 1000
+_MOST_TRACED = 500
+_MEAN = "runqueue_mean_ns"
+
+Figure = float | UnsetType | None
+"""Null if it is not known for a thread, and absent if it is known for none."""
 
 
-def document(recording: Recording, selection: Selection, parameters: Parameters) -> Document:
-    """With `bucket`, `activity` has a row of `buckets` weights for each of the first threads."""
-    totals = query.thread_totals(recording, selection)
-    answer: Document = {
-        "threads": [
-            {**describe(recording, total.thread), "weight": total.weight, "samples": total.count}
-            for total in totals
-        ]
-    }
-    if bucket := nanoseconds(parameters, "bucket"):
-        traced = [total.thread.id for total in totals[:MOST_TRACED]]
-        answer |= _activity(recording, selection, bucket, traced)
-    return answer
+class ThreadName(Struct):
+    pid: int
+    process: str
+    tid: int
+    name: str
 
 
-def describe(recording: Recording, thread: Thread) -> Document:
+class ThreadIdentity(ThreadName):
+    labels: dict[str, str]
+
+
+class ThreadWeight(ThreadIdentity):
+    weight: int
+    samples: int
+
+
+class Threads(Struct):
+    threads: list[ThreadWeight]
+    buckets: int | UnsetType = UNSET
+    activity: I64 | UnsetType = UNSET
+    """A row of `buckets` weights for each of the first threads, if `bucket` was given."""
+
+
+class ThreadWaits(ThreadName):
+    offcpu_ns: Figure = UNSET
+    wakeups: Figure = UNSET
+    runqueue_ns: Figure = UNSET
+    runqueue_mean_ns: Figure = UNSET
+    runqueue_max_ns: Figure = UNSET
+    lock_wait_ns: Figure = UNSET
+    lock_held_ns: Figure = UNSET
+    allocator_ns: Figure = UNSET
+
+
+class ThreadWaitTable(Struct):
+    columns: list[str]
+    threads: list[ThreadWaits]
+
+
+def identity(recording: Recording, thread: Thread) -> tuple[int, str, int, str, dict[str, str]]:
+    """The fields of a `ThreadIdentity`."""
     process = recording.process_of(thread.id)
-    return {
-        "tid": thread.tid,
-        "name": thread.name,
-        "pid": process.pid,
-        "process": process.name,
-        "labels": process.labels,
-    }
+    return process.pid, process.name, thread.tid, thread.name, process.labels
 
 
-def _activity(
-    recording: Recording, selection: Selection, bucket: int, threads: list[int]
-) -> Document:
+def threads(recording: Recording, selection: Selection, parameters: Parameters) -> Threads:
+    totals = query.thread_totals(recording, selection)
+    rows = [ThreadWeight(*identity(recording, t.thread), t.weight, t.count) for t in totals]
+    if bucket := nanoseconds(parameters, "bucket"):
+        traced = np.array([total.thread.id for total in totals[:_MOST_TRACED]], np.int64)
+        return Threads(rows, *_activity(recording, selection, bucket, traced))
+    return Threads(rows)
+
+
+def _activity(recording: Recording, selection: Selection, bucket: int, ids: I64) -> tuple[int, I64]:
     start, end = recording.span(selection)
-    count = min(max(-((start - end) // bucket), 1), MOST_BUCKETS)
-    weights = np.zeros((len(threads), count), np.int64)
-    ids = np.array(threads, np.int64)
+    count = min(max(-((start - end) // bucket), 1), _MOST_BUCKETS)
+    weights = np.zeros((len(ids), count), np.int64)
     order = ids.argsort()
     span = max((s for s in SPANS if bucket % (s * SECOND) == 0), default=1)
     for rows in recording.chunks(selection, span):
         rows = rows.take(np.isin(rows.threads, ids))
         row = order[ids.searchsorted(rows.threads, sorter=order)]
         np.add.at(weights, (row, ((rows.times - start) // bucket).clip(0, count - 1)), rows.weights)
-    activity = weights.cumsum(axis=1) if selection.kind.level else weights
-    return {"buckets": count, "activity": activity.ravel()}
+    return count, (weights.cumsum(axis=1) if selection.kind.level else weights).ravel()
+
+
+def thread_times(
+    recording: Recording, selection: Selection, parameters: Parameters
+) -> ThreadWaitTable:
+    columns = ThreadTimes(recording, selection).of_threads()
+    if selection.end_ns is not None and not is_ranged(parameters):
+        # Maxima are known only without a range, and must not come and go as a live page updates.
+        columns = ThreadTimes(recording, selection._replace(end_ns=None)).of_threads() | columns
+    rows: dict[tuple[int, str, int, str], dict[str, float | None]] = {}
+    for thread in recording.threads.values():
+        own = {name: figures[thread.id] for name, figures in columns.items()}
+        known = any(figure is not None for figure in own.values())
+        if known and selection.admits(recording.process_of(thread.id), thread):
+            key = identity(recording, thread)[:4]
+            rows[key] = _across_runs(rows[key], own) if key in rows else own
+    found = [replace(ThreadWaits(*key), **row) for key, row in rows.items()]
+    return ThreadWaitTable(list(columns), found)
+
+
+def _across_runs(*runs: dict[str, float | None]) -> dict[str, float | None]:
+    """Joins a thread's figures, since each of a daemon's runs records the thread anew."""
+    joined: dict[str, float | None] = {}
+    for name in runs[0]:
+        known = [figure for run in runs if (figure := run[name]) is not None]
+        joined[name] = (max if name == "runqueue_max_ns" else sum)(known) if known else None
+    waits = [(run["runqueue_ns"] or 0) / mean for run in runs if (mean := run.get(_MEAN))]
+    if len(waits) > 1:
+        joined[_MEAN] = (joined["runqueue_ns"] or 0) / sum(waits)
+    return joined

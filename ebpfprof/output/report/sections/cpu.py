@@ -1,18 +1,12 @@
 """Where the CPU time went."""
 
-from functools import cached_property
-from typing import Any
-
-from ebpfprof.analysis.hotspots import Hotspot, hot_path, hotspots
+from ebpfprof.analysis.hotspots import Hotspot, hot_path
 from ebpfprof.common import text
-from ebpfprof.common.units import SECOND
 from ebpfprof.output.report.layout import Line, Span, Style, cells, fit, paragraph
 from ebpfprof.output.report.remedies import explain_missing_names, explain_truncation
-from ebpfprof.output.report.section import Finding, Section, source_of
+from ebpfprof.output.report.section import Finding, Section
 from ebpfprof.recording.labels import Label
 
-_ROWS = 12
-_JSON_ROWS = 50
 _WORTH_A_ROW = 0.005
 _WORTH_NAMING_A_CALLER = 0.2
 _WORTH_ADVICE = 0.01
@@ -20,21 +14,22 @@ _WORTH_A_REASON = 0.001
 _FEW_SAMPLES = 100
 
 
-class Cpu(Section):
+class CpuSection(Section):
     title = "CPU"
     order = 20
 
     def lines(self, width: int) -> list[Line]:
-        if not self.subject.cpu_health.weight:
+        cpu = self.results.cpu
+        if not cpu.health.weight:
             return []
         lines = [[Span("TOTAL   SELF", Style.FAINT)]]
-        for rank, spot in enumerate(self._hotspots):
-            if rank < 3 or self._share(spot.self_weight + spot.kernel_weight) >= _WORTH_A_ROW:
+        for rank, spot in enumerate(cpu.hotspots):
+            if rank < 3 or cpu.share(spot.self_weight + spot.kernel_weight) >= _WORTH_A_ROW:
                 lines.append(self._row(spot, width))
         return lines + self._path_lines(width)
 
     def trust(self) -> list[str]:
-        health = self.subject.cpu_health
+        health = self.results.cpu.health
         phrases = [f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost"]
         if health.samples:
             phrases.append(f"{text.percent(health.complete / health.samples)} complete")
@@ -43,7 +38,7 @@ class Cpu(Section):
         return phrases
 
     def notices(self) -> list[str]:
-        health, notices = self.subject.cpu_health, []
+        cpu, health, notices = self.results.cpu, self.results.cpu.health, []
         if not health.samples and self.recording.finished:
             notices.append(
                 "No CPU samples: the target was idle, or ran too briefly."
@@ -65,65 +60,32 @@ class Cpu(Section):
                 why = explain_truncation(reason, [module for module, _, _ in health.modules])
                 notices.append(f"{stacks} [truncated] {why}")
         for module, _, unnamed in sorted(health.modules, key=lambda m: -m.unnamed_weight)[:3]:
-            if (share := self._share(unnamed)) >= _WORTH_ADVICE:
+            if (share := cpu.share(unnamed)) >= _WORTH_ADVICE:
                 notices.append(explain_missing_names(self.recording, module, share))
         return notices
 
     def findings(self) -> list[Finding]:
-        if not self._hotspots:
+        cpu = self.results.cpu
+        if not cpu.hotspots:
             return []
-        spot = self._hotspots[0]
-        share = text.percent(self._share(max(spot.self_weight, spot.kernel_weight)))
+        spot = cpu.hotspots[0]
+        share = text.percent(cpu.share(max(spot.self_weight, spot.kernel_weight)))
         where = "the kernel, entered from " if spot.kernel_weight > spot.self_weight else ""
         sentence = f"{share} of the CPU time is in {where}{_brief(spot.label)}"
         if spot.callers and spot.callers[0][1] > 0.5:
             caller, part = spot.callers[0]
             sentence += f", {'' if part > 0.9 else 'mostly '}called from {_brief(caller)}"
         module = spot.label.module or None
-        return [Finding(f"{sentence}.", "cpu", module=module, **source_of(spot.label))]
-
-    def document(self) -> dict[str, Any]:
-        health, duration = self.subject.cpu_health, self.recording.recorded_ns
-        functions = self.subject.cpu_tree.functions()[:_JSON_ROWS]
-        cpu = {
-            "samples": health.samples,
-            "complete": health.complete,
-            "truncated": health.truncated,
-            "lost": health.lost,
-            "named": health.named,
-            "seconds": health.weight / SECOND,
-            "cores": health.weight / duration if duration else None,
-            "functions": [
-                {
-                    "function": label.text,
-                    "module": label.module or None,
-                    "file": label.file,
-                    "self_ns": own,
-                    "total_ns": total,
-                }
-                for label, own, total in functions
-            ],
-            "modules": [
-                {"module": module.name, "path": module.path, "self_ns": own, "unnamed_ns": unnamed}
-                for module, own, unnamed in health.modules
-            ],
-        }
-        return {"cpu": cpu}
-
-    @cached_property
-    def _hotspots(self) -> list[Hotspot]:
-        return hotspots(self.subject.cpu_tree, _ROWS)
-
-    def _share(self, weight: int) -> float:
-        return weight / max(self.subject.cpu_health.weight, 1)
+        return [Finding(f"{sentence}.", "cpu", *spot.label.source, module=module)]
 
     def _row(self, spot: Hotspot, width: int) -> Line:
-        total, own = (text.percent(self._share(w)) for w in (spot.total, spot.self_weight))
+        cpu = self.results.cpu
+        total, own = (text.percent(cpu.share(w)) for w in (spot.total, spot.self_weight))
         figures, tag = f"{total:>5}  {own:>5}  ", ""
         if spot.label.kind == "kernel":
             tag = " [kernel]"
-        elif self._share(spot.kernel_weight) >= _WORTH_A_ROW:
-            tag = f" [kernel {text.percent(self._share(spot.kernel_weight))}]"
+        elif cpu.share(spot.kernel_weight) >= _WORTH_A_ROW:
+            tag = f" [kernel {text.percent(cpu.share(spot.kernel_weight))}]"
         room = width - cells(figures + tag)
         name = fit(spot.label.function, room)
         room -= cells(name)
@@ -139,13 +101,13 @@ class Cpu(Section):
         return [Span(figures), Span(name, Style.STRONG), Span(tag), Span(callers, Style.FAINT)]
 
     def _path_lines(self, width: int) -> list[Line]:
-        path, weight = hot_path(self.subject.cpu_tree)
+        path, weight = hot_path(self.results.cpu.tree)
         names = [text.shorten(label.function, 40) for label in path]
         if len(names) < 2:
             return []
         if len(names) > 8:
             names[2:-5] = [f"({len(names) - 7} more)"]
-        share = text.percent(self._share(weight))
+        share = text.percent(self.results.cpu.share(weight))
         return [[], *paragraph(f"Hottest path, {share}: {' > '.join(names)}", width, hang=2)]
 
 
@@ -153,4 +115,4 @@ def _brief(label: Label) -> str:
     return text.shorten(label.function, 80)
 
 
-SECTION = Cpu
+SECTION = CpuSection

@@ -2,21 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+
+from msgspec.structs import replace
 
 from ebpfprof.analysis import pauses
+from ebpfprof.analysis.gc import caveat, generation_figures
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
-from ebpfprof.output.report.section import Finding, Section, Severity, source_of
-from ebpfprof.output.report.table import Column, Table, Value
-from ebpfprof.recording.facts import DetectedRuntime
+from ebpfprof.output.report.section import Finding, Section, Severity
+from ebpfprof.output.report.table import Column, Table
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.labels import Label
 
 _PROCESSES_SHOWN = 5
-_PROCESSES_TRACED = 20
-_SITES_LISTED = 50
 _WORTH_NAMING = 0.05
 _LONG_PAUSE_NS = 10_000_000
 _SPIKE_NS = 100_000_000
@@ -31,71 +29,41 @@ _COLUMNS = [
 ]
 
 
-class Gc(Section):
+class GcSection(Section):
     title = "GC"
     order = 40
 
     def lines(self, width: int) -> list[Line]:
+        summaries = self.results.gc.summaries
         lines: list[Line] = []
-        active = [summary for summary in self._summaries if summary.paused_ns]
-        for summary in (active or self._summaries)[:_PROCESSES_SHOWN]:
+        active = [summary for summary in summaries if summary.paused_ns]
+        for summary in (active or summaries)[:_PROCESSES_SHOWN]:
             lines += [[]] * bool(lines) + list(self._process_lines(summary, width))
         if (more := len(active) - _PROCESSES_SHOWN) > 0:
             rest = (
                 f"{text.counted(more, 'more process', 'more processes')} paused less: see --json."
             )
             lines += paragraph(rest, width, Style.FAINT)
-        observed = {(summary.process, summary.runtime) for summary in self._summaries}
-        unobserved = [
-            fact.title
-            for fact in self.recording.facts(DetectedRuntime).values()
-            if "gc" in fact.problems and (fact.process, fact.runtime) not in observed
-        ]
-        for title in dict.fromkeys(unobserved):
+        observed = {(summary.process, summary.runtime) for summary in summaries}
+        missed = [f for f in self.results.gc.unobserved if (f.process, f.runtime) not in observed]
+        for title in dict.fromkeys(fact.title for fact in missed):
             lines += paragraph(f"{title}: not observed. The note below says why.", width)
         return lines
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "gc": [
-                self._generation_document(summary, number, generation)
-                for summary in self._summaries
-                for number, generation in enumerate(summary.generations)
-            ],
-            "survival": [
-                {"pid": summary.pid, **source_of(fate.site), "survived": fate.survival}
-                | {"died": 1 - fate.survival}
-                for summary in self._summaries[:_PROCESSES_TRACED]
-                for fate in pauses.fates(self.recording, summary)[:_SITES_LISTED]
-            ],
-            "managed_heaps": [
-                {
-                    name: getattr(summary, name)
-                    for name in (
-                        *("pid", "runtime", "heap_bytes", "peak_heap_bytes", "live_bytes"),
-                        *("allocated_bytes", "allocated_objects", "allocation_coverage"),
-                    )
-                }
-                for summary in self._summaries
-            ],
-        }
-
     def findings(self) -> list[Finding]:
         """The longest pause of all, and the largest share of wall time."""
-        found = []
-        seen = [
-            (s, n, g) for s in self._summaries for n, g in enumerate(s.generations) if g.longest
-        ]
+        summaries, found = self.results.gc.summaries, []
+        seen = [(s, n, g) for s in summaries for n, g in enumerate(s.generations) if g.longest]
         if seen:
             found.append(self._longest_pause(*max(seen, key=lambda each: each[2].longest[0].ns)))
-            busiest = self._summaries[0]
+            busiest = summaries[0]
             if (share := busiest.share(busiest.paused_ns)) >= _LARGE_SHARE:
                 found.append(self._large_share(busiest, share))
         return found
 
     def trust(self) -> list[str]:
-        shares = [summary.coverage for summary in self._summaries if pauses.windowed(summary)]
-        return [f"gc: windowed, {text.percent(min(shares))} coverage"] if shares else []
+        coverage = self.results.gc.least_coverage
+        return [] if coverage is None else [f"gc: windowed, {text.percent(coverage)} coverage"]
 
     def notices(self) -> list[str]:
         if not (lost := self.recording.lost("gc_pause")):
@@ -104,30 +72,6 @@ class Gc(Section):
             f"{text.counted(lost, 'GC event')} could not be read in time, so counts are too low."
             " Set a --max-overhead, or leave the profiler some CPU."
         ]
-
-    @cached_property
-    def _summaries(self) -> list[GcSummary]:
-        return pauses.summaries(self.recording)
-
-    @cached_property
-    def _triggers(self) -> dict[tuple[int, str, int], list[Label]]:
-        return {
-            (summary.process, summary.runtime, number): pauses.trigger_of(
-                self.recording, summary.pid, generation.longest[0]
-            )
-            for summary in self._summaries[:_PROCESSES_TRACED]
-            for number, generation in enumerate(summary.generations)
-            if generation.longest
-        }
-
-    def _trigger(self, summary: GcSummary, number: int) -> list[Label]:
-        return self._triggers.get((summary.process, summary.runtime, number), [])
-
-    def _generation_document(
-        self, summary: GcSummary, number: int, generation: Generation
-    ) -> dict[str, Any]:
-        trigger = next(map(source_of, self._trigger(summary, number)), None)
-        return pauses.figures(summary, number, generation) | {"longest_trigger": trigger}
 
     def _longest_pause(self, summary: GcSummary, number: int, generation: Generation) -> Finding:
         pause = generation.longest[0]
@@ -140,7 +84,10 @@ class Gc(Section):
             sentence += f", triggered in {_chain(frames[:2], ', called from ')}"
         severity = Severity((pause.ns >= _LONG_PAUSE_NS) + (pause.ns >= _SPIKE_NS))
         function = frames[0].function if frames else None
-        return Finding(f"{sentence}.", "gc_pause", function, *pauses.around(pause), severity)
+        start, end = pauses.around(pause)
+        return Finding(
+            f"{sentence}.", "gc_pause", function, start_ns=start, end_ns=end, severity=severity
+        )
 
     def _large_share(self, summary: GcSummary, share: float) -> Finding:
         sentence = f"{summary.title} spends {text.percent(share)} of wall time in GC pauses"
@@ -148,28 +95,29 @@ class Gc(Section):
         function = None
         for label, weight in lines.most_common(1):
             if label.is_code:
-                sentence += f"; {pauses.place(label)} triggers {text.percent(weight / total)} of it"
+                sentence += f"; {label.location} triggers {text.percent(weight / total)} of it"
                 function = label.function
         return Finding(f"{sentence}.", "gc_pause", function, severity=Severity.WARNING)
 
     def _process_lines(self, summary: GcSummary, width: int) -> Iterator[Line]:
-        name = f"{self.recording.processes[summary.process].name} {summary.pid}"
         paused = text.percent(summary.share(summary.paused_ns))
         state = f"paused {paused} of wall time"
         if not summary.paused_ns:
             state = f"no collection in {text.duration(summary.armed_ns)}"
-        yield [Span(fit(f"{summary.title} in {name}: {state}", width), Style.STRONG)]
+        yield [Span(fit(f"{self.results.gc.title(summary)}: {state}", width), Style.STRONG)]
         used = [(n, g) for n, g in enumerate(summary.generations) if g.collections or g.longest]
         if used:
-            yield from Table(_COLUMNS, [_row(summary, *each) for each in used]).lines(width)
+            figures = generation_figures(summary)
+            rows = [replace(figures[n], name=_generation_name(n, each)) for n, each in used]
+            yield from Table.of(_COLUMNS, rows).lines(width)
         for sentence in self._evidence(summary, used):
             yield from paragraph(sentence, width, hang=2)
-        yield from paragraph(pauses.caveat(summary) or "", width, Style.WARNING)
+        yield from paragraph(caveat(summary) or "", width, Style.WARNING)
 
     def _evidence(self, summary: GcSummary, used: list[tuple[int, Generation]]) -> Iterator[str]:
         for number, generation in sorted(used, key=lambda each: -(each[1].max_pause_ns or 0))[:2]:
             for pause in generation.longest[:1]:
-                frames = self._trigger(summary, number)
+                frames = self.results.gc.trigger(summary, number)
                 yield (
                     f"Longest of {_generation_name(number, generation)}: {text.duration(pause.ns)}"
                     f" at {text.duration(pause.start_ns)}"
@@ -185,8 +133,8 @@ class Gc(Section):
             yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(_placed(lines), total)}"
         if by_class := _shares(classes.most_common(4), total):
             yield f"By class: {by_class}"
-        if fates := pauses.fates(self.recording, summary)[:4]:
-            shares = (f"{text.percent(f.survival)} from {pauses.place(f.site)}" for f in fates)
+        if survival := [*pauses.survival(self.recording, summary).items()][:4]:
+            shares = (f"{text.percent(share)} from {line.location}" for line, share in survival)
             yield f"Survived their first collection: {', '.join(shares)}"
         sizes = (summary.heap_bytes, summary.peak_heap_bytes, summary.live_bytes)
         named = zip(sizes, ("at the end", "at most", "live"), strict=True)
@@ -198,17 +146,12 @@ def _generation_name(number: int, generation: Generation, word: str = "gen") -> 
     return f"{word} {number} ({generation.name})"
 
 
-def _row(summary: GcSummary, number: int, generation: Generation) -> list[Value]:
-    figures = pauses.figures(summary, number, generation)
-    return [_generation_name(number, generation), *(figures[each.key] for each in _COLUMNS[1:])]
-
-
 def _chain(frames: list[Label], separator: str) -> str:
-    return separator.join(text.shorten(pauses.place(frame), 80) for frame in frames)
+    return separator.join(text.shorten(frame.location, 80) for frame in frames)
 
 
 def _placed(lines: Counter[Label]) -> list[tuple[str, int]]:
-    return [(pauses.place(label), weight) for label, weight in lines.most_common(4)]
+    return [(label.location, weight) for label, weight in lines.most_common(4)]
 
 
 def _shares(weights: list[tuple[str, int]], total: int) -> str:
@@ -219,4 +162,4 @@ def _shares(weights: list[tuple[str, int]], total: int) -> str:
     )
 
 
-SECTION = Gc
+SECTION = GcSection

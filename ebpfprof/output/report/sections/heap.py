@@ -1,24 +1,14 @@
 """Who allocates from the native heap."""
 
-from collections import Counter, defaultdict
-from functools import cached_property
-from typing import Any
-
-import msgspec
-
-from ebpfprof.analysis.heap.accuracy import Accuracy, Basis, unwatched_share
-from ebpfprof.analysis.heap.histograms import Bucket, Histograms, histograms, median
-from ebpfprof.analysis.heap.sites import place
-from ebpfprof.analysis.heap.usage import Usage
+from ebpfprof.analysis.heap.accuracy import Basis, unwatched_share
+from ebpfprof.analysis.heap.lines import median
 from ebpfprof.common import text
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.report.layout import Line, Style, paragraph
-from ebpfprof.output.report.section import Finding, Section, source_of
+from ebpfprof.output.report.section import Finding, Section
 from ebpfprof.output.report.table import Column, Table, Value
-from ebpfprof.recording.labels import Label
 
 _ROWS = 6
-_JSON_ROWS = 200
 _FEW_SAMPLES = 10
 _FEW_WINDOWS = 30
 _NOTABLE = 0.1
@@ -34,23 +24,23 @@ _COLUMNS = [
 ]
 
 
-class NativeHeap(Section):
+class HeapSection(Section):
     title = "HEAP"
     order = 45
 
     def lines(self, width: int) -> list[Line]:
-        heap, total = self.subject.heap, self.subject.heap.total
+        heap, total = self.results.heap, self.results.heap.total
         if not total.allocs:
             return []
         rows: list[list[Value]] = []
-        for key, usage in self._ranked[:_ROWS]:
-            size, lifetime = map(median, self._histograms[key])
+        for line in self.results.heap_lines.ranked[:_ROWS]:
+            usage, size, lifetime = line.usage, median(line.sizes), median(line.lifetimes)
             # A window sees only the frees of the shortest-lived blocks.
             lifetime = None if heap.mode == "windowed" else lifetime
             typical = size and f"<{text.size(size)}", lifetime and f"<{text.duration(lifetime)}"
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
             figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
-            rows.append([*figures, *typical, place(key[1])])
+            rows.append([*figures, *typical, line.caller.location])
         summary = (
             f"{heap.accuracy.adverb}{text.size(total.alloc_bytes)} in "
             f"{text.counted(total.allocs, 'block')} allocated, "
@@ -63,15 +53,13 @@ class NativeHeap(Section):
         return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
 
     def trust(self) -> list[str]:
-        heap = self.subject.heap
+        heap = self.results.heap
         if not heap.collected:
             return []
-        if not heap.summaries:
-            return ["heap: no allocator probed"]
-        return [f"heap: {heap.main.allocator_title}, {heap.mode}"]
+        return [heap.description if heap.summaries else "heap: no allocator probed"]
 
     def notices(self) -> list[str]:
-        heap, notices = self.subject.heap, []
+        heap, notices = self.results.heap, []
         if heap.accuracy.basis is Basis.LOWER_BOUND and heap.total.allocs:
             notices.append(
                 "The heap probes were armed in windows, and slowed the target while one was open. "
@@ -132,101 +120,23 @@ class NativeHeap(Section):
         return notices
 
     def findings(self) -> list[Finding]:
-        """A line counts once for all processes, such as the workers of a server."""
-        lines = Counter[Label]()
-        for (_, caller), usage in self._ranked:
-            lines[caller] += usage.alloc_bytes
+        lines = self.results.heap_lines.bytes_by_caller
         if lines.total() < _WORTH_A_FINDING or not (caller := lines.most_common(1)[0][0]).is_code:
             return []
         share = text.percent(lines[caller] / lines.total())
-        sentence = f"{share} of the allocated bytes come from {text.shorten(place(caller), 80)}."
-        return [Finding(sentence, "alloc_space", **source_of(caller))]
-
-    def thread_columns(self) -> list[tuple[Column, dict[int, float]]]:
-        calls, sizes = defaultdict[int, float](int), defaultdict[int, float](int)
-        for details in self.subject.heap.details.values():
-            for _, thread, count, size, _ in details.frees:
-                calls[thread] += count
-                sizes[thread] += size
-        columns = Column("free_calls", "FREES", "count"), Column("free_bytes", "FREED", "bytes")
-        return list(zip(columns, (calls, sizes), strict=True)) if calls else []
-
-    def document(self) -> dict[str, Any]:
-        heap = self.subject.heap
-        if not heap.collected:
-            return {}
-        unmeasured: Counter[str] = Counter()
-        for (_, caller), usage in self._ranked:
-            if not caller.is_code:
-                unmeasured[caller.function] += usage.alloc_bytes
-        document = {
-            "allocator": heap.main.allocator,
-            "allocator_details": heap.main.allocator_details or heap.main.allocator,
-            "mode": heap.mode,
-            "lower_bound": heap.accuracy.lower_bound,
-            "estimate": _estimate(heap.accuracy),
-            "overhead": heap.overhead,
-            "start_s": heap.main.start_ns / SECOND,
-            "end_s": heap.main.end_ns / SECOND,
-            "samples": sum(summary.samples for summary in heap.summaries.values()),
-            **(heap.total._asdict() if heap.summaries else dict.fromkeys(Usage._fields)),
-            "unmeasured_bytes": unmeasured,
-            "processes": [
-                {"pid": self._pid(process), **msgspec.to_builtins(summary)}
-                for process, summary in heap.summaries.items()
-            ],
-            "sites": [self._site(*entry) for entry in self._ranked[:_JSON_ROWS]],
-        }
-        return {"heap": document}
-
-    @cached_property
-    def _ranked(self) -> list[tuple[tuple[int, Label], Usage]]:
-        heap, sums = self.subject.heap, defaultdict[tuple[int, Label], Usage](Usage)
-        for (process, stack), usage in heap.usage.items():
-            key = heap.site_key(process, stack)
-            sums[key] = sums[key].plus(usage)
-        return sorted(sums.items(), key=lambda item: (-item[1].alloc_bytes, place(item[0][1])))
-
-    @cached_property
-    def _histograms(self) -> dict[tuple[int, Label], Histograms]:
-        return defaultdict(lambda: Histograms([], []), histograms(self.subject.heap))
+        sentence = f"{share} of the allocated bytes come from {text.shorten(caller.location, 80)}."
+        return [Finding(sentence, "alloc_space", *caller.source)]
 
     def _thinly_sampled(self) -> list[str]:
-        heap, samples = self.subject.heap, Counter[tuple[int, Label]]()
+        heap = self.results.heap
         if heap.mode != "windowed":  # Otherwise every large block is sampled.
             return []
-        for process, details in heap.details.items():
-            for index, _, count, _ in details.sizes:
-                samples[heap.site_key(process, details.stacks[index])] += count
         return [
-            f"{text.shorten(place(key[1]), 60)} rests on {text.counted(samples[key], 'block')}"
-            for key, usage in self._ranked[:_ROWS]
-            if 0 < samples[key] < _FEW_SAMPLES and usage.alloc_bytes * 20 > heap.total.alloc_bytes
+            f"{text.shorten(line.caller.location, 60)} rests on {text.counted(count, 'block')}"
+            for line in self.results.heap_lines.ranked[:_ROWS]
+            if 0 < (count := line.samples) < _FEW_SAMPLES
+            and line.usage.alloc_bytes * 20 > heap.total.alloc_bytes
         ]
 
-    def _pid(self, process: int) -> int | None:
-        known = self.recording.processes.get(process)
-        return known.pid if known else None
 
-    def _site(self, key: tuple[int, Label], usage: Usage) -> dict[str, Any]:
-        (process, caller), (sizes, lifetimes) = key, self._histograms[key]
-        return {
-            "pid": self._pid(process),
-            **source_of(caller),
-            **usage._asdict(),
-            "sizes": list(map(Bucket._asdict, sizes)),
-            "lifetimes_ns": list(map(Bucket._asdict, lifetimes)),
-        }
-
-
-def _estimate(accuracy: Accuracy) -> dict[str, Any] | None:
-    if not (accuracy.bytes and accuracy.blocks):
-        return None
-    return {
-        "alloc_bytes": accuracy.bytes._asdict(),
-        "allocs": accuracy.blocks._asdict(),
-        "windows": accuracy.windows,
-    }
-
-
-SECTION = NativeHeap
+SECTION = HeapSection

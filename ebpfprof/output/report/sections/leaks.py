@@ -1,18 +1,14 @@
 """Which allocation sites leak."""
 
 from collections import Counter
-from functools import cached_property
-from typing import Any
 
-from ebpfprof.analysis.heap.leaks import Leak, growth, leaks
+from ebpfprof.analysis.heap.leaks import Leak, growth
 from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
-from ebpfprof.analysis.heap.sites import place
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
-from ebpfprof.output.report.section import Finding, Section, Severity, source_of
+from ebpfprof.output.report.section import Finding, Section, Severity
 
 _ROWS = {Verdict.GROWING: 10, Verdict.INCONCLUSIVE: 3, Verdict.PLATEAU: 3, Verdict.CHURN: 0}
-_JSON_ROWS = 200
 _CALLERS = 3
 _INDENT = 25
 _CAVEAT = "A cache that is still filling looks the same as a leak. If in doubt, watch for longer."
@@ -22,7 +18,7 @@ _UNEXPLAINED = (
 )
 
 
-class Leaks(Section):
+class LeakSection(Section):
     title = "LEAKS"
     order = 30
 
@@ -31,20 +27,20 @@ class Leaks(Section):
         return self.recording.run.command == "leaks"
 
     def lines(self, width: int) -> list[Line]:
-        heap = self.subject.heap
-        if not self._leaks:
+        heap = self.results.heap
+        if not self.results.leaks:
             nothing = "No allocation was seen." if heap.summaries else "No allocator was probed."
             return paragraph(nothing, width) if self.leads else []
         if all(s.end_ns - s.start_ns < SHORTEST_NS for s in heap.summaries.values()):
             return paragraph("Too short to tell: verdicts take 10 s or more.", width, Style.FAINT)
         lines: list[Line] = []
         shown: Counter[Verdict] = Counter()
-        counts = Counter(leak.judgement.verdict for leak in self._leaks)
+        counts = Counter(leak.judgement.verdict for leak in self.results.leaks)
         if not counts[Verdict.GROWING]:
             lines += paragraph("No site was seen growing.", width, Style.STRONG)
             if rate := growth(heap):
                 lines += paragraph(_UNEXPLAINED.format(text.size(rate)), width)
-        for leak in self._leaks:
+        for leak in self.results.leaks:
             verdict = leak.judgement.verdict
             notable = verdict == Verdict.GROWING or leak.judgement.blocks > 1
             if notable and shown[verdict] < _ROWS[verdict]:
@@ -59,61 +55,39 @@ class Leaks(Section):
     def findings(self) -> list[Finding]:
         return [
             Finding(
-                f"{text.shorten(place(leak.site.caller), 80)} is leaking "
+                f"{text.shorten(leak.site.caller.location, 80)} is leaking "
                 f"{'up to ' if leak.judgement.least_bytes_per_second else ''}about "
                 f"{text.size(leak.judgement.bytes_per_second or 0)} a second, unless it fills a "
                 f"cache: {leak.judgement.evidence}.",
                 "inuse_space",
+                *leak.site.caller.source,
                 severity=Severity.PROBLEM,
                 pid=leak.process.pid,
-                **source_of(leak.site.caller),
             )
-            for leak in self._leaks[:3]
+            for leak in self.results.leaks[:3]
             if leak.judgement.verdict == Verdict.GROWING
         ]
-
-    def document(self) -> dict[str, Any]:
-        return {"leaks": [_document(leak) for leak in self._leaks[:_JSON_ROWS]]}
-
-    @cached_property
-    def _leaks(self) -> list[Leak]:
-        return leaks(self.subject.heap)
 
     def _rows(self, leak: Leak, width: int) -> list[Line]:
         verdict, evidence, rate, *_ = leak.judgement
         amount = text.size(leak.usage.live_bytes) if rate is None else f"+{text.size(rate)}/s"
-        if rate is None and (accuracy := self.subject.heap.accuracy).from_windows:
+        if rate is None and (accuracy := self.results.heap.accuracy).from_windows:
             amount = f"{'>' if accuracy.lower_bound else '~'}{amount}"
-        name = place(leak.site.caller)
+        name = leak.site.caller.location
         if leak.site.wrappers:
             name += f" (via {text.shorten(leak.site.wrappers[0], 30)})"
-        if len(self.subject.heap.summaries) > 1:
+        if len(self.results.heap.summaries) > 1:
             name += f" in {leak.process.name} {leak.process.pid}"
         room, margin = max(width - _INDENT, 12), Span(" " * _INDENT)
         style = Style.WARNING if rate else Style.PLAIN
         head = Span(f"{verdict.upper():<13}{amount:>10}  ", style)
         notes = [evidence]
         if rate and leak.site.above:
-            notes.insert(0, "".join(f"<- {place(label)} " for label in leak.site.above[:_CALLERS]))
+            notes.insert(
+                0, "".join(f"<- {label.location} " for label in leak.site.above[:_CALLERS])
+            )
         rest = [[margin, *line] for note in notes for line in paragraph(note, room, Style.FAINT)]
         return [[head, Span(fit(name, room), Style.STRONG)], *rest]
 
 
-def _document(leak: Leak) -> dict[str, Any]:
-    site, judgement = leak.site, leak.judgement
-    return {
-        "verdict": judgement.verdict.value,
-        **source_of(site.caller),
-        "module": site.caller.module,
-        "pid": leak.process.pid,
-        "bytes_per_second": judgement.bytes_per_second,
-        "least_bytes_per_second": judgement.least_bytes_per_second,
-        "live_bytes": leak.usage.live_bytes,
-        "evidence": judgement.evidence,
-        "method": site.method,
-        "wrappers": list(site.wrappers),
-        "callers": [place(label) for label in site.above],
-    }
-
-
-SECTION = Leaks
+SECTION = LeakSection

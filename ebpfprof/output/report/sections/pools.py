@@ -1,16 +1,13 @@
 """The pools of declared allocators."""
 
-from functools import cached_property
-from typing import Any
-
-from ebpfprof.analysis.pools import Pool, pools
+from ebpfprof.analysis.pools import Pool
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
 from ebpfprof.output.report.section import Section
-from ebpfprof.output.report.table import Column, Table, Value
+from ebpfprof.output.report.table import Column, Table
 
 _ROWS = 6
-COLUMNS = [
+_COLUMNS = [
     Column("live", "LIVE", "count"),
     Column("live_bytes", "LIVE BYTES", "bytes"),
     Column("allocs", "ALLOCS", "count"),
@@ -24,11 +21,21 @@ COLUMNS = [
 ]
 
 
-def cells(pool: Pool, columns: list[Column]) -> list[Value]:
-    return [getattr(pool, column.key) for column in columns]
+def pool_table(found: list[Pool]) -> Table | None:
+    if not found:
+        return None
+    note = "LIVE counts what was allocated since the probes went live, and has not been freed."
+    table = Table.of(_COLUMNS, found, _unknown_live(found) or note)
+    table.total = []
+    for column, values in zip(_COLUMNS, zip(*table.rows, strict=True), strict=True):
+        if column.unit in ("count", "bytes"):
+            table.total.append(None if None in values else sum(values))
+        else:
+            table.total.append("total" if column.key == "pool" else "")
+    return table
 
 
-def explain(found: list[Pool]) -> str:
+def _unknown_live(found: list[Pool]) -> str:
     """Why live objects are not shown, if they are not."""
     unknown = [pool for pool in found if pool.live is None and pool.pid]
     if not unknown:
@@ -48,21 +55,13 @@ class PoolSection(Section):
     title = "POOLS"
     order = 48
 
-    @cached_property
-    def _pools(self) -> list[Pool]:
-        return pools(self.recording)
-
     def lines(self, width: int) -> list[Line]:
-        if not (shown := self._pools[:_ROWS]):
+        if not (shown := self.results.pools[:_ROWS]):
             return []
-        columns = [c for c in COLUMNS[:-1] if any(getattr(pool, c.key) for pool in shown)]
-        more = len(self._pools) - _ROWS
+        columns = [c for c in _COLUMNS[:-1] if any(getattr(pool, c.key) for pool in shown)]
+        more = len(self.results.pools) - _ROWS
         note = f"{more:,} more in `ebpfprof report --table pools`. " if more > 0 else ""
-        rows = [cells(pool, columns) for pool in shown]
-        return Table(columns, rows, note=note + explain(shown)).lines(width, Style.FAINT)
-
-    def document(self) -> dict[str, Any]:
-        return {"pools": [pool._asdict() for pool in self._pools]}
+        return Table.of(columns, shown, note + _unknown_live(shown)).lines(width, Style.FAINT)
 
 
 SECTION = PoolSection

@@ -1,31 +1,35 @@
-"""The tables of `report --table`. Each is a module of its name that defines `build`."""
+"""The tables of `report --table`."""
 
-import importlib
-import pkgutil
+from collections.abc import Callable
 
+from ebpfprof.analysis.results import Results
 from ebpfprof.common.errors import UserError
+from ebpfprof.output.report.sections.calls import call_table
+from ebpfprof.output.report.sections.pools import pool_table
 from ebpfprof.output.report.table import Table
-from ebpfprof.output.report.whole import Report
+from ebpfprof.output.report.tables import heap
+from ebpfprof.output.report.tables.threads import thread_table
 
-_HEAP = ("heap calls", "They are recorded with --heap sampled or --heap exact.")
+TABLES: dict[str, Callable[[Results], Table | None]] = {
+    "callers": lambda results: heap.callers(results.heap),
+    "calls": lambda results: call_table(results.calls),
+    "frees": lambda results: heap.frees(results.heap),
+    "functions": lambda results: heap.functions(results.heap),
+    "libraries": lambda results: heap.libraries(results.heap),
+    "pools": lambda results: pool_table(results.pools),
+    "threads": thread_table,
+}
+"""Each gives None if the recording lacks its data."""
+
+_NEEDS_HEAP = "heap calls", "They are recorded with --heap sampled or --heap exact."
 _NEEDS = {
-    "callers": _HEAP,
-    "frees": _HEAP,
-    "functions": _HEAP,
-    "libraries": _HEAP,
     "pools": ("pool allocations", "They are recorded with --heap, for a declared pool allocator."),
     "calls": ("timed calls", "They are recorded with --calls PATTERN."),
 }
 
 
-def names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__))
-
-
-def build(report: Report, name: str) -> Table:
-    """A module's `build(report)` gives a `Table`, or None when the recording lacks its data."""
-    table: Table | None = importlib.import_module(f"{__name__}.{name}").build(report)
-    if table is None:
-        data, remedy = _NEEDS.get(name, ("data", "Record again with its collector on."))
-        raise UserError(f"{report.recording.path} has no {data} for the {name} table.", remedy)
+def build(results: Results, name: str) -> Table:
+    if (table := TABLES[name](results)) is None:
+        data, remedy = _NEEDS.get(name, _NEEDS_HEAP)
+        raise UserError(f"{results.recording.path} has no {data} for the {name} table.", remedy)
     return table

@@ -1,15 +1,27 @@
 """A row for each thread, with a column for every profile that was recorded."""
 
+from collections import Counter
 from collections.abc import Mapping
 
+from ebpfprof.analysis.results import Results
 from ebpfprof.analysis.waiting import times
 from ebpfprof.output.report.table import Column, Table, Value
-from ebpfprof.output.report.waiting import NOT_ADDITIVE, THREAD_COLUMNS
-from ebpfprof.output.report.whole import Report
 from ebpfprof.recording import query
 from ebpfprof.recording.selection import Selection
 
 _SUFFIXES = {"nanoseconds": "_ns", "bytes": "_bytes"}
+_WAITING = [
+    Column("offcpu_ns", "BLOCKED", "nanoseconds"),
+    Column("wakeups", "WAKE-UPS", "count"),
+    Column("runqueue_ns", "QUEUED", "nanoseconds"),
+    Column("runqueue_mean_ns", "MEAN", "nanoseconds"),
+    Column("runqueue_max_ns", "MAX", "nanoseconds"),
+    Column("lock_wait_ns", "LOCK WAIT", "nanoseconds"),
+    Column("lock_held_ns", "LOCK HELD", "nanoseconds"),
+    Column("allocator_ns", "ALLOCATOR", "nanoseconds"),
+]
+_NOT_ADDITIVE = "runqueue_mean_ns", "runqueue_max_ns"
+_FREES = Column("free_calls", "FREES", "count"), Column("free_bytes", "FREED", "bytes")
 _IDENTITY = [
     Column("pid", "PID", "id"),
     Column("process", "PROCESS", "name"),
@@ -18,11 +30,11 @@ _IDENTITY = [
 ]
 
 
-def build(report: Report) -> Table:
-    recording = report.recording
-    waiting = times.Times(recording).of_threads()
+def thread_table(results: Results) -> Table:
+    recording = results.recording
+    waiting = times.ThreadTimes(recording).of_threads()
     measures: list[tuple[Column, Mapping[int, float | None]]] = [
-        (THREAD_COLUMNS[key], figures) for key, figures in waiting.items()
+        (column, waiting[column.key]) for column in _WAITING if column.key in waiting
     ]
     for profile in recording.profiles():
         if profile.name in times.PROFILES:
@@ -41,8 +53,13 @@ def build(report: Report) -> Table:
             ]
         elif weights:
             measures.append((column, weights))
-    for section in report.sections:
-        measures += section.thread_columns()
+    frees, freed = Counter[int](), Counter[int]()
+    for details in results.heap.details.values():
+        for _, thread_id, count, size, _ in details.frees:
+            frees[thread_id] += count
+            freed[thread_id] += size
+    if frees:
+        measures += zip(_FREES, (frees, freed), strict=True)
 
     rows: list[list[Value]] = []
     for thread_id in dict.fromkeys(t for _, values in measures for t in values if values[t]):
@@ -52,6 +69,6 @@ def build(report: Report) -> Table:
     total: list[Value] = ["", "total", "", ""]
     for column, values in measures:
         total.append(
-            "" if column.key in NOT_ADDITIVE else round(sum(filter(None, values.values())), 9)
+            "" if column.key in _NOT_ADDITIVE else round(sum(filter(None, values.values())), 9)
         )
     return Table(_IDENTITY + [column for column, _ in measures], rows, total)

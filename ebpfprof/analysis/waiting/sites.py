@@ -22,7 +22,7 @@ _SYSTEM_FUNCTION = re.compile(
 )
 
 
-class Place(NamedTuple):
+class WaitSite(NamedTuple):
     caller: Label
     """The innermost frame of the program's own, or else the innermost outside the kernel.
 
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     weight: int
 
 
-def places(recording: Recording, selection: Selection) -> list[Place]:
+def wait_sites(recording: Recording, selection: Selection) -> list[WaitSite]:
     """The heaviest first. `[skipped]` and its like are among them."""
     tree = query.call_tree(recording, selection._replace(lines=True))
     callers, calls = _callers(tree)
@@ -46,7 +46,9 @@ def places(recording: Recording, selection: Selection) -> list[Place]:
         has_call = call.is_code and call.named and caller.function not in GLOBAL_LOCKS
         pair = caller, _plain(call.function) if has_call else ""
         sums[pair] = sums.get(pair, 0) + weight
-    return sorted((Place(*pair, weight) for pair, weight in sums.items()), key=lambda p: -p.weight)
+    return sorted(
+        (WaitSite(*pair, weight) for pair, weight in sums.items()), key=lambda p: -p.weight
+    )
 
 
 def _callers(tree: CallTree) -> tuple[np.ndarray, np.ndarray]:
