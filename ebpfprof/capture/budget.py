@@ -169,6 +169,9 @@ class TokenBucket:
         self._unsettled += nanoseconds
         self.credit -= nanoseconds
 
+    def reset(self, credit: float, capacity: float | None = None) -> None:
+        self.credit, self.capacity = credit, self.capacity if capacity is None else capacity
+
     def slow_down_after(self, dense_ns: float) -> None:
         """For a cost that was charged, and that came all at once."""
         most = _DENSE_CAP * AIM * (self._budget.limit or 1)

@@ -8,7 +8,7 @@ from ebpfprof.capture.budget import Budget
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.probes.movers import Movers
+from ebpfprof.capture.probes.moved_code import MovedCodeGuard
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.tracker import ProcessTracker
 from ebpfprof.capture.runtimes.detection import Runtimes
@@ -41,7 +41,8 @@ class Context:
         self.wants: Callable[[str, Image], bool] = lambda collector, image: True
         """Whether a collector is switched on for a target. `image_changed` follows a change."""
 
-        self.processes = ProcessTracker(core, sink, worker, system_wide)
+        budgeted = settings.max_overhead is not None
+        self.processes = ProcessTracker(core, sink, worker, system_wide, budgeted)
         self.images, self.binaries = self.processes.images, self.processes.binaries
 
         self.tables = Tables(core.maps["tables"], worker)
@@ -52,7 +53,7 @@ class Context:
         self.unwinder = Unwinder(self)
 
         self.runtimes = Runtimes(self)
-        self.movers = Movers(self.images, worker)
+        self.moved_code = MovedCodeGuard(self.images, worker)
         self.arming = Arming(bpf)
 
     def switchable(self, settings: Settings, wants: Callable[[str, Image], bool]) -> Self:

@@ -1,4 +1,4 @@
-"""Where the collector's records go, and the clock that they share."""
+"""Sends the root process's records to the recording, and keeps the recording's clock."""
 
 import itertools
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.text import counted
 from ebpfprof.recording.facts import Notice
-from ebpfprof.recording.model import Process, Record, Thread
+from ebpfprof.recording.model import Process, Record, Resume, Run, Thread
 
 _LISTED = 3
 
@@ -15,14 +15,37 @@ _LISTED = 3
 class RecordSink:
     """Announces each process and thread to the recording when something first refers to it."""
 
-    def __init__(self, emit: Callable[[Record], None]) -> None:
-        self.emit = emit
+    def __init__(self, send: Callable[[Record], None]) -> None:
+        self._send = send
         self.start = time.monotonic_ns()
         """The monotonic time at which the recording's clock shows 0."""
+        self._run: Run | None = None
+        self._before_run: list[Record] = []
         self._processes: dict[Image, Process] = {}
         self._threads: dict[Image, dict[int, Thread]] = {}
-        self._subjects: dict[str, dict[str, None]] = {}
-        self.thread_count = 0
+        self._listed_files: dict[str, dict[str, None]] = {}
+        self._thread_ids = itertools.count(1)
+
+    def begin(self, run: Run, resume: Resume) -> None:
+        """Starts the recording's clock. Records wait until now, because `run` must come first."""
+        self._run, self.start = run, time.monotonic_ns() - resume.time_ns
+        if resume.last_thread:
+            self._thread_ids = itertools.count(resume.last_thread + 1)
+        for record in (run, *self._before_run):
+            self._send(record)
+        self._before_run.clear()
+
+    def emit(self, record: Record) -> None:
+        if self._run:
+            self._send(record)
+        else:
+            self._before_run.append(record)
+
+    def add_profiles(self, profiles: list[str]) -> None:
+        """For a collector that is switched on during the run."""
+        if self._run and not set(profiles) <= set(self._run.profiles):
+            self._run.profiles.extend(profiles)
+            self._send(self._run)
 
     def since_start(self, monotonic_ns: int) -> int:
         return max(0, monotonic_ns - self.start)
@@ -33,7 +56,7 @@ class RecordSink:
 
     def notice_about(self, name: str, key: str, before: str, after: str) -> None:
         """One notice for all the files that share a key. They are listed within its text."""
-        names = self._subjects.setdefault(key, {})
+        names = self._listed_files.setdefault(key, {})
         if name not in names:
             names[name] = None
             listed = ", ".join(map(as_text, itertools.islice(names, _LISTED)))
@@ -51,14 +74,13 @@ class RecordSink:
         self.process_id(image)
         threads = self._threads[image]
         if tid not in threads:
-            self.thread_count += 1
             name = as_text(image.thread_names.get(tid, image.name))
-            threads[tid] = Thread(self.thread_count, image.id, tid, name)
+            threads[tid] = Thread(next(self._thread_ids), image.id, tid, name)
             self.emit(threads[tid])
         return threads[tid].id
 
     def update(self, image: Image) -> None:
-        """Sends again whatever has changed."""
+        """Sends the process and its threads again if their names, labels or ends have changed."""
         if image not in self._processes:
             return
         self._announce(image)

@@ -23,8 +23,7 @@ def command(pid: int, as_json: bool, request: Request) -> None:
     require_recording_host()
     from ebpfprof.capture.session.targets import RunningProcesses
 
-    targets = RunningProcesses((pid,))
-    targets.command = "leaks"
+    targets = RunningProcesses((pid,), command="leaks")
     settings = dataclasses.replace(request.settings, leak_hunt=True)
     duration_s = request.duration_s or _DURATION_S
     request = dataclasses.replace(request, settings=settings, duration_s=duration_s)

@@ -65,7 +65,7 @@ def command(
         raise UserError("--push-tenant needs --push.", "Give the URL of Pyroscope too.")
     require_recording_host()
     from ebpfprof.capture.session.daemon import run_daemon
-    from ebpfprof.capture.session.system import System
+    from ebpfprof.capture.session.system import SystemTargets
     from ebpfprof.recording.retention import Retention
     from ebpfprof.server.process import Output
     from ebpfprof.server.settings import PushSettings
@@ -75,7 +75,7 @@ def command(
     path = request.path or DEFAULT_STORE
     pushing = PushSettings(push, push_tenant) if push else None
     output = Output(path, request.force, None, sys.stdout, retention=keep, push=pushing)
-    system = System(cgroup, meta.get("rules", []))
+    system = SystemTargets(cgroup, meta.get("rules", []))
     run_daemon(system, request.settings, output, request.web, request.duration_s)
 
 

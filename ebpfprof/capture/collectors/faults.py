@@ -27,7 +27,7 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.capture.kernel.timer import Timer
-from ebpfprof.capture.process.dormant import GROWN_NS
+from ebpfprof.capture.process.deferred import DEFERRAL_NS
 from ebpfprof.common.units import MILLISECOND, SECOND
 
 _FIRST_CREDIT_NS = MILLISECOND
@@ -84,9 +84,10 @@ class FaultCollector(Collector):
         control["exit_price"] = EVENTS_PER_THREAD * prices.COPY_NS
         spacing = _DEFERRAL_SPACING_NS if self._limited else _UNLIMITED_DEFERRAL_SPACING_NS
         control["deferral_spacing"] = spacing
-        self._allowance.credit, self._paid_at = _FIRST_CREDIT_NS, now
+        self._allowance.reset(_FIRST_CREDIT_NS)
+        self._paid_at = now
         if self._limited:
-            self.context.arming.pause_others = self._paused
+            self.context.arming.on_suspension(self._paused)
         settle = self._bpf.programs["settle_faults"]
         self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
         control["first_census"] = True
@@ -97,7 +98,9 @@ class FaultCollector(Collector):
     def poll(self, now: int) -> None:
         if self._exit_hook is None:
             return
-        self._control["brief"] = GROWN_NS if self._swarming(now) else 0
+        self._control["brief"] = (
+            DEFERRAL_NS if self.context.images.deferred.in_fork_storm(now) else 0
+        )
         if self._listening and not self._control["listening"]:
             self._listening = False
             self._allowance.charge(prices.WAKEUP_NS)
@@ -177,7 +180,9 @@ class FaultCollector(Collector):
             return True
         if not self._limited and events.children:
             return False
-        if tids != events.tids or events.children == self._swarming(now):
+        if tids != events.tids or events.children == self.context.images.deferred.in_fork_storm(
+            now
+        ):
             return True
         # A period is not kept for long, or it might keep step with a loop.
         return self._period > 2 * events.period or (chosen and events.period > 1)
@@ -194,10 +199,6 @@ class FaultCollector(Collector):
     def _listen(self) -> None:
         if self._limited or self.context.system_wide:
             self._control["listening"] = self._listening = True
-
-    def _swarming(self, now: int) -> bool:
-        dormant = self.context.images.dormant
-        return dormant is not None and dormant.swarming(now)
 
     def _take_census(self) -> frozenset[int]:
         """The threads that should have events."""
@@ -221,7 +222,9 @@ class FaultCollector(Collector):
         if replaced is None:
             self._duty.open(now)
         control["first_weight"] = int(period * _SLACK * self._duty.scale)
-        self._events = FaultEvents(self._bpf, tids, period, children=not self._swarming(now))
+        self._events = FaultEvents(
+            self._bpf, tids, period, children=not self.context.images.deferred.in_fork_storm(now)
+        )
         # The first event on the host takes the kernel milliseconds to open.
         self._heirs_paid, self._paid_at = self._heirs(self._events), time.monotonic_ns()
         if replaced is None:

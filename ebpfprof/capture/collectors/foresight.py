@@ -41,7 +41,7 @@ class Foresight(Collector):
         elif image.expected and image.end is None:
             self._command = image
             for mapped in procfs.executable_mappings(os.getpid(), os.getpid(), 0):
-                if mapped.path == VDSO and (binary := self.context.binaries.behind(mapped)):
+                if mapped.path == VDSO and (binary := self.context.binaries.for_mapping(mapped)):
                     self._vdso = Mapping(mapped.start, mapped.end, mapped.start, binary)
                     self.context.tables.request(binary)
 

@@ -16,20 +16,20 @@ from ebpfprof.capture.collectors.settings import DEFAULT_OVERHEAD
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.coverage import Coverage
-from ebpfprof.capture.probes.movers import Hold
+from ebpfprof.capture.probes.moved_code import Exclusion
 from ebpfprof.capture.probes.probe import (
     CannotProbe,
     Gap,
-    Hindrance,
     HitCosts,
     Pacing,
+    PauseReason,
     Probe,
     Window,
 )
 from ebpfprof.capture.probes.probed_process import ProbedProcess, has_shadow_stack
 from ebpfprof.capture.probes.programs import ProbePrograms
-from ebpfprof.capture.probes.schedule import News, Schedule
-from ebpfprof.capture.probes.search import Search
+from ebpfprof.capture.probes.schedule import ProbeEvent, Schedule
+from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -41,8 +41,6 @@ _START_SECONDS = 60
 _STOP_SECONDS = 2
 # Most children of a shell are gone by then, and one window would say little of them.
 _MINIMUM_AGE_NS = 500 * 10**6
-# A host may have hundreds of probed processes, most of them quiet.
-_SYSTEM_SLICE_NS = 10**9
 _DELAY_NS, _MOST_DELAY_NS = MILLISECOND, 5 * MILLISECOND
 _FORKS_TOO_OFTEN = (
     "it forks so often that they would exceed --max-overhead, since a probe makes every later fork "
@@ -98,14 +96,14 @@ class ProbeCollector(Collector):
             f"The {self.name} probes on process {image.pid} are off: {reason}.",
         )
 
-    def hindered(self, image: Image, why: Hindrance) -> None:
+    def paused(self, image: Image, why: PauseReason) -> None:
         self.context.sink.notice(f"probes.{why.name.lower()}", why.value.format(pid=image.pid))
 
-    def withheld(self, image: Image, hold: Hold) -> None:
+    def withheld(self, image: Image, exclusion: Exclusion) -> None:
         """The process may copy code that was to be probed, or has. Called again and again."""
         key = f"probes.{self.name}.withheld.{as_text(image.name)}"
         what = f"{'Some of what' if self.divisible else 'What'} the {self.name} probes measure was"
-        if self._said.get(key) != (text := hold.sentence(what, image)):
+        if self._said.get(key) != (text := exclusion.sentence(what, image)):
             self._said[key] = text
             self.context.sink.notice(key, text)
 
@@ -114,20 +112,20 @@ class ProbeCollector(Collector):
         self._epoll = select.epoll()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeup)
-        context.movers.on_progress.append(self._wake)
+        context.moved_code.on_progress.append(self._wake)
         self._said: dict[str, str] = {}
         self._blind_until: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
-        self._search: Search | None = None
+        self._search: SiteSearch | None = None
         self._probe_programs: ProbePrograms | None = None
         self._subjects: dict[int, ProbedProcess] = {}
         self._starting: list[Schedule] = []
         self._ending: list[Schedule] = []
         self._undecided: set[ProbedProcess] = set()
         self._earning: set[ProbedProcess] = set()
-        self._news: deque[News] = deque()
+        self._probe_events: deque[ProbeEvent] = deque()
         self._coverage = Coverage(self.name, context.sink)
         self._probing = self.stopped = self._ever_began = False
-        self._ever_told = self._missed_one = False
+        self._ever_posted = self._missed_one = False
 
     @property
     def is_loaded(self) -> bool:
@@ -139,13 +137,13 @@ class ProbeCollector(Collector):
 
     @property
     def hit_costs(self) -> HitCosts:
-        trial = self.context.arming.tried
-        return trial.costs if trial else HitCosts()
+        calibration = self.context.arming.calibrated
+        return calibration.costs if calibration else HitCosts()
 
     def return_probe_hazard(self) -> str | None:
         """Why this host must not have return probes. `choose` is asked again if that changes."""
-        trial = self.context.arming.tried
-        return trial.return_hazard if trial else None
+        calibration = self.context.arming.calibrated
+        return calibration.return_hazard if calibration else None
 
     def windowed(self, image: Image) -> bool:
         subject = self._subjects.get(image.pid)
@@ -153,7 +151,7 @@ class ProbeCollector(Collector):
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
         """None while the worker is at it."""
-        self._search = self._search or Search(self.wanted(), self.context.worker, self._wake)
+        self._search = self._search or SiteSearch(self.wanted(), self.context.worker, self._wake)
         return self._search.results(binaries)
 
     def watch(self, fd: int) -> None:
@@ -183,7 +181,7 @@ class ProbeCollector(Collector):
         if current and wanted:
             if image.pid not in self._subjects:
                 self._subjects[image.pid] = new = ProbedProcess(
-                    current, self.context.movers, self.divisible
+                    current, self.context.moved_code, self.divisible
                 )
                 older = not self._probing or current.start <= self.context.sink.start
                 if current.name and older:
@@ -215,13 +213,13 @@ class ProbeCollector(Collector):
         for subject in earning:
             if self._subjects.get(subject.image.pid) is subject:
                 self._apply(subject)
-        self._hear()
+        self._drain()
 
     def tick(self, now: int) -> None:
-        self._hear()
+        self._drain()
         self._coverage.flush()
         for subject in list(self._subjects.values()):
-            if subject.outgrew_start_up(now) or subject.needs_review:
+            if subject.finished_start_up(now) or subject.needs_review:
                 self._decide(subject)
         self._starting = [schedule for schedule in self._starting if not schedule.live.is_set()]
         self._ending = [schedule for schedule in self._ending if not schedule.over.is_set()]
@@ -235,14 +233,14 @@ class ProbeCollector(Collector):
     def stop(self) -> None:
         if self._earning and not self._ever_began and not self.context.system_wide:
             self.context.sink.notice(f"probes.{self.name}.idle", _TOO_IDLE.format(name=self.name))
-        elif not (self._ever_told or any(s.live.is_set() for s in self._schedules())) and (
+        elif not (self._ever_posted or any(s.live.is_set() for s in self._schedules())) and (
             self._missed_one or any(map(self._is_late_for, self._subjects.values()))
         ):
             self._note_lateness()
         self.stopped, self._probing = True, False
         self._undecided.clear()
         for subject in self._subjects.values():
-            subject.end(self.context.arming)
+            subject.end()
         deadline = time.monotonic() + _STOP_SECONDS
         for schedule in self._schedules():
             schedule.over.wait(max(0, deadline - time.monotonic()))
@@ -284,7 +282,7 @@ class ProbeCollector(Collector):
     def _programs(self) -> ProbePrograms:
         if self._probe_programs is None:
             arming = self.context.arming
-            arming.trial.add_done_callback(self._wake)
+            arming.calibration.add_done_callback(self._wake)
             programs = ProbePrograms(self._load, arming.multi.attach_type if arming.multi else 0)
             self._probe_programs = programs
             arming.watch(programs.alarms.fd, lambda: self._raise_alarms(programs))
@@ -316,7 +314,7 @@ class ProbeCollector(Collector):
             self._undecided.discard(subject)
             return
         self._undecided.add(subject)
-        subject.recall()
+        subject.drop_unsafe()
         self._apply(subject)
         if (found := self.search(subject.binaries())) is None:
             return
@@ -326,7 +324,7 @@ class ProbeCollector(Collector):
             self._programs().provide(subject.chosen)
             if subject.image.name:
                 self.context.unwinder.activate(subject.image)
-            if not self.context.arming.trial.done():
+            if not self.context.arming.calibration.done():
                 return
             if basis[2] != self.return_probe_hazard():
                 self._decide(subject)
@@ -334,11 +332,11 @@ class ProbeCollector(Collector):
         if subject.adopt_choice():
             self._undecided.discard(subject)
             self._apply(subject)
-            if subject.hold and subject.image.name:
-                self.withheld(subject.image, subject.hold)
+            if subject.exclusion and subject.image.name:
+                self.withheld(subject.image, subject.exclusion)
 
     def _retire(self, subject: ProbedProcess) -> None:
-        subject.end(self.context.arming)
+        subject.end()
         if subject.schedule:
             self._ending.append(subject.schedule)
             subject.schedule = None
@@ -356,19 +354,19 @@ class ProbeCollector(Collector):
             cpu = functools.partial(procfs.cpu_nanoseconds, pid)
             allowance = functools.partial(self.context.budget.allowance, self.name, pid, cpu)
             parts = (self.context.arming, self._programs(), pacing, allowance)
-            subject.schedule, self._ever_began = Schedule(*parts, subject.image, self._tell), True
+            young = subject.image.start > self.context.sink.start and self._starts_narrow
+            not_before = subject.image.start + _MINIMUM_AGE_NS if young else 0
+            subject.schedule = Schedule(
+                *parts, subject.image, self._post, not_before, self.context.system_wide
+            )
+            self._ever_began = True
             self._starting.append(subject.schedule)
-            if self.context.system_wide:
-                subject.schedule.slice_ns = _SYSTEM_SLICE_NS
-            if subject.image.start > self.context.sink.start and self._starts_narrow:
-                subject.schedule.not_before = subject.image.start + _MINIMUM_AGE_NS
-        if (schedule := subject.schedule) and schedule.probes != subject.probes:
-            schedule.probes = subject.probes
-            self.context.arming.resume(schedule.task)
+        if subject.schedule:
+            subject.schedule.set_probes(subject.probes)
 
     @property
     def _starts_narrow(self) -> bool:
-        return (pacing := self._full_pacing).budgeted and not pacing.start_wide
+        return (pacing := self._full_pacing).budgeted and not pacing.start_armed
 
     def _may_begin(self, subject: ProbedProcess) -> bool:
         """A process that was running before us first earns its window, and shows how it forks."""
@@ -387,24 +385,24 @@ class ProbeCollector(Collector):
             self.gave_up(image, refusal)
         return not refusal
 
-    def _tell(self, news: News) -> None:
+    def _post(self, event: ProbeEvent) -> None:
         """On the arming thread. The loop comes by often enough."""
-        self._ever_told = True
-        self._news.append(news)
+        self._ever_posted = True
+        self._probe_events.append(event)
 
-    def _hear(self) -> None:
-        while self._news:
-            match news := self._news.popleft():
-                case Window() | Gap() if news.since < self._blind_until.get(news.image, 0):
+    def _drain(self) -> None:
+        while self._probe_events:
+            match event := self._probe_events.popleft():
+                case Window() | Gap() if event.since < self._blind_until.get(event.image, 0):
                     pass
                 case Window():
-                    self._coverage.add(news)
-                    self.window_closed(news)
+                    self._coverage.add(event)
+                    self.window_closed(event)
                 case Gap():
-                    self._coverage.add_gap(news)
-                    self.missed(news)
-                case (schedule, Hindrance() as why):
-                    self.hindered(schedule.image, why)
+                    self._coverage.add_gap(event)
+                    self.missed(event)
+                case (schedule, PauseReason() as why):
+                    self.paused(schedule.image, why)
                 case (schedule, Exception() as error):
                     self._failed(schedule, error)
 

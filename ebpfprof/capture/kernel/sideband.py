@@ -73,13 +73,13 @@ class Exited(NamedTuple):
     tid: int
 
 
-class Missed(NamedTuple):
+class Lost(NamedTuple):
     """A ring was full. What it would have said must be read from /proc."""
 
     time: int
 
 
-News = Mapped | Named | Forked | Exited | Missed
+News = Mapped | Named | Forked | Exited | Lost
 
 
 class _Switched(NamedTuple):
@@ -89,7 +89,7 @@ class _Switched(NamedTuple):
 
 
 @dataclass
-class Toll:
+class SidebandCost:
     """What the events on their threads have made the targets do."""
 
     switches: int = 0
@@ -123,7 +123,7 @@ class _Ring:
         records = list(_parse(data))
         # The kernel tells of a loss with its next record, which may never come.
         if len(data) > self._bytes - _USUAL_RECORD_BYTES:
-            records.append(Missed(records[-1].time))
+            records.append(Lost(records[-1].time))
         return records
 
     def close(self) -> None:
@@ -132,18 +132,18 @@ class _Ring:
 
 
 class Sideband:
-    def __init__(self) -> None:
+    def __init__(self, wakes_for_switches: bool = False) -> None:
+        """With `wakes_for_switches`, a followed thread also wakes us when it switches often."""
+        self._period = _SWITCHES_PER_WAKEUP if wakes_for_switches else 0
         self._cpus = perf.online_cpus()
         self._epoll = select.epoll()
         self._rings: dict[int, list[_Ring]] = {}
         """For each CPU. Only the last is still written to."""
         self._events: list[int] = []
         self._switches = 0
-        self._toll = Toll()
-        self.hears_all = False
+        self._toll = SidebandCost()
+        self.host_wide = False
         """Then news wakes nobody until a ring starts to fill."""
-        self.wakes_for_switches = False
-        """Whether threads that are followed from now on also wake us when they switch often."""
         self.early: list[News] = []
         """Read, but held back for the next call."""
 
@@ -156,26 +156,25 @@ class Sideband:
         most = min(_MAX_THREAD_EVENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         if len(self._events) + len(tids) * cpus > most or cpus > _MAX_INHERITED_EVENTS:
             self.follow_all()
-        elif not self.hears_all:
-            period = _SWITCHES_PER_WAKEUP if self.wakes_for_switches else 0
+        elif not self.host_wide:
             for tid in tids:
                 with contextlib.suppress(ProcessLookupError):
-                    self._open(perf.CONTEXT_SWITCHES, tid, _NEWS | Flag.INHERIT, period)
+                    self._open(perf.CONTEXT_SWITCHES, tid, _NEWS | Flag.INHERIT, self._period)
 
     def follow_all(self) -> None:
         """Takes the events off the targets' threads, for good."""
-        if not self.hears_all:
+        if not self.host_wide:
             self.count_switches()
-            self.hears_all = True
+            self.host_wide = True
             self._open_on_cpus()
 
     def follow_new_cpus(self, now: int) -> None:
         """What happened on a CPU between its coming online and this call is missed."""
         before, self._cpus = self._cpus, perf.online_cpus()
         if set(self._cpus) - set(before):
-            self.hears_all = True
+            self.host_wide = True
             self._open_on_cpus()
-            self.early.append(Missed(now))
+            self.early.append(Lost(now))
 
     def read(self, now: int) -> list[News]:
         """All news up to `now`. Later news may follow something that another CPU's ring holds."""
@@ -186,13 +185,13 @@ class Sideband:
 
     def count_switches(self) -> None:
         """Brings the toll up to date. That interrupts the threads that are running."""
-        if self._events and not self.hears_all:
+        if self._events and not self.host_wide:
             before, self._switches = self._switches, sum(map(perf.count, self._events))
             self._toll.switches += self._switches - before
 
-    def take_toll(self) -> Toll:
+    def take_cost(self) -> SidebandCost:
         """Since the last call."""
-        toll, self._toll = self._toll, Toll()
+        toll, self._toll = self._toll, SidebandCost()
         return toll
 
     def unfollow(self) -> None:
@@ -243,7 +242,7 @@ class Sideband:
             perf.redirect(fd, ring.fd)
 
     def _ring(self, cpu: int) -> _Ring:
-        rings, prompt = self._rings.setdefault(cpu, []), not self.hears_all
+        rings, prompt = self._rings.setdefault(cpu, []), not self.host_wide
         if not rings or rings[-1].prompt != prompt:
             rings.append(_Ring(cpu, prompt))
             self._epoll.register(rings[-1].fd, select.EPOLLIN)
@@ -275,7 +274,7 @@ def _parse(data: bytes) -> Iterator[News | _Switched]:
         elif kind == _EXIT:
             yield Exited(moment, *struct.unpack_from("<I4xI", body))
         elif kind == _LOST:
-            yield Missed(moment)
+            yield Lost(moment)
         elif kind == _SAMPLE:
             yield _Switched(moment)
 

@@ -15,8 +15,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.kernel.features import has_uprobe_multi
-from ebpfprof.capture.probes.backends import Group, KeptEvents, MultiLinks, PmuEvents, Way
-from ebpfprof.capture.probes.calibration import Trial, run_trial
+from ebpfprof.capture.probes.backends import Backend, Group, KeptEvents, MultiLinks, PmuEvents
+from ebpfprof.capture.probes.calibration import Calibration, calibrate
 from ebpfprof.capture.probes.guard import Guard
 from ebpfprof.capture.probes.priority import Lending, hurry
 from ebpfprof.capture.probes.probe import CannotProbe
@@ -42,9 +42,7 @@ class Arming:
         self.spent_ns = 0
         """CPU time that went into setting and removing breakpoints."""
         self.in_use: set[tuple[Group, int]] = set()
-        self.pause_others: Callable[[], contextlib.AbstractContextManager[None]]
-        """Pauses what else only a running profiler keeps within the budget."""
-        self.pause_others = contextlib.nullcontext
+        self._suspend_with_us: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         self.budgeted: set[Task] = set()
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
         self.suspended = False
@@ -72,7 +70,7 @@ class Arming:
     def multi(self) -> MultiLinks | None:
         return MultiLinks() if self._only in ("", "multi") and has_uprobe_multi() else None
 
-    def way(self, main_thread: bool, remote: bool = False) -> Way:
+    def way(self, main_thread: bool, remote: bool = False) -> Backend:
         """A multi link sets no breakpoint once the process's main thread has gone."""
         if self.multi and main_thread:
             return self.multi
@@ -90,19 +88,23 @@ class Arming:
         return Guard(self._bpf, self.tracers.suspect, self._forked)
 
     @functools.cached_property
-    def trial(self) -> Future[Trial]:
+    def calibration(self) -> Future[Calibration]:
         """Asking starts it, and the guard. It is over before any task runs."""
-        future: Future[Trial] = Future()
+        future: Future[Calibration] = Future()
         self.request(functools.partial(self._try, future))
         self.watch(self.guard.fd, self.guard.read)
-        self.guard.put_off_stops(True)
+        self.guard.defer_stops(True)
         return future
 
     @property
-    def tried(self) -> Trial | None:
+    def calibrated(self) -> Calibration | None:
         """The trial's result, if there is one by now."""
         future = vars(self).get("trial")
-        return self.trial.result() if future and future.done() and not future.exception() else None
+        return (
+            self.calibration.result()
+            if future and future.done() and not future.exception()
+            else None
+        )
 
     def request(self, action: Callable[[], object]) -> None:
         """Has the thread call it."""
@@ -136,6 +138,9 @@ class Arming:
             self.tracers.forget(pid)
             self.guard.ignore_forks(pid)
 
+    def count_work(self, cpu_ns: int) -> None:
+        self.spent_ns += cpu_ns
+
     def reserve(self, cost_ns: int) -> int:
         """The time at which a window may open that takes this long to arm and disarm."""
         turn = max(self._free_at, time.monotonic_ns())
@@ -152,6 +157,10 @@ class Arming:
         """On a thread of their own, since a close may wait. The result is the CPU time taken."""
         return self._closers.submit(_close, fds)
 
+    def on_suspension(self, pause: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        """Registers something else that must be paused while the profiler is stopped."""
+        self._suspend_with_us.append(pause)
+
     @contextlib.contextmanager
     def suspension(self) -> Iterator[None]:
         """Within it no probe with a budget is armed, so the profiler may be stopped."""
@@ -163,18 +172,20 @@ class Arming:
         guard = vars(self).get("guard")
         try:
             if guard:
-                guard.put_off_stops(False)
-            with self.pause_others():
+                guard.defer_stops(False)
+            with contextlib.ExitStack() as others:
+                for pause in self._suspend_with_us:
+                    others.enter_context(pause())
                 yield
         finally:
             if guard:
-                guard.put_off_stops(True)
+                guard.defer_stops(True)
             self.suspended = False
             self._resume_all()
 
-    def finish_put_off_stop(self) -> None:
+    def apply_deferred_stop(self) -> None:
         """Call it at each SIGCONT. A SIGSTOP that the guard has put off now takes effect."""
-        if "guard" in vars(self) and self.guard.take_put_off_stop():
+        if "guard" in vars(self) and self.guard.take_deferred_stop():
             with self.suspension():
                 if not self.guard.continued_by_another:
                     signal.raise_signal(signal.SIGSTOP)
@@ -222,9 +233,9 @@ class Arming:
         for fd, _ in self._epoll.poll(seconds):
             self._readers[fd]()
 
-    def _try(self, future: Future[Trial]) -> None:
+    def _try(self, future: Future[Calibration]) -> None:
         try:
-            future.set_result(run_trial(self.way(main_thread=True), self.close_later))
+            future.set_result(calibrate(self.way(main_thread=True), self.close_later))
         except OSError as error:
             future.set_exception(CannotProbe(f"the kernel refused a uprobe: {error.strerror}"))
         except Exception as error:

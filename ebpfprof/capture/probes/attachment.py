@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.probes.backends import Group, Way
+from ebpfprof.capture.probes.backends import Backend, Group
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.probes.programs import ProbePrograms
 
 Alike = tuple[Probe, ...]
 
 
-def sort_alike(probes: Iterable[Probe]) -> list[Alike]:
+def into_batches(probes: Iterable[Probe]) -> list[Alike]:
     """Into those that one link can carry."""
     kinds: defaultdict[object, list[Probe]] = defaultdict(list)
     for probe in probes:
@@ -64,10 +64,10 @@ class Attachment:
         changes, self._changes = self._changes, 0
         return changes
 
-    def prepare(self, wanted: Iterable[Alike], way: Way) -> list[tuple[Alike, list[Group]]]:
+    def prepare(self, wanted: Iterable[Alike], way: Backend) -> list[tuple[Alike, list[Group]]]:
         return [(a, self._programs.groups(a, way)) for a in wanted if a not in self._attached]
 
-    def add(self, wanted: Iterable[Alike], way: Way, tid: int) -> None:
+    def add(self, wanted: Iterable[Alike], way: Backend, tid: int) -> None:
         # Everything else is done first, so that the first breakpoint does not wait for it.
         missing = self.prepare(wanted, way)
         start, by_link = time.thread_time_ns(), bool(way.attach_type)
@@ -117,4 +117,4 @@ class Attachment:
 
     def _account(self, nanoseconds: int) -> None:
         self._work_ns += nanoseconds
-        self._arming.spent_ns += nanoseconds
+        self._arming.count_work(nanoseconds)

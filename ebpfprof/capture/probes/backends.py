@@ -61,7 +61,7 @@ def distinct_in_page(breakpoints: list[Breakpoint]) -> list[tuple[Breakpoint, ..
     return [tuple(part.values()) for part in parts]
 
 
-class Way(Protocol):
+class Backend(Protocol):
     name: str
     attach_type: int
     """What programs must be loaded with."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel import uprobes
 from ebpfprof.capture.kernel.uprobes import Breakpoint
-from ebpfprof.capture.probes.backends import Group, ProbedFile, Way
+from ebpfprof.capture.probes.backends import Backend, Group, ProbedFile
 from ebpfprof.capture.probes.probe import CannotProbe, HitCosts
 
 _SECONDS = 30
@@ -25,12 +25,12 @@ SECCOMP_HAZARD = (
 )
 
 
-class Trial(NamedTuple):
+class Calibration(NamedTuple):
     costs: HitCosts
     return_hazard: str | None
 
 
-def run_trial(way: Way, close_later: Callable[[int], object]) -> Trial:
+def calibrate(way: Backend, close_later: Callable[[int], object]) -> Calibration:
     with ExitStack() as cleanup:
         code = os.memfd_create("ebpfprof-trial")
         cleanup.callback(os.close, code)
@@ -63,5 +63,5 @@ def run_trial(way: Way, close_later: Callable[[int], object]) -> Trial:
         raise CannotProbe("a trial of probes on a process of our own failed")
     emulated, stepped, *returned = (max(1, time - times[0]) for time in times[1:])
     if not returned:
-        return Trial(HitCosts(emulated, stepped), SECCOMP_HAZARD)
-    return Trial(HitCosts(emulated, stepped, max(1, returned[0] - emulated)), None)
+        return Calibration(HitCosts(emulated, stepped), SECCOMP_HAZARD)
+    return Calibration(HitCosts(emulated, stepped, max(1, returned[0] - emulated)), None)

@@ -39,11 +39,11 @@ class Guard:
     def ignore_forks(self, pid: int) -> None:
         self._watched_forks.delete(pid)
 
-    def put_off_stops(self, on: bool) -> None:
+    def defer_stops(self, on: bool) -> None:
         """While it is on, the kernel continues this process at once after a SIGSTOP."""
         self._stop["put_off"] = on
 
-    def take_put_off_stop(self) -> bool:
+    def take_deferred_stop(self) -> bool:
         """Whether a SIGSTOP has been put off since the last call."""
         pending, self._stop["pending"] = bool(self._stop["pending"]), False
         return pending

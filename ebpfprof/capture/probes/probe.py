@@ -42,7 +42,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Pacing:
-    start_wide: bool = False
+    start_armed: bool = False
     """Stay armed until that proves too dear, rather than start with windows."""
     linger_ns: int = 0
     sparse: bool = False
@@ -97,7 +97,7 @@ class Gap:
     end: int
 
 
-class Hindrance(enum.Enum):
+class PauseReason(enum.Enum):
     """Why probes are out for a while. The value is for the user."""
 
     TRACED = (

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Generator, Iterable
 
 from ebpfprof.capture.probes.arming import Arming, Task
-from ebpfprof.capture.probes.attachment import Alike, Attachment, sort_alike
-from ebpfprof.capture.probes.backends import Way
+from ebpfprof.capture.probes.attachment import Alike, Attachment, into_batches
+from ebpfprof.capture.probes.backends import Backend
 from ebpfprof.capture.probes.probe import CannotProbe, Probe, Stay
 from ebpfprof.capture.probes.programs import ProbePrograms
+from ebpfprof.capture.probes.quiet_probes import QuietProbes
 from ebpfprof.capture.probes.remote_pages import RemotePages
-from ebpfprof.capture.probes.residents import Residents
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import MILLISECOND
 
@@ -36,9 +36,12 @@ class ProbeSet:
         self._arming, self._programs = arming, programs
         self.image = image
         self.attachment = Attachment(arming, programs, image.pid, wake)
-        self._residents, self._remote_pages = Residents(programs), RemotePages(wake)
+        self._residents, self._remote_pages = QuietProbes(programs), RemotePages(wake)
         self._in_force: tuple[Probe, ...] = ()
         self._wanted: list[Alike] = []
+
+    def became(self, image: Image) -> None:
+        self.image = image
 
     def prepare(
         self, probes: tuple[Probe, ...], interrupted: Callable[[], bool]
@@ -52,7 +55,7 @@ class ProbeSet:
             while time.monotonic_ns() < until:
                 yield until
         if probes is not self._in_force:
-            self._programs.describe(probes, self._arming.trial.result().costs)
+            self._programs.describe(probes, self._arming.calibration.result().costs)
             self._in_force = probes
         resident, cycled = self._residents.arrange(probes)
         wanted = self._wanted = [*resident, *cycled]
@@ -86,7 +89,7 @@ class ProbeSet:
     def attach(self) -> int:
         """Returns for how long some breakpoints were set and others not yet."""
         way = self._way(tid := self.image.any_thread)
-        hazard = self._arming.trial.result().return_hazard
+        hazard = self._arming.calibration.result().return_hazard
         if hazard and any(alike[0].returning for alike in self._wanted):
             raise CannotProbe(hazard)
         self.attachment.prepare(self._wanted, way)
@@ -107,9 +110,9 @@ class ProbeSet:
         if probes != self._in_force:
             if not set(probes) >= (known := set(self._in_force)):
                 return False
-            new = sort_alike(probe for probe in probes if probe not in known)
+            new = into_batches(probe for probe in probes if probe not in known)
             if self._remote_pages.ready(new):
-                self._programs.describe(probes, self._arming.trial.result().costs)
+                self._programs.describe(probes, self._arming.calibration.result().costs)
                 self._wanted, self._in_force = self._wanted + new, probes
                 self.attach()
         return True
@@ -129,7 +132,7 @@ class ProbeSet:
     def remove_all(self) -> None:
         self.attachment.remove(self.attachment.present)
 
-    def evict_busy_residents(self, last_hit: int) -> None:
+    def remove_busy_quiet_probes(self, last_hit: int) -> None:
         if self._residents.evict_busy(self._in_force, last_hit):
             self.remove_cycled()
 
@@ -153,7 +156,7 @@ class ProbeSet:
         while not self.attachment.settled:
             yield time.monotonic_ns() + _RETRY_NS
 
-    def _way(self, tid: int) -> Way:
+    def _way(self, tid: int) -> Backend:
         remote = any(probe.binary.copy for probe in self._in_force)
         return self._arming.way(main_thread=tid == self.image.pid, remote=remote)
 

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ebpfprof.arch import ABI
-from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.probes.movers import Hold, Movers
+from ebpfprof.capture.probes.moved_code import Exclusion, MovedCodeGuard
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.probes.schedule import Schedule
 from ebpfprof.capture.process import procfs
@@ -19,7 +18,7 @@ _START_UP_NS = 10**9
 @dataclass(eq=False)
 class ProbedProcess:
     image: Image
-    movers: Movers
+    moved_code: MovedCodeGuard
     divisible: bool = False
     """Its probes are of use one by one. Otherwise all are withheld if one is."""
     chosen: list[Probe] = field(default_factory=list)
@@ -30,7 +29,7 @@ class ProbedProcess:
     given_up: bool = False
     cpu_at_attach: int | None = None
     """Its CPU clock then, if it was running before."""
-    hold: Hold | None = None
+    exclusion: Exclusion | None = None
     """Why some of `chosen` are withheld, or were at first."""
     has_own_probes: bool = False
     """Some were set for this image. Those of the program before it may miss what this one does."""
@@ -49,7 +48,7 @@ class ProbedProcess:
             self._expected = self.image.expected or self._expected
             self._expected_settings = self.image.expected_settings or self._expected_settings
             self._starting_until, self.image = end + _START_UP_NS, successor
-            self.hold, self.has_own_probes = None, False
+            self.exclusion, self.has_own_probes = None, False
             if self.schedule:
                 self.schedule.became(successor)
         return True
@@ -65,10 +64,10 @@ class ProbedProcess:
         )
         return list(dict.fromkeys([*expected, *([main] if main else []), *libraries]))
 
-    def recall(self) -> None:
+    def drop_unsafe(self) -> None:
         """Takes away the probes that have become unsafe, as by an exec."""
         if self.probes:
-            self.probes = self._permitted(self.probes, self._hold_on(self.probes))
+            self.probes = self._permitted(self.probes, self._exclusion_for(self.probes))
 
     def adopt_choice(self) -> bool:
         """False if it is not yet known which of them are safe."""
@@ -76,36 +75,38 @@ class ProbedProcess:
         probes = {_place(p): p for p in self.chosen if not (loading and p.site.late)}
         if self._starting_until is not None:
             probes = {_place(probe): probe for probe in self.probes} | probes
-        hold = self._hold_on(probes.values())
-        if hold.pending:
+        exclusion = self._exclusion_for(probes.values())
+        if exclusion.pending:
             return False
-        if any(map(hold.blocks, probes.values())):
-            self.hold = hold
-        elif self.hold:
-            self.hold = Hold(reason=self.hold.reason, starting=True)
-        self.probes = self._permitted(probes.values(), hold)
+        if any(map(exclusion.blocks, probes.values())):
+            self.exclusion = exclusion
+        elif self.exclusion:
+            self.exclusion = Exclusion(reason=self.exclusion.reason, starting=True)
+        self.probes = self._permitted(probes.values(), exclusion)
         self.has_own_probes |= bool(self.chosen and self.probes)
         return True
 
     @property
     def needs_review(self) -> bool:
         """A hold can end, and code can move, without any news."""
-        if self.hold and self.hold.binaries:
+        if self.exclusion and self.exclusion.binaries:
             return True
-        return bool(self.probes) and any(map(self._hold_on(self.probes).blocks, self.probes))
+        return bool(self.probes) and any(map(self._exclusion_for(self.probes).blocks, self.probes))
 
-    def _hold_on(self, probes: Iterable[Probe]) -> Hold:
+    def _exclusion_for(self, probes: Iterable[Probe]) -> Exclusion:
         binaries, expected = self.binaries(), self.image.expected or self._expected
         settings = self.image.expected_settings or self._expected_settings
         as_expected = bool(expected) and binaries[:1] == expected[:1]
         probed = {probe.binary for probe in probes}
-        return self.movers.hold(self.image, binaries, probed, settings if as_expected else "")
+        return self.moved_code.exclusion(
+            self.image, binaries, probed, settings if as_expected else ""
+        )
 
-    def _permitted(self, probes: Collection[Probe], hold: Hold) -> tuple[Probe, ...]:
-        safe = tuple(probe for probe in probes if not hold.blocks(probe))
+    def _permitted(self, probes: Collection[Probe], exclusion: Exclusion) -> tuple[Probe, ...]:
+        safe = tuple(probe for probe in probes if not exclusion.blocks(probe))
         return safe if self.divisible or len(safe) == len(probes) else ()
 
-    def outgrew_start_up(self, now: int) -> bool:
+    def finished_start_up(self, now: int) -> bool:
         """True once."""
         if self._starting_until is None or now < self._starting_until:
             return False
@@ -118,10 +119,9 @@ class ProbedProcess:
         waiting = self.schedule and self.schedule.not_before and not self.schedule.live.is_set()
         return bool(waiting and self.image.end)
 
-    def end(self, arming: Arming) -> None:
-        if self.schedule and not self.schedule.ending:
-            self.schedule.ending = True
-            arming.resume(self.schedule.task)
+    def end(self) -> None:
+        if self.schedule:
+            self.schedule.end()
 
 
 def has_shadow_stack(image: Image) -> bool:

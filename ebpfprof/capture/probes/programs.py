@@ -11,7 +11,7 @@ from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.bpf import BpfObject, Program
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.kernel.uprobes import Breakpoint
-from ebpfprof.capture.probes.backends import Group, ProbedFile, Way, distinct_in_page
+from ebpfprof.capture.probes.backends import Backend, Group, ProbedFile, distinct_in_page
 from ebpfprof.capture.probes.probe import CannotProbe, HitCosts, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.sites import Argument
@@ -46,9 +46,9 @@ class ProbePrograms:
         """Loads their programs, which would keep the arming thread from closing windows."""
         self._programs(self._attach_type, {probe.program for probe in probes})
         for probe in probes:
-            self.hold(probe.binary)
+            self._open_file(probe.binary)
 
-    def hold(self, binary: Binary) -> None:
+    def _open_file(self, binary: Binary) -> None:
         if binary not in self._files and binary.original is not None:
             self._files[binary] = ProbedFile(binary.original)
 
@@ -110,7 +110,7 @@ class ProbePrograms:
             self._indexes[probe] = index = self._free_sites.pop()
             self._write_site(self._sites[index], probe, cost + _LOOKUP_NS)
 
-    def groups(self, alike: tuple[Probe, ...], way: Way) -> list[Group]:
+    def groups(self, alike: tuple[Probe, ...], way: Backend) -> list[Group]:
         """For probes of one binary, program and kind."""
         key = alike, way.attach_type
         if key not in self._groups:

@@ -9,19 +9,21 @@ from collections.abc import Callable, Generator
 from ebpfprof.capture.budget import TokenBucket
 from ebpfprof.capture.probes.arming import Arming, Task
 from ebpfprof.capture.probes.forks import Evictions
+from ebpfprof.capture.probes.limits import CLOSING_NS, NEVER, Obstacles
 from ebpfprof.capture.probes.meter import Meter, Reading
-from ebpfprof.capture.probes.obstacles import CLOSING_NS, NEVER, Obstacles
-from ebpfprof.capture.probes.probe import Gap, Hindrance, Pacing, Probe, Window
+from ebpfprof.capture.probes.probe import Gap, Pacing, PauseReason, Probe, Window
 from ebpfprof.capture.probes.probe_set import ProbeSet
 from ebpfprof.capture.probes.programs import ProbePrograms
-from ebpfprof.capture.probes.reports import Reports
 from ebpfprof.capture.probes.sizing import Sizing
 from ebpfprof.capture.probes.stalls import Stalls
+from ebpfprof.capture.probes.window_splitter import Reports
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import MILLISECOND, SECOND
 
 _CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/include/uprobe.h
 _SLICE_NS = 250 * MILLISECOND
+_SYSTEM_SLICE_NS = SECOND
+"""A host may have hundreds of probed processes, most of them quiet."""
 _LOAN_NS = 5 * MILLISECOND
 """For sparse probes: a runtime collects often while it loads."""
 _LONGEST_HOLD_NS = 2000 * MILLISECOND
@@ -36,7 +38,7 @@ _DENSE = 0.4
 
 
 class Schedule:
-    """The main thread calls `became`, sets `probes` and `ending`, and resumes `task`."""
+    """`became`, `set_probes` and `end` are for the main thread."""
 
     def __init__(
         self,
@@ -45,14 +47,15 @@ class Schedule:
         pacing: Pacing,
         open_allowance: Callable[[], TokenBucket],
         image: Image,
-        report: Callable[["News"], None],
+        report: Callable[["ProbeEvent"], None],
+        not_before: int,
+        system_wide: bool,
     ) -> None:
         self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
         self._open_allowance = open_allowance
-        self.image = image
         self._reports = Reports(image, report)
-        self.not_before = 0
-        self.slice_ns = _SLICE_NS
+        self.not_before = not_before
+        self._slice_ns = _SYSTEM_SLICE_NS if system_wide else _SLICE_NS
         """How often probes that stay armed are reported. All schedules wake together for it."""
         self.probes: tuple[Probe, ...] = ()
         self.ending = False
@@ -71,22 +74,36 @@ class Schedule:
         self._loans = contextlib.ExitStack()
         """Of priority to the other threads, until the window has closed."""
 
+    @property
+    def image(self) -> Image:
+        return self._set.image
+
     def became(self, image: Image) -> None:
         self._reports.became(image)
-        self.image = self._set.image = image
+        self._set.became(image)
+
+    def set_probes(self, probes: tuple[Probe, ...]) -> None:
+        if probes != self.probes:
+            self.probes = probes
+            self._arming.resume(self.task)
+
+    def end(self) -> None:
+        if not self.ending:
+            self.ending = True
+            self._arming.resume(self.task)
 
     def _run(self) -> Task:
         pid, pacing, meter = self.image.pid, self._pacing, None
         try:
             self._arming.tasks[pid].add(self.task)
-            self._arming.trial.result()
+            self._arming.calibration.result()
             while time.monotonic_ns() < self.not_before and not self.ending:
                 yield self.not_before
             self.slot = self._programs.enrol(pid)
             meter = Meter(self._open_allowance(), self._programs.windows[self.slot])
-            wide = pacing.start_wide or not pacing.budgeted
-            meter.allowance.credit = _LOAN_NS if pacing.sparse else pacing.first_window_ns
-            meter.allowance.capacity = max(meter.allowance.capacity, _LOAN_NS)
+            wide = pacing.start_armed or not pacing.budgeted
+            credit = _LOAN_NS if pacing.sparse else pacing.first_window_ns
+            meter.allowance.reset(credit, max(meter.allowance.capacity, _LOAN_NS))
             while not self.ending:
                 if pacing.budgeted:
                     self._arming.budgeted.add(self.task)
@@ -153,7 +170,7 @@ class Schedule:
         if wide and not self.windowed:
             self._since = start
         while wide and not self._interrupted() and self._set.extend_to(self.probes):
-            slice_end = start - start % self.slice_ns + self.slice_ns
+            slice_end = start - start % self._slice_ns + self._slice_ns
             wide = yield from self._stay_armed(meter, slice_end)
             if wide and (now := time.monotonic_ns()) >= slice_end:
                 before, opened = opened, meter.read()
@@ -270,7 +287,7 @@ class Schedule:
         self._set.require_cycling()
         closed, began = time.monotonic_ns(), meter.read()
         while not self._attachment.settled and not self._interrupted():
-            self._watch_residents(meter, began)
+            self._watch_quiet_probes(meter, began)
             yield time.monotonic_ns() + _SLICE_NS
         # The last hit, by BPF's clock, shows when the breakpoints were really gone.
         self._stalls.note(min(self._set.last_cycled_hit, meter.last_hit) - closed)
@@ -279,7 +296,7 @@ class Schedule:
 
     def _charge_changes(self, meter: Meter) -> None:
         """Each interrupts the CPUs that run the target, at about half the price of a step."""
-        each = self._arming.trial.result().costs.stepped / 2 * meter.allowance.load
+        each = self._arming.calibration.result().costs.stepped / 2 * meter.allowance.load
         meter.allowance.charge(self._attachment.take_changes() * each)
 
     def _rest(self, meter: Meter, turn: int) -> Task:
@@ -287,7 +304,7 @@ class Schedule:
         allowance, began = meter.allowance, meter.read()
         needed = min(self._sizing.credit_to_open(allowance.income), allowance.capacity)
         while not self._interrupted():
-            self._watch_residents(meter, began)
+            self._watch_quiet_probes(meter, began)
             now = time.monotonic_ns()
             wait = max(turn - now, (needed - allowance.credit) / max(allowance.income, 1e-6))
             if wait <= 0:
@@ -298,11 +315,11 @@ class Schedule:
             # At random, so that windows do not keep step with a target that works to a timer.
             yield now + round(min(wait + MILLISECOND, _SLICE_NS) * random.uniform(1, 1.2))
 
-    def _watch_residents(self, meter: Meter, began: Reading) -> None:
+    def _watch_quiet_probes(self, meter: Meter, began: Reading) -> None:
         """Between windows. BPF wakes us if they turn busy."""
         used = meter.read().since(began)
         if used.cost_ns > 0.2 * (used.earned_ns + MILLISECOND):
-            self._set.evict_busy_residents(meter.last_hit)
+            self._set.remove_busy_quiet_probes(meter.last_hit)
         meter.set_alarm(self._pacing.delay_ns / 4)
 
     def _report_gap(self) -> None:
@@ -331,4 +348,4 @@ def _density(used: Reading, length_ns: int) -> float:
     return used.cost_ns / max(running, used.cost_ns, 1)
 
 
-News = Window | Gap | tuple[Schedule, Hindrance | Exception]
+ProbeEvent = Window | Gap | tuple[Schedule, PauseReason | Exception]

@@ -13,7 +13,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.jobs.tables import BinaryInfo, DescribeBinary
 
 
-class Search:
+class SiteSearch:
     def __init__(self, job: FindSites, worker: Worker, progressed: Callable[[], None]) -> None:
         self._job, self._worker, self._progressed = job, worker, progressed
         self._found: weakref.WeakKeyDictionary[Binary, Sites] = weakref.WeakKeyDictionary()

@@ -132,7 +132,7 @@ class Binaries:
         """The paths of files that were not kept, for want of descriptors. The reader clears it."""
         self._vdso = self._add(Binary(next(self.module_ids), VDSO, _copy_vdso()))
 
-    def behind(self, mapped: Mapped) -> Binary | None:
+    def for_mapping(self, mapped: Mapped) -> Binary | None:
         """The mapping's file, or None for code that is not in an ELF file."""
         if mapped.path == VDSO:
             return self._vdso

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ebpfprof.capture.kernel.sideband import Exited, Forked, Mapped, Missed, Named, News, Sideband
+from ebpfprof.capture.kernel.sideband import Exited, Forked, Lost, Mapped, Named, Sideband
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries, Binary
-from ebpfprof.capture.process.dormant import Backlog, Dormant, DormantChildren, Item
+from ebpfprof.capture.process.deferred import Backlog, DeferredProcesses, Item
 from ebpfprof.capture.process.mappings import identify
 from ebpfprof.capture.process.space import AddressSpace, Mapping
 from ebpfprof.common.units import SECOND
@@ -32,7 +32,7 @@ class Image:
     earlier_spaces: list[tuple[int, AddressSpace]] = field(default_factory=list)
     """Each with the time at which some of its code was replaced."""
     replaced_at: int | None = None
-    misleading_since: int | None = None
+    stale_since: int | None = None
     """Since then the kernel's layout has shown code that is no longer there."""
     read_at: int = 0
     exited_threads: list[tuple[int, int]] = field(default_factory=list)
@@ -49,6 +49,17 @@ class Image:
     def spaces(self) -> list[AddressSpace]:
         return [*(space for _, space in self.earlier_spaces), self.space]
 
+    def take_stale_since(self) -> int | None:
+        """Call it when the kernel has got the current layout."""
+        since, self.stale_since = self.stale_since, None
+        return since
+
+    def relabel(self, labels: dict[str, str]) -> bool:
+        """Returns whether the labels have changed. An empty set changes nothing."""
+        changed = bool(labels) and labels != self.labels
+        self.labels = labels or self.labels
+        return changed
+
     @property
     def any_thread(self) -> int:
         """An id under which /proc shows the process, even if its main thread has exited."""
@@ -58,36 +69,31 @@ class Image:
 
 
 class Images:
-    def __init__(self, sideband: Sideband, binaries: Binaries) -> None:
+    def __init__(self, sideband: Sideband, binaries: Binaries, deferred: DeferredProcesses) -> None:
         self._sideband = sideband
         self._binaries = binaries
-        self.ids = itertools.count(1)
-        self.dormant: Dormant | None = None
+        self._ids = itertools.count(1)
+        self.deferred = deferred
         self._by_pid: dict[int, list[Image]] = {}
         self._changed: dict[Image, None] = {}
         self._missed = False
         self.reports = 0
         """How much news there has been of the targets."""
         self.new_threads = self.new_processes = 0
-        self.stirred_at = 0
+        self.last_activity = 0
         """When a process that has an image last forked, exec'ed or mapped a file."""
 
     def __iter__(self) -> Iterator[Image]:
         return (image for history in self._by_pid.values() for image in history)
 
-    def follow_everything(self) -> None:
-        """Hears of every process, and makes an image of one only when it is sampled."""
-        self.dormant = Dormant()
-        self._sideband.follow_all()
-
-    def put_off_swarms(self) -> None:
-        """While the targets fork often, a child gets an image once it is sampled or has grown."""
-        self.dormant = self.dormant or DormantChildren()
+    def continue_ids_after(self, last: int) -> None:
+        """For a daemon whose store holds the processes of earlier runs."""
+        self._ids = itertools.count(last + 1)
 
     def wake(self, pids: Iterable[int], now: int) -> None:
         """Makes images of those of these processes that are dormant."""
         for pid in pids:
-            if self.dormant and (backlog := self.dormant.backlogs.pop(pid, None)):
+            if backlog := self.deferred.backlogs.pop(pid, None):
                 self._wake(pid, backlog, now)
 
     def touch(self, image: Image) -> None:
@@ -103,7 +109,7 @@ class Images:
 
     def at(self, pid: int, time: int, now: int) -> Image:
         """The image that a sample belongs to. The kernel's word that it is a target is taken."""
-        backlogs = self.dormant.backlogs if self.dormant else {}
+        backlogs = self.deferred.backlogs
         if pid in backlogs and (backlogs[pid].start <= time or not self.knows(pid)):
             self._wake(pid, backlogs.pop(pid), now)
         history = self._by_pid.get(pid)
@@ -111,15 +117,17 @@ class Images:
             return self.adopt(pid, now)
         return next((image for image in reversed(history) if image.start <= time), history[0])
 
-    def adopt(self, pid: int, now: int) -> Image:
-        """Starts to follow a running process."""
+    def adopt(self, pid: int, now: int, start: int | None = None) -> Image:
+        """Starts to follow a running process. `start` is when its image began, if that is known."""
         followed: set[int] = set()
         # A thread that is born during a pass may have missed its parent's inheritance.
         for _ in range(3):
             new = [tid for tid in procfs.live_threads(pid) if tid not in followed]
             self._sideband.follow(new)
             followed.update(new)
-        image = self._begin(pid, procfs.thread_name(pid) or f"[pid {pid}]", now)
+        if previous := self.current(pid):
+            self._end(previous, now)
+        image = self._begin(pid, procfs.thread_name(pid) or f"[pid {pid}]", start or now)
         self._read_proc(image, now)
         return image
 
@@ -127,7 +135,7 @@ class Images:
         """Starts to follow a process that is about to exec."""
         self._sideband.follow([pid])
         self._add(
-            Image(next(self.ids), pid, "", now, expected=binaries, expected_settings=settings)
+            Image(next(self._ids), pid, "", now, expected=binaries, expected_settings=settings)
         )
 
     def reread(self, image: Image, now: int) -> Image | None:
@@ -145,16 +153,12 @@ class Images:
             return image
         if not procfs.executable_mappings(image.pid, image.pid, now):
             return None
-        successor = self.adopt(image.pid, now)
-        successor.start = image.end
-        return successor
+        return self.adopt(image.pid, now, image.end)
 
     def catch_up(self, now: int) -> None:
         for news in self._sideband.read(now):
-            if self.dormant and isinstance(news, Missed):
-                self.dormant.backlogs.clear()
-            if isinstance(news, Missed):
-                self._hear(news, now)
+            if isinstance(news, Lost):
+                self._reread_all(now)
                 continue
             image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
             if self._put_aside(news):
@@ -162,9 +166,8 @@ class Images:
             elif image:
                 self._count(news)
                 self._note_stir(news)
-                self._hear(news, now)
-        if self.dormant:
-            self.wake(self.dormant.take_grown(now), now)
+                self._hear(news)
+        self.wake(self.deferred.take_due(now), now)
 
     def take_changed(self) -> list[Image]:
         """The images that began, ended, or changed a name or a mapping since the last call."""
@@ -176,7 +179,7 @@ class Images:
         missed, self._missed = self._missed, False
         return missed
 
-    def forget_the_past(self, now: int, needed: set[Image]) -> list[Image]:
+    def expire(self, now: int, needed: set[Image]) -> list[Image]:
         """Returns the images that no further sample can belong to."""
         horizon, gone = now - _REMEMBER_NS, []
         for image in [image for image in self if image not in needed]:
@@ -197,26 +200,26 @@ class Images:
         return gone
 
     def _put_aside(self, news: Item) -> bool:
-        if self.dormant is None or not 0 < news.pid < 2**31:  # or not of our PID namespace
+        if not 0 < news.pid < 2**31:  # or not of our PID namespace
             return False
         if isinstance(news, Forked) and news.pid != news.parent_pid:
             if previous := self.current(news.pid):
                 self._end(previous, news.time)
             parent = self.current(news.parent_pid)
-            if not self.dormant.takes(news, parent is not None):
-                self.dormant.backlogs.pop(news.pid, None)
+            if not self.deferred.takes(news, parent is not None):
+                self.deferred.backlogs.pop(news.pid, None)
                 return False
-            backlog = self.dormant.begin(news.pid, news.time)
+            backlog = self.deferred.begin(news.pid, news.time)
             if parent:
                 backlog.name, backlog.space = parent.name, parent.space
                 backlog.replaced_at = parent.replaced_at
             else:
-                self.dormant.inherit(backlog, news)
+                self.deferred.inherit(backlog, news)
             return True
-        welcome = isinstance(news, Named) and news.by_exec and self.dormant.takes_strangers()
-        if welcome and news.pid not in self.dormant.backlogs and not self.current(news.pid):
-            self.dormant.begin(news.pid, news.time)
-        return self.dormant.keep(news)
+        welcome = isinstance(news, Named) and news.by_exec and self.deferred.defers_unrelated()
+        if welcome and news.pid not in self.deferred.backlogs and not self.current(news.pid):
+            self.deferred.begin(news.pid, news.time)
+        return self.deferred.keep(news)
 
     def _count(self, news: Item) -> None:
         self.reports += 1
@@ -227,17 +230,17 @@ class Images:
     def _note_stir(self, news: Item) -> None:
         match news:
             case Forked() if news.pid != news.parent_pid:
-                self.stirred_at = news.time
+                self.last_activity = news.time
             case Named(by_exec=True):
-                self.stirred_at = news.time
+                self.last_activity = news.time
             case Mapped() if news.inode:
-                self.stirred_at = news.time
+                self.last_activity = news.time
 
     def _wake(self, pid: int, backlog: Backlog, now: int) -> None:
         # The binaries of an inherited space are closed once no image has them.
         usable = all(binary.id in self._binaries.by_id for binary in backlog.space.binaries)
         if (backlog.name is None or not usable) and not backlog.execs:
-            self.adopt(pid, now).start = backlog.start
+            self.adopt(pid, now, backlog.start)
             return
         image = self._begin(pid, backlog.name or f"[pid {pid}]", backlog.start)
         if usable:
@@ -247,15 +250,16 @@ class Images:
                 # A set-uid exec is announced as an exit first.
                 self._begin(pid, item.name, item.time)
             else:
-                self._hear(item._replace(tid=pid) if isinstance(item, Mapped) else item, now)
+                self._hear(item._replace(tid=pid) if isinstance(item, Mapped) else item)
 
-    def _hear(self, news: News, now: int) -> None:
-        if isinstance(news, Missed):
-            self._missed = True
-            for known in list(self):
-                if known.end is None:
-                    self._read_proc(known, now)
-            return
+    def _reread_all(self, now: int) -> None:
+        self._missed = True
+        self.deferred.backlogs.clear()
+        for image in list(self):
+            if image.end is None:
+                self._read_proc(image, now)
+
+    def _hear(self, news: Item) -> None:
         image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
         if image is None:
             return
@@ -282,7 +286,7 @@ class Images:
                     self._end(image, news.time)
 
     def _begin(self, pid: int, name: str, time: int) -> Image:
-        return self._add(Image(next(self.ids), pid, name, time))
+        return self._add(Image(next(self._ids), pid, name, time))
 
     def _add(self, image: Image) -> Image:
         pid = image.pid
@@ -308,8 +312,8 @@ class Images:
                 return
             image.earlier_spaces.append((time, image.space))
             image.replaced_at = time
-            if image.misleading_since is None and not all(old.unsettled for old in displaced):
-                image.misleading_since = time
+            if image.stale_since is None and not all(old.unsettled for old in displaced):
+                image.stale_since = time
         if (space := image.space.plus(new)) is not image.space:
             image.space = space
             self._changed[image] = None

@@ -8,6 +8,7 @@ from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.sideband import Sideband
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries
+from ebpfprof.capture.process.deferred import DeferredChildren, DeferredProcesses
 from ebpfprof.capture.process.images import Image, Images
 from ebpfprof.capture.process.loader import predict_binaries, predict_launch
 from ebpfprof.capture.sink import RecordSink
@@ -21,16 +22,17 @@ _MISSED_AFTER_NS = SECOND // 10
 
 class ProcessTracker:
     def __init__(
-        self, core: BpfObject, sink: RecordSink, worker: Worker, system_wide: bool
+        self, core: BpfObject, sink: RecordSink, worker: Worker, system_wide: bool, budgeted: bool
     ) -> None:
         self._core, self._sink, self._worker = core, sink, worker
         self._system_wide = system_wide
         self._targets = core.maps["processes"]
         core.programs["learn_namespace"].run()
         self._links = [core.programs[name].attach_to_tracepoint(at) for name, at in _HOOKS.items()]
-        self.sideband = Sideband()
+        self.sideband = Sideband(wakes_for_switches=budgeted)
         self.binaries = Binaries()
-        self.images = Images(self.sideband, self.binaries)
+        deferred = DeferredProcesses() if system_wide else DeferredChildren(enabled=budgeted)
+        self.images = Images(self.sideband, self.binaries, deferred)
         self._attached: set[Image] = set()
         self._commands: set[int] = set()
 
@@ -61,9 +63,8 @@ class ProcessTracker:
         """After lost sideband records, adopts the targets that only the kernel knows of."""
         if not self.images.take_missed():
             return
-        backlogs = self.images.dormant.backlogs if self.images.dormant else {}
         for pid in () if self._system_wide else map(int, self._targets):
-            if self.images.knows(pid) or pid in backlogs:
+            if self.images.knows(pid) or pid in self.images.deferred.backlogs:
                 continue
             if not procfs.live_threads(pid):
                 self.forget(pid, now)
@@ -78,11 +79,11 @@ class ProcessTracker:
     def expire(self, now: int, needed: set[Image]) -> list[Image]:
         """Forgets the images that no further sample can belong to, and returns them."""
         self.sideband.follow_new_cpus(now)
-        ended = self.images.dormant.expire(now) if self.images.dormant else []
+        ended = self.images.deferred.expire(now)
         # In a system-wide run only those that were sampled have an entry.
         for pid, end in () if self._system_wide else ended:
             self.forget(pid, end)
-        gone = self.images.forget_the_past(now, needed)
+        gone = self.images.expire(now, needed)
         for image in gone:
             self._attached.discard(image)
             self._sink.forget(image)

@@ -4,6 +4,7 @@ import os
 import struct
 import time
 import weakref
+from collections import deque
 from pathlib import Path
 
 from ebpfprof.capture.collectors import registry
@@ -12,11 +13,11 @@ from ebpfprof.capture.collectors.rules import ruling
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.capture.sink import as_text
 from ebpfprof.common.collectors import KEPT_CHANGES, default_switches
 from ebpfprof.recording.facts import Birth, SwitchHistory
-from ebpfprof.recording.model import Run, Switch
+from ebpfprof.recording.model import Switch
 
 _REVIEW_NS = 10 * 10**9
 
@@ -26,9 +27,9 @@ class CollectorPolicy(Collector):
 
     name = "switchboard"
 
-    def __init__(self, context: Context, system: System) -> None:
+    def __init__(self, context: Context, system: SystemTargets, requests: deque[Switch]) -> None:
         super().__init__(context)
-        self._system = system
+        self._system, self._requests = system, requests
         self._processes = context.bpf.core.maps["processes"]
         self._defaults = default_switches(context.settings.stored())
         self._changes: dict[Image, dict[str, list[tuple[int, bool]]]] = {}
@@ -39,8 +40,6 @@ class CollectorPolicy(Collector):
         self._reviewed_at = time.monotonic_ns()
         self._switch_of: dict[str, str] = {}
         self._profiles: dict[str, list[str]] = {}
-        self.run: Run | None = None
-        """Sent again when a switch adds profiles to it."""
         if system.in_cgroup and system.cgroups.folder:
             folder = os.open(system.cgroups.folder, os.O_RDONLY | os.O_DIRECTORY)
             context.bpf.core.maps["profiled_cgroup"].put(bytes(4), struct.pack("i", folder))
@@ -71,13 +70,13 @@ class CollectorPolicy(Collector):
         else:
             self._changes.pop(image, None)
 
-    def switch(self, switch: Switch) -> None:
+    def poll(self, now: int) -> None:
         images = self.context.images
-        if (image := images.current(switch.pid)) and image.id == switch.process:
-            fresh = procfs.start_ticks(image.pid), self._chosen(image.pid)
-            self._system.switched[image.pid] = fresh
-            fresh[1][switch.collector] = switch.on
-            images.touch(image)
+        while self._requests:
+            switch = self._requests.popleft()
+            if (image := images.current(switch.pid)) and image.id == switch.process:
+                self._system.set_switch(image.pid, switch.collector, switch.on)
+                images.touch(image)
 
     def tick(self, now: int) -> None:
         self._identify()
@@ -93,7 +92,7 @@ class CollectorPolicy(Collector):
         for image in running:
             if self._label(image) or image.pid in moved:
                 images.touch(image)
-        system.switched = {pid: set_ for pid, set_ in system.switched.items() if self._chosen(pid)}
+        system.forget_exited()
         # Samples that were dropped leave entries that no image accounts for.
         for pid in map(int, self._processes):
             if not images.knows(pid):
@@ -115,7 +114,7 @@ class CollectorPolicy(Collector):
     def _is_on(self, switch: str, image: Image) -> bool:
         if image.pid in self._outside or self._is_ours(image.pid):
             return False
-        if (chosen := self._chosen(image.pid).get(switch)) is not None:
+        if (chosen := self._system.switches_of(image.pid).get(switch)) is not None:
             return chosen
         ruled = ruling(self._system.rules, switch, {**image.labels, "name": image.name})
         return self._defaults[switch] if ruled is None else ruled
@@ -125,20 +124,13 @@ class CollectorPolicy(Collector):
         ours = {os.getpid(), self.context.worker.pid} - {0, None}
         return pid in ours or procfs.parent_of(pid) in ours
 
-    def _chosen(self, pid: int) -> dict[str, bool]:
-        started, chosen = self._system.switched.get(pid, (0, {}))
-        return chosen if chosen and started == procfs.start_ticks(pid) else {}
-
     def _label(self, image: Image) -> bool:
         """By the cgroup in which it was last sampled. Says whether that is a new one."""
         entry = self._processes.get(image.pid)
         found = {} if entry is None else self._system.cgroups.labels(*entry["cgroups"].tolist())
-        labels = {key: as_text(value) for key, value in found.items()}
-        if not labels or labels == image.labels:
-            return False
-        image.labels = labels
-        self.context.sink.update(image)
-        return True
+        if changed := image.relabel({key: as_text(value) for key, value in found.items()}):
+            self.context.sink.update(image)
+        return changed
 
     def _note(self, image: Image, switch: str, on: bool) -> None:
         changes = self._changes.get(image, {}).get(switch, [])
@@ -149,6 +141,5 @@ class CollectorPolicy(Collector):
         self._changes.setdefault(image, {})[switch] = changes
         process = sink.process_id(image)
         sink.emit(SwitchHistory(process, switch, changes).record(process, switch))
-        if on and self.run and not set(self._profiles[switch]) <= set(self.run.profiles):
-            self.run.profiles.extend(self._profiles[switch])
-            sink.emit(self.run)
+        if on:
+            sink.add_profiles(self._profiles[switch])

@@ -51,7 +51,7 @@ class Command:
         self.name = os.path.basename(arguments[0])
         self.description = f"{self.name} {self.pid}"
 
-    def enrol(self, processes: ProcessTracker) -> None:
+    def follow(self, processes: ProcessTracker) -> None:
         processes.follow_from_exec(self.pid, self._program, self._environment, self._arguments[1:])
 
     def begin(self) -> None:

@@ -16,7 +16,7 @@ import msgspec
 
 from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.session.record import record
-from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.server.process import Output
 from ebpfprof.server.settings import Listener, WebSettings, bind
 from ebpfprof.worker.client import Worker
@@ -35,7 +35,7 @@ class _Handover(msgspec.Struct):
 
 
 def run_daemon(
-    system: System,
+    system: SystemTargets,
     settings: Settings,
     output: Output,
     web: WebSettings | None,
@@ -53,7 +53,8 @@ def run_daemon(
         else:
             with open(int(handed), "rb") as file:
                 before = msgspec.msgpack.decode(file.read(), type=_Handover)
-            listener, deadline, system.switched = None, before.deadline, before.switched
+            listener, deadline = None, before.deadline
+            system.switched.update(before.switched)
             if web and before.listening:
                 fd, host, token = before.listening
                 listener = Listener(socket.socket(fileno=fd), host, web, token)

@@ -10,12 +10,12 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.session.collector_set import CollectorSet
 from ebpfprof.capture.session.health import Health
 from ebpfprof.capture.session.server_link import ServerLink
+from ebpfprof.capture.session.sideband_pacer import SidebandPacer
 from ebpfprof.capture.session.signals import StopSignals
 from ebpfprof.capture.session.startup import PATIENCE_NS, Startup
 from ebpfprof.capture.session.status import StatusLine
-from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.capture.session.targets import Targets
-from ebpfprof.capture.session.tracking import Tracking
 from ebpfprof.capture.sink import as_text
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Progress
@@ -40,15 +40,18 @@ class Loop:
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
         self._health = Health(context, server.pid)
-        self._tracking = Tracking(context, isinstance(targets, System) and targets.in_cgroup)
+        self._pacer = SidebandPacer(
+            context, isinstance(targets, SystemTargets) and targets.in_cgroup
+        )
         self._status = StatusLine()
+        context.arming.on_suspension(self._status.hidden)
         self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
         self._running = set(exit_fds)
         self._was_prepared = False
         self._has_exits = bool(exit_fds)
         self._epoll = select.epoll()
-        self._roster = CollectorSet(context, collectors, self._epoll)
-        self._startup = Startup(context.tables, self._roster, targets.can_wait)
+        self._collectors = CollectorSet(context, collectors, self._epoll)
+        self._startup = Startup(context.tables, self._collectors, targets.can_wait)
         for fd in (*self._unwinder.fds, *exit_fds, server.fileno(), signals.fd):
             self._epoll.register(fd, select.EPOLLIN)
 
@@ -69,7 +72,7 @@ class Loop:
         """Calls `announce` once every probe is live."""
         start = self._context.sink.start
         end = start + resumed_ns + (duration_ns or 2**63)
-        self._tracking.start()
+        self._pacer.start()
         if not self._was_prepared:
             self._run_until(end, lambda: self.over or self._startup.complete)
         announce()
@@ -100,7 +103,7 @@ class Loop:
                 self._status.show(self._health.summary(now))
 
     def stop(self) -> None:
-        self._roster.stop(unsearched=self._startup.holds_back)
+        self._collectors.stop(unsearched=self._startup.holds_back)
         self._status.clear()
 
     def finish(self) -> None:
@@ -109,7 +112,7 @@ class Loop:
         self.stop()
         self._poll()
         self._context.processes.detach()
-        self._mention_survivors()
+        self._note_running_children()
         self._tick(end)
         self._unwinder.flush(end, last=True)
         while self._unwinder.unfinished and self._signals.count == signals:
@@ -125,11 +128,12 @@ class Loop:
         self._health.record(end)
         self._context.sink.emit(Progress(self._context.sink.since_start(end), finished=True))
 
-    def _mention_survivors(self) -> None:
-        if dormant := self._context.images.dormant:
-            alive_pids = [pid for pid, kept in dormant.backlogs.items() if kept.end is None]
-            self._context.images.wake(alive_pids if self._has_exits else (), time.monotonic_ns())
-        alive = [image for image in self._context.images if image.end is None]
+    def _note_running_children(self) -> None:
+        images = self._context.images
+        if self._has_exits:
+            running = [pid for pid, kept in images.deferred.backlogs.items() if kept.end is None]
+            images.wake(running, time.monotonic_ns())
+        alive = [image for image in images if image.end is None]
         if self._has_exits and not self._running and alive:
             named = ", ".join(f"{as_text(image.name)} {image.pid}" for image in alive[:5])
             self._context.sink.notice(
@@ -140,12 +144,12 @@ class Loop:
 
     def _turn_until(self, deadline: int, done: Callable[[], bool]) -> None:
         while not done() and (left := deadline - time.monotonic_ns()) > 0:
-            needs_fast_poll = self._context.worker.busy or self._roster.needs_fast_poll
+            needs_fast_poll = self._context.worker.busy or self._collectors.needs_fast_poll
             self._turn(min(left, _POLL_NS) if needs_fast_poll else left)
 
     def _turn(self, timeout_ns: int) -> None:
         self._server.send()
-        if look := self._tracking.next_look(now := time.monotonic_ns()):
+        if look := self._pacer.next_look(now := time.monotonic_ns()):
             timeout_ns = min(timeout_ns, max(0, look - now))
         if self._context.processes.sideband.early or self._turn_wanted[0]:
             timeout_ns = 0
@@ -168,15 +172,15 @@ class Loop:
         # Collectors come first: the stacks and processes of their events are then surely known.
         now = time.monotonic_ns()
         self._turn_wanted[0] = False
-        self._roster.poll(now)
-        self._tracking.arm_doorbell(now)
+        self._collectors.poll(now)
+        self._pacer.request_wakeup(now)
         changed = self._unwinder.poll()
-        self._tracking.pay()
-        self._roster.images_changed(changed, self._startup.after_tables(changed, now))
+        self._pacer.pay()
+        self._collectors.images_changed(changed, self._startup.after_tables(changed, now))
 
     def _tick(self, now: int) -> None:
-        self._tracking.tick()
-        self._roster.tick(now)
+        self._pacer.tick()
+        self._collectors.tick(now)
         self._poll()
         self._unwinder.flush(now)
         self._health.record(now)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import os
 import signal
 import time
@@ -18,14 +17,14 @@ from ebpfprof.capture.session.collector_policy import CollectorPolicy
 from ebpfprof.capture.session.loop import Loop
 from ebpfprof.capture.session.server_link import ServerLink
 from ebpfprof.capture.session.signals import StopSignals, stop_only_within
-from ebpfprof.capture.session.system import System
+from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.capture.session.targets import Targets
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
-from ebpfprof.recording.model import Record, Run
+from ebpfprof.recording.model import Run
 from ebpfprof.server.process import Output
 from ebpfprof.worker.client import Worker, descriptors
 
@@ -57,7 +56,9 @@ def record(
     return server.renew
 
 
-def load_bpf(settings: Settings, system: System | None = None, from_exec: bool = False) -> Bpf:
+def load_bpf(
+    settings: Settings, system: SystemTargets | None = None, from_exec: bool = False
+) -> Bpf:
     """`from_exec` if the target is watched from its first instruction."""
     rings = {"stacks": _EXACT_STACKS_BYTES}
     if from_exec:
@@ -90,39 +91,30 @@ def _collect(
     signals = StopSignals(interrupt)
     descriptors.raise_limit()
     cleanup.callback(worker.close)
-    system = targets if isinstance(targets, System) else None
+    system = targets if isinstance(targets, SystemTargets) else None
     bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))
-    early: list[Record] = []
-    sink = RecordSink(early.append)
+    sink = RecordSink(server.emit)
     context = Context(settings, bpf, sink, worker, system_wide=system is not None)
     cleanup.callback(context.close)
     stop_only_within(context.arming.suspension)
-    signal.signal(signal.SIGCONT, lambda *_: context.arming.finish_put_off_stop())
-    needed = (spec for spec in registry.by_priority() if registry.is_needed(spec, settings))
-    profiles = registry.recorded_profiles(settings)
-    board = CollectorPolicy(context, system) if system else None
-    collectors = (
-        board.collectors() if board else [registry.create(spec, context) for spec in needed]
-    )
+    signal.signal(signal.SIGCONT, lambda *_: context.arming.apply_deferred_stop())
+    if system:
+        collectors = CollectorPolicy(context, system, server.switches).collectors()
+    else:
+        needed = (spec for spec in registry.by_priority() if registry.is_needed(spec, settings))
+        collectors = [registry.create(spec, context) for spec in needed]
 
     loop = Loop(context, collectors, server, signals, targets)
     cleanup.callback(loop.stop)
-    targets.enrol(context.processes)
+    targets.follow(context.processes)
     gc.freeze()
     gc.enable()
     loop.prepare()
-    resume = server.wait_until_open()
-    if board:
-        context.images.ids = itertools.count(resume.last_process + 1)
-        sink.thread_count = resume.last_thread
-
-    resume = resume.at(started := time.time_ns())
-    sink.start, sink.emit = time.monotonic_ns() - resume.time_ns, server.emit
-    run = Run(started, targets.command, profiles, settings.stored(), _host())
-    if board:
-        board.run, server.on_switch = run, board.switch
-    for held_back in (run, *early):
-        sink.emit(held_back)
+    resume = server.wait_until_open().at(started := time.time_ns())
+    if system:
+        context.images.continue_ids_after(resume.last_process)
+    profiles = registry.recorded_profiles(settings)
+    sink.begin(Run(started, targets.command, profiles, settings.stored(), _host()), resume)
     for collector in collectors:
         collector.start()
 

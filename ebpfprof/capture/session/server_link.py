@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections import deque
 
 from ebpfprof.common import wire
 from ebpfprof.common.errors import UserError
@@ -31,7 +31,8 @@ class ServerLink:
         self._closed = False
         self.renew = False
         """The store needs a new run, to let go of old stacks."""
-        self.on_switch: Callable[[Switch], None] | None = None
+        self.switches: deque[Switch] = deque()
+        """What the user has asked for over HTTP, until `CollectorPolicy` takes it."""
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -107,6 +108,6 @@ class ServerLink:
                 raise UserError(answer.cause, answer.remedy)
             self._resume = self._resume or answer.resume
             self.renew |= answer.renew
-            if answer.switch and self.on_switch and not self._closed:
-                self.on_switch(answer.switch)
+            if answer.switch:
+                self.switches.append(answer.switch)
         return bool(data)

@@ -12,13 +12,13 @@ _HOLD_NS = 60 * SECOND
 
 
 class Startup:
-    def __init__(self, tables: Tables, roster: CollectorSet, can_wait: bool) -> None:
+    def __init__(self, tables: Tables, collectors: CollectorSet, can_wait: bool) -> None:
         """`can_wait` if the target has yet to start, so that waiting loses nothing."""
-        self._tables, self._roster, self._can_wait = tables, roster, can_wait
+        self._tables, self._collectors, self._can_wait = tables, collectors, can_wait
         self._last_moment = time.monotonic_ns() + _HOLD_NS
         self.deadline = self._last_moment if can_wait else time.monotonic_ns() + PATIENCE_NS
         """Sampling starts by then."""
-        self._untold: dict[Image, None] | None = None if can_wait else {}
+        self._held_back: dict[Image, None] | None = None if can_wait else {}
 
     @property
     def complete(self) -> bool:
@@ -26,7 +26,7 @@ class Startup:
         now = time.monotonic_ns()
         if self._tables.loading and now < self.deadline:
             return False
-        return (not self._untold and self._roster.prepared) or now >= self._last_moment
+        return (not self._held_back and self._collectors.prepared) or now >= self._last_moment
 
     @property
     def may_sample(self) -> bool:
@@ -35,14 +35,14 @@ class Startup:
 
     @property
     def holds_back(self) -> bool:
-        return bool(self._untold)
+        return bool(self._held_back)
 
     def after_tables(self, changed: list[Image], now: int) -> list[Image]:
         """Holds images back at first: a search for probe sites would delay the first tables."""
-        if self._untold is None:
+        if self._held_back is None:
             return changed
-        self._untold.update(dict.fromkeys(changed))
+        self._held_back.update(dict.fromkeys(changed))
         if self._tables.loading and now < self.deadline - SECOND:
             return []
-        untold, self._untold = list(self._untold), None
+        untold, self._held_back = list(self._held_back), None
         return untold

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import signal
+from collections.abc import Iterator
 
 _STDERR = 2
 _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[2K"
@@ -12,15 +12,12 @@ class StatusLine:
     def __init__(self) -> None:
         self.enabled = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
         self._rows = 0
-        if self.enabled and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
-            signal.signal(signal.SIGTSTP, self._suspend)
 
-    def _suspend(self, number: int, _frame: object) -> None:
-        """Ctrl-Z. The shell gets its whole terminal back."""
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Gives the shell its whole terminal back until the next `show`, as for Ctrl-Z."""
         self.clear()
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-        signal.signal(number, self._suspend)
+        yield
 
     def show(self, text: str) -> None:
         with contextlib.suppress(OSError):

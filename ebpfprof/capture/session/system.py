@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ebpfprof.capture.collectors.rules import Rule
+from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.cgroups import Cgroups
 from ebpfprof.capture.process.tracker import ProcessTracker
 
 
-class System:
+class SystemTargets:
     command = "system"
     can_wait = False
 
@@ -21,11 +22,22 @@ class System:
         """What the user has set, by PID, with the time at which that process started."""
         self.interrupted = False
 
-    def enrol(self, processes: ProcessTracker) -> None:
-        processes.images.follow_everything()
+    def follow(self, processes: ProcessTracker) -> None:
+        processes.sideband.follow_all()
 
     def begin(self) -> None:
         pass
 
     def interrupt(self, signal_number: int) -> None:
         self.interrupted = True
+
+    def switches_of(self, pid: int) -> dict[str, bool]:
+        """What the user has set for the process that has this PID now."""
+        started, switches = self.switched.get(pid, (0, {}))
+        return switches if switches and started == procfs.start_ticks(pid) else {}
+
+    def set_switch(self, pid: int, switch: str, on: bool) -> None:
+        self.switched[pid] = procfs.start_ticks(pid), self.switches_of(pid) | {switch: on}
+
+    def forget_exited(self) -> None:
+        self.switched = {pid: old for pid, old in self.switched.items() if self.switches_of(pid)}

@@ -18,7 +18,7 @@ class Targets(Protocol):
     exit_fds: list[int]
     """The run ends when all of these are readable."""
 
-    def enrol(self, processes: ProcessTracker) -> None: ...
+    def follow(self, processes: ProcessTracker) -> None: ...
 
     def begin(self) -> None:
         """Every probe is live."""
@@ -28,10 +28,10 @@ class Targets(Protocol):
 
 
 class RunningProcesses:
-    command = "attach"
     can_wait = False
 
-    def __init__(self, pids: Sequence[int]) -> None:
+    def __init__(self, pids: Sequence[int], command: str = "attach") -> None:
+        self.command = command
         self._pidfds: dict[int, int] = {}
         for pid in dict.fromkeys(pids):
             procfs.require_profilable(pid)
@@ -44,7 +44,7 @@ class RunningProcesses:
         named = zip(self.names, self._pidfds, strict=True)
         self.description = ", ".join(f"{name} {pid}" for name, pid in named)
 
-    def enrol(self, processes: ProcessTracker) -> None:
+    def follow(self, processes: ProcessTracker) -> None:
         for pid, pidfd in self._pidfds.items():
             # The PID of one that has exited meanwhile may be a stranger's by now.
             if not has_exited(pidfd):

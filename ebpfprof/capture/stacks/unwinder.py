@@ -68,7 +68,7 @@ class Unwinder:
         stacks, walks = self._rings["stacks"].read(), self._rings["waiting_walks"].read()
         now = self._caught_up_at = time.monotonic_ns()
         self._images.catch_up(now)
-        if self._images.dormant and not self._system_wide:
+        if self._images.deferred.backlogs and not self._system_wide:
             # One may have replaced code under the layout that it inherited.
             self._images.wake(set(events["pid"].tolist()), now)
         self.deferred_walks += sum(len(record) != self._page_bytes for record in walks)
@@ -135,7 +135,7 @@ class Unwinder:
             if image.end is not None:
                 self._modules.hurry(image)
             # A child may be using its parent's layout without our knowing.
-            if image.misleading_since is not None or self._processes.was_requested(image):
+            if image.stale_since is not None or self._processes.was_requested(image):
                 self._active.add(image)
             if image in self._active:
                 self._changed(image)
@@ -158,10 +158,8 @@ class Unwinder:
                 self._layouts.publish(image, as_of)
             else:
                 self._layouts.withdraw(image)
-            if image.misleading_since is not None:
-                until = image.end or time.monotonic_ns()
-                self._events.distrust(image.pid, image.misleading_since, until)
-                image.misleading_since = None
+            if (since := image.take_stale_since()) is not None:
+                self._events.distrust(image.pid, since, image.end or time.monotonic_ns())
         self._unpublished.clear()
 
     def _release_binaries(self) -> None:

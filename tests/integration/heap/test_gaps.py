@@ -24,7 +24,7 @@ from ebpfprof.capture.session.startup import Startup
 Startup.may_sample = True
 """
 STALLS = {
-    "tables": "Startup.after_tables = lambda s, new, _: s._untold.update(dict.fromkeys(new)) or []",
+    "tables": "Startup.after_tables = lambda s, i, _: s._held_back.update(dict.fromkeys(i)) or []",
     "search": "HeapCollector.search = lambda *_: None",
 }
 

@@ -52,30 +52,29 @@ def has_events_on_threads(profiler):
     return min(sizes) < sideband._HOST_RING_BYTES
 
 
-@pytest.mark.parametrize("hears_all", [False, True])
-def test_nothing_is_lost_or_told_twice_when_the_cpus_take_over(hears_all):
+@pytest.mark.parametrize("host_wide", [False, True])
+def test_nothing_is_lost_or_told_twice_when_the_cpus_take_over(host_wide):
     needs.root()
     with napping("/bin/true") as target:
         target.stdout.readline()  # Popen returns a moment before the kernel tells of the exec.
-        news = Sideband()
-        news.wakes_for_switches = True
+        news = Sideband(wakes_for_switches=True)
         news.follow([target.pid])
         nap(target, 3000)
-        if hears_all:
+        if host_wide:
             news.follow_all()
         target.communicate("\n")
     with subprocess.Popen(["true"]) as stranger:
         pass
     execs = [item.pid for item in news.read(time.monotonic_ns()) if isinstance(item, Named)]
     news.unfollow()
-    assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, news.hears_all)
-    assert news.take_toll().switches > 2000 or os.cpu_count() > 16
+    assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, news.host_wide)
+    assert news.take_cost().switches > 2000 or os.cpu_count() > 16
 
 
 @pytest.mark.parametrize(("naps", "many"), [(0, 10**9), (20_000, 10**9), (0, 1)])
 def test_events_leave_the_threads_only_where_switches_are_many(build, tmp_path, naps, many):
     """The target's own, or the host's. Either way, what it does next is followed."""
-    code = f"from ebpfprof.capture.session import tracking; tracking._MANY_HOST_SWITCHES = {many}"
+    code = f"from ebpfprof.capture.session import sideband_pacer as p; p._MANY_HOST_SWITCHES={many}"
     env, stay = patched(tmp_path, code), not naps and many > 1
     with napping(build("nested.c"), 0.5) as target:
         target.stdout.readline()

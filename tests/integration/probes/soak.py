@@ -21,10 +21,11 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.tracefs import Tracefs
 from ebpfprof.capture.probes import arming
-from ebpfprof.capture.probes.calibration import Trial
+from ebpfprof.capture.probes.calibration import Calibration
 from ebpfprof.capture.probes.probe import HitCosts
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.sink import RecordSink
+from ebpfprof.recording.model import Resume, Run
 from ebpfprof.worker.job import Job
 from tests.integration.probes import tally
 from tests.vm.traces import bpf_objects, changed_code, eventually_empty
@@ -74,7 +75,8 @@ def profile(pid, worker, budget, seconds, windows_seen):
         turn()
         while not collector.prepared:
             turn()
-        sink.start = time.monotonic_ns() + 10**12  # Children are probed at once, too.
+        # With a start in the future, children are probed at once too.
+        sink.begin(Run(0, "attach", [], {}, {}), Resume(time_ns=-(10**12)))
         collector.start()
         os.kill(pid, signal.SIGCONT)
         while not any(window["hits"] for window in collector.windows):
@@ -130,7 +132,7 @@ def main(program, rounds):
         way, target = ways[number % len(ways)], targets[(number + number // 3) % len(targets)]
         os.environ["EBPFPROF_UPROBES"] = way
         if number == 1:  # Its process takes most of a round to start.
-            arming.run_trial = lambda *_: Trial(HitCosts(20_000, 40_000, 20_000), None)
+            arming.calibrate = lambda *_: Calibration(HitCosts(20_000, 40_000, 20_000), None)
         budget = None if way == "pmu" or number % 7 == 6 else 0.5
         killed = number % 5 != 4
         seen, tell = os.pipe()

@@ -30,8 +30,8 @@ class Tally(ProbeCollector):
         self.windows, self.reasons, self.began = [], [], time.monotonic_ns()
         self.first, self.hindrances = None, []
 
-    def hindered(self, image, why):
-        super().hindered(image, why)
+    def paused(self, image, why):
+        super().paused(image, why)
         self.hindrances.append(why.name.lower())
 
     def wanted(self):

@@ -10,7 +10,7 @@ from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.kernel import sideband
 from ebpfprof.capture.kernel.sideband import Exited, Forked, Named
 from ebpfprof.capture.process.binaries import Binaries
-from ebpfprof.capture.process.dormant import GROWN_NS
+from ebpfprof.capture.process.deferred import DEFERRAL_NS, DeferredChildren
 from ebpfprof.capture.process.images import Images
 from ebpfprof.common.units import MILLISECOND, SECOND
 
@@ -43,16 +43,15 @@ def test_of_a_swarm_only_the_first_and_the_lasting_children_get_images(apart, wo
         news += [Forked(at, pid, shell, pid, shell), Named(at, pid, pid, "true", True)]
         news += [Exited(at, pid, pid), Forked(at, pid + 100, stranger, pid + 100, stranger)]
     news += [Forked(at, lasting, shell, lasting, shell), Named(at, lasting, lasting, "cc", True)]
-    images = Images(Told(news), binaries := Binaries())
-    images.put_off_swarms()
-    images.expect(shell, 0)
-    images.catch_up(at + GROWN_NS)
+    images = Images(Told(news), binaries := Binaries(), DeferredChildren())
+    images.expect(shell, 0, [], "")
+    images.catch_up(at + DEFERRAL_NS)
     assert {image.pid for image in images} == {shell, lasting, *range(100, 100 + woken)}
     assert images.current(lasting).name == "cc"
     assert images.at(199, at, at).name == "true"
     assert images.new_processes == 101
-    ended = [pid for pid, _ in images.dormant.expire(at + 10 * SECOND)]
-    assert ended == list(range(100 + woken, 199)) and not images.dormant.backlogs
+    ended = [pid for pid, _ in images.deferred.expire(at + 10 * SECOND)]
+    assert ended == list(range(100 + woken, 199)) and not images.deferred.backlogs
     binaries.release_except(set())
 
 

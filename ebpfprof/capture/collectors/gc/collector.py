@@ -13,7 +13,7 @@ from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.ring import Ring
-from ebpfprof.capture.probes.movers import Hold
+from ebpfprof.capture.probes.moved_code import Exclusion
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -42,7 +42,7 @@ class PointCollector(ProbeCollector):
         self._ring: Ring | None = None
         self._unread: list[Rows] = []
         self._placements: dict[int, Placements] = {}
-        self._holds: dict[Image, Hold] = {}
+        self._exclusions: dict[Image, Exclusion] = {}
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
         return self._tracker.search(binaries)
@@ -83,9 +83,9 @@ class PointCollector(ProbeCollector):
         for account in self._tracker.accounts(gap.image):
             account.add_gap(gap, self.hot)
 
-    def withheld(self, image: Image, hold: Hold) -> None:
+    def withheld(self, image: Image, exclusion: Exclusion) -> None:
         """Its runtimes may become known only later."""
-        self._holds[image] = hold
+        self._exclusions[image] = exclusion
 
     def poll(self, now: int) -> None:
         super().poll(now)
@@ -115,12 +115,12 @@ class PointCollector(ProbeCollector):
 
     def _explain_holds(self) -> None:
         what = "allocations" if self.hot else "collections"
-        for image, hold in self._holds.items():
+        for image, exclusion in self._exclusions.items():
             for instance in self.context.runtimes.of(image):
                 if not (self.hot and "gc" in instance.problems):
                     title = instance.build.runtime.title
-                    instance.set_problem("gc", hold.sentence(f"{title}'s {what} were", image))
-        self._holds.clear()
+                    instance.set_problem("gc", exclusion.sentence(f"{title}'s {what} were", image))
+        self._exclusions.clear()
 
     def _read(self) -> None:
         if self._ring and len(rows := self._ring.read_array(self._row)):
@@ -143,7 +143,7 @@ class GcCollector(PointCollector):
     hot = False
 
     def pacing(self) -> Pacing:
-        return Pacing(start_wide=True, sparse=True)
+        return Pacing(start_armed=True, sparse=True)
 
     def gave_up(self, image: Image, reason: str) -> None:
         for instance in self.context.runtimes.of(image):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ebpfprof.capture.collectors.gc.account import Account
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.probes.search import Search
+from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.detection import Runtimes
@@ -29,7 +29,7 @@ class Watch:
 
     observer: Observer
     number: int
-    search: Search | None = None
+    search: SiteSearch | None = None
     found: Sites | None = None
     plan: Plan | None = None
     problem: str | None = None
@@ -146,7 +146,9 @@ class GcTracker:
             return
         try:
             if watch.search is None:
-                watch.search = Search(watch.observer.search(), self._context.worker, lambda: None)
+                watch.search = SiteSearch(
+                    watch.observer.search(), self._context.worker, lambda: None
+                )
             if (results := watch.search.results([watch.binary])) is None:
                 return
             watch.found = results.get(watch.binary, Sites())

@@ -20,7 +20,7 @@ from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
-from ebpfprof.capture.probes.search import Search
+from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import as_text
@@ -67,7 +67,7 @@ class HeapCollector(ProbeCollector):
         self._factor = int.from_bytes(os.urandom(8)) | 1
         self._accounts: dict[Image, Account] = {}
         self._switched_off: dict[Image, int] = {}
-        self._tail_calls = TailCalls(lambda job: Search(job, context.worker, self._wake))
+        self._tail_calls = TailCalls(lambda job: SiteSearch(job, context.worker, self._wake))
         self._bindings: dict[int, Binding] = {}
         """By PID: a brief program may end before it is looked at, probed as the one before it."""
         self._lost_before: dict[int, int] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.heap.allocators import Prototype, providers_of
-from ebpfprof.capture.probes.search import Search
+from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
 
@@ -21,9 +21,9 @@ _Callee = tuple[str, bool]
 
 
 class TailCalls:
-    def __init__(self, new_search: Callable[[FindSites], Search]) -> None:
+    def __init__(self, new_search: Callable[[FindSites], SiteSearch]) -> None:
         self._new_search = new_search
-        self._searches: dict[tuple[_Callee, ...], Search] = {}
+        self._searches: dict[tuple[_Callee, ...], SiteSearch] = {}
 
     def followed(self, found: Mapping[Binary, Sites]) -> dict[Binary, Sites] | None:
         """With the functions that are jumped to. None while the worker is at it."""
@@ -47,7 +47,7 @@ class TailCalls:
                     callees.update(_callees(function, (function.names[0], True) in wanted))
         return whole
 
-    def _search(self, wanted: tuple[_Callee, ...]) -> Search:
+    def _search(self, wanted: tuple[_Callee, ...]) -> SiteSearch:
         if wanted not in self._searches:
             if len(self._searches) >= _MOST_SEARCHES:
                 del self._searches[next(iter(self._searches))]

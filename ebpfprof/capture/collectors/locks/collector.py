@@ -39,7 +39,7 @@ class LockCollector(ProbeCollector):
         return WANTED
 
     def pacing(self) -> Pacing:
-        return Pacing(start_wide=True)
+        return Pacing(start_armed=True)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         probes = lock_probes(found)

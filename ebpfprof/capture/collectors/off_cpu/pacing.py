@@ -20,7 +20,7 @@ class WaitPacing:
     def __init__(self, context: Context, name: str, scheduler: Scheduler) -> None:
         self._context, self._scheduler = context, scheduler
         self._allowance = context.budget.allowance(name)
-        self._allowance.credit = _LOAN_NS
+        self._allowance.reset(_LOAN_NS)
         self.reviewed_at = time.monotonic_ns()
         self._switches, self._walk_ns = scheduler.switches(), self._walked()
         share = self._allowance.share

@@ -72,7 +72,7 @@ def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterato
     known = [mapping for mapping in space.mappings if mapping.start <= mapped.start <= mapping.end]
     for neighbour in (*before, *after):
         if neighbour not in look.binaries:
-            look.binaries[neighbour] = binaries.behind(neighbour)
+            look.binaries[neighbour] = binaries.for_mapping(neighbour)
         if binary := look.binaries[neighbour]:
             # Segments lie at a distance from their offsets that can differ from one to the next.
             end = neighbour.offset + neighbour.end - neighbour.start

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from ebpfprof.capture.probes.probe import Probe
-from ebpfprof.capture.probes.residents import Residents
+from ebpfprof.capture.probes.quiet_probes import QuietProbes
 from ebpfprof.worker.jobs.sites import Site
 
 SECOND = 10**9
@@ -18,7 +18,7 @@ def arranged(residents):
 
 
 def with_hits(hits):
-    return Residents(SimpleNamespace(last_hit=lambda probe: hits.get(probe.site.offset, 0)))
+    return QuietProbes(SimpleNamespace(last_hit=lambda probe: hits.get(probe.site.offset, 0)))
 
 
 def test_busy_probes_go_in_last_and_alone():

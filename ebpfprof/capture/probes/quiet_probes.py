@@ -8,7 +8,7 @@ scheduler tick once a busy probe is set: those go in last, and as few as possibl
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ebpfprof.capture.probes.attachment import Alike, sort_alike
+from ebpfprof.capture.probes.attachment import Alike, into_batches
 from ebpfprof.capture.probes.probe import Probe, Stay
 from ebpfprof.capture.probes.programs import ProbePrograms
 
@@ -24,7 +24,7 @@ class Arrangement(NamedTuple):
     """Those that linger come first, so that nothing is seen without what ends it."""
 
 
-class Residents:
+class QuietProbes:
     def __init__(self, programs: ProbePrograms) -> None:
         self._programs = programs
         self._quiet: set[Probe] = set()
@@ -42,9 +42,9 @@ class Residents:
             resident = [probe for probe in probes if self.holds([probe])]
             cycled = [probe for probe in probes if not self.holds([probe])]
             cycled.sort(key=lambda probe: (probe.stay is not Stay.LINGER, not probe.returning))
-            rare = sort_alike(probe for probe in resident if probe.rare)
-            others = sort_alike(probe for probe in resident if not probe.rare)
-            known = Arrangement(rare + others, sort_alike(cycled))
+            rare = into_batches(probe for probe in resident if probe.rare)
+            others = into_batches(probe for probe in resident if not probe.rare)
+            known = Arrangement(rare + others, into_batches(cycled))
             self._arranged = {probes: known}
         return known
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from ebpfprof.capture.probes.arming import Arming
-from ebpfprof.capture.probes.probe import Hindrance, Pacing, Probe
+from ebpfprof.capture.probes.probe import Pacing, PauseReason, Probe
 from ebpfprof.capture.probes.sizing import SHORTEST_NS
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.quota import Quota
@@ -19,11 +19,11 @@ class Obstacles:
     """For the arming thread."""
 
     def __init__(
-        self, arming: Arming, pacing: Pacing, pid: int, report: Callable[[Hindrance], None]
+        self, arming: Arming, pacing: Pacing, pid: int, report: Callable[[PauseReason], None]
     ) -> None:
         self._arming, self._pacing, self._report = arming, pacing, report
         self._quota = Quota(pid) if pacing.budgeted and not pacing.sparse else None
-        self._reported: set[Hindrance] = set()
+        self._reported: set[PauseReason] = set()
         self.close_by = NEVER
         """After that the profiler may be out of CPU quota."""
 
@@ -35,7 +35,7 @@ class Obstacles:
     def forbid(self, image: Image, probes: Iterable[Probe]) -> bool:
         """Whether every breakpoint has to go."""
         if traced := self._arming.tracers.is_traced(image):
-            self._report_once(Hindrance.TRACED)
+            self._report_once(PauseReason.TRACED)
         return traced or self.suspended or self._arming.tracers.forbid(probes)
 
     def review_quota(self) -> bool:
@@ -43,11 +43,11 @@ class Obstacles:
         if (headroom := self._quota.headroom_ns() if self._quota else None) is None:
             self.close_by = NEVER
             return True
-        self._report_once(Hindrance.QUOTA)
+        self._report_once(PauseReason.QUOTA)
         self.close_by = time.monotonic_ns() + headroom - CLOSING_NS
         return headroom >= CLOSING_NS + self._pacing.linger_ns + SHORTEST_NS
 
-    def _report_once(self, hindrance: Hindrance) -> None:
+    def _report_once(self, hindrance: PauseReason) -> None:
         if hindrance not in self._reported:
             self._reported.add(hindrance)
             self._report(hindrance)

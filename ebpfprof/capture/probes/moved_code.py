@@ -52,7 +52,7 @@ _STARTING = (
 
 
 @dataclass(frozen=True)
-class Hold:
+class Exclusion:
     """Where one process must have no probes for now."""
 
     binaries: Collection[Binary] = ()
@@ -112,7 +112,7 @@ class _Process:
         return self.forked and not self._stays
 
 
-class Movers:
+class MovedCodeGuard:
     def __init__(self, images: Images, worker: Worker) -> None:
         self._images, self._worker = images, worker
         self._trusting = os.environ.get("EBPFPROF_CODE_STAYS") == "1"
@@ -122,14 +122,14 @@ class Movers:
         self.on_progress: list[Callable[[], None]] = []
         """Called on any thread, when a pending hold may have been decided."""
 
-    def hold(
+    def exclusion(
         self, image: Image, binaries: list[Binary], probed: Collection[Binary], expected: str
-    ) -> Hold:
+    ) -> Exclusion:
         """`binaries` has the executable first. `expected` has the settings of a command for which
         they were predicted."""
         probed = [b for b in binaries if b in probed and not _SYSTEM.fullmatch(b.name)]
         if not probed:
-            return Hold()
+            return Exclusion()
         now = time.monotonic_ns()
         if image not in self._processes:
             self._processes[image] = _Process(image, self._images, now)
@@ -140,9 +140,9 @@ class Movers:
         offsets = {binary: text.offsets for binary, text in moved.items()}
         settled = moved and all(now - text.changed_at > _AFTER_MOVE_NS for text in moved.values())
         if settled or self._trusting:
-            return Hold((), offsets, _MOVED)
+            return Exclusion((), offsets, _MOVED)
         if moved:
-            return Hold(self._exposed(binaries, probed), offsets, _MOVED)
+            return Exclusion(self._exposed(binaries, probed), offsets, _MOVED)
         return self._before_a_move(process, image, binaries, probed, expected, now)
 
     def _before_a_move(
@@ -153,39 +153,41 @@ class Movers:
         probed: list[Binary],
         expected: str,
         now: int,
-    ) -> Hold:
+    ) -> Exclusion:
         if not (exposed := self._exposed(binaries, probed)):
-            return Hold(pending=None in map(self._signs_of, probed))
+            return Exclusion(pending=None in map(self._signs_of, probed))
         signs = {binary: found for binary in binaries if (found := self._signs_of(binary))}
         pending, main = len(signs) < len(binaries), signs.get(binaries[0], MoverSigns())
         if not image.expected:
             process.read_settings(image)
         settings = f"{expected}\0{process.settings}"
         if reason := _suspicion(binaries[0], signs, settings):
-            return Hold(exposed, reason=reason)
+            return Exclusion(exposed, reason=reason)
         if process.grown:
-            return Hold(pending=pending)
+            return Exclusion(pending=pending)
 
         movable = [binary for binary in exposed if binary in signs and signs[binary].large]
         if not (main.ordinary or _STOCK.fullmatch(binaries[0].name)):
             movable = exposed if main.may_make_code else movable
-            return Hold(movable, reason=_STARTING, starting=True, pending=pending)
+            return Exclusion(movable, reason=_STARTING, starting=True, pending=pending)
         switched = any(each.switch for each in signs.values())
         # Node forks only to exec, perhaps itself with other flags.
         unsure = switched and (process.forked or _HIDDEN_SETTINGS.search(settings))
         if unsure or any(signs[each].may_make_code for each in _preloaded(signs, settings)):
-            return Hold(movable, reason=_STARTING, starting=True, pending=pending)
+            return Exclusion(movable, reason=_STARTING, starting=True, pending=pending)
         if movable and not process.loaded:
             linked = any(_C_LIBRARY.fullmatch(binary.name) for binary in image.space.binaries)
             unseen = len(_preloaded(signs, settings)) < len(_preloads(settings))
             if unseen and (pending or not linked):
-                return Hold(movable, reason=_STARTING, starting=True, pending=not image.expected)
+                return Exclusion(
+                    movable, reason=_STARTING, starting=True, pending=not image.expected
+                )
             complete = expected or (process.settings and (linked or not main.dynamic))
             process.loaded = bool(complete) and not pending
         if movable and process.may_be_about_to_exec(image, now):
             self._wake_soon()
-            return Hold(pending=True)
-        return Hold(pending=pending or bool(movable and not process.loaded))
+            return Exclusion(pending=True)
+        return Exclusion(pending=pending or bool(movable and not process.loaded))
 
     def _exposed(self, binaries: list[Binary], probed: list[Binary]) -> list[Binary]:
         """What a mover in the process may copy."""

@@ -22,16 +22,15 @@ _CAPACITY_NS = 2 * MILLISECOND
 _SOONEST_LOOK_NS = 2 * MILLISECOND
 _LATEST_LOOK_NS = 250 * MILLISECOND
 _LATEST_UNLIMITED_LOOK_NS = 10 * MILLISECOND
-_DOORBELL_PAUSE_NS = 10 * MILLISECOND
+_WAKEUP_PAUSE_NS = 10 * MILLISECOND
 
 
-class Tracking:
+class SidebandPacer:
     def __init__(self, context: Context, in_cgroup: bool) -> None:
-        """Before the first target is followed."""
         self._budget, self._unwinder = context.budget, context.unwinder
         self._sideband, self._images = context.processes.sideband, context.images
         self._allowance = context.budget.allowance(TRACKING.name)
-        self._allowance.credit, self._allowance.capacity = _FIRST_CREDIT_NS, _CAPACITY_NS
+        self._allowance.reset(_FIRST_CREDIT_NS, _CAPACITY_NS)
         self._doorbell = context.bpf.core.maps["doorbell"].view()
         self._system_wide = context.system_wide
         self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
@@ -40,21 +39,23 @@ class Tracking:
         self._paid_walks_ns = self._paid_news_ns = 0
         self._host = time.monotonic_ns(), procfs.host_switches()
         self._limited = context.settings.max_overhead is not None
-        if self._limited:
-            self._sideband.wakes_for_switches = True
-            self._images.put_off_swarms()
 
     def start(self) -> None:
         """The budget counts the targets' CPU time from now on, so their costs count too."""
         self._started = True
 
-    def arm_doorbell(self, now: int) -> None:
+    def request_wakeup(self, now: int) -> None:
         """Before the news is read, so that none comes unnoticed in between."""
         if self._armed and not self._doorbell[0]:
             self._armed, self._rang_at = False, now
             self._budget.charge(TRACKING.name, prices.WAKEUP_NS)
-        rested = now - self._rang_at > _DOORBELL_PAUSE_NS
-        if rested and not self._armed and self._must_look and not self._swarming(now):
+        rested = now - self._rang_at > _WAKEUP_PAUSE_NS
+        if (
+            rested
+            and not self._armed
+            and self._must_look
+            and not self._images.deferred.in_fork_storm(now)
+        ):
             self._doorbell[0] = self._armed = True
 
     def pay(self) -> None:
@@ -66,7 +67,7 @@ class Tracking:
             self._budget.charge(FORKS.name, news_ns - self._paid_news_ns)
         self._paid_walks_ns, self._paid_news_ns = walks_ns, news_ns
         self._probed_forks.note_probed()
-        toll = self._sideband.take_toll()
+        toll = self._sideband.take_cost()
         self._allowance.refill()
         self._allowance.charge(
             toll.switches * prices.SWITCH_NS
@@ -79,7 +80,7 @@ class Tracking:
     def tick(self) -> None:
         self._sideband.count_switches()
         self._probed_forks.pay()
-        if self._limited and not self._sideband.hears_all:
+        if self._limited and not self._sideband.host_wide:
             before, self._host = self._host, (time.monotonic_ns(), procfs.host_switches())
             elapsed, switches = (now - then for now, then in zip(self._host, before, strict=True))
             if switches * SECOND > _MANY_HOST_SWITCHES * elapsed:
@@ -87,11 +88,15 @@ class Tracking:
 
     def next_look(self, now: int) -> int | None:
         """When to read the news if nothing wakes us."""
-        due = self._images.dormant.next_due() if self._images.dormant else None
+        due = self._images.deferred.next_due()
         if not self._must_look:
             return due
         latest = _LATEST_LOOK_NS if self._limited else _LATEST_UNLIMITED_LOOK_NS
-        calm = latest if self._swarming(now) else (now - self._images.stirred_at) // 2
+        calm = (
+            latest
+            if self._images.deferred.in_fork_storm(now)
+            else (now - self._images.last_activity) // 2
+        )
         look = now + min(max(calm, _SOONEST_LOOK_NS), latest)
         return min(look, due or look)
 
@@ -105,8 +110,4 @@ class Tracking:
     @property
     def _must_look(self) -> bool:
         """In a system-wide run, a process matters only once it is sampled."""
-        return self._sideband.hears_all and not self._system_wide
-
-    def _swarming(self, now: int) -> bool:
-        dormant = self._images.dormant
-        return dormant is not None and dormant.swarming(now)
+        return self._sideband.host_wide and not self._system_wide

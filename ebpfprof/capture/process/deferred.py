@@ -16,7 +16,7 @@ _KEEP_NS = 30 * SECOND
 _KEEP_EXITED_NS = 3 * SECOND
 _MAX_NEWS = 512
 _MAX_FORKS_A_SECOND = 20
-GROWN_NS = 100 * MILLISECOND
+DEFERRAL_NS = 100 * MILLISECOND
 
 Item = Mapped | Named | Forked | Exited
 
@@ -38,13 +38,13 @@ class Backlog:
         return [at for at, item in enumerate(self.news) if isinstance(item, Named) and item.by_exec]
 
 
-class Dormant:
+class DeferredProcesses:
     """Of every process that starts."""
 
     def __init__(self) -> None:
         self.backlogs: dict[int, Backlog] = {}
 
-    def swarming(self, now: int) -> bool:
+    def in_fork_storm(self, now: int) -> bool:
         """Whether a process that starts now is put aside."""
         return True
 
@@ -52,10 +52,10 @@ class Dormant:
         """Whether the child gets a backlog. `of_image` if its parent has an image."""
         return True
 
-    def takes_strangers(self) -> bool:
+    def defers_unrelated(self) -> bool:
         return True
 
-    def take_grown(self, now: int) -> list[int]:
+    def take_due(self, now: int) -> list[int]:
         """Those that are due an image, though they have not been sampled."""
         return []
 
@@ -115,32 +115,34 @@ class Dormant:
         del self.backlogs[pid]
 
 
-class DormantChildren(Dormant):
+class DeferredChildren(DeferredProcesses):
     """Of the targets' descendants while those come in swarms, until they have lived a while."""
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
         super().__init__()
+        self._enabled = enabled
         self._forks: deque[int] = deque(maxlen=_MAX_FORKS_A_SECOND)
         self._young: deque[tuple[int, Backlog]] = deque()
 
-    def swarming(self, now: int) -> bool:
-        return len(self._forks) == _MAX_FORKS_A_SECOND and self._forks[0] > now - SECOND
+    def in_fork_storm(self, now: int) -> bool:
+        many = len(self._forks) == _MAX_FORKS_A_SECOND and self._forks[0] > now - SECOND
+        return self._enabled and many
 
     def takes(self, fork: Forked, of_image: bool) -> bool:
         if not of_image and fork.parent_pid not in self.backlogs:
             return False
-        takes = not of_image or self.swarming(fork.time)
+        takes = not of_image or self.in_fork_storm(fork.time)
         self._forks.append(fork.time)
         return takes
 
-    def takes_strangers(self) -> bool:
+    def defers_unrelated(self) -> bool:
         return False
 
     def begin(self, pid: int, time: int) -> Backlog:
         self._young.append((pid, backlog := super().begin(pid, time)))
         return backlog
 
-    def take_grown(self, now: int) -> list[int]:
+    def take_due(self, now: int) -> list[int]:
         grown = []
         while (due := self.next_due()) is not None and due <= now:
             grown.append(self._young.popleft()[0])
@@ -150,7 +152,7 @@ class DormantChildren(Dormant):
         while self._young:
             pid, backlog = self._young[0]
             if backlog.end is None and self.backlogs.get(pid) is backlog:
-                return backlog.start + GROWN_NS
+                return backlog.start + DEFERRAL_NS
             self._young.popleft()
         return None
 
