@@ -6,6 +6,7 @@ A record refers only to records sent before it. `Module`, `Process`, `Thread`, `
 """
 
 from enum import IntEnum, StrEnum
+from typing import Any
 
 import msgspec
 
@@ -66,9 +67,9 @@ class Run(_Record, frozen=True):
     """`attach`, `run`, `system`..."""
     profiles: list[str]
     """The profiles that are collected, even if they stay empty."""
-    settings: dict[str, object]
+    settings: dict[str, Any]
     """`hz`, `unwind`, `max_overhead`..."""
-    host: dict[str, object]
+    host: dict[str, Any]
     """`hostname`, `kernel`, `cpus`, `ebpfprof` (our version)."""
 
 
