@@ -1,4 +1,4 @@
-// Two sides in one tree, and which parts of it the verdict calls changed.
+// Merges both sides of a diff into one tree, and finds the frames that its findings cover.
 
 import { Tree } from "#web/tree.js";
 
@@ -37,7 +37,7 @@ import { Tree } from "#web/tree.js";
  * @typedef {{a: Side, b: Side, verdict: Verdict, remarks: string[]}} Diff As /api/diff sends it.
  */
 
-/** @type {(func: Func) => string} As a verdict names it. */
+/** @type {(func: Func) => string} A function's name as a finding spells it. */
 export const textOf = ({ name, kind }) => (kind === "kernel" ? `${name}_[k]` : name);
 
 export class Comparison {
@@ -48,7 +48,7 @@ export class Comparison {
 
   /**
    * @param {Diff} diff
-   * @param {boolean} level whether the weights are no rates
+   * @param {boolean} level whether the weights are amounts at one moment, and not sums over time
    */
   constructor(diff, level) {
     const { a, b, verdict } = diff;
@@ -63,7 +63,7 @@ export class Comparison {
   }
 
   /**
-   * How much of a frame the verdict calls dearer (up to 1) or cheaper (down to -1).
+   * The share of a frame that is in findings of growth (up to 1) or of savings (down to -1).
    * @param {Frame} frame
    */
   changeOf({ func, members, total }) {
@@ -89,7 +89,7 @@ export class Comparison {
 }
 
 /**
- * One tree of A and B, each scaled. Equal functions meet when frames are drawn.
+ * Puts A and B, each scaled, under one root. frames.js then merges equal functions.
  * @type {(a: Stacks, scaleA: number, b: Stacks, scaleB: number) => Tree}
  */
 function comparisonTree(a, scaleA, b, scaleB) {

@@ -1,4 +1,4 @@
-// What a view is given: the user's filters, and the documents that answer them.
+// The context that a view is given: the user's filters, and access to the API's documents.
 
 import { recordedIn } from "#web/gaps.js";
 import { chosen, chosenRange, queryString } from "#web/state.js";
@@ -48,19 +48,19 @@ import { Tree } from "#web/tree.js";
  * @property {Range & {profile: string, filters: string[]}} [extract] present in an HTML export
  */
 
-const MOST_KEPT = 12;
+const CACHE_SIZE = 12;
 
-/** The answers about one moment of a recording. */
-export class Answers {
+/** Caches the documents that describe one moment of a recording. */
+export class DocumentCache {
   /** @type {Map<string, Promise<any>>} Least recently used first. */
-  #known = new Map();
+  #entries = new Map();
 
   /**
    * @param {(name: string, query: Query) => Promise<any>} ask
    * @param {Summary} summary
    */
   constructor(ask, summary) {
-    // What is asked later must still fit this summary's duration. A daemon's store can always grow.
+    // Later queries must stop at this summary's duration. A daemon's store may grow at any time.
     const grows = !summary.extract && (!summary.finished || summary.command === "system");
     this.until = grows ? summary.duration_s : null;
     /** @type {typeof ask} */
@@ -74,40 +74,40 @@ export class Answers {
    * @param {() => Promise<T>} make
    * @returns {Promise<T>}
    */
-  remember(key, make) {
-    const answer = this.#known.get(key) ?? make();
-    this.#known.delete(key);
-    this.#known.set(key, answer);
-    answer.catch(() => this.#known.delete(key));
-    if (this.#known.size > MOST_KEPT) this.#known.delete([...this.#known.keys()][0]);
+  memoize(key, make) {
+    const answer = this.#entries.get(key) ?? make();
+    this.#entries.delete(key);
+    this.#entries.set(key, answer);
+    answer.catch(() => this.#entries.delete(key));
+    if (this.#entries.size > CACHE_SIZE) this.#entries.delete([...this.#entries.keys()][0]);
     return answer;
   }
 }
 
 export class Context {
   /**
-   * With the gaps of the filtered processes: a daemon switches collectors for each process.
-   * @param {Answers} answers
+   * Fetches the gaps of the filtered processes, since a daemon switches collectors per process.
+   * @param {DocumentCache} cache
    */
-  static async load(answers) {
-    const context = new Context(answers);
+  static async load(cache) {
+    const context = new Context(cache);
     const { pid, thread } = context.filters;
-    if (answers.summary.command !== "system" || !(pid || thread)) return context;
-    return new Context(answers, await context.get("gaps", { pid, thread }));
+    if (cache.summary.command !== "system" || !(pid || thread)) return context;
+    return new Context(cache, await context.get("gaps", { pid, thread }));
   }
 
   /**
-   * @param {Answers} answers
+   * @param {DocumentCache} cache
    * @param {Record<string, Range[]>} gaps by profile, in place of the summary's
    */
-  constructor(answers, gaps = {}) {
-    const profiles = answers.summary.profiles.map((p) => ({ ...p, gaps: gaps[p.name] ?? p.gaps }));
-    const summary = { ...answers.summary, profiles };
-    this.answers = answers;
+  constructor(cache, gaps = {}) {
+    const profiles = cache.summary.profiles.map((p) => ({ ...p, gaps: gaps[p.name] ?? p.gaps }));
+    const summary = { ...cache.summary, profiles };
+    this.cache = cache;
     this.summary = summary;
     const name = chosen("profile") || summary.extract?.profile;
     this.profile = summary.profiles.find((p) => p.name === name) ?? summary.profiles[0];
-    /** All the time that there is. */
+    /** The whole recording, or the part that was exported. */
     this.whole = {
       from: summary.extract?.from ?? 0,
       to: summary.extract?.to ?? summary.duration_s,
@@ -118,7 +118,7 @@ export class Context {
     this.selection = chosenRange("", this.whole);
     /** The time that the views cover. */
     this.range = this.selection ?? this.whole;
-    /** How long of that the profile was recorded. Divide by this to get a rate. */
+    /** The seconds of `range` in which the profile was recorded. Divide by this to get a rate. */
     this.seconds = recordedIn(this.range, this.profile.gaps);
     /** @type {Query} */
     this.filters = {
@@ -131,14 +131,14 @@ export class Context {
 
   /** @type {(name: string, query?: Query) => Promise<any>} The document /api/NAME. */
   get(name, query = {}) {
-    const { answers } = this;
-    return answers.remember(`${name}?${queryString(query)}`, () => answers.ask(name, query));
+    const { cache } = this;
+    return cache.memoize(`${name}?${queryString(query)}`, () => cache.ask(name, query));
   }
 
   /** @param {Query} changes to the user's filters */
   tree(changes = {}) {
     const query = { ...this.filters, lines: 1, interpreter: chosen("interpreter"), ...changes };
-    const build = async () => new Tree(await this.answers.ask("stacks", query));
-    return this.answers.remember(`tree?${queryString(query)}`, build);
+    const build = async () => new Tree(await this.cache.ask("stacks", query));
+    return this.cache.memoize(`tree?${queryString(query)}`, build);
   }
 }

@@ -3,7 +3,7 @@
 /** @typedef {Node | string | false | null | undefined} Child */
 
 /**
- * Spell out the characters that would hide text or turn it round.
+ * Spell out the characters that would hide text or reverse its direction.
  * @param {string} text
  */
 export function printable(text) {
@@ -74,7 +74,7 @@ export function showDialog(title, ...children) {
   dialog.showModal();
 }
 
-/** @type {Record<string, string>} Asking for a style makes the browser bring all up to date. */
+/** @type {Record<string, string>} Cached, since getComputedStyle forces a style recalculation. */
 const variables = {};
 
 /** @param {string} name of a variable in theme.css */
@@ -85,24 +85,24 @@ export function themed(name) {
 }
 
 /**
- * Give a canvas one pixel for each of the screen's, and a clean surface.
+ * Size a canvas for the screen's pixel ratio, clear it, and return its context.
  * @param {HTMLCanvasElement} canvas
  * @param {number} width
  * @param {number} height
  */
-export function surface(canvas, width, height) {
+export function prepareCanvas(canvas, width, height) {
   const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
   if (canvas.width !== across || canvas.height !== down) {
     Object.assign(canvas, { width: across, height: down });
   }
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-  const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
-  pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
-  pen.clearRect(0, 0, width, height);
-  pen.textBaseline = "middle";
-  pen.textAlign = "left";
-  pen.lineWidth = 1;
-  return pen;
+  const ctx = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+  ctx.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+  ctx.clearRect(0, 0, width, height);
+  ctx.textBaseline = "middle";
+  ctx.textAlign = "left";
+  ctx.lineWidth = 1;
+  return ctx;
 }
 
 const tip = h("div", { className: "tooltip", role: "tooltip", hidden: true });
@@ -111,7 +111,7 @@ const tip = h("div", { className: "tooltip", role: "tooltip", hidden: true });
  * @param {MouseEvent} event
  * @param {Child[]} children
  */
-export function showTip(event, ...children) {
+export function showTooltip(event, ...children) {
   document.body.append(fill(tip, ...children));
   tip.hidden = false;
   const below = event.clientY + 18 + tip.offsetHeight < innerHeight;
@@ -120,6 +120,6 @@ export function showTip(event, ...children) {
   tip.style.translate = `${x}px ${y}px`;
 }
 
-export function hideTip() {
+export function hideTooltip() {
   tip.hidden = true;
 }

@@ -1,4 +1,4 @@
-// What to say when there is nothing to draw.
+// The messages that replace a view when it has nothing to draw.
 
 import { button, emptyState, h } from "#web/dom.js";
 import { choose } from "#web/state.js";

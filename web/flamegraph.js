@@ -1,6 +1,15 @@
 // A flame graph on a canvas, root at the top. The canvas is only as tall as its window.
 
-import { div, h, hideTip, printable, showTip, span, surface, themed } from "#web/dom.js";
+import {
+  div,
+  h,
+  hideTooltip,
+  printable,
+  showTooltip,
+  span,
+  prepareCanvas,
+  themed,
+} from "#web/dom.js";
 import { FlameLayout } from "#web/flame_layout.js";
 import { KINDS, kindColours, swatch } from "#web/palette.js";
 import { percent, quantity } from "#web/units.js";
@@ -12,7 +21,7 @@ const ROW = 19;
 const PADDING = 4;
 
 /**
- * @typedef {object} Picture
+ * @typedef {object} FlameOptions
  * @property {Frame} root
  * @property {string[]} zoom the path of the frame that fills the width
  * @property {(frame: Frame) => string} figures
@@ -30,8 +39,8 @@ export const weightFigures = (unit) => (frame) => {
 };
 
 export class FlameGraph {
-  /** @type {Picture | null} */
-  #picture = null;
+  /** @type {FlameOptions | null} */
+  #options = null;
   /** @type {FlameLayout | null} */
   #layout = null;
   /** @type {Frame | null} Where the keyboard is. */
@@ -54,33 +63,34 @@ export class FlameGraph {
     this.element.onscroll = () => this.#catchUp();
     this.element.onkeydown = (event) => this.#onKey(event);
     this.element.onblur = () => this.#moveCursor(null);
-    this.#canvas.onmouseleave = hideTip;
+    this.#canvas.onmouseleave = hideTooltip;
     this.#canvas.onmousemove = (event) => {
       const found = this.#under(event);
       this.#canvas.style.cursor = typeof found === "object" ? "pointer" : "";
-      if (!found) hideTip();
-      else if (found === "sliver") showTip(event, "Too thin to draw: zoom in on the frame above");
-      else showTip(event, ...this.#describe(found));
+      if (!found) hideTooltip();
+      else if (found === "sliver")
+        showTooltip(event, "Too thin to draw: zoom in on the frame above");
+      else showTooltip(event, ...this.#describe(found));
     };
     this.#canvas.onclick = (event) => {
       const found = this.#under(event);
-      hideTip();
-      if (typeof found === "object") this.#picture?.onZoom(found);
+      hideTooltip();
+      if (typeof found === "object") this.#options?.onZoom(found);
     };
     new ResizeObserver(() => this.#catchUp()).observe(this.element);
   }
 
-  /** @param {Picture} picture */
-  show(picture) {
-    const [zoomed, searched] = [this.#layout?.focus.path().join() ?? "", this.#picture?.search];
-    const focus = picture.root.follow(picture.zoom);
-    this.#picture = picture;
-    this.#cursor &&= picture.root.follow(this.#cursor.path());
+  /** @param {FlameOptions} options */
+  show(options) {
+    const [zoomed, searched] = [this.#layout?.focus.path().join() ?? "", this.#options?.search];
+    const focus = options.root.follow(options.zoom);
+    this.#options = options;
+    this.#cursor &&= options.root.follow(this.#cursor.path());
     this.#layOut(focus);
     if (focus.path().join() !== zoomed) {
       // Some of the callers stay in sight, and most of the room goes to the callees.
       this.element.scrollTop = focus.depth * ROW - this.element.clientHeight / 3;
-    } else if (picture.search !== searched && this.#matched.length) {
+    } else if (options.search !== searched && this.#matched.length) {
       this.#reveal(
         this.#matched.reduce((a, b) => (b.total > a.total ? b : a)),
         3 * ROW,
@@ -105,7 +115,7 @@ export class FlameGraph {
       this.#layout = new FlameLayout(focus, width);
     }
     const { rows } = this.#layout;
-    const matches = this.#picture?.matches;
+    const matches = this.#options?.matches;
     this.#matched = matches
       ? rows.flatMap((row) => row.filter((frame) => matches[frame.func.id]))
       : [];
@@ -114,26 +124,26 @@ export class FlameGraph {
 
   #paint() {
     const layout = this.#layout;
-    if (!this.#picture || !layout) return;
-    const { matches, colour } = this.#picture;
+    if (!this.#options || !layout) return;
+    const { matches, colour } = this.#options;
     const { clientHeight, scrollTop } = this.element;
     this.#painted = { clientHeight, scrollTop };
-    const pen = surface(
+    const ctx = prepareCanvas(
       this.#canvas,
       layout.width,
       Math.min(clientHeight, layout.rows.length * ROW),
     );
     const [ink, match, faded] = ["frame-ink", "frame-match", "frame-neutral"].map(themed);
     const byKind = kindColours();
-    pen.font = `11.5px ${themed("mono")}`;
-    const letter = pen.measureText("m").width;
+    ctx.font = `11.5px ${themed("mono")}`;
+    const letter = ctx.measureText("m").width;
     /** @type {(x: number, y: number, width: number) => void} Whole pixels are sharp and quick. */
     const box = (x, y, width) => {
       const across = Math.round(x + width) - Math.round(x);
-      pen.fillRect(Math.round(x), y, across > 2 ? across - 1 : across, ROW - 1);
+      ctx.fillRect(Math.round(x), y, across > 2 ? across - 1 : across, ROW - 1);
     };
 
-    pen.fillStyle = faded;
+    ctx.fillStyle = faded;
     for (const { depth, x, width } of layout.slivers) box(x, depth * ROW - scrollTop, width);
     const first = Math.floor(scrollTop / ROW);
     for (const row of layout.rows.slice(first, first + clientHeight / ROW + 2)) {
@@ -142,27 +152,27 @@ export class FlameGraph {
         const y = frame.depth * ROW - scrollTop;
         const matched = matches?.[frame.func.id];
         const dimmed = !matched && (matches || frame.depth < layout.focus.depth);
-        pen.globalAlpha = dimmed ? 0.45 : 1;
-        pen.fillStyle = matched ? match : (colour?.(frame) ?? byKind(frame.func));
+        ctx.globalAlpha = dimmed ? 0.45 : 1;
+        ctx.fillStyle = matched ? match : (colour?.(frame) ?? byKind(frame.func));
         box(x, y, width);
         const room = Math.floor((width - 2 * PADDING) / letter);
         if (room < 4) continue;
-        pen.globalAlpha = dimmed ? 0.75 : 1;
-        pen.fillStyle = ink;
+        ctx.globalAlpha = dimmed ? 0.75 : 1;
+        ctx.fillStyle = ink;
         const text = shorten(printable(frame.func.name), room);
-        pen.fillText(text, Math.round(x) + PADDING, y + ROW / 2, width - PADDING);
+        ctx.fillText(text, Math.round(x) + PADDING, y + ROW / 2, width - PADDING);
       }
     }
     // A strip along the top shows where the matches are, those out of sight too.
-    Object.assign(pen, { globalAlpha: 1, fillStyle: match });
+    Object.assign(ctx, { globalAlpha: 1, fillStyle: match });
     for (const frame of this.#matched) {
       const { x, width } = layout.extent(frame);
-      pen.fillRect(x, 0, width, 3);
+      ctx.fillRect(x, 0, width, 3);
     }
     if (this.#cursor) {
       const { x, width } = layout.extent(this.#cursor);
-      Object.assign(pen, { strokeStyle: themed("text"), lineWidth: 2 });
-      pen.strokeRect(x + 1, this.#cursor.depth * ROW - scrollTop + 1, width - 3, ROW - 3);
+      Object.assign(ctx, { strokeStyle: themed("text"), lineWidth: 2 });
+      ctx.strokeRect(x + 1, this.#cursor.depth * ROW - scrollTop + 1, width - 3, ROW - 3);
     }
   }
 
@@ -188,7 +198,7 @@ export class FlameGraph {
     return [
       div("name", name),
       div("muted", swatch(kind), home),
-      span("", this.#picture?.figures(frame)),
+      span("", this.#options?.figures(frame)),
     ];
   }
 
@@ -207,7 +217,7 @@ export class FlameGraph {
       ArrowRight: row[row.indexOf(at) + 1],
     };
     if (event.key in moves) this.#moveCursor(moves[event.key] ?? at);
-    else if (event.key === "Enter") this.#picture?.onZoom(at);
+    else if (event.key === "Enter") this.#options?.onZoom(at);
     else return;
     event.preventDefault();
   }
@@ -217,7 +227,7 @@ export class FlameGraph {
     if (frame === this.#cursor) return;
     this.#cursor = frame;
     if (frame) {
-      this.#spoken.textContent = `${printable(frame.func.name)}: ${this.#picture?.figures(frame)}`;
+      this.#spoken.textContent = `${printable(frame.func.name)}: ${this.#options?.figures(frame)}`;
       this.#reveal(frame, 0);
     }
     this.#paint();

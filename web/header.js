@@ -1,4 +1,4 @@
-// The bars round the view: what is shown, the tabs and filters, and how far to trust it.
+// The page's header, tabs and filter chips, and the footer with the trust line.
 
 import { button, div, fill, h, notices, showDialog, span } from "#web/dom.js";
 import { download } from "#web/server.js";
@@ -39,7 +39,7 @@ export class Header {
   #export = h("details", { className: "menu" }, h("summary", {}, "Export"));
   /** @type {Context | null} */
   #context = null;
-  /** @type {Query | null} The one that is on screen. */
+  /** @type {Query | null} The query of the comparison that is on screen. */
   #comparison = null;
   tabs = div("tabs", this.#tabs, this.#filters);
   footer = h("footer");
@@ -52,7 +52,7 @@ export class Header {
         const query = { ...this.#context?.filters, interpreter: chosen("interpreter") };
         const compared = format === "html" && this.#comparison;
         const asked = compared ? { ...compared, compare: 1 } : query;
-        download(format, { ...asked, until: this.#context?.answers.until }).catch(actions.fail);
+        download(format, { ...asked, until: this.#context?.cache.until }).catch(actions.fail);
       }),
     );
     this.#export.append(div("menu-items", ...formats));
@@ -112,7 +112,7 @@ export class Header {
 
   /** @param {Context} context */
   #showProfiles({ summary, profile }) {
-    // Rebuilding the list would close it under the user's hand.
+    // Rebuilding the list would close it while the user has it open.
     const listed = JSON.stringify(summary.profiles);
     if (listed !== this.#listed) {
       this.#listed = listed;

@@ -5,7 +5,7 @@ import { choose, chosen, toggle } from "#web/state.js";
 
 /** @import { View } from "#web/context.js" */
 
-const SHEET = [
+const SHORTCUTS = [
   ["1 2 3 …", "Switch views"],
   ["/", "Search: part of a name, or /a regular expression/"],
   ["I", "Invert the flame graph"],
@@ -19,7 +19,7 @@ const SHEET = [
 ];
 
 export function showKeys() {
-  const entries = SHEET.flatMap(([keys, does]) => [h("dt", {}, keys), h("dd", {}, does)]);
+  const entries = SHORTCUTS.flatMap(([keys, does]) => [h("dt", {}, keys), h("dd", {}, does)]);
   showDialog("Keyboard shortcuts", h("dl", {}, ...entries));
 }
 

@@ -1,7 +1,7 @@
-// Keeps up with a live recording. New data is fetched aside, so zooming never waits for it.
+// Keeps up with a live recording. Updates load in the background, so zooming never waits.
 
-import { Answers } from "#web/context.js";
-import { askServer, unfollow } from "#web/server.js";
+import { DocumentCache } from "#web/context.js";
+import { fetchDocument, unfollow } from "#web/server.js";
 import { chosen } from "#web/state.js";
 
 /** @import { Extent } from "#web/context.js" */
@@ -9,8 +9,8 @@ import { chosen } from "#web/state.js";
 
 /**
  * @typedef {object} Page
- * @property {(answers: Answers) => Promise<unknown>} prepare fetches what the page shows
- * @property {(answers: Answers) => Promise<void>} show
+ * @property {(cache: DocumentCache) => Promise<unknown>} prepare fetches what the page shows
+ * @property {(cache: DocumentCache) => Promise<void>} show
  * @property {(liveness: Liveness) => void} showStatus
  * @property {(error: unknown) => void} fail
  */
@@ -18,47 +18,47 @@ import { chosen } from "#web/state.js";
 const POLL_MS = 1000;
 const STALLED_MS = 6000;
 // A live page waits this many times as long as its last update took, to spare the profiled host.
-const REST = 9;
+const PAUSE_FACTOR = 9;
 
-const newName = () => Math.random().toString(36).slice(2);
+const newPageId = () => Math.random().toString(36).slice(2);
 
-export class Follower {
-  /** The server outlasts its run until each page that has given a name has left. */
-  #name = newName();
+export class LiveUpdater {
+  /** When its run ends, the server waits until each page that has sent an id has left. */
+  #pageId = newPageId();
   #page;
   #isDaemon;
   /** @type {Extent} What the server has. */
   #progress;
   /** @type {Extent} What has been fetched. */
   #fetched;
-  /** @type {Answers | null} Fetched, and not shown yet. */
-  #held = null;
+  /** @type {DocumentCache | null} Fetched, and not shown yet. */
+  #pending = null;
   #updating = false;
   #connected = true;
   #pointerIsDown = false;
   #advancedAt = performance.now();
-  #restedAt = 0;
+  #nextUpdateAt = 0;
 
   /**
-   * @param {Answers} first
+   * @param {DocumentCache} first
    * @param {Page} page
    */
   constructor({ summary }, page) {
     this.#page = page;
     this.#isDaemon = summary.has_switches;
     this.#progress = this.#fetched = summary;
-    addEventListener("hashchange", () => this.#release());
+    addEventListener("hashchange", () => this.#showPending());
     addEventListener("pagehide", () => this.#fetched.finished || this.#leave());
     addEventListener("pointerdown", (event) => (this.#pointerIsDown = event.button === 0));
     addEventListener("pointermove", (event) => (this.#pointerIsDown = event.buttons === 1));
     addEventListener("pointerup", () => {
       this.#pointerIsDown = false;
-      setTimeout(() => this.#release());
+      setTimeout(() => this.#showPending());
     });
     this.#showStatus();
   }
 
-  /** Asks even while paused or hidden: there is no second chance to hear of the run's end. */
+  /** Polls even while paused or hidden, because the server exits soon after the run ends. */
   async follow() {
     // A daemon may be started again.
     while (!this.#fetched.finished || this.#isDaemon) {
@@ -72,8 +72,8 @@ export class Follower {
 
   async #poll() {
     try {
-      const page = this.#fetched.finished ? null : this.#name;
-      const progress = await askServer("progress", { page });
+      const page = this.#fetched.finished ? null : this.#pageId;
+      const progress = await fetchDocument("progress", { page });
       if (progress.duration_s !== this.#progress.duration_s) this.#advancedAt = performance.now();
       [this.#progress, this.#connected] = [progress, true];
     } catch (error) {
@@ -86,7 +86,7 @@ export class Follower {
     const { duration_s, finished } = this.#progress;
     if (this.#updating || !this.#connected) return false;
     if (finished) return !this.#fetched.finished;
-    const wanted = !chosen("paused") && !document.hidden && performance.now() >= this.#restedAt;
+    const wanted = !chosen("paused") && !document.hidden && performance.now() >= this.#nextUpdateAt;
     return wanted && duration_s !== this.#fetched.duration_s;
   }
 
@@ -94,39 +94,39 @@ export class Follower {
     const start = performance.now();
     this.#updating = true;
     try {
-      const next = new Answers(askServer, await askServer("summary", {}));
+      const next = new DocumentCache(fetchDocument, await fetchDocument("summary", {}));
       await this.#page.prepare(next);
-      [this.#held, this.#fetched] = [next, next.summary];
-      await this.#release();
+      [this.#pending, this.#fetched] = [next, next.summary];
+      await this.#showPending();
       if (next.summary.finished) this.#leave();
     } catch (error) {
       this.#page.fail(error);
     }
     this.#updating = false;
-    this.#restedAt = performance.now() + (performance.now() - start) * REST;
+    this.#nextUpdateAt = performance.now() + (performance.now() - start) * PAUSE_FACTOR;
   }
 
-  async #release() {
-    const held = this.#held;
+  async #showPending() {
+    const pending = this.#pending;
     // Replacing a link between press and release would swallow the click.
-    if (held && !this.#pointerIsDown && !chosen("paused")) {
-      this.#held = null;
-      await this.#page.show(held);
+    if (pending && !this.#pointerIsDown && !chosen("paused")) {
+      this.#pending = null;
+      await this.#page.show(pending);
     }
     this.#showStatus();
   }
 
-  /** It may come back: from the browser's history, or to a daemon's next run. */
+  /** Takes a new id, since the page may return from the history or see a daemon's next run. */
   #leave() {
-    unfollow(this.#name);
-    this.#name = newName();
+    unfollow(this.#pageId);
+    this.#pageId = newPageId();
   }
 
   #showStatus() {
     const stalled = performance.now() - this.#advancedAt > STALLED_MS;
     /** @type {Liveness} */
     let liveness = chosen("paused") ? "paused" : stalled ? "stalled" : "live";
-    if (this.#fetched.finished) liveness = this.#held && chosen("paused") ? "held" : "ended";
+    if (this.#fetched.finished) liveness = this.#pending && chosen("paused") ? "held" : "ended";
     else if (!this.#connected) liveness = "gone";
     this.#page.showStatus(liveness);
   }

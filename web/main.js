@@ -1,13 +1,13 @@
 // Draws the page whenever the URL changes, and whenever a live recording has grown.
 
-import { Answers, Context } from "#web/context.js";
-import { emptyState, fill, h, hideTip } from "#web/dom.js";
+import { DocumentCache, Context } from "#web/context.js";
+import { emptyState, fill, h, hideTooltip } from "#web/dom.js";
 import { collectorOff } from "#web/empty.js";
 import { Header } from "#web/header.js";
 import { listenForKeys, showKeys, switchTheme } from "#web/keys.js";
-import { Follower } from "#web/live.js";
+import { LiveUpdater } from "#web/live.js";
 import { openSnapshot } from "#web/offline.js";
-import { askServer } from "#web/server.js";
+import { fetchDocument } from "#web/server.js";
 import { chosen } from "#web/state.js";
 import { Timeline } from "#web/timeline.js";
 import { count } from "#web/units.js";
@@ -20,12 +20,12 @@ const stage = h("main");
 const alert = h("div", { className: "alert", role: "alert", hidden: true });
 const panels = new Map(VIEWS.map((view) => [view, view.create()]));
 
-/** @type {Answers} */
-let answers;
+/** @type {DocumentCache} */
+let cache;
 let newest = 0;
 
 function current() {
-  const wanted = chosen("view") || (answers.summary.has_baseline && "compare");
+  const wanted = chosen("view") || (cache.summary.has_baseline && "compare");
   return [...panels].find(([{ id }]) => id === wanted) ?? [...panels][0];
 }
 
@@ -37,7 +37,7 @@ function fail(error) {
 
 /**
  * Fetch all that the URL asks for.
- * @param {Answers} source
+ * @param {DocumentCache} source
  * @returns {Promise<() => void>} what draws it
  */
 async function load(source) {
@@ -61,8 +61,8 @@ async function render() {
   const { dataset } = document.documentElement;
   if (dataset.theme !== (dark ? "dark" : "light")) dataset.theme = dark ? "dark" : "light";
   stage.ariaBusy = "true";
-  const loading = load(answers);
-  header.show(new Context(answers), VIEWS, current()[0]);
+  const loading = load(cache);
+  header.show(new Context(cache), VIEWS, current()[0]);
   try {
     const draw = await loading;
     if (turn !== newest) return;
@@ -73,7 +73,7 @@ async function render() {
     if (turn !== newest) return;
     stage.ariaBusy = "false";
     fail(error);
-    // What was drawn answers another question, and must not pass for the answer to this one.
+    // The old drawing belongs to other filters, and must not be taken for this view.
     stage.replaceChildren(emptyState("This view could not be loaded"));
   }
   dispatchEvent(new Event("drawn"));
@@ -82,17 +82,17 @@ async function render() {
 async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
-  const ask = snapshot ? await openSnapshot(snapshot) : askServer;
+  const ask = snapshot ? await openSnapshot(snapshot) : fetchDocument;
   const summary = ask("summary", {});
   count(0); // The first number is slow to format: get that done while the server works.
-  answers = new Answers(ask, await summary);
-  const follower =
+  cache = new DocumentCache(ask, await summary);
+  const updater =
     !snapshot &&
-    !answers.summary.finished &&
-    new Follower(answers, {
+    !cache.summary.finished &&
+    new LiveUpdater(cache, {
       prepare: load,
       show(next) {
-        answers = next;
+        cache = next;
         return render();
       },
       showStatus: (liveness) => header.showStatus(liveness),
@@ -100,12 +100,12 @@ async function start() {
     });
 
   addEventListener("hashchange", () => {
-    hideTip();
+    hideTooltip();
     render();
   });
   prefersDark.onchange = render;
   listenForKeys(VIEWS);
-  await Promise.all([render(), follower && follower.follow()]);
+  await Promise.all([render(), updater && updater.follow()]);
 }
 
 header.showStatus("saved");

@@ -1,4 +1,4 @@
-// Stands in for the server in an HTML export, from what ebpfprof/output/dashboard/export.py put there.
+// Answers the API's queries in an HTML export, from the data of output/dashboard/export.py.
 
 import { compareRanges } from "#web/diff/ranges.js";
 import { sharedGaps } from "#web/gaps.js";
@@ -43,7 +43,7 @@ function select({ level, threads, millisecond, thread }, query) {
   return rows;
 }
 
-/** @type {(events: Events, query: Query) => Range[]} Those of the selected processes. */
+/** @type {(events: Events, query: Query) => Range[]} The gaps of the selected processes. */
 function gapsOf({ threads, gaps, gaps_by_pid }, query) {
   if (!query.pid && !query.thread) return gaps;
   const pids = new Set(threads.filter((one) => admits(query, one)).map((one) => one.pid));

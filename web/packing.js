@@ -1,4 +1,4 @@
-// The other half of ebpfprof/output/dashboard/packing.py.
+// Decodes the binary documents of ebpfprof/output/dashboard/packing.py.
 
 /**
  * @param {ArrayBuffer} buffer

@@ -1,4 +1,4 @@
-// Frames are coloured by the kind of their code, in shades that a name always keeps.
+// Frames are coloured by the kind of their code, in a shade that a hash of the name picks.
 
 import { span, themed } from "#web/dom.js";
 
@@ -50,11 +50,11 @@ export function legend(functions) {
   return kinds.map((kind) => span("key", swatch(kind), KINDS[kind]));
 }
 
-/** @type {(pen: CanvasRenderingContext2D) => CanvasPattern | string} A fill for gaps. */
-export function hatching(pen) {
+/** @type {(ctx: CanvasRenderingContext2D) => CanvasPattern | string} A fill for gaps. */
+export function hatching(ctx) {
   const tile = Object.assign(document.createElement("canvas"), { width: STRIPE, height: STRIPE });
   const brush = /** @type {CanvasRenderingContext2D} */ (tile.getContext("2d"));
   Object.assign(brush, { fillStyle: themed("muted"), globalAlpha: 0.45 });
   for (let at = 0; at < STRIPE; at++) brush.fillRect(at, STRIPE - 1 - at, 1, 1);
-  return pen.createPattern(tile, "repeat") ?? themed("line");
+  return ctx.createPattern(tile, "repeat") ?? themed("line");
 }

@@ -1,4 +1,4 @@
-// Asking the server.
+// The HTTP client of the API.
 
 import { h } from "#web/dom.js";
 import { unpack } from "#web/packing.js";
@@ -6,7 +6,7 @@ import { queryString } from "#web/state.js";
 
 /** @import { Query } from "#web/state.js" */
 
-/** The token leaves the address bar, so that a link to a view can be shared without it. */
+/** Moves the token from the address bar to storage, so that a link to a view can be shared without it. */
 function takeToken() {
   const given = new URLSearchParams(location.search).get("token")?.replaceAll(" ", "+");
   if (given) history.replaceState(null, "", location.pathname + location.hash);
@@ -42,7 +42,7 @@ export async function request(path, query, posted) {
 }
 
 /** @type {(name: string, query: Query) => Promise<any>} */
-export async function askServer(name, query) {
+export async function fetchDocument(name, query) {
   const response = await request(`api/${name}`, query);
   // The next run is likely to get the same port. Its answers must not mix with this one's.
   const started = response.headers.get("Recording-Started") ?? recordingStarted;
@@ -53,7 +53,7 @@ export async function askServer(name, query) {
   return unpack(await response.arrayBuffer());
 }
 
-/** @param {string} page that the server need not wait for, even if the page is being closed */
+/** @param {string} page an id that the server should stop waiting for; works while unloading */
 export function unfollow(page) {
   const how = { headers: authorized(), keepalive: true };
   fetch(`api/progress?${queryString({ left: page })}`, how).catch(() => {});

@@ -1,7 +1,7 @@
 // A daemon's collectors, switched on and off for each process.
 
 import { h } from "#web/dom.js";
-import { askServer, request } from "#web/server.js";
+import { fetchDocument, request } from "#web/server.js";
 import { clock } from "#web/units.js";
 
 /** @import { Context } from "#web/context.js" */
@@ -10,16 +10,16 @@ import { clock } from "#web/units.js";
 /** @typedef {{on: boolean, changes: {time_s: number, on: boolean}[]}} State */
 /** @typedef {{pid: number, name: string} & Record<string, State>} Switches */
 
-/** @type {Map<number, Switches>} As they stand now, whatever moment the page shows. */
+/** @type {Map<number, Switches>} The current states, even on a paused page. */
 let running = new Map();
-/** Whether the daemon answered last time. If not, the switches stand as last known, disabled. */
+/** Whether the daemon answered last time. If not, the switches are disabled. */
 let reachable = true;
-/** @type {WeakMap<Element, () => void>} What brings each switch up to date. */
+/** @type {WeakMap<Element, () => void>} The function that repaints each switch. */
 const painters = new WeakMap();
 
 async function refresh() {
   /** @type {{processes: Switches[]} | null} */
-  const answer = await askServer("switches", {}).catch(() => null);
+  const answer = await fetchDocument("switches", {}).catch(() => null);
   reachable = Boolean(answer);
   if (answer) running = new Map(answer.processes.map((process) => [process.pid, process]));
   for (const button of document.querySelectorAll("[role=switch]")) painters.get(button)?.();
@@ -58,9 +58,9 @@ function toggle(pid, collector) {
 }
 
 /** @type {(context: Context) => Promise<Column<{pid: number, process: string}>[]>} */
-export async function switchColumns({ summary, answers }) {
+export async function switchColumns({ summary, cache }) {
   if (!summary.has_switches || summary.finished) return [];
-  await answers.remember("switches", refresh);
+  await cache.memoize("switches", refresh);
   return Object.entries(summary.switches).map(([collector, title]) => ({
     title,
     style: "text",

@@ -1,6 +1,6 @@
 // The tracks above every view. Dragging over them selects the time that the views cover.
 
-import { div, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
+import { div, fill, h, hideTooltip, showTooltip, span, prepareCanvas, themed } from "#web/dom.js";
 import { inGap } from "#web/gaps.js";
 import { hatching } from "#web/palette.js";
 import { choose, chosen, chosenRange, rangeChanges } from "#web/state.js";
@@ -30,7 +30,7 @@ export class Timeline {
   // What is on the canvas, so that a zoom or a search does not pay for painting it again.
   #drawn = "";
   /** @type {unknown} */
-  #answers = null;
+  #cache = null;
 
   constructor() {
     const canvas = this.#canvas;
@@ -47,7 +47,7 @@ export class Timeline {
       this.#drawn = "";
     };
     canvas.onpointercancel = () => (this.#drag = null);
-    canvas.onpointerleave = hideTip;
+    canvas.onpointerleave = hideTooltip;
     canvas.onkeydown = (event) => this.#onKey(event);
     const observer = new ResizeObserver(() => this.#paint());
     for (const part of [this.#labels, this.#plot]) observer.observe(part);
@@ -60,8 +60,8 @@ export class Timeline {
       this.#context = context;
       const { filters, window, profile } = context;
       const inputs = JSON.stringify([filters, window, profile, compared(context), themed("text")]);
-      if (inputs === this.#drawn && context.answers === this.#answers) return;
-      [this.#drawn, this.#answers] = [inputs, context.answers];
+      if (inputs === this.#drawn && context.cache === this.#cache) return;
+      [this.#drawn, this.#cache] = [inputs, context.cache];
       this.#tracks = tracks;
       const labels = this.#tracks.map(({ title, format, peak }) => {
         return div("track-label", title, span("muted", `peak ${format(peak)}`));
@@ -86,7 +86,7 @@ export class Timeline {
     if (drag && (drag.range || Math.abs(event.offsetX - drag.x) > 2)) {
       drag.range = { from: Math.min(drag.anchor, time), to: Math.max(drag.anchor, time) };
       this.#paint();
-      showTip(event, period(drag.range));
+      showTooltip(event, period(drag.range));
       return;
     }
     const readings = this.#tracks.map(({ title, values, start, bucket, gaps, format }) => {
@@ -98,7 +98,7 @@ export class Timeline {
         inGap(time, gaps) ? "not recorded" : format(value),
       );
     });
-    showTip(event, div("name", clock(time)), ...readings);
+    showTooltip(event, div("name", clock(time)), ...readings);
   }
 
   /** @param {KeyboardEvent} event arrows move the selection, and with Shift its end alone */
@@ -122,59 +122,59 @@ export class Timeline {
     const { window, selection } = this.#context;
     const [width, height] = [this.#plot.clientWidth, this.#labels.clientHeight];
     const track = (height - AXIS) / this.#tracks.length;
-    const pen = surface(this.#canvas, width, height);
+    const ctx = prepareCanvas(this.#canvas, width, height);
     const length = window.to - window.from;
     if (length <= 0) return;
     /** @type {(time: number) => number} */
     const x = (time) => Math.round(((time - window.from) / length) * width);
 
-    pen.font = `11px ${themed("sans")}`;
+    ctx.font = `11px ${themed("sans")}`;
     const step = roundStep((length * 90) / width);
     for (let tick = Math.ceil(window.from / step); tick * step < window.to; tick++) {
-      pen.fillStyle = themed("line");
-      pen.fillRect(x(tick * step), 0, 1, height);
-      pen.fillStyle = themed("muted");
-      if (x(tick * step) < width - 40) pen.fillText(clock(tick * step), x(tick * step) + 5, 10);
+      ctx.fillStyle = themed("line");
+      ctx.fillRect(x(tick * step), 0, 1, height);
+      ctx.fillStyle = themed("muted");
+      if (x(tick * step) < width - 40) ctx.fillText(clock(tick * step), x(tick * step) + 5, 10);
     }
-    const hatched = hatching(pen);
+    const hatched = hatching(ctx);
     this.#tracks.forEach(({ values, start, bucket, gaps, peak, colour }, index) => {
       const floor = AXIS + track * (index + 1);
-      pen.beginPath();
-      pen.moveTo(x(start) - 1, floor);
+      ctx.beginPath();
+      ctx.moveTo(x(start) - 1, floor);
       values.forEach((value, at) => {
         const y = floor - (value / (peak || 1)) * (track - 5);
-        pen.lineTo(x(start + at * bucket), y);
-        pen.lineTo(x(start + (at + 1) * bucket), y);
+        ctx.lineTo(x(start + at * bucket), y);
+        ctx.lineTo(x(start + (at + 1) * bucket), y);
       });
-      pen.fillStyle = pen.strokeStyle = themed(colour);
-      pen.stroke();
-      pen.lineTo(x(start + values.length * bucket), floor);
-      pen.globalAlpha = 0.3;
-      pen.fill();
-      pen.globalAlpha = 1;
-      pen.fillStyle = hatched;
+      ctx.fillStyle = ctx.strokeStyle = themed(colour);
+      ctx.stroke();
+      ctx.lineTo(x(start + values.length * bucket), floor);
+      ctx.globalAlpha = 0.3;
+      ctx.fill();
+      ctx.globalAlpha = 1;
+      ctx.fillStyle = hatched;
       for (const { from, to } of gaps) {
         const [left, top, across] = [x(from), floor - track + 1, x(to) - x(from)];
-        pen.clearRect(left, top, across, track);
-        pen.fillRect(left, top, across, track);
+        ctx.clearRect(left, top, across, track);
+        ctx.fillRect(left, top, across, track);
       }
     });
 
     const selected = this.#drag?.range ?? selection;
     const before = compared(this.#context);
     if (selected) {
-      pen.fillStyle = themed("veil");
-      pen.fillRect(0, AXIS, x(selected.from), height);
-      pen.fillRect(x(selected.to), AXIS, width, height);
+      ctx.fillStyle = themed("veil");
+      ctx.fillRect(0, AXIS, x(selected.from), height);
+      ctx.fillRect(x(selected.to), AXIS, width, height);
     }
     /** @type {(range: Range, colour: string, name: string) => void} */
     const bracket = (range, colour, name) => {
       const [left, across] = [x(range.from), x(range.to) - x(range.from)];
-      Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: 2 });
-      pen.strokeRect(left + 1, AXIS, Math.max(across - 2, 1), height - AXIS - 1);
-      if (name) pen.fillRect(left, AXIS, 18, 16);
-      pen.fillStyle = themed("panel");
-      pen.fillText(name, left + 5, AXIS + 8);
+      Object.assign(ctx, { strokeStyle: colour, fillStyle: colour, lineWidth: 2 });
+      ctx.strokeRect(left + 1, AXIS, Math.max(across - 2, 1), height - AXIS - 1);
+      if (name) ctx.fillRect(left, AXIS, 18, 16);
+      ctx.fillStyle = themed("panel");
+      ctx.fillText(name, left + 5, AXIS + 8);
     };
     if (before) bracket(before, themed("muted"), "A");
     if (selected) bracket(selected, themed("accent"), before ? "B" : "");

@@ -19,14 +19,14 @@ import { intensity, isRate, largest, quantity, roundStep } from "#web/units.js";
  */
 
 const BUCKETS = 300;
-// Any finer, and a track shows the beat of the sampling rather than the program.
+// Any finer, and a track shows the sampling interval rather than the program.
 const FINEST_S = 0.1;
 const FEWEST_SAMPLES = 9;
 /** @type {Record<string, string>} Shown whenever they were collected. */
-const STANDING = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
+const PERMANENT_TRACKS = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause: "track-gc" };
 
 /**
- * A level is taken at its bucket's end. In a gap that is unknown, not zero: the one before holds.
+ * A level is read at its bucket's end. If that falls in a gap, the previous level is kept.
  * @type {(levels: Float64Array, start: number, bucket: number, gaps: Range[]) => Float64Array}
  */
 function heldInGaps(levels, start, bucket, gaps) {
@@ -48,7 +48,8 @@ async function profileTrack(context, profile) {
   /** @type {(weight: number, at: number) => number} */
   const perSecond = (weight, at) => {
     const range = { from: from + at * bucket, to: Math.min(from + (at + 1) * bucket, to) };
-    // So would one beside a gap. An old minute's sum stands at its start, which may be in a gap.
+    // So would a bucket that is mostly gap. Old data is summed by the minute, and timed at the
+    // minute's start, which may be in a gap.
     const seconds = recordedIn(range, profile.gaps);
     return weight / (seconds >= finest / 2 ? seconds : range.to - range.from);
   };
@@ -56,7 +57,7 @@ async function profileTrack(context, profile) {
   const values = isRate(profile) ? whole.map(perSecond) : amounts;
   return {
     title: profile.title,
-    colour: STANDING[profile.name] ?? "accent",
+    colour: PERMANENT_TRACKS[profile.name] ?? "accent",
     start: from,
     bucket,
     values,
@@ -87,11 +88,11 @@ async function memoryTrack(context) {
 /** @type {(context: Context) => Promise<Track[]>} */
 export async function loadTracks(context) {
   const [first, ...others] = context.summary.profiles
-    .filter((one) => one.collected && (one.name in STANDING || one === context.profile))
+    .filter((one) => one.collected && (one.name in PERMANENT_TRACKS || one === context.profile))
     .map((profile) => profileTrack(context, profile));
   const tracks = await Promise.all([first, memoryTrack(context), ...others]);
-  // Most programs have no collector.
+  // Most programs have no garbage collector, so an empty GC track is left out.
   const idle = (/** @type {Track} */ { colour, peak }) =>
-    colour === STANDING.gc_pause && !peak && context.profile.name !== "gc_pause";
+    colour === PERMANENT_TRACKS.gc_pause && !peak && context.profile.name !== "gc_pause";
   return tracks.filter((track) => !!track).filter((track) => !idle(track));
 }

@@ -25,8 +25,8 @@
 /** @type {(func: Func) => boolean} */
 export const isCode = (func) => !["root", "process", "unmeasured"].includes(func.kind);
 
-/** @type {(text: string) => string} As a part of a regular expression. */
-export const literal = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+/** @type {(text: string) => string} Escapes text for a regular expression. */
+export const escapeRegExp = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
 
 export class Tree {
   /** @type {Func[] | null} */
@@ -124,7 +124,7 @@ export class Tree {
     for (const one of functions) [one.self, one.total] = [selfs[one.id], totals[one.id]];
   }
 
-  /** Those that have any weight, without the root and the processes; dearest first. */
+  /** The functions that have any weight, without the root and the processes; heaviest first. */
   costs() {
     return (this.#costs ??= this.functions
       .filter((f) => f.total > 0 && f.kind !== "root" && f.kind !== "process")
@@ -145,7 +145,7 @@ export class Tree {
   }
 
   /**
-   * The nodes of the marked functions that have none of them above.
+   * The nodes of the marked functions that have no marked ancestor.
    * @param {Uint8Array} marked by function id
    */
   outermost(marked) {
@@ -201,7 +201,7 @@ export class Tree {
    */
   matches(search) {
     if (!search) return null;
-    let pattern = new RegExp(literal(search), "i");
+    let pattern = new RegExp(escapeRegExp(search), "i");
     try {
       if (/^\/.+\/$/.test(search)) pattern = new RegExp(search.slice(1, -1));
     } catch {

@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Formats numbers, units and times.
 
 /** @typedef {[size: number, name: string, from?: number]} Unit */
 
@@ -50,8 +50,8 @@ const UNITS = {
 export const quantity = (value, unit) =>
   unit in UNITS ? scaled(value, UNITS[unit]) : count(value, Math.abs(value) < 10 ? 2 : 0);
 
-/** @type {Record<string, string>} Seconds a second are so many of these, on average. */
-const BUSY_AT_ONCE = {
+/** @type {Record<string, string>} What one second per second means in each profile. */
+const CONCURRENCY_UNITS = {
   cpu: "cores",
   offcpu: "threads",
   runqueue: "threads",
@@ -66,14 +66,14 @@ const BUSY_AT_ONCE = {
  */
 export function rate(value, profile) {
   if (!Number.isFinite(value)) return "–"; // over a time that was not recorded
-  const noun = BUSY_AT_ONCE[profile.name];
+  const noun = CONCURRENCY_UNITS[profile.name];
   if (!noun) return `${quantity(value, profile.unit)}/s`;
   if (value > 0 && value < 5e5) return `<0.001 ${noun}`;
   return `${(value / 1e9).toFixed(value && Math.abs(value) < 1e7 ? 3 : 2)} ${noun}`;
 }
 
 /**
- * What a stretch of time held. A pause counts whole where it starts, so it has no rate there.
+ * Formats the weight of a range. A GC pause counts whole at its start, so it has no rate.
  * @param {number} weight
  * @param {number} seconds
  * @param {{name: string, unit: string, level: boolean}} profile
@@ -117,7 +117,7 @@ export const covered = ({ duration_s, finished }) =>
 /** @type {(text: string) => string} */
 export const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 
-// From a minute on, whole minutes and hours, which the recording keeps ready summed.
+// From a minute on, whole minutes and hours, for which the recording stores sums.
 const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600];
 
 /** @type {(seconds: number) => number} The first round length of time that is no shorter. */

@@ -1,4 +1,4 @@
-// ebpfprof/analysis/pool.py, for an HTML export: the samples of one side that are not explained yet.
+// A port of ebpfprof/analysis/pool.py: one side's samples that no finding explains yet.
 
 import { isCode } from "#web/tree.js";
 
@@ -8,7 +8,7 @@ import { isCode } from "#web/tree.js";
  * @typedef {{node: number, slice: number, weight: number, count: number}} Row The sum of one
  *   thread's events with one stack, in a tenth of the time.
  * @typedef {{slices: Float64Array, weight: number, variance: number}} Part
- * @typedef {Uint8Array} Nodes 1 for each node that is meant
+ * @typedef {Uint8Array} Nodes a mask over the tree's nodes
  */
 
 export const SLICES = 10;
@@ -53,7 +53,7 @@ export class Pool {
     return new Uint8Array(func.length).map((_, node) => marked[func[node]]);
   }
 
-  /** @type {(marked: Nodes) => Nodes} Those nodes, and all that they lead to. */
+  /** @type {(marked: Nodes) => Nodes} The marked nodes and their descendants. */
   below(marked) {
     const [nodes, { parent }] = [marked.slice(), this.tree];
     for (let node = 1; node < nodes.length; node++) nodes[node] |= nodes[parent[node]];

@@ -1,4 +1,4 @@
-// Answers /api/diff for two ranges of an HTML export, as ebpfprof/output/dashboard/comparison.py would.
+// DocumentCache /api/diff for two ranges of an HTML export, as ebpfprof/output/dashboard/comparison.py would.
 
 import { recordedIn } from "#web/gaps.js";
 import { Tree } from "#web/tree.js";

@@ -162,9 +162,9 @@ function create() {
         const next = h("p", {}, `A is ${period(rangeA)}. Now drag over the timeline to choose B.`);
         return () => emptyState("Choose the second range", next, button("Start again", forgetA));
       }
-      const { answers } = context;
-      const ask = async () => new Comparison(await answers.ask("diff", query), profile.level);
-      const compared = await answers.remember(`diff?${queryString(query)}`, ask);
+      const { cache } = context;
+      const ask = async () => new Comparison(await cache.ask("diff", query), profile.level);
+      const compared = await cache.memoize(`diff?${queryString(query)}`, ask);
       const { a, b } = compared.diff;
       /** @param {number} weight */
       const cost = (weight) =>

@@ -8,7 +8,7 @@ import { rootFrame } from "#web/frames.js";
 import { swatch } from "#web/palette.js";
 import { choose, chosen, chosenList } from "#web/state.js";
 import { Table, functionColumns, link, weightColumn } from "#web/table.js";
-import { literal } from "#web/tree.js";
+import { escapeRegExp } from "#web/tree.js";
 import { counted, percent, quantity } from "#web/units.js";
 import { longestPause } from "#web/views/gc.js";
 
@@ -53,7 +53,7 @@ function functionDetail() {
       span("figures", func.module),
       link("Find in the flame graph", {
         view: "flame",
-        search: `/^${literal(func.name)}$/`,
+        search: `/^${escapeRegExp(func.name)}$/`,
         zoom: [],
       }),
     );

@@ -41,7 +41,7 @@ const WHOLE =
   "The flame graph of GC pauses follows it.";
 
 /** @type {(ns: number | null) => string} */
-const lasting = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
+const duration = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
 
 /**
  * @template Row
@@ -59,9 +59,9 @@ function tableOf(name, order, columns, rows) {
 
 /** @param {Process} process */
 function generationTable({ generations }) {
-  /** @type {(title: string, key: string, spell: (value: number) => string) => Column<Generation>} */
-  const figure = (title, key, spell) => {
-    return { title, style: "number", value: (row) => row[key], cell: (row) => spell(row[key]) };
+  /** @type {(title: string, key: string, format: (value: number) => string) => Column<Generation>} */
+  const figure = (title, key, format) => {
+    return { title, style: "number", value: (row) => row[key], cell: (row) => format(row[key]) };
   };
   /** @type {Column<Generation>[]} */
   const columns = [
@@ -70,16 +70,16 @@ function generationTable({ generations }) {
     ...(generations.some((row) => row.pauses !== row.count)
       ? [figure("Pauses", "pauses", count)]
       : []),
-    figure("Total", "pause_ns", lasting),
-    figure("p50", "p50_pause_ns", lasting),
-    figure("p99", "p99_pause_ns", lasting),
-    figure("Max", "max_pause_ns", lasting),
+    figure("Total", "pause_ns", duration),
+    figure("p50", "p50_pause_ns", duration),
+    figure("p99", "p99_pause_ns", duration),
+    figure("Max", "max_pause_ns", duration),
     figure("Of wall", "wall_share", (share) => percent(share, 1)),
   ];
   return tableOf("gc_sort", "Generation", columns, generations);
 }
 
-/** @type {(pid: number, pause: Pause) => Changes} Leads to its stack alone. */
+/** @type {(pid: number, pause: Pause) => Changes} Links to this pause's stack. */
 function aboutPause(pid, { start_ns, frames }) {
   const from = Math.floor(start_ns / 1e6) / 1e3;
   return {
@@ -103,7 +103,7 @@ function pauseTable({ pid, longest, generations }) {
   };
   /** @type {Column<Pause>[]} */
   const columns = [
-    { title: "Pause", style: "number", value: (p) => p.ns, cell: (p) => lasting(p.ns) },
+    { title: "Pause", style: "number", value: (p) => p.ns, cell: (p) => duration(p.ns) },
     {
       title: "At",
       style: "number",
@@ -134,7 +134,7 @@ function chart({ pid, longest, heap }, { from, to }) {
   const x = (/** @type {number} */ ns) => Math.max(ns / 1e9 - from, 0) / (to - from);
   const peak = Math.max(0, ...heap.heap_bytes.bytes, ...heap.live_bytes.bytes);
   const marks = longest.map((pause) => {
-    const title = `${lasting(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
+    const title = `${duration(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
     const mark = h("a", { href: linkTo(aboutPause(pid, pause)), title, ariaLabel: title });
     mark.style.left = `${100 * x(pause.start_ns)}%`;
     mark.style.width = `${pause.ns / 1e7 / (to - from)}%`;
@@ -146,7 +146,7 @@ function chart({ pid, longest, heap }, { from, to }) {
     span("key", span(`swatch ${name}`), text);
   const legend = div(
     "legend",
-    longest.length > 0 && key("gc-pause", `Longest pauses, up to ${lasting(longest[0].ns)}`),
+    longest.length > 0 && key("gc-pause", `Longest pauses, up to ${duration(longest[0].ns)}`),
     peak > 0 && key("heap_bytes", `Heap, up to ${quantity(peak, "bytes")}`),
     heap.live_bytes.bytes.length > 0 && key("live_bytes", "Live"),
   );
@@ -204,7 +204,7 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
 
 /** @param {Process["paused"]} paused */
 function headline({ ns, armed_ns }) {
-  if (!armed_ns) return ns ? `Paused ${lasting(ns)}` : "Not observed";
+  if (!armed_ns) return ns ? `Paused ${duration(ns)}` : "Not observed";
   return ns ? `Paused ${percent(Math.min(ns, armed_ns), armed_ns)} of wall time` : "No pause";
 }
 
@@ -215,8 +215,8 @@ function processPanel(process, range, when, extent) {
   const { ns, armed_ns } = paused;
   const partly = armed_ns > 0 && armed_ns < MOSTLY * (range.to - range.from) * 1e9;
   const aside = [
-    ns > 0 && armed_ns > 0 && lasting(ns),
-    partly ? `${when}, of which ${lasting(armed_ns)} were watched` : when,
+    ns > 0 && armed_ns > 0 && duration(ns),
+    partly ? `${when}, of which ${duration(armed_ns)} were watched` : when,
     `· ${title}`,
   ];
   const none = h("p", { className: "muted" }, "None of the recording's longest is in this range.");
@@ -246,7 +246,7 @@ async function collections(context) {
   return { answer: selected ?? (await context.get("gc", { pid })), isSelected: Boolean(selected) };
 }
 
-/** @type {(context: Context) => Promise<string>} Its stack may add up shorter ones with it. */
+/** @type {(context: Context) => Promise<string>} The stack's weight may include shorter pauses. */
 export async function longestPause(context) {
   const { profile, selection, filters } = context;
   if (profile.name !== "gc_pause" || !selection || filters.thread) return "";
@@ -255,7 +255,7 @@ export async function longestPause(context) {
     .flatMap(({ longest }) => longest)
     .filter(({ start_ns }) => start_ns >= selection.from * 1e9 && start_ns < selection.to * 1e9)
     .map(({ ns }) => ns);
-  return lengths.length ? `A pause of ${lasting(Math.max(...lengths))} began in this range.` : "";
+  return lengths.length ? `A pause of ${duration(Math.max(...lengths))} began in this range.` : "";
 }
 
 /** @returns {Panel} */

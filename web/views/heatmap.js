@@ -1,6 +1,16 @@
 // A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
 
-import { div, emptyState, fill, h, hideTip, showTip, span, surface, themed } from "#web/dom.js";
+import {
+  div,
+  emptyState,
+  fill,
+  h,
+  hideTooltip,
+  showTooltip,
+  span,
+  prepareCanvas,
+  themed,
+} from "#web/dom.js";
 import { inGap } from "#web/gaps.js";
 import { hatching } from "#web/palette.js";
 import { choose, rangeChanges } from "#web/state.js";
@@ -18,7 +28,7 @@ const [LEFT, TOP] = [52, 18];
 const NARROW_SECONDS = 75;
 
 /**
- * The seconds to draw: all of the timeline's, or else a page round the selection or at the end.
+ * The seconds to draw: all of the timeline's, or else a page around the selection or at the end.
  * @type {(context: Context) => Range}
  */
 function page({ window, selection }) {
@@ -50,17 +60,17 @@ class HeatMap {
     };
     canvas.onpointermove = (event) => {
       const cell = this.#cellAt(event);
-      if (cell === null || !this.#data) return hideTip();
+      if (cell === null || !this.#data) return hideTooltip();
       if (this.#drag) {
         this.#drag[1] = cell;
         this.#paint();
-        return showTip(event, period(this.#range(this.#drag)));
+        return showTooltip(event, period(this.#range(this.#drag)));
       }
       const { context, weights } = this.#data;
       const figure = this.#isGap(cell)
         ? "not recorded"
         : intensity(weights[cell], 1 / ROWS, context.profile);
-      showTip(event, div("name", period(this.#range([cell, cell]))), figure);
+      showTooltip(event, div("name", period(this.#range([cell, cell]))), figure);
     };
     canvas.onpointerup = () => {
       const drag = this.#drag;
@@ -68,7 +78,7 @@ class HeatMap {
       if (drag) choose({ ...rangeChanges("", this.#range(drag)), zoom: [] });
     };
     canvas.onpointercancel = () => (this.#drag = null);
-    canvas.onpointerleave = hideTip;
+    canvas.onpointerleave = hideTooltip;
     new ResizeObserver(() => this.#paint()).observe(this.element);
   }
 
@@ -111,31 +121,31 @@ class HeatMap {
     if (!this.#data) return;
     const { context, from, weights } = this.#data;
     const [width, height] = [this.#cellWidth, this.#cellHeight];
-    const pen = surface(this.#canvas, this.element.clientWidth, TOP + ROWS * height);
+    const ctx = prepareCanvas(this.#canvas, this.element.clientWidth, TOP + ROWS * height);
     const selected = this.#drag ? this.#range(this.#drag) : context.selection;
     const peak = largest(weights) || 1;
-    const [heat, accent, hatched] = [themed("heat"), themed("accent"), hatching(pen)];
+    const [heat, accent, hatched] = [themed("heat"), themed("accent"), hatching(ctx)];
     weights.forEach((weight, cell) => {
       const time = from + (cell + 0.5) / ROWS;
       const inside = selected && time >= selected.from && time < selected.to;
       const column = Math.floor(cell / ROWS);
       const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
       const y = TOP + (cell % ROWS) * height;
-      pen.fillStyle = inside ? accent : heat;
-      pen.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
-      if (this.#isGap(cell)) Object.assign(pen, { fillStyle: hatched, globalAlpha: 1 });
-      pen.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
+      ctx.fillStyle = inside ? accent : heat;
+      ctx.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
+      if (this.#isGap(cell)) Object.assign(ctx, { fillStyle: hatched, globalAlpha: 1 });
+      ctx.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
     });
-    Object.assign(pen, { globalAlpha: 1, fillStyle: themed("muted") });
-    pen.font = `11px ${themed("sans")}`;
+    Object.assign(ctx, { globalAlpha: 1, fillStyle: themed("muted") });
+    ctx.font = `11px ${themed("sans")}`;
     const step = roundStep(Math.max(70 / width, 1));
     const last = Math.min(weights.length / ROWS, (this.element.clientWidth - LEFT - 30) / width);
     for (let second = 0; second < last; second += step) {
-      pen.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
+      ctx.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
     }
-    pen.textAlign = "right";
+    ctx.textAlign = "right";
     for (let row = 0; row < ROWS; row += 10) {
-      pen.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * height + 6);
+      ctx.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * height + 6);
     }
   }
 }

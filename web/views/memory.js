@@ -138,7 +138,7 @@ function siteDetail(leak, site, windowed) {
 }
 
 /** @type {(value: string | number | null, unit: string) => string} */
-function spell(value, unit) {
+function format(value, unit) {
   if (typeof value !== "number" || unit === "id") return String(value ?? "-");
   return unit === "share" ? percent(value, 1) : quantity(value, unit);
 }
@@ -156,7 +156,7 @@ const tableColumns = ({ title: table, columns }) =>
     cell: (row) =>
       key === "caller" && table !== "Frees"
         ? callerLink(String(row[index]))
-        : spell(row[index], unit),
+        : format(row[index], unit),
   }));
 
 /** @type {(table: HeapTable, row: Row, key: string) => Row[number] | undefined} */

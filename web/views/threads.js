@@ -1,6 +1,6 @@
 // Threads, and processes as their sums. Choosing one filters every view.
 
-import { div, h, notices, span, surface, themed } from "#web/dom.js";
+import { div, h, notices, span, prepareCanvas, themed } from "#web/dom.js";
 import { nothingSelected } from "#web/empty.js";
 import { admits } from "#web/state.js";
 import { Table, link, weightColumn } from "#web/table.js";
@@ -57,7 +57,7 @@ async function lives(context) {
   );
 }
 
-/** @type {(life: Life, range: Range) => number} The first count stands for the time before it. */
+/** @type {(life: Life, range: Range) => number} The first count also covers earlier times. */
 function mostThreads({ times_s, threads }, { from, to }) {
   const holds = (/** @type {number} */ at) =>
     (!at || times_s[at] < to) && (times_s[at + 1] ?? Infinity) > from;
@@ -107,12 +107,12 @@ function summed(rows, identify) {
 function sparkline(trace, peak) {
   const canvas = h("canvas");
   const [step, height] = [4, 20];
-  const pen = surface(canvas, trace.length * step, height);
+  const ctx = prepareCanvas(canvas, trace.length * step, height);
   canvas.style.width = "100%";
-  pen.fillStyle = themed("track-cpu");
+  ctx.fillStyle = themed("track-cpu");
   trace.forEach((weight, at) => {
     const bar = weight > 0 ? Math.max((weight / peak) * height, 1) : 0;
-    pen.fillRect(at * step, height - bar, step, bar);
+    ctx.fillRect(at * step, height - bar, step, bar);
   });
   return canvas;
 }
@@ -175,7 +175,7 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
 /** @type {Column<Row>} */
 const PID = { title: "PID", style: "number", value: (row) => row.pid };
 
-/** @type {Column<Row>} A level has changes instead, which the recording merges. */
+/** @type {Column<Row>} Not for a level profile, whose events the recording merges. */
 const SAMPLES = {
   title: "Samples",
   style: "number",

@@ -1,4 +1,4 @@
-"""The query string of a request, checked."""
+"""Parses and validates the query string of a request."""
 
 from collections.abc import Mapping
 
@@ -27,20 +27,20 @@ def number(parameters: Parameters, name: str, largest: float = _LARGEST) -> floa
 
 
 def nanoseconds(parameters: Parameters, name: str) -> int | None:
-    """From a parameter in seconds."""
+    """Reads a parameter that is given in seconds."""
     seconds = number(parameters, name)
     return None if seconds is None else round(seconds * SECOND)
 
 
 def selection_of(recording: Recording, parameters: Parameters) -> Selection:
-    """From `profile`, `pid`, `thread`, `from`, `to`, `until`, `lines` and `interpreter`."""
+    """Reads `profile`, `pid`, `thread`, `from`, `to`, `until`, `lines` and `interpreter`."""
     profile = parameters.get("profile") or "cpu"
     if profile not in PROFILES and profile not in recording.run.profiles:
         raise UserError(f"There is no profile {profile!r}.", f"Use one of: {', '.join(PROFILES)}.")
     start, end = nanoseconds(parameters, "from"), nanoseconds(parameters, "to")
     if start is not None and end is not None and end < start:
         raise UserError("The range ends before it starts.", "Swap `from` and `to`.")
-    # A page's figures stay those of the moment that it shows, while the recording grows.
+    # `until` keeps a live page's figures consistent with each other while the recording grows.
     until = nanoseconds(parameters, "until")
     if until is not None and until < recording.duration_ns:
         start, end = start and min(start, until), until if end is None else min(end, until)
@@ -57,5 +57,5 @@ def selection_of(recording: Recording, parameters: Parameters) -> Selection:
 
 
 def is_ranged(parameters: Parameters) -> bool:
-    """Whether the user has chosen a range. The selection of a live page may end without one."""
+    """Whether the user has chosen a range, as opposed to `until` ending the selection."""
     return bool(parameters.get("from") or parameters.get("to"))

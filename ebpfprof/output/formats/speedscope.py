@@ -21,7 +21,7 @@ def _frame(label: Label) -> dict[str, Any]:
 
 
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
-    """One profile of every process, so that its total is the recording's."""
+    """Puts all processes in one profile, so that its total is the recording's."""
     tree = query.call_tree(recording, selection)
     samples: list[msgspec.Raw] = []
     weights: list[int] = []

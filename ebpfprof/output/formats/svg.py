@@ -73,7 +73,7 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
     names = [text.shorten(tree.labels[tree.label[node]].function, 24) for node in processes[:3]]
     more = f" and {len(processes) - 3:,} more" if len(processes) > 3 else ""
     title = f"{selection.kind.title}: {', '.join(names) or 'nothing was recorded'}{more}"
-    yield f'<text class="title" x="{_MARGIN}" y="26">{_safe(title)}</text>'
+    yield f'<text class="title" x="{_MARGIN}" y="26">{_escaped(title)}</text>'
 
     health = query.health(recording, selection)
     start, end = recording.span(selection)
@@ -89,7 +89,7 @@ def _header(recording: Recording, selection: Selection, tree: CallTree) -> Itera
         notes.append(f"{text.percent(health.complete / health.samples)} complete")
     if health.named is not None:
         notes.append(f"{text.percent(health.named)} named")
-    yield f'<text class="note" x="{_MARGIN}" y="46">{" · ".join(map(_safe, notes))}</text>'
+    yield f'<text class="note" x="{_MARGIN}" y="46">{" · ".join(map(_escaped, notes))}</text>'
 
 
 def _legend(kinds: set[str]) -> Iterator[str]:
@@ -109,16 +109,16 @@ def _box(label: Label, cost: str, weight: int, x: float, y: int, width: float) -
     caption = name if len(name) <= room else f"{name[: room - 1]}…"
     gap = 0.6 if width > 2 else 0
     return (
-        f'<g data-weight="{weight}"><title>{_safe(f"{name}{module} ({cost})")}</title>'
+        f'<g data-weight="{weight}"><title>{_escaped(f"{name}{module} ({cost})")}</title>'
         f'<rect x="{x:.2f}" y="{y}" width="{width - gap:.2f}" height="{_ROW - 1}" rx="2"'
         f' fill="{_colour(label)}"/>'
-        + (f'<text x="{x + 3:.1f}" y="{y + 12}">{_safe(caption)}</text>' if room >= 3 else "")
+        + (f'<text x="{x + 3:.1f}" y="{y + 12}">{_escaped(caption)}</text>' if room >= 3 else "")
         + "</g>"
     )
 
 
 def _colour(label: Label, *, varied: bool = True) -> str:
-    """By kind of code, varied by name, so that a function looks the same in every graph."""
+    """Depends on the kind of code and the name, so a function looks the same in every graph."""
     hue, spread, saturation = COLOURS.get(label.kind, _GREY)
     seed = zlib.crc32(label.function.encode()) if varied else 0x8080
     shifted = (hue + spread * ((seed & 0xFF) / 128 - 1)) / 360
@@ -127,7 +127,7 @@ def _colour(label: Label, *, varied: bool = True) -> str:
     return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)
 
 
-def _safe(untrusted: str) -> str:
+def _escaped(untrusted: str) -> str:
     return escape(text.printable(untrusted), quote=False)
 
 
