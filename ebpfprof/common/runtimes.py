@@ -7,6 +7,7 @@ those, so they import nothing but this module. The other modules of a package ar
     gc       `OBSERVER`, which says where its GC is probed       root process, on first sight
     jobs     its subclasses of `Job`                             root process and worker
     worker   parsers, and `HOOKS` for those of the worker        worker
+    x86_64   what reads machine code: see worker/hooks.py        worker
     report   `SECTION`, its own part of the report               whatever prints a report
 """
 
@@ -54,6 +55,8 @@ class FrameNames(msgspec.Struct, frozen=True, kw_only=True):
     """Is found in the source paths of native programs, whose binaries may have any name."""
     generated_files: str = ""
     """Matches the source file of compiler-made wrappers, which pprof exports leave out."""
+    no_return_probe: str = ""
+    """Matches the symbols of functions that a return probe would break."""
     unstable_suffix: str = ""
     """Matches a function whose name ends differently in each build. Its one group is the rest."""
 

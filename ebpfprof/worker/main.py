@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
+from ebpfprof import arch
 from ebpfprof.common import privileges, wire
 from ebpfprof.common.runtimes import all_parts
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
@@ -81,6 +82,7 @@ def _preload(job_files: Sequence[str]) -> None:
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
     all_parts("jobs")
+    all_parts(arch.NAME)
     for parent in [*map(importlib.import_module, _PACKAGES), *all_parts("worker")]:
         for module in pkgutil.walk_packages(getattr(parent, "__path__", []), f"{parent.__name__}."):
             importlib.import_module(module.name)

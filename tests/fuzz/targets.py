@@ -12,7 +12,7 @@ from ebpfprof.capture.runtimes.jit import JitDriver
 from ebpfprof.common import wire
 from ebpfprof.common.runtimes import all_parts
 from ebpfprof.runtimes.go.worker.functions import GoFunctions
-from ebpfprof.runtimes.go.worker.unwind import add_go
+from ebpfprof.runtimes.go.x86_64 import GoOnX86
 from ebpfprof.worker.job import Success, reply_type
 from ebpfprof.worker.jobs.perf_map import SymbolizeJit
 from ebpfprof.worker.jobs.sites import FindSites
@@ -52,7 +52,7 @@ def usdt(image):
 def gopclntab(patch):
     elf, addresses = seeds.go_program(patch[:1]).patched(patch[1:])
     builder = TableBuilder(int(addresses[0]))
-    add_go(builder, elf)
+    GoOnX86().add_unwind_rows(builder, elf, None)
     _rows(builder.finish())
     if (functions := GoFunctions.of(elf)) is None:
         return 0

@@ -73,26 +73,6 @@ PLT_JUMPS = re.compile(
     rb"(?:" + ENDBR + rb"?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}" + _NOP + rb"*+)++", re.DOTALL
 )
 
-OCAML_SCRATCH = 11
-OCAML_EPILOGUE = re.compile(
-    rb"\x5d(?:(?=\xc3)|(?<![\x70-\x7f\xeb].)(?<!\x83..)(?=[\xe9\xeb]|\x41?\xff[\x25\xe0-\xe7]))",
-    re.DOTALL,
-)
-"""`pop %rbp` before a return or a jump, unless that byte may be the operand of what precedes."""
-OCAML_STACK_CHECK = re.compile(rb"(\x6a.|\x68..\0\0)(\xe8.{4}\x41\x5a)(\xeb.|\xe9.{4})", re.DOTALL)
-"""`push $size`, then `call caml_call_realloc_stack; pop %r10`, then a jump back."""
-OCAML_STACK_SWITCHES = (
-    # Raising: `mov handler(%r14), %rsp; pop handler(%r14)`, then `ret` or `pop %r11; jmp *%r11`.
-    re.compile(rb"\x49\x8b\x66.(\x41\x8f\x46.)(\xc3|\x41\x5b)(\x41\xff\xe3)?", re.DOTALL),
-    # caml_perform and caml_resume with frame pointers, from `mov (%r10), %rsp` to the tail call.
-    re.compile(
-        rb"\x49\x8b\x22(\x4d\x8b\x62.\x4d\x89\x66.\x5d)"
-        rb"(\xff\x23|\x49\xc7\x43.{5}\x49\x8b\x73.\xe9.{4})()",
-        re.DOTALL,
-    ),
-)
-"""In the groups, the address to go on at is one word up the stack, on top of it, and in r11."""
-
 
 class Action(IntEnum):
     """What an instruction does. The order matters: a straight line ends at those after BRANCH."""

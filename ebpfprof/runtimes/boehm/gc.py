@@ -19,7 +19,7 @@ from ebpfprof.capture.runtimes.gc.observer import (
     Point,
 )
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
-from ebpfprof.runtimes.boehm.jobs import FindBoehm
+from ebpfprof.worker.jobs.sites import FindSites
 
 _GRANULE = 16
 # Incremental collections call the last two on their own.
@@ -30,9 +30,9 @@ _ALLOCATORS = ("GC_malloc_kind", "GC_malloc_kind_global", "GC_generic_malloc")
 class BoehmGc(Observer):
     remedy = "install the debug symbols of libgc (libgc1-dbgsym on Debian), or do not strip it"
 
-    def search(self) -> FindBoehm:
+    def search(self) -> FindSites:
         functions = dict.fromkeys(_ALLOCATORS, 1)
-        return FindBoehm(functions=functions, exits=True, early_exits=True)
+        return FindSites(runtime="boehm", functions=functions, exits=True, early_exits=True)
 
     def plan(self, at: Locator) -> Plan:
         if "GC_get_gc_no.0.base" not in at.found.symbols:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from importlib import import_module
 from typing import ClassVar
 
+from ebpfprof import arch
 from ebpfprof.worker.job import Job
 from ebpfprof.worker.jobs.code import CodeObject, LineAt, SymbolizeBytecode
 
@@ -17,7 +19,6 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
 
     def run(self, files: Sequence[int]) -> list[tuple[int, int]]:
         import numpy as np
-        from iced_x86 import Decoder
 
         from ebpfprof.worker.elf.file import ElfFile
         from ebpfprof.worker.symbolize.sources import SymbolSources
@@ -28,11 +29,7 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
                 return []
             code = elf.read(loop.address, min(loop.size, _MAX_LOOP_BYTES))
             starts, ends = function_ranges(elf)
-        jumps = [
-            instruction.near_branch_target
-            for instruction in Decoder(64, code, ip=loop.address)
-            if instruction.is_jcc_near or instruction.is_jmp_near
-        ]
+        jumps = import_module(f"{__package__}.{arch.NAME}").jump_targets(code, loop.address)
         # The loop has no tail calls, so a jump out of it leads to a part that the compiler moved.
         targets = np.array([to for to in jumps if not 0 <= to - loop.address < loop.size], "u8")
         nearest = (np.searchsorted(starts, targets, "right") - 1).tolist()

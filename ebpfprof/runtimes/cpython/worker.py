@@ -1,10 +1,45 @@
-"""Decodes CPython's line tables. One may be cut short: past its end no line is known."""
+"""Decodes CPython's line tables, and ends each greenlet's stack at its first frame.
+
+A line table may be cut short: past its end no line is known.
+"""
 
 import bisect
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
+from ebpfprof.worker.elf.file import MAX_ADDRESS, ElfFile
+from ebpfprof.worker.elf.records import dynamic_strings
+from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.code import LineAt
+from ebpfprof.worker.symbolize.sources import SymbolSources
+from ebpfprof.worker.unwind.table import ROOT, TableBuilder
+
+_MAX_PARTS = 16
+
+# Greenlets take turns on the thread's stack, so the frames above one's first are another's. The
+# first name that a build has counts: g_initialstub also runs briefly in the parent.
+_GREENLET_STARTS = (
+    b"_ZN8greenlet12UserGreenlet15inner_bootstrap",
+    b"_ZN8greenlet12UserGreenlet13g_initialstub",
+    b"g_initialstub",
+)
+
+
+class PythonHooks(Hooks):
+    def add_unwind_rows(self, builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) -> None:
+        if b"PyInit__greenlet\0" not in dynamic_strings(elf):
+            return
+        tables = list(SymbolSources([elf, debug] if debug else [elf]).tables())
+        for name in _GREENLET_STARTS:
+            found = (part for table in tables for _, part in table.functions_with(name, False))
+            if parts := set(islice(found, _MAX_PARTS)):
+                rows = [(at, at + size, ROOT) for at, size, _ in parts if at + size < MAX_ADDRESS]
+                builder.add_ranges(rows, on_top=True)
+                return
+
+
+HOOKS = PythonHooks()
 
 
 def _by_ranges(ranges: Iterator[tuple[int, int | None]]) -> LineAt:

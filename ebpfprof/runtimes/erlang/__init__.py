@@ -2,6 +2,7 @@
 
 from ebpfprof.common.runtimes import CodeMoving, Environment, Runtime, Signature
 
+COLLECTOR, LOOKUP = "garbage_collect", "erts_lookup_function_info"
 _RELEASES = range(25, 30)
 
 

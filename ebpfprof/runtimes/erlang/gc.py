@@ -18,9 +18,10 @@ from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer
 from ebpfprof.common.arrays import U32, U64, Rows
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
+from ebpfprof.runtimes.erlang import COLLECTOR, LOOKUP
 from ebpfprof.runtimes.erlang.facts import ErlangUsage
-from ebpfprof.runtimes.erlang.jobs import COLLECTOR, FindBeam
 from ebpfprof.runtimes.erlang.usage import Usages
+from ebpfprof.worker.jobs.sites import FindSites
 
 _RELEASES = ("25", "27")
 # For each release: offsets in `struct process`, from erts/emulator/beam/erl_process.h.
@@ -73,12 +74,15 @@ class BeamGc(Observer):
         self._bpf: BpfObject | None = None
         self._name = functools.lru_cache(1024)(self._read_name)
 
-    def search(self) -> FindBeam:
-        return FindBeam(
+    def search(self) -> FindSites:
+        return FindSites(
+            runtime="erlang",
             functions=dict.fromkeys(_DROPPING, 1),
             symbols=[*_SYMBOLS.values(), _COMPILER, "erts_proc"],
-            process_offsets=tuple(self._layout[name] for name in _CHECKED),
-            functions_offset=self._layout["functions"],
+            offsets={
+                COLLECTOR: [self._layout[name] for name in _CHECKED],
+                LOOKUP: [self._layout["functions"]],
+            },
         )
 
     def plan(self, at: Locator) -> Plan:

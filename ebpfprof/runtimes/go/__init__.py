@@ -2,6 +2,8 @@
 
 from ebpfprof.common.runtimes import CodeMoving, FrameNames, Runtime, Signature
 
+TOTAL_ALLOCATED = "runtime.gcController.totalAlloc"
+
 RUNTIME = Runtime(
     name="go",
     title="Go",

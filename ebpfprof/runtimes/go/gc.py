@@ -17,7 +17,8 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import argument, recall
-from ebpfprof.runtimes.go.jobs import TOTAL_ALLOCATED, FindGoCollector
+from ebpfprof.runtimes.go import TOTAL_ALLOCATED
+from ebpfprof.worker.jobs.sites import FindSites
 
 _STOP, _RESTART = "runtime.stopTheWorldWithSema", "runtime.startTheWorldWithSema"
 # Of all the goroutines that call gcStart, only the one that starts the cycle gets this far.
@@ -35,10 +36,10 @@ _MARK_TERMINATION = 1  # stwReason in runtime/proc.go
 class GoGc(Observer):
     remedy = f"build it with Go 1.{_OLDEST} or later, without obfuscation"
 
-    def search(self) -> FindGoCollector:
+    def search(self) -> FindSites:
         phases = dict.fromkeys((_STARTED, _FIRST_PAUSE, _SECOND_PAUSE), 0)
         arguments = {_STOP: 1, _RESTART: 1, _MARKED: 2, _SPAN_TAKEN: 2}
-        return FindGoCollector(functions=phases | arguments)
+        return FindSites(runtime="go", functions=phases | arguments)
 
     def plan(self, at: Locator) -> Plan:
         if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:

@@ -20,7 +20,7 @@ from ebpfprof.capture.runtimes.gc.observer import (
     Point,
 )
 from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
-from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
+from ebpfprof.worker.jobs.sites import FindSites, checked
 
 _YOUNG, _CONCURRENT, _FULL = range(3)
 # The names of the GarbageCollectorMXBeans, as far as they tell them apart.
@@ -57,8 +57,8 @@ _PRIMITIVES = dict(
 class HotSpotGc(Observer):
     remedy = "use Java 17 with its symbols (openjdk-17-dbg, if libjvm.so is stripped)"
 
-    def search(self) -> FindCheckedSites:
-        return FindCheckedSites(
+    def search(self) -> FindSites:
+        return FindSites(
             functions={
                 **dict.fromkeys((_STOP, _RESUME, _WORKS, _REQUEST, _G1_CYCLE), 0),
                 **dict.fromkeys(_COUNTS, 5),

@@ -13,7 +13,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall
-from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
+from ebpfprof.worker.jobs.sites import FindSites, checked
 
 _NURSERY, _MAJOR = range(2)
 _CLASS_NAME = 0x40  # in MonoClass, from mono/metadata/class-private-definition.h
@@ -33,8 +33,8 @@ _COUNTERS = ("bytes_allocated_attached", "bytes_allocated_detached")
 class SgenGc(Observer):
     remedy = "run mono-sgen, and install its debug symbols (mono-runtime-dbg)"
 
-    def search(self) -> FindCheckedSites:
-        return FindCheckedSites(
+    def search(self) -> FindSites:
+        return FindSites(
             functions={
                 **dict.fromkeys((*_PHASES, "sgen_memgov_collection_end"), 0),
                 **dict(zip(_ALLOCATORS, (1, 2, 1, 1), strict=True)),

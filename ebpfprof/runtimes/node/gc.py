@@ -18,7 +18,7 @@ from ebpfprof.capture.runtimes.gc.events import (
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.common.units import MILLISECOND
-from ebpfprof.worker.jobs.sites import FindCheckedSites, checked
+from ebpfprof.worker.jobs.sites import FindSites, checked
 
 _STOP = "_ZN2v88internal8GCTracer20StartObservablePauseEv"
 _RESUME = "_ZN2v88internal8GCTracer19StopObservablePauseEv"
@@ -58,8 +58,8 @@ _WALK_GAP_NS = 5 * MILLISECOND
 class V8Gc(Observer):
     remedy = "install Node 20 from nodejs.org, whose binary has its symbols"
 
-    def search(self) -> FindCheckedSites:
-        return FindCheckedSites(
+    def search(self) -> FindSites:
+        return FindSites(
             functions={_STOP: 0, _RESUME: 1, _COLLECT: 3, _MARK: 3}
             | {_YOUNG_PAGE: 1, _OLD_AREA: 2, _LARGE_PAGE: 3},
             offsets={

@@ -2,6 +2,9 @@
 
 from ebpfprof.common.runtimes import CodeMoving, FrameNames, Runtime, Signature
 
+DOMAIN_FIELD = "domain_field_caml_"
+VERSION_PARTS = ("version_major", "version_minor", "version_patch")
+
 RUNTIME = Runtime(
     name="ocaml",
     title="OCaml",
@@ -15,6 +18,7 @@ RUNTIME = Runtime(
         files=r"(^|/)runtime/[^/]+\.[chS]$",
         allocator_wrappers="caml_stat_(alloc|free)",
         program_files=r"\.ml$",
+        no_return_probe="caml.*",
         unstable_suffix=r"((?:caml)?[A-Z]\w*(?:\.|__)[\w.']+?)_\d+",
     ),
     code_moving=CodeMoving(program_mark="caml_start_program"),

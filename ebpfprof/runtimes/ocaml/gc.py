@@ -13,7 +13,8 @@ from ebpfprof.capture.runtimes.gc.events import (
 )
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
-from ebpfprof.runtimes.ocaml.jobs import DOMAIN_FIELD, VERSION_PARTS, FindOCaml
+from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
+from ebpfprof.worker.jobs.sites import FindSites
 
 _MINOR, _MAJOR, _COMPACTION = range(3)
 _WORD = 8
@@ -54,8 +55,9 @@ _PAUSES = (
 class OCamlGc(Observer):
     remedy = "use a build that is not stripped, with OCaml 4.10 or later"
 
-    def search(self) -> FindOCaml:
-        return FindOCaml(
+    def search(self) -> FindSites:
+        return FindSites(
+            runtime="ocaml",
             functions={
                 **dict.fromkeys((*_PAUSES, "do_compaction", "caml_cycle_heap_from_stw_single"), 0),
                 "caml_empty_minor_heap_promote": 3,

@@ -1,74 +1,62 @@
-"""Corrects the CFI of OCaml programs where it is known to be wrong.
-
-ocamlopt describes its code as if it ran in a straight line. In builds with frame pointers it also
-leaves out the `pop` before each return and tail call, where many samples land.
-"""
+"""Demangles OCaml's names, and finds a program's version and the layout of its domain state."""
 
 import re
-from collections.abc import Iterator
-from itertools import islice
 
-import numpy as np
-
-from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.elf.records import dynamic_strings
-from ebpfprof.worker.unwind.entries import code_segments
-from ebpfprof.worker.unwind.table import Range, Rule, TableBuilder, pushed
+from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records, string_at
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
-MAX_CODE = 256 << 20
-MAX_MATCHES = 1 << 20
-
-CALL_TO_C = pushed(0)._replace(derefs=1, cfa_addend=2 * x86_64.WORD)
-"""In OCaml 5's runtime, while C code runs on the system stack. It gives away a stripped program."""
-_IN_SCRATCH = Rule(RuleKind.CFA, x86_64.SP, ra_saved=Saved.IN_REGISTER + x86_64.OCAML_SCRATCH)
-
-
-def correct_ocaml(builder: TableBuilder, elf: ElfFile) -> None:
-    if not _is_ocaml(builder, elf):
-        return
-    room = MAX_CODE
-    for segment in code_segments(elf.segments):
-        code = elf.read(segment.address, min(segment.size, room))
-        room -= len(code)
-        _correct_epilogues(builder, segment.address, code)
-        rows = [*_stack_checks(builder, segment.address, code), *_switches(segment.address, code)]
-        builder.add_ranges(rows, on_top=True)
+_MAX_FIELDS = 4096
+_MAX_DATA = 64 << 20
+# Sys.ocaml_version: the header of a short string, and its text.
+_VERSION = re.compile(rb"\xfc[\x07\x0b\x0f]\0{6}([45])\.(\d\d?)\.(\d)[\0+~]")
+_STAMP = re.compile(r"_\d+(?:_\d+_code)?$")
 
 
-def _is_ocaml(builder: TableBuilder, elf: ElfFile) -> bool:
-    return CALL_TO_C in builder or b"caml_call_gc\0" in dynamic_strings(elf)
+class OCamlHooks(Hooks):
+    def demangle(self, symbol: str) -> str | None:
+        return _demangle(symbol[4:]) if symbol.startswith("caml") else None
+
+    def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
+        """The runtime's assembly leaves each field's index behind, as an absolute symbol."""
+        sites = job.search(elf, sources)
+        table, strings = map(elf.section_header, (".symtab", ".strtab"))
+        if table and strings:
+            symbols, names = records(elf.contents(table), SYMBOL), elf.contents(strings)
+            small = (symbols["section"] == SHN_ABS) & (symbols["address"] < _MAX_FIELDS)
+            local = symbols[small & (symbols["info"] == 0)][:_MAX_FIELDS]
+            for start, index in local[["name", "address"]].tolist():
+                name = string_at(names, start, 80)
+                if name.startswith(DOMAIN_FIELD):
+                    sites.symbols[name] = index
+        data = elf.section_header(".data")
+        if data and data.size < _MAX_DATA and (version := _VERSION.search(elf.contents(data))):
+            sites.symbols.update(zip(VERSION_PARTS, map(int, version.groups()), strict=True))
+        return sites
 
 
-def _matches(pattern: re.Pattern[bytes], code: bytes) -> Iterator[re.Match[bytes]]:
-    return islice(pattern.finditer(code), MAX_MATCHES)
+HOOKS = OCamlHooks()
 
 
-def _correct_epilogues(builder: TableBuilder, address: int, code: bytes) -> None:
-    exits = np.array([m.end() for m in _matches(x86_64.OCAML_EPILOGUE, code)], np.int64) + address
-    before, after = builder.index(pushed(1)), builder.index(pushed(0))
-    exits = exits[(builder.indexes_at(exits - 1) == before) & (builder.indexes_at(exits) == before)]
-    # One byte is enough, and does no harm if the match is in the middle of an instruction.
-    rules = np.full(len(exits), after, np.uint16)
-    builder.add(builder.layer(exits, exits + 1, rules), on_top=True)
+def _demangle(symbol: str) -> str | None:
+    """The separator is `__` until OCaml 5.0, then `.`, and `$` on some systems and from 5.4."""
+    module, separator, function = symbol.partition(".")
+    if not separator:
+        module, separator, function = symbol.partition("$")
+        if not (separator and module.rpartition("__")[2][:1].isupper()):
+            module, separator, function = _split_ocaml_4(symbol)
+    if not (module[:1].isupper() and function):
+        return None
+    escape = r"\$\$([2-7][0-9a-f])" if separator == "$" else r"\$([2-7][0-9a-f])"
+    name = f"{module.replace('__', '.')}.{_STAMP.sub('', function) or function}"
+    return re.sub(escape, lambda match: chr(int(match[1], 16)), name)
 
 
-def _stack_checks(builder: TableBuilder, address: int, code: bytes) -> Iterator[Range]:
-    """The call that grows the stack lies after the function, but runs before its prologue."""
-    for match in _matches(x86_64.OCAML_STACK_CHECK, code):
-        distance = int.from_bytes(match[3][1:], "little", signed=True)
-        rule = builder.rule_at(address + match.end() + distance)
-        if rule.kind == RuleKind.CFA and rule.cfa_register == x86_64.SP and not rule.derefs:
-            inside = rule._replace(cfa_offset=rule.cfa_offset + x86_64.WORD)
-            for group, group_rule in enumerate((rule, inside, rule), 1):
-                yield address + match.start(group), address + match.end(group), group_rule
-
-
-def _switches(address: int, code: bytes) -> Iterator[Range]:
-    """The few instructions between a change of stack and the jump to the code that owns it."""
-    for pattern in x86_64.OCAML_STACK_SWITCHES:
-        for match in _matches(pattern, code):
-            for group, rule in ((1, pushed(1)), (2, pushed(0)), (3, _IN_SCRATCH)):
-                if match[group]:
-                    yield address + match.start(group), address + match.end(group), rule
+def _split_ocaml_4(name: str) -> tuple[str, str, str]:
+    """A function's own name may hold `__` too, so the module ends with the last capital part."""
+    parts = name.split("__")
+    count = max((n for n, part in enumerate(parts[:-1], 1) if part[:1].isupper()), default=0)
+    return "__".join(parts[:count]), "__", "__".join(parts[count:])

@@ -7,7 +7,7 @@ rb_objspace_t in gc.c; the binary's own getters must agree with them.
 from ebpfprof.capture.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop, Total
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
-from ebpfprof.runtimes.ruby.jobs import FindRuby
+from ebpfprof.worker.jobs.sites import FindSites
 
 _COUNT = {"3.1": 0x1B8, "3.4": 0x3F0}
 # Before profile.count, in both.
@@ -22,8 +22,10 @@ _NOT_EMBEDDED = 1 << 13
 class RubyGc(Observer):
     remedy = "use Ruby 3.1, or Ruby 3.4 with its symbols (from a -dbgsym package, or not stripped)"
 
-    def search(self) -> FindRuby:
-        return FindRuby(functions={"newobj_of": 0}, symbols=["ruby_current_vm_ptr"])
+    def search(self) -> FindSites:
+        return FindSites(
+            runtime="ruby", functions={"newobj_of": 0}, symbols=["ruby_current_vm_ptr"]
+        )
 
     def plan(self, at: Locator) -> Plan:
         series = self.build.series

@@ -98,7 +98,8 @@ class Sites(msgspec.Struct, frozen=True):
     symbols: dict[str, int] = {}
     has_symtab: bool = False
     dynamic: bool = False
-    go: bool = False
+    own_convention: bool = False
+    """Its code follows a runtime's own calling convention, not that of C."""
     left_out: int = 0
     """Functions that matched, but were beyond the limit or cannot be probed."""
     callees: list[Function] = []
@@ -136,15 +137,22 @@ class FindSites(Job[Sites]):
     """Functions that get cheap exits which all have the result, and know the stack's depth."""
     stored_results: list[str] = field(default_factory=list)
     """Likewise, but the exits come after the functions' last stores."""
+    offsets: dict[str, list[int]] = field(default_factory=dict)
+    """Functions, each with offsets of fields that its code must use: see `checked`."""
+    runtime: str = ""
+    """The runtime whose `Hooks.find_sites` runs the search, if any."""
 
     def run(self, files: Sequence[int]) -> Sites:
         from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.hooks import Hooks, all_hooks
         from ebpfprof.worker.symbolize.sources import SymbolSources
 
         elf = ElfFile(files[0])
-        return self.search(elf, SymbolSources.of(elf, files[1:]))
+        hooks = all_hooks().get(self.runtime, Hooks())
+        return hooks.find_sites(self, elf, SymbolSources.of(elf, files[1:]))
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
+        from ebpfprof.arch.x86_64.sites.operands import operands
         from ebpfprof.worker.elf.records import DT_NEEDED, DT_SONAME
         from ebpfprof.worker.sites.functions import FunctionFinder
         from ebpfprof.worker.sites.markers import find_markers
@@ -155,13 +163,18 @@ class FindSites(Job[Sites]):
         finder.match_addresses(self.addresses)
         finder.match_patterns(self.patterns)
         functions, left_out = finder.place(self.exits, self.through_tail_calls, self.limit)
+        symbols = {name: found.address for name in self.symbols if (found := sources.find(name))}
+        for name, offsets in self.offsets.items():
+            found = sources.find(name)
+            if found and operands(elf, found.address, found.size).fields.issuperset(offsets):
+                symbols[checked(name)] = found.address
         return Sites(
             functions,
             list(find_markers(elf, sources, self.markers)) if self.markers else [],
-            {name: found.address for name in self.symbols if (found := sources.find(name))},
+            symbols,
             has_symtab=sources.static_table is not None,
             dynamic=DT_NEEDED in elf.dynamic or DT_SONAME in elf.dynamic,
-            go=finder.go,
+            own_convention=finder.own_convention,
             left_out=left_out,
         )
 
@@ -169,18 +182,3 @@ class FindSites(Job[Sites]):
 def checked(function: str) -> str:
     """The symbol that the result has if the function uses all its offsets."""
     return f"{function} checked"
-
-
-class FindCheckedSites(FindSites):
-    offsets: dict[str, list[int]] = field(default_factory=dict)
-    """Functions, each with offsets of fields that its code must use."""
-
-    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
-        from ebpfprof.arch.x86_64.sites.operands import operands
-
-        sites = super().search(elf, sources)
-        for name, offsets in self.offsets.items():
-            found = sources.find(name)
-            if found and operands(elf, found.address, found.size).fields.issuperset(offsets):
-                sites.symbols[checked(name)] = found.address
-        return sites

@@ -9,10 +9,11 @@ import numpy as np
 
 from ebpfprof.arch.x86_64.sites import placement
 from ebpfprof.arch.x86_64.sites.body import Body
-from ebpfprof.arch.x86_64.sites.instructions import ARGUMENT_REGISTERS, GO_ARGUMENT_REGISTERS, Flow
+from ebpfprof.arch.x86_64.sites.instructions import ARGUMENT_REGISTERS, Flow
 from ebpfprof.arch.x86_64.sites.results import Callees, ResultFinder
-from ebpfprof.runtimes.go.worker.module import is_go
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.hooks import ask_runtimes
 from ebpfprof.worker.jobs.sites import Exit, Function
 from ebpfprof.worker.symbolize.demangle import function_name
 from ebpfprof.worker.symbolize.extents import Extents
@@ -25,12 +26,13 @@ _CLONE = re.compile(r"(?:\.(?:isra|constprop|specialized|clone)\.\d+)+")
 _RENAMED = re.compile(r"(?:\.(?:lto_priv|llvm|__uniq)\.\d+|\.localalias(?:\.\d+)?)+")
 _PIECE = re.compile(r"\.(?:cold|part|__part)\b")
 # They throw, return twice, or look at their return address, as allocators do for a sanitizer.
-_NO_RETURN_PROBE = re.compile(
+_NO_RETURN_PROBE = any_runtime(
+    lambda each: each.frames.no_return_probe,
     r"_Z(?:n[wa]m|d[la]Pv).*|(?:tc|mi|je|_rjem)_\w+|(?:m|r|s?d)allocx"
     r"|(?:__libc_)?(?:(?:m|c|re|p?v|aligned_)alloc|reallocarray|(?:posix_)?memalign|free)"
     r"|_*(?:mmap(?:64)?|mremap|munmap|strn?dup)"
     r"|_*(?:sig)?setjmp|_*vfork|(?:get|swap)context|dl(?:m?open|v?sym)|backtrace"
-    r"|__cxa_(?:re)?throw|_Unwind_.*|caml.*"
+    r"|__cxa_(?:re)?throw|_Unwind_.*",
 )
 
 
@@ -46,7 +48,9 @@ class FunctionFinder:
     def __init__(self, elf: ElfFile, sources: SymbolSources, early_exits: bool = False) -> None:
         self._exits_of = placement.early_exits if early_exits else placement.exits
         self._elf, self._sources = elf, sources
-        self.go = is_go(elf)
+        own_registers = ask_runtimes(lambda hooks: hooks.argument_registers(elf))
+        self._registers = own_registers or ARGUMENT_REGISTERS
+        self.own_convention = own_registers is not None
         self._plt, self._extents = Plt(elf), Extents(sources)
         self._matches: dict[int, _Match] = {}
         callees = Callees(elf, sources, self._plt)
@@ -117,8 +121,9 @@ class FunctionFinder:
         end = extent[1] if extent else address + 16
         # Static functions of one name cannot be told apart by their cold parts' names.
         body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extents.around)
-        registers = (GO_ARGUMENT_REGISTERS if self.go else ARGUMENT_REGISTERS)[: match.arguments]
-        sites = placement.entry_sites(self._elf, body, registers, self.go)[: None if extent else 1]
+        registers = self._registers[: match.arguments]
+        sites = placement.entry_sites(self._elf, body, registers, self.own_convention)
+        sites = sites if extent else sites[:1]
         past_stores = self._past_stores.get(match.names[0])
         # Another tracer's return probe on the first instruction, though meant for another process,
         # acts on every thread that meets a breakpoint there. So the latest place is the safest.
@@ -127,7 +132,7 @@ class FunctionFinder:
             return None
         reentered = entry.address in body.targets or sites[0].address in body.targets
         unsafe = (
-            self.go
+            self.own_convention
             or any(map(_NO_RETURN_PROBE.fullmatch, match.symbols))
             or any(instruction.loads_sp for instruction in body.instructions.values())
         )

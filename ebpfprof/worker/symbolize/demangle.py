@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import pycxxfilt
 
+from ebpfprof.worker.hooks import ask_runtimes
+
 MAX_NAME = 1024
 MAX_MANGLED = 8192
 
@@ -19,14 +21,13 @@ _ABI_TAG = re.compile(r"\[abi:\w+\]")
 _RUST_LEGACY = re.compile(r"_ZN(.+)17h[0-9a-f]{16}E(?:\..*)?")
 _RUST_ESCAPE = re.compile(r"\$([A-Z]{1,2}|u[0-9a-f]{2,5})\$")
 _RUST_CODES = dict(zip(("SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"), "@*&<>(),", strict=True))
-_OCAML_STAMP = re.compile(r"_\d+(?:_\d+_code)?$")
 
 
 def function_name(symbol: str) -> str:
     """The demangled name, without version, clone suffix, return type or parameter list."""
     if not symbol.startswith("@"):
         symbol = symbol.partition("@")[0]
-    if symbol.startswith("caml") and (name := _ocaml(symbol[:MAX_NAME])):
+    if name := ask_runtimes(lambda hooks: hooks.demangle(symbol[:MAX_NAME])):
         return limited(name)
     if "." in symbol:
         symbol = _CLONE_SUFFIX.sub("", symbol[:MAX_MANGLED]) or symbol
@@ -109,24 +110,3 @@ def _rust_character(escape: re.Match[str]) -> str:
     code = escape[1]
     character = chr(int(code[1:], 16)) if code[0] == "u" else _RUST_CODES.get(code, "\0")
     return character if character.isprintable() else escape[0]
-
-
-def _ocaml(symbol: str) -> str | None:
-    """The separator is `__` until OCaml 5.0, then `.`, and `$` on some systems and from 5.4."""
-    module, separator, function = symbol[4:].partition(".")
-    if not separator:
-        module, separator, function = symbol[4:].partition("$")
-        if not (separator and module.rpartition("__")[2][:1].isupper()):
-            module, separator, function = _split_ocaml_4(symbol[4:])
-    if not (module[:1].isupper() and function):
-        return None
-    escape = r"\$\$([2-7][0-9a-f])" if separator == "$" else r"\$([2-7][0-9a-f])"
-    name = f"{module.replace('__', '.')}.{_OCAML_STAMP.sub('', function) or function}"
-    return re.sub(escape, lambda match: chr(int(match[1], 16)), name)
-
-
-def _split_ocaml_4(name: str) -> tuple[str, str, str]:
-    """A function's own name may hold `__` too, so the module ends with the last capital part."""
-    parts = name.split("__")
-    count = max((n for n, part in enumerate(parts[:-1], 1) if part[:1].isupper()), default=0)
-    return "__".join(parts[:count]), "__", "__".join(parts[count:])

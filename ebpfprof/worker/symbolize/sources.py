@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
-from ebpfprof.runtimes.go.worker.functions import GoFunctions
-from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
-from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind, SymbolTable
+from ebpfprof.worker.hooks import FunctionTable, ask_runtimes
+from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolTable
 
 T = TypeVar("T")
 
@@ -47,10 +46,7 @@ class SymbolSources:
     def find(self, name: str) -> Definition | None:
         """The function or variable with this mangled name, exported or not."""
         found = next((found for table in self.tables() if (found := table.find(name))), None)
-        if found or not self.go or (function := self.go.find(name)) is None:
-            return found
-        start, end = int(self.go.starts[function]), int(self.go.ends[function])
-        return Definition(start, end - start, SymbolKind.FUNCTION)
+        return found or (self.runtime_table.definition(name) if self.runtime_table else None)
 
     def tables(self) -> Iterator[SymbolTable]:
         """Each is read only when the one before has not served."""
@@ -87,28 +83,20 @@ class SymbolSources:
         return unless_corrupt(_mini_debug_info, self.binary) if self.binary else None
 
     @cached_property
-    def go(self) -> GoFunctions | None:
-        return unless_corrupt(GoFunctions.of, self.binary) if self.binary else None
+    def runtime_table(self) -> FunctionTable | None:
+        if self.binary is None:
+            return None
+        return ask_runtimes(lambda hooks: unless_corrupt(hooks.function_table, self.binary))
 
     @cached_property
-    def go_problem(self) -> str | None:
-        """What a Go binary's frames lack, and why."""
-        if self.go and self.go.function_data is None:
-            return (
-                "inlined calls and their lines are left out, because the table of them was not"
-                " found. If it was built with a new Go, upgrade ebpfprof"
-            )
-        if self.go is None and self.binary and unless_corrupt(is_go, self.binary):
-            return (
-                "Go's table of functions was not understood, so names, lines and stacks may be"
-                " missing. Build it with Go 1.18 or later, or if it is that new, upgrade ebpfprof"
-            )
-        return None
+    def problem(self) -> str | None:
+        """What the binary's frames lack, and why."""
+        return ask_runtimes(lambda hooks: unless_corrupt(hooks.names_problem, self))
 
     @property
     def nbytes(self) -> int:
-        parts = vars(self).values()
-        return sum(part.nbytes for part in parts if isinstance(part, SymbolTable | GoFunctions))
+        """Of the tables that have been read so far."""
+        return sum(getattr(part, "nbytes", 0) for part in vars(self).values())
 
 
 def matching(identity: DebugId, candidates: Sequence[int]) -> Iterator[ElfFile]:

@@ -29,7 +29,7 @@ class Symbolizer:
     def source(self) -> NameSource:
         if self._lines:
             return NameSource.DEBUG_INFO
-        if self._sources.static_table or self._sources.mini_table or self._sources.go:
+        if self._sources.static_table or self._sources.mini_table or self._sources.runtime_table:
             return NameSource.SYMTAB
         return NameSource.DYNSYM if self._sources.dynamic_table else NameSource.NONE
 
@@ -43,14 +43,14 @@ class Symbolizer:
         return self._lines.split if self._lines else None
 
     @property
-    def go_problem(self) -> str | None:
-        return self._sources.go_problem
+    def problem(self) -> str | None:
+        return self._sources.problem
 
     def symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         """For each address: its function, then those inlined into it, outermost first."""
-        if not self._sources.go:
+        if not self._sources.runtime_table:
             return self._native_symbols(module_name, addresses)
-        found = dict(self._sources.go.symbols(addresses))
+        found = dict(self._sources.runtime_table.symbols(addresses))
         if rest := [n for n in range(len(addresses)) if n not in found]:
             found.update(zip(rest, self._native_symbols(module_name, addresses[rest]), strict=True))
         return [found[n] for n in range(len(addresses))]

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ebpfprof.runtimes.go.worker import unwind as go_rows
+from ebpfprof.runtimes.go import x86_64 as go_rows
 from ebpfprof.runtimes.go.worker.functions import GoFunctions
 from ebpfprof.runtimes.go.worker.module import find_module, is_go
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
@@ -144,7 +144,7 @@ def test_a_damaged_table_is_refused_or_read(rounds, monkeypatch):
             outcomes["named"] += bool(list(functions.symbols(addresses)))
             functions.find("main.main")
             monkeypatch.setattr(GoFunctions, "of", lambda _, functions=functions: functions)
-            go_rows.add_go(TableBuilder(module.text), elf)
+            go_rows.HOOKS.add_unwind_rows(TableBuilder(module.text), elf, None)
     assert outcomes["refused"] and outcomes["named"]
 
 

@@ -165,7 +165,7 @@ def test_go_is_probed_past_its_stack_check_and_gets_no_return_probe(tmp_path):
     sites = find(tmp_path / "work", functions={"main.work": 1}, exits=True)
     function = sites.function("main.work")
     text, _ = listing(tmp_path / "work", function)
-    assert sites.go and function.paired is None and not function.reentered
+    assert sites.own_convention and function.paired is None and not function.reentered
     assert function.entry.address > next(at for at, line in text.items() if line.startswith("jbe"))
     assert [way.tail_call for way in function.exits] == [False, False]
 

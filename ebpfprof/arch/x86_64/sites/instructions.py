@@ -9,7 +9,6 @@ import iced_x86 as iced
 from ebpfprof.arch.x86_64.disassembly import WORD, signed
 
 ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
-GO_ARGUMENT_REGISTERS = ("rax", "rbx", "rcx", "rdi", "rsi", "r8", "r9", "r10", "r11")
 SP, FP, PC = "rsp", "rbp", "rip"
 
 # A push of a register, a relative jump, call or branch, or the one-byte nop.

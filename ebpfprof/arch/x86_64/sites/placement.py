@@ -24,9 +24,11 @@ def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | No
     return None
 
 
-def entry_sites(elf: ElfFile, body: Body, registers: Sequence[str], go: bool) -> list[Site]:
+def entry_sites(
+    elf: ElfFile, body: Body, registers: Sequence[str], stack_grows: bool
+) -> list[Site]:
     """Instructions that each call runs exactly once, with its arguments still to be had."""
-    start = _after_stack_check(body) if go else body.start
+    start = _after_stack_check(body) if stack_grows else body.start
     return list(_straight_line(elf, body, start, registers))
 
 
@@ -100,7 +102,7 @@ def _straight_line(
 
 
 def _after_stack_check(body: Body) -> int:
-    """Go starts a function again after it has grown the stack, or has been preempted."""
+    """A function starts again after it has grown the stack, or has been preempted, as in Go."""
     start = address = body.start
     while (here := body.instructions.get(address)) and address - body.start < _MAX_PROLOGUE:
         if here.flow is Flow.BRANCH and _restarts(body, here):

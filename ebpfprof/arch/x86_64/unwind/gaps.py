@@ -7,9 +7,9 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
 from ebpfprof.worker.elf.records import SYMBOL, records
+from ebpfprof.worker.hooks import ask_runtimes
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
 from ebpfprof.worker.unwind.entries import code_segments
 from ebpfprof.worker.unwind.table import TableBuilder
@@ -20,8 +20,8 @@ MAX_SECTIONS = 64
 MAX_PADDING = 4096
 MAX_SYMBOL_TABLE = 64 << 20
 MAX_STARTS = 1 << 16
-GO_TEXT = 1 << 16
-"""In a Go binary, a larger gap is Go code, whose frames and stacks follow other conventions."""
+MAX_FOREIGN_GAP = 1 << 16
+"""In a binary with a runtime's own calling convention, a larger gap is that runtime's code."""
 
 
 class Gap(NamedTuple):
@@ -42,7 +42,7 @@ class Gap(NamedTuple):
 
 def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
     """In order, without those that only hold padding."""
-    go = is_go(elf)
+    own_convention = ask_runtimes(lambda hooks: hooks.argument_registers(elf))
     gaps: list[Gap] = []
     room, reads = MAX_BYTES, MAX_GAPS
     for name, low, high in _code_ranges(elf):
@@ -50,7 +50,7 @@ def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
         keep = ~_is_alignment(elf, starts, ends)
         for start, end in zip(starts[keep][:reads].tolist(), ends[keep].tolist(), strict=False):
             reads -= 1
-            if not (go and end - start > GO_TEXT):
+            if not (own_convention and end - start > MAX_FOREIGN_GAP):
                 gap = Gap(start, elf.read(start, min(end - start, room)), name)
                 room -= len(gap.code)
                 if gap.past_padding(start) < gap.end:

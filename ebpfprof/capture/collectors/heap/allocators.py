@@ -230,7 +230,8 @@ def is_stripped_static(providers: Mapping[Binary, Provider]) -> bool:
     executable = next(iter(providers.values()), None)
     if executable is None or any(provider.entries for provider in providers.values()):
         return False
-    return not (executable.sites.dynamic or executable.sites.has_symtab or executable.sites.go)
+    sites = executable.sites
+    return not (sites.dynamic or sites.has_symtab or sites.own_convention)
 
 
 def may_hide_new(providers: Mapping[Binary, Provider]) -> bool:

@@ -1,1 +1,29 @@
 """Go's own table of functions, which stripping leaves in place."""
+
+from ebpfprof.runtimes.go.worker.functions import GoFunctions
+from ebpfprof.runtimes.go.worker.module import is_go
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.symbolize.sources import SymbolSources
+
+
+class GoHooks(Hooks):
+    def function_table(self, elf: ElfFile) -> GoFunctions | None:
+        return GoFunctions.of(elf)
+
+    def names_problem(self, sources: SymbolSources) -> str | None:
+        table = sources.runtime_table
+        if isinstance(table, GoFunctions) and table.function_data is None:
+            return (
+                "inlined calls and their lines are left out, because the table of them was not"
+                " found. If it was built with a new Go, upgrade ebpfprof"
+            )
+        if table is None and sources.binary and is_go(sources.binary):
+            return (
+                "Go's table of functions was not understood, so names, lines and stacks may be"
+                " missing. Build it with Go 1.18 or later, or if it is that new, upgrade ebpfprof"
+            )
+        return None
+
+
+HOOKS = GoHooks()

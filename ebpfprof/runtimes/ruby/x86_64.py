@@ -1,13 +1,24 @@
-"""Finds the parts of CRuby's collector that the compiler has inlined or left without a name."""
+"""Finds the parts of CRuby that the compiler has inlined or left without a name."""
 
 import re
 from collections.abc import Iterator
 
 import iced_x86 as iced
+import msgspec
 
 from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
-from ebpfprof.worker.jobs.sites import Argument, Marker, Site
+from ebpfprof.runtimes.ruby.jobs import RubyPlaces
+from ebpfprof.worker.elf.file import PT_INTERP, BadBinary, ElfFile
+from ebpfprof.worker.elf.records import own_relocations
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.sites import Argument, FindSites, Marker, Site, Sites
+from ebpfprof.worker.symbolize.sources import SymbolSources
+from ebpfprof.worker.symbolize.symbol_table import Definition
+from ebpfprof.worker.unwind import function_ranges
 
+_R_X86_64_DTPMOD64 = 16
+_MAX_SLOTS = 64
+_MAX_EVAL_BYTES = 4096
 _REACH = 1 << 17
 # gc_enter and gc_exit set and clear objspace->flags.during_gc, in 3.1 a bit 16 bytes in.
 _SETS_FLAG = re.compile(rb"\x80[\x48-\x4f]\x24?\x10\x20")
@@ -18,7 +29,69 @@ _EVENTS = {"enter": 0x2000000, "exit": 0x4000000}
 _MOVE_TO_ESI = b"\xbe"
 
 
-def numbers(listing: Listing) -> dict[str, int]:
+def locate(file: int) -> RubyPlaces:
+    with ElfFile(file) as elf:
+        sources = SymbolSources.of(elf)
+        context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
+        slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
+        place = (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
+        return RubyPlaces(_module_id(elf), *slots, *place)
+
+
+def _thread_local_words(elf: ElfFile) -> int:
+    sections = [s for s in elf.sections if s.name in (".tdata", ".tbss")]
+    extents = [(section.address, section.address + section.size) for section in sections]
+    size = max(end for _, end in extents) - min(extents)[0] if extents else 8 * _MAX_SLOTS
+    return min(size // 8, _MAX_SLOTS)
+
+
+def _module_id(elf: ElfFile) -> int:
+    """Where the loader writes the library's number among the thread-local blocks."""
+    if elf.program_header(PT_INTERP) or not elf.dynamic:
+        return 0
+    own = own_relocations(elf, _R_X86_64_DTPMOD64)
+    if not len(own):
+        raise BadBinary("its thread-local variables cannot be found")
+    return int(own["slot"][0])
+
+
+def _callee(elf: ElfFile, function: Definition | None) -> tuple[int, int]:
+    """The start and size of what a function calls last on its straight path."""
+
+    if function is None:
+        return 0, 0
+    code, target = elf.read(function.address, min(function.size, _MAX_EVAL_BYTES)), 0
+    for instruction in iced.Decoder(64, code, ip=function.address):
+        flow, destination = instruction.flow_control, instruction.near_branch_target
+        leaves = not 0 <= destination - function.address < function.size
+        tail_call = flow == iced.FlowControl.UNCONDITIONAL_BRANCH and leaves
+        if tail_call or flow == iced.FlowControl.CALL:
+            target = destination
+        if tail_call or flow == iced.FlowControl.RETURN:
+            break
+    starts, ends = function_ranges(elf)
+    found = ends[starts == target]
+    return (target, int(found[0]) - target) if len(found) else (0, 0)
+
+
+class RubyOnX86(Hooks):
+    def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
+        listing = Listing(elf, sources)
+        modular = listing.address("rb_gc_get_objspace")
+        job = job if modular else msgspec.structs.replace(job, addresses=_slow_paths(listing))
+        sites = job.search(elf, sources)
+        sites.symbols.update(_numbers(listing))
+        if modular:
+            sites.markers.extend([*_event_markers(listing), *_cache_miss_markers(listing)])
+        else:
+            sites.markers.extend(_pause_markers(listing))
+        return sites
+
+
+HOOKS = RubyOnX86()
+
+
+def _numbers(listing: Listing) -> dict[str, int]:
     """Offsets that the binary's own getters use."""
     found = {}
     if count := displacements(listing.function(listing.address("rb_gc_count"))):
@@ -36,7 +109,7 @@ def numbers(listing: Listing) -> dict[str, int]:
     return found
 
 
-def slow_paths(listing: Listing) -> dict[str, int]:
+def _slow_paths(listing: Listing) -> dict[str, int]:
     """3.1's allocators call one function of their own, when a page of slots is used up."""
     found = {}
     for kind in ("protected", "unprotected"):
@@ -47,7 +120,7 @@ def slow_paths(listing: Listing) -> dict[str, int]:
     return found
 
 
-def pause_markers(listing: Listing) -> Iterator[Marker]:
+def _pause_markers(listing: Listing) -> Iterator[Marker]:
     """3.1 tells its JIT compiler of each pause, by a call beside the change of the flag."""
     start, code = listing.text_around(listing.address("rb_gc_count"), _REACH)
     functions = {listing.start_of(start + match.start()) for match in _SETS_FLAG.finditer(code)}
@@ -68,7 +141,7 @@ def pause_markers(listing: Listing) -> Iterator[Marker]:
                 yield Marker("ruby", name, site)
 
 
-def event_markers(listing: Listing) -> Iterator[Marker]:
+def _event_markers(listing: Listing) -> Iterator[Marker]:
     """3.4 calls rb_gc_event_hook with these events, but also for each object that it frees."""
     start, code = listing.text_around(listing.address("rb_gc_count"), _REACH)
     for name, event in _EVENTS.items():
@@ -78,7 +151,7 @@ def event_markers(listing: Listing) -> Iterator[Marker]:
                 yield from (Marker("ruby", name, site) for site in listing.sites_before(address))
 
 
-def cache_miss_markers(listing: Listing) -> Iterator[Marker]:
+def _cache_miss_markers(listing: Listing) -> Iterator[Marker]:
     """3.4's call for another page of slots. Its arguments: the heap's number, and the class,
     which `newobj_of` keeps in a register that `newobj_alloc` has saved."""
     kept = [

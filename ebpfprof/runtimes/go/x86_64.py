@@ -1,16 +1,23 @@
-"""Rows for Go code, from the table of stack depths that its own tracebacks use."""
+"""Go on x86-64. Unwind rows come from the table of stack depths that its own tracebacks use."""
 
 import re
 from collections.abc import Iterator
 
 import numpy as np
+from iced_x86 import Decoder, Mnemonic, OpKind, Register
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import FP, WORD
+from ebpfprof.arch.x86_64.sites.operands import operands
 from ebpfprof.common.arrays import I64, U8
 from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.runtimes.go import TOTAL_ALLOCATED
+from ebpfprof.runtimes.go.worker import GoHooks
 from ebpfprof.runtimes.go.worker.functions import STACK_DEPTHS, GoFunctions
-from ebpfprof.worker.elf.file import BadBinary, ElfFile
+from ebpfprof.runtimes.go.worker.module import is_go
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
 from ebpfprof.worker.unwind.table import (
     ROOT,
     SIGNAL,
@@ -27,6 +34,7 @@ MAX_DEPTH_CHANGES = 1 << 14
 MAX_SPECIAL_FUNCTIONS = 256
 MAX_SPECIAL_BYTES = 4096
 
+_ARGUMENT_REGISTERS = ("rax", "rbx", "rcx", "rdi", "rsi", "r8", "r9", "r10", "r11")
 _TOP_FRAME, _WRITES_SP = 1, 2  # FuncFlag in internal/abi/symtab.go
 _FRAMELESS = pushed(0)._replace(base_saved=Saved.UNKNOWN)
 _FRAMED = _FRAMELESS._replace(fp_saved=Saved.AT_CFA, fp_offset=-2 * WORD)
@@ -42,15 +50,27 @@ _NEVER_SWITCH_BACK = {
 }
 
 
-def add_go(builder: TableBuilder, elf: ElfFile) -> None:
-    try:
-        functions = GoFunctions.of(elf)
-    except BadBinary:
-        return
-    if functions:
-        _add_depths(builder, functions)
-        builder.add_ranges(list(_special_rows(builder, elf, functions)), on_top=True)
-        builder.add_ranges(list(_signal_returns(elf, functions)), on_top=True)
+class GoOnX86(GoHooks):
+    def add_unwind_rows(self, builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) -> None:
+        if functions := unless_corrupt(GoFunctions.of, elf):
+            _add_depths(builder, functions)
+            builder.add_ranges(list(_special_rows(builder, elf, functions)), on_top=True)
+            builder.add_ranges(list(_signal_returns(elf, functions)), on_top=True)
+
+    def argument_registers(self, elf: ElfFile) -> tuple[str, ...] | None:
+        return _ARGUMENT_REGISTERS if is_go(elf) else None
+
+    def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
+        """Also finds the count of allocated bytes, which has no name in a stripped program."""
+        sites = job.search(elf, sources)
+        if found := sources.find("runtime.(*mcache).allocLarge"):
+            counters = operands(elf, found.address, found.size).counters
+            if len(counters) == 1:
+                sites.symbols[TOTAL_ALLOCATED] = counters[0]
+        return sites
+
+
+HOOKS = GoOnX86()
 
 
 def _add_depths(builder: TableBuilder, functions: GoFunctions) -> None:
@@ -137,8 +157,6 @@ def _special_rows(builder: TableBuilder, elf: ElfFile, functions: GoFunctions) -
 
 def _calls_to_c(code: bytes, address: int, own: Rule) -> dict[int, Rule]:
     """A callback may move the goroutine's stack, and leave the rbp that C has saved dangling."""
-    from iced_x86 import Decoder, Mnemonic
-
     if not (match := _SAVES_DEPTH.search(code)):
         return {}
     slot = match[1][0] if match[1] else 0
@@ -149,8 +167,6 @@ def _calls_to_c(code: bytes, address: int, own: Rule) -> dict[int, Rule]:
 
 def _stack_switches(code: bytes, address: int) -> list[tuple[int, int]]:
     """The start and end of each instruction that sets the stack pointer to something unknown."""
-    from iced_x86 import Decoder, Mnemonic, OpKind, Register
-
     return [
         (instruction.ip, instruction.next_ip)
         for instruction in Decoder(64, code, ip=address)

@@ -1,8 +1,13 @@
 """Finds the Boehm collector's static functions and its variables, in a stripped library too."""
 
 import iced_x86 as iced
+import msgspec
 
 from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _STATIC = ("GC_try_to_collect_inner", "GC_stopped_mark", "GC_finish_collection")
 _GETTERS = ("GC_get_gc_no", "GC_get_total_bytes", "GC_get_heap_size")
@@ -11,7 +16,19 @@ _REACH = 1 << 19
 _INDEX_MEMBERS = {0x2010, 0x2018}
 
 
-def collector_functions(listing: Listing) -> dict[str, int]:
+class BoehmOnX86(Hooks):
+    def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
+        listing = Listing(elf, sources)
+        job = msgspec.structs.replace(job, addresses=_collector_functions(listing))
+        sites = job.search(elf, sources)
+        sites.symbols.update(_numbers(listing))
+        return sites
+
+
+HOOKS = BoehmOnX86()
+
+
+def _collector_functions(listing: Listing) -> dict[str, int]:
     """All three report their progress to one callback, and the first calls the others."""
     named = {name: listing.address(name) for name in _STATIC}
     if all(named.values()):
@@ -31,7 +48,7 @@ def collector_functions(listing: Listing) -> dict[str, int]:
     return {}
 
 
-def numbers(listing: Listing) -> dict[str, int]:
+def _numbers(listing: Listing) -> dict[str, int]:
     """Each getter's terms, as `GETTER.N.sign`, `.base` and `.offset`, and where the marks are."""
     found = {
         f"{getter}.{index}.{part}": value

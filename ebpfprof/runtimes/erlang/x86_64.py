@@ -1,34 +1,24 @@
 """Finds the BEAM's collector and tables. They are static, and a stripped VM has no names for them,
 but the functions that it exports lead there."""
 
-from typing import TYPE_CHECKING
-
-from ebpfprof.worker.jobs.sites import FindSites, Sites
-
-if TYPE_CHECKING:
-    from ebpfprof.worker.elf.file import ElfFile
-    from ebpfprof.worker.symbolize.sources import SymbolSources
-
-COLLECTOR = "garbage_collect"
+from ebpfprof.arch.x86_64.sites.operands import Operands, operands
+from ebpfprof.runtimes.erlang import COLLECTOR, LOOKUP
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.sites import FindSites, Sites, checked
+from ebpfprof.worker.sites.functions import FunctionFinder
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _CALLERS = ("erts_garbage_collect", "erts_garbage_collect_nobump", "erts_gc_after_bif_call_lhf")
-_LOOKUP = "erts_lookup_function_info"
 # The scheduler's counters lie far beyond any field of a process.
 _SCHEDULER_FIELDS = range(0x2000, 1 << 20)
 _FUNCTION_BYTES = 64
 
 
-class FindBeam(FindSites):
-    """The result has no collector unless the VM's code uses all the offsets that are given."""
-
-    process_offsets: tuple[int, ...] = ()
-    functions_offset: int = 0
-
-    def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
-        from ebpfprof.arch.x86_64.sites.operands import Operands, operands
-        from ebpfprof.worker.sites.functions import FunctionFinder
-
-        sites = super().search(elf, sources)
+class BeamOnX86(Hooks):
+    def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
+        """The result has no collector unless the VM's code uses all of the job's `offsets`."""
+        sites = job.search(elf, sources)
 
         def of(name: str) -> Operands:
             found = sources.find(name)
@@ -38,18 +28,21 @@ class FindBeam(FindSites):
         finder = FunctionFinder(elf, sources, early_exits=True)
         for address in set.intersection(*(set(of(name).callees) for name in _CALLERS)):
             finder.match_addresses({COLLECTOR: address}, arguments=4)
-        for function in finder.place(with_exits=True, follow=False, limit=self.limit)[0]:
+        for function in finder.place(with_exits=True, follow=False, limit=job.limit)[0]:
             used = operands(elf, function.address, function.size)
-            if used.fields.issuperset(self.process_offsets):
+            if used.fields.issuperset(job.offsets[COLLECTOR]):
                 sites.functions.append(function)
                 if counters := [at for at in used.written_fields if at in _SCHEDULER_FIELDS]:
                     sites.symbols["scheduler_counters"] = min(counters)
                 if used.written_variables:
                     sites.symbols["dirty_counters"] = min(used.written_variables)
 
-        lookup = of(_LOOKUP)
+        lookup = of(LOOKUP)
         search = operands(elf, lookup.callees[0], _FUNCTION_BYTES) if lookup.callees else lookup
         tables = set(search.addresses) - {sites.symbols.get("the_active_code_index")}
-        if len(tables) == 1 and self.functions_offset in lookup.fields:
+        if len(tables) == 1 and checked(LOOKUP) in sites.symbols:
             sites.symbols["module_ranges"] = tables.pop()
         return sites
+
+
+HOOKS = BeamOnX86()

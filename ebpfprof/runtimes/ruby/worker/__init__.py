@@ -1,1 +1,0 @@
-"""Decodes CRuby's line tables and machine code."""
