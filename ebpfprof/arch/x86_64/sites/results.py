@@ -132,7 +132,7 @@ class _Epilogues:
         self._rules = rules
         self._endings = Endings(body)
         # The entry's probe may be there, and the kernel runs two at one place in no fixed order.
-        entry = placement.entry_sites(elf, body, (), go=False)
+        entry = placement.entry_sites(elf, body, (), stack_grows=False)
         self._avoided = {site.address for site in entry if site.emulated}
 
     def sites(self, ways_out: list[Instruction]) -> list[Site] | None:
