@@ -7,59 +7,72 @@ The format is described in the kernel's Documentation/bpf/btf.rst.
 import ctypes
 import enum
 import functools
+import weakref
 from pathlib import Path
-from struct import Struct, unpack_from
+from struct import Struct, iter_unpack
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ebpfprof.capture.kernel.libbpf import library
 
-_INT, _POINTER, _ARRAY, _STRUCT, _UNION, _ENUM = range(1, 7)
-_PROTOTYPE, _VARIABLE, _SECTION, _TAG, _ENUM64 = 13, 14, 15, 17, 19
-_FIXED_WORDS = {_INT: 1, _ARRAY: 3, _VARIABLE: 1, _TAG: 1}
-_WORDS_PER_MEMBER = {_STRUCT: 3, _UNION: 3, _ENUM: 2, _PROTOTYPE: 2, _SECTION: 3, _ENUM64: 3}
 _SIGNED = 1 << 24
 _STRUCT_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 OBJECTS = Path(__file__).parent / "objects"
 
 
-class _Type(NamedTuple):
+class Kind:
+    """BTF_KIND_*, as far as we need them."""
+
+    INT, PTR, ARRAY, STRUCT, UNION, ENUM = range(1, 7)
+    FUNC, DATASEC, ENUM64 = 12, 15, 19
+
+
+_MEMBER_WORDS = {Kind.INT: 1, Kind.ENUM: 2} | dict.fromkeys(
+    (Kind.ARRAY, Kind.STRUCT, Kind.UNION, Kind.DATASEC, Kind.ENUM64), 3
+)
+
+
+class BtfType(NamedTuple):
     kind: int
     name: int
     size_or_type: int
-    words: tuple[int, ...]
+    has_bit_fields: bool
+    members: list[tuple[int, ...]]
+    """The records that follow `struct btf_type`. An integer and an array have one."""
+
+
+def read_type(handle: int, type_id: int) -> BtfType:
+    """From a `struct btf *` of libbpf."""
+    at = library().btf__type_by_id(handle, type_id)
+    name, info, size_or_type = (ctypes.c_uint32 * 3).from_address(at)
+    kind = info >> 24 & 0x1F
+    members = []
+    if words := _MEMBER_WORDS.get(kind):
+        count = 1 if kind in (Kind.INT, Kind.ARRAY) else info & 0xFFFF
+        members = list(iter_unpack(f"<{words}I", ctypes.string_at(at + 12, count * words * 4)))
+    return BtfType(kind, name, size_or_type, bool(info >> 31), members)
 
 
 class Btf:
-    def __init__(self, raw: bytes) -> None:
-        header, types_at, types_size, strings_at = unpack_from("<4I", raw, 4)
-        self._strings = raw[header + strings_at :]
-        words = unpack_from(f"<{types_size // 4}I", raw, header + types_at)
-        self._types = [_Type(0, 0, 0, ())]
-        at = 0
-        while at < len(words):
-            name, info, size_or_type = words[at : at + 3]
-            kind, members = info >> 24 & 0x1F, info & 0xFFFF
-            end = at + 3 + _FIXED_WORDS.get(kind, members * _WORDS_PER_MEMBER.get(kind, 0))
-            self._types.append(_Type(kind, name, size_or_type, words[at + 3 : end]))
-            at = end
-        self._ids = {
-            self._string(found.name): type_id
-            for type_id, found in enumerate(self._types)
-            if found.kind in (_STRUCT, _UNION, _ENUM, _ENUM64, _SECTION)
-        }
+    """Reads each type when it is first asked for."""
+
+    def __init__(self, handle: int) -> None:
+        """Takes over a `struct btf *` of libbpf."""
+        self._handle = handle
+        weakref.finalize(self, library().btf__free, handle).atexit = False
         self.dtype = functools.cache(self._dtype)
+        self._id = functools.cache(self._find)
 
     @classmethod
     def from_handle(cls, handle: int) -> "Btf":
-        """From a `struct btf *` of libbpf."""
+        """A copy, which outlives the object that `handle` belongs to."""
         size = ctypes.c_uint()
         raw = library().btf__raw_data(handle, ctypes.byref(size))
-        return cls(ctypes.string_at(raw, size.value))
+        return cls(library().btf__new(raw, size))
 
     def struct(self, name: str) -> np.dtype[Any]:
-        return self.dtype(self._ids[name])
+        return self.dtype(self._id(name, Kind.STRUCT, Kind.UNION))
 
     def offset(self, name: str, member: str) -> int:
         fields: Any = self.struct(name).fields
@@ -80,12 +93,8 @@ class Btf:
 
     def enum(self, name: str) -> dict[str, int]:
         """The enumerators by their names in C. Values are unsigned, and may have 64 bits."""
-        kind, _, _, words = self._types[self._ids[name]]
-        step = _WORDS_PER_MEMBER[kind]
-        return {
-            self._string(words[at]): words[at + 1] | (words[at + 2] << 32 if step == 3 else 0)
-            for at in range(0, len(words), step)
-        }
+        found = read_type(self._handle, self._id(name, Kind.ENUM, Kind.ENUM64))
+        return {self._string(key): low | sum(high) << 32 for key, low, *high in found.members}
 
     def enum_class(self, name: str, prefix: str = "") -> Any:
         """The enumerators as an IntEnum, named without `prefix`. Making one takes 0.1 ms."""
@@ -94,26 +103,33 @@ class Btf:
 
     def variables(self, section: str) -> dict[str, tuple[int, np.dtype[Any]]]:
         """The offset and type of each variable of a data section."""
-        words = self._types[self._ids[section]].words
+        found = read_type(self._handle, self._id(section, Kind.DATASEC))
         return {
-            self._string(self._types[variable].name): (offset, self.dtype(variable))
-            for variable, offset in zip(words[::3], words[1::3], strict=True)
+            self._string(read_type(self._handle, variable).name): (offset, self.dtype(variable))
+            for variable, offset, _ in found.members
         }
 
+    def _find(self, name: str, *kinds: int) -> int:
+        for kind in kinds:
+            if (found := library().btf__find_by_name_kind(self._handle, name.encode(), kind)) > 0:
+                return int(found)
+        raise KeyError(name)
+
     def _dtype(self, type_id: int) -> np.dtype[Any]:
-        kind, _, size, words = self._types[type_id]
-        if kind == _INT:
-            return np.dtype(f"<{'i' if words[0] & _SIGNED else 'u'}{size}")
-        if kind in (_POINTER, _ENUM, _ENUM64):
-            return np.dtype(f"<u{8 if kind == _POINTER else size}")
-        if kind == _ARRAY:
-            return np.dtype((self.dtype(words[0]), (words[2],)))
-        if kind in (_STRUCT, _UNION):
-            members = [words[at : at + 3] for at in range(0, len(words), 3) if words[at]]
+        kind, _, size, _, members = read_type(self._handle, type_id)
+        if kind == Kind.INT:
+            return np.dtype(f"<{'i' if members[0][0] & _SIGNED else 'u'}{size}")
+        if kind in (Kind.PTR, Kind.ENUM, Kind.ENUM64):
+            return np.dtype(f"<u{8 if kind == Kind.PTR else size}")
+        if kind == Kind.ARRAY:
+            element, _, count = members[0]
+            return np.dtype((self.dtype(element), (count,)))
+        if kind in (Kind.STRUCT, Kind.UNION):
+            named = [member for member in members if member[0]]
             layout: Any = {
-                "names": [self._string(name) for name, _, _ in members],
-                "formats": [self.dtype(member) for _, member, _ in members],
-                "offsets": [bits // 8 for _, _, bits in members],
+                "names": [self._string(name) for name, _, _ in named],
+                "formats": [self.dtype(member) for _, member, _ in named],
+                "offsets": [bits // 8 for _, _, bits in named],
                 "itemsize": size,
             }
             composite: np.dtype[Any] = np.dtype(layout)
@@ -121,7 +137,7 @@ class Btf:
         return self.dtype(size)  # a typedef, a qualifier or a variable
 
     def _string(self, offset: int) -> str:
-        return self._strings[offset : self._strings.index(0, offset)].decode()
+        return str(library().btf__name_by_offset(self._handle, offset).decode())
 
 
 @functools.cache
@@ -130,7 +146,4 @@ def types_of(name: str) -> Btf:
     path = OBJECTS / f"{name}.bpf.o"
     if not (handle := library().btf__parse_elf(bytes(path), None)):
         raise OSError(ctypes.get_errno(), "no BTF", path)
-    try:
-        return Btf.from_handle(handle)
-    finally:
-        library().btf__free(handle)
+    return Btf(handle)

@@ -11,6 +11,7 @@ _MAX_MESSAGE_BYTES = 16 << 20
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "libbpf_set_print": (c_void_p, [_PRINT]),
+    "libbpf_register_prog_handler": (c_int, [c_char_p, c_int, c_int, c_void_p]),
     "libbpf_num_possible_cpus": (c_int, []),
     "bpf_object__open_mem": (c_void_p, [c_char_p, c_size_t, c_void_p]),
     "bpf_object__load": (c_int, [c_void_p]),
@@ -32,6 +33,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "bpf_program__fd": (c_int, [c_void_p]),
     "bpf_program__set_autoload": (c_int, [c_void_p, ctypes.c_bool]),
     "bpf_program__set_expected_attach_type": (c_int, [c_void_p, c_int]),
+    "bpf_program__set_attach_target": (c_int, [c_void_p, c_int, c_char_p]),
     "bpf_raw_tracepoint_open": (c_int, [c_char_p, c_int]),
     "bpf_link_create": (c_int, [c_int, c_int, c_int, c_void_p]),
     "bpf_iter_create": (c_int, [c_int]),
@@ -43,6 +45,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "btf__raw_data": (c_void_p, [c_void_p, c_void_p]),
     "btf__parse_elf": (c_void_p, [c_char_p, c_void_p]),
     "btf__load_vmlinux_btf": (c_void_p, []),
+    "btf__new": (c_void_p, [c_void_p, c_uint]),
     "btf__new_empty": (c_void_p, []),
     "btf__free": (None, [c_void_p]),
     "btf__find_by_name_kind": (c_int, [c_void_p, c_char_p, c_uint]),
@@ -58,7 +61,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 }
 
 warnings: list[str] = []
-"""What libbpf has complained of, the verifier's log included."""
+"""What libbpf has complained of, the verifier's log included. Only with EBPFPROF_DEBUG."""
 
 
 def _keep_warning(level: int, pattern: bytes, arguments: int) -> int:
@@ -78,7 +81,8 @@ def library() -> ctypes.CDLL:
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
-    loaded.libbpf_set_print(_printer)
+    # libbpf has a thousand lines to say about each object, and a callback for each takes time.
+    loaded.libbpf_set_print(_printer if os.environ.get("EBPFPROF_DEBUG") else _PRINT())
     return loaded
 
 

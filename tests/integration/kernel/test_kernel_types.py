@@ -28,3 +28,20 @@ def test_every_program_is_relocated_as_by_libbpf_alone(monkeypatch):
     ours = program_tags()
     monkeypatch.setattr(kernel_types, "path", lambda: None)
     assert len(ours) > 20 and ours == program_tags()
+
+
+def test_the_types_are_extracted_once_for_each_boot(monkeypatch, tmp_path):
+    needs.root()
+    monkeypatch.setenv("EBPFPROF_CACHE_DIR", str(tmp_path / "cache"))
+    extract, read_kernel, reads = kernel_types._extract.__wrapped__, kernel_types._read_kernel, []
+    monkeypatch.setattr(
+        kernel_types, "_read_kernel", lambda key: reads.append(key) or read_kernel(key)
+    )
+    first = extract()
+    assert extract() == first and len(reads) == 1
+
+    (tmp_path / "cache/kernel.types").write_bytes(b"damaged")
+    assert extract() == first and len(reads) == 2
+
+    monkeypatch.setattr(kernel_types, "read_setting", lambda path: "another boot")
+    assert extract().btf == first.btf and len(reads) == 3
