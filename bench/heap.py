@@ -37,7 +37,7 @@ from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 options, was_loaded = Heap.load_options, Heap.loaded
 def load_options(self):
     found = options(self)
-    found["settings"]["may_idle"] = True
+    found.settings["may_idle"] = True
     return found
 def loaded_to_idle(self, bpf):
     was_loaded(self, bpf)

@@ -1,5 +1,6 @@
 """The base class of the collectors."""
 
+import select
 from typing import ClassVar
 
 from ebpfprof.capture.context import Context
@@ -14,25 +15,28 @@ class Collector:
 
     name: ClassVar[str]
     searches_binaries: ClassVar[bool] = False
-    """Then it hears of the first images only once their unwind tables are loaded."""
+    """If so, it is told of the first processes only after their unwind tables are loaded."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._epoll = select.epoll()
+
+    def watch(self, fd: int) -> None:
+        """Has `poll` called while the descriptor is readable."""
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
 
     @property
     def prepared(self) -> bool:
-        """Sampling waits a few seconds for all collectors, and the `Profiling` line a minute."""
+        """Sampling waits a few seconds for this, and the `Profiling` line up to a minute."""
         return True
 
     @property
     def needs_fast_poll(self) -> bool:
-        """It needs `poll` four times a second. Each wake-up costs more than 100 samples do."""
+        """Whether to `poll` four times a second. One wake-up costs more than 100 samples."""
         return False
-
-    @property
-    def fds(self) -> list[int]:
-        """Descriptors that call for `poll`. Asked once, before `start`."""
-        return []
 
     def image_changed(self, image: Image) -> None:
         """A target began, ended, or changed a mapping or a name. Also called before `start`."""

@@ -60,6 +60,7 @@ class FaultCollector(Collector):
         self._limited = context.settings.max_overhead is not None
         self._allowance = context.budget.allowance(self.name)
         self._timer = Timer()
+        self.watch(self._timer.fd)
         self._exit_hook: int | None = None
         self._events: FaultEvents | None = None
         self._bystanders = Bystanders()
@@ -72,10 +73,6 @@ class FaultCollector(Collector):
         self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
         self._period = 1.0
         """That the allowance calls for. Each window draws its own near to it."""
-
-    @property
-    def fds(self) -> list[int]:
-        return [self._timer.fd]
 
     def start(self) -> None:
         control, now = self._control, time.monotonic_ns()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Probe, Window
@@ -44,10 +44,10 @@ class PoolCollector(ProbeCollector):
         allocating = [each.function for _, each in self._declared if each.kind == "alloc"]
         return FindSites(functions=functions, results=allocating)
 
-    def load_options(self) -> dict[str, Any]:
+    def load_options(self) -> LoadOptions:
         unlimited = self.context.settings.max_overhead is None
         entries = {"pool_objects": _OBJECTS_WITHOUT_BUDGET} if unlimited else {}
-        return {"entries": {"declared": len(self._declared), **entries}}
+        return LoadOptions(entries={"declared": len(self._declared), **entries})
 
     def loaded(self, bpf: BpfObject) -> None:
         table = bpf.maps["declared"].view()

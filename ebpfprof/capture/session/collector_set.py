@@ -17,8 +17,7 @@ class CollectorSet:
     def __init__(self, context: Context, collectors: list[Collector], epoll: select.epoll) -> None:
         self._context, self._collectors, self._epoll = context, collectors, epoll
         for collector in collectors:
-            for fd in collector.fds:
-                epoll.register(fd, select.EPOLLIN)
+            epoll.register(collector, select.EPOLLIN)
 
     @property
     def prepared(self) -> bool:
@@ -60,9 +59,8 @@ class CollectorSet:
             if os.environ.get("EBPFPROF_DEBUG"):
                 traceback.print_exc()
             self._collectors.remove(collector)
-            for fd in collector.fds:
-                with contextlib.suppress(OSError, ValueError):
-                    self._epoll.unregister(fd)
+            with contextlib.suppress(OSError, ValueError):
+                self._epoll.unregister(collector)
             with contextlib.suppress(Exception):
                 collector.stop()
             seconds = self._context.sink.since_start(time.monotonic_ns()) / SECOND

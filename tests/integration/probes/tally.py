@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from ebpfprof.capture.collectors import registry
-from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.probes.probe import Pacing, Probe, Stay
 from ebpfprof.cli import main
 from ebpfprof.common.collector_spec import CollectorSpec
@@ -24,6 +24,7 @@ class Tally(ProbeCollector):
     """A probe is `name`, `name:return`, `name:exit` or `provider:marker:usdt`."""
 
     name = "tally"
+    pacing = Pacing(PLAN.get("wide", False), PLAN.get("linger_ns", 0))
 
     def __init__(self, context):
         super().__init__(context)
@@ -64,11 +65,8 @@ class Tally(ProbeCollector):
             return [way_out.site for way_out in function.exits]
         return [function.paired if f"{name}:return" in PLAN["probes"] else function.entry]
 
-    def pacing(self):
-        return Pacing(PLAN.get("wide", False), PLAN.get("linger_ns", 0))
-
     def load_options(self):
-        return {"settings": {"with_stacks": PLAN.get("stacks", False)}}
+        return LoadOptions({"with_stacks": PLAN.get("stacks", False)})
 
     def window_closed(self, window):
         self.windows.append(vars(window) | {"image": window.image.name, "pid": window.image.pid})

@@ -23,6 +23,7 @@ Rows = dict[tuple[int, int], CallCounts]
 
 class CallCollector(ProbeCollector):
     name = "calls"
+    pacing = Pacing(budgeted=False)
     divisible = True
 
     def __init__(self, context: Context) -> None:
@@ -38,9 +39,6 @@ class CallCollector(ProbeCollector):
         return FindCallSites(
             patterns=patterns, exits=True, through_tail_calls=True, limit=MOST_FUNCTIONS
         )
-
-    def pacing(self) -> Pacing:
-        return Pacing(budgeted=False)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         probes, probed, room, left_out = [], [], MOST_FUNCTIONS, 0

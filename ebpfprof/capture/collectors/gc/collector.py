@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from ebpfprof.capture.collectors.gc.code import Code
 from ebpfprof.capture.collectors.gc.placements import Placements
 from ebpfprof.capture.collectors.gc.tracker import GcTracker
-from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.ring import Ring
@@ -30,9 +30,7 @@ _SHORT_WALK_GAP_NS = 250_000
 
 
 class PointCollector(ProbeCollector):
-    object_name = "gc"
     niche = True
-    rare_programs = frozenset(p for each in all_runtimes().values() for p in each.gc_programs)
     hot: ClassVar[bool]
     """Which of the points are this collector's."""
 
@@ -57,7 +55,7 @@ class PointCollector(ProbeCollector):
             self._placements.setdefault(image.pid, Placements()).choose(p.binary for p in probes)
         return probes
 
-    def load_options(self) -> dict[str, Any]:
+    def load_options(self) -> LoadOptions:
         unlimited = self.context.settings.max_overhead is None
         profile = "managed_objects" if self.hot else "gc_pause"
         settings = {
@@ -66,7 +64,8 @@ class PointCollector(ProbeCollector):
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
             "unbudgeted": unlimited,
         }
-        return {"settings": settings}
+        own_programs = (p for runtime in all_runtimes().values() for p in runtime.gc_programs)
+        return LoadOptions(settings, name="gc", on_demand=frozenset(own_programs))
 
     def loaded(self, bpf: BpfObject) -> None:
         self._ring, self._row = Ring(bpf.maps["gc_events"]), bpf.types.struct("gc_event")
@@ -141,9 +140,7 @@ class PointCollector(ProbeCollector):
 class GcCollector(PointCollector):
     name = "gc"
     hot = False
-
-    def pacing(self) -> Pacing:
-        return Pacing(start_armed=True, sparse=True)
+    pacing = Pacing(start_armed=True, sparse=True)
 
     def gave_up(self, image: Image, reason: str) -> None:
         for instance in self.context.runtimes.of(image):

@@ -16,7 +16,7 @@ from ebpfprof.capture.collectors.heap.sightings import Sightings
 from ebpfprof.capture.collectors.heap.survivors import SurvivorMaps
 from ebpfprof.capture.collectors.heap.tail_calls import TailCalls
 from ebpfprof.capture.collectors.heap.tallies import TALLY, Tallies
-from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
@@ -59,6 +59,7 @@ _HIDDEN_NEW = (
 
 class HeapCollector(ProbeCollector):
     name = "heap"
+    pacing = Pacing(linger_ns=_LINGER_NS)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -84,10 +85,7 @@ class HeapCollector(ProbeCollector):
     def wanted(self) -> FindSites:
         return allocators.wanted()
 
-    def pacing(self) -> Pacing:
-        return Pacing(linger_ns=_LINGER_NS)
-
-    def load_options(self) -> dict[str, Any]:
+    def load_options(self) -> LoadOptions:
         entries = dict(_EXACT_ENTRIES) if self._exact else {}
         if self._budget is None:
             entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_sightings": 1}
@@ -97,7 +95,7 @@ class HeapCollector(ProbeCollector):
             "watch_locks": self.context.settings[LOCKS],
             "fingerprint_factor": self._factor,
         }
-        return {"settings": settings, "entries": entries}
+        return LoadOptions(settings, entries)
 
     def loaded(self, bpf: BpfObject) -> None:
         self._tallies = Tallies(bpf)

@@ -24,6 +24,7 @@ _FIRST_WINDOW = 0
 
 class LockCollector(ProbeCollector):
     name = "locks"
+    pacing = Pacing(start_armed=True)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -37,9 +38,6 @@ class LockCollector(ProbeCollector):
 
     def wanted(self) -> FindSites:
         return WANTED
-
-    def pacing(self) -> Pacing:
-        return Pacing(start_armed=True)
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         probes = lock_probes(found)

@@ -1,6 +1,5 @@
 """Says which processes' waits are timed, and carries those to the recording."""
 
-import select
 import time
 
 from ebpfprof.capture.collectors.collector import Collector
@@ -29,7 +28,6 @@ class OffCpuCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._epoll = select.epoll()
         self._loaded: tuple[Scheduler, WaitPacing] | None = None
         self._watches: dict[int, Watch] = {}
         self._attributions = {profile: Attribution(part) for profile, part in _PARTS.items()}
@@ -38,10 +36,6 @@ class OffCpuCollector(Collector):
         self._swept_at = self._newcomers_swept_at = 0
         if not context.system_wide:
             self._load()
-
-    @property
-    def fds(self) -> list[int]:
-        return [self._epoll.fileno()]
 
     @property
     def needs_fast_poll(self) -> bool:
@@ -126,7 +120,7 @@ class OffCpuCollector(Collector):
             settings = self.context.settings
             of_all = Watch.OFF_CPU if settings[OFF_CPU] else Watch.LOCKS
             scheduler = Scheduler(self.context.bpf, of_all, any_number=not settings.max_overhead)
-            self._epoll.register(scheduler.ring.fd, select.EPOLLIN)
+            self.watch(scheduler.ring.fd)
             self._loaded = scheduler, WaitPacing(self.context, self.name, scheduler)
         return self._loaded
 
