@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Self
 
 from ebpfprof.capture.budget import Budget
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.probes.arming import Arming
 from ebpfprof.capture.probes.moved_code import MovedCodeGuard
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.tracker import ProcessTracker
 from ebpfprof.capture.runtimes.detection import Runtimes
+from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.capture.stacks.events import EventQueue
 from ebpfprof.capture.stacks.frames import StackTable

@@ -1,25 +1,15 @@
 """`ebpfprof doctor`: what this host supports, and how to fix what it lacks."""
 
-import importlib
 import os
-import pkgutil
 import sys
 
 import click
 
 from ebpfprof.capture.kernel.host import REQUIREMENTS, Check
-from ebpfprof.cli import checks
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import printable
 
 COLOURS = {"ok": "green", "FAILED": "red", "limited": "yellow", "untried": "bright_black"}
-
-
-def further_checks() -> list[Check]:
-    found: list[Check] = []
-    for module in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}."):
-        found += importlib.import_module(module.name).CHECKS
-    return sorted(found, key=lambda check: check.optional)
 
 
 def examine(check: Check, unfit: bool) -> tuple[str, list[str]]:
@@ -41,7 +31,9 @@ def command() -> None:
 
     Exits with status 1 if something that profiling needs is missing.
     """
-    every = [*REQUIREMENTS, *further_checks()]
+    from ebpfprof.cli.checks import CHECKS
+
+    every = [*REQUIREMENTS, *CHECKS]
     width = max(len(check.name) for check in every)
     verdicts: list[str] = []
     for check in every:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.settings import Settings
 from ebpfprof.cli.web_flags import web_flags
 from ebpfprof.common.collector_spec import Flag
 from ebpfprof.common.collectors import HEAP, flags
@@ -57,10 +57,8 @@ def require_recording_host() -> None:
     from ebpfprof.capture.kernel.clock import use_host_clock
     from ebpfprof.capture.kernel.host import require_fit_host
     from ebpfprof.capture.process import procfs
-    from ebpfprof.cli.checks.python import check_python
 
     require_fit_host()
-    check_python()
     procfs.require_own_namespace()
     use_host_clock()
 

@@ -5,10 +5,10 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from ebpfprof.capture.remote.copies import LocalCopy, follow_arrivals
-from ebpfprof.capture.remote.mounts import leads_to_remote
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.files import check_openat2, open_regular
+from ebpfprof.common.remote.copies import LocalCopy, follow_arrivals
+from ebpfprof.common.remote.mounts import leads_to_remote
 from ebpfprof.common.stderr import warn
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Module, ModuleKind, Names

@@ -9,7 +9,7 @@ from ebpfprof.recording.selection import Selection
 from ebpfprof.server import pyroscope, wall_clock
 
 _DELAY = ("delay", "nanoseconds"), ("contentions", "count")
-GO_TYPES = {
+SCRAPED_TYPES = {
     "cpu": (("cpu", "nanoseconds"), ("cpu", "nanoseconds")),
     "inuse_space": (("inuse_space", "bytes"), ("space", "bytes")),
     "alloc_space": (("alloc_space", "bytes"), ("space", "bytes")),
@@ -57,7 +57,7 @@ class Scrapes:
 
 
 def _header(run: Recording, selection: Selection, snapshot: bool) -> Header:
-    sample_type, period_type = GO_TYPES[selection.profile]
+    sample_type, period_type = SCRAPED_TYPES[selection.profile]
     header = Header.of(run, selection, snapshot=snapshot)
     if not run.finished:
         header = wall_clock.corrected(header)

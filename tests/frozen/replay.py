@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 import numpy as np
 
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.unwind_rules import RULE

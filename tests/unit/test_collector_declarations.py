@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from ebpfprof.capture.collectors import registry
-from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.settings import Settings
 from ebpfprof.common.collectors import COLLECTORS, option_for
 from ebpfprof.recording.selection import profile_named
 from tests import needs

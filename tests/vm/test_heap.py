@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebpfprof.capture.collectors.settings import Settings
+from ebpfprof.capture.settings import Settings
 from ebpfprof.recording.reader import Recording
 from tests import profiling
 from tests.integration.heap import programs

@@ -4,8 +4,8 @@ import math
 import pkgutil
 
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
+from ebpfprof.capture.settings import Settings
 from ebpfprof.common.collector_spec import CollectorSpec, is_on
 from ebpfprof.common.collectors import COLLECTORS
 

@@ -6,13 +6,13 @@ import time
 from collections import deque
 
 from ebpfprof.capture.collectors.forks import forks_too_often
-from ebpfprof.capture.collectors.settings import DEFAULT_OVERHEAD, Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import CannotProbe, Pacing
 from ebpfprof.capture.probes.probed_process import ProbedProcess, has_shadow_stack
 from ebpfprof.capture.probes.programs import ProbePrograms
 from ebpfprof.capture.probes.schedule import ProbeEvent, Schedule
 from ebpfprof.capture.process import procfs
+from ebpfprof.capture.settings import DEFAULT_OVERHEAD, Settings
 from ebpfprof.common.units import MILLISECOND
 
 _MINIMUM_AGE_NS = 500 * MILLISECOND

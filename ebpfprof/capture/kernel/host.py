@@ -4,7 +4,9 @@ import ctypes
 import os
 import re
 import resource
+import signal
 import struct
+import sys
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
@@ -170,6 +172,18 @@ def check_perf_events() -> str:
     return "allowed"
 
 
+def check_own_interpreter() -> str:
+    """A Python that was built against an old C library lacks these system calls."""
+    for module, name in ((os, "pidfd_open"), (os, "memfd_create"), (signal, "pidfd_send_signal")):
+        if not hasattr(module, name):
+            raise UserError(
+                f"The Python in {sys.base_prefix} was built without {module.__name__}.{name}, "
+                "which recording needs.",
+                "Install ebpfprof with the distribution's Python, not with conda's.",
+            )
+    return sys.version.split()[0]
+
+
 REQUIREMENTS = (
     Check("processor", check_processor),
     Check("kernel", check_kernel),
@@ -181,6 +195,7 @@ REQUIREMENTS = (
     Check("bpf call", check_bpf_call, needs_root=True),
     Check("perf events", check_perf_events, needs_root=True),
     Check("openat2", check_openat2),
+    Check("Python", check_own_interpreter),
 )
 
 

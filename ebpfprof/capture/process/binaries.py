@@ -10,8 +10,6 @@ from pathlib import Path
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.remote.copies import NO_ANSWER, LocalCopy
-from ebpfprof.capture.remote.mounts import is_remote, leads_to_remote
 from ebpfprof.common.files import (
     ELF_MAGIC,
     Identity,
@@ -20,6 +18,8 @@ from ebpfprof.common.files import (
     open_mapped,
     open_regular,
 )
+from ebpfprof.common.remote.copies import NO_ANSWER, LocalCopy
+from ebpfprof.common.remote.mounts import is_remote, leads_to_remote
 from ebpfprof.worker.client import descriptors
 from ebpfprof.worker.jobs.tables import BinaryInfo
 

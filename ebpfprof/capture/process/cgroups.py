@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.remote.mounts import Mount, mounts_of
 from ebpfprof.common.errors import UserError
+from ebpfprof.common.remote.mounts import Mount, mounts_of
 from ebpfprof.common.text import printable
 
 # Docker, containerd, CRI-O and Podman, under systemd's driver and under cgroupfs. A runtime that

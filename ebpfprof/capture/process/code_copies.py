@@ -16,9 +16,9 @@ from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.capture.process.space import AddressSpace, Mapping
-from ebpfprof.capture.remote.mounts import is_remote
 from ebpfprof.common.arrays import U8
 from ebpfprof.common.files import open_regular
+from ebpfprof.common.remote.mounts import is_remote
 
 _LARGEST = 1 << 30
 _MOST_OFFSET = 1 << 62

@@ -7,9 +7,9 @@ import time
 
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.remote.copies import Mirror
-from ebpfprof.capture.remote.mounts import leads_to_remote
 from ebpfprof.common.files import locate_in_root, open_regular
+from ebpfprof.common.remote.copies import Mirror
+from ebpfprof.common.remote.mounts import leads_to_remote
 from ebpfprof.common.units import MILLISECOND
 
 _MOST_MIRRORED_BYTES = 256 << 20

@@ -6,9 +6,9 @@ import time
 
 from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
-from ebpfprof.capture.remote.mounts import leads_to_remote
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.files import open_regular
+from ebpfprof.common.remote.mounts import leads_to_remote
 from ebpfprof.common.units import SECOND
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h

@@ -57,7 +57,7 @@ class Command:
     def begin(self) -> None:
         self._released = True
         with contextlib.suppress(BrokenPipeError):
-            os.write(self._release, b"go")
+            os.write(self._release, b"ok")
         if failure := os.read(self._failure, 16):
             if int(failure) == errno.ENOENT:
                 raise CannotStart(self._arguments[0], NOT_FOUND, "its interpreter was not found")

@@ -14,9 +14,9 @@ import time
 
 import msgspec
 
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.session.record import record
 from ebpfprof.capture.session.system import SystemTargets
+from ebpfprof.capture.settings import Settings
 from ebpfprof.server.process import Output
 from ebpfprof.server.settings import Listener, WebSettings, bind
 from ebpfprof.worker.client import Worker

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ebpfprof import __version__
 from ebpfprof.capture.collectors import registry
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.kernel.bpf import Bpf
@@ -19,6 +18,7 @@ from ebpfprof.capture.session.server_link import ServerLink
 from ebpfprof.capture.session.signals import StopSignals, stop_only_within
 from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.capture.session.targets import Targets
+from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError

@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ebpfprof.common import text
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Module, ModuleKind, UnwindStatus
 from ebpfprof.recording.reader import Recording
 
+_DBG_PACKAGES = any_runtime(lambda each: each.dbg_packages, "libc6$")
 _DPKG_LISTS = Path("/var/lib/dpkg/info")
 
 _TRUNCATIONS = {
@@ -119,9 +121,7 @@ def _debug_package(recording: Recording, path: str) -> str | None:
             paths = (_DPKG_LISTS / listing).read_bytes()
             if entry in paths and (b"\n" + entry in paths or b"\n/usr" + entry in paths):
                 package = listing.removesuffix(".list").partition(":")[0]
-                if package == "libc6":
-                    return "libc6-dbg"
-                if package.startswith(("python3.", "libpython3.")):
-                    return f"{package.removeprefix('lib').partition('-')[0]}-dbg"
+                if match := _DBG_PACKAGES.match(package):
+                    return f"{match[match.lastindex or 0]}-dbg"
                 return f"{package}-dbgsym"
     return None

@@ -14,6 +14,7 @@ RUNTIME = Runtime(
         texts=(rb"(3\.10\.\d\d?)\+?\0", rb"(3\.[789]\.\d\d?)\+?\0"),
     ),
     global_lock="GIL",
+    dbg_packages=r"(?:lib)?(python3\.[^-]*)",
     frames=FrameNames(
         modules=r"(lib)?python[-.\d]*(so[.\d]*)?$",
         allocator_wrappers=r"_?(PyMem_Raw|PyObject_)Calloc|_?(PyMem_(Raw)?|PyObject_)Free",

@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ebpfprof.capture.remote.copies import copy_behind, follow_arrivals
 from ebpfprof.common import wire
+from ebpfprof.common.remote.copies import copy_behind, follow_arrivals
 from ebpfprof.worker.client import descriptors, spawn
 from ebpfprof.worker.client.lane import Lane, Task
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings

@@ -5,9 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-from ebpfprof.capture.remote.copies import LocalCopy
-from ebpfprof.capture.remote.mounts import leads_to_remote
 from ebpfprof.common.files import ELF_MAGIC, open_regular
+from ebpfprof.common.remote.copies import LocalCopy
+from ebpfprof.common.remote.mounts import leads_to_remote
 from ebpfprof.worker.jobs.symbolize import SplitUnit
 
 _SYSTEM_FOLDER = "/usr/lib/debug"

@@ -60,15 +60,12 @@ def test_doctor_fails_such_a_python():
     assert (status, verdicts["Python"]) == (1, "FAILED")
 
 
-def test_a_new_module_adds_a_check_and_an_optional_one_fails_nothing(tmp_path):
+def test_an_optional_check_fails_nothing():
     needs.root()
-    (tmp_path / "extra.py").write_text(
-        "from ebpfprof.capture.kernel.host import Check, UserError\n"
-        "def attempt(): raise UserError('No comet.', 'Wait for one.')\n"
-        "CHECKS = [Check('comet', attempt, optional=True)]\n"
-    )
     launcher = (
-        f"from ebpfprof.cli import checks, main; checks.__path__.append({str(tmp_path)!r}); "
+        "from ebpfprof.cli import checks, main\n"
+        "def attempt(): raise checks.UserError('No comet.', 'Wait for one.')\n"
+        "checks.CHECKS.append(checks.Check('comet', attempt, optional=True))\n"
         "main.main()"
     )
     status, verdicts, text = doctor(launcher=("-c", launcher))

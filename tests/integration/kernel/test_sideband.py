@@ -11,11 +11,11 @@ import pytest
 
 from ebpfprof.capture.budget import Budget
 from ebpfprof.capture.collectors.forks import ProbedForks
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.kernel import sideband
 from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
 from ebpfprof.capture.kernel.sideband import Named, Sideband
 from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.capture.settings import Settings
 from ebpfprof.common.units import SECOND
 from tests import needs, profiling
 from tests.integration.heap.programs import patched

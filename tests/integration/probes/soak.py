@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.tracefs import Tracefs
@@ -24,6 +23,7 @@ from ebpfprof.capture.probes import arming
 from ebpfprof.capture.probes.calibration import Calibration
 from ebpfprof.capture.probes.probe import HitCosts
 from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.recording.model import Resume, Run
 from ebpfprof.worker.job import Job

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ebpfprof.capture.remote.mounts import leads_to_remote
+from ebpfprof.common.remote.mounts import leads_to_remote
 from tests import fuse, needs, profiling
 from tests.unit.worker.naming import run
 

@@ -5,8 +5,8 @@ import pkgutil
 
 import pytest
 
-from ebpfprof.capture.collectors.settings import Settings
 from ebpfprof.capture.session.record import load_bpf
+from ebpfprof.capture.settings import Settings
 from ebpfprof.common import unwind_rules as rules
 from ebpfprof.common.collectors import COLLECTORS
 from ebpfprof.recording.model import UnwindStatus

@@ -6,7 +6,7 @@ import pytest
 
 from ebpfprof.capture.process import cgroups
 from ebpfprof.capture.process.cgroups import labels_of
-from ebpfprof.capture.remote.mounts import Mount
+from ebpfprof.common.remote.mounts import Mount
 from tests.unit.system.host import CONTAINER
 
 

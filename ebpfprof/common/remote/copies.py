@@ -13,8 +13,8 @@ import time
 import weakref
 from collections.abc import Collection, Sequence
 
-from ebpfprof.capture.remote import agent
 from ebpfprof.common.files import Identity, MappedFile
+from ebpfprof.common.remote import agent
 
 PATIENCE_SECONDS = 5.0
 """A file system that makes no progress for so long is taken to be hung."""

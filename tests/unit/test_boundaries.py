@@ -1,0 +1,87 @@
+"""What import-linter cannot see: the words that modules use, and when a module is imported."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from ebpfprof.common.runtimes import all_runtimes
+
+ROOT = Path(__file__).parents[2]
+RUNTIMES = all_runtimes().values()
+# These are also a tree's node, a profile's hotspot and a font, so only their titles count.
+AMBIGUOUS = {"node", "hotspot", "mono"}
+WORDS = {
+    *(word.lower() for each in RUNTIMES for word in (each.name, each.global_lock) if word),
+    *("python", "py", "greenlet", "jvm", "java", "beam", "caml", "v8", "nodejs", "yjit"),
+    *("goroutine", "pclntab", "gopclntab"),
+} - AMBIGUOUS
+TITLES = re.compile("|".join(rf"(?<!Sans )\b{each.title}\b" for each in RUNTIMES))
+DISPATCH = re.compile(r'^#include "runtimes/\w+\.h"$', re.MULTILINE)
+FORCED = {
+    "ebpfprof/capture/kernel/host.py": {"python"},  # `doctor` names the one that ebpfprof runs on.
+    "ebpfprof/server/routes/pprof.py": {"go"},  # Scrapers expect the header X-Go-Pprof.
+}
+
+
+def code_of(path):
+    """The source without comments and docstrings."""
+    if path.suffix != ".py":
+        return re.sub(r"/\*.*?\*/|(?<!:)//[^\n]*", "", path.read_text(), flags=re.DOTALL)
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(tree)
+
+
+def runtimes_named(code):
+    words = re.findall(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*", re.sub(r"\.py\b", "", code))
+    return {word.lower() for word in TITLES.findall(code)} | (WORDS & set(map(str.lower, words)))
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("state->is_python = RULE_GOROUTINE", {"python", "goroutine"}),
+        ("GoFunctions(belongs_to_gvl, name_jvm_frames)", {"go", "gvl", "jvm"}),
+        ('if title == "Node"', {"node"}),
+        ("for node in hotspots(gone, agile)", set()),
+    ],
+)
+def test_names_are_found_within_identifiers_and_strings(code, named):
+    assert runtimes_named(code) == named
+
+
+def test_no_generic_module_names_a_runtime():
+    found = {}
+    for folder in ("bpf", "ebpfprof", "web"):
+        for path in (ROOT / folder).rglob("*"):
+            name = str(path.relative_to(ROOT))
+            if path.suffix in (".py", ".c", ".h", ".js") and not re.match(r"\w+/runtimes/", name):
+                named = runtimes_named(DISPATCH.sub("", code_of(path))) - FORCED.get(name, set())
+                found |= {name: named} if named else {}
+    assert found == {}
+
+
+def test_importing_all_of_the_root_process_loads_no_parser():
+    script = """
+import importlib, pkgutil, sys
+from ebpfprof import capture
+from ebpfprof.common.runtimes import all_parts
+for module in pkgutil.walk_packages(capture.__path__, "ebpfprof.capture."):
+    if not module.name.endswith((".calibration_target", ".janitor")):  # They are scripts.
+        importlib.import_module(module.name)
+all_parts("driver"), all_parts("gc")
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    (parsers,) = (c for c in contracts["contracts"] if c["name"].startswith("Parsers"))
+    assert "ebpfprof.worker.jobs.sites" in loaded
+    assert [m for m in loaded for p in parsers["forbidden_modules"] if fnmatchcase(m, p)] == []
