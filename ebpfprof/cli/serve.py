@@ -24,6 +24,7 @@ def command(file: Path, baseline: Path | None, web: WebSettings) -> None:
     from ebpfprof.output.relabel import improve_names
     from ebpfprof.recording.reader import Recording
     from ebpfprof.server.http import HttpServer
+    from ebpfprof.server.state import ServerState
 
     with ExitStack() as cleanup:
         shown = cleanup.enter_context(Recording.open(file))
@@ -33,7 +34,10 @@ def command(file: Path, baseline: Path | None, web: WebSettings) -> None:
         for recording in filter(None, (shown, other)):
             improve_names(recording)
         caller = sudo_caller()
-        server = HttpServer(listener, shown, caller.uid if caller else os.geteuid(), other)
+        server = HttpServer(
+            ServerState(listener, shown, other), caller.uid if caller else os.geteuid()
+        )
+        server.load()
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:

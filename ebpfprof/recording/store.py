@@ -49,7 +49,7 @@ _DISPENSABLE = ("INTO events", "INTO readings", "INTO armed", "UPDATE runs SET e
 
 
 class Store(Writer):
-    """Call `make_room` before the first record. A failed write is reported, never raised."""
+    """A failed write is reported, never raised."""
 
     def __init__(
         self, path: Path, keep: Retention, warn: Callable[[str], None], *, force: bool = False
@@ -72,8 +72,6 @@ class Store(Writer):
         self._as_written: tuple[object, object] | None = None
         """The file's stamp and its runs, when we last wrote."""
         self._given_up = self._ruined = False
-        self.wants_new_run = False
-        """Stacks can only be let go of between two runs, and a new file begins with one."""
 
     def make_room(self) -> None:
         """Applies the age and the size, and closes what the last run left open."""

@@ -50,6 +50,8 @@ class Writer:
     """
 
     resume = Resume()
+    wants_new_run = False
+    """Set by a daemon's store, which can delete old stacks or start a file only between runs."""
 
     def __init__(
         self, path: Path, warn: Callable[[str], None] = lambda _: None, *, force: bool = False
@@ -72,6 +74,9 @@ class Writer:
             self._undo()
             raise self._explain(error, kept=False) from error
         self._whereabouts = Whereabouts(path)
+
+    def make_room(self) -> None:
+        """Call it before the first record. A new file has no old data to delete."""
 
     def write(self, record: Record) -> None:
         match record:

@@ -8,8 +8,10 @@ from werkzeug.exceptions import Forbidden, Unauthorized, UnsupportedMediaType
 
 from ebpfprof.output.dashboard.page import BASE_POLICY
 from ebpfprof.server.peer import peer_uid
-from ebpfprof.server.settings import CONNECTION, Listener, ip_address
+from ebpfprof.server.settings import Listener, ip_address
 
+CONNECTION = "ebpfprof.connection"
+"""The key of the request's socket in the WSGI environment."""
 POLICY = f"{BASE_POLICY}; frame-ancestors 'none'"
 HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",

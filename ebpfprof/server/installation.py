@@ -1,5 +1,6 @@
-"""Whether the server process will still be able to import modules after it gives up root."""
+"""Whether the server process can still import modules after it gives up root."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,14 @@ from pathlib import Path
 from ebpfprof.common import privileges
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+
+_IMPORTED_LATE = ("numpy.ma", "ebpfprof.output.report.rich_text")
+"""What a report or a request imports on first use, besides the HTTP server itself."""
+
+
+def import_ahead() -> None:
+    for module in _IMPORTED_LATE:
+        importlib.import_module(module)
 
 
 def is_readable_by(account: privileges.Account | None) -> bool:
@@ -17,7 +26,8 @@ def is_readable_by(account: privileges.Account | None) -> bool:
     roots = [root or "." for root in sys.path if os.path.isdir(root or ".")]
     paths = [os.path.join(root, name) for root in roots for name in (".", *os.listdir(root))]
     for tree in (_PACKAGE, _PACKAGE.parent / "web"):
-        for folder, _, files in os.walk(tree):
+        for folder, folders, files in os.walk(tree):
+            folders[:] = set(folders) - {"__pycache__"}  # Python does without what it cannot read.
             paths += (os.path.join(folder, name) for name in (".", *files))
     if not (child := os.fork()):
         readable = False

@@ -2,17 +2,15 @@
 
 import contextlib
 import gc
-import importlib
 import json
 import os
-import pkgutil
 import signal
 import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 import msgspec
 
@@ -25,6 +23,9 @@ from ebpfprof.server.settings import Listener, PushSettings
 
 if TYPE_CHECKING:
     from ebpfprof.recording.retention import Retention
+    from ebpfprof.recording.writer import Writer
+    from ebpfprof.server.http import HttpServer
+    from ebpfprof.server.push import Pusher
 
 
 @dataclass(frozen=True)
@@ -74,78 +75,95 @@ def run_server(channel: socket.socket, output: Output) -> NoReturn:
 def _serve(channel: socket.socket, output: Output) -> None:
     # Imported here to keep them out of the root process, and before giving up root because only
     # root may be able to read the installation.
-    import numpy.ma  # noqa: F401  # numpy.unique would import it on first use.
-
-    from ebpfprof.output import report
+    from ebpfprof.output.report import Report
     from ebpfprof.recording.reader import Recording
     from ebpfprof.recording.writer import Writer
+    from ebpfprof.server import installation
+    from ebpfprof.server.http import HttpServer
+    from ebpfprof.server.state import ServerState
 
-    for module in pkgutil.walk_packages(report.__path__, f"{report.__name__}."):
-        importlib.import_module(module.name)
-    account = privileges.sudo_caller()
-    http = None
-    if output.listener:
-        from ebpfprof.server import installation
-        from ebpfprof.server.http import HttpServer
+    def send(message: ServerMessage) -> None:
+        # Even if the root process has gone, the records that it sent must still be read.
+        with contextlib.suppress(ConnectionError):
+            channel.sendall(wire.encode(message))
 
-        http = HttpServer(output.listener, output.path, account.uid if account else 0)
-        # A daemon's first request may come after an upgrade has replaced the files.
-        if output.retention or not installation.is_readable_by(account):
-            http.load_app()
-    store = None
+    account, http, pusher = privileges.sudo_caller(), None, None
     if output.retention:
-        from ebpfprof.server.daemon_store import DaemonStore
+        from ebpfprof.recording.store import Store
+        from ebpfprof.server.push import Pusher
 
-        store = DaemonStore(output.path, output.retention, output.push, http)
+        os.nice(max(-os.nice(0), 0))  # Queries must not outrank the targets.
+        pusher = Pusher(output.push, output.path, warn) if output.push else None
+    if output.listener:
+        switch = (lambda asked: send(ServerMessage(switch=asked))) if output.retention else None
+        state = ServerState(output.listener, output.path, None, switch, pusher)
+        http = HttpServer(state, account.uid if account else 0)
+    # A daemon's first request may come after an upgrade has replaced the files.
+    if output.retention or not installation.is_readable_by(account):
+        installation.import_ahead()
+        if http:
+            http.load()
     privileges.become(account)
     gc.freeze()
     gc.enable()
 
-    def send(**fields: Any) -> None:
-        # Even if the root process has gone, the records that it sent must still be read.
-        with contextlib.suppress(ConnectionError):
-            channel.sendall(wire.encode(ServerMessage(**fields)))
-
-    if store:
-        finished = store.write_all(_receive(channel), send, force=output.force)
+    if output.retention:
+        writer: Writer = Store(output.path, output.retention, warn, force=output.force)
     else:
-        writer, progress = Writer(output.path, warn, force=output.force), None
-        try:
-            send()
-            if http:
-                http.start()
-            for record in _receive(channel):
-                writer.write(record)
-                if isinstance(record, Progress):
-                    progress = record
-        finally:
-            if http:
-                http.stop()
-            if progress:
-                writer.close()
-            else:
-                writer.discard()
-        if progress and not writer.ended_at:
-            raise UserError(f"{output.path} is lost.", "Record again, in a folder that stays.")
-        finished = writer.ended_at if progress and progress.finished else None
-    if not finished:
+        writer = Writer(output.path, warn, force=output.force)
+    progress = _write_all(writer, _receive(channel), send, http, pusher)
+    if progress and not writer.ended_at and not output.retention:
+        raise UserError(f"{output.path} is lost.", "Record again, in a folder that stays.")
+    if not (progress and progress.finished and writer.ended_at):
         return
     try:
-        with Recording.open(finished) as recording:
+        with Recording.open(writer.ended_at) as recording:
             if output.as_json:
-                print(
-                    json.dumps(report.Report(recording).document(), indent=2), file=output.report_to
-                )
+                print(json.dumps(Report(recording).document(), indent=2), file=output.report_to)
             else:
-                report.Report(recording).show(output.report_to)
+                Report(recording).show(output.report_to)
         output.report_to.flush()
     except BrokenPipeError:
         pass  # nobody reads it
     except OSError as error:
         raise UserError(
             f"Cannot print the report: {error.strerror}.",
-            f"The recording is whole: `ebpfprof report {finished}` prints it.",
+            f"The recording is whole: `ebpfprof report {writer.ended_at}` prints it.",
         ) from error
+
+
+def _write_all(
+    writer: "Writer",
+    records: Iterable[Record],
+    send: Callable[[ServerMessage], None],
+    http: "HttpServer | None",
+    pusher: "Pusher | None",
+) -> Progress | None:
+    """Stores the records until they end, and closes the file. Returns the last `Progress`."""
+    progress, renewing = None, False
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(lambda: writer.close() if progress else writer.discard())
+        if http:
+            cleanup.callback(http.stop)
+        # The root process starts now, and holds its records until we are ready for them.
+        send(ServerMessage(resume=writer.resume))
+        writer.make_room()
+        for record in records:
+            if renewing and isinstance(record, Progress):
+                record = Progress(record.time_ns)  # Readers must not see a renewal as an end.
+            writer.write(record)
+            if isinstance(record, Progress):
+                # Only now is this run in the file. A daemon's metrics would show the previous one.
+                if http and progress is None:
+                    http.start()
+                if pusher and progress is None:
+                    pusher.start(writer.resume.time_ns, http.state.reading if http else None)
+                    cleanup.callback(pusher.stop)
+                progress = record
+            if writer.wants_new_run and not renewing:
+                renewing = True
+                send(ServerMessage(renew=True))
+    return progress
 
 
 def _receive(channel: socket.socket) -> Iterator[Record]:

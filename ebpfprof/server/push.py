@@ -5,12 +5,14 @@ from there.
 """
 
 import contextlib
+import encodings.idna  # noqa: F401  # http.client would import it on first use.
 import io
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +78,7 @@ class Cursor:
 class Pusher:
     def __init__(self, settings: PushSettings, store: Path, warn: Callable[[str], None]) -> None:
         self._ingest, self._cursor, self._warn = IngestClient(settings), Cursor(store), warn
-        self._limits = Limits()
+        self._store, self._limits = store, Limits()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_failure = ""
@@ -89,7 +91,9 @@ class Pusher:
     def sent_until_ns(self) -> int:
         return self._cursor.time_ns
 
-    def start(self, open_recording: OpenRecording, run_start_ns: int) -> None:
+    def start(self, run_start_ns: int, reading: OpenRecording | None = None) -> None:
+        """`reading` shares the HTTP server's reader, so that the store is in memory only once."""
+        open_recording = reading or partial(_refreshed, Recording(self._store))
         self._cursor.resume(run_start_ns)
         self._thread = threading.Thread(target=self._run, args=(open_recording,), daemon=True)
         self._thread.start()
@@ -210,6 +214,11 @@ class Pusher:
             )
         else:
             self._warn(f"{host} refuses profiles: {problem}. They are not sent again.")
+
+
+def _refreshed(recording: Recording) -> AbstractContextManager[Recording]:
+    recording.refresh()
+    return contextlib.nullcontext(recording)
 
 
 def _round_down(time_ns: int, step_ns: int) -> int:

@@ -10,9 +10,6 @@ from pathlib import Path
 
 from ebpfprof.common.errors import UserError
 
-CONNECTION = "ebpfprof.connection"
-"""The key of the request's socket in the WSGI environment."""
-
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 7878
 PORTS_TRIED = 100

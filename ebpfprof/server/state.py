@@ -21,13 +21,17 @@ RecordingSource = Path | Recording
 
 class ServerState:
     def __init__(
-        self, listener: Listener, recording: RecordingSource, baseline: RecordingSource | None
+        self,
+        listener: Listener,
+        recording: RecordingSource,
+        baseline: RecordingSource | None = None,
+        switch: Callable[[Switch], None] | None = None,
+        pusher: "Pusher | None" = None,
     ) -> None:
-        self.listener = listener
+        """The recording need not exist yet. Only a daemon has a `switch` and a `pusher`."""
+        self.listener, self.switch, self.pusher = listener, switch, pusher
         self.stopping = threading.Event()
         self.live_pages = LivePages()
-        self.switch: Callable[[Switch], None] | None = None
-        self.pusher: Pusher | None = None
         self._sources = {False: recording} | ({True: baseline} if baseline else {})
         # A reader is not thread-safe, and at most one query may slow the writer down.
         self._lock = threading.RLock()
@@ -57,6 +61,7 @@ class ServerState:
                     self.live_pages.wait()
 
     def close(self) -> None:
+        self.listener.close()
         if not self._lock.acquire(timeout=2):
             return
         for source in self._sources.values():

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from ebpfprof.cli.main import commands
-from ebpfprof.server.app import create_app
 from ebpfprof.server.settings import WebSettings, bind
 from ebpfprof.server.state import ServerState
+from ebpfprof.server.wsgi import create_app
 from tests import profiling
 from tests.unit.server.client import serving
 

@@ -1,7 +1,4 @@
-"""Lines of styled text that fit a terminal.
-
-Names from a target are made printable here, and are never passed to rich as markup.
-"""
+"""Lines of styled text that fit a terminal. Names from a target are made printable here."""
 
 import os
 import textwrap
@@ -10,26 +7,22 @@ from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple, TextIO
 
-import rich.style
 from rich.cells import cell_len
-from rich.color import ColorSystem
 
 from ebpfprof.common.text import printable, shorten
 
+GAP = 2
+"""Between the columns of a table."""
 _PIPE_WIDTH = 120
 _MIN_WIDTH = 40
 
-# rich imports its table of character widths on first use. By then the server process has given up
-# root, and may be unable to read the installation.
-cell_len("漢")
-
 
 class Style(Enum):
-    PLAIN = rich.style.Style()
-    STRONG = rich.style.Style(bold=True)
-    FAINT = rich.style.Style(dim=True)
-    WARNING = rich.style.Style(color="yellow")
-    HEADING = rich.style.Style(bold=True, color="cyan")
+    PLAIN = "none"
+    STRONG = "bold"
+    FAINT = "dim"
+    WARNING = "yellow"
+    HEADING = "bold cyan"
 
 
 class Span(NamedTuple):
@@ -63,6 +56,11 @@ def fit(text: str, width: int) -> str:
     return fitted
 
 
+def padded(text: str, width: int, align_left: bool) -> str:
+    padding = " " * (width - cells(text))
+    return text + padding if align_left else padding + text
+
+
 def paragraph(text: str, width: int, style: Style = Style.PLAIN, hang: int = 0) -> list[Line]:
     lines = textwrap.wrap(
         printable(text), width, subsequent_indent=" " * hang, break_on_hyphens=False
@@ -82,13 +80,12 @@ def flow(phrases: Iterable[str], separator: str, width: int) -> list[Line]:
 
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:
-    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    system = ColorSystem.STANDARD if colour else None
+    spans = [[Span(printable(span.text), span.style) for span in line] for line in lines]
+    if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        from ebpfprof.output.report.rich_text import coloured
 
-    def painted(span: Span) -> str:
-        return span.style.value.render(printable(span.text), color_system=system)
-
-    text = "".join("".join(map(painted, line)).rstrip() + "\n" for line in lines)
+        spans = [[Span(coloured(text, style.value)) for text, style in line] for line in spans]
+    text = "".join("".join(span.text for span in line).rstrip() + "\n" for line in spans)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()

@@ -1,7 +1,7 @@
 import pytest
 
-from ebpfprof.server.app import create_app
 from ebpfprof.server.state import ServerState
+from ebpfprof.server.wsgi import create_app
 from tests import needs
 from tests.unit.server.client import OWNER, STRANGER, ask, serving
 

@@ -19,12 +19,15 @@ from tests.unit.server.client import OWNER, STRANGER, ask
 CONFINED = """
 import os, sys
 from pathlib import Path
+from ebpfprof.server import installation
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
+from ebpfprof.server.state import ServerState
 
 listener = bind(WebSettings("0.0.0.0:0", metrics_functions=3))
-server = HttpServer(listener, Path("/recording"), 0)
-server.load_app()
+server = HttpServer(ServerState(listener, Path("/recording")), 0)
+installation.import_ahead()
+server.load()
 os.chroot(sys.argv[1])
 os.chdir("/")
 # Some libraries swallow a failed import, and quietly do less.
@@ -54,7 +57,7 @@ def test_every_route_works_in_an_empty_root(tmp_path):
     assert (found, refused, errors, server.returncode) == (expected, 401, "", 0)
 
 
-@pytest.mark.parametrize("secret", [None, ".", "ebpfprof/server/app.py", "web/main.js"])
+@pytest.mark.parametrize("secret", [None, ".", "ebpfprof/server/wsgi.py", "web/main.js"])
 def test_the_app_is_loaded_early_only_if_the_caller_cannot_read_the_installation(secret):
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,

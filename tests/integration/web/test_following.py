@@ -11,6 +11,7 @@ from ebpfprof.recording.writer import Writer
 from ebpfprof.server import live_pages
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
+from ebpfprof.server.state import ServerState
 from tests import synthetic
 from tests.integration.web.browser import expect_table, leave, open_view, visit
 from tests.synthetic import SECOND, Sample
@@ -30,7 +31,9 @@ def patient_server(monkeypatch):
 class LiveRun:
     """Half a core in `early` for 5 s, and then a whole one in `late`."""
 
-    def __init__(self, path, listen="127.0.0.1:0", later_by=0, baseline=None, **options):
+    def __init__(
+        self, path, listen="127.0.0.1:0", later_by=0, baseline=None, switch=None, **options
+    ):
         samples = [
             Sample("main;early", SECOND // 2, at + 0.5)
             if at < 5
@@ -42,7 +45,7 @@ class LiveRun:
         self.advance(5)
         listener = bind(WebSettings(listen))
         self.url, self.port = listener.url, listener.port
-        self.server = HttpServer(listener, path, 0, baseline)
+        self.server = HttpServer(ServerState(listener, path, baseline, switch), 0)
         self.server.start()
         self._stopped = False
 
@@ -116,8 +119,9 @@ def test_the_export_of_a_paused_page_ends_at_its_moment(page, console, tmp_path,
 
 
 def test_a_failed_request_does_not_end_a_process(page, console, tmp_path):
-    with contextlib.closing(LiveRun(tmp_path / "live", command="system")) as run:
-        run.server.state.switch = pytest.fail
+    with contextlib.closing(
+        LiveRun(tmp_path / "live", command="system", switch=pytest.fail)
+    ) as run:
         visit(page, f"{run.url}#view=processes")
         switch = page.get_by_role("switch").first
         expect(switch).to_have_text("off")

@@ -9,6 +9,7 @@ from tests import synthetic
 from tests.integration.web.browser import open_view, point, visit
 from tests.synthetic import SECOND, Sample
 from tests.unit.server.client import ask, serving
+from tests.unit.system.stored_runs import run as run
 
 
 @pytest.fixture

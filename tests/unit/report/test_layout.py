@@ -5,7 +5,7 @@ from ebpfprof.output.report.table import Column, Table
 
 LATE_IMPORTS = """
 import io, sys
-from ebpfprof.output.report import layout
+from ebpfprof.output.report import layout, rich_text
 from ebpfprof.output.report.table import Column, Table
 
 sys.addaudithook(lambda event, args: event == "import" and print(args[0]))
@@ -28,6 +28,6 @@ def test_figures_are_never_shortened():
     assert row.text == "ab..ij  kl..st  1,000,000,000,000"
 
 
-def test_rendering_imports_nothing():
+def test_rendering_imports_nothing_beyond_rich_text():
     """The report is rendered without root, perhaps from an installation that only root can read."""
     assert subprocess.check_output([sys.executable, "-c", LATE_IMPORTS], text=True) == ""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
+from ebpfprof.server.state import ServerState
 
 OWNER = 54321
 STRANGER = 54322
@@ -32,7 +33,7 @@ class Reply(NamedTuple):
 @contextlib.contextmanager
 def serving(path, listen="127.0.0.1:0", owner=None, baseline=None, **settings):
     listener = bind(WebSettings(listen, **settings))
-    server = HttpServer(listener, path, owner or os.getuid(), baseline)
+    server = HttpServer(ServerState(listener, path, baseline), owner or os.getuid())
     server.start()
     try:
         yield listener

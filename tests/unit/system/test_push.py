@@ -36,7 +36,7 @@ def push_run(path, url, since_s=0, until_s=None, tenant=None, wait=None):
     with Recording.open(path) as recording:
         recording.duration_ns = round(until_s * SECOND) if until_s else recording.duration_ns
         settled = recording.duration_ns - 20 * SECOND
-        pusher.start(lambda: contextlib.nullcontext(recording), round(since_s * SECOND))
+        pusher.start(round(since_s * SECOND), lambda: contextlib.nullcontext(recording))
         wait_for(wait or (lambda: pusher.sent_until_ns >= settled))
         pusher.stop()
     return +pusher.outcomes, told
