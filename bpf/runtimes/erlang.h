@@ -296,7 +296,7 @@ VERIFIED_ONCE int describe_beam_process(struct beam_scheduler *scheduler, struct
     return count_beam_words(scheduler, mutator);
 }
 
-/* The site's Note has the moment and the number of the layout. */
+/* The site's note has the moment and the number of the layout. */
 INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
 {
     struct mutator *mutator = evaluate_site(hit, registers);

@@ -35,11 +35,12 @@ class Signature(msgspec.Struct, frozen=True):
     symbols: tuple[str, ...] = ()
     """Further symbols and sections to look up in a binary that has a mark."""
     texts: tuple[bytes, ...] = ()
-    """Regular expressions to search `.rodata` for, each with one group."""
+    """Regular expressions with one group each. By default the first match is the version."""
+    text_sections: tuple[str, ...] = (".rodata",)
 
 
 class FrameNames(msgspec.Struct, frozen=True, kw_only=True):
-    """How the views tell a runtime's frames from the program's. All are regular expressions."""
+    """Regular expressions for the names of a runtime's own functions, files and binaries."""
 
     functions: str = ""
     """Matches the start of its native functions' names."""
@@ -57,6 +58,8 @@ class FrameNames(msgspec.Struct, frozen=True, kw_only=True):
     """Matches the source file of compiler-made wrappers, which pprof exports leave out."""
     no_return_probe: str = ""
     """Matches the symbols of functions that a return probe would break."""
+    border_labels: str = ""
+    """Matches the labels that only mark the start or end of a stretch of its code."""
     unstable_suffix: str = ""
     """Matches a function whose name ends differently in each build. Its one group is the rest."""
 
@@ -86,6 +89,9 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """The flags or variables that its frames need, as the report and `doctor` name them."""
     prepare_environment: Callable[[Environment], None] | None = None
     """Adds what it `needs` to the environment of any command that `ebpfprof run` starts."""
+    perf_map_rewrites: tuple[tuple[str, str], ...] | None = None
+    """Only if it writes a perf map: substitutions that turn the names there into those that its
+    users write. A tab in the result separates the function from its file."""
     launchers: dict[str, str] = {}
     """For each of its launcher scripts, a glob for the executable, from the script's folder."""
     opened_libraries: dict[str, str] = {}

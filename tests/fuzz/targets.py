@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from iced_x86 import Decoder, Mnemonic
 
-from ebpfprof.capture.runtimes.jit import JitDriver
 from ebpfprof.common import wire
-from ebpfprof.common.runtimes import all_parts
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.runtimes.go.worker.functions import GoFunctions
 from ebpfprof.runtimes.go.x86_64 import GoOnX86
 from ebpfprof.worker.job import Success, reply_type
@@ -22,7 +21,7 @@ from tests.fuzz import seeds
 from tests.unit.worker.handmade_elf import in_memory
 
 _KEYS = itertools.count()
-_REWRITES = [p.DRIVER.rewrites for p in all_parts("driver") if issubclass(p.DRIVER, JitDriver)]
+_REWRITES = [each.perf_map_rewrites for each in all_runtimes().values() if each.perf_map_rewrites]
 
 
 class Target(NamedTuple):

@@ -22,6 +22,7 @@ WORDS = {
     *("goroutine", "pclntab", "gopclntab"),
 } - AMBIGUOUS
 TITLES = re.compile("|".join(rf"(?<!Sans )\b{each.title}\b" for each in RUNTIMES))
+NOT_NAMES = re.compile(r"\.py\b|\bgo on\b")
 DISPATCH = re.compile(r'^#include "runtimes/\w+\.h"$', re.MULTILINE)
 FORCED = {
     "ebpfprof/capture/kernel/host.py": {"python"},  # `doctor` names the one that ebpfprof runs on.
@@ -41,7 +42,7 @@ def code_of(path):
 
 
 def runtimes_named(code):
-    words = re.findall(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*", re.sub(r"\.py\b", "", code))
+    words = re.findall(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*", NOT_NAMES.sub("", code))
     return {word.lower() for word in TITLES.findall(code)} | (WORDS & set(map(str.lower, words)))
 
 

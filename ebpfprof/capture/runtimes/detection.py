@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
+from ebpfprof.capture.runtimes.jit import JitDriver
 from ebpfprof.common.runtimes import Runtime, all_runtimes
 from ebpfprof.recording.facts import DetectedRuntime
 from ebpfprof.worker.job import Failure
@@ -110,7 +111,8 @@ class Runtimes:
     def _driver(self, runtime: Runtime) -> Driver:
         if runtime.name not in self._drivers:
             part = runtime.part("driver")
-            self._drivers[runtime.name] = (part.DRIVER if part else Driver)(runtime, self._context)
+            plain = Driver if runtime.perf_map_rewrites is None else JitDriver
+            self._drivers[runtime.name] = (part.DRIVER if part else plain)(runtime, self._context)
         return self._drivers[runtime.name]
 
     def _add_instances(self, image: Image) -> None:

@@ -5,11 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.perf_map_file import PerfMapFile, Untrusted
 from ebpfprof.capture.runtimes.driver import Driver, Instance
 from ebpfprof.common.arrays import I64, U32, U64
@@ -18,17 +17,17 @@ from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.model import Frames, Names
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitSymbols, Rewrites, SymbolizeJit
+from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE, JitSymbols, SymbolizeJit
+
+if TYPE_CHECKING:
+    from ebpfprof.capture.context import Context
 
 _SAMPLE_DELAY_NS = 1500 * MILLISECOND
 """A new frame was first sampled at most this long ago: frames are sent once a second."""
 
 
 class JitDriver(Driver):
-    rewrites: ClassVar[Rewrites] = ()
-    """Substitutions that turn the names in its map into those that its users write."""
-
-    def __init__(self, runtime: Runtime, context: Context) -> None:
+    def __init__(self, runtime: Runtime, context: "Context") -> None:
         super().__init__(runtime, context)
         self._symbolizers: dict[Instance, _MapSymbolizer] = {}
 
@@ -150,7 +149,7 @@ class _MapSymbolizer:
             return
         first = known if self._file_state == self._named_file_state else 0
         self._named_file_state = self._file_state
-        rewrites = self._driver.rewrites
+        rewrites = self._driver.runtime.perf_map_rewrites or ()
         job = SymbolizeJit(self._module, self._addresses[first:], self._since[first:], rewrites)
         self._context.worker.submit(job, [self._fd], partial(self._receive_names, first, done))
 

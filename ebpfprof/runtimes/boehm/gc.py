@@ -1,15 +1,6 @@
 """The Boehm collector. bpf/runtimes/boehm.h reads the mark bits of sampled objects."""
 
-from ebpfprof.capture.runtimes.gc.events import (
-    Allocate,
-    Heap,
-    Note,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    Total,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import (
     Location,
     Locator,
@@ -37,16 +28,16 @@ class BoehmGc(Observer):
     def plan(self, at: Locator) -> Plan:
         if "GC_get_gc_no.0.base" not in at.found.symbols:
             raise NotObserved("its counter of collections was not found")
-        number, total = _getter(at, "GC_get_gc_no"), Total(_getter(at, "GC_get_total_bytes"))
-        heap = Heap(_getter(at, "GC_get_heap_size"))
+        number, total = _getter(at, "GC_get_gc_no"), events.total(_getter(at, "GC_get_total_bytes"))
+        heap = events.heap(_getter(at, "GC_get_heap_size"))
         points = [
-            at.entry("GC_stopped_mark").emits(Remember("number", number)),
-            at.exits("GC_stopped_mark").emits(Start(0, number - recall("number"))),
+            at.entry("GC_stopped_mark").emits(events.remember("number", number)),
+            at.exits("GC_stopped_mark").emits(events.start(0, number - recall("number"))),
             at.exits("GC_finish_collection").emits(heap, total),
         ]
         for scope, function in enumerate(_PAUSES):
-            points.append(at.entry(function).emits(Stop(0, scope)))
-            points.append(at.exits(function).emits(Resume(scope=scope)))
+            points.append(at.entry(function).emits(events.stop(0, scope)))
+            points.append(at.exits(function).emits(events.resume(scope=scope)))
         if at.has("GC_malloc_kind"):
             points += _allocation(at)
         return Plan(("full",), points)
@@ -57,7 +48,7 @@ def _allocation(at: Locator) -> list[Point]:
     size = (argument(0) + _GRANULE & -_GRANULE).when((argument(0) >> 40).equals(0))
     entry = at.entry("GC_malloc_kind")
     if not at.has("marks"):
-        return [entry.emits(Allocate(size, 1), hot=True)]
+        return [entry.emits(events.allocate(size, 1), hot=True)]
     returns = tuple(
         way_out.site
         for function in filter(None, map(at.found.function, _ALLOCATORS))
@@ -65,9 +56,9 @@ def _allocation(at: Locator) -> list[Point]:
         if not way_out.tail_call
     )
     arrays = at.symbol("GC_get_heap_size.0.base").load()
-    marks = Note(owner=arrays + at.number("top_index"), extra=at.number("marks"))
+    marks = events.note(owner=arrays + at.number("top_index"), extra=at.number("marks"))
     return [
-        entry.emits(Allocate(size, 1), hot=True, program="on_boehm_request"),
+        entry.emits(events.allocate(size, 1), hot=True, program="on_boehm_request"),
         Location(returns).emits(hot=True, program="on_boehm_object"),
         at.entry("GC_finish_collection").emits(
             marks, hot=True, always=True, program="on_boehm_marked"

@@ -6,14 +6,8 @@ crossed when short-lived objects peak, and not by the code that makes the lastin
 
 import struct
 
-from ebpfprof.capture.runtimes.gc.events import Cancel, End, Remember, Resume, Start, Stop
-from ebpfprof.capture.runtimes.gc.observer import (
-    Locator,
-    NotObserved,
-    Observer,
-    Plan,
-    Point,
-)
+from ebpfprof.capture.runtimes.gc import events
+from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, argument, recall
 from ebpfprof.worker.jobs.sites import FindSites
 
@@ -49,12 +43,16 @@ class CPythonGc(Observer):
         """The generation is an argument of the marker or the function."""
         if at.has("gc__start"):
             start, generation = at.marker("gc__start"), argument(0)
-            ended = End(recall("generation"), reclaimed_objects=argument(0))
-            points = [at.marker("gc__done").emits(Resume(), ended)]
+            ended = events.end(recall("generation"), reclaimed_objects=argument(0))
+            points = [at.marker("gc__done").emits(events.resume(), ended)]
         else:
             start, generation = at.entry(_COLLECT[0]), argument(1) & 0xFF
-            points = [at.exits(_COLLECT[0]).emits(Resume())]
-        points.append(start.emits(Stop(), Start(generation), Remember("generation", generation)))
+            points = [at.exits(_COLLECT[0]).emits(events.resume())]
+        points.append(
+            start.emits(
+                events.stop(), events.start(generation), events.remember("generation", generation)
+            )
+        )
         return points
 
     def _since_313(self, at: Locator, minor: int) -> list[Point]:
@@ -79,24 +77,26 @@ class CPythonGc(Observer):
         change, generation = recall("change", key), recall("change", key) - 1
         entry, exits, outermost = at.entry(*_COLLECT), at.exits(*_COLLECT), recall("idle", key)
         return [
-            entry.emits(Remember("idle", idle, key)),
+            entry.emits(events.remember("idle", idle, key)),
             entry.emits(
-                Remember("stats", state + (collecting - 3 * _STATS_SIZE), key),
-                Remember("weighted", weighted, key),
-                Remember("collected", all_collected, key),
-                Stop(),
+                events.remember("stats", state + (collecting - 3 * _STATS_SIZE), key),
+                events.remember("weighted", weighted, key),
+                events.remember("collected", all_collected, key),
+                events.stop(),
                 when=outermost,
             ),
-            exits.emits(Remember("change", (weighted - recall("weighted", key)) * outermost, key)),
             exits.emits(
-                Start(generation),
-                Resume(),
-                End(generation, reclaimed_objects=all_collected - recall("collected", key)),
+                events.remember("change", (weighted - recall("weighted", key)) * outermost, key)
+            ),
+            exits.emits(
+                events.start(generation),
+                events.resume(),
+                events.end(generation, reclaimed_objects=all_collected - recall("collected", key)),
                 when=change,
             ),
-            exits.emits(Cancel(), when=outermost & change.equals(0)),
+            exits.emits(events.cancel(), when=outermost & change.equals(0)),
             # A finalizer's attempt at a collection has returned.
-            exits.emits(Remember("idle", 1, key)),
+            exits.emits(events.remember("idle", 1, key)),
         ]
 
 

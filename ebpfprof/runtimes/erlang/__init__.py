@@ -22,5 +22,6 @@ RUNTIME = Runtime(
     prepare_environment=_ask_for_perf_map,
     launchers=dict.fromkeys(("erl", "escript"), "../erts-*/bin/beam.smp"),
     gc_programs=("on_beam",),
+    perf_map_rewrites=((r"^\$", ""), (r"-CodeInfoPrologue$", "")),
     code_moving=CodeMoving(executables=r"beam\.smp", compilers=r"beam\.smp"),
 )

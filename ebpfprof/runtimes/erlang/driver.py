@@ -1,4 +1,4 @@
-"""Names the BEAM's compiled code from its perf map."""
+"""Follows the BEAM's perf map, and tells where its stacks start."""
 
 import re
 
@@ -8,8 +8,6 @@ from ebpfprof.capture.runtimes.jit import JitDriver
 
 
 class ErlangDriver(JitDriver):
-    rewrites = ((r"^\$", ""), (r"-CodeInfoPrologue$", ""))
-
     def begin(self, instance: Instance) -> None:
         """With frame pointers on, a null frame pointer marks the root of every stack."""
         super().begin(instance)

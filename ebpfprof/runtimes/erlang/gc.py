@@ -13,7 +13,7 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.runtimes.driver import Build, Instance
-from ebpfprof.capture.runtimes.gc.events import Note
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.common.arrays import U32, U64, Rows
 from ebpfprof.common.symbols import NameSource, Symbol
@@ -101,7 +101,9 @@ class BeamGc(Observer):
             (at.exits(COLLECTOR), moment["BEAM_COLLECTION_ENDS"]),
             *((at.entry(name), moment["BEAM_HEAP_IS_DROPPED"]) for name in _DROPPING),
         ]
-        points = [where.emits(Note(what, slot), program="on_beam") for where, what in locations]
+        points = [
+            where.emits(events.note(what, slot), program="on_beam") for where, what in locations
+        ]
         return Plan(("minor", "major"), points, "Allocated on process heaps")
 
     def prepare(self, bpf: BpfObject) -> None:
@@ -112,11 +114,11 @@ class BeamGc(Observer):
             slot = _slots[tuple(self._layout.values())]
             layouts.put(slot, tuple(fields[name] for name in layouts.value.names or ()))
 
-    def digest(self, instance: Instance, events: Rows) -> None:
+    def digest(self, instance: Instance, rows: Rows) -> None:
         if instance not in self._usages:
             self._usages[instance] = Usages(self._types.enum("beam_own_word"))
         usages, sink = self._usages[instance], self.context.sink
-        if usages.add(events):
+        if usages.add(rows):
             usage = ErlangUsage(
                 instance.image.pid,
                 sink.process_id(instance.image),

@@ -3,18 +3,7 @@
 A collection stops the world twice, and once more each time that marking proves unfinished.
 """
 
-from ebpfprof.capture.runtimes.gc.events import (
-    SHARED,
-    Allocate,
-    Cancel,
-    Heap,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    Total,
-    Trigger,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import argument, recall
 from ebpfprof.runtimes.go import TOTAL_ALLOCATED
@@ -45,33 +34,35 @@ class GoGc(Observer):
         if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
             raise NotObserved("its version is too old or unknown")
         # The world is also stopped for other purposes, such as runtime.ReadMemStats.
-        collected, collects = recall("collected"), Remember("collected", 1)
+        collected, collects = recall("collected"), events.remember("collected", 1)
         # An attempt to end marking shows in the stop's reason or, in old versions, the restart's.
         given, has_reasons = argument(0) & 0xFF, release >= _FIRST_WITH_REASONS
-        stops = Remember("collected", given.equals(_MARK_TERMINATION) if has_reasons else 0)
+        stops = events.remember("collected", given.equals(_MARK_TERMINATION) if has_reasons else 0)
         collected = collected if has_reasons else collected | given
         restart = at.entry(_RESTART)
         points = [
-            at.entry(_STARTED).emits(Trigger(keep=True)),
-            at.entry(_STOP).emits(Stop(scope=SHARED), stops),
+            at.entry(_STARTED).emits(events.trigger(keep=True)),
+            at.entry(_STOP).emits(events.stop(scope=events.SHARED), stops),
             at.entry(_FIRST_PAUSE).emits(collects),
-            at.entry(_SECOND_PAUSE).emits(Start(0), collects),
-            restart.emits(Resume(scope=SHARED), when=collected),
-            restart.emits(Cancel(scope=SHARED), when=collected.equals(0)),
+            at.entry(_SECOND_PAUSE).emits(events.start(0), collects),
+            restart.emits(events.resume(scope=events.SHARED), when=collected),
+            restart.emits(events.cancel(scope=events.SHARED), when=collected.equals(0)),
         ]
         if at.has(_MARKED):
-            points.append(at.entry(_MARKED).emits(Heap(live=argument(1))))
+            points.append(at.entry(_MARKED).emits(events.heap(live=argument(1))))
         if at.has(TOTAL_ALLOCATED):
             total = at.symbol(TOTAL_ALLOCATED)
-            points.append(restart.emits(Total(total.load())))
+            points.append(restart.emits(events.total(total.load())))
             if release <= _NEWEST_LAYOUT:
                 points.append(
-                    restart.emits(Heap(total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)))
+                    restart.emits(events.heap(total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)))
                 )
         if at.has(_SPAN_TAKEN):
             # The span's free room, which is negative when a processor gives its spans back.
             room = argument(1)
-            points.append(at.entry(_SPAN_TAKEN).emits(Allocate(room), when=room > 0, hot=True))
+            points.append(
+                at.entry(_SPAN_TAKEN).emits(events.allocate(room), when=room > 0, hot=True)
+            )
         return Plan(("full",), points)
 
 

@@ -1,16 +1,6 @@
 """The HotSpot JVM, with any collector. A pause is a safepoint in which the collector works."""
 
-from ebpfprof.capture.runtimes.gc.events import (
-    SHARED,
-    Allocate,
-    Cancel,
-    Heap,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    Trigger,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import (
     Location,
     Locator,
@@ -85,28 +75,34 @@ class HotSpotGc(Observer):
         counted = recall("counted")
         points = [
             # Of the threads that ask for the same collection, one is told to go on.
-            at.exits(_REQUEST).emits(Trigger(), when=RESULT & 0xFF),
+            at.exits(_REQUEST).emits(events.trigger(), when=RESULT & 0xFF),
             at.entry(_STOP).emits(
-                Stop(scope=SHARED), Remember("pause", ABSENT), Remember("used", ABSENT)
+                events.stop(scope=events.SHARED),
+                events.remember("pause", ABSENT),
+                events.remember("used", ABSENT),
             ),
-            at.entry(_WORKS).emits(Remember("pause", pause.otherwise(_CONCURRENT))),
+            at.entry(_WORKS).emits(events.remember("pause", pause.otherwise(_CONCURRENT))),
             at.entry(*_COUNTS).emits(
-                Remember("counted", generation),
-                Start(counted),
-                Remember("pause", counted.when(pause + 1).otherwise(pause)),
+                events.remember("counted", generation),
+                events.start(counted),
+                events.remember("pause", counted.when(pause + 1).otherwise(pause)),
                 when=argument(4) & 0xFF,
             ),
-            resume.emits(Resume(pause, scope=SHARED), when=pause + 1),
-            resume.emits(Heap(live=recall("used")), when=pause.equals(_FULL)),
-            resume.emits(Cancel(scope=SHARED), when=(pause + 1).otherwise(0).equals(0)),
+            resume.emits(events.resume(pause, scope=events.SHARED), when=pause + 1),
+            resume.emits(events.heap(live=recall("used")), when=pause.equals(_FULL)),
+            resume.emits(
+                events.cancel(scope=events.SHARED), when=(pause + 1).otherwise(0).equals(0)
+            ),
         ]
         if at.has(_G1_CYCLE):
-            points.append(at.entry(_G1_CYCLE).emits(Start(_CONCURRENT)))
+            points.append(at.entry(_G1_CYCLE).emits(events.start(_CONCURRENT)))
         if at.has(_SUMMARY) and at.has(checked(_READS_SUMMARY)):
             summary = argument(2)
             size = summary.load(_HEAP_COMMITTED_END) - summary.load(_HEAP_START)
             points.append(
-                at.entry(_SUMMARY).emits(Heap(size), Remember("used", summary.load(_HEAP_USED)))
+                at.entry(_SUMMARY).emits(
+                    events.heap(size), events.remember("used", summary.load(_HEAP_USED))
+                )
             )
         if at.has(_NEW_BUFFER) and at.has(_NO_BUFFER):
             named = at.has(checked(_READS_KLASS)) and at.has(checked(_READS_SYMBOL))
@@ -137,11 +133,12 @@ def _generation(name: Value) -> Value:
 def _allocation(location: Location, named: bool) -> Point:
     """The third argument is the size of the new buffer, or of an object too large for one."""
     if not named:
-        return location.emits(Allocate(argument(2)), hot=True)
+        return location.emits(events.allocate(argument(2)), hot=True)
     symbol = argument(0).load(_KLASS_NAME)
     length = symbol.load(_SYMBOL_LENGTH, size=2)
     return location.emits(
-        Allocate(argument(2), class_name=symbol + _SYMBOL_BODY, class_length=length), hot=True
+        events.allocate(argument(2), class_name=symbol + _SYMBOL_BODY, class_length=length),
+        hot=True,
     )
 
 

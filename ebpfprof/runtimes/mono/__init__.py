@@ -25,5 +25,13 @@ RUNTIME = Runtime(
     needs="`--jitmap` and MONO_DEBUG=disable_omit_fp",
     prepare_environment=_ask_for_perf_map,
     frames=FrameNames(modules=r"(lib)?mono(-?sgen)?[-.\d]*(so[.\d]*)?$", stubs=r"\(wrapper "),
+    perf_map_rewrites=(
+        # One trampoline can be listed under two names, which would look like a reused address.
+        (r"^[^:]*$", "(trampoline)"),
+        # `int Space.Class:Method (int,string)` is `Space.Class.Method`.
+        (r" \([^()]*\)$", ""),
+        (r"^(\(wrapper [^)]*\) )?[^\s<]+ (?=\S+:)", r"\1"),
+        (":", "."),
+    ),
     code_moving=CodeMoving(executables=_EXECUTABLES, compilers=_EXECUTABLES),
 )

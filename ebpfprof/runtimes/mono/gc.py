@@ -1,16 +1,6 @@
 """Mono's SGen. An allocation buffer is charged to the object that did not fit the last one."""
 
-from ebpfprof.capture.runtimes.gc.events import (
-    Allocate,
-    Cancel,
-    During,
-    Heap,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    Total,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall
 from ebpfprof.worker.jobs.sites import FindSites, checked
@@ -44,20 +34,22 @@ class SgenGc(Observer):
         )
 
     def plan(self, at: Locator) -> Plan:
-        collected, collects = recall("collected"), Remember("collected", 1)
+        collected, collects = recall("collected"), events.remember("collected", 1)
         # sgen_restart_world calls this last. The world is also stopped for other purposes.
         restarted = at.entry("sgen_memgov_collection_end")
         points = [
-            at.entry("sgen_stop_world").emits(Stop(), Remember("collected", 0)),
-            at.entry("collect_nursery").emits(Start(_NURSERY), collects),
-            at.entry("major_start_collection").emits(Start(_MAJOR), collects),
-            at.entry("major_finish_collection").emits(During(_MAJOR), collects),
-            restarted.emits(Resume(), Heap(at.symbol("total_alloc").load()), when=collected),
-            restarted.emits(Cancel(), when=collected.equals(0)),
+            at.entry("sgen_stop_world").emits(events.stop(), events.remember("collected", 0)),
+            at.entry("collect_nursery").emits(events.start(_NURSERY), collects),
+            at.entry("major_start_collection").emits(events.start(_MAJOR), collects),
+            at.entry("major_finish_collection").emits(events.during(_MAJOR), collects),
+            restarted.emits(
+                events.resume(), events.heap(at.symbol("total_alloc").load()), when=collected
+            ),
+            restarted.emits(events.cancel(), when=collected.equals(0)),
         ]
         if all(map(at.has, _COUNTERS)):
             attached, detached = (at.symbol(name).load() for name in _COUNTERS)
-            points.append(restarted.emits(Total(attached + detached), when=collected))
+            points.append(restarted.emits(events.total(attached + detached), when=collected))
         if all(map(at.has, _ALLOCATORS)):
             points += _allocations(at)
         return Plan(("nursery", "major"), points)
@@ -68,12 +60,12 @@ def _allocations(at: Locator) -> list[Point]:
         return vtable.load().load(_CLASS_NAME) if at.has(checked("mono_class_get_name")) else None
 
     slow_path, large, buffer, beside_buffer = map(at.entry, _ALLOCATORS)
-    in_nursery = Allocate(argument(0), class_name=name(recall("vtable", THREAD_POINTER)))
+    in_nursery = events.allocate(argument(0), class_name=name(recall("vtable", THREAD_POINTER)))
     return [
-        slow_path.emits(Remember("vtable", argument(0), THREAD_POINTER), hot=True),
+        slow_path.emits(events.remember("vtable", argument(0), THREAD_POINTER), hot=True),
         buffer.emits(in_nursery, hot=True),
         beside_buffer.emits(in_nursery, hot=True),
-        large.emits(Allocate(argument(1), class_name=name(argument(0))), hot=True),
+        large.emits(events.allocate(argument(1), class_name=name(argument(0))), hot=True),
     ]
 
 

@@ -15,6 +15,12 @@ RUNTIME = Runtime(
     needs=f"`{' '.join(FLAGS)}`",
     prepare_environment=partial(add_flags, "NODE_OPTIONS", FLAGS),
     frames=FrameNames(modules=r"(lib)?node[-.\d]*(so[.\d]*)?$"),
+    # `JS:*parse /app/main.js:3:15` is `parse` in /app/main.js, whatever tier compiled it.
+    perf_map_rewrites=(
+        (r"^(?:JS|LazyCompile|Function|InterpretedFunction|Script|Eval):[~^+*]?'?", "\t"),
+        (r"^\t((?:[gs]et )?\S*) (?:file://)?(.*?)(?::\d+){0,2}$", r"\1\t\2"),
+        (r"^\t", "(anonymous)\t"),
+    ),
     code_moving=CodeMoving(
         executables="node(js)?",
         switch=("node_module_register", r"use[-_]largepages(?![=\0 ]off)"),

@@ -5,16 +5,7 @@ of them from the event loop, between requests.
 """
 
 from ebpfprof.arch import ABI
-from ebpfprof.capture.runtimes.gc.events import (
-    Allocate,
-    Counted,
-    Heap,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    ThreadTrigger,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.common.units import MILLISECOND
@@ -82,18 +73,20 @@ class V8Gc(Observer):
         )
         resume = at.entry(_RESUME)
         points = [
-            at.entry(_STOP).emits(Stop()),
+            at.entry(_STOP).emits(events.stop()),
             at.entry(_COLLECT).emits(
-                Start(is_full),
-                Remember("full", is_full, THREAD_POINTER),
-                Remember("reason", argument(2) & 0xFF, THREAD_POINTER),
+                events.start(is_full),
+                events.remember("full", is_full, THREAD_POINTER),
+                events.remember("reason", argument(2) & 0xFF, THREAD_POINTER),
             ),
-            resume.emits(Resume(deferred=deferred)),
+            resume.emits(events.resume(deferred=deferred)),
         ]
         if at.has(_MARK):
             # ArrayBuffers lie outside the heap, so no sample would explain this collection.
             for_buffers = (argument(2) & 0xFF).equals(_EXTERNAL_MEMORY)
-            points.append(at.entry(_MARK).emits(ThreadTrigger(_MARK_COMPACTOR), when=for_buffers))
+            points.append(
+                at.entry(_MARK).emits(events.thread_trigger(_MARK_COMPACTOR), when=for_buffers)
+            )
         if at.has(checked(_BEFORE)) and at.has(checked(_AFTER)):
             points += _sizes(at)
         if all(map(at.has, (checked(_YOUNG_PAGE), checked(_OLD_AREA), _LARGE_PAGE))):
@@ -110,13 +103,15 @@ def _sizes(at: Locator) -> list[Point]:
     filled = recall("reason", THREAD_POINTER).equals(_ALLOCATION_FAILURE)
     return [
         # This sample is so light that it matters only while the budget allows no real ones.
-        resume.emits(Allocate(_TOKEN_BYTES), when=filled),
+        resume.emits(events.allocate(_TOKEN_BYTES), when=filled),
         resume.emits(
-            Counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
-            Remember("objects", after, tracer),
+            events.counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
+            events.remember("objects", after, tracer),
         ),
         resume.emits(
-            Heap(tracer.load(_MEMORY_AFTER), live=after.when(recall("full", THREAD_POINTER))),
+            events.heap(
+                tracer.load(_MEMORY_AFTER), live=after.when(recall("full", THREAD_POINTER))
+            ),
             when=on_main_thread,
         ),
     ]
@@ -133,7 +128,7 @@ def _allocations(at: Locator) -> list[Point]:
     return [
         at.entry(_YOUNG_PAGE).emits(
             _sample((top - 1 & _PAGE_BYTES - 1) + 1),
-            Remember("top", top, space),
+            events.remember("top", top, space),
             when=_is_mutating(space) & is_new,
             hot=True,
         ),
@@ -144,8 +139,8 @@ def _allocations(at: Locator) -> list[Point]:
     ]
 
 
-def _sample(size: Value) -> Allocate:
-    return Allocate(size, walk_gap_ns=_WALK_GAP_NS)
+def _sample(size: Value) -> events.Event:
+    return events.allocate(size, walk_gap_ns=_WALK_GAP_NS)
 
 
 def _is_mutating(space: Value) -> Value:

@@ -1,16 +1,7 @@
 """OCaml 4 and 5. A minor collection is also an allocation sample, because every allocated
 word is equally likely to be the one that fills the minor heap."""
 
-from ebpfprof.capture.runtimes.gc.events import (
-    Allocate,
-    End,
-    Heap,
-    Remember,
-    Resume,
-    Start,
-    Stop,
-    Total,
-)
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
 from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
@@ -84,13 +75,13 @@ class OCamlGc(Observer):
             raise NotObserved("the layout of its state is unknown")
         return state.load(index * _WORD)
 
-    def _young(self, at: Locator, state: Value, end: str) -> tuple[Value, Allocate]:
+    def _young(self, at: Locator, state: Value, end: str) -> tuple[Value, events.Event]:
         """A collection that was asked for, or that another domain caused, blames no stack."""
         pointer = self._field(at, state, "young_ptr")
         used = self._field(at, state, end) - pointer
         filled = pointer < self._field(at, state, "young_trigger") + 2 * _LARGEST_YOUNG
         blamed = filled | recall("slicing", THREAD_POINTER).otherwise(0)
-        return used, Allocate(bytes=used, limit=constant(0).when(blamed.equals(0)))
+        return used, events.allocate(bytes=used, limit=constant(0).when(blamed.equals(0)))
 
     def _version_4(self, at: Locator) -> list[Point]:
         state = at.symbol("Caml_state").load()
@@ -105,10 +96,12 @@ class OCamlGc(Observer):
         block = (argument(0) + 1) * _WORD
         points = [
             at.entry("caml_empty_minor_heap").emits(
-                Stop(), Start(_MINOR), allocate, Total(total + used), when=used
+                events.stop(), events.start(_MINOR), allocate, events.total(total + used), when=used
             ),
-            at.exits("caml_empty_minor_heap").emits(Resume(), Heap(size)),
-            at.entry("caml_alloc_shr").emits(Allocate(block), Total(total + block), hot=True),
+            at.exits("caml_empty_minor_heap").emits(events.resume(), events.heap(size)),
+            at.entry("caml_alloc_shr").emits(
+                events.allocate(block), events.total(total + block), hot=True
+            ),
         ]
         compact = "do_compaction" if at.has("do_compaction") else "caml_compact_heap"
         # A slice may end a cycle or none, and then go on to run another and a compaction.
@@ -124,12 +117,18 @@ class OCamlGc(Observer):
             done = counter - recall(name)
             points += [
                 at.entry(function).emits(
-                    Stop(generation, scope), Remember(name, recall(name).otherwise(counter))
+                    events.stop(generation, scope),
+                    events.remember(name, recall(name).otherwise(counter)),
                 ),
                 at.exits(function).emits(
-                    Start(generation, done), End(generation), Heap(live=live), when=done
+                    events.start(generation, done),
+                    events.end(generation),
+                    events.heap(live=live),
+                    when=done,
                 ),
-                at.exits(function).emits(Resume(scope=scope), Heap(size), Remember(name, counter)),
+                at.exits(function).emits(
+                    events.resume(scope=scope), events.heap(size), events.remember(name, counter)
+                ),
             ]
         return points
 
@@ -141,20 +140,26 @@ class OCamlGc(Observer):
         used, allocate = self._young(at, state, "young_end")
         points = [
             promote.emits(allocate),
-            promote.emits(Start(_MINOR), when=is_first),
-            at.entry("caml_cycle_heap_from_stw_single").emits(Start(_MAJOR)),
-            at.entry("caml_alloc_shr").emits(Allocate((argument(0) + 1) * _WORD), hot=True),
+            promote.emits(events.start(_MINOR), when=is_first),
+            at.entry("caml_cycle_heap_from_stw_single").emits(events.start(_MAJOR)),
+            at.entry("caml_alloc_shr").emits(events.allocate((argument(0) + 1) * _WORD), hot=True),
         ]
         for scope, function in enumerate(_PAUSES[1:]):
-            points.append(at.entry(function).emits(Stop(min(scope, _MAJOR), scope)))
-            points.append(at.exits(function).emits(Resume(scope=scope)))
+            points.append(at.entry(function).emits(events.stop(min(scope, _MAJOR), scope)))
+            points.append(at.exits(function).emits(events.resume(scope=scope)))
         # Allocation drives the slices, and so the minor collections that their phases ask for.
         points += [
-            at.entry("caml_major_collection_slice").emits(Remember("slicing", 1, THREAD_POINTER)),
-            at.exits("caml_major_collection_slice").emits(Remember("slicing", 0, THREAD_POINTER)),
+            at.entry("caml_major_collection_slice").emits(
+                events.remember("slicing", 1, THREAD_POINTER)
+            ),
+            at.exits("caml_major_collection_slice").emits(
+                events.remember("slicing", 0, THREAD_POINTER)
+            ),
         ]
         if at.has("caml_compact_heap"):
-            points.append(at.entry("caml_compact_heap").emits(Start(_COMPACTION), when=is_first))
+            points.append(
+                at.entry("caml_compact_heap").emits(events.start(_COMPACTION), when=is_first)
+            )
         if at.has("next_domain_unique_id"):
             minor, major, unsliced, promoted = (
                 self._field(at, state, f"{name}_words")
@@ -162,7 +167,7 @@ class OCamlGc(Observer):
             )
             total = (minor + major + unsliced - promoted) * _WORD + used
             only_domain = at.symbol("next_domain_unique_id").load() < 2
-            points.append(promote.emits(Total(total), when=only_domain))
+            points.append(promote.emits(events.total(total), when=only_domain))
         if at.has("heap_stats") and at.has("sampled_gc_stats"):
             points += self._heap_of_version_5(at, state)
         return points
@@ -171,19 +176,21 @@ class OCamlGc(Observer):
         """From struct heap_stats in caml/gc_stats.h: pool_words and large_words."""
         domains = at.symbol("caml_num_domains_running").load()
         own = recall("heap") + at.number("heap_stats")
-        alone = Heap(((own.load() + own.load(40)) * _WORD).when(domains.equals(1)))
+        alone = events.heap(((own.load() + own.load(40)) * _WORD).when(domains.equals(1)))
         samples, words = at.symbol("sampled_gc_stats").load(), constant(0)
         for domain in range(_DOMAINS_SUMMED):
             words = words + samples.load(96 * domain + 32) + samples.load(96 * domain + 72)
         return [
             at.entry("caml_empty_minor_heap_promote").emits(
-                Remember("heap", self._field(at, state, "shared_heap").when(domains.equals(1))),
+                events.remember(
+                    "heap", self._field(at, state, "shared_heap").when(domains.equals(1))
+                ),
                 alone,
             ),
             at.exits("caml_major_collection_slice").emits(alone),
             at.exits("caml_finish_major_cycle").emits(alone),
             at.entry("caml_cycle_heap_from_stw_single").emits(
-                Heap(words * _WORD),
+                events.heap(words * _WORD),
                 when=(domains > 1) & (domains < _DOMAINS_SUMMED) & (self.build.series == "5.3"),
             ),
         ]

@@ -4,7 +4,7 @@ Allocation is sampled where a page of free slots is used up. The offsets are tho
 rb_objspace_t in gc.c; the binary's own getters must agree with them.
 """
 
-from ebpfprof.capture.runtimes.gc.events import Allocate, Heap, Remember, Resume, Start, Stop, Total
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
 from ebpfprof.worker.jobs.sites import FindSites
@@ -35,16 +35,16 @@ class RubyGc(Observer):
         return Plan(("minor", "major"), (_points_31 if series == "3.1" else _points_34)(at, space))
 
 
-def _pauses(at: Locator, space: Value, when: Value | None, *levels: Heap | Total) -> list[Point]:
+def _pauses(at: Locator, space: Value, when: Value | None, *levels: events.Event) -> list[Point]:
     profile = space + at.number("count")
     count = profile.load()
     generation = (profile.load(_LATEST_REASON, 4) & _MAJOR_REASONS) > 0
     return [
-        at.marker("enter").emits(Stop(), Remember("count", count), when=when),
+        at.marker("enter").emits(events.stop(), events.remember("count", count), when=when),
         at.marker("exit").emits(
-            Start(generation, count - recall("count")),
-            Remember("count", ABSENT),
-            Resume(generation),
+            events.start(generation, count - recall("count")),
+            events.remember("count", ABSENT),
+            events.resume(generation),
             *levels,
             when=when,
         ),
@@ -55,7 +55,7 @@ def _points_31(at: Locator, space: Value) -> list[Point]:
     # Finalizers at exit run under the same flag, with dont_gc and dont_incremental set.
     running = (space.load(0x10, 1) & 0x18).differs(0x18)
     objects = space.load(0x18)
-    total, heap = Total(objects * _SLOT, objects), Heap(space.load(0x108) << 14)
+    total, heap = events.total(objects * _SLOT, objects), events.heap(space.load(0x108) << 14)
     points = _pauses(at, space, running, total, heap)
 
     kind = argument(0).when((argument(1) & _TYPE_MASK).differs(_T_IMEMO))
@@ -67,16 +67,22 @@ def _points_31(at: Locator, space: Value) -> list[Point]:
             is_name = entries.load(entry + 8).equals(at.symbol("classpath_id").load())
             name = name.otherwise(entries.load(entry + 16).when(is_name))
     new = objects - recall("objects")
-    table = Remember("entries", _class(kind).load(0x18).load(8).load(48))
+    table = events.remember("entries", _class(kind).load(0x18).load(8).load(48))
     # An object without write barriers always takes its slow path, and so stands for itself. If
     # it is the one that takes a new page, the next sample stands for that page too.
     for path, count, counted in (
         ("slow_protected", new, objects),
         ("slow_unprotected", constant(1), recall("objects") + 1),
     ):
-        sample = Allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
-        events = (table, Remember("name", name), sample, Remember("objects", counted), total)
-        points += [at.entry(path).emits(*events, hot=True)] if at.has(path) else []
+        sample = events.allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
+        steps = (
+            table,
+            events.remember("name", name),
+            sample,
+            events.remember("objects", counted),
+            total,
+        )
+        points += [at.entry(path).emits(*steps, hot=True)] if at.has(path) else []
     return points
 
 
@@ -85,7 +91,7 @@ def _points_34(at: Locator, space: Value) -> list[Point]:
     for number in range(5):
         objects += (count := space.load(0x48 + 0x90 * number))
         size += count * (_SLOT << number)
-    levels = Total(size, objects), Heap(space.load(0x340).load() << 16)
+    levels = events.total(size, objects), events.heap(space.load(0x340).load() << 16)
     points = _pauses(at, space, None, *levels)
     if at.has("miss") and (caller := at.found.function("newobj_of")):
         heap = argument(0)
@@ -94,8 +100,10 @@ def _points_34(at: Locator, space: Value) -> list[Point]:
         kind = argument(1).when((offset > 0) & (offset < caller.size))
         new = count - recall("objects", heap)
         name = _text(_class(kind).load(at.number("classpath")), 24)
-        sample = Allocate(new * (constant(_SLOT) << heap), new, name, limit=1 << 16)
-        points.append(at.marker("miss").emits(sample, Remember("objects", count, heap), hot=True))
+        sample = events.allocate(new * (constant(_SLOT) << heap), new, name, limit=1 << 16)
+        points.append(
+            at.marker("miss").emits(sample, events.remember("objects", count, heap), hot=True)
+        )
     return points
 
 

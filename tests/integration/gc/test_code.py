@@ -8,7 +8,7 @@ import pytest
 from ebpfprof.capture.collectors.gc.code import Code
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
-from ebpfprof.capture.runtimes.gc.events import Heap
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Location
 from ebpfprof.capture.runtimes.gc.values import symbol
 from tests import needs
@@ -29,7 +29,7 @@ def place():
         def place_point(address):
             binary = Binary(address, "program", os.open(__file__, os.O_RDONLY))
             cleanup.callback(binary.close)
-            point = Location((None,)).emits(Heap(symbol(address).load()))
+            point = Location((None,)).emits(events.heap(symbol(address).load()))
             (probe,) = code.probes([point], binary, 0)
             return binary, lambda: bpf.maps["gc_code"].get(probe.tag & 0xFFFF)["operand"]
 

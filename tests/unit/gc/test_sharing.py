@@ -3,7 +3,7 @@
 import random
 
 from ebpfprof.capture.collectors.gc.sharing import share
-from ebpfprof.capture.runtimes.gc.events import Heap, Remember
+from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.values import argument, recall
 
 
@@ -36,12 +36,12 @@ def test_results_are_the_same_through_stores_and_beyond_the_last_local():
         for _ in range(100):
             left, right = chance.choices([v for v in values if len(v.code) < 12], k=2)
             values.append(chance.choice([left.load(8), left + right, left.when(right)]))
-            stores = Remember("a", left), Remember("b", right, argument(0))
-            code += chance.choice([*[Heap(values[-1], values[-2])] * 6, *stores]).code
+            stores = events.remember("a", left), events.remember("b", right, argument(0))
+            code += chance.choice([*[events.heap(values[-1], values[-2])] * 6, *stores])
         assert run(share(code)) == run(code)
 
 
 def test_memory_is_read_once():
     size = argument(0).load(8).load(16)
-    code = share(Heap(size * size, live=size).code)
+    code = share(events.heap(size * size, live=size))
     assert code.count(("load", 8)) == 2

@@ -83,4 +83,4 @@ def test_endless_overlaps_are_refused(append):
     ],
 )
 def test_names_are_those_that_users_write(runtime, written, shown):
-    assert tidied(written, all_runtimes()[runtime].part("driver").DRIVER.rewrites) == shown
+    assert tidied(written, all_runtimes()[runtime].perf_map_rewrites) == shown

@@ -86,7 +86,7 @@ class Code:
 
 
 def _instructions(point: Point) -> list[Instruction]:
-    body = [instruction for event in point.events for instruction in event.code]
+    body = [instruction for event in point.events for instruction in event]
     if point.when is None:
         return share(body)
     code = share([*constant(point.when).code, ("guard", 0), *body])

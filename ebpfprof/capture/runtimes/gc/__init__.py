@@ -1,1 +1,1 @@
-"""How each runtime's garbage collector is observed: one module, named as the runtime is."""
+"""What the `gc` module of a runtime's package uses to declare its probes."""

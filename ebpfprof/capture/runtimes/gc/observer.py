@@ -118,5 +118,5 @@ class Observer:
     def class_name(self, raw: bytes) -> str:
         return raw.decode(errors="replace")
 
-    def digest(self, instance: Instance, events: Rows) -> None:
+    def digest(self, instance: Instance, rows: Rows) -> None:
         """Sees each batch of `struct gc_event`, for tables of the runtime's own."""

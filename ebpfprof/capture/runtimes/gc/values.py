@@ -1,6 +1,7 @@
 """Expressions on a runtime's registers and memory, which gc_values.h computes at a probe."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,25 +15,32 @@ Instruction = tuple[str, int | str]
 """An `enum gc_operation` in lower case, and its operand."""
 
 
+def _operator(name: str) -> Callable[["Value", "Operand"], "Value"]:
+    return lambda left, right: Value((*left.code, *constant(right).code, (name, 0)))
+
+
 @dataclass(frozen=True)
 class Value:
     """64 bits, or absent. Whatever is computed from an absent value is absent."""
 
     code: tuple[Instruction, ...]
 
+    when = _operator("when")
+    """This value if the other is true, or else absent."""
+    otherwise = _operator("otherwise")
+    """This value, or the other if this one is absent."""
+    equals = _operator("equal")
+    __add__, __sub__ = _operator("add"), _operator("subtract")
+    __mul__, __floordiv__ = _operator("multiply"), _operator("divide")
+    __and__, __or__ = _operator("and"), _operator("or")
+    __lshift__, __rshift__ = _operator("left"), _operator("right")
+    __lt__ = _operator("less")
+    """Compares as signed numbers."""
+
     def load(self, offset: "Operand" = 0, size: int = 8) -> "Value":
         """The unsigned number at this address. Absent if it cannot be read."""
         address = self if offset == 0 else self + offset
         return Value((*address.code, ("load", size)))
-
-    def when(self, condition: "Operand") -> "Value":
-        return self._with("when", condition)
-
-    def otherwise(self, other: "Operand") -> "Value":
-        return self._with("otherwise", other)
-
-    def equals(self, other: "Operand") -> "Value":
-        return self._with("equal", other)
 
     def differs(self, other: "Operand") -> "Value":
         return self.equals(other).equals(0)
@@ -41,42 +49,11 @@ class Value:
         """The whole part of an IEEE double from 0 to 2**53."""
         return (self & 2**52 - 1 | 2**52) >> constant(1075) - (self >> 52)
 
-    def __add__(self, other: "Operand") -> "Value":
-        return self._with("add", other)
-
-    def __sub__(self, other: "Operand") -> "Value":
-        return self._with("subtract", other)
-
-    def __mul__(self, other: "Operand") -> "Value":
-        return self._with("multiply", other)
-
-    def __floordiv__(self, other: "Operand") -> "Value":
-        return self._with("divide", other)
-
-    def __and__(self, other: "Operand") -> "Value":
-        return self._with("and", other)
-
-    def __or__(self, other: "Operand") -> "Value":
-        return self._with("or", other)
-
-    def __lshift__(self, other: "Operand") -> "Value":
-        return self._with("left", other)
-
-    def __rshift__(self, other: "Operand") -> "Value":
-        return self._with("right", other)
-
-    def __lt__(self, other: "Operand") -> "Value":
-        """Compares as signed numbers."""
-        return self._with("less", other)
-
     def __gt__(self, other: "Operand") -> "Value":
         return constant(other) < self
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only at the probe: use when, otherwise, & and |")
-
-    def _with(self, operation: str, other: "Operand") -> "Value":
-        return Value((*self.code, *constant(other).code, (operation, 0)))
 
 
 Operand = Value | int
@@ -106,7 +83,7 @@ def symbol(elf_address: int) -> Value:
 
 
 def recall(name: str, key: Operand = 0) -> Value:
-    """What `Remember` last stored in this process. Absent if a call may have been missed since."""
+    """What `remember` last stored in this process. Absent if a call may have been missed since."""
     return Value((*constant(key).code, ("recall", memory_slot(name))))
 
 
