@@ -7,6 +7,7 @@ class Abi(NamedTuple):
     """Registers go by the names of their fields in `struct cpu_registers`, in bpf/arch/."""
 
     title: str
+    elf_machine: str
     user_address_limit: int
     sys_bpf: int
     sys_perf_event_open: int

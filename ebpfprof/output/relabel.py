@@ -15,7 +15,7 @@ from ebpfprof.recording.model import Module, ModuleKind, Names
 from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.client.debug_files import open_debug_files
-from ebpfprof.worker.elf.file import SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.symbolize import SymbolizeRecorded
 
@@ -74,7 +74,7 @@ def _promise(module: Module, file: int) -> NameSource:
         return NameSource.NONE
     if elf.section_header(".debug_info"):
         return NameSource.DEBUG_INFO
-    has_symtab = any(section.type == SHT_SYMTAB for section in elf.sections)
+    has_symtab = any(section.type == "SHT_SYMTAB" for section in elf.sections)
     return NameSource.SYMTAB if has_symtab else NameSource.DYNSYM
 
 

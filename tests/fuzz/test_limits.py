@@ -7,12 +7,19 @@ import pytest
 
 from ebpfprof.runtimes.go.worker.functions import GoFunctions
 from ebpfprof.runtimes.go.worker.module import GO_1_20, GoModule
-from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.symbolize.perf_map import PerfMap
 from ebpfprof.worker.unwind import entries, function_ranges, unwind_table
 from tests.fuzz.limits import bounded
-from tests.unit.worker.handmade_elf import TEXT, eh_frame, elf_image, in_memory, note
+from tests.unit.worker.handmade_elf import (
+    SHF_COMPRESSED,
+    TEXT,
+    eh_frame,
+    elf_image,
+    in_memory,
+    note,
+)
 
 MB = 1 << 20
 NOP, ENDBR = b"\x90", b"\xf3\x0f\x1e\xfa"

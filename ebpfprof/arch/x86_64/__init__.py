@@ -8,6 +8,7 @@ from ebpfprof.arch.abi import Abi
 
 ABI = Abi(
     title="x86-64",
+    elf_machine="EM_X86_64",
     user_address_limit=1 << 48,
     sys_bpf=321,
     sys_perf_event_open=298,

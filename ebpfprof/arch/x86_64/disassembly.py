@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from iced_x86 import Instruction
 
-ELF_MACHINE = 62
 WORD = 8
 PAGE_SIZE = 4096
 CALL_ALIGNMENT = 16

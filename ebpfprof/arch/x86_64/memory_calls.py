@@ -9,16 +9,9 @@ import numpy as np
 
 from ebpfprof.arch.x86_64.disassembly import SYSTEM_CALL
 from ebpfprof.common.arrays import I64, U8
-from ebpfprof.worker.elf.file import SHF_EXECINSTR, BadBinary, ElfFile, SectionHeader, Segment
-from ebpfprof.worker.elf.records import (
-    DT_JMPREL,
-    DT_PLTRELSZ,
-    DT_RELA,
-    DT_RELASZ,
-    DT_SONAME,
-    RELOCATION,
-    records,
-)
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
+from ebpfprof.worker.elf.records import RELOCATION, records
+from ebpfprof.worker.jobs.tables import Segment
 from ebpfprof.worker.symbolize.symbol_table import SymbolTable
 
 _NUMBERS = {9: "mmap", 10: "mprotect", 25: "mremap", 28: "madvise", 329: "mprotect"}
@@ -68,7 +61,7 @@ class MemoryCall(NamedTuple):
 def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     """Through the C library, through any function like `syscall`, and by the instruction."""
     slots = _import_slots(elf)
-    if not slots and DT_SONAME in elf.dynamic and sum(p.size for p in _code(elf)) > _CHUNK:
+    if not slots and "DT_SONAME" in elf.dynamic and sum(p.size for p in _code(elf)) > _CHUNK:
         return []  # Large libraries take long to read, and leave system calls to the C library.
     callees, places = dict(slots), list[int]()
     for start, code in _chunks(elf):
@@ -95,8 +88,8 @@ def _import_slots(elf: ElfFile) -> dict[int, str]:
     if (table := SymbolTable.dynamic(elf)) is None:
         return {}
     slots = {}
-    for address, size in ((DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)):
-        rows = records(elf.read(elf.dynamic.get(address, 0), elf.dynamic.get(size, 0)), RELOCATION)
+    for tags in (("DT_JMPREL", "DT_PLTRELSZ"), ("DT_RELA", "DT_RELASZ")):
+        rows = records(elf.dynamic_table(*tags), RELOCATION)
         rows = rows[np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
         for slot, symbol in rows[["slot", "symbol"]].tolist():
             if name := _IMPORTS.get(table.name(symbol)):
@@ -114,7 +107,7 @@ def _chunks(elf: ElfFile) -> Iterator[tuple[int, U8]]:
 
 def _code(elf: ElfFile) -> Sequence[SectionHeader | Segment]:
     """An executable segment may also hold constants, by the gigabyte in a library for a GPU."""
-    sections = [section for section in elf.sections if section.flags & SHF_EXECINSTR]
+    sections = [section for section in elf.sections if section.executable]
     return sections or [segment for segment in elf.segments if segment.executable]
 
 

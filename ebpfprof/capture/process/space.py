@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.capture.process.binaries import Binary
-from ebpfprof.worker.jobs.tables import LoadSegment
+from ebpfprof.worker.jobs.tables import Segment
 
 _CROWDED = 512
 
@@ -30,7 +30,7 @@ class Mapping(NamedTuple):
         description = self.binary.description if self.binary else None
         return self.bias_among(description.segments if description else [])
 
-    def bias_among(self, segments: Iterable[LoadSegment]) -> int:
+    def bias_among(self, segments: Iterable[Segment]) -> int:
         first, end = self.start - self.origin, self.end - self.origin
         # With lld a segment shares its first page with the one before: take the executable one.
         for segment in sorted(segments, key=lambda segment: not segment.executable):

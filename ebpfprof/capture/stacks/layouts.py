@@ -10,7 +10,7 @@ from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.space import AddressSpace, Mapping
-from ebpfprof.worker.jobs.tables import LoadSegment
+from ebpfprof.worker.jobs.tables import Segment
 
 NO_LAYOUT = 0
 _MAX_UNSWEPT_BYTES = 2 << 20
@@ -29,7 +29,7 @@ class Layouts:
         self._states = core.types.enum("mapping_state")
         self._mapping = self._chunks.value["mappings"].base
         self._mapped_interpreters = core.maps["mapped_interpreters"]
-        self._interpreters: dict[Binary, list[LoadSegment]] = {}
+        self._interpreters: dict[Binary, list[Segment]] = {}
         self._ids = itertools.count(2, 2)
         self._by_content: dict[_Content, int] = {}
         self._by_space: dict[AddressSpace, int] = {}
@@ -48,7 +48,7 @@ class Layouts:
             self._by_space[space] = self._by_content.get(content) or self._upload(content)
         return self._by_space[space]
 
-    def interpret(self, binary: Binary, segments: list[LoadSegment] | None) -> None:
+    def interpret(self, binary: Binary, segments: list[Segment] | None) -> None:
         """Layouts with this binary have its frames walked from now on; or, with None, no longer."""
         self._interpreters.pop(binary, None)
         if segments is not None:

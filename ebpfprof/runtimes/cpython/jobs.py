@@ -24,11 +24,11 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
         from ebpfprof.worker.symbolize.sources import SymbolSources
         from ebpfprof.worker.unwind import function_ranges
 
-        with ElfFile(files[0]) as elf:
-            if (loop := SymbolSources.of(elf).find("_PyEval_EvalFrameDefault")) is None:
-                return []
-            code = elf.read(loop.address, min(loop.size, _MAX_LOOP_BYTES))
-            starts, ends = function_ranges(elf)
+        elf = ElfFile(files[0])
+        if (loop := SymbolSources.of(elf).find("_PyEval_EvalFrameDefault")) is None:
+            return []
+        code = elf.read(loop.address, min(loop.size, _MAX_LOOP_BYTES))
+        starts, ends = function_ranges(elf)
         jumps = import_module(f"{__package__}.{arch.NAME}").jump_targets(code, loop.address)
         # The loop has no tail calls, so a jump out of it leads to a part that the compiler moved.
         targets = np.array([to for to in jumps if not 0 <= to - loop.address < loop.size], "u8")

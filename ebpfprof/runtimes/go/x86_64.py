@@ -15,9 +15,9 @@ from ebpfprof.runtimes.go import TOTAL_ALLOCATED
 from ebpfprof.runtimes.go.worker import GoHooks
 from ebpfprof.runtimes.go.worker.functions import STACK_DEPTHS, GoFunctions
 from ebpfprof.runtimes.go.worker.module import is_go
-from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
 from ebpfprof.worker.jobs.sites import FindSites, Sites
-from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind.table import (
     ROOT,
     SIGNAL,

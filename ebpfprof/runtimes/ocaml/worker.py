@@ -3,8 +3,8 @@
 import re
 
 from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
-from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records, string_at
+from ebpfprof.worker.elf.file import ElfFile, string_at
+from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records
 from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources

@@ -8,7 +8,7 @@ import msgspec
 
 from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
 from ebpfprof.runtimes.ruby.jobs import RubyPlaces
-from ebpfprof.worker.elf.file import PT_INTERP, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import own_relocations
 from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import Argument, FindSites, Marker, Site, Sites
@@ -30,12 +30,12 @@ _MOVE_TO_ESI = b"\xbe"
 
 
 def locate(file: int) -> RubyPlaces:
-    with ElfFile(file) as elf:
-        sources = SymbolSources.of(elf)
-        context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
-        slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
-        place = (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
-        return RubyPlaces(_module_id(elf), *slots, *place)
+    elf = ElfFile(file)
+    sources = SymbolSources.of(elf)
+    context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
+    slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
+    place = (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
+    return RubyPlaces(_module_id(elf), *slots, *place)
 
 
 def _thread_local_words(elf: ElfFile) -> int:
@@ -47,7 +47,7 @@ def _thread_local_words(elf: ElfFile) -> int:
 
 def _module_id(elf: ElfFile) -> int:
     """Where the loader writes the library's number among the thread-local blocks."""
-    if elf.program_header(PT_INTERP) or not elf.dynamic:
+    if elf.program_header("PT_INTERP") or not elf.dynamic:
         return 0
     own = own_relocations(elf, _R_X86_64_DTPMOD64)
     if not len(own):

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
+import zstandard
 
 
 def _inflate(data: memoryview, limit: int) -> bytes | None:
@@ -14,8 +14,6 @@ def _inflate(data: memoryview, limit: int) -> bytes | None:
 
 
 def _unzstd(data: memoryview, limit: int) -> bytes | None:
-    import zstandard
-
     # In pieces, so that a forged size allocates nothing. Linkers write several frames.
     reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
     pieces = []
@@ -28,8 +26,9 @@ def _unzstd(data: memoryview, limit: int) -> bytes | None:
     return b"".join(pieces)
 
 
-DECOMPRESSORS: dict[int, Callable[[memoryview, int], bytes | None]] = {
-    ELFCOMPRESS_ZLIB: _inflate,
-    ELFCOMPRESS_ZSTD: _unzstd,
+DECOMPRESSORS: dict[str | int, Callable[[memoryview, int], bytes | None]] = {
+    "ELFCOMPRESS_ZLIB": _inflate,
+    "ELFCOMPRESS_ZSTD": _unzstd,
+    2: _unzstd,  # pyelftools 0.33 has no name for it.
 }
 """From the data, and the most bytes to give."""

@@ -1,64 +1,70 @@
 """The layout of one untrusted ELF file: its segments, sections, notes and identity.
 
+pyelftools parses the records, and types and tags go by its names, such as "PT_LOAD". Its `ELFFile`
+is not used: that reads as much as a forged header asks for, and imports a whole DWARF parser.
+
 Everything is read with `pread`. The descriptor's offset is shared with other processes, and a
 mapping of a file that shrinks would end in SIGBUS.
 """
 
+import io
 import os
-import struct
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from itertools import takewhile
-from operator import itemgetter
-from typing import NamedTuple, Self
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
-from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.worker.elf.compression import DECOMPRESSORS, ELFCOMPRESS_ZLIB
+from elftools.common.exceptions import ELFError
+from elftools.construct import ConstructError
+from elftools.elf.constants import P_FLAGS, SH_FLAGS, SHN_INDICES
+from elftools.elf.notes import iter_notes
+from elftools.elf.structs import ELFStructs
+
+from ebpfprof.arch import ABI
+from ebpfprof.worker.elf.compression import DECOMPRESSORS
+from ebpfprof.worker.jobs.tables import Segment
+
+T = TypeVar("T")
 
 MAX_READ = 1 << 30
 """The most that one section may hold, compressed or not."""
 MAX_ADDRESS = 1 << 62
 """No process has a segment beyond this, and below it sums of addresses fit in 64 bits."""
-MAX_HEADERS = 1 << 18
+MAX_SECTIONS = 1 << 17
+MAX_TAGS = 1 << 14
+"""pyelftools parses some 50 headers or tags in a millisecond."""
 MAX_NAME = 256
 MAX_SMALL_TABLE = 1 << 20
-"""For notes and the dynamic table, which are a few hundred bytes in practice."""
+"""For notes and the like, which are a few hundred bytes in practice."""
 
-PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE = 1, 2, 3, 4
-PT_GNU_EH_FRAME, PT_GNU_RELRO = 0x6474E550, 0x6474E552
-PF_X = 1
-SHT_SYMTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 7, 8, 11
-SHF_EXECINSTR, SHF_COMPRESSED = 0x4, 0x800
-SHN_XINDEX = 0xFFFF
-NT_GNU_BUILD_ID = 3
-
-FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
-SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
-_COMPRESSION_HEADER = struct.Struct("<IIQQ")
+_STRUCTS: Any = ELFStructs(little_endian=True, elfclass=64)
+_STRUCTS.create_basic_structs()
+_STRUCTS.create_advanced_structs()
+_MAX_REMEMBERED = 1 << 13
 
 
 class BadBinary(Exception):
     """The file cannot be used. The message is the plain cause, such as "the file is truncated"."""
 
 
-class Segment(NamedTuple):
-    offset: int
-    address: int
-    size: int
-    """Bytes in the file; the segment may be longer in memory."""
-    executable: bool
-
-
 class SectionHeader(NamedTuple):
     name: str
-    type: int
+    type: str
     flags: int
     address: int
     offset: int
     size: int
     link: int
-    alignment: int
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.flags & SH_FLAGS.SHF_EXECINSTR)
+
+    @property
+    def compressed(self) -> bool:
+        return bool(self.flags & SH_FLAGS.SHF_COMPRESSED) or self.name.startswith(".zdebug")
 
 
 class Section(NamedTuple):
@@ -67,8 +73,8 @@ class Section(NamedTuple):
 
 
 class Note(NamedTuple):
-    owner: bytes
-    type: int
+    owner: str
+    type: str
     data: bytes
 
 
@@ -78,38 +84,23 @@ class ElfFile:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.size = os.fstat(fd).st_size
-        _check_identity(self.read_at(0, min(self.size, FILE_HEADER.size)))
-        header = FILE_HEADER.unpack(self.read_at(0, FILE_HEADER.size))
-        _, _, machine, _, entry, programs, sections, _, _, _, program_count, _, count, names = (
-            header
-        )
-        if machine != x86_64.ELF_MACHINE:
-            raise BadBinary("it was built for another processor")
-        self.entry: int = entry
-        table = self.read_at(programs, program_count * PROGRAM_HEADER.size)
+        header = _file_header(self.read_at(0, min(self.size, _STRUCTS.Elf_Ehdr.sizeof())))
+        self.entry: int = header.e_entry
         self._programs = [
-            (kind, Segment(offset, address, size, bool(flags & PF_X)), alignment)
-            for kind, flags, offset, address, _, size, _, alignment in PROGRAM_HEADER.iter_unpack(
-                table
-            )
+            (p.p_type, Segment(p.p_offset, p.p_vaddr, p.p_filesz, bool(p.p_flags & P_FLAGS.PF_X)))
+            for p in self._table(_STRUCTS.Elf_Phdr, header.e_phoff, header.e_phnum)
         ]
-        self.segments = [segment for kind, segment, _ in self._programs if kind == PT_LOAD]
+        self.segments = [segment for kind, segment in self._programs if kind == "PT_LOAD"]
         if any(segment.address + segment.size > MAX_ADDRESS for segment in self.segments):
             raise BadBinary("its program headers are corrupt")
         try:
-            self.sections = self._section_headers(sections, count, names)
+            self.sections = self._section_headers(header) if header.e_shoff else []
         except BadBinary:
             # The loader ignores section headers, so a program runs with them cut off or forged.
             self.sections = []
             if not self.segments or any(s.offset + s.size > self.size for s in self.segments):
                 raise
         self._by_name = {header.name: header for header in reversed(self.sections)}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Leave the descriptor open: it is the caller's."""
 
     def read_at(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes at a file offset."""
@@ -133,15 +124,15 @@ class ElfFile:
                 return self.read_at(segment.offset + skip, min(size, segment.size - skip))
         return b""
 
-    def program_header(self, kind: int) -> Segment | None:
-        return next((segment for other, segment, _ in self._programs if other == kind), None)
+    def program_header(self, kind: str) -> Segment | None:
+        return next((segment for other, segment in self._programs if other == kind), None)
 
     def section_header(self, name: str) -> SectionHeader | None:
         """The header of a section that has contents in this file."""
         header = self._by_name.get(name)
         if header is None and name.startswith(".debug_"):
             header = self._by_name.get(".z" + name[1:])
-        return header if header and header.type != SHT_NOBITS else None
+        return header if header and header.type != "SHT_NOBITS" else None
 
     def section(self, name: str, limit: int = MAX_READ) -> Section | None:
         header = self.section_header(name)
@@ -149,108 +140,139 @@ class ElfFile:
 
     def contents(self, header: SectionHeader, limit: int = MAX_READ) -> bytes:
         """A section's bytes, decompressed."""
-        if header.type == SHT_NOBITS:
+        if header.type == "SHT_NOBITS":
             return b""
         if limit < header.size <= self.size:
             raise BadBinary("a section is too large")
         data = self.read_at(header.offset, header.size)
-        if header.flags & SHF_COMPRESSED:
-            if len(data) < _COMPRESSION_HEADER.size:
+        if header.flags & SH_FLAGS.SHF_COMPRESSED:
+            if len(data) < (skip := _STRUCTS.Elf_Chdr.sizeof()):
                 raise BadBinary("a compressed section is corrupt")
-            method, _, size, _ = _COMPRESSION_HEADER.unpack_from(data)
-            return _decompress(method, memoryview(data)[_COMPRESSION_HEADER.size :], size, limit)
+            prefix = _STRUCTS.Elf_Chdr.parse(data[:skip])
+            return _decompress(prefix.ch_type, memoryview(data)[skip:], prefix.ch_size, limit)
         if header.name.startswith(".zdebug") and data.startswith(b"ZLIB"):
             size = int.from_bytes(data[4:12], "big")
-            return _decompress(ELFCOMPRESS_ZLIB, memoryview(data)[12:], size, limit)
+            return _decompress("ELFCOMPRESS_ZLIB", memoryview(data)[12:], size, limit)
         return data
 
-    def notes(self) -> Iterator[Note]:
+    @cached_property
+    def notes(self) -> list[Note]:
         # Sections come first: the program headers of a debug-only file may point at nothing.
-        places = [(s.offset, s.size, s.alignment) for s in self.sections if s.type == SHT_NOTE]
-        places = places or [
-            (s.offset, s.size, alignment)
-            for kind, s, alignment in self._programs
-            if kind == PT_NOTE
-        ]
-        budget = MAX_SMALL_TABLE
-        for offset, size, alignment in places:
+        places = [(s.offset, s.size) for s in self.sections if s.type == "SHT_NOTE"]
+        places = places or [(s.offset, s.size) for kind, s in self._programs if kind == "PT_NOTE"]
+        notes, budget = list[Note](), MAX_SMALL_TABLE
+        for offset, size in places:
             if size <= budget and offset + size <= self.size:
                 budget -= size
-                yield from _notes(self.read_at(offset, size), 8 if alignment == 8 else 4)
+                notes += _notes(self.read_at(offset, size))
+        return notes
 
     @cached_property
     def build_id(self) -> str:
         """The GNU build id in hex, or "" without one."""
-        wanted = (b"GNU", NT_GNU_BUILD_ID)
-        return next((n.data[:64].hex() for n in self.notes() if (n.owner, n.type) == wanted), "")
+        wanted = ("GNU", "NT_GNU_BUILD_ID")
+        return next((n.data[:64].hex() for n in self.notes if (n.owner, n.type) == wanted), "")
 
     @cached_property
     def debug_link(self) -> tuple[str, int] | None:
         """The debug file's name, which never has a folder in it, and its CRC-32."""
         header = self.section_header(".gnu_debuglink")
-        if header is None or header.size > MAX_NAME + 8:
-            return None
-        data = self.read_at(header.offset, header.size)
-        name = data.partition(b"\0")[0]
-        crc = data[(len(name) + 4) & ~3 :][:4]
-        if len(crc) < 4 or b"/" in name or name in (b"", b".", b".."):
-            return None
-        return os.fsdecode(name), int.from_bytes(crc, "little")
+        if header and header.size <= MAX_NAME + 8:
+            with suppress(ConstructError):
+                link = _STRUCTS.Gnu_debuglink.parse(self.read_at(header.offset, header.size))
+                if b"/" not in link.filename and link.filename not in (b"", b".", b".."):
+                    return os.fsdecode(link.filename), link.checksum
+        return None
 
     @cached_property
-    def dynamic(self) -> dict[int, int]:
+    def dynamic(self) -> dict[str, int]:
         """The value of each tag of the dynamic table; of a repeated tag, the first."""
         return dict(reversed(self.dynamic_entries()))
 
-    def dynamic_entries(self) -> list[tuple[int, int]]:
-        segment = self.program_header(PT_DYNAMIC) or Segment(0, 0, 0, False)
-        data = self.read_at(segment.offset, min(segment.size, MAX_SMALL_TABLE) & ~15)
-        return list(takewhile(itemgetter(0), struct.iter_unpack("<qQ", data)))
+    def dynamic_entries(self) -> list[tuple[str, int]]:
+        segment = self.program_header("PT_DYNAMIC") or Segment(0, 0, 0, False)
+        count = min(segment.size // _STRUCTS.Elf_Dyn.sizeof(), MAX_TAGS)
+        tags = self._table(_STRUCTS.Elf_Dyn, segment.offset, count)
+        return [(t.d_tag, t.d_val) for t in takewhile(lambda t: t.d_tag != "DT_NULL", tags)]
 
-    def _section_headers(self, offset: int, count: int, names_index: int) -> list[SectionHeader]:
-        if offset == 0:
-            return []
-        first = SECTION_HEADER.unpack(self.read_at(offset, SECTION_HEADER.size))
+    def dynamic_table(self, address_tag: str, size_tag: str, limit: int = MAX_READ) -> bytes:
+        """The bytes that a pair of dynamic tags describes; none if the file lacks them."""
+        size = min(self.dynamic.get(size_tag, 0), limit)
+        return self.read(self.dynamic.get(address_tag, 0), size)
+
+    def _table(self, layout: Any, offset: int, count: int) -> list[Any]:
+        data = self.read_at(offset, count * layout.sizeof())
+        return (_parse_table if len(data) < _MAX_REMEMBERED else _parse_table.__wrapped__)(
+            layout, data
+        )
+
+    def _section_headers(self, header: Any) -> list[SectionHeader]:
         # Numbers too large for the file header are kept in the first section header.
-        count = count or first[5]
-        names_index = first[6] if names_index == SHN_XINDEX else names_index
-        if not names_index < count <= MAX_HEADERS:
+        (first,) = self._table(_STRUCTS.Elf_Shdr, header.e_shoff, 1)
+        count = header.e_shnum or first.sh_size
+        index = first.sh_link if header.e_shstrndx == SHN_INDICES.SHN_XINDEX else header.e_shstrndx
+        if not index < count <= MAX_SECTIONS:
             raise BadBinary("its section headers are corrupt")
-        rows = list(SECTION_HEADER.iter_unpack(self.read_at(offset, count * SECTION_HEADER.size)))
-        names = self.read_at(rows[names_index][4], min(rows[names_index][5], 16 * MAX_SMALL_TABLE))
+        rows = self._table(_STRUCTS.Elf_Shdr, header.e_shoff, count)
+        names = self.read_at(rows[index].sh_offset, min(rows[index].sh_size, 16 * MAX_SMALL_TABLE))
         return [
             SectionHeader(
-                names[name : name + MAX_NAME].partition(b"\0")[0].decode(errors="replace"),
-                *(kind, flags, address, start, size, link, alignment),
+                string_at(names, s.sh_name, MAX_NAME),
+                *(s.sh_type, s.sh_flags, s.sh_addr, s.sh_offset, s.sh_size, s.sh_link),
             )
-            for name, kind, flags, address, start, size, link, _, alignment, _ in rows
+            for s in rows
         ]
 
 
-def _check_identity(start: bytes) -> None:
+def unless_corrupt(read: Callable[..., T], *arguments: object) -> T | None:
+    """None in place of BadBinary: one damaged part of a file must not cost what the others give."""
+    try:
+        return read(*arguments)
+    except BadBinary:
+        return None
+
+
+def string_at(table: bytes, start: int, limit: int) -> str:
+    end = table.find(b"\0", start, start + limit)
+    return table[start : end if end >= 0 else start + limit].decode(errors="replace")
+
+
+@lru_cache(maxsize=128)
+def _parse_table(layout: Any, data: bytes) -> list[Any]:
+    """Remembered, because several jobs in a row open the same file."""
+    stream, rows = io.BytesIO(data), []
+    while stream.tell() < len(data):
+        rows.append(layout.parse_stream(stream))
+    return rows
+
+
+def _file_header(start: bytes) -> Any:
     if not start.startswith(b"\x7fELF"):
         raise BadBinary("it is not an ELF file")
-    if start[4:5] == b"\x01":
+    if len(start) < _STRUCTS.Elf_Ehdr.sizeof():
+        raise BadBinary("the file is truncated")
+    try:
+        (header,) = _parse_table(_STRUCTS.Elf_Ehdr, start)
+    except ConstructError:
+        raise BadBinary("its ELF header is corrupt") from None
+    form = header.e_ident.EI_CLASS, header.e_ident.EI_DATA, header.e_machine
+    if form[0] == "ELFCLASS32":
         raise BadBinary("it is a 32-bit binary")
-    if start[5:6] == b"\x02":
+    if form != ("ELFCLASS64", "ELFDATA2LSB", ABI.elf_machine):
         raise BadBinary("it was built for another processor")
-    if len(start) >= 6 and start[4:6] != b"\x02\x01":
-        raise BadBinary("its ELF header is corrupt")
+    return header
 
 
-def _notes(data: bytes, alignment: int) -> Iterator[Note]:
-    at = 0
-    while at + 12 <= len(data):
-        owner_size, size, kind = struct.unpack_from("<III", data, at)
-        start = (at + 12 + owner_size + alignment - 1) & -alignment
-        if start + size > len(data):
-            return
-        owner = data[at + 12 : at + 12 + owner_size].rstrip(b"\0")
-        yield Note(owner, kind, data[start : start + size])
-        at = (start + size + alignment - 1) & -alignment
+def _notes(data: bytes) -> Iterator[Note]:
+    """Those before the first that is corrupt."""
+    file: Any = SimpleNamespace(structs=_STRUCTS, stream=io.BytesIO(data), elfclass=64)
+    with suppress(ELFError, ConstructError):
+        for note in iter_notes(file, 0, len(data)):
+            if len(note.n_descdata) == note.n_descsz > 0:
+                yield Note(note.n_name, note.n_type, note.n_descdata)
 
 
-def _decompress(method: int, data: memoryview, size: int, limit: int) -> bytes:
+def _decompress(method: str, data: memoryview, size: int, limit: int) -> bytes:
     if size > limit:
         raise BadBinary("a section is too large")
     if method not in DECOMPRESSORS:

@@ -32,8 +32,8 @@ class FindAllocator(FindSites):
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
         from ebpfprof.arch.x86_64.sites.forwarding import Forwarding
+        from ebpfprof.worker.elf.file import unless_corrupt
         from ebpfprof.worker.symbolize.plt import Plt
-        from ebpfprof.worker.symbolize.sources import unless_corrupt
 
         sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
         for name in self.imports:

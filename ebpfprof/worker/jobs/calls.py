@@ -26,10 +26,10 @@ class FindCallSites(FindSites):
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
         from ebpfprof.arch.x86_64.sites.callers import DirectCalls
+        from ebpfprof.worker.elf.file import unless_corrupt
         from ebpfprof.worker.symbolize.demangle import function_name
         from ebpfprof.worker.symbolize.extents import Extents
         from ebpfprof.worker.symbolize.plt import Plt
-        from ebpfprof.worker.symbolize.sources import unless_corrupt
 
         sites, plt = super().search(elf, sources), Plt(elf)
         names = {f.address: f.names[0] for f in sites.functions if ends_unseen(f)}

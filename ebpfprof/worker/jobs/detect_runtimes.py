@@ -8,7 +8,7 @@ import msgspec
 
 from ebpfprof.common.runtimes import Signature
 from ebpfprof.worker.job import Job
-from ebpfprof.worker.jobs.tables import LoadSegment, load_segments
+from ebpfprof.worker.jobs.tables import Segment
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
@@ -31,7 +31,7 @@ class Evidence(msgspec.Struct, frozen=True):
     found: dict[str, Found]
     texts: list[str | None]
     """The group of each expression's first match."""
-    segments: list[LoadSegment]
+    segments: list[Segment]
 
 
 class DetectRuntimes(Job[dict[str, Evidence]]):
@@ -45,13 +45,13 @@ class DetectRuntimes(Job[dict[str, Evidence]]):
     def run(self, files: Sequence[int]) -> dict[str, Evidence]:
         from ebpfprof.worker.elf.file import ElfFile
 
-        with ElfFile(files[0]) as elf:
-            strings = _symbol_names(elf)
-            evidence = {
-                name: _gather(elf, signature)
-                for name, signature in self.signature.items()
-                if any(_may_have(elf, strings, mark) for mark in signature.marks)
-            }
+        elf = ElfFile(files[0])
+        strings = _symbol_names(elf)
+        evidence = {
+            name: _gather(elf, signature)
+            for name, signature in self.signature.items()
+            if any(_may_have(elf, strings, mark) for mark in signature.marks)
+        }
         return {
             name: found
             for name, found in evidence.items()
@@ -92,5 +92,5 @@ def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
     return Evidence(
         found,
         [match and match[1][:HEAD_BYTES].decode(errors="replace") for match in matches],
-        load_segments(elf),
+        elf.segments,
     )

@@ -27,17 +27,16 @@ class ListDependencies(Job[Dependencies]):
     urgent: ClassVar[bool] = True
 
     def run(self, files: Sequence[int]) -> Dependencies:
-        from ebpfprof.worker.elf.file import PT_INTERP, ElfFile
-        from ebpfprof.worker.elf.records import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_STRTAB
+        from ebpfprof.worker.elf.file import ElfFile
 
         elf = ElfFile(files[0])
-        loader = elf.program_header(PT_INTERP)
-        tags, strings = elf.dynamic_entries()[:_MAX_TAGS], elf.dynamic.get(DT_STRTAB, 0)
+        loader = elf.program_header("PT_INTERP")
+        tags, strings = elf.dynamic_entries()[:_MAX_TAGS], elf.dynamic.get("DT_STRTAB", 0)
 
-        def texts(wanted: int) -> list[bytes]:
+        def texts(wanted: str) -> list[bytes]:
             places = (strings + value for tag, value in tags if tag == wanted)
             return [elf.read(place, _MAX_PATH).partition(b"\0")[0] for place in places]
 
         path = elf.read_at(loader.offset, min(loader.size, _MAX_PATH)) if loader else b""
-        folders = (os.pathsep.encode().join(texts(tag)) for tag in (DT_RPATH, DT_RUNPATH))
-        return Dependencies(path.partition(b"\0")[0], texts(DT_NEEDED), *folders)
+        folders = (os.pathsep.encode().join(texts(tag)) for tag in ("DT_RPATH", "DT_RUNPATH"))
+        return Dependencies(path.partition(b"\0")[0], texts("DT_NEEDED"), *folders)

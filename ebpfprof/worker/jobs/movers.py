@@ -42,12 +42,11 @@ class FindMover(Job[MoverSigns]):
     def run(self, files: Sequence[int]) -> MoverSigns:
         from ebpfprof.arch.x86_64.memory_calls import memory_calls
         from ebpfprof.worker.elf.file import ElfFile
-        from ebpfprof.worker.elf.records import DT_NEEDED
         from ebpfprof.worker.movers import signs
         from ebpfprof.worker.symbolize.symbol_table import SymbolTable
 
         elf = ElfFile(files[0])
-        exported, dynamic = SymbolTable.dynamic(elf), DT_NEEDED in elf.dynamic
+        exported, dynamic = SymbolTable.dynamic(elf), "DT_NEEDED" in elf.dynamic
 
         def exports(name: str) -> bool:
             return bool(exported and exported.find(name))

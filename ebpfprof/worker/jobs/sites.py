@@ -153,7 +153,6 @@ class FindSites(Job[Sites]):
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
         from ebpfprof.arch.x86_64.sites.operands import operands
-        from ebpfprof.worker.elf.records import DT_NEEDED, DT_SONAME
         from ebpfprof.worker.sites.functions import FunctionFinder
         from ebpfprof.worker.sites.markers import find_markers
 
@@ -173,7 +172,7 @@ class FindSites(Job[Sites]):
             list(find_markers(elf, sources, self.markers)) if self.markers else [],
             symbols,
             has_symtab=sources.static_table is not None,
-            dynamic=DT_NEEDED in elf.dynamic or DT_SONAME in elf.dynamic,
+            dynamic="DT_NEEDED" in elf.dynamic or "DT_SONAME" in elf.dynamic,
             own_convention=finder.own_convention,
             left_out=left_out,
         )

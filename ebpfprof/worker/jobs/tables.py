@@ -1,30 +1,24 @@
 """What the unwinder needs of a binary."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
 from ebpfprof.common.arrays import U16, U32
 from ebpfprof.worker.job import Job
 
-if TYPE_CHECKING:
-    from ebpfprof.worker.elf.file import ElfFile
 
-
-class LoadSegment(msgspec.Struct, array_like=True):
+class Segment(NamedTuple):
     offset: int
     address: int
     size: int
+    """Bytes in the file; the segment may be longer in memory."""
     executable: bool
 
 
-def load_segments(elf: "ElfFile") -> list[LoadSegment]:
-    return [LoadSegment(*segment) for segment in elf.segments]
-
-
 class BinaryInfo(msgspec.Struct):
-    segments: list[LoadSegment]
+    segments: list[Segment]
     build_id: str
     debug_link: str
     debug_link_crc: int
@@ -40,9 +34,9 @@ class DescribeBinary(Job[BinaryInfo]):
     def run(self, files: Sequence[int]) -> BinaryInfo:
         from ebpfprof.worker.elf.file import ElfFile
 
-        with ElfFile(files[0]) as elf:
-            link, split = elf.debug_link or ("", 0), bool(elf.section_header(".debug_addr"))
-            return BinaryInfo(load_segments(elf), elf.build_id, *link, split)
+        elf = ElfFile(files[0])
+        link, split = elf.debug_link or ("", 0), bool(elf.section_header(".debug_addr"))
+        return BinaryInfo(elf.segments, elf.build_id, *link, split)
 
 
 class Table(msgspec.Struct):
@@ -65,6 +59,6 @@ class BuildTable(Job[Table]):
         from ebpfprof.worker.symbolize.sources import DebugId, matching
         from ebpfprof.worker.unwind import unwind_table
 
-        with ElfFile(files[0]) as elf:
-            table = unwind_table(elf, next(matching(DebugId.of(elf), files[1:]), None))
+        elf = ElfFile(files[0])
+        table = unwind_table(elf, next(matching(DebugId.of(elf), files[1:]), None))
         return Table(table.origin, table.pcs, table.rule_indexes, table.rules.tobytes())

@@ -8,14 +8,15 @@ from fnmatch import fnmatchcase
 from ebpfprof.arch.x86_64.disassembly import PAGE_SIZE
 from ebpfprof.arch.x86_64.sites.instructions import PC, WHOLE_REGISTERS, decode
 from ebpfprof.arch.x86_64.sites.placement import file_offset
-from ebpfprof.worker.elf.file import PT_GNU_RELRO, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import MAX_ARGUMENTS, Argument, Marker, Site
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MAX_MARKERS = 1024
 """That match. Each may cost a search of the symbols for each of its arguments."""
 
-_NOTE = (b"stapsdt", 3)
+_NOTE = ("stapsdt", "NT_GNU_BUILD_ID")
+"""NT_STAPSDT is 3, and pyelftools names that number alike for every owner."""
 _ADDRESSES = struct.Struct("<3Q")
 _NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
 _MEMORY = re.compile(
@@ -51,7 +52,7 @@ def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) 
 def _matching_notes(
     elf: ElfFile, patterns: Sequence[str]
 ) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
-    for note in elf.notes():
+    for note in elf.notes:
         if (note.owner, note.type) == _NOTE and len(note.data) >= _ADDRESSES.size:
             texts = note.data[_ADDRESSES.size :].decode(errors="replace").split("\0")
             provider, name, operands = [*texts, "", ""][:3]
@@ -62,7 +63,7 @@ def _matching_notes(
 def _mapped_twice(elf: ElfFile, offset: int) -> bool:
     """The kernel counts in the first writable mapping of a semaphore's page. With lld that is the
     segment before it, until the loader makes that one read-only."""
-    relro = elf.program_header(PT_GNU_RELRO)
+    relro = elf.program_header("PT_GNU_RELRO")
     earlier = [s for s in elf.segments if relro and s.address == relro.address]
     return any(offset - offset % PAGE_SIZE < s.offset + s.size <= offset for s in earlier)
 

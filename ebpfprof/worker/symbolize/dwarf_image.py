@@ -2,20 +2,14 @@
 
 import ctypes
 import mmap
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.worker.elf.file import (
-    FILE_HEADER,
-    PROGRAM_HEADER,
-    PT_LOAD,
-    SECTION_HEADER,
-    SHF_COMPRESSED,
-    BadBinary,
-    ElfFile,
-    SectionHeader,
-)
+from elftools.elf.enums import ENUM_E_MACHINE
+
+from ebpfprof.arch import ABI
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
 
 Contents = bytes | bytearray | SectionHeader
 """A section's bytes, or its header if the file holds it uncompressed."""
@@ -25,7 +19,10 @@ _SECTIONS = (
     *("info", "abbrev", "line", "line_str", "str"),
     *("str_offsets", "addr", "ranges", "rnglists"),
 )
-_ET_DYN, _SHT_PROGBITS, _SHT_STRTAB = 3, 1, 3
+# Elf64_Ehdr, Elf64_Phdr and Elf64_Shdr, for writing.
+FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+PROGRAM_HEADER, SECTION_HEADER = struct.Struct("<IIQQQQQQ"), struct.Struct("<IIQQQQIIQQ")
+_ET_DYN, _PT_LOAD, _SHT_PROGBITS, _SHT_STRTAB = 3, 1, 1, 3
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 _mmap = ctypes.CDLL(None).mmap
@@ -42,8 +39,7 @@ def dwarf_sections(elf: ElfFile) -> dict[str, Contents]:
 def contents_of(elf: ElfFile, header: SectionHeader) -> Contents:
     if header.offset + header.size > elf.size:
         raise BadBinary("the file is truncated")
-    compressed = header.flags & SHF_COMPRESSED or header.name.startswith(".z")
-    return elf.contents(header) if compressed else header
+    return elf.contents(header) if header.compressed else header
 
 
 def size_of(section: Contents) -> int:
@@ -85,7 +81,7 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
             rows.append((title, _SHT_PROGBITS, offset, size_of(section)))
         memory.seek(0)
         memory.write(_file_header(table, count))
-        memory.write(PROGRAM_HEADER.pack(PT_LOAD, 0, 0, base, base, 0, 0, 1))
+        memory.write(PROGRAM_HEADER.pack(_PT_LOAD, 0, 0, base, base, 0, 0, 1))
         for title, kind, offset, size in rows:
             memory.write(SECTION_HEADER.pack(title, kind, 0, 0, offset, size, 0, 0, 1, 0))
         yield memory
@@ -93,7 +89,7 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
 
 def _file_header(section_table: int, section_count: int) -> bytes:
     return FILE_HEADER.pack(
-        *(b"\x7fELF\x02\x01\x01", _ET_DYN, x86_64.ELF_MACHINE, 1, 0),
+        *(b"\x7fELF\x02\x01\x01", _ET_DYN, ENUM_E_MACHINE[ABI.elf_machine], 1, 0),
         *(FILE_HEADER.size, section_table, 0, FILE_HEADER.size),
         *(PROGRAM_HEADER.size, 1, SECTION_HEADER.size, section_count, 1),
     )

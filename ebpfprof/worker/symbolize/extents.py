@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.common.arrays import U64, Bools
-from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
+from ebpfprof.worker.elf.file import unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind import function_ranges
 
 

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U64
-from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader, unless_corrupt
 from ebpfprof.worker.symbolize import dwz
 from ebpfprof.worker.symbolize.dwarf_image import Contents, dwarf_sections, read, size_of
 from ebpfprof.worker.symbolize.skeletons import Skeletons
-from ebpfprof.worker.symbolize.sources import unless_corrupt
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
 

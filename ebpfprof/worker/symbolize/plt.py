@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.arch.x86_64.disassembly import ENDBR
 from ebpfprof.common.arrays import I64, U64, Bools, Rows
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.elf.records import DT_JMPREL, DT_PLTRELSZ, PLT_SECTIONS, RELOCATION, records
+from ebpfprof.worker.elf.records import PLT_SECTIONS, RELOCATION, records
 
 _R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE = 6, 7, 37
 # [endbr64] [mov $index, %r11d, from mold] [bnd] jmp *slot(%rip)
@@ -79,8 +79,8 @@ class Plt:
             tags, data = self._binary.dynamic, b""
             if section := self._binary.section(name):
                 data = section.data
-            elif name == ".rela.plt" and DT_JMPREL in tags:
-                data = self._binary.read(tags[DT_JMPREL], tags.get(DT_PLTRELSZ, 0))
+            elif name == ".rela.plt" and "DT_JMPREL" in tags:
+                data = self._binary.read(tags["DT_JMPREL"], tags.get("DT_PLTRELSZ", 0))
             rows = records(data, RELOCATION)
             calls = np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE))
             self._relocations[name] = rows[calls]

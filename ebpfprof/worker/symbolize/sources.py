@@ -3,16 +3,14 @@
 import lzma
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
-from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_NOBITS, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, unless_corrupt
 from ebpfprof.worker.hooks import FunctionTable, ask_runtimes
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolTable
-
-T = TypeVar("T")
 
 _MAX_MINI_DEBUG_INFO = 256 << 20
 _CHUNK = 1 << 20
@@ -106,18 +104,10 @@ def matching(identity: DebugId, candidates: Sequence[int]) -> Iterator[ElfFile]:
                 yield candidate
 
 
-def unless_corrupt(read: Callable[..., T], *arguments: object) -> T | None:
-    """One damaged source must not cost the names that the others give."""
-    try:
-        return read(*arguments)
-    except BadBinary:
-        return None
-
-
 def _has_code(file: ElfFile) -> bool:
     """A debug file has only the headers of the sections that hold code."""
-    code = (section for section in file.sections if section.flags & SHF_EXECINSTR)
-    return not file.sections or any(section.type != SHT_NOBITS for section in code)
+    code = (section for section in file.sections if section.executable)
+    return not file.sections or any(section.type != "SHT_NOBITS" for section in code)
 
 
 def _crc(file: ElfFile) -> int:

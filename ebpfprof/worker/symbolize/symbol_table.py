@@ -10,19 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U64, Bools
-from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
-from ebpfprof.worker.elf.records import (
-    DT_GNU_HASH,
-    DT_HASH,
-    DT_STRSZ,
-    DT_STRTAB,
-    DT_SYMTAB,
-    DT_VERSYM,
-    SHN_ABS,
-    SYMBOL,
-    records,
-    string_at,
-)
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, string_at
+from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records
 from ebpfprof.worker.symbolize.demangle import MAX_MANGLED
 
 _VERSION_HIDDEN = 0x8000
@@ -53,33 +42,33 @@ class SymbolTable:
         self._entries = records(entries, SYMBOL)
         self._strings = strings
         self._versions = np.frombuffer(versions, "<u2", len(versions) // 2)
-        self._code_sections = [n for n, s in enumerate(elf.sections) if s.flags & SHF_EXECINSTR]
+        self._code_sections = [n for n, s in enumerate(elf.sections) if s.executable]
         self.nbytes = 2 * len(entries) + len(strings)
 
     @classmethod
     def static(cls, elf: ElfFile) -> Self | None:
         """`.symtab`."""
-        return cls._from_section(elf, SHT_SYMTAB, b"")
+        return cls._from_section(elf, "SHT_SYMTAB", b"")
 
     @classmethod
     def dynamic(cls, elf: ElfFile) -> Self | None:
         """`.dynsym`, found the way the loader does if no section header tells."""
         versions = elf.section(".gnu.version")
-        if table := cls._from_section(elf, SHT_DYNSYM, versions.data if versions else b""):
+        if table := cls._from_section(elf, "SHT_DYNSYM", versions.data if versions else b""):
             return table
         tags = elf.dynamic
-        if elf.sections or not {DT_SYMTAB, DT_STRTAB, DT_STRSZ} <= tags.keys():
+        if elf.sections or not {"DT_SYMTAB", "DT_STRTAB", "DT_STRSZ"} <= tags.keys():
             return None
         count = _dynamic_count(elf)
         return cls(
             elf,
-            elf.read(tags[DT_SYMTAB], count * SYMBOL.itemsize),
-            elf.read(tags[DT_STRTAB], tags[DT_STRSZ]),
-            elf.read(tags[DT_VERSYM], count * 2) if DT_VERSYM in tags else b"",
+            elf.read(tags["DT_SYMTAB"], count * SYMBOL.itemsize),
+            elf.dynamic_table("DT_STRTAB", "DT_STRSZ"),
+            elf.read(tags["DT_VERSYM"], count * 2) if "DT_VERSYM" in tags else b"",
         )
 
     @classmethod
-    def _from_section(cls, elf: ElfFile, kind: int, versions: bytes) -> Self | None:
+    def _from_section(cls, elf: ElfFile, kind: str, versions: bytes) -> Self | None:
         header = next((section for section in elf.sections if section.type == kind), None)
         if header is None or header.link >= len(elf.sections):
             return None
@@ -224,11 +213,11 @@ class SymbolTable:
 def _dynamic_count(elf: ElfFile) -> int:
     """Only the hash tables say how many dynamic symbols there are."""
     try:
-        if DT_HASH in elf.dynamic:
-            return int(struct.unpack("<II", elf.read(elf.dynamic[DT_HASH], 8))[1])
-        if DT_GNU_HASH not in elf.dynamic:
+        if "DT_HASH" in elf.dynamic:
+            return int(struct.unpack("<II", elf.read(elf.dynamic["DT_HASH"], 8))[1])
+        if "DT_GNU_HASH" not in elf.dynamic:
             return 0
-        table = elf.dynamic[DT_GNU_HASH]
+        table = elf.dynamic["DT_GNU_HASH"]
         bucket_count, first, bloom_words, _ = struct.unpack("<4I", elf.read(table, 16))
         buckets = table + 16 + 8 * bloom_words
         last = int(np.frombuffer(elf.read(buckets, 4 * bucket_count), "<u4").max(initial=0))

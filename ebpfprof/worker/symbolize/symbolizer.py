@@ -7,11 +7,12 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, U64, Bools
 from ebpfprof.common.symbols import NameSource, Symbol
+from ebpfprof.worker.elf.file import unless_corrupt
 from ebpfprof.worker.symbolize.demangle import function_name, limited
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.lines import Lines
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.unwind.stubs import code_pieces
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.elf.records import DT_NEEDED, DT_SONAME, DT_STRTAB
 from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, Range, TableBuilder
 
 
@@ -19,8 +18,8 @@ def mark_coroutine_roots(builder: TableBuilder, elf: ElfFile) -> None:
 
 def _makecontext(elf: ElfFile) -> Iterator[Range]:
     """Its stack may be an array in another function's frame."""
-    soname = elf.dynamic.get(DT_STRTAB, 0) + elf.dynamic.get(DT_SONAME, 0)
-    if DT_NEEDED in elf.dynamic and elf.read(soname, 7) != b"libc.so":
+    soname = elf.dynamic.get("DT_STRTAB", 0) + elf.dynamic.get("DT_SONAME", 0)
+    if "DT_NEEDED" in elf.dynamic and elf.read(soname, 7) != b"libc.so":
         return
     for address, code in code_pieces(elf):
         if match := x86_64.START_CONTEXT.search(code):

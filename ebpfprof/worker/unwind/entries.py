@@ -9,7 +9,8 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, U8, Rows
-from ebpfprof.worker.elf.file import PT_GNU_EH_FRAME, BadBinary, ElfFile, Section, Segment
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, Section
+from ebpfprof.worker.jobs.tables import Segment
 from ebpfprof.worker.unwind import encoding
 from ebpfprof.worker.unwind.encoding import Cursor, Malformed, integers, lebs
 
@@ -65,7 +66,7 @@ def debug_frame(elf: ElfFile, debug: ElfFile | None) -> Entries | None:
 
 
 def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
-    segment = elf.program_header(PT_GNU_EH_FRAME)
+    segment = elf.program_header("PT_GNU_EH_FRAME")
     if segment is None:
         return None
     index = Cursor(elf.read(segment.address, min(segment.size, MAX_SECTION)))

@@ -37,8 +37,7 @@ def test_layout_equals_pyelftools(program):
 def test_the_descriptor_stays_open_and_in_place(program):
     with program.open("rb", buffering=0) as file:
         file.seek(5)
-        with ElfFile(file.fileno()) as elf:
-            unwind_table(elf)
+        unwind_table(ElfFile(file.fileno()))
         assert file.tell() == 5
 
 

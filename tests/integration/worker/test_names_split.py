@@ -95,7 +95,8 @@ def test_twice_the_units_take_twice_the_reading(tmp_path):
 
     def bytes_read(count):
         run("gcc", "-shared", "-o", f"{count}.so", *count * ["unit.o"], cwd=tmp_path)
-        with opened(tmp_path / f"{count}.so") as (file,), ElfFile(file) as elf:
+        with opened(tmp_path / f"{count}.so") as (file,):
+            elf = ElfFile(file)
             sections = dwarf_sections(elf)
             with mock.patch.object(elf, "read_at", wraps=elf.read_at) as read_at:
                 assert len(Skeletons(elf, sections)) == count * len(functions)

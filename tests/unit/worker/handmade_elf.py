@@ -4,9 +4,10 @@ import os
 import struct
 from contextlib import contextmanager
 
-from ebpfprof.worker.elf.file import SHT_NOTE, ElfFile
+from ebpfprof.worker.elf.file import ElfFile
 
 TEXT = 0x1000
+SHT_NOTE, SHF_COMPRESSED = 7, 0x800
 STANDARD_CIE = bytes([0x0C, 7, 8, 0x90, 1])
 
 

@@ -7,9 +7,9 @@ import pytest
 import zstandard
 
 from ebpfprof.common.unwind_rules import RuleKind
-from ebpfprof.worker.elf.file import SHF_COMPRESSED, BadBinary
+from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.unwind import function_ranges, unwind_table
-from tests.unit.worker.handmade_elf import elf_image, in_memory
+from tests.unit.worker.handmade_elf import SHF_COMPRESSED, elf_image, in_memory
 from tests.unit.worker.unwind_stepper import rule_at
 
 

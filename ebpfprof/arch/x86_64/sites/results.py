@@ -9,11 +9,11 @@ from ebpfprof.arch.x86_64.sites import placement
 from ebpfprof.arch.x86_64.sites.body import Body, Extent, swept_extent
 from ebpfprof.arch.x86_64.sites.epilogues import MAX_EPILOGUE, Endings
 from ebpfprof.arch.x86_64.sites.instructions import CHECKS_SYSCALL_RESULT, SP, Flow, Instruction
-from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
 from ebpfprof.worker.jobs.sites import FIRST_ARGUMENT, RESULT, Argument, Exit, Site
 from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.sources import SymbolSources, unless_corrupt
+from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
 
 _MAX_FOLLOWED = 32

@@ -7,7 +7,7 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.worker.elf.file import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import SYMBOL, records
 from ebpfprof.worker.hooks import ask_runtimes
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
@@ -62,7 +62,7 @@ def function_starts(files: list[ElfFile], gaps: list[Gap]) -> list[int]:
     bounds = np.array([(gap.start, gap.end) for gap in gaps], np.uint64).ravel()
     starts: set[int] = set()
     for file in files:
-        tables = [s for s in file.sections if s.type in (SHT_SYMTAB, SHT_DYNSYM)]
+        tables = [s for s in file.sections if s.type in ("SHT_SYMTAB", "SHT_DYNSYM")]
         for table in tables[:2]:
             if table.size > MAX_SYMBOL_TABLE or table.link >= len(file.sections):
                 continue
@@ -85,7 +85,7 @@ def _code_ranges(elf: ElfFile) -> list[tuple[str, int, int]]:
     sections = [
         (s.name, s.address, s.address + s.size)
         for s in elf.sections
-        if s.flags & SHF_EXECINSTR
+        if s.executable
         and any(low <= s.address and s.address + s.size <= high for _, low, high in segments)
     ]
     return sorted(sections, key=lambda s: s[1]) if 0 < len(sections) <= MAX_SECTIONS else segments

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.elf.records import DT_NEEDED, PLT_SECTIONS
+from ebpfprof.worker.elf.records import PLT_SECTIONS
 from ebpfprof.worker.unwind.entries import code_segments
 from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Range, TableBuilder, plt_rule, pushed
 
@@ -17,7 +17,7 @@ MAX_TRAMPOLINES = 16
 
 def add_libc_trampolines(builder: TableBuilder, elf: ElfFile) -> None:
     """Goes before CFI: musl's debug info describes its trampoline as an ordinary function."""
-    if DT_NEEDED in elf.dynamic:
+    if "DT_NEEDED" in elf.dynamic:
         return
     rows = [row for piece in code_pieces(elf) for row in _trampolines(*piece)]
     builder.add_ranges(rows)

@@ -12,8 +12,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64, U64
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.runtimes.go.worker.module import GO_1_20, GoModule, find_module, is_go
-from ebpfprof.worker.elf.file import BadBinary, ElfFile
-from ebpfprof.worker.elf.records import string_at
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, string_at
 from ebpfprof.worker.symbolize.demangle import limited
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind
 

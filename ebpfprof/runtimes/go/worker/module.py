@@ -34,7 +34,7 @@ class GoModule(NamedTuple):
 
 def is_go(elf: ElfFile) -> bool:
     sections = (*_SECTIONS, ".go.buildinfo")
-    return any(map(elf.section_header, sections)) or any(n.owner == b"Go" for n in elf.notes())
+    return any(map(elf.section_header, sections)) or any(n.owner == "Go" for n in elf.notes)
 
 
 def find_module(elf: ElfFile) -> GoModule:
