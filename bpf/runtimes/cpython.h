@@ -1,6 +1,8 @@
 /* CPython's frames. */
 #pragma once
 
+#include "runtimes/cpython/generated.h"
+#include "runtimes/cpython/gil.h"
 #include "runtimes/cpython/states.h"
 
 /* Offsets that are the same in every supported version. */
@@ -112,7 +114,7 @@ INLINE int identify_python_code(struct walk *walk, const struct python *py, u64 
 
 INLINE int go_on_after_run(struct walk *walk, const struct python *py)
 {
-    if (walk->python.count > 1)
+    if (PY_THREAD(walk)->count > 1)
         leave_python_run(walk, py);
     return WALK_ON;
 }
@@ -160,18 +162,16 @@ CALLBACK long next_python_frame(u32 index, struct python_walk *of)
     return is_over(python_step(of->walk, of->py));
 }
 
-VERIFIED_ONCE int describe_python(struct walk *walk, const struct python *py)
+INLINE void describe_python(struct walk *walk, const struct python *py)
 {
-    if (!walk || !py)
-        return 0;
-    struct interpreted *state = &walk->interpreted;
-    state->is_python = true;
-    state->python_loop[0] = (struct range){py->loop_start, py->loop_size};
-    state->python_loop[1] = (struct range){py->cold_start, py->cold_size};
-    state->generated_frames = py->generated_frames;
-    state->jit_entry_bytes = py->jit_entry_bytes;
-    walk->python.unexplained.size = walk->python.count = walk->python.passed = 0;
-    return 0;
+    struct python_calls *calls = PY_CALLS(walk);
+    calls->loop[0] = (struct range){py->loop_start, py->loop_size};
+    calls->loop[1] = (struct range){py->cold_start, py->cold_size};
+    calls->generated_frames = py->generated_frames;
+    calls->jit_entry_bytes = py->jit_entry_bytes;
+    calls->anchor = NO_ANCHOR;
+    calls->unexplained.size = calls->anchor_link = calls->next_anchor = 0;
+    PY_THREAD(walk)->count = PY_THREAD(walk)->passed = 0;
 }
 
 /* Since 3.13 only a state's own walk tells on which thread it runs. */
@@ -180,30 +180,39 @@ VERIFIED_ONCE int confirm_guess(struct walk *walk, const struct python *py)
     if (!walk || !py || walk->interpreted.ending == UNWIND_RUNTIME_ERROR)
         return false;
     /* A stack that is too deep may have been cut within its first run. */
-    walk->python.next = (struct python_cursor){walk->interpreted.frame, walk->interpreted.anchor};
-    if (walk->interpreted.anchor == NO_ANCHOR)
+    PY_THREAD(walk)->next = (struct python_cursor){walk->interpreted.frame, PY_CALLS(walk)->anchor};
+    if (PY_CALLS(walk)->anchor == NO_ANCHOR)
         find_entry_frame(walk, py);
-    return is_own_anchor(walk, walk->python.next.anchor);
+    return is_own_anchor(walk, PY_THREAD(walk)->next.anchor);
 }
 
-INLINE void walk_python(struct walk *walk, const struct python *py, bool search)
+INLINE void read_python_frames(struct walk *walk, const void *settings)
 {
+    struct python_walk of = {walk, settings};
     struct interpreted *state = &walk->interpreted;
-    describe_python(walk, py);
+    describe_python(walk, of.py);
     find_own_stack(walk);
-    if (search) {
-        search_python_states(walk, py);
+    if (walk->repeated) {
+        search_python_states(walk, of.py);
     } else {
-        walk->python.missed.size = 0;
-        guess_python_state(walk, py);
+        PY_CALLS(walk)->missed.size = 0;
+        guess_python_state(walk, of.py);
     }
-    struct python_walk of = {walk, py};
-    if (!enter_python_states(walk, py))
-        return;
-    bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
-    if (!search && !confirm_guess(walk, py)) {
-        remember_thread(thread_key(walk), 0);
-        state->code = 0;
-        state->ending = UNWIND_COMPLETE;
+    if (enter_python_states(walk, of.py)) {
+        bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
+        if (!walk->repeated && !confirm_guess(walk, of.py)) {
+            remember_thread(thread_key(walk), 0);
+            state->code = 0;
+            state->ending = UNWIND_COMPLETE;
+        }
     }
+    PY_CALLS(walk)->found_code = state->code;
+    PY_CALLS(walk)->too_deep = state->ending == UNWIND_TOO_DEEP;
+    /* Then the frames are dropped, and the anchors among them. */
+    if (!state->code || state->ending == UNWIND_RUNTIME_ERROR)
+        PY_CALLS(walk)->anchor = NO_ANCHOR;
 }
+
+DEFINE_WALKER(python, PYTHON_WALKER, .begin = read_python_frames, .step = leave_python_code,
+              .after_step = mark_python_call, .wants_repeat = missed_python_state,
+              .finish = mark_outer_calls, .is_global_lock = is_gil);

@@ -100,7 +100,7 @@ CALLBACK long name_jvm_frame(u32 index, struct naming *naming)
     struct walk *walk = naming->walk;
     struct jvm *jvm = naming->jvm;
     u64 pc = *frame_at(walk, index), blob = 0;
-    if (pc >= FRAME_JVM_CODE)
+    if (pc >= FRAME_JIT_CODE)
         return 0;
 #pragma unroll
     for (int i = 0; i < MAX_CODE_HEAPS; i++)
@@ -124,7 +124,7 @@ CALLBACK long name_jvm_frame(u32 index, struct naming *naming)
         (known = is_method ? send_method(walk, jvm, blob) : send_blob_name(walk, name)))
         remember_code(walk);
     if (known) {
-        *frame_at(walk, index) = FRAME_JVM_CODE | walk->code.key >> CODE_SHIFT;
+        *frame_at(walk, index) = FRAME_JIT_CODE | walk->code.key >> CODE_SHIFT;
         walk->hash = mix(walk->hash, walk->code.key);
     }
     if (!compiled || jvm->frame_pointers)
@@ -137,11 +137,17 @@ CALLBACK long name_jvm_frame(u32 index, struct naming *naming)
 
 VERIFIED_ONCE int name_jvm_frames(struct walk *walk)
 {
-    /* Code without tables is left by its frame pointer, or ends the walk. */
-    if (!walk || (!walk->guessed && walk->stack.ending != UNWIND_NO_UNWIND_INFO))
-        return 0;
-    struct naming naming = {walk, jvm_of(walk)};
+    struct naming naming = {walk, walk ? jvm_of(walk) : NULL};
     if (naming.jvm)
         bpf_loop(walk->stack.depth, name_jvm_frame, &naming, 0);
     return 0;
 }
+
+INLINE void finish_hotspot(struct walk *walk)
+{
+    /* Code without tables is left by its frame pointer, or ends the walk. */
+    if (walk->guessed || walk->stack.ending == UNWIND_NO_UNWIND_INFO)
+        name_jvm_frames(walk);
+}
+
+DEFINE_WALKER(hotspot, 2, .finish = finish_hotspot);

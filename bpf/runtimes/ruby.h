@@ -3,6 +3,8 @@
 
 #include "unwind/interpreted.h"
 
+#define RUBY_WALKER 1
+
 struct ruby {
     u64 module_id;  /* the ELF address of its number for thread-local storage; 0 in a program */
     u64 loop_start; /* rb_vm_exec, as a frame */
@@ -271,13 +273,49 @@ CALLBACK long next_ruby_frame(u32 index, struct ruby_walk *of)
     return is_over(ruby_step(of->walk, of->rb));
 }
 
-INLINE void walk_ruby(struct walk *walk, const struct ruby *rb)
+/* rb_vm_exec, as frames. */
+#define RUBY_LOOP(walk) WALKER_STATE(struct range, walk, RUBY_WALKER)
+
+INLINE void read_ruby_frames(struct walk *walk, const void *settings)
 {
-    struct ruby_walk of = {walk, rb};
-    find_ruby_context(walk, rb);
+    struct ruby_walk of = {walk, settings};
+    *RUBY_LOOP(walk) = (struct range){of.rb->loop_start, of.rb->loop_size};
+    find_ruby_context(walk, of.rb);
     bpf_loop(4 * MAX_FRAMES, next_ruby_frame, &of, 0);
-    walk->interpreted.loop_start = rb->loop_start;
-    walk->interpreted.loop_size = rb->loop_size;
+}
+
+INLINE void mark_ruby_call(struct walk *walk)
+{
+    if (in_range(*RUBY_LOOP(walk), *latest_frame(walk)))
+        mark_loop_call(walk, RUBY_WALKER);
+}
+
+/* YJIT pushes three registers, the base last, when C enters its code, and calls within that code by
+ * jumps. It is entered from the interpreter's loop, or from code close to that. */
+#define YJIT_PUSHED_BYTES 24
+#define NEAR_THE_LOOP (256 << 10)
+
+VERIFIED_ONCE int leave_yjit(struct walk *walk)
+{
+    if (!walk || !RUBY_LOOP(walk)->size)
+        return false;
+    u64 sp = walk->registers[REGISTER_SP], caller = 0;
+    u64 loop = walk->states[RUBY_WALKER].binary.bias +
+               RUBY_LOOP(walk)->start % (1ull << FRAME_ADDRESS_BITS);
+    if (!read_word(sp + YJIT_PUSHED_BYTES, &caller) ||
+        caller - loop + NEAR_THE_LOOP > 2 * NEAR_THE_LOOP)
+        return false;
+    walk->pc = caller;
+    walk->registers[REGISTER_SP] = sp + YJIT_PUSHED_BYTES + sizeof(caller);
+    walk->registers[REGISTER_BASE] = sp;
+    walk->known = (walk->known & TRACKED_REGISTERS) | BIT(REGISTER_BASE);
+    walk->spilled |= BIT(REGISTER_BASE);
+    return true;
+}
+
+INLINE int leave_ruby_code(struct walk *walk)
+{
+    return !is_in_file(walk->site.frame) && leave_yjit(walk) ? WALK_ON : WALK_DECLINED;
 }
 
 /* Of a node or the head of a circular list. A node that was never used is zero. */
@@ -303,3 +341,11 @@ VERIFIED_ONCE int belongs_to_gvl(struct walk *walk, const struct ruby *rb, u64 a
            (waiting && is_linked(thread + rb->thread_queue_node) &&
             is_linked(ractor + rb->gvl_queue));
 }
+
+INLINE bool is_gvl(struct walk *walk, const void *settings, u64 address, bool waiting)
+{
+    return belongs_to_gvl(walk, settings, address, waiting);
+}
+
+DEFINE_WALKER(ruby, RUBY_WALKER, .begin = read_ruby_frames, .step = leave_ruby_code,
+              .after_step = mark_ruby_call, .is_global_lock = is_gvl);

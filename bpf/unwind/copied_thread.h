@@ -4,7 +4,7 @@
  * is not there, it sets `missed` and sends nothing. The caller may add that page and walk again. */
 #pragma once
 
-#include "unwind/thread.h"
+#include "unwind/walk.h"
 
 #define COPIED_PAGES 128
 

@@ -5,7 +5,7 @@
  * a walk that meets an unknown mapping looks for that code in the process's memory map. */
 #pragma once
 
-#include "unwind/interpreted.h"
+#include "unwind/walker.h"
 #include "include/memory_map.h"
 
 #define MAX_MAP_STEPS 4096
@@ -17,8 +17,7 @@
 struct foreseen_segment {
     u64 address; /* the ELF address of its first page */
     u32 module;
-    bool interpreter;
-    u8 unused[3];
+    u32 walker; /* its id plus 1, if the segment is a runtime's */
 };
 MAP(foreseen_segments, MAP_HASH, struct mapping_source, struct foreseen_segment, 1024, NO_PREALLOC);
 
@@ -29,17 +28,15 @@ MAP(made_layouts, MAP_HASH, u64, u32, MAX_MADE_LAYOUTS, 0);
 
 struct layout_draft {
     struct map_cursor cursor;
-    struct mapped_interpreter interpreter;
+    struct runtime_set runtimes;
     u64 count;
     u64 hash;
     bool has_pc;
 };
 
 /* No walk is under way, so its windows are free. */
-#define DRAFT(walk) ((struct layout_draft *)(walk)->codes.words)
-#define DRAFT_CHUNK(walk) ((struct layout_chunk *)(walk)->values.words)
-_Static_assert(sizeof(struct layout_draft) <= WINDOW_BYTES, "it must fit in a window");
-_Static_assert(sizeof(struct layout_chunk) <= WINDOW_BYTES, "it must fit in a window");
+#define DRAFT(walk) OVERLAY(struct layout_draft, (walk)->codes.words)
+#define DRAFT_CHUNK(walk) OVERLAY(struct layout_chunk, (walk)->values.words)
 
 CALLBACK long clear_draft_mapping(u32 index, struct walk **walk)
 {
@@ -65,13 +62,17 @@ CALLBACK long add_foreseen_mapping(u32 index, struct walk **walk)
         return 0;
 
     u64 bias = cursor->start - segment->address, at = draft->count;
-    if (segment->interpreter)
-        draft->interpreter = (struct mapped_interpreter){bias, segment->module};
+    u64 walker = (u64)segment->walker - 1, walkers = 0;
+    OPAQUE(walker);
+    if (walker < MAX_WALKERS) {
+        draft->runtimes.binaries[walker] = (struct runtime_binary){bias, segment->module};
+        draft->runtimes.walkers |= walkers = BIT(walker);
+    }
     /* A chunk holds the first few, and walks through the rest are deferred. */
     OPAQUE(at);
     if (at < CHUNK_MAPPINGS) {
-        DRAFT_CHUNK(*walk)->mappings[at] =
-            (struct mapping){cursor->start, cursor->end, bias, segment->module, MAPPING_TABLE};
+        DRAFT_CHUNK(*walk)->mappings[at] = (struct mapping){
+            cursor->start, cursor->end, bias, segment->module, MAPPING_TABLE, .walkers = walkers};
         draft->count = at + 1;
         if ((*walk)->pc - cursor->start < cursor->end - cursor->start)
             draft->has_pc = true;
@@ -81,20 +82,23 @@ CALLBACK long add_foreseen_mapping(u32 index, struct walk **walk)
     return 0;
 }
 
-/* The verifier of 6.1 takes keys and values only from the stack or a map, so a chunk is made blank
+/* The verifier of 6.1 takes keys and values only from the stack or a map, so an entry is made blank
  * and then filled. Nobody has its id before that. */
 MAP(blank_chunk, MAP_ARRAY, u32, struct layout_chunk, 1, 0);
 
+INLINE bool insert_copy(void *map, const void *key, const void *value, u32 size)
+{
+    void *entry = array_entry(&blank_chunk, 0);
+    return entry && !bpf_map_update_elem(map, key, entry, UPDATE_ANY) &&
+           (entry = bpf_map_lookup_elem(map, key)) && !bpf_probe_read_kernel(entry, size, value);
+}
+
 INLINE bool upload_draft(struct walk *walk, const struct part_key *key)
 {
-    struct mapped_interpreter interpreter = DRAFT(walk)->interpreter;
-    struct layout_chunk *chunk = array_entry(&blank_chunk, 0);
-    if (!chunk || bpf_map_update_elem(&layouts, key, chunk, UPDATE_ANY) ||
-        !(chunk = bpf_map_lookup_elem(&layouts, key)) ||
-        bpf_probe_read_kernel(chunk, sizeof(*chunk), DRAFT_CHUNK(walk)))
-        return false;
-    return !interpreter.module ||
-           !bpf_map_update_elem(&mapped_interpreters, &key->owner, &interpreter, UPDATE_ANY);
+    const struct runtime_set *runtimes = &DRAFT(walk)->runtimes;
+    return insert_copy(&layouts, key, DRAFT_CHUNK(walk), sizeof(struct layout_chunk)) &&
+           (!runtimes->walkers ||
+            insert_copy(&layout_runtimes, &key->owner, runtimes, sizeof(*runtimes)));
 }
 
 /* Its id, or 0 if there is no room. */
@@ -110,12 +114,12 @@ VERIFIED_ONCE u32 publish_draft(struct walk *walk)
     struct part_key key = {__sync_fetch_and_add(next, 2)};
     if (key.owner < FIRST_MADE_LAYOUT)
         return 0;
-    key.owner += DRAFT(walk)->interpreter.module != 0;
+    key.owner += DRAFT(walk)->runtimes.walkers != 0;
     if (upload_draft(walk, &key) &&
         !bpf_map_update_elem(&made_layouts, &hash, &key.owner, UPDATE_NOEXIST))
         return key.owner;
     bpf_map_delete_elem(&layouts, &key);
-    bpf_map_delete_elem(&mapped_interpreters, &key.owner);
+    bpf_map_delete_elem(&layout_runtimes, &key.owner);
     /* Another thread may just have made the same. */
     known = bpf_map_lookup_elem(&made_layouts, &hash);
     return known ? *known : 0;
@@ -130,18 +134,16 @@ VERIFIED_ONCE int take_foreseen_layout(struct walk *walk)
         return false;
     struct layout_draft *draft = DRAFT(walk);
     start_cursor(&draft->cursor, thread_mm(), 0);
-    draft->interpreter.module = draft->count = draft->has_pc = 0;
+    draft->runtimes.walkers = draft->count = draft->has_pc = 0;
     draft->hash = 1;
     struct walk *context = walk;
     bpf_loop(CHUNK_MAPPINGS, clear_draft_mapping, &context, 0);
     bpf_loop(MAX_MAP_STEPS, add_foreseen_mapping, &context, 0);
 
-    bool adds_interpreter = draft->interpreter.module && !(walk->layout & 1);
-    u32 layout = draft->has_pc || adds_interpreter ? publish_draft(walk) : 0;
+    bool adds_runtime = draft->runtimes.walkers && !(walk->layout & 1);
+    u32 layout = draft->has_pc || adds_runtime ? publish_draft(walk) : 0;
     if (!layout)
         return false;
     walk->layout = layout;
-    walk->hash = walk->hash_of_kernel_part;
-    walk->stack.depth = walk->depth_of_kernel_part;
     return true;
 }

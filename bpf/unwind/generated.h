@@ -12,7 +12,7 @@ enum {
     OPCODE_CALL = 0xe8,
     OPCODE_JUMP = 0xe9,
     OPCODE_SHORT_JUMP = 0xeb,
-    OPCODES_STACK_PROBE = 0x248489, /* HotSpot's `mov %eax, disp32(%rsp)`, 7 bytes long */
+    OPCODES_STACK_PROBE = 0x248489, /* `mov %eax, disp32(%rsp)`, 7 bytes long */
 };
 
 /* `push %rbp; mov %rsp, %rbp`, in both encodings. */
@@ -46,7 +46,7 @@ VERIFIED_ONCE int words_without_frame(struct walk *walk)
     if (before == OPCODE_LEAVE || before == OPCODE_POP_FP)
         return read_word(walk->registers[REGISTER_SP] - 8, &word) &&
                word == walk->registers[REGISTER_FP];
-    /* An Erlang function starts with a jump over the room for a breakpoint. */
+    /* A function may start with a jump over the room for a breakpoint. */
     return opcode == OPCODE_SHORT_JUMP && read_word(walk->pc + 2 + (u8)(word >> 16), &word) &&
            is_prologue(word);
 }

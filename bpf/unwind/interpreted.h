@@ -5,42 +5,17 @@
  * native walk marks those calls, and the collector moves each run to its mark. */
 #pragma once
 
-#include "unwind/walk.h"
+#include "unwind/walker.h"
 
 /* Leaves room for the innermost native frames. */
 #define MAX_INTERPRETED_DEPTH (MAX_FRAMES - 192)
 #define MAX_PART_CHUNKS 256
 /* A line table is told from one that was at its address by its size and by this much of it. */
 #define HASHED_TABLE_BYTES 128
-#define COUNTED_WALKS 1000
 /* The text of most names ends this soon after their header. */
 #define TEXT_BYTES 48
 /* No code object is smaller. */
 #define CODE_BYTES 128
-#define MAX_STACK_BYTES (8 << 20)
-
-enum walker {
-    WALKER_PYTHON,
-    WALKER_RUBY,
-};
-
-/* One build of an interpreter. */
-struct interpreter {
-    u64 settings[16]; /* its walker's own struct */
-    u64 lock_frame;   /* stands for a wait for its global lock */
-    u32 walker;
-    u32 walked; /* walks that found frames and reached the outermost, up to COUNTED_WALKS */
-    u32 failed; /* walks that met something impossible meanwhile */
-    u32 unused;
-};
-MAP(interpreters, MAP_HASH, u32, struct interpreter, 1024, NO_PREALLOC);
-
-struct mapped_interpreter {
-    u64 bias;
-    u64 module;
-};
-/* By layout. Only odd layouts have an entry, so that other processes need no lookup. */
-MAP(mapped_interpreters, MAP_HASH, u32, struct mapped_interpreter, 16384, NO_PREALLOC);
 
 /* Spares the search for a thread's state. `check` covers the process, the thread and the value. */
 #define CACHED_THREADS 4096
@@ -50,7 +25,6 @@ struct cached_thread {
 };
 MAP(interpreter_threads, MAP_ARRAY, u32, struct cached_thread, CACHED_THREADS, 0);
 
-EXPORT(enum, walker);
 EXPORT(enum, code_part_kind);
 EXPORT(struct, code_part);
 
@@ -60,11 +34,6 @@ struct span {
     u64 size;
     u64 width; /* of a character, or 0 for UTF-8 */
 };
-
-INLINE bool in_range(struct range range, u64 address)
-{
-    return address - range.start < range.size;
-}
 
 INLINE u64 thread_key(const struct walk *walk)
 {
@@ -156,13 +125,6 @@ INLINE int end_interpreted(struct walk *walk, enum unwind_status ending)
 {
     walk->interpreted.ending = ending;
     return WALK_OVER;
-}
-
-INLINE void drop_interpreted(struct walk *walk)
-{
-    walk->hash = walk->hash_of_kernel_part;
-    walk->stack.depth = walk->depth_of_kernel_part;
-    walk->interpreted.anchor = NO_ANCHOR;
 }
 
 /* A call costs more than hashing this many, and all in one loop would be slow to verify. */
@@ -285,86 +247,15 @@ INLINE int push_interpreted(struct walk *walk, u64 position)
 /* The latest frame is the one that the interpreter's loop was called for. */
 INLINE void end_run(struct walk *walk)
 {
-    *frame_at(walk, walk->stack.depth - 1) |= FRAME_ENDS_RUN;
+    *latest_frame(walk) |= FRAME_ENDS_RUN;
     walk->hash = mix(walk->hash, FRAME_ENDS_RUN);
     walk->interpreted.run_open = false;
 }
 
-/* Anchors that are not linked to each other are listed among the frames, where a deferred walk
- * keeps them, but they are no part of the stack's key. */
-INLINE void push_anchor(struct walk *walk, u64 address)
+/* Marks the latest native frame as a call of the loop of this walker's interpreter. */
+INLINE void mark_loop_call(struct walk *walk, u32 walker)
 {
-    struct interpreted *state = &walk->interpreted;
-    u64 index = walk->stack.depth;
-    if (state->anchor == NO_ANCHOR) {
-        state->anchor = address;
-    } else if (index <= MAX_INTERPRETED_DEPTH) {
-        *frame_at(walk, index) = FRAME_ANCHOR | (address & ADDRESS_MASK);
-        walk->stack.depth = index + 1;
-        if (state->next_anchor)
-            *frame_at(walk, state->last_anchor) |= index << ADDRESS_BITS;
-        else
-            state->next_anchor = index;
-        state->last_anchor = index;
-    }
-}
-
-INLINE bool in_python_loop(const struct interpreted *state, u64 frame)
-{
-    return in_range(state->python_loop[0], frame) || in_range(state->python_loop[1], frame);
-}
-
-/* Notes where the stack has calls of CPython's loop that no state accounts for. */
-INLINE void note_unexplained(struct walk *walk)
-{
-    struct range *calls = &walk->python.unexplained;
-    if (!calls->size)
-        calls->start = walk->last_sp;
-    if (walk->registers[REGISTER_SP] - calls->start < MAX_STACK_BYTES)
-        calls->size = walk->registers[REGISTER_SP] - calls->start;
-}
-
-/* Whether the native frame that was just left seems to be a call of the interpreter's loop. */
-INLINE bool left_loop_call(struct walk *walk)
-{
-    struct interpreted *state = &walk->interpreted;
-    if (!state->is_python && !state->loop_size)
-        return false;
-    u64 frame = *frame_at(walk, walk->stack.depth - 1);
-    if (!state->is_python)
-        return frame - state->loop_start < state->loop_size;
-    bool anchored = state->anchor >= walk->last_sp && state->anchor < walk->registers[REGISTER_SP];
-    state->left_python_loop = in_python_loop(state, frame);
-    if (state->left_python_loop && !anchored)
-        note_unexplained(walk);
-    /* Greenlet links a `cframe` of its own, which stands for no call. */
-    return anchored && (state->left_python_loop || !state->python_loop[0].size ||
-                        !((frame ^ state->python_loop[0].start) >> FRAME_ADDRESS_BITS));
-}
-
-/* False if it stood for no call. */
-INLINE bool pass_anchor(struct walk *walk)
-{
-    struct interpreted *state = &walk->interpreted;
-    u64 link = state->anchor + state->anchor_link;
-    state->anchor = NO_ANCHOR;
-    if (state->next_anchor) {
-        u64 word = *frame_at(walk, state->next_anchor);
-        state->anchor = word & ADDRESS_MASK;
-        state->next_anchor = (word ^ FRAME_ANCHOR) >> ADDRESS_BITS;
-    } else if (state->anchor_link) {
-        u64 next = window_word(&walk->window, link);
-        /* The last of the linked ones stands for no call. */
-        if ((!window_holds(&walk->window, link, 0) && !read_word(link, &next)) || !next)
-            return false;
-        state->anchor = next;
-    }
-    return true;
-}
-
-INLINE void mark_loop_call(struct walk *walk)
-{
-    u64 *latest = frame_at(walk, walk->stack.depth - 1);
-    if (pass_anchor(walk) && push_frame(walk, *latest))
-        *latest = FRAME_LOOP_CALL;
+    u64 *latest = latest_frame(walk);
+    if (push_frame(walk, *latest))
+        *latest = FRAME_LOOP_CALL | walk->states[walker].binary.module;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "unwind/generated.h"
-#include "runtimes/cpython/generated.h"
 #include "unwind/review.h"
 #include "unwind/uprobed.h"
 
@@ -11,8 +10,6 @@ SETTING bool frame_pointer_fallback = true;
 
 /* A frame pointer further than this above the stack pointer is taken for something else. */
 #define MAX_FRAME_SIZE (8 << 20)
-
-#define TRACKED_REGISTERS (BIT(REGISTER_SP) | BIT(REGISTER_FP) | BIT(REGISTER_BASE))
 
 /* A register of the caller, as a walk keeps it. */
 struct recovered {
@@ -140,7 +137,7 @@ INLINE int follow_frame_pointer(struct walk *walk, enum unwind_status if_implaus
         return end_walk(walk, if_implausible);
     if (generated && !fp)
         return end_walk(walk, AT_NULL_FRAME_POINTER);
-    /* Erlang calls C on another stack, so a frame pointer that is far away may still be one. */
+    /* Generated code may call C on another stack, so a distant frame pointer may be right. */
     walk->leapt = fp - walk->registers[REGISTER_SP] > MAX_FRAME_SIZE;
     if (walk->leapt && !generated)
         return end_walk(walk, if_implausible);
@@ -163,9 +160,9 @@ INLINE int guess_frame_pointer(struct walk *walk, enum unwind_status if_implausi
     return WALK_ON;
 }
 
-INLINE int follow_generated_code(struct walk *walk, bool interrupted)
+INLINE int follow_generated_code(struct walk *walk)
 {
-    u64 words = interrupted ? words_without_frame(walk) : 0;
+    u64 words = was_interrupted(walk) ? words_without_frame(walk) : 0;
     if (!words)
         return guess_frame_pointer(walk, UNWIND_BAD_FRAME_POINTER, true);
     walk->known &= TRACKED_REGISTERS;
@@ -173,89 +170,70 @@ INLINE int follow_generated_code(struct walk *walk, bool interrupted)
     return return_through(walk, walk->registers[REGISTER_SP] - sizeof(u64));
 }
 
-/* Ruby's YJIT pushes three registers, the base last, when C enters its code, and calls within that
- * code by jumps. It is entered from the interpreter's loop, or from code close to that. */
-#define YJIT_PUSHED_BYTES 24
-#define NEAR_THE_LOOP (256 << 10)
-
-VERIFIED_ONCE int leave_yjit(struct walk *walk)
-{
-    if (!walk)
-        return false;
-    u64 sp = walk->registers[REGISTER_SP], caller = 0;
-    u64 loop = walk->interpreted.bias + walk->interpreted.loop_start % (1ull << FRAME_ADDRESS_BITS);
-    if (!read_word(sp + YJIT_PUSHED_BYTES, &caller) ||
-        caller - loop + NEAR_THE_LOOP > 2 * NEAR_THE_LOOP)
-        return false;
-    walk->pc = caller;
-    walk->registers[REGISTER_SP] = sp + YJIT_PUSHED_BYTES + sizeof(caller);
-    walk->registers[REGISTER_BASE] = sp;
-    walk->known = (walk->known & TRACKED_REGISTERS) | BIT(REGISTER_BASE);
-    walk->spilled |= BIT(REGISTER_BASE);
-    return true;
-}
-
-/* Late in an Erlang collection the old stack has been freed, which overwrites its last word. */
+/* A collector that moves stacks frees the old one, which overwrites its last word. */
 INLINE enum unwind_status after_wrong_guess(struct walk *walk)
 {
-    if (*frame_at(walk, walk->stack.depth - 1) >> ADDRESS_BITS)
+    if (is_in_file(*latest_frame(walk)))
         return UNWIND_NO_UNWIND_INFO;
     return walk->registers[REGISTER_FP] ? UNWIND_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
 }
 
-INLINE int native_step(struct walk *walk)
+/* Looks `pc` up, which sets `site`, and pushes its frame. */
+INLINE int enter_frame(struct walk *walk)
 {
     /* A call may be a function's last instruction, so its return address may be another's first. */
     u64 pc = walk->pc - !walk->interrupted;
-    union site site;
-    enum lookup found = find_site(walk->layout, pc, is_replay(), &site);
+    union site *site = &walk->site;
+    enum lookup found = find_site(walk->layout, pc, is_replay(), site);
     if (found == SITE_PENDING)
         return end_walk(walk, UNWIND_TABLE_NOT_READY);
     if (found == SITE_UNMAPPED)
         return end_walk(walk, walk->guessed ? after_wrong_guess(walk) : UNWIND_UNKNOWN_MAPPING);
 
-    if (walk->leapt && site.frame != pc)
+    if (walk->leapt && is_in_file(site->frame))
         return end_walk(walk, UNWIND_BAD_FRAME_POINTER);
     walk->leapt = false;
 
     /* No call precedes these: their names are at the return address itself. */
-    if ((site.rule.kind == RULE_SIGNAL || site.rule.kind == RULE_BEFORE_ROOT) && walk->stack.depth)
-        site.frame += !walk->interrupted;
-    if (!push_frame(walk, site.frame))
+    if ((site->rule.kind == RULE_SIGNAL || site->rule.kind == RULE_BEFORE_ROOT) &&
+        walk->stack.depth)
+        site->frame += !walk->interrupted;
+    if (!push_frame(walk, site->frame))
         return end_walk(walk, UNWIND_TOO_DEEP);
     /* An address outside any file means something in this process alone. */
-    if (site.frame == pc)
+    if (!is_in_file(site->frame))
         walk->hash = mix(walk->hash, walk->born);
-    bool interrupted = walk->interrupted;
-    walk->interrupted = false;
     walk->last_sp = walk->registers[REGISTER_SP];
-    walk->last_return = interrupted ? 0 : walk->pc;
+    walk->last_return = walk->interrupted ? 0 : walk->pc;
+    walk->interrupted = false;
+    return WALK_ON;
+}
 
-    switch (site.rule.kind) {
+/* Moves to the caller of the frame that was just entered. */
+INLINE int native_step(struct walk *walk)
+{
+    const union site *site = &walk->site;
+    switch (site->rule.kind) {
     case RULE_CFA:
     case RULE_PLT:
     case RULE_INDEXED:
     case RULE_GOROUTINE:
-        return follow_rule(walk, &site.rule);
+        return follow_rule(walk, &site->rule);
     case RULE_SIGNAL:
         return follow_signal_frame(walk);
     case RULE_ROOT:
         return end_walk(walk, UNWIND_COMPLETE);
     case RULE_BEFORE_ROOT:
-        return end_walk(walk, interrupted ? UNWIND_NO_UNWIND_INFO : UNWIND_COMPLETE);
+        return end_walk(walk, was_interrupted(walk) ? UNWIND_NO_UNWIND_INFO : UNWIND_COMPLETE);
     case RULE_FRAME_POINTER:
         return follow_frame_pointer(walk, UNWIND_BAD_FRAME_POINTER, false);
     case RULE_NONE:
-        if (site.frame == pc && walk->interpreted.loop_size && leave_yjit(walk))
-            return WALK_ON;
-        if (site.frame == pc && leave_python_code(walk, interrupted))
-            return WALK_ON;
         if (!frame_pointer_fallback)
             return end_walk(walk, UNWIND_NO_UNWIND_INFO);
         walk->guessed = true;
         forget_adjoining_guess(walk);
-        if (site.frame == pc)
-            return follow_generated_code(walk, interrupted);
+        if (!is_in_file(site->frame))
+            return follow_generated_code(walk);
         return guess_frame_pointer(walk, UNWIND_NO_UNWIND_INFO, false);
     default:
         return end_walk(walk, UNWIND_UNSUPPORTED_RULE);

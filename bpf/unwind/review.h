@@ -65,20 +65,15 @@ enum {
     RULE_PENDING = -2
 };
 
-/* The kind of the rule at `pc`, which is then `found_rule`. */
+/* The kind of the rule at `pc`, which is then in `walk->site`. */
 INLINE int rule_kind_at(struct walk *walk, u64 pc)
 {
-    union site *site = (union site *)walk->search.site;
+    union site *site = &walk->site;
     walk->search.steps++;
     enum lookup found = search_site(walk->layout, pc, true, site);
     return found == SITE_UNMAPPED  ? NOT_CODE
            : found == SITE_PENDING ? RULE_PENDING
                                    : site->rule.kind;
-}
-
-INLINE struct rule *found_rule(struct walk *walk)
-{
-    return &((union site *)walk->search.site)->rule;
 }
 
 /* A copy of a stack comes without the code. */
@@ -95,7 +90,7 @@ INLINE u64 call_before(u64 address)
 VERIFIED_ONCE u64 find_owner(struct walk *walk, u64 slot)
 {
     for (int i = 0; walk && i < MAX_SKIPPED_FRAMES && slot < walk->search.guess.fp; i++) {
-        struct rule *rule = found_rule(walk);
+        struct rule *rule = &walk->site.rule;
         u64 *address = &walk->search.word;
         if (!read_word(slot, address) || rule_kind_at(walk, *address - 1) != RULE_CFA)
             return 0;
@@ -194,7 +189,7 @@ VERIFIED_ONCE int review_guess(struct walk *walk, u64 index)
 /* Such an address is a function pointer, even if the code before it ends in a call. */
 INLINE bool starts_function(struct walk *walk, u64 address)
 {
-    struct rule *rule = found_rule(walk);
+    struct rule *rule = &walk->site.rule;
     return rule_kind_at(walk, address) == RULE_CFA && rule->cfa_register == REGISTER_SP &&
            rule->cfa_offset == sizeof(u64);
 }
@@ -289,10 +284,9 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
         stack->ending = UNWIND_BAD_RETURN_ADDRESS;
         walk->search.start = walk->registers[REGISTER_SP];
     }
-    bool in_file = *frame_at(walk, stack->depth - 1) >> ADDRESS_BITS;
-    if (!in_file || !may_end_at_root(walk) || on_threads_own_stack(walk))
+    if (!is_in_file(*latest_frame(walk)) || !may_end_at_root(walk) || on_threads_own_stack(walk))
         return 0;
-    u64 key = mix(mix(walk->layout, 1), *frame_at(walk, stack->depth - 1));
+    u64 key = mix(mix(walk->layout, 1), *latest_frame(walk));
     u64 *known = array_entry(&known_roots, (key >> 32) % KNOWN_ROOTS);
     if (!known)
         return 0;

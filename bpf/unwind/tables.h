@@ -54,7 +54,7 @@ struct mapping {
     u32 module;
     u8 state;
     bool unsettled; /* replaced a moment ago and likely to be again: only a replay trusts it */
-    u8 unused[2];
+    u16 walkers;    /* the bit of the walker whose code this is: see walker.h */
 };
 
 /* A layout lists the executable mappings of an address space in order, in chunks that are padded
@@ -98,8 +98,9 @@ union site {
     struct {
         u64 frame;
         struct rule rule;
+        u64 walkers; /* of its mapping */
     };
-    u64 words[4];
+    u64 words[5];
 };
 
 /* Return addresses repeat, and a hit here costs one cache line where the search costs a dozen.
@@ -109,7 +110,7 @@ union site {
 struct cached_site {
     union site site;
     u64 check;
-    u64 padding[3];
+    u64 padding[2];
 };
 /* Mappable only so that its entries are aligned to cache lines. */
 MAP(site_cache, MAP_ARRAY, u32, struct cached_site, CACHED_SITES, MMAPABLE);
@@ -126,7 +127,8 @@ INLINE u64 mix(u64 hash, u64 word)
 
 INLINE u64 site_check(u64 key, const union site *site)
 {
-    return mix(mix(key ^ site->words[0], site->words[1] * 3) ^ site->words[2], site->words[3] * 5);
+    u64 half = mix(key ^ site->words[0], site->words[1] * 3 + site->words[4]);
+    return mix(half ^ site->words[2], site->words[3] * 5);
 }
 
 /* `step` if `key <= wanted`, else 0, for values under 2^63. With a branch here the verifier would
@@ -214,7 +216,7 @@ VERIFIED_ONCE int search_site(u32 layout, u64 pc, bool replaying, union site *si
     if (mapping->state == MAPPING_PENDING || (mapping->unsettled && !replaying))
         return SITE_PENDING;
 
-    *site = (union site){.frame = pc};
+    *site = (union site){.frame = pc, .walkers = mapping->walkers};
     u64 address = (pc - mapping->bias) & ((1ull << FRAME_ADDRESS_BITS) - 1);
     if (mapping->state != MAPPING_ANONYMOUS)
         site->frame = (u64)mapping->module << FRAME_ADDRESS_BITS | address;
@@ -236,7 +238,7 @@ INLINE enum lookup find_site(u32 layout, u64 pc, bool replaying, union site *sit
         return SITE_UNMAPPED;
         /* Volatile, so that the words that are checked are the words that are used. */
 #pragma unroll
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 5; i++)
         site->words[i] = ((volatile u64 *)cached->site.words)[i];
     if (cached->check == site_check(key, site))
         return SITE_FOUND;

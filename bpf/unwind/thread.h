@@ -9,6 +9,11 @@
 
 #include "include/output.h"
 
+#define WINDOW_WORDS 256
+#define WINDOW_BYTES (WINDOW_WORDS * 8)
+
+struct walk;
+
 enum thread_source {
     RUNNING_THREAD,
     COPIED_THREAD,

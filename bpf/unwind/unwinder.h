@@ -2,18 +2,22 @@
 #pragma once
 
 #include "unwind/foreseen.h"
-#include "runtimes/hotspot.h"
-#include "unwind/interpreters.h"
+#include "unwind/dispatch.h"
 #include "unwind/native.h"
 
-/* What every frame needs is inlined here: under the mitigations of some CPUs, each return in the
- * kernel is mispredicted. */
-CALLBACK long step(u32 index, struct walk **walk)
+/* One frame: its mapping tells which walker is to step out of it. What every frame needs is inlined
+ * here: under the mitigations of some CPUs, each return in the kernel is mispredicted. */
+CALLBACK long step(u32 index, struct walk **context)
 {
-    if (is_over(native_step(*walk)))
+    struct walk *walk = *context;
+    if (is_over(enter_frame(walk)))
         return 1;
-    if (left_loop_call(*walk))
-        mark_loop_call(*walk);
+    u64 walkers = walk->site.walkers & walk->walkers;
+    int outcome = walkers ? step_by_walkers(walk, walkers) : WALK_DECLINED;
+    if (is_over(outcome == WALK_DECLINED ? native_step(walk) : outcome))
+        return 1;
+    if (walkers)
+        after_step_by_walkers(walk, walkers);
     return 0;
 }
 
@@ -32,7 +36,7 @@ INLINE int run_walk(struct walk *walk)
     take_steps(walk);
     review_walk(walk);
     if (walk->stack.ending == UNWIND_COMPLETE)
-        walk->stack.ending = walk->interpreted.ending;
+        walk->stack.ending = walk->interpreted_ending;
     return 0;
 }
 
@@ -51,7 +55,8 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     const struct cpu_registers *registers = thread_registers();
     if (!walk || !registers)
         return WALK_OVER;
-    walk->interpreted.is_python = false;
+    walk->walkers = 0;
+    drop_frames_since(walk, walk->user_start);
     if (!has_user_stack(registers))
         return end_walk(walk, UNWIND_COMPLETE); /* the kernel's frames are the whole stack */
     if (in_32_bit_mode(registers))
@@ -71,8 +76,7 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     if (!walk->in_main_thread)
         walk->stack_top = thread_pointer();
     undo_uprobes(walk);
-    walk->interpreted.loop_size = 0;
-    walk->interpreted.ending = UNWIND_COMPLETE;
+    walk->interpreted_ending = UNWIND_COMPLETE;
     return WALK_ON;
 }
 
@@ -81,17 +85,8 @@ INLINE void walk_user_stack(struct walk *walk)
     if (start_user_walk(walk) != WALK_ON)
         return;
     if (walk->layout & 1)
-        walk_interpreter(walk, false);
+        begin_walkers(walk);
     run_walk(walk);
-}
-
-INLINE void review_python_walk(struct walk *walk)
-{
-    if (missed_python_state(walk) && start_user_walk(walk) == WALK_ON) {
-        walk_interpreter(walk, true);
-        run_walk(walk);
-    }
-    mark_outer_calls(walk);
 }
 
 INLINE u64 to_stack_key(u64 hash)
@@ -141,13 +136,15 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, long ke
         push_frame(walk, walk->leaf);
     if (kernel_bytes > 0)
         bpf_loop((u64)kernel_bytes / 8, push_kernel_frame, &walk, 0);
-    walk->hash_of_kernel_part = walk->hash;
-    walk->depth_of_kernel_part = walk->stack.depth;
+    walk->user_start = checkpoint(walk);
+    walk->repeated = false;
     walk_user_stack(walk);
     if (walk->stack.ending == UNWIND_UNKNOWN_MAPPING && take_foreseen_layout(walk))
         walk_user_stack(walk);
-    if (walk->interpreted.is_python)
-        review_python_walk(walk);
-    name_jvm_frames(walk);
+    if (walk->walkers && a_walker_wants_repeat(walk)) {
+        walk->repeated = true;
+        walk_user_stack(walk);
+    }
+    finish_walkers(walk);
     return send_stack(walk);
 }

@@ -2,7 +2,7 @@
  * pointer. Each such frame is replaced by one that tells its kind, and folds away. */
 #pragma once
 
-#include "unwind/interpreted.h"
+#include "runtimes/cpython/anchors.h"
 
 /* Equal to the order of `GENERATED` in ebpfprof/runtimes/cpython/driver.py. */
 enum {
@@ -25,7 +25,7 @@ INLINE int return_from_generated(struct walk *walk, u64 kind, u64 slot, u64 save
 {
     if (!read_word(slot, &walk->pc))
         return false;
-    *frame_at(walk, walk->stack.depth - 1) = walk->interpreted.generated_frames + kind;
+    *latest_frame(walk) = PY_CALLS(walk)->generated_frames + kind;
     walk->registers[REGISTER_SP] = slot + sizeof(u64);
     walk->known &= BIT(REGISTER_SP) | BIT(REGISTER_FP) | (kind != PY_JIT_CODE) << REGISTER_BASE;
     if (saved_fp) {
@@ -60,11 +60,13 @@ VERIFIED_ONCE int words_in_trampoline(struct walk *walk)
 }
 
 /* With `-X perf`, each call of the loop goes through a copy of a few instructions. */
-VERIFIED_ONCE int leave_perf_trampoline(struct walk *walk, int interrupted)
+VERIFIED_ONCE int leave_perf_trampoline(struct walk *walk)
 {
     if (!walk)
         return false;
-    u64 words = interrupted ? words_in_trampoline(walk) : 2 * walk->interpreted.left_python_loop;
+    u64 callee = *frame_at(walk, walk->stack.depth - 2);
+    u64 words =
+        was_interrupted(walk) ? words_in_trampoline(walk) : 2 * in_python_loop(walk, callee);
     u64 sp = walk->registers[REGISTER_SP];
     return words && return_from_generated(walk, PY_PERF_TRAMPOLINE, sp + (words - 1) * sizeof(u64),
                                           words == 2 && frame_pointer_is(walk, sp) ? sp : 0);
@@ -78,32 +80,33 @@ VERIFIED_ONCE int is_jit_entry(struct walk *walk, u64 address)
     return mapping && mapping->state == MAPPING_ANONYMOUS;
 }
 
+#define JIT_RETURN(walk) ((walk)->scratch[0])
+
 /* Looks for the return address into the loop. It must belong to a JIT's entry code: other
  * generated code, such as Numba's, is called through functions that would be skipped. */
 CALLBACK long try_jit_return(u32 index, struct walk **context)
 {
     struct walk *walk = *context;
-    const struct interpreted *state = &walk->interpreted;
     u64 slot = walk->registers[REGISTER_SP] + index * 8, word = 0;
     if (!read_word(slot, &word))
         return 1;
-    u64 module = state->python_loop[0].start >> FRAME_ADDRESS_BITS << FRAME_ADDRESS_BITS;
-    u64 address = word - state->bias;
-    if (address >> FRAME_ADDRESS_BITS || !in_python_loop(state, module | address))
+    u64 module = PY_BINARY(walk).module << FRAME_ADDRESS_BITS;
+    u64 address = word - PY_BINARY(walk).bias;
+    if (address >> FRAME_ADDRESS_BITS || !in_python_loop(walk, module | address))
         return 0;
     word = walk->pc;
-    if (index * 8 >= state->jit_entry_bytes)
-        read_word(slot - state->jit_entry_bytes, &word);
+    if (index * 8 >= PY_CALLS(walk)->jit_entry_bytes)
+        read_word(slot - PY_CALLS(walk)->jit_entry_bytes, &word);
     if (is_jit_entry(walk, word))
-        walk->python.jit_return = slot;
-    return walk->python.jit_return != 0;
+        JIT_RETURN(walk) = slot;
+    return JIT_RETURN(walk) != 0;
 }
 
 /* Where the loop's frame pointer is saved, or 0 if it is still in its register. 3.13's entry code
  * pushes it first. In 3.14 that is left to each piece of code that needs the register. */
 INLINE u64 saved_loop_fp(struct walk *walk, u64 slot)
 {
-    u64 entry_bytes = walk->interpreted.jit_entry_bytes, sp = walk->registers[REGISTER_SP], fp = 0;
+    u64 entry_bytes = PY_CALLS(walk)->jit_entry_bytes, sp = walk->registers[REGISTER_SP], fp = 0;
     if (entry_bytes == PY_JIT_ENTRY_WITH_FP_BYTES)
         return slot > sp ? slot - sizeof(u64) : 0;
     u64 below = slot - entry_bytes - sizeof(u64);
@@ -112,18 +115,18 @@ INLINE u64 saved_loop_fp(struct walk *walk, u64 slot)
 
 VERIFIED_ONCE int leave_python_jit(struct walk *walk)
 {
-    if (!walk || !walk->interpreted.jit_entry_bytes)
+    if (!walk || !PY_CALLS(walk)->jit_entry_bytes)
         return false;
     struct walk *context = walk;
-    walk->python.jit_return = 0;
+    JIT_RETURN(walk) = 0;
     bpf_loop(PY_JIT_FRAME_WORDS, try_jit_return, &context, 0);
-    u64 slot = walk->python.jit_return;
+    u64 slot = JIT_RETURN(walk);
     return slot && return_from_generated(walk, PY_JIT_CODE, slot, saved_loop_fp(walk, slot));
 }
 
-/* For a frame outside any file. False unless it was CPython's. */
-INLINE bool leave_python_code(struct walk *walk, bool interrupted)
+INLINE int leave_python_code(struct walk *walk)
 {
-    return walk->interpreted.is_python &&
-           (leave_perf_trampoline(walk, interrupted) || leave_python_jit(walk));
+    bool left =
+        !is_in_file(walk->site.frame) && (leave_perf_trampoline(walk) || leave_python_jit(walk));
+    return left ? WALK_ON : WALK_DECLINED;
 }

@@ -85,7 +85,7 @@ VERIFIED_ONCE int is_musl_waiter_for_gil(struct walk *walk, const struct python 
     return search.found;
 }
 
-INLINE bool belongs_to_gil(struct walk *walk, const struct python *py, u64 address, bool waiting)
+INLINE bool is_gil(struct walk *walk, const void *py, u64 address, bool waiting)
 {
     return lies_in_gil(walk, py, address) || (waiting && is_musl_waiter_for_gil(walk, py, address));
 }

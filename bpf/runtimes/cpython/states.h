@@ -1,15 +1,14 @@
 /* Finds the thread states that are running on this thread.
  *
  * A state's thread id only tells who made it. A thread may have a state in each interpreter, run
- * one that another thread made, or call from one into another. But each call of the interpreter's
- * loop leaves an anchor in its own native frame: a `cframe`, or since 3.12 an entry frame. So a
- * state runs on the thread whose stack holds its innermost anchor.
+ * one that another thread made, or call from one into another. But a state runs on the thread
+ * whose stack holds its innermost anchor.
  *
  * A walk first tries a guess. All states are searched only if the native frames then show a call of
  * the loop that the guess does not explain. */
 #pragma once
 
-#include "runtimes/cpython/layout.h"
+#include "runtimes/cpython/anchors.h"
 #include "unwind/thread_stack.h"
 
 #define PY_MAX_THREADS 4096
@@ -22,7 +21,7 @@ VERIFIED_ONCE int find_own_stack(struct walk *walk)
 {
     if (!walk)
         return 0;
-    struct range *stack = &walk->python.stack;
+    struct range *stack = &PY_CALLS(walk)->stack;
     u64 sp = walk->registers[REGISTER_SP];
     *stack = (struct range){walk->stack_top - MAIN_STACK_BYTES, MAIN_STACK_BYTES};
     if (!walk->in_main_thread)
@@ -40,8 +39,7 @@ VERIFIED_ONCE int find_own_stack(struct walk *walk)
 /* On another stack, only a walk of the native frames can tell. */
 INLINE bool is_own_anchor(const struct walk *walk, u64 anchor)
 {
-    const struct python_thread *thread = &walk->python;
-    return in_range(thread->stack, anchor) || in_range(thread->missed, anchor);
+    return in_range(PY_CALLS(walk)->stack, anchor) || in_range(PY_CALLS(walk)->missed, anchor);
 }
 
 /* Of the thread state that `read_python_state` read last. */
@@ -61,7 +59,7 @@ VERIFIED_ONCE int read_python_state(struct walk *walk, const struct python *py, 
     OPAQUE(size);
     if (size > CHUNK_BYTES || read_memory(walk->code.words, size, state))
         return false;
-    struct python_cursor *next = &walk->python.next;
+    struct python_cursor *next = &PY_THREAD(walk)->next;
     *next = (struct python_cursor){state_word(walk, py->thread_frame), NO_ANCHOR};
     if (py->thread_cframe) {
         next->anchor = state_word(walk, py->thread_cframe);
@@ -75,8 +73,8 @@ VERIFIED_ONCE int read_python_state(struct walk *walk, const struct python *py, 
 
 CALLBACK long pass_python_frame(u32 index, struct python_walk *of)
 {
-    u64 *frame = &of->walk->python.next.anchor;
-    if (++of->walk->python.passed >= PY_MAX_PASSED_FRAMES) {
+    u64 *frame = &PY_THREAD(of->walk)->next.anchor;
+    if (++PY_THREAD(of->walk)->passed >= PY_MAX_PASSED_FRAMES) {
         of->walk->interpreted.ending = UNWIND_TOO_DEEP;
         *frame = 0;
         return 1;
@@ -91,26 +89,26 @@ CALLBACK long pass_python_frame(u32 index, struct python_walk *of)
 /* Since 3.12 the anchor of `next` is the entry frame that ends its run. */
 INLINE void find_entry_frame(struct walk *walk, const struct python *py)
 {
-    if (py->minor < 12 || !walk->python.next.frame)
+    if (py->minor < 12 || !PY_THREAD(walk)->next.frame)
         return;
     struct python_walk of = {walk, py};
-    walk->python.next.anchor = walk->python.next.frame;
+    PY_THREAD(walk)->next.anchor = PY_THREAD(walk)->next.frame;
     bpf_loop(PY_MAX_PASSED_FRAMES, pass_python_frame, &of, 0);
 }
 
 INLINE struct python_cursor *cursor_at(struct walk *walk, u64 index)
 {
     OPAQUE(index);
-    return &walk->python.cursors[index % PY_MAX_NESTED];
+    return &PY_THREAD(walk)->cursors[index % PY_MAX_NESTED];
 }
 
 /* Gives a state the only cursor, unless it has no frame or is known to run elsewhere. */
 INLINE bool take_guess(struct walk *walk, const struct python *py, u64 state)
 {
-    if (!state || !read_python_state(walk, py, state) || !walk->python.next.frame)
+    if (!state || !read_python_state(walk, py, state) || !PY_THREAD(walk)->next.frame)
         return false;
-    walk->python.cursors[0] = walk->python.next;
-    walk->python.count = 1;
+    PY_THREAD(walk)->cursors[0] = PY_THREAD(walk)->next;
+    PY_THREAD(walk)->count = 1;
     return true;
 }
 
@@ -133,7 +131,7 @@ CALLBACK long try_key_value(u32 index, struct python_walk *of)
      * it should be is left for the search to report. */
     if ((!of->py->thread_cframe && state_word(walk, of->py->thread_id) != self) ||
         !word_at(first_python_interpreter(walk, of->py) + of->py->first_thread)) {
-        walk->python.count = 0;
+        PY_THREAD(walk)->count = 0;
         return 0;
     }
     remember_thread(thread_key(walk), state);
@@ -173,7 +171,7 @@ CALLBACK long try_python_state(u32 index, struct python_search *search)
         return !index;
     }
     search->state = state_word(walk, py->next_thread);
-    struct python_thread *thread = &walk->python;
+    struct python_thread *thread = PY_THREAD(walk);
     find_entry_frame(walk, py);
     if (thread->next.frame && is_own_anchor(walk, thread->next.anchor)) {
         *cursor_at(walk, thread->count++) = thread->next;
@@ -187,7 +185,7 @@ VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *p
 {
     if (!walk || !py)
         return 0;
-    struct python_thread *thread = &walk->python;
+    struct python_thread *thread = PY_THREAD(walk);
     struct python_search search = {{walk, py}, first_python_interpreter(walk, py)};
     if (!search.interpreter)
         return 0;
@@ -205,11 +203,11 @@ VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *p
 CALLBACK long compare_cursor(u32 index, struct walk **context)
 {
     struct walk *walk = *context;
-    struct python_cursor *best = cursor_at(walk, walk->python.current);
+    struct python_cursor *best = cursor_at(walk, PY_THREAD(walk)->current);
     struct python_cursor *other = cursor_at(walk, index);
     u64 sp = walk->registers[REGISTER_SP];
     if (other->frame && (!best->frame || other->anchor - sp < best->anchor - sp))
-        walk->python.current = index;
+        PY_THREAD(walk)->current = index;
     return 0;
 }
 
@@ -219,24 +217,24 @@ VERIFIED_ONCE int choose_python_state(struct walk *walk)
     if (!walk)
         return 0;
     struct walk *context = walk;
-    bpf_loop(walk->python.count, compare_cursor, &context, 0);
-    walk->interpreted.frame = cursor_at(walk, walk->python.current)->frame;
+    bpf_loop(PY_THREAD(walk)->count, compare_cursor, &context, 0);
+    walk->interpreted.frame = cursor_at(walk, PY_THREAD(walk)->current)->frame;
     return 0;
 }
 
 /* False unless a state has a cursor. */
 VERIFIED_ONCE int enter_python_states(struct walk *walk, const struct python *py)
 {
-    if (!walk || !py || !walk->python.count)
+    if (!walk || !py || !PY_THREAD(walk)->count)
         return false;
-    walk->python.current = 0;
-    walk->interpreted.frame = walk->python.cursors[0].frame;
-    if (walk->python.count > 1) {
+    PY_THREAD(walk)->current = 0;
+    walk->interpreted.frame = PY_THREAD(walk)->cursors[0].frame;
+    if (PY_THREAD(walk)->count > 1) {
         choose_python_state(walk);
     } else if (py->minor < 12) {
         /* Each call of the loop links a `cframe` on its native stack into a list. */
-        walk->interpreted.anchor = walk->python.cursors[0].anchor;
-        walk->interpreted.anchor_link = py->cframe_previous;
+        PY_CALLS(walk)->anchor = PY_THREAD(walk)->cursors[0].anchor;
+        PY_CALLS(walk)->anchor_link = py->cframe_previous;
     }
     return true;
 }
@@ -246,46 +244,24 @@ VERIFIED_ONCE int leave_python_run(struct walk *walk, const struct python *py)
 {
     if (!walk || !py)
         return 0;
-    struct python_cursor *next = &walk->python.next;
+    struct python_cursor *next = &PY_THREAD(walk)->next;
     next->frame = walk->interpreted.frame;
     if (py->minor < 12) {
-        u64 cframe = cursor_at(walk, walk->python.current)->anchor;
+        u64 cframe = cursor_at(walk, PY_THREAD(walk)->current)->anchor;
         push_anchor(walk, cframe);
         next->anchor = word_at(cframe + py->cframe_previous);
     }
     find_entry_frame(walk, py);
-    *cursor_at(walk, walk->python.current) = *next;
+    *cursor_at(walk, PY_THREAD(walk)->current) = *next;
     return choose_python_state(walk);
 }
 
 /* After the native walk: whether to start again, with a search. */
-VERIFIED_ONCE int missed_python_state(struct walk *walk)
+INLINE bool missed_python_state(struct walk *walk)
 {
-    if (!walk || walk->interpreted.ending == UNWIND_TOO_DEEP)
-        return false;
-    struct python_thread *thread = &walk->python;
-    struct range calls = thread->unexplained;
-    bool saw_all = walk->stack.ending == UNWIND_COMPLETE && walk->interpreted.python_loop[0].size;
-    if (!calls.size && !awaits_table(&walk->stack) && (saw_all || walk->interpreted.code))
-        return false;
-    thread->missed = calls;
-    drop_interpreted(walk);
-    return true;
-}
-
-CALLBACK long mark_outer_call(u32 index, struct walk **context)
-{
-    struct walk *walk = *context;
-    return !in_range(walk->python.stack, walk->interpreted.anchor) || !pass_anchor(walk) ||
-           !push_frame(walk, FRAME_LOOP_CALL);
-}
-
-/* A walk of a coroutine's stack ends at its first frame. The thread's own calls are outside it. */
-VERIFIED_ONCE int mark_outer_calls(struct walk *walk)
-{
-    struct walk *context = walk;
-    if (walk && walk->stack.ending == UNWIND_COMPLETE &&
-        !in_range(walk->python.stack, walk->last_sp))
-        bpf_loop(MAX_FRAMES, mark_outer_call, &context, 0);
-    return 0;
+    struct python_calls *calls = PY_CALLS(walk);
+    bool saw_all = walk->stack.ending == UNWIND_COMPLETE && calls->loop[0].size;
+    calls->missed = calls->unexplained;
+    return !calls->too_deep &&
+           (calls->missed.size || awaits_table(&walk->stack) || !(saw_all || calls->found_code));
 }

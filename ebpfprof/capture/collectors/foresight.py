@@ -50,12 +50,13 @@ class Foresight(Collector):
             return
         finder = self.context.bpf.load("foresight")
         mappings = [m for binary in self._command.expected for m in _code_of(binary)]
-        interpreter = self.context.layouts.interpreter_in(AddressSpace(mappings))
+        runtimes = self.context.layouts.runtimes_in(AddressSpace(mappings))
+        walkers: dict[Binary | None, int] = {each.binary: each.walker + 1 for each in runtimes}
         for mapping in mappings:
             with contextlib.suppress(OSError, ValueError), _mapped_here(mapping) as address:
-                self._foresee(finder, address, mapping, mapping.binary is interpreter)
+                self._foresee(finder, address, mapping, walkers.get(mapping.binary, 0))
         if self._vdso:
-            self._foresee(finder, self._vdso.start, self._vdso, interpreter=False)
+            self._foresee(finder, self._vdso.start, self._vdso, walker=0)
         self._maps["next_made_layout"].put(0, _FIRST_MADE_LAYOUT)
 
     def tick(self, now: int) -> None:
@@ -69,16 +70,14 @@ class Foresight(Collector):
         for key in self._maps["made_layouts"]:
             layout = self._maps["made_layouts"].get(key)
             self._maps["layouts"].delete((layout, 0))
-            self._maps["mapped_interpreters"].delete(layout)
+            self._maps["layout_runtimes"].delete(layout)
 
-    def _foresee(
-        self, finder: BpfObject, address: int, mapping: Mapping, interpreter: bool
-    ) -> None:
+    def _foresee(self, finder: BpfObject, address: int, mapping: Mapping, walker: int) -> None:
         """The kernel knows a file by its inode, which we learn from a mapping of our own."""
         finder.programs["find_own_mapping"].run(address)
         found, binary = finder.maps["own_mapping"].get(0), mapping.binary
         if binary and binary.has_table and found["start"] == address and found["source"]["object"]:
-            segment = (mapping.start - mapping.bias, binary.id, interpreter, 0)
+            segment = (mapping.start - mapping.bias, binary.id, walker)
             self._maps["foreseen_segments"].put(found["source"], segment)
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from ebpfprof.capture.context import Context
+from ebpfprof.capture.kernel.maps import pack
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
 from ebpfprof.capture.stacks.frames import module_word
 from ebpfprof.common.arrays import U32, U64
@@ -20,11 +21,11 @@ _FAILURES_TO_JUDGE = 20
 
 class InterpreterDriver(Driver):
     walker: ClassVar[str]
-    """bpf/WALKER.h, with its `struct WALKER` and its member of `enum walker`."""
+    """Its name in DEFINE_WALKER, which is also that of its struct of settings."""
 
     def __init__(self, runtime: Runtime, context: Context) -> None:
         super().__init__(runtime, context)
-        self._interpreters = context.bpf.core.maps["interpreters"]
+        self._builds = context.bpf.core.maps["runtime_builds"]
         self._walked: dict[Build, set[Instance]] = {}
         self._lock_frame = self.invent_frames([runtime.lock_frame], ModuleKind.MANAGED)
 
@@ -42,17 +43,12 @@ class InterpreterDriver(Driver):
         self, build: Build, settings: Mapping[str, int], name_code: type[SymbolizeBytecode]
     ) -> None:
         """Has the kernel walk this build's frames, in every process that maps it."""
-        types = self.context.bpf.core.types
-        own = np.zeros(1, types.struct(self.walker))
-        for member, value in settings.items():
-            own[member] = value
-        entry = np.zeros(1, self._interpreters.value)
-        entry["walker"] = types.enum("walker")[f"WALKER_{self.walker.upper()}"]
-        entry["lock_frame"] = self._lock_frame
-        self._interpreters.put(build.binary.id, own.tobytes() + entry.tobytes()[own.nbytes :])
+        packed = pack(settings, self.context.bpf.core.types.struct(self.walker))
+        words = np.frombuffer(packed.ljust(self._builds.value["settings"].itemsize, b"\0"), "u8")
+        self._builds.put(build.binary.id, {"settings": words, "lock_frame": self._lock_frame})
         self._walked[build] = set()
         self.context.modules.add_language(build.binary, self.walker, name_code)
-        self.context.layouts.interpret(build.binary, build.evidence.segments)
+        self.context.layouts.add_walker(self.walker, build.binary, build.evidence.segments)
 
     def refuse(self, build: Build, why: str) -> None:
         name = build.title if build.version else f"This {self.runtime.title}"
@@ -63,24 +59,25 @@ class InterpreterDriver(Driver):
             return
         self._walked[instance.build].add(instance)
         self.context.unwinder.republish(instance.image)
-        if self.context.layouts.interpreter_in(instance.image.space) is not instance.build.binary:
+        walked = self.context.layouts.runtimes_in(instance.image.space)
+        if all(each.binary is not instance.build.binary for each in walked):
             instance.set_problem(
                 "frames",
-                f"{self.runtime.title} has native frames only in a process with another "
-                "interpreter.",
+                f"{instance.build.title} has native frames only in a process with another build "
+                "of it.",
             )
 
     def tick(self, now: int) -> None:
         for build, instances in list(self._walked.items()):
-            counts = self._interpreters.get(build.binary.id)
+            counts = self._builds.get(build.binary.id)
             failing = counts["failed"] >= max(_FAILURES_TO_JUDGE, counts["walked"])
             if failing:
                 self.refuse(build, OTHER_LAYOUT)
                 for instance in instances:
                     instance.set_problem("frames", build.problem)
             if failing or build.binary.fd is None:
-                self._interpreters.delete(build.binary.id)
-                self.context.layouts.interpret(build.binary, None)
+                self._builds.delete(build.binary.id)
+                self.context.layouts.remove_walkers(build.binary)
                 del self._walked[build]
 
     def end(self, instance: Instance) -> None:

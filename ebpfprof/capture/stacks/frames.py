@@ -60,15 +60,16 @@ class StackTable:
         self._new = []
         words = np.frombuffer(b"".join(chunks), np.uint64)
         depths = np.fromiter(map(len, chunks), np.uint32, len(chunks)) // np.uint32(8)
-        words, depths = interleave(words, depths, np.array(endings) == UnwindStatus.COMPLETE)
+        complete = np.array(endings) == UnwindStatus.COMPLETE
+        words, depths, interpreters = interleave(words, depths, complete)
         ids = np.empty(len(words), np.uint32)
         private = (words < _FIRST_FILE_WORD) | is_interpreted(words)
-        ids[~private] = self._intern(words[~private], None)
+        ids[~private] = self._intern(words[~private], interpreters[~private], None)
         if private.any():
             owners = np.repeat([image.id for image in images], depths)
             for image in set(images):
                 if (own := private & (owners == image.id)).any():
-                    ids[own] = self._intern(words[own], image)
+                    ids[own] = self._intern(words[own], interpreters[own], image)
         stacks = Stacks(np.array(keys, np.uint64), np.array(endings, np.uint8), depths, ids)
         self._sink.emit(stacks)
 
@@ -87,31 +88,26 @@ class StackTable:
             ending=UnwindStatus.COMPLETE if is_root else UnwindStatus.BAD_FRAME_POINTER
         )
 
-    def _intern(self, words: U64, image: Image | None) -> U32:
+    def _intern(self, words: U64, interpreters: U32, image: Image | None) -> U32:
         """The words of code outside any file mean something in their own image alone."""
         known = self._private.setdefault(image, _FrameIds()) if image else self._shared
-        distinct, inverse = np.unique(words, return_inverse=True)
+        distinct, firsts, inverse = np.unique(words, return_index=True, return_inverse=True)
         ids = known.find(distinct)
         if (new := ids == 0).any():
             first, self._frame_count = self._frame_count + 1, self._frame_count + int(new.sum())
             ids[new] = np.arange(first, self._frame_count + 1)
             known.insert(distinct[new], ids[new])
-            self._announce(distinct[new], ids[new], image)
+            self._announce(distinct[new], ids[new], interpreters[firsts[new]], image)
         return ids[inverse]
 
-    def _announce(self, words: U64, ids: U32, image: Image | None) -> None:
+    def _announce(self, words: U64, ids: U32, interpreters: U32, image: Image | None) -> None:
         modules = (words >> np.uint64(_ADDRESS_BITS)).astype(np.uint32)
         addresses = words & np.uint64((1 << _ADDRESS_BITS) - 1)
         if image:
-            addresses, interpreted = (
-                words % np.uint64(FIRST_INTERPRETED_WORD),
-                is_interpreted(words),
-            )
-            if interpreted.any():
-                new = ids[interpreted], words[interpreted]
-                modules[interpreted] = self._modules.interpreted(image, *new)
-            if not interpreted.all():
-                modules[~interpreted] = self._modules.anonymous(image)
+            addresses = words % np.uint64(FIRST_INTERPRETED_WORD)
+            for interpreter in np.unique(interpreters).tolist():
+                own = interpreters == interpreter
+                modules[own] = self._modules.interpreted(image, interpreter, ids[own], words[own])
         elif (kernel := words >= _FIRST_KERNEL_WORD).any():
             modules[kernel], addresses[kernel] = self._modules.in_kernel(words[kernel])
         frames = Frames(ids, modules, addresses)

@@ -9,7 +9,8 @@ POSITION_BITS = 18
 UNKNOWN_POSITION = (1 << POSITION_BITS) - 1
 FIRST_INTERPRETED_WORD = 0x8 << 60
 _ENDS_RUN = np.uint64(1 << 61)
-_ANCHOR, _LOOP_CALL, _GLOBAL_LOCK = 0xC, 0xD, 0xE
+_NOTE, _MARK, _GLOBAL_LOCK = 0xC, 0xD, 0xE
+_LOOP_CALL, _INTERPRETER = 0xD0, 0xD8
 _ADDRESS_BITS = 40
 
 
@@ -18,25 +19,48 @@ def is_interpreted(words: U64) -> Bools:
     return found
 
 
-def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32]:
-    """Stacks in a row, as the kernel sent them, to the same stacks in the order of their calls."""
+def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32, U32]:
+    """Puts the frames of stacks that lie in a row in the order of their calls.
+
+    Returns the words, the depths, and for each word the module of its interpreter, or 0.
+    """
     words = _lift_global_locks(words, depths)
     interpreted, tags = is_interpreted(words), words >> np.uint64(60)
-    if not interpreted.any() and _LOOP_CALL not in tags:
-        return words, depths
+    interpreters = np.zeros(len(words), np.uint32)
+    if _MARK not in tags:
+        return words, depths, interpreters
+    headers = np.flatnonzero(words >> np.uint64(56) == _INTERPRETER)
+    frames = np.flatnonzero(interpreted)
+    interpreters[frames] = words[headers[np.searchsorted(headers, frames) - 1]]
     owners = np.arange(len(depths)).repeat(depths)
+    last_places = depths.cumsum(dtype=np.int64)[owners]
     ends_run = interpreted & (words & _ENDS_RUN != 0)
-    calls, call_counts = _count_so_far(tags == _LOOP_CALL, owners, depths)
-    runs, run_counts = _count_so_far(ends_run, owners, depths)
-    # The innermost call may not have linked its frame yet, or have unlinked it already. So runs
-    # and calls are paired from the root, wherever that was reached.
-    runs += np.where(complete, call_counts - run_counts, 0)[owners] - ends_run
-    places = np.where(interpreted, 2 * np.maximum(runs, 0) + 1, 2 * calls)
+    kept = (tags != _NOTE) & (tags != _MARK)
+    places = 2 * np.arange(len(words))
+    has_outer_runs = np.zeros(len(depths), np.bool_)
+    for interpreter in np.unique(interpreters[frames]).tolist():
+        own = interpreters == interpreter
+        calls = np.flatnonzero(words == np.uint64(_LOOP_CALL << 56 | interpreter))
+        call_counts = np.bincount(owners[calls], minlength=len(depths))
+        runs, run_counts = _count_so_far(ends_run & own, owners, depths)
+        # The innermost call may not have linked its frame yet, or have unlinked it already. So runs
+        # and calls are paired from the root, wherever that was reached.
+        runs += np.where(complete, call_counts - run_counts, 0)[owners] - ends_run
+        runs = np.maximum(runs, 0)
+        paired = own & (runs < call_counts[owners])
+        first_calls = call_counts.cumsum() - call_counts
+        places[paired] = 2 * calls[first_calls[owners[paired]] + runs[paired]]
+        # Runs whose calls the native walk did not reach go last. Those of a second interpreter are
+        # left out, because nothing tells which of the two has called the other.
+        outer = own & ~paired
+        places[outer] = 2 * last_places[outer] - 1
+        kept &= ~(outer & has_outer_runs[owners])
+        has_outer_runs[owners[outer]] = True
 
-    kept = np.flatnonzero((tags != _ANCHOR) & (tags != _LOOP_CALL))
-    order = kept[np.argsort(owners[kept] << 16 | places[kept], kind="stable")]
+    order = np.flatnonzero(kept)[np.argsort(places[kept], kind="stable")]
     plain = np.where(ends_run, words ^ _ENDS_RUN, words)
-    return plain[order], np.bincount(owners[kept], minlength=len(depths)).astype(np.uint32)
+    depths = np.bincount(owners[kept], minlength=len(depths)).astype(np.uint32)
+    return plain[order], depths, interpreters[order]
 
 
 def _lift_global_locks(words: U64, depths: U32) -> U64:

@@ -1,6 +1,7 @@
 """Tells the kernel what each process has mapped. Equal address spaces share a layout."""
 
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,18 @@ NO_LAYOUT = 0
 _MAX_UNSWEPT_BYTES = 2 << 20
 
 
+class RuntimeBinary(NamedTuple):
+    """A binary that holds a runtime with a walker."""
+
+    binary: Binary
+    walker: int
+    segments: list[Segment]
+
+
 class _Content(NamedTuple):
     mappings: bytes
-    interpreter: tuple[int, int] | None
-    """`struct mapped_interpreter`."""
+    runtimes: bytes
+    """`struct runtime_set`, or nothing."""
 
 
 class Layouts:
@@ -28,8 +37,9 @@ class Layouts:
         self._set_layout = core.programs["set_layout"]
         self._states = core.types.enum("mapping_state")
         self._mapping = self._chunks.value["mappings"].base
-        self._mapped_interpreters = core.maps["mapped_interpreters"]
-        self._interpreters: dict[Binary, list[Segment]] = {}
+        self._types = core.types
+        self._runtime_sets = core.maps["layout_runtimes"]
+        self._runtimes: list[RuntimeBinary] = []
         self._ids = itertools.count(2, 2)
         self._by_content: dict[_Content, int] = {}
         self._by_space: dict[AddressSpace, int] = {}
@@ -44,21 +54,25 @@ class Layouts:
     def of(self, space: AddressSpace) -> int:
         """The layout's id, which holds until the next `sweep`."""
         if space not in self._by_space:
-            content = _Content(self._encode(space), self._mapped_interpreter(space))
+            runtimes = self.runtimes_in(space)
+            content = _Content(self._encode(space, runtimes), self._encode_set(space, runtimes))
             self._by_space[space] = self._by_content.get(content) or self._upload(content)
         return self._by_space[space]
 
-    def interpret(self, binary: Binary, segments: list[Segment] | None) -> None:
-        """Layouts with this binary have its frames walked from now on; or, with None, no longer."""
-        self._interpreters.pop(binary, None)
-        if segments is not None:
-            self._interpreters[binary] = segments
+    def add_walker(self, name: str, binary: Binary, segments: list[Segment]) -> None:
+        """The walker of this name takes part in the walks of layouts that map the binary."""
+        (walker,) = self._types.enum(f"{name}_walker").values()
+        self._runtimes.append(RuntimeBinary(binary, walker, segments))
         self._by_space.clear()
 
-    def interpreter_in(self, space: AddressSpace) -> Binary | None:
-        """Of several, the one that was met first."""
-        mapped = space.binaries if self._interpreters else ()
-        return next((binary for binary in self._interpreters if binary in mapped), None)
+    def remove_walkers(self, binary: Binary) -> None:
+        self._runtimes = [each for each in self._runtimes if each.binary is not binary]
+        self._by_space.clear()
+
+    def runtimes_in(self, space: AddressSpace) -> list[RuntimeBinary]:
+        """One for each walker: of several builds of a runtime, the one that was met first."""
+        mapped = [each for each in self._runtimes if each.binary in space.binaries]
+        return list({each.walker: each for each in reversed(mapped)}.values())
 
     def is_published(self, image: Image) -> bool:
         return image in self._published
@@ -80,9 +94,13 @@ class Layouts:
                 del self._by_content[content]
                 self._delete(layout, content)
 
-    def _encode(self, space: AddressSpace) -> bytes:
+    def _encode(self, space: AddressSpace, runtimes: list[RuntimeBinary]) -> bytes:
         per_chunk = self._chunks.value["mappings"].shape[0]
-        rows = [self._row(mapping) for mapping in space.mappings]
+        # Nothing tells which runtime has generated some code, so each is offered its frames.
+        walkers: Counter[Binary | None] = Counter()
+        for binary, walker, _ in runtimes:
+            walkers.update({binary: 1 << walker, None: 1 << walker})
+        rows = [(*self._row(mapping), walkers[mapping.binary]) for mapping in space.mappings]
         padding = (ABI.user_address_limit, ABI.user_address_limit, 0, 0, 0, 0, 0)
         return np.array(rows + [padding] * (-len(rows) % per_chunk), self._mapping).tobytes()
 
@@ -95,21 +113,25 @@ class Layouts:
         else:
             state = "MAPPING_TABLE" if binary.has_table else "MAPPING_NO_TABLE"
         bias, module = mapping.bias % 2**64, binary.id if binary else 0
-        return mapping.start, mapping.end, bias, module, self._states[state], mapping.unsettled, 0
+        return mapping.start, mapping.end, bias, module, self._states[state], mapping.unsettled
 
-    def _mapped_interpreter(self, space: AddressSpace) -> tuple[int, int] | None:
-        if (binary := self.interpreter_in(space)) is None:
-            return None
-        mapping = next(mapping for mapping in space.mappings if mapping.binary is binary)
-        return mapping.bias_among(self._interpreters[binary]) % 2**64, binary.id
+    def _encode_set(self, space: AddressSpace, runtimes: list[RuntimeBinary]) -> bytes:
+        if not runtimes:
+            return b""
+        entry = np.zeros(1, self._runtime_sets.value)
+        for binary, walker, segments in runtimes:
+            mapping = next(mapping for mapping in space.mappings if mapping.binary is binary)
+            entry["walkers"] |= 1 << walker
+            entry["binaries"][0, walker] = mapping.bias_among(segments) % 2**64, binary.id
+        return entry.tobytes()
 
     def _upload(self, content: _Content) -> int:
-        layout, size = next(self._ids) + bool(content.interpreter), self._chunks.value.itemsize
+        layout, size = next(self._ids) + bool(content.runtimes), self._chunks.value.itemsize
         try:
             for part, at in enumerate(range(0, len(content.mappings), size)):
                 self._chunks.put((layout, part), content.mappings[at : at + size])
-            if content.interpreter:
-                self._mapped_interpreters.put(layout, content.interpreter)
+            if content.runtimes:
+                self._runtime_sets.put(layout, content.runtimes)
         except OSError:
             self._delete(layout, content)
             return NO_LAYOUT
@@ -120,5 +142,5 @@ class Layouts:
     def _delete(self, layout: int, content: _Content) -> None:
         for part in range(len(content.mappings) // self._chunks.value.itemsize):
             self._chunks.delete((layout, part))
-        if content.interpreter:
-            self._mapped_interpreters.delete(layout)
+        if content.runtimes:
+            self._runtime_sets.delete(layout)

@@ -93,14 +93,15 @@ class Modules:
         self._languages[interpreter.id] = Language(self._language_modules[name], job)
         self.mark_interpreter(interpreter)
 
-    def interpreted(self, image: Image, ids: U32, words: U64) -> int:
-        """The module of these new frames, which get their names from the code book."""
-        mapped = {binary.id for space in image.spaces for binary in space.binaries}
-        for interpreter, language in self._languages.items():
-            if interpreter in mapped:
-                self.code.expect(image, language, ids, words)
-                return language.module
-        return self.anonymous(image)
+    def interpreted(self, image: Image, interpreter: int, ids: U32, words: U64) -> int:
+        """The module of an interpreter's new frames, which get their names from the code book.
+
+        Without an `interpreter`, they are generated code.
+        """
+        if (language := self._languages.get(interpreter)) is None:
+            return self.anonymous(image)
+        self.code.expect(image, language, ids, words)
+        return language.module
 
     def in_kernel(self, addresses: U64) -> tuple[int, U64]:
         """Offsets from the kernel's text, so that a recording does not tell where that is."""

@@ -170,5 +170,6 @@ class Unwinder:
         used |= {b for b in self._binaries.by_id.values() if b.id in unnamed}
         for binary in self._binaries.release_except(used):
             self._tables.evict(binary)
+            self._layouts.remove_walkers(binary)
             self._stacks.forget_module(binary.id)
             self._modules.forget_module(binary.id)

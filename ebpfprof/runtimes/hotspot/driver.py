@@ -23,7 +23,7 @@ from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, NameJvmCode
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
-_FIRST_CODE_WORD = 1 << 47  # FRAME_JVM_CODE in bpf/include/records.h
+_FIRST_CODE_WORD = 1 << 47  # FRAME_JIT_CODE in bpf/include/records.h
 _PROMPT_ATTEMPTS = 40
 """A JVM makes its code cache some milliseconds after it is loaded. Later attempts wait a tick."""
 
@@ -48,6 +48,7 @@ class HotSpotDriver(Driver):
 
     def load(self, build: Build) -> None:
         """The build is ready when those that run it already can have their frames named."""
+        self.context.layouts.add_walker("hotspot", build.binary, build.evidence.segments)
         for image in self.context.images:
             if build.binary in image.space.binaries:
                 self._follow(build, image)
@@ -105,6 +106,7 @@ class HotSpotDriver(Driver):
     def _publish(self, jvm: _Jvm, as_of: int, cache: CodeCache) -> None:
         if jvm.image.end is not None:
             return
+        self.context.unwinder.republish(jvm.image)
         entry = np.zeros(1, self._table.value)
         try:
             entry["as_of"], entry["frame_pointers"] = as_of, cache.frame_pointers

@@ -1,0 +1,6 @@
+/* The runtimes that take part in walks: see unwind/walker.h. */
+#pragma once
+
+#include "runtimes/cpython.h"
+#include "runtimes/hotspot.h"
+#include "runtimes/ruby.h"
