@@ -71,8 +71,9 @@ INLINE int return_through(struct walk *walk, u64 slot)
     return WALK_ON;
 }
 
-/* 0 if it cannot be read. Without a goroutine, the depth is the stack pointer itself. */
-INLINE u64 goroutine_stack_pointer(u64 slot)
+/* For a stack that may have moved: `slot` holds the depth below its top, and the next word points
+ * at its bounds. Without bounds, the depth is the stack pointer itself. 0 if it cannot be read. */
+INLINE u64 moved_stack_pointer(u64 slot)
 {
     u64 word = 0, top = 0;
     if (!read_word(slot + 8, &top) || (top && !read_word(top + 8, &top)) || !read_word(slot, &word))
@@ -91,7 +92,7 @@ INLINE int follow_rule(struct walk *walk, const struct rule *rule)
     if (rule->kind == RULE_INDEXED)
         cfa = walk->registers[REGISTER_SP] + cfa * sizeof(u64);
     cfa += rule->cfa_offset;
-    if (rule->kind == RULE_GOROUTINE && !(cfa = goroutine_stack_pointer(cfa)))
+    if (rule->kind == RULE_MOVABLE_STACK && !(cfa = moved_stack_pointer(cfa)))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
     if (rule->derefs >= 1 && !read_word(cfa, &cfa))
         return end_walk(walk, UNWIND_UNREADABLE_STACK);
@@ -217,7 +218,7 @@ INLINE int native_step(struct walk *walk)
     case RULE_CFA:
     case RULE_PLT:
     case RULE_INDEXED:
-    case RULE_GOROUTINE:
+    case RULE_MOVABLE_STACK:
         return follow_rule(walk, &site->rule);
     case RULE_SIGNAL:
         return follow_signal_frame(walk);

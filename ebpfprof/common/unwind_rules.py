@@ -24,7 +24,7 @@ class RuleKind(IntEnum):
     """No CFI, but the compiler is known to keep frame pointers here."""
     INDEXED = 7
     """As CFA, but starting from sp + 8 * register, as OpenSSL's Montgomery routines do."""
-    GOROUTINE = 8
+    MOVABLE_STACK = 8
     """At sp + `cfa_offset` lie a depth and a goroutine, whose stack may have moved since.
     CFA = the top of that stack - the depth + `cfa_addend`."""
     BEFORE_ROOT = 9

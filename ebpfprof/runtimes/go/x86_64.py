@@ -160,7 +160,7 @@ def _calls_to_c(code: bytes, address: int, own: Rule) -> dict[int, Rule]:
     if not (match := _SAVES_DEPTH.search(code)):
         return {}
     slot = match[1][0] if match[1] else 0
-    rule = own._replace(kind=RuleKind.GOROUTINE, cfa_offset=slot, cfa_addend=own.cfa_offset)
+    rule = own._replace(kind=RuleKind.MOVABLE_STACK, cfa_offset=slot, cfa_addend=own.cfa_offset)
     later = Decoder(64, code[match.end() :], ip=address + match.end())
     return {call.next_ip - 1: rule for call in later if call.mnemonic == Mnemonic.CALL}
 
