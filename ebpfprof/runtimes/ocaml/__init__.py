@@ -3,13 +3,18 @@
 from ebpfprof.common.runtimes import CodeMoving, FrameNames, Runtime, Signature
 
 DOMAIN_FIELD = "domain_field_caml_"
-VERSION_PARTS = ("version_major", "version_minor", "version_patch")
 
 RUNTIME = Runtime(
     name="ocaml",
     title="OCaml",
     signature=Signature(
-        marks=("caml_alloc_shr",), texts=(rb"\0([45]\.\d\d?\.\d)(?:[+~][!-~]*)?\0",)
+        marks=("caml_alloc_shr",),
+        texts=(
+            # Sys.ocaml_version, after the header of a short string; or the bytecode interpreter's.
+            rb"\xfc[\x07\x0b\x0f]\0{6}([45]\.\d\d?\.\d)[\0+~]",
+            rb"\0([45]\.\d\d?\.\d)(?:[+~][!-~]*)?\0",
+        ),
+        text_sections=(".rodata", ".data"),
     ),
     frames=FrameNames(
         functions=r"caml_|Stdlib\b|Camlinternal"
@@ -19,6 +24,7 @@ RUNTIME = Runtime(
         allocator_wrappers="caml_stat_(alloc|free)",
         program_files=r"\.ml$",
         no_return_probe="caml.*",
+        border_labels="caml.*code_(begin|end)",
         unstable_suffix=r"((?:caml)?[A-Z]\w*(?:\.|__)[\w.']+?)_\d+",
     ),
     code_moving=CodeMoving(program_mark="caml_start_program"),

@@ -4,7 +4,7 @@ word is equally likely to be the one that fills the minor heap."""
 from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
-from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
+from ebpfprof.runtimes.ocaml import DOMAIN_FIELD
 from ebpfprof.worker.jobs.sites import FindSites
 
 _MINOR, _MAJOR, _COMPACTION = range(3)
@@ -64,8 +64,6 @@ class OCamlGc(Observer):
         )
 
     def plan(self, at: Locator) -> Plan:
-        if VERSION_PARTS[0] in at.found.symbols:
-            self.build.version = ".".join(str(at.found.symbols[part]) for part in VERSION_PARTS)
         points = self._version_4(at) if at.has("Caml_state") else self._version_5(at)
         return Plan(("minor", "major", "compaction"), points)
 

@@ -1,8 +1,8 @@
-"""Demangles OCaml's names, and finds a program's version and the layout of its domain state."""
+"""Demangles OCaml's names, and finds the layout of a program's domain state."""
 
 import re
 
-from ebpfprof.runtimes.ocaml import DOMAIN_FIELD, VERSION_PARTS
+from ebpfprof.runtimes.ocaml import DOMAIN_FIELD
 from ebpfprof.worker.elf.file import ElfFile, string_at
 from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records
 from ebpfprof.worker.hooks import Hooks
@@ -10,9 +10,6 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_FIELDS = 4096
-_MAX_DATA = 64 << 20
-# Sys.ocaml_version: the header of a short string, and its text.
-_VERSION = re.compile(rb"\xfc[\x07\x0b\x0f]\0{6}([45])\.(\d\d?)\.(\d)[\0+~]")
 _STAMP = re.compile(r"_\d+(?:_\d+_code)?$")
 
 
@@ -32,9 +29,6 @@ class OCamlHooks(Hooks):
                 name = string_at(names, start, 80)
                 if name.startswith(DOMAIN_FIELD):
                     sites.symbols[name] = index
-        data = elf.section_header(".data")
-        if data and data.size < _MAX_DATA and (version := _VERSION.search(elf.contents(data))):
-            sites.symbols.update(zip(VERSION_PARTS, map(int, version.groups()), strict=True))
         return sites
 
 

@@ -1,4 +1,4 @@
-"""Finds out which language runtimes a binary holds, from signature that each runtime describes."""
+"""Finds out which language runtimes a binary holds, by the signature that each declares."""
 
 import re
 from collections.abc import Sequence
@@ -82,12 +82,9 @@ def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
         if place:
             head = elf.read(place.address, min(place.size or HEAD_BYTES, HEAD_BYTES))
             found[name] = Found(place.address, place.size, head)
-    header = (
-        elf.section_header(".rodata")
-        if signature.texts and found.keys() & signature.marks
-        else None
-    )
-    constants = elf.contents(header) if header and header.size < _MAX_SEARCHED_SECTION else b""
+    searched = signature.text_sections if signature.texts and found.keys() & signature.marks else ()
+    headers = filter(None, map(elf.section_header, searched))
+    constants = b"".join(elf.contents(h) for h in headers if h.size < _MAX_SEARCHED_SECTION)
     matches = (re.search(expression, constants) for expression in signature.texts)
     return Evidence(
         found,

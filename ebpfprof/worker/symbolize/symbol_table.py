@@ -10,13 +10,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U64, Bools
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, string_at
 from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records
 from ebpfprof.worker.symbolize.demangle import MAX_MANGLED
 
 _VERSION_HIDDEN = 0x8000
 _MAX_ALIASES = 256
-_BORDER = re.compile(r"caml.*code_(begin|end)|__(start|stop)_.*|_*etext|runtime\.e?text")
+_BORDER = any_runtime(lambda each: each.frames.border_labels, "__(start|stop)_.*|_*etext")
 
 
 class SymbolKind(IntEnum):

@@ -2,8 +2,11 @@
 
 import subprocess
 
+import pytest
+
 from tests import profiling
 from tests.bookshop import wait_for_cpu
+from tests.integration.gc.observing import ocaml
 from tests.integration.runtimes import scenes
 from tests.integration.runtimes.interpreters import python
 from tests.unit.system.host import wait_for
@@ -65,6 +68,18 @@ def test_a_shared_interpreter_is_found_after_exec_and_dlopen(tmp_path, build):
             wait_for(lambda: profiling.Profile(path).under("busy").total() > 0.05e9)
     scenes.always(profile, "main", "<module>", "busy")
     assert [entry["runtime"] for entry in profile.report["runtimes"]] == ["cpython"]
+
+
+@pytest.mark.parametrize(("major", "series"), [(4, "4.13."), (5, "5.3.")])
+def test_an_ocaml_program_that_links_sys_tells_its_version(tmp_path, major, series):
+    source = "let () = print_endline Sys.executable_name; ignore (read_line ())"
+    program = ocaml(tmp_path, major, "waits.ml", source)
+    with profiling.started([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "profile", target.pid, flags=FLAGS) as profile:
+            pass
+    (entry,) = profile.report["runtimes"]
+    assert entry["runtime"] == "ocaml" and entry["version"].startswith(series)
 
 
 def test_other_programs_have_no_runtime(tmp_path):
