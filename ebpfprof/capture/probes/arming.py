@@ -45,6 +45,8 @@ class Arming:
         self._suspend_with_us: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         self.budgeted: set[Task] = set()
         """Those that may have breakpoints set, and that only this thread keeps within a budget."""
+        self.calibrated: Calibration | None = None
+        """The result of `calibration`, once there is one."""
         self.suspended = False
         self.priority = Lending()
         self.single_tries = threading.Lock()
@@ -95,16 +97,6 @@ class Arming:
         self.watch(self.guard.fd, self.guard.read)
         self.guard.defer_stops(True)
         return future
-
-    @property
-    def calibrated(self) -> Calibration | None:
-        """The trial's result, if there is one by now."""
-        future = vars(self).get("trial")
-        return (
-            self.calibration.result()
-            if future and future.done() and not future.exception()
-            else None
-        )
 
     def request(self, action: Callable[[], object]) -> None:
         """Has the thread call it."""
@@ -235,7 +227,8 @@ class Arming:
 
     def _try(self, future: Future[Calibration]) -> None:
         try:
-            future.set_result(calibrate(self.way(main_thread=True), self.close_later))
+            self.calibrated = calibrate(self.way(main_thread=True), self.close_later)
+            future.set_result(self.calibrated)
         except OSError as error:
             future.set_exception(CannotProbe(f"the kernel refused a uprobe: {error.strerror}"))
         except Exception as error:

@@ -6,6 +6,7 @@ from operator import itemgetter
 import pytest
 
 from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.probes.probe import HitCosts
 from tests import needs
 from tests.integration.probes.running import NO_BUDGET, OPEN, tallying, target, tell
 from tests.integration.probes.soak import changed_code, eventually_empty
@@ -92,6 +93,7 @@ def test_a_target_without_main_thread_or_under_seccomp_is_seen_and_unharmed(buil
     ):
         seen = profile.until(lambda s: s["reasons"] or any(w["hits"] for w in s["windows"]))
         profile.end()
+    assert HitCosts(**seen["costs"]) != HitCosts(), "collectors never heard of the calibration"
     if seen["hazard"]:
         assert "seccomp" in seen["reasons"][0]
     else:
