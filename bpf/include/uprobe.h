@@ -8,8 +8,12 @@
 #define MAX_ARGUMENTS 12
 #define MAX_SITES 4096
 #define MAX_PROBED_PROCESSES 4096
-#define NO_REGISTER 0xff
-#define UNCONDITIONAL 0xff
+
+enum site_constant {
+    NO_REGISTER = 0xff,
+    UNCONDITIONAL = 0xff
+};
+EXPORT(enum, site_constant);
 
 /* base + index * scale + offset, in memory if `scale` is not 0. Registers are byte offsets into
  * struct cpu_registers. */
@@ -39,6 +43,7 @@ enum phase {
     PHASE_OPEN,
     PHASE_LINGER
 };
+EXPORT(enum, phase);
 
 /* One for each probed process. */
 struct window {
@@ -55,9 +60,8 @@ MAP(windows, MAP_ARRAY, u32, struct window, MAX_PROBED_PROCESSES, MMAPABLE);
 MAP(window_slots, MAP_HASH, u32, u32, MAX_PROBED_PROCESSES, NO_PREALLOC);
 RING(window_alarms, 65536);
 
-/* A multi link's cookie is a site. A perf event's is a group of sites, which differ in their
- * offsets in a page. */
-#define GROUP_COOKIE (1ull << 63)
+/* A multi link's cookie is a site. A perf event's is MAX_SITES or more, and stands for a group of
+ * sites, which differ in their offsets in a page. */
 MAP(group_sites, MAP_HASH, struct part_key, u32, 4 * MAX_SITES, NO_PREALLOC);
 MAP(armed_groups, MAP_HASH, struct part_key, u32, 4 * MAX_PROBED_PROCESSES, NO_PREALLOC);
 
@@ -150,7 +154,7 @@ INLINE bool begin_probe(struct hit *hit, struct cpu_registers *registers)
     if (!find_target(&hit->target))
         return false;
     u64 cookie = bpf_get_attach_cookie(registers);
-    u32 index = cookie & GROUP_COOKIE ? site_in_group(cookie, hit->target.pid) : cookie;
+    u32 index = cookie >= MAX_SITES ? site_in_group(cookie, hit->target.pid) : cookie;
     u32 slot = charge_trap(index, hit->target.pid, hit->target.time);
     struct probe_site *site = array_entry(&probe_sites, index);
     struct window *window = array_entry(&windows, slot);

@@ -325,7 +325,7 @@ class ProbeCollector(Collector):
                     self._coverage.add(event)
                     self.window_closed(event)
                 case Gap():
-                    self._coverage.add_gap(event)
+                    self._coverage.add(event)
                     self.missed(event)
                 case (schedule, PauseReason() as why):
                     self.paused(schedule.image, why)

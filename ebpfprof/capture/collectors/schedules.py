@@ -1,9 +1,10 @@
 """Starts and ends the schedules of one collector. A schedule arms the probes of one process."""
 
-import dataclasses
 import functools
 import time
 from collections import deque
+
+from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.context import Context
@@ -76,9 +77,9 @@ class ScheduleSet:
 def _within_budget(pacing: Pacing, settings: Settings) -> Pacing:
     """A larger budget buys longer windows. `leaks` needs the longest for its evidence."""
     if not pacing.budgeted or settings.max_overhead is None:
-        return dataclasses.replace(pacing, budgeted=False)
+        return replace(pacing, budgeted=False)
     if settings.leak_hunt:
-        return dataclasses.replace(pacing, delay_ns=_MAX_DELAY_NS)
+        return replace(pacing, delay_ns=_MAX_DELAY_NS)
     times = max(1.0, settings.max_overhead / DEFAULT_OVERHEAD)
     delay_ns = min(round(times * _DEFAULT_DELAY_NS), _MAX_DELAY_NS)
-    return dataclasses.replace(pacing, delay_ns=delay_ns, spares_tail=True)
+    return replace(pacing, delay_ns=delay_ns, spares_tail=True)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from ctypes import CFUNCTYPE, POINTER, c_int, c_uint, c_void_p
 
 import msgspec
 
@@ -41,9 +42,7 @@ def path() -> bytes | None:
         return None
     fd = os.memfd_create("ebpfprof-types")
     os.write(fd, extract.btf)
-    library().libbpf_register_prog_handler(
-        b"iter/task", _TRACING, _TRACE_ITER, ctypes.byref(_HANDLER)
-    )
+    library().libbpf_register_prog_handler(b"iter/task", _TRACING, _TRACE_ITER, _HANDLER)
     return b"/proc/self/fd/%d" % fd
 
 
@@ -73,7 +72,7 @@ def _read_kernel(key: str) -> _Extract | None:
             for name in names:
                 copier.copy(checked(lib.btf__find_by_name_kind(kernel, name, kind)))
         iterator = checked(lib.btf__find_by_name_kind(kernel, b"bpf_iter_task", Kind.FUNC))
-        size = ctypes.c_uint()
+        size = c_uint()
         raw = lib.btf__raw_data(few, ctypes.byref(size))
         return _Extract(key, ctypes.string_at(raw, size.value), iterator)
     except OSError:
@@ -83,14 +82,12 @@ def _read_kernel(key: str) -> _Extract | None:
         lib.btf__free(few)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_long)
-def _on_open(program: int, _cookie: int) -> int:
+def _on_open(program: int) -> int:
     """libbpf reads the kernel's BTF for a tracing program, unless that targets another program."""
     return int(library().bpf_program__set_attach_target(program, 1, None))
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint32), ctypes.c_long)
-def _before_load(_program: int, options: list[int], _cookie: int) -> int:
+def _before_load(_program: int, options: list[int]) -> int:
     """Replaces the placeholder of `_on_open` by the real target."""
     extract = _extract()
     assert extract
@@ -98,10 +95,12 @@ def _before_load(_program: int, options: list[int], _cookie: int) -> int:
     return 0
 
 
-# struct libbpf_prog_handler_opts: sz, cookie, prog_setup_fn, prog_prepare_load_fn
-_HANDLER = (ctypes.c_void_p * 4)(
-    32, 0, *(ctypes.cast(callback, ctypes.c_void_p) for callback in (_on_open, _before_load))
+_CALLBACKS = (
+    CFUNCTYPE(c_int, c_void_p)(_on_open),
+    CFUNCTYPE(c_int, c_void_p, POINTER(c_uint))(_before_load),
 )
+# struct libbpf_prog_handler_opts: sz, cookie, prog_setup_fn, prog_prepare_load_fn
+_HANDLER = (c_void_p * 4)(32, 0, *(ctypes.cast(each, c_void_p) for each in _CALLBACKS))
 
 
 class _Copier:

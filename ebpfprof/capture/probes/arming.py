@@ -17,8 +17,8 @@ from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.probes.backends import Backend, Group, KeptEvents, MultiLinks, PmuEvents
 from ebpfprof.capture.probes.calibration import Calibration, calibrate
-from ebpfprof.capture.probes.guard import Guard
-from ebpfprof.capture.probes.priority import Lending, hurry
+from ebpfprof.capture.probes.guard import SignalGuard
+from ebpfprof.capture.probes.priority import PriorityLoan, use_real_time
 from ebpfprof.capture.probes.probe import CannotProbe
 from ebpfprof.capture.probes.tracers import Tracers
 from ebpfprof.common.units import MILLISECOND
@@ -29,13 +29,13 @@ Task = Generator[int, None, None]
 ARMING_SHARE = 0.009
 """Of wall time, over all targets: forks anywhere on the host wait while a breakpoint is set."""
 _CLOSERS = 96
-"""Each waits for a grace period. Trying probes singly can take 64."""
+"""Threads. Each close waits for a grace period, and trying probes singly can take 64."""
 _TIDY_NS = 10 * 10**9
 _EXIT_SECONDS = 5
 
 
 class Arming:
-    """Costs nothing until a probe is wanted."""
+    """Runs each `Task` on one thread, which starts when the first probe is wanted."""
 
     def __init__(self, bpf: Bpf) -> None:
         self._bpf = bpf
@@ -44,26 +44,26 @@ class Arming:
         self.in_use: set[tuple[Group, int]] = set()
         self._suspend_with_us: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         self.budgeted: set[Task] = set()
-        """Those that may have breakpoints set, and that only this thread keeps within a budget."""
+        """The tasks that may have breakpoints set, which only this thread keeps within a budget."""
         self.calibrated: Calibration | None = None
         """The result of `calibration`, once there is one."""
         self.suspended = False
-        self.priority = Lending()
+        self.priority = PriorityLoan()
         self.single_tries = threading.Lock()
         """Held by the one task that is trying its probes singly."""
         self.tracers = Tracers(self._resume_all)
         self.forks: Counter[int] = Counter()
         """By the parent's PID: the forks that `guard` has told of."""
         self.tasks: defaultdict[int, set[Task]] = defaultdict(set)
-        """By PID."""
+        """The running tasks, by the PID of their target."""
         self.probed: set[int] = set()
-        """Those of these PIDs that have had a breakpoint."""
+        """The PIDs in `tasks` that have had a breakpoint."""
         self._only = os.environ.get("EBPFPROF_UPROBES", "")
         self._due: dict[Task, int] = {}
         self._requests: deque[Callable[[], object]] = deque()
-        self._readers: dict[int, Callable[[], None]] = {}
+        self._readers: dict[int, Callable[[], object]] = {}
         self._thread: threading.Thread | None = None
-        self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=hurry)
+        self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=use_real_time)
         self._events: KeptEvents | PmuEvents | None = None
         self._free_at = 0
         self._closing = False
@@ -72,7 +72,7 @@ class Arming:
     def multi(self) -> MultiLinks | None:
         return MultiLinks() if self._only in ("", "multi") and has_uprobe_multi() else None
 
-    def way(self, main_thread: bool, remote: bool = False) -> Backend:
+    def backend(self, main_thread: bool, remote: bool = False) -> Backend:
         """A multi link sets no breakpoint once the process's main thread has gone."""
         if self.multi and main_thread:
             return self.multi
@@ -86,24 +86,24 @@ class Arming:
         return self._events
 
     @functools.cached_property
-    def guard(self) -> Guard:
-        return Guard(self._bpf, self.tracers.suspect, self._forked)
+    def guard(self) -> SignalGuard:
+        return SignalGuard(self._bpf, self.tracers.suspect, self._forked)
 
     @functools.cached_property
     def calibration(self) -> Future[Calibration]:
-        """Asking starts it, and the guard. It is over before any task runs."""
+        """The first use starts the calibration and the guard. It ends before any task runs."""
         future: Future[Calibration] = Future()
-        self.request(functools.partial(self._try, future))
+        self.request(functools.partial(self._calibrate, future))
         self.watch(self.guard.fd, self.guard.read)
         self.guard.defer_stops(True)
         return future
 
     def request(self, action: Callable[[], object]) -> None:
-        """Has the thread call it."""
+        """Runs `action` on the arming thread."""
         if self._thread is None:
             self._epoll = select.epoll()
             self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            self.watch(self._wakeup, lambda: _drain(self._wakeup))
+            self.watch(self._wakeup, functools.partial(os.eventfd_read, self._wakeup))
             # With the default, a busy main loop would keep a window open for 5 ms more each call.
             sys.setswitchinterval(100e-6)
             self._due[self._tidy()] = 0
@@ -116,7 +116,7 @@ class Arming:
         """Starts a task, or ends its wait."""
         self.request(lambda: self._due.update({task: 0}))
 
-    def watch(self, fd: int, readable: Callable[[], None]) -> None:
+    def watch(self, fd: int, readable: Callable[[], object]) -> None:
         self._readers[fd] = readable
         self._epoll.register(fd, select.EPOLLIN)
 
@@ -130,9 +130,6 @@ class Arming:
             self.tracers.forget(pid)
             self.guard.ignore_forks(pid)
 
-    def count_work(self, cpu_ns: int) -> None:
-        self.spent_ns += cpu_ns
-
     def reserve(self, cost_ns: int) -> int:
         """The time at which a window may open that takes this long to arm and disarm."""
         turn = max(self._free_at, time.monotonic_ns())
@@ -140,13 +137,13 @@ class Arming:
         return turn
 
     def drop_kept_events(self, *, at_once: bool) -> None:
-        """Those that set no breakpoint now."""
+        """Removes the tracefs definitions that set no breakpoint now."""
         if isinstance(self._events, KeptEvents):
             in_use = {group for group, _ in self.in_use}
             self._events.drop_unused(in_use, self._closers.submit, at_once)
 
     def close_later(self, *fds: int) -> Future[int]:
-        """On a thread of their own, since a close may wait. The result is the CPU time taken."""
+        """Closes them on another thread, since that may wait. The result is the CPU time taken."""
         return self._closers.submit(_close, fds)
 
     def on_suspension(self, pause: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
@@ -225,15 +222,15 @@ class Arming:
         for fd, _ in self._epoll.poll(seconds):
             self._readers[fd]()
 
-    def _try(self, future: Future[Calibration]) -> None:
+    def _calibrate(self, future: Future[Calibration]) -> None:
         try:
-            self.calibrated = calibrate(self.way(main_thread=True), self.close_later)
+            self.calibrated = calibrate(self.backend(main_thread=True), self.close_later)
             future.set_result(self.calibrated)
         except OSError as error:
             future.set_exception(CannotProbe(f"the kernel refused a uprobe: {error.strerror}"))
         except Exception as error:
             future.set_exception(error)
-        hurry()
+        use_real_time()
 
     def _tidy(self) -> Task:
         while True:
@@ -246,8 +243,3 @@ def _close(fds: tuple[int, ...]) -> int:
     for fd in fds:
         os.close(fd)
     return time.thread_time_ns() - start
-
-
-def _drain(eventfd: int) -> None:
-    with contextlib.suppress(BlockingIOError):
-        os.eventfd_read(eventfd)

@@ -11,15 +11,15 @@ from ebpfprof.capture.probes.backends import Backend, Group
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.probes.programs import ProbePrograms
 
-Alike = tuple[Probe, ...]
+Batch = tuple[Probe, ...]
 
 
-def into_batches(probes: Iterable[Probe]) -> list[Alike]:
-    """Into those that one link can carry."""
+def into_batches(probes: Iterable[Probe]) -> list[Batch]:
+    """Splits them into the batches that one link can carry."""
     kinds: defaultdict[object, list[Probe]] = defaultdict(list)
     for probe in probes:
         kinds[probe.binary, probe.program, probe.returning, probe.stay].append(probe)
-    return [tuple(alike) for alike in kinds.values()]
+    return [tuple(batch) for batch in kinds.values()]
 
 
 class _Attached(NamedTuple):
@@ -35,15 +35,15 @@ class Attachment:
         """`on_settled` is called on any thread."""
         self._arming, self._programs, self._pid = arming, programs, pid
         self._on_settled = on_settled
-        self._attached: dict[Alike, list[_Attached]] = {}
+        self._attached: dict[Batch, list[_Attached]] = {}
         self._closing: list[Future[int]] = []
-        self._work_ns = self._changes = 0
+        self._work_ns = self._changes = self._forks = self._evict_at = 0
         self.anchors: set[int] = set()
         """Threads whose exit would end some of the breakpoints. A link's then go as soon as any
         other at the same places is closed."""
 
     @property
-    def present(self) -> list[Alike]:
+    def present(self) -> list[Batch]:
         return list(self._attached)
 
     @property
@@ -64,17 +64,17 @@ class Attachment:
         changes, self._changes = self._changes, 0
         return changes
 
-    def prepare(self, wanted: Iterable[Alike], way: Backend) -> list[tuple[Alike, list[Group]]]:
-        return [(a, self._programs.groups(a, way)) for a in wanted if a not in self._attached]
+    def prepare(self, wanted: Iterable[Batch], backend: Backend) -> list[tuple[Batch, list[Group]]]:
+        return [(a, self._programs.groups(a, backend)) for a in wanted if a not in self._attached]
 
-    def add(self, wanted: Iterable[Alike], way: Backend, tid: int) -> None:
+    def add(self, wanted: Iterable[Batch], backend: Backend, tid: int) -> None:
         # Everything else is done first, so that the first breakpoint does not wait for it.
-        missing = self.prepare(wanted, way)
-        start, by_link = time.thread_time_ns(), bool(way.attach_type)
-        for alike, groups in missing:
-            attached = self._attached[alike] = []
+        missing = self.prepare(wanted, backend)
+        start, by_link = time.thread_time_ns(), bool(backend.attach_type)
+        for batch, groups in missing:
+            attached = self._attached[batch] = []
             for group in groups:
-                attached.append(_Attached(group, way.attach(group, tid), by_link))
+                attached.append(_Attached(group, backend.attach(group, tid), by_link))
                 self._changes += len(group.breakpoints)
                 self.anchors.add(tid)
                 if not by_link:
@@ -82,8 +82,8 @@ class Attachment:
                     self._programs.mark(group, self._pid, armed=True)
         self._account(time.thread_time_ns() - start)
 
-    def remove(self, unwanted: Iterable[Alike]) -> None:
-        gone = [each for alike in list(unwanted) for each in self._attached.pop(alike, ())]
+    def remove(self, unwanted: Iterable[Batch]) -> None:
+        gone = [each for batch in list(unwanted) for each in self._attached.pop(batch, ())]
         # A link waits for a grace period once its breakpoints are gone. An event does not.
         batches = [each.fds for each in gone if each.by_link]
         batches.append([fd for each in gone if not each.by_link for fd in each.fds])
@@ -99,17 +99,27 @@ class Attachment:
         if not self._attached:
             self.anchors.clear()
 
-    @property
-    def stays_in_forks(self) -> bool:
-        return any(each.by_link for attached in self._attached.values() for each in attached)
+    def evict_from_forks(self, spacing_ns: int = 0) -> int | None:
+        """Takes the breakpoints of links out of the children that have inherited them.
 
-    def evict_from_forks(self) -> None:
-        """Takes the breakpoints out of the children that have inherited them."""
-        start, multi = time.thread_time_ns(), self._arming.multi
-        for each in [each for attached in self._attached.values() for each in attached]:
-            if multi and each.by_link:
-                self._arming.close_later(multi.evict_from_forks(each.group, self._pid))
-        self._account(2 * (time.thread_time_ns() - start))  # Closing takes as long.
+        Call it whenever the task wakes. Returns the time at which it has more to do.
+        """
+        arming, pid = self._arming, self._pid
+        links = [each for attached in self._attached.values() for each in attached if each.by_link]
+        if not (links and arming.multi):
+            return None
+        forked = arming.forks[pid] != self._forks
+        if forked and time.monotonic_ns() < self._evict_at:
+            return self._evict_at
+        arming.guard.watch_next_fork(pid)
+        if forked:
+            self._forks, start = arming.forks[pid], time.thread_time_ns()
+            for each in links:
+                arming.close_later(arming.multi.evict_from_forks(each.group, pid))
+            self._account(2 * (time.thread_time_ns() - start))  # Closing takes as long.
+            turn = arming.reserve(self.take_work_ns())
+            self._evict_at = max(turn, time.monotonic_ns() + spacing_ns)
+        return None
 
     def _closed(self, _: Future[int]) -> None:
         if all(future.done() for future in list(self._closing)):
@@ -117,4 +127,4 @@ class Attachment:
 
     def _account(self, nanoseconds: int) -> None:
         self._work_ns += nanoseconds
-        self._arming.count_work(nanoseconds)
+        self._arming.spent_ns += nanoseconds

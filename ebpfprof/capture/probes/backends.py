@@ -1,28 +1,24 @@
 """The three ways to put breakpoints in one process, and to take them out again."""
 
 import functools
-import itertools
 import os
 import subprocess
 import sys
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
+
+import msgspec
 
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel import uprobes
 from ebpfprof.capture.kernel.tracefs import Tracefs
 from ebpfprof.capture.kernel.uprobes import Breakpoint
 
-GROUP_COOKIE = 1 << 63
-"""Equal to the one in bpf/include/uprobe.h."""
 _UNUSED_SECONDS = 30
 _DEFINE_TRIES = 3
-
-_group_ids = itertools.count(1)
 
 
 class ProbedFile:
@@ -34,20 +30,15 @@ class ProbedFile:
         weakref.finalize(self, os.close, own)
 
 
-@dataclass(eq=False)
-class Group:
+class Group(msgspec.Struct, eq=False):
     """Breakpoints in one file that run one program, and come and go together."""
 
     program: int
     file: ProbedFile
     breakpoints: tuple[Breakpoint, ...]
     returning: bool
-    id: int = field(default_factory=lambda: next(_group_ids))
-
-    @property
-    def cookie(self) -> int:
-        """A perf event has one cookie for all its breakpoints."""
-        return GROUP_COOKIE | self.id
+    id: int = 0
+    """The cookie of a perf event, which has one for all its breakpoints."""
 
 
 def distinct_in_page(breakpoints: list[Breakpoint]) -> list[tuple[Breakpoint, ...]]:
@@ -73,7 +64,7 @@ class Backend(Protocol):
 
 
 class MultiLinks:
-    """The thread must be the main one."""
+    """`uprobe_multi` links, which can be attached only to a process's main thread."""
 
     name = "multi links"
     attach_type = uprobes.MULTI_ATTACH_TYPE
@@ -97,7 +88,7 @@ class MultiLinks:
 
 
 class PmuEvents:
-    """Each takes several grace periods to close, during which its breakpoint stays."""
+    """A perf event for each breakpoint, which stays for several grace periods after a close."""
 
     name = "the uprobe PMU"
     attach_type = 0
@@ -108,7 +99,7 @@ class PmuEvents:
         try:
             for each in group.breakpoints:
                 event = uprobes.open_pmu_event(group.file.path, each, group.returning, tid)
-                links.append(uprobes.link_event(group.program, event, group.cookie))
+                links.append(uprobes.link_event(group.program, event, group.id))
         except OSError:
             for link in links:
                 os.close(link)
@@ -116,8 +107,7 @@ class PmuEvents:
         return links
 
 
-@dataclass
-class _Kept:
+class _Kept(msgspec.Struct):
     name: str
     id: int
     link: int
@@ -125,8 +115,8 @@ class _Kept:
 
 
 class KeptEvents:
-    """The program is attached once, to an event on an idle child of ours, which makes the slow
-    part of closing unnecessary for every other event of the same definition."""
+    """Uprobes defined in tracefs. The program is attached once, to an event on an idle child of
+    ours, which spares every other event of the same definition the slow part of closing."""
 
     name = "kept events"
     attach_type = 0
@@ -173,7 +163,7 @@ class KeptEvents:
         try:
             event_id = self._tracefs.event_id(name)
             event = uprobes.open_trace_event(event_id, self._idle.pid)
-            return _Kept(name, event_id, uprobes.link_event(group.program, event, group.cookie))
+            return _Kept(name, event_id, uprobes.link_event(group.program, event, group.id))
         except OSError:
             self._tracefs.remove(name)
             if tries == 1:

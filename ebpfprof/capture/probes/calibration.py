@@ -30,15 +30,15 @@ class Calibration(NamedTuple):
     return_hazard: str | None
 
 
-def calibrate(way: Backend, close_later: Callable[[int], object]) -> Calibration:
+def calibrate(backend: Backend, close_later: Callable[[int], object]) -> Calibration:
     with ExitStack() as cleanup:
-        code = os.memfd_create("ebpfprof-trial")
+        code = os.memfd_create("ebpfprof-calibration")
         cleanup.callback(os.close, code)
         os.write(code, ABI.calibration_code)
-        program = uprobes.load_empty_program(way.attach_type)
+        program = uprobes.load_empty_program(backend.attach_type)
         cleanup.callback(os.close, program)
         script = Path(__file__).with_name("calibration_target.py")
-        subject = subprocess.Popen(
+        child = subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(code), str(ABI.sys_uretprobe)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -46,17 +46,17 @@ def calibrate(way: Backend, close_later: Callable[[int], object]) -> Calibration
             pass_fds=[code],
             start_new_session=True,
         )
-        cleanup.enter_context(subject)
-        cleanup.callback(subject.kill)
+        cleanup.enter_context(child)
+        cleanup.callback(child.kill)
         bare, *entries, paired = ABI.calibration_functions
         for offsets, returning in ((entries, False), ([paired], True)):
             breakpoints = tuple(Breakpoint(offset, 0, 0) for offset in offsets)
             group = Group(program, ProbedFile(code), breakpoints, returning)
-            for fd in way.attach(group, subject.pid):
+            for fd in backend.attach(group, child.pid):
                 cleanup.callback(close_later, fd)
         asked = b"".join(b"%d\n" % offset for offset in (bare, *entries, paired))
         try:
-            times = list(map(int, subject.communicate(asked, _SECONDS)[0].split()))
+            times = list(map(int, child.communicate(asked, _SECONDS)[0].split()))
         except subprocess.TimeoutExpired:
             times = []
     if len(times) < 3:

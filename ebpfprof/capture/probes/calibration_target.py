@@ -1,4 +1,4 @@
-"""A script, to be probed by trial.py: times calls into the code behind descriptor `argv[1]`.
+"""A script, to be probed by calibration.py: times calls into the code behind descriptor `argv[1]`.
 
 For each line on stdin, the offset of a function, it prints the nanoseconds of one call.
 """

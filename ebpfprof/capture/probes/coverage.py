@@ -11,13 +11,10 @@ class Coverage:
         self._name, self._sink = name, sink
         self._spans: dict[Image, tuple[int, int, int]] = {}
 
-    def add(self, window: Window) -> None:
-        since, _, armed = self._spans.get(window.image, (window.since, 0, 0))
-        self._spans[window.image] = since, window.end, armed + window.end - window.start
-
-    def add_gap(self, gap: Gap) -> None:
-        since, _, armed = self._spans.get(gap.image, (gap.since, 0, 0))
-        self._spans[gap.image] = since, gap.end, armed
+    def add(self, span: Window | Gap) -> None:
+        since, _, armed = self._spans.get(span.image, (span.since, 0, 0))
+        armed += span.end - span.start if isinstance(span, Window) else 0
+        self._spans[span.image] = since, span.end, armed
 
     def flush(self) -> None:
         sink = self._sink

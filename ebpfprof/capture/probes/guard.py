@@ -12,7 +12,7 @@ _TRACEPOINTS = {
 }
 
 
-class Guard:
+class SignalGuard:
     def __init__(
         self, bpf: Bpf, traced: Callable[[int], None], forked: Callable[[int], None]
     ) -> None:

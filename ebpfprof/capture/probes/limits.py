@@ -15,7 +15,7 @@ CLOSING_NS = MILLISECOND
 NEVER = 2**63
 
 
-class Obstacles:
+class Limits:
     """For the arming thread."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Obstacles:
         self.close_by = time.monotonic_ns() + headroom - CLOSING_NS
         return headroom >= CLOSING_NS + self._pacing.linger_ns + SHORTEST_NS
 
-    def _report_once(self, hindrance: PauseReason) -> None:
-        if hindrance not in self._reported:
-            self._reported.add(hindrance)
-            self._report(hindrance)
+    def _report_once(self, reason: PauseReason) -> None:
+        if reason not in self._reported:
+            self._reported.add(reason)
+            self._report(reason)

@@ -1,4 +1,4 @@
-"""Charges what BPF has counted of one collector's probes in one process to its allowance."""
+"""Charges what BPF has counted of one collector's probes in one process to its token bucket."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ _NO_ALARM = 2**64 - 1
 
 
 class Reading(NamedTuple):
-    """Each since the probes arrived."""
+    """Totals since the probes were first set."""
 
     hits: int
     cost_ns: int

@@ -9,9 +9,10 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
+
+import msgspec
 
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.process import procfs
@@ -51,14 +52,13 @@ _STARTING = (
 )
 
 
-@dataclass(frozen=True)
-class Exclusion:
+class Exclusion(msgspec.Struct, frozen=True):
     """Where one process must have no probes for now."""
 
     binaries: Collection[Binary] = ()
-    moved: Mapping[Binary, list[range]] = field(default_factory=dict)
+    moved: Mapping[Binary, list[range]] = {}
     reason: str = ""
-    """A clause."""
+    """Why, as a clause of a notice."""
     starting: bool = False
     """It ends with the process's start-up."""
     pending: bool = False
@@ -120,7 +120,7 @@ class MovedCodeGuard:
         self._processes: WeakKeyDictionary[Image, _Process] = WeakKeyDictionary()
         self._timer: threading.Timer | None = None
         self.on_progress: list[Callable[[], None]] = []
-        """Called on any thread, when a pending hold may have been decided."""
+        """Called on any thread, when a pending exclusion may have been decided."""
 
     def exclusion(
         self, image: Image, binaries: list[Binary], probed: Collection[Binary], expected: str
@@ -210,7 +210,7 @@ class MovedCodeGuard:
         return {binary: text for binary, text in process.moved.items() if text.offsets}
 
     def _signs_of(self, binary: Binary) -> MoverSigns | None:
-        """None while the worker is at it."""
+        """None until the worker has replied."""
         if binary not in self._signs:
             self._signs[binary] = None
             if binary.fd is None or binary.path == VDSO or _SYSTEM.fullmatch(binary.name):
@@ -228,11 +228,11 @@ class MovedCodeGuard:
 
     def _wake_soon(self) -> None:
         if self._timer is None:
-            self._timer = threading.Timer(_BEFORE_EXEC_NS / SECOND, self._ring)
+            self._timer = threading.Timer(_BEFORE_EXEC_NS / SECOND, self._timer_fired)
             self._timer.daemon = True
             self._timer.start()
 
-    def _ring(self) -> None:
+    def _timer_fired(self) -> None:
         self._timer = None
         self._progressed()
 

@@ -1,4 +1,4 @@
-"""While a thread that closes windows waits for a CPU, the target stays armed."""
+"""Real-time priority for the threads that close windows: while they wait, the target pays."""
 
 import contextlib
 import os
@@ -6,20 +6,20 @@ import threading
 from collections.abc import Iterator
 
 _OWN, _LENT = 2, 1
-_hurried: set[int] = set()
+_real_time: set[int] = set()
 
 
-def hurry() -> None:
+def use_real_time() -> None:
     """Puts the calling thread before the targets, which may be using every CPU.
 
     The threads that it starts inherit that, since it waits for each to run.
     """
-    _hurried.add(tid := threading.get_native_id())
+    _real_time.add(tid := threading.get_native_id())
     _raise(tid, os.SCHED_FIFO, _OWN)
 
 
-class Lending:
-    """A thread that is preempted while it holds the GIL holds up the needs_fast_poll ones too."""
+class PriorityLoan:
+    """A thread that is preempted while it holds the GIL holds up the real-time ones too."""
 
     def __init__(self) -> None:
         self._loans = 0
@@ -27,9 +27,9 @@ class Lending:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """The other threads are needs_fast_poll within it, so it must be brief."""
+        """The other threads have real-time priority within it, so it must be brief."""
         if not self._loans:
-            others = {thread.native_id or 0 for thread in threading.enumerate()} - _hurried - {0}
+            others = {thread.native_id or 0 for thread in threading.enumerate()} - _real_time - {0}
             for tid in others:
                 with contextlib.suppress(OSError):
                     policy = os.sched_getscheduler(tid), os.sched_getparam(tid)
@@ -43,7 +43,7 @@ class Lending:
             while self._before and not self._loans:
                 tid, (kind, parameter, nice) = self._before.popitem()
                 with contextlib.suppress(OSError):
-                    if tid not in _hurried:  # It may only just have started.
+                    if tid not in _real_time:  # It may only just have started.
                         os.sched_setscheduler(tid, kind, parameter)
                         os.setpriority(os.PRIO_PROCESS, tid, nice)
 

@@ -1,8 +1,8 @@
-"""What a collector asks of the probe layer, and what it hears back."""
+"""What a collector asks of the probe layer, and the events that it gets back."""
 
 import enum
-import functools
-from dataclasses import dataclass
+
+import msgspec
 
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -19,8 +19,8 @@ class Stay(enum.Enum):
     ALWAYS = enum.auto()
 
 
-@dataclass(frozen=True)
-class Probe:
+# Each window looks every probe up, on a thread that may have displaced the target.
+class Probe(msgspec.Struct, frozen=True, cache_hash=True):
     program: str
     binary: Binary
     site: Site
@@ -31,19 +31,10 @@ class Probe:
     rare: bool = False
     """Most programs seldom hit it. It is set before the others, and stays until it is hit."""
 
-    def __hash__(self) -> int:
-        return self._hash
 
-    @functools.cached_property
-    def _hash(self) -> int:
-        """Each window looks every probe up, on a thread that may have displaced the target."""
-        return hash((self.program, self.binary, self.site.offset, self.tag, self.returning))
-
-
-@dataclass(frozen=True)
-class Pacing:
+class Pacing(msgspec.Struct, frozen=True):
     start_armed: bool = False
-    """Stay armed until that proves too dear, rather than start with windows."""
+    """Stay armed until that proves too costly, rather than start with windows."""
     linger_ns: int = 0
     sparse: bool = False
     """Hits are too rare to hold the target up, even if a window is closed late."""
@@ -59,8 +50,7 @@ class Pacing:
         return self.delay_ns // 2
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(msgspec.Struct, frozen=True):
     """Programs saw PHASE_OPEN from `start` to `end`, and PHASE_LINGER until `lingered`."""
 
     image: Image
@@ -79,17 +69,16 @@ class Window:
 
     @property
     def scale(self) -> float:
-        """From what was seen in it to the whole time that it stands for."""
+        """The factor from what the window saw to the whole time that it stands for."""
         return (self.end - self.since) / max(1, self.end - self.start)
 
     @property
     def distortion(self) -> float:
-        """The share of it that the target spent in probes."""
+        """The share of the window that the target spent in probes."""
         return min(1.0, self.cost_ns / max(1, self.end - self.start))
 
 
-@dataclass(frozen=True)
-class Gap:
+class Gap(msgspec.Struct, frozen=True):
     """The time since the last window. The next one, if it ever comes, will stand for it."""
 
     image: Image
@@ -111,8 +100,7 @@ class PauseReason(enum.Enum):
     )
 
 
-@dataclass(frozen=True)
-class HitCosts:
+class HitCosts(msgspec.Struct, frozen=True):
     """Nanoseconds that a probe with an empty program takes from the target."""
 
     emulated: int = 1_000

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterable
 
 from ebpfprof.capture.probes.arming import Arming, Task
-from ebpfprof.capture.probes.attachment import Alike, Attachment, into_batches
+from ebpfprof.capture.probes.attachment import Attachment, Batch, into_batches
 from ebpfprof.capture.probes.backends import Backend
 from ebpfprof.capture.probes.probe import CannotProbe, Probe, Stay
 from ebpfprof.capture.probes.programs import ProbePrograms
@@ -36,9 +36,9 @@ class ProbeSet:
         self._arming, self._programs = arming, programs
         self.image = image
         self.attachment = Attachment(arming, programs, image.pid, wake)
-        self._residents, self._remote_pages = QuietProbes(programs), RemotePages(wake)
+        self._quiet, self._remote_pages = QuietProbes(programs), RemotePages(wake)
         self._in_force: tuple[Probe, ...] = ()
-        self._wanted: list[Alike] = []
+        self._wanted: list[Batch] = []
 
     def became(self, image: Image) -> None:
         self.image = image
@@ -57,10 +57,10 @@ class ProbeSet:
         if probes is not self._in_force:
             self._programs.describe(probes, self._arming.calibration.result().costs)
             self._in_force = probes
-        resident, cycled = self._residents.arrange(probes)
-        wanted = self._wanted = [*resident, *cycled]
+        kept, cycled = self._quiet.arrange(probes)
+        wanted = self._wanted = [*kept, *cycled]
         attachment.remove(a for a in attachment.present if self._orphaned or a not in wanted)
-        missing = [alike for alike in wanted if alike not in attachment.present]
+        missing = [batch for batch in wanted if batch not in attachment.present]
         while not interrupted():
             if attachment.settled and self._remote_pages.ready(missing):
                 return True
@@ -69,10 +69,10 @@ class ProbeSet:
 
     def try_singly(self, interrupted: Callable[[], bool]) -> Generator[int, None, bool]:
         """Finds the busy probes before the first window. If True, `prepare` must follow again."""
-        untried = self._residents.take_untried(self._in_force)
-        way = self._way(tid := self.image.any_thread)
-        # It takes two threads, and a kernel whose traps need no mmap lock, to make changes dear.
-        if not (untried and way.attach_type and len(self.image.live_threads) > 1):
+        untried = self._quiet.take_untried(self._in_force)
+        backend = self._backend(tid := self.image.any_thread)
+        # It takes two threads, and a kernel whose traps need no mmap lock, to make changes costly.
+        if not (untried and backend.attach_type and len(self.image.live_threads) > 1):
             return False
         while not self._arming.single_tries.acquire(blocking=False):
             yield time.monotonic_ns() + _RETRY_NS
@@ -83,19 +83,19 @@ class ProbeSet:
                 yield from self._try(itertools.takewhile(lambda _: not interrupted(), untried), tid)
         finally:
             self._arming.single_tries.release()
-        self._residents.keep_unhit(untried)
+        self._quiet.keep_unhit(untried)
         return True
 
     def attach(self) -> int:
         """Returns for how long some breakpoints were set and others not yet."""
-        way = self._way(tid := self.image.any_thread)
+        backend = self._backend(tid := self.image.any_thread)
         hazard = self._arming.calibration.result().return_hazard
-        if hazard and any(alike[0].returning for alike in self._wanted):
+        if hazard and any(batch[0].returning for batch in self._wanted):
             raise CannotProbe(hazard)
-        self.attachment.prepare(self._wanted, way)
+        self.attachment.prepare(self._wanted, backend)
         start = time.monotonic_ns()
         try:
-            self.attachment.add(self._wanted, way, tid)
+            self.attachment.add(self._wanted, backend, tid)
         except ProcessLookupError:
             if tid == self.image.pid and len(self.image.live_threads) < 2:
                 raise
@@ -118,47 +118,47 @@ class ProbeSet:
         return True
 
     def require_cycling(self) -> None:
-        if not self._way(self.image.any_thread).cycles:
+        if not self._backend(self.image.any_thread).cycles:
             raise CannotProbe(_CANNOT_CYCLE)
 
     def remove_cycled(self, *, spare_lingering: bool = False) -> None:
         self.attachment.remove(
-            alike
-            for alike in self.attachment.present
-            if not self._residents.holds(alike)
-            and not (spare_lingering and alike[0].stay is Stay.LINGER)
+            batch
+            for batch in self.attachment.present
+            if not self._quiet.holds(batch)
+            and not (spare_lingering and batch[0].stay is Stay.LINGER)
         )
 
     def remove_all(self) -> None:
         self.attachment.remove(self.attachment.present)
 
     def remove_busy_quiet_probes(self, last_hit: int) -> None:
-        if self._residents.evict_busy(self._in_force, last_hit):
+        if self._quiet.evict_busy(self._in_force, last_hit):
             self.remove_cycled()
 
     def review(self, hits: int) -> None:
         """Call it as each window closes, before its probes are removed."""
-        self._residents.review(self._in_force, hits)
+        self._quiet.review(self._in_force, hits)
 
     @property
     def last_cycled_hit(self) -> int:
         """In any process."""
-        cycled = self._residents.arrange(self._in_force).cycled
-        return max((self._programs.last_hit(p) for alike in cycled for p in alike), default=0)
+        cycled = self._quiet.arrange(self._in_force).cycled
+        return max((self._programs.last_hit(p) for batch in cycled for p in batch), default=0)
 
     def _try(self, probes: Iterable[Probe], tid: int) -> Task:
         with self._arming.priority.lent(), contextlib.suppress(ProcessLookupError):
             for probe in probes:
-                self.attachment.add([(probe,)], self._way(tid), tid)
+                self.attachment.add([(probe,)], self._backend(tid), tid)
                 yield time.monotonic_ns() + _TRY_NS
                 self.attachment.remove([(probe,)])
                 yield time.monotonic_ns() + _TRY_NS // 2  # for its closer to come first
         while not self.attachment.settled:
             yield time.monotonic_ns() + _RETRY_NS
 
-    def _way(self, tid: int) -> Backend:
+    def _backend(self, tid: int) -> Backend:
         remote = any(probe.binary.copy for probe in self._in_force)
-        return self._arming.way(main_thread=tid == self.image.pid, remote=remote)
+        return self._arming.backend(main_thread=tid == self.image.pid, remote=remote)
 
     @property
     def _orphaned(self) -> bool:

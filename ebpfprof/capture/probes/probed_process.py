@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+
+import msgspec
 
 from ebpfprof.arch import ABI
 from ebpfprof.capture.probes.moved_code import Exclusion, MovedCodeGuard
@@ -15,13 +16,12 @@ from ebpfprof.capture.process.images import Image, Images
 _START_UP_NS = 10**9
 
 
-@dataclass(eq=False)
-class ProbedProcess:
+class ProbedProcess(msgspec.Struct, eq=False):
     image: Image
     moved_code: MovedCodeGuard
     divisible: bool = False
     """Its probes are of use one by one. Otherwise all are withheld if one is."""
-    chosen: list[Probe] = field(default_factory=list)
+    chosen: list[Probe] = []
     searched: object = None
     """What `chosen` was chosen from."""
     probes: tuple[Probe, ...] = ()
@@ -33,7 +33,7 @@ class ProbedProcess:
     """Why some of `chosen` are withheld, or were at first."""
     has_own_probes: bool = False
     """Some were set for this image. Those of the program before it may miss what this one does."""
-    _expected: list[Binary] = field(default_factory=list)
+    _expected: list[Binary] = []
     _expected_settings: str = ""
     _starting_until: int | None = None
     """A new program maps its libraries one by one. Until then no probe is taken away."""
@@ -88,7 +88,7 @@ class ProbedProcess:
 
     @property
     def needs_review(self) -> bool:
-        """A hold can end, and code can move, without any news."""
+        """An exclusion can end, and code can move, without any sideband record."""
         if self.exclusion and self.exclusion.binaries:
             return True
         return bool(self.probes) and any(map(self._exclusion_for(self.probes).blocks, self.probes))
@@ -107,7 +107,7 @@ class ProbedProcess:
         return safe if self.divisible or len(safe) == len(probes) else ()
 
     def finished_start_up(self, now: int) -> bool:
-        """True once."""
+        """True at the first call after the start-up has ended."""
         if self._starting_until is None or now < self._starting_until:
             return False
         self._starting_until, self._expected = None, []
@@ -115,7 +115,7 @@ class ProbedProcess:
 
     @property
     def died_young(self) -> bool:
-        """Its probes were waiting for it to come of age. Ask before `end`."""
+        """Its probes were waiting for it to be old enough. Ask before `end`."""
         waiting = self.schedule and self.schedule.not_before and not self.schedule.live.is_set()
         return bool(waiting and self.image.end)
 

@@ -3,9 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.bpf import BpfObject, Program
@@ -16,7 +14,6 @@ from ebpfprof.capture.probes.probe import CannotProbe, HitCosts, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.sites import Argument
 
-_NO_REGISTER = _ALWAYS = 0xFF
 # What `begin_probe` takes before it reads the clock.
 _LOOKUP_NS = 60
 
@@ -32,8 +29,10 @@ class ProbePrograms:
         self.bpf = load(attach_type, None, set())
         self._loaded = {attach_type: self.bpf.programs}
         self._registers: Any = self.bpf.types.struct("cpu_registers").fields
+        self._constants, self._phases = map(self.bpf.types.enum, ("site_constant", "phase"))
         self._sites = self.bpf.maps["probe_sites"].view()
         self._free_sites = list(range(len(self._sites)))[::-1]
+        self._group_ids = itertools.count(len(self._sites))
         self._indexes: dict[Probe, int] = {}
         self._files: weakref.WeakKeyDictionary[Binary, ProbedFile] = weakref.WeakKeyDictionary()
         self._groups: dict[tuple[tuple[Probe, ...], int], list[Group]] = {}
@@ -45,12 +44,9 @@ class ProbePrograms:
     def provide(self, probes: Collection[Probe]) -> None:
         """Loads their programs, which would keep the arming thread from closing windows."""
         self._programs(self._attach_type, {probe.program for probe in probes})
-        for probe in probes:
-            self._open_file(probe.binary)
-
-    def _open_file(self, binary: Binary) -> None:
-        if binary not in self._files and binary.original is not None:
-            self._files[binary] = ProbedFile(binary.original)
+        for binary in {probe.binary for probe in probes}:
+            if binary not in self._files and binary.original is not None:
+                self._files[binary] = ProbedFile(binary.original)
 
     def forget_released(self) -> None:
         """Frees the sites of binaries that no target maps any more."""
@@ -63,15 +59,15 @@ class ProbePrograms:
                 for each in group.breakpoints:
                     self.bpf.maps["group_sites"].delete((group.id, each.offset % PAGE_SIZE))
 
-    def enrol(self, pid: int) -> int:
-        """The process's entry in `windows`."""
+    def add_process(self, pid: int) -> int:
+        """Returns the process's slot in `windows`."""
         if not self._free_slots:
             raise CannotProbe(f"{len(self.windows)} other processes are probed already")
         # BPF looks there first.
         home = pid % len(self.windows)
         slot = home if home in self._free_slots else next(iter(self._free_slots))
         del self._free_slots[slot]
-        self.windows[slot] = np.zeros(1, self.windows.dtype)[0]
+        self.windows[slot] = 0
         self.windows["alarm"][slot] = 2**64 - 1
         self.bpf.maps["window_slots"].put(pid, slot)
         if self.windows["pid"][home] == pid:  # An earlier schedule has yet to end.
@@ -79,15 +75,15 @@ class ProbePrograms:
         self.windows["pid"][slot] = pid
         return slot
 
-    def dismiss(self, pid: int, slot: int) -> None:
+    def remove_process(self, pid: int, slot: int) -> None:
         if self.bpf.maps["window_slots"].get(pid) == slot:
             self.bpf.maps["window_slots"].delete(pid)
         self.windows["pid"][slot] = 0
         self._free_slots[slot] = None
 
-    def set_phase(self, slot: int, number: int, phase: int) -> int:
+    def set_phase(self, slot: int, number: int, phase: Literal["CLOSED", "OPEN", "LINGER"]) -> int:
         """Returns the time at which programs began to see it."""
-        self.bpf.programs["set_phase"].run(slot, number, phase)
+        self.bpf.programs["set_phase"].run(slot, number, self._phases[f"PHASE_{phase}"])
         return int(self.windows["changed"][slot])
 
     def last_hit(self, probe: Probe) -> int:
@@ -110,11 +106,11 @@ class ProbePrograms:
             self._indexes[probe] = index = self._free_sites.pop()
             self._write_site(self._sites[index], probe, cost + _LOOKUP_NS)
 
-    def groups(self, alike: tuple[Probe, ...], way: Backend) -> list[Group]:
-        """For probes of one binary, program and kind."""
-        key = alike, way.attach_type
+    def groups(self, batch: tuple[Probe, ...], backend: Backend) -> list[Group]:
+        """`batch` has probes of one binary, program and kind."""
+        key = batch, backend.attach_type
         if key not in self._groups:
-            self._groups[key] = self._make_groups(alike, way.attach_type)
+            self._groups[key] = self._make_groups(batch, backend.attach_type)
         return self._groups[key]
 
     def mark(self, group: Group, pid: int, armed: bool) -> None:
@@ -131,15 +127,16 @@ class ProbePrograms:
             self._loaded[attach_type] = loaded
         return loaded
 
-    def _make_groups(self, alike: tuple[Probe, ...], attach_type: int) -> list[Group]:
-        first = alike[0]
+    def _make_groups(self, batch: tuple[Probe, ...], attach_type: int) -> list[Group]:
+        first = batch[0]
         if (file := self._files.get(first.binary)) is None:
             return []
         program = self._programs(attach_type, {first.program})[first.program].fd
-        breakpoints = [Breakpoint(p.site.offset, p.site.semaphore, self._indexes[p]) for p in alike]
+        breakpoints = [Breakpoint(p.site.offset, p.site.semaphore, self._indexes[p]) for p in batch]
         if attach_type:
             return [Group(program, file, tuple(breakpoints), first.returning)]
-        groups = [Group(program, file, p, first.returning) for p in distinct_in_page(breakpoints)]
+        parts = distinct_in_page(breakpoints)
+        groups = [Group(program, file, p, first.returning, next(self._group_ids)) for p in parts]
         for group in groups:
             for offset, _, index in group.breakpoints:
                 self.bpf.maps["group_sites"].put((group.id, offset % PAGE_SIZE), index)
@@ -150,12 +147,13 @@ class ProbePrograms:
         entry["tag"], entry["address"], entry["last_hit"] = probe.tag % 2**64, site.address, 0
         entry["cost"], entry["returning"] = cost, probe.returning
         entry["sp_moved"] = -ABI.return_address_bytes if probe.returning else site.sp_moved
-        entry["condition"] = _ALWAYS if site.condition is None else site.condition
+        always, no_register = self._constants["UNCONDITIONAL"], self._constants["NO_REGISTER"]
+        entry["condition"] = always if site.condition is None else site.condition
         slots = entry["arguments"]
         absent = [Argument(size=0)] * (len(slots) - len(site.arguments))
         for number, argument in enumerate((*site.arguments, *absent)):
             base, index = (
-                self._registers[name][1] if name else _NO_REGISTER
+                self._registers[name][1] if name else no_register
                 for name in (argument.base, argument.index)
             )
             scale = argument.scale if argument.in_memory else 0

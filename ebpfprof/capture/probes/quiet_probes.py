@@ -8,7 +8,7 @@ scheduler tick once a busy probe is set: those go in last, and as few as possibl
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ebpfprof.capture.probes.attachment import Alike, into_batches
+from ebpfprof.capture.probes.attachment import Batch, into_batches
 from ebpfprof.capture.probes.probe import Probe, Stay
 from ebpfprof.capture.probes.programs import ProbePrograms
 
@@ -19,8 +19,8 @@ _JUST_NOW_NS = 2 * 10**6
 
 
 class Arrangement(NamedTuple):
-    resident: list[Alike]
-    cycled: list[Alike]
+    kept: list[Batch]
+    cycled: list[Batch]
     """Those that linger come first, so that nothing is seen without what ends it."""
 
 
@@ -39,17 +39,17 @@ class QuietProbes:
 
     def arrange(self, probes: tuple[Probe, ...]) -> Arrangement:
         if (known := self._arranged.get(probes)) is None:
-            resident = [probe for probe in probes if self.holds([probe])]
+            kept = [probe for probe in probes if self.holds([probe])]
             cycled = [probe for probe in probes if not self.holds([probe])]
             cycled.sort(key=lambda probe: (probe.stay is not Stay.LINGER, not probe.returning))
-            rare = into_batches(probe for probe in resident if probe.rare)
-            others = into_batches(probe for probe in resident if not probe.rare)
+            rare = into_batches(probe for probe in kept if probe.rare)
+            others = into_batches(probe for probe in kept if not probe.rare)
             known = Arrangement(rare + others, into_batches(cycled))
             self._arranged = {probes: known}
         return known
 
     def take_untried(self, probes: tuple[Probe, ...]) -> list[Probe]:
-        """Once: those that are worth trying one by one, before they are first set together."""
+        """At the first call, the probes that are worth trying singly before all are set."""
         tried, self._tried = self._tried, True
         cycled = [] if tried else [p for p in probes if not (self.holds([p]) or p.returning)]
         return cycled if len(cycled) in _WORTH_TRYING else []
@@ -68,7 +68,7 @@ class QuietProbes:
                 self.keep_unhit(probes)
 
     def evict_busy(self, probes: tuple[Probe, ...], last_hit: int) -> bool:
-        """Has those cycled that were hit with the process's last hit. False if there are none."""
+        """Cycles the quiet probes that were hit around `last_hit`. False if there are none."""
         return self._evict(probes, max(last_hit - _JUST_NOW_NS, 1))
 
     def _evict(self, probes: tuple[Probe, ...], since: int) -> bool:
@@ -78,7 +78,7 @@ class QuietProbes:
         return bool(busy)
 
     def _hit(self, probes: Collection[Probe], since: int) -> set[Probe]:
-        """With those that share their breakpoints."""
+        """The probes that were hit since then, and those that share their breakpoints."""
         hit = {(p.binary, p.site.offset) for p in probes if self._programs.last_hit(p) >= since}
         return {probe for probe in probes if (probe.binary, probe.site.offset) in hit}
 

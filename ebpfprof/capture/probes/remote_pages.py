@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpfprof.arch import PAGE_SIZE
-from ebpfprof.capture.probes.attachment import Alike
+from ebpfprof.capture.probes.attachment import Batch
 from ebpfprof.capture.probes.probe import CannotProbe
 from ebpfprof.capture.process.binaries import Binary
 
@@ -22,11 +22,11 @@ class RemotePages:
         self._on_answer = on_answer
         self._asked: tuple[_Pages, Future[None]] | None = None
 
-    def ready(self, wanted: Iterable[Alike]) -> bool:
+    def ready(self, wanted: Iterable[Batch]) -> bool:
         """Ask until it is true, and then attach at once. Raises CannotProbe."""
         pages: _Pages = defaultdict(set)
-        for alike in wanted:
-            for probe in alike if alike[0].binary.copy else ():
+        for batch in wanted:
+            for probe in batch if batch[0].binary.copy else ():
                 offsets = filter(None, (probe.site.offset, probe.site.semaphore))
                 pages[probe.binary].update(offset // PAGE_SIZE for offset in offsets)
         if not pages:

@@ -8,24 +8,22 @@ from collections.abc import Callable, Generator
 
 from ebpfprof.capture.budget import TokenBucket
 from ebpfprof.capture.probes.arming import Arming, Task
-from ebpfprof.capture.probes.forks import Evictions
-from ebpfprof.capture.probes.limits import CLOSING_NS, NEVER, Obstacles
+from ebpfprof.capture.probes.limits import CLOSING_NS, NEVER, Limits
 from ebpfprof.capture.probes.meter import Meter, Reading
 from ebpfprof.capture.probes.probe import Gap, Pacing, PauseReason, Probe, Window
 from ebpfprof.capture.probes.probe_set import ProbeSet
 from ebpfprof.capture.probes.programs import ProbePrograms
-from ebpfprof.capture.probes.sizing import Sizing
-from ebpfprof.capture.probes.stalls import Stalls
-from ebpfprof.capture.probes.window_splitter import Reports
+from ebpfprof.capture.probes.sizing import WindowSizer
+from ebpfprof.capture.probes.stalls import StallBackoff
+from ebpfprof.capture.probes.window_splitter import WindowSplitter
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import MILLISECOND, SECOND
 
-_CLOSED, _OPEN, _LINGER = range(3)  # enum phase in bpf/include/uprobe.h
 _SLICE_NS = 250 * MILLISECOND
 _SYSTEM_SLICE_NS = SECOND
 """A host may have hundreds of probed processes, most of them quiet."""
 _LOAN_NS = 5 * MILLISECOND
-"""For sparse probes: a runtime collects often while it loads."""
+"""The first credit of sparse probes: a runtime collects often while it loads."""
 _LONGEST_HOLD_NS = 2000 * MILLISECOND
 _BRIEF_NS = 5 * MILLISECOND
 _QUOTA_RETRY_NS = 50 * MILLISECOND
@@ -53,7 +51,7 @@ class Schedule:
     ) -> None:
         self._arming, self._programs, self._pacing, self._report = arming, programs, pacing, report
         self._open_allowance = open_allowance
-        self._reports = Reports(image, report)
+        self._splitter = WindowSplitter(image, report)
         self.not_before = not_before
         self._slice_ns = _SYSTEM_SLICE_NS if system_wide else _SLICE_NS
         """How often probes that stay armed are reported. All schedules wake together for it."""
@@ -65,21 +63,20 @@ class Schedule:
         self.task = self._run()
         self._set = ProbeSet(arming, programs, image, lambda: arming.resume(self.task))
         self._attachment = self._set.attachment
-        self._evictions = Evictions(arming, self._attachment, image.pid)
-        self._obstacles = Obstacles(arming, pacing, image.pid, lambda why: report((self, why)))
-        self._sizing, self._stalls = Sizing(pacing.delay_ns), Stalls()
+        self._limits = Limits(arming, pacing, image.pid, lambda why: report((self, why)))
+        self._sizer, self._stalls = WindowSizer(pacing.delay_ns), StallBackoff()
         self._number = self._widen_after = self._gap_ns = 0
         self._since = time.monotonic_ns()
         self._hold_off = SECOND
         self._loans = contextlib.ExitStack()
-        """Of priority to the other threads, until the window has closed."""
+        """Holds the priority that is lent to the other threads, until the window has closed."""
 
     @property
     def image(self) -> Image:
         return self._set.image
 
     def became(self, image: Image) -> None:
-        self._reports.became(image)
+        self._splitter.became(image)
         self._set.became(image)
 
     def set_probes(self, probes: tuple[Probe, ...]) -> None:
@@ -99,7 +96,7 @@ class Schedule:
             self._arming.calibration.result()
             while time.monotonic_ns() < self.not_before and not self.ending:
                 yield self.not_before
-            self.slot = self._programs.enrol(pid)
+            self.slot = self._programs.add_process(pid)
             meter = Meter(self._open_allowance(), self._programs.windows[self.slot])
             wide = pacing.start_armed or not pacing.budgeted
             credit = _LOAN_NS if pacing.sparse else pacing.first_window_ns
@@ -109,7 +106,7 @@ class Schedule:
                     self._arming.budgeted.add(self.task)
                 if self._forbidden():
                     yield from self._stand_by()
-                elif not self._obstacles.review_quota():
+                elif not self._limits.review_quota():
                     self.windowed = True
                     self.live.set()
                     yield from self._rest(meter, time.monotonic_ns() + _QUOTA_RETRY_NS)
@@ -127,16 +124,16 @@ class Schedule:
         finally:
             self._set.remove_all()
             self._arming.leave(pid, self.task)
-            self._reports.flush()
+            self._splitter.flush()
             if meter:
                 meter.read()
             if self.slot is not None:
-                self._programs.dismiss(pid, self.slot)
+                self._programs.remove_process(pid, self.slot)
             self.live.set()
             self.over.set()
 
     def _forbidden(self) -> bool:
-        return self._obstacles.forbid(self.image, self.probes)
+        return self._limits.forbid(self.image, self.probes)
 
     def _interrupted(self) -> bool:
         return self.ending or self._forbidden()
@@ -144,27 +141,27 @@ class Schedule:
     def _prepare(self, meter: Meter, wide: bool) -> Generator[int, None, bool]:
         """Returns whether a window can open now."""
         ready = yield from self._set.prepare(self.probes, self._interrupted)
-        if not ready or wide or self._obstacles.close_by != NEVER:
+        if not ready or wide or self._limits.close_by != NEVER:
             return ready
         if tried := (yield from self._set.try_singly(self._interrupted)):
             self._charge_changes(meter)
         return not tried
 
     def _window(self, slot: int, meter: Meter, wide: bool) -> Generator[int, None, bool]:
-        """Returns whether the next one is to follow at once, and to stay open."""
-        wide = wide and self._obstacles.close_by == NEVER
-        length = self._sizing.length(meter.allowance.credit)
+        """Runs one window. A `wide` one has no fixed end. Returns whether the next is wide."""
+        wide = wide and self._limits.close_by == NEVER
+        length = self._sizer.length(meter.allowance.credit)
         self._arm(wide, length)
         self._number = next(self._programs.numbers)
         opened = meter.read()
-        start = self._programs.set_phase(slot, self._number, _OPEN)
+        start = self._programs.set_phase(slot, self._number, "OPEN")
         self.live.set()
         if not wide:
             cut_short = yield from self._stay_briefly(meter, opened, start + length)
             now = time.monotonic_ns()
-            self._sizing.learn(meter.read().since(opened), now - start, cut_short=cut_short)
-            wide = self._sizing.affords_staying and now >= self._widen_after
-            wide = wide and self._obstacles.close_by == NEVER
+            self._sizer.learn(meter.read().since(opened), now - start, cut_short=cut_short)
+            wide = self._sizer.affords_staying and now >= self._widen_after
+            wide = wide and self._limits.close_by == NEVER
         if wide:
             self._loans.close()
         if wide and not self.windowed:
@@ -178,7 +175,7 @@ class Schedule:
                 start, self.windowed = now, False
         continuous = start == self._since
         self.windowed = not wide and not (self.ending and continuous)
-        end = self._programs.set_phase(slot, self._number, _LINGER)
+        end = self._programs.set_phase(slot, self._number, "LINGER")
         used = meter.read().since(opened)
         if not wide:
             self._set.review(used.hits)
@@ -186,14 +183,14 @@ class Schedule:
             if self._pacing.spares_tail:
                 paid = meter.read().since(opened)
                 meter.allowance.slow_down_after(_density(used, end - start) * paid.cost_ns)
-        lingered = self._programs.set_phase(slot, self._number, _CLOSED)
+        lingered = self._programs.set_phase(slot, self._number, "CLOSED")
         self._emit(start, end, lingered, used)
         return wide
 
     def _stay_briefly(self, meter: Meter, opened: Reading, end: int) -> Generator[int, None, bool]:
-        """Until `end`, or that of a burst. Returns whether the cost came first."""
-        latest = self._obstacles.close_by - self._pacing.linger_ns
-        most = self._sizing.most_cost
+        """Waits until `end`, or the end of a burst. True if the cost limit was reached first."""
+        latest = self._limits.close_by - self._pacing.linger_ns
+        most = self._sizer.most_cost
         if light := self._pacing.spares_tail and meter.allowance.load < _LIGHT_LOAD:
             most *= _BURST_DELAYS
             latest = min(latest, end + round(most))
@@ -209,23 +206,23 @@ class Schedule:
         return False
 
     def _stay_armed(self, meter: Meter, until: int) -> Generator[int, None, bool]:
-        """Until then or the next alarm. Returns whether the probes may stay for longer."""
+        """Waits until then or the next alarm. Returns whether the probes may stay for longer."""
         pacing, allowance = self._pacing, meter.allowance
         before, began = meter.read(), time.monotonic_ns()
         most = min(allowance.credit, 2 * pacing.delay_ns if pacing.spares_tail else NEVER)
         meter.set_alarm(most if pacing.budgeted else None)
-        yield min(until, self._evictions.catch_up() or until)
+        yield min(until, self._attachment.evict_from_forks() or until)
         used, now = meter.read().since(before), time.monotonic_ns()
         dense = used.cost_ns >= pacing.delay_ns and _density(used, now - began) > _DENSE
         surged = dense and pacing.spares_tail and not pacing.sparse
         if pacing.budgeted and (allowance.credit < 0 or surged):
-            self._sizing.learn(used, now - began, cut_short=True)
+            self._sizer.learn(used, now - began, cut_short=True)
             self._widen_after = now + self._hold_off
             self._hold_off = min(2 * self._hold_off, 60 * SECOND)
             if not dense:
                 yield from self._stay_briefly(meter, before, now)
             return False
-        return self._obstacles.review_quota() and self._obstacles.close_by == NEVER
+        return self._limits.review_quota() and self._limits.close_by == NEVER
 
     def _arm(self, wide: bool, length_ns: int) -> None:
         if not wide:
@@ -239,12 +236,12 @@ class Schedule:
             self._attachment.take_changes()
         elif not wide:
             self._stalls.note(took_ns)
-        if self._obstacles.close_by != NEVER:  # Arming may have waited for a grace period.
-            self._obstacles.review_quota()
+        if self._limits.close_by != NEVER:  # Arming may have waited for a grace period.
+            self._limits.review_quota()
 
     def _disarm(self, slot: int, meter: Meter, end: int) -> Task:
         window, linger_ns = self._programs.windows[slot], self._pacing.linger_ns
-        latest = min(end + _LONGEST_HOLD_NS, self._obstacles.close_by)
+        latest = min(end + _LONGEST_HOLD_NS, self._limits.close_by)
         self._set.remove_cycled(spare_lingering=True)
         while time.monotonic_ns() < end + linger_ns:
             yield end + linger_ns
@@ -259,14 +256,14 @@ class Schedule:
         self._set.remove_cycled()
 
     def _await_closers(self) -> Task:
-        """They need the GIL to begin, and then none."""
+        """The threads that close links need the GIL to begin, and so the lent priority."""
         end = time.monotonic_ns() + CLOSING_NS
         while not self._attachment.settled and time.monotonic_ns() < end:
             yield end
 
     def _stand_by(self) -> Task:
         self._set.remove_all()
-        if not self._obstacles.suspended:
+        if not self._limits.suspended:
             self._arming.drop_kept_events(at_once=True)
         while not self._attachment.settled and not self.ending:
             yield time.monotonic_ns() + _SLICE_NS
@@ -274,7 +271,7 @@ class Schedule:
         self.windowed = True
         self.live.set()
         while self._forbidden() and not self.ending:
-            suspended = self._obstacles.suspended
+            suspended = self._limits.suspended
             yield time.monotonic_ns() + _SLICE_NS
             if suspended:
                 # No window can stand for that time, in which the target may have been stopped too.
@@ -283,7 +280,7 @@ class Schedule:
                 self._report_gap()
 
     def _recover(self, meter: Meter) -> Generator[int, None, int]:
-        """Until the window's breakpoints are gone. Returns when it is our turn again."""
+        """Waits until the breakpoints are gone. Returns the earliest time for the next window."""
         self._set.require_cycling()
         closed, began = time.monotonic_ns(), meter.read()
         while not self._attachment.settled and not self._interrupted():
@@ -295,14 +292,14 @@ class Schedule:
         return max(self._arming.reserve(self._attachment.take_work_ns()), self._stalls.not_before)
 
     def _charge_changes(self, meter: Meter) -> None:
-        """Each interrupts the CPUs that run the target, at about half the price of a step."""
+        """Setting or removing a breakpoint interrupts the target, for about half a single step."""
         each = self._arming.calibration.result().costs.stepped / 2 * meter.allowance.load
         meter.allowance.charge(self._attachment.take_changes() * each)
 
     def _rest(self, meter: Meter, turn: int) -> Task:
-        """Until the budget has paid for the next window, and it is our turn."""
+        """Waits until `turn`, and until the budget has paid for the next window."""
         allowance, began = meter.allowance, meter.read()
-        needed = min(self._sizing.credit_to_open(allowance.income), allowance.capacity)
+        needed = min(self._sizer.credit_to_open(allowance.income), allowance.capacity)
         while not self._interrupted():
             self._watch_quiet_probes(meter, began)
             now = time.monotonic_ns()
@@ -311,12 +308,12 @@ class Schedule:
                 return
             if now - self._since > 2 * max(self._gap_ns, SECOND // 2):
                 self._report_gap()
-            self._evictions.catch_up(spacing_ns=SECOND)  # for the probes that are seldom hit
+            self._attachment.evict_from_forks(spacing_ns=SECOND)  # for the quiet probes
             # At random, so that windows do not keep step with a target that works to a timer.
             yield now + round(min(wait + MILLISECOND, _SLICE_NS) * random.uniform(1, 1.2))
 
     def _watch_quiet_probes(self, meter: Meter, began: Reading) -> None:
-        """Between windows. BPF wakes us if they turn busy."""
+        """Quiet probes stay armed between windows, so BPF must wake us if they turn busy."""
         used = meter.read().since(began)
         if used.cost_ns > 0.2 * (used.earned_ns + MILLISECOND):
             self._set.remove_busy_quiet_probes(meter.last_hit)
@@ -334,7 +331,7 @@ class Schedule:
     ) -> None:
         since, self._since, self._gap_ns = self._since, end, 0
         times, figures = (since, start, end, lingered), (used.hits, used.cost_ns)
-        self._reports.add(
+        self._splitter.add(
             Window(self.image, self._number, *times, *figures, since == start, ongoing)
         )
 

@@ -12,7 +12,7 @@ _WIDEN_BELOW = 0.7
 _MEMORY = 0.8
 
 
-class Sizing:
+class WindowSizer:
     def __init__(self, delay_ns: int) -> None:
         """`delay_ns` is what one window may take from each of the target's threads."""
         self._delay_ns = self._longest_ns = delay_ns

@@ -9,7 +9,7 @@ _LATE_NS = 20 * MILLISECOND
 _STALL_NS = 250 * MILLISECOND
 _STALLS_TO_STOP = 4
 _FORGIVEN = 0.005
-"""Of a stall, each time without one: on a busy host a long run meets a few by chance."""
+"""The share of a stall that each smooth window cancels: a long run meets a few by chance."""
 _BACK_OFF = 10
 _STALLED = (
     "setting or removing its breakpoints stalled again and again, last for {seconds:.1f} s: some "
@@ -17,14 +17,14 @@ _STALLED = (
 )
 
 
-class Stalls:
+class StallBackoff:
     def __init__(self) -> None:
         self.not_before = 0
         """No window is to open until then."""
         self._count = 0.0
 
     def note(self, nanoseconds: int) -> None:
-        """How long the target stayed armed unasked."""
+        """Takes the time for which the target stayed armed outside its window."""
         if nanoseconds > _LATE_NS:
             self.not_before = time.monotonic_ns() + _BACK_OFF * nanoseconds
         if nanoseconds <= _STALL_NS:

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ebpfprof.capture.probes.probe import Window
 from ebpfprof.capture.process.images import Image
 
 
-class Reports:
+class WindowSplitter:
     """`became` is for the main thread, the rest for the arming thread."""
 
     def __init__(self, image: Image, report: Callable[[Window], None]) -> None:

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.probes.probe import Pacing, Probe, Stay
@@ -69,7 +71,7 @@ class Tally(ProbeCollector):
         return LoadOptions({"with_stacks": PLAN.get("stacks", False)})
 
     def window_closed(self, window):
-        self.windows.append(vars(window) | {"image": window.image.name, "pid": window.image.pid})
+        self.windows.append(asdict(window) | {"image": window.image.name, "pid": window.image.pid})
 
     def gave_up(self, image, reason):
         super().gave_up(image, reason)
@@ -84,7 +86,7 @@ class Tally(ProbeCollector):
             "windows": self.windows,
             "reasons": self.reasons,
             "hindrances": self.hindrances,
-            "costs": vars(self.hit_costs),
+            "costs": asdict(self.hit_costs),
             "hazard": self.return_probe_hazard(),
             "arming_ns": self.context.arming.spent_ns,
             "overhead": self.context.budget.spent_in_all.get(self.name),

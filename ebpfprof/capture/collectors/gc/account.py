@@ -1,8 +1,7 @@
 """Turns the events of one runtime in one process into profiles, readings and a summary."""
 
-import dataclasses
-
 import numpy as np
+from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.gc.blame import Blame
 from ebpfprof.capture.collectors.gc.ledger import Ledger
@@ -38,7 +37,7 @@ class _Windows:
         if not self.since and window.continuous:
             if window.end <= unbroken_since:
                 return
-            window = dataclasses.replace(window, since=unbroken_since, start=unbroken_since)
+            window = replace(window, since=unbroken_since, start=unbroken_since)
         self.armed_ns += window.end - window.start
         self.watched_ns += window.end - window.since - self._gap_ns
         self._gap_ns = 0
