@@ -7,16 +7,6 @@
 /* Fewer unrecorded faults than this, beyond two periods, are no reason to wake the collector. */
 #define FEW_FAULTS 16
 
-struct task_struct___faults {
-    unsigned int flags;
-    unsigned long min_flt;
-    unsigned long maj_flt;
-    unsigned long nvcsw;
-    unsigned long nivcsw;
-    u64 start_time;
-} RELOCATED;
-#define COUNTERS(task) ((struct task_struct___faults *)(task))
-
 struct fault_control {
     u64 since;  /* all faults count of a thread that started later; 0 while the profile is off */
     u64 period; /* of the perf events */
@@ -60,17 +50,17 @@ MAP(thread_faults, MAP_TASK_STORAGE, int, struct thread_faults, 0, NO_PREALLOC);
 
 INLINE u64 fault_count(struct task_struct *task)
 {
-    return COUNTERS(task)->min_flt + COUNTERS(task)->maj_flt;
+    return task->min_flt + task->maj_flt;
 }
 
 /* Of a thread that is older than the profile, only the last `known` faults and later ones count. */
-INLINE struct thread_faults *thread_account(struct task_struct *task,
-                                            const struct fault_control *control, u64 known, u64 now)
+INLINE struct thread_faults *
+faults_of_thread(struct task_struct *task, const struct fault_control *control, u64 known, u64 now)
 {
     struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, STORAGE_CREATE);
     if (thread && !thread->seen_at) {
         u64 count = thread->seen = fault_count(task);
-        if (COUNTERS(task)->start_time < control->since && count > known)
+        if (task->start_time < control->since && count > known)
             thread->recorded = thread->counted = count - known;
         thread->seen_at = now;
     }
@@ -93,12 +83,12 @@ VERIFIED_ONCE int notice_faults(u64 now)
     if (!control || !control->since)
         return 0;
     struct task_struct *task = bpf_get_current_task_btf();
-    struct thread_faults *thread = thread_account(task, control, 0, now);
+    struct thread_faults *thread = faults_of_thread(task, control, 0, now);
     if (!thread)
         return 0;
     thread->seen = fault_count(task);
     thread->seen_at = now;
-    bool grown = now - COUNTERS(task)->start_time > control->brief;
+    bool grown = now - task->start_time > control->brief;
     if (control->listening && grown &&
         thread->seen > thread->recorded + 2 * control->period + FEW_FAULTS) {
         control->listening = false;

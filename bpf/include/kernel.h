@@ -199,7 +199,21 @@ enum cgroup_subsys_id {
 /* Its members depend on the architecture: see arch.h. */
 #include "arch/x86_64.h"
 
+#define PF_EXITING 4
+
 struct task_struct {
+    unsigned int __state;
+    unsigned int flags;
+    unsigned int ptrace;
+    unsigned int on_cpu; /* an int or a u8: libbpf adapts a load only if both are unsigned */
+    struct {
+        u64 sum_exec_runtime;
+    } RELOCATED se;
+    struct {
+        u64 run_delay;
+    } RELOCATED sched_info;
+    unsigned long nvcsw, nivcsw, min_flt, maj_flt;
+    u64 start_time;
     int pid;
     int tgid;
     struct task_struct *group_leader;
@@ -210,6 +224,12 @@ struct task_struct {
     struct uprobe_task *utask;
     struct thread_struct thread;
 } RELOCATED;
+
+/* The context of a task iterator. */
+struct bpf_iter__task {
+    void *meta;
+    struct task_struct *task;
+};
 
 /* The context of a perf event program. */
 struct bpf_perf_event_data {

@@ -1,12 +1,17 @@
 /* Counts and times the calls of chosen functions, for each thread. */
 #include "include/allocated.h"
 #include "include/uprobe.h"
+#include "probes/helpers.h"
 
-/* A tag is a function's number, with these. One instruction can be an entry and an exit. */
-#define ENTERS (1ull << 32)
-#define LOOPS (1ull << 33) /* the entry is also the head of a loop */
-#define LEAVES (1ull << 34)
-#define CUTS (1ull << 35) /* it leaves by a tail call into code that has no probes */
+/* One instruction can be both an entry and an exit. */
+struct call_tag {
+    u32 function;
+    bool enters;
+    bool loops; /* the entry is also the head of a loop */
+    bool leaves;
+    bool cuts; /* it leaves by a tail call into code that has no probes */
+};
+EXPORT(struct, call_tag);
 
 /* Functions that tail-call each other share a frame, and all end when it does. */
 #define CHAIN 4
@@ -28,13 +33,13 @@ struct running_calls {
     u64 born;
     u32 tid;
     u16 count;
-    bool cut; /* they are counted as cut, unless their caller sees them return */
+    bool cut; /* they left by an unprobed tail call; only `finish_call` can time them */
     struct running_call calls[CHAIN];
 };
 /* A call that is left by an exception or longjmp never ends. */
 MAP(running_calls, MAP_LRU_HASH, struct frame_key, struct running_calls, 32768, 0);
 
-/* The time that our probes have taken from a thread, which is not its functions'. */
+/* The time that our probes have taken from a thread. It is subtracted from its calls. */
 MAP(probe_overhead, MAP_TASK_STORAGE, int, u64, 0, NO_PREALLOC);
 
 struct totals_key {
@@ -58,12 +63,7 @@ MAP(other_calls, MAP_ARRAY, u32, u64, 1, MMAPABLE);
 INLINE struct call_totals *totals_of(const struct target *target, u64 function)
 {
     struct totals_key key = {target->born, target->pid, target->tid, function};
-    struct call_totals *totals = bpf_map_lookup_elem(&call_totals, &key);
-    if (totals)
-        return totals;
-    struct call_totals none = {};
-    bpf_map_update_elem(&call_totals, &key, &none, UPDATE_NOEXIST);
-    return bpf_map_lookup_elem(&call_totals, &key);
+    return LOOKUP_OR_INSERT(call_totals, &key);
 }
 
 INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
@@ -76,7 +76,7 @@ INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
 #pragma unroll
     for (int i = 0; i < CHAIN; i++)
         again |= chained && i < running->count && running->calls[i].function == call.function;
-    if (again && hit->tag & LOOPS)
+    if (again && TAG_AS(call_tag, hit->tag).loops)
         return;
 
     struct call_totals *totals = totals_of(&hit->target, call.function);
@@ -104,6 +104,7 @@ INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, stru
     struct running_calls *running = bpf_map_lookup_elem(&running_calls, key);
     if (!running || (running->cut && !returned))
         return;
+    bool cuts = TAG_AS(call_tag, hit->tag).cuts;
     bool ours = running->caller == caller && running->born == hit->target.born;
     /* A goroutine or a fiber may have moved to another thread, whose counters say nothing. */
     bool stayed = running->tid == hit->target.tid;
@@ -112,7 +113,7 @@ INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, stru
         struct call_totals *totals = totals_of(&hit->target, call->function);
         if (!totals)
             continue;
-        if (hit->tag & CUTS) {
+        if (cuts) {
             totals->cut++;
             continue;
         }
@@ -127,7 +128,7 @@ INLINE void leave(const struct hit *hit, struct frame_key *key, u64 caller, stru
         if (stayed)
             totals->bytes += now.allocated - call->allocated;
     }
-    if (ours && hit->tag & CUTS)
+    if (ours && cuts)
         running->cut = true;
     else
         bpf_map_delete_elem(&running_calls, key);
@@ -142,15 +143,16 @@ INLINE int see_call(struct cpu_registers *registers, bool returned)
     u64 *allocated = bpf_task_storage_get(&allocated_bytes, hit.target.task, NULL, STORAGE_CREATE);
     struct frame_key key = {probe_frame(&hit, registers), hit.target.pid};
     u64 caller = probe_caller(&hit, registers);
+    struct call_tag tag = TAG_AS(call_tag, hit.tag);
     struct running_call now = {
-        .function = (u32)hit.tag,
+        .function = tag.function,
         .start = hit.target.time,
         .allocated = allocated ? *allocated : 0,
         .overhead = overhead ? *overhead : 0,
     };
-    if (hit.tag & ENTERS)
+    if (tag.enters)
         enter(&hit, &key, caller, now);
-    if (hit.tag & LEAVES || returned)
+    if (tag.leaves || returned)
         leave(&hit, &key, caller, now, returned);
     if (overhead)
         *overhead += hit.site->cost + bpf_ktime_get_ns() - hit.target.time;

@@ -4,7 +4,6 @@
 #include "unwind/running_thread.h"
 #include "unwind/unwinder.h"
 
-#define PF_EXITING 4
 #define SECOND 1000000000ULL
 /* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
 #define PATIENCE (SECOND * 9 / 10)
@@ -22,11 +21,6 @@ MAP(fault_candidates, MAP_ARRAY, u32, struct candidate, 8192, MMAPABLE);
 
 /* The kernel runs no perf event program inside another. */
 MAP(fault_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
-
-struct bpf_iter__task {
-    void *meta;
-    struct task_struct *task;
-};
 
 /* Says whether any of the fuse was left. */
 VERIFIED_ONCE int burn_fuse(s64 cost)
@@ -59,10 +53,10 @@ VERIFIED_ONCE u64 weigh_fault(struct target *target)
 {
     struct fault_control *control = array_entry(&fault_control, 0);
     struct task_struct *task = bpf_get_current_task_btf();
-    if (!target || !control || COUNTERS(task)->flags & PF_EXITING)
+    if (!target || !control || task->flags & PF_EXITING)
         return 0;
     u64 now = target->time;
-    struct thread_faults *thread = thread_account(task, control, control->period, now);
+    struct thread_faults *thread = faults_of_thread(task, control, control->period, now);
     if (!thread)
         return 0;
     thread->seen = fault_count(task);
@@ -128,12 +122,12 @@ int settle_faults(struct raw_arguments *arguments)
     __sync_fetch_and_add(&control->exits, 1);
     struct task_struct *task = target.task;
     struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
-    u64 started = COUNTERS(task)->start_time, left = fault_count(task);
+    u64 started = task->start_time, left = fault_count(task);
     if (thread)
         left = take_faults(thread, left, -1);
     else if (started < control->since)
         return 0;
-    if (target.time - COUNTERS(task->group_leader)->start_time < control->brief)
+    if (target.time - task->group_leader->start_time < control->brief)
         target.pid = target.tid = 0;
     else if (started > control->opened_at)
         burn_fuse(control->exit_price);
@@ -158,13 +152,13 @@ int take_census(struct bpf_iter__task *context)
 {
     struct fault_control *control = array_entry(&fault_control, 0);
     struct task_struct *task = context->task;
-    if (!task || !control || COUNTERS(task)->flags & PF_EXITING)
+    if (!task || !control || task->flags & PF_EXITING)
         return 0;
     struct target target = {.pid = process_id(task)};
     u64 now = target.time = bpf_ktime_get_ns();
     /* Any of them may turn out to be a target. */
     if (system_wide && control->first_census && target.pid && task->mm)
-        thread_account(task, control, 0, now);
+        faults_of_thread(task, control, 0, now);
     struct process *process = bpf_map_lookup_elem(&processes, &target.pid);
     if (!process)
         return 0;
@@ -175,7 +169,7 @@ int take_census(struct bpf_iter__task *context)
     }
     /* Only a sample tells that a thread is in the cgroup of a system-wide run, or is not idle. */
     struct thread_faults *thread = system_wide ? bpf_task_storage_get(&thread_faults, task, NULL, 0)
-                                               : thread_account(task, control, 0, now);
+                                               : faults_of_thread(task, control, 0, now);
     if (!thread)
         return 0;
     u64 count = system_wide ? thread->seen : fault_count(task);
@@ -187,7 +181,7 @@ int take_census(struct bpf_iter__task *context)
         thread->marked_at = now;
     }
 
-    u64 faults = count - thread->counted, switches = COUNTERS(task)->nvcsw + COUNTERS(task)->nivcsw;
+    u64 faults = count - thread->counted, switches = task->nvcsw + task->nivcsw;
     thread->counted = count;
     if (faults || thread->spawned) {
         thread->spawned = false;
@@ -195,7 +189,7 @@ int take_census(struct bpf_iter__task *context)
         thread->watch_until_switches = switches + WATCH_SWITCHES;
     }
     bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;
-    bool grown = now - COUNTERS(task->group_leader)->start_time > control->brief;
+    bool grown = now - task->group_leader->start_time > control->brief;
     if (control->watch_all || (worth_it && grown))
         propose(control, target.tid, faults);
     return 0;

@@ -32,8 +32,8 @@ struct gc_event {
     u64 runtime;
     u64 pause_start; /* absent unless a pause has ended at `time` */
     u64 pause_generation;
-    u64 pause_stack;  /* 0 with a weight: it is left to the samples of allocation */
-    u64 pause_weight; /* that the stack stands for */
+    u64 pause_stack;  /* 0 with a weight: Python draws a stack from the allocation samples */
+    u64 pause_weight; /* the pause time that the stack stands for */
     u64 pause_skipped;
     u64 stack; /* 0 unless an allocation was sampled */
     u64 bytes;
@@ -43,7 +43,6 @@ struct gc_event {
     u64 started;
     u64 collections;
     u64 ended;
-    u64 reclaimed_bytes;
     u64 reclaimed_objects;
     u64 owner;
     u64 extra;
@@ -69,6 +68,7 @@ MAP(shared_pauses, MAP_LRU_HASH, u32, struct pause, MAX_PROBED_PROCESSES, 0);
 
 struct class_name {
     u64 words[CLASS_NAME_BYTES / 8];
+    u64 runtime;
 };
 MAP(class_names, MAP_HASH, u64, struct class_name, 16384, NO_PREALLOC);
 
@@ -81,11 +81,8 @@ struct mutator {
     u64 skipped_bytes;
     u64 skipped_objects;
     u64 last_sent;
-    u64 leaf;            /* the frame of the sampled allocation's class, or 0 */
-    s64 holds;           /* what this hit does to the window's holds */
-    u64 requested_stack; /* of a sampled allocation whose result is awaited */
-    u64 requested_bytes;
-    u32 requested_in; /* the window */
+    u64 leaf;  /* the frame of the sampled allocation's class, or 0 */
+    s64 holds; /* what this hit does to the window's holds */
     u32 phase;
     bool wants_trigger;
     bool wants_pause_stack;
@@ -96,20 +93,10 @@ MAP(mutators, MAP_TASK_STORAGE, int, struct mutator, 0, NO_PREALLOC);
 #define FIELD(name) (mutator->evaluation.fields[FIELD_##name])
 #define HAS(name) (FIELD(name) != ABSENT)
 
-INLINE struct pause *shared_pause(struct mutator *mutator, bool create)
-{
-    u32 pid = mutator->event.pid;
-    struct pause *pause = bpf_map_lookup_elem(&shared_pauses, &pid);
-    if (pause || !create)
-        return pause;
-    struct pause none = {};
-    bpf_map_update_elem(&shared_pauses, &pid, &none, UPDATE_NOEXIST);
-    return bpf_map_lookup_elem(&shared_pauses, &pid);
-}
-
 INLINE struct pause *pause_of_scope(struct mutator *mutator, u64 scope)
 {
-    return scope & SHARED_SCOPE ? shared_pause(mutator, true) : &mutator->pause;
+    u32 pid = mutator->event.pid;
+    return scope & SHARED_SCOPE ? LOOKUP_OR_INSERT(shared_pauses, &pid) : &mutator->pause;
 }
 
 /* The start's time is taken last of all, so that our own work is not part of the pause. */
@@ -136,9 +123,10 @@ VERIFIED_ONCE int label_pause(struct mutator *mutator)
 {
     if (!mutator)
         return false;
+    u32 pid = mutator->event.pid;
     struct pause *pause = &mutator->pause;
     if (pause->epoch != mutator->evaluation.epoch)
-        pause = shared_pause(mutator, false);
+        pause = bpf_map_lookup_elem(&shared_pauses, &pid);
     if (!pause || pause->epoch != mutator->evaluation.epoch)
         return false;
     if (HAS(GENERATION) && FIELD(GENERATION) > pause->generation)
@@ -184,10 +172,10 @@ VERIFIED_ONCE int name_class(struct mutator *mutator)
 {
     if (!mutator || !HAS(CLASS_NAME))
         return 0;
-    struct class_name text = {}, *name = &text;
-    u64 size = FIELD(CLASS_LENGTH) < sizeof(*name) ? FIELD(CLASS_LENGTH) + 1 : sizeof(*name);
+    struct class_name text = {.runtime = mutator->event.runtime}, *name = &text;
+    u64 size = FIELD(CLASS_LENGTH) < CLASS_NAME_BYTES ? FIELD(CLASS_LENGTH) + 1 : CLASS_NAME_BYTES;
     OPAQUE(size);
-    if (size > sizeof(*name) || bpf_probe_read_user_str(name, size, FIELD(CLASS_NAME)) < 2)
+    if (size > CLASS_NAME_BYTES || bpf_probe_read_user_str(name, size, FIELD(CLASS_NAME)) < 2)
         return 0;
     u64 hash = 1;
 #pragma unroll
@@ -219,7 +207,9 @@ VERIFIED_ONCE int sample_allocation(struct mutator *mutator)
     struct sampler *sampler = &mutator->allocation_sampler;
     struct gc_event *event = &mutator->event;
     bool paced = HAS(WALK_GAP) && !unbudgeted;
-    u64 now = paced ? coarse_cpu_time() : event->time, gap = paced ? FIELD(WALK_GAP) : walk_gap;
+    /* The thread's CPU time is up to a tick old. */
+    u64 now = paced ? bpf_get_current_task_btf()->se.sum_exec_runtime : event->time;
+    u64 gap = paced ? FIELD(WALK_GAP) : walk_gap;
     u64 sampled = weight ? sample_weight(sampler, weight, now, 1 << 30, gap) : 0;
     u64 skipped = whole - weight + sampler->skipped;
     sampler->skipped = 0;
@@ -314,7 +304,7 @@ INLINE struct mutator *evaluate_site(const struct hit *hit, struct cpu_registers
     mutator->event.time = hit->target.time;
     mutator->event.pid = hit->target.pid;
     mutator->event.tid = hit->target.tid;
-    mutator->event.runtime = TAG_RUNTIME(hit->tag);
+    mutator->event.runtime = TAG_AS(gc_tag, hit->tag).runtime;
     mutator->phase = hit->phase;
     return mutator;
 }

@@ -17,18 +17,6 @@ struct sampler {
     u64 skipped; /* weight that no stack stands for, and that has yet to be sent */
 };
 
-struct task_struct___ran {
-    struct {
-        u64 sum_exec_runtime;
-    } RELOCATED se;
-} RELOCATED;
-
-/* The running thread's CPU time, up to a tick old. */
-INLINE u64 coarse_cpu_time(void)
-{
-    return ((struct task_struct___ran *)bpf_get_current_task_btf())->se.sum_exec_runtime;
-}
-
 /* The weight that this event's stack stands for, or 0 if it gets none. */
 INLINE u64 sample_weight(struct sampler *sampler, u64 weight, u64 now, u64 longest_interval,
                          u64 wanted_gap)

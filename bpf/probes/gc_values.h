@@ -4,6 +4,7 @@
 #pragma once
 
 #include "include/uprobe.h"
+#include "probes/helpers.h"
 
 /* What could not be read, or does not apply. It spreads through every operation. */
 #define ABSENT (1ull << 63)
@@ -57,7 +58,6 @@ enum gc_field {
     FIELD_STARTED,
     FIELD_COLLECTIONS,
     FIELD_ENDED,
-    FIELD_RECLAIMED_BYTES,
     FIELD_RECLAIMED_OBJECTS,
     FIELD_OWNER,
     FIELD_EXTRA,
@@ -219,8 +219,11 @@ CALLBACK long evaluate_one(u32 index, struct evaluation **evaluation)
     return is_over(evaluate_next(*evaluation));
 }
 
-/* The site's tag holds where its instructions begin and end, and the runtime's number. */
-#define TAG_RUNTIME(tag) ((tag) >> 32 & 0xff)
+struct gc_tag {
+    u16 start, end; /* of the site's instructions in `gc_code` */
+    u32 runtime;
+};
+EXPORT(struct, gc_tag);
 
 VERIFIED_ONCE int evaluate(struct evaluation *evaluation)
 {
@@ -229,8 +232,8 @@ VERIFIED_ONCE int evaluate(struct evaluation *evaluation)
 #pragma unroll
     for (int i = 0; i < FIELD_COUNT; i++)
         evaluation->fields[i] = ABSENT;
-    evaluation->next = (u16)evaluation->site.tag;
-    evaluation->end = (u16)(evaluation->site.tag >> 16);
+    evaluation->next = TAG_AS(gc_tag, evaluation->site.tag).start;
+    evaluation->end = TAG_AS(gc_tag, evaluation->site.tag).end;
     bpf_loop(MAX_INSTRUCTIONS, evaluate_one, &evaluation, 0);
     return 0;
 }

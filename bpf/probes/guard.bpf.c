@@ -9,10 +9,6 @@
 
 HELPER(109, long, bpf_send_signal, u32 signal);
 
-struct task_struct___traced {
-    unsigned int ptrace;
-} RELOCATED;
-
 SETTING u32 own_pid = 0;
 
 struct stop_control {
@@ -21,11 +17,6 @@ struct stop_control {
     u64 continues; /* each SIGCONT since then, that one included */
 };
 MAP(stop_control, MAP_ARRAY, u32, struct stop_control, 1, MMAPABLE);
-
-INLINE bool is_traced(struct task_struct *task)
-{
-    return KERNEL_READ(((struct task_struct___traced *)task)->ptrace);
-}
 
 /* (signal, info, task). PTRACE_ATTACH sends SIGSTOP, and an exec under ptrace SIGTRAP. */
 SEC("raw_tp/signal_generate")
@@ -39,7 +30,7 @@ int on_signal_sent(struct raw_arguments *arguments)
     u32 pid = process_id(task);
     if (signal == SIGCONT && pid == own_pid && control)
         __sync_fetch_and_add(&control->continues, 1);
-    else if (is_traced(task) && bpf_map_lookup_elem(&processes, &pid))
+    else if (KERNEL_READ(task->ptrace) && bpf_map_lookup_elem(&processes, &pid))
         alert(pid, ALERT_TRACED);
     return 0;
 }
@@ -52,7 +43,7 @@ int on_signal_delivered(struct raw_arguments *arguments)
         return 0;
     struct task_struct *task = bpf_get_current_task_btf();
     struct stop_control *control = array_entry(&stop_control, 0);
-    if (!control || !control->put_off || process_id(task) != own_pid || is_traced(task))
+    if (!control || !control->put_off || process_id(task) != own_pid || KERNEL_READ(task->ptrace))
         return 0;
     control->continues = 0;
     control->pending = !bpf_send_signal(SIGCONT);

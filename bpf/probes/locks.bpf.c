@@ -2,14 +2,15 @@
 #include "include/held_locks.h"
 #include "include/uprobe.h"
 
-/* A tag. Equal to `Step` in ebpfprof/capture/collectors/locks/placing.py. */
-enum step {
-    STEP_ASK,     /* (lock) */
-    STEP_ANSWER,  /* (result): the return from that */
-    STEP_RELEASE, /* (lock) */
-    STEP_SUSPEND, /* (condition, mutex) */
-    STEP_RESUME,  /* the return from that, always with the mutex */
+/* A probe's tag, with the arguments that its site has. */
+enum lock_step {
+    STEP_LOCK,   /* (lock) */
+    STEP_LOCKED, /* (result): the return from a lock function */
+    STEP_UNLOCK, /* (lock) */
+    STEP_WAIT,   /* (condition, mutex) */
+    STEP_WOKEN,  /* the return from a wait, which always has the mutex */
 };
+EXPORT(enum, lock_step);
 
 #define MAX_HELD 8
 #define EOWNERDEAD 130
@@ -42,7 +43,7 @@ struct holder {
     u64 frame; /* 0 if there is none */
     u64 wanted;
     u64 stack;
-    u64 left_out;        /* the lock of the latest call is */
+    u64 left_out;        /* the latest call was for a part of an interpreter's global lock */
     u64 locks[MAX_HELD]; /* 0 for a free slot */
     struct hold holds[MAX_HELD];
 };
@@ -150,21 +151,21 @@ int enter_lock_call(struct cpu_registers *registers)
     struct holder *holder = begin_lock_probe(&hit, registers);
     if (!holder)
         return 0;
-    u64 lock = hit.tag == STEP_SUSPEND ? probe_argument(&hit, registers, 1)
-                                       : probe_argument(&hit, registers, 0);
+    u64 lock = hit.tag == STEP_WAIT ? probe_argument(&hit, registers, 1)
+                                    : probe_argument(&hit, registers, 0);
     u64 frame = probe_frame(&hit, registers);
     bool nested = holder->wanted == lock && holder->frame - frame - 1 < MAX_NESTED_BYTES;
     if (!nested) {
         holder->frame = 0;
         holder->left_out = is_left_out(&hit, lock);
-        if (hit.tag != STEP_ASK && release(holder, lock, hit.target.time))
+        if (hit.tag != STEP_LOCK && release(holder, lock, hit.target.time))
             release_window(&hit);
         /* The stack is taken before the lock is, so that nobody waits for the walk. */
-        if (hit.tag != STEP_RELEASE && hit.phase == PHASE_OPEN && !holder->left_out) {
+        if (hit.tag != STEP_UNLOCK && hit.phase == PHASE_OPEN && !holder->left_out) {
             holder->frame = frame;
             holder->wanted = lock;
             holder->stack = probe_stack(&hit);
-            if (hit.tag == STEP_ASK)
+            if (hit.tag == STEP_LOCK)
                 hold_window(&hit);
         }
     }
@@ -184,14 +185,14 @@ int leave_lock_call(struct cpu_registers *registers)
         return 0;
     /* A wait's exit is probed a few instructions early, where the frame is known only roughly. */
     u64 below = holder->frame - probe_frame(&hit, registers);
-    bool expected = hit.tag == STEP_ANSWER ? !below : below < MAX_NESTED_BYTES;
+    bool expected = hit.tag == STEP_LOCKED ? !below : below < MAX_NESTED_BYTES;
     if (expected)
         holder->frame = 0;
-    if (hit.tag == STEP_ANSWER && expected) {
+    if (hit.tag == STEP_LOCKED && expected) {
         u32 error = probe_argument(&hit, registers, 0);
         if ((error && error != EOWNERDEAD) || !acquire(holder))
             release_window(&hit);
-    } else if (hit.tag == STEP_RESUME && hit.phase == PHASE_OPEN && (expected || !holder->depth) &&
+    } else if (hit.tag == STEP_WOKEN && hit.phase == PHASE_OPEN && (expected || !holder->depth) &&
                !holder->left_out) {
         if (!expected) {
             holder->wanted = SOME_LOCK;

@@ -1,30 +1,33 @@
 /* Pool and arena allocators. Where their arguments are comes from a declaration. */
 #include "include/uprobe.h"
+#include "probes/helpers.h"
 
-/* A tag is the number of a declared function, with these. */
-#define ALLOCATES (1ull << 32)
-#define RETURNS (1ull << 33)
-#define LOSES_RESULT (1ull << 34) /* it leaves by a tail call that cannot be followed */
-#define FREES (1ull << 35)
-#define RESETS (1ull << 36)
+struct pool_tag {
+    u16 function;            /* its index in `declared` */
+    bool alloc, free, reset; /* the entry of such a function */
+    bool returns;
+    bool loses_result; /* it leaves by a tail call that cannot be followed */
+    u8 unused;
+};
+EXPORT(struct, pool_tag);
 
-#define NO_ARGUMENT 0xff
 #define MAX_STEPS 3
 #define NAME_SIZE 32
 #define LARGEST_OBJECT (1ull << 40)
 
-/* An argument or 0; then for each step, plus `offset` and, with a size, what is in memory there. */
-struct place {
+/* Starts from an argument, or from 0. Each step adds its offset and, if it has a size, loads. */
+struct expression {
     s32 offsets[MAX_STEPS];
     u8 sizes[MAX_STEPS];
     u8 argument;
+    bool has_argument;
 };
 
 struct declared {
-    struct place pool;
-    struct place size;
-    struct place name;
-    struct place object;
+    struct expression pool;
+    struct expression size;
+    struct expression name;
+    struct expression object;
     u32 allocator;
     u32 has_free; /* without one, no object needs to be remembered */
 };
@@ -54,12 +57,12 @@ MAP(other_allocs, MAP_ARRAY, u32, u64, 1, MMAPABLE);
 struct object {
     u64 pool;
     u64 size;
-    u64 resets; /* of its pool; another reset has freed it */
+    u64 resets; /* its pool's count at the time; a later reset has freed it */
     u64 time;
 };
 MAP(pool_objects, MAP_HASH, struct pool_key, struct object, 1 << 17, NO_PREALLOC);
 
-/* The window in which a process was first seen. After it frees may have been missed. */
+/* The window in which a process was first seen. After that window, frees may have been missed. */
 MAP(first_windows, MAP_LRU_HASH, struct pool_key, u32, 4096, 0);
 
 struct call_key {
@@ -79,16 +82,16 @@ struct arguments {
     u64 values[6];
 };
 
-VERIFIED_ONCE u64 evaluate(const struct place *place, const struct arguments *arguments)
+VERIFIED_ONCE u64 evaluate(const struct expression *expression, const struct arguments *arguments)
 {
-    if (!place || !arguments)
+    if (!expression || !arguments)
         return 0;
-    u64 index = place->argument;
+    u64 index = expression->argument;
     OPAQUE(index);
-    u64 value = index < 6 ? arguments->values[index] : 0;
+    u64 value = expression->has_argument && index < 6 ? arguments->values[index] : 0;
 #pragma unroll
     for (int i = 0; i < MAX_STEPS; i++) {
-        u64 size = place->sizes[i], address = value += place->offsets[i];
+        u64 size = expression->sizes[i], address = value += expression->offsets[i];
         if (!size)
             continue;
         OPAQUE(size);
@@ -100,16 +103,6 @@ VERIFIED_ONCE u64 evaluate(const struct place *place, const struct arguments *ar
         }
     }
     return value;
-}
-
-INLINE struct pool *pool_at(const struct pool_key *key)
-{
-    struct pool *pool = bpf_map_lookup_elem(&pools, key);
-    if (pool)
-        return pool;
-    struct pool none = {};
-    bpf_map_update_elem(&pools, key, &none, UPDATE_NOEXIST);
-    return bpf_map_lookup_elem(&pools, key);
 }
 
 INLINE bool has_missed_nothing(const struct hit *hit)
@@ -142,7 +135,7 @@ INLINE struct pool *forget_object(struct pool_key key)
 INLINE void finish_allocation(const struct hit *hit, struct pool_call *call, u64 address)
 {
     struct pool_key key = {hit->target.born, address, hit->target.pid, call->allocator};
-    bool known = !(hit->tag & LOSES_RESULT);
+    bool known = !TAG_AS(pool_tag, hit->tag).loses_result;
     if (known && !address)
         return;
     struct object *same = known ? bpf_map_lookup_elem(&pool_objects, &key) : NULL;
@@ -176,7 +169,8 @@ INLINE void finish_allocation(const struct hit *hit, struct pool_call *call, u64
 
 INLINE void begin_call(const struct hit *hit, struct cpu_registers *registers)
 {
-    struct declared *function = array_entry(&declared, (u32)hit->tag);
+    struct pool_tag tag = TAG_AS(pool_tag, hit->tag);
+    struct declared *function = array_entry(&declared, tag.function);
     if (!function)
         return;
     struct arguments arguments;
@@ -185,23 +179,23 @@ INLINE void begin_call(const struct hit *hit, struct cpu_registers *registers)
         arguments.values[i] = hit->site->arguments[i].size ? probe_argument(hit, registers, i) : 0;
     struct pool_key key = {hit->target.born, 0, hit->target.pid, function->allocator};
     struct pool *pool = NULL;
-    if (hit->tag & FREES) {
+    if (tag.free) {
         if (!(key.address = evaluate(&function->object, &arguments)))
             return;
         pool = forget_object(key);
     }
     key.address = evaluate(&function->pool, &arguments);
-    if (!pool && (key.address || hit->tag & ALLOCATES))
-        pool = pool_at(&key);
+    if (!pool && (key.address || tag.alloc))
+        pool = LOOKUP_OR_INSERT(pools, &key);
     if (pool && !pool->name[0])
         bpf_probe_read_user_str(pool->name, NAME_SIZE, evaluate(&function->name, &arguments));
-    if (pool && hit->tag & FREES)
+    if (pool && tag.free)
         __sync_fetch_and_add(&pool->frees, 1);
-    if (pool && hit->tag & RESETS) {
+    if (pool && tag.reset) {
         __sync_fetch_and_add(&pool->resets, 1);
         pool->live = pool->live_bytes = pool->untracked = 0;
     }
-    if (hit->tag & ALLOCATES) {
+    if (tag.alloc) {
         u64 size = evaluate(&function->size, &arguments);
         struct call_key at = {probe_frame(hit, registers), hit->target.tid};
         struct pool_call call = {
@@ -219,9 +213,10 @@ int count_pool_call(struct cpu_registers *registers)
     struct hit hit;
     if (!begin_probe(&hit, registers) || hit.phase != PHASE_OPEN)
         return 0;
-    if (hit.tag & (ALLOCATES | FREES | RESETS))
+    struct pool_tag tag = TAG_AS(pool_tag, hit.tag);
+    if (tag.alloc || tag.free || tag.reset)
         begin_call(&hit, registers);
-    if (hit.tag & RETURNS) {
+    if (tag.returns) {
         struct call_key at = {probe_frame(&hit, registers), hit.target.tid};
         u64 result =
             hit.site->returning ? RETURN_VALUE(registers) : probe_argument(&hit, registers, 0);

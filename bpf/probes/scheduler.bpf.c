@@ -21,6 +21,14 @@
 #define PF_SIGNALED 0x400
 #define DYING_TIME 5000000
 
+struct task_struct___signals {
+    struct {
+        struct {
+            unsigned long sig[1];
+        } RELOCATED signal;
+    } RELOCATED pending;
+} RELOCATED;
+
 struct switching_cpu {
     u64 debt;
     u64 paid_at;
@@ -89,9 +97,11 @@ VERIFIED_ONCE int end_wait(struct waiter *waiter, u64 now, int killed)
         wait.one_in = waiter->one_in;
     if (waiter->stack || apart)
         return send_wait(&wait);
-    for (int part = 0; part < WAIT_PARTS; part++)
-        if (wait.parts[part])
-            __sync_fetch_and_add(&waiter->unsampled[part], wait.parts[part]);
+    __sync_fetch_and_add(&waiter->unsampled.blocked, wait.parts.blocked);
+    if (wait.parts.queued)
+        __sync_fetch_and_add(&waiter->unsampled.queued, wait.parts.queued);
+    if (wait.parts.locked)
+        __sync_fetch_and_add(&waiter->unsampled.locked, wait.parts.locked);
     return 0;
 }
 
@@ -108,8 +118,7 @@ INLINE u64 sampling_period(struct switching_cpu *cpu, const struct wait_control 
 }
 
 /* Whether to take the stack. The length of this wait is not known yet, so the chance follows that
- * of earlier ones at the same place. Whatever the chance is, weighing by its inverse is unbiased.
- */
+ * of earlier ones at the same site. Weighing by the inverse of any chance is unbiased. */
 VERIFIED_ONCE int choose_sample(struct waiter *waiter, u64 now)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
@@ -119,7 +128,7 @@ VERIFIED_ONCE int choose_sample(struct waiter *waiter, u64 now)
     cpu->switches++;
     waiter->one_in = 1;
     waiter->too_long = -1;
-    if (!(waiter->watch & WATCH_OFF_CPU) && !waiter->for_lock)
+    if (waiter->watch != WATCH_ALL && !waiter->for_lock)
         return false;
     u64 period = sampling_period(cpu, control, now), usual = *usual_length(waiter);
     if (waiter->for_lock)
@@ -138,7 +147,7 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, const struct target *targ
     const struct cpu_registers *registers = bpf_task_pt_regs(task);
     if (!waiter)
         return 0;
-    bool blocks = !preempted && SCHEDULED(task)->__state;
+    bool blocks = !preempted && task->__state;
     waiter->runnable_at = blocks ? 0 : waiter->began;
     u64 self = 0;
     if (waits_for_lock(registers))
@@ -199,7 +208,7 @@ INLINE u64 begin_wait(u64 *context)
     if (walk) {
         waiter->stack =
             capture_stack(walk, &target, stack_from_scheduler(context, walk->stack.frames));
-        note_basis(waiter, &target, awaits_table(&walk->stack));
+        note_stack_quality(waiter, &target, awaits_table(&walk->stack));
         charge(&target, PROFILE_OFFCPU);
         pay_for_walk(walk);
     }
@@ -220,7 +229,8 @@ int switch_threads(u64 *context)
     if (waiter->switches != switch_count(next))
         waiter->since = 0;
     /* Every thread of a process that is ending gets this signal. */
-    bool killed = SCHEDULED(next)->pending.signal.sig[0] >> (SIGKILL - 1) & 1;
+    bool killed =
+        ((struct task_struct___signals *)next)->pending.signal.sig[0] >> (SIGKILL - 1) & 1;
     end_wait(waiter, now ? now : bpf_ktime_get_ns(), killed);
     return 0;
 }
@@ -247,9 +257,9 @@ int settle_waits(u64 *context)
         return 0;
     u64 now = bpf_ktime_get_ns();
     send_unsampled(waiter, now);
-    bool woke_to_die = SCHEDULED(task)->flags & PF_SIGNALED && waiter->since &&
-                       SCHEDULED(task)->nvcsw == waiter->voluntary &&
-                       SCHEDULED(task)->se.sum_exec_runtime < waiter->run_time + DYING_TIME;
+    bool woke_to_die = task->flags & PF_SIGNALED && waiter->since &&
+                       task->nvcsw == waiter->voluntary &&
+                       task->se.sum_exec_runtime < waiter->run_time + DYING_TIME;
     if (control->paused && woke_to_die)
         end_wait(waiter, now, true);
     else if (control->paused)

@@ -7,12 +7,7 @@
 #define LONG_WAIT 10000000
 #define MOST_WALKS_PUT_OFF 5
 
-struct bpf_iter__task {
-    void *meta;
-    struct task_struct *task;
-};
-
-VERIFIED_ONCE int aim_at(struct waiter *waiter, u64 now)
+VERIFIED_ONCE int set_sleeper_target(struct waiter *waiter, u64 now)
 {
     struct sleeper *sleeper = array_entry(&sleepers, 0);
     u32 pid = waiter ? waiter->pid : 0;
@@ -30,17 +25,18 @@ VERIFIED_ONCE int aim_at(struct waiter *waiter, u64 now)
 INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now)
 {
     struct sleeper *sleeper = array_entry(&sleepers, 0);
-    if (!sleeper || !SCHEDULED(task)->__state || SCHEDULED(task)->on_cpu)
+    if (!sleeper || !task->__state || task->on_cpu)
         return;
     u64 switches = switch_count(task);
     begin_sleeper(sleeper, task);
     u64 self = 0;
     if (waits_for_lock(&sleeper->registers))
         bpf_copy_from_user_task(&self, sizeof(self), joined_thread(&sleeper->registers), task, 0);
-    bool for_global_lock = aim_at(waiter, now) && sleeper_awaits_global_lock(sleeper, task);
+    bool for_global_lock =
+        set_sleeper_target(waiter, now) && sleeper_awaits_global_lock(sleeper, task);
     /* Reading its memory may have slept. If the thread has run since, that wait is over. And if it
      * has only just fallen asleep, the scheduler has noted this wait, with its stack. */
-    if (switch_count(task) != switches || SCHEDULED(task)->on_cpu ||
+    if (switch_count(task) != switches || task->on_cpu ||
         (waiter->since && waiter->switches == switches))
         return;
     waiter->since = 0;
@@ -53,7 +49,7 @@ INLINE void find_asleep(struct waiter *waiter, struct task_struct *task, u64 now
 
 INLINE bool is_in_same_wait(const struct waiter *waiter, struct task_struct *task)
 {
-    return waiter->since && waiter->switches == switch_count(task) && !SCHEDULED(task)->on_cpu;
+    return waiter->since && waiter->switches == switch_count(task) && !task->on_cpu;
 }
 
 VERIFIED_ONCE int send_ongoing(struct waiter *waiter, u64 now)
@@ -94,20 +90,20 @@ int sweep_threads(struct bpf_iter__task *context)
     if (!control->paused) {
         waiter->recent /= 2;
         waiter->recent_locked /= 2;
-    } else if (known && !(is_in_same_wait(waiter, task) && SCHEDULED(task)->__state)) {
+    } else if (known && !(is_in_same_wait(waiter, task) && task->__state)) {
         send_unseen(waiter, task, now);
         waiter->since = 0;
     }
     note_counters(waiter, task, now);
     if (!waiter->since || waiter->switches != switch_count(task))
         find_asleep(waiter, task, now);
-    if (!is_in_same_wait(waiter, task) || (!(watch & WATCH_OFF_CPU) && !waiter->for_lock))
+    if (!is_in_same_wait(waiter, task) || (watch != WATCH_ALL && !waiter->for_lock))
         return 0;
     bool is_long = waiter->began + LONG_WAIT < now || !known;
     if (!is_long && !control->thorough)
         return 0;
 
-    if (is_long && aim_at(waiter, now) &&
+    if (is_long && set_sleeper_target(waiter, now) &&
         (!waiter->stack || waiter->provisional ||
          (sleeper->target.layout & 1 && !waiter->interpreted))) {
         u64 switches = waiter->switches;
@@ -117,15 +113,15 @@ int sweep_threads(struct bpf_iter__task *context)
         waiter = find_waiter(task);
         if (!waiter || waiter->switches != switches || !is_in_same_wait(waiter, task))
             return 0;
-        bool wanting = !stack || awaits_table(&sleeper->walk.stack);
+        bool incomplete = !stack || awaits_table(&sleeper->walk.stack);
         bool can_wait = !control->thorough && waiter->walks_put_off < MOST_WALKS_PUT_OFF;
-        if (wanting && !waiter->stack && can_wait) {
+        if (incomplete && !waiter->stack && can_wait) {
             waiter->walks_put_off++;
             return 0;
         }
-        if (!wanting || !waiter->stack) {
+        if (!incomplete || !waiter->stack) {
             waiter->stack = stack;
-            note_basis(waiter, &sleeper->target, wanting);
+            note_stack_quality(waiter, &sleeper->target, incomplete);
         }
     }
     send_ongoing(waiter, now);

@@ -4,21 +4,21 @@
 #include "include/futex.h"
 #include "include/output.h"
 
-/* What is recorded of a process. Equal to `Watch` in
- * ebpfprof/capture/collectors/off_cpu/scheduler.py. */
-#define WATCH_OFF_CPU 1
-#define WATCH_LOCKS 2
+/* Which of a process's waits are recorded. */
+enum watch {
+    WATCH_NONE,
+    WATCH_LOCKS,
+    WATCH_ALL
+};
 
-/* Of every target, unless `system_wide`: then `watched` says it for each. */
+/* The `enum watch` of all targets. With `system_wide`, `watched` has it for each PID instead. */
 SETTING u32 watch_of_all = 0;
 MAP(watched, MAP_HASH, u32, u32, 32768, NO_PREALLOC);
 
-/* A wait for a lock is blocked and queued time too. */
-enum {
-    BLOCKED,
-    QUEUED,
-    LOCKED,
-    WAIT_PARTS
+struct wait_times {
+    u64 blocked;
+    u64 queued;
+    u64 locked; /* this time is also in the other two */
 };
 
 enum wait_kind {
@@ -26,7 +26,7 @@ enum wait_kind {
     WAIT_KILLED,
     WAIT_ONGOING,
     WAIT_UNSAMPLED, /* the sum of a thread's short waits that have no stack */
-    WAIT_UNSEEN,    /* the same of a pause, from the kernel's counters */
+    WAIT_UNSEEN,    /* the sum of its waits during a pause, from the kernel's counters */
 };
 
 struct wait {
@@ -34,7 +34,7 @@ struct wait {
     u64 start;
     u64 end;
     u64 stack;
-    u64 parts[WAIT_PARTS];
+    struct wait_times parts;
     u64 longest_queued;
     u32 pid;
     u32 tid;
@@ -58,7 +58,7 @@ struct waiter {
     u64 runnable_at; /* 0 while it is blocked */
     u64 stack;       /* 0 if none was taken */
     u64 switches;    /* the kernel's count, which tells this wait from a later one */
-    u64 too_long;    /* for other waits to stand for it, or for it to stand for others */
+    u64 too_long;    /* a longer wait is sent by itself, and takes no part in sampling */
     u32 pid;
     u32 tid;
     u16 one_in;
@@ -72,11 +72,11 @@ struct waiter {
     u8 walks_put_off;
 
     /* Since the last sweep. */
-    u64 unsampled[WAIT_PARTS];
+    struct wait_times unsampled;
     u64 wakeups;
     u64 preemptions;
     u64 longest_queued;
-    /* Fading sums, by which lock waits are estimated in a pause. */
+    /* Decaying sums of waiting time. Their ratio estimates lock waits during a pause. */
     u64 recent;
     u64 recent_locked;
 
@@ -106,37 +106,9 @@ struct wait_control {
 };
 MAP(wait_control, MAP_ARRAY, u32, struct wait_control, 1, MMAPABLE);
 
-struct sched_entity {
-    u64 sum_exec_runtime;
-} RELOCATED;
-
-struct sched_info {
-    u64 run_delay;
-} RELOCATED;
-
-struct sigpending {
-    struct {
-        unsigned long sig[1];
-    } RELOCATED signal;
-} RELOCATED;
-
-struct task_struct___scheduled {
-    unsigned int __state;
-    unsigned int flags;
-    unsigned int on_cpu; /* an int or a u8: libbpf adapts a load only if both are unsigned */
-    struct sched_entity se;
-    struct sched_info sched_info;
-    unsigned long nvcsw;
-    unsigned long nivcsw;
-    struct sigpending pending;
-} RELOCATED;
-#define SCHEDULED(task) ((struct task_struct___scheduled *)(task))
-#define PF_EXITING 4
-#define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
-
 INLINE u64 switch_count(struct task_struct *task)
 {
-    return SCHEDULED(task)->nvcsw + SCHEDULED(task)->nivcsw;
+    return task->nvcsw + task->nivcsw;
 }
 
 INLINE u32 watch_of(u32 pid)
@@ -166,7 +138,7 @@ INLINE struct waiter *add_waiter(struct task_struct *task)
 {
     struct wait_control *control = array_entry(&wait_control, 0);
     u64 key = (u64)task;
-    if (!control || SCHEDULED(task)->flags & PF_EXITING)
+    if (!control || task->flags & PF_EXITING)
         return NULL;
     bpf_map_update_elem(&waiters, &key, &control->blank, UPDATE_NOEXIST);
     struct waiter *waiter = find_waiter(task);
@@ -194,12 +166,11 @@ INLINE bool waits_for_lock(const struct cpu_registers *registers)
     /* glibc's join expects a thread id, which in a container may be 2 or 3. */
     if (operation == FUTEX_WAIT_BITSET)
         return flags & FUTEX_PRIVATE && (expected == 2 || expected == 3);
-    /* musl's condition variables expect 2 as well, in the middle of a node on the waiter's stack.
-     */
+    /* musl's condition variables also expect 2, in the middle of a node on the waiter's stack. */
     return expected == 2 && !(address % 8 && address - STACK_POINTER(registers) < 512);
 }
 
-/* For that of a child or of a thread. */
+/* Whether it waits for a child or a thread to exit. */
 INLINE bool waits_for_exit(const struct cpu_registers *registers)
 {
     u64 call = registers->syscall_number;
@@ -234,12 +205,12 @@ VERIFIED_ONCE int send_wait(struct wait *unsent)
         bpf_ringbuf_submit(wait, wakeup_if_filling(&waits));
         return 0;
     }
-    if (unsent->watch & WATCH_OFF_CPU && unsent->parts[BLOCKED])
-        count_loss(unsent->pid, PROFILE_OFFCPU, unsent->parts[BLOCKED]);
-    if (unsent->watch & WATCH_OFF_CPU && unsent->parts[QUEUED])
-        count_loss(unsent->pid, PROFILE_RUNQUEUE, unsent->parts[QUEUED]);
-    if (unsent->parts[LOCKED])
-        count_loss(unsent->pid, PROFILE_LOCK_WAIT, unsent->parts[LOCKED]);
+    if (unsent->watch == WATCH_ALL && unsent->parts.blocked)
+        count_loss(unsent->pid, PROFILE_OFFCPU, unsent->parts.blocked);
+    if (unsent->watch == WATCH_ALL && unsent->parts.queued)
+        count_loss(unsent->pid, PROFILE_RUNQUEUE, unsent->parts.queued);
+    if (unsent->parts.locked)
+        count_loss(unsent->pid, PROFILE_LOCK_WAIT, unsent->parts.locked);
     return 0;
 }
 
@@ -266,18 +237,18 @@ INLINE struct wait part_of_wait(struct waiter *waiter, enum wait_kind kind, u64 
     wait.began = waiter->began;
     wait.for_exit = waiter->for_exit;
     wait.for_global_lock = waiter->for_global_lock;
-    wait.parts[BLOCKED] = blocked_until > start ? blocked_until - start : 0;
-    wait.parts[QUEUED] = end - start - wait.parts[BLOCKED];
-    wait.parts[LOCKED] = waiter->for_lock ? end - start : 0;
+    wait.parts.blocked = blocked_until > start ? blocked_until - start : 0;
+    wait.parts.queued = end - start - wait.parts.blocked;
+    wait.parts.locked = waiter->for_lock ? end - start : 0;
     if (waiter->stack)
         wait.stack = waiter->stack;
     waiter->recent += end - start;
-    waiter->recent_locked += wait.parts[LOCKED];
+    waiter->recent_locked += wait.parts.locked;
     return wait;
 }
 
-/* So that the sweep takes the stack again when it can do better. */
-INLINE void note_basis(struct waiter *waiter, const struct target *target, bool provisional)
+/* Notes what the stack may lack, so that the sweep can take a better one. */
+INLINE void note_stack_quality(struct waiter *waiter, const struct target *target, bool provisional)
 {
     waiter->interpreted = target->layout & 1;
     waiter->provisional = provisional;
@@ -291,11 +262,12 @@ INLINE u64 take(u64 *sum)
 VERIFIED_ONCE int send_unsampled(struct waiter *waiter, u64 now)
 {
     if (!waiter || !(waiter->wakeups | waiter->preemptions | waiter->longest_queued |
-                     waiter->unsampled[BLOCKED] | waiter->unsampled[QUEUED]))
+                     waiter->unsampled.blocked | waiter->unsampled.queued))
         return 0;
     struct wait sum = wait_of(waiter, WAIT_UNSAMPLED, waiter->swept_at, now);
-    for (int part = 0; part < WAIT_PARTS; part++)
-        sum.parts[part] = take(&waiter->unsampled[part]);
+    sum.parts.blocked = take(&waiter->unsampled.blocked);
+    sum.parts.queued = take(&waiter->unsampled.queued);
+    sum.parts.locked = take(&waiter->unsampled.locked);
     sum.wakeups = take(&waiter->wakeups);
     sum.preemptions = take(&waiter->preemptions);
     sum.longest_queued = take(&waiter->longest_queued);
@@ -304,34 +276,35 @@ VERIFIED_ONCE int send_unsampled(struct waiter *waiter, u64 now)
 
 INLINE u64 run_delay(struct task_struct *task)
 {
-    return FIELD_EXISTS(SCHEDULED(task)->sched_info) ? SCHEDULED(task)->sched_info.run_delay : 0;
+    return KERNEL_HAS(task->sched_info) ? task->sched_info.run_delay : 0;
 }
 
 INLINE void note_counters(struct waiter *waiter, struct task_struct *task, u64 now)
 {
     waiter->swept_at = now;
-    waiter->run_time = SCHEDULED(task)->se.sum_exec_runtime;
+    waiter->run_time = task->se.sum_exec_runtime;
     waiter->run_delay = run_delay(task);
-    waiter->voluntary = SCHEDULED(task)->nvcsw;
-    waiter->involuntary = SCHEDULED(task)->nivcsw;
+    waiter->voluntary = task->nvcsw;
+    waiter->involuntary = task->nivcsw;
 }
 
-/* For a thread that has run during a pause. It was blocked when it was neither running nor queued.
- */
+/* For a thread that ran during a pause. Time that it neither ran nor queued counts as blocked. */
 INLINE void send_unseen(struct waiter *waiter, struct task_struct *task, u64 now)
 {
     struct wait sum = wait_of(waiter, WAIT_UNSEEN, waiter->swept_at, now);
     u64 length = now - waiter->swept_at, queued = run_delay(task) - waiter->run_delay;
-    u64 ran = SCHEDULED(task)->se.sum_exec_runtime - waiter->run_time;
+    u64 ran = task->se.sum_exec_runtime - waiter->run_time;
     bool was_blocked = waiter->since && !waiter->runnable_at;
-    u64 sleeps = SCHEDULED(task)->nvcsw - waiter->voluntary + was_blocked;
-    sum.wakeups = sleeps - (sleeps && SCHEDULED(task)->__state);
-    sum.preemptions = SCHEDULED(task)->nivcsw - waiter->involuntary;
-    sum.parts[QUEUED] = queued < length ? queued : length;
-    sum.parts[BLOCKED] = sleeps && ran + queued < length ? length - ran - queued : 0;
+    u64 sleeps = task->nvcsw - waiter->voluntary + was_blocked;
+    sum.wakeups = sleeps - (sleeps && task->__state);
+    sum.preemptions = task->nivcsw - waiter->involuntary;
+    sum.parts.queued = queued < length ? queued : length;
+    sum.parts.blocked = sleeps && ran + queued < length ? length - ran - queued : 0;
     u64 locked_share = waiter->recent_locked * 1024 / (waiter->recent + 1);
-    sum.parts[LOCKED] = (sum.parts[BLOCKED] + sum.parts[QUEUED]) * locked_share / 1024;
+    sum.parts.locked = (sum.parts.blocked + sum.parts.queued) * locked_share / 1024;
     send_wait(&sum);
 }
 
 EXPORT(struct, wait);
+EXPORT(enum, wait_kind);
+EXPORT(enum, watch);

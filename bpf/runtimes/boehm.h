@@ -27,10 +27,13 @@ struct nursery {
 MAP(nurseries, MAP_HASH, u32, struct nursery, 256, NO_PREALLOC);
 MAP(empty_nursery, MAP_ARRAY, u32, struct nursery, 1, 0);
 
-INLINE struct mutator *known_mutator(const struct hit *hit)
-{
-    return bpf_task_storage_get(&mutators, hit->target.task, NULL, 0);
-}
+/* A thread's sampled allocation, until the allocator returns its address. */
+struct pending_object {
+    u64 stack;
+    u64 bytes;
+    u32 window;
+};
+MAP(pending_objects, MAP_TASK_STORAGE, int, struct pending_object, 0, NO_PREALLOC);
 
 SEC("uprobe")
 int on_boehm_request(struct cpu_registers *registers)
@@ -39,11 +42,11 @@ int on_boehm_request(struct cpu_registers *registers)
     if (!begin_probe(&hit, registers))
         return 0;
     struct mutator *mutator = observe(&hit, registers);
-    if (mutator) {
-        mutator->requested_stack = mutator->event.stack;
-        mutator->requested_bytes = mutator->event.bytes;
-        mutator->requested_in = hit.window_number;
-    }
+    struct pending_object *pending =
+        bpf_task_storage_get(&pending_objects, hit.target.task, NULL, STORAGE_CREATE);
+    if (mutator && pending)
+        *pending =
+            (struct pending_object){mutator->event.stack, mutator->event.bytes, hit.window_number};
     end_probe(&hit, charged_profile);
     return 0;
 }
@@ -55,12 +58,13 @@ int on_boehm_object(struct cpu_registers *registers)
     struct hit hit;
     if (!begin_probe(&hit, registers))
         return 0;
-    struct mutator *mutator = known_mutator(&hit);
-    if (!mutator || !mutator->requested_stack || mutator->requested_in != hit.window_number)
+    struct pending_object *pending =
+        bpf_task_storage_get(&pending_objects, hit.target.task, NULL, 0);
+    if (!pending || !pending->stack || pending->window != hit.window_number)
         return 0;
-    struct young_object object = {probe_argument(&hit, registers, 0), mutator->requested_stack,
-                                  mutator->requested_bytes};
-    mutator->requested_stack = 0;
+    struct young_object object = {probe_argument(&hit, registers, 0), pending->stack,
+                                  pending->bytes};
+    pending->stack = 0;
     struct nursery *nursery = bpf_map_lookup_elem(&nurseries, &hit.target.pid);
     if (!nursery || nursery->born != hit.target.born) {
         if ((nursery = array_entry(&empty_nursery, 0)))

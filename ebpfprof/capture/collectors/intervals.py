@@ -2,39 +2,30 @@
 
 import numpy as np
 
+from ebpfprof.capture.collectors.records import make_events
 from ebpfprof.capture.context import Context
 from ebpfprof.common.arrays import I64, Rows
 
 INTERVAL = np.dtype(
-    [
-        ("task", np.uint64),
-        ("stack", np.uint64),
-        ("start", np.int64),
-        ("end", np.int64),
-        ("weight", np.float64),
-    ]
+    [("task", "u8"), ("stack", "u8"), ("start", "i8"), ("end", "i8"), ("weight", "f8")]
 )
+"""`task` has the PID in its high half and the thread id in its low half."""
 _SLICES_NS = (10**8, 10**9, 10**12)
 _MERGED_NS = (10**7, 10**8)
 _MOST_EVENTS = 4000
 
 
-def tasks_of(records: Rows) -> np.ndarray:
-    """A process and a thread id in one number."""
-    tasks: np.ndarray = records["pid"].astype(np.uint64) << np.uint64(32) | records["tid"]
-    return tasks
-
-
 def intervals_of(records: Rows, weights: np.ndarray) -> Rows:
     intervals = np.empty(len(records), INTERVAL)
-    intervals["task"], intervals["weight"] = tasks_of(records), weights
+    intervals["task"] = records["pid"].astype(np.uint64) << np.uint64(32) | records["tid"]
+    intervals["weight"] = weights
     for name in ("stack", "start", "end"):
         intervals[name] = records[name]
     return intervals
 
 
 def merged(intervals: Rows, slots: I64) -> Rows:
-    """One for each thread, stack and slot, with the times of the first."""
+    """Sums the intervals of each thread, stack and slot. A sum has the times of its first."""
     if not len(intervals):
         return intervals
     order = np.lexsort((slots, intervals["stack"], intervals["task"]))
@@ -48,18 +39,17 @@ def merged(intervals: Rows, slots: I64) -> Rows:
 
 
 def record_intervals(context: Context, profile: str, intervals: Rows) -> None:
-    """Each is spread over its time, as finely as a bounded number of events allows."""
+    """Spreads each interval's weight over its time, as finely as `_MOST_EVENTS` allows."""
     intervals = intervals[intervals["weight"] >= 0.5]
     pieces = _sliced(intervals, context.sink.start)
     for width in _MERGED_NS:
         if len(pieces) > _MOST_EVENTS:
             pieces = merged(pieces, (pieces["start"] - context.sink.start) // width)
-    queue = context.events
-    events = np.zeros(len(pieces), queue.dtype)
+    pids, tids = np.divmod(pieces["task"], np.uint64(2**32))
+    events = make_events(context.events, profile, len(pieces), pid=pids, tid=tids)
     events["time"], events["stack"] = (pieces["start"] + pieces["end"]) // 2, pieces["stack"]
-    events["pid"], events["tid"] = np.divmod(pieces["task"], np.uint64(2**32))
-    events["weight"], events["profile"] = np.rint(pieces["weight"]), queue.profile_ids[profile]
-    queue.add(events)
+    events["weight"] = np.rint(pieces["weight"])
+    context.events.add(events)
 
 
 def _sliced(intervals: Rows, origin: int) -> Rows:

@@ -1,24 +1,24 @@
 """Keeps the counts of each pool, as a fact for each process."""
 
 from collections import defaultdict
-from typing import Any
+
+import numpy as np
 
 from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.records import pack_tag
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.probes.probe import Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.common.allocators.declaration import MAX_LOADS, DeclaredFunction, Place, shipped
+from ebpfprof.common.allocators.declaration import DeclaredFunction, Expression, shipped
 from ebpfprof.common.collectors import HEAP, POOLS
 from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
-# As in bpf/probes/pools.bpf.c.
-_ALLOCATES, _RETURNS, _LOSES_RESULT, _FREES, _RESETS = (1 << bit for bit in range(32, 37))
-_NO_ARGUMENT = 0xFF
-_KINDS = {"alloc": _ALLOCATES, "free": _FREES, "reset": _RESETS}
-_PROGRAM = "count_pool_call"
+_RETURNS: dict[str, int] = {"returns": True}
+_RETURNS_UNSEEN = _RETURNS | {"loses_result": True}
 _OBJECTS_WITHOUT_BUDGET = 1 << 20
 
 
@@ -35,7 +35,7 @@ class PoolCollector(ProbeCollector):
         self._declared = [(n, f) for n, d in enumerate(self._allocators) for f in d.functions]
         self._unfound = taken
         self._first_windows: dict[Image, int | None] = {}
-        """None once calls may have been missed."""
+        """The number of each process's first window, or None once calls may have been missed."""
         self._facts: dict[Image, ProcessPools] = {}
         self._others = 0
 
@@ -52,32 +52,38 @@ class PoolCollector(ProbeCollector):
     def loaded(self, bpf: BpfObject) -> None:
         table = bpf.maps["declared"].view()
         for number, (allocator, declared) in enumerate(self._declared):
-            places = (declared.pool, declared.size, declared.name, declared.object)
-            has_free = any(f.kind == "free" for f in self._allocators[allocator].functions)
-            table[number] = (*map(_encode, places), allocator, has_free)
+            row, functions = table[number], self._allocators[allocator].functions
+            row["allocator"], row["has_free"] = allocator, any(f.kind == "free" for f in functions)
+            for name in ("pool", "size", "name", "object"):
+                _encode(getattr(declared, name), row[name])
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         probes = []
         for binary, sites in found.items():
-            tags: defaultdict[tuple[int, bool], int] = defaultdict(int)
-            places: dict[tuple[int, bool], Site] = {}
+            tags: defaultdict[tuple[int, bool], dict[str, int]] = defaultdict(dict)
+            by_key: dict[tuple[int, bool], Site] = {}
+            probed = set()
             for number, (_, declared) in enumerate(self._declared):
-                if (function := sites.function(declared.function)) and not function.clone:
-                    for site, returning, tag in self._sites(number, declared, function):
-                        key = site.offset, returning
-                        self._unfound.discard(declared.function)
-                        # Of two declared names for one function, the first counts.
-                        if not (tags[key] & tag & ~_RETURNS) >> 32:
-                            tags[key] |= tag
-                        if key not in places or site.arguments:
-                            places[key] = site
-            probes += [Probe(_PROGRAM, binary, places[k], tag, k[1]) for k, tag in tags.items()]
+                if not (function := sites.function(declared.function)) or function.clone:
+                    continue
+                self._unfound.discard(declared.function)
+                if function.address in probed:  # Of two names for one function, the first counts.
+                    continue
+                probed.add(function.address)
+                for site, returning, tag in self._sites(number, declared, function):
+                    tags[key := (site.offset, returning)] |= tag
+                    if key not in by_key or site.arguments:
+                        by_key[key] = site
+            for key, site in by_key.items():
+                packed = pack_tag(types_of("pools").struct("pool_tag"), tags[key])
+                probes.append(Probe("count_pool_call", binary, site, packed, returning=key[1]))
         return probes
 
     def _sites(
         self, number: int, declared: DeclaredFunction, function: Function
-    ) -> list[tuple[Site, bool, int]]:
-        tag = number | _KINDS[declared.kind]
+    ) -> list[tuple[Site, bool, dict[str, int]]]:
+        """Each site, whether it takes a return probe, and its members of `struct pool_tag`."""
+        tag = {"function": number, declared.kind: True}
         if declared.kind != "alloc":
             return [(function.entry, False, tag)]
         entry, exits = function.entry_apart, function.exits or []
@@ -88,8 +94,8 @@ class PoolCollector(ProbeCollector):
         if blind and declared.return_probe and function.paired and not self.return_probe_hazard():
             return [(function.paired, False, tag), (function.paired, True, _RETURNS)]
         if not exits:
-            return [(function.entry, False, tag | _RETURNS | _LOSES_RESULT)]
-        ends = [(e.site, False, _RETURNS | (_LOSES_RESULT if e.tail_call else 0)) for e in exits]
+            return [(function.entry, False, tag | _RETURNS_UNSEEN)]
+        ends = [(e.site, False, _RETURNS_UNSEEN if e.tail_call else _RETURNS) for e in exits]
         return [(entry, False, tag), *ends]
 
     def window_closed(self, window: Window) -> None:
@@ -119,7 +125,7 @@ class PoolCollector(ProbeCollector):
         sink, pools = self.context.sink, self.bpf.maps["pools"]
         rows: defaultdict[Image, list[PoolCounts]] = defaultdict(list)
         for key in pools:
-            born, address, pid, allocator = key.item()
+            born, address, pid, allocator = key[["born", "address", "pid", "allocator"]].item()
             image = self.context.images.at(pid, born, now)
             rows[image].append(self._row(allocator, address, pools.get(key)))
             if image.end is not None:
@@ -138,7 +144,7 @@ class PoolCollector(ProbeCollector):
             self._others = others
             sink.emit(OtherPoolAllocs(others).record())
 
-    def _row(self, allocator: int, address: int, pool: Any) -> PoolCounts:
+    def _row(self, allocator: int, address: int, pool: np.void) -> PoolCounts:
         declaration = self._allocators[allocator]
         name = pool["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
         named = bool(name) and name.isprintable() and "\ufffd" not in name
@@ -146,12 +152,15 @@ class PoolCollector(ProbeCollector):
         sized = pool["unsized"] < pool["allocs"] and (
             named or declaration in self.context.settings[POOLS]
         )
-        counts = {field: max(0, int(pool[field])) for field in pool.dtype.names if field != "name"}
+        counts = {
+            field: max(0, int(pool[field])) for field in pool.dtype.names or () if field != "name"
+        }
         shown = name if named else None
         return PoolCounts(declaration.allocator, shown, address, bool(sized), **counts)
 
 
-def _encode(place: Place) -> tuple[list[int], list[int], int]:
-    steps = [*place.loads, (place.offset, 0), *[(0, 0)] * (MAX_LOADS - len(place.loads))]
-    argument = _NO_ARGUMENT if place.argument is None else place.argument
-    return [offset for offset, _ in steps], [size for _, size in steps], argument
+def _encode(expression: Expression, struct: np.void) -> None:
+    struct["has_argument"] = expression.argument is not None
+    struct["argument"] = expression.argument or 0
+    for step, (offset, size) in enumerate([*expression.loads, (expression.offset, 0)]):
+        struct["offsets"][step], struct["sizes"][step] = offset, size

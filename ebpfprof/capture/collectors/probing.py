@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ebpfprof.capture.collectors.collector import Collector
+from ebpfprof.capture.collectors.records import RingReader
 from ebpfprof.capture.collectors.schedules import ScheduleSet
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
@@ -53,6 +54,8 @@ class LoadOptions(NamedTuple):
     """The BPF object's, if it is not the collector's."""
     on_demand: frozenset[str] = frozenset()
     """Programs that are loaded only when a probe needs them."""
+    ring: tuple[str, str] | None = None
+    """A ring buffer to keep reading into `ProbeCollector.ring`, and the struct of its records."""
 
 
 class ProbeCollector(Collector):
@@ -108,6 +111,7 @@ class ProbeCollector(Collector):
         self._unprobed_until: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
         self._search: SiteSearch | None = None
         self._probe_programs: ProbePrograms | None = None
+        self.ring: RingReader | None = None
         self._probed: dict[int, ProbedProcess] = {}
         self._undecided: set[ProbedProcess] = set()
         self._too_idle: set[ProbedProcess] = set()
@@ -192,6 +196,8 @@ class ProbeCollector(Collector):
             if self._probed.get(process.image.pid) is process:
                 self._apply(process)
         self._drain()
+        if self.ring:
+            self.ring.read()
 
     def tick(self, now: int) -> None:
         self._drain()
@@ -260,6 +266,9 @@ class ProbeCollector(Collector):
             programs = ProbePrograms(load, arming.multi.attach_type if arming.multi else 0)
             self._probe_programs = programs
             arming.watch(programs.alarms.fd, lambda: self._schedules.raise_alarms(programs))
+            if options.ring:
+                self.ring = RingReader(programs.bpf, *options.ring)
+                self.watch(self.ring.fd)
             self.loaded(programs.bpf)
         return self._probe_programs
 

@@ -1,5 +1,6 @@
 """The Boehm collector. bpf/runtimes/boehm.h reads the mark bits of sampled objects."""
 
+from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import (
     Location,
@@ -41,6 +42,9 @@ class BoehmGc(Observer):
         if at.has("GC_malloc_kind"):
             points += _allocation(at)
         return Plan(("full",), points)
+
+    def forget(self, bpf: BpfObject, pid: int) -> None:
+        bpf.maps["nurseries"].delete(pid)
 
 
 def _allocation(at: Locator) -> list[Point]:

@@ -17,7 +17,7 @@ from ebpfprof.worker.jobs.sites import FindSites, Sites
 MOST_FUNCTIONS = 256
 _MOST_THREADS = 512
 
-Rows = dict[tuple[int, int], CallCounts]
+CallRows = dict[tuple[int, int], CallCounts]
 """By thread id and function number."""
 
 
@@ -30,7 +30,7 @@ class CallCollector(ProbeCollector):
         super().__init__(context)
         self._numbers: dict[tuple[int, int], int] = {}
         self._functions: list[tuple[str, str]] = []
-        self._rows: dict[Image, Rows] = {}
+        self._rows: dict[Image, CallRows] = {}
         self._threads: dict[bytes, tuple[Image, int]] = {}
         self._others = 0
 
@@ -88,7 +88,7 @@ class CallCollector(ProbeCollector):
         sink, totals = self.context.sink, self.bpf.maps["call_totals"]
         changed = set()
         for key in totals:
-            born, pid, tid, number = key.item()
+            born, pid, tid, number = key[["born", "pid", "tid", "function"]].item()
             if (name := key.tobytes()) not in self._threads:
                 image = self.context.images.at(pid, born, now)
                 self._threads[name] = image, sink.thread_id(image, tid)
@@ -104,9 +104,8 @@ class CallCollector(ProbeCollector):
                 totals.delete(key)
                 del self._threads[name]
         for image in changed:
-            _fold_old_threads(
-                self._rows[image], {t for i, t in self._threads.values() if i is image}
-            )
+            live = {thread for owner, thread in self._threads.values() if owner is image}
+            _fold_old_threads(self._rows[image], live)
             sink.emit(ProcessCalls(image.id, list(self._rows[image].values())).record(image.id))
         for image in set(self._rows) - {image for image, _ in self._threads.values()}:
             if image.end is not None:
@@ -116,8 +115,8 @@ class CallCollector(ProbeCollector):
             sink.emit(OtherCalls(others).record())
 
 
-def _fold_old_threads(rows: Rows, live: set[int]) -> None:
-    """A program that starts threads all day gets one row, of thread 0, for those long gone."""
+def _fold_old_threads(rows: CallRows, live: set[int]) -> None:
+    """Adds up the oldest exited threads as thread 0, so that the number of rows stays bounded."""
     gone = sorted({thread for thread, _ in rows if thread and thread not in live})
     for thread, number in itertools.product(gone[:-_MOST_THREADS], {number for _, number in rows}):
         if row := rows.pop((thread, number), None):

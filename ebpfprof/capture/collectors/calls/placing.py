@@ -8,28 +8,30 @@ code, after the calls to it.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from ebpfprof.capture.collectors.records import pack_tag
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.calls import ends_unseen
 from ebpfprof.worker.jobs.sites import Function, Site, Sites
 
-ENTERS, LOOPS, LEAVES, CUTS = (1 << bit for bit in range(32, 36))  # As in bpf/probes/calls.bpf.c.
 _MOST_RETURN_SITES = 1024
 
 
 def call_probes(binary: Binary, numbered: Iterable[tuple[int, Function]]) -> list[Probe]:
-    tags: defaultdict[int, int] = defaultdict(int)
+    tags: defaultdict[int, dict[str, int]] = defaultdict(dict)
     sites: dict[int, Site] = {}
     for number, function in numbered:
         entry = function.entry_apart
-        exits = {way_out.site.offset: way_out for way_out in function.exits or ()}
-        tags[entry.offset] |= number | ENTERS | (LOOPS if function.reentered else 0)
+        exits = {end.site.offset: end for end in function.exits or ()}
+        tags[entry.offset] |= {"function": number, "enters": True, "loops": function.reentered}
         sites[entry.offset] = entry
-        for offset, way_out in exits.items():
-            if offset not in sites or sites[offset].condition == way_out.site.condition:
-                tags[offset] |= LEAVES | (CUTS if way_out.tail_call else 0)
-                sites.setdefault(offset, way_out.site)
-    return [Probe("count_call", binary, sites[offset], tag) for offset, tag in tags.items()]
+        for offset, end in exits.items():
+            if offset not in sites or sites[offset].condition == end.site.condition:
+                tags[offset] |= {"leaves": True} | ({"cuts": True} if end.tail_call else {})
+                sites.setdefault(offset, end.site)
+    struct = types_of("calls").struct("call_tag")
+    return [Probe("count_call", binary, sites[at], pack_tag(struct, tags[at])) for at in tags]
 
 
 def caller_probes(found: Mapping[Binary, Sites], probed: Iterable[Function]) -> list[Probe]:

@@ -1,23 +1,19 @@
-"""Probes the points of each runtime that turns up. Until one does, nothing is loaded."""
+"""Probes the garbage collector of each runtime that is found. Until then nothing is loaded."""
 
 import functools
 from collections.abc import Callable
 from typing import ClassVar
 
-import numpy as np
-
-from ebpfprof.capture.collectors.gc.code import Code
-from ebpfprof.capture.collectors.gc.placements import Placements
+from ebpfprof.capture.collectors.gc.armed_since import ArmedSince
+from ebpfprof.capture.collectors.gc.compiler import PointCompiler
 from ebpfprof.capture.collectors.gc.tracker import GcTracker
 from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.probes.moved_code import Exclusion
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.common.arrays import U32, U64, Rows
+from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
@@ -32,14 +28,12 @@ _SHORT_WALK_GAP_NS = 250_000
 class PointCollector(ProbeCollector):
     niche = True
     hot: ClassVar[bool]
-    """Which of the points are this collector's."""
+    """It probes the points whose `Point.hot` has this value."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._tracker = GcTracker.of(context)
-        self._ring: Ring | None = None
-        self._unread: list[Rows] = []
-        self._placements: dict[int, Placements] = {}
+        self._armed_since: dict[int, ArmedSince] = {}
         self._exclusions: dict[Image, Exclusion] = {}
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
@@ -47,12 +41,12 @@ class PointCollector(ProbeCollector):
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         probes = []
-        for watch in self._tracker.watches(found):
-            if watch.plan and (points := [p for p in watch.plan.points if p.hot == self.hot]):
-                watch.observer.prepare(self.bpf)
-                probes += self._code.probes(points, watch.binary, watch.number)
-        if probes or image.pid in self._placements:
-            self._placements.setdefault(image.pid, Placements()).choose(p.binary for p in probes)
+        for observed in self._tracker.builds(found):
+            if observed.plan and (points := [p for p in observed.plan.points if p.hot == self.hot]):
+                observed.observer.prepare(self.bpf)
+                probes += self._compiler.probes(points, observed.binary, observed.number)
+        if probes or image.pid in self._armed_since:
+            self._armed_since.setdefault(image.pid, ArmedSince()).choose(p.binary for p in probes)
         return probes
 
     def load_options(self) -> LoadOptions:
@@ -64,55 +58,47 @@ class PointCollector(ProbeCollector):
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
             "unbudgeted": unlimited,
         }
-        own_programs = (p for runtime in all_runtimes().values() for p in runtime.gc_programs)
-        return LoadOptions(settings, name="gc", on_demand=frozenset(own_programs))
-
-    def loaded(self, bpf: BpfObject) -> None:
-        self._ring, self._row = Ring(bpf.maps["gc_events"]), bpf.types.struct("gc_event")
-        self.watch(self._ring.fd)
+        of_runtimes = frozenset(p for each in all_runtimes().values() for p in each.gc_programs)
+        return LoadOptions(
+            settings, {}, "gc", on_demand=of_runtimes, ring=("gc_events", "gc_event")
+        )
 
     def window_closed(self, window: Window) -> None:
-        placements = self._placements.get(window.image.pid, Placements())
-        placements.add(window)
-        for account in self._tracker.accounts(window.image):
-            since = placements.since(account.instance.build.binary)
-            account.add_window(window, self.hot, since or window.start)
+        armed = self._armed_since.get(window.image.pid, ArmedSince())
+        armed.add(window)
+        for recorder in self._tracker.recorders(window.image):
+            since = armed.since(recorder.instance.build.binary)
+            recorder.add_window(window, self.hot, since or window.start)
 
     def missed(self, gap: Gap) -> None:
-        for account in self._tracker.accounts(gap.image):
-            account.add_gap(gap, self.hot)
+        for recorder in self._tracker.recorders(gap.image):
+            recorder.add_gap(gap, self.hot)
 
     def withheld(self, image: Image, exclusion: Exclusion) -> None:
-        """Its runtimes may become known only later."""
+        """Reported at the next tick, because the process's runtimes may not be known yet."""
         self._exclusions[image] = exclusion
-
-    def poll(self, now: int) -> None:
-        super().poll(now)
-        self._read()
 
     def tick(self, now: int) -> None:
         super().tick(now)
-        self._read()
-        if self._unread:
-            rows, self._unread = np.concatenate(self._unread, dtype=self._row), []
+        if self.ring and len(rows := self.ring.take()):
             self._tracker.add(rows, self.hot, now)
-        self._explain_holds()
+        self._explain_exclusions()
         self._tracker.tick(self.name, now)
         knows = self.context.images.knows
-        for pid in [pid for pid in self._placements if not knows(pid)]:
-            del self._placements[pid]
-            # Only a collection frees it otherwise, and bpf/runtimes/boehm.h has room for few.
-            self.bpf.maps["nurseries"].delete(pid)
+        for pid in [pid for pid in self._armed_since if not knows(pid)]:
+            del self._armed_since[pid]
+            for observed in self._tracker.by_number.values():
+                observed.observer.forget(self.bpf, pid)
 
     def stop(self) -> None:
         super().stop()
         self._tracker.stopped.add(self.name)
 
     @functools.cached_property
-    def _code(self) -> Code:
-        return Code(self.bpf)
+    def _compiler(self) -> PointCompiler:
+        return PointCompiler(self.bpf)
 
-    def _explain_holds(self) -> None:
+    def _explain_exclusions(self) -> None:
         what = "allocations" if self.hot else "collections"
         for image, exclusion in self._exclusions.items():
             for instance in self.context.runtimes.of(image):
@@ -121,18 +107,15 @@ class PointCollector(ProbeCollector):
                     instance.set_problem("gc", exclusion.sentence(f"{title}'s {what} were", image))
         self._exclusions.clear()
 
-    def _read(self) -> None:
-        if self._ring and len(rows := self._ring.read_array(self._row)):
-            self._unread.append(rows)
-
     def _name_classes(
         self, module: int, ids: U32, addresses: U64, done: Callable[[], None]
     ) -> None:
         symbols = []
         for address in addresses.tolist():
-            raw = self.bpf.maps["class_names"].get(address).tobytes().partition(b"\0")[0]
-            watch = self._tracker.by_number[address >> 32]
-            symbols.append([Symbol(f"new {watch.observer.class_name(raw)}")])
+            entry = self.bpf.maps["class_names"].get(address)
+            observer = self._tracker.by_number[int(entry["runtime"])].observer
+            name = observer.class_name(entry["words"].tobytes().partition(b"\0")[0])
+            symbols.append([Symbol(f"new {name}")])
         self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
         done()
 

@@ -11,7 +11,7 @@ from ebpfprof.recording.gc import PAUSE_BOUNDS, Generation, Pause
 _LONGEST_KEPT = 10
 
 
-class _Span:
+class _PausedTime:
     """The time in which any of some pauses was under way: threads may pause side by side."""
 
     def __init__(self) -> None:
@@ -25,13 +25,13 @@ class _Span:
         self.end = int(reached[-1])
 
 
-class _Tally:
+class _GenerationTally:
     def __init__(self) -> None:
         self.collections = self.pause_ns = 0
-        self.span = _Span()
+        self.span = _PausedTime()
         self.buckets: Counter[int] = Counter()
         self.longest: list[Pause] = []
-        self.reclaimed: dict[str, int] = {}
+        self.reclaimed_objects: int | None = None
 
     def add_pauses(self, rows: Rows, clock_start: int) -> None:
         lengths = (rows["time"] - rows["pause_start"]).astype(np.int64)
@@ -46,11 +46,11 @@ class _Tally:
         self.longest = sorted(self.longest, key=lambda pause: -pause.ns)[:_LONGEST_KEPT]
 
 
-class Pauses:
+class PauseStatistics:
     def __init__(self, generations: tuple[str, ...], clock_start: int) -> None:
         self._names, self._clock_start = generations, clock_start
-        self._tallies = [_Tally() for _ in generations]
-        self._span = _Span()
+        self._tallies = [_GenerationTally() for _ in generations]
+        self._span = _PausedTime()
 
     @property
     def paused_ns(self) -> int:
@@ -68,10 +68,9 @@ class Pauses:
             tally.collections += int(rows["collections"][rows["started"] == number].sum())
             if len(own := pauses[generations == number]):
                 tally.add_pauses(own, self._clock_start)
-            for field in ("reclaimed_bytes", "reclaimed_objects"):
-                amounts = rows[field][(rows["ended"] == number) & (rows[field] < ABSENT_WORD)]
-                if len(amounts):
-                    tally.reclaimed[field] = tally.reclaimed.get(field, 0) + int(amounts.sum())
+            reclaimed = rows["reclaimed_objects"][rows["ended"] == number]
+            if len(known := reclaimed[reclaimed < ABSENT_WORD]):
+                tally.reclaimed_objects = (tally.reclaimed_objects or 0) + int(known.sum())
 
     def summaries(self) -> list[Generation]:
         return [
@@ -82,8 +81,7 @@ class Pauses:
                 paused_ns=tally.span.nanoseconds,
                 buckets=sorted(tally.buckets.items()),
                 longest=list(tally.longest),
-                reclaimed_bytes=tally.reclaimed.get("reclaimed_bytes"),
-                reclaimed_objects=tally.reclaimed.get("reclaimed_objects"),
+                reclaimed_objects=tally.reclaimed_objects,
             )
             for name, tally in zip(self._names, self._tallies, strict=True)
         ]

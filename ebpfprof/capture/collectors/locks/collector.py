@@ -1,4 +1,4 @@
-"""Probes the lock functions, and carries holds and allocations under them to the recording."""
+"""Probes the lock functions, and records each hold and the allocations made during it."""
 
 import time
 
@@ -7,11 +7,10 @@ import numpy as np
 from ebpfprof.capture.collectors.intervals import record_intervals
 from ebpfprof.capture.collectors.locks.holds import Holds
 from ebpfprof.capture.collectors.locks.placing import WANTED, lock_probes
-from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.records import make_events
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import batches
-from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.probes.probe import Pacing, Probe, Window
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binary
@@ -28,12 +27,11 @@ class LockCollector(ProbeCollector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._ring: Ring | None = None
         self._holds = Holds()
         self._allocations = context.bpf.core.maps["watched_allocations"]
         self._lock_windows = context.bpf.core.maps["lock_windows"]
         self._armed: dict[int, int] = {}
-        """What `lock_windows` holds."""
+        """A copy of the map `lock_windows`."""
         self._at_start: set[int] | None = set()
 
     def wanted(self) -> FindSites:
@@ -49,9 +47,8 @@ class LockCollector(ProbeCollector):
         super().gave_up(image, reason)
         self._disarmed(image.pid, time.monotonic_ns(), doubtful=True)
 
-    def loaded(self, bpf: BpfObject) -> None:
-        self._ring, self._dtype = Ring(bpf.maps["holds"]), bpf.types.struct("hold")
-        self.watch(self._ring.fd)
+    def load_options(self) -> LoadOptions:
+        return LoadOptions(ring=("holds", "hold"))
 
     def start(self) -> None:
         super().start()
@@ -66,27 +63,17 @@ class LockCollector(ProbeCollector):
         if not image.name:  # a command that has yet to exec
             return
         cycled = self.windowed(image) and not self.stopped
-        if (
-            window.continuous
-            and not cycled
-            and not image.end
-            and self.context.wants(self.name, image)
-        ):
+        wanted = not image.end and self.context.wants(self.name, image)
+        if window.continuous and wanted and not cycled:
             self._stays_armed(image.pid, window.number)
         else:
             self._disarmed(image.pid, window.end, doubtful=cycled or not window.continuous)
 
-    def poll(self, now: int) -> None:
-        super().poll(now)
-        if self._ring:
-            self._holds.add(self._ring.read_array(self._dtype))
-
     def tick(self, now: int) -> None:
         super().tick(now)
-        if self._ring:
+        if self.ring:
             unfinished = self._unfinished()
-            self._holds.add(self._ring.read_array(self._dtype))
-            intervals = self._holds.take(unfinished, self.hit_costs.emulated, now)
+            intervals = self._holds.take(unfinished, self.ring.take(), self.hit_costs.emulated, now)
             record_intervals(self.context, "lock_held", intervals)
             self._record_allocations(now)
 
@@ -103,7 +90,7 @@ class LockCollector(ProbeCollector):
             self._record_allocations(now, pid if doubtful else 0)
 
     def _unfinished(self) -> Rows:
-        """Also drops the entries of threads that have gone."""
+        """The holds that have not ended. Also deletes the entries of threads that have exited."""
         table, images = self.bpf.maps["holders"], self.context.images
         tids, holders = batches.entries(table)
         running = np.isin(
@@ -120,9 +107,6 @@ class LockCollector(ProbeCollector):
         queue = self.context.events
         for count in ("watched", "locked"):
             kept = (sums[count] > 0) & (sites["pid"] != doubtful)
-            events = np.zeros(kept.sum(), queue.dtype)
-            for name in ("stack", "pid", "tid"):
-                events[name] = sites[name][kept]
-            events["time"], events["weight"] = now, sums[count][kept]
-            events["profile"] = queue.profile_ids[f"alloc_{count}"]
-            queue.add(events)
+            columns = {name: sites[name][kept] for name in ("stack", "pid", "tid")}
+            columns["weight"] = sums[count][kept]
+            queue.add(make_events(queue, f"alloc_{count}", kept.sum(), time=now, **columns))

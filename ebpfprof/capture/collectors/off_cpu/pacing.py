@@ -10,10 +10,10 @@ from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.common.units import MILLISECOND
 
 _SWITCH_NS = 1500
-"""What one wait without a stack took from a loop of switches in a slow virtual machine."""
+"""The cost of timing one wait without a stack, as measured in a slow virtual machine."""
 _FOR_WALKS = 0.4
 _LOAN_NS = 2 * MILLISECOND
-"""Threads that only wait earn nothing, and their few waits are what was asked for."""
+"""Initial credit. Threads that only wait earn no budget, yet their waits must be timed."""
 
 
 class WaitPacing:
@@ -42,7 +42,7 @@ class WaitPacing:
             busy_cpus = max(1, int(np.count_nonzero(new > new.max() / 4)))
             for_walks = max(_FOR_WALKS * allowance.income, allowance.income - timing / length)
             scheduler.allow_walks(for_walks / busy_cpus)
-        # Walks slow down by themselves, so a pause is for when timing alone is too dear.
+        # Walks slow down by themselves, so a pause is for when timing alone is too costly.
         cheap = timing < (1 - _FOR_WALKS) * allowance.income * length
         return allowance.credit >= 0 or (scheduler.live and cheap)
 

@@ -1,42 +1,25 @@
 """The programs on the scheduler's tracepoints, and the sweep over sleeping threads."""
 
-import enum
 import os
 
 import numpy as np
 
+from ebpfprof.capture.collectors.records import RingReader
 from ebpfprof.capture.kernel.bpf import Bpf
-from ebpfprof.capture.kernel.ring import Ring
-from ebpfprof.common.arrays import I64, Rows
+from ebpfprof.capture.kernel.btf import types_of
+from ebpfprof.common.arrays import I64
 
 _WALKING_NS = 50 * 10**6
 """What one sweep may spend on stacks. The main loop waits meanwhile."""
 _LAST_WALKING_NS = 2 * 10**9
-_WHOLE = 65536
+_WHOLE_CPU = 65536
 
-
-class Watch(enum.IntFlag):
-    """As in bpf/probes/waiters.h."""
-
-    OFF_CPU = 1
-    LOCKS = 2
-
-
-class Kind(enum.IntEnum):
-    """Equal to `enum wait_kind` in bpf/probes/waiters.h."""
-
-    ENDED = 0
-    KILLED = 1
-    ONGOING = 2
-    UNSAMPLED = 3
-    UNSEEN = 4
-
-
-BLOCKED, QUEUED, LOCKED = range(3)
+Watch = types_of("scheduler").enum_class("watch", "WATCH_")
+WaitKind = types_of("scheduler").enum_class("wait_kind", "WAIT_")
 
 
 class Scheduler:
-    def __init__(self, bpf: Bpf, watch_of_all: Watch, *, any_number: bool) -> None:
+    def __init__(self, bpf: Bpf, watch_of_all: int, *, any_number: bool) -> None:
         settings = {"watch_of_all": watch_of_all}
         self._bpf = bpf.load("scheduler", settings)
         self._sweep = bpf.load("sweep", settings, sharing=self._bpf).programs["sweep_threads"]
@@ -44,9 +27,7 @@ class Scheduler:
         self.most_threads = self._bpf.maps["waiters"].entries
         self._control = self._bpf.maps["wait_control"].view()[0]
         self._control["any_number"] = any_number
-        self.ring = Ring(self._bpf.maps["waits"])
-        self._dtype = self._bpf.types.struct("wait")
-        self._records: list[Rows] = []
+        self.ring = RingReader(self._bpf, "waits", "wait")
         self._links: dict[str, int] = {}
 
     @property
@@ -62,12 +43,12 @@ class Scheduler:
         return bool(self._control["crowded"])
 
     def switches(self) -> I64:
-        """Of watched threads so far, for each CPU."""
+        """The context switches of watched threads so far, for each CPU."""
         counts: I64 = self._bpf.maps["switching_cpus"].get(0)["switches"].astype(np.int64)
         return counts
 
     def allow_walks(self, share_of_a_cpu: float) -> None:
-        self._control["share"] = max(1, round(min(share_of_a_cpu, 1) * _WHOLE))
+        self._control["share"] = max(1, round(min(share_of_a_cpu, 1) * _WHOLE_CPU))
 
     def attach(self) -> None:
         """After a pause, sweep first."""
@@ -78,30 +59,18 @@ class Scheduler:
 
     def pause(self) -> None:
         """From now on the kernel's own counters give each thread's totals."""
-        self._detach("switch_threads", "wake_thread")
+        self.detach("switch_threads", "wake_thread")
         self.sweep(thorough=True)
         self._control["paused"] = True
-
-    def detach(self) -> None:
-        self._detach(*self._links)
 
     def sweep(self, *, thorough: bool = False, last: bool = False) -> None:
         self._control["thorough"] = thorough or last
         self._control["walk_time"] = _LAST_WALKING_NS if last else _WALKING_NS
         self._control["sweeps"] += np.uint64(1)
-        self.read()
+        self.ring.read()
         self._sweep.iterate()
 
-    def read(self) -> None:
-        if len(records := self.ring.read_array(self._dtype)):
-            self._records.append(records)
-
-    def take(self) -> Rows:
-        self.read()
-        records, self._records = self._records, []
-        return np.concatenate([np.empty(0, self._dtype), *records], dtype=self._dtype)
-
-    def _detach(self, *names: str) -> None:
-        for name in names:
-            if name in self._links:
-                os.close(self._links.pop(name))
+    def detach(self, *programs: str) -> None:
+        """These programs, or else all."""
+        for name in programs or list(self._links):
+            os.close(self._links.pop(name))

@@ -115,6 +115,9 @@ class Observer:
     def prepare(self, bpf: BpfObject) -> None:
         """Fills the maps of the runtime's own BPF programs. Called before points are armed."""
 
+    def forget(self, bpf: BpfObject, pid: int) -> None:
+        """Deletes an exited process from the maps of the runtime's own BPF programs."""
+
     def class_name(self, raw: bytes) -> str:
         return raw.decode(errors="replace")
 

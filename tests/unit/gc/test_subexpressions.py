@@ -2,7 +2,7 @@
 
 import random
 
-from ebpfprof.capture.collectors.gc.sharing import share
+from ebpfprof.capture.collectors.gc.subexpressions import reuse_subexpressions
 from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.values import argument, recall
 
@@ -38,10 +38,10 @@ def test_results_are_the_same_through_stores_and_beyond_the_last_local():
             values.append(chance.choice([left.load(8), left + right, left.when(right)]))
             stores = events.remember("a", left), events.remember("b", right, argument(0))
             code += chance.choice([*[events.heap(values[-1], values[-2])] * 6, *stores])
-        assert run(share(code)) == run(code)
+        assert run(reuse_subexpressions(code, 32)) == run(code)
 
 
 def test_memory_is_read_once():
     size = argument(0).load(8).load(16)
-    code = share(events.heap(size * size, live=size))
+    code = reuse_subexpressions(events.heap(size * size, live=size), 32)
     assert code.count(("load", 8)) == 2

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ebpfprof.capture.collectors.gc.code import Code
+from ebpfprof.capture.collectors.gc.compiler import PointCompiler
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.runtimes.gc import events
@@ -24,7 +24,7 @@ def place():
     with contextlib.ExitStack() as cleanup:
         bpf = BpfObject("gc", {}, {}, entries={"gc_code": 3 * ROOM_FOR}, leave_out=PROGRAMS)
         cleanup.callback(bpf.close)
-        code = Code(bpf)
+        code = PointCompiler(bpf)
 
         def place_point(address):
             binary = Binary(address, "program", os.open(__file__, os.O_RDONLY))

@@ -10,7 +10,7 @@ from ebpfprof.capture.probes.probe import Window
 from ebpfprof.capture.process.binaries import Binary
 
 
-class Placements:
+class ArmedSince:
     """Of one process."""
 
     def __init__(self) -> None:

@@ -3,9 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
-from ebpfprof.capture.collectors.gc.blame import Blame
-from ebpfprof.capture.collectors.gc.ledger import Ledger
-from ebpfprof.capture.collectors.gc.pauses import Pauses
+from ebpfprof.capture.collectors.gc.deferred_pauses import DeferredPauses
+from ebpfprof.capture.collectors.gc.pauses import PauseStatistics
+from ebpfprof.capture.collectors.gc.reconciler import Reconciler
+from ebpfprof.capture.collectors.records import make_events
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.runtimes.driver import Instance
@@ -25,7 +26,7 @@ _MISSED = (
 
 
 class _Windows:
-    """Of one collector. Allocations wait here until it is known what their window stands for."""
+    """One collector's windows. Allocations wait here until their window's scale is known."""
 
     def __init__(self) -> None:
         self.armed_ns = self.watched_ns = self.since = self.horizon = 0
@@ -50,7 +51,7 @@ class _Windows:
             self._gap_ns = gap.end - gap.since
 
     def take(self, final: bool) -> tuple[Rows, Rows] | None:
-        """Rows and the scale of each."""
+        """The rows whose windows have closed, and the scale of each row."""
         recent, self._recent = self._recent or [(self.horizon, 1.0)], self._recent[-1:]
         if not any(map(len, self.waiting)):
             self.waiting.clear()
@@ -62,17 +63,19 @@ class _Windows:
         return rows, np.append(scales, 1.0)[np.searchsorted(ends.astype(np.uint64), rows["time"])]
 
 
-class Account:
+class GcRecorder:
     def __init__(
         self, context: Context, instance: Instance, observer: Observer, plan: Plan
     ) -> None:
         self.instance, self._observer, self._plan = instance, observer, plan
         self._sink, self._queue = context.sink, context.events
         self._wants = context.wants
-        self._pauses = Pauses(plan.generations, self._sink.start)
+        self._pauses = PauseStatistics(plan.generations, self._sink.start)
         self._windows = {False: _Windows(), True: _Windows()}
-        self._ledgers = {unit: Ledger(self._events(_PROFILES[unit], 1)) for unit in _PROFILES}
-        self._blame = Blame()
+        self._reconcilers = {
+            unit: Reconciler(self._events(_PROFILES[unit], 1)) for unit in _PROFILES
+        }
+        self._deferred = DeferredPauses()
         self._levels: dict[str, int] = {}
         self._peak_heap: int | None = None
         self._unattributed_ns = 0
@@ -90,25 +93,25 @@ class Account:
         if not len(rows):
             return
         self._pauses.add(rows)
-        self._blame.add(rows)
+        self._deferred.add(rows)
         self._add_levels(rows)
-        for unit, ledger in self._ledgers.items():
+        for unit, reconciler in self._reconcilers.items():
             read = rows[rows[f"total_{unit}"] != ABSENT_WORD]
-            ledger.add_totals(read["time"], read[f"total_{unit}"])
+            reconciler.add_totals(read["time"], read[f"total_{unit}"])
         weighty = rows["stack"] | rows["skipped_bytes"] | rows["skipped_objects"]
         counted = rows["counted_bytes"] < ABSENT_WORD
         self._windows[hot].waiting.append(rows[(weighty != 0) | counted])
         self._observer.digest(self.instance, rows)
 
     def settle(self, now: int, final: bool) -> None:
-        for rows in self._blame.take_pauses():
+        for rows in self._deferred.take_pauses():
             self._add_pauses(rows)
         for windows in self._windows.values():
             if taken := windows.take(final):
                 self._add_allocations(*taken)
         horizon = min((w.horizon for w in self._windows.values() if w.horizon), default=now)
-        for ledger in self._ledgers.values():
-            self._queue.add(ledger.settle(horizon, now, final))
+        for reconciler in self._reconcilers.values():
+            self._queue.add(reconciler.settle(horizon, now, final))
         if final and self._unattributed_ns > 0:
             rest = self._events("gc_pause", 1)
             rest["time"], rest["weight"] = self._pauses.last_end, self._unattributed_ns
@@ -122,17 +125,15 @@ class Account:
             self._sink.emit(summary.record(summary.process, summary.runtime))
 
     def _was_missed(self) -> bool:
-        """A fork on its way to exec is not worth a word. It ends with its thread alive."""
+        """Whether the process exited unprobed. An image that ended by exec still has a thread."""
         image = self.instance.image
         if image.end is None or image.live_threads or self._windows[False].since:
             return False
         return image.end - image.start > _SHORTEST_LIFE_NS and self._wants("gc", image)
 
     def _events(self, profile: str, count: int) -> Rows:
-        events = np.zeros(count, self._queue.dtype)
-        events["pid"] = events["tid"] = self.instance.image.pid
-        events["profile"], events["stack"] = self._queue.profile_ids[profile], Unmeasured.SKIPPED
-        return events
+        pid = self.instance.image.pid
+        return make_events(self._queue, profile, count, pid=pid, tid=pid, stack=Unmeasured.SKIPPED)
 
     def _weighted(self, profile: str, rows: Rows, stacks: Rows, weights: Rows, rest: Rows) -> Rows:
         """`rest` is each row's weight that has no stack."""
@@ -154,11 +155,11 @@ class Account:
     def _add_allocations(self, rows: Rows, scales: Rows) -> None:
         counted = rows["counted_bytes"] < ABSENT_WORD
         amounts = np.round(rows["counted_bytes"][counted] * scales[counted])
-        self._ledgers["bytes"].add_increases(rows["time"][counted], amounts)
-        for unit, ledger in self._ledgers.items():
+        self._reconcilers["bytes"].add_increases(rows["time"][counted], amounts)
+        for unit, reconciler in self._reconcilers.items():
             weights = (np.round(rows[name] * scales) for name in (unit, f"skipped_{unit}"))
             samples = self._weighted(_PROFILES[unit], rows, rows["stack"], *weights)
-            ledger.add_samples(samples, estimated=bool((scales.astype(np.float64) > 1).any()))
+            reconciler.add_samples(samples, estimated=bool((scales.astype(np.float64) > 1).any()))
 
     def _add_levels(self, rows: Rows) -> None:
         process = self._sink.process_id(self.instance.image)
@@ -192,8 +193,8 @@ class Account:
             heap_bytes=self._levels.get("heap_bytes"),
             peak_heap_bytes=self._peak_heap,
             live_bytes=self._levels.get("live_bytes"),
-            allocated_bytes=self._ledgers["bytes"].booked or None,
-            allocated_objects=self._ledgers["objects"].booked or None,
+            allocated_bytes=self._reconcilers["bytes"].recorded or None,
+            allocated_objects=self._reconcilers["objects"].recorded or None,
             allocation_coverage=sampling.armed_ns / max(1, sampling.watched_ns),
             allocation=self._plan.allocation,
         )

@@ -1,4 +1,4 @@
-"""Books one process's allocation samples so that they add up to its runtime's own total."""
+"""Adjusts one process's allocation samples so that they add up to its runtime's own counter."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ebpfprof.recording.model import Unmeasured
 _PATIENCE_NS = 3 * 10**9
 
 
-class Ledger:
+class Reconciler:
     """For one unit, bytes or objects. Samples are arrays of `struct event`."""
 
     def __init__(self, blank: Rows) -> None:
@@ -20,7 +20,7 @@ class Ledger:
         self._last: tuple[int, ...] = (0, 0)
         self._explained = self._settled_at = 0
         self._counted = 0
-        self.booked = 0
+        self.recorded = 0
 
     def add_samples(self, samples: Rows, estimated: bool) -> None:
         """`estimated` ones were scaled up from windows, in which probes slow the program."""
@@ -32,7 +32,7 @@ class Ledger:
         self._readings = np.concatenate([self._readings, np.c_[times, totals].astype(np.int64)])
 
     def add_increases(self, times: Rows, amounts: Rows) -> None:
-        """In place of readings, and in order. Samples are then scaled up to them as well."""
+        """For a runtime without a counter. Samples are scaled up to these, which come in order."""
         self.add_totals(times, np.cumsum(np.append(self._counted, amounts))[1:])
         self._counted += int(amounts.sum())
 
@@ -51,23 +51,21 @@ class Ledger:
             self._first = tuple(readings[0].tolist())
         if self._first is None:
             self._samples = samples[:0]
-            return self._book(samples)
+            return self._record(samples)
         (start, base), (read_at, total) = self._first, max(self._first, self._last)
         times = samples["time"]
-        # Before the first reading there is nothing to go by, and the next one may never come.
+        # Samples pass unchecked if they precede the first reading, or have waited too long for one.
         stale = final | ((times < now - _PATIENCE_NS) & (not len(self._readings)))
         unchecked = (times <= start) | ((times > read_at) & stale)
         checked = ~unchecked & (times <= read_at)
-        booked = [samples[unchecked]]
+        ready = [samples[unchecked]]
         # Windows may yet bring samples that explain the growth.
         if final or checked.any() or now - max(self._settled_at, start) > _PATIENCE_NS:
-            booked.append(
-                self._reconcile(samples[checked], total - base - self._explained, read_at)
-            )
+            ready.append(self._reconcile(samples[checked], total - base - self._explained, read_at))
             self._settled_at = now
         self._explained += int(samples["weight"][unchecked & (times > start)].sum())
         self._samples = samples[~unchecked & ~checked]
-        return self._book(np.concatenate(booked, dtype=samples.dtype))
+        return self._record(np.concatenate(ready, dtype=samples.dtype))
 
     def _reconcile(self, samples: Rows, owed: int, time: int) -> Rows:
         owed, seen = max(owed, 0), int(samples["weight"].sum())
@@ -80,6 +78,6 @@ class Ledger:
         self._estimated = False
         return np.concatenate([samples, rest], dtype=samples.dtype)
 
-    def _book(self, events: Rows) -> Rows:
-        self.booked += int(events["weight"].sum())
+    def _record(self, events: Rows) -> Rows:
+        self.recorded += int(events["weight"].sum())
         return events[events["weight"] > 0]

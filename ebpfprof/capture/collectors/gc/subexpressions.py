@@ -1,4 +1,4 @@
-"""Computes each repeated part of a point's expressions once, since the target waits for them."""
+"""Common subexpression elimination for a point's code. The target waits while that code runs."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ebpfprof.capture.runtimes.gc.values import Instruction
 
-_MAX_LOCALS = 32  # in bpf/probes/gc_values.h
 _STATEMENTS = ("set", "guard", "remember")
 _OPERANDS = dict.fromkeys(("load", "recall", "set", "guard", "save"), 1) | dict.fromkeys(
     ("constant", "argument", "register", "symbol", "thread_pointer", "local"), 0
@@ -28,7 +27,7 @@ def operands_left(operation: str) -> int:
     return operation not in _STATEMENTS
 
 
-def share(code: Iterable[Instruction]) -> list[Instruction]:
+def reuse_subexpressions(code: Iterable[Instruction], max_locals: int) -> list[Instruction]:
     """The same statements. The first use of a repeated value saves it in a local."""
     statements = list(_statements(code))
     uses: Counter[_Node] = Counter()
@@ -47,7 +46,7 @@ def share(code: Iterable[Instruction]) -> list[Instruction]:
             yield from emit(operand)
         yield node.instruction
         is_value = operands_left(node.instruction[0])
-        if is_value and node.operands and uses[node] > 1 and len(saved) < _MAX_LOCALS:
+        if is_value and node.operands and uses[node] > 1 and len(saved) < max_locals:
             yield "save", saved.setdefault(node, len(saved))
 
     for statement in statements:

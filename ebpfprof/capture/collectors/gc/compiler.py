@@ -4,7 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ebpfprof.capture.collectors.gc.sharing import operands_left, operands_taken, share
+from ebpfprof.capture.collectors.gc.subexpressions import (
+    operands_left,
+    operands_taken,
+    reuse_subexpressions,
+)
+from ebpfprof.capture.collectors.records import pack_tag
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Probe, Stay
 from ebpfprof.capture.process.binaries import Binary
@@ -12,34 +17,38 @@ from ebpfprof.capture.runtimes.gc.observer import Point
 from ebpfprof.capture.runtimes.gc.values import Instruction, constant
 from ebpfprof.worker.jobs.sites import Site
 
-_MAX_OPERANDS = 16  # in bpf/probes/gc_values.h
-
 
 class _Placed(NamedTuple):
     start: int
     binaries: set[Binary]
 
 
-class Code:
+class PointCompiler:
     def __init__(self, bpf: BpfObject) -> None:
         self._types = bpf.types
         self._map = bpf.maps["gc_code"]
         self._operations = bpf.types.enum("gc_operation")
         self._fields = bpf.types.enum("gc_field")
-        self._registers = bpf.types.struct("cpu_registers").names or ()
+        self._tag, evaluation = bpf.types.struct("gc_tag"), bpf.types.struct("evaluation")
+        (self._max_operands,), (self._max_locals,) = (
+            evaluation["operands"].shape,
+            evaluation["locals"].shape,
+        )
         self._placed: dict[tuple[Instruction, ...], _Placed] = {}
 
     def probes(self, points: Iterable[Point], binary: Binary, runtime: int) -> list[Probe]:
-        """Points that share an instruction share a probe, and run in the order given."""
+        """Points at the same address share a probe, and run in the order given."""
         merged: defaultdict[Site, list[Point]] = defaultdict(list)
         for point in points:
             for site in point.location.sites:
                 merged[site].append(point)
         probes = []
         for site, here in merged.items():
-            code = tuple(instruction for point in here for instruction in _instructions(point))
+            code = tuple(each for point in here for each in _instructions(point, self._max_locals))
             start = self._place(code, binary)
-            tag = runtime << 32 | start + len(code) << 16 | start
+            tag = pack_tag(
+                self._tag, {"start": start, "end": start + len(code), "runtime": runtime}
+            )
             probes.append(Probe(here[-1].program, binary, site, tag, stay=_stay(here)))
         return probes
 
@@ -49,17 +58,19 @@ class Code:
             start, depth = self._room_for(len(code)), 0
             for index, (operation, operand) in enumerate(code, start):
                 depth += operands_left(operation) - operands_taken(operation)
-                if depth > _MAX_OPERANDS:
+                if depth > self._max_operands:
                     raise OverflowError("a value is nested too deeply")
                 number = self._operations[f"OP_{operation.upper()}"]
-                self._map.put(index, (number, self._number(operation, operand)))
+                self._map.put(
+                    index, {"operation": number, "operand": self._number(operation, operand)}
+                )
             self._placed[code] = _Placed(start, set())
         placed = self._placed[code]
         placed.binaries.add(binary)
         return placed.start
 
     def _forget_released(self) -> None:
-        """Code holds addresses, so each program in Go or OCaml that a host runs has its own."""
+        """Instructions hold addresses, so each program with a runtime linked in needs its own."""
         for code, (_, binaries) in list(self._placed.items()):
             binaries.difference_update([binary for binary in binaries if binary.fd is None])
             if not binaries:
@@ -81,22 +92,22 @@ class Code:
             enum, _, member = operand.partition(".")
             return self._types.enum(enum)[member]
         if operation == "register":
-            return 8 * self._registers.index(operand)
+            return self._types.offset("cpu_registers", operand)
         return self._fields[f"FIELD_{operand.upper()}"]
 
 
-def _instructions(point: Point) -> list[Instruction]:
+def _instructions(point: Point, max_locals: int) -> list[Instruction]:
     body = [instruction for event in point.events for instruction in event]
     if point.when is None:
-        return share(body)
-    code = share([*constant(point.when).code, ("guard", 0), *body])
+        return reuse_subexpressions(body, max_locals)
+    code = reuse_subexpressions([*constant(point.when).code, ("guard", 0), *body], max_locals)
     guard = code.index(("guard", 0))
     code[guard] = "guard", len(code) - guard - 1
     return code
 
 
 def _stay(points: list[Point]) -> Stay:
-    """Whatever may happen within a pause waits for its end."""
+    """Points that can be hit within a pause stay armed after the window, until the pause ends."""
     if any(point.always for point in points):
         return Stay.ALWAYS
     return Stay.WINDOW if points[0].hot else Stay.LINGER

@@ -19,7 +19,7 @@ _EARLIER_SAMPLES = 16
 _KEPT_THREADS = 1024
 
 
-class Blame:
+class DeferredPauses:
     def __init__(self) -> None:
         self._samples: Rows = np.zeros(0, _SAMPLE)
         self._pauses: list[Rows] = []
