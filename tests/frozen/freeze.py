@@ -1,14 +1,13 @@
 """Stops a program, and keeps what the product reads of it during a replay."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +19,20 @@ from ebpfprof.common.unwind_rules import RULE
 from ebpfprof.worker.jobs.symbolize import SymbolizeAddresses
 from ebpfprof.worker.jobs.tables import BuildTable, Table
 from tests import needs
+from tests.frozen import ptrace
 from tests.frozen.case import Call, Case, Code, File, Row, Thread
 from tests.frozen.replay import FrozenProcess, compile_walk, replaying
 
-# struct user_regs_struct, in the names of bpf/arch/x86_64.h.
-_REGISTERS = (
-    *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx"),
-    *("rsi", "rdi", "syscall_number", "rip", "cs", "flags", "rsp", "ss"),
-)
-_PTRACE_GETREGS, _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 12, 17, 0x4206, 0x4207
-_WAIT_ALL = 0x40000000
 _WAITS_FOR_INPUT = {"0", "7", "23", "270", "271"}  # read, poll, select, pselect6, ppoll
-_START_STACK = 25  # in /proc/PID/stat, counted from the state
 _SHORTEST_END = 6
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _LiveProcess(FrozenProcess):
     """Fills its case with whatever it is asked for."""
 
-    def __init__(self, case: Case, memory: int, files: dict[str, int], private: list[Path]) -> None:
+    def __init__(
+        self, case: Case, memory: int, files: dict[str, int], private: Sequence[Path]
+    ) -> None:
         super().__init__(case)
         self.tables: dict[str, Table] = {}
         self._memory, self._files = memory, files
@@ -75,23 +68,31 @@ class _LiveProcess(FrozenProcess):
         return data
 
 
-def freeze(program: Path, script: Path | None, folder: Path) -> Case:
-    """`folder` is scratch space."""
-    with _stopped(program, script, folder) as (pid, case), contextlib.ExitStack() as cleanup:
-        memory = cleanup.enter_context(open(f"/proc/{pid}/mem", "rb")).fileno()
-        files = {}
+@contextlib.contextmanager
+def live(pid: int, case: Case, private: Sequence[Path] = ()) -> Iterator[_LiveProcess]:
+    """A process that maps no more code, for `replaying`. Copies lack the `private` paths."""
+    with contextlib.ExitStack() as cleanup:
+        memory, files = cleanup.enter_context(open(f"/proc/{pid}/mem", "rb")).fileno(), {}
         for mapped in procfs.executable_mappings(pid, pid, 0):
             name = os.path.basename(mapped.path) if mapped.inode else None
             case.code.append(Code(mapped.start, mapped.end, mapped.offset, name))
             if name:
                 case.files[name] = File(name)
                 files[name] = cleanup.enter_context(open(mapped.path, "rb")).fileno()
-        prefixes = {program.parent.parent, program.resolve().parent.parent} - {Path("/usr")}
-        private = [folder, needs.REPOSITORY, needs.TOOLS, *prefixes - {Path("/"), Path("/tmp")}]
-        process = _LiveProcess(case, memory, files, private)
-        with replaying(process, compile_walk(folder)) as replay:
-            for thread in case.threads:
-                replay.walk(thread)
+        yield _LiveProcess(case, memory, files, private)
+
+
+def freeze(program: Path, script: Path | None, folder: Path) -> Case:
+    """`folder` is scratch space."""
+    prefixes = {program.parent.parent, program.resolve().parent.parent}
+    private = [folder, needs.REPOSITORY, needs.TOOLS, *prefixes]
+    with (
+        _stopped(program, script, folder) as (pid, case),
+        live(pid, case, private) as process,
+        replaying(process, compile_walk(folder)) as replay,
+    ):
+        for thread in case.threads:
+            replay.walk(thread)
     for name, file in case.files.items():
         file.rows = _rows_at(process.tables[name], list(file.symbols))
     return case
@@ -115,29 +116,16 @@ def _stopped(program: Path, script: Path | None, folder: Path) -> Iterator[tuple
 def _thread(pid: int, tid: int, calls: list[list[Any]]) -> Thread:
     while procfs.read(tid, "syscall").split()[0] not in _WAITS_FOR_INPUT:
         time.sleep(0.01)
-    values = (ctypes.c_uint64 * 27)()
-    _ptrace(_PTRACE_SEIZE, tid)
-    _ptrace(_PTRACE_INTERRUPT, tid)
-    os.waitpid(tid, _WAIT_ALL)
-    _ptrace(_PTRACE_GETREGS, tid, values)
-    _ptrace(_PTRACE_DETACH, tid)  # It goes back to the same wait.
+    with ptrace.traced(tid):
+        thread = ptrace.thread(pid, tid)
+    # It goes back to the same wait.
     while procfs.read(tid, "syscall").split()[0] in ("running", "-1"):
         time.sleep(0.01)
     command = [needs.tool("eu-stack"), "--quiet", "-1", "-n", "0", "-p", str(tid)]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    top = int(procfs.read(pid, "stat").rpartition(")")[2].split()[_START_STACK])
-    return Thread(
-        registers=dict(zip(_REGISTERS, values, strict=False)),
-        thread_pointer=values[len(_REGISTERS)],
-        main_stack_top=top if tid == pid else 0,
-        calls=[Call(*call) for call in calls],
-        return_addresses=[int(pc, 16) for pc in re.findall(r"^#\d+ +(0x\w+)", listing, re.M)],
-    )
-
-
-def _ptrace(request: int, tid: int, data: Any = None) -> None:
-    if _libc.ptrace(request, tid, None, data):
-        raise OSError(ctypes.get_errno(), "ptrace failed")
+    thread.calls = [Call(*call) for call in calls]
+    thread.return_addresses = [int(pc, 16) for pc in re.findall(r"^#\d+ +(0x\w+)", listing, re.M)]
+    return thread
 
 
 def _rows_at(table: Table, addresses: list[int]) -> list[Row]:

@@ -115,12 +115,28 @@ class _Worker:
 
 
 class _Sink(RecordSink):
+    """Keeps what a recording would of modules, frames, names and stacks."""
+
     def __init__(self) -> None:
         super().__init__(lambda record: None)
-        self.records: list[Record] = []
+        self.modules: dict[int, str] = {}
+        self.places: dict[int, tuple[int, int]] = {}
+        self.names: dict[int, list[Symbol]] = {}
+        self.stacks: dict[int, tuple[list[int], UnwindStatus]] = {}
 
     def emit(self, record: Record) -> None:
-        self.records.append(record)
+        match record:
+            case Module():
+                self.modules[record.id] = record.name
+            case Frames():
+                pairs = zip(record.modules.tolist(), record.addresses.tolist(), strict=True)
+                self.places.update(zip(record.ids.tolist(), pairs, strict=True))
+            case Names():
+                self.names.update(zip(record.frames.tolist(), record.symbols, strict=True))
+            case Stacks():
+                each = np.split(record.frames, record.depths.cumsum()[:-1])
+                for key, frames, ending in zip(record.keys, each, record.endings, strict=True):
+                    self.stacks[int(key)] = frames.tolist(), UnwindStatus(ending)
 
 
 def compile_walk(folder: Path) -> str:
@@ -144,7 +160,8 @@ class Replay:
 
     def walk(self, thread: Thread) -> Walked:
         """Walks as bpf/unwind/sleeper.h does: again and again, each time with one more page."""
-        state, pages = self._object.maps["copied_thread"], self._object.maps["copied_pages"]
+        maps = self._object.maps
+        state, pages = maps["copied_thread"], maps["copied_pages"]
         copy = np.zeros(1, state.value)[0]
         for name, value in thread.registers.items():
             copy["registers"][name] = value
@@ -155,8 +172,7 @@ class Replay:
             state.put(0, copy.tobytes())
             self._object.programs["walk_frozen_thread"].run(self._pid)
             if not (address := int(state.get(0)["missed"])):
-                self._settle()
-                return self._last_stack()
+                return self._stack(int(maps["frozen_key"].get(0)))
             data = self._process.page(address, pages.value["bytes"].itemsize)
             page = np.zeros(1, pages.value)[0]
             page["size"], page["bytes"][: len(data)] = len(data), np.frombuffer(data, np.uint8)
@@ -184,25 +200,18 @@ class Replay:
             if not (self._worker.replies or context.tables.loading):
                 return
 
-    def _last_stack(self) -> Walked:
-        modules, places, names = {}, {}, {}
-        for record in self._sink.records:
-            match record:
-                case Module():
-                    modules[record.id] = record.name
-                case Frames():
-                    pairs = zip(record.modules.tolist(), record.addresses.tolist(), strict=True)
-                    places.update(zip(record.ids.tolist(), pairs, strict=True))
-                case Names():
-                    names.update(zip(record.frames.tolist(), record.symbols, strict=True))
-                case Stacks():
-                    stacks = record
-        frames = []
-        for frame in stacks.frames[-int(stacks.depths[-1]) :].tolist():
-            module, address = places[frame]
+    def _stack(self, key: int) -> Walked:
+        sink, frames = self._sink, []
+        if key not in sink.stacks:
+            self._settle()
+        ids, status = sink.stacks[key]
+        for frame in ids:
+            module, address = sink.places[frame]
             is_native = module in self.context.binaries.by_id
-            frames.append(Frame(modules[module], address, names.get(frame, []), is_native))
-        return Walked(frames, UnwindStatus(stacks.endings[-1]))
+            frames.append(
+                Frame(sink.modules[module], address, sink.names.get(frame, []), is_native)
+            )
+        return Walked(frames, status)
 
 
 @contextlib.contextmanager
