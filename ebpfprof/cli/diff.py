@@ -1,4 +1,4 @@
-"""`ebpfprof diff`: what has become dearer or cheaper between two recordings."""
+"""`ebpfprof diff`: what has become more or less costly between two recordings."""
 
 import json
 import math
@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from ebpfprof.analysis.diff import DEFAULT_DRIFT, EXACT_DRIFT, Comparison, Side, compare
+from ebpfprof.cli.options import PATH, force_flag, json_flag, number
 from ebpfprof.cli.reading import TIME, check_selection, open_named
 from ebpfprof.cli.writing import output_file
 from ebpfprof.common import text
@@ -21,33 +22,24 @@ from ebpfprof.recording.selection import Selection
 REGRESSION = 3
 """The exit status for `--fail-above`, apart from 1 for an error and 2 for wrong usage."""
 
-_FILE = click.Path(path_type=Path, readable=False)
 Range = tuple[int, int] | None
 
 
 def percentage(value: str | float) -> float:
-    try:
-        number = float(str(value).removesuffix("%"))
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
+    if not 0 <= (percent := number(str(value).removesuffix("%"))) < math.inf:
         raise ValueError(f"{value!r} is not a percentage such as 5 or 2.5%.")
-    return number
+    return percent
 
 
 def count(value: str) -> float:
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not 1e-9 <= number <= 1e30:
+    if not 1e-9 <= (amount := number(value)) <= 1e30:
         raise ValueError(f"{value!r} is not a count above 0.")
-    return number
+    return amount
 
 
 @click.command("diff")
-@click.argument("a", type=_FILE)
-@click.argument("b", type=_FILE)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option(
     "--profile", default="cpu", show_default=True, metavar="NAME", help="What to compare."
 )
@@ -73,15 +65,15 @@ def count(value: str) -> float:
 )
 @click.option("--range-a", type=TIME, nargs=2, metavar="FROM TO", help="Only these seconds of A.")
 @click.option("--range-b", type=TIME, nargs=2, metavar="FROM TO", help="Only these seconds of B.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@json_flag
 @click.option(
     "-o",
     "--output",
-    type=_FILE,
+    type=PATH,
     metavar="FILE.html",
     help="Also write the differential flame graph.",
 )
-@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@force_flag
 def command(
     a: Path,
     b: Path,

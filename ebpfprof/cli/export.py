@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from ebpfprof.cli.options import PATH, force_flag
 from ebpfprof.cli.reading import TIME, check_selection, explain_if_empty, open_named
 from ebpfprof.cli.writing import output_file
 from ebpfprof.common.errors import UserError
@@ -14,7 +15,7 @@ from ebpfprof.recording.selection import Selection
 
 
 @click.command("export")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=PATH)
 @click.option("--profile", default="cpu", show_default=True, metavar="NAME", help="What to export.")
 @click.option(
     "--format",
@@ -22,13 +23,8 @@ from ebpfprof.recording.selection import Selection
     type=click.Choice(formats.names()),
     help="[default: by the extension of -o, else folded]",
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path, readable=False),
-    help="Write here instead of to stdout.",
-)
-@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@click.option("-o", "--output", type=PATH, help="Write here instead of to stdout.")
+@force_flag
 @click.option("--pid", "pids", type=int, multiple=True, help="Only this process. Repeatable.")
 @click.option(
     "--thread", "threads", multiple=True, metavar="TID|NAME", help="Only this thread. Repeatable."

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from ebpfprof.cli.options import json_flag
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
 from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
@@ -14,7 +15,7 @@ _DURATION_S = 30
 
 @click.command("leaks")
 @click.argument("pid", type=click.IntRange(min=1))
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@json_flag
 @recording_flags
 def command(pid: int, as_json: bool, request: Request) -> None:
     """Watch a running process, for 30 s by default, and say which lines leak."""
@@ -26,5 +27,5 @@ def command(pid: int, as_json: bool, request: Request) -> None:
     targets = RunningProcesses((pid,), command="leaks")
     settings = dataclasses.replace(request.settings, leak_hunt=True)
     duration_s = request.duration_s or _DURATION_S
-    request = dataclasses.replace(request, settings=settings, duration_s=duration_s)
+    request = request._replace(settings=settings, duration_s=duration_s)
     request.record(targets, targets.names[0], sys.stdout, as_json=as_json)

@@ -18,16 +18,12 @@ from ebpfprof.recording.selection import Selection
 _MOST_LISTED = 8
 
 
-def _nanoseconds(value: str) -> int:
-    return round(min(text.parse_duration(value), 1e9) * SECOND)
-
-
 class _Time(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic from click 8.5
     name = "seconds"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
         try:
-            return _nanoseconds(value)
+            return round(min(text.parse_duration(value), 1e9) * SECOND)
         except ValueError as error:
             self.fail(f"{error}.", param, ctx)
 

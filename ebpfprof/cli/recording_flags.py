@@ -2,16 +2,15 @@
 
 import functools
 import gc
-import math
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import click
 
 from ebpfprof.capture.settings import Settings
+from ebpfprof.cli.options import PATH, number
 from ebpfprof.cli.web_flags import web_flags
 from ebpfprof.common.collector_spec import Flag
 from ebpfprof.common.collectors import HEAP, flags
@@ -24,8 +23,7 @@ if TYPE_CHECKING:
 MAX_HZ = 20_000
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A recording as the flags describe it."""
 
     settings: Settings
@@ -44,9 +42,8 @@ class Request:
         # Forked before the token is read.
         with Worker(fork=True) as worker:
             listener = bind(self.web) if self.web else None
-            output = Output(
-                self.path or default_path(name), self.force, listener, report_to, as_json
-            )
+            path = self.path or default_path(name)
+            output = Output(path, self.force, listener, report_to, as_json)
             record(targets, self.settings, output, worker, self.duration_s)
 
 
@@ -66,11 +63,7 @@ def require_recording_host() -> None:
 def _duration(_context: click.Context, _flag: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    try:
-        seconds = parse_duration(text)
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds < math.inf:
+    if not (seconds := number(text, parse_duration)) > 0:
         raise click.BadParameter(f"{text!r} is not a length of time, such as 30, 30s, 5m or 1h.")
     return seconds
 
@@ -78,11 +71,7 @@ def _duration(_context: click.Context, _flag: click.Parameter, text: str | None)
 def _overhead(_context: click.Context, _flag: click.Parameter, text: str) -> float | None:
     if text == "off":
         return None
-    try:
-        percent = float(text.removesuffix("%"))
-    except ValueError:
-        percent = 0
-    if not 0 < percent <= 100:
+    if not 0 < (percent := number(text.removesuffix("%"))) <= 100:
         raise click.BadParameter(f"{text!r} is neither a percentage, such as 3 or 0.1, nor `off`.")
     return percent / 100
 
@@ -97,7 +86,7 @@ def _collector_option(flag: Flag[object]) -> Callable[..., Any]:
     elif flag.metavar:
         how = {"multiple": True, "metavar": flag.metavar}
     if flag.reader:
-        how |= {"type": click.Path(path_type=Path, readable=False), "callback": read_files}
+        how |= {"type": PATH, "callback": read_files}
     return click.option(flag.option, flag.name, help=flag.help, **how)
 
 
@@ -112,7 +101,7 @@ _FLAGS = [
     click.option(
         "-o",
         "--output",
-        type=click.Path(path_type=Path, readable=False),
+        type=PATH,
         metavar="FILE",
         help="The recording.  [default: a new file in this folder]",
     ),

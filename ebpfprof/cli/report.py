@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
+from ebpfprof.cli.options import PATH, json_flag
 from ebpfprof.cli.reading import open_named
 from ebpfprof.output.report import Report, layout, tables
 
 
 @click.command("report")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@click.argument("file", type=PATH)
+@json_flag
 @click.option("--table", type=click.Choice(list(tables.TABLES)), help="Print this table instead.")
 @click.option("--sort", metavar="COLUMN", help="Sort the table by a column, named as in its JSON.")
 def command(file: Path, as_json: bool, table: str | None, sort: str | None) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 
 import click
 
@@ -25,11 +24,7 @@ def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> No
     It runs as the user who called sudo and keeps its stdin and stdout; the report goes to stderr.
     The exit status is the command's, 127 if it is not found, or 125 if ebpfprof fails.
     """
-    sys.exit(profile_command(arguments, request, jit_flags))
-
-
-def profile_command(arguments: Sequence[str], request: Request, jit_flags: bool = True) -> int:
-    """Returns the exit status. The command is never ended on our account, and always waited for."""
+    # The command is never ended on our account, and is always waited for.
     require_recording_host()
     from ebpfprof.capture.session.command import OUR_FAILURE, CannotStart, Command
     from ebpfprof.common.runtimes import prepared_environment
@@ -45,7 +40,7 @@ def profile_command(arguments: Sequence[str], request: Request, jit_flags: bool 
         request.record(target, target.name, sys.stderr)
     except UserError as error:
         complain(error.cause, error.remedy)
-        return error.status if isinstance(error, CannotStart) else OUR_FAILURE
+        sys.exit(error.status if isinstance(error, CannotStart) else OUR_FAILURE)
     finally:
         status = target.wait() if target else OUR_FAILURE
-    return status
+    sys.exit(status)

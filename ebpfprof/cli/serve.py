@@ -7,15 +7,14 @@ from pathlib import Path
 
 import click
 
+from ebpfprof.cli.options import PATH
 from ebpfprof.cli.web_flags import server_flags
 from ebpfprof.server.settings import WebSettings, bind
 
-_RECORDING = click.Path(path_type=Path, readable=False)
-
 
 @click.command("serve")
-@click.argument("file", type=_RECORDING)
-@click.option("--baseline", type=_RECORDING, metavar="FILE", help="Compare with this recording.")
+@click.argument("file", type=PATH)
+@click.option("--baseline", type=PATH, metavar="FILE", help="Compare with this recording.")
 @server_flags
 def command(file: Path, baseline: Path | None, web: WebSettings) -> None:
     """Open a recording in the dashboard."""

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from ebpfprof.cli.options import PATH
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
 from ebpfprof.common.errors import UserError
 
@@ -45,7 +46,7 @@ def _tenant(_context: click.Context, _flag: click.Parameter, text: str | None) -
 @click.option("--cgroup", metavar="PATH", help="Profile only this cgroup2 subtree.")
 @click.option(
     "--config",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     is_eager=True,
     expose_value=False,

@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from ebpfprof.capture.collectors.rules import LABELS, Rule
+from ebpfprof.cli.options import number
 from ebpfprof.common.collectors import flags, switches
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import alternatives, parse_duration
@@ -100,11 +101,7 @@ def _limit(path: Path, key: str, text: str) -> int:
             unit: int = (1024 if size[3] else 1000) ** ("MGT".index(size[2].upper()) + 2)
             return round(float(size[1]) * unit)
         raise UserError(cause, 'Give a size from "1 MB" up, such as "500 MB" or "2 GiB".')
-    try:
-        seconds = parse_duration(text)
-    except ValueError:
-        seconds = 0
-    least = 60 if key == "seconds_for" else 3600
+    seconds, least = number(text, parse_duration), 60 if key == "seconds_for" else 3600
     if not least <= seconds <= _LONGEST_S:
         shortest = "1m" if least == 60 else "1h"
         raise UserError(cause, f'Give a time from "{shortest}" to "3650d", such as "12h" or "7d".')

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ebpfprof.cli.options import PATH
 from ebpfprof.common.errors import UserError
 from ebpfprof.server.settings import DEFAULT_HOST, DEFAULT_PORT, WebSettings
 
@@ -23,7 +24,7 @@ def server_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     @click.option(
         "--token-file",
-        type=click.Path(path_type=Path, readable=False),
+        type=PATH,
         metavar="FILE",
         help="Let in whoever has the bearer token in this file.",
     )
