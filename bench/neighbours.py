@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.figures import Figure
-from ebpfprof.capture.process.procfs import cpu_seconds
+from ebpfprof.capture.process.procfs import cpu_nanoseconds
 from tests import profiling
 from tests.integration.heap import programs
 
@@ -92,11 +92,11 @@ def _side_by_side(folder: Path, program: Path, chore: str) -> Run:
     with contextlib.ExitStack() as stack:
         copies = [stack.enter_context(programs.waiting(command)) for _ in range(3)]
         with _attached(folder, copies[0].pid) as profile:
-            before = cpu_seconds(profile.process.pid)
+            before = cpu_nanoseconds(profile.process.pid)
             for copy in copies:
                 programs.go(copy)
             ours, bare, again = (float(copy.stdout.readline().split()[0]) for copy in copies)
-            collector = cpu_seconds(profile.process.pid) - before
+            collector = (cpu_nanoseconds(profile.process.pid) - before) / 1e9
             profile.process.wait()
     report = profile.report
     added = 2 * ours / (bare + again) - 1

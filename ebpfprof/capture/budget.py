@@ -24,11 +24,11 @@ _SPECS = {spec.name: spec for spec in (TRACKING, FORKS, *COLLECTORS)}
 _RANKS = {name: spec.priority for name, spec in _SPECS.items() if spec.priority is not None}
 PRIORITY = tuple(sorted(_RANKS, key=_RANKS.__getitem__))
 AIM = 0.9
-"""Of the limit. Costs are estimates, and are booked after they have been paid."""
+"""The share of the limit to aim at. Costs are estimates, and are booked after they are paid."""
 _DENSE_CAP = 1 / 3
 """For costs that hold a request up: by default, under one request in 100 meets one."""
 _MEMORY = 0.8
-"""What is left of the past after a second."""
+"""The weight that past costs keep after a second."""
 _LEAST_CPU_NS = SECOND // 100
 """The period of a sample. Less cannot be measured, and a share of it would mean nothing."""
 _MOST_OF_CPU = 0.95
@@ -43,7 +43,7 @@ def growth(costs: Mapping[str, float], cpu_ns: float) -> dict[str, float]:
     return {name: cost * factor for name, cost in costs.items()}
 
 
-class _Recent:
+class _RecentCosts:
     """Costs and CPU time of the last few seconds in which the target ran.
 
     On a light load costs come seldom. If they faded in between, others would spend the same credit.
@@ -73,8 +73,8 @@ class Budget:
         """Each collector's recent overhead."""
         self._costs: Counter[str] = Counter()
         self._booked: dict[str, int] = {}
-        self._recent, self._advanced_at = _Recent(), clock()
-        self._allowances: weakref.WeakValueDictionary[tuple[str, int | None], TokenBucket] = (
+        self._recent, self._advanced_at = _RecentCosts(), clock()
+        self._buckets: weakref.WeakValueDictionary[tuple[str, int | None], TokenBucket] = (
             weakref.WeakValueDictionary()
         )
         self._idle_earners: weakref.WeakSet[TokenBucket] = weakref.WeakSet()
@@ -97,12 +97,12 @@ class Budget:
         self.spent = growth(self._recent.costs, self._recent.cpu_ns)
 
     def share_of(self, collector: str, pid: int | None = None) -> float | None:
-        """What the collectors before it leave, in one process or in all. None without a limit."""
+        """The share that collectors of higher priority leave, in one process or in all."""
         if self.limit is None:
             return None
 
         def spent_by(names: tuple[str, ...]) -> float:
-            own = ((name, self._allowances.get((name, pid)) if pid else None) for name in names)
+            own = ((name, self._buckets.get((name, pid)) if pid else None) for name in names)
             return sum(local.spent if local else self.spent.get(name, 0) for name, local in own)
 
         whole, spec = AIM * self.limit, _SPECS.get(collector, _UNRANKED)
@@ -111,22 +111,23 @@ class Budget:
         tracking = min(spent_by(PRIORITY[:1]), whole * TRACKING.cap) if place else 0
         left = max(0.0, whole - tracking - spent_by(PRIORITY[1:place]))
         if spec.greedy:
-            # A little more than they spend, or one that has been starved could not recover.
+            # Reserve up to half for those of lower priority: a little more than they spend, so
+            # that one which has been starved can recover.
             left -= min(left / 2, spent_by(PRIORITY[place + 1 :]) + left / 10)
         return min(left, whole * spec.cap)
 
     def allowance(
         self, collector: str, pid: int | None = None, cpu: Clock | None = None
     ) -> "TokenBucket":
-        """On all targets, or on the process `pid` whose CPU clock is `cpu`."""
-        allowance = TokenBucket(self, collector, pid, cpu or (lambda: self.cpu_ns))
-        self._allowances[collector, pid] = allowance
+        """A bucket for all targets, or for the process `pid` whose CPU clock is `cpu`."""
+        bucket = TokenBucket(self, collector, pid, cpu or (lambda: self.cpu_ns))
+        self._buckets[collector, pid] = bucket
         if _SPECS.get(collector, _UNRANKED).earns_when_idle:
-            self._idle_earners.add(allowance)
-        return allowance
+            self._idle_earners.add(bucket)
+        return bucket
 
-    def idle_share_of(self, allowance: "TokenBucket") -> float:
-        return self.idle_share / len(self._idle_earners) if allowance in self._idle_earners else 0.0
+    def idle_share_of(self, bucket: "TokenBucket") -> float:
+        return self.idle_share / len(self._idle_earners) if bucket in self._idle_earners else 0.0
 
 
 class TokenBucket:
@@ -135,14 +136,14 @@ class TokenBucket:
     def __init__(self, budget: Budget, collector: str, pid: int | None, cpu: Clock) -> None:
         self._budget, self._collector, self._pid, self._cpu = budget, collector, pid, cpu
         self._refilled_at, self._cpu_read, self._unsettled = budget.clock(), cpu(), 0.0
-        self._recent = _Recent()
+        self._recent = _RecentCosts()
         self._ran_ns = self._lasted_ns = 0.0
         self.credit = 0.0
         """Nanoseconds that the collector may still take. Without a limit it means nothing."""
         self.capacity = (budget.limit or 1) * AIM * SECOND
-        """No more is saved up."""
+        """The most credit that is saved up."""
         self.cpu_ns = 0
-        """That the target has used since the allowance was made."""
+        """The CPU time that the target has used since the bucket was made."""
         self.earned = 0.0
 
     @property
@@ -173,7 +174,7 @@ class TokenBucket:
         self.credit, self.capacity = credit, self.capacity if capacity is None else capacity
 
     def slow_down_after(self, dense_ns: float) -> None:
-        """For a cost that was charged, and that came all at once."""
+        """Charges again for a cost that came all at once, so that such costs stay rare."""
         most = _DENSE_CAP * AIM * (self._budget.limit or 1)
         self.credit -= dense_ns * max(0.0, (self.share or 0) / most - 1)
 
@@ -182,10 +183,8 @@ class TokenBucket:
         wall_ns, cpu_ns = now - self._refilled_at, cpu - self._cpu_read
         self._recent.add({self._collector: self._unsettled}, cpu_ns, wall_ns)
         kept = _MEMORY ** (wall_ns / SECOND)
-        self._ran_ns, self._lasted_ns = (
-            kept * self._ran_ns + cpu_ns,
-            kept * self._lasted_ns + wall_ns,
-        )
+        self._ran_ns = kept * self._ran_ns + cpu_ns
+        self._lasted_ns = kept * self._lasted_ns + wall_ns
         own_ns = max(0.0, cpu_ns - self._unsettled)
         earned = max((self.share or 0) * own_ns, self._budget.idle_share_of(self) * wall_ns)
         self.credit = min(self.capacity, self.credit + earned)

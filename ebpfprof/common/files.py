@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ebpfprof.common.errors import UserError
+from ebpfprof.common.libc import checked, libc
 
 ELF_MAGIC = b"\x7fELF"
 
@@ -22,8 +23,6 @@ _RENAME_RACE_ATTEMPTS = 8
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH = -100, 0x100, 0x800, 0x1000
 _AT_STATX_DONT_SYNC = 0x4000
 _STATX = struct.Struct("=28xH2xQQ48xqI28xII112x")  # mode, ino, size, ctime, dev
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Identity(NamedTuple):
@@ -61,8 +60,7 @@ def cached_status(file: int | str, follow: bool = True) -> Status:
     flags |= 0 if follow else _AT_SYMLINK_NOFOLLOW
     found = ctypes.create_string_buffer(_STATX.size)
     # Asked for nothing in particular, FUSE tells its device even to those whom it keeps out.
-    if _libc.statx(folder, name, flags, 0, found):
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    checked(libc.statx(folder, name, flags, 0, found))
     mode, inode, size, seconds, nanoseconds, major, minor = _STATX.unpack(found.raw)
     device = os.makedev(major, minor)
     return Status(device, mode, Identity(device, inode, size, seconds * 10**9 + nanoseconds))
@@ -118,9 +116,7 @@ def locate_in_root(name: bytes, root_fd: int) -> int:
         os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
     )
     for _ in range(_RENAME_RACE_ATTEMPTS):
-        handle: int = _libc.syscall(
-            _SYS_OPENAT2, root_fd, name, how, ctypes.c_size_t(ctypes.sizeof(how))
-        )
+        handle: int = libc.syscall(_SYS_OPENAT2, root_fd, name, how, ctypes.c_size_t(8 * len(how)))
         if handle >= 0:
             return handle
         if ctypes.get_errno() != errno.EAGAIN:

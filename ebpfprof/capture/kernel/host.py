@@ -5,13 +5,13 @@ import os
 import re
 import resource
 import signal
-import struct
 import sys
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 from ebpfprof.arch import ABI, HOST_IS_SUPPORTED, PAGE_SIZE
+from ebpfprof.capture.kernel import perf
 from ebpfprof.capture.kernel.release import (
     hardens_usercopy,
     has_nofault_fix,
@@ -159,16 +159,13 @@ def check_bpf_call() -> str:
 
 def check_perf_events() -> str:
     check_processor()  # Elsewhere the same number is another system call.
-    # A struct perf_event_attr for a disabled cpu-clock event.
-    attributes = ctypes.create_string_buffer(struct.pack("II32xQ", 1, 64, 1), 64)
-    libc = ctypes.CDLL(None, use_errno=True)
-    event = libc.syscall(ABI.sys_perf_event_open, attributes, 0, -1, -1, ctypes.c_ulong(0))
-    if event < 0:
+    try:
+        os.close(perf.open_event(perf.SOFTWARE, perf.CPU_CLOCK, tid=0, cpu=perf.EVERY_CPU))
+    except OSError as error:
         raise UserError(
-            f"The kernel refuses perf_event_open ({os.strerror(ctypes.get_errno())}).",
+            f"The kernel refuses perf_event_open ({error.strerror}).",
             _FORBIDDEN_REMEDY.format("CONFIG_PERF_EVENTS"),
-        )
-    os.close(event)
+        ) from None
     return "allowed"
 
 

@@ -21,4 +21,4 @@ def interrupt_ns() -> int:
     finally:
         os.close(timer)
     gaps = np.sort(np.diff(times))
-    return int(np.median(gaps[-_INTERRUPTS:]) - np.median(gaps))
+    return int(gaps[-_INTERRUPTS // 2] - gaps[len(gaps) // 2])

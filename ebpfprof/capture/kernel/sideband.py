@@ -1,6 +1,6 @@
-"""The kernel's own news of forks, execs, exits and executable mappings, in order of time.
+"""perf's sideband records of forks, execs, exits and executable mappings, in order of time.
 
-It comes from one of two kinds of perf event. Those on the targets' threads wake us at once and
+They come from one of two kinds of perf event. Those on the targets' threads wake us at once and
 cost other processes nothing, but the targets pay for them at every context switch and clone, and
 for each wake-up. Those on the CPUs report on every process and cost next to nothing, because they
 wake us only when their ring starts to fill.
@@ -14,8 +14,10 @@ import resource
 import select
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
+
+import msgspec
 
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel import perf
@@ -36,7 +38,7 @@ _LOST, _COMM, _EXIT, _FORK, _SAMPLE, _MMAP2 = 2, 3, 4, 7, 9, 10
 _MISC_COMM_EXEC = 1 << 13
 _SAMPLE_TIME = 4
 _HEAD, _TAIL = 128, 129  # words of struct perf_event_mmap_page
-_NEWS = Flag.MMAP | Flag.MMAP2 | Flag.COMM | Flag.COMM_EXEC | Flag.TASK | Flag.SAMPLE_ID_ALL
+_SIDEBAND = Flag.MMAP | Flag.MMAP2 | Flag.COMM | Flag.COMM_EXEC | Flag.TASK | Flag.SAMPLE_ID_ALL
 
 
 class Mapped(NamedTuple):
@@ -79,7 +81,11 @@ class Lost(NamedTuple):
     time: int
 
 
-News = Mapped | Named | Forked | Exited | Lost
+Record = Mapped | Named | Forked | Exited | Lost
+
+
+def is_exec(record: Record) -> bool:
+    return isinstance(record, Named) and record.by_exec
 
 
 class _Switched(NamedTuple):
@@ -88,8 +94,7 @@ class _Switched(NamedTuple):
     time: int
 
 
-@dataclass
-class SidebandCost:
+class SidebandCost(msgspec.Struct):
     """What the events on their threads have made the targets do."""
 
     switches: int = 0
@@ -99,11 +104,12 @@ class SidebandCost:
 
 
 class _Ring:
-    """It belongs to a silent event of our own, which does not hang up with a target."""
+    """One CPU's ring. A dummy event of ours owns it, so that it outlives the targets."""
 
-    def __init__(self, cpu: int, prompt: bool) -> None:
-        self.prompt = prompt
-        self._bytes, wakeup = (_RING_BYTES, 1) if prompt else (_HOST_RING_BYTES, _RING_BYTES // 4)
+    def __init__(self, cpu: int, eager: bool) -> None:
+        self.eager = eager
+        """Each record wakes us."""
+        self._bytes, wakeup = (_RING_BYTES, 1) if eager else (_HOST_RING_BYTES, _RING_BYTES // 4)
         self.fd = perf.open_event(
             perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK, wakeup=wakeup
         )
@@ -113,7 +119,7 @@ class _Ring:
             self._bytes = _RING_BYTES // 2
             self._memory = mmap.mmap(self.fd, PAGE_SIZE + self._bytes)
 
-    def read(self) -> list[News | _Switched]:
+    def read(self) -> list[Record | _Switched]:
         with memoryview(self._memory).cast("Q") as words:
             head, tail = words[_HEAD], words[_TAIL]
             start = PAGE_SIZE + tail % self._bytes
@@ -141,10 +147,10 @@ class Sideband:
         """For each CPU. Only the last is still written to."""
         self._events: list[int] = []
         self._switches = 0
-        self._toll = SidebandCost()
+        self._cost = SidebandCost()
         self.host_wide = False
-        """Then news wakes nobody until a ring starts to fill."""
-        self.early: list[News] = []
+        """Then no record wakes us until a ring starts to fill."""
+        self.early: list[Record] = []
         """Read, but held back for the next call."""
 
     def fileno(self) -> int:
@@ -159,7 +165,7 @@ class Sideband:
         elif not self.host_wide:
             for tid in tids:
                 with contextlib.suppress(ProcessLookupError):
-                    self._open(perf.CONTEXT_SWITCHES, tid, _NEWS | Flag.INHERIT, self._period)
+                    self._open(perf.CONTEXT_SWITCHES, tid, _SIDEBAND | Flag.INHERIT, self._period)
 
     def follow_all(self) -> None:
         """Takes the events off the targets' threads, for good."""
@@ -176,48 +182,48 @@ class Sideband:
             self._open_on_cpus()
             self.early.append(Lost(now))
 
-    def read(self, now: int) -> list[News]:
-        """All news up to `now`. Later news may follow something that another CPU's ring holds."""
-        news = self.early + [item for rings in self._rings.values() for item in self._take(rings)]
-        news.sort(key=_time)
-        self.early = [item for item in news if item.time > now]
-        return news[: len(news) - len(self.early)]
+    def read(self, now: int) -> list[Record]:
+        """All records up to `now`. A later one may follow one that another CPU's ring holds."""
+        new = (item for rings in self._rings.values() for item in self._take(rings))
+        records = sorted([*self.early, *new], key=attrgetter("time"))
+        self.early = [item for item in records if item.time > now]
+        return records[: len(records) - len(self.early)]
 
     def count_switches(self) -> None:
-        """Brings the toll up to date. That interrupts the threads that are running."""
+        """Brings the cost up to date. That interrupts the threads that are running."""
         if self._events and not self.host_wide:
             before, self._switches = self._switches, sum(map(perf.count, self._events))
-            self._toll.switches += self._switches - before
+            self._cost.switches += self._switches - before
 
     def take_cost(self) -> SidebandCost:
         """Since the last call."""
-        toll, self._toll = self._toll, SidebandCost()
-        return toll
+        cost, self._cost = self._cost, SidebandCost()
+        return cost
 
     def unfollow(self) -> None:
         self.count_switches()
         while self._events:
             os.close(self._events.pop())
 
-    def _take(self, rings: list[_Ring]) -> Iterator[News]:
-        """The news of one CPU."""
-        news: list[News] = []
+    def _take(self, rings: list[_Ring]) -> Iterator[Record]:
+        """The records of one CPU."""
+        records: list[Record] = []
         for ring in rings:
-            records = ring.read()
-            news += (item for item in records if not isinstance(item, _Switched))
-            if ring.prompt and records:
-                self._toll.wakeups += len(records)
-                self._toll.copies += len(self._cpus) * sum(isinstance(r, Forked) for r in records)
-                if any(isinstance(item, _Switched) for item in records):
+            new = ring.read()
+            records += (item for item in new if not isinstance(item, _Switched))
+            if ring.eager and new:
+                self._cost.wakeups += len(new)
+                self._cost.copies += len(self._cpus) * sum(isinstance(r, Forked) for r in new)
+                if any(isinstance(item, _Switched) for item in new):
                     self.count_switches()
         while len(rings) > 1:
             self._epoll.unregister(rings[0].fd)
             rings.pop(0).close()
-        return _once(sorted(news, key=_time))
+        return _deduplicated(sorted(records, key=attrgetter("time")))
 
     def _open_on_cpus(self) -> None:
         replaced, self._events = self._events, []
-        self._open(perf.DUMMY, perf.EVERY_PROCESS, _NEWS)
+        self._open(perf.DUMMY, perf.EVERY_PROCESS, _SIDEBAND)
         for fd in replaced:
             os.close(fd)
 
@@ -242,18 +248,14 @@ class Sideband:
             perf.redirect(fd, ring.fd)
 
     def _ring(self, cpu: int) -> _Ring:
-        rings, prompt = self._rings.setdefault(cpu, []), not self.host_wide
-        if not rings or rings[-1].prompt != prompt:
-            rings.append(_Ring(cpu, prompt))
+        rings, eager = self._rings.setdefault(cpu, []), not self.host_wide
+        if not rings or rings[-1].eager != eager:
+            rings.append(_Ring(cpu, eager))
             self._epoll.register(rings[-1].fd, select.EPOLLIN)
         return rings[-1]
 
 
-def _time(item: News) -> int:
-    return item.time
-
-
-def _parse(data: bytes) -> Iterator[News | _Switched]:
+def _parse(data: bytes) -> Iterator[Record | _Switched]:
     at = 0
     while at < len(data):
         kind, misc, size = struct.unpack_from("<IHH", data, at)
@@ -279,10 +281,10 @@ def _parse(data: bytes) -> Iterator[News | _Switched]:
             yield _Switched(moment)
 
 
-def _once(news: Iterable[News]) -> Iterator[News]:
+def _deduplicated(records: Iterable[Record]) -> Iterator[Record]:
     """While `follow_all` takes over, two events tell of the same fork, exec or exit."""
-    last: News | None = None
-    for item in news:
+    last: Record | None = None
+    for item in records:
         if not (type(item) is type(last) and last and item[1:] == last[1:]):
             yield item
         last = item

@@ -6,6 +6,7 @@ import os
 import resource
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.sideband import Mapped
@@ -52,7 +53,7 @@ class Binary:
 
     def __post_init__(self) -> None:
         self._identity = None if self.fd is None else Identity.of(self.fd)
-        self._contents = self._stamp()
+        self._contents = self._fingerprint()
         if self.fd is not None:
             descriptors.share(self.fd)
 
@@ -93,7 +94,7 @@ class Binary:
     @property
     def overwritten(self) -> bool:
         """Our descriptor no longer reads what was mapped."""
-        return self._stamp() != self._contents
+        return self._fingerprint() != self._contents
 
     def forget_root(self) -> None:
         if self.root is not None:
@@ -108,7 +109,7 @@ class Binary:
             descriptors.release(fd)
         self.fd, self.debug_files = None, []
 
-    def _stamp(self) -> tuple[int, int] | None:
+    def _fingerprint(self) -> tuple[int, int] | None:
         """Not the modification time, which `touch` changes. The first page has the build id."""
         if self.fd is None or self.copy:
             return None
@@ -130,7 +131,7 @@ class Binaries:
         self._latest: Binary | None = None
         self.crowded_out: list[str] = []
         """The paths of files that were not kept, for want of descriptors. The reader clears it."""
-        self._vdso = self._add(Binary(next(self.module_ids), VDSO, _copy_vdso()))
+        self._vdso = self._add(VDSO, _copy_vdso())
 
     def for_mapping(self, mapped: Mapped) -> Binary | None:
         """The mapping's file, or None for code that is not in an ELF file."""
@@ -161,7 +162,7 @@ class Binaries:
         elif known and known.path == path and not known.overwritten:
             binary = known
         else:
-            binary = self._add(Binary(next(self.module_ids), path, None))
+            binary = self._add(path, None)
         if binary:
             self._by_inode[inode] = binary
         return binary
@@ -196,8 +197,8 @@ class Binaries:
         if fd >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS:
             os.close(fd)
             self.crowded_out.append(path)
-            return self._add(Binary(next(self.module_ids), path, None, problem=CROWDED_OUT))
-        return self._add(Binary(next(self.module_ids), path, fd, self._hold_root(tid)))
+            return self._add(path, None, problem=CROWDED_OUT)
+        return self._add(path, fd, self._hold_root(tid))
 
     def _adopt_copy(self, copy: LocalCopy, path: str, tid: int) -> Binary | None:
         known = self._by_identity.get(copy.identity) if copy.identity else None
@@ -205,19 +206,20 @@ class Binaries:
             copy.discard()
             return known
         root = self._hold_root(tid)
-        return self._add(Binary(next(self.module_ids), path, copy.fd, root, copy=copy))
+        return self._add(path, copy.fd, root, copy=copy)
 
     def _hold_root(self, tid: int) -> int | None:
         """A process's files come in a row, and share one descriptor of its root folder."""
         if (root := _open_root(tid)) is None:
             return None
         latest = self._latest
-        if latest and latest.root is not None and _place(latest.root) == _place(root):
+        if latest and latest.root is not None and _folder_id(latest.root) == _folder_id(root):
             os.close(root)
             return descriptors.hold(latest.root)
         return descriptors.share(root)
 
-    def _add(self, binary: Binary) -> Binary:
+    def _add(self, path: str, fd: int | None, root: int | None = None, **fields: Any) -> Binary:
+        binary = Binary(next(self.module_ids), path, fd, root, **fields)
         self.by_id[binary.id] = self._latest = binary
         if binary.identity:
             self._by_identity[binary.identity] = binary
@@ -245,8 +247,8 @@ def _open_root(tid: int) -> int | None:
         return None
 
 
-def _place(folder: int) -> str:
-    """Tells a folder from itself in another mount namespace, without a word to its file system."""
+def _folder_id(folder: int) -> str:
+    """Tells a folder from itself in another mount namespace, with no request to its file system."""
     with open(f"/proc/self/fdinfo/{folder}") as info:
         return info.read()
 

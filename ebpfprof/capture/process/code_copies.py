@@ -35,7 +35,17 @@ _Guess = tuple[Binary, int]
 """With the address at which its offset 0 would be."""
 
 
-def original_of(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapping | None:
+def identify(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapping:
+    """What code lies in a new mapping. `space` is what the process had mapped until then."""
+    binary = binaries.for_mapping(mapped)
+    # A copy in a memfd or on hugetlbfs may begin with the ELF header.
+    may_be_copy = binary is None or (not mapped.offset and mapped.path.endswith(" (deleted)"))
+    if may_be_copy and (original := _original_of(mapped, space, binaries)):
+        return original
+    return Mapping(mapped.start, mapped.end, mapped.start - mapped.offset if binary else 0, binary)
+
+
+def _original_of(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapping | None:
     if mapped.inode and is_remote(mapped.device, mapped.tid):
         return None
     anonymous = Mapping(mapped.start, mapped.end, 0, None)
@@ -54,30 +64,27 @@ def original_of(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapp
     if pages:
         alike = [g for g in guesses if np.median(scores[g]) <= _MOST_PATCHED]
         found = min(alike, key=lambda guess: sum(scores[guess]), default=None)
-    else:  # It has yet to copy the code back, and is heard of again when it protects it.
+    else:  # It has yet to copy the code back, and its mprotect will report the mapping again.
         found = next((guess for guess in replaced if guess in guesses), None)
     return found and anonymous._replace(binary=found[0], origin=found[1])
 
 
 def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterator[_Guess]:
-    look = _look_at(mapped.pid, mapped.tid, mapped.time)
-    files, everything = look.files, look.everything
+    maps = _memory_map(mapped.pid, mapped.tid, mapped.time)
+    files, everything = maps.files, maps.everything
     place = bisect.bisect_right(files, mapped.start, key=lambda each: each.end)
-    before = [each for each in files[max(0, place - _NEAR) : place] if each.inode != mapped.inode][
-        -1:
-    ]
-    after = [
-        each for each in files[place : place + _NEAR] if each.inode != mapped.inode and each.offset
-    ][:1]
+    below, above = files[max(0, place - _NEAR) : place], files[place : place + _NEAR]
+    before = [each for each in below if each.inode != mapped.inode][-1:]
+    after = [each for each in above if each.inode != mapped.inode and each.offset][:1]
     known = [mapping for mapping in space.mappings if mapping.start <= mapped.start <= mapping.end]
     for neighbour in (*before, *after):
-        if neighbour not in look.binaries:
-            look.binaries[neighbour] = binaries.for_mapping(neighbour)
-        if binary := look.binaries[neighbour]:
+        if neighbour not in maps.binaries:
+            maps.binaries[neighbour] = binaries.for_mapping(neighbour)
+        if binary := maps.binaries[neighbour]:
             # Segments lie at a distance from their offsets that can differ from one to the next.
             end = neighbour.offset + neighbour.end - neighbour.start
             offsets = (end, end - PAGE_SIZE) if neighbour in before else (0,)
-            origins = look.origins[neighbour.inode][:_NEAR]
+            origins = maps.origins[neighbour.inode][:_NEAR]
             origins += [mapped.start - offset for offset in offsets]
             origins += [m.origin for m in known if m.binary is binary and m.start < mapped.start]
             yield from ((binary, origin) for origin in origins)
@@ -89,8 +96,8 @@ def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterato
             yield from ((binary, origin) for origin in (everything[0].start, mapped.start))
 
 
-class _Look:
-    """At one process's mappings. Those of one look at /proc have the same time, and so share it."""
+class _MemoryMap:
+    """One read of /proc/PID/maps. Mappings from the same read have one time, and so share it."""
 
     def __init__(self, pid: int, tid: int, time: int) -> None:
         self.everything = procfs.mappings(pid, tid, time)
@@ -101,7 +108,7 @@ class _Look:
         self.binaries: dict[Mapped, Binary | None] = {}
 
 
-_look_at = functools.lru_cache(maxsize=1)(_Look)
+_memory_map = functools.lru_cache(maxsize=1)(_MemoryMap)
 
 
 def _sample_pages(mapped: Mapped) -> dict[int, U8]:

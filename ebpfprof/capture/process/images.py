@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from ebpfprof.capture.kernel.sideband import Exited, Forked, Lost, Mapped, Named, Sideband
+from ebpfprof.capture.kernel.sideband import Exited, Forked, Lost, Mapped, Named, Sideband, is_exec
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries, Binary
-from ebpfprof.capture.process.deferred import Backlog, DeferredProcesses, Item
-from ebpfprof.capture.process.mappings import identify
-from ebpfprof.capture.process.space import AddressSpace, Mapping
+from ebpfprof.capture.process.code_copies import identify
+from ebpfprof.capture.process.deferred import Backlog, DeferredProcesses, ProcessRecord
+from ebpfprof.capture.process.space import AddressSpace
 from ebpfprof.common.units import SECOND
 
 _REMEMBER_NS = 3 * SECOND
@@ -78,7 +79,7 @@ class Images:
         self._changed: dict[Image, None] = {}
         self._missed = False
         self.reports = 0
-        """How much news there has been of the targets."""
+        """The number of sideband records about the targets."""
         self.new_threads = self.new_processes = 0
         self.last_activity = 0
         """When a process that has an image last forked, exec'ed or mapped a file."""
@@ -91,7 +92,7 @@ class Images:
         self._ids = itertools.count(last + 1)
 
     def wake(self, pids: Iterable[int], now: int) -> None:
-        """Makes images of those of these processes that are dormant."""
+        """Makes images of those of these processes that are deferred."""
         for pid in pids:
             if backlog := self.deferred.backlogs.pop(pid, None):
                 self._wake(pid, backlog, now)
@@ -108,7 +109,7 @@ class Images:
         return history[-1] if history and history[-1].end is None else None
 
     def at(self, pid: int, time: int, now: int) -> Image:
-        """The image that a sample belongs to. The kernel's word that it is a target is taken."""
+        """The image that a sample belongs to. An unknown PID is adopted, since BPF sampled it."""
         backlogs = self.deferred.backlogs
         if pid in backlogs and (backlogs[pid].start <= time or not self.knows(pid)):
             self._wake(pid, backlogs.pop(pid), now)
@@ -134,12 +135,10 @@ class Images:
     def expect(self, pid: int, now: int, binaries: list[Binary], settings: str) -> None:
         """Starts to follow a process that is about to exec."""
         self._sideband.follow([pid])
-        self._add(
-            Image(next(self._ids), pid, "", now, expected=binaries, expected_settings=settings)
-        )
+        self._begin(pid, "", now, expected=binaries, expected_settings=settings)
 
     def reread(self, image: Image, now: int) -> Image | None:
-        """For a pc that no news explains. The image that now describes the process, if it helps.
+        """For a pc in no known mapping. Returns the image that now describes the process, if any.
 
         The kernel does not report mremap, and stops reporting on a process at a set-uid exec,
         which it announces as an exit.
@@ -148,7 +147,7 @@ class Images:
             return None
         image.read_at = now
         if image.end is None:
-            # News is on its way of what has replaced other code, and only that tells when.
+            # If code has been replaced, a record is on its way, and only that tells when.
             self._read_proc(image, now, replacing=False)
             return image
         if not procfs.executable_mappings(image.pid, image.pid, now):
@@ -156,17 +155,18 @@ class Images:
         return self.adopt(image.pid, now, image.end)
 
     def catch_up(self, now: int) -> None:
-        for news in self._sideband.read(now):
-            if isinstance(news, Lost):
+        for record in self._sideband.read(now):
+            if isinstance(record, Lost):
                 self._reread_all(now)
                 continue
-            image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
-            if self._put_aside(news):
-                self._count(news)
+            image = self.current(record.parent_pid if isinstance(record, Forked) else record.pid)
+            if self._defer(record):
+                self._count(record)
             elif image:
-                self._count(news)
-                self._note_stir(news)
-                self._hear(news)
+                self._count(record)
+                if _changes_code(record):
+                    self.last_activity = record.time
+                self._apply(record)
         self.wake(self.deferred.take_due(now), now)
 
     def take_changed(self) -> list[Image]:
@@ -199,42 +199,34 @@ class Images:
                     del self._by_pid[image.pid]
         return gone
 
-    def _put_aside(self, news: Item) -> bool:
-        if not 0 < news.pid < 2**31:  # or not of our PID namespace
+    def _defer(self, record: ProcessRecord) -> bool:
+        """Keeps the record in a backlog, if its process is deferred."""
+        if not 0 < record.pid < 2**31:  # or not of our PID namespace
             return False
-        if isinstance(news, Forked) and news.pid != news.parent_pid:
-            if previous := self.current(news.pid):
-                self._end(previous, news.time)
-            parent = self.current(news.parent_pid)
-            if not self.deferred.takes(news, parent is not None):
-                self.deferred.backlogs.pop(news.pid, None)
+        if isinstance(record, Forked) and record.pid != record.parent_pid:
+            if previous := self.current(record.pid):
+                self._end(previous, record.time)
+            parent = self.current(record.parent_pid)
+            if not self.deferred.takes(record, parent is not None):
+                self.deferred.backlogs.pop(record.pid, None)
                 return False
-            backlog = self.deferred.begin(news.pid, news.time)
+            backlog = self.deferred.begin(record.pid, record.time)
             if parent:
                 backlog.name, backlog.space = parent.name, parent.space
                 backlog.replaced_at = parent.replaced_at
             else:
-                self.deferred.inherit(backlog, news)
+                self.deferred.inherit(backlog, record)
             return True
-        welcome = isinstance(news, Named) and news.by_exec and self.deferred.defers_unrelated()
-        if welcome and news.pid not in self.deferred.backlogs and not self.current(news.pid):
-            self.deferred.begin(news.pid, news.time)
-        return self.deferred.keep(news)
+        any_exec = is_exec(record) and self.deferred.system_wide
+        if any_exec and record.pid not in self.deferred.backlogs and not self.current(record.pid):
+            self.deferred.begin(record.pid, record.time)
+        return self.deferred.keep(record)
 
-    def _count(self, news: Item) -> None:
+    def _count(self, record: ProcessRecord) -> None:
         self.reports += 1
-        if isinstance(news, Forked):
-            self.new_threads += news.pid == news.parent_pid
-            self.new_processes += news.pid != news.parent_pid
-
-    def _note_stir(self, news: Item) -> None:
-        match news:
-            case Forked() if news.pid != news.parent_pid:
-                self.last_activity = news.time
-            case Named(by_exec=True):
-                self.last_activity = news.time
-            case Mapped() if news.inode:
-                self.last_activity = news.time
+        if isinstance(record, Forked):
+            self.new_threads += record.pid == record.parent_pid
+            self.new_processes += record.pid != record.parent_pid
 
     def _wake(self, pid: int, backlog: Backlog, now: int) -> None:
         # The binaries of an inherited space are closed once no image has them.
@@ -245,12 +237,12 @@ class Images:
         image = self._begin(pid, backlog.name or f"[pid {pid}]", backlog.start)
         if usable:
             image.space, image.replaced_at = backlog.space, backlog.replaced_at
-        for item in backlog.news:
-            if isinstance(item, Named) and item.by_exec:
+        for record in backlog.records:
+            if isinstance(record, Named) and record.by_exec:
                 # A set-uid exec is announced as an exit first.
-                self._begin(pid, item.name, item.time)
+                self._begin(pid, record.name, record.time)
             else:
-                self._hear(item._replace(tid=pid) if isinstance(item, Mapped) else item)
+                self._apply(record._replace(tid=pid) if isinstance(record, Mapped) else record)
 
     def _reread_all(self, now: int) -> None:
         self._missed = True
@@ -259,41 +251,39 @@ class Images:
             if image.end is None:
                 self._read_proc(image, now)
 
-    def _hear(self, news: Item) -> None:
-        image = self.current(news.parent_pid if isinstance(news, Forked) else news.pid)
+    def _apply(self, record: ProcessRecord) -> None:
+        image = self.current(record.parent_pid if isinstance(record, Forked) else record.pid)
         if image is None:
             return
-        match news:
+        match record:
             case Mapped():
-                self._map(image, news)
-            case Forked() if news.pid == image.pid:
-                image.live_threads.add(news.tid)
-                image.thread_names[news.tid] = image.thread_names.get(news.parent_tid, image.name)
+                self._map(image, record)
+            case Forked() if record.pid == image.pid:
+                image.live_threads.add(record.tid)
+                name = image.thread_names.get(record.parent_tid, image.name)
+                image.thread_names[record.tid] = name
             case Forked():
-                child = self._begin(news.pid, image.name, news.time)
-                child.space, child.replaced_at = image.space, image.replaced_at
-            case Named() if news.by_exec:
-                self._begin(news.pid, news.name, news.time)
+                inherited = {"space": image.space, "replaced_at": image.replaced_at}
+                self._begin(record.pid, image.name, record.time, **inherited)
+            case Named() if record.by_exec:
+                self._begin(record.pid, record.name, record.time)
             case Named():
-                image.thread_names[news.tid] = news.name
-                if news.tid == image.pid:
-                    image.name = news.name
+                image.thread_names[record.tid] = record.name
+                if record.tid == image.pid:
+                    image.name = record.name
                 self._changed[image] = None
             case Exited():
-                image.live_threads.discard(news.tid)
-                image.exited_threads.append((news.time, news.tid))
+                image.live_threads.discard(record.tid)
+                image.exited_threads.append((record.time, record.tid))
                 if not image.live_threads:
-                    self._end(image, news.time)
+                    self._end(image, record.time)
 
-    def _begin(self, pid: int, name: str, time: int) -> Image:
-        return self._add(Image(next(self._ids), pid, name, time))
-
-    def _add(self, image: Image) -> Image:
-        pid = image.pid
+    def _begin(self, pid: int, name: str, time: int, **fields: Any) -> Image:
+        image = Image(next(self._ids), pid, name, time, **fields)
+        image.thread_names[pid] = name
+        image.live_threads.add(pid)
         if previous := self.current(pid):
             self._end(previous, image.start)
-        image.thread_names[pid] = image.name
-        image.live_threads.add(pid)
         self._by_pid.setdefault(pid, []).append(image)
         self._changed[image] = None
         return image
@@ -303,10 +293,7 @@ class Images:
         self._changed[image] = None
 
     def _map(self, image: Image, mapped: Mapped, replacing: bool = True) -> None:
-        for new in identify(mapped, image.space, self._binaries):
-            self._place(image, new, mapped.time, replacing)
-
-    def _place(self, image: Image, new: Mapping, time: int, replacing: bool) -> None:
+        new, time = identify(mapped, image.space, self._binaries), mapped.time
         if displaced := image.space.displaced_by(new):
             if not replacing:
                 return
@@ -330,3 +317,10 @@ class Images:
         for mapped in procfs.executable_mappings(image.pid, image.any_thread, now):
             self._map(image, mapped, replacing)
         self._changed[image] = None
+
+
+def _changes_code(record: ProcessRecord) -> bool:
+    """A new process, an exec or a mapped file, after which more mappings are likely."""
+    if isinstance(record, Forked):
+        return record.pid != record.parent_pid
+    return is_exec(record) or (isinstance(record, Mapped) and bool(record.inode))

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from ebpfprof.arch import ABI
@@ -20,13 +20,6 @@ from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.libraries import Dependencies, ListDependencies
 
 _MAX_FILES = 256
-
-
-def predict_launch(
-    program: str, arguments: Sequence[str], environment: Mapping[bytes, bytes]
-) -> Launch:
-    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    return Launch([program, *arguments], variables)
 
 
 def predict_binaries(launch: Launch, binaries: Binaries, worker: Worker) -> list[Binary]:

@@ -11,7 +11,7 @@ from ebpfprof.capture.process.space import Mapping
 def open_memory(image: Image, landmark: Mapping) -> int | None:
     """None unless the process is still the image, which has `landmark` mapped.
 
-    News of an exit or an exec comes late, so /proc is asked after the file is open. The descriptor
+    An exit or an exec is reported late, so /proc is asked after the file is open. The descriptor
     stays with that address space: after an exit or an exec it reads nothing.
     """
     tid = image.any_thread

@@ -101,10 +101,6 @@ def cpu_nanoseconds(pid: int) -> int:
         return 0
 
 
-def cpu_seconds(pid: int) -> float:
-    return cpu_nanoseconds(pid) / SECOND
-
-
 def family_cpu_nanoseconds(pid: int) -> int:
     """With that of the children that it has waited for, in whole ticks."""
     return sum(map(int, _stat(pid)[11:15])) * SECOND // os.sysconf("SC_CLK_TCK")

@@ -80,7 +80,7 @@ class _Limit:
 
 
 class Quota:
-    """Towards one target. A quota that it shares with us stops us both, and so does not count."""
+    """The quotas that we have and one target lacks. One that we share stops us both."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
 
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.sideband import Sideband
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries
-from ebpfprof.capture.process.deferred import DeferredChildren, DeferredProcesses
+from ebpfprof.capture.process.deferred import DeferredProcesses
 from ebpfprof.capture.process.images import Image, Images
-from ebpfprof.capture.process.loader import predict_binaries, predict_launch
+from ebpfprof.capture.process.loader import predict_binaries
+from ebpfprof.capture.process.wrappers import Launch
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.units import SECOND
 from ebpfprof.worker.client import Worker
@@ -31,7 +31,7 @@ class ProcessTracker:
         self._links = [core.programs[name].attach_to_tracepoint(at) for name, at in _HOOKS.items()]
         self.sideband = Sideband(wakes_for_switches=budgeted)
         self.binaries = Binaries()
-        deferred = DeferredProcesses() if system_wide else DeferredChildren(enabled=budgeted)
+        deferred = DeferredProcesses(system_wide=system_wide, in_storms=budgeted)
         self.images = Images(self.sideband, self.binaries, deferred)
         self._attached: set[Image] = set()
         self._commands: set[int] = set()
@@ -41,16 +41,9 @@ class ProcessTracker:
         self._targets.put(pid, {"born": time.monotonic_ns()})
         self._attached.add(self.images.adopt(pid, time.monotonic_ns()))
 
-    def follow_from_exec(
-        self,
-        pid: int,
-        program: str,
-        environment: Mapping[bytes, bytes],
-        arguments: Sequence[str] = (),
-    ) -> None:
+    def follow_from_exec(self, pid: int, launch: Launch) -> None:
         """For our own child, which becomes a target when it starts its command."""
         self._targets.put(pid, {"born": 0})
-        launch = predict_launch(program, arguments, environment)
         expected = predict_binaries(launch, self.binaries, self._worker)
         self.images.expect(pid, time.monotonic_ns(), expected, launch.settings)
         self._commands.add(pid)

@@ -11,6 +11,7 @@ from typing import NoReturn
 from ebpfprof.capture.kernel.clock import use_callers_clock
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.tracker import ProcessTracker
+from ebpfprof.capture.process.wrappers import Launch
 from ebpfprof.capture.session.targets import has_exited
 from ebpfprof.common import privileges
 from ebpfprof.common.errors import UserError
@@ -52,7 +53,9 @@ class Command:
         self.description = f"{self.name} {self.pid}"
 
     def follow(self, processes: ProcessTracker) -> None:
-        processes.follow_from_exec(self.pid, self._program, self._environment, self._arguments[1:])
+        variables = {os.fsdecode(key): os.fsdecode(text) for key, text in self._environment.items()}
+        launch = Launch([self._program, *self._arguments[1:]], variables)
+        processes.follow_from_exec(self.pid, launch)
 
     def begin(self) -> None:
         self._released = True

@@ -28,16 +28,15 @@ class Health:
     def record(self, now: int) -> None:
         context, sink = self._context, self._context.sink
         context.budget.advance(0)  # for what was charged since the CPU time was read
-        pids = [pid for pid in (self._server_pid, context.worker.pid) if pid]
-        system_wide = context.system_wide
+        pids = [pid for pid in (os.getpid(), self._server_pid, context.worker.pid) if pid]
         due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * SECOND
-        if due:
+        if due and now > self._memory_read_at:
             self._memory_read_at = now
-            processes = sum(map(procfs.proportional_bytes, (os.getpid(), *pids)))
+            processes = sum(map(procfs.proportional_bytes, pids))
             self._memory = processes + context.bpf.memory_bytes()
         # A worker that has died counts among the children.
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-        running = sum(map(procfs.cpu_seconds, (os.getpid(), *pids)))
+        running = sum(map(procfs.cpu_nanoseconds, pids)) / SECOND
         self._cpu_seconds = max(self._cpu_seconds, running + ended.ru_utime + ended.ru_stime)
         values: dict[str, float] = {
             "profiler_cpu_seconds": self._cpu_seconds,
@@ -49,12 +48,12 @@ class Health:
             **{f"run_overhead.{n}": share for n, share in context.budget.spent_in_all.items()},
         }
         sink.emit(Readings(sink.since_start(now), 0, values))
-        self._own_up_to_idle_share()
+        self._report_idle_share()
 
-        if due or not system_wide:
+        if due or not context.system_wide:
             self._record_sizes(now)
 
-    def _own_up_to_idle_share(self) -> None:
+    def _report_idle_share(self) -> None:
         budget, sink = self._context.budget, self._context.sink
         elapsed = sink.since_start(time.monotonic_ns())
         granted = budget.idle_share * elapsed

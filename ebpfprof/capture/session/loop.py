@@ -1,4 +1,4 @@
-"""The collector's main loop."""
+"""The root process's main loop."""
 
 import os
 import select
@@ -40,9 +40,8 @@ class Loop:
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
         self._health = Health(context, server.pid)
-        self._pacer = SidebandPacer(
-            context, isinstance(targets, SystemTargets) and targets.in_cgroup
-        )
+        in_cgroup = isinstance(targets, SystemTargets) and targets.in_cgroup
+        self._pacer = SidebandPacer(context, in_cgroup)
         self._status = StatusLine()
         context.arming.on_suspension(self._status.hidden)
         self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
@@ -149,8 +148,8 @@ class Loop:
 
     def _turn(self, timeout_ns: int) -> None:
         self._server.send()
-        if look := self._pacer.next_look(now := time.monotonic_ns()):
-            timeout_ns = min(timeout_ns, max(0, look - now))
+        if due := self._pacer.next_poll(now := time.monotonic_ns()):
+            timeout_ns = min(timeout_ns, max(0, due - now))
         if self._context.processes.sideband.early or self._turn_wanted[0]:
             timeout_ns = 0
         elif self._server.behind:

@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+import numpy.ma  # noqa: F401  # numpy.unique needs it in all three processes, so they share it.
+
 from ebpfprof import __version__
 from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.context import Context
@@ -81,7 +83,6 @@ def _collect(
     banner: str,
     duration_s: float | None,
 ) -> None:
-
     def interrupt(number: int) -> None:
         targets.interrupt(number)
         # The first signal ends the run, the second the wait for names. By now the server is stuck.

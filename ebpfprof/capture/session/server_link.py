@@ -1,4 +1,4 @@
-"""The collector's end of the bounded queue to the server process."""
+"""The root process's end of the bounded queue to the server process."""
 
 import contextlib
 import os
@@ -65,8 +65,8 @@ class ServerLink:
         return self._resume
 
     def listen(self) -> None:
-        """Waits for the server's next word, and raises it if it is an error."""
-        if not self._hear():
+        """Waits for the server's next message, and raises it if it is an error."""
+        if not self._receive():
             raise UserError(
                 "The process that writes the recording has died.",
                 "The file holds what came before. `dmesg` tells if it ran out of memory.",
@@ -86,7 +86,7 @@ class ServerLink:
             with contextlib.suppress(ConnectionError):
                 self._channel.sendall(self._backlog)
                 self._channel.shutdown(socket.SHUT_WR)
-            while self._hear():
+            while self._receive():
                 pass
         finally:
             self._channel.close()
@@ -97,7 +97,7 @@ class ServerLink:
                 "The file holds what came before; `ebpfprof report` reads it.",
             )
 
-    def _hear(self) -> bool:
+    def _receive(self) -> bool:
         """False once the server has gone."""
         try:
             data = self._channel.recv(1 << 16)

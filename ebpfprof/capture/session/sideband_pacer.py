@@ -1,8 +1,8 @@
 """Pays for following the targets through forks, execs and mappings, and keeps that cheap.
 
-The sideband's events stay on the targets' threads while the allowance pays for them. After that
-its news wakes nobody. So BPF wakes us at a target's fork or exec, and we look again and again, at
-growing intervals, for the mappings that follow.
+The sideband's events stay on the targets' threads while the budget pays for them. After that
+no record wakes us. So BPF wakes us at a target's fork or exec, and we poll, at growing
+intervals, for the mappings that follow.
 """
 
 import time
@@ -19,9 +19,9 @@ _FIRST_CREDIT_NS = MILLISECOND
 _MANY_HOST_SWITCHES = 50_000
 """A second. While any thread has events, each switch on the host takes about 100 ns longer."""
 _CAPACITY_NS = 2 * MILLISECOND
-_SOONEST_LOOK_NS = 2 * MILLISECOND
-_LATEST_LOOK_NS = 250 * MILLISECOND
-_LATEST_UNLIMITED_LOOK_NS = 10 * MILLISECOND
+_SOONEST_POLL_NS = 2 * MILLISECOND
+_LATEST_POLL_NS = 250 * MILLISECOND
+_LATEST_UNLIMITED_POLL_NS = 10 * MILLISECOND
 _WAKEUP_PAUSE_NS = 10 * MILLISECOND
 
 
@@ -36,7 +36,7 @@ class SidebandPacer:
         self._in_cgroup, self._probed_forks = in_cgroup, ProbedForks(context)
         self._armed, self._rang_at = False, 0
         self._started = False
-        self._paid_walks_ns = self._paid_news_ns = 0
+        self._paid_walks_ns = self._paid_records_ns = 0
         self._host = time.monotonic_ns(), procfs.host_switches()
         self._limited = context.settings.max_overhead is not None
 
@@ -45,34 +45,29 @@ class SidebandPacer:
         self._started = True
 
     def request_wakeup(self, now: int) -> None:
-        """Before the news is read, so that none comes unnoticed in between."""
+        """Call it before the records are read, so that none comes unnoticed in between."""
         if self._armed and not self._doorbell[0]:
             self._armed, self._rang_at = False, now
             self._budget.charge(TRACKING.name, prices.WAKEUP_NS)
-        rested = now - self._rang_at > _WAKEUP_PAUSE_NS
-        if (
-            rested
-            and not self._armed
-            and self._must_look
-            and not self._images.deferred.in_fork_storm(now)
-        ):
+        due = not self._armed and now - self._rang_at > _WAKEUP_PAUSE_NS
+        if due and self._must_poll and not self._images.deferred.in_fork_storm(now):
             self._doorbell[0] = self._armed = True
 
     def pay(self) -> None:
-        """After the news has been read."""
-        walks_ns, news_ns = self._unwinder.deferred_walks * prices.WAKEUP_NS, self._news_ns
+        """Call it after the records have been read."""
+        walks_ns, records_ns = self._unwinder.deferred_walks * prices.WAKEUP_NS, self._records_ns
         if self._started:
             self._budget.charge(TRACKING.name, walks_ns - self._paid_walks_ns)
             # Nothing can lower this cost, so it must not come before the CPU samples.
-            self._budget.charge(FORKS.name, news_ns - self._paid_news_ns)
-        self._paid_walks_ns, self._paid_news_ns = walks_ns, news_ns
+            self._budget.charge(FORKS.name, records_ns - self._paid_records_ns)
+        self._paid_walks_ns, self._paid_records_ns = walks_ns, records_ns
         self._probed_forks.note_probed()
-        toll = self._sideband.take_cost()
+        cost = self._sideband.take_cost()
         self._allowance.refill()
         self._allowance.charge(
-            toll.switches * prices.SWITCH_NS
-            + toll.wakeups * prices.WAKEUP_NS
-            + toll.copies * prices.COPY_NS
+            cost.switches * prices.SWITCH_NS
+            + cost.wakeups * prices.WAKEUP_NS
+            + cost.copies * prices.COPY_NS
         )
         if self._limited and self._allowance.credit < 0:
             self._sideband.follow_all()
@@ -86,28 +81,25 @@ class SidebandPacer:
             if switches * SECOND > _MANY_HOST_SWITCHES * elapsed:
                 self._sideband.follow_all()
 
-    def next_look(self, now: int) -> int | None:
-        """When to read the news if nothing wakes us."""
+    def next_poll(self, now: int) -> int | None:
+        """When to read the records if nothing wakes us."""
         due = self._images.deferred.next_due()
-        if not self._must_look:
+        if not self._must_poll:
             return due
-        latest = _LATEST_LOOK_NS if self._limited else _LATEST_UNLIMITED_LOOK_NS
-        calm = (
-            latest
-            if self._images.deferred.in_fork_storm(now)
-            else (now - self._images.last_activity) // 2
-        )
-        look = now + min(max(calm, _SOONEST_LOOK_NS), latest)
-        return min(look, due or look)
+        latest = _LATEST_POLL_NS if self._limited else _LATEST_UNLIMITED_POLL_NS
+        storm = self._images.deferred.in_fork_storm(now)
+        calm = latest if storm else (now - self._images.last_activity) // 2
+        poll = now + min(max(calm, _SOONEST_POLL_NS), latest)
+        return min(poll, due or poll)
 
     @property
-    def _news_ns(self) -> int:
+    def _records_ns(self) -> int:
         """The cost so far of reports and hooks. A report does not tell which cgroup it is from."""
         images = self._images
         cost = images.reports * prices.REPORT_NS + images.new_processes * prices.HOOK_NS
         return 0 if self._in_cgroup else cost
 
     @property
-    def _must_look(self) -> bool:
+    def _must_poll(self) -> bool:
         """In a system-wide run, a process matters only once it is sampled."""
         return self._sideband.host_wide and not self._system_wide

@@ -44,5 +44,5 @@ class Startup:
         self._held_back.update(dict.fromkeys(changed))
         if self._tables.loading and now < self.deadline - SECOND:
             return []
-        untold, self._held_back = list(self._held_back), None
-        return untold
+        released, self._held_back = list(self._held_back), None
+        return released

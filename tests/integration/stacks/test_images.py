@@ -5,7 +5,7 @@ import time
 
 from ebpfprof.capture.kernel.sideband import Sideband
 from ebpfprof.capture.process.binaries import Binaries
-from ebpfprof.capture.process.deferred import DeferredChildren
+from ebpfprof.capture.process.deferred import DeferredProcesses
 from ebpfprof.capture.process.images import Images
 from ebpfprof.capture.process.space import AddressSpace, Mapping
 from ebpfprof.common.units import SECOND
@@ -17,7 +17,7 @@ def test_a_second_look_fills_holes_and_does_not_run_ahead_of_the_news():
     needs.root()
     sideband, binaries = Sideband(), Binaries()
     images, pipes = (
-        Images(sideband, binaries, DeferredChildren(enabled=False)),
+        Images(sideband, binaries, DeferredProcesses(system_wide=False, in_storms=False)),
         {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
     )
     with profiling.started(["sh", "-c", "echo; read _"], **pipes) as target:

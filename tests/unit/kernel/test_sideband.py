@@ -10,15 +10,15 @@ from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.kernel import sideband
 from ebpfprof.capture.kernel.sideband import Exited, Forked, Named
 from ebpfprof.capture.process.binaries import Binaries
-from ebpfprof.capture.process.deferred import DEFERRAL_NS, DeferredChildren
+from ebpfprof.capture.process.deferred import DEFERRAL_NS, DeferredProcesses
 from ebpfprof.capture.process.images import Images
 from ebpfprof.common.units import MILLISECOND, SECOND
 
 
-def test_what_two_events_tell_is_heard_once():
+def test_what_two_events_tell_is_heard_deduplicated():
     fork, named, end = Forked(1, 8, 7, 8, 7), Named(3, 8, 8, "sh", True), Exited(6, 8, 8)
     told = [fork, fork._replace(time=2), named, named._replace(time=4), named._replace(name="ls")]
-    assert list(sideband._once([*told, end, end])) == [told[0], told[2], told[4], end]
+    assert list(sideband._deduplicated([*told, end, end])) == [told[0], told[2], told[4], end]
 
 
 class Told:
@@ -43,7 +43,9 @@ def test_of_a_swarm_only_the_first_and_the_lasting_children_get_images(apart, wo
         news += [Forked(at, pid, shell, pid, shell), Named(at, pid, pid, "true", True)]
         news += [Exited(at, pid, pid), Forked(at, pid + 100, stranger, pid + 100, stranger)]
     news += [Forked(at, lasting, shell, lasting, shell), Named(at, lasting, lasting, "cc", True)]
-    images = Images(Told(news), binaries := Binaries(), DeferredChildren())
+    images = Images(
+        Told(news), binaries := Binaries(), DeferredProcesses(system_wide=False, in_storms=True)
+    )
     images.expect(shell, 0, [], "")
     images.catch_up(at + DEFERRAL_NS)
     assert {image.pid for image in images} == {shell, lasting, *range(100, 100 + woken)}
