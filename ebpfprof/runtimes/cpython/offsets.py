@@ -3,80 +3,36 @@
 tests/programs/python_offsets.c prints them from a version's headers.
 """
 
-_ALL = {"next_thread": 8, "thread_interpreter": 16}
-_SINCE_3_11 = _ALL | {"code_file": 112, "code_name": 128, "code_lines": 136, "frame_position": 56}
-_SINCE_3_12 = _SINCE_3_11 | {
-    "code_first_line": 68,
-    "code_version": 92,
-    "frame_code": 0,
-    "frame_previous": 8,
-    "ascii_text": 40,
-    "wide_text": 56,
+_MINORS = (10, 11, 12, 13, 14)
+# A column for each of those. None where the walker does not use the member in that version.
+_TABLE: dict[str, tuple[int | None, ...]] = {
+    "first_interpreter": (32, 40, 40, 632, 808),
+    "next_interpreter": (0, 0, 0, 7264, 7272),
+    "interpreter_bytes": (None, None, 1248, None, None),
+    "first_thread": (8, 16, 72, 7344, 7344),
+    "next_thread": (8, 8, 8, 8, 8),
+    "thread_interpreter": (16, 16, 16, 16, 16),
+    "thread_id": (None, None, None, 152, 152),
+    "thread_frame": (24, None, None, 72, 72),
+    "thread_cframe": (48, 56, 56, None, None),
+    "cframe_frame": (None, 8, 0, None, None),
+    "cframe_previous": (8, 16, 8, None, None),
+    "frame_previous": (24, 48, 8, 8, 8),
+    "frame_code": (32, 32, 0, 0, 0),
+    "frame_position": (96, 56, 56, 56, 56),
+    "frame_entry": (None, 68, 70, 70, 74),
+    "code_first_line": (40, 72, 68, 68, 68),
+    "code_version": (None, None, 92, 92, 92),
+    "code_file": (104, 112, 112, 112, 112),
+    "code_name": (112, 128, 128, 128, 128),
+    "code_lines": (120, 136, 136, 136, 136),
+    "code_size": (176, 184, 192, 200, 208),
+    "ascii_text": (48, 48, 40, 40, 40),
+    "wide_text": (72, 72, 56, 56, 56),
 }
-_SINCE_3_13 = _SINCE_3_12 | {"first_thread": 7344, "thread_frame": 72, "thread_id": 152}
-
 OFFSETS = {
-    10: {
-        **_ALL,
-        "first_interpreter": 32,
-        "next_interpreter": 0,
-        "first_thread": 8,
-        "thread_frame": 24,
-        "thread_cframe": 48,
-        "cframe_previous": 8,
-        "frame_previous": 24,
-        "frame_code": 32,
-        "frame_position": 96,
-        "code_first_line": 40,
-        "code_file": 104,
-        "code_name": 112,
-        "code_lines": 120,
-        "code_size": 176,
-        "ascii_text": 48,
-        "wide_text": 72,
-    },
-    11: {
-        **_SINCE_3_11,
-        "first_interpreter": 40,
-        "next_interpreter": 0,
-        "first_thread": 16,
-        "thread_cframe": 56,
-        "cframe_frame": 8,
-        "cframe_previous": 16,
-        "frame_code": 32,
-        "frame_previous": 48,
-        "frame_entry": 68,
-        "code_first_line": 72,
-        "code_size": 184,
-        "ascii_text": 48,
-        "wide_text": 72,
-    },
-    12: {
-        **_SINCE_3_12,
-        "first_interpreter": 40,
-        "next_interpreter": 0,
-        "first_thread": 72,
-        "interpreter_bytes": 1248,
-        "thread_cframe": 56,
-        "cframe_frame": 0,
-        "cframe_previous": 8,
-        "frame_entry": 70,
-        "code_size": 192,
-    },
-    13: {
-        **_SINCE_3_13,
-        "first_interpreter": 632,
-        "next_interpreter": 7264,
-        "frame_entry": 70,
-        "code_size": 200,
-    },
-    14: {
-        **_SINCE_3_13,
-        "first_interpreter": 808,
-        "next_interpreter": 7272,
-        "frame_entry": 74,
-        "code_size": 208,
-    },
+    minor: {name: at for name, row in _TABLE.items() if (at := row[column]) is not None}
+    for column, minor in enumerate(_MINORS)
 }
 
 # Since 3.13 `_PyRuntime` starts with `_Py_DebugOffsets`. These are the words of it that describe
