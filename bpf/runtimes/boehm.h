@@ -1,5 +1,5 @@
 /* Which sampled objects the Boehm collector found dead at their first collection. The structures
- * are those of include/private/gc_hdrs.h; ebpfprof/runtimes/boehm/worker.py checks their layout. */
+ * are those of include/private/gc_hdrs.h; ebpfprof/runtimes/boehm/x86_64.py checks their layout. */
 #pragma once
 
 #include "probes/gc_events.h"

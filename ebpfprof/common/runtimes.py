@@ -1,14 +1,8 @@
 """How a language runtime declares itself, and how the rest of ebpfprof finds it.
 
 Each package in `ebpfprof.runtimes` defines `RUNTIME` in its `__init__.py`. Every process imports
-those, so they import nothing but this module. The other modules of a package are optional:
-
-    driver   `DRIVER`, which follows the runtime's processes     root process, on first sight
-    gc       `OBSERVER`, which says where its GC is probed       root process, on first sight
-    jobs     its subclasses of `Job`                             root process and worker
-    worker   parsers, and `HOOKS` for those of the worker        worker
-    x86_64   what reads machine code: see worker/hooks.py        worker
-    report   `SECTION`, its own part of the report               whatever prints a report
+those, so they import nothing but this module. docs/adding-a-runtime.md lists the other modules
+that a package may have.
 """
 
 import functools

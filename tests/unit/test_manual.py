@@ -72,4 +72,4 @@ def test_the_samples_of_a_runtime_can_be_imported():
     defined = {}
     for sample in samples("adding-a-runtime.md", "python"):
         exec(sample, defined)
-    assert defined["RUNTIME"].signature.marks and defined["OBSERVER"](None).search().functions
+    assert defined["RUNTIME"].signature.marks and defined["OBSERVER"](None, None).search().functions

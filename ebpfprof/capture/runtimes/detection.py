@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
+from ebpfprof.capture.runtimes.driver import Build, Driver, Instance, Unsupported
 from ebpfprof.capture.runtimes.jit import JitDriver
 from ebpfprof.common.runtimes import Runtime, all_runtimes
 from ebpfprof.recording.facts import DetectedRuntime
@@ -102,7 +102,10 @@ class Runtimes:
             with self._isolated(runtime):
                 driver = self._driver(runtime)
                 build = Build(runtime, binary, evidence, driver.version(evidence))
-                driver.load(build)
+                try:
+                    driver.load(build)
+                except Unsupported as why:
+                    driver.refuse(build, str(why))
                 self._builds[binary].append(build)
                 self._loading.append(build)
         if self._builds[binary] or self.settled:

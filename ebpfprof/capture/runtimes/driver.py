@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
+class Unsupported(Exception):
+    """A build's frames cannot be read. The message is a clause that says why."""
+
+
 @dataclass(eq=False)
 class Build:
     """A runtime in one binary, which many processes may map."""
@@ -70,17 +74,27 @@ class Driver:
         return next(filter(None, evidence.texts), None)
 
     def load(self, build: Build) -> None:
-        """Called once for each build. Sets the `problem` of one that is not supported."""
+        """Called once for each build. May raise Unsupported."""
 
-    def examine(self, build: Build, job: Job[R], done: Callable[[R | Failure], None]) -> None:
-        """Runs a job on the build's binary. The build gets no instances until it has ended."""
+    def examine(self, build: Build, job: Job[R], done: Callable[[R], None]) -> None:
+        """Runs a job on the build's binary, and refuses the build if the job fails.
+
+        The build gets no instances until the job has ended.
+        """
 
         def finish(reply: R | Failure) -> None:
             self._examining.remove(build)
-            done(reply)
+            if isinstance(reply, Failure):
+                self.refuse(build, reply.reason)
+            else:
+                done(reply)
 
         self._examining.add(build)
         self.context.worker.submit(job, build.binary.files[:1], finish)
+
+    def refuse(self, build: Build, why: str) -> None:
+        name = build.title if build.version else f"This {self.runtime.title}"
+        build.problem = f"{name} has native frames only: {why}."
 
     def is_loading(self, build: Build) -> bool:
         """Whether the build's instances must still wait."""

@@ -50,10 +50,6 @@ class InterpreterDriver(Driver):
         self.context.modules.add_language(build.binary, self.walker, name_code)
         self.context.layouts.add_walker(self.walker, build.binary, build.evidence.segments)
 
-    def refuse(self, build: Build, why: str) -> None:
-        name = build.title if build.version else f"This {self.runtime.title}"
-        build.problem = f"{name} has native frames only: {why}."
-
     def begin(self, instance: Instance) -> None:
         if instance.build not in self._walked:
             return

@@ -4,7 +4,7 @@ import struct
 from functools import partial
 
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.runtimes.driver import Build
+from ebpfprof.capture.runtimes.driver import Build, Unsupported
 from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, InterpreterDriver
 from ebpfprof.capture.stacks.frames import frame_word
 from ebpfprof.common.runtimes import Runtime
@@ -17,7 +17,6 @@ from ebpfprof.runtimes.cpython.offsets import (
     JIT_ENTRY_BYTES,
     OFFSETS,
 )
-from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
 GENERATED = ("[JIT code]", "[perf trampoline]")
@@ -25,10 +24,6 @@ _BASIC_SIZE = 32  # tp_basicsize, in a type object
 _BYTES_BASIC_SIZE = 33
 _DEBUG_COOKIE = b"xdebugpy"
 _FINAL_RELEASE = 0xF0
-
-
-class _Unsupported(Exception):
-    pass
 
 
 class CPythonDriver(InterpreterDriver):
@@ -50,20 +45,11 @@ class CPythonDriver(InterpreterDriver):
 
     def load(self, build: Build) -> None:
         minor = int(build.version.split(".")[1]) if build.version else 0
-        try:
-            settings = _settings(build.evidence, minor)
-        except _Unsupported as why:
-            self.refuse(build, str(why))
-        else:
-            self.examine(build, LocatePythonLoop(), partial(self._located, build, settings))
+        settings = _settings(build.evidence, minor)
+        self.examine(build, LocatePythonLoop(), partial(self._located, build, settings))
 
-    def _located(
-        self, build: Build, settings: dict[str, int], parts: list[tuple[int, int]] | Failure
-    ) -> None:
-        if isinstance(parts, Failure):
-            self.refuse(build, parts.reason)
-            return
-        for name, (start, size) in zip(("loop", "cold"), parts, strict=False):
+    def _located(self, build: Build, settings: dict[str, int], loop: list[tuple[int, int]]) -> None:
+        for name, (start, size) in zip(("loop", "cold"), loop, strict=False):
             settings |= {f"{name}_start": frame_word(build.binary, start), f"{name}_size": size}
         settings["generated_frames"] = self._generated_frames
         self.walk(
@@ -75,18 +61,18 @@ def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
     """Raises unless all that the binary says of itself agrees with our offsets."""
     found = evidence.found
     if minor not in OFFSETS or ("Py_Version" in found and found["Py_Version"].head[3] != 3):
-        raise _Unsupported(f"ebpfprof knows 3.{min(OFFSETS)} to 3.{max(OFFSETS)}")
+        raise Unsupported(f"ebpfprof knows 3.{min(OFFSETS)} to 3.{max(OFFSETS)}")
     if "Py_Version" in found and found["Py_Version"].head[0] < _FINAL_RELEASE:
-        raise _Unsupported("it is a pre-release")
+        raise Unsupported("it is a pre-release")
     if "_Py_DecRefShared" in found:
-        raise _Unsupported("it is a free-threaded build")
+        raise Unsupported("it is a free-threaded build")
     if "_Py_NegativeRefcount" in found:
-        raise _Unsupported("it is a debug build")
+        raise Unsupported("it is a debug build")
 
     def word(symbol: str, offset: int) -> int:
         head = found[symbol].head if symbol in found else b""
         if len(head) < offset + 8:
-            raise _Unsupported(f"it does not define {symbol}")
+            raise Unsupported(f"it does not define {symbol}")
         return int(struct.unpack_from("<Q", head, offset)[0])
 
     offsets = dict(OFFSETS[minor])
@@ -100,7 +86,7 @@ def _settings(evidence: Evidence, minor: int) -> dict[str, int]:
         known += [(word("_PyRuntime", 8 * at), offsets[n]) for n, at in CONFIRMED[minor].items()]
         known.append((word("_PyRuntime", 0), int.from_bytes(_DEBUG_COOKIE, "little")))
     if any(said != expected for said, expected in known) or max(offsets.values()) >= 2**16:
-        raise _Unsupported(OTHER_LAYOUT)
+        raise Unsupported(OTHER_LAYOUT)
     if minor in CONFIRMED:
         offsets["interpreter_bytes"] = word("_PyRuntime", 8 * INTERPRETER_SIZE) % 2**32
     last_in_frame = max(at for name, at in offsets.items() if name.startswith("frame_"))

@@ -19,7 +19,7 @@ from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Names
 from ebpfprof.runtimes.hotspot import VARIABLE_PREFIX
-from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, NameJvmCode
+from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, SymbolizeJvmCode
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
@@ -59,7 +59,7 @@ class HotSpotDriver(Driver):
     def begin(self, instance: Instance) -> None:
         jvm, modules = self._follow(instance.build, instance.image), self.context.modules
         jvm.instance = instance
-        self._complain(jvm, jvm.problem)
+        self._set_problem(jvm, jvm.problem)
         modules.name_with(modules.anonymous(jvm.image), partial(self._name, jvm.image))
 
     def tick(self, now: int) -> None:
@@ -99,7 +99,7 @@ class HotSpotDriver(Driver):
         if isinstance(reply, CodeCache):
             self._publish(jvm, as_of, reply)
         elif isinstance(reply, Failure):
-            self._complain(jvm, f"HotSpot's compiled code has no names, because {reply.reason}.")
+            self._set_problem(jvm, f"HotSpot's compiled code has no names, because {reply.reason}.")
         elif jvm.attempts < _PROMPT_ATTEMPTS:
             self._read(jvm)
 
@@ -110,20 +110,23 @@ class HotSpotDriver(Driver):
         entry = np.zeros(1, self._table.value)
         try:
             entry["as_of"], entry["frame_pointers"] = as_of, cache.frame_pointers
-            entry["heaps"][0, : len(cache.heaps)] = cache.heaps
+            heaps = cache.heaps[: len(entry["heaps"][0])]
+            entry["heaps"][0, : len(heaps)] = heaps
             for member, offset in cache.offsets.items():
                 entry[member] = offset
             self._table.put(jvm.image.pid, entry.tobytes())
         except (OverflowError, ValueError):
-            self._complain(jvm, "HotSpot's compiled code has no names: its tables make no sense.")
+            self._set_problem(
+                jvm, "HotSpot's compiled code has no names: its tables make no sense."
+            )
         except OSError:
-            self._complain(jvm, "HotSpot's compiled code has no names: there are too many JVMs.")
+            self._set_problem(jvm, "HotSpot's compiled code has no names: there are too many JVMs.")
         else:
             if not cache.frame_pointers:
                 problem = "HotSpot's stacks end at their first compiled method: start it with"
-                self._complain(jvm, f"{problem} {self.runtime.needs}, as `ebpfprof run` does.")
+                self._set_problem(jvm, f"{problem} {self.runtime.needs}, as `ebpfprof run` does.")
 
-    def _complain(self, jvm: _Jvm, problem: str | None) -> None:
+    def _set_problem(self, jvm: _Jvm, problem: str | None) -> None:
         jvm.problem = problem
         if problem and jvm.instance:
             jvm.instance.set_problem("frames", problem)
@@ -134,7 +137,7 @@ class HotSpotDriver(Driver):
         """A frame that is still an address has no name: other code may lie there by now."""
         book, known = self.context.modules.code, words >= _FIRST_CODE_WORD
         codes = words[known] - np.uint64(_FIRST_CODE_WORD) << np.uint64(POSITION_BITS)
-        language = Language(module, NameJvmCode)
+        language = Language(module, SymbolizeJvmCode)
         book.expect(image, language, ids[known], codes + np.uint64(FIRST_INTERPRETED_WORD))
         book.ask_for_names()
         if len(unknown := ids[~known]):

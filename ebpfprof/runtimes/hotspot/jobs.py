@@ -42,7 +42,7 @@ class FindCodeCache(Job[CodeCache | None]):
         return CodeCache(tables.offsets(), tables.heaps(), tables.is_set("PreserveFramePointer"))
 
 
-class NameJvmCode(Job[list[list[Symbol]]]):
+class SymbolizeJvmCode(Job[list[list[Symbol]]]):
     wanted: list[tuple[CodeObject, list[int | None]]]
     """As for `SymbolizeBytecode`. A method has its class in place of a file; a stub has none."""
 

@@ -9,7 +9,7 @@ from functools import cache
 
 from ebpfprof.worker.elf.file import BadBinary
 
-MAX_HEAPS = 3
+_MAX_HEAPS = 16
 _MAX_ENTRIES = 8192
 _MAX_NAME = 128
 _STARTED = "StubRoutines._call_stub_return_address"
@@ -76,7 +76,7 @@ class VmTables:
         heaps = self._member(0, "CodeCache._heaps")
         items = self._member(heaps, "GrowableArray<int>._data")
         length = self._field("GrowableArrayBase._len", "GenericGrowableArray._len")
-        count = min(self._number(heaps + length, 4), MAX_HEAPS)
+        count = min(self._number(heaps + length, 4), _MAX_HEAPS)
         return [self._number(items + 8 * index) for index in range(count)]
 
     def _read_fields(self) -> dict[str, int]:

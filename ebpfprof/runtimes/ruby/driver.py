@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from ebpfprof.capture.runtimes.driver import Build, Instance
+from ebpfprof.capture.runtimes.driver import Build, Instance, Unsupported
 from ebpfprof.capture.runtimes.walked import InterpreterDriver
 from ebpfprof.capture.stacks.frames import frame_word
 from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces, SymbolizeRuby
-from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
 # From vm_core.h, ractor_core.h and thread_pthread.h.
@@ -44,23 +43,19 @@ class RubyDriver(InterpreterDriver):
         return text.partition(b"\0")[0][:16].decode(errors="replace")
 
     def load(self, build: Build) -> None:
-        if offsets := OFFSETS.get(build.series):
-            self.examine(build, LocateRuby(), partial(self._located, build, offsets))
-        else:
-            self.refuse(build, f"ebpfprof knows {' and '.join(OFFSETS)}")
+        if build.series not in OFFSETS:
+            raise Unsupported(f"ebpfprof knows {' and '.join(OFFSETS)}")
+        self.examine(build, LocateRuby(), partial(self._located, build))
 
     def begin(self, instance: Instance) -> None:
         super().begin(instance)
         self.context.modules.fold_anonymous(instance.image)
 
-    def _located(self, build: Build, offsets: dict[str, int], reply: RubyPlaces | Failure) -> None:
-        if isinstance(reply, Failure):
-            self.refuse(build, reply.reason)
-            return
+    def _located(self, build: Build, reply: RubyPlaces) -> None:
         platform = build.evidence.found.get("ruby_platform")
         on_musl = platform and b"musl" in platform.head.partition(b"\0")[0]
         settings = {
-            **offsets,
+            **OFFSETS[build.series],
             "module_id": reply.module_id,
             "first_slot": reply.first_slot,
             "slot_count": reply.slot_count,
