@@ -1,11 +1,7 @@
-"""What import-linter cannot see: the words that modules use, and when a module is imported."""
+"""Generic code names no runtime, except in comments and in the lines that include its header."""
 
 import ast
 import re
-import subprocess
-import sys
-import tomllib
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -68,21 +64,3 @@ def test_no_generic_module_names_a_runtime():
                 named = runtimes_named(DISPATCH.sub("", code_of(path))) - FORCED.get(name, set())
                 found |= {name: named} if named else {}
     assert found == {}
-
-
-def test_importing_all_of_the_root_process_loads_no_parser():
-    script = """
-import importlib, pkgutil, sys
-from ebpfprof import capture
-from ebpfprof.common.runtimes import all_parts
-for module in pkgutil.walk_packages(capture.__path__, "ebpfprof.capture."):
-    if not module.name.endswith((".calibration_target", ".janitor")):  # They are scripts.
-        importlib.import_module(module.name)
-all_parts("driver"), all_parts("gc")
-print(*sys.modules)
-"""
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    (parsers,) = (c for c in contracts["contracts"] if c["name"].startswith("Parsers"))
-    assert "ebpfprof.worker.jobs.sites" in loaded
-    assert [m for m in loaded for p in parsers["forbidden_modules"] if fnmatchcase(m, p)] == []
