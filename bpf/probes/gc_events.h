@@ -23,7 +23,6 @@ EXPORT(enum, gc_trigger);
 
 SETTING u64 class_module = 0;
 SETTING u32 charged_profile = PROFILE_GC_PAUSE;
-SETTING bool unbudgeted = false;
 
 struct gc_event {
     u64 time;

@@ -8,6 +8,7 @@
 
 /* How long a thread should run between two walks, unless the runtime asks for more. */
 SETTING u64 walk_gap = 2000000;
+SETTING bool unbudgeted = false;
 
 struct sampler {
     u64 interval; /* an event of this weight always gets a stack, and stands for itself alone */
@@ -22,7 +23,9 @@ INLINE u64 sample_weight(struct sampler *sampler, u64 weight, u64 now, u64 longe
                          u64 wanted_gap)
 {
     u64 gap = now - sampler->last_walk;
-    if (gap > 64 * wanted_gap) { /* The busy time is over, and what it left is not this event's. */
+    /* When a burst is over, the weight that it left is skipped. Under a budget each window is a
+     * burst. Without one, a thread that was preempted or stopped by the GC is in the same burst. */
+    if (gap > (unbudgeted ? 1000000000 : 64 * wanted_gap)) {
         sampler->skipped += sampler->accrued;
         sampler->accrued = sampler->interval = sampler->mark = 0;
     }
