@@ -138,7 +138,7 @@ COLLECTORS = [
         priority=30,
         greedy=True,
     ),
-    CollectorSpec("foresight", "foresight:Foresight"),
+    CollectorSpec("expected_code", "expected_code:ExpectedCodeCollector"),
     CollectorSpec("runtimes", "runtimes:RuntimeCollector"),
 ]
 

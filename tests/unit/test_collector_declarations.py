@@ -10,6 +10,7 @@ import pytest
 from ebpfprof.capture.collectors import registry
 from ebpfprof.capture.settings import Settings
 from ebpfprof.common.collectors import COLLECTORS, option_for
+from ebpfprof.common.text import quantity
 from ebpfprof.recording.selection import profile_named
 from tests import needs
 
@@ -74,6 +75,26 @@ def test_a_declaration_reaches_the_api(tmp_path):
     assert summary["profiles"][-1].items() >= described.items()
     assert summary["switches"]["disk_io"] == "Disk"
     assert switches["processes"][0]["disk_io"] == {"on": False, "changes": []}
+
+
+def test_a_declaration_gives_its_unit_to_the_exports(tmp_path):
+    code = """
+        import gzip
+        from pathlib import Path
+        from ebpfprof.output.formats.profile_pb2 import Profile as Pprof
+        from tests import synthetic
+        samples = [synthetic.Sample("main;save", 3_000_000, profile="written")]
+        path = synthetic.write(Path(sys.argv[1]), samples)
+        pprof, speedscope, svg = (
+            synthetic.export(path, name, profile="written") for name in ("pprof", "speedscope", "svg")
+        )
+        pprof = Pprof.FromString(gzip.decompress(pprof))
+        units = [pprof.string_table[each.unit] for each in pprof.sample_type]
+        found = units, [each["unit"] for each in json.loads(speedscope)["profiles"]], svg.decode()
+    """
+    pprof, speedscope, svg = with_made_up_collector(code, tmp_path / "disk.ebpfprof")
+    assert pprof == speedscope == ["bytes"]
+    assert f"{quantity(3_000_000, 'bytes')}, 100.00%" in svg
 
 
 def test_locks_alone_need_the_scheduler_but_not_its_profiles():

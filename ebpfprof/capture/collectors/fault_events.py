@@ -14,7 +14,7 @@ from ebpfprof.common.units import MILLISECOND, SECOND
 SWITCH_PERIOD = 64
 EVENTS_PER_THREAD = 3
 _MANY_FAULTS_A_SECOND = 20_000
-"""They take a thousandth of a core longer."""
+"""At this rate, open events cost the other threads a thousandth of a core."""
 _REVIEW_NS = 200 * MILLISECOND
 _SHORTEST_REVIEW_NS = 20 * MILLISECOND
 
@@ -25,8 +25,7 @@ class Counts(NamedTuple):
 
 
 class FaultEvents:
-    """They are open from now until `close`. New threads inherit them; with `children`, so do
-    new processes."""
+    """Open until `close`. New threads inherit them and, with `children`, so do new processes."""
 
     def __init__(self, bpf: BpfObject, tids: Iterable[int], period: int, children: bool) -> None:
         self.tids, self.period, self.children = frozenset(tids), period, children
@@ -53,26 +52,22 @@ class FaultEvents:
     def take_counts(self) -> Counts:
         """Since the last call. That interrupts the threads that are running."""
         before = self._counted
-        self._counted = Counts(*(sum(map(perf.count, fds)) for fds in self._fds))
-        return Counts(*(now - then for now, then in zip(self._counted, before, strict=True)))
+        faults, switches = sum(map(perf.count, self._faults)), sum(map(perf.count, self._switches))
+        self._counted = Counts(faults, switches)
+        return Counts(faults - before.faults, switches - before.switches)
 
     def enable(self, on: bool) -> None:
         for fd in self._faults + self._switches:
             perf.enable(fd, on)
 
     def close(self) -> None:
-        for fds in self._fds:
+        for fds in self._faults, self._switches:
             while fds:
                 os.close(fds.pop())
 
-    @property
-    def _fds(self) -> tuple[list[int], list[int]]:
-        return self._faults, self._switches
 
-
-class Bystanders:
-    """While any thread has these events, the kernel looks for some at every fault on the host. That
-    adds 3% to a fault, which matters to a process that takes many."""
+class HostFaults:
+    """Counts the faults of other threads, which any open fault event makes 3% slower."""
 
     def __init__(self) -> None:
         self.busy = False
@@ -96,8 +91,8 @@ class Bystanders:
             self.busy = (self._host_faults - before) * SECOND > _MANY_FAULTS_A_SECOND * elapsed
 
 
-class Duty:
-    """For how much of the time stacks have lately been taken."""
+class DutyCycle:
+    """The share of recent time in which the events were open and took stacks."""
 
     _MEMORY = 0.7
     """What is left of the earlier windows after one more."""
@@ -124,7 +119,7 @@ class Duty:
             self._closed_ns += min(now - self._closed_at, SECOND)
 
     def stalled(self, nanoseconds: int) -> None:
-        """The fuse had blown, and no stacks were taken until we came."""
+        """The fuse had blown, so no stacks were taken for this long."""
         self._stalled_ns += max(0, nanoseconds) / self._MEMORY
 
     def close(self, now: int, window_ns: int) -> None:

@@ -3,6 +3,9 @@
 Totals are the kernel's own counts. Stacks come from events on the threads that fault, which stay
 open while the allowance pays for them. If it does not, or if other processes fault much, they open
 in windows at random intervals. The samples of a window also stand for the gap before it.
+
+The census lists the threads that fault. The fuse is credit that BPF spends; at zero it stops
+taking stacks and wakes us.
 """
 
 import contextlib
@@ -18,10 +21,10 @@ from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.fault_events import (
     EVENTS_PER_THREAD,
     SWITCH_PERIOD,
-    Bystanders,
     Counts,
-    Duty,
+    DutyCycle,
     FaultEvents,
+    HostFaults,
 )
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import prices
@@ -33,9 +36,9 @@ from ebpfprof.common.units import MILLISECOND, SECOND
 _FIRST_CREDIT_NS = MILLISECOND
 """A program takes hundreds of faults before it has earned anything."""
 _LEAST_CREDIT_NS = 200_000
-"""With less, a window would go on opening and closing."""
+"""With less, windows would open and close too often."""
 _CYCLE_NS = 100 * MILLISECOND
-_CONSIDERATE_SHARE = 0.3
+_BUSY_HOST_SHARE = 0.3
 """Of a cycle: the longest window while other processes fault much."""
 _OWN_SHARE = 0.01
 """Of a core, for the census and for opening events. With many threads, cycles get longer."""
@@ -43,7 +46,7 @@ _MOST_THREADS = 128
 _LONGEST_PERIOD = 512
 _USUAL_WALK_NS = 2000
 _SLACK = 1.4
-"""A stack may stand for a little more than its due, or chance would leave many faults skipped."""
+"""A stack may stand for this many periods of faults, or chance would leave many skipped."""
 _DEFERRAL_SPACING_NS = 50 * MILLISECOND
 _UNLIMITED_DEFERRAL_SPACING_NS = MILLISECOND
 _ENDLESS = 2**62
@@ -59,20 +62,21 @@ class FaultCollector(Collector):
         self._candidates = self._bpf.maps["fault_candidates"].view()
         self._limited = context.settings.max_overhead is not None
         self._allowance = context.budget.allowance(self.name)
+        self._in_fork_storm = context.images.deferred.in_fork_storm
         self._timer = Timer()
         self.watch(self._timer.fd)
         self._exit_hook: int | None = None
         self._events: FaultEvents | None = None
-        self._bystanders = Bystanders()
+        self._host = HostFaults()
         self._listening = False
         self._due: int | None = None
         """When to choose threads again, if that is before the next tick."""
         self._earliest, self._cycle_ns = 0, float(_CYCLE_NS)
-        self._duty = Duty()
+        self._duty = DutyCycle()
         self._opened_at = self._paid_at = 0
-        self._walks = self._walks_ns = self._heirs_paid = self._exits = 0
+        self._walks = self._walks_ns = self._inherited_paid = self._exits = 0
         self._period = 1.0
-        """That the allowance calls for. Each window draws its own near to it."""
+        """The faults per stack that the allowance can pay for. Each window varies it at random."""
 
     def start(self) -> None:
         control, now = self._control, time.monotonic_ns()
@@ -95,9 +99,7 @@ class FaultCollector(Collector):
     def poll(self, now: int) -> None:
         if self._exit_hook is None:
             return
-        self._control["brief"] = (
-            DEFERRAL_NS if self.context.images.deferred.in_fork_storm(now) else 0
-        )
+        self._control["brief"] = DEFERRAL_NS if self._in_fork_storm(now) else 0
         if self._listening and not self._control["listening"]:
             self._listening = False
             self._allowance.charge(prices.WAKEUP_NS)
@@ -126,7 +128,7 @@ class FaultCollector(Collector):
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
-        """While the profiler is stopped, nobody would answer a blown fuse."""
+        """While the profiler is suspended, it could not close the events when the fuse blows."""
         if events := self._events:
             events.enable(False)
         yield
@@ -135,9 +137,12 @@ class FaultCollector(Collector):
 
     @property
     def _window_end(self) -> int | None:
-        if self._events and self._bystanders.busy:
-            return self._opened_at + round(self._cycle_ns * _CONSIDERATE_SHARE)
+        if self._events and self._host.busy:
+            return self._opened_at + round(self._cycle_ns * _BUSY_HOST_SHARE)
         return None
+
+    def _window_is_over(self, now: int) -> bool:
+        return self._window_end is not None and now >= self._window_end
 
     @property
     def _walk_ns(self) -> float:
@@ -146,8 +151,9 @@ class FaultCollector(Collector):
     def _needs_review(self, now: int) -> bool:
         if not (self._events and self._limited):
             return False
-        over = self._window_end is not None and now >= self._window_end
-        return over or bool(self._control["fuse"] <= 0) or self._bystanders.is_due(now)
+        return (
+            self._window_is_over(now) or bool(self._control["fuse"] <= 0) or self._host.is_due(now)
+        )
 
     def _review(self, now: int, choose: bool) -> None:
         began = time.thread_time_ns()
@@ -161,8 +167,7 @@ class FaultCollector(Collector):
             tids = self._events.tids if self._events else frozenset()
         # Half at a time, so that a burst of faults leaves something for a longer period.
         self._control["fuse"] = max(credit // 2, min(credit, _LEAST_CREDIT_NS))
-        over = self._window_end is not None and now >= self._window_end
-        if over or not (affordable and tids):
+        if self._window_is_over(now) or not (affordable and tids):
             self._close(now)
         elif self._outdated(tids, now, choose):
             self._open(tids, now)
@@ -177,9 +182,7 @@ class FaultCollector(Collector):
             return True
         if not self._limited and events.children:
             return False
-        if tids != events.tids or events.children == self.context.images.deferred.in_fork_storm(
-            now
-        ):
+        if tids != events.tids or events.children == self._in_fork_storm(now):
             return True
         # A period is not kept for long, or it might keep step with a loop.
         return self._period > 2 * events.period or (chosen and events.period > 1)
@@ -198,7 +201,7 @@ class FaultCollector(Collector):
             self._control["listening"] = self._listening = True
 
     def _take_census(self) -> frozenset[int]:
-        """The threads that should have events."""
+        """Returns the threads that should have events."""
         self._control["candidates"] = 0
         self._bpf.programs["take_census"].iterate()
         found = self._candidates[: self._control["candidates"]]
@@ -219,15 +222,16 @@ class FaultCollector(Collector):
         if replaced is None:
             self._duty.open(now)
         control["first_weight"] = int(period * _SLACK * self._duty.scale)
-        self._events = FaultEvents(
-            self._bpf, tids, period, children=not self.context.images.deferred.in_fork_storm(now)
-        )
+        self._events = FaultEvents(self._bpf, tids, period, not self._in_fork_storm(now))
         # The first event on the host takes the kernel milliseconds to open.
-        self._heirs_paid, self._paid_at = self._heirs(self._events), time.monotonic_ns()
+        self._inherited_paid, self._paid_at = (
+            self._inheriting_threads(self._events),
+            time.monotonic_ns(),
+        )
         if replaced is None:
             control["first_until"] = self._paid_at + self._duty.usual_window_ns * 3
             control["opened_at"] = self._opened_at = self._paid_at
-            self._bystanders.start(self._paid_at)
+            self._host.start(self._paid_at)
         else:
             replaced.close()
             if replaced.tids != tids:
@@ -240,8 +244,8 @@ class FaultCollector(Collector):
             self._events, self._control["fuse"] = None, 0
             self._duty.close(now, now - self._opened_at)
 
-    def _heirs(self, events: FaultEvents) -> int:
-        """System-wide, nearly all new threads are those of processes without events."""
+    def _inheriting_threads(self, events: FaultEvents) -> int:
+        """How many new threads have inherited the events. In a system-wide run almost none do."""
         if self.context.system_wide:
             return 0
         images = self.context.images
@@ -254,25 +258,25 @@ class FaultCollector(Collector):
             return
         if self._control["fuse"] <= 0:
             self._duty.stalled(now - int(self._control["blown_at"]))
-        counts, heirs = events.take_counts(), self._heirs(events)
+        counts, inherited = events.take_counts(), self._inheriting_threads(events)
         profile = self.context.events.profile_ids[self.name]
         self._walks, timed_ns = charged(self._bpf, profile)
         before, self._walks_ns = self._walks_ns, timed_ns + self._walks * prices.SAMPLE_NS
         standing = (
             counts.faults * prices.COUNT_NS
             + counts.switches * prices.SWITCH_NS
-            + (heirs - self._heirs_paid) * EVENTS_PER_THREAD * prices.COPY_NS
+            + (inherited - self._inherited_paid) * EVENTS_PER_THREAD * prices.COPY_NS
         )
         entries = counts.faults / events.period + counts.switches / SWITCH_PERIOD
         self._allowance.charge(standing + entries * prices.ENTRY_NS + self._walks_ns - before)
         if self._limited:
             self._choose_period(counts, standing, now - self._paid_at)
-            self._bystanders.discount(counts.faults)
-            self._bystanders.review(now)
-        self._heirs_paid, self._paid_at = heirs, now
+            self._host.discount(counts.faults)
+            self._host.review(now)
+        self._inherited_paid, self._paid_at = inherited, now
 
     def _pay_for_exits(self) -> None:
-        """Totals need the hook, so it may use the allowance up but leaves no debt."""
+        """The totals need the exit hook, so it is never detached. Its cost leaves no debt."""
         before, self._exits = self._exits, int(self._control["exits"])
         cost = (self._exits - before) * prices.HOOK_NS
         covered = min(cost, max(0, self._allowance.credit))
@@ -284,8 +288,8 @@ class FaultCollector(Collector):
         if elapsed_ns > 0:
             # Savings count, or a thread with fewer faults in a window than a period would get none.
             means = self._allowance.income + max(0, self._allowance.credit) / SECOND
-            if self._bystanders.busy:
-                means /= _CONSIDERATE_SHARE
+            if self._host.busy:
+                means /= _BUSY_HOST_SHARE
             for_walks = max(means * elapsed_ns / 2, standing_ns, 1)
             wanted = counts.faults * self._walk_ns / for_walks
             # It rises at once and falls slowly, for programs that fault in bursts.

@@ -4,6 +4,7 @@ Such a pause is blamed on one of its thread's allocations since the pause before
 proportion to their bytes. The last one would not do: it is always from the end of a task.
 """
 
+import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,7 +26,6 @@ class DeferredPauses:
         self._pauses: list[Rows] = []
         self._last_pauses: dict[tuple[int, int], int] = {}
         """By thread and generation."""
-        self._random = np.random.default_rng()
 
     def add(self, rows: Rows) -> None:
         """Rows of `struct gc_event`."""
@@ -63,6 +63,6 @@ class DeferredPauses:
         first, end = (samples["time"].searchsorted(times, "right") for times in (since, until))
         first = np.where(first < end, first, np.maximum(end - _EARLIER_SAMPLES, 0))
         running = np.append(0.0, np.cumsum(samples["bytes"], dtype=np.float64))
-        marks = self._random.uniform(running[first], running[end])
+        marks = np.array([*map(random.uniform, running[first], running[end])])
         chosen = np.minimum(running.searchsorted(marks, "right"), end) - 1
         return np.where(end > 0, samples["stack"][chosen], np.uint64(Unmeasured.SKIPPED))

@@ -114,7 +114,7 @@ class GcRecorder:
             self._queue.add(reconciler.settle(horizon, now, final))
         if final and self._unattributed_ns > 0:
             rest = self._events("gc_pause", 1)
-            rest["time"], rest["weight"] = self._pauses.last_end, self._unattributed_ns
+            rest["time"], rest["weight"] = self._pauses.paused.end, self._unattributed_ns
             self._queue.add(rest)
             self._unattributed_ns = 0
         if final and self._was_missed():
@@ -188,8 +188,8 @@ class GcRecorder:
             watched_ns=rare.watched_ns + late,
             late_ns=late,
             armed_ns=rare.armed_ns,
-            paused_ns=self._pauses.paused_ns,
-            generations=self._pauses.summaries(),
+            paused_ns=self._pauses.paused.nanoseconds,
+            generations=list(self._pauses.generations),
             heap_bytes=self._levels.get("heap_bytes"),
             peak_heap_bytes=self._peak_heap,
             live_bytes=self._levels.get("live_bytes"),

@@ -23,11 +23,11 @@ from ebpfprof.common.units import SECOND
 
 _FIRST_MADE_LAYOUT = 1 << 31  # in bpf/unwind/foreseen.h
 _KEPT_NS = 2 * SECOND
-"""After the exec. `Images` remembers the image before it for longer, and so keeps its files."""
+"""How long the list is kept after the exec. `Images` keeps the listed files open for longer."""
 
 
-class Foresight(Collector):
-    name = "foresight"
+class ExpectedCodeCollector(Collector):
+    name = "expected_code"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -48,19 +48,19 @@ class Foresight(Collector):
     def start(self) -> None:
         if self._command is None:
             return
-        finder = self.context.bpf.load("foresight")
+        finder = self.context.bpf.load("own_mapping")
         mappings = [m for binary in self._command.expected for m in _code_of(binary)]
         runtimes = self.context.layouts.runtimes_in(AddressSpace(mappings))
         walkers: dict[Binary | None, int] = {each.binary: each.walker + 1 for each in runtimes}
         for mapping in mappings:
             with contextlib.suppress(OSError, ValueError), _mapped_here(mapping) as address:
-                self._foresee(finder, address, mapping, walkers.get(mapping.binary, 0))
+                self._add_segment(finder, address, mapping, walkers.get(mapping.binary, 0))
         if self._vdso:
-            self._foresee(finder, self._vdso.start, self._vdso, walker=0)
+            self._add_segment(finder, self._vdso.start, self._vdso, walker=0)
         self._maps["next_made_layout"].put(0, _FIRST_MADE_LAYOUT)
 
     def tick(self, now: int) -> None:
-        """The list goes once we have caught up with the command's start."""
+        """Deletes the list once we have caught up with the command's mappings."""
         if not self._command or now < (self._command.end or now) + _KEPT_NS:
             return
         self._command = None
@@ -72,12 +72,16 @@ class Foresight(Collector):
             self._maps["layouts"].delete((layout, 0))
             self._maps["layout_runtimes"].delete(layout)
 
-    def _foresee(self, finder: BpfObject, address: int, mapping: Mapping, walker: int) -> None:
+    def _add_segment(self, finder: BpfObject, address: int, mapping: Mapping, walker: int) -> None:
         """The kernel knows a file by its inode, which we learn from a mapping of our own."""
         finder.programs["find_own_mapping"].run(address)
         found, binary = finder.maps["own_mapping"].get(0), mapping.binary
         if binary and binary.has_table and found["start"] == address and found["source"]["object"]:
-            segment = (mapping.start - mapping.bias, binary.id, walker)
+            segment = {
+                "address": mapping.start - mapping.bias,
+                "module": binary.id,
+                "walker": walker,
+            }
             self._maps["foreseen_segments"].put(found["source"], segment)
 
 

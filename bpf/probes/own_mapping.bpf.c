@@ -1,4 +1,4 @@
-/* Tells the collector what bpf/unwind/foreseen.h will know a file by. */
+/* Looks up one of our own mappings. Its kernel inode identifies the file in a target's too. */
 #include "include/memory_map.h"
 
 #define MAX_TREE_HEIGHT 31
