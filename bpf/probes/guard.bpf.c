@@ -1,5 +1,5 @@
-/* Tells the arming thread of what makes its breakpoints harmful: a debugger that attaches, and a
- * SIGSTOP that would leave them unattended. */
+/* Detects two things that make breakpoints harmful: a debugger that attaches to a target, and a
+ * SIGSTOP to the profiler, which could then not remove them. */
 #include "include/alerts.h"
 #include "include/targets.h"
 

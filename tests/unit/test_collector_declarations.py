@@ -52,8 +52,8 @@ def test_a_declaration_reaches_the_flags_and_the_config_file(tmp_path):
 
 def test_a_declaration_reaches_the_budget_and_the_stored_settings():
     code = """
-        from ebpfprof.capture import budget
-        from ebpfprof.capture.collectors import registry, settings
+        from ebpfprof.capture import budget, settings
+        from ebpfprof.capture.collectors import registry
         on = settings.Settings().with_switches_on()
         share = budget.Budget(1).share_of("disk") / budget.AIM
         found = budget.PRIORITY[:4], share, on.stored()["disk_io"], registry.recorded_profiles(on)
@@ -81,13 +81,12 @@ def test_a_declaration_gives_its_unit_to_the_exports(tmp_path):
     code = """
         import gzip
         from pathlib import Path
-        from ebpfprof.output.formats.profile_pb2 import Profile as Pprof
+        from ebpfprof.output.formats._pprof_pb2 import Profile as Pprof
         from tests import synthetic
         samples = [synthetic.Sample("main;save", 3_000_000, profile="written")]
         path = synthetic.write(Path(sys.argv[1]), samples)
-        pprof, speedscope, svg = (
-            synthetic.export(path, name, profile="written") for name in ("pprof", "speedscope", "svg")
-        )
+        names = "pprof", "speedscope", "svg"
+        pprof, speedscope, svg = (synthetic.export(path, n, profile="written") for n in names)
         pprof = Pprof.FromString(gzip.decompress(pprof))
         units = [pprof.string_table[each.unit] for each in pprof.sample_type]
         found = units, [each["unit"] for each in json.loads(speedscope)["profiles"]], svg.decode()

@@ -1,4 +1,4 @@
-"""What probes add to the forks of their process: see `PROBED_FORK_NS`. No window can bound it."""
+"""A probe slows each later fork of its process by `PROBED_FORK_NS`, also between windows."""
 
 from ebpfprof.capture.budget import FORKS
 from ebpfprof.capture.context import Context
@@ -11,12 +11,12 @@ _LEAST_LOAD = 0.1
 
 
 class ProbedForks:
-    """Books that cost, from a process's first probe to its exec or exit."""
+    """Charges that cost to the budget, from a process's first probe to its exec or exit."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._paid: dict[int, tuple[int, int]] = {}
-        """By PID, as `_forks` gives it."""
+        """What `_forks` last returned for each PID."""
 
     def note_probed(self) -> None:
         for pid in set(self._context.arming.probed) - self._paid.keys():
@@ -45,6 +45,6 @@ def forks_too_often(context: Context, pid: int, now: int) -> bool:
 
 
 def _forks(context: Context, pid: int) -> tuple[int, int]:
-    """Since when the kernel has counted them, and how many; zeros once the process is forgotten."""
+    """When BPF began to count the process's forks, and their number. Zeros if it is unknown."""
     entry = context.bpf.core.maps["processes"].get(pid)
     return (0, 0) if entry is None else (int(entry["born"]), int(entry["copies"]))

@@ -7,9 +7,9 @@ from ebpfprof.capture.process import procfs
 
 
 class TargetTime:
-    """Samples are too few for a light load, and clocks miss processes that come and go.
+    """Reads the CPU clocks of long-lived processes. cpu.bpf.c sums the samples of the others.
 
-    So long-lived processes are read by their clocks, and cpu.bpf.c sums the others' samples.
+    Samples alone are too few under a light load, and clocks alone miss short-lived processes.
     """
 
     def __init__(self, sampler: BpfObject) -> None:

@@ -1,6 +1,6 @@
 """Since when each runtime's probes have been in a process without a break.
 
-Windows do not tell: they belong to the process, whose runtime may come later, by exec or dlopen.
+A window's start will not do: exec or dlopen can bring a runtime into a window that is already open.
 """
 
 import time
@@ -11,7 +11,7 @@ from ebpfprof.capture.process.binaries import Binary
 
 
 class ArmedSince:
-    """Of one process."""
+    """For one process."""
 
     def __init__(self) -> None:
         self._chosen_at: dict[Binary, int] = {}
@@ -20,7 +20,7 @@ class ArmedSince:
         self._opened_at = 0
 
     def choose(self, binaries: Iterable[Binary]) -> None:
-        """Those that are no longer chosen keep their probes until the window ends."""
+        """Binaries that are no longer chosen keep their probes until the window ends."""
         self._latest = set(binaries)
         self._chosen_at = dict.fromkeys(self._latest, time.monotonic_ns()) | self._chosen_at
 

@@ -36,7 +36,7 @@ class DeferredPauses:
             self._pauses.append(pauses)
 
     def take_pauses(self) -> Iterator[Rows]:
-        """Each with a stack, if it has a weight. Call it when the samples of their time are in."""
+        """The pauses, with stacks for the deferred ones. Add the samples of their time first."""
         batches, self._pauses = self._pauses, []
         for pauses in batches:
             deferred = (pauses["pause_stack"] == 0) & (pauses["pause_weight"] > 0)
