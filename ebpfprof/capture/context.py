@@ -42,7 +42,7 @@ class Context:
         """Whether a collector is switched on for a target. `image_changed` follows a change."""
 
         budgeted = settings.max_overhead is not None
-        self.processes = ProcessTracker(core, sink, worker, system_wide, budgeted)
+        self.processes = ProcessTracker(core, sink, system_wide, budgeted)
         self.images, self.binaries = self.processes.images, self.processes.binaries
 
         self.tables = Tables(core.maps["tables"], worker)

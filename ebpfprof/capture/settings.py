@@ -1,8 +1,10 @@
 """What the user asked to be collected."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar, cast
+
+import msgspec
+from msgspec.structs import asdict, replace
 
 from ebpfprof.common.collector_spec import Flag, is_on
 from ebpfprof.common.collectors import flags
@@ -12,15 +14,14 @@ T = TypeVar("T")
 DEFAULT_OVERHEAD = 0.03
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True):
     hz: int = 99
     unwind: str = "auto"
     max_overhead: float | None = DEFAULT_OVERHEAD
     """A share of the target's time; None for no limit."""
     leak_hunt: bool = False
     """For `leaks`: the heap's windows are longer, and an idle target gets some too."""
-    flags: Mapping[str, object] = field(default_factory=dict)
+    flags: Mapping[str, object] = {}
     """The values of the collectors' flags. Read one as `settings[HEAP]`."""
 
     def __getitem__(self, flag: Flag[T]) -> T:
@@ -33,5 +34,5 @@ class Settings:
 
     def stored(self) -> dict[str, Any]:
         """As a recording keeps them."""
-        general = {name: value for name, value in vars(self).items() if name != "flags"}
+        general = {name: value for name, value in asdict(self).items() if name != "flags"}
         return general | {flag.name: self[flag] for flag in flags()}

@@ -1,9 +1,9 @@
 """`ebpfprof leaks`."""
 
-import dataclasses
 import sys
 
 import click
+from msgspec.structs import replace
 
 from ebpfprof.cli.options import json_flag
 from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
@@ -25,7 +25,7 @@ def command(pid: int, as_json: bool, request: Request) -> None:
     from ebpfprof.capture.session.targets import RunningProcesses
 
     targets = RunningProcesses((pid,), command="leaks")
-    settings = dataclasses.replace(request.settings, leak_hunt=True)
+    settings = replace(request.settings, leak_hunt=True)
     duration_s = request.duration_s or _DURATION_S
     request = request._replace(settings=settings, duration_s=duration_s)
     request.record(targets, targets.names[0], sys.stdout, as_json=as_json)

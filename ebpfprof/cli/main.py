@@ -3,6 +3,7 @@
 A module of this package that has a `command` attribute is the command of the same name.
 """
 
+import contextlib
 import errno
 import gc
 import importlib
@@ -75,14 +76,11 @@ def main() -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports make many objects and no garbage.
     gc.set_threshold(100_000)
-    try:
-        sys.exit(exit_status(sys.argv[1:]))
-    finally:
-        gc.freeze()  # Or Python looks through everything once more on its way out.
-        try:
-            sys.stderr.flush()
-        except OSError:
-            discard_output(2)
+    status = exit_status(sys.argv[1:])
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
+    # Every command closes what it has opened. Python's own teardown would take 12 ms more.
+    os._exit(status)
 
 
 def exit_status(arguments: list[str]) -> int:
@@ -96,6 +94,8 @@ def exit_status(arguments: list[str]) -> int:
             sys.stdout.flush()
     except click.exceptions.Exit as early:
         return early.exit_code
+    except SystemExit as chosen:
+        return int(chosen.code or 0)
     except UserError as error:
         complain(error.cause, error.remedy)
         return failed
@@ -107,14 +107,11 @@ def exit_status(arguments: list[str]) -> int:
     except (KeyboardInterrupt, click.Abort):
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        discard_output()
         return 128 + signal.SIGPIPE
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            discard_output()
             complain(f"Cannot write: {error.strerror}.", "Free some space, or write elsewhere.")
         elif isinstance(error, OSError) and not is_writable(1):
-            discard_output()
             complain("Cannot write to stdout: it is not open for that.", "Redirect it elsewhere.")
         elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             complain(f"{error.strerror}.", "Raise the limit, as with `ulimit -n 65536`.")
@@ -148,8 +145,3 @@ def replace_closed_streams() -> None:
             os.open(os.devnull, os.O_RDWR)  # gets the lowest free number, which is this one
             stream = open(number, "w" if number else "r", errors="backslashreplace", closefd=False)  # noqa: SIM115
             setattr(sys, name, stream)
-
-
-def discard_output(stream: int = 1) -> None:
-    """Keep Python from failing again, with status 120, when it flushes the stream at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -109,7 +109,7 @@ _FLAGS = [
     click.option(
         "--hz",
         type=click.IntRange(1, MAX_HZ),
-        default=Settings.hz,
+        default=Settings().hz,
         show_default=True,
         metavar="N",
         help="CPU samples a second.",
@@ -117,7 +117,7 @@ _FLAGS = [
     click.option(
         "--unwind",
         type=click.Choice(["auto", "dwarf"]),
-        default=Settings.unwind,
+        default=Settings().unwind,
         show_default=True,
         help="`auto` follows frame pointers where there is no unwind information.",
     ),

@@ -6,14 +6,11 @@ import time
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.sideband import Sideband
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.process.binaries import Binaries
+from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.capture.process.deferred import DeferredProcesses
 from ebpfprof.capture.process.images import Image, Images
-from ebpfprof.capture.process.loader import predict_binaries
-from ebpfprof.capture.process.wrappers import Launch
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.units import SECOND
-from ebpfprof.worker.client import Worker
 
 _HOOKS = {"follow_fork": "sched_process_fork", "follow_exec": "sched_process_exec"}
 _MISSED_AFTER_NS = SECOND // 10
@@ -22,9 +19,9 @@ _MISSED_AFTER_NS = SECOND // 10
 
 class ProcessTracker:
     def __init__(
-        self, core: BpfObject, sink: RecordSink, worker: Worker, system_wide: bool, budgeted: bool
+        self, core: BpfObject, sink: RecordSink, system_wide: bool, budgeted: bool
     ) -> None:
-        self._core, self._sink, self._worker = core, sink, worker
+        self._core, self._sink = core, sink
         self._system_wide = system_wide
         self._targets = core.maps["processes"]
         core.programs["learn_namespace"].run()
@@ -41,11 +38,10 @@ class ProcessTracker:
         self._targets.put(pid, {"born": time.monotonic_ns()})
         self._attached.add(self.images.adopt(pid, time.monotonic_ns()))
 
-    def follow_from_exec(self, pid: int, launch: Launch) -> None:
+    def follow_from_exec(self, pid: int, expected: list[Binary], settings: str) -> None:
         """For our own child, which becomes a target when it starts its command."""
         self._targets.put(pid, {"born": 0})
-        expected = predict_binaries(launch, self.binaries, self._worker)
-        self.images.expect(pid, time.monotonic_ns(), expected, launch.settings)
+        self.images.expect(pid, time.monotonic_ns(), expected, settings)
         self._commands.add(pid)
 
     def was_requested(self, image: Image) -> bool:

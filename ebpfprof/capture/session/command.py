@@ -8,9 +8,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.clock import use_callers_clock
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.process.tracker import ProcessTracker
+from ebpfprof.capture.process.loader import predict_binaries
 from ebpfprof.capture.process.wrappers import Launch
 from ebpfprof.capture.session.targets import has_exited
 from ebpfprof.common import privileges
@@ -52,10 +53,11 @@ class Command:
         self.name = os.path.basename(arguments[0])
         self.description = f"{self.name} {self.pid}"
 
-    def follow(self, processes: ProcessTracker) -> None:
+    def follow(self, context: Context) -> None:
         variables = {os.fsdecode(key): os.fsdecode(text) for key, text in self._environment.items()}
         launch = Launch([self._program, *self._arguments[1:]], variables)
-        processes.follow_from_exec(self.pid, launch)
+        expected = predict_binaries(launch, context.binaries, context.worker)
+        context.processes.follow_from_exec(self.pid, expected, launch.settings)
 
     def begin(self) -> None:
         self._released = True

@@ -107,7 +107,7 @@ def _collect(
 
     loop = Loop(context, collectors, server, signals, targets)
     cleanup.callback(loop.stop)
-    targets.follow(context.processes)
+    targets.follow(context)
     gc.freeze()
     gc.enable()
     loop.prepare()

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ebpfprof.capture.collectors.rules import Rule
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.cgroups import Cgroups
-from ebpfprof.capture.process.tracker import ProcessTracker
 
 
 class SystemTargets:
@@ -22,8 +22,8 @@ class SystemTargets:
         """What the user has set, by PID, with the time at which that process started."""
         self.interrupted = False
 
-    def follow(self, processes: ProcessTracker) -> None:
-        processes.sideband.follow_all()
+    def follow(self, context: Context) -> None:
+        context.processes.sideband.follow_all()
 
     def begin(self) -> None:
         pass

@@ -5,8 +5,8 @@ import select
 from collections.abc import Sequence
 from typing import Protocol
 
+from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
-from ebpfprof.capture.process.tracker import ProcessTracker
 
 
 class Targets(Protocol):
@@ -18,7 +18,7 @@ class Targets(Protocol):
     exit_fds: list[int]
     """The run ends when all of these are readable."""
 
-    def follow(self, processes: ProcessTracker) -> None: ...
+    def follow(self, context: Context) -> None: ...
 
     def begin(self) -> None:
         """Every probe is live."""
@@ -44,11 +44,11 @@ class RunningProcesses:
         named = zip(self.names, self._pidfds, strict=True)
         self.description = ", ".join(f"{name} {pid}" for name, pid in named)
 
-    def follow(self, processes: ProcessTracker) -> None:
+    def follow(self, context: Context) -> None:
         for pid, pidfd in self._pidfds.items():
             # The PID of one that has exited meanwhile may be a stranger's by now.
             if not has_exited(pidfd):
-                processes.follow(pid)
+                context.processes.follow(pid)
 
     def begin(self) -> None:
         pass

@@ -7,7 +7,6 @@ import select
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -141,6 +140,8 @@ def _inode_of(fd: int) -> tuple[int, int]:
 
 def _ask_for_copy(request: list[object], root: int | None) -> tuple[socket.socket, int]:
     """The socket for the replies, and a read-only descriptor of a file that has no name."""
+    import tempfile  # Few runs need it, and it brings three compression libraries.
+
     folder = next((f for f in _FOLDERS if os.access(f, os.W_OK)), _FOLDERS[0])
     with tempfile.TemporaryFile(dir=folder) as file:
         os.utime(file.fileno(), (0, 0))
