@@ -5,7 +5,6 @@ import sys
 
 from playwright.sync_api import expect
 
-from ebpfprof.common.text import quantity
 from tests import needs
 from tests.integration.web.browser import frame_at, visit
 from tests.profiling import started
@@ -28,5 +27,5 @@ def test_a_made_up_profile_has_its_title_and_unit(page, tmp_path):
     with started(command, cwd=needs.REPOSITORY, **pipes) as server:
         visit(page, f"{server.stdout.readline().strip()}#view=flame&profile=written")
         expect(page.locator("body")).to_contain_text("Written bytes")
-        assert quantity(3_000_000, "bytes") in " ".join(frame_at(page, 0.5, 1))
+        assert "total 3 MB" in " ".join(frame_at(page, 0.5, 1))
         page.goto("about:blank")
