@@ -1,6 +1,17 @@
-"""The facts about a processor that the root process needs."""
+"""The facts about a processor that every process may use."""
 
 from typing import NamedTuple
+
+
+class DwarfRegisters(NamedTuple):
+    """The numbers of the registers that the unwinder restores."""
+
+    ra: int
+    fp: int
+    base: int
+    """The other register that CFAs are based on."""
+    sp: int
+    general: range
 
 
 class Abi(NamedTuple):
@@ -8,11 +19,18 @@ class Abi(NamedTuple):
 
     title: str
     elf_machine: str
+    relative_relocation: int
+    call_relocations: tuple[int, ...]
+    """The types of those that put a function's address into the GOT."""
+    dwarf: DwarfRegisters
+    ucontext_offsets: tuple[int, int]
+    """Of the stack pointer and the pc in the kernel's `struct ucontext`."""
     user_address_limit: int
     sys_bpf: int
     sys_perf_event_open: int
     sys_uretprobe: int
     stack_pointer: str
+    frame_pointer: str
     arguments: tuple[str, ...]
     result: str
     return_address_bytes: int

@@ -23,7 +23,7 @@ from ebpfprof.worker.launch import load_file
 
 _PACKAGES = ("ebpfprof.worker", "ebpfprof.arch")
 # Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
-_LATE_IMPORTS = ("numpy.ma", "iced_x86")
+_LATE_IMPORTS = ("numpy.ma",)
 _M_ARENA_MAX = -8
 _MAX_REASON = 300
 _MAX_PAUSE_SECONDS = 1.0

@@ -15,7 +15,8 @@ from ebpfprof.runtimes.go.x86_64 import GoOnX86
 from ebpfprof.worker.job import Success, reply_type
 from ebpfprof.worker.jobs.perf_map import SymbolizeJit
 from ebpfprof.worker.jobs.sites import FindSites
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from ebpfprof.worker.unwind.table import TableBuilder
 from tests.fuzz import seeds
 from tests.unit.worker.handmade_elf import in_memory

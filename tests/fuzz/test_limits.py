@@ -10,7 +10,8 @@ from ebpfprof.runtimes.go.worker.module import GO_1_20, GoModule
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import FindSites
 from ebpfprof.worker.symbolize.perf_map import PerfMap
-from ebpfprof.worker.unwind import entries, function_ranges, unwind_table
+from ebpfprof.worker.unwind import entries, unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from tests.fuzz.limits import bounded
 from tests.unit.worker.handmade_elf import (
     SHF_COMPRESSED,

@@ -4,16 +4,21 @@ The ring readers also rely on its memory order: loads are not reordered with old
 stores with older loads, so plain accesses to the positions serve as acquire and release.
 """
 
-from ebpfprof.arch.abi import Abi
+from ebpfprof.arch.abi import Abi, DwarfRegisters
 
 ABI = Abi(
     title="x86-64",
     elf_machine="EM_X86_64",
+    relative_relocation=8,
+    call_relocations=(6, 7, 37),  # GLOB_DAT, JUMP_SLOT and IRELATIVE
+    dwarf=DwarfRegisters(ra=16, fp=6, base=3, sp=7, general=range(16)),
+    ucontext_offsets=(160, 168),
     user_address_limit=1 << 48,
     sys_bpf=321,
     sys_perf_event_open=298,
     sys_uretprobe=335,
     stack_pointer="rsp",
+    frame_pointer="rbp",
     arguments=("rdi", "rsi", "rdx", "rcx", "r8", "r9"),
     result="rax",
     return_address_bytes=8,

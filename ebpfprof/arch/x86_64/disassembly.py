@@ -1,38 +1,20 @@
-"""What reading a binary needs to know about x86-64."""
+"""x86-64 instructions, reduced to what they do to a stack frame."""
 
 import re
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from iced_x86 import Instruction
+import iced_x86 as iced
 
 WORD = 8
-PAGE_SIZE = 4096
 CALL_ALIGNMENT = 16
 """Of the stack at a call, and so of every CFA."""
 CODE_ALIGNMENT = 16
 
 # DWARF register numbers, from the System V ABI.
 AX, DX, CX, BASE, SI, DI, FP, SP = range(8)
-RA = 16
-GENERAL_REGISTERS = 16
 NO_REGISTER = -1
 CALLER_SAVED = sum(1 << register for register in (AX, DX, CX, SI, DI, 8, 9, 10, 11))
-
-PLT_EXPRESSION = re.compile(
-    rb"\x77([\x00-\x3f])\x80\x00\x3f\x1a([\x30-\x3f])\x2a\x33\x24\x22", re.DOTALL
-)
-"""`rsp + A + (((rip & 15) >= B) << 3)`, with A as a SLEB128 and B as a DW_OP_lit."""
-
-INDEXED_EXPRESSION = re.compile(
-    rb"\x77([\x00-\x3f])([\x70-\x7f])\x00\x38\x1e\x22\x06\x23([\x00-\x7f])", re.DOTALL
-)
-"""`*(rsp + A + 8 * B) + C`, in OpenSSL's Montgomery multiplication. B is a DW_OP_breg."""
-
-UCONTEXT_SP, UCONTEXT_PC = 160, 168
-"""Offsets in the kernel's `struct ucontext`."""
 
 SIGRETURN_MOVES = (b"\x48\xc7\xc0", b"\xb8")
 SIGRETURN_TAIL = b"\x0f\x00\x00\x00\x0f\x05"
@@ -41,36 +23,18 @@ SIGRETURN_TAIL = b"\x0f\x00\x00\x00\x0f\x05"
 CLONE_CHILD = re.compile(rb"\x0f\x05\x48?\x85\xc0\x75.(?=\x48?\x31\xed)", re.DOTALL)
 """`syscall; test; jnz`, before the `xor %ebp, %ebp` that marks a new thread's outermost frame."""
 
-START_CONTEXT = re.compile(
-    rb"\x48\x89\xdc(?:\x48\x8b\x3c\x24|\x5f)\x48\x85\xff\x74.\xe8.{4,20}?\xe8.{4}\xf4", re.DOTALL
-)
-"""glibc's `__start_context`, which takes the next context from rbx, and sets it or exits."""
-FCONTEXT_START = re.compile(rb"\x55\xff\xe3(?=(?:\xf3\x0f\x1e\xfa)?\x48\x31\xff\xe8)")
-"""Boost.Context's `push %rbp; jmp *%rbx`, followed by the `_exit(0)` that rbp points at."""
-BRANCH_TARGET = b"\xf3\x0f\x1e\xfa"
-
 _LONG_NOP = rb"\x0f\x1f(?:\x00|\x40\x00|\x44\x00{2}|\x80\x00{4}|\x84\x00{5})"
-_NOP = rb"(?:\x66{0,6}\x2e?(?:\x90|" + _LONG_NOP + rb")|\xcc)"
-PADDING = re.compile(rb"(?:" + _NOP + rb"|\x00\x00+)*+")
-PADDING_END = re.compile(rb"(?:" + _NOP + rb"|\xc3)\Z")
+NOP = rb"(?:\x66{0,6}\x2e?(?:\x90|" + _LONG_NOP + rb")|\xcc)"
+PADDING = re.compile(rb"(?:" + NOP + rb"|\x00\x00+)*+")
+PADDING_END = re.compile(rb"(?:" + NOP + rb"|\xc3)\Z")
 PADDING_FIRST_BYTES = b"\x00\x0f\x2e\x66\x90\xcc"
 SYSTEM_CALL = b"\x0f\x05"
 
-ENDBR = rb"(?:\xf3\x0f\x1e\xfa)"
-PLT_HEADER = re.compile(rb"\xff\x35.{4}(\xf2?\xff\x25.{4})", re.DOTALL)
-"""Entered with one word pushed. The group is the jump that follows a second push."""
-PLT_HEADER_WITH_INDEX = re.compile(
-    rb"(" + ENDBR + rb"?\x41\x53)(\xff\x35.{4})(\xff\x25.{4})", re.DOTALL
+WRITES = (
+    *(iced.OpAccess.WRITE, iced.OpAccess.COND_WRITE),
+    *(iced.OpAccess.READ_WRITE, iced.OpAccess.READ_COND_WRITE),
 )
-"""mold's, which pushes both words itself. Each group starts with one more word pushed."""
-PLT_LAZY_ENTRIES = {
-    11: re.compile(rb"(?:\xff\x25.{4}\x68.{4}\xe9.{4})++", re.DOTALL),
-    9: re.compile(rb"(?:" + ENDBR + rb"\x68.{4}(?:\xf2\xe9.{4}|\xe9.{4}\x66)\x90)++", re.DOTALL),
-}
-"""Runs of 16-byte entries, by the offset in each from which one word is pushed."""
-PLT_JUMPS = re.compile(
-    rb"(?:" + ENDBR + rb"?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}" + _NOP + rb"*+)++", re.DOTALL
-)
+IMMEDIATES = (iced.OpKind.IMMEDIATE8TO64, iced.OpKind.IMMEDIATE32TO64)
 
 
 class Action(IntEnum):
@@ -100,24 +64,21 @@ Step = tuple[Action, int, int, int, int, int]
 
 
 class Disassembler:
-    """Reduces instructions to steps. Making one imports the disassembler, which takes a while."""
+    """Reduces instructions to steps."""
 
     def __init__(self) -> None:
-        import iced_x86
-
-        self._iced = iced_x86
-        self._info = iced_x86.InstructionInfoFactory()
+        self._info = iced.InstructionInfoFactory()
         names = ["RAX", "RDX", "RCX", "RBX", "RSI", "RDI", "RBP", "RSP"]
-        names += [f"R{number}" for number in range(8, GENERAL_REGISTERS)]
-        self._numbers = {getattr(iced_x86.Register, name): n for n, name in enumerate(names)}
+        names += [f"R{number}" for number in range(8, 16)]
+        self._numbers = {getattr(iced.Register, name): n for n, name in enumerate(names)}
         self._forms: dict[tuple[int, int, int], tuple[Action, int, int, int, int]] = {}
-        self._decoders: dict[int, iced_x86.Decoder] = {}
+        self._decoders: dict[int, iced.Decoder] = {}
 
     def steps(self, code: bytes, start: int, address: int) -> Iterator[Step]:
         """From `address` to the end of `code`, which is at `start`. Run one iterator at a time."""
         decoder = self._decoders.get(start)
         if decoder is None:
-            decoder = self._decoders[start] = self._iced.Decoder(64, code)
+            decoder = self._decoders[start] = iced.Decoder(64, code)
         decoder.position, decoder.ip = address - start, address
         forms, numbers = self._forms, self._numbers
         branch, store = Action.BRANCH, Action.STORE
@@ -139,16 +100,15 @@ class Disassembler:
                 amount = signed(instruction.memory_displacement)
             yield action, register, base, amount, written, instruction.len
 
-    def _form(self, instruction: "Instruction") -> tuple[Action, int, int, int, int]:
+    def _form(self, instruction: iced.Instruction) -> tuple[Action, int, int, int, int]:
         """What follows from the opcode and first two registers. `sign` is the immediate's."""
-        iced, number = self._iced, self._numbers.get
+        number = self._numbers.get
         mnemonic, flow, access = iced.Mnemonic, iced.FlowControl, iced.OpAccess
-        writes = (access.WRITE, access.COND_WRITE, access.READ_WRITE, access.READ_COND_WRITE)
         info = self._info.info(instruction)
         written = 1 << CX if instruction.is_string_instruction else 0
         for used in info.used_registers():
             whole = number(iced.RegisterExt.full_register(used.register))
-            if whole is not None and used.access in writes:
+            if whole is not None and used.access in WRITES:
                 written |= 1 << whole
         first = number(instruction.op0_register, NO_REGISTER)
         second = number(instruction.op1_register, NO_REGISTER)
@@ -180,12 +140,11 @@ class Disassembler:
             action, register = Action.STORE, second if name == mnemonic.MOV else NO_REGISTER
         elif first != NO_REGISTER:
             from_memory = instruction.op1_kind == iced.OpKind.MEMORY
-            immediates = (iced.OpKind.IMMEDIATE8TO64, iced.OpKind.IMMEDIATE32TO64)
             if name == mnemonic.LEA or (name == mnemonic.MOV and second != NO_REGISTER):
                 action, base = Action.ADD, second
             elif name == mnemonic.MOV and from_memory:
                 action = Action.LOAD
-            elif name in (mnemonic.ADD, mnemonic.SUB) and instruction.op1_kind in immediates:
+            elif name in (mnemonic.ADD, mnemonic.SUB) and instruction.op1_kind in IMMEDIATES:
                 action, base, sign = Action.ADD, first, 1 if name == mnemonic.ADD else -1
         return action, register, base, sign, written
 

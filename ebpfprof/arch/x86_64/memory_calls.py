@@ -1,17 +1,17 @@
 """Finds a binary's calls that map or protect memory, and their constant arguments."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import iced_x86 as iced
 import numpy as np
 
+from ebpfprof.arch.machine_code import MemoryCall
 from ebpfprof.arch.x86_64.disassembly import SYSTEM_CALL
 from ebpfprof.common.arrays import I64, U8
-from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
-from ebpfprof.worker.elf.records import RELOCATION, records
-from ebpfprof.worker.jobs.tables import Segment
+from ebpfprof.worker.elf.code import code_chunks, code_ranges
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
+from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.symbol_table import SymbolTable
 
 _NUMBERS = {9: "mmap", 10: "mprotect", 25: "mremap", 28: "madvise", 329: "mprotect"}
@@ -19,7 +19,6 @@ _IMPORTS = {name: name for name in _NUMBERS.values()} | {
     "mmap64": "mmap",
     "pkey_mprotect": "mprotect",
 }
-_R_GLOB_DAT, _R_JUMP_SLOT = 6, 7
 _R = iced.Register
 _OF_A_FUNCTION = (_R.RDI, _R.RSI, _R.RDX, _R.RCX, _R.R8, _R.R9)
 _OF_A_SYSTEM_CALL = (_R.RDI, _R.RSI, _R.RDX, _R.R10, _R.R8)
@@ -42,7 +41,7 @@ _LOADS_FLAGS = re.compile(
 _JUMP_THROUGH_SLOT = b"\xff\x25"
 _BEFORE_A_PLT_JUMP = (0, 1, 4, 5, 6, 10)
 """The bytes that `bnd`, `endbr64` and mold's `mov` take, in their combinations."""
-_CHUNK = 8 << 20
+_LARGE = 8 << 20
 _REACH = 256
 """How far from a call its arguments are looked for, and from a system call its wrapper's start."""
 _MOST_PLACES = 4096
@@ -51,17 +50,11 @@ _Value = int | str | None
 """A constant, or the address of the imported function with that name."""
 
 
-class MemoryCall(NamedTuple):
-    address: int
-    name: str
-    arguments: tuple[int | None, ...]
-    """Five of them. For `flags | constant`, the constant."""
-
-
 def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     """Through the C library, through any function like `syscall`, and by the instruction."""
     slots = _import_slots(elf)
-    if not slots and "DT_SONAME" in elf.dynamic and sum(p.size for p in _code(elf)) > _CHUNK:
+    size = sum(end - start for _, start, end in code_ranges(elf))
+    if not slots and "DT_SONAME" in elf.dynamic and size > _LARGE:
         return []  # Large libraries take long to read, and leave system calls to the C library.
     callees, places = dict(slots), list[int]()
     for start, code in _chunks(elf):
@@ -73,8 +66,8 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     calls = list(_follow(elf, places, callees))
     raw = [call for call in calls if elf.read(call.address, 2) == SYSTEM_CALL]
     wanted = [*callees, *(call.address - back for call in raw for back in range(_REACH))]
-    chunks = _chunks(elf) if wanted else ()
-    branches = [branch for start, code in chunks for branch in _branches(start, code, wanted)]
+    found = (direct_calls(*chunk, ignored_bits=1) for chunk in (code_chunks(elf) if wanted else ()))
+    branches = [branch for each in found for branch in _leading_to(*each, wanted)]
     targets = {target for place, target in branches if not 0 <= place - target < _REACH}
     for call in raw:  # A static C library's wrapper starts at the nearest target but a loop's.
         start = max(targets.intersection(range(call.address - _REACH, call.address)), default=0)
@@ -85,30 +78,14 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
 
 
 def _import_slots(elf: ElfFile) -> dict[int, str]:
-    if (table := SymbolTable.dynamic(elf)) is None:
-        return {}
-    slots = {}
-    for tags in (("DT_JMPREL", "DT_PLTRELSZ"), ("DT_RELA", "DT_RELASZ")):
-        rows = records(elf.dynamic_table(*tags), RELOCATION)
-        rows = rows[np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
-        for slot, symbol in rows[["slot", "symbol"]].tolist():
-            if name := _IMPORTS.get(table.name(symbol)):
-                slots[slot] = name
-    return slots
+    table, plt = SymbolTable.dynamic(elf), Plt(elf)
+    imports = [(table.indexes_of(symbol), name) for symbol, name in _IMPORTS.items() if table]
+    return {slot: name for symbols, name in imports for slot in plt.slots_for(symbols)}
 
 
 def _chunks(elf: ElfFile) -> Iterator[tuple[int, U8]]:
-    """They overlap by an instruction."""
-    for part in _code(elf):
-        for skip in range(0, part.size, _CHUNK):
-            code = elf.read(part.address + skip, min(_CHUNK + 16, part.size - skip))
-            yield part.address + skip, np.frombuffer(code + bytes(8), np.uint8)
-
-
-def _code(elf: ElfFile) -> Sequence[SectionHeader | Segment]:
-    """An executable segment may also hold constants, by the gigabyte in a library for a GPU."""
-    sections = [section for section in elf.sections if section.executable]
-    return sections or [segment for segment in elf.segments if segment.executable]
+    """Padded, so that an operand can be read after any opcode."""
+    return ((start, np.frombuffer(code + bytes(8), np.uint8)) for start, code in code_chunks(elf))
 
 
 def _words(code: U8, places: I64) -> I64:
@@ -134,23 +111,25 @@ def _slot_users(start: int, code: U8, slots: list[int]) -> Iterator[tuple[int, i
     """Calls and jumps through a slot, and loads of it."""
     operands = np.flatnonzero(code[1:-7] & 0xC7 == 0x05)
     operands = operands[(code[operands] == 0xFF) | (code[operands] == 0x8B)]
-    return _leading_to(start + operands, 6 + _words(code, operands + 2), slots)
+    return _leading_to(start + operands, start + operands + 6 + _words(code, operands + 2), slots)
 
 
-def _branches(start: int, code: U8, targets: list[int]) -> Iterator[tuple[int, int]]:
-    opcodes = np.flatnonzero(code[:-8] & 0xFE == 0xE8)
-    return _leading_to(start + opcodes, 5 + _words(code, opcodes + 1), targets)
+def direct_calls(start: int, code: bytes, ignored_bits: int = 0) -> tuple[I64, I64]:
+    """Ignoring the opcode's lowest bit takes in jumps too."""
+    padded = np.frombuffer(code + bytes(4), np.uint8)
+    opcodes = np.flatnonzero(padded[:-8] | ignored_bits == 0xE8 | ignored_bits)
+    return start + opcodes, start + opcodes + 5 + _words(padded, opcodes + 1)
 
 
-def _leading_to(places: I64, distances: I64, wanted: list[int]) -> Iterator[tuple[int, int]]:
-    ordered, targets = np.sort(np.array(wanted, np.uint64).astype(np.int64)), places + distances
+def _leading_to(places: I64, targets: I64, wanted: list[int]) -> Iterator[tuple[int, int]]:
+    ordered = np.sort(np.array(wanted, np.uint64).astype(np.int64))
     hit = ordered[ordered.searchsorted(targets) % len(ordered)] == targets
     return zip(places[hit].tolist(), targets[hit].tolist(), strict=True)
 
 
 def _follow(elf: ElfFile, places: list[int], callees: dict[int, str]) -> Iterator[MemoryCall]:
     """Disassembly that starts inside an instruction falls into step after a few."""
-    if len(places) > _MOST_PLACES:
+    if len(set(places)) > _MOST_PLACES:
         raise BadBinary("it maps memory in too many places")
     spans: list[list[int]] = []
     for place in sorted(places):

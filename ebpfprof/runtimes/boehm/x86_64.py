@@ -3,7 +3,7 @@
 import iced_x86 as iced
 import msgspec
 
-from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
+from ebpfprof.arch.x86_64.listing import Listing, displacements
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import FindSites, Sites

@@ -22,7 +22,7 @@ class LocatePythonLoop(Job[list[tuple[int, int]]]):
 
         from ebpfprof.worker.elf.file import ElfFile
         from ebpfprof.worker.symbolize.sources import SymbolSources
-        from ebpfprof.worker.unwind import function_ranges
+        from ebpfprof.worker.unwind.entries import function_ranges
 
         elf = ElfFile(files[0])
         if (loop := SymbolSources.of(elf).find("_PyEval_EvalFrameDefault")) is None:

@@ -1,12 +1,11 @@
 """Finds the BEAM's collector and tables. They are static, and a stripped VM has no names for them,
 but the functions that it exports lead there."""
 
-from ebpfprof.arch.x86_64.sites.operands import Operands, operands
+from ebpfprof.arch.x86_64.operands import Operands, operands
 from ebpfprof.runtimes.erlang import COLLECTOR, LOOKUP
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import FindSites, Sites, checked
-from ebpfprof.worker.sites.functions import FunctionFinder
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _CALLERS = ("erts_garbage_collect", "erts_garbage_collect_nobump", "erts_gc_after_bif_call_lhf")
@@ -25,10 +24,12 @@ class BeamOnX86(Hooks):
             return operands(elf, found.address, found.size) if found else operands(elf, 0, 0)
 
         # Their other common callees, which take locks, are small or use none of the offsets.
-        finder = FunctionFinder(elf, sources, early_exits=True)
         for address in set.intersection(*(set(of(name).callees) for name in _CALLERS)):
-            finder.match_addresses({COLLECTOR: address}, arguments=4)
-        for function in finder.place(with_exits=True, follow=False, limit=job.limit)[0]:
+            candidate = FindSites(
+                addresses={COLLECTOR: address}, address_arguments=4, exits=True, early_exits=True
+            )
+            if (function := candidate.search(elf, sources).function(COLLECTOR)) is None:
+                continue
             used = operands(elf, function.address, function.size)
             if used.fields.issuperset(job.offsets[COLLECTOR]):
                 sites.functions.append(function)

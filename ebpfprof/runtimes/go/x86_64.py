@@ -8,7 +8,8 @@ from iced_x86 import Decoder, Mnemonic, OpKind, Register
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import FP, WORD
-from ebpfprof.arch.x86_64.sites.operands import operands
+from ebpfprof.arch.x86_64.operands import operands
+from ebpfprof.arch.x86_64.unwind.frame import pushed
 from ebpfprof.common.arrays import I64, U8
 from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.runtimes.go import TOTAL_ALLOCATED
@@ -25,7 +26,6 @@ from ebpfprof.worker.unwind.table import (
     Range,
     Rule,
     TableBuilder,
-    pushed,
 )
 
 MAX_ROWS = 1 << 23

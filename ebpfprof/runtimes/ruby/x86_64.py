@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import iced_x86 as iced
 import msgspec
 
-from ebpfprof.arch.x86_64.sites.listing import Listing, displacements
+from ebpfprof.arch.x86_64.listing import Listing, displacements
 from ebpfprof.runtimes.ruby.jobs import RubyPlaces
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import own_relocations
@@ -14,7 +14,7 @@ from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import Argument, FindSites, Marker, Site, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.symbol_table import Definition
-from ebpfprof.worker.unwind import function_ranges
+from ebpfprof.worker.unwind.entries import function_ranges
 
 _R_X86_64_DTPMOD64 = 16
 _MAX_SLOTS = 64

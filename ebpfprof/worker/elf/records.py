@@ -8,7 +8,6 @@ from ebpfprof.worker.elf.file import MAX_READ, ElfFile
 
 MAX_DYNAMIC_STRINGS = 64 << 20
 SHN_ABS = SHN_INDICES.SHN_ABS
-R_X86_64_RELATIVE = 8
 PLT_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 
 SYMBOL = np.dtype(

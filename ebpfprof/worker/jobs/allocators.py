@@ -31,14 +31,14 @@ class FindAllocator(FindSites):
     """Those of `functions` that may only pass their calls on, to others of `results`."""
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
-        from ebpfprof.arch.x86_64.sites.forwarding import Forwarding
         from ebpfprof.worker.elf.file import unless_corrupt
+        from ebpfprof.worker.sites.forwarding import Forwarding
         from ebpfprof.worker.symbolize.plt import Plt
 
         sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
         for name in self.imports:
-            if table and (slot := unless_corrupt(plt.slot_for, table.indexes_of(name))):
-                sites.symbols[slot_of(name)] = slot
+            if table and (slots := unless_corrupt(plt.slots_for, table.indexes_of(name))):
+                sites.symbols[slot_of(name)] = slots[0]
         if suspects := [f for f in sites.functions if f.names[0] in self.forwarders]:
             forwarding = Forwarding(elf, sources, self.results)
             if not all(forwarding.forwards(function.address) for function in suspects):

@@ -25,10 +25,9 @@ class FindCallSites(FindSites):
     and those of any matching function through the PLT. Each has the callee's name."""
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
-        from ebpfprof.arch.x86_64.sites.callers import DirectCalls
         from ebpfprof.worker.elf.file import unless_corrupt
+        from ebpfprof.worker.sites.callers import return_sites
         from ebpfprof.worker.symbolize.demangle import function_name
-        from ebpfprof.worker.symbolize.extents import Extents
         from ebpfprof.worker.symbolize.plt import Plt
 
         sites, plt = super().search(elf, sources), Plt(elf)
@@ -47,6 +46,6 @@ class FindCallSites(FindSites):
                 name_stub(address)
             return np.fromiter(names, np.uint64)
 
-        found = DirectCalls(elf, Extents(sources), wanted).return_sites()
+        found = return_sites(elf, sources.extents, wanted)
         markers = [Marker("caller", names[target], site) for target, site in found]
         return msgspec.structs.replace(sites, markers=markers)

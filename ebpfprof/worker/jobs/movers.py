@@ -40,9 +40,9 @@ class FindMover(Job[MoverSigns]):
     read_code: bool = True
 
     def run(self, files: Sequence[int]) -> MoverSigns:
-        from ebpfprof.arch.x86_64.memory_calls import memory_calls
+        from ebpfprof.arch.machine_code import machine_code
+        from ebpfprof.worker import movers
         from ebpfprof.worker.elf.file import ElfFile
-        from ebpfprof.worker.movers import signs
         from ebpfprof.worker.symbolize.symbol_table import SymbolTable
 
         elf = ElfFile(files[0])
@@ -52,13 +52,13 @@ class FindMover(Job[MoverSigns]):
             return bool(exported and exported.find(name))
 
         switch = next((pattern for name, pattern in _SWITCHES.items() if exports(name)), "")
-        calls = memory_calls(elf) if self.read_code and not switch else []
+        calls = machine_code().memory_calls(elf) if self.read_code and not switch else []
         return MoverSigns(
             large=sum(each.size for each in elf.segments if each.executable) >= HUGE_PAGE,
             dynamic=dynamic,
             ordinary=any(elf.section_header(mark) or exports(mark) for mark in _PROGRAM_MARKS),
             switch=switch,
-            replaces_code=signs.replaces_code(calls),
-            maps_files_as_code=signs.maps_files_as_code(calls),
-            may_make_code=signs.may_make_code(calls, static=not dynamic),
+            replaces_code=movers.replaces_code(calls),
+            maps_files_as_code=movers.maps_files_as_code(calls),
+            may_make_code=movers.may_make_code(calls, static=not dynamic),
         )

@@ -130,7 +130,8 @@ class FindSites(Job[Sites]):
     limit: int = 256
     """On the number of functions."""
     addresses: dict[str, int] = field(default_factory=dict)
-    """Functions that have no symbol, by the names to give them. Two arguments are to be had."""
+    """Functions that have no symbol, by the names to give them."""
+    address_arguments: int = 2
     early_exits: bool = False
     """Cheaper exits, a few instructions early: argument 0 is the result, if it can be had."""
     results: list[str] = field(default_factory=list)
@@ -152,20 +153,16 @@ class FindSites(Job[Sites]):
         return hooks.find_sites(self, elf, SymbolSources.of(elf, files[1:]))
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
-        from ebpfprof.arch.x86_64.sites.operands import operands
+        from ebpfprof.arch.machine_code import machine_code
         from ebpfprof.worker.sites.functions import FunctionFinder
         from ebpfprof.worker.sites.markers import find_markers
 
-        finder = FunctionFinder(elf, sources, self.early_exits)
-        finder.want_results(self.results, self.stored_results)
-        finder.match_names(self.functions)
-        finder.match_addresses(self.addresses)
-        finder.match_patterns(self.patterns)
-        functions, left_out = finder.place(self.exits, self.through_tail_calls, self.limit)
+        finder = FunctionFinder(self, elf, sources)
+        functions, left_out = finder.place()
         symbols = {name: found.address for name in self.symbols if (found := sources.find(name))}
         for name, offsets in self.offsets.items():
             found = sources.find(name)
-            if found and operands(elf, found.address, found.size).fields.issuperset(offsets):
+            if found and machine_code().used_fields(elf, found.address, found.size) >= set(offsets):
                 symbols[checked(name)] = found.address
         return Sites(
             functions,

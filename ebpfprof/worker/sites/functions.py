@@ -1,23 +1,20 @@
 """Finds functions by name or pattern, and places their probes."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-import numpy as np
-
-from ebpfprof.arch.x86_64.sites import placement
-from ebpfprof.arch.x86_64.sites.body import Body
-from ebpfprof.arch.x86_64.sites.instructions import ARGUMENT_REGISTERS, Flow
-from ebpfprof.arch.x86_64.sites.results import Callees, ResultFinder
+from ebpfprof.arch import ABI
+from ebpfprof.arch.machine_code import Flow
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.hooks import ask_runtimes
-from ebpfprof.worker.jobs.sites import Exit, Function
+from ebpfprof.worker.jobs.sites import Exit, FindSites, Function
+from ebpfprof.worker.sites import exits, placement
+from ebpfprof.worker.sites.body import Body
+from ebpfprof.worker.sites.callees import Callees
 from ebpfprof.worker.symbolize.demangle import function_name
-from ebpfprof.worker.symbolize.extents import Extents
-from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolKind
 
@@ -45,52 +42,49 @@ class _Match:
 
 
 class FunctionFinder:
-    def __init__(self, elf: ElfFile, sources: SymbolSources, early_exits: bool = False) -> None:
-        self._exits_of = placement.early_exits if early_exits else placement.exits
-        self._elf, self._sources = elf, sources
+    def __init__(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> None:
+        self._job, self._elf, self._sources = job, elf, sources
+        self._exits_of = exits.early_exits if job.early_exits else exits.plain_exits
         own_registers = ask_runtimes(lambda hooks: hooks.argument_registers(elf))
-        self._registers = own_registers or ARGUMENT_REGISTERS
+        self._registers = own_registers or ABI.arguments
         self.own_convention = own_registers is not None
-        self._plt, self._extents = Plt(elf), Extents(sources)
-        self._matches: dict[int, _Match] = {}
-        callees = Callees(elf, sources, self._plt)
-        self._results = ResultFinder(
-            elf, self._extents, callees, constants_are_rare=not early_exits
-        )
-        self._past_stores: dict[str, bool] = {}
+        self._callees = Callees(elf, sources)
 
-    def want_results(self, returned: Collection[str], stored: Collection[str]) -> None:
-        self._past_stores = dict.fromkeys(returned, True) | dict.fromkeys(stored, False)
+    def place(self) -> tuple[list[Function], int]:
+        """The functions, and how many more matched."""
+        matches: dict[int, _Match] = {}
+        for name, symbol, found, arguments in self._candidates():
+            if found.kind in (SymbolKind.FUNCTION, SymbolKind.LABEL):
+                match = matches.setdefault(found.address, _Match(found.size))
+                match.arguments = max(match.arguments, arguments)
+                match.symbols.add(symbol.partition("@")[0])
+                match.names += [name] if name not in match.names else []
+        placed = (self._place(*each) for each in list(matches.items())[: self._job.limit])
+        functions = list(filter(None, placed))
+        return functions, len(matches) - len(functions)
 
-    def match_names(self, wanted: Mapping[str, int]) -> None:
-        for name, arguments in wanted.items():
+    def _candidates(self) -> Iterator[tuple[str, str, Definition, int]]:
+        """The wanted name, the symbol, its definition, and the number of arguments to read."""
+        for name, arguments in self._job.functions.items():
             # Of several versions, the default one is what programs call.
             if found := self._sources.find(name):
-                self._match(name, name, found, arguments)
+                yield name, name, found, arguments
             for symbol, found in self._functions_named(f"{name}."):
                 if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
-                    self._match(name, symbol, found, arguments)
-
-    def match_addresses(self, wanted: Mapping[str, int], arguments: int = 2) -> None:
-        for name, address in wanted.items():
-            self._matches.setdefault(address, _Match(0, arguments, symbols={name})).names.append(
-                name
+                    yield name, symbol, found, arguments
+        for name, address in self._job.addresses.items():
+            yield (
+                name,
+                name,
+                Definition(address, 0, SymbolKind.FUNCTION),
+                self._job.address_arguments,
             )
-
-    def match_patterns(self, patterns: Sequence[str]) -> None:
-        for pattern in patterns:
+        for pattern in self._job.patterns:
             for symbol, found in self._functions_named(_surely_in_symbol(pattern), anywhere=True):
                 if not _PIECE.search(symbol):
                     name = function_name(symbol)
                     if fnmatchcase(name, pattern) or symbol.partition("@")[0] == pattern:
-                        self._match(name, symbol, found, 0)
-
-    def place(self, with_exits: bool, follow: bool, limit: int) -> tuple[list[Function], int]:
-        """The functions, and how many more matched."""
-        chosen = list(self._matches.items())[:limit]
-        placed = [self._place(address, match, with_exits, follow) for address, match in chosen]
-        functions = [function for function in placed if function]
-        return functions, len(self._matches) - len(functions)
+                        yield name, symbol, found, 0
 
     def _functions_named(
         self, text: str, anywhere: bool = False
@@ -98,18 +92,9 @@ class FunctionFinder:
         for table in self._sources.tables():
             yield from table.functions_with(text.encode(), anywhere)
 
-    def _match(self, name: str, symbol: str, found: Definition, arguments: int) -> None:
-        if found.kind in (SymbolKind.FUNCTION, SymbolKind.LABEL):
-            match = self._matches.setdefault(found.address, _Match(found.size))
-            match.arguments = max(match.arguments, arguments)
-            match.symbols.add(symbol.partition("@")[0])
-            if name not in match.names:
-                match.names.append(name)
-
-    def _place(
-        self, address: int, match: _Match, with_exits: bool, follow: bool
-    ) -> Function | None:
-        extent = (address, address + match.size) if match.size else self._extents.around(address)
+    def _place(self, address: int, match: _Match) -> Function | None:
+        job, around, name = self._job, self._sources.extents.around, match.names[0]
+        extent = (address, address + match.size) if match.size else around(address)
         if placement.file_offset(self._elf, address) is None:
             return None
         cold = [
@@ -120,29 +105,31 @@ class FunctionFinder:
         # Without a known end, only the first instruction is known to be this function's.
         end = extent[1] if extent else address + 16
         # Static functions of one name cannot be told apart by their cold parts' names.
-        body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), self._extents.around)
+        body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), around)
         registers = self._registers[: match.arguments]
         sites = placement.entry_sites(self._elf, body, registers, self.own_convention)
         sites = sites if extent else sites[:1]
-        past_stores = self._past_stores.get(match.names[0])
+        wants_result = name in job.results or name in job.stored_results
         # Another tracer's return probe on the first instruction, though meant for another process,
         # acts on every thread that meets a breakpoint there. So the latest place is the safest.
-        late = [] if past_stores is None else [site for site in sites[::-1] if site.emulated]
+        late = [site for site in sites[::-1] if site.emulated and wants_result]
         if (entry := placement.cheapest(late or sites)) is None:
             return None
         reentered = entry.address in body.targets or sites[0].address in body.targets
         unsafe = (
             self.own_convention
             or any(map(_NO_RETURN_PROBE.fullmatch, match.symbols))
-            or any(instruction.loads_sp for instruction in body.instructions.values())
+            or any(instruction.switches_stack for instruction in body.instructions.values())
         )
         paired = None if unsafe else placement.cheapest([s for s in sites if not s.sp_moved])
         first = next((i for i in body.instructions.values() if not i.is_padding), None)
-        exported, exits = self._sources.dynamic_table, None
-        if extent and past_stores is not None:
-            exits = self._results.exits(body, past_stores)
-        elif extent and with_exits:
-            exits = self._exits(body, follow)
+        exported, ways_out = self._sources.dynamic_table, None
+        if extent and wants_result:
+            past_stores, rare = name not in job.stored_results, not job.early_exits
+            ways_out = exits.result_exits(self._elf, body, self._callees, past_stores, rare)
+        elif extent and job.exits:
+            ways_out = self._exits(body)
+        only_jumps = first and first.flow is Flow.JUMP and body.leaving == [first]
         return Function(
             tuple(match.names),
             address,
@@ -151,40 +138,32 @@ class FunctionFinder:
             paired,
             exported=bool(exported and any(map(exported.find, match.symbols))),
             clone=all(map(_CLONE.search, match.symbols)),
-            exits=exits,
-            jumps_to=first.target
-            if first and first.flow is Flow.JUMP and body.leaving == [first]
-            else 0,
+            exits=ways_out,
+            jumps_to=body.leaving[0].target if only_jumps else 0,
             reentered=reentered,
             first=sites[0],
         )
 
-    def _exits(self, body: Body, follow: bool) -> list[Exit] | None:
-        exits, visited = self._exits_of(self._elf, body), {body.start}
-        if exits is None:
-            return None
+    def _exits(self, body: Body) -> list[Exit] | None:
+        pending, visited = self._exits_of(self._elf, body), {body.start}
+        if pending is None or not self._job.through_tail_calls:
+            return pending
         found: dict[int, Exit] = {}
-        while exits:
-            way_out = exits.pop(0)
-            if follow and way_out.callee in visited:
+        for way_out in pending:
+            if way_out.callee in visited:
                 continue
-            if (
-                follow
-                and len(visited) < _MAX_FOLLOWED
-                and (further := self._callee_exits(way_out.callee))
-            ):
+            if len(visited) < _MAX_FOLLOWED and (further := self._callee_exits(way_out.callee)):
                 visited.add(way_out.callee)
-                exits += further
-                continue
-            found[way_out.site.address] = way_out
+                pending += further
+            else:
+                found[way_out.site.address] = way_out
         return list(found.values())
 
     def _callee_exits(self, address: int) -> list[Exit] | None:
-        extent = self._extents.around(address) if address else None
-        if extent is None or self._plt.covers(np.array([address], np.uint64))[0]:
+        around = self._sources.extents.around
+        if not address or (extent := around(address)) is None or self._callees.is_stub(address):
             return None
-        body = Body(self._elf, (address, extent[1]), (), self._extents.around)
-        return self._exits_of(self._elf, body)
+        return self._exits_of(self._elf, Body(self._elf, (address, extent[1]), (), around))
 
 
 def _surely_in_symbol(pattern: str) -> str:

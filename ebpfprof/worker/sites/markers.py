@@ -5,11 +5,13 @@ import struct
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from ebpfprof.arch.x86_64.disassembly import PAGE_SIZE
-from ebpfprof.arch.x86_64.sites.instructions import PC, WHOLE_REGISTERS, decode
-from ebpfprof.arch.x86_64.sites.placement import file_offset
+from msgspec.structs import replace
+
+from ebpfprof.arch import PAGE_SIZE
+from ebpfprof.arch.machine_code import machine_code
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.jobs.sites import MAX_ARGUMENTS, Argument, Marker, Site
+from ebpfprof.worker.sites.placement import file_offset
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MAX_MARKERS = 1024
@@ -18,12 +20,6 @@ MAX_MARKERS = 1024
 _NOTE = ("stapsdt", "NT_GNU_BUILD_ID")
 """NT_STAPSDT is 3, and pyelftools names that number alike for every owner."""
 _ADDRESSES = struct.Struct("<3Q")
-_NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
-_MEMORY = re.compile(
-    rf"(?P<before>{_NUMBER})?\+?(?P<symbol>[A-Za-z_.][\w.$]*)?(?P<after>{_NUMBER})?"
-    r"\((?:%(?P<base>\w+))?(?:,%(?P<index>\w+)(?:,(?P<scale>[1248]))?)?\)"
-)
-_UNKNOWN = Argument(size=0)
 
 
 def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) -> Iterator[Marker]:
@@ -40,7 +36,7 @@ def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) 
         counter = file_offset(elf, semaphore + moved, executable=False) if semaphore else 0
         if offset is None or counter is None:
             continue
-        nop = decode(elf.read(address, 16), address)[0]
+        nop = machine_code().decode(elf.read(address, 16), address)[0]
         if nop.is_nop and nop.probeable:
             places = operands.replace(", ", ",").split()[:MAX_ARGUMENTS]
             arguments = tuple(parse_argument(text, address, sources) for text in places)
@@ -69,22 +65,9 @@ def _mapped_twice(elf: ElfFile, offset: int) -> bool:
 
 
 def parse_argument(text: str, address: int, sources: SymbolSources) -> Argument:
-    """Such as `-4@%eax`, `8@$5`, `8@-16(%rbp)`, `4@(%rax,%rdx,4)` or `8@8+heap(%rip)`."""
-    width, _, place = text.rpartition("@")
-    if not re.fullmatch(r"-?[1248]|", width):
-        return _UNKNOWN
-    size, found = int(width or 8), _UNKNOWN
-    if place[:1] == "%" and place[1:] in WHOLE_REGISTERS:
-        found = Argument(WHOLE_REGISTERS[place[1:]], 0, size)
-    elif re.fullmatch(rf"\${_NUMBER}", place):
-        found = Argument("", int(place[1:], 0), size)
-    elif parts := _MEMORY.fullmatch(place):
-        base, index = (parts[which] or "" for which in ("base", "index"))
-        offset = sum(int(parts[which] or "0", 0) for which in ("before", "after"))
-        if parts["symbol"]:
-            if (symbol := sources.find(parts["symbol"])) is None:
-                return _UNKNOWN
-            offset += symbol.address - (address if base == PC else 0)
-        if all(not name or WHOLE_REGISTERS.get(name) == name for name in (base, index)):
-            found = Argument(base, offset, size, True, index, int(parts["scale"] or 1))
-    return found if -(2**31) <= found.offset < 2**31 else _UNKNOWN
+    """The size in bytes, negative if the value is signed, then `@` and an assembler's operand."""
+    width, _, operand = text.rpartition("@")
+    found = machine_code().marker_operand(operand, address, sources)
+    if found and re.fullmatch(r"-?[1248]|", width) and -(2**31) <= found.offset < 2**31:
+        return replace(found, size=int(width or 8))
+    return Argument(size=0)

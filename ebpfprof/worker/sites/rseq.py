@@ -8,9 +8,10 @@ import functools
 
 import numpy as np
 
+from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import Rows
 from ebpfprof.worker.elf.file import MAX_SMALL_TABLE, ElfFile
-from ebpfprof.worker.elf.records import R_X86_64_RELATIVE, own_relocations, records
+from ebpfprof.worker.elf.records import own_relocations, records
 
 # struct rseq_cs in include/uapi/linux/rseq.h.
 _DESCRIPTOR = np.dtype([("flags", "<u8"), ("start", "<u8"), ("length", "<u8"), ("abort", "<u8")])
@@ -30,7 +31,7 @@ def _critical_sections(elf: ElfFile) -> Rows:
         return np.zeros(0, _DESCRIPTOR)
     sections = records(table.data, _DESCRIPTOR).copy()
     # lld leaves zeros where the loader is going to put an address.
-    relocations = own_relocations(elf, R_X86_64_RELATIVE)
+    relocations = own_relocations(elf, ABI.relative_relocation)
     index, within = np.divmod(relocations["slot"] - np.uint64(table.address), _DESCRIPTOR.itemsize)
     starts = (index < len(sections)) & (within == _START_OFFSET)
     sections["start"][index[starts]] = relocations["addend"][starts]

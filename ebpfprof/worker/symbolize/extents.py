@@ -5,14 +5,13 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.common.arrays import U64, Bools
-from ebpfprof.worker.elf.file import unless_corrupt
-from ebpfprof.worker.symbolize.sources import SymbolSources
-from ebpfprof.worker.unwind import function_ranges
+from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
+from ebpfprof.worker.unwind.entries import function_ranges
 
 
 class Extents:
-    def __init__(self, sources: SymbolSources) -> None:
-        self._sources = sources
+    def __init__(self, binary: ElfFile | None, files: list[ElfFile]) -> None:
+        self._binary, self._files = binary, files
         self.nbytes = 0
 
     def starts(self, addresses: U64) -> tuple[U64, Bools]:
@@ -35,14 +34,14 @@ class Extents:
             return False
         return any(
             0 < section.address <= start <= address < section.address + section.size
-            for file in self._sources.files
+            for file in self._files
             for section in file.sections
         )
 
     @cached_property
     def _ranges(self) -> tuple[U64, U64]:
         """An empty range at 0 comes first, so that every address has one below it."""
-        binary = self._sources.binary
+        binary = self._binary
         empty = np.zeros(1, np.uint64)
         starts, ends = (binary and unless_corrupt(function_ranges, binary)) or (empty, empty)
         self.nbytes = 2 * starts.nbytes

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.disassembly import PAGE_SIZE
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.common.arrays import I64, U64
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.symbolize.demangle import function_name

@@ -1,19 +1,17 @@
 """Which function a PLT stub leads to. Stubs have no symbols, so their jump is decoded."""
 
-import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.disassembly import ENDBR
+from ebpfprof.arch import ABI
+from ebpfprof.arch.machine_code import machine_code
 from ebpfprof.common.arrays import I64, U64, Bools, Rows
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import PLT_SECTIONS, RELOCATION, records
 
-_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE = 6, 7, 37
-# [endbr64] [mov $index, %r11d, from mold] [bnd] jmp *slot(%rip)
-_JUMP = re.compile(ENDBR + rb"?(?:\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
-_SHORT_STUB = re.compile(rb"\xff\x25....\x66\x90", re.DOTALL)
+_TAGS = {".rela.plt": ("DT_JMPREL", "DT_PLTRELSZ"), ".rela.dyn": ("DT_RELA", "DT_RELASZ")}
 
 
 class Callee(NamedTuple):
@@ -42,15 +40,13 @@ class Plt:
 
     def callee(self, address: int) -> Callee | None:
         section = next((s for s in self._sections if 0 <= address - s.address < s.size), None)
-        slot = self._slot(address, section.address if section else 0)
+        slot = machine_code().plt_slot(self._binary, address, section.address if section else 0)
         if slot is None:
             return None
         # Outside .plt.got a jump through an ordinary GOT slot is a function's own tail call.
-        return self.callee_in(slot, (".rela.plt", ".rela.dyn") if section else (".rela.plt",))
+        return self.callee_in(slot, _TAGS if section else [".rela.plt"])
 
-    def callee_in(
-        self, slot: int, tables: tuple[str, ...] = (".rela.plt", ".rela.dyn")
-    ) -> Callee | None:
+    def callee_in(self, slot: int, tables: Iterable[str] = _TAGS) -> Callee | None:
         """The function whose address the loader puts in a slot of the GOT."""
         for table in tables:
             relocations = self._table(table)
@@ -58,30 +54,16 @@ class Plt:
                 return Callee(int(found["symbol"]), int(found["addend"]))
         return None
 
-    def slot_for(self, symbols: I64) -> int | None:
-        """The GOT's slot for one of these dynamic symbols; rather one that is not filled lazily."""
-        for table in (".rela.dyn", ".rela.plt") if len(symbols) else ():
-            relocations = self._table(table)
-            for slot in relocations["slot"][np.isin(relocations["symbol"], symbols)][:1]:
-                return int(slot)
-        return None
-
-    def _slot(self, address: int, base: int) -> int | None:
-        for size, pattern in ((8, _SHORT_STUB), (16, _JUMP)):
-            start = address - (address - base) % size
-            code = self._binary.read(start, size)
-            if pattern.match(code) and (jump := _JUMP.match(code)):
-                return (start + jump.end() + int.from_bytes(jump[1], "little", signed=True)) % 2**64
-        return None
+    def slots_for(self, symbols: I64) -> list[int]:
+        """The GOT's slots for these dynamic symbols; those that are filled lazily come last."""
+        tables = map(self._table, (".rela.dyn", ".rela.plt") if len(symbols) else ())
+        return [int(at) for rows in tables for at in rows["slot"][np.isin(rows["symbol"], symbols)]]
 
     def _table(self, name: str) -> Rows:
         if name not in self._relocations:
-            tags, data = self._binary.dynamic, b""
-            if section := self._binary.section(name):
+            data = self._binary.dynamic_table(*_TAGS[name])
+            if not data and (section := self._binary.section(name)):  # A static program's.
                 data = section.data
-            elif name == ".rela.plt" and "DT_JMPREL" in tags:
-                data = self._binary.read(tags["DT_JMPREL"], tags.get("DT_PLTRELSZ", 0))
             rows = records(data, RELOCATION)
-            calls = np.isin(rows["type"], (_R_GLOB_DAT, _R_JUMP_SLOT, _R_IRELATIVE))
-            self._relocations[name] = rows[calls]
+            self._relocations[name] = rows[np.isin(rows["type"], ABI.call_relocations)]
         return self._relocations[name]

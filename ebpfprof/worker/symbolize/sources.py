@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, unless_corrupt
 from ebpfprof.worker.hooks import FunctionTable, ask_runtimes
+from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.symbol_table import Definition, SymbolTable
 
 _MAX_MINI_DEBUG_INFO = 256 << 20
@@ -36,6 +37,8 @@ class SymbolSources:
 
     def __init__(self, files: Sequence[ElfFile]) -> None:
         self.files = list(files)
+        self.binary = next(filter(_has_code, self.files), None)
+        self.extents = Extents(self.binary, self.files)
 
     @classmethod
     def of(cls, binary: ElfFile, candidates: Sequence[int] = ()) -> Self:
@@ -54,10 +57,6 @@ class SymbolSources:
             yield self.dynamic_table
         if self.mini_table:
             yield self.mini_table
-
-    @cached_property
-    def binary(self) -> ElfFile | None:
-        return next(filter(_has_code, self.files), None)
 
     @property
     def dwarf(self) -> list[ElfFile]:

@@ -9,7 +9,6 @@ from ebpfprof.common.arrays import I64, U64, Bools
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.worker.elf.file import unless_corrupt
 from ebpfprof.worker.symbolize.demangle import function_name, limited
-from ebpfprof.worker.symbolize.extents import Extents
 from ebpfprof.worker.symbolize.lines import Lines
 from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.sources import SymbolSources
@@ -23,7 +22,6 @@ class Symbolizer:
     def __init__(self, sources: SymbolSources, lines: Lines | None) -> None:
         self._sources = sources
         self._lines = lines
-        self._extents = Extents(sources)
         self._plt = Plt(sources.binary) if sources.binary else None
 
     @property
@@ -37,7 +35,7 @@ class Symbolizer:
     @property
     def nbytes(self) -> int:
         lines = self._lines.nbytes if self._lines else 0
-        return self._sources.nbytes + self._extents.nbytes + lines
+        return self._sources.nbytes + lines
 
     @property
     def split(self) -> SplitUnits | None:
@@ -90,7 +88,7 @@ class Symbolizer:
         return names, which
 
     def _without_symbol(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
-        starts, has_fde = self._extents.starts(addresses)
+        starts, has_fde = self._sources.extents.starts(addresses)
         distinct, which = np.unique(starts, return_inverse=True)
         module = limited(module_name)
         answers = [[Symbol(f"{module}+{start:#x}", named=False)] for start in distinct.tolist()]
@@ -108,7 +106,7 @@ class Symbolizer:
             doubtful = ~has_fde & (table is self._sources.static_table)
             for n in np.flatnonzero((labels > 0) & ((labels >= starts) | doubtful)).tolist():
                 label = int(labels[n])
-                if label >= starts[n] or self._extents.unbroken(label, int(addresses[n])):
+                if label >= starts[n] or self._sources.extents.unbroken(label, int(addresses[n])):
                     yield n, _function_name(table.label_name(label))
 
     def _stubs(self, addresses: U64) -> Iterator[tuple[int, str]]:

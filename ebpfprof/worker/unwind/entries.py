@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64 import disassembly as x86_64
-from ebpfprof.common.arrays import I64, U8, Rows
+from ebpfprof.arch import ABI
+from ebpfprof.common.arrays import I64, U8, U64, Rows
+from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, Section
 from ebpfprof.worker.jobs.tables import Segment
 from ebpfprof.worker.unwind import encoding
@@ -63,6 +64,18 @@ def debug_frame(elf: ElfFile, debug: ElfFile | None) -> Entries | None:
             if file and (section := file.section(".debug_frame", MAX_SECTION)):
                 return _entries(section, elf.segments, is_eh=False)
     return None
+
+
+def function_ranges(elf: ElfFile, debug: ElfFile | None = None) -> tuple[U64, U64]:
+    """The starts and ends of the FDEs: sorted, and disjoint."""
+    starts = ends = np.zeros(0, np.int64)
+    for section in filter(None, (eh_frame(elf), debug_frame(elf, debug))):
+        starts = np.append(starts, section.fdes["start"])
+        ends = np.append(ends, section.fdes["end"])
+    starts, firsts = np.unique(starts, return_index=True)
+    ends = ends[firsts]
+    ends[:-1] = np.minimum(ends[:-1], starts[1:])
+    return starts.astype(np.uint64), ends.astype(np.uint64)
 
 
 def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
@@ -131,12 +144,6 @@ def _usable(fdes: Rows, segments: list[Segment]) -> Rows:
     return fdes[~is_empty] if is_empty.any() else fdes
 
 
-def code_segments(segments: list[Segment]) -> list[Segment]:
-    """The executable segments in order: one or two, unless the headers are forged."""
-    code = [s for s in segments if s.executable and s.size]
-    return sorted(code, key=lambda segment: segment.address)[:16]
-
-
 def _walk(data: bytes, is_eh: bool) -> tuple[list[Cie], I64]:
     """The CIEs, and for each FDE the offsets of its body and its end, and its CIE's number."""
     cies: list[Cie] = []
@@ -177,11 +184,11 @@ def _cie(body: bytes, offset: int) -> Cie:
     cursor = Cursor(body)
     version = cursor.integer(1)
     augmentation = cursor.take(body.find(b"\0", 1) % (MAX_CIE + 1))[:-1]
-    if version not in (1, 3, 4) or (version == 4 and cursor.take(2) != bytes([x86_64.WORD, 0])):
+    if version not in (1, 3, 4) or (version == 4 and cursor.take(2) != b"\x08\0"):
         raise Malformed
     code_factor, data_factor = cursor.leb(), cursor.leb(signed=True)
     return_register = cursor.integer(1) if version == 1 else cursor.leb()
-    if return_register != x86_64.RA or not 0 < code_factor < 256 or abs(data_factor) >= 256:
+    if return_register != ABI.dwarf.ra or not 0 < code_factor < 256 or abs(data_factor) >= 256:
         raise Malformed
     pointer_encoding = encoding.ABSOLUTE
     augmented = augmentation.startswith(b"z")

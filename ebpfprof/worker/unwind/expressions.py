@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch import ABI
 from ebpfprof.worker.unwind.encoding import Cursor, Malformed
 
 CFA = -1
@@ -51,7 +51,7 @@ def _step(cursor: Cursor, stack: list[Value]) -> None:
         stack.append(Value(CONSTANT, cursor.leb(signed=op == _CONSTS)))
     elif _BREG0 <= op < _BREG0 + 32 or op == _BREGX:
         register = cursor.leb() if op == _BREGX else op - _BREG0
-        if register >= x86_64.GENERAL_REGISTERS:
+        if register not in ABI.dwarf.general:
             raise Malformed
         stack.append(Value(register, cursor.leb(signed=True)))
     elif op == _PLUS_UCONST:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch.x86_64.disassembly import SP, WORD
 from ebpfprof.common.arrays import I64, U16, U32
 from ebpfprof.common.unwind_rules import RULE, RuleKind, Saved, UnwindTable
 
@@ -40,15 +39,6 @@ SIGNAL = Rule(RuleKind.SIGNAL)
 
 Range = tuple[int, int, Rule]
 """The start and end of some code, and its rule."""
-
-
-def pushed(words: int) -> Rule:
-    """For code that has only pushed some words since it was called."""
-    return Rule(RuleKind.CFA, SP, (words + 1) * WORD, ra_saved=Saved.AT_CFA, ra_offset=-WORD)
-
-
-def plt_rule(cfa_offset: int, threshold: int) -> Rule:
-    return pushed(0)._replace(kind=RuleKind.PLT, cfa_offset=cfa_offset, cfa_addend=threshold)
 
 
 class Layer(NamedTuple):

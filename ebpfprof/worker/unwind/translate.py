@@ -3,14 +3,15 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch import ABI
+from ebpfprof.arch.machine_code import machine_code
 from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.unwind.expressions import CFA, Value, reduce
-from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule, plt_rule
+from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule
 
-TRACKED = (x86_64.RA, x86_64.FP, x86_64.BASE, x86_64.SP)
+TRACKED = (ABI.dwarf.ra, ABI.dwarf.fp, ABI.dwarf.base, ABI.dwarf.sp)
 HOW_BITS = 3
-_DW_OP_LIT0, _DW_OP_BREG0 = 0x30, 0x70
+_IN_UCONTEXT = tuple(Value(ABI.dwarf.sp, offset, 1) for offset in ABI.ucontext_offsets)
 
 
 class How(IntEnum):
@@ -39,23 +40,20 @@ def translate(row: Row, expressions: list[bytes]) -> Rule:
         return ROOT
     argument, how = divmod(row.cfa, 1 << HOW_BITS)
     kind, cfa = RuleKind.CFA, None
-    if how == How.REGISTER and 0 <= argument < x86_64.GENERAL_REGISTERS:
+    if how == How.REGISTER and argument in ABI.dwarf.general:
         cfa = Value(argument, row.cfa_offset)
     elif how == How.VAL_EXPRESSION:
-        if plt := x86_64.PLT_EXPRESSION.fullmatch(expressions[argument]):
-            return plt_rule(plt[1][0], plt[2][0] - _DW_OP_LIT0)
+        idiom = machine_code().cfa_idiom(expressions[argument])
+        if idiom and idiom.kind == RuleKind.PLT:
+            return idiom
         # An offset that was set meanwhile is ignored, as in gdb. OCaml's runtime relies on it.
         cfa = reduce(expressions[argument])
-        if (indexed := x86_64.INDEXED_EXPRESSION.fullmatch(expressions[argument])) and not row.sp:
-            offset, register, addend = b"".join(indexed.groups())
-            kind, cfa = RuleKind.INDEXED, Value(register - _DW_OP_BREG0, offset, 1, addend)
+        if idiom and not row.sp:
+            kind, cfa = RuleKind(idiom.kind), Value(*idiom[1:5])
     ra, fp, base, sp = (_value(cell, expressions) for cell in row[2:])
     if cfa is None or ra is None:
         return UNSUPPORTED
-    if (cfa, ra) == (
-        Value(x86_64.SP, x86_64.UCONTEXT_SP, 1),
-        Value(x86_64.SP, x86_64.UCONTEXT_PC, 1),
-    ):
+    if (cfa, ra) == _IN_UCONTEXT:
         return SIGNAL
     if row.sp != How.SAME and sp not in (Value(CFA), cfa):
         # The unwinder takes the CFA for the caller's sp. In longjmp and setcontext they differ.
@@ -73,7 +71,7 @@ def _value(cell: int, expressions: list[bytes]) -> Value | None:
     argument, how = divmod(cell, 1 << HOW_BITS)
     if how in (How.OFFSET, How.VAL_OFFSET):
         return Value(CFA, argument, derefs=int(how == How.OFFSET))
-    if how == How.REGISTER and 0 <= argument < x86_64.GENERAL_REGISTERS:
+    if how == How.REGISTER and argument in ABI.dwarf.general:
         return Value(argument)
     if how in (How.EXPRESSION, How.VAL_EXPRESSION):
         value = reduce(expressions[argument], Value(CFA))

@@ -8,7 +8,8 @@ import pytest
 
 from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Rule
 from tests import needs
 from tests.needs import LIBRARIES

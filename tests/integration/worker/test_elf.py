@@ -7,7 +7,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from tests import needs
 from tests.unit.worker.handmade_elf import in_memory
 from tests.unit.worker.naming import objcopy

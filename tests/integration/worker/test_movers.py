@@ -8,7 +8,7 @@ import pytest
 from ebpfprof.arch.x86_64.memory_calls import memory_calls
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.movers import FindMover
-from ebpfprof.worker.movers.signs import maps_files_as_code, replaces_code
+from ebpfprof.worker.movers import maps_files_as_code, replaces_code
 from tests import needs
 from tests.movers import PRELOADED, SMALL, STATIC, mover
 

@@ -5,7 +5,8 @@ import struct
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from tests.unit.worker.handmade_elf import TEXT, elf_image, in_memory, sleb, uleb
 from tests.unit.worker.unwind_stepper import rule_at
 

@@ -8,7 +8,8 @@ import zstandard
 
 from ebpfprof.common.unwind_rules import RuleKind
 from ebpfprof.worker.elf.file import BadBinary
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from tests.unit.worker.handmade_elf import SHF_COMPRESSED, elf_image, in_memory
 from tests.unit.worker.unwind_stepper import rule_at
 

@@ -5,7 +5,8 @@ import pytest
 
 from ebpfprof.common.unwind_rules import RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.unwind import function_ranges, unwind_table
+from ebpfprof.worker.unwind import unwind_table
+from ebpfprof.worker.unwind.entries import function_ranges
 from tests import needs
 from tests.needs import LIBRARIES
 from tests.unit.worker.assembled import instructions

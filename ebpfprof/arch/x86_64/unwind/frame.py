@@ -83,6 +83,11 @@ def frame(registers: Registers, slots: Slots) -> Frame:
     return Frame(registers, slots, sum(1 << number for number in registers), rule)
 
 
+def pushed(words: int) -> Rule:
+    """For code that has only pushed some words since it was called."""
+    return Rule(RuleKind.CFA, SP, (words + 1) * WORD, ra_saved=Saved.AT_CFA, ra_offset=-WORD)
+
+
 ENTRY = frame({SP: -WORD, FP: Original.FP, BASE: Original.BASE}, {-WORD: Original.RA})
 OUTERMOST = Frame({}, {}, 0, ROOT)
 

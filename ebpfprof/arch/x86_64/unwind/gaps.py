@@ -7,16 +7,15 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.worker.elf.code import code_ranges
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import SYMBOL, records
 from ebpfprof.worker.hooks import ask_runtimes
 from ebpfprof.worker.symbolize.symbol_table import SymbolKind
-from ebpfprof.worker.unwind.entries import code_segments
 from ebpfprof.worker.unwind.table import TableBuilder
 
 MAX_GAPS = 1 << 14
 MAX_BYTES = 16 << 20
-MAX_SECTIONS = 64
 MAX_PADDING = 4096
 MAX_SYMBOL_TABLE = 64 << 20
 MAX_STARTS = 1 << 16
@@ -45,7 +44,7 @@ def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
     own_convention = ask_runtimes(lambda hooks: hooks.argument_registers(elf))
     gaps: list[Gap] = []
     room, reads = MAX_BYTES, MAX_GAPS
-    for name, low, high in _code_ranges(elf):
+    for name, low, high in code_ranges(elf):
         starts, ends = builder.gaps(max(low, gaps[-1].end) if gaps else low, high)
         keep = ~_is_alignment(elf, starts, ends)
         for start, end in zip(starts[keep][:reads].tolist(), ends[keep].tolist(), strict=False):
@@ -78,17 +77,6 @@ def function_starts(files: list[ElfFile], gaps: list[Gap]) -> list[int]:
                     if b".cold" not in text.partition(b"\0")[0]:
                         starts.add(address)
     return sorted(starts)
-
-
-def _code_ranges(elf: ElfFile) -> list[tuple[str, int, int]]:
-    segments = [("", s.address, s.address + s.size) for s in code_segments(elf.segments)]
-    sections = [
-        (s.name, s.address, s.address + s.size)
-        for s in elf.sections
-        if s.executable
-        and any(low <= s.address and s.address + s.size <= high for _, low, high in segments)
-    ]
-    return sorted(sections, key=lambda s: s[1]) if 0 < len(sections) <= MAX_SECTIONS else segments
 
 
 def _is_alignment(elf: ElfFile, starts: I64, ends: I64) -> Bools:

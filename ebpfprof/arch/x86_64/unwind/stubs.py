@@ -1,39 +1,64 @@
-"""Rows for code that is known by its bytes: signal trampolines, PLTs and Boost's fibers."""
+"""Rows for code that is known by its bytes: signal trampolines, PLTs and coroutines' roots."""
 
+import re
 from collections.abc import Iterator
+from itertools import islice
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch.x86_64 import plt
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
+from ebpfprof.common.unwind_rules import RuleKind
+from ebpfprof.worker.elf.code import code_chunks
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import PLT_SECTIONS
-from ebpfprof.worker.unwind.entries import code_segments
-from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Range, TableBuilder, plt_rule, pushed
+from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, SIGNAL, Range, Rule, TableBuilder
 
-MAX_SEARCH = 64 << 20
-PIECE = 1 << 20
-OVERLAP = 64
+MAX_CHUNKS = 128
 MAX_TRAMPOLINES = 16
 
+_DW_OP_LIT0, _DW_OP_BREG0 = 0x30, 0x70
+PLT_EXPRESSION = re.compile(
+    rb"\x77([\x00-\x3f])\x80\x00\x3f\x1a([\x30-\x3f])\x2a\x33\x24\x22", re.DOTALL
+)
+"""`rsp + A + (((rip & 15) >= B) << 3)`, with A as a SLEB128 and B as a DW_OP_lit."""
 
-def add_libc_trampolines(builder: TableBuilder, elf: ElfFile) -> None:
-    """Goes before CFI: musl's debug info describes its trampoline as an ordinary function."""
-    if "DT_NEEDED" in elf.dynamic:
+INDEXED_EXPRESSION = re.compile(
+    rb"\x77([\x00-\x3f])([\x70-\x7f])\x00\x38\x1e\x22\x06\x23([\x00-\x7f])", re.DOTALL
+)
+"""`*(rsp + A + 8 * B) + C`, in OpenSSL's Montgomery multiplication. B is a DW_OP_breg."""
+
+START_CONTEXT = re.compile(
+    rb"\x48\x89\xdc(?:\x48\x8b\x3c\x24|\x5f)\x48\x85\xff\x74.\xe8.{4,20}?\xe8.{4}\xf4", re.DOTALL
+)
+"""glibc's `__start_context`, which takes the next context from rbx, and sets it or exits."""
+FCONTEXT_START = re.compile(rb"\x55\xff\xe3(?=(?:\xf3\x0f\x1e\xfa)?\x48\x31\xff\xe8)")
+"""Boost.Context's `push %rbp; jmp *%rbx`, followed by the `_exit(0)` that rbp points at."""
+
+
+def cfa_idiom(expression: bytes) -> Rule | None:
+    if match := PLT_EXPRESSION.fullmatch(expression):
+        return plt.plt_rule(match[1][0], match[2][0] - _DW_OP_LIT0)
+    if match := INDEXED_EXPRESSION.fullmatch(expression):
+        offset, register, addend = b"".join(match.groups())
+        return Rule(RuleKind.INDEXED, register - _DW_OP_BREG0, offset, 1, addend)
+    return None
+
+
+def correct_libc(builder: TableBuilder, elf: ElfFile) -> None:
+    """musl's CFI describes its signal trampoline as an ordinary function. glibc's gives a caller
+    to makecontext's first frame, whose stack may be an array in another function's frame."""
+    standalone, rows = "DT_NEEDED" not in elf.dynamic, list[Range]()
+    soname = elf.dynamic.get("DT_STRTAB", 0) + elf.dynamic.get("DT_SONAME", 0)
+    if not standalone and elf.read(soname, 7) != b"libc.so":
         return
-    rows = [row for piece in code_pieces(elf) for row in _trampolines(*piece)]
-    builder.add_ranges(rows)
-
-
-def code_pieces(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
-    """Addresses and bytes. They overlap by more than any stub is long."""
-    pieces = [
-        (address, min(PIECE + OVERLAP, segment.address + segment.size - address))
-        for segment in code_segments(elf.segments)
-        for address in range(
-            segment.address, segment.address + min(segment.size, MAX_SEARCH), PIECE
-        )
-    ]
-    for address, size in pieces[: MAX_SEARCH // PIECE]:
-        yield address, elf.read(address, size)
+    for address, code in islice(code_chunks(elf), MAX_CHUNKS):
+        rows += _trampolines(address, code) if standalone else ()
+        if match := START_CONTEXT.search(code):
+            start = address + len(
+                code[: match.start()].removesuffix(b"\xf3\x0f\x1e\xfa")
+            )  # endbr64
+            rows += [(start - 1, start, BEFORE_ROOT), (start, address + match.end(), ROOT)]
+    builder.add_ranges(rows, on_top=True)
 
 
 def add_stubs(builder: TableBuilder, gaps: list[Gap]) -> bool:
@@ -41,12 +66,12 @@ def add_stubs(builder: TableBuilder, gaps: list[Gap]) -> bool:
     rows: list[Range] = []
     for gap in gaps:
         rows += _trampolines(gap.start, gap.code)
-        if start := x86_64.FCONTEXT_START.search(gap.code):
+        if start := FCONTEXT_START.search(gap.code):
             rows.append((gap.start + start.start(), gap.start + start.end(), ROOT))
         if gap.section in PLT_SECTIONS:
-            rows += _plt(gap, 0)
-        elif not gap.section and (header := x86_64.PLT_HEADER.search(gap.code)):
-            rows += _plt(gap, header.start())
+            rows += plt.rows(gap, 0)
+        elif not gap.section and (header := plt.HEADER.search(gap.code)):
+            rows += plt.rows(gap, header.start())
     builder.add_ranges(rows)
     return bool(rows)
 
@@ -62,22 +87,3 @@ def _trampolines(address: int, code: bytes) -> Iterator[Range]:
                 # A handler returns to the first byte, and return addresses are looked up at pc-1.
                 start = max(address + at - len(move) - 1, 0)
                 yield start, address + at + len(x86_64.SIGRETURN_TAIL), SIGNAL
-
-
-def _plt(gap: Gap, at: int) -> Iterator[Range]:
-    """Follows one table of entries for as long as they have a known form."""
-    start, code = gap.start, gap.code
-    if header := x86_64.PLT_HEADER.match(code, at):
-        yield start + at, start + header.start(1), pushed(1)
-        yield start + header.start(1), start + header.end(), pushed(2)
-        at = gap.past_padding(start + header.end()) - start
-    elif header := x86_64.PLT_HEADER_WITH_INDEX.match(code, at):
-        for words in range(3):
-            yield start + header.start(words + 1), start + header.end(words + 1), pushed(words)
-        at = gap.past_padding(start + header.end()) - start
-    for threshold, pattern in x86_64.PLT_LAZY_ENTRIES.items():
-        if (start + at) % x86_64.CODE_ALIGNMENT == 0 and (entries := pattern.match(code, at)):
-            yield start + at, start + entries.end(), plt_rule(x86_64.WORD, threshold)
-            at = entries.end()
-    if entries := x86_64.PLT_JUMPS.match(code, at):
-        yield start + at, start + entries.end(), pushed(0)

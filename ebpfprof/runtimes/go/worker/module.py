@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.arch import ABI
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
-from ebpfprof.worker.elf.records import R_X86_64_RELATIVE, own_relocations
+from ebpfprof.worker.elf.records import own_relocations
 
 GO_1_20 = 0xFFFFFFF1
 MAX_BYTES = 256 << 20
@@ -71,7 +72,7 @@ def _data(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
 
 def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[list[int]]:
     # lld leaves the pointers of a position-independent program to the loader.
-    relocations = own_relocations(elf, R_X86_64_RELATIVE, MAX_BYTES)
+    relocations = own_relocations(elf, ABI.relative_relocation, MAX_BYTES)
     places, values = relocations["slot"], relocations["addend"]
     for place in places[values == address][:MAX_CANDIDATES]:
         inside = places - place < 8 * _WORDS

@@ -8,7 +8,7 @@ import mmap
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from ebpfprof.arch.x86_64.memory_calls import MemoryCall
+from ebpfprof.arch.machine_code import MemoryCall
 
 # From include/uapi/asm-generic/mman-common.h and include/uapi/linux/mman.h.
 _MAP_FIXED, _MAP_HUGETLB = 0x10, 0x40000

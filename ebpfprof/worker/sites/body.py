@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ebpfprof.arch.x86_64.sites.instructions import FP, SP, Flow, Instruction, decode
+from ebpfprof.arch import ABI
+from ebpfprof.arch.machine_code import Flow, Instruction, machine_code
 from ebpfprof.worker.elf.file import ElfFile
 
+SP, FP = ABI.stack_pointer, ABI.frame_pointer
 MAX_BYTES = 1 << 20
 _MAX_PARTS = 16
 _MAX_SWEPT = 1 << 13
@@ -51,7 +53,7 @@ class Body:
         start, end = extent
         self._parts.append(extent)
         code = self._elf.read(start, min(end - start, MAX_BYTES))
-        decoded = decode(code, start)
+        decoded = machine_code().decode(code, start)
         if len(code) < end - start or any(i.flow is Flow.INVALID for i in decoded):
             self.understood = False
         self.instructions.update((instruction.address, instruction) for instruction in decoded)
@@ -86,8 +88,7 @@ class Body:
 
     def _leaves(self, jump: Instruction, previous: Instruction | None, depth: int | None) -> bool:
         if not jump.target:
-            computed = previous and previous.adds_registers and not jump.slot
-            return not (depth or jump.indexes_table or computed)
+            return not (depth or jump.is_switch(previous))
         if not self._holds(jump.target):
             if depth == 0:
                 return True
@@ -97,8 +98,7 @@ class Body:
                 return True
             if part and len(self._parts) < _MAX_PARTS:
                 self._add(part)
-        # Code from glibc skips a lock prefix while the process has one thread.
-        if (before := self.instructions.get(jump.target - 1)) and before.is_locked:
+        if (before := self.instructions.get(jump.target - 1)) and before.has_optional_prefix:
             jump.target = before.address
         if jump.target not in self.instructions:
             self.understood = False
@@ -108,7 +108,7 @@ class Body:
 def swept_extent(elf: ElfFile, start: int) -> Extent:
     """For code with neither a symbol nor an FDE: up to the first end that no branch leads past."""
     end = furthest = start
-    for here in decode(elf.read(start, _MAX_SWEPT), start):
+    for here in machine_code().decode(elf.read(start, _MAX_SWEPT), start):
         end = here.end
         if here.flow is Flow.BRANCH and here.target < start + _MAX_SWEPT:
             furthest = max(furthest, here.target)
@@ -118,7 +118,7 @@ def swept_extent(elf: ElfFile, start: int) -> Extent:
 
 
 def _after(instruction: Instruction, depths: _Depths) -> _Depths:
-    written, copy, _ = instruction.effect()
+    written, copy, _ = instruction.effect
     if SP not in written and FP not in written:
         return depths
     after = {name: depth for name, depth in depths.items() if name not in written}

@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 
-from ebpfprof.arch.x86_64.sites.body import Body, Extent, swept_extent
-from ebpfprof.arch.x86_64.sites.instructions import Flow, Instruction
-from ebpfprof.arch.x86_64.sites.results import Callees
+from ebpfprof.arch.machine_code import Flow, Instruction
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.symbolize.extents import Extents
-from ebpfprof.worker.symbolize.plt import Plt
+from ebpfprof.worker.sites.body import Body
+from ebpfprof.worker.sites.callees import Callees
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_DEPTH = 3
@@ -16,8 +14,7 @@ _NEVER_RETURNING = ("__cxa_throw", "_ZSt17__throw_bad_allocv", "_Unwind_Resume",
 
 class Forwarding:
     def __init__(self, elf: ElfFile, sources: SymbolSources, receivers: Collection[str]) -> None:
-        self._elf, self._extents = elf, Extents(sources)
-        self._callees = Callees(elf, sources, Plt(elf))
+        self._callees = Callees(elf, sources)
         self._names = {*receivers, *_NEVER_RETURNING}
         self._addresses = {found.address for found in map(sources.find, self._names) if found}
         self._known: dict[tuple[int, int], bool] = {}
@@ -25,8 +22,7 @@ class Forwarding:
     def forwards(self, address: int, depth: int = _MAX_DEPTH) -> bool:
         """Whether no call returns without having called one of the receivers. False if unsure."""
         if (address, depth) not in self._known:
-            extent = address, self._extent_around(address)[1]
-            body = Body(self._elf, extent, (), self._extent_around)
+            body = self._callees.body_at(address)
             self._known[address, depth] = body.understood and not self._has_bypass(body, depth)
         return self._known[address, depth]
 
@@ -53,6 +49,3 @@ class Forwarding:
         if name in self._names or address in self._addresses:
             return True
         return bool(address and depth and self.forwards(address, depth - 1))
-
-    def _extent_around(self, address: int) -> Extent:
-        return self._extents.around(address) or swept_extent(self._elf, address)

@@ -1,13 +1,22 @@
-"""What a function's instructions refer to. That shows how a runtime lays out its structures."""
+"""What the operands of a function, or of a USDT marker, refer to."""
 
+import re
 from typing import NamedTuple
 
 import iced_x86 as iced
 
-from ebpfprof.arch.x86_64.sites.body import MAX_BYTES
+from ebpfprof.arch.x86_64.instructions import PC, WHOLE_REGISTERS
 from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.jobs.sites import Argument
+from ebpfprof.worker.sites.body import MAX_BYTES
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _NO_STRUCTURE = (iced.Register.NONE, iced.Register.RSP)
+_NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
+_MEMORY = re.compile(
+    rf"(?P<before>{_NUMBER})?\+?(?P<symbol>[A-Za-z_.][\w.$]*)?(?P<after>{_NUMBER})?"
+    r"\((?:%(?P<base>\w+))?(?:,%(?P<index>\w+)(?:,(?P<scale>[1248]))?)?\)"
+)
 
 
 class Operands(NamedTuple):
@@ -43,3 +52,22 @@ def operands(elf: ElfFile, start: int, size: int) -> Operands:
                 found.written_fields.add(each.memory_displacement)
         pointers.clear()
     return found
+
+
+def marker_operand(text: str, address: int, sources: SymbolSources) -> Argument | None:
+    """Such as `%eax`, `$5`, `-16(%rbp)`, `(%rax,%rdx,4)` or `8+heap(%rip)`."""
+    if text[:1] == "%" and text[1:] in WHOLE_REGISTERS:
+        return Argument(WHOLE_REGISTERS[text[1:]])
+    if re.fullmatch(rf"\${_NUMBER}", text):
+        return Argument("", int(text[1:], 0))
+    if not (parts := _MEMORY.fullmatch(text)):
+        return None
+    base, index = (parts[which] or "" for which in ("base", "index"))
+    offset = sum(int(parts[which] or "0", 0) for which in ("before", "after"))
+    if parts["symbol"]:
+        if (symbol := sources.find(parts["symbol"])) is None:
+            return None
+        offset += symbol.address - (address if base == PC else 0)
+    if any(name and WHOLE_REGISTERS.get(name) != name for name in (base, index)):
+        return None
+    return Argument(base, offset, in_memory=True, index=index, scale=int(parts["scale"] or 1))

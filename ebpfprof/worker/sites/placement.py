@@ -1,12 +1,12 @@
-"""Chooses the instructions that stand for a function's entry and exits."""
+"""Chooses the instructions that stand for a function's entry."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ebpfprof.arch.x86_64.sites.body import Body
-from ebpfprof.arch.x86_64.sites.epilogues import Endings
-from ebpfprof.arch.x86_64.sites.instructions import SP, Flow, Instruction
+from ebpfprof.arch.machine_code import Flow, Instruction
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.jobs.sites import Argument, Exit, Site
+from ebpfprof.worker.jobs.sites import Argument, Site
+from ebpfprof.worker.sites.body import SP, Body
 from ebpfprof.worker.sites.rseq import is_critical
 
 _MAX_PROLOGUE = 32
@@ -24,6 +24,12 @@ def file_offset(elf: ElfFile, address: int, executable: bool = True) -> int | No
     return None
 
 
+def site_at(elf: ElfFile, here: Instruction, **fields: Any) -> Site | None:
+    """None if the instruction cannot be probed."""
+    offset = file_offset(elf, here.address) if here.probeable else None
+    return None if offset is None else Site(here.address, offset, here.emulated, **fields)
+
+
 def entry_sites(
     elf: ElfFile, body: Body, registers: Sequence[str], stack_grows: bool
 ) -> list[Site]:
@@ -34,44 +40,6 @@ def entry_sites(
 
 def cheapest(sites: Sequence[Site]) -> Site | None:
     return min(sites, key=lambda site: not site.emulated, default=None)
-
-
-def exits(elf: ElfFile, body: Body) -> list[Exit] | None:
-    """None unless all can be probed."""
-    found = []
-    for instruction in sorted(body.leaving, key=lambda each: each.address):
-        if (site := exit_site(elf, instruction)) is None:
-            return None
-        found.append(Exit(site, instruction.flow is not Flow.RETURN, instruction.target))
-    return found if body.understood else None
-
-
-def exit_site(elf: ElfFile, way_out: Instruction) -> Site | None:
-    offset, condition = file_offset(elf, way_out.address), way_out.condition
-    undecidable = way_out.flow is Flow.BRANCH and condition is None
-    if offset is None or undecidable or not way_out.probeable:
-        return None
-    return Site(way_out.address, offset, way_out.emulated, condition=condition)
-
-
-def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
-    """Like `exits`, with the last branch before a return in its place where there is one."""
-    if (plain := exits(elf, body)) is None:
-        return None
-    endings, found = Endings(body), dict[int, Exit]()
-    for way_out in plain:
-        passages = endings.leading_to(body.instructions[way_out.site.address])
-        for instruction, condition, result in passages:
-            if (offset := file_offset(elf, address := instruction.address)) is None:
-                return plain
-            # A branch that was found before leads out whichever way it goes.
-            if address in found and (found[address].callee or way_out.callee):
-                return plain
-            taken_if = None if address in found else condition
-            arguments = (Argument(result),) if result and address not in found else ()
-            site = Site(address, offset, instruction.emulated, 0, arguments, condition=taken_if)
-            found[address] = Exit(site, way_out.tail_call, way_out.callee)
-    return list(found.values())
 
 
 def _straight_line(
@@ -90,7 +58,7 @@ def _straight_line(
         if here.probeable:
             arguments = tuple(places[name] for name in registers)
             yield Site(address, offset, here.emulated, -holds[SP][1], arguments)
-        written, copy, stores = here.effect()
+        written, copy, stores = here.effect
         # After a store another thread may act on the call before the probe has seen it.
         if here.flow is not Flow.NEXT or stores:
             return

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import iced_x86 as iced
 import numpy as np
 
-from ebpfprof.arch.x86_64.sites import instructions as x86_64
-from ebpfprof.arch.x86_64.sites import placement
-from ebpfprof.arch.x86_64.sites.body import Body
-from ebpfprof.arch.x86_64.sites.epilogues import Endings, Passage
+from ebpfprof.arch.x86_64.instructions import decode
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Site
-from ebpfprof.worker.symbolize.extents import Extents
+from ebpfprof.worker.sites.body import Body
+from ebpfprof.worker.sites.epilogues import Epilogues
+from ebpfprof.worker.sites.placement import site_at
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_FUNCTION = 1 << 17
@@ -28,7 +27,6 @@ class Load(NamedTuple):
 class Listing:
     def __init__(self, elf: ElfFile, sources: SymbolSources) -> None:
         self.elf, self._sources = elf, sources
-        self._extents = Extents(sources)
 
     def address(self, name: str) -> int:
         """0 if there is no such symbol."""
@@ -94,25 +92,20 @@ class Listing:
         return None
 
     def site(self, instruction: iced.Instruction) -> Site | None:
-        offset = placement.file_offset(self.elf, instruction.ip)
-        (seen,) = x86_64.decode(self.elf.read(instruction.ip, instruction.len), instruction.ip)
-        usable = offset is not None and seen.probeable
-        return Site(instruction.ip, offset or 0, seen.emulated) if usable else None
+        (seen,) = decode(self.elf.read(instruction.ip, instruction.len), instruction.ip)
+        return site_at(self.elf, seen)
 
     def sites_before(self, address: int) -> list[Site]:
         """The cheapest sites that are passed exactly when this instruction is reached."""
         body = Body(self.elf, self._extent(address), (), self._extent)
-        passages = Endings(body).leading_to(body.instructions[address])
-        if not body.understood or len({p.instruction for p in passages}) < len(passages):
-            passages = [Passage(body.instructions[address], None, None)]
-        return [
-            Site(each.address, offset, each.emulated, condition=condition)
-            for each, condition, _ in passages
-            if (offset := placement.file_offset(self.elf, each.address)) is not None
-        ]
+        here = body.instructions[address]
+        sites = Epilogues(self.elf, body).sites_before(here) or []
+        if body.understood and len({site.address for site in sites}) == len(sites):
+            return sites
+        return [site] if (site := site_at(self.elf, here)) else []
 
     def _extent(self, address: int) -> tuple[int, int]:
-        return self._extents.around(address) or (0, 0)
+        return self._sources.extents.around(address) or (0, 0)
 
 
 def displacements(instructions: list[iced.Instruction]) -> list[int]:

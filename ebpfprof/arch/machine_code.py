@@ -1,0 +1,97 @@
+"""The interface through which the worker reads a processor's machine code."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ebpfprof import arch
+
+if TYPE_CHECKING:
+    from ebpfprof.common.arrays import I64
+    from ebpfprof.worker.elf.file import ElfFile
+    from ebpfprof.worker.jobs.sites import Argument
+    from ebpfprof.worker.symbolize.sources import SymbolSources
+    from ebpfprof.worker.unwind.table import Rule, TableBuilder
+
+Flow = enum.Enum("Flow", "NEXT BRANCH JUMP CALL RETURN TRAP INVALID")
+
+
+class Effect(NamedTuple):
+    written: frozenset[str]
+    """The registers that the instruction changes."""
+    copy: tuple[str, str, int] | None
+    """(to, source, addend), if it sets `to` to a register plus a constant. The source is empty
+    for a constant alone."""
+    stores: bool
+    """It writes to memory that another thread may see."""
+
+
+class Instruction(Protocol):
+    address: int
+    end: int
+    flow: Flow
+    target: int
+    """0 unless it is a relative jump, branch or call."""
+    slot: int
+    """The address of its operand in memory, if that is relative to the pc; else 0."""
+    condition: int | None
+    """A branch's condition code, as bpf/arch/ tests it. Flipping its lowest bit negates it."""
+    is_nop: bool
+    is_padding: bool
+    has_optional_prefix: bool
+    """A jump may skip its first byte."""
+    switches_stack: bool
+
+    @property
+    def probeable(self) -> bool: ...
+
+    @property
+    def emulated(self) -> bool:
+        """The kernel need not single-step it when it is probed."""
+
+    @property
+    def effect(self) -> Effect: ...
+
+    def is_switch(self, previous: Instruction | None) -> bool:
+        """Whether an indirect jump is that of a switch statement, and not a tail call."""
+
+
+class MemoryCall(NamedTuple):
+    address: int
+    name: str
+    arguments: tuple[int | None, ...]
+    """Five of them, where they are constant. For `flags | constant`, the constant."""
+
+
+class MachineCode(NamedTuple):
+    decode: Callable[[bytes, int], list[Instruction]]
+    """The instructions in some code, which lies at the given address."""
+    direct_calls: Callable[[int, bytes], tuple[I64, I64]]
+    """The addresses and targets of whatever looks like a relative call in a chunk of code."""
+    memory_calls: Callable[[ElfFile], list[MemoryCall]]
+    """A binary's calls of mmap, mremap, mprotect and madvise, in order."""
+    used_fields: Callable[[ElfFile, int, int], set[int]]
+    """The offsets from registers that the function with this start and size uses."""
+    checks_syscall_result: Callable[[bytes], object]
+    """Whether a function's first 16 bytes are those of musl's __syscall_ret."""
+    plt_slot: Callable[[ElfFile, int, int], int | None]
+    """The GOT slot of the PLT stub around an address, given the start of its section."""
+    marker_operand: Callable[[str, int, SymbolSources], Argument | None]
+    """Parses an assembler's operand in the note of the USDT marker at an address."""
+    cfa_idiom: Callable[[bytes], Rule | None]
+    """Recognises the DWARF expressions for a CFA that make a PLT or an INDEXED rule."""
+    correct_rows: Callable[[TableBuilder, ElfFile], None]
+    """Replaces the unwind rows of the C library's code where its CFI misleads."""
+    derive_rows: Callable[[TableBuilder, ElfFile, ElfFile | None], None]
+    """Adds unwind rows for code that has none yet. The last argument is the debug file."""
+
+
+@functools.cache
+def machine_code() -> MachineCode:
+    """The host's implementation. It imports parsers, so only the worker may call this."""
+    found: MachineCode = importlib.import_module(f"{arch.__name__}.{arch.NAME}.code").MACHINE_CODE
+    return found

@@ -1,1 +1,0 @@
-"""Chooses the instructions to probe, and reads what machine code tells about a runtime."""

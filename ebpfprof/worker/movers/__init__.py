@@ -1,1 +1,0 @@
-"""Signs that a binary puts a copy of a program's code in the place of the original."""

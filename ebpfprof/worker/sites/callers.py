@@ -1,0 +1,50 @@
+"""Finds the instructions that calls return to, where the end of a tail call can be seen."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from ebpfprof.arch import ABI
+from ebpfprof.arch.machine_code import Flow, machine_code
+from ebpfprof.common.arrays import U64
+from ebpfprof.worker.elf.code import code_chunks
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.jobs.sites import Site
+from ebpfprof.worker.sites.placement import site_at
+from ebpfprof.worker.symbolize.extents import Extents
+
+MOST_CALLERS = 64
+"""Of one function."""
+_MOST_DECODED_BYTES = 1 << 20
+
+
+def return_sites(
+    elf: ElfFile, extents: Extents, wanted: Callable[[U64], U64]
+) -> Iterator[tuple[int, Site]]:
+    """Each with the call's target. None that a jump leads to as well: that may be hot.
+
+    `wanted` picks from the targets of all that looks like a call. Only their callers are decoded.
+    """
+    calls = set[tuple[int, int]]()
+    for chunk in code_chunks(elf):
+        addresses, targets = (each.view(np.uint64) for each in machine_code().direct_calls(*chunk))
+        kept = np.isin(targets, wanted(targets))
+        calls.update(zip(addresses[kept].tolist(), targets[kept].tolist(), strict=True))
+    functions = set(filter(None, (extents.around(address) for address, _ in calls)))
+    callers, room = Counter[int](), _MOST_DECODED_BYTES
+    for start, end in sorted(functions, key=lambda each: (each[1] - each[0], each[0])):
+        if (room := room - (end - start)) < 0:
+            return
+        body = machine_code().decode(elf.read(start, end - start), start)
+        if any(instruction.flow is Flow.INVALID for instruction in body):
+            continue
+        joins = {instruction.target for instruction in body}
+        for call, after in pairwise(body):
+            if (call.address, call.target) not in calls or after.address in joins:
+                continue
+            site = site_at(elf, after, sp_moved=-ABI.return_address_bytes)
+            if site and callers[call.target] < MOST_CALLERS:
+                callers[call.target] += 1
+                yield call.target, site
