@@ -39,6 +39,16 @@ class Identity(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
+class Segment(NamedTuple):
+    """A part of a binary that a program header describes."""
+
+    offset: int
+    address: int
+    size: int
+    """Bytes in the file; the segment may be longer in memory."""
+    executable: bool
+
+
 class Status(NamedTuple):
     device: int
     mode: int

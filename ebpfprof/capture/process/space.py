@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.capture.process.binaries import Binary
-from ebpfprof.worker.jobs.tables import Segment
+from ebpfprof.common.files import Segment
 
 _CROWDED = 512
 

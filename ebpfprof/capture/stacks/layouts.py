@@ -11,7 +11,7 @@ from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.space import AddressSpace, Mapping
-from ebpfprof.worker.jobs.tables import Segment
+from ebpfprof.common.files import Segment
 
 NO_LAYOUT = 0
 _MAX_UNSWEPT_BYTES = 2 << 20

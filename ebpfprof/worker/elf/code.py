@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ebpfprof.common.files import Segment
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.jobs.tables import Segment
 
 _MAX_SECTIONS = 64
 _CHUNK = 1 << 20

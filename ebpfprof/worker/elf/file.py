@@ -23,8 +23,8 @@ from elftools.elf.notes import iter_notes
 from elftools.elf.structs import ELFStructs
 
 from ebpfprof.arch import ABI
+from ebpfprof.common.files import Segment
 from ebpfprof.worker.elf.compression import DECOMPRESSORS
-from ebpfprof.worker.jobs.tables import Segment
 
 T = TypeVar("T")
 

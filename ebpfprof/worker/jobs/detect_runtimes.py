@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
+from ebpfprof.common.files import Segment
 from ebpfprof.common.runtimes import Signature
 from ebpfprof.worker.job import Job
-from ebpfprof.worker.jobs.tables import Segment
 
 if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile

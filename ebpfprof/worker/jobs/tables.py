@@ -1,20 +1,13 @@
 """What the unwinder needs of a binary."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import msgspec
 
 from ebpfprof.common.arrays import U16, U32
+from ebpfprof.common.files import Segment
 from ebpfprof.worker.job import Job
-
-
-class Segment(NamedTuple):
-    offset: int
-    address: int
-    size: int
-    """Bytes in the file; the segment may be longer in memory."""
-    executable: bool
 
 
 class BinaryInfo(msgspec.Struct):

@@ -9,9 +9,9 @@ import numpy as np
 
 from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import I64, U8, U64, Rows
+from ebpfprof.common.files import Segment
 from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, Section
-from ebpfprof.worker.jobs.tables import Segment
 from ebpfprof.worker.unwind import encoding
 from ebpfprof.worker.unwind.encoding import Cursor, Malformed, integers, lebs
 
