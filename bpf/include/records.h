@@ -75,7 +75,6 @@ enum {
 #define FRAME_ADDRESS_BITS 40
 #define ADDRESS_BITS 48
 #define ADDRESS_MASK ((1ull << ADDRESS_BITS) - 1)
-#define FRAME_JIT_CODE (1ull << 47)
 #define FRAME_INTERPRETED (0x8ull << 60)
 #define FRAME_ENDS_RUN (1ull << 61)
 #define FRAME_NOTE (0xcull << 60)

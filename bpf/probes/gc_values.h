@@ -7,7 +7,11 @@
 #include "probes/helpers.h"
 
 /* What could not be read, or does not apply. It spreads through every operation. */
-#define ABSENT (1ull << 63)
+#define ABSENT (1ull << ABSENT_BIT)
+enum gc_word {
+    ABSENT_BIT = 63
+};
+EXPORT(enum, gc_word);
 #define MAX_INSTRUCTIONS 16384
 #define MAX_OPERANDS 16
 #define MAX_LOCALS 32

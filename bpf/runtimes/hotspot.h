@@ -7,6 +7,13 @@
 
 #include "unwind/interpreted.h"
 
+/* Marks a frame whose code has been identified: see records.h. */
+enum jvm_frame {
+    JVM_CODE_BIT = 47
+};
+EXPORT(enum, jvm_frame);
+#define FRAME_JIT_CODE (1ull << JVM_CODE_BIT)
+
 #define MAX_CODE_HEAPS 3
 #define MAX_HOPS 64
 #define FREE_SEGMENT 0xff

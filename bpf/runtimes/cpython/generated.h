@@ -4,11 +4,11 @@
 
 #include "runtimes/cpython/anchors.h"
 
-/* Equal to the order of `GENERATED` in ebpfprof/runtimes/cpython/driver.py. */
-enum {
+enum python_generated {
     PY_JIT_CODE,
     PY_PERF_TRAMPOLINE,
 };
+EXPORT(enum, python_generated);
 
 /* A compiled trace starts a page with its entry code, which saves registers and calls the rest.
  * That goes on by jumps, so no more than one small frame lies below the entry's. */

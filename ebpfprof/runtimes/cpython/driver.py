@@ -19,7 +19,7 @@ from ebpfprof.runtimes.cpython.offsets import (
 )
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
-GENERATED = ("[JIT code]", "[perf trampoline]")
+_GENERATED = {"PY_JIT_CODE": "[JIT code]", "PY_PERF_TRAMPOLINE": "[perf trampoline]"}
 _BASIC_SIZE = 32  # tp_basicsize, in a type object
 _BYTES_BASIC_SIZE = 33
 _DEBUG_COOKIE = b"xdebugpy"
@@ -31,7 +31,8 @@ class CPythonDriver(InterpreterDriver):
 
     def __init__(self, runtime: Runtime, context: Context) -> None:
         super().__init__(runtime, context)
-        self._generated_frames = self.invent_frames(GENERATED, ModuleKind.INTERPRETER)
+        names = [_GENERATED[kind] for kind in context.bpf.core.types.enum("python_generated")]
+        self._generated_frames = self.invent_frames(names, ModuleKind.INTERPRETER)
 
     def version(self, evidence: Evidence) -> str | None:
         if (number := evidence.found.get("Py_Version")) and len(number.head) >= 4:

@@ -23,7 +23,6 @@ from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, SymbolizeJv
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
-_FIRST_CODE_WORD = 1 << 47  # FRAME_JIT_CODE in bpf/include/records.h
 _PROMPT_ATTEMPTS = 40
 """A JVM makes its code cache some milliseconds after it is loaded. Later attempts wait a tick."""
 
@@ -44,6 +43,7 @@ class HotSpotDriver(Driver):
     def __init__(self, runtime: Runtime, context: Context) -> None:
         super().__init__(runtime, context)
         self._table = context.bpf.core.maps["jvms"]
+        self._first_code_word = 1 << context.bpf.core.types.enum("jvm_frame")["JVM_CODE_BIT"]
         self._jvms: dict[Image, _Jvm] = {}
 
     def load(self, build: Build) -> None:
@@ -135,8 +135,8 @@ class HotSpotDriver(Driver):
         self, image: Image, module: int, ids: U32, words: U64, done: Callable[[], None]
     ) -> None:
         """A frame that is still an address has no name: other code may lie there by now."""
-        book, known = self.context.modules.code, words >= _FIRST_CODE_WORD
-        codes = words[known] - np.uint64(_FIRST_CODE_WORD) << np.uint64(POSITION_BITS)
+        book, known = self.context.modules.code, words >= self._first_code_word
+        codes = words[known] - np.uint64(self._first_code_word) << np.uint64(POSITION_BITS)
         language = Language(module, SymbolizeJvmCode)
         book.expect(image, language, ids[known], codes + np.uint64(FIRST_INTERPRETED_WORD))
         book.ask_for_names()
