@@ -3,39 +3,7 @@
 import { Tree } from "#web/tree.js";
 
 /** @import { Frame } from "#web/frames.js" */
-/** @import { Func, Stacks } from "#web/tree.js" */
-
-/**
- * @typedef {object} Side
- * @property {Stacks} stacks
- * @property {number} from
- * @property {number} to
- * @property {number} seconds of that time, in which the profile was recorded
- * @property {string} [file]
- * @property {number | null} [ops]
- *
- * @typedef {object} Change
- * @property {string} function
- * @property {string | null} file
- * @property {string | null} caller
- * @property {boolean} with_callees
- * @property {string[]} without
- * @property {number} a
- * @property {number} b
- * @property {number | null} against_rest
- * @property {number} growth
- *
- * @typedef {object} Verdict What `ebpfprof diff` says.
- * @property {number} samples_a
- * @property {number} samples_b
- * @property {number | null} rest_change
- * @property {boolean} rest_changed
- * @property {number | null} sensitivity
- * @property {Change[]} findings
- * @property {string[]} caveats
- *
- * @typedef {{a: Side, b: Side, verdict: Verdict, remarks: string[]}} Diff As /api/diff sends it.
- */
+/** @import { Func } from "#web/tree.js" */
 
 /** @type {(func: Func) => string} A function's name as a finding spells it. */
 export const textOf = ({ name, kind }) => (kind === "kernel" ? `${name}_[k]` : name);
@@ -47,7 +15,7 @@ export class Comparison {
   #changed;
 
   /**
-   * @param {Diff} diff
+   * @param {Api.Diff} diff
    * @param {boolean} level whether the weights are amounts at one moment, and not sums over time
    */
   constructor(diff, level) {
@@ -76,7 +44,7 @@ export class Comparison {
 
   #weighFindings() {
     const { func, parent, self, functions } = this.tree;
-    /** @type {(Change | undefined)[]} The finding that each node's callees belong to. */
+    /** @type {(Api.Change | undefined)[]} The finding that each node's callees belong to. */
     const passedOn = [];
     const signed = self.map((weight, node) => {
       const [own, above] = [this.#findings[func[node]], passedOn[parent[node]]];
@@ -90,7 +58,7 @@ export class Comparison {
 
 /**
  * Puts A and B, each scaled, under one root. frames.js then merges equal functions.
- * @type {(a: Stacks, scaleA: number, b: Stacks, scaleB: number) => Tree}
+ * @type {(a: Api.StackColumns, scaleA: number, b: Api.StackColumns, scaleB: number) => Tree}
  */
 function comparisonTree(a, scaleA, b, scaleB) {
   const [shift, labelShift] = [b.parent.length - 1, b.labels.name.length];

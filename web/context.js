@@ -4,7 +4,7 @@ import { recordedIn } from "#web/gaps.js";
 import { chosen, chosenRange, queryString } from "#web/state.js";
 import { Tree } from "#web/tree.js";
 
-/** @import { Query, Range } from "#web/state.js" */
+/** @import { Query } from "#web/state.js" */
 
 /**
  * @typedef {object} View
@@ -18,34 +18,8 @@ import { Tree } from "#web/tree.js";
  *   the function that draws. That is called only if the user has not moved on, and may return an
  *   empty state to be shown instead of `element`.
  *
- * @typedef {object} Profile
- * @property {string} name
- * @property {string} unit
- * @property {string} title
- * @property {string} shows
- * @property {string | null} option the flag that records it
- * @property {boolean} level
- * @property {boolean} collected
- * @property {Range[]} gaps when it was not recorded
- *
- * @typedef {{duration_s: number, finished: boolean}} Extent How far a recording had come.
- *
- * @typedef {object} Summary
- * @property {string} file
- * @property {string} command
- * @property {Record<string, unknown>} host
- * @property {Record<string, unknown>} settings
- * @property {number} started_unix_s
- * @property {number} duration_s
- * @property {boolean} finished
- * @property {Profile[]} profiles
- * @property {Record<string, string>} switches their titles, by name
- * @property {boolean} has_interpreter
- * @property {boolean} [has_baseline]
- * @property {boolean} [has_switches] whether a running daemon serves the page
- * @property {string} trust
- * @property {string[]} notices
- * @property {Range & {profile: string, filters: string[]}} [extract] present in an HTML export
+ * @typedef {<Name extends keyof Api.Documents>(name: Name, query?: Query)
+ *   => Promise<Api.Documents[Name]>} Ask Fetches the document /api/NAME.
  */
 
 const CACHE_SIZE = 12;
@@ -56,14 +30,14 @@ export class DocumentCache {
   #entries = new Map();
 
   /**
-   * @param {(name: string, query: Query) => Promise<any>} ask
-   * @param {Summary} summary
+   * @param {Ask} ask
+   * @param {Api.Summary} summary
    */
   constructor(ask, summary) {
     // Later queries must stop at this summary's duration. A daemon's store may grow at any time.
     const grows = !summary.extract && (!summary.finished || summary.command === "system");
     this.until = grows ? summary.duration_s : null;
-    /** @type {typeof ask} */
+    /** @type {Ask} */
     this.ask = (name, query) => ask(name, { ...query, until: this.until });
     this.summary = summary;
   }
@@ -98,7 +72,7 @@ export class Context {
 
   /**
    * @param {DocumentCache} cache
-   * @param {Record<string, Range[]>} gaps by profile, in place of the summary's
+   * @param {Record<string, Api.Range[]>} gaps by profile, in place of the summary's
    */
   constructor(cache, gaps = {}) {
     const profiles = cache.summary.profiles.map((p) => ({ ...p, gaps: gaps[p.name] ?? p.gaps }));
@@ -129,7 +103,7 @@ export class Context {
     };
   }
 
-  /** @type {(name: string, query?: Query) => Promise<any>} The document /api/NAME. */
+  /** @type {Ask} */
   get(name, query = {}) {
     const { cache } = this;
     return cache.memoize(`${name}?${queryString(query)}`, () => cache.ask(name, query));

@@ -3,9 +3,9 @@
 import { button, emptyState, h } from "#web/dom.js";
 import { choose } from "#web/state.js";
 
-/** @import { Context, Profile } from "#web/context.js" */
+/** @import { Context } from "#web/context.js" */
 
-/** @param {Profile} profile */
+/** @param {Api.ProfileInfo} profile */
 export function collectorOff({ title, shows, option }) {
   const remedy = option
     ? "Record it with:"

@@ -4,7 +4,6 @@ import { DocumentCache } from "#web/context.js";
 import { fetchDocument, unfollow } from "#web/server.js";
 import { chosen } from "#web/state.js";
 
-/** @import { Extent } from "#web/context.js" */
 /** @import { Liveness } from "#web/header.js" */
 
 /**
@@ -27,9 +26,9 @@ export class LiveUpdater {
   #pageId = newPageId();
   #page;
   #isDaemon;
-  /** @type {Extent} What the server has. */
+  /** @type {Api.Extent} What the server has. */
   #progress;
-  /** @type {Extent} What has been fetched. */
+  /** @type {Api.Extent} What has been fetched. */
   #fetched;
   /** @type {DocumentCache | null} Fetched, and not shown yet. */
   #pending = null;
@@ -73,7 +72,7 @@ export class LiveUpdater {
   async #poll() {
     try {
       const page = this.#fetched.finished ? null : this.#pageId;
-      const progress = await fetchDocument("progress", { page });
+      const progress = await fetchDocument("progress", { page, shown: this.#fetched.duration_s });
       if (progress.duration_s !== this.#progress.duration_s) this.#advancedAt = performance.now();
       [this.#progress, this.#connected] = [progress, true];
     } catch (error) {
@@ -94,7 +93,7 @@ export class LiveUpdater {
     const start = performance.now();
     this.#updating = true;
     try {
-      const next = new DocumentCache(fetchDocument, await fetchDocument("summary", {}));
+      const next = new DocumentCache(fetchDocument, await fetchDocument("summary"));
       await this.#page.prepare(next);
       [this.#pending, this.#fetched] = [next, next.summary];
       await this.#showPending();

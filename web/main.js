@@ -6,7 +6,7 @@ import { collectorOff } from "#web/empty.js";
 import { Header } from "#web/header.js";
 import { listenForKeys, showKeys, switchTheme } from "#web/keys.js";
 import { LiveUpdater } from "#web/live.js";
-import { openSnapshot } from "#web/offline.js";
+import { openSnapshot } from "#web/offline/index.js";
 import { fetchDocument } from "#web/server.js";
 import { chosen } from "#web/state.js";
 import { Timeline } from "#web/timeline.js";
@@ -83,7 +83,7 @@ async function start() {
   document.body.append(header.element, alert, timeline.element, header.tabs, stage, header.footer);
   const snapshot = document.getElementById("snapshot")?.textContent;
   const ask = snapshot ? await openSnapshot(snapshot) : fetchDocument;
-  const summary = ask("summary", {});
+  const summary = ask("summary");
   count(0); // The first number is slow to format: get that done while the server works.
   cache = new DocumentCache(ask, await summary);
   const updater =

@@ -4,6 +4,7 @@ import { h } from "#web/dom.js";
 import { unpack } from "#web/packing.js";
 import { queryString } from "#web/state.js";
 
+/** @import { Ask } from "#web/context.js" */
 /** @import { Query } from "#web/state.js" */
 
 /** Moves the token from the address bar to storage, so that a link to a view can be shared without it. */
@@ -41,8 +42,8 @@ export async function request(path, query, posted) {
   return response;
 }
 
-/** @type {(name: string, query: Query) => Promise<any>} */
-export async function fetchDocument(name, query) {
+/** @type {Ask} */
+export async function fetchDocument(name, query = {}) {
   const response = await request(`api/${name}`, query);
   // The next run is likely to get the same port. Its answers must not mix with this one's.
   const started = response.headers.get("Recording-Started") ?? recordingStarted;

@@ -2,7 +2,6 @@
 
 /** @typedef {Record<string, string | number | string[] | null | undefined>} Changes */
 /** @typedef {Record<string, string | number | null | undefined>} Query */
-/** @typedef {{from: number, to: number}} Range Seconds since the start. */
 
 const current = () => new URLSearchParams(location.hash.slice(1));
 
@@ -15,8 +14,8 @@ export const chosenList = (name) => current().getAll(name);
 /**
  * The range in PREFIXfrom and PREFIXto, cut to fit its limits.
  * @param {string} prefix
- * @param {Range} limits
- * @returns {Range | null}
+ * @param {Api.Range} limits
+ * @returns {Api.Range | null}
  */
 export function chosenRange(prefix, limits) {
   const [start, end] = [chosen(`${prefix}from`), chosen(`${prefix}to`)];
@@ -41,7 +40,7 @@ export const admits = (filters, { pid, tid, name }) =>
   (!filters.pid || Number(filters.pid) === pid) &&
   (!filters.thread || filters.thread === name || filters.thread === String(tid));
 
-/** @type {(prefix: string, range: Range | null) => Changes} */
+/** @type {(prefix: string, range: Api.Range | null) => Changes} */
 export const rangeChanges = (prefix, range) => ({
   [`${prefix}from`]: range && Number(range.from.toFixed(3)),
   [`${prefix}to`]: range && Number(range.to.toFixed(3)),

@@ -7,19 +7,18 @@ import { clock } from "#web/units.js";
 /** @import { Context } from "#web/context.js" */
 /** @import { Column } from "#web/table.js" */
 
-/** @typedef {{on: boolean, changes: {time_s: number, on: boolean}[]}} State */
-/** @typedef {{pid: number, name: string} & Record<string, State>} Switches */
-
-/** @type {Map<number, Switches>} The current states, even on a paused page. */
+/** @type {Map<number, Api.ProcessSwitches>} The current states, even on a paused page. */
 let running = new Map();
 /** Whether the daemon answered last time. If not, the switches are disabled. */
 let reachable = true;
 /** @type {WeakMap<Element, () => void>} The function that repaints each switch. */
 const painters = new WeakMap();
 
+/** @type {(pid: number, collector: string) => Api.SwitchState | undefined} */
+const stateOf = (pid, collector) => Object(running.get(pid))[collector];
+
 async function refresh() {
-  /** @type {{processes: Switches[]} | null} */
-  const answer = await fetchDocument("switches", {}).catch(() => null);
+  const answer = await fetchDocument("switches").catch(() => null);
   reachable = Boolean(answer);
   if (answer) running = new Map(answer.processes.map((process) => [process.pid, process]));
   for (const button of document.querySelectorAll("[role=switch]")) painters.get(button)?.();
@@ -36,7 +35,7 @@ function toggle(pid, collector) {
     ariaLabel: `${collector} probes of process ${pid}`,
   });
   const paint = () => {
-    const state = running.get(pid)?.[collector];
+    const state = stateOf(pid, collector);
     const told = state?.changes.map(({ on, time_s }) => `${on ? "on" : "off"} at ${clock(time_s)}`);
     button.textContent = state ? (told?.at(-1) ?? (state.on ? "on" : "off")) : "ended";
     button.title = told?.join("\n") ?? "";
@@ -64,7 +63,7 @@ export async function switchColumns({ summary, cache }) {
   return Object.entries(summary.switches).map(([collector, title]) => ({
     title,
     style: "text",
-    value: (row) => Number(running.get(row.pid)?.[collector].on ?? -1),
+    value: (row) => Number(stateOf(row.pid, collector)?.on ?? -1),
     cell: (row) => running.get(row.pid)?.name === row.process && toggle(row.pid, collector),
   }));
 }

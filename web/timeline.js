@@ -8,12 +8,11 @@ import { loadTracks } from "#web/tracks.js";
 import { clock, period, roundStep } from "#web/units.js";
 
 /** @import { Context } from "#web/context.js" */
-/** @import { Range } from "#web/state.js" */
 /** @import { Track } from "#web/tracks.js" */
 
 const AXIS = 18;
 
-/** @type {(context: Context) => Range | null} */
+/** @type {(context: Context) => Api.Range | null} */
 const compared = ({ whole }) => (chosen("view") === "compare" ? chosenRange("a_", whole) : null);
 
 export class Timeline {
@@ -25,7 +24,7 @@ export class Timeline {
   #context = null;
   /** @type {Track[]} */
   #tracks = [];
-  /** @type {{anchor: number, x: number, range: Range | null} | null} */
+  /** @type {{anchor: number, x: number, range: Api.Range | null} | null} */
   #drag = null;
   // What is on the canvas, so that a zoom or a search does not pay for painting it again.
   #drawn = "";
@@ -167,7 +166,7 @@ export class Timeline {
       ctx.fillRect(0, AXIS, x(selected.from), height);
       ctx.fillRect(x(selected.to), AXIS, width, height);
     }
-    /** @type {(range: Range, colour: string, name: string) => void} */
+    /** @type {(range: Api.Range, colour: string, name: string) => void} */
     const bracket = (range, colour, name) => {
       const [left, across] = [x(range.from), x(range.to) - x(range.from)];
       Object.assign(ctx, { strokeStyle: colour, fillStyle: colour, lineWidth: 2 });

@@ -3,8 +3,7 @@
 import { inGap, recordedIn } from "#web/gaps.js";
 import { intensity, isRate, largest, quantity, roundStep } from "#web/units.js";
 
-/** @import { Context, Profile } from "#web/context.js" */
-/** @import { Range } from "#web/state.js" */
+/** @import { Context } from "#web/context.js" */
 
 /**
  * @typedef {object} Track
@@ -13,7 +12,7 @@ import { intensity, isRate, largest, quantity, roundStep } from "#web/units.js";
  * @property {number} start
  * @property {number} bucket
  * @property {Float64Array} values
- * @property {Range[]} gaps
+ * @property {Api.Range[]} gaps
  * @property {number} peak
  * @property {(value: number) => string} format
  */
@@ -27,7 +26,7 @@ const PERMANENT_TRACKS = { cpu: "track-cpu", inuse_space: "track-heap", gc_pause
 
 /**
  * A level is read at its bucket's end. If that falls in a gap, the previous level is kept.
- * @type {(levels: Float64Array, start: number, bucket: number, gaps: Range[]) => Float64Array}
+ * @type {(levels: Float64Array, start: number, bucket: number, gaps: Api.Range[]) => Float64Array}
  */
 function heldInGaps(levels, start, bucket, gaps) {
   return levels.map((level, at) => {
@@ -35,14 +34,13 @@ function heldInGaps(levels, start, bucket, gaps) {
   });
 }
 
-/** @type {(context: Context, profile: Profile) => Promise<Track>} */
+/** @type {(context: Context, profile: Api.ProfileInfo) => Promise<Track>} */
 async function profileTrack(context, profile) {
   const { from, to } = context.window;
   const finest = Math.max(FINEST_S, FEWEST_SAMPLES / (Number(context.summary.settings.hz) || 99));
   const bucket = roundStep(Math.max((to - from) / BUCKETS, finest));
   const query = { ...context.filters, profile: profile.name, from, to, bucket };
-  /** @type {Float64Array} */
-  const weights = (await context.get("timeline", query)).weights;
+  const { weights } = await context.get("timeline", query);
   // A sliver of a last bucket would turn one sample into a spike.
   const whole = weights.subarray(0, Math.max(Math.round((to - from) / bucket), 1));
   /** @type {(weight: number, at: number) => number} */

@@ -2,15 +2,6 @@
 // Its nodes tell source lines apart; frames.js joins them by function as they are drawn.
 
 /**
- * @typedef {object} Stacks As /api/stacks sends it: node 0 is the root, parents come first.
- * @property {{name: string[], module: string[], kind: string[], file: (string | null)[],
- *   line: (number | null)[]}} labels
- * @property {Int32Array} parent
- * @property {Int32Array} label
- * @property {Float64Array} self
- */
-
-/**
  * @typedef {object} Func
  * @property {number} id
  * @property {string} key names it in a URL
@@ -33,7 +24,7 @@ export class Tree {
   #costs = null;
 
   /**
-   * @param {Stacks} stacks
+   * @param {Api.StackColumns} stacks
    * @param {Float64Array | null} before for a comparison, the part of `stacks.self` that is A's
    */
   constructor(stacks, before = null) {

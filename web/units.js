@@ -114,6 +114,10 @@ export const period = ({ from, to }) => `${clock(from)} – ${clock(to)}`;
 export const covered = ({ duration_s, finished }) =>
   finished ? "whole recording" : `recording up to ${clock(Math.round(duration_s))}`;
 
+/** @type {(source: Pick<Api.HeapSite, "function" | "file" | "line">) => string} */
+export const place = ({ function: name, file, line }) =>
+  file && line ? `${name} ${file.split("/").pop()}:${line}` : String(name);
+
 /** @type {(text: string) => string} */
 export const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 

@@ -12,6 +12,7 @@ from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
 from ebpfprof.recording.reader import Recording
 
 OTHER = "[other]"
+_PER_CALL = "lock_wait_ns_per_call", "lock_held_ns_per_call", "allocator_ns_per_call"
 
 
 class CallFigures(msgspec.Struct, kw_only=True):
@@ -35,14 +36,16 @@ class CallFigures(msgspec.Struct, kw_only=True):
 
 def figures(counts: CallCounts) -> CallFigures:
     timed = counts.timed
-    row = CallFigures(
-        calls=counts.calls, timed=timed, function=counts.function, module=counts.module
+    return CallFigures(
+        calls=counts.calls,
+        timed=timed,
+        total_ns=counts.nanoseconds if timed else None,
+        mean_ns=counts.nanoseconds / timed if timed else None,
+        max_ns=counts.longest if timed else None,
+        bytes_per_call=counts.bytes / timed if timed and counts.bytes is not None else None,
+        function=counts.function,
+        module=counts.module,
     )
-    if timed:
-        row.total_ns, row.max_ns = counts.nanoseconds, counts.longest
-        row.mean_ns = counts.nanoseconds / timed
-        row.bytes_per_call = None if counts.bytes is None else counts.bytes / timed
-    return row
 
 
 def by_function(rows: Iterable[CallCounts]) -> list[CallCounts]:
@@ -78,15 +81,11 @@ class Calls:
         times = ThreadTimes(recording)
         spent = [self._per_call(times, name) for name in ("lock_wait", "lock_held", ALLOCATOR)]
         for (process, counts), *per_call in zip(self._by_process, *spent, strict=True):
-            rows.append(row := figures(counts))
-            row.lock_wait_ns_per_call, row.lock_held_ns_per_call, row.allocator_ns_per_call = (
-                per_call
-            )
+            row = replace(figures(counts), **dict(zip(_PER_CALL, per_call, strict=True)))
             if process in recording.processes:
-                row.pid = recording.processes[process].pid
-            if counts.thread:
-                thread = recording.thread(counts.thread)
-                row.tid, row.thread = thread.tid, thread.name
+                row = replace(row, pid=recording.processes[process].pid)
+            thread = recording.thread(counts.thread)
+            rows.append(replace(row, tid=thread.tid, thread=thread.name) if counts.thread else row)
         return rows
 
     @cached_property

@@ -1,6 +1,6 @@
 """For how long a collector's probes were armed in each process."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ebpfprof.recording.model import Armed
@@ -12,6 +12,14 @@ def armed_time(recording: Recording, probe: str) -> Counter[int]:
     for armed in recording.armed(probe):
         times[armed.process] += armed.armed_ns
     return times
+
+
+def armed_intervals(recording: Recording, probe: str) -> dict[int, list[Armed]]:
+    """By process. One that lived through several of a daemon's runs goes by its latest id."""
+    intervals = defaultdict[int, list[Armed]](list)
+    for armed in recording.armed(probe):
+        intervals[recording.lineage.latest(armed.process)].append(armed)
+    return intervals
 
 
 def armed_within(intervals: Iterable[Armed], start_ns: int, end_ns: int) -> float:

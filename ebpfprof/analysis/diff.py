@@ -4,8 +4,8 @@ A faster or slower machine moves every function alike, so each is judged against
 that best explains the difference is reported and its samples are set aside, until what is left
 looks the same on both sides. So a change is reported once, and not again for each of its callers.
 
-web/diff/ repeats this search, `pool`, `noise` and `moves` for an HTML export, which has no server.
-tests/integration/web/test_compare.py holds the two equal.
+web/offline/ repeats this search, `pool`, `noise` and `moves` for an HTML export, which has no
+server. The cases in tests/vectors/ hold the two equal.
 """
 
 from collections.abc import Callable, Iterator

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import cached_property
 
 import msgspec
+from msgspec.structs import replace
 
 from ebpfprof.analysis import pauses
 from ebpfprof.common import text
@@ -95,13 +96,12 @@ class Gc:
         return self._triggers.get((summary.process, summary.runtime, generation), [])
 
     def generations(self) -> list[GenerationFigures]:
-        rows = []
-        for summary in self.summaries:
-            for row in generation_figures(summary):
-                frames = self.trigger(summary, row.generation)
-                row.longest_trigger = Source(*frames[0].source) if frames else None
-                rows.append(row)
-        return rows
+        return [
+            replace(row, longest_trigger=Source(*frames[0].source) if frames else None)
+            for summary in self.summaries
+            for row in generation_figures(summary)
+            for frames in [self.trigger(summary, row.generation)]
+        ]
 
     def survival(self) -> list[Survival]:
         return [
@@ -168,4 +168,4 @@ def _without_growth(summary: GcSummary) -> GcSummary:
     """Older recordings blame a heap's growth on whichever line crossed the GC's threshold."""
     if summary.allocation != "Net growth in containers":
         return summary
-    return msgspec.structs.replace(summary, allocated_bytes=None, allocated_objects=None)
+    return replace(summary, allocated_bytes=None, allocated_objects=None)

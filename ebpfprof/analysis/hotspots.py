@@ -23,14 +23,13 @@ class Hotspot(NamedTuple):
 
 
 def hotspots(tree: CallTree, count: int) -> list[Hotspot]:
-    """The dearest functions. Kernel time counts for the function that entered the kernel.
+    """The most expensive functions. Kernel time counts for the function that entered the kernel.
 
     That is what the reader can change, and it gathers time that is spread thinly in the kernel.
     """
-    is_kernel = np.array([label.kind == "kernel" for label in tree.labels])
-    is_code = np.array([label.is_code for label in tree.labels])
+    in_kernel = tree.of_labels(lambda label: label.kind == "kernel")
+    in_code = tree.of_labels(lambda label: label.is_code)
     is_listed = np.array([label.kind not in ("root", "process") for label in tree.labels])
-    in_kernel, in_code = is_kernel[tree.label], is_code[tree.label]
     entries = in_kernel & (in_code & ~in_kernel)[tree.parent]
     entered = sum_by(tree.parent[entries], tree.total[entries], len(tree.label))
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ebpfprof.analysis import noise
 from ebpfprof.analysis.pool import Pool
-from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.recording.vectors import Floats, distinct, sum_by
+from ebpfprof.common.arrays import F64, I64, Bools
+from ebpfprof.recording.vectors import distinct, sum_by
 
 _MOST_MOVED = 25
 _CALL_EVIDENCE, _GROUP_EVIDENCE = 9.0, 4.0
@@ -106,7 +106,7 @@ def moved_callees(
     return tuple(moved)
 
 
-def _calls(loser: _Split, gainer: _Split) -> tuple[I64, Floats, Floats]:
+def _calls(loser: _Split, gainer: _Split) -> tuple[I64, F64, F64]:
     """The calls outside of the function, and their weights on each side."""
     (first, before), (second, after) = loser.outside_calls(), gainer.outside_calls()
     calls, places = distinct(np.concatenate((first, second)))
@@ -117,7 +117,7 @@ def _calls(loser: _Split, gainer: _Split) -> tuple[I64, Floats, Floats]:
     )
 
 
-def _fell(before: Floats, after: Floats, loser: _Split, gainer: _Split, needed: float) -> Bools:
+def _fell(before: F64, after: F64, loser: _Split, gainer: _Split, needed: float) -> Bools:
     """As shares of what is outside, which real growth of the function leaves as they are."""
     unit_a, unit_b = loser.pool.sample_weight, gainer.pool.sample_weight
     whole_a, whole_b = loser.outside, gainer.outside

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from ebpfprof.analysis.pool import Part
-from ebpfprof.recording.vectors import Floats
+from ebpfprof.common.arrays import F64
 
 FALSE_ALARMS = 0.01
 """The chance that two runs of one program give any finding, if the noise is as modelled here."""
@@ -27,12 +27,12 @@ def threshold(comparisons: int) -> float:
     return NormalDist().inv_cdf(1 - FALSE_ALARMS / 2 / max(comparisons, 1))
 
 
-def evidence(a: Floats, whole_a: float, b: Floats, whole_b: float) -> Floats:
+def evidence(a: F64, whole_a: float, b: F64, whole_b: float) -> F64:
     """The G statistic against `a` and `b` being one share of their wholes, all in samples."""
     pooled = (a + b) / (whole_a + whole_b)
 
-    def term(seen: Floats, expected: Floats) -> Floats:
-        result: Floats = seen * np.log(np.maximum(seen, 1e-9) / np.maximum(expected, 1e-9))
+    def term(seen: F64, expected: F64) -> F64:
+        result: F64 = seen * np.log(np.maximum(seen, 1e-9) / np.maximum(expected, 1e-9))
         return result
 
     return 2 * (

@@ -1,11 +1,12 @@
 """For how long garbage collection paused each runtime in a range of time."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from functools import cached_property
 
 import msgspec
 
 from ebpfprof.analysis import pauses
-from ebpfprof.analysis.coverage import armed_within
+from ebpfprof.analysis.coverage import armed_intervals, armed_within
 from ebpfprof.recording import query
 from ebpfprof.recording.gc import GcSummary
 from ebpfprof.recording.model import Armed
@@ -25,38 +26,43 @@ class PauseTimes:
         self._recording = recording
         self._start, self._end = recording.span(selection)
         self._whole = (self._start, self._end) == (0, recording.duration_ns)
-        self._weights = Counter[int]()
-        self._armed = defaultdict[int, list[Armed]](list)
-        latest = self._latest = recording.lineage.latest
-        if not self._whole:
-            during = Selection("gc_pause", start_ns=self._start, end_ns=self._end)
-            for process, weight, _ in query.process_totals(recording, during):
-                self._weights[latest(process.id)] += weight
-            for armed in recording.armed("gc"):
-                self._armed[latest(armed.process)].append(armed)
 
     def of(self, summary: GcSummary) -> Paused:
         if self._whole:
             return Paused(summary.paused_ns, summary.armed_ns)
-        summed = self._weights[self._latest(summary.process)] + self._across_the_edges(summary)
-        # The profile adds up the pauses of threads that collect side by side.
-        overlap = summary.paused_ns / max(sum(g.pause_ns for g in summary.generations), 1)
-        return Paused(max(round(summed * overlap), 0), round(self._armed_ns(summary)))
+        process = self._recording.lineage.latest(summary.process)
+        summed = self._weights[process] + self._across_the_edges(summary)
+        armed_ns = armed_within(self.intervals(summary), self._start, self._end)
+        return Paused(max(round(summed * overlap(summary)), 0), round(armed_ns))
 
-    def _across_the_edges(self, summary: GcSummary) -> int:
-        """The profile has a pause whole where it starts. The long ones are known, and are cut."""
-        correction = 0
-        for pause in (pause for each in summary.generations for pause in each.longest):
-            inside = min(pause.start_ns + pause.ns, self._end) - max(pause.start_ns, self._start)
-            counted = self._start <= pauses.around(pause)[0] < self._end
-            if pause.weight == pause.ns:
-                correction += max(inside, 0) - pause.ns * counted
-        return correction
-
-    def _armed_ns(self, summary: GcSummary) -> float:
+    def intervals(self, summary: GcSummary) -> list[Armed]:
         """Without intervals on record, the armed time is spread over the process's life."""
         process = self._recording.processes[summary.process]
         life = process.start_ns, process.end_ns or self._recording.duration_ns
         evenly = Armed("gc", process.id, *life, summary.armed_ns)
-        intervals = self._armed[self._latest(process.id)] or [evenly]
-        return armed_within(intervals, self._start, self._end)
+        return self._armed.get(self._recording.lineage.latest(process.id)) or [evenly]
+
+    @cached_property
+    def _armed(self) -> dict[int, list[Armed]]:
+        return armed_intervals(self._recording, "gc")
+
+    @cached_property
+    def _weights(self) -> Counter[int]:
+        during = Selection("gc_pause", start_ns=self._start, end_ns=self._end)
+        totals = query.process_totals(self._recording, during)
+        return Counter({total.process.id: total.weight for total in totals})
+
+    def _across_the_edges(self, summary: GcSummary) -> int:
+        """The profile counts a pause whole at its start. This cuts the long ones to the range."""
+        correction = 0
+        for pause in (pause for each in summary.generations for pause in each.longest):
+            inside = min(pause.start_ns + pause.ns, self._end) - max(pause.start_ns, self._start)
+            counted = self._start <= pauses.millisecond_of(pause)[0] < self._end
+            if pause.weight == pause.ns:
+                correction += max(inside, 0) - pause.ns * counted
+        return correction
+
+
+def overlap(summary: GcSummary) -> float:
+    """Scales the profile, which adds up the pauses of threads that collect side by side."""
+    return summary.paused_ns / max(sum(each.pause_ns for each in summary.generations), 1)

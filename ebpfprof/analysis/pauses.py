@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, groupby
+from itertools import groupby
 
 import numpy as np
 
+from ebpfprof.common.arrays import I64
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
@@ -14,6 +15,7 @@ from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.tree import CallTree
 
 CLASSES = "[classes]"
 
@@ -24,8 +26,8 @@ _RUNTIME_FILE = any_runtime(lambda each: each.frames.files)
 _PROGRAM_FILE = any_runtime(lambda each: each.frames.program_files)
 _JIT_STUB = any_runtime(lambda each: each.frames.stubs)
 _NO_FRAME = Label("[runtime]", kind="unmeasured")
-_LIGHTEST_STACKS = Label("[other]", kind="unmeasured")
-_MOST_STACKS = 2000
+_RUNTIME, _UNMEASURED, _NATIVE, _MANAGED = range(4)
+"""How well a frame tells the user where a collection or an allocation came from."""
 
 
 def allocation_profile(summary: GcSummary) -> str:
@@ -56,32 +58,44 @@ def survival(recording: Recording, summary: GcSummary) -> dict[Label, float]:
 
 def program_frames(path: Sequence[Label]) -> list[Label]:
     """The frames of a path from the root, without those of the runtime, innermost first."""
-    frames = [label for label in reversed(path) if label.is_code and label.module != CLASSES]
-    frames = [
-        label
-        for label in frames
-        if not (_JIT_STUB.match(label.function) or _RUNTIME_FILE.search(label.file or ""))
-    ]
-    if managed := [label for label in frames if label.kind == "managed" and label.named]:
-        return managed
-    return [label for label in frames if not _is_runtime(label)]
+    best = max([_NATIVE, *map(_rank, path)])
+    return [label for label in reversed(path) if _rank(label) == best]
 
 
-def _is_runtime(label: Label) -> bool:
-    """A program in Go or OCaml may well be called `node`."""
-    by_module = _RUNTIME_MODULE.match(label.module) and not _PROGRAM_FILE.search(label.file or "")
-    return bool(by_module or _RUNTIME_FUNCTION.match(label.function))
+def blamed_lines(tree: CallTree, nodes: I64) -> list[Label]:
+    """For each of these stacks, the program's innermost frame, or what stands in for one."""
+    ranks = tree.of_labels(_rank)
+    best = tree.best_above(ranks)[nodes]
+    labels = np.where(ranks[best] == _RUNTIME, -1, tree.label[best]).tolist()
+    return [_NO_FRAME if label < 0 else tree.labels[label] for label in labels]
 
 
-def around(pause: Pause) -> tuple[int, int]:
-    """The millisecond in which `gc_pause` has it."""
+def allocated_class(leaf: Label) -> str | None:
+    return leaf.function.removeprefix("new ") if leaf.module == CLASSES else None
+
+
+def _rank(label: Label) -> int:
+    file = label.file or ""
+    if not label.is_code:
+        return _UNMEASURED if label.kind == "unmeasured" else _RUNTIME
+    if label.module == CLASSES or _JIT_STUB.match(label.function) or _RUNTIME_FILE.search(file):
+        return _RUNTIME
+    if label.kind == "managed" and label.named:
+        return _MANAGED
+    # A compiled program may have the same file name as a runtime.
+    by_module = _RUNTIME_MODULE.match(label.module) and not _PROGRAM_FILE.search(file)
+    return _RUNTIME if by_module or _RUNTIME_FUNCTION.match(label.function) else _NATIVE
+
+
+def millisecond_of(pause: Pause) -> tuple[int, int]:
+    """The start and end of the millisecond in which the profile `gc_pause` has its event."""
     start = pause.start_ns // MILLISECOND * MILLISECOND
     return start, start + MILLISECOND
 
 
 def trigger_of(recording: Recording, pid: int, pause: Pause) -> list[Label]:
     """The program's frames, innermost first and recursion once; none if the pause has no stack."""
-    start, end = around(pause)
+    start, end = millisecond_of(pause)
     selection = Selection("gc_pause", (pid,), start_ns=start, end_ns=end, lines=True)
     rows = query.events(recording, selection)
     if not len(matches := np.flatnonzero(rows.weights == pause.weight)):
@@ -99,15 +113,9 @@ def heaviest(
     tree = query.call_tree(recording, selection)
     lines: Counter[Label] = Counter()
     classes: Counter[str] = Counter()
-    for node in np.argsort(tree.self_weight)[::-1][:_MOST_STACKS].tolist():
-        if (weight := int(tree.self_weight[node])) <= 0:
-            break
-        path = tree.path(node)
-        unmeasured = (label for label in path if label.kind == "unmeasured")
-        lines[next(chain(program_frames(path), unmeasured), _NO_FRAME)] += weight
-        if path[-1].module == CLASSES:
-            classes[path[-1].function.removeprefix("new ")] += weight
-    total = int(tree.total[0])
-    if total > lines.total():
-        lines[_LIGHTEST_STACKS] += total - lines.total()
-    return lines, classes, total
+    nodes = np.argsort(tree.self_weight)[::-1][: np.count_nonzero(tree.self_weight > 0)]
+    for node, line in zip(nodes.tolist(), blamed_lines(tree, nodes), strict=True):
+        lines[line] += (weight := int(tree.self_weight[node]))
+        if name := allocated_class(tree.labels[tree.label[node]]):
+            classes[name] += weight
+    return lines, classes, int(tree.total[0])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import F64, I64, Bools
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.chunks import EventRows
@@ -15,7 +15,7 @@ from ebpfprof.recording.merge import merged_tree
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import Floats, sum_by
+from ebpfprof.recording.vectors import sum_by
 
 SLICES = 10
 
@@ -26,7 +26,7 @@ _INTERRUPTS = ("asm_sysvec_", "asm_common_interrupt", "asm_spurious_interrupt")
 class Part(NamedTuple):
     """Some samples of one side."""
 
-    slices: Floats
+    slices: F64
     """Their weight in each tenth of the time."""
     variance: float
     """Of their whole weight, from sampling alone."""
@@ -56,16 +56,12 @@ class Pool:
         self._squares = rows.weights.astype(float) ** 2 / np.maximum(rows.counts, 1)
 
         tree = self.tree
-        labels = [stable(label) for label in tree.labels]
-        own = np.array([numbers.setdefault(label, len(numbers)) for label in labels])
-        self.function: I64 = own[tree.label]
+        self.function: I64 = tree.of_labels(lambda f: numbers.setdefault(stable(f), len(numbers)))
         self._outermost = tree.outermost(np.arange(len(tree.label)))
-        self._in_code = np.array([label.is_code for label in labels])[tree.label]
-        marks = np.array([label == TRUNCATED for label in labels])
-        self._complete: Bools = ~tree.below(marks[tree.label])
-        interrupts = np.array([label.function.startswith(_INTERRUPTS) for label in labels])
-        self._left: Bools = self._in_code & ~tree.below(interrupts[tree.label])
-
+        self._in_code = tree.of_labels(lambda label: label.is_code)
+        self._complete: Bools = ~tree.below(tree.of_labels(lambda label: label == TRUNCATED))
+        interrupts = tree.of_labels(lambda label: label.function.startswith(_INTERRUPTS))
+        self._left: Bools = self._in_code & ~tree.below(interrupts)
         measured = self.part(self._left)
         self.sample_weight = measured.variance / measured.weight if measured.weight > 0 else 1.0
         """What one sample typically stands for."""

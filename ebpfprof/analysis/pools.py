@@ -63,9 +63,8 @@ def pools(recording: Recording) -> list[Pool]:
 
 def _across_runs(earlier: Pool, later: Pool) -> Pool:
     """Adds up the counts of two of a daemon's runs. Only the later one knows what is live."""
-    for field in "allocs", "frees", "resets", "bytes":
-        pair = getattr(earlier, field), getattr(later, field)
-        setattr(later, field, None if None in pair else sum(pair))
+    counts = ("allocs", "frees", "resets", "bytes")
+    pairs = {field: (getattr(earlier, field), getattr(later, field)) for field in counts}
+    sums = {field: None if None in pair else sum(pair) for field, pair in pairs.items()}
     shares = [pool.coverage for pool in (earlier, later) if pool.coverage is not None]
-    later.coverage = min(shares, default=None)
-    return later
+    return msgspec.structs.replace(later, coverage=min(shares, default=None), **sums)

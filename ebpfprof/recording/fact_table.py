@@ -22,6 +22,13 @@ class FactTable:
     def add(self, serial: int, kind: str, key: str, document: str) -> None:
         self._undecoded[kind][key] = serial, document
 
+    def copy(self) -> "FactTable":
+        """A table that later facts do not change."""
+        table = FactTable(self._processes, self._stacks)
+        table._undecoded.update({kind: dict(rows) for kind, rows in self._undecoded.items()})
+        table._decoded.update({kind: dict(rows) for kind, rows in self._decoded.items()})
+        return table
+
     def of_type(self, fact_type: type[F], after_serial: int) -> dict[str, F]:
         rows = self._rows(fact_type.kind, after_serial)
         return {key: fact for key, fact in rows.items() if isinstance(fact, fact_type)}

@@ -59,6 +59,18 @@ class _Record(msgspec.Struct, tag=True, frozen=True):
     pass
 
 
+class Host(msgspec.Struct, frozen=True, omit_defaults=True):
+    hostname: str = ""
+    kernel: str = ""
+    cpus: int = 0
+    ebpfprof: str = ""
+    """The version that made the recording."""
+
+
+RunSettings = dict[str, Any]
+"""By flag, such as `hz` or `max_overhead`. The keys are open, since collectors declare flags."""
+
+
 class Run(_Record, frozen=True):
     """The first record. Sent again if a profile is added."""
 
@@ -67,10 +79,8 @@ class Run(_Record, frozen=True):
     """`attach`, `run`, `system`..."""
     profiles: list[str]
     """The profiles that are collected, even if they stay empty."""
-    settings: dict[str, Any]
-    """`hz`, `unwind`, `max_overhead`..."""
-    host: dict[str, Any]
-    """`hostname`, `kernel`, `cpus`, `ebpfprof` (our version)."""
+    settings: RunSettings
+    host: Host
 
 
 class Module(_Record, frozen=True):

@@ -12,16 +12,16 @@ from ebpfprof.recording import chunks
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import folds_interpreter, frames_of_kind
 from ebpfprof.recording.merge import Identity, merged_tree, same_function
-from ebpfprof.recording.model import Module, ModuleKind, Process, Thread, Unmeasured, UnwindStatus
+from ebpfprof.recording.model import Module, ModuleKind, Process, Thread, UnwindStatus
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import ROOTS, SPANS, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.tree import CallTree, FunctionCost
+from ebpfprof.recording.tree import CallTree
 from ebpfprof.recording.vectors import distinct, sum_by
 
 MAX_BUCKETS = 1 << 22
 
-_STATUS_NAMES = {ending.value: ending.name.lower() for ending in UnwindStatus}
+_STATUS_NAMES = {status.value: status.name.lower() for status in UnwindStatus}
 
 
 class ThreadTotal(NamedTuple):
@@ -61,7 +61,6 @@ class Health(NamedTuple):
     """Dropped records, over the whole recording and all processes."""
     weight: int
     """Of everything, measured or not."""
-    lost_weight: int
     named: float | None
     """The share of the measured weight whose innermost frame has a name."""
     modules: list[ModuleShare]
@@ -89,13 +88,6 @@ def call_tree(
     recording: Recording, selection: Selection, identity: Identity = same_function
 ) -> CallTree:
     return merged_tree(recording, selection, totals(recording, selection), identity)[0]
-
-
-def line_costs(recording: Recording, selection: Selection, function: str) -> list[FunctionCost]:
-    """The lines of every function of that name, in the order of the source."""
-    costs = call_tree(recording, selection._replace(lines=True)).functions()
-    own = [cost for cost in costs if cost.label.function == function]
-    return sorted(own, key=lambda cost: (cost.label.file or "", cost.label.line or 0))
 
 
 def thread_totals(recording: Recording, selection: Selection) -> list[ThreadTotal]:
@@ -154,9 +146,9 @@ def health(recording: Recording, selection: Selection) -> Health:
     roots = recording.stacks.root[rows.stacks].astype(np.int64)
     counts = sum_by(roots, rows.counts, ROOTS)[:UNMEASURED_ROOT].tolist()
     truncated: Counter[str] = Counter()
-    for ending, count in enumerate(counts):
-        if ending and count:
-            truncated[_STATUS_NAMES.get(ending, "unknown")] += count
+    for status, count in enumerate(counts):
+        if status and count:
+            truncated[_STATUS_NAMES.get(status, "unknown")] += count
 
     framed = rows.take(rows.stacks >= ROOTS)
     table, frames = recording.frames, _visible_leaves(recording, selection, framed.stacks)
@@ -175,7 +167,6 @@ def health(recording: Recording, selection: Selection) -> Health:
         truncated=dict(truncated.most_common()),
         lost=recording.lost(selection.profile),
         weight=int(rows.weights.sum()),
-        lost_weight=int(rows.weights[roots == UNMEASURED_ROOT + Unmeasured.LOST].sum()),
         named=int(framed.weights.sum() - unnamed.sum()) / measured if measured else None,
         modules=sorted(shares, key=lambda share: -share.weight),
     )

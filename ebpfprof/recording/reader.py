@@ -14,33 +14,25 @@ from ebpfprof.common.collector_spec import Profile
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.common.units import SECOND
-from ebpfprof.recording import series
+from ebpfprof.recording import model, series
 from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
 from ebpfprof.recording.contents import Contents
 from ebpfprof.recording.database import Database
-from ebpfprof.recording.fact_table import F
+from ebpfprof.recording.fact_table import F, FactTable
 from ebpfprof.recording.facts import Birth, Gap, SwitchHistory
 from ebpfprof.recording.lineage import Lineage
-from ebpfprof.recording.model import (
-    Armed,
-    Module,
-    ModuleKind,
-    Names,
-    Process,
-    Resume,
-    Run,
-    Thread,
-)
+from ebpfprof.recording.model import Armed, Module, Process, Thread
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
-from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs
+from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs, without_gaps
 from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
 from ebpfprof.recording.switched import SwitchChanges, switched_on, switched_on_for
 
+_MOST_MOMENTS = 8
 UNKNOWN = "[unknown]"
-_NO_MODULE = Module(0, ModuleKind.NATIVE, UNKNOWN)
+_NO_MODULE = Module(0, model.ModuleKind.NATIVE, UNKNOWN)
 _NO_PROCESS = Process(0, 0, UNKNOWN, 0)
 _NO_THREAD = Thread(0, 0, 0, UNKNOWN)
 
@@ -50,15 +42,15 @@ class Recording:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.run = Run(0, "", [], {}, {})
+        self.run = model.Run(0, "", [], {}, model.Host())
         self.duration_ns = 0
         self.finished = False
         self.revision = 0
         """Changes whenever an answer might."""
-        self.resumed = Resume()
+        self.resumed = model.Resume()
         """Where the last run began."""
         self._runs: list[RunSpan] = []
-        self._last_run_only = False
+        self._last_run_only, self._until_ns = False, FOREVER_S * SECOND
         self._last_old_fact = self._kept_from_s = 0
         self._source: tuple[object, ...] = (None, 0, None)
         """What the contents were read from."""
@@ -69,7 +61,9 @@ class Recording:
         contents = self._contents = Contents()
         # A view replaces some of these with its own.
         self.processes, self.threads = contents.processes, contents.threads
-        self.stacks, self.frames = contents.stacks, contents.frames
+        self.stacks, self.frames, self._facts = contents.stacks, contents.frames, contents.facts
+        self._moments: dict[float | None, tuple[int, bool, FactTable]] = {}
+        """By the duration in seconds, least recently used first."""
         self._summed: tuple[tuple[int, Selection], EventRows] | None = None
         self._lineage: tuple[int, Lineage] | None = None
         self._steps = series.Steps()
@@ -116,6 +110,25 @@ class Recording:
         view.processes = {n: p for n, p in self.processes.items() if n > before.last_process}
         view.threads = {n: t for n, t in self.threads.items() if n > before.last_thread}
         view._summed, view._lineage, view._last_run_only = None, None, True
+        return view
+
+    def remember(self) -> None:
+        """Keeps this moment for `as_of`. The file cannot: a fact replaces its earlier versions."""
+        moment = self.duration_ns, self.finished, self._facts.copy()
+        self._moments[self.duration_ns / SECOND] = moment
+        if len(self._moments) > _MOST_MOMENTS:
+            del self._moments[next(iter(self._moments))]
+
+    def as_of(self, duration_s: float | None) -> Self:
+        """A view that ends at a remembered moment, or else the present. Do not refresh it."""
+        if duration_s not in self._moments:
+            return self
+        moment = self._moments[duration_s] = self._moments.pop(duration_s)
+        if moment[0] == self.duration_ns:
+            return self
+        view = copy.copy(self)
+        view.duration_ns, view.finished, view._facts = moment
+        view._summed, view._until_ns = None, view.duration_ns
         return view
 
     def without_inlining(self, module_ids: list[int]) -> Self:
@@ -169,16 +182,12 @@ class Recording:
 
     def recorded_in(self, selection: Selection) -> int:
         """The selected time without its gaps. Divide by this to get a rate."""
-        return self._without(self.gaps_in(selection), *self.span(selection))
+        return without_gaps(self.gaps_in(selection), *self.span(selection))
 
     @property
     def recorded_ns(self) -> int:
         """The duration without the gaps."""
-        return self._without(self.gaps(), 0, self.duration_ns)
-
-    @staticmethod
-    def _without(gaps: list[Span], start: int, end: int) -> int:
-        return end - start - sum(max(min(to, end) - max(since, start), 0) for since, to in gaps)
+        return without_gaps(self.gaps(), 0, self.duration_ns)
 
     @property
     def lineage(self) -> Lineage:
@@ -209,7 +218,7 @@ class Recording:
         ids = np.flatnonzero(self.frames.module == module_id)
         return ids.astype(np.uint32), self.frames.address[ids]
 
-    def overlay(self, names: Names) -> None:
+    def overlay(self, names: model.Names) -> None:
         """Use better names from now on. The file stays as it is."""
         strings = StringNumbers()
         columns = to_columns([names], strings)
@@ -218,11 +227,11 @@ class Recording:
 
     def facts(self, fact_type: type[F]) -> dict[str, F]:
         """The facts of one type, by key. Damaged ones are left out."""
-        return self._contents.facts.of_type(fact_type, self._last_old_fact * self._last_run_only)
+        return self._facts.of_type(fact_type, self._last_old_fact * self._last_run_only)
 
     def damaged_facts(self) -> list[str]:
         """The kinds of which a fact was left out."""
-        return self._contents.facts.damaged_kinds(self._last_old_fact * self._last_run_only)
+        return self._facts.damaged_kinds(self._last_old_fact * self._last_run_only)
 
     def switch_changes(self) -> SwitchChanges:
         return {(f.process, f.collector): f.changes for f in self.facts(SwitchHistory).values()}
@@ -261,13 +270,13 @@ class Recording:
 
     def armed(self, probe: str | None = None) -> list[Armed]:
         with self._database.snapshot() as database:
-            return series.armed(database, probe, self._since_ns)
+            return series.armed(database, probe, self._since_ns, self._until_ns)
 
     def chunks(self, selection: Selection, coarsest_s: int = SPANS[-1]) -> Iterator[EventRows]:
         """The selected events, piece by piece and in no order, from rollups up to that span."""
         start = 0 if selection.kind.level else selection.start_ns or 0
         start = max(start, self._since_ns - self._since_ns % (SPANS[-1] * SECOND))
-        end = FOREVER_S * SECOND if selection.end_ns is None else selection.end_ns
+        end = self._until_ns if selection.end_ns is None else min(selection.end_ns, self._until_ns)
         admitted = self._admitted(selection) if selection.pids or selection.threads else None
         with self._database.snapshot() as database:
             kept_from = horizons(database)

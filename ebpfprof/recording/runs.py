@@ -8,7 +8,7 @@ import msgspec
 
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.chunks import FOREVER_S
-from ebpfprof.recording.model import Resume, Run
+from ebpfprof.recording.model import Resume, Run, RunSettings
 from ebpfprof.recording.schema import require
 
 
@@ -33,7 +33,7 @@ class RunSpan(NamedTuple):
     last_process: int
     """The highest id before it."""
     profiles: list[str]
-    settings: dict[str, object]
+    settings: RunSettings
 
 
 class Runs(NamedTuple):
@@ -80,3 +80,7 @@ def gaps_of(runs: Sequence[RunSpan], missing: Iterable[Span], end_ns: int) -> li
         elif start < end:
             gaps.append((start, end))
     return gaps
+
+
+def without_gaps(gaps: list[Span], start: int, end: int) -> int:
+    return end - start - sum(max(min(to, end) - max(since, start), 0) for since, to in gaps)

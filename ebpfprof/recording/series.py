@@ -6,12 +6,11 @@ import sqlite3
 import msgspec
 import numpy as np
 
-from ebpfprof.common.arrays import I64
+from ebpfprof.common.arrays import F64, I64
 from ebpfprof.recording.model import Armed
 from ebpfprof.recording.schema import require
-from ebpfprof.recording.vectors import Floats
 
-Series = tuple[I64, Floats]
+Series = tuple[I64, F64]
 """Times and values."""
 
 FOREVER = 2**63 - 1
@@ -83,8 +82,10 @@ def last_values(database: sqlite3.Connection, process: int, since_ns: int) -> di
     return {name: value for name, value in latest.items() if math.isfinite(value)}
 
 
-def armed(database: sqlite3.Connection, probe: str | None, since_ns: int) -> list[Armed]:
+def armed(
+    database: sqlite3.Connection, probe: str | None, start_ns: int, end_ns: int
+) -> list[Armed]:
     sql = "SELECT * FROM armed WHERE ?1 IS NULL OR probe = ?1 ORDER BY start_ns"
     rows = database.execute(sql, (probe,)).fetchall()
     found = (Armed(*row) for row in msgspec.convert(rows, list[tuple[str, int, int, int, int]]))
-    return [interval for interval in found if interval.start_ns >= since_ns]
+    return [interval for interval in found if start_ns <= interval.start_ns < end_ns]

@@ -1,6 +1,6 @@
 """A call tree as flat arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -45,13 +45,21 @@ class CallTree:
             below[level] |= below[self.parent[level]]
         return below
 
+    def of_labels(self, test: Callable[[Label], int]) -> np.ndarray[Any, Any]:
+        """For each node, the result of a function of its label."""
+        return np.array(list(map(test, self.labels)))[self.label]
+
+    def best_above(self, scores: np.ndarray[Any, Any]) -> I64:
+        """For each node, the innermost node with the highest score on its path from the root."""
+        best = np.arange(len(self.label))
+        for level in self.levels:
+            above = best[self.parent[level]]
+            best[level] = np.where(scores[level] >= scores[above], best[level], above)
+        return best
+
     def lefts(self) -> I64:
         """Where each node starts in a flame graph, in units of weight."""
         return self._offsets(self.total, 0)
-
-    def preorder(self) -> I64:
-        """Each node's rank in a depth-first walk."""
-        return self._preorder
 
     def children(self, node: int) -> range:
         first, end = np.searchsorted(self.parent, (node, node + 1)).tolist()
@@ -68,7 +76,7 @@ class CallTree:
     def stacks(self) -> Iterator[tuple[I64, I64, I64]]:
         """Batches of the weighted stacks, sorted: weights, lengths, and labels process first."""
         leaves = np.flatnonzero(self.self_weight)
-        leaves = leaves[self.preorder()[leaves].argsort()]
+        leaves = leaves[self._preorder[leaves].argsort()]
         for batch in batches(self.depth[leaves]):
             nodes = leaves[batch]
             lengths = self.depth[nodes]
@@ -86,17 +94,11 @@ class CallTree:
         """The weight under nodes of one label, counting recursion once."""
         return int(self.total[self.outermost(nodes)].sum())
 
-    def label_weights(self) -> tuple[I64, I64]:
-        """The self and total weight of each label."""
-        nodes = self.outermost(np.arange(len(self.label)))
-        return (
-            sum_by(self.label, self.self_weight, len(self.labels)),
-            sum_by(self.label[nodes], self.total[nodes], len(self.labels)),
-        )
-
     def functions(self) -> list[FunctionCost]:
-        """Dearest first, by self weight and then by total."""
-        own, total = self.label_weights()
+        """Heaviest first, by self weight and then by total."""
+        nodes = self.outermost(np.arange(len(self.label)))
+        own = sum_by(self.label, self.self_weight, len(self.labels))
+        total = sum_by(self.label[nodes], self.total[nodes], len(self.labels))
         order = np.lexsort((-total, -own))
         rows = zip(order.tolist(), own[order].tolist(), total[order].tolist(), strict=True)
         return [
@@ -116,6 +118,7 @@ class CallTree:
 
     @cached_property
     def _preorder(self) -> I64:
+        """Each node's rank in a depth-first walk."""
         return self._offsets(self._sizes, 1)
 
     def _offsets(self, widths: I64, indent: int) -> I64:

@@ -8,7 +8,6 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64
 
-Floats = np.ndarray[Any, np.dtype[np.float64]]
 Array = TypeVar("Array", bound=np.ndarray[Any, Any])
 
 

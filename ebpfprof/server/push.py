@@ -181,7 +181,7 @@ class Pusher:
             end = int(max(middle, events.times[0] + MILLISECOND))
             events = events.take(events.times < end)
         compress([profile], body := io.BytesIO())
-        return _Upload(body.getvalue(), header, str(recording.run.host.get("hostname", "")), end)
+        return _Upload(body.getvalue(), header, recording.run.host.hostname, end)
 
     def _send(self, upload: _Upload) -> bool:
         """False if it should be tried again after a pause."""

@@ -60,7 +60,7 @@ class WsgiServer:
         self._channels: dict[int, Any] = {}
         # Warnings about a full queue or a vanished client would only garble the status line.
         logging.getLogger("waitress").setLevel(logging.ERROR)
-        self._server: Any = create_server(
+        server: Any = create_server(
             create_app(state, owner_uid),
             map=self._channels,
             _dispatcher=self._workers,
@@ -76,7 +76,8 @@ class WsgiServer:
             outbuf_overflow=sys.maxsize,
             log_socket_errors=False,
         )
-        self._server.channel_class = _Channel
+        server.channel_class = _Channel
+        self._server = server
         self._loop = threading.Thread(target=self._server.run, name="http", daemon=True)
 
     def start(self) -> None:

@@ -14,6 +14,7 @@ from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
+from ebpfprof.recording.runs import without_gaps
 from tests import synthetic, vectors
 from tests.unit.server.client import ask, serving
 
@@ -98,3 +99,27 @@ def test_the_diff_search(tmp_path):
             verdict = {key: answer["verdict"][key] for key in case["verdict"]}
             assert verdict == close_to(case["verdict"]), case["name"]
             assert answer["remarks"] == case["remarks"], case["name"]
+
+
+def test_locations_and_gaps():
+    for case in vectors.load("locations"):
+        label = Label(case["function"], file=case["file"], line=case["line"])
+        assert label.location == case["text"]
+    for case in vectors.load("gaps"):
+        assert without_gaps(case["gaps"], *case["range"]) == case["seconds"]
+
+
+def parts_like(expected, answer):
+    """The answer without the keys that the case does not mention."""
+    if isinstance(expected, dict):
+        return {key: parts_like(each, answer[key]) for key, each in expected.items()}
+    if isinstance(expected, list) and len(expected) == len(answer):
+        return list(map(parts_like, expected, answer))
+    return answer
+
+
+@pytest.mark.parametrize("case", vectors.load("ranges"), ids=lambda case: case["name"])
+def test_collections_and_growth_in_a_range(tmp_path, case):
+    with serving(vectors.RANGE_RECORDINGS[case["recording"]](tmp_path / "r")) as listener:
+        answer = ask(listener, f"/api/{case['document']}?{urlencode(case['query'])}").json
+    assert parts_like(case["answer"], answer) == case["answer"]

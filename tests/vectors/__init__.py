@@ -6,8 +6,17 @@ tests/unit/test_vectors.py and tests/integration/web/vectors.test.js read the sa
 import json
 from pathlib import Path
 
+from ebpfprof.recording.model import Armed
 from tests import synthetic
-from tests.synthetic import Sample
+from tests.synthetic import SECOND, Sample
+from tests.unit.gc import staged
+from tests.unit.heap import made_up
+
+RANGE_RECORDINGS = {
+    "gc": lambda path: staged.write(path, "Allocated"),
+    "heap": lambda path: made_up.write(path, Armed("heap", 1, 0, 20 * SECOND, 20 * SECOND)),
+}
+"""What the cases of ranges.json ask about."""
 
 
 def load(name):

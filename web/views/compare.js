@@ -18,8 +18,7 @@ import {
 import { aboutFunction } from "#web/table.js";
 import { count, period, quantity, rate } from "#web/units.js";
 
-/** @import { Diff, Side } from "#web/comparison.js" */
-/** @import { Context, Panel, Profile, View } from "#web/context.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
 /** @import { Frame } from "#web/frames.js" */
 /** @import { Query } from "#web/state.js" */
 
@@ -67,10 +66,10 @@ function changeItems({ diff: { verdict, remarks } }, cost) {
   return [...items, ...caveats, ...remarks.map(remark)];
 }
 
-/** @type {(side: Side) => string} */
+/** @type {(side: Api.DiffSide) => string} */
 const describe = (side) => (side.file ? `${side.file} (${period(side)})` : period(side));
 
-/** @type {(diff: Diff, profile: Profile) => string[]} Why there is nothing to compare, if so. */
+/** @type {(diff: Api.Diff, profile: Api.ProfileInfo) => string[]} Why there is nothing to compare, if so. */
 function lacks({ a, b, verdict }, { title }) {
   return [a, b].flatMap((side, at) => {
     if ([verdict.samples_a, verdict.samples_b][at]) return [];

@@ -4,41 +4,17 @@ import { choices } from "#web/controls.js";
 import { card, div, emptyState, fill, h, notices, span } from "#web/dom.js";
 import { chosen, linkTo, rangeChanges } from "#web/state.js";
 import { Table, aboutFunction, link, weightColumn } from "#web/table.js";
-import { clock, count, counted, covered, percent, period, quantity } from "#web/units.js";
+import { clock, count, counted, covered, largest, percent, period, quantity } from "#web/units.js";
 
-/** @import { Context, Extent, Panel, View } from "#web/context.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
 /** @import { Column } from "#web/table.js" */
-/** @import { Changes, Range } from "#web/state.js" */
+/** @import { Changes } from "#web/state.js" */
 
-/**
- * @typedef {{function: string | null, file: string | null, place: string}} Place
- * @typedef {{start_ns: number, ns: number, generation: number, frames: Place[]}} Pause
- * @typedef {{times_ns: Float64Array, bytes: Float64Array}} Series
- * @typedef {Place & {weight: number, survival?: number | null}} Site
- * @typedef {{name: string, weight: number}} Kind
- * @typedef {{name: string, generation: number} & Record<string, any>} Generation
- *
- * @typedef {object} Process
- * @property {number} pid
- * @property {string} title
- * @property {string} name
- * @property {{ns: number, armed_ns: number}} paused in the range
- * @property {string | null} caveat
- * @property {Generation[]} generations
- * @property {Pause[]} longest
- * @property {{total: number, lines: Site[]}} triggers
- * @property {{heap_bytes: Series, live_bytes: Series}} heap
- * @property {{title: string, profile: string, total: number, lines: Site[], classes: Kind[]}} allocation
- */
-
-/** @typedef {Extent & {processes: Process[], more: number, problems: string[]}} Answer */
+/** @typedef {Api.GenerationFigures} Generation */
 
 const MOSTLY = 0.98;
 const ALL_THREADS =
   "The pauses and the heap are those of the whole process. The lines are the chosen thread's.";
-const WHOLE =
-  "In an export this view shows the whole recording, not the selection. " +
-  "The flame graph of GC pauses follows it.";
 
 /** @type {(ns: number | null) => string} */
 const duration = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
@@ -57,11 +33,12 @@ function tableOf(name, order, columns, rows) {
   return table.element;
 }
 
-/** @param {Process} process */
+/** @param {Api.GcProcess} process */
 function generationTable({ generations }) {
-  /** @type {(title: string, key: string, format: (value: number) => string) => Column<Generation>} */
+  /** @type {(title: string, key: keyof Generation, format: typeof count) => Column<Generation>} */
   const figure = (title, key, format) => {
-    return { title, style: "number", value: (row) => row[key], cell: (row) => format(row[key]) };
+    const value = (/** @type {Generation} */ row) => Number(row[key]);
+    return { title, style: "number", value, cell: (row) => format(value(row)) };
   };
   /** @type {Column<Generation>[]} */
   const columns = [
@@ -79,7 +56,7 @@ function generationTable({ generations }) {
   return tableOf("gc_sort", "Generation", columns, generations);
 }
 
-/** @type {(pid: number, pause: Pause) => Changes} Links to this pause's stack. */
+/** @type {(pid: number, pause: Api.LongPause) => Changes} Links to this pause's stack. */
 function aboutPause(pid, { start_ns, frames }) {
   const from = Math.floor(start_ns / 1e6) / 1e3;
   return {
@@ -93,15 +70,15 @@ function aboutPause(pid, { start_ns, frames }) {
   };
 }
 
-/** @param {Process} process */
+/** @param {Api.GcProcess} process */
 function pauseTable({ pid, longest, generations }) {
-  const trigger = (/** @type {Pause} */ pause) => {
+  const trigger = (/** @type {Api.LongPause} */ pause) => {
     const [first, ...callers] = pause.frames;
     if (!first) return span("muted", "too short and frequent to get a stack each");
     const chain = callers.map(({ place }) => ` ← ${place}`).join("");
     return span("gc-trigger", link(first.place, aboutPause(pid, pause)), span("muted", chain));
   };
-  /** @type {Column<Pause>[]} */
+  /** @type {Column<Api.LongPause>[]} */
   const columns = [
     { title: "Pause", style: "number", value: (p) => p.ns, cell: (p) => duration(p.ns) },
     {
@@ -116,7 +93,7 @@ function pauseTable({ pid, longest, generations }) {
   return div("pauses", tableOf("pause_sort", "-Pause", columns, longest));
 }
 
-/** @type {(series: Series, x: (ns: number) => number, peak: number, name: string) => Element} */
+/** @type {(series: Api.HeapSeries, x: (ns: number) => number, peak: number, name: string) => Element} */
 function steps({ times_ns, bytes }, x, peak, name) {
   const namespace = "http://www.w3.org/2000/svg";
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS(namespace, tag));
@@ -129,10 +106,10 @@ function steps({ times_ns, bytes }, x, peak, name) {
   return svg;
 }
 
-/** @type {(process: Process, range: Range) => HTMLElement} */
+/** @type {(process: Api.GcProcess, range: Api.Range) => HTMLElement} */
 function chart({ pid, longest, heap }, { from, to }) {
   const x = (/** @type {number} */ ns) => Math.max(ns / 1e9 - from, 0) / (to - from);
-  const peak = Math.max(0, ...heap.heap_bytes.bytes, ...heap.live_bytes.bytes);
+  const peak = Math.max(largest(heap.heap_bytes.bytes), largest(heap.live_bytes.bytes));
   const marks = longest.map((pause) => {
     const title = `${duration(pause.ns)} at ${clock(pause.start_ns / 1e9)}`;
     const mark = h("a", { href: linkTo(aboutPause(pid, pause)), title, ariaLabel: title });
@@ -154,7 +131,7 @@ function chart({ pid, longest, heap }, { from, to }) {
   return div("gc-chart", div("gc-plot", ...sizes, ...marks), axis);
 }
 
-/** @type {(pid: number, profile: string, total: number, unit: string) => Column<Site>[]} */
+/** @type {(pid: number, profile: string, total: number, unit: string) => Column<Api.GcLine>[]} */
 const siteColumns = (pid, profile, total, unit) => [
   weightColumn("Total", (site) => site.weight, total, unit),
   {
@@ -168,7 +145,7 @@ const siteColumns = (pid, profile, total, unit) => [
   },
 ];
 
-/** @param {Process} process */
+/** @param {Api.GcProcess} process */
 function triggerCard({ pid, triggers: { total, lines } }) {
   const columns = siteColumns(pid, "gc_pause", total, "nanoseconds");
   return (
@@ -176,13 +153,13 @@ function triggerCard({ pid, triggers: { total, lines } }) {
   );
 }
 
-/** @param {Process} process */
+/** @param {Api.GcProcess} process */
 function allocationCards({ pid, allocation: { title, profile, total, lines, classes } }) {
   if (!total) return [];
   const unit = profile === "managed_space" ? "bytes" : "count";
   const columns = siteColumns(pid, profile, total, unit);
   if (lines.some((site) => typeof site.survival === "number")) {
-    const cell = (/** @type {Site} */ { survival }) =>
+    const cell = (/** @type {Api.GcLine} */ { survival }) =>
       typeof survival === "number" ? percent(survival, 1) : "–";
     columns.push({
       title: "Survived overall",
@@ -191,7 +168,7 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
       cell,
     });
   }
-  /** @type {Column<Kind>[]} */
+  /** @type {Column<Api.ClassWeight>[]} */
   const classColumns = [
     weightColumn("Total", (kind) => kind.weight, total, unit),
     { title: "Class", style: "name", value: (kind) => kind.name },
@@ -202,13 +179,13 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
   ];
 }
 
-/** @param {Process["paused"]} paused */
+/** @param {Api.Paused} paused */
 function headline({ ns, armed_ns }) {
   if (!armed_ns) return ns ? `Paused ${duration(ns)}` : "Not observed";
   return ns ? `Paused ${percent(Math.min(ns, armed_ns), armed_ns)} of wall time` : "No pause";
 }
 
-/** @type {(process: Process, range: Range, when: string, extent: Extent) => HTMLElement} */
+/** @type {(process: Api.GcProcess, range: Api.Range, when: string, extent: Api.Extent) => HTMLElement} */
 function processPanel(process, range, when, extent) {
   const { title, paused, caveat, longest, generations } = process;
   const collected = generations.some((generation) => generation.pauses);
@@ -238,23 +215,18 @@ function processPanel(process, range, when, extent) {
   );
 }
 
-/** @type {(context: Context) => Promise<{answer: Answer | null, isSelected: boolean}>} */
-async function collections(context) {
+/** @param {Context} context */
+function collections(context) {
   const { pid, thread } = context.filters;
-  const selected = await context.get("gc", { pid, thread, ...context.selection });
-  // An export has no ranges.
-  return { answer: selected ?? (await context.get("gc", { pid })), isSelected: Boolean(selected) };
+  return context.get("gc", { pid, thread, ...context.selection });
 }
 
 /** @type {(context: Context) => Promise<string>} The stack's weight may include shorter pauses. */
 export async function longestPause(context) {
   const { profile, selection, filters } = context;
   if (profile.name !== "gc_pause" || !selection || filters.thread) return "";
-  const { answer } = await collections(context);
-  const lengths = (answer?.processes ?? [])
-    .flatMap(({ longest }) => longest)
-    .filter(({ start_ns }) => start_ns >= selection.from * 1e9 && start_ns < selection.to * 1e9)
-    .map(({ ns }) => ns);
+  const answer = await collections(context);
+  const lengths = (answer?.processes ?? []).flatMap(({ longest }) => longest.map(({ ns }) => ns));
   return lengths.length ? `A pause of ${duration(Math.max(...lengths))} began in this range.` : "";
 }
 
@@ -264,7 +236,7 @@ function create() {
   return {
     element,
     async load(context) {
-      const { answer, isSelected } = await collections(context);
+      const answer = await collections(context);
       return () => {
         if (!answer) return emptyState("This export holds no collections for these filters");
         if (!answer.processes.length) {
@@ -279,14 +251,15 @@ function create() {
         const shown = Math.max(names.indexOf(chosen("runtime")), 0);
         const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
         const switches = choices(names, names[shown], (name) => ({ runtime: name }));
-        const range = isSelected ? context.selection : null;
-        const when = range ? `during ${period(range)}` : `in the ${covered(context.summary)}`;
+        const { range, selection, summary } = context;
+        const partial = selection || range.to - range.from < summary.duration_s;
+        const when = partial ? `during ${period(range)}` : `in the ${covered(summary)}`;
         fill(
           element,
           names.length > 1 && div("toolbar", switches, answer.more > 0 && span("muted", more)),
           problems.length > 0 && notices(problems),
-          isSelected ? Boolean(context.filters.thread) && notices([ALL_THREADS]) : notices([WHOLE]),
-          processPanel(processes[shown], range ?? context.whole, when, answer),
+          Boolean(context.filters.thread) && notices([ALL_THREADS]),
+          processPanel(processes[shown], range, when, answer),
         );
       };
     },

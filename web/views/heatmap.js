@@ -18,7 +18,6 @@ import { clock, intensity, largest, period, roundStep } from "#web/units.js";
 import { flamePanel } from "#web/views/flame.js";
 
 /** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Range } from "#web/state.js" */
 
 const ROWS = 50;
 const WIDEST_CELL = 192;
@@ -29,7 +28,7 @@ const NARROW_SECONDS = 75;
 
 /**
  * The seconds to draw: all of the timeline's, or else a page around the selection or at the end.
- * @type {(context: Context) => Range}
+ * @type {(context: Context) => Api.Range}
  */
 function page({ window, selection }) {
   let from = Math.floor(window.from);
@@ -104,7 +103,7 @@ class HeatMap {
     return cell >= 0 && cell < (this.#data?.weights.length ?? 0) ? cell : null;
   }
 
-  /** @type {(cells: [number, number]) => Range} */
+  /** @type {(cells: [number, number]) => Api.Range} */
   #range(cells) {
     const start = this.#data?.from ?? 0;
     return { from: start + Math.min(...cells) / ROWS, to: start + (Math.max(...cells) + 1) / ROWS };

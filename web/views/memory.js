@@ -1,50 +1,23 @@
 // The native heap: which lines leak, what their blocks are like, and who allocates and frees.
 
 import { choices } from "#web/controls.js";
-import { div, emptyState, fill, h, notices, span } from "#web/dom.js";
+import { div, emptyState, fill, h, span } from "#web/dom.js";
 import { collectorOff } from "#web/empty.js";
 import { chosen } from "#web/state.js";
 import { Table, aboutFunction, link } from "#web/table.js";
-import { capitalized, count, covered, percent, quantity } from "#web/units.js";
+import { capitalized, count, covered, percent, place, quantity } from "#web/units.js";
 
-/** @import { Extent, Panel, View } from "#web/context.js" */
+/** @import { Panel, View } from "#web/context.js" */
 /** @import { Child } from "#web/dom.js" */
 /** @import { Changes } from "#web/state.js" */
 /** @import { Column } from "#web/table.js" */
 
-/** @typedef {{pid: number, function: string, file: string | null, line: number | null}} Place */
-/** @typedef {{below: number, blocks: number}} Bucket */
-/** @typedef {Place & {left_bytes: number, sizes: Bucket[], lifetimes_ns: Bucket[]}} Site */
-/**
- * @typedef {Place & {verdict: string, bytes_per_second: number | null, live_bytes: number,
- *   evidence: string, method: string, wrappers: string[], callers: string[]}} Leak
- */
-/** @typedef {{mode: string, lower_bound: boolean, estimate: object | null, sites: Site[]}} Heap */
-/** @typedef {(string | number | null)[]} Row */
-/**
- * @typedef {object} HeapTable
- * @property {string} title
- * @property {{key: string, title: string, unit: string}[]} columns
- * @property {Row[]} rows
- * @property {Row} total
- * @property {string} note
- */
-
-/**
- * @typedef {Extent & {heap: Heap, leaks: Leak[], tables: HeapTable[],
- *   nothing: [title: string, why: string] | null}} Answer
- */
+/** @typedef {Api.Table["rows"][number]} Row */
 
 const MOST_CALLERS = 4;
-const WHOLE =
-  "In an export these tables show the whole recording, not the selection. " +
-  "The flame graphs of the heap follow it.";
+const NO_VERDICTS = "This export holds no leak verdicts for these filters.";
 
-/** @type {(site: Place) => string} */
-const place = ({ function: name, file, line }) =>
-  line ? `${name} ${file?.split("/").pop()}:${line}` : name;
-
-/** @type {(site: Place) => string} */
+/** @type {(site: Api.HeapSite | Api.LeakVerdict) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
 
 /** @type {(text: string, profile: string) => Changes} From such as `check_auth svc.c:14`. */
@@ -54,14 +27,14 @@ function aboutSite(text, profile) {
   return { ...aboutFunction(name, file), profile, interpreter: 1 };
 }
 
-/** @type {Column<Leak>} */
+/** @type {Column<Api.LeakVerdict>} */
 const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
 
-/** @type {(one: Leak, other: Leak) => number} */
+/** @type {(one: Api.LeakVerdict, other: Api.LeakVerdict) => number} */
 const worstFirst = (one, other) =>
   (other.bytes_per_second ?? 0) - (one.bytes_per_second ?? 0) || other.live_bytes - one.live_bytes;
 
-/** @type {(sign: string, several: boolean) => Column<Leak>[]} */
+/** @type {(sign: string, several: boolean) => Column<Api.LeakVerdict>[]} */
 const leakColumns = (sign, several) => [
   {
     title: "Verdict",
@@ -97,7 +70,7 @@ function bound(value, unit) {
   return `${count(value / 1024 ** power)} ${"KMG"[power - 1]}iB`;
 }
 
-/** @type {(title: string, buckets: Bucket[], unit: string) => HTMLElement} */
+/** @type {(title: string, buckets: Api.Bucket[], unit: string) => HTMLElement} */
 function histogram(title, buckets, unit) {
   const whole = buckets.reduce((sum, { blocks }) => sum + blocks, 0);
   const rows = buckets.flatMap(({ below, blocks }) => {
@@ -110,7 +83,7 @@ function histogram(title, buckets, unit) {
   return div("histogram", h("h3", {}, title), body);
 }
 
-/** @type {(leak: Leak, site: Site | undefined, windowed: boolean) => HTMLElement[]} */
+/** @type {(leak: Api.LeakVerdict, site: Api.HeapSite | undefined, windowed: boolean) => HTMLElement[]} */
 function siteDetail(leak, site, windowed) {
   const path = [leak.method, ...[...leak.wrappers].reverse(), leak.function];
   const caveat = leak.verdict === "growing" ? " A cache that is still filling looks the same." : "";
@@ -147,7 +120,7 @@ function format(value, unit) {
 const callerLink = (text) =>
   text.startsWith("[") ? text : link(text, aboutSite(text, "alloc_space"));
 
-/** @type {(table: HeapTable) => Column<Row>[]} */
+/** @type {(table: Api.Table) => Column<Row>[]} */
 const tableColumns = ({ title: table, columns }) =>
   columns.map(({ key, title, unit }, index) => ({
     title: title[0] + title.slice(1).toLowerCase(),
@@ -159,16 +132,16 @@ const tableColumns = ({ title: table, columns }) =>
         : format(row[index], unit),
   }));
 
-/** @type {(table: HeapTable, row: Row, key: string) => Row[number] | undefined} */
+/** @type {(table: Api.Table, row: Row, key: string) => Row[number] | undefined} */
 const cellOf = (table, row, key) => row[table.columns.findIndex((column) => column.key === key)];
 
-/** @type {(table: HeapTable, caller: string) => Child[]} It has a row for each allocator function. */
+/** @type {(table: Api.Table, caller: string) => Child[]} It has a row for each allocator function. */
 function callerDetail(table, caller) {
   const allocated = (/** @type {Row} */ row) => Number(cellOf(table, row, "alloc_bytes"));
   const own = table.rows.filter((row) => cellOf(table, row, "caller") === caller);
   const bytes = own.reduce((sum, row) => sum + allocated(row), 0);
   if (!bytes) return [];
-  const share = percent(bytes, allocated(table.total));
+  const share = percent(bytes, allocated(table.total ?? []));
   return [
     span("name", caller),
     span("figures", `${quantity(bytes, "bytes")}, ${share} of the allocated bytes`),
@@ -177,14 +150,13 @@ function callerDetail(table, caller) {
 
 /** @returns {Panel} */
 function create() {
-  /** @type {Table<Leak>} */
+  /** @type {Table<Api.LeakVerdict>} */
   const verdicts = new Table("leak_sort", "-Growth");
   /** @type {Table<Row>} */
   const figures = new Table("heap_sort", "");
   const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
-  const caveat = notices([WHOLE]);
   const [share, leaksTitle] = [div("detail"), h("h2")];
-  const tablesCard = div("card stack", caveat, toolbar, share, figures.element, note);
+  const tablesCard = div("card stack", toolbar, share, figures.element, note);
   const leaksCard = h("section", { className: "card" }, leaksTitle, verdicts.element);
 
   return {
@@ -192,32 +164,31 @@ function create() {
     async load(context) {
       const { selection, filters } = context;
       const { pid, thread } = filters;
-      const filtered = Boolean(selection || thread);
-      /** @type {[Answer | null, HeapTable | null | false]} */
       const [answer, selected] = await Promise.all([
         context.get("memory", { pid }),
-        filtered && context.get("growth", { pid, thread, ...selection }),
+        selection || thread ? context.get("growth", { pid, thread, ...selection }) : null,
       ]);
+      // A filtered export has only the events, from which it sums this table.
+      const growth = selected ?? (answer ? null : await context.get("growth", { pid }));
       return () => {
         const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
         if (profile && !profile.collected) return collectorOff(profile);
-        if (!answer) return emptyState("This export holds no heap tables for these filters");
-        const { heap, leaks, tables, nothing } = answer;
+        const { heap, leaks = [], tables = [], nothing } = answer ?? {};
+        const extent = answer ?? context.summary;
         if (nothing) return emptyState(nothing[0], h("p", {}, nothing[1]));
         const rows = [...leaks].sort(worstFirst);
         const caller = chosen("caller");
         const leak =
           rows.find((row) => keyOf(row) === chosen("site") || place(row) === caller) ?? rows[0];
         const several = rows.some((row) => row.pid !== leak.pid);
-        const sign = heap.lower_bound ? "≥ " : heap.estimate ? "≈ " : "";
-        fill(leaksTitle, `Leak verdicts, for the ${covered(answer)}`);
+        const sign = heap?.lower_bound ? "≥ " : heap?.estimate ? "≈ " : "";
+        fill(leaksTitle, `Leak verdicts, for the ${covered(extent)}`);
         verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
-        const site = leak && heap.sites.find((other) => keyOf(other) === keyOf(leak));
-        if (leak) fill(detail, ...siteDetail(leak, site, heap.mode === "windowed"));
-        else fill(detail, h("p", { className: "muted" }, "No allocation has a known site."));
+        const site = leak && heap?.sites.find((other) => keyOf(other) === keyOf(leak));
+        if (leak) fill(detail, ...siteDetail(leak, site, heap?.mode === "windowed"));
+        else fill(detail, span("muted", answer ? "No allocation has a known site." : NO_VERDICTS));
 
-        /** @type {HeapTable[]} */
-        const offered = selected ? [selected, ...tables] : tables;
+        const offered = growth ? [growth, ...tables] : tables;
         const table = offered.find(({ title }) => title === chosen("table")) ?? offered[0];
         const titles = offered.map(({ title }) => title);
         const switches = choices(titles, table.title, (title) => ({
@@ -225,16 +196,17 @@ function create() {
           heap_sort: null,
         }));
         const columns = tableColumns(table);
+        const total = table.total ?? [];
         const totals = columns
-          .filter((_, index) => typeof table.total[index] === "number")
-          .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(table.total)}`);
-        const whole = capitalized(covered(answer)) + (thread ? ", all threads" : "");
-        const scope = table === selected ? "In the selection" : whole;
-        caveat.hidden = !filtered || Boolean(selected);
+          .filter((_, index) => typeof total[index] === "number")
+          .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(total)}`);
+        const whole = capitalized(covered(extent)) + (thread ? ", all threads" : "");
+        const scope = table === growth ? "In the selection" : whole;
         fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ") || "not observed"}`));
         fill(share, ...callerDetail(table, caller)).hidden = !share.hasChildNodes();
         figures.show(columns, table.rows, (row) => cellOf(table, row, "caller") === caller);
-        fill(note, table === selected ? `${table.note} ${tables[0].note}` : table.note);
+        const accuracy = tables[0]?.note ?? context.summary.extract?.heap_note;
+        fill(note, table === growth ? `${table.note} ${accuracy}` : table.note);
       };
     },
   };

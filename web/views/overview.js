@@ -10,19 +10,16 @@ import { choose, chosen, linkTo } from "#web/state.js";
 import { Table, functionColumns } from "#web/table.js";
 import { covered, intensity, isRate, percent, period, quantity } from "#web/units.js";
 
-/** @import { Context, Extent, Panel, View } from "#web/context.js" */
-/** @import { Changes } from "#web/state.js" */
+/** @import { Context, Panel, View } from "#web/context.js" */
 /** @import { Func, Tree } from "#web/tree.js" */
-
-/** @typedef {{text: string, severity: number, evidence: Changes}} Finding */
 
 const HOTTEST = 10;
 const SEVERITIES = ["info", "warning", "problem"];
 
-/** @type {(answer: (Extent & {findings: Finding[]}) | null, shown: Extent) => HTMLElement[]} */
+/** @type {(answer: Api.Findings | null, shown: Api.Extent) => HTMLElement[]} */
 function findingItems(answer, shown) {
   if (!answer) return [remark("An export with filters holds no findings.")];
-  // A finding that is newer than a paused page has its evidence in the present.
+  // If the server has forgotten a paused page's moment, the evidence is in the present.
   const paused = answer.duration_s <= shown.duration_s ? chosen("paused") : null;
   const items = answer.findings.map(({ text, severity, evidence }) => {
     const href = linkTo({ ...evidence, paused, theme: chosen("theme") }, new URLSearchParams());

@@ -8,18 +8,12 @@ import { switchColumns } from "#web/switches.js";
 import { count, largest, period, quantity, rate, roundStep } from "#web/units.js";
 
 /** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Range } from "#web/state.js" */
 /** @import { Column } from "#web/table.js" */
 
 /**
- * @typedef {object} Row
- * @property {number} tid
- * @property {string} name
- * @property {number} pid
- * @property {string} process
- * @property {Record<string, string>} labels
- * @property {number} weight
- * @property {number} samples
+ * @typedef {Api.ThreadWeight & RowSums} Row
+ *
+ * @typedef {object} RowSums
  * @property {Set<number>} tids those that have weight
  * @property {number} [threads] the most that a process was seen to have at once
  * @property {Float64Array | null} trace known for the heaviest threads alone
@@ -32,32 +26,26 @@ const NO_WAITS = "An export has the threads' waits only for the whole recording.
 async function threadRows(context) {
   const bucket = roundStep(Math.max((context.range.to - context.range.from) / BUCKETS, 0.05));
   const query = { ...context.filters, ...context.range, bucket };
-  const { threads, buckets, activity } = await context.get("threads", query);
-  const rows = threads.map((/** @type {Row} */ thread, /** @type {number} */ at) => {
-    const trace = activity.subarray(at * buckets, (at + 1) * buckets);
-    return { ...thread, tids: new Set([thread.tid]), trace: trace.length ? trace : null };
+  const { threads, buckets = 0, activity } = await context.get("threads", query);
+  const rows = threads.map((thread, at) => {
+    const trace = activity?.subarray(at * buckets, (at + 1) * buckets);
+    return { ...thread, tids: new Set([thread.tid]), trace: trace?.length ? trace : null };
   });
   return summed(rows, threadIdentity);
 }
 
-/**
- * @typedef {Pick<Row, "pid" | "process" | "labels"> & Range
- *   & {times_s: number[], threads: number[]}} Life
- */
-
-/** @type {(context: Context) => Promise<Life[]>} An export has one list, for all filters. */
+/** @type {(context: Context) => Promise<Api.ProcessLife[]>} An export has one list, for all filters. */
 async function lives(context) {
   const { filters, range, selection } = context;
   const { pid, thread } = filters;
   const selected = await context.get("processes", { pid, thread, ...selection, most: 1 });
-  /** @type {Life[]} */
-  const all = (selected ?? (await context.get("processes"))).processes;
+  const all = (selected ?? (await context.get("processes")))?.processes ?? [];
   return all.filter(
     (life) => (!pid || String(life.pid) === pid) && life.from < range.to && life.to > range.from,
   );
 }
 
-/** @type {(life: Life, range: Range) => number} The first count also covers earlier times. */
+/** @type {(life: Api.ProcessLife, range: Api.Range) => number} The first count also covers earlier times. */
 function mostThreads({ times_s, threads }, { from, to }) {
   const holds = (/** @type {number} */ at) =>
     (!at || times_s[at] < to) && (times_s[at + 1] ?? Infinity) > from;
@@ -67,7 +55,7 @@ function mostThreads({ times_s, threads }, { from, to }) {
 /** @type {(context: Context) => Promise<Row[]>} An idle process has no sample to give it a row. */
 async function processRows(context) {
   const [threads, known] = await Promise.all([threadRows(context), lives(context)]);
-  const identify = (/** @type {Row | Life} */ { pid, process }) => [pid, process];
+  const identify = (/** @type {Row | Api.ProcessLife} */ { pid, process }) => [pid, process];
   const rows = new Map(summed(threads, identify).map((row) => [String(identify(row)), row]));
   for (const life of known) {
     const key = String(identify(life));
@@ -183,29 +171,27 @@ const SAMPLES = {
   cell: (row) => count(row.samples),
 };
 
-/** @type {Record<string, string>} */
-const TIME_TITLES = {
-  offcpu_ns: "Blocked",
-  wakeups: "Wake-ups",
-  runqueue_mean_ns: "Queue mean",
-  runqueue_max_ns: "Queue max",
-  lock_wait_ns: "Lock wait",
-  lock_held_ns: "Lock held",
-  allocator_ns: "Allocator",
-};
+/** @type {[Exclude<keyof Api.ThreadWaits, "process" | "name">, string][]} */
+const TIME_TITLES = [
+  ["offcpu_ns", "Blocked"],
+  ["wakeups", "Wake-ups"],
+  ["runqueue_mean_ns", "Queue mean"],
+  ["runqueue_max_ns", "Queue max"],
+  ["lock_wait_ns", "Lock wait"],
+  ["lock_held_ns", "Lock held"],
+  ["allocator_ns", "Allocator"],
+];
 
-/** @type {(row: Row) => unknown[]} A thread is recorded anew after each exec. */
+/** @type {(row: Row | Api.ThreadWaits) => unknown[]} A thread is recorded anew after each exec. */
 const threadIdentity = (row) => [row.pid, row.process, row.tid, row.name];
 
-/** @typedef {{columns: string[], threads: (Row & Record<string, number | null>)[]}} Times */
-
-/** @type {(context: Context) => Promise<Times | null>} */
+/** @type {(context: Context) => Promise<Api.ThreadWaitTable | null>} */
 async function threadTimes(context) {
   const { filters, selection } = context;
   const { pid, thread } = filters;
   const selected = await context.get("thread_times", { pid, thread, ...selection });
   if (selected || selection) return selected;
-  /** @type {Times | null} An export has one answer, for all threads. */
+  // An export has one answer, for all threads.
   const all = await context.get("thread_times");
   return all && { ...all, threads: all.threads.filter((row) => admits(filters, row)) };
 }
@@ -218,7 +204,7 @@ async function rowsWithWaiters(context) {
     .filter(
       (row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))),
     )
-    .map((row) => ({ ...row, ...weightless() }));
+    .map((row) => ({ ...row, labels: {}, ...weightless() }));
   return [...rows, ...waiters];
 }
 
@@ -227,23 +213,14 @@ async function timeColumns(context) {
   const answer = await threadTimes(context);
   if (!answer) return [];
   const known = new Map(answer.threads.map((row) => [String(threadIdentity(row)), row]));
-  return Object.keys(TIME_TITLES)
-    .filter((key) => answer.columns.includes(key))
-    .map((key) => {
-      /** @type {(row: Row) => number | null} */
-      const figure = (row) => known.get(String(threadIdentity(row)))?.[key] ?? null;
-      return {
-        title: TIME_TITLES[key],
-        style: "number",
-        value: (row) => figure(row) ?? -1,
-        cell(row) {
-          const value = figure(row);
-          return value === null
-            ? "-"
-            : quantity(value, key.endsWith("_ns") ? "nanoseconds" : "count");
-        },
-      };
-    });
+  return TIME_TITLES.filter(([key]) => answer.columns.includes(key)).map(([key, title]) => {
+    const unit = key.endsWith("_ns") ? "nanoseconds" : "count";
+    /** @type {(row: Row) => number} */
+    const value = (row) => known.get(String(threadIdentity(row)))?.[key] ?? -1;
+    /** @type {(row: Row) => string} */
+    const cell = (row) => (value(row) < 0 ? "-" : quantity(value(row), unit));
+    return { title, style: "number", value, cell };
+  });
 }
 
 /** @type {(context: Context) => Promise<boolean>} */

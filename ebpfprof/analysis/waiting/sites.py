@@ -53,17 +53,13 @@ def wait_sites(recording: Recording, selection: Selection) -> list[WaitSite]:
 
 def _callers(tree: CallTree) -> tuple[np.ndarray, np.ndarray]:
     """For each node, that of its caller and that of its call, or 0."""
-    is_user = np.array([label.kind != "kernel" for label in tree.labels])[tree.label]
-    is_own = np.array(list(map(_is_own, tree.labels)))[tree.label]
-    nodes = np.arange(len(tree.label))
-    own, user, calls = (np.zeros_like(nodes) for _ in range(3))
+    is_user, is_own = tree.of_labels(lambda label: label.kind != "kernel"), tree.of_labels(_is_own)
+    calls = np.zeros_like(tree.label)
     for level in tree.levels:
-        above = tree.parent[level]
-        own[level] = np.where(is_own[level], nodes[level], own[above])
-        user[level] = np.where(is_user[level], nodes[level], user[above])
-        called = np.where(is_own[above] & is_user[level], nodes[level], calls[above])
+        above, nodes = tree.parent[level], np.arange(level.start, level.stop)
+        called = np.where(is_own[above] & is_user[level], nodes, calls[above])
         calls[level] = np.where(is_own[level], 0, called)
-    return np.where(own > 0, own, user), calls
+    return tree.best_above(2 * is_own + is_user), calls
 
 
 def _is_own(label: Label) -> bool:

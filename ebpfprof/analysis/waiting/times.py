@@ -11,7 +11,6 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.analysis.switching import Switching
-from ebpfprof.common.arrays import Bools
 from ebpfprof.recording import heap_facts, query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
@@ -19,7 +18,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree, unroll
-from ebpfprof.recording.vectors import sum_by
+from ebpfprof.recording.vectors import distinct, sum_by
 from ebpfprof.recording.waits import Waits
 
 ALLOCATOR = "allocator"
@@ -77,10 +76,10 @@ class ThreadTimes:
         """The time of a thread in stacks that hold a function, with its part of `[skipped]`."""
         tree, nodes, threads, weights = self._rows(profile)
         names = {name: number for number, name in enumerate(set(map(_bare, functions)))}
-        numbers = np.array([names.get(_bare(label.function), -1) for label in tree.labels])
+        numbers = tree.of_labels(lambda label: names.get(_bare(label.function), -1))
         sums: Counter[tuple[int, int]] = Counter()
         lengths = tree.depth[nodes]
-        frames = numbers[tree.label[unroll(tree.parent, nodes, lengths)]]
+        frames = numbers[unroll(tree.parent, nodes, lengths)]
         rows = np.arange(len(nodes)).repeat(lengths)
         for row, number in np.unique(np.stack([rows, frames], 1)[frames >= 0], axis=0).tolist():
             sums[int(threads[row]), number] += int(weights[row])
@@ -118,8 +117,8 @@ class ThreadTimes:
         tree, nodes = merged_tree(self._recording, selection, rows, same_function)
         if profile == ALLOCATOR:
             # Time in the traps of the heap's probes is ours, not the allocator's.
-            trapped = _at_or_under(tree, lambda label: label.function in _TRAPS)
-            kept = (_at_or_under(tree, _is_allocator) & ~trapped)[nodes]
+            trapped = tree.below(tree.of_labels(lambda label: label.function in _TRAPS))
+            kept = (tree.below(tree.of_labels(_is_allocator)) & ~trapped)[nodes]
             rows, nodes = rows.take(kept), nodes[kept]
         return tree, nodes, rows.threads, rows.weights
 
@@ -135,16 +134,8 @@ class ThreadTimes:
 
 
 def _by_thread(threads: np.ndarray, weights: np.ndarray) -> Counter[int]:
-    distinct, of_row = np.unique(threads, return_inverse=True)
-    sums = sum_by(of_row, weights, len(distinct))
-    return Counter(dict(zip(distinct.tolist(), sums.tolist(), strict=True)))
-
-
-def _at_or_under(tree: CallTree, wanted: Callable[[Label], bool]) -> Bools:
-    marked: Bools = np.array(list(map(wanted, tree.labels)))[tree.label]
-    for level in tree.levels:
-        marked[level] |= marked[tree.parent[level]]
-    return marked
+    ids, of_row = distinct(threads)
+    return Counter(dict(zip(ids.tolist(), sum_by(of_row, weights, len(ids)).tolist(), strict=True)))
 
 
 def _is_allocator(label: Label) -> bool:

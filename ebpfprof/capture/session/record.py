@@ -26,7 +26,7 @@ from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
-from ebpfprof.recording.model import Run
+from ebpfprof.recording.model import Host, Run
 from ebpfprof.server.process import Output
 from ebpfprof.worker.client import Worker, descriptors
 
@@ -127,15 +127,9 @@ def _collect(
     loop.finish()
 
 
-def _host() -> dict[str, object]:
+def _host() -> Host:
     uname = os.uname()
-    cpus = len(perf.online_cpus())
-    return {
-        "hostname": uname.nodename,
-        "kernel": uname.release,
-        "cpus": cpus,
-        "ebpfprof": __version__,
-    }
+    return Host(uname.nodename, uname.release, len(perf.online_cpus()), __version__)
 
 
 def default_path(name: str) -> Path:

@@ -45,7 +45,7 @@ def _collections(results: Results, finding: Finding) -> State:
         for summary in results.gc.summaries
         for generation in summary.generations
         for pause in generation.longest
-        if pauses.around(pause) == (finding.start_ns, finding.end_ns)
+        if pauses.millisecond_of(pause) == (finding.start_ns, finding.end_ns)
     ]
     if not candidates:
         return {"view": "gc"}

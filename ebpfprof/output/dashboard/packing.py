@@ -7,8 +7,6 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-Document = dict[str, Any]
-
 _ALIGNMENT = 8
 
 

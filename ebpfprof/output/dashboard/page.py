@@ -11,7 +11,8 @@ import json
 import secrets
 from pathlib import Path
 
-from ebpfprof.output.dashboard.packing import Document, pack
+from ebpfprof.output.dashboard.export import Snapshot
+from ebpfprof.output.dashboard.packing import pack
 
 # A wheel has web/ inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -37,7 +38,7 @@ def served_page() -> tuple[str, str]:
     return _page(nonce, links), f"script-src 'nonce-{nonce}'; style-src 'self'; connect-src 'self'"
 
 
-def standalone_page(snapshot: Document) -> bytes:
+def standalone_page(snapshot: Snapshot) -> bytes:
     # In base64, no name from the profile can end the element. Nor can it contain its own hash.
     data = base64.b64encode(gzip.compress(pack(snapshot), 3, mtime=0))
     nonce = hashlib.sha256(data).hexdigest()

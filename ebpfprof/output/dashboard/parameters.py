@@ -40,7 +40,7 @@ def selection_of(recording: Recording, parameters: Parameters) -> Selection:
     start, end = nanoseconds(parameters, "from"), nanoseconds(parameters, "to")
     if start is not None and end is not None and end < start:
         raise UserError("The range ends before it starts.", "Swap `from` and `to`.")
-    # `until` keeps a live page's figures consistent with each other while the recording grows.
+    # If `Recording.as_of` has forgotten a live page's moment, its events can still be cut off.
     until = nanoseconds(parameters, "until")
     if until is not None and until < recording.duration_ns:
         start, end = start and min(start, until), until if end is None else min(end, until)
@@ -54,8 +54,3 @@ def selection_of(recording: Recording, parameters: Parameters) -> Selection:
         lines=parameters.get("lines") == "1",
         interpreter_frames=parameters.get("interpreter") == "1",
     )
-
-
-def is_ranged(parameters: Parameters) -> bool:
-    """Whether the user has chosen a range, as opposed to `until` ending the selection."""
-    return bool(parameters.get("from") or parameters.get("to"))

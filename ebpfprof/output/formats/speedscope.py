@@ -1,6 +1,6 @@
 """speedscope's JSON, as a sampled profile of the distinct stacks."""
 
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 
@@ -15,9 +15,14 @@ from ebpfprof.recording.selection import Selection
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
-def _frame(label: Label) -> dict[str, Any]:
-    place = {"file": label.file and printable(label.file), "line": label.line}
-    return {"name": printable(label.text)} | {key: value for key, value in place.items() if value}
+class _Frame(msgspec.Struct, omit_defaults=True):
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+
+def _frame(label: Label) -> _Frame:
+    return _Frame(printable(label.text), label.file and printable(label.file), label.line)
 
 
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:

@@ -14,6 +14,7 @@ from ebpfprof.analysis.waiting.locks import LockSummary
 from ebpfprof.analysis.waiting.waits import WaitSummary
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.report.section import Finding
+from ebpfprof.recording.model import Host, RunSettings
 
 
 class RecordingGap(msgspec.Struct):
@@ -27,8 +28,8 @@ class ReportDocument(msgspec.Struct):
     finished: bool
     started_unix_s: float
     command: str
-    settings: dict[str, object]
-    host: dict[str, object]
+    settings: RunSettings
+    host: Host
     profiles: list[str]
     overhead: float | None
     profiler: dict[str, float]

@@ -109,7 +109,7 @@ def explain_missing_names(recording: Recording, module: Module, share: float) ->
 def _debug_package(recording: Recording, path: str) -> str | None:
     """Debian's name for the debug symbols of a file of this host."""
     packaged = path.startswith(("/usr/", "/lib", "/bin/", "/sbin/"))
-    if not packaged or recording.run.host.get("hostname") != os.uname().nodename:
+    if not packaged or recording.run.host.hostname != os.uname().nodename:
         return None
     # dpkg lists many files under /lib and /bin that the kernel knows under /usr.
     entry = f"{path.removeprefix('/usr')}\n".encode()

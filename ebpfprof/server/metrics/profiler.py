@@ -52,5 +52,4 @@ def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "ebpfprof_recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9
     )
-    version = str(run.host.get("ebpfprof", ""))
-    yield gauges("ebpfprof_build_info", "Always 1.", "version", {version: 1})
+    yield gauges("ebpfprof_build_info", "Always 1.", "version", {run.host.ebpfprof: 1})

@@ -19,7 +19,9 @@ def sides(state: ServerState, parameters: Parameters) -> Iterator[tuple[Side, Si
     against_baseline = start is None and end is None
     if against_baseline and not state.has_baseline:
         raise NotFound("There is no baseline. Give one to `ebpfprof serve --baseline`.")
-    with state.reading() as after, state.reading(baseline=against_baseline) as before:
+    with state.reading() as present, state.reading(baseline=against_baseline) as baseline:
+        after = present.as_of(number(parameters, "until"))
+        before = baseline if against_baseline else after
         b = selection_of(after, parameters)
         a = b._replace(start_ns=start, end_ns=end)
         if against_baseline:

@@ -9,11 +9,10 @@ import re
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from ebpfprof.analysis.diff import compare
 from ebpfprof.output import formats
-from ebpfprof.output.dashboard.export import diff_snapshot, snapshot
+from ebpfprof.output.dashboard.export import diff_snapshot
 from ebpfprof.output.dashboard.page import standalone_page
-from ebpfprof.output.dashboard.parameters import is_ranged, selection_of
+from ebpfprof.output.dashboard.parameters import number, selection_of
 from ebpfprof.output.formats import Format
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -39,17 +38,14 @@ def blueprint(state: ServerState) -> Blueprint:
     def export(name: str) -> Response:
         if name not in known:
             raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
-        ranged = is_ranged(request.args)
         if name == "html" and request.args.get("compare"):
             with sides(state, request.args) as (a, b):
-                body = standalone_page(diff_snapshot(a, b, compare(a, b), ranged=ranged))
+                body = standalone_page(diff_snapshot(a, b))
                 return download(body, b.recording, b.selection, known[name])
-        with state.reading() as recording:
+        with state.reading() as present:
+            recording = present.as_of(number(request.args, "until"))
             selection, out = selection_of(recording, request.args), io.BytesIO()
-            if name == "html":
-                out.write(standalone_page(snapshot(recording, selection, ranged=ranged)))
-            else:
-                known[name].write(recording, selection, out)
+            known[name].write(recording, selection, out)
             return download(out.getvalue(), recording, selection, known[name])
 
     return routes

@@ -6,6 +6,9 @@ import re
 
 from playwright.sync_api import expect, sync_playwright
 
+from tests import synthetic
+from tests.unit.server.client import serving
+
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -27,6 +30,13 @@ def chromium(executable, *flags):
         )
         yield browser
         browser.close()
+
+
+@contextlib.contextmanager
+def served_and_exported(path):
+    path.with_suffix(".html").write_bytes(synthetic.export(path, "html"))
+    with serving(path) as listener:
+        yield listener.url, path.with_suffix(".html").as_uri()
 
 
 def settle(page):

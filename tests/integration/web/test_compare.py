@@ -35,7 +35,7 @@ SCENES = [
 PAIRS = [*((0, n) for n in range(1, 8)), (4, 0), (3, 1), (2, 6), (8, 9), (10, 11), (12, 0), (0, 8)]
 ASK_EXPORT = """
 import { readFileSync } from "node:fs";
-import { openSnapshot } from "#web/offline.js";
+import { openSnapshot } from "#web/offline/index.js";
 const [snapshot, queries] = JSON.parse(readFileSync(0, "utf8"));
 const ask = await openSnapshot(snapshot);
 const answers = await Promise.all(queries.map((query) => ask("diff", query)));

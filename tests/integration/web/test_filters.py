@@ -1,6 +1,5 @@
 """Each panel follows the range and the filters, or says that it cannot."""
 
-import contextlib
 import re
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from ebpfprof.recording.facts import SwitchHistory
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.recording.model import Armed, ModuleKind, Process, Readings
 from tests import needs, profiling, synthetic
-from tests.integration.web.browser import expect_table, visit
+from tests.integration.web.browser import expect_table, served_and_exported, visit
 from tests.synthetic import SECOND, Frame, Sample
 from tests.unit.gc import staged
 from tests.unit.server.client import serving
@@ -28,13 +27,6 @@ time.sleep(1000)
 """
 
 
-@contextlib.contextmanager
-def served_and_exported(path):
-    path.with_suffix(".html").write_bytes(synthetic.export(path, "html"))
-    with serving(path) as listener:
-        yield listener.url, path.with_suffix(".html").as_uri()
-
-
 def test_the_gc_headline_is_that_of_the_range(page, tmp_path):
     expected = {
         "": "Paused 4.3% of wall time428 ms in the whole recording",
@@ -44,15 +36,14 @@ def test_the_gc_headline_is_that_of_the_range(page, tmp_path):
         "from=7.6&to=7.7": "Paused 100.0% of wall time100 ms",
         "from=8&to=9": "No pause",
     }
-    with served_and_exported(staged.write(tmp_path / "service.ebpfprof")) as (served, exported):
-        for state, headline in expected.items():
-            visit(page, f"{served}#view=gc&{state}")
-            expect(page.locator(".headline")).to_contain_text(headline)
-        visit(page, f"{served}#view=gc&from=2&to=3")
-        expect(page.locator(".gc .legend")).to_contain_text("Heap, up to 2.15 GB")
-        visit(page, f"{exported}#view=gc&from=2&to=3")
-        expect(page.locator(".headline")).to_contain_text(expected[""])
-        expect(page.locator(".gc .notice")).to_contain_text("not the selection")
+    with served_and_exported(staged.write(tmp_path / "service.ebpfprof")) as urls:
+        for url in urls:
+            for state, headline in expected.items():
+                visit(page, f"{url}#view=gc&{state}")
+                expect(page.locator(".headline")).to_contain_text(headline)
+            visit(page, f"{url}#view=gc&from=2&to=3")
+            expect(page.locator(".gc .legend")).to_contain_text("Heap, up to 2.15 GB")
+            expect_table(page, ["90 ms 86.5% build_tree app.py:9"], ".gc-lines")
 
 
 def test_the_gc_view_counts_only_the_time_that_it_watched(page, tmp_path):

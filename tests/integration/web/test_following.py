@@ -90,12 +90,10 @@ def test_a_paused_page_keeps_its_moment_in_every_view(page, console, tmp_path):
         open_view(page, "Overview")
         expect(page.locator(".headline")).to_contain_text("0.50 cores")
         expect(page.locator("footer")).to_contain_text("Recording up to 5 s")
-        # These cannot be cut off, so they say what they cover, and lead to the present.
-        expect(page.locator("main")).to_contain_text("Findings in the recording up to 15 s")
-        page.locator(".findings a", has_text="80% of the CPU time is in late").click()
-        expect_table(page, ["10 s 80.0% 10 s 80.0% late app"])
-        open_view(page, "Overview")
-        expect(page.locator(".headline")).to_contain_text("0.83 cores")
+        expect(page.locator("main")).to_contain_text("Findings in the recording up to 5 s")
+        page.locator(".findings a", has_text="100% of the CPU time is in early").click()
+        expect_table(page, ["2.5 s 100.0% 2.5 s 100.0% early app"])
+        expect(page.locator(".status")).to_have_text("Paused")
         assert console == []
 
 
@@ -113,9 +111,9 @@ def test_the_export_of_a_paused_page_ends_at_its_moment(page, console, tmp_path,
         download.value.save_as(tmp_path / "saved.html")
     visit(page, f"{(tmp_path / 'saved.html').as_uri()}#view={view}")
     assert page.locator(".headline").all_inner_texts() == on_screen
-    expect(page.locator(".filters")).to_contain_text("Exported:")
     open_view(page, "Overview")
-    expect(page.locator("main")).to_contain_text("Findings in the recording up to 15 s")
+    expect(page.locator("main")).to_contain_text("Findings in the recording up to 5 s")
+    expect(page.locator(".findings").first).to_contain_text("100% of the CPU time is in early")
 
 
 def test_a_failed_request_does_not_end_a_process(page, console, tmp_path):

@@ -4,7 +4,13 @@ from playwright.sync_api import expect
 
 from tests import synthetic
 from tests.contract.interface import RECORDING
-from tests.integration.web.browser import expect_table, open_view, settle, visit
+from tests.integration.web.browser import (
+    expect_table,
+    open_view,
+    served_and_exported,
+    settle,
+    visit,
+)
 from tests.unit.heap import made_up
 from tests.unit.server.client import serving
 
@@ -21,12 +27,13 @@ def test_the_leaking_line_is_one_click_from_the_overview(page):
 
 
 def test_the_timeline_filters_the_memory_view(page, tmp_path):
-    with serving(made_up.write(tmp_path / "leak.ebpfprof")) as listener:
-        visit(page, f"{listener.url}#view=memory&from=10&to=20")
-        rows = ["64 KB 122 KB 1,000 64 KB check_auth svc.c:14", "0 0 9,000 576 KB parse svc.c:40"]
-        expect_table(page, rows, within=".memory > .stack")
-        page.locator(".memory > .stack").get_by_role("link", name="parse").click()
-        expect_table(page, ["0 0.0% 576 KB 90.0% svc.c:40"], within=".lines")
+    with served_and_exported(made_up.write(tmp_path / "leak.ebpfprof")) as urls:
+        for url in urls:
+            visit(page, f"{url}#view=memory&from=10&to=20")
+            leak = "64 KB 122 KB 1,000 64 KB check_auth svc.c:14"
+            expect_table(page, [leak, "0 0 9,000 576 KB parse svc.c:40"], ".memory > .stack")
+            page.locator(".memory > .stack").get_by_role("link", name="parse").click()
+            expect_table(page, ["0 0.0% 576 KB 90.0% svc.c:40"], within=".lines")
 
 
 def test_the_memory_view_served_and_exported(page, tmp_path):

@@ -2,9 +2,7 @@
 
 import base64
 import gzip
-from functools import partial
 
-import pytest
 from playwright.sync_api import expect
 
 from ebpfprof.recording.facts import Notice
@@ -124,20 +122,26 @@ def test_a_filtered_export_holds_nothing_else(page, shop, tmp_path):
     assert b"parse_request" not in data
 
 
-@pytest.mark.parametrize(
-    ("view", "write", "caveat"),
-    [
-        ("gc", staged.write, "shows the whole recording, not the selection"),
-        ("memory", made_up.write, "show the whole recording, not the selection"),
-        ("threads", partial(synthetic.write, samples=BUSY, profiles=["lock_wait"]), "only for the"),
-    ],
-)
-def test_an_export_says_what_does_not_follow_a_dragged_range(page, tmp_path, view, write, caveat):
-    path = write(tmp_path / "r")
+def test_an_export_of_a_range_has_that_ranges_pauses_and_growth(page, tmp_path):
+    part = {"start_ns": 2 * SECOND, "end_ns": 3 * SECOND}
+    for view, write in ("gc", staged.write), ("memory", made_up.write):
+        html = synthetic.export(write(tmp_path / view), "html", **part)
+        (tmp_path / f"{view}.html").write_bytes(html)
+    visit(page, f"{(tmp_path / 'gc.html').as_uri()}#view=gc")
+    expect(page.locator(".headline")).to_contain_text("Paused 10.4% of wall time104 ms during 2 s")
+    expect(page.locator(".pauses")).not_to_contain_text("app.py:8")
+    visit(page, f"{(tmp_path / 'memory.html').as_uri()}#view=memory")
+    expect_table(page, ["6.4 KB 12.8 KB 100 6.4 KB check_auth svc.c:14"], ".memory > .stack")
+    expect(page.locator(".memory .note")).to_contain_text("Every call was counted.")
+    expect(page.locator(".site")).to_contain_text("no leak verdicts")
+
+
+def test_an_export_says_that_waits_do_not_follow_a_dragged_range(page, tmp_path):
+    path, caveat = synthetic.write(tmp_path / "r", BUSY, profiles=["lock_wait"]), "only for the"
     (tmp_path / "r.html").write_bytes(synthetic.export(path, "html"))
     with serving(path) as listener:
         for url, says_so in (listener.url, False), ((tmp_path / "r.html").as_uri(), True):
-            visit(page, f"{url}#view={view}")
+            visit(page, f"{url}#view=threads")
             expect(page.get_by_text(caveat)).to_be_hidden()
             drag_timeline(page, 0.2, 0.6)
             expect(page.locator(".chip")).to_be_visible()

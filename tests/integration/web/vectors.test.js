@@ -6,11 +6,12 @@ import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { textOf } from "#web/comparison.js";
-import * as noise from "#web/diff/noise.js";
+import * as noise from "#web/offline/noise.js";
 import { rootFrame } from "#web/frames.js";
-import { openSnapshot } from "#web/offline.js";
+import { recordedIn } from "#web/gaps.js";
+import { openSnapshot } from "#web/offline/index.js";
 import { Tree, isCode } from "#web/tree.js";
-import { counted, percent, quantity } from "#web/units.js";
+import { counted, percent, place, quantity } from "#web/units.js";
 
 const read = (path) => readFileSync(new URL(path, import.meta.url), "utf8");
 const load = (name) => JSON.parse(read(`../../vectors/${name}.json`));
@@ -90,5 +91,18 @@ for (const { name, query, stacks, functions, timeline, threads } of QUERIES.case
 for (const { name, query, verdict, remarks } of DIFF.cases) {
   test(`the diff search: ${name}`, async () => {
     assertClose(await (await openExport("diff"))("diff", query), { verdict, remarks });
+  });
+}
+
+test("locations and gaps", () => {
+  const range = ([from, to]) => ({ from, to });
+  for (const c of load("locations")) assert.equal(place(c), c.text);
+  for (const c of load("gaps"))
+    assert.equal(recordedIn(range(c.range), c.gaps.map(range)), c.seconds);
+});
+
+for (const { name, recording, document, query, answer } of load("ranges")) {
+  test(`collections and growth: ${name}`, async () => {
+    assertClose(await (await openExport(recording))(document, query), answer);
   });
 }

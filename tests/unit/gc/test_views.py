@@ -55,12 +55,16 @@ def test_the_metrics(tmp_path):
     assert ("managed_live_bytes", "cpython") not in values
 
 
-def test_stacks_that_are_too_light_to_look_at_still_add_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(pauses, "_MOST_STACKS", 1)
+def test_every_pause_counts_for_a_line(tmp_path):
     with Recording.open(staged.write(tmp_path / "r")) as recording:
         lines, _, total = pauses.heaviest(recording, "gc_pause", 100)
-    weights = {label.function: weight / staged.MS for label, weight in lines.items()}
-    assert weights == {"build_tree": 238, "[other]": 190} and total == 428 * staged.MS
+    weights = {label.location: weight / staged.MS for label, weight in lines.items()}
+    assert weights == {
+        "build_tree app.py:8": 238,
+        "parse app.py:20": 100,
+        "build_tree app.py:9": 90,
+    }
+    assert total == 428 * staged.MS
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ LEAK = ["main", Frame("check_auth", file="src/svc.c", line=14), "xmalloc", "mall
 CHURN = ["main", Frame("parse", file="src/svc.c", line=40), "calloc"]
 
 
-def write(path):
+def write(path, *extra):
     summary = heap_facts.Summary("glibc", "exact", 0, 30 * SECOND, 30 * SECOND, 0, samples=29000)
     readings = [Readings(s * SECOND, 1, {"heap_net_blocks": 100 * s}) for s in range(1, 30)]
-    return _write(path, summary, readings)
+    return _write(path, summary, [*readings, *extra])
 
 
 def write_windowed(path, growth, times=1, **more):

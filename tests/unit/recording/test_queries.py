@@ -136,11 +136,12 @@ def test_threads_processes_lines_and_events(tmp_path):
     with Recording.open(synthetic.write(tmp_path / "r", samples)) as recording:
         threads = query.thread_totals(recording, Selection())
         processes = query.process_totals(recording, Selection())
-        lines = query.line_costs(recording, Selection(), "f")
+        lines = query.call_tree(recording, Selection(lines=True)).functions()
         events = query.events(recording, Selection())
     assert [(total.thread.tid, total.weight) for total in threads] == [(7, 4), (3, 2), (2, 1)]
     assert [(total.process.pid, *total[1:]) for total in processes] == [(7, 4, 1), (1, 3, 2)]
-    assert [(cost.label.line, *cost[1:]) for cost in lines] == [(3, 0, 2), (9, 1, 1)]
+    of_f = {cost.label.line: cost[1:] for cost in lines if cost.label.function == "f"}
+    assert of_f == {3: (0, 2), 9: (1, 1)}
     assert events.times.tolist() == [100_000_000, 250_000_000, 1_002_000_000]
     assert events.weights.tolist() == [4, 1, 2]
 

@@ -1,16 +1,20 @@
 """Each process's collections, and the code behind its pauses and allocations in a range."""
 
+import sys
+
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict, astuple
 
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.gc import Gc, GenerationFigures, caveat, generation_figures
-from ebpfprof.analysis.pause_times import Paused, PauseTimes
+from ebpfprof.analysis.pause_times import Paused, PauseTimes, overlap
 from ebpfprof.common.arrays import F64
 from ebpfprof.output.dashboard.documents.overview import Extent, extent
 from ebpfprof.output.dashboard.parameters import Parameters
 from ebpfprof.recording.gc import HEAP_READINGS, GcSummary
 from ebpfprof.recording.labels import Label
+from ebpfprof.recording.model import Armed
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
@@ -80,58 +84,131 @@ class Collections(Extent):
     problems: list[str]
 
 
+class GcHistory(GcProcess):
+    """For an HTML export, which cuts it to a range: with every long pause and every reading."""
+
+    process: int
+    armed: list[Armed]
+    overlap: float
+    timed_pauses: list[tuple[int, int]]
+    """The start and length of each pause that has an event of its own."""
+    survival: dict[str, float]
+    """By a line's file and `place`."""
+
+
+class GcHistories(Struct):
+    processes: list[GcHistory]
+    more: int
+    problems: list[tuple[int, str]]
+    """Each with its process id."""
+
+
 def collections(recording: Recording, selection: Selection, parameters: Parameters) -> Collections:
-    """The runtimes that paused longest in the selected time come first."""
-    gc, lineage, times = Gc(recording), recording.lineage, PauseTimes(recording, selection)
-    chosen = {id for process in recording.processes_in(selection) for id in lineage.ids(process.id)}
-    ranked = [(times.of(summary), summary) for summary in gc.summaries if summary.process in chosen]
-    ranked.sort(key=lambda each: (-each[0].ns, -each[0].armed_ns))
-    within = Selection("gc_pause", (), selection.threads, selection.start_ns, selection.end_ns)
+    view = _GcView(recording, selection)
+    shown = [view.process(each, _MOST_ROWS, _MOST_POINTS) for each in view.ranked[:_MOST_PROCESSES]]
+    problems = sorted({problem for _, problem in view.problems})
+    return Collections(*extent(recording), shown, len(view.ranked) - len(shown), problems)
+
+
+def histories(recording: Recording, selection: Selection) -> GcHistories:
+    view = _GcView(recording, selection)
     shown = [
-        GcProcess(
+        GcHistory(
+            **asdict(view.process(summary, sys.maxsize, sys.maxsize)),
+            process=recording.lineage.latest(summary.process),
+            armed=view.times.intervals(summary),
+            overlap=overlap(summary),
+            timed_pauses=[
+                (p.start_ns, p.ns)
+                for g in summary.generations
+                for p in g.longest
+                if p.weight == p.ns
+            ],
+            survival=view.survival(summary),
+        )
+        for summary in view.ranked[:_MOST_EXPORTED]
+    ]
+    return GcHistories(shown, len(view.ranked) - len(shown), view.problems)
+
+
+class _GcView:
+    def __init__(self, recording: Recording, selection: Selection) -> None:
+        self._recording, self._within = (
+            recording,
+            selection._replace(pids=(), interpreter_frames=False),
+        )
+        self._gc, self.times = Gc(recording), PauseTimes(recording, selection)
+        chosen = {
+            id for p in recording.processes_in(selection) for id in recording.lineage.ids(p.id)
+        }
+        self.ranked = sorted(
+            (summary for summary in self._gc.summaries if summary.process in chosen),
+            key=lambda summary: astuple(self.times.of(summary)),
+            reverse=True,
+        )
+        """The runtimes that paused longest in the selected time come first."""
+        unobserved = (fact for fact in self._gc.unobserved if fact.process in chosen)
+        self.problems = [
+            (recording.lineage.latest(f.process), f.problems["gc"]) for f in unobserved
+        ]
+
+    def process(self, summary: GcSummary, most_pauses: int, most_points: int) -> GcProcess:
+        recording, within = self._recording, self._within
+        lines, _, total = pauses.heaviest(recording, "gc_pause", summary.pid, within)
+        return GcProcess(
             pid=summary.pid,
-            name=gc.names[summary.process, summary.runtime],
-            title=gc.title(summary),
+            name=self._gc.names[summary.process, summary.runtime],
+            title=self._gc.title(summary),
             caveat=caveat(summary),
-            paused=paused,
+            paused=self.times.of(summary),
             generations=generation_figures(summary),
-            longest=_longest(recording, summary, within),
-            triggers=_triggers(recording, summary, within),
-            heap={k: _series(recording, summary, within, r) for k, r in HEAP_READINGS.items()},
+            longest=self._longest(summary, most_pauses),
+            triggers=Triggers(
+                total, [GcLine(*frame(f), w) for f, w in lines.most_common(_MOST_ROWS)]
+            ),
+            heap={
+                key: self._series(summary, name, most_points) for key, name in HEAP_READINGS.items()
+            },
             allocation=_allocation(recording, summary, within),
         )
-        for paused, summary in ranked[:_MOST_PROCESSES]
-    ]
-    problems = {fact.problems["gc"] for fact in gc.unobserved if fact.process in chosen}
-    return Collections(*extent(recording), shown, len(ranked) - len(shown), sorted(problems))
+
+    def survival(self, summary: GcSummary) -> dict[str, float]:
+        """Only of the selection's lines, so that a filtered export names no others."""
+        lines, _, _ = pauses.allocations(self._recording, summary, self._within)
+        shares = pauses.survival(self._recording, summary)
+        return {
+            f"{line.file or ''} {line.location}": shares[line] for line in lines if line in shares
+        }
+
+    def _longest(self, summary: GcSummary, count: int) -> list[LongPause]:
+        start, end = self._recording.span(self._within)
+        found = [(p, n) for n, each in enumerate(summary.generations) for p in each.longest]
+        found = sorted((f for f in found if start <= f[0].start_ns < end), key=lambda f: -f[0].ns)
+        rows = []
+        for pause, generation in found[:count]:
+            frames = pauses.trigger_of(self._recording, summary.pid, pause)[:3]
+            rows.append(
+                LongPause(
+                    pause.start_ns, pause.ns, generation, [GcFrame(*frame(f)) for f in frames]
+                )
+            )
+        return rows
+
+    def _series(self, summary: GcSummary, name: str, most_points: int) -> HeapSeries:
+        recording = self._recording
+        start, end = recording.span(self._within)
+        runs = [recording.readings(name, id) for id in recording.lineage.ids(summary.process)]
+        times, values = map(np.concatenate, zip(*runs, strict=True))
+        kept = slice(max(int(times.searchsorted(start, "right")) - 1, 0), times.searchsorted(end))
+        times, values = times[kept], values[kept]
+        firsts = np.arange(0, len(times), len(times) // most_points + 1)
+        peaks = np.maximum.reduceat(values, firsts) if len(firsts) else values
+        return HeapSeries(times[firsts].astype(np.float64), peaks)
 
 
-def exported(recording: Recording, selection: Selection) -> list[Parameters]:
-    """Under a filter of times or threads there is none: it would give away what was left out."""
-    if selection.threads or selection.start_ns or selection.end_ns is not None:
-        return []
-    pids = [summary.pid for summary in Gc(recording).summaries[:_MOST_EXPORTED]]
-    return [{}, *({"pid": str(pid)} for pid in pids if pid in (selection.pids or pids))]
-
-
-def _frame(label: Label) -> tuple[str | None, str | None, str]:
+def frame(label: Label) -> tuple[str | None, str | None, str]:
+    """The fields of a `GcFrame`."""
     return label.function if label.is_code else None, label.file, label.location
-
-
-def _longest(recording: Recording, summary: GcSummary, within: Selection) -> list[LongPause]:
-    start, end = recording.span(within)
-    found = [(p, n) for n, each in enumerate(summary.generations) for p in each.longest]
-    found = sorted((f for f in found if start <= f[0].start_ns < end), key=lambda f: -f[0].ns)
-    rows = []
-    for pause, generation in found[:_MOST_ROWS]:
-        frames = [GcFrame(*_frame(f)) for f in pauses.trigger_of(recording, summary.pid, pause)[:3]]
-        rows.append(LongPause(pause.start_ns, pause.ns, generation, frames))
-    return rows
-
-
-def _triggers(recording: Recording, summary: GcSummary, within: Selection) -> Triggers:
-    lines, _, total = pauses.heaviest(recording, "gc_pause", summary.pid, within)
-    return Triggers(total, [GcLine(*_frame(f), w) for f, w in lines.most_common(_MOST_ROWS)])
 
 
 def _allocation(recording: Recording, summary: GcSummary, within: Selection) -> ManagedAllocation:
@@ -141,20 +218,6 @@ def _allocation(recording: Recording, summary: GcSummary, within: Selection) -> 
         summary.allocation or "Allocated",
         pauses.allocation_profile(summary),
         total,
-        [
-            GcLine(*_frame(f), weight, survival.get(f))
-            for f, weight in lines.most_common(_MOST_ROWS)
-        ],
+        [GcLine(*frame(f), weight, survival.get(f)) for f, weight in lines.most_common(_MOST_ROWS)],
         [ClassWeight(*each) for each in classes.most_common(_MOST_ROWS)],
     )
-
-
-def _series(recording: Recording, summary: GcSummary, within: Selection, name: str) -> HeapSeries:
-    start, end = recording.span(within)
-    runs = [recording.readings(name, id) for id in recording.lineage.ids(summary.process)]
-    times, values = map(np.concatenate, zip(*runs, strict=True))
-    kept = slice(max(int(times.searchsorted(start, "right")) - 1, 0), int(times.searchsorted(end)))
-    times, values = times[kept], values[kept]
-    firsts = np.arange(0, len(times), len(times) // _MOST_POINTS + 1)
-    peaks = np.maximum.reduceat(values, firsts) if len(firsts) else values
-    return HeapSeries(times[firsts].astype(np.float64), peaks)

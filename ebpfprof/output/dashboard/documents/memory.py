@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from ebpfprof.analysis.coverage import armed_within
+from ebpfprof.analysis.coverage import armed_intervals, armed_within
 from ebpfprof.analysis.heap.leaks import LeakVerdict, leaks, verdicts
 from ebpfprof.analysis.heap.lines import HeapLines, HeapSummary
 from ebpfprof.analysis.heap.sites import sites_of
@@ -26,11 +26,12 @@ from ebpfprof.recording.selection import Selection
 _MOST_EXPORTED = 20
 _MOST_ROWS = 500
 _FULL_COVERAGE = 0.98
-_FIGURES = [
+GROWTH_COLUMNS = [
     Column("growth_bytes", "GROWTH", "bytes"),
     Column("live_bytes", "LIVE AT END", "bytes"),
     Column("alloc_calls", "ALLOCS", "count"),
     Column("alloc_bytes", "ALLOCATED", "bytes"),
+    Column("caller", "CALLER", "name"),
 ]
 
 
@@ -106,19 +107,19 @@ def growth(recording: Recording, selection: Selection, parameters: Parameters) -
 
     ranked = sorted(sums.items(), key=lambda item: (-item[1][0], -item[1][3]))
     shown: list[list[Value]] = [[*figures, name] for name, figures in ranked[:_MOST_ROWS]]
-    total: list[Value] = [sum(row[i] for row in sums.values()) for i in range(len(_FIGURES))]
-    columns = [*_FIGURES, Column("caller", "CALLER", "name")]
-    table = Table(columns, shown, [*total, "total"], title="Selection")
+    total: list[Value] = [sum(row[i] for row in sums.values()) for i in range(len(asked) - 1)]
+    table = Table(GROWTH_COLUMNS, shown, [*total, "total"], title="Selection")
     return _with_coverage(recording, selection, table)
+
+
+def heap_coverage(recording: Recording, selection: Selection) -> dict[int, list[Armed]]:
+    chosen = {recording.lineage.latest(p.id) for p in recording.processes_in(selection)}
+    return {id: own for id, own in armed_intervals(recording, "heap").items() if id in chosen}
 
 
 def _with_coverage(recording: Recording, selection: Selection, table: Table) -> Table:
     """Keeps a range in which the probes were not armed from showing zero allocations."""
-    chosen = {process.id for process in recording.processes_in(selection)}
-    intervals = defaultdict[int, list[Armed]](list)
-    for armed in recording.armed("heap"):
-        if armed.process in chosen:
-            intervals[recording.lineage.latest(armed.process)].append(armed)
+    intervals = heap_coverage(recording, selection)
     start, end = recording.span(selection)
     if not intervals or start == end:
         return table

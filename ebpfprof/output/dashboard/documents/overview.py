@@ -9,7 +9,7 @@ from ebpfprof.output.dashboard.evidence import State, evidence
 from ebpfprof.output.dashboard.parameters import Parameters
 from ebpfprof.output.report import Report
 from ebpfprof.output.report.section import Finding
-from ebpfprof.recording.model import PROFILES
+from ebpfprof.recording.model import PROFILES, Host, RunSettings
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.runs import Span
 from ebpfprof.recording.selection import Selection
@@ -46,13 +46,15 @@ class Extract(Range):
 
     profile: str
     filters: list[str]
+    heap_note: str
+    """How exact the native heap's figures are."""
 
 
 class Summary(Extent):
     file: str
     command: str
-    host: dict[str, object]
-    settings: dict[str, object]
+    host: Host
+    settings: RunSettings
     started_unix_s: float
     profiles: list[ProfileInfo]
     switches: dict[str, str]

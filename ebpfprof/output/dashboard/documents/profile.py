@@ -20,6 +20,11 @@ class LabelColumns(Struct):
     file: list[str | None]
     line: list[int | None]
 
+    @staticmethod
+    def of(labels: list[Label]) -> "LabelColumns":
+        function, module, kind, file, line, _ = map(list, zip(*labels, strict=True))
+        return LabelColumns(function, module, kind, file, line)
+
 
 class StackColumns(Struct):
     """A call tree. The page derives every graph and every table of functions from it."""
@@ -29,6 +34,11 @@ class StackColumns(Struct):
     label: I32
     self: I64
 
+    @staticmethod
+    def of(tree: CallTree) -> "StackColumns":
+        parent, label = tree.parent.astype(np.int32), tree.label.astype(np.int32)
+        return StackColumns(LabelColumns.of(tree.labels), parent, label, tree.self_weight)
+
 
 class Timeline(Struct):
     start_s: float
@@ -36,18 +46,8 @@ class Timeline(Struct):
     weights: I64
 
 
-def label_columns(labels: list[Label]) -> LabelColumns:
-    function, module, kind, file, line, _ = map(list, zip(*labels, strict=True))
-    return LabelColumns(function, module, kind, file, line)
-
-
-def stack_columns(tree: CallTree) -> StackColumns:
-    parent, label = tree.parent.astype(np.int32), tree.label.astype(np.int32)
-    return StackColumns(label_columns(tree.labels), parent, label, tree.self_weight)
-
-
 def stacks(recording: Recording, selection: Selection, parameters: Parameters) -> StackColumns:
-    return stack_columns(query.call_tree(recording, selection))
+    return StackColumns.of(query.call_tree(recording, selection))
 
 
 def timeline(recording: Recording, selection: Selection, parameters: Parameters) -> Timeline:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ebpfprof.analysis.waiting.times import ThreadTimes
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.dashboard.parameters import Parameters, is_ranged, nanoseconds
+from ebpfprof.output.dashboard.parameters import Parameters, nanoseconds
 from ebpfprof.recording import query
 from ebpfprof.recording.model import Thread
 from ebpfprof.recording.reader import Recording
@@ -93,9 +93,6 @@ def thread_times(
     recording: Recording, selection: Selection, parameters: Parameters
 ) -> ThreadWaitTable:
     columns = ThreadTimes(recording, selection).of_threads()
-    if selection.end_ns is not None and not is_ranged(parameters):
-        # Maxima are known only without a range, and must not come and go as a live page updates.
-        columns = ThreadTimes(recording, selection._replace(end_ns=None)).of_threads() | columns
     rows: dict[tuple[int, str, int, str], dict[str, float | None]] = {}
     for thread in recording.threads.values():
         own = {name: figures[thread.id] for name, figures in columns.items()}

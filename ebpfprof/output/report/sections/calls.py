@@ -4,7 +4,7 @@ from ebpfprof.analysis.calls import Calls, by_function, figures
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
 from ebpfprof.output.report.section import Section
-from ebpfprof.output.report.table import Column, Table
+from ebpfprof.output.report.table import Column, Table, Value
 
 _ROWS = 10
 _FIGURES = [
@@ -35,10 +35,9 @@ def call_table(calls: Calls) -> Table | None:
         "Times are wall-clock, with callees, of the TIMED calls: those whose end was seen."
         " LOCK WAIT, LOCK HELD and ALLOCATOR are per call."
     )
-    table = Table.of([*_FIGURES, *_PER_CALL, *_NAMES, *_THREAD], calls.threads, note)
     sums = sum(row.calls for row in calls.counts), sum(row.timed for row in calls.counts)
-    table.total = [*sums, *[""] * 7, "total", *[""] * 4]
-    return table
+    total: list[Value] = [*sums, *[""] * 7, "total", *[""] * 4]
+    return Table.of([*_FIGURES, *_PER_CALL, *_NAMES, *_THREAD], calls.threads, note, total)
 
 
 class CallSection(Section):

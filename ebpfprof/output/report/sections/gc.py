@@ -84,7 +84,7 @@ class GcSection(Section):
             sentence += f", triggered in {_chain(frames[:2], ', called from ')}"
         severity = Severity((pause.ns >= _LONG_PAUSE_NS) + (pause.ns >= _SPIKE_NS))
         function = frames[0].function if frames else None
-        start, end = pauses.around(pause)
+        start, end = pauses.millisecond_of(pause)
         return Finding(
             f"{sentence}.", "gc_pause", function, start_ns=start, end_ns=end, severity=severity
         )

@@ -6,11 +6,7 @@ from ebpfprof.common import text
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.output.report.layout import Line, Span, Style, cells, fit
 from ebpfprof.output.report.section import Finding, Section, Severity
-from ebpfprof.output.report.waiting import (
-    longest_findings,
-    longest_lines,
-    site_lines,
-)
+from ebpfprof.output.report.waiting import longest_findings, longest_lines, site_lines
 from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _ROWS = 3

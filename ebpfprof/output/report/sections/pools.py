@@ -4,7 +4,7 @@ from ebpfprof.analysis.pools import Pool
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
 from ebpfprof.output.report.section import Section
-from ebpfprof.output.report.table import Column, Table
+from ebpfprof.output.report.table import Column, Table, Value
 
 _ROWS = 6
 _COLUMNS = [
@@ -25,14 +25,15 @@ def pool_table(found: list[Pool]) -> Table | None:
     if not found:
         return None
     note = "LIVE counts what was allocated since the probes went live, and has not been freed."
-    table = Table.of(_COLUMNS, found, _unknown_live(found) or note)
-    table.total = []
-    for column, values in zip(_COLUMNS, zip(*table.rows, strict=True), strict=True):
-        if column.unit in ("count", "bytes"):
-            table.total.append(None if None in values else sum(values))
-        else:
-            table.total.append("total" if column.key == "pool" else "")
-    return table
+    total = [_total(column, found) for column in _COLUMNS]
+    return Table.of(_COLUMNS, found, _unknown_live(found) or note, total)
+
+
+def _total(column: Column, found: list[Pool]) -> Value:
+    if column.unit not in ("count", "bytes"):
+        return "total" if column.key == "pool" else ""
+    values = [getattr(pool, column.key) for pool in found]
+    return None if None in values else sum(values)
 
 
 def _unknown_live(found: list[Pool]) -> str:

@@ -3,11 +3,7 @@
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, flow
 from ebpfprof.output.report.section import Finding, Section, Severity
-from ebpfprof.output.report.waiting import (
-    longest_findings,
-    longest_lines,
-    site_lines,
-)
+from ebpfprof.output.report.waiting import longest_findings, longest_lines, site_lines
 
 _STARVED = 0.25
 """Run-queue time above this share of the CPU time is a finding."""

@@ -70,7 +70,9 @@ def frees(heap: Heap) -> Table | None:
         for details in heap.details.values()
         for index, _, *figures in details.frees
     )
-    return _summed_table(_FREE_FIGURES, [_CALLER, _METHOD], rows, 0, _note(heap) + _UNTRACKED)
+    return _summed_table(
+        _FREE_FIGURES, [_CALLER, _METHOD], rows, 0, accuracy_note(heap) + _UNTRACKED
+    )
 
 
 def _line_and_method(site: AllocationSite) -> Names:
@@ -89,7 +91,7 @@ def _usage_table(
         calls = usage.allocs, usage.frees, usage.alloc_bytes, usage.freed_bytes
         values = *calls, usage.live, usage.live_bytes, usage.left, usage.left_bytes
         rows.append((name(heap.sites[stack]), values[: len(figures)]))
-    note = _note(heap) + (_LEFT_NOTE if heap.total.left else "")
+    note = accuracy_note(heap) + (_LEFT_NOTE if heap.total.left else "")
     return _summed_table(figures, names, rows, 2, note)
 
 
@@ -114,7 +116,7 @@ def _summed_table(
     return Table(figures + names, rows, [*total, "total", *blank], note)
 
 
-def _note(heap: Heap) -> str:
+def accuracy_note(heap: Heap) -> str:
     summaries = heap.summaries.values()
     if not summaries:
         return "No allocator was probed."

@@ -3,11 +3,16 @@
 
 import { textOf } from "#web/comparison.js";
 import { isCode } from "#web/tree.js";
-import { movedCallees } from "#web/diff/moves.js";
-import { beyondDrift, deviations, evidence, smallestVisible, threshold } from "#web/diff/noise.js";
+import { movedCallees } from "#web/offline/moves.js";
+import {
+  beyondDrift,
+  deviations,
+  evidence,
+  smallestVisible,
+  threshold,
+} from "#web/offline/noise.js";
 
-/** @import { Change, Verdict } from "#web/comparison.js" */
-/** @import { Part, Pool } from "#web/diff/pool.js" */
+/** @import { Part, Pool } from "#web/offline/pool.js" */
 
 /**
  * @typedef {{evidence: number, grew: boolean}} Shift
@@ -41,7 +46,7 @@ export class Search {
     this.#limit = threshold(this.#countTests());
   }
 
-  /** @returns {Omit<Verdict, "caveats">} */
+  /** @returns {Omit<Api.Comparison, "profile" | "unit" | "per" | "caveats">} */
   run() {
     const [a, b] = this.#pools;
     const everything = this.#rest();
@@ -56,13 +61,16 @@ export class Search {
     const factor = restA > 0 && restB > 0 ? restB / restA : null;
     const paced = factor && this.#perSecond && !this.#beyondDrift(everything, DRIFT);
     const restChanged = a.samples > 0 && b.samples > 0 && this.#beyondDrift(rest, DRIFT) && !paced;
-    const saves = (/** @type {Change} */ change) => +((change.against_rest || change.growth) < 0);
+    const saves = (/** @type {Api.Change} */ change) =>
+      +((change.against_rest || change.growth) < 0);
     const changes = moved
       .map(({ found, parts }) => this.#change(found, parts, factor, restChanged))
       .sort((x, y) => saves(x) - saves(y) || Math.abs(y.growth) - Math.abs(x.growth));
     return {
       samples_a: a.samples,
       samples_b: b.samples,
+      total_a: this.#totals[0],
+      total_b: this.#totals[1],
       rest_change: factor && factor - 1,
       rest_changed: restChanged,
       sensitivity: smallestVisible(0.1, a.samples, b.samples, this.#limit),
@@ -197,7 +205,7 @@ export class Search {
     return beyondDrift(parts, this.#units[0] / this.#units[1], drift, this.#limit);
   }
 
-  /** @type {(found: Candidate, parts: Part[], factor: number | null, restChanged: boolean) => Change} */
+  /** @type {(found: Candidate, parts: Part[], factor: number | null, restChanged: boolean) => Api.Change} */
   #change(found, parts, factor, restChanged) {
     const [a, b] = this.#costs(parts);
     let growth = b - a;

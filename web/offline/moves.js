@@ -1,8 +1,8 @@
 // ebpfprof/analysis/moves.py, for an HTML export: finds code that only moved under another caller.
 
-import { evidence, sum } from "#web/diff/noise.js";
+import { evidence, sum } from "#web/offline/noise.js";
 
-/** @import { Nodes, Pool } from "#web/diff/pool.js" */
+/** @import { Nodes, Pool } from "#web/offline/pool.js" */
 /** @typedef {{callee: number, before: number, after: number}} Call */
 
 const MOST_MOVED = 25;

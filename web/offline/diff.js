@@ -1,20 +1,17 @@
-// DocumentCache /api/diff for two ranges of an HTML export, as ebpfprof/output/dashboard/comparison.py would.
+// Answers /api/diff for two ranges of an HTML export, as output/dashboard/comparison.py would.
 
 import { recordedIn } from "#web/gaps.js";
 import { Tree } from "#web/tree.js";
 import { count } from "#web/units.js";
-import { sum } from "#web/diff/noise.js";
-import { Pool, SLICES } from "#web/diff/pool.js";
-import { Search } from "#web/diff/search.js";
+import { sum } from "#web/offline/noise.js";
+import { Pool, SLICES } from "#web/offline/pool.js";
+import { Search } from "#web/offline/search.js";
 
-/** @import { Diff, Verdict } from "#web/comparison.js" */
-/** @import { Detail, Events } from "#web/offline.js" */
-/** @import { Range } from "#web/state.js" */
-/** @import { Row } from "#web/diff/pool.js" */
+/** @import { Row } from "#web/offline/pool.js" */
 
-/** @typedef {Range & {rows: number[]}} Selected */
+/** @typedef {Api.Range & {rows: number[]}} Selected */
 
-/** @type {(events: Events, selected: Selected, nodeOf: (stack: number) => number) => Row[]} */
+/** @type {(events: Api.Events, selected: Selected, nodeOf: (stack: number) => number) => Row[]} */
 function summedRows({ level, millisecond, stack, weight, samples }, { from, to, rows }, nodeOf) {
   const start = Math.round(from * 1000);
   const step = Math.floor((Math.round(to * 1e9) / 1e6 - start) / SLICES);
@@ -39,7 +36,7 @@ function summedRows({ level, millisecond, stack, weight, samples }, { from, to, 
   });
 }
 
-/** @type {(verdict: Verdict) => string[]} `remarks` of ebpfprof/output/report/comparison.py. */
+/** @type {(verdict: Api.Comparison) => string[]} `remarks` of ebpfprof/output/report/comparison.py. */
 function remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
   const size = Math.abs(rest_change ?? 0);
   const digits = size < 0.0995 ? (100 * size).toFixed(1) : count(100 * size);
@@ -65,19 +62,22 @@ function remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
   return sentences;
 }
 
-/** @type {(events: Events, detail: Detail, ranges: Selected[]) => Diff} */
+/** @type {(events: Api.Events, detail: Api.EventTree, ranges: Selected[]) => Api.Diff} */
 export function compareRanges(events, { stacks, node, matched }, ranges) {
   const label = stacks.label.map((own) => matched.label[own]);
   const shape = { ...stacks, labels: matched.labels, label };
   const [a, b] = ranges.map(({ from, to, rows }) => {
     const self = new Float64Array(label.length);
     for (const row of rows) self[node[events.stack[row]]] += events.weight[row];
-    return { stacks: { ...shape, self }, from, to, seconds: recordedIn({ from, to }, events.gaps) };
+    const seconds = recordedIn({ from, to }, events.gaps);
+    const samples = sum(rows.map((row) => events.samples[row]));
+    return { stacks: { ...shape, self }, from, to, seconds, samples, file: "", ops: null };
   });
   const tree = new Tree(shape);
   const nodeOf = (/** @type {number} */ stack) => tree.place[node[stack]];
   const pools = ranges.map((range) => new Pool(tree, summedRows(events, range, nodeOf)));
   const found = new Search(pools, events.level ? null : [a.seconds, b.seconds]).run();
-  const verdict = { ...found, caveats: events.caveats };
+  const { profile, unit, level, caveats } = events;
+  const verdict = { ...found, profile, unit, per: level ? null : "second", caveats };
   return { a, b, verdict, remarks: remarksOn(verdict) };
 }

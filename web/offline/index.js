@@ -1,56 +1,26 @@
 // Answers the API's queries in an HTML export, from the data of output/dashboard/export.py.
 
-import { compareRanges } from "#web/diff/ranges.js";
+import { compareRanges } from "#web/offline/diff.js";
+import { select } from "#web/offline/events.js";
+import { collections, growth } from "#web/offline/memory.js";
 import { sharedGaps } from "#web/gaps.js";
 import { unpack } from "#web/packing.js";
 import { admits, queryString } from "#web/state.js";
 
-/** @import { Query, Range } from "#web/state.js" */
-/** @import { Stacks } from "#web/tree.js" */
+/** @import { Ask } from "#web/context.js" */
+/** @import { Query } from "#web/state.js" */
 
-/**
- * @typedef {object} Events
- * @property {boolean} level
- * @property {{pid: number, tid: number, name: string}[]} threads
- * @property {Float64Array} millisecond
- * @property {Int32Array} thread
- * @property {Int32Array} stack a number for each pair of thread and stack
- * @property {Float64Array} weight
- * @property {Int32Array} samples
- * @property {Detail[]} trees without interpreter frames, then with
- * @property {Range[]} gaps
- * @property {Record<string, Range[]>} gaps_by_pid where they differ from `gaps`
- * @property {string[]} caveats of any comparison
- *
- * @typedef {object} Detail
- * @property {Stacks} stacks
- * @property {Int32Array} node of each stack
- * @property {Pick<Stacks, "labels" | "label">} matched what a comparison makes of each label
- */
-
-/** @type {(events: Events, query: Query) => Detail} */
+/** @type {(events: Api.Events, query: Query) => Api.EventTree} */
 const detailOf = ({ trees }, query) => trees[query.interpreter ? trees.length - 1 : 0];
 
-/** @type {(events: Events, query: Query) => number[]} */
-function select({ level, threads, millisecond, thread }, query) {
-  const from = level ? 0 : Math.round(Number(query.from ?? 0) * 1000);
-  const to = Math.round(Number(query.to ?? Infinity) * 1000);
-  const admitted = threads.map((one) => admits(query, one));
-  const rows = [];
-  for (let row = 0; row < thread.length; row++) {
-    if (admitted[thread[row]] && millisecond[row] >= from && millisecond[row] < to) rows.push(row);
-  }
-  return rows;
-}
-
-/** @type {(events: Events, query: Query) => Range[]} The gaps of the selected processes. */
+/** @type {(events: Api.Events, query: Query) => Api.Range[]} The gaps of the selected processes. */
 function gapsOf({ threads, gaps, gaps_by_pid }, query) {
   if (!query.pid && !query.thread) return gaps;
   const pids = new Set(threads.filter((one) => admits(query, one)).map((one) => one.pid));
   return pids.size ? [...pids].map((pid) => gaps_by_pid[pid] ?? gaps).reduce(sharedGaps) : gaps;
 }
 
-/** @type {(events: Events, rows: number[], query: Query, end: number) => Float64Array} */
+/** @type {(events: Api.Events, rows: number[], query: Query, end: number) => Float64Array} */
 function histogram(events, rows, query, end) {
   const [start, stop, bucket] = [query.from ?? 0, query.to ?? end, query.bucket].map((seconds) =>
     Math.round(Number(seconds) * 1000),
@@ -64,7 +34,7 @@ function histogram(events, rows, query, end) {
   return weights;
 }
 
-/** @type {Record<string, (events: Events, rows: number[], query: Query, end: number) => any>} */
+/** @type {Record<string, (events: Api.Events, rows: number[], query: Query, end: number) => any>} */
 const SUMMED = {
   stacks(events, rows, query) {
     const { stacks, node } = detailOf(events, query);
@@ -108,28 +78,31 @@ const SUMMED = {
   },
 };
 
-/**
- * @param {string} encoded
- * @returns {Promise<(name: string, query: Query) => Promise<any>>}
- */
+/** @type {(encoded: string) => Promise<Ask>} */
 export async function openSnapshot(encoded) {
   const binary = atob(encoded);
   const bytes = new Uint8Array(binary.length);
   for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const { answers, events } = unpack(await new Response(stream).arrayBuffer());
-  const { extract } = answers["summary?"];
+  /** @type {Api.Snapshot & {summary: {extract: Api.Extract}}} */
+  const snapshot = unpack(await new Response(stream).arrayBuffer());
+  const { summary, answers, events } = snapshot;
+  const { extract } = summary;
 
   /** @param {Query} query */
   function baseline({ profile, from, to, pid, thread }) {
-    if (profile === extract.profile && !(from || to || pid || thread)) return answers["baseline?"];
+    if (profile === extract.profile && !(from || to || pid || thread)) return snapshot.baseline;
     throw new Error(
       `This file holds one comparison, of ${extract.profile} without filters.\n` +
         "For others: ebpfprof serve NEW --baseline OLD",
     );
   }
 
-  return async (name, query) => {
+  return async (name, query = {}) => {
+    const range = { from: Number(query.from ?? extract.from), to: Number(query.to ?? extract.to) };
+    if (name === "summary") return summary;
+    if (name === "gc") return collections(snapshot, query, range);
+    if (name === "growth") return growth(snapshot, query, range);
     if (name === "diff" && !query.a_to) return baseline(query);
     if (name === "gaps") {
       return Object.fromEntries(Object.keys(events).map((of) => [of, gapsOf(events[of], query)]));
