@@ -120,7 +120,7 @@ def test_health(tmp_path):
     lost = [Readings(SECOND // 2, 0, {"lost.cpu": 3}), Readings(SECOND, 0, {"lost.cpu": 7})]
     with Recording.open(synthetic.write(tmp_path / "r", samples, extra=lost)) as recording:
         health = query.health(recording, Selection())
-    assert health[:7] == (8, 6, {"no_unwind_info": 2}, 7, 170, 70, 0.7)
+    assert health[:6] == (8, 6, {"no_unwind_info": 2}, 7, 170, 0.7)
     assert [(m.module.name, *m[1:]) for m in health.modules] == [
         ("app", 70, 0),
         ("stripped", 30, 30),
