@@ -24,7 +24,7 @@ from tests.frozen.case import Call, Case, Code, File, Row, Thread
 from tests.frozen.replay import FrozenProcess, compile_walk, replaying
 
 _WAITS_FOR_INPUT = {"0", "7", "23", "270", "271"}  # read, poll, select, pselect6, ppoll
-_SHORTEST_END = 6
+_SHORTEST_PART = 7
 
 
 class _LiveProcess(FrozenProcess):
@@ -36,9 +36,14 @@ class _LiveProcess(FrozenProcess):
         super().__init__(case)
         self.tables: dict[str, Table] = {}
         self._memory, self._files = memory, files
-        # An allocator overwrites the start of a block that is freed, so ends of paths lie about.
-        ends = {str(path)[at:] for path in private for at in range(len(str(path)) - _SHORTEST_END)}
-        spellings = (end.encode(code) for end in ends for code in ("utf-8", "utf-32-le"))
+        # Memory that was freed and partly used again holds the starts and the ends of paths.
+        cuts = [
+            (text, size)
+            for text in map(str, private)
+            for size in range(_SHORTEST_PART, len(text) + 1)
+        ]
+        parts = {part for text, size in cuts for part in (text[:size], text[-size:])}
+        spellings = (part.encode(code) for part in parts for code in ("utf-8", "utf-32-le"))
         self._private = sorted(spellings, key=len, reverse=True)
 
     def page(self, address: int, size: int) -> bytes:
