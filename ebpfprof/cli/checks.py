@@ -4,8 +4,8 @@ import os
 from contextlib import closing
 
 from ebpfprof.capture.kernel.btf import OBJECTS
-from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.host import Check
+from ebpfprof.capture.kernel.uprobes import has_uprobe_multi
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.settings import Settings
 from ebpfprof.common.errors import UserError

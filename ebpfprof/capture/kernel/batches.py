@@ -23,7 +23,7 @@ def batches(source: Map, *, delete: bool = False) -> Iterator[tuple[Array, Array
     while True:
         keys, values = np.empty(_BATCH, source.key), np.empty(_BATCH, source.value)
         count = ctypes.c_uint32(_BATCH)
-        pointers = _address(keys), _address(values), ctypes.byref(count)
+        pointers = keys.ctypes, values.ctypes, ctypes.byref(count)
         result = read(source.fd, start, ctypes.byref(place), *pointers, None)
         if result != -errno.ENOENT:
             checked(result)
@@ -42,7 +42,7 @@ def put_all(target: Map, keys: Array, values: Array) -> int:
     """How many of the first entries found room."""
     keys, values = np.ascontiguousarray(keys), np.ascontiguousarray(values)
     count = ctypes.c_uint32(len(keys))
-    pointers = _address(keys), _address(values), ctypes.byref(count)
+    pointers = keys.ctypes, values.ctypes, ctypes.byref(count)
     result = library().bpf_map_update_batch(target.fd, *pointers, None)
     if result not in (-errno.E2BIG, -errno.ENOMEM):
         checked(result)
@@ -53,14 +53,8 @@ def delete_all(target: Map, keys: Array) -> None:
     keys = np.ascontiguousarray(keys)
     while len(keys):
         count = ctypes.c_uint32(len(keys))
-        result = library().bpf_map_delete_batch(
-            target.fd, _address(keys), ctypes.byref(count), None
-        )
+        result = library().bpf_map_delete_batch(target.fd, keys.ctypes, ctypes.byref(count), None)
         # The kernel stops at a key that has gone.
         if result != -errno.ENOENT:
             checked(result)
         keys = keys[count.value + 1 :]
-
-
-def _address(array: Array) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)

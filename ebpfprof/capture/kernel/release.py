@@ -1,7 +1,7 @@
 """Which upstream kernel this is, and whether sampling is safe on it."""
 
+import os
 import re
-from pathlib import Path
 
 Version = tuple[int, int, int]
 
@@ -43,6 +43,7 @@ def hardens_usercopy(command_line: str, config: str) -> bool:
 def read_setting(path: str) -> str:
     """The text of a file that not every kernel or container has, or nothing."""
     try:
-        return Path(path).read_text(errors="replace").strip()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall()).strip()
     except OSError:
         return ""

@@ -18,10 +18,10 @@ _OURS = re.compile(r"^[pr]:(ebpfprof_\w+/\w+) ", re.MULTILINE)
 
 class Tracefs:
     def __init__(self) -> None:
-        context = _call(_FSOPEN, b"tracefs", _CLOSE_ON_EXEC)
+        context = checked(libc.syscall(_FSOPEN, b"tracefs", _CLOSE_ON_EXEC))
         try:
-            _call(_FSCONFIG, context, _CREATE, None, None, 0)
-            self.root = _call(_FSMOUNT, context, _CLOSE_ON_EXEC, 0)
+            checked(libc.syscall(_FSCONFIG, context, _CREATE, None, None, 0))
+            self.root = checked(libc.syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, 0))
         finally:
             os.close(context)
         # A PID would not be unique among profilers in containers.
@@ -74,7 +74,3 @@ class Tracefs:
     def _read(self, path: str) -> str:
         with open(os.open(path, os.O_RDONLY, dir_fd=self.root), errors="replace") as file:
             return file.read()
-
-
-def _call(number: int, *arguments: int | bytes | None) -> int:
-    return checked(libc.syscall(number, *arguments))

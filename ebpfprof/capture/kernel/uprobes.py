@@ -1,6 +1,7 @@
 """Attaches BPF programs to uprobes. libbpf 1.1 knows no multi links, so these are raw calls."""
 
 import ctypes
+import errno
 import os
 import struct
 from collections.abc import Sequence
@@ -75,6 +76,29 @@ def load_empty_program(attach_type: int) -> int:
     code, licence = map(ctypes.create_string_buffer, (_RETURN_ZERO, b"GPL"))
     fields = (_KPROBE_PROGRAM, 2, ctypes.addressof(code), ctypes.addressof(licence), attach_type)
     return _bpf(_PROGRAM_LOAD, struct.pack("IIQQ44xI", *fields))
+
+
+def has_uprobe_multi() -> bool:
+    """Whether there are multi links (6.6) whose PID filter covers every thread (6.10).
+
+    It is found by trying: distributions backport, so versions mislead.
+    """
+    # The commit that mended the filter also began to reject negative PIDs.
+    return _link_error(pid=0) == errno.EBADF and _link_error(pid=-1) == errno.EINVAL
+
+
+def _link_error(pid: int) -> int:
+    """Ask for a uprobe in a folder. That never succeeds, but EBADF means that all else was fine."""
+    try:
+        program = load_empty_program(MULTI_ATTACH_TYPE)
+        try:
+            nowhere = [Breakpoint(0, 0, 0)]
+            os.close(link_multi(program, "/", nowhere, False, pid))
+        finally:
+            os.close(program)
+    except OSError as error:
+        return error.errno or 0
+    return 0
 
 
 def _bpf(command: int, attributes: bytes) -> int:

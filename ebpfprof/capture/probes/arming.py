@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpfprof.capture.kernel.bpf import Bpf
-from ebpfprof.capture.kernel.features import has_uprobe_multi
+from ebpfprof.capture.kernel.uprobes import has_uprobe_multi
 from ebpfprof.capture.probes.backends import Backend, Group, KeptEvents, MultiLinks, PmuEvents
 from ebpfprof.capture.probes.calibration import Calibration, calibrate
 from ebpfprof.capture.probes.guard import SignalGuard

@@ -85,7 +85,7 @@ def cpu_cgroups(pid: int) -> list[Path]:
     rows = (line.split(":", 2) for line in procfs.read(pid, "cgroup").splitlines())
     paths = {name: path for _, names, path in rows for name in names.split(",")}
     path = Path(paths.get("cpu") or paths.get("") or "/")
-    for mount in _mounts_at_start():
+    for mount in _mounts():
         has_cpu = "cpu" in mount.options if "cpu" in paths else mount.kind == "cgroup2"
         # In a container, a process of the host shows with a path that leaves the mount.
         if has_cpu and ".." not in path.parts and path.is_relative_to(mount.root):
@@ -94,11 +94,9 @@ def cpu_cgroups(pid: int) -> list[Path]:
     return []
 
 
+@functools.cache
 def _mounts() -> list[Mount]:
     return [mount for mount in mounts_of(os.getpid()) if mount.kind in ("cgroup", "cgroup2")]
-
-
-_mounts_at_start = functools.cache(_mounts)
 
 
 def _locate(subtree: str, mounts: list[Path]) -> tuple[Path, Path]:

@@ -1,10 +1,10 @@
 """What /proc says of a process. Any process may be gone at any moment."""
 
-import contextlib
 import os
 import time
 
 from ebpfprof.arch import ABI, PAGE_SIZE
+from ebpfprof.capture.kernel.release import read_setting
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.files import open_regular
@@ -76,22 +76,16 @@ def resident_bytes(tid: int) -> int | None:
 
 def proportional_bytes(pid: int) -> int:
     """PSS: shared pages are divided among the processes that share them."""
-    return int(_field(read(pid, "smaps_rollup"), "Pss") or 0) * 1024
+    return int(_field(read(pid, "smaps_rollup"), "Pss:") or 0) * 1024
 
 
 def host_faults() -> int:
-    return _host_counter("vmstat", b"pgfault")
+    """Of all processes since the boot; 0 if the kernel does not count them."""
+    return int(_field(read_setting("/proc/vmstat"), "pgfault ") or 0)
 
 
 def host_switches() -> int:
-    return _host_counter("stat", b"ctxt")
-
-
-def _host_counter(file: str, name: bytes) -> int:
-    """Of all processes since the boot; 0 if the kernel does not count it."""
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{file}", "rb") as counters:
-        return int(counters.read().partition(b"\n%s " % name)[2].split(maxsplit=1)[0])
-    return 0
+    return int(_field(read_setting("/proc/stat"), "ctxt ") or 0)
 
 
 def cpu_nanoseconds(pid: int) -> int:
@@ -137,8 +131,8 @@ def age_nanoseconds(pid: int) -> int | None:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - born
 
 
-def _field(text: str, name: str) -> str:
-    return "".join(text.partition(f"\n{name}:")[2].split(maxsplit=1)[:1])
+def _field(text: str, label: str) -> str:
+    return "".join(text.partition(f"\n{label}")[2].split(maxsplit=1)[:1])
 
 
 def require_own_namespace() -> None:
@@ -160,7 +154,7 @@ def require_profilable(pid: int) -> None:
             f"No process has PID {pid}.",
             "Look the PID up with `ps` or `pgrep`, in the PID namespace where ebpfprof runs.",
         )
-    if (leader := int(_field(status, "Tgid"))) != pid:
+    if (leader := int(_field(status, "Tgid:"))) != pid:
         raise UserError(
             f"{pid} is a thread of process {leader}.",
             f"Attach to {leader}; `ebpfprof export --thread {pid}` then shows this thread alone.",

@@ -4,13 +4,13 @@ A cgroup that has used up its quota stands still for the rest of the period, usu
 kernel does not tell how much is left, but no more was used than in the last whole period.
 """
 
-import contextlib
 import os
 import time
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
+from ebpfprof.capture.kernel.release import read_setting
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.cgroups import cpu_cgroups
 from ebpfprof.common.units import MILLISECOND, SECOND
@@ -74,9 +74,7 @@ class _Limit:
         return _Usage(time.monotonic_ns(), cpu_ns, stat.get("nr_throttled", 0))
 
     def _words(self, name: str) -> list[str]:
-        with contextlib.suppress(OSError), open(f"{self._folder}/{name}", "rb", 0) as file:
-            return file.readall().decode().split()
-        return []
+        return read_setting(f"{self._folder}/{name}").split()
 
 
 class Quota:

@@ -13,7 +13,7 @@ from ebpfprof.capture.kernel.clock import use_callers_clock
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.loader import predict_binaries
 from ebpfprof.capture.process.wrappers import Launch
-from ebpfprof.capture.session.targets import has_exited
+from ebpfprof.capture.session.targets import Targets, has_exited
 from ebpfprof.common import privileges
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
@@ -31,7 +31,7 @@ class CannotStart(UserError):
         self.status = status
 
 
-class Command:
+class Command(Targets):
     command = "run"
     can_wait = True
 

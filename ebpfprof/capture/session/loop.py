@@ -14,7 +14,6 @@ from ebpfprof.capture.session.sideband_pacer import SidebandPacer
 from ebpfprof.capture.session.signals import StopSignals
 from ebpfprof.capture.session.startup import PATIENCE_NS, Startup
 from ebpfprof.capture.session.status import StatusLine
-from ebpfprof.capture.session.system import SystemTargets
 from ebpfprof.capture.session.targets import Targets
 from ebpfprof.capture.sink import as_text
 from ebpfprof.common.units import SECOND
@@ -35,23 +34,21 @@ class Loop:
         signals: StopSignals,
         targets: Targets,
     ) -> None:
-        exit_fds = targets.exit_fds
         self._context = context
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
         self._health = Health(context, server.pid)
-        in_cgroup = isinstance(targets, SystemTargets) and targets.in_cgroup
-        self._pacer = SidebandPacer(context, in_cgroup)
+        self._pacer = SidebandPacer(context, targets.in_cgroup)
         self._status = StatusLine()
         context.arming.on_suspension(self._status.hidden)
         self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
-        self._running = set(exit_fds)
+        self._running = set(targets.exit_fds)
         self._was_prepared = False
-        self._has_exits = bool(exit_fds)
+        self._has_exits = bool(targets.exit_fds)
         self._epoll = select.epoll()
         self._collectors = CollectorSet(context, collectors, self._epoll)
         self._startup = Startup(context.tables, self._collectors, targets.can_wait)
-        for fd in (*self._unwinder.fds, *exit_fds, server.fileno(), signals.fd):
+        for fd in (*self._unwinder.fds, *targets.exit_fds, server.fileno(), signals.fd):
             self._epoll.register(fd, select.EPOLLIN)
 
     @property
@@ -62,10 +59,9 @@ class Loop:
 
     def prepare(self) -> None:
         """Waits for the targets' tables and probes, so that the first samples are like the rest."""
-        startup = self._startup
         self._turn(0)
-        self._turn_until(startup.deadline, lambda: self.over or startup.may_sample)
-        self._was_prepared = startup.complete
+        self._turn_until(self._startup.deadline, lambda: self.over or self._startup.may_sample)
+        self._was_prepared = self._startup.complete
 
     def run(self, duration_ns: int | None, announce: Callable[[], None], resumed_ns: int) -> None:
         """Calls `announce` once every probe is live."""

@@ -28,7 +28,6 @@ class ServerLink:
         self._answers = wire.Decoder[ServerMessage](ServerMessage)
         self._backlog = bytearray()
         self._resume: Resume | None = None
-        self._closed = False
         self.renew = False
         """The store needs a new run, to let go of old stacks."""
         self.switches: deque[Switch] = deque()
@@ -79,9 +78,6 @@ class ServerLink:
 
     def close(self) -> None:
         """Sends the rest, and waits until the recording is closed and the report printed."""
-        if self._closed:
-            return
-        self._closed = True
         try:
             with contextlib.suppress(ConnectionError):
                 self._channel.sendall(self._backlog)

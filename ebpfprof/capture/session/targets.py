@@ -3,22 +3,23 @@
 import os
 import select
 from collections.abc import Sequence
-from typing import Protocol
 
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs
 
 
-class Targets(Protocol):
+class Targets:
     command: str
     """The command of ours that profiles them."""
     description: str
-    can_wait: bool
+    can_wait = False
     """Nothing runs until `begin`, so nothing is missed by a slow start."""
-    exit_fds: list[int]
+    in_cgroup = False
+    exit_fds: Sequence[int] = ()
     """The run ends when all of these are readable."""
 
-    def follow(self, context: Context) -> None: ...
+    def follow(self, context: Context) -> None:
+        raise NotImplementedError
 
     def begin(self) -> None:
         """Every probe is live."""
@@ -27,9 +28,7 @@ class Targets(Protocol):
         """We got a signal that ends the run."""
 
 
-class RunningProcesses:
-    can_wait = False
-
+class RunningProcesses(Targets):
     def __init__(self, pids: Sequence[int], command: str = "attach") -> None:
         self.command = command
         self._pidfds: dict[int, int] = {}
@@ -49,12 +48,6 @@ class RunningProcesses:
             # The PID of one that has exited meanwhile may be a stranger's by now.
             if not has_exited(pidfd):
                 context.processes.follow(pid)
-
-    def begin(self) -> None:
-        pass
-
-    def interrupt(self, signal_number: int) -> None:
-        pass
 
 
 def has_exited(pidfd: int) -> bool:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import shorten
@@ -32,8 +34,7 @@ _TERM = re.compile(
 _FORMS = 'Write it like "arg0", "64", "arg0 + 48" or "u32[arg0 + 8]"; arguments are arg0 to arg5.'
 
 
-@dataclass(frozen=True)
-class Expression:
+class Expression(msgspec.Struct, frozen=True):
     """An argument, or 0. Each load adds its offset and reads its bytes; `offset` is added last."""
 
     argument: int | None = None
@@ -41,8 +42,7 @@ class Expression:
     offset: int = 0
 
 
-@dataclass(frozen=True)
-class DeclaredFunction:
+class DeclaredFunction(msgspec.Struct, frozen=True):
     kind: str
     function: str
     pool: Expression = Expression()
@@ -57,8 +57,7 @@ class DeclaredFunction:
         return max((p.argument + 1 for p in values if p.argument is not None), default=0)
 
 
-@dataclass(frozen=True)
-class Declaration:
+class Declaration(msgspec.Struct, frozen=True):
     allocator: str
     functions: tuple[DeclaredFunction, ...]
 

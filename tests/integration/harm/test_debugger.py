@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.kernel.uprobes import has_uprobe_multi
 from ebpfprof.capture.process.procfs import executable_mappings
 from ebpfprof.worker.jobs.sites import FindSites
 from tests import needs, profiling

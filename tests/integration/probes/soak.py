@@ -17,8 +17,8 @@ import tempfile
 import time
 
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.kernel.features import has_uprobe_multi
 from ebpfprof.capture.kernel.tracefs import Tracefs
+from ebpfprof.capture.kernel.uprobes import has_uprobe_multi
 from ebpfprof.capture.probes import arming
 from ebpfprof.capture.probes.calibration import Calibration
 from ebpfprof.capture.probes.probe import HitCosts
