@@ -1,7 +1,7 @@
 """What the user asked to be collected."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -32,7 +32,7 @@ class Settings(msgspec.Struct, frozen=True):
         turned_on = {flag.name: flag.choices[1] if flag.choices else True for flag in off}
         return replace(self, flags={**self.flags, **turned_on})
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         """As a recording keeps them."""
         general = {name: value for name, value in asdict(self).items() if name != "flags"}
         return general | {flag.name: self[flag] for flag in flags()}

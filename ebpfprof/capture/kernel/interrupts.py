@@ -16,7 +16,7 @@ def interrupt_ns() -> int:
     timer = perf.open_event(perf.SOFTWARE, perf.CPU_CLOCK, tid=0, cpu=-1, period=_PERIOD_NS)
     try:
         times = [time.thread_time_ns()]
-        while times[-1] - times[0] < _INTERRUPTS * _PERIOD_NS:
+        while times[-1] - times[0] < _INTERRUPTS * _PERIOD_NS or len(times) < 3 * _INTERRUPTS:
             times.append(time.thread_time_ns())
     finally:
         os.close(timer)
