@@ -12,10 +12,11 @@ from ebpfprof import arch
 
 if TYPE_CHECKING:
     from ebpfprof.common.arrays import I64
+    from ebpfprof.common.unwind_rules import Rule
     from ebpfprof.worker.elf.file import ElfFile
     from ebpfprof.worker.jobs.sites import Argument
     from ebpfprof.worker.symbolize.sources import SymbolSources
-    from ebpfprof.worker.unwind.table import Rule, TableBuilder
+    from ebpfprof.worker.unwind.table import TableBuilder
 
 Flow = enum.Enum("Flow", "NEXT BRANCH JUMP CALL RETURN TRAP INVALID")
 

@@ -1,8 +1,9 @@
-"""Unwind rules and tables as the BPF unwinder reads them. `struct rule` in tables.h matches."""
+"""Unwind rules and tables, as the worker makes them for the BPF unwinder."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ebpfprof.common.arrays import U16, U32, Rows
@@ -44,29 +45,39 @@ class Saved(IntEnum):
     """Plus a DWARF register number: that register + offset."""
 
 
-RULE = np.dtype(
-    [
-        ("cfa_offset", "<i4"),
-        ("cfa_addend", "<i4"),
-        ("fp_offset", "<i4"),
-        ("base_offset", "<i4"),
-        ("ra_offset", "<i2"),
-        ("kind", "u1"),
-        ("cfa_register", "u1"),
-        ("derefs", "u1"),
-        ("ra_saved", "u1"),
-        ("fp_saved", "u1"),
-        ("base_saved", "u1"),
-    ]
-)
-"""`fp` is the frame pointer (rbp); `base` is the other register that CFAs are based on (rbx)."""
+class Rule(NamedTuple):
+    """`fp` is the frame pointer; `base` is the other register that CFAs are based on."""
+
+    kind: int
+    cfa_register: int = 0
+    cfa_offset: int = 0
+    derefs: int = 0
+    cfa_addend: int = 0
+    ra_saved: int = Saved.SAME
+    ra_offset: int = 0
+    fp_saved: int = Saved.SAME
+    fp_offset: int = 0
+    base_saved: int = Saved.SAME
+    base_offset: int = 0
+
+    def fits(self) -> bool:
+        wide = (self.cfa_offset, self.cfa_addend, self.fp_offset, self.base_offset)
+        return abs(self.ra_offset) < 1 << 15 and max(wide) < 1 << 31 and min(wide) >= -(1 << 31)
 
 
-class UnwindTable(NamedTuple):
+RULE = np.dtype([(name, "<i4") for name in Rule._fields])
+"""For the way from the worker. The kernel's `struct rule` has members of the same names."""
+
+
+class UnwindTable(msgspec.Struct):
     """Row i holds from ELF address `origin + pcs[i]` up to the next row. The last is NONE."""
 
     origin: int
     pcs: U32
     rule_indexes: U16
-    rules: Rows
-    """Distinct rules, of dtype RULE. Rule 0 is RuleKind.NONE."""
+    packed_rules: bytes
+
+    @property
+    def rules(self) -> Rows:
+        """Distinct rules. Rule 0 is RuleKind.NONE."""
+        return np.frombuffer(self.packed_rules, RULE)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, suppress
+from itertools import compress
 
 import numpy as np
 
@@ -14,10 +15,9 @@ from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Module, ModuleKind, Names
 from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.client.debug_files import open_debug_files
-from ebpfprof.worker.elf.file import BadBinary, ElfFile
+from ebpfprof.worker.client.debug_files import is_elf, open_debug_files
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.symbolize import SymbolizeRecorded
+from ebpfprof.worker.jobs.symbolize import RateDebugFiles, SymbolizeRecorded
 
 _ELF_KINDS = (ModuleKind.NATIVE, ModuleKind.INTERPRETER)
 
@@ -28,19 +28,14 @@ def improve_names(recording: Recording) -> None:
         check_openat2()
     except UserError as error:
         warn(f"{error.cause} {error.remedy}")
-    with ExitStack() as workers:
-        worker = None
+    with Worker(on_demand=True) as worker:
         for module, source in recording.modules():
-            if module.kind not in _ELF_KINDS or source >= NameSource.DEBUG_INFO:
-                continue
-            with ExitStack() as opened:
-                files = _candidates(module)
-                for file in files:
-                    opened.callback(os.close, file)
-                on_server = module.build_id and os.environ.get("DEBUGINFOD_URLS")
-                if on_server or any(_promise(module, file) > source for file in files):
-                    worker = worker or workers.enter_context(Worker())
-                    _improve(recording, module, source, worker, files)
+            if module.kind in _ELF_KINDS and source < NameSource.DEBUG_INFO:
+                with ExitStack() as opened:
+                    files = _candidates(module)
+                    for file in files:
+                        opened.callback(os.close, file)
+                    _improve(recording, module, source, worker, list(filter(is_elf, files)))
 
 
 def _candidates(module: Module) -> list[int]:
@@ -58,35 +53,21 @@ def _answers(path: str) -> bool:
     return copy.identity is not None
 
 
-def _promise(module: Module, file: int) -> NameSource:
-    """What a file's headers offer. Reading no further spares most reports a worker."""
-    try:
-        if os.fstat(file).st_size == 0:  # Reading a file of /proc can have effects.
-            return NameSource.NONE
-        elf = ElfFile(file)
-        if module.build_id and elf.build_id:
-            may_match = elf.build_id == module.build_id
-        else:
-            may_match = bool(module.debug_link)
-    except BadBinary:
-        return NameSource.NONE
-    if not may_match:
-        return NameSource.NONE
-    if elf.section_header(".debug_info"):
-        return NameSource.DEBUG_INFO
-    has_symtab = any(section.type == "SHT_SYMTAB" for section in elf.sections)
-    return NameSource.SYMTAB if has_symtab else NameSource.DYNSYM
-
-
 def _improve(
     recording: Recording, module: Module, source: NameSource, worker: Worker, files: list[int]
 ) -> None:
+    rating = RateDebugFiles(module.build_id, bool(module.debug_link))
+    # Root parses no file. Other users read the headers here, which spares most reports a worker.
+    offers = worker.call(rating, files) if files and os.geteuid() == 0 else rating.run(files)
+    on_server = module.build_id and os.environ.get("DEBUGINFOD_URLS")
+    if isinstance(offers, Failure) or not (on_server or any(offer > source for offer in offers)):
+        return
     frames, addresses = recording.frames_of(module.id)
     if not len(frames):
         return
     crc = module.debug_link_crc if module.debug_link else None
     job = SymbolizeRecorded(module.name, addresses, build_id=module.build_id, debug_link_crc=crc)
-    found = worker.call(job, [file for file in files if _promise(module, file)])
+    found = worker.call(job, list(compress(files, offers)))
     if isinstance(found, Failure) or found.source <= source:
         return
     # If the binary is gone, so are its FDEs and PLT: there the recording knows better.

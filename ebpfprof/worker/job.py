@@ -14,11 +14,13 @@ MAX_FILES = 32
 class Job(msgspec.Struct, Generic[R]):
     """A request, in its fields, with a reply of type R. Subclasses live in `worker/jobs/`.
 
-    The collector imports these classes too, so a job imports its parser inside `run`.
+    The root process imports these classes too, so a job imports its parser inside `run`.
     """
 
     urgent: ClassVar[bool] = False
     """Urgent jobs have a thread of their own, and never wait behind the others."""
+    cacheable: ClassVar[bool] = False
+    """The result follows from the job's fields and its files alone, so it is kept on disk."""
     seconds: ClassVar[float] = 60.0
     """The worker is killed when the job has run for longer."""
 

@@ -15,7 +15,7 @@ def load_file(name: str, path: str) -> None:
 
 if __name__ == "__main__":
     sys.path += [folder for folder in sys.argv[2:] if folder not in sys.path]
-    # The very copy of ebpfprof that the collector runs, however that one was found.
+    # The very copy of ebpfprof that the root process runs, however that one was found.
     load_file("ebpfprof", os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py"))
     import msgspec
 

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ebpfprof import arch
 from ebpfprof.common import privileges, wire
+from ebpfprof.common.files import close_all_except
 from ebpfprof.common.runtimes import all_parts
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Success
 from ebpfprof.worker.launch import load_file
@@ -33,6 +34,7 @@ _libc = ctypes.CDLL(None)
 
 def main(settings: Settings) -> NoReturn:
     gc.disable()
+    _detach(settings.lanes)
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)  # An arena for each lane would keep twice the memory.
     privileges.die_with_parent(settings.parent)
@@ -76,6 +78,14 @@ class _Precedence:
             # Not for ever: the paused code may hold a lock that the urgent job needs.
             self._over.wait(_MAX_PAUSE_SECONDS)
             self._pausing = False
+
+
+def _detach(lanes: list[int]) -> None:
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1) if os.environ.get("EBPFPROF_DEBUG") else (0, 1, 2):
+        os.dup2(nothing, stream)
+    close_all_except(lanes)
 
 
 def _preload(job_files: Sequence[str]) -> None:

@@ -15,9 +15,9 @@ import msgspec
 import numpy as np
 
 from ebpfprof.capture.process import procfs
-from ebpfprof.common.unwind_rules import RULE
+from ebpfprof.common.unwind_rules import RULE, UnwindTable
 from ebpfprof.worker.jobs.symbolize import SymbolizeAddresses
-from ebpfprof.worker.jobs.tables import BuildTable, Table
+from ebpfprof.worker.jobs.tables import BuildTable
 from tests import needs
 from tests.frozen import ptrace
 from tests.frozen.case import Call, Case, Code, File, Row, Thread
@@ -34,7 +34,7 @@ class _LiveProcess(FrozenProcess):
         self, case: Case, memory: int, files: dict[str, int], private: Sequence[Path]
     ) -> None:
         super().__init__(case)
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, UnwindTable] = {}
         self._memory, self._files = memory, files
         # Memory that was freed and partly used again holds the starts and the ends of paths.
         cuts = [
@@ -133,9 +133,9 @@ def _thread(pid: int, tid: int, calls: list[list[Any]]) -> Thread:
     return thread
 
 
-def _rows_at(table: Table, addresses: list[int]) -> list[Row]:
+def _rows_at(table: UnwindTable, addresses: list[int]) -> list[Row]:
     """The rows around these addresses, with nothing known in between."""
-    rules = np.frombuffer(table.rules, RULE)
+    rules = table.rules
     found = np.searchsorted(table.pcs, np.array(addresses, np.int64) - table.origin, "right") - 1
     kept = {index + step for index in found.tolist() for step in (-1, 0, 1)}
     rows = []

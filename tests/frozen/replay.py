@@ -23,11 +23,11 @@ from ebpfprof.capture.process.space import AddressSpace, Mapping
 from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.common.unwind_rules import RULE
+from ebpfprof.common.unwind_rules import RULE, UnwindTable
 from ebpfprof.recording.model import Frames, Module, Names, Record, Stacks, UnwindStatus
 from ebpfprof.worker.job import Failure, Job, reply_type
 from ebpfprof.worker.jobs.symbolize import SymbolizeAddresses, Symbolized
-from ebpfprof.worker.jobs.tables import BuildTable, Table
+from ebpfprof.worker.jobs.tables import BuildTable
 from scripts import compile as compiling
 from tests.frozen.case import Case, Row, Thread
 
@@ -77,14 +77,14 @@ class FrozenProcess:
         return msgspec.convert({"type": "Success", "result": frozen.replies[kind]}, success).result
 
 
-def _table(rows: list[Row]) -> Table:
+def _table(rows: list[Row]) -> UnwindTable:
     rules = np.zeros(len(rows) + 1, RULE)
     for rule, row in zip(rules[1:], rows, strict=True):
         for member, value in row.rule.items():
             rule[member] = value
     pcs = np.array([row.address for row in rows] or [0], np.uint32)
     indexes = np.arange(1, len(rules), dtype=np.uint16) if rows else np.zeros(1, np.uint16)
-    return Table(0, pcs, indexes, rules.tobytes())
+    return UnwindTable(0, pcs, indexes, rules.tobytes())
 
 
 class _Worker:
@@ -107,6 +107,9 @@ class _Worker:
         else:
             reply = Failure("it is not a file of the case")
         self.replies.append((done, reply))
+
+    def cached(self, job: Job[Any], files: Sequence[int]) -> None:
+        return None
 
     def drain(self, seconds: float) -> None:
         while self.replies:
@@ -216,7 +219,6 @@ class Replay:
 
 @contextlib.contextmanager
 def replaying(process: FrozenProcess, program: str) -> Iterator[Replay]:
-    """Set EBPFPROF_CACHE_DIR first: a case's tables are cut down, and must not be kept."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(["cat"], **pipes) as idle, contextlib.closing(Bpf()) as bpf:
         idle.stdin.write(b"\n")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ebpfprof.arch.x86_64.disassembly import CODE_ALIGNMENT, NOP, WORD
 from ebpfprof.arch.x86_64.unwind.frame import pushed
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
-from ebpfprof.common.unwind_rules import RuleKind
+from ebpfprof.common.unwind_rules import Rule, RuleKind
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.unwind.table import Range, Rule
+from ebpfprof.worker.unwind.table import Range
 
 _ENDBR = rb"(?:\xf3\x0f\x1e\xfa)"
 HEADER = re.compile(rb"\xff\x35.{4}(\xf2?\xff\x25.{4})", re.DOTALL)

@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 from ebpfprof.common.arrays import U16, U32
-from ebpfprof.worker.jobs.tables import Table
+from ebpfprof.common.unwind_rules import Rule, UnwindTable
 
 FIRST_RULE_PAGE = 0x10000
 _NO_PC = 0xFFFFFFFF
 
 
-def to_pages(table: Table, page: np.dtype[Any]) -> Iterator[tuple[int, bytes]]:
+def to_pages(table: UnwindTable, page: np.dtype[Any]) -> Iterator[tuple[int, bytes]]:
     """Page numbers and contents. Raises ValueError for a table that is too large or malformed."""
-    rules_bytes = page["rules"].itemsize
-    for index, at in enumerate(range(0, len(table.rules), rules_bytes)):
-        yield FIRST_RULE_PAGE + index, table.rules[at : at + rules_bytes]
+    given, (per_page,) = table.rules, page["rules"].shape
+    rules = np.zeros(len(given), page["rules"].base)
+    for member in Rule._fields:
+        rules[member] = given[member]
+    for index, at in enumerate(range(0, len(rules), per_page)):
+        yield FIRST_RULE_PAGE + index, rules[at : at + per_page].tobytes()
 
     fanout = page["rows"]["pcs"].shape[0]
     pcs, values = table.pcs, table.rule_indexes

@@ -6,12 +6,12 @@ from functools import partial
 
 from ebpfprof.capture.kernel.maps import Map
 from ebpfprof.capture.process.binaries import VDSO, Binary
-from ebpfprof.capture.stacks.cache import TableCache
 from ebpfprof.capture.stacks.pages import to_pages
+from ebpfprof.common.unwind_rules import UnwindTable
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.client.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.tables import BinaryInfo, BuildTable, DescribeBinary, Table
+from ebpfprof.worker.jobs.tables import BinaryInfo, BuildTable, DescribeBinary
 
 _SHORT_QUEUE = 64
 _SMALL_BYTES = 1 << 20
@@ -23,7 +23,6 @@ class Tables:
     def __init__(self, pages: Map, worker: Worker) -> None:
         self._pages = pages
         self._worker = worker
-        self._cache = TableCache()
         self._page_numbers: dict[Binary, list[int]] = {}
         self._newly_ready: list[Binary] = []
         self.loading: set[Binary] = set()
@@ -82,7 +81,7 @@ class Tables:
         binary.description = reply
         path = "" if binary.path == VDSO else binary.path
         binary.debug_files = open_debug_files(binary.root, path, reply.build_id, reply.debug_link)
-        if cached := self._cache.get(binary):
+        if not binary.overwritten and (cached := self._worker.cached(BuildTable(), binary.files)):
             self._load(binary, cached)
         else:
             self._unbuilt[binary.id] = binary
@@ -106,7 +105,7 @@ class Tables:
         first = awaited is not None or self._worker.backlog > _SHORT_QUEUE
         self._worker.submit(BuildTable(), binary.files, partial(self._built, binary), first)
 
-    def _built(self, binary: Binary, reply: Table | Failure) -> None:
+    def _built(self, binary: Binary, reply: UnwindTable | Failure) -> None:
         self._building = False
         if isinstance(reply, Failure):
             self._finish(binary, reply.reason)
@@ -114,11 +113,10 @@ class Tables:
             self._finish(binary, "it was overwritten while it was being read")
         else:
             self._load(binary, reply)
-            self._cache.put(binary, reply)
         # Before a larger one, the walks that have waited for this one say what they need next.
         self._build_next(small_only=True)
 
-    def _load(self, binary: Binary, table: Table) -> None:
+    def _load(self, binary: Binary, table: UnwindTable) -> None:
         numbers = self._page_numbers[binary] = []
         try:
             for number, page in to_pages(table, self._pages.value):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
-from typing import ClassVar
 
 from ebpfprof import arch
 from ebpfprof.worker.job import Job
@@ -15,7 +14,7 @@ _MAX_LOOP_BYTES = 1 << 20
 class LocatePythonLoop(Job[list[tuple[int, int]]]):
     """The start and size of the interpreter's loop, and of its cold part. Files: the binary."""
 
-    urgent: ClassVar[bool] = True
+    urgent = cacheable = True
 
     def run(self, files: Sequence[int]) -> list[tuple[int, int]]:
         import numpy as np

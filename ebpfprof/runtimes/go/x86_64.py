@@ -11,7 +11,7 @@ from ebpfprof.arch.x86_64.disassembly import FP, WORD
 from ebpfprof.arch.x86_64.operands import operands
 from ebpfprof.arch.x86_64.unwind.frame import pushed
 from ebpfprof.common.arrays import I64, U8
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.runtimes.go import TOTAL_ALLOCATED
 from ebpfprof.runtimes.go.worker import GoHooks
 from ebpfprof.runtimes.go.worker.functions import STACK_DEPTHS, GoFunctions
@@ -19,14 +19,7 @@ from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
-from ebpfprof.worker.unwind.table import (
-    ROOT,
-    SIGNAL,
-    UNSUPPORTED,
-    Range,
-    Rule,
-    TableBuilder,
-)
+from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Range, TableBuilder
 
 MAX_ROWS = 1 << 23
 MAX_DEPTH_CHANGES = 1 << 14

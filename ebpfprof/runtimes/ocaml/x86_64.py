@@ -13,14 +13,14 @@ import numpy as np
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.listing import Listing, displacements
 from ebpfprof.arch.x86_64.unwind.frame import pushed
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.runtimes.ocaml.worker import OCamlHooks
 from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import dynamic_strings
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
-from ebpfprof.worker.unwind.table import Range, Rule, TableBuilder
+from ebpfprof.worker.unwind.table import Range, TableBuilder
 
 MAX_CODE = 256 << 20
 MAX_MATCHES = 1 << 20

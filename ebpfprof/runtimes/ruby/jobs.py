@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import ClassVar
 
 import msgspec
 
@@ -24,7 +23,7 @@ class RubyPlaces(msgspec.Struct):
 class LocateRuby(Job[RubyPlaces]):
     """Files: the binary."""
 
-    urgent: ClassVar[bool] = True
+    urgent = cacheable = True
 
     def run(self, files: Sequence[int]) -> RubyPlaces:
         places: RubyPlaces = import_module(f"{__package__}.{arch.NAME}").locate(files[0])

@@ -1,9 +1,8 @@
-"""The collector's handle on the worker process. Only `call`, `drain` and `close` ever wait."""
+"""The root process's handle on the worker process. Only `call`, `drain` and `close` ever wait."""
 
 import os
 import select
 import signal
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +13,7 @@ from typing import Any, Self
 from ebpfprof.common import wire
 from ebpfprof.common.remote.copies import copy_behind, follow_arrivals
 from ebpfprof.worker.client import descriptors, spawn
+from ebpfprof.worker.client.cache import ResultCache
 from ebpfprof.worker.client.lane import Lane, Task
 from ebpfprof.worker.job import MAX_FILES, Failure, Job, R, Settings
 
@@ -28,9 +28,14 @@ class Worker:
     """
 
     def __init__(
-        self, memory_bytes: int = _MEMORY_BYTES, job_files: Sequence[Path] = (), fork: bool = False
+        self,
+        memory_bytes: int = _MEMORY_BYTES,
+        job_files: Sequence[Path] = (),
+        fork: bool = False,
+        on_demand: bool = False,
     ) -> None:
-        """`job_files` define jobs beyond those of `worker/jobs/`. For `fork`, see `spawn.Fork`."""
+        """`job_files` define jobs beyond those of `worker/jobs/`. For `fork`, see `spawn.fork`.
+        With `on_demand`, the process starts with the first job that the cache cannot answer."""
         self.restarts = 0
         self._memory_bytes = memory_bytes
         self._job_files = [str(path) for path in job_files]
@@ -44,7 +49,9 @@ class Worker:
         self._waiting: list[Task] = []
         """For the local copies of remote files."""
         self._dying: list[spawn.Child] = []
-        self._start(spawn.Fork if fork else spawn.execute)
+        self._cache = ResultCache()
+        if not on_demand:
+            self._start(fork)
 
     def __enter__(self) -> Self:
         return self
@@ -104,6 +111,11 @@ class Worker:
             self.pump()
         return outcome[0]
 
+    def cached(self, job: Job[R], files: Sequence[int]) -> R | None:
+        """The result, if an earlier run has left it on disk. `submit` looks there too."""
+        found = self._cache.get(job, self._cache.path(job, files))
+        return found.result if found else None
+
     def pump(self) -> None:
         """Move messages, enforce time limits and run callbacks. Call it a few times a second.
 
@@ -138,8 +150,7 @@ class Worker:
         self._finished.clear()
         self._waiting.clear()
         for process in self._dying:
-            with suppress(subprocess.TimeoutExpired):  # Stuck in a dead network file system.
-                process.wait(2)
+            process.wait(2)  # It may be stuck in a dead network file system.
         self._epoll.close()
         os.close(self._wakeup)
 
@@ -169,7 +180,8 @@ class Worker:
         return "the worker crashed"
 
     def _abort(self, guilty: Task | None, reason: str) -> None:
-        """Only a suspect has to run alone, which keeps the other lane waiting until it is done."""
+        """Kills the worker and requeues the other jobs. If no job is known to be guilty, each
+        gets one more attempt, alone."""
         for task in self._kill():
             if task is guilty or task.interrupted:
                 self._conclude(task, Failure(reason))
@@ -189,10 +201,17 @@ class Worker:
                     self._epoll.register(arriving.channel, select.EPOLLIN)
             elif copies and copies[0] and copies[0].problem:
                 self._finish(task, Failure(copies[0].problem))
-            elif task.first:
-                self._lane_of(task).queue.appendleft(task)
             else:
-                self._lane_of(task).queue.append(task)
+                self._enqueue(task)
+
+    def _enqueue(self, task: Task) -> None:
+        task.cache_path = self._cache.path(task.job, task.files)
+        if found := self._cache.get(task.job, task.cache_path):
+            self._finish(task, found.result)
+        elif task.first:
+            self._lane_of(task).queue.appendleft(task)
+        else:
+            self._lane_of(task).queue.append(task)
 
     def _dispatch(self) -> None:
         self._admit()
@@ -200,6 +219,7 @@ class Worker:
             while lane.queue and not lane.running and _may_start(lane.queue[0], other):
                 try:
                     if self._process is None:
+                        self._cache = ResultCache()  # The installation may have changed.
                         self._start()
                         self.restarts += 1
                 except OSError as error:
@@ -220,19 +240,23 @@ class Worker:
         if isinstance(outcome, Failure) and task.job.fallback():
             self._failed.append(task.subject)
             self._lane_of(task).queue.appendleft(task)
-        else:
-            self._finish(task, outcome)
+            return
+        # The path differs by now if a file has changed while the worker read it.
+        path = None if isinstance(outcome, Failure) else task.cache_path
+        if path and path == self._cache.path(task.job, task.files):
+            self._cache.put(path, outcome)
+        self._finish(task, outcome)
 
     def _finish(self, task: Task, outcome: object) -> None:
         task.close_files()
         self._finished.append((task, outcome))
         os.eventfd_write(self._wakeup, 1)
 
-    def _start(self, launch: Callable[[Settings], spawn.Child] = spawn.execute) -> None:
+    def _start(self, fork: bool = False) -> None:
         with ExitStack() as ends:
             lanes = [ends.enter_context(lane.connect()).fileno() for lane in self._lanes]
             settings = Settings(os.getpid(), lanes, self._memory_bytes, self._job_files)
-            self._process = launch(settings)
+            self._process = spawn.fork(settings) if fork else spawn.execute(settings)
 
     def _kill(self) -> list[Task]:
         """Returns the jobs that were in flight."""

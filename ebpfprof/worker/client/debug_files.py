@@ -74,7 +74,7 @@ def _open_all(
             continue
         status = os.fstat(descriptor)
         identity = status.st_dev, status.st_ino
-        if identity in found or len(found) == most or not _is_elf(descriptor, status):
+        if identity in found or len(found) == most or not is_elf(descriptor):
             os.close(descriptor)
         else:
             found[identity] = descriptor
@@ -96,11 +96,12 @@ def _debuginfod_cache() -> str:
     return os.environ.get("DEBUGINFOD_CACHE_PATH") or f"{caches}/debuginfod_client"
 
 
-def _is_elf(descriptor: int, status: os.stat_result) -> bool:
+def is_elf(descriptor: int) -> bool:
     """The target chooses the path, and must not get root to hand the worker just any file."""
     try:
         # Files of /proc claim to be empty, and reading some of them has effects.
-        return status.st_size > 0 and os.pread(descriptor, len(ELF_MAGIC), 0) == ELF_MAGIC
+        size = os.fstat(descriptor).st_size
+        return size > 0 and os.pread(descriptor, len(ELF_MAGIC), 0) == ELF_MAGIC
     except OSError:
         return False
 

@@ -1,4 +1,4 @@
-"""The collector's end of one connection to the worker: a queue, and one job in flight."""
+"""The root process's end of one connection to the worker: a queue, and one job in flight."""
 
 import os
 import select
@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ebpfprof.common import wire
@@ -23,6 +24,7 @@ class Task:
     files: list[int]
     done: Callable[[Any], None]
     first: bool = False
+    cache_path: Path | None = None
     interrupted: bool = False
     """The worker died under this job once, perhaps for another's fault. It now runs alone."""
 

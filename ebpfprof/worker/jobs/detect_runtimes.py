@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -37,8 +37,8 @@ class Evidence(msgspec.Struct, frozen=True):
 class DetectRuntimes(Job[dict[str, Evidence]]):
     """Evidence for each runtime whose mark is there. Files: the binary."""
 
-    urgent: ClassVar[bool] = True
-    seconds: ClassVar[float] = 20.0
+    urgent = cacheable = True
+    seconds = 20.0
 
     signature: dict[str, Signature]
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import ClassVar
 
 import msgspec
 
@@ -24,7 +23,7 @@ class Dependencies(msgspec.Struct):
 class ListDependencies(Job[Dependencies]):
     """Files: the binary."""
 
-    urgent: ClassVar[bool] = True
+    urgent = cacheable = True
 
     def run(self, files: Sequence[int]) -> Dependencies:
         from ebpfprof.worker.elf.file import ElfFile

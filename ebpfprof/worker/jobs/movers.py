@@ -1,7 +1,6 @@
 """Whether a binary may move a program's code."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import msgspec
 
@@ -34,8 +33,8 @@ class MoverSigns(msgspec.Struct, frozen=True):
 class FindMover(Job[MoverSigns]):
     """Files: the binary."""
 
-    urgent: ClassVar[bool] = True
-    seconds: ClassVar[float] = 30.0
+    urgent = cacheable = True
+    seconds = 30.0
 
     read_code: bool = True
 

@@ -1,7 +1,7 @@
 """Where probes go in a binary."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import field
@@ -114,8 +114,8 @@ class Sites(msgspec.Struct, frozen=True):
 class FindSites(Job[Sites]):
     """Files: the binary, then what may be its debug files."""
 
-    urgent: ClassVar[bool] = True
-    seconds: ClassVar[float] = 30.0
+    urgent = cacheable = True
+    seconds = 30.0
 
     functions: dict[str, int] = field(default_factory=dict)
     """Linker names, each with the number of its arguments that a probe needs."""

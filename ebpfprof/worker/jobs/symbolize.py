@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
@@ -50,7 +50,7 @@ class SymbolizeAddresses(Job[Symbolized]):
     The files are the binary, any candidates for its debug file, and last those for `offered`.
     """
 
-    seconds: ClassVar[float] = 240.0  # Half of it is for debuginfod.
+    seconds = 240.0  # Half of it is for debuginfod.
 
     module_name: str
     addresses: U64
@@ -97,6 +97,32 @@ class SymbolizeRecorded(SymbolizeAddresses, kw_only=True):
         return DebugId(self.build_id, self.debug_link_crc)
 
 
+class RateDebugFiles(Job[list[NameSource]]):
+    """The names that each file's headers offer for a recorded binary."""
+
+    cacheable = True
+
+    build_id: str
+    has_debug_link: bool
+
+    def run(self, files: Sequence[int]) -> list[NameSource]:
+        from ebpfprof.worker.elf.file import unless_corrupt
+
+        return [unless_corrupt(self._rate, file) or NameSource.NONE for file in files]
+
+    def _rate(self, file: int) -> NameSource:
+        from ebpfprof.worker.elf.file import ElfFile
+
+        elf = ElfFile(file)
+        both_have_ids = self.build_id and elf.build_id
+        if not (elf.build_id == self.build_id if both_have_ids else self.has_debug_link):
+            return NameSource.NONE
+        if elf.section_header(".debug_info"):
+            return NameSource.DEBUG_INFO
+        has_symtab = any(section.type == "SHT_SYMTAB" for section in elf.sections)
+        return NameSource.SYMTAB if has_symtab else NameSource.DYNSYM
+
+
 class SymbolizeKernel(Job[Symbolized]):
     """Names offsets from `_text`, modulo 2**64. The file is /proc/kallsyms, opened by root."""
 
@@ -117,7 +143,7 @@ class SymbolizeKernel(Job[Symbolized]):
 
 
 def kernel_text_address(kallsyms: int) -> int | None:
-    """The address of `_text`, or None if kernel.kptr_restrict hides it. For the collector."""
+    """The address of `_text`, or None if kernel.kptr_restrict hides it."""
     head = b""
     while len(head) < _KALLSYMS_HEAD and (piece := os.pread(kallsyms, 4096, len(head))):
         head += piece

@@ -1,12 +1,11 @@
 """What the unwinder needs of a binary."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import msgspec
 
-from ebpfprof.common.arrays import U16, U32
 from ebpfprof.common.files import Segment
+from ebpfprof.common.unwind_rules import UnwindTable
 from ebpfprof.worker.job import Job
 
 
@@ -22,7 +21,7 @@ class BinaryInfo(msgspec.Struct):
 class DescribeBinary(Job[BinaryInfo]):
     """Files: the binary."""
 
-    urgent: ClassVar[bool] = True
+    urgent = cacheable = True
 
     def run(self, files: Sequence[int]) -> BinaryInfo:
         from ebpfprof.worker.elf.file import ElfFile
@@ -32,26 +31,16 @@ class DescribeBinary(Job[BinaryInfo]):
         return BinaryInfo(elf.segments, elf.build_id, *link, split)
 
 
-class Table(msgspec.Struct):
-    """An `UnwindTable` in a form that can be sent and cached."""
-
-    origin: int
-    pcs: U32
-    rule_indexes: U16
-    rules: bytes
-
-
-class BuildTable(Job[Table]):
+class BuildTable(Job[UnwindTable]):
     """Files: the binary, then what may be its debug files."""
 
-    urgent: ClassVar[bool] = True
-    seconds: ClassVar[float] = 30.0
+    urgent = cacheable = True
+    seconds = 30.0
 
-    def run(self, files: Sequence[int]) -> Table:
+    def run(self, files: Sequence[int]) -> UnwindTable:
         from ebpfprof.worker.elf.file import ElfFile
         from ebpfprof.worker.symbolize.sources import DebugId, matching
         from ebpfprof.worker.unwind import unwind_table
 
         elf = ElfFile(files[0])
-        table = unwind_table(elf, next(matching(DebugId.of(elf), files[1:]), None))
-        return Table(table.origin, table.pcs, table.rule_indexes, table.rules.tobytes())
+        return unwind_table(elf, next(matching(DebugId.of(elf), files[1:]), None))

@@ -5,30 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U16, U32
-from ebpfprof.common.unwind_rules import RULE, RuleKind, Saved, UnwindTable
+from ebpfprof.common.unwind_rules import RULE, Rule, RuleKind, UnwindTable
 
 MAX_RULES = 1 << 16
 MAX_SPAN = (1 << 32) - 1
-
-
-class Rule(NamedTuple):
-    """One element of `rules.RULE`."""
-
-    kind: int
-    cfa_register: int = 0
-    cfa_offset: int = 0
-    derefs: int = 0
-    cfa_addend: int = 0
-    ra_saved: int = Saved.SAME
-    ra_offset: int = 0
-    fp_saved: int = Saved.SAME
-    fp_offset: int = 0
-    base_saved: int = Saved.SAME
-    base_offset: int = 0
-
-    def fits(self) -> bool:
-        wide = (self.cfa_offset, self.cfa_addend, self.fp_offset, self.base_offset)
-        return abs(self.ra_offset) < 1 << 15 and max(wide) < 1 << 31 and min(wide) >= -(1 << 31)
 
 
 NONE = Rule(RuleKind.NONE)
@@ -113,10 +93,7 @@ class TableBuilder:
         return starts[starts < ends], ends[starts < ends]
 
     def finish(self) -> UnwindTable:
-        rules = np.zeros(len(self._rules), RULE)
-        for name, column in zip(Rule._fields, zip(*self._rules, strict=True), strict=True):
-            rules[name] = column
-        return UnwindTable(self.origin, *self._rows, rules)
+        return UnwindTable(self.origin, *self._rows, np.array(self._rules, RULE).tobytes())
 
 
 def _merged(layer: Layer) -> Layer:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ebpfprof.arch import ABI
 from ebpfprof.arch.machine_code import machine_code
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.worker.unwind.expressions import CFA, Value, reduce
-from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED, Rule
+from ebpfprof.worker.unwind.table import ROOT, SIGNAL, UNSUPPORTED
 
 TRACKED = (ABI.dwarf.ra, ABI.dwarf.fp, ABI.dwarf.base, ABI.dwarf.sp)
 HOW_BITS = 3

@@ -48,6 +48,9 @@ class InlineWorker:
             self.results[key] = job.run(files)
         self.due.append((done, self.results[key]))
 
+    def cached(self, job, files):
+        return None
+
     def drain(self, seconds=0):
         while self.due:
             done, result = self.due.pop(0)

@@ -47,4 +47,4 @@ def test_a_declaration_names_its_class(spec):
 
 
 def test_rules(types):
-    assert types.struct("rule").descr == rules.RULE.descr
+    assert sorted(types.struct("rule").names) == sorted(rules.Rule._fields)

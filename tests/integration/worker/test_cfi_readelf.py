@@ -6,11 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.unwind import unwind_table
 from ebpfprof.worker.unwind.entries import function_ranges
-from ebpfprof.worker.unwind.table import ROOT, SIGNAL, Rule
+from ebpfprof.worker.unwind.table import ROOT, SIGNAL
 from tests import needs
 from tests.needs import LIBRARIES
 

@@ -1,5 +1,6 @@
 """Debug info that is installed later improves an old recording."""
 
+import os
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from ebpfprof.recording import model, query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.writer import Writer
+from ebpfprof.worker.client import spawn
 from ebpfprof.worker.elf.file import ElfFile
 from tests.unit.worker.naming import names, nm, opened, run, split
 
@@ -72,13 +74,22 @@ def test_an_unstripped_binary_at_the_same_path(build, tmp_path):
     assert hottest(tmp_path) == "hidden_loop"
 
 
-def test_another_build_starts_no_worker(build, tmp_path, monkeypatch):
+def test_another_build_starts_no_worker_for_a_user(build, tmp_path, monkeypatch):
     stripped = record(build("names_sample.c", "-g"), tmp_path)
-    monkeypatch.setattr(relabel, "Worker", lambda: pytest.fail("a worker was started"))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(spawn, "execute", lambda _: pytest.fail("a worker was started"))
     assert hottest(tmp_path).startswith("module+0x")
     for path in (stripped, f"{stripped}.debug"):
         shutil.copy(build("names_sample.c", "-g", "-no-pie"), path)
     assert hottest(tmp_path).startswith("module+0x")
+
+
+def test_root_parses_no_file_itself(build, tmp_path, monkeypatch):
+    program = build("names_sample.c")
+    shutil.copy(program, record(program, tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(ElfFile, "__init__", lambda *_: pytest.fail("root parsed a file"))
+    assert hottest(tmp_path) == "hidden_loop"
 
 
 def test_another_build_without_build_ids_is_told_by_its_crc(build, tmp_path):

@@ -72,7 +72,7 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
         jobs, address, *paths = sys.argv[1:]
         sys.path.append(os.path.dirname(jobs))
         from odd_jobs import Status
-        assert not {"symbolic", "pycxxfilt"} & sys.modules.keys()
+        assert not {"elftools", "symbolic", "pycxxfilt"} & sys.modules.keys()
         assert sys.modules["ebpfprof"].__file__.startswith(os.getcwd())
         open("pycxxfilt.py", "w").write("raise SystemExit")
         with Worker(job_files=[jobs]) as worker:

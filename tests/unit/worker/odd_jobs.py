@@ -58,6 +58,21 @@ class Allocate(Job[int]):
         return len(bytearray(self.size))
 
 
+class Once(Job[bytes]):
+    """Its result is new whenever it runs. Given a second file, it appends to that."""
+
+    cacheable = True
+
+    tag: int = 0
+
+    def run(self, files):
+        if self.tag < 0:
+            raise ValueError(os.urandom(8).hex())
+        for file in files[1:]:
+            os.write(file, b"x")
+        return os.urandom(8)
+
+
 class Lie(Job[int]):
     def run(self, files):
         return "not a number"

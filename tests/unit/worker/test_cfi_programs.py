@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebpfprof.common.unwind_rules import RuleKind, Saved
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.worker.unwind import instructions, unwind_table
-from ebpfprof.worker.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED, Rule
+from ebpfprof.worker.unwind.table import NONE, ROOT, SIGNAL, UNSUPPORTED
 from tests.unit.worker.handmade_elf import TEXT, eh_frame, elf_image, in_memory, sleb, uleb
 from tests.unit.worker.unwind_stepper import rule_at
 

@@ -134,7 +134,7 @@ def test_it_dies_with_its_parent_even_when_busy():
 
 def test_what_a_parser_imports_inside_a_function_is_loaded_beforehand(worker):
     loaded = set(worker.call(odd_jobs.Status(), [])["modules"].split())
-    for folder in ("ebpfprof/binary", "ebpfprof/worker/jobs"):
+    for folder in ("ebpfprof/arch", "ebpfprof/worker/jobs", "ebpfprof/worker/elf"):
         for path in (needs.REPOSITORY / folder).rglob("*.py"):
             functions = [
                 n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.FunctionDef

@@ -13,8 +13,8 @@ from ebpfprof.arch.x86_64.disassembly import (
     Action,
     Step,
 )
-from ebpfprof.common.unwind_rules import RuleKind, Saved
-from ebpfprof.worker.unwind.table import ROOT, Rule
+from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
+from ebpfprof.worker.unwind.table import ROOT
 
 MAX_SLOTS = 8
 

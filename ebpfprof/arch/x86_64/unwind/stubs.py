@@ -7,11 +7,11 @@ from itertools import islice
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64 import plt
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
-from ebpfprof.common.unwind_rules import RuleKind
+from ebpfprof.common.unwind_rules import Rule, RuleKind
 from ebpfprof.worker.elf.code import code_chunks
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import PLT_SECTIONS
-from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, SIGNAL, Range, Rule, TableBuilder
+from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, SIGNAL, Range, TableBuilder
 
 MAX_CHUNKS = 128
 MAX_TRAMPOLINES = 16
