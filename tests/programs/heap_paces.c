@@ -22,6 +22,7 @@ struct counter {
     EACH(tight, 32)                                                                                \
     EACH(busy, 64)                                                                                 \
     EACH(steady, 1024)                                                                             \
+    EACH(brisk, 256)                                                                               \
     EACH(quiet, 4096)                                                                              \
     EACH(light, 100)                                                                               \
     EACH(dense, 128)                                                                               \
@@ -69,6 +70,12 @@ static void steady(void)
 {
     free(steady_site());
     compute(5000);
+}
+
+static void brisk(void)
+{
+    free(brisk_site());
+    compute(2000);
 }
 
 static void quiet(void)

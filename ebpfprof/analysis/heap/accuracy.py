@@ -1,8 +1,8 @@
 """How far the heap's amounts can be trusted. Every view takes its words from here."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,12 +10,15 @@ import msgspec
 
 from ebpfprof.common import text
 from ebpfprof.recording.heap_facts import Margin, Summary
+from ebpfprof.recording.labels import Label
 
 _STANDARD_ERRORS = 2.5
 _SIGMAS = 3
 _MOST_CHANCE = 2.0
 _FEW_WINDOWS = 5
-_ALIKE = 0.85
+_PRECISE = 0.05
+"""A share that may be further off than this is shown with its range."""
+_MOST_NAMED = 3
 
 
 class Basis(Enum):
@@ -34,6 +37,16 @@ class Interval(msgspec.Struct):
     high: int
 
 
+class ShareRange(NamedTuple):
+    """The least and the most that a line has of the allocated bytes."""
+
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"between {text.percent(self.low)} and {text.percent(self.high)}"
+
+
 class Allocated(NamedTuple):
     """By one process."""
 
@@ -47,8 +60,8 @@ class Accuracy(NamedTuple):
     bytes: Interval | None = None
     blocks: Interval | None = None
     windows: int = 0
-    threads_differ: bool = False
-    """The lines' shares depend on how each thread's counts were scaled."""
+    rough_shares: Mapping[Label, ShareRange] = {}
+    """The lines whose shares depend on how each thread's counts were scaled, largest first."""
 
     @property
     def lower_bound(self) -> bool:
@@ -70,11 +83,14 @@ class Accuracy(NamedTuple):
         if self.bytes is None:
             return {Basis.LOWER_BOUND: "lower bounds", Basis.ROUGH: "very rough"}.get(self.basis)
         only = "only " if self.windows < _FEW_WINDOWS else ""
-        shares = "; each thread has its own estimate, so shares between threads are rough"
+        named = list(self.rough_shares.items())[:_MOST_NAMED]
+        shares = "; each thread has its own estimate, so shares between threads are rough: " + (
+            ", ".join(f"{text.shorten(line.location, 60)} has {span}" for line, span in named)
+        )
         return (
             f"estimates from {only}{text.counted(self.windows, 'window')}: between "
             f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
-            f"{shares if self.threads_differ else ''}"
+            f"{shares if named else ''}"
         )
 
 
@@ -93,15 +109,30 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
     return Accuracy(Basis.LOWER_BOUND if surely_more else Basis.ROUGH)
 
 
-def threads_differ(amounts: Mapping[tuple[int, Hashable], int]) -> bool:
-    """From the bytes by thread and line: whether the threads' mixes are far from the whole's."""
-    threads, lines = Counter[int](), Counter[Hashable]()
+def rough_shares(
+    amounts: Mapping[tuple[int, Label], int], bounds: Interval
+) -> dict[Label, ShareRange]:
+    """From the bytes by thread and line, and the interval of their total.
+
+    One thread's scale can be as far off beside another's as the total can. That moves a line's
+    share only as far as other threads run it than run the rest.
+    """
+    threads, lines, apart = Counter[int](), Counter[Label](), defaultdict[Label, float](float)
     for (thread, line), amount in amounts.items():
         threads[thread] += amount
         lines[line] += amount
     total = max(threads.total(), 1)
-    expected = (threads[thread] * lines[line] / total for thread, line in amounts)
-    return sum(map(min, amounts.values(), expected)) < _ALIKE * threads.total()
+    for (thread, line), amount in amounts.items():
+        others = (threads[thread] - amount) / max(total - lines[line], 1)
+        apart[line] += max(amount / max(lines[line], 1) - others, 0)
+    worst = max(bounds.high / total, math.sqrt(bounds.high / max(bounds.low, 1)), 1)
+    found = {}
+    for line, amount in (+lines).most_common():
+        factor, rest = worst ** apart[line], total - amount
+        low, high = amount / (amount + rest * factor), amount / (amount + rest / factor)
+        if max(high - amount / total, amount / total - low) > _PRECISE:
+            found[line] = ShareRange(low, high)
+    return found
 
 
 def is_windowed(summary: Summary) -> bool:

@@ -49,10 +49,16 @@ class ProcessHeap(Summary, kw_only=True):
     pid: int | None
 
 
+class RoughShare(Source, kw_only=True):
+    low: float
+    high: float
+
+
 class HeapEstimate(msgspec.Struct):
     alloc_bytes: Interval
     allocs: Interval
     windows: int
+    rough_shares: list[RoughShare]
 
 
 class HeapMode(msgspec.Struct):
@@ -117,7 +123,8 @@ class HeapLines:
         heap, main, accuracy = self._heap, self._heap.main, self._heap.accuracy
         estimate = None
         if accuracy.bytes and accuracy.blocks:
-            estimate = HeapEstimate(accuracy.bytes, accuracy.blocks, accuracy.windows)
+            rough = [RoughShare(*c.source, **r._asdict()) for c, r in accuracy.rough_shares.items()]
+            estimate = HeapEstimate(accuracy.bytes, accuracy.blocks, accuracy.windows, rough)
         return HeapSummary(
             allocator=main.allocator,
             allocator_details=main.allocator_details or main.allocator,

@@ -1,7 +1,6 @@
 """A recording's heap profiles and facts, by process and allocation site."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ebpfprof.analysis.heap.accuracy import (
     Allocated,
     accuracy,
     is_windowed,
-    threads_differ,
+    rough_shares,
 )
 from ebpfprof.analysis.heap.sites import AllocationSite, sites_of
 from ebpfprof.analysis.overhead import overhead
@@ -20,6 +19,7 @@ from ebpfprof.common import text
 from ebpfprof.recording import query
 from ebpfprof.recording.fact_table import F
 from ebpfprof.recording.heap_facts import Details, Summary
+from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -121,10 +121,10 @@ class Heap:
         if found.bytes is None:
             return found
         rows = query.totals(self.recording, Selection("alloc_space", self._pids))
-        amounts = Counter[tuple[int, Hashable]]()
+        amounts = Counter[tuple[int, Label]]()
         for thread, stack, size in np.stack([rows.threads, rows.stacks, rows.weights]).T.tolist():
             amounts[thread, self.sites[stack].caller] += size
-        return found._replace(threads_differ=threads_differ(amounts))
+        return found._replace(rough_shares=rough_shares(amounts, found.bytes))
 
     @property
     def overhead(self) -> float | None:

@@ -34,6 +34,16 @@ def paced(build, folder, kinds, seconds, allocator="glibc"):
     return heap, sites
 
 
+@pytest.mark.parametrize("kinds", ["brisk steady", "busy steady", "tight busy"])
+def test_a_share_between_busy_threads_is_right_or_has_a_range_that_holds_it(build, tmp_path, kinds):
+    heap, sites = paced(build, tmp_path, kinds.split(), 10)
+    ranges = {r["function"]: (r["low"], r["high"]) for r in heap["estimate"]["rough_shares"]}
+    for name, (estimated, counted) in sites.items():
+        share = estimated / heap["alloc_bytes"]
+        low, high = ranges.get(name, (share - 0.05, share + 0.05))
+        assert low <= counted / sum(counted for _, counted in sites.values()) <= high
+
+
 def test_a_quiet_thread_keeps_its_share_beside_a_busy_one(build, tmp_path):
     heap, sites = paced(build, tmp_path, ["busy", "quiet"], 10)
     truth = sum(counted for _, counted in sites.values())

@@ -3,6 +3,7 @@
 import gzip
 
 from ebpfprof.output.report import Report
+from ebpfprof.recording import heap_facts
 from ebpfprof.recording.reader import Recording
 from tests import synthetic
 from tests.integration.server.test_metrics import check_with_promtool, scrape
@@ -22,23 +23,45 @@ def test_metrics_hold_totals_and_verdicts_but_no_names(tmp_path):
     assert metrics["ebpfprof_heap_sites", "growing"] == metrics["ebpfprof_heap_mode", "exact"] == 1
 
 
-def test_every_view_gives_the_same_interval(tmp_path):
-    path = estimated(tmp_path / "r")
-    words = "estimates from 40 windows: between 928 KB and 7.42 MB were allocated in all"
-    views = [
+def views(path):
+    texts = [
         synthetic.ebpfprof("report", path)[1],
         synthetic.ebpfprof("report", path, "--table", "callers")[1],
         synthetic.ebpfprof("diff", path, path, "--profile", "alloc_space")[1],
         *(synthetic.export(path, f, profile="alloc_space").decode() for f in ("svg", "speedscope")),
         gzip.decompress(synthetic.export(path, "pprof", profile="alloc_space")).decode("latin-1"),
     ]
-    assert all(words in " ".join(view.split()) and "lower bound" not in view for view in views)
+    return [" ".join(text.split()) for text in texts]
+
+
+def test_every_view_gives_the_range_of_a_share_between_threads(tmp_path):
+    margins = dict.fromkeys(("bytes", "blocks"), heap_facts.Margin(0.5, 4))
+    summary = heap_facts.Summary("glibc", "windowed", samples=900, windows=40, margins=margins)
+    samples = [
+        synthetic.Sample(f"main;{name};malloc", weight, tid=tid, profile=profile)
+        for name, tid, size in (("parse", 101, 8_000_000), ("render", 102, 2_000_000))
+        for profile, weight in (("alloc_space", size), ("alloc_objects", 1000))
+    ]
+    path = synthetic.write(tmp_path / "r", samples, extra=[summary.record(1)])
+    words = "parse has between 50% and 94%, render has between 5.9% and 50%"
+    assert all(words in view for view in views(path))
+    document = synthetic.ebpfprof("report", path, "--json")[1]
+    assert "About 80% (between 50% and 94%) of the allocated bytes" in document
+    with serving(path) as listener:
+        assert words in ask(listener, "/api/memory").text
+
+
+def test_every_view_gives_the_same_interval(tmp_path):
+    path = estimated(tmp_path / "r")
+    words = "estimates from 40 windows: between 928 KB and 7.42 MB were allocated in all"
+    assert all(words in view and "lower bound" not in view for view in views(path))
     with Recording.open(path) as recording:
         heap = Report(recording).document()["heap"]
     assert not heap["lower_bound"] and heap["estimate"] == {
         "alloc_bytes": {"low": 928_000, "high": 7_424_000},
         "allocs": {"low": 14_500, "high": 116_000},
         "windows": 40,
+        "rough_shares": [],
     }
     with serving(path) as listener:
         metrics = scrape(listener)

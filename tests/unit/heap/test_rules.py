@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ebpfprof.analysis.heap.accuracy import threads_differ
+from ebpfprof.analysis.heap.accuracy import Interval, rough_shares
 from ebpfprof.analysis.heap.rules import (
     Growth,
     Levels,
@@ -170,13 +170,14 @@ def test_a_few_survivors_that_look_like_a_leak_s_prove_nothing(contents, intact,
 
 
 @pytest.mark.parametrize(
-    ("amounts", "differ"),
+    ("amounts", "ranges"),
     [
-        ({(1, "parse"): 60, (2, "render"): 40}, True),
-        ({(1, "parse"): 997, (2, "render"): 3}, False),
-        ({(1, "parse"): 30, (1, "render"): 20, (2, "parse"): 33, (2, "render"): 17}, False),
-        ({}, False),
+        ({(1, "parse"): 500, (2, "render"): 500}, {"parse": (0.2, 0.8), "render": (0.2, 0.8)}),
+        ({(1, "parse"): 997, (2, "render"): 3}, {}),
+        ({(1, "parse"): 300, (1, "render"): 200, (2, "parse"): 330, (2, "render"): 170}, {}),
+        ({(1, "parse"): 1000}, {}),
+        ({}, {}),
     ],
 )
-def test_shares_are_called_rough_where_they_rest_on_each_threads_scale(amounts, differ):
-    assert threads_differ(amounts) == differ
+def test_shares_have_a_range_where_they_rest_on_each_threads_scale(amounts, ranges):
+    assert rough_shares(amounts, Interval(500, 4000)) == ranges

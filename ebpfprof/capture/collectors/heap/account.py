@@ -193,10 +193,15 @@ class Account:
             self._sink.emit(Readings(self._sink.since_start(now), process, values))
 
     def _add_unwatched(self, now: int) -> None:
-        """No window will stand for the time since the last, so the others do."""
-        if share := self._estimate.settle(self._gap_cpu_ns):
-            self._emit_allocated(self._allocated.times(share), now, estimated=True)
-            self._frees = self._frees.times(1 + share)
+        """Estimates the time since the last window, and since the last that met each thread."""
+        shares = self._pace.take_arrears(self.end)
+        arrears = self._allocated.times_by_part(shares)
+        self._estimate.add_arrears(*arrears.values.sum(axis=0).tolist())
+        self._allocated = self._allocated.plus(arrears)
+        by_id = {self._threads[tid]: shares[tid] for tid in shares.keys() & self._threads.keys()}
+        share = self._estimate.settle(self._gap_cpu_ns)
+        self._emit_allocated(arrears.plus(self._allocated.times(share)), now, estimated=True)
+        self._frees = self._frees.plus(self._frees.times_by_part(by_id)).times(1 + share)
 
     def _emit_allocated(self, sums: Sums, now: int, *, estimated: bool) -> None:
         """An estimate is spread over the time since the last one, as the CPU time was."""

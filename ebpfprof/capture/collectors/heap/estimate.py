@@ -31,6 +31,10 @@ class _Total:
             pair = np.array([sums[1], span_ns], float)
             self._moments += np.outer(pair, pair)
 
+    def add_unseen(self, amount: int) -> None:
+        """It may well not have been allocated, so the lower end stays."""
+        self._sums[1:] *= 1 + amount / max(self._sums[1], 1)
+
     def margin(self, windows: int, spans_ns: int, unwatched: Bounded, added: float) -> Margin:
         """`unwatched` is in proportion to these sums. So is `added`, which the profiles have."""
         total = max(float(self._sums[1]), 1)
@@ -91,6 +95,10 @@ class Estimate:
                 total.add(scales @ rows[name], span)
             self.windows += span > 0
             self._spans_ns += span
+
+    def add_arrears(self, blocks: int, size: int) -> None:
+        self._totals["blocks"].add_unseen(blocks)
+        self._totals["bytes"].add_unseen(size)
 
     def settle(self, gap_cpu_ns: int) -> float:
         """At the end: the share by which the profiles are to grow."""

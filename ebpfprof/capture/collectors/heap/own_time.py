@@ -28,6 +28,7 @@ _USUAL_TRAP_NS = 1000
 """Where a trap takes longer, as in an emulator, calls are taken to be that much slower too."""
 _COLD_SHARE, _COLD_SPREAD = 0.1, 0.55
 """What the code after a trap usually loses, as a share of it, and the spread in logarithms."""
+_CLEAR_GAPS = 4
 _NOISE_SHARE = 0.02
 _COLD_START_NS = 50_000
 """What a thread can lose to cold caches when it has just got its CPU."""
@@ -122,6 +123,7 @@ class Sighting:
         self._slowness = max(trap / _USUAL_TRAP_NS, 1) * _SLOWER_CALLS.get(prices.allocator, 1)
         emulated = max(self.hits - 1 - row["stepped"], 0)
         self._traps = emulated * trap + row["stepped_ns"] + trap
+        self._usual_cold = _COLD_SHARE * self._traps + _COLD_START_NS / 10 * self.sleeps
         self.taken = min(row["programs_ns"] + self._traps, self.length)
         """By the probes."""
         self._within = row["gaps_ns"] + trap - self._traps
@@ -156,7 +158,13 @@ class Sighting:
     @property
     def weight(self) -> float:
         """Less than 1 if it ran too briefly for its pace to be told."""
-        return min((self.taken + max(self._within, 0) + self.edges_ns) / _TELLING_NS, 1)
+        taken = self.taken if self.hits > 1 else 0  # One hit has no gap to measure.
+        return min((taken + max(self._within, 0) + self.edges_ns) / _TELLING_NS, 1) ** 2
+
+    @property
+    def gaps_tell(self) -> bool:
+        """Its calls are so far apart that cold caches cannot account for the gaps."""
+        return self._within > _CLEAR_GAPS * self._usual_cold
 
     def own_ns(self, samples: Samples) -> Bounded:
         edges = self.edges_ns
@@ -178,7 +186,7 @@ class Sighting:
         measured = max(self._within, noise) + noise
         logs = _CANDIDATES + math.log(measured)
         cold = measured + noise - np.exp(logs)
-        usual_cold = _COLD_SHARE * self._traps + _COLD_START_NS / 10 * self.sleeps + measured / 20
+        usual_cold = self._usual_cold + measured / 20
         surprise = np.log(cold / usual_cold) / _COLD_SPREAD
         support = samples.support((np.exp(logs) + edges) / self.hits / self._slowness)
         belief = support - surprise**2 / 2 - np.log(cold)

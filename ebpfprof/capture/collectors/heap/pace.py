@@ -5,7 +5,6 @@ time: what it used between the windows, over what it had to itself in one.
 """
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,6 +38,18 @@ class _Thread:
     edges: deque[float] = field(default_factory=lambda: deque(maxlen=_EDGES))
     """What it computed at the edges of the last windows that met it."""
     samples: Samples = field(default_factory=Samples)
+    load: float = 0
+    """The share of the time for which it had a CPU, between its last two sightings."""
+    sightings: float = 0
+    expected: float = 0
+    """The recent windows that met it, and those that would have if it never stopped allocating."""
+    counted_ns: float = 0
+    """The CPU time for which its sightings stand."""
+
+    def always_allocates(self, further_windows: int = 0) -> bool:
+        """Whether waiting for a CPU explains the windows that missed it."""
+        luck = _LUCK * math.sqrt(self.sightings * (1 - self.load))
+        return self.sightings + luck >= self.expected + self.load * further_windows
 
 
 class Pace:
@@ -70,6 +81,8 @@ class Pace:
         for tid, (thread, sighting) in seen.items():
             load = min(sighting.between.cpu / max(sighting.between.time, 1), 1)
             main = load >= _MAIN * self._load
+            thread.load, thread.sightings = load, _MEMORY * thread.sightings + 1
+            thread.expected = _MEMORY * thread.expected + load * (self._windows - thread.window)
             if main or sighting.slowed:
                 scales[tid] = self._by_cpu_time(thread, sighting, period, load, main)
             else:
@@ -95,6 +108,18 @@ class Pace:
             self._note_met(thread, Moment(*last))
             thread.owed_ns = 0
         self._forget_some()
+
+    def take_arrears(self, end: int) -> dict[int, float]:
+        """By thread id: the share by which its counts fall short, as the last windows missed it."""
+        owed = {
+            tid: thread.owed_ns + thread.load * max(end - thread.met.time, 0)
+            for tid, thread in self._threads.items()
+            if thread.counted_ns
+            and thread.load >= _MAIN * self._load
+            and thread.always_allocates(self._windows - thread.window)
+        }
+        used, self._owed_ns = min(self._owed_ns / max(sum(owed.values()), 1), 1), 0
+        return {tid: used * ns / self._threads[tid].counted_ns for tid, ns in owed.items()}
 
     @property
     def _load(self) -> float:
@@ -132,13 +157,14 @@ class Pace:
         self, thread: _Thread, seen: Sighting, period: int, load: float, main: bool
     ) -> Bounded:
         owed = thread.owed_ns + seen.between.cpu
-        own = seen.own_ns(thread.samples.leaning_on(self._samples))
+        samples = thread.samples if seen.gaps_tell else thread.samples.leaning_on(self._samples)
+        own = seen.own_ns(samples)
         thread.edges.append(seen.edges_ns)
         if seen.amid:
             # A burst that began while the breakpoints were being set was held up until the window
             # opened. If this thread's calls usually come in bursts, it computed before too.
-            usual = statistics.median(thread.edges)
-            most = usual + 2 * statistics.fmean(thread.edges)
+            usual = sorted(thread.edges)[(len(thread.edges) - 1) // 2]
+            most = usual + 2 * sum(thread.edges) / len(thread.edges)
             own = Bounded(own.low, own.likely + usual, own.high + most)
         # First by the chance of meeting it, since its other CPU time may be spent on other things.
         if seen.amid:
@@ -154,11 +180,14 @@ class Pace:
             stands_for = min(max(stands_for, by_luck, load * period), owed)
         weight = seen.weight if seen.amid else 1
         # The thread's own clock is the finer one.
-        stands_for = min(weight * stands_for, max(self._owed_ns, owed))
+        stands_for = surely = min(weight * stands_for, max(self._owed_ns, owed))
+        if steady := main and not seen.woke and thread.always_allocates():
+            stands_for = weight * owed
         self._owed_ns = max(self._owed_ns - stands_for, 0)
-        thread.owed_ns = min(max(owed - stands_for, 0), _LUCK * period)
+        thread.owed_ns = min(max(owed - stands_for, 0), math.inf if steady else _LUCK * period)
+        thread.counted_ns += stands_for
 
-        low = 1 + stands_for / own.high
+        low = 1 + min(surely, stands_for) / own.high
         if not seen.amid:  # Windows meet the beginnings of bursts, which may hold all their calls.
             low = min(low, max(period / seen.length, load * low))
         high = 1 + max(weight * seen.between.cpu, stands_for) / own.low

@@ -1,5 +1,6 @@
 """Columns of integers, summed by stack and one further number."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,7 +31,11 @@ class Sums(NamedTuple):
     def negated(self) -> "Sums":
         return self._replace(values=-self.values)
 
-    def times(self, factor: float) -> "Sums":
+    def times_by_part(self, factors: Mapping[int, float]) -> "Sums":
+        """Parts without a factor become 0."""
+        return self.times(np.array([factors.get(part, 0) for part in self.parts.tolist()])[:, None])
+
+    def times(self, factor: float | np.ndarray) -> "Sums":
         return self._replace(values=np.rint(self.values * factor).astype(np.int64))
 
     def plus(self, *others: "Sums") -> "Sums":

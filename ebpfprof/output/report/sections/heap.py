@@ -97,6 +97,11 @@ class HeapSection(Section):
                 "There were few windows, so a site of rare, large blocks may be missing from the "
                 "heap's shares. Profile for longer, or raise --max-overhead."
             )
+        if heap.accuracy.rough_shares:
+            notices.append(
+                "Threads that run different code were estimated apart, so their shares of the heap "
+                "profiles are rough. The heap's tables give the ranges."
+            )
         if untracked := sum(summary.untracked for summary in heap.summaries.values()):
             notices.append(
                 f"The map of live blocks was full for {text.counted(untracked, 'block')}, which "
@@ -124,6 +129,8 @@ class HeapSection(Section):
         if lines.total() < _WORTH_A_FINDING or not (caller := lines.most_common(1)[0][0]).is_code:
             return []
         share = text.percent(lines[caller] / lines.total())
+        if rough := self.results.heap.accuracy.rough_shares.get(caller):
+            share = f"About {share} ({rough})"
         sentence = f"{share} of the allocated bytes come from {text.shorten(caller.location, 80)}."
         return [Finding(sentence, "alloc_space", *caller.source)]
 
