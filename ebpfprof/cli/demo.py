@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.cli.recording_flags import RunOptions, recording_flags, require_recording_host
 from ebpfprof.common.errors import UserError
 
 PROGRAM = Path(__file__).parent.parent / "demo/bookshop"
@@ -21,7 +21,7 @@ PUBLIC_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run", "/var/cache")
 
 @click.command()
 @recording_flags
-def command(request: Request) -> None:
+def command(options: RunOptions) -> None:
     """Profile a bundled busy, leaking program, until Ctrl-C."""
     require_recording_host()
     from ebpfprof.capture.session.command import Command
@@ -30,7 +30,7 @@ def command(request: Request) -> None:
         click.echo("Starting bookshop, a busy and leaking C program. Ctrl-C stops it.", err=True)
         target = Command([program], {})
         try:
-            request.record(target, target.name, sys.stdout)
+            options.record(target, target.name, sys.stdout)
         finally:
             target.interrupt(signal.SIGKILL)
             target.wait()

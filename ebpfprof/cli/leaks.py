@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from ebpfprof.cli.options import json_flag
-from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.cli.recording_flags import RunOptions, recording_flags, require_recording_host
 from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.errors import UserError
 
@@ -17,15 +17,15 @@ _DURATION_S = 30
 @click.argument("pid", type=click.IntRange(min=1))
 @json_flag
 @recording_flags
-def command(pid: int, as_json: bool, request: Request) -> None:
+def command(pid: int, as_json: bool, options: RunOptions) -> None:
     """Watch a running process, for 30 s by default, and say which lines leak."""
-    if request.settings[HEAP] == "off":
+    if options.settings[HEAP] == "off":
         raise UserError("Leaks cannot be found with --heap off.", "Leave that flag out.")
     require_recording_host()
     from ebpfprof.capture.session.targets import RunningProcesses
 
     targets = RunningProcesses((pid,), command="leaks")
-    settings = replace(request.settings, leak_hunt=True)
-    duration_s = request.duration_s or _DURATION_S
-    request = request._replace(settings=settings, duration_s=duration_s)
-    request.record(targets, targets.names[0], sys.stdout, as_json=as_json)
+    settings = replace(options.settings, leak_hunt=True)
+    duration_s = options.duration_s or _DURATION_S
+    options = options._replace(settings=settings, duration_s=duration_s)
+    options.record(targets, targets.names[0], sys.stdout, as_json=as_json)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_HZ = 20_000
 
 
-class Request(NamedTuple):
+class RunOptions(NamedTuple):
     """A recording as the flags describe it."""
 
     settings: Settings
@@ -134,10 +134,10 @@ _FLAGS = [
 
 
 def recording_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the flags, and passes them to the command as `request`."""
+    """Adds the flags, and passes them to the command as `options`."""
 
     @functools.wraps(command)
-    def with_request(
+    def with_options(
         duration: float | None,
         output: Path | None,
         force: bool,
@@ -150,6 +150,6 @@ def recording_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         chosen = {flag.name: rest.pop(flag.name) for flag in flags()}
         limit = None if chosen[HEAP.name] == "exact" else max_overhead
         settings = Settings(hz, unwind, limit, flags=chosen)
-        return command(request=Request(settings, duration, output, force, web), **rest)
+        return command(options=RunOptions(settings, duration, output, force, web), **rest)
 
-    return functools.reduce(lambda inner, flag: flag(inner), _FLAGS[::-1], web_flags(with_request))
+    return functools.reduce(lambda inner, flag: flag(inner), _FLAGS[::-1], web_flags(with_options))

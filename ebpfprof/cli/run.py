@@ -6,7 +6,7 @@ import sys
 import click
 
 from ebpfprof.cli.main import caller_environment, complain
-from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.cli.recording_flags import RunOptions, recording_flags, require_recording_host
 from ebpfprof.common.errors import UserError
 
 
@@ -18,7 +18,7 @@ from ebpfprof.common.errors import UserError
     help="Give runtimes with a JIT compiler the flags that their frames need (the default).",
 )
 @recording_flags
-def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> None:
+def command(arguments: tuple[str, ...], jit_flags: bool, options: RunOptions) -> None:
     """Profile a command from its first instruction.
 
     It runs as the user who called sudo and keeps its stdin and stdout; the report goes to stderr.
@@ -37,7 +37,7 @@ def command(arguments: tuple[str, ...], jit_flags: bool, request: Request) -> No
         with open(os.devnull, "r+b") as nothing:
             for stream in (0, 1):
                 os.dup2(nothing.fileno(), stream)
-        request.record(target, target.name, sys.stderr)
+        options.record(target, target.name, sys.stderr)
     except UserError as error:
         complain(error.cause, error.remedy)
         sys.exit(error.status if isinstance(error, CannotStart) else OUR_FAILURE)

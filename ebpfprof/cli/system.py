@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from ebpfprof.cli.options import PATH
-from ebpfprof.cli.recording_flags import Request, recording_flags, require_recording_host
+from ebpfprof.cli.recording_flags import RunOptions, recording_flags, require_recording_host
 from ebpfprof.common.errors import UserError
 
 DEFAULT_STORE = Path("system.ebpfprof")
@@ -59,7 +59,7 @@ def _tenant(_context: click.Context, _flag: click.Parameter, text: str | None) -
 )
 @recording_flags
 def command(
-    cgroup: str | None, push: str | None, push_tenant: str | None, request: Request
+    cgroup: str | None, push: str | None, push_tenant: str | None, options: RunOptions
 ) -> None:
     """Profile every process, for as long as it runs. A restart goes on in the same file."""
     if push_tenant and not push:
@@ -73,11 +73,11 @@ def command(
 
     meta = click.get_current_context().meta
     keep = Retention(**meta.get("retention", {}))
-    path = request.path or DEFAULT_STORE
+    path = options.path or DEFAULT_STORE
     pushing = PushSettings(push, push_tenant) if push else None
-    output = Output(path, request.force, None, sys.stdout, retention=keep, push=pushing)
+    output = Output(path, options.force, None, sys.stdout, retention=keep, push=pushing)
     system = SystemTargets(cgroup, meta.get("rules", []))
-    run_daemon(system, request.settings, output, request.web, request.duration_s)
+    run_daemon(system, options.settings, output, options.web, options.duration_s)
 
 
 for _flag in command.params:

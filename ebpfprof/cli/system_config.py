@@ -19,7 +19,7 @@ _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", re.IGNORECASE)
 _LONGEST_S = 3650 * 86400
 
 
-class Limits(msgspec.Struct, frozen=True):
+class _RetentionTable(msgspec.Struct, frozen=True):
     seconds_for: str | None = None
     minutes_for: str | None = None
     age: str | None = None
@@ -52,7 +52,7 @@ def _schema() -> type[Any]:
     rule: Any = msgspec.defstruct("Rule", optional(rule_keys))
     fields: list[Any] = [
         *optional(own),
-        ("retention", Limits, Limits()),
+        ("retention", _RetentionTable, _RetentionTable()),
         ("process", list[rule], []),
     ]
     return msgspec.defstruct("Config", fields, bases=(_GeneralFlags,))

@@ -1,7 +1,8 @@
 """The types in which `common/collectors.py` declares a collector."""
 
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
 
 T = TypeVar("T", covariant=True)
 
@@ -17,8 +18,7 @@ class Profile(NamedTuple):
     """Events are signed changes: the value at a time is their sum since the start."""
 
 
-@dataclass(frozen=True)
-class Flag(Generic[T]):
+class Flag(msgspec.Struct, Generic[T], frozen=True):
     """A setting that turns collectors on.
 
     It is a boolean, one of `choices`, or, with a `metavar`, a tuple of repeated values.

@@ -18,7 +18,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _OVERFLOW_ID = 65534
 
 
-class Account(NamedTuple):
+class User(NamedTuple):
     uid: int
     gid: int
     groups: tuple[int, ...]
@@ -26,7 +26,7 @@ class Account(NamedTuple):
     home: str
 
 
-def sudo_caller() -> Account | None:
+def sudo_caller() -> User | None:
     """The user who called sudo, unless that is root or we do not run as root."""
     try:
         uid, gid = int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"])
@@ -38,20 +38,20 @@ def sudo_caller() -> Account | None:
     try:
         entry = pwd.getpwuid(uid)
     except KeyError:
-        return Account(uid, gid, (gid,), str(uid), "/")
+        return User(uid, gid, (gid,), str(uid), "/")
     groups = tuple(os.getgrouplist(entry.pw_name, gid))
-    return Account(uid, gid, groups, entry.pw_name, entry.pw_dir)
+    return User(uid, gid, groups, entry.pw_name, entry.pw_dir)
 
 
-def nobody() -> Account:
+def nobody() -> User:
     try:
         entry = pwd.getpwnam("nobody")
     except KeyError:
-        return Account(_OVERFLOW_ID, _OVERFLOW_ID, (), "nobody", "/")
-    return Account(entry.pw_uid, entry.pw_gid, (), "nobody", "/")
+        return User(_OVERFLOW_ID, _OVERFLOW_ID, (), "nobody", "/")
+    return User(entry.pw_uid, entry.pw_gid, (), "nobody", "/")
 
 
-def become(account: Account | None) -> None:
+def become(account: User | None) -> None:
     """Switch to `account`, or keep our uid if it is None, and lose every capability.
 
     Capabilities belong to a thread: call this before starting any. `die_with_parent` stays in

@@ -18,7 +18,7 @@ def import_ahead() -> None:
         importlib.import_module(module)
 
 
-def is_readable_by(account: privileges.Account | None) -> bool:
+def is_readable_by(account: privileges.User | None) -> bool:
     """Checks each of our own files, and each other package by its folder, in a child process.
 
     Call it before any thread starts.

@@ -28,7 +28,7 @@ _RING_BYTES = 64 * PAGE_SIZE
 _HOST_RING_BYTES = _RING_BYTES * (4 if (os.cpu_count() or 1) <= 8 else 1)
 _USUAL_RECORD_BYTES = 256
 # Following threads takes an event for each thread and CPU, and a copy of those at each clone.
-# Beyond this many it is cheaper for the target that we hear of every process and discard most.
+# Beyond this many the target pays less if we read every process's records and discard most.
 _MAX_THREAD_EVENTS = 1024
 _MAX_INHERITED_EVENTS = 16
 _SWITCHES_PER_WAKEUP = 256
@@ -282,7 +282,7 @@ def _parse(data: bytes) -> Iterator[Record | _Switched]:
 
 
 def _deduplicated(records: Iterable[Record]) -> Iterator[Record]:
-    """While `follow_all` takes over, two events tell of the same fork, exec or exit."""
+    """While `follow_all` takes over, two events report the same fork, exec or exit."""
     last: Record | None = None
     for item in records:
         if not (type(item) is type(last) and last and item[1:] == last[1:]):

@@ -53,7 +53,7 @@ class Arming:
         """Held by the one task that is trying its probes singly."""
         self.tracers = Tracers(self._resume_all)
         self.forks: Counter[int] = Counter()
-        """By the parent's PID: the forks that `guard` has told of."""
+        """By the parent's PID: the forks that `guard` has reported."""
         self.tasks: defaultdict[int, set[Task]] = defaultdict(set)
         """The running tasks, by the PID of their target."""
         self.probed: set[int] = set()

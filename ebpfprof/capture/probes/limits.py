@@ -15,7 +15,7 @@ CLOSING_NS = MILLISECOND
 NEVER = 2**63
 
 
-class Limits:
+class ArmingLimits:
     """For the arming thread."""
 
     def __init__(

@@ -49,7 +49,7 @@ class ProbeSet:
         """Removes the others, and waits until these can be attached. False if interrupted."""
         attachment = self.attachment
         if _EXITED in attachment.anchors:
-            # The main thread has yet to hear of that exit. Until it does, each attempt would fail.
+            # The main thread has not read that exit yet. Until it does, each attempt would fail.
             self.remove_all()
             until = time.monotonic_ns() + _AFTER_EXIT_NS
             while time.monotonic_ns() < until:

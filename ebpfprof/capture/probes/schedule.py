@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 
 from ebpfprof.capture.budget import TokenBucket
 from ebpfprof.capture.probes.arming import Arming, Task
-from ebpfprof.capture.probes.limits import CLOSING_NS, NEVER, Limits
+from ebpfprof.capture.probes.limits import CLOSING_NS, NEVER, ArmingLimits
 from ebpfprof.capture.probes.meter import Meter, Reading
 from ebpfprof.capture.probes.probe import Gap, Pacing, PauseReason, Probe, Window
 from ebpfprof.capture.probes.probe_set import ProbeSet
@@ -63,7 +63,7 @@ class Schedule:
         self.task = self._run()
         self._set = ProbeSet(arming, programs, image, lambda: arming.resume(self.task))
         self._attachment = self._set.attachment
-        self._limits = Limits(arming, pacing, image.pid, lambda why: report((self, why)))
+        self._limits = ArmingLimits(arming, pacing, image.pid, lambda why: report((self, why)))
         self._sizer, self._stalls = WindowSizer(pacing.delay_ns), StallBackoff()
         self._number = self._widen_after = self._gap_ns = 0
         self._since = time.monotonic_ns()

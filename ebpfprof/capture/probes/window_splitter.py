@@ -21,7 +21,7 @@ class WindowSplitter:
 
     def add(self, window: Window) -> None:
         self._held.append(window)
-        # A command can use up its first window before the main thread has heard of its exec.
+        # A command can use up its first window before the main thread has read its exec record.
         if self._images[-1].name:
             self.flush()
 

@@ -20,13 +20,9 @@ def open_memory(image: Image, landmark: Mapping) -> int | None:
     except OSError:
         return None
     origins = (m.start - m.offset for m in procfs.executable_mappings(image.pid, tid, 0) if m.inode)
-    if landmark.origin in origins and _was_born_by(image.pid, image.start):
-        return memory
+    if landmark.origin in origins:
+        elapsed = time.monotonic_ns() - image.start
+        if (age := procfs.age_nanoseconds(image.pid)) is not None and age >= elapsed:
+            return memory
     os.close(memory)
     return None
-
-
-def _was_born_by(pid: int, monotonic_ns: int) -> bool:
-    elapsed = time.monotonic_ns() - monotonic_ns
-    age = procfs.age_nanoseconds(pid)
-    return age is not None and age >= elapsed

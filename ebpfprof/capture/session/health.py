@@ -16,7 +16,7 @@ from ebpfprof.recording.model import Readings
 _MEMORY_INTERVAL_NS = 15 * SECOND
 
 
-class Health:
+class HealthMonitor:
     def __init__(self, context: Context, server_pid: int) -> None:
         self._context, self._server_pid = context, server_pid
         self._cpu_seconds = 0.0

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.session.collector_set import CollectorSet
-from ebpfprof.capture.session.health import Health
+from ebpfprof.capture.session.health import HealthMonitor
 from ebpfprof.capture.session.server_link import ServerLink
 from ebpfprof.capture.session.sideband_pacer import SidebandPacer
 from ebpfprof.capture.session.signals import StopSignals
@@ -37,7 +37,7 @@ class Loop:
         self._context = context
         self._server, self._signals = server, signals
         self._unwinder = context.unwinder
-        self._health = Health(context, server.pid)
+        self._health = HealthMonitor(context, server.pid)
         self._pacer = SidebandPacer(context, targets.in_cgroup)
         self._status = StatusLine()
         context.arming.on_suspension(self._status.hidden)
