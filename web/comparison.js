@@ -2,9 +2,6 @@
 
 import { Tree } from "#web/tree.js";
 
-/** @import { Frame } from "#web/frames.js" */
-/** @import { Func } from "#web/tree.js" */
-
 /** @type {(func: Func) => string} A function's name as a finding spells it. */
 export const textOf = ({ name, kind }) => (kind === "kernel" ? `${name}_[k]` : name);
 

@@ -4,24 +4,6 @@ import { recordedIn } from "#web/gaps.js";
 import { chosen, chosenRange, queryString } from "#web/state.js";
 import { Tree } from "#web/tree.js";
 
-/** @import { Query } from "#web/state.js" */
-
-/**
- * @typedef {object} View
- * @property {string} id
- * @property {string} title
- * @property {() => Panel} create
- *
- * @typedef {object} Panel
- * @property {HTMLElement} element
- * @property {(context: Context) => Promise<() => HTMLElement | void>} load Fetches, and returns
- *   the function that draws. That is called only if the user has not moved on, and may return an
- *   empty state to be shown instead of `element`.
- *
- * @typedef {<Name extends keyof Api.Documents>(name: Name, query?: Query)
- *   => Promise<Api.Documents[Name]>} Ask Fetches the document /api/NAME.
- */
-
 const CACHE_SIZE = 12;
 
 /** Caches the documents that describe one moment of a recording. */

@@ -3,8 +3,6 @@
 import { button, div, h } from "#web/dom.js";
 import { choose, chosen, toggle } from "#web/state.js";
 
-/** @import { Changes } from "#web/state.js" */
-
 /** @param {string} placeholder */
 export function searchBox(placeholder) {
   const element = h("input", {

@@ -1,7 +1,5 @@
 // Building elements. Strings only ever become text nodes and attribute values, never markup.
 
-/** @typedef {Node | string | false | null | undefined} Child */
-
 /**
  * Spell out the characters that would hide text or reverse its direction.
  * @param {string} text
@@ -74,35 +72,11 @@ export function showDialog(title, ...children) {
   dialog.showModal();
 }
 
-/** @type {Record<string, string>} Cached, since getComputedStyle forces a style recalculation. */
-const variables = {};
-
-/** @param {string} name of a variable in theme.css */
-export function themed(name) {
-  const root = document.documentElement;
-  const read = () => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
-  return (variables[`${root.dataset.theme} ${name}`] ??= read());
-}
-
-/**
- * Size a canvas for the screen's pixel ratio, clear it, and return its context.
- * @param {HTMLCanvasElement} canvas
- * @param {number} width
- * @param {number} height
- */
-export function prepareCanvas(canvas, width, height) {
-  const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
-  if (canvas.width !== across || canvas.height !== down) {
-    Object.assign(canvas, { width: across, height: down });
-  }
-  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-  const ctx = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
-  ctx.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
-  ctx.clearRect(0, 0, width, height);
-  ctx.textBaseline = "middle";
-  ctx.textAlign = "left";
-  ctx.lineWidth = 1;
-  return ctx;
+/** @type {(parent: HTMLElement, element: HTMLElement, draw: () => HTMLElement | void) => void} */
+export function showIn(parent, element, draw) {
+  if (parent.firstChild !== element) parent.replaceChildren(element);
+  const emptyState = draw();
+  if (emptyState) parent.replaceChildren(emptyState);
 }
 
 const tip = h("div", { className: "tooltip", role: "tooltip", hidden: true });

@@ -3,8 +3,6 @@
 import { button, emptyState, h } from "#web/dom.js";
 import { choose } from "#web/state.js";
 
-/** @import { Context } from "#web/context.js" */
-
 /** @param {Api.ProfileInfo} profile */
 export function collectorOff({ title, shows, option }) {
   const remedy = option

@@ -1,7 +1,5 @@
 // Which frames of a flame graph are wide enough to draw, and where.
 
-/** @import { Frame } from "#web/frames.js" */
-
 const NARROWEST = 1.5;
 const NARROWEST_SLIVER = 0.5;
 

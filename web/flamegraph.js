@@ -1,21 +1,9 @@
 // A flame graph on a canvas, root at the top. The canvas is only as tall as its window.
 
-import {
-  div,
-  h,
-  hideTooltip,
-  printable,
-  showTooltip,
-  span,
-  prepareCanvas,
-  themed,
-} from "#web/dom.js";
+import { div, h, hideTooltip, printable, showTooltip, span } from "#web/dom.js";
 import { FlameLayout } from "#web/flame_layout.js";
-import { KINDS, kindColours, swatch } from "#web/palette.js";
+import { KINDS, kindColours, prepareCanvas, swatch, themed } from "#web/palette.js";
 import { percent, quantity } from "#web/units.js";
-
-/** @import { Child } from "#web/dom.js" */
-/** @import { Frame } from "#web/frames.js" */
 
 const ROW = 19;
 const PADDING = 4;

@@ -1,8 +1,6 @@
 // The boxes of a flame graph. A frame finds its children only when it is wide enough to be drawn,
 // so inverting a million nodes, or gathering a function's callers, costs what is on the screen.
 
-/** @import { Func, Tree } from "#web/tree.js" */
-
 export class Frame {
   /** @type {Frame[] | null} */
   #children = null;
@@ -120,8 +118,7 @@ export function rootFrame(tree, upward, func = tree.functions[0]) {
   const key = `${upward} ${func.id}`;
   if (!known.has(key)) {
     const root = new Frame(tree, func, null, upward);
-    const marked = new Uint8Array(tree.functions.length).fill(1, func.id, func.id + 1);
-    for (const node of tree.outermost(marked)) root.add(node, tree.total[node]);
+    for (const node of tree.outermostOf(func.id)) root.add(node, tree.total[node]);
     known.set(key, root);
   }
   return /** @type {Frame} */ (known.get(key));

@@ -2,12 +2,9 @@
 
 import { button, div, fill, h, notices, showDialog, span } from "#web/dom.js";
 import { download } from "#web/server.js";
-import { choose, chosen, linkTo, rangeChanges } from "#web/state.js";
+import { choose, chosen, linkTo, rangeChanges, toggle } from "#web/state.js";
 import { capitalized, counted, covered, period, quantity } from "#web/units.js";
-import { compare, comparisonQuery } from "#web/views/compare.js";
-
-/** @import { Context, View } from "#web/context.js" */
-/** @import { Changes, Query } from "#web/state.js" */
+import { comparisonQuery } from "#web/views/compare.js";
 
 const FORMATS = {
   html: "This dashboard (HTML)",
@@ -31,7 +28,7 @@ const STATUS = {
 
 export class Header {
   #title = div("title");
-  #status = button("", () => choose({ paused: chosen("paused") ? null : 1 }), "Pause or go on (P)");
+  #status = button("", () => toggle("paused"), "Pause or go on (P)");
   #profiles = h("select", { ariaLabel: "Profile" });
   #listed = "";
   #tabs = h("nav", { ariaLabel: "Views" });
@@ -83,7 +80,7 @@ export class Header {
   show(context, views, current) {
     const { summary } = context;
     this.#context = context;
-    this.#comparison = current === compare ? comparisonQuery(context) : null;
+    this.#comparison = current.id === "compare" ? comparisonQuery(context) : null;
     this.#export.hidden = Boolean(summary.extract);
     document.title = `${summary.file} · ebpfprof`;
     const started = new Date(summary.started_unix_s * 1000);

@@ -3,8 +3,6 @@
 import { h, showDialog } from "#web/dom.js";
 import { choose, chosen, toggle } from "#web/state.js";
 
-/** @import { View } from "#web/context.js" */
-
 const SHORTCUTS = [
   ["1 2 3 …", "Switch views"],
   ["/", "Search: part of a name, or /a regular expression/"],

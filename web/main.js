@@ -1,7 +1,7 @@
 // Draws the page whenever the URL changes, and whenever a live recording has grown.
 
 import { DocumentCache, Context } from "#web/context.js";
-import { emptyState, fill, h, hideTooltip } from "#web/dom.js";
+import { emptyState, fill, h, hideTooltip, showIn } from "#web/dom.js";
 import { collectorOff } from "#web/empty.js";
 import { Header } from "#web/header.js";
 import { listenForKeys, showKeys, switchTheme } from "#web/keys.js";
@@ -18,7 +18,6 @@ const header = new Header({ theme: switchTheme, help: showKeys, fail });
 const timeline = new Timeline();
 const stage = h("main");
 const alert = h("div", { className: "alert", role: "alert", hidden: true });
-const panels = new Map(VIEWS.map((view) => [view, view.create()]));
 
 /** @type {DocumentCache} */
 let cache;
@@ -26,7 +25,7 @@ let newest = 0;
 
 function current() {
   const wanted = chosen("view") || (cache.summary.has_baseline && "compare");
-  return [...panels].find(([{ id }]) => id === wanted) ?? [...panels][0];
+  return VIEWS.find(({ id }) => id === wanted) ?? VIEWS[0];
 }
 
 /** @param {unknown} error whose message is a cause and a remedy, a line each */
@@ -41,17 +40,15 @@ function fail(error) {
  * @returns {Promise<() => void>} what draws it
  */
 async function load(source) {
-  const [, panel] = current();
+  const view = current();
   const context = await Context.load(source);
   const [drawView, drawTimeline] = await Promise.all([
-    context.profile.collected ? panel.load(context) : () => collectorOff(context.profile),
+    context.profile.collected ? view.load(context) : () => collectorOff(context.profile),
     timeline.load(context),
   ]);
   return () => {
     drawTimeline();
-    if (stage.firstChild !== panel.element) stage.replaceChildren(panel.element);
-    const instead = drawView();
-    if (instead) stage.replaceChildren(instead);
+    showIn(stage, view.element, drawView);
   };
 }
 
@@ -62,7 +59,7 @@ async function render() {
   if (dataset.theme !== (dark ? "dark" : "light")) dataset.theme = dark ? "dark" : "light";
   stage.ariaBusy = "true";
   const loading = load(cache);
-  header.show(new Context(cache), VIEWS, current()[0]);
+  header.show(new Context(cache), VIEWS, current());
   try {
     const draw = await loading;
     if (turn !== newest) return;

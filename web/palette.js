@@ -1,8 +1,6 @@
-// Frames are coloured by the kind of their code, in a shade that a hash of the name picks.
+// Colours and canvases. A frame's colour is its kind of code, in a shade that its name picks.
 
-import { span, themed } from "#web/dom.js";
-
-/** @import { Func } from "#web/tree.js" */
+import { span } from "#web/dom.js";
 
 /** @type {Record<string, string>} */
 export const KINDS = {
@@ -15,6 +13,37 @@ export const KINDS = {
 
 const SHADES = 8;
 const STRIPE = 7;
+
+/** @type {Record<string, string>} Cached, since getComputedStyle forces a style recalculation. */
+const variables = {};
+
+/** @param {string} name of a variable in theme.css */
+export function themed(name) {
+  const root = document.documentElement;
+  const read = () => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
+  return (variables[`${root.dataset.theme} ${name}`] ??= read());
+}
+
+/**
+ * Size a canvas for the screen's pixel ratio, clear it, and return its context.
+ * @param {HTMLCanvasElement} canvas
+ * @param {number} width
+ * @param {number} height
+ */
+export function prepareCanvas(canvas, width, height) {
+  const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
+  if (canvas.width !== across || canvas.height !== down) {
+    Object.assign(canvas, { width: across, height: down });
+  }
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  const ctx = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+  ctx.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+  ctx.clearRect(0, 0, width, height);
+  ctx.textBaseline = "middle";
+  ctx.textAlign = "left";
+  ctx.lineWidth = 1;
+  return ctx;
+}
 
 /** @type {(name: string) => number} */
 function shadeOf(name) {
@@ -39,8 +68,12 @@ export function kindColours() {
   return (func) => shades[func.kind]?.[shadeOf(func.name)] ?? neutral;
 }
 
-/** @type {(kind: string) => HTMLElement} */
-export const swatch = (kind) => span(`swatch ${kind}`);
+/** @param {string} kind a variable of theme.css. Any other name gives grey. */
+export function swatch(kind) {
+  const element = span("swatch");
+  if (kind in KINDS || kind.startsWith("frame-")) element.style.background = `hsl(var(--${kind}))`;
+  return element;
+}
 
 /** @param {Func[]} functions */
 export function legend(functions) {

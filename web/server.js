@@ -4,9 +4,6 @@ import { h } from "#web/dom.js";
 import { unpack } from "#web/packing.js";
 import { queryString } from "#web/state.js";
 
-/** @import { Ask } from "#web/context.js" */
-/** @import { Query } from "#web/state.js" */
-
 /** Moves the token from the address bar to storage, so that a link to a view can be shared without it. */
 function takeToken() {
   const given = new URLSearchParams(location.search).get("token")?.replaceAll(" ", "+");

@@ -1,8 +1,5 @@
 // Everything that the user has chosen. It lives in the URL's fragment and nowhere else.
 
-/** @typedef {Record<string, string | number | string[] | null | undefined>} Changes */
-/** @typedef {Record<string, string | number | null | undefined>} Query */
-
 const current = () => new URLSearchParams(location.hash.slice(1));
 
 /** @type {(name: string) => string} */

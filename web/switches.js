@@ -4,9 +4,6 @@ import { h } from "#web/dom.js";
 import { fetchDocument, request } from "#web/server.js";
 import { clock } from "#web/units.js";
 
-/** @import { Context } from "#web/context.js" */
-/** @import { Column } from "#web/table.js" */
-
 /** @type {Map<number, Api.ProcessSwitches>} The current states, even on a paused page. */
 let running = new Map();
 /** Whether the daemon answered last time. If not, the switches are disabled. */

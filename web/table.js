@@ -5,19 +5,6 @@ import { swatch } from "#web/palette.js";
 import { choose, chosen, linkTo } from "#web/state.js";
 import { count, percent, quantity } from "#web/units.js";
 
-/** @import { Child } from "#web/dom.js" */
-/** @import { Changes } from "#web/state.js" */
-/** @import { Func } from "#web/tree.js" */
-
-/**
- * @template Row
- * @typedef {object} Column
- * @property {string} title
- * @property {"name" | "text" | "short" | "number" | "weight" | "trace"} style decides its width
- * @property {(row: Row) => number | string} [value] what it sorts by, if it does
- * @property {(row: Row) => Child} [cell] the value, unless given
- */
-
 const PAGE = 100;
 
 /** @template Row */
@@ -72,22 +59,22 @@ export class Table {
   }
 }
 
+/** @type {<Row>(title: string, value: (row: Row) => number, format?: (value: number) => Child) => Column<Row>} */
+export function numberColumn(title, value, format = String) {
+  return { title, style: "number", value, cell: (row) => format(value(row)) };
+}
+
 /**
  * A weight, and its share of the whole as a number and a bar.
- * @template Row
- * @param {string} title
- * @param {(row: Row) => number} value
- * @param {number} whole
- * @param {string} unit
- * @returns {Column<Row>}
+ * @type {<Row>(title: string, value: (row: Row) => number, whole: number, unit: string) => Column<Row>}
  */
 export function weightColumn(title, value, whole, unit) {
-  const cell = (/** @type {Row} */ row) => {
-    const share = span("share", percent(value(row), whole));
-    share.style.setProperty("--share", `${(100 * value(row)) / whole}%`);
-    return span("weighed", quantity(value(row), unit), share);
+  const weighed = (/** @type {number} */ weight) => {
+    const share = span("share", percent(weight, whole));
+    share.style.setProperty("--share", `${(100 * weight) / whole}%`);
+    return span("weighed", quantity(weight, unit), share);
   };
-  return { title, style: "weight", value, cell };
+  return { ...numberColumn(title, value, weighed), style: "weight" };
 }
 
 /** @type {(text: string, changes: Changes, icon?: Child) => HTMLElement} */

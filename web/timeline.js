@@ -1,13 +1,12 @@
 // The tracks above every view. Dragging over them selects the time that the views cover.
 
-import { div, fill, h, hideTooltip, showTooltip, span, prepareCanvas, themed } from "#web/dom.js";
+import { div, fill, h, hideTooltip, showTooltip, span } from "#web/dom.js";
 import { inGap } from "#web/gaps.js";
-import { hatching } from "#web/palette.js";
+import { hatching, prepareCanvas, themed } from "#web/palette.js";
 import { choose, chosen, chosenRange, rangeChanges } from "#web/state.js";
 import { loadTracks } from "#web/tracks.js";
 import { clock, period, roundStep } from "#web/units.js";
 
-/** @import { Context } from "#web/context.js" */
 /** @import { Track } from "#web/tracks.js" */
 
 const AXIS = 18;

@@ -3,8 +3,6 @@
 import { inGap, recordedIn } from "#web/gaps.js";
 import { intensity, isRate, largest, quantity, roundStep } from "#web/units.js";
 
-/** @import { Context } from "#web/context.js" */
-
 /**
  * @typedef {object} Track
  * @property {string} title

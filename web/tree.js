@@ -1,18 +1,6 @@
 // A call tree in flat arrays, depth first, so that a subtree is a stretch of indexes.
 // Its nodes tell source lines apart; frames.js joins them by function as they are drawn.
 
-/**
- * @typedef {object} Func
- * @property {number} id
- * @property {string} key names it in a URL
- * @property {string} name
- * @property {string} module
- * @property {string} kind
- * @property {string | null} file
- * @property {number} self
- * @property {number} total with recursion counted once
- */
-
 /** @type {(func: Func) => boolean} */
 export const isCode = (func) => !["root", "process", "unmeasured"].includes(func.kind);
 
@@ -60,15 +48,12 @@ export class Tree {
       self[at] = stacks.self[node];
     }
     this.total = this.subtreeSums(self.slice());
-    /** @type {Float64Array | null} */
-    this.before = null;
-    if (before) {
-      const placed = new Float64Array(count);
-      for (let node = 0; node < count; node++) placed[place[node]] = before[node];
-      this.before = this.subtreeSums(placed);
-    }
+    const placed = before && new Float64Array(count);
+    if (placed) before.forEach((weight, node) => (placed[place[node]] = weight));
+    this.before = placed && this.subtreeSums(placed);
     this.weight = this.total[0];
-    this.#sumFunctions();
+    self.forEach((weight, node) => (this.functions[func[node]].self += weight));
+    this.eachOutermost((node, id) => (this.functions[id].total += this.total[node]));
   }
 
   /** @param {number} label */
@@ -101,18 +86,23 @@ export class Tree {
     return values;
   }
 
-  #sumFunctions() {
-    const { func, end, self, total, functions } = this;
+  /**
+   * Visits the nodes that are not below another of them with the same function.
+   * @type {(visit: (node: number, func: number) => void, within?: Uint8Array) => void}
+   */
+  eachOutermost(visit, within) {
+    const { func, end, functions } = this;
     const reach = new Int32Array(functions.length);
-    const [selfs, totals] = [new Float64Array(reach.length), new Float64Array(reach.length)];
     for (let node = 0; node < func.length; node++) {
-      const id = func[node];
-      selfs[id] += self[node];
-      if (node < reach[id]) continue;
-      totals[id] += total[node];
-      reach[id] = end[node];
+      if (node < reach[func[node]] || (within && !within[node])) continue;
+      reach[func[node]] = end[node];
+      visit(node, func[node]);
     }
-    for (const one of functions) [one.self, one.total] = [selfs[one.id], totals[one.id]];
+  }
+
+  /** @param {number} id */
+  outermostOf(id) {
+    return this.outermost(new Uint8Array(this.functions.length).fill(1, id, id + 1));
   }
 
   /** The functions that have any weight, without the root and the processes; heaviest first. */

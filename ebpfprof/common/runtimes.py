@@ -46,6 +46,8 @@ class FrameNames(msgspec.Struct, frozen=True, kw_only=True):
     """Matches the start of the generated stubs through which compiled code calls the runtime."""
     allocator_wrappers: str = ""
     """Matches those wrappers of malloc and free whose names do not give them away."""
+    waiting_functions: str = ""
+    """Matches the native functions of its library through which a program waits."""
     program_files: str = ""
     """Is found in the source paths of native programs, whose binaries may have any name."""
     generated_files: str = ""

@@ -14,20 +14,10 @@ from msgspec.structs import replace
 from ebpfprof.common import text
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import SECOND
-from ebpfprof.recording import chunks, compaction, retention
+from ebpfprof.recording import chunks, compaction, model, retention
 from ebpfprof.recording.batch import Batch
 from ebpfprof.recording.destination import cannot_write
 from ebpfprof.recording.facts import Gap, Notice
-from ebpfprof.recording.model import (
-    LEFT_PROFILES,
-    Frames,
-    Module,
-    Names,
-    Progress,
-    Record,
-    Resume,
-    Stacks,
-)
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import HOUR_S, MINUTE_S, Retention
 from ebpfprof.recording.schema import SPANS, CorruptError
@@ -57,7 +47,7 @@ class Store(Writer):
         self._keep = keep
         self._lock = _lock(path) if path.is_file() else None
         self._resuming = self._lock is not None and not force and path.stat().st_size > 0
-        self.resume = Resume()
+        self.resume = model.Resume()
         super().__init__(path, warn, force=force or self._lock is not None)
         if not self._resuming:
             replaced, self._lock = self._lock, _lock(path)
@@ -88,24 +78,24 @@ class Store(Writer):
         self._joined = dict.fromkeys(SPANS[1:], retention.last_serials(self._database))
         self._oldest_s = self._first_second()
 
-    def write(self, record: Record) -> None:
+    def write(self, record: model.Record) -> None:
         frames, modules = self._frame_base, self._module_base
         match record:
-            case Module():
+            case model.Module():
                 record = replace(record, id=record.id + int(modules))
-            case Frames():
+            case model.Frames():
                 record = replace(record, ids=record.ids + frames, modules=record.modules + modules)
-            case Names():
+            case model.Names():
                 module = record.module + int(modules)
                 record = replace(record, module=module, frames=record.frames + frames)
-            case Stacks():
+            case model.Stacks():
                 record = replace(record, frames=record.frames + frames)
-            case Progress():
+            case model.Progress():
                 self._now_ns = record.time_ns
                 if self._given_up:
-                    record = Progress(record.time_ns, finished=True)
+                    record = model.Progress(record.time_ns, finished=True)
         super().write(record)
-        if not isinstance(record, Progress) or self._given_up:
+        if not isinstance(record, model.Progress) or self._given_up:
             return
         if self._now_s // MINUTE_S > self._tended_s // MINUTE_S:
             # What fails for want of room is tried again a minute later.
@@ -153,7 +143,9 @@ class Store(Writer):
                 " FROM runs",
                 (_UNKNOWN_PROCESS,),
             ).fetchone()
-            resume = Resume(earlier.duration_ns + 1, process, thread, earlier.run.started_unix_ns)
+            resume = model.Resume(
+                earlier.duration_ns + 1, process, thread, earlier.run.started_unix_ns
+            )
             self.resume = resume.at(time.time_ns())
         return database
 
@@ -256,7 +248,7 @@ class Store(Writer):
         for process in earlier.processes.values():
             if process.end_ns is None:
                 super().write(replace(process, end_ns=max(end, process.start_ns)))
-        for level, left in LEFT_PROFILES.items():
+        for level, left in model.LEFT_PROFILES.items():
             live = earlier.summed(Selection(level))
             live = live.take(live.weights != 0)
             live.times[:], live.counts[:] = end, 0
@@ -300,7 +292,7 @@ class Store(Writer):
         dropped = set(map(id, rows))
         self._pending = [row for row in self._pending if id(row) not in dropped]
         # Without its changes, a level would be wrong for the rest of the run.
-        for level in LEFT_PROFILES:
+        for level in model.LEFT_PROFILES:
             changes = [row[1][2:] for row in rows if row[0] == chunks.INSERT and row[1][0] == level]
             for second, data in chunks.summed_at(self._now_s, changes):
                 self._queue(chunks.INSERT, level, 1, second, data)

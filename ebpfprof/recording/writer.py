@@ -13,24 +13,12 @@ import msgspec
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import printable
 from ebpfprof.common.units import SECOND
-from ebpfprof.recording import chunks, schema
+from ebpfprof.recording import chunks, model, schema
 from ebpfprof.recording.batch import Batch, Statement
 from ebpfprof.recording.destination import SIDE_FILES, Destination
-from ebpfprof.recording.model import (
-    Armed,
-    FactRecord,
-    Module,
-    Process,
-    Progress,
-    Readings,
-    Record,
-    Resume,
-    Run,
-    Thread,
-)
 from ebpfprof.recording.whereabouts import Whereabouts, beside
 
-_DOCUMENT_TABLES = {Module: "modules", Process: "processes", Thread: "threads"}
+_DOCUMENT_TABLES = {model.Module: "modules", model.Process: "processes", model.Thread: "threads"}
 _THIS_RUN = "WHERE id = (SELECT max(id) FROM runs)"
 _NEW_RUN = (
     "INSERT INTO runs VALUES"
@@ -49,7 +37,7 @@ class Writer:
     that is deleted meanwhile is written afresh, whole, at the next `Progress`.
     """
 
-    resume = Resume()
+    resume = model.Resume()
     wants_new_run = False
     """Set by a daemon's store, which can delete old stacks or start a file only between runs."""
 
@@ -78,17 +66,17 @@ class Writer:
     def make_room(self) -> None:
         """Call it before the first record. A new file has no old data to delete."""
 
-    def write(self, record: Record) -> None:
+    def write(self, record: model.Record) -> None:
         match record:
-            case Run() if self._run_began:
+            case model.Run() if self._run_began:
                 self._queue(f"UPDATE runs SET document = ? {_THIS_RUN}", _json(record))
-            case Run():
+            case model.Run():
                 self._run_began = True
                 resume = self.resume = self.resume.at(record.started_unix_ns)
                 begins = resume.time_ns, resume.last_process, resume.last_thread
                 self._queue(_NEW_RUN, *begins, _json(record))
                 self._commit()
-            case Progress():
+            case model.Progress():
                 self._queue(
                     f"UPDATE runs SET end_ns = ?, finished = ? {_THIS_RUN}",
                     record.time_ns,
@@ -98,10 +86,10 @@ class Writer:
                 self._look_after_file()
                 self._commit()
                 self._settle()
-            case Module() | Process() | Thread():
+            case model.Module() | model.Process() | model.Thread():
                 table = _DOCUMENT_TABLES[type(record)]
                 self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
-            case FactRecord():
+            case model.FactRecord():
                 document = record.document.decode()
                 if record.stack_keys is not None:
                     self._pending += self._batch.drain()
@@ -109,10 +97,10 @@ class Writer:
                     document = _json(msgspec.json.decode(document) | {"stacks": stacks})
                 row = (record.kind, record.key, document)
                 self._queue("REPLACE INTO facts VALUES (NULL, ?, ?, ?)", *row)
-            case Armed():
+            case model.Armed():
                 fields = msgspec.structs.astuple(record)
                 self._queue("INSERT INTO armed VALUES (?, ?, ?, ?, ?)", *fields)
-            case Readings():
+            case model.Readings():
                 for name, value in record.values.items():
                     if math.isfinite(value):
                         point = (record.process, name, record.time_ns, value)

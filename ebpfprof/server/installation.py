@@ -1,6 +1,5 @@
 """Whether the server process can still import modules after it gives up root."""
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -8,14 +7,6 @@ from pathlib import Path
 from ebpfprof.common import privileges
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-
-_IMPORTED_LATE = ("numpy.ma", "ebpfprof.output.report.rich_text")
-"""What a report or a request imports on first use, besides the HTTP server itself."""
-
-
-def import_ahead() -> None:
-    for module in _IMPORTED_LATE:
-        importlib.import_module(module)
 
 
 def is_readable_by(account: privileges.User | None) -> bool:

@@ -100,7 +100,8 @@ def _serve(channel: socket.socket, output: Output) -> None:
         http = HttpServer(state, account.uid if account else 0)
     # A daemon's first request may come after an upgrade has replaced the files.
     if output.retention or not installation.is_readable_by(account):
-        installation.import_ahead()
+        import ebpfprof.output.report.rich_text  # noqa: F401
+
         if http:
             http.load()
     privileges.become(account)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
+import numpy.ma  # noqa: F401  # numpy.unique would import it on first use.
 from flask import Flask, Response
 from waitress import wasyncore
 from waitress.channel import HTTPChannel

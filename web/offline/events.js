@@ -2,8 +2,6 @@
 
 import { admits } from "#web/state.js";
 
-/** @import { Query } from "#web/state.js" */
-
 /** @type {(events: Api.Events, query: Query) => number[]} The rows that pass the filters. */
 export function select({ level, threads, millisecond, thread }, query) {
   const from = level ? 0 : Math.round(Number(query.from ?? 0) * 1000);

@@ -7,9 +7,6 @@ import { sharedGaps } from "#web/gaps.js";
 import { unpack } from "#web/packing.js";
 import { admits, queryString } from "#web/state.js";
 
-/** @import { Ask } from "#web/context.js" */
-/** @import { Query } from "#web/state.js" */
-
 /** @type {(events: Api.Events, query: Query) => Api.EventTree} */
 const detailOf = ({ trees }, query) => trees[query.interpreter ? trees.length - 1 : 0];
 

@@ -6,8 +6,6 @@ import { sum } from "#web/offline/noise.js";
 import { admits } from "#web/state.js";
 import { percent } from "#web/units.js";
 
-/** @import { Query } from "#web/state.js" */
-
 const [MOST_PROCESSES, MOST_GC_ROWS, MOST_GROWTH_ROWS] = [6, 10, 500];
 const FULL_COVERAGE = 0.98;
 

@@ -32,7 +32,7 @@ class Split {
   /** @type {(within: Nodes, visit: (node: number, func: number, total: number) => void) => void} */
   eachTotal(within, visit) {
     const totals = this.pool.tree.subtreeSums(this.weights.map((w, node) => w * within[node]));
-    this.pool.eachOutermost((node, func) => visit(node, func, totals[node]), within);
+    this.pool.tree.eachOutermost((node, func) => visit(node, func, totals[node]), within);
   }
 
   /** @param {Set<number>} functions */

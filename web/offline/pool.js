@@ -2,8 +2,6 @@
 
 import { isCode } from "#web/tree.js";
 
-/** @import { Tree } from "#web/tree.js" */
-
 /**
  * @typedef {{node: number, slice: number, weight: number, count: number}} Row The sum of one
  *   thread's events with one stack, in a tenth of the time.
@@ -60,20 +58,6 @@ export class Pool {
     return nodes;
   }
 
-  /**
-   * Visits the nodes that are not below another of them with the same function.
-   * @type {(visit: (node: number, func: number) => void, within?: Nodes) => void}
-   */
-  eachOutermost(visit, within) {
-    const { func, end, functions } = this.tree;
-    const reach = new Int32Array(functions.length);
-    for (let node = 0; node < func.length; node++) {
-      if (node < reach[func[node]] || (within && !within[node])) continue;
-      reach[func[node]] = end[node];
-      visit(node, func[node]);
-    }
-  }
-
   /** @type {(callees: boolean) => Nodes} */
   scope(callees) {
     return callees ? this.#left.map((is, node) => is & this.#complete[node]) : this.#left;
@@ -85,7 +69,7 @@ export class Pool {
     const [scope, costs] = [this.scope(callees), new Float64Array(functions.length)];
     const weights = this.self.map((weight, node) => weight * scope[node]);
     const totals = this.tree.subtreeSums(weights.slice());
-    if (callees) this.eachOutermost((node, id) => (costs[id] += totals[node]));
+    if (callees) this.tree.eachOutermost((node, id) => (costs[id] += totals[node]));
     else weights.forEach((weight, node) => (costs[func[node]] += weight));
     return { costs, whole: totals[0] };
   }
@@ -115,7 +99,7 @@ export class Pool {
   /** @param {number} func */
   meanDepth(func) {
     let [depths, weight] = [0, 0];
-    for (const node of this.#outermostOf(func)) {
+    for (const node of this.tree.outermostOf(func)) {
       depths += this.#depth[node] * this.total[node];
       weight += this.total[node];
     }
@@ -126,7 +110,8 @@ export class Pool {
   mainCaller(wanted) {
     const { func, parent, functions } = this.tree;
     const weights = new Float64Array(functions.length);
-    for (const node of this.#outermostOf(wanted)) weights[func[parent[node]]] += this.total[node];
+    for (const node of this.tree.outermostOf(wanted))
+      weights[func[parent[node]]] += this.total[node];
     const half = weights.reduce((whole, weight) => whole + weight) / 2;
     return functions.find((caller) => weights[caller.id] > half && isCode(caller)) ?? null;
   }
@@ -134,10 +119,5 @@ export class Pool {
   /** @param {Nodes} nodes */
   remove(nodes) {
     this.#left = this.#left.map((is, node) => is & ~nodes[node]);
-  }
-
-  /** @param {number} func */
-  #outermostOf(func) {
-    return this.tree.outermost(new Uint8Array(this.tree.functions.length).fill(1, func, func + 1));
   }
 }

@@ -2,10 +2,10 @@
 
 import { Comparison } from "#web/comparison.js";
 import { searchBox } from "#web/controls.js";
-import { button, card, div, emptyState, fill, h, remark, span, themed } from "#web/dom.js";
+import { button, card, div, emptyState, fill, h, remark, span } from "#web/dom.js";
 import { FlameGraph } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
-import { swatch } from "#web/palette.js";
+import { swatch, themed } from "#web/palette.js";
 import {
   choose,
   chosen,
@@ -17,10 +17,6 @@ import {
 } from "#web/state.js";
 import { aboutFunction } from "#web/table.js";
 import { count, period, quantity, rate } from "#web/units.js";
-
-/** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Frame } from "#web/frames.js" */
-/** @import { Query } from "#web/state.js" */
 
 /** @type {(a: number, b: number) => string} */
 function change(a, b) {
@@ -125,7 +121,7 @@ function howToCompare({ selection, whole }) {
 }
 
 /** @returns {Panel} */
-function create() {
+export function comparePanel() {
   const graph = new FlameGraph("Differential flame graph");
   const [sides, changes] = [div("toolbar"), h("ul", { className: "findings" })];
   const search = searchBox("Search functions  /");
@@ -139,9 +135,9 @@ function create() {
   const chooseAgain = button("Choose A again", forgetA);
   const keys = div(
     "legend",
-    span("key", swatch("more"), "Dearer in B"),
-    span("key", swatch("less"), "Cheaper"),
-    span("key", swatch(""), "No change beyond the noise"),
+    span("key", swatch("frame-more"), "Dearer in B"),
+    span("key", swatch("frame-less"), "Cheaper"),
+    span("key", swatch("none"), "No change beyond the noise"),
   );
   const graphCard = div("card stack", div("toolbar", search.element, keys), graph.element);
   const listCard = div(
@@ -206,6 +202,3 @@ function create() {
     },
   };
 }
-
-/** @type {View} */
-export const compare = { id: "compare", title: "Compare", create };

@@ -11,8 +11,6 @@ import { aboutFunction, link } from "#web/table.js";
 import { isCode } from "#web/tree.js";
 import { counted, percent } from "#web/units.js";
 
-/** @import { Panel, View } from "#web/context.js" */
-
 /** @returns {Panel} */
 export function flamePanel() {
   const graph = new FlameGraph("Flame graph");
@@ -63,6 +61,3 @@ export function flamePanel() {
     },
   };
 }
-
-/** @type {View} */
-export const flame = { id: "flame", title: "Flame graph", create: flamePanel };

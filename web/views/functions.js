@@ -12,10 +12,6 @@ import { escapeRegExp } from "#web/tree.js";
 import { counted, percent, quantity } from "#web/units.js";
 import { longestPause } from "#web/views/gc.js";
 
-/** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Column } from "#web/table.js" */
-/** @import { Func, Tree } from "#web/tree.js" */
-
 /** @typedef {ReturnType<Tree["lines"]>[number]} Line */
 
 /** @type {(whole: number, unit: string) => Column<Line>[]} */
@@ -93,7 +89,7 @@ function absent(key, { profile, summary }) {
 }
 
 /** @returns {Panel} */
-function create() {
+export function functionsPanel() {
   const search = searchBox("Filter functions  /");
   const interpreter = interpreterSwitch();
   const shown = span("muted");
@@ -125,6 +121,3 @@ function create() {
     },
   };
 }
-
-/** @type {View} */
-export const functions = { id: "functions", title: "Functions", create };

@@ -3,12 +3,8 @@
 import { choices } from "#web/controls.js";
 import { card, div, emptyState, fill, h, notices, span } from "#web/dom.js";
 import { chosen, linkTo, rangeChanges } from "#web/state.js";
-import { Table, aboutFunction, link, weightColumn } from "#web/table.js";
+import { Table, aboutFunction, link, numberColumn, weightColumn } from "#web/table.js";
 import { clock, count, counted, covered, largest, percent, period, quantity } from "#web/units.js";
-
-/** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Column } from "#web/table.js" */
-/** @import { Changes } from "#web/state.js" */
 
 /** @typedef {Api.GenerationFigures} Generation */
 
@@ -19,15 +15,8 @@ const ALL_THREADS =
 /** @type {(ns: number | null) => string} */
 const duration = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
 
-/**
- * @template Row
- * @param {string} name of its order in the URL
- * @param {string} order
- * @param {Column<Row>[]} columns
- * @param {Row[]} rows
- */
+/** @type {<Row>(stateName: string, order: string, columns: Column<Row>[], rows: Row[]) => HTMLElement} */
 function tableOf(name, order, columns, rows) {
-  /** @type {Table<Row>} */
   const table = new Table(name, order);
   table.show(columns, rows);
   return table.element;
@@ -36,10 +25,7 @@ function tableOf(name, order, columns, rows) {
 /** @param {Api.GcProcess} process */
 function generationTable({ generations }) {
   /** @type {(title: string, key: keyof Generation, format: typeof count) => Column<Generation>} */
-  const figure = (title, key, format) => {
-    const value = (/** @type {Generation} */ row) => Number(row[key]);
-    return { title, style: "number", value, cell: (row) => format(value(row)) };
-  };
+  const figure = (title, key, format) => numberColumn(title, (row) => Number(row[key]), format);
   /** @type {Column<Generation>[]} */
   const columns = [
     { title: "Generation", style: "name", value: (row) => `${row.generation} (${row.name})` },
@@ -80,13 +66,8 @@ function pauseTable({ pid, longest, generations }) {
   };
   /** @type {Column<Api.LongPause>[]} */
   const columns = [
-    { title: "Pause", style: "number", value: (p) => p.ns, cell: (p) => duration(p.ns) },
-    {
-      title: "At",
-      style: "number",
-      value: (p) => p.start_ns,
-      cell: (p) => clock(p.start_ns / 1e9),
-    },
+    numberColumn("Pause", (p) => p.ns, duration),
+    numberColumn("At", (p) => p.start_ns / 1e9, clock),
     { title: "Generation", style: "short", value: (p) => generations[p.generation].name },
     { title: "Triggered in", style: "name", cell: trigger },
   ];
@@ -159,14 +140,8 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
   const unit = profile === "managed_space" ? "bytes" : "count";
   const columns = siteColumns(pid, profile, total, unit);
   if (lines.some((site) => typeof site.survival === "number")) {
-    const cell = (/** @type {Api.GcLine} */ { survival }) =>
-      typeof survival === "number" ? percent(survival, 1) : "–";
-    columns.push({
-      title: "Survived overall",
-      style: "number",
-      value: (s) => s.survival ?? -1,
-      cell,
-    });
+    const share = (/** @type {number} */ value) => (value < 0 ? "–" : percent(value, 1));
+    columns.push(numberColumn("Survived overall", (site) => site.survival ?? -1, share));
   }
   /** @type {Column<Api.ClassWeight>[]} */
   const classColumns = [
@@ -231,7 +206,7 @@ export async function longestPause(context) {
 }
 
 /** @returns {Panel} */
-function create() {
+export function gcPanel() {
   const element = div("gc column");
   return {
     element,
@@ -265,6 +240,3 @@ function create() {
     },
   };
 }
-
-/** @type {View} */
-export const gc = { id: "gc", title: "GC", create };

@@ -1,23 +1,11 @@
 // A column for each second and a cell for each 20 ms of it, to show spikes that averages hide.
 
-import {
-  div,
-  emptyState,
-  fill,
-  h,
-  hideTooltip,
-  showTooltip,
-  span,
-  prepareCanvas,
-  themed,
-} from "#web/dom.js";
+import { div, emptyState, fill, h, hideTooltip, showIn, showTooltip, span } from "#web/dom.js";
 import { inGap } from "#web/gaps.js";
-import { hatching } from "#web/palette.js";
+import { hatching, prepareCanvas, themed } from "#web/palette.js";
 import { choose, rangeChanges } from "#web/state.js";
 import { clock, intensity, largest, period, roundStep } from "#web/units.js";
 import { flamePanel } from "#web/views/flame.js";
-
-/** @import { Context, Panel, View } from "#web/context.js" */
 
 const ROWS = 50;
 const WIDEST_CELL = 192;
@@ -150,7 +138,7 @@ class HeatMap {
 }
 
 /** @returns {Panel} */
-function create() {
+export function heatmapPanel() {
   const map = new HeatMap();
   const flame = flamePanel();
   const [caption, below] = [div("toolbar"), div("stack")];
@@ -179,13 +167,8 @@ function create() {
         );
         element.classList.toggle("beside", shown.to - shown.from <= NARROW_SECONDS);
         map.show(context, shown.from, weights);
-        if (below.firstChild !== flame.element) below.replaceChildren(flame.element);
-        const instead = drawFlame();
-        if (instead) below.replaceChildren(instead);
+        showIn(below, flame.element, drawFlame);
       };
     },
   };
 }
-
-/** @type {View} */
-export const heatmap = { id: "heatmap", title: "Heat map", create };

@@ -4,13 +4,8 @@ import { choices } from "#web/controls.js";
 import { div, emptyState, fill, h, span } from "#web/dom.js";
 import { collectorOff } from "#web/empty.js";
 import { chosen } from "#web/state.js";
-import { Table, aboutFunction, link } from "#web/table.js";
+import { Table, aboutFunction, link, numberColumn } from "#web/table.js";
 import { capitalized, count, covered, percent, place, quantity } from "#web/units.js";
-
-/** @import { Panel, View } from "#web/context.js" */
-/** @import { Child } from "#web/dom.js" */
-/** @import { Changes } from "#web/state.js" */
-/** @import { Column } from "#web/table.js" */
 
 /** @typedef {Api.Table["rows"][number]} Row */
 
@@ -27,12 +22,12 @@ function aboutSite(text, profile) {
   return { ...aboutFunction(name, file), profile, interpreter: 1 };
 }
 
-/** @type {Column<Api.LeakVerdict>} */
-const PID = { title: "PID", style: "number", value: (leak) => leak.pid };
-
 /** @type {(one: Api.LeakVerdict, other: Api.LeakVerdict) => number} */
 const worstFirst = (one, other) =>
   (other.bytes_per_second ?? 0) - (one.bytes_per_second ?? 0) || other.live_bytes - one.live_bytes;
+
+/** @param {number} rate */
+const growthText = (rate) => (rate ? `+${quantity(rate, "bytes")}/s` : "");
 
 /** @type {(sign: string, several: boolean) => Column<Api.LeakVerdict>[]} */
 const leakColumns = (sign, several) => [
@@ -42,25 +37,19 @@ const leakColumns = (sign, several) => [
     value: (leak) => leak.verdict,
     cell: (leak) => span(`verdict ${leak.verdict}`, leak.verdict),
   },
-  {
-    title: "Growth",
-    style: "number",
-    value: (leak) => leak.bytes_per_second ?? 0,
-    cell: ({ bytes_per_second: rate }) => (rate ? `+${quantity(rate, "bytes")}/s` : ""),
-  },
-  {
-    title: "Live",
-    style: "number",
-    value: (leak) => leak.live_bytes,
-    cell: ({ live_bytes: size }) => `${size ? sign : ""}${quantity(size, "bytes")}`,
-  },
+  numberColumn("Growth", (leak) => leak.bytes_per_second ?? 0, growthText),
+  numberColumn(
+    "Live",
+    (leak) => leak.live_bytes,
+    (size) => (size ? sign : "") + quantity(size, "bytes"),
+  ),
   {
     title: "Site",
     style: "name",
     value: place,
     cell: (leak) => link(place(leak), { site: keyOf(leak), caller: null }),
   },
-  ...(several ? [PID] : []),
+  ...(several ? [numberColumn("PID", (/** @type {Api.LeakVerdict} */ leak) => leak.pid)] : []),
 ];
 
 /** @type {(value: number, unit: string) => string} Sizes are counted in powers of two. */
@@ -149,7 +138,7 @@ function callerDetail(table, caller) {
 }
 
 /** @returns {Panel} */
-function create() {
+export function memoryPanel() {
   /** @type {Table<Api.LeakVerdict>} */
   const verdicts = new Table("leak_sort", "-Growth");
   /** @type {Table<Row>} */
@@ -211,6 +200,3 @@ function create() {
     },
   };
 }
-
-/** @type {View} */
-export const memory = { id: "memory", title: "Memory", create };

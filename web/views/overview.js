@@ -10,9 +10,6 @@ import { choose, chosen, linkTo } from "#web/state.js";
 import { Table, functionColumns } from "#web/table.js";
 import { covered, intensity, isRate, percent, period, quantity } from "#web/units.js";
 
-/** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Func, Tree } from "#web/tree.js" */
-
 const HOTTEST = 10;
 const SEVERITIES = ["info", "warning", "problem"];
 
@@ -60,7 +57,7 @@ function breakdown(tree, { profile, range, seconds, selection }) {
 }
 
 /** @returns {Panel} */
-function create() {
+export function overviewPanel() {
   const findings = h("ul", { className: "findings" });
   const findingsTitle = h("h2", {}, "Findings");
   const split = div("breakdown");
@@ -117,6 +114,3 @@ function create() {
     },
   };
 }
-
-/** @type {View} */
-export const overview = { id: "overview", title: "Overview", create };

@@ -1,14 +1,12 @@
 // Threads, and processes as their sums. Choosing one filters every view.
 
-import { div, h, notices, span, prepareCanvas, themed } from "#web/dom.js";
+import { div, h, notices, span } from "#web/dom.js";
+import { prepareCanvas, themed } from "#web/palette.js";
 import { nothingSelected } from "#web/empty.js";
 import { admits } from "#web/state.js";
-import { Table, link, weightColumn } from "#web/table.js";
+import { Table, link, numberColumn, weightColumn } from "#web/table.js";
 import { switchColumns } from "#web/switches.js";
 import { count, largest, period, quantity, rate, roundStep } from "#web/units.js";
-
-/** @import { Context, Panel, View } from "#web/context.js" */
-/** @import { Column } from "#web/table.js" */
 
 /**
  * @typedef {Api.ThreadWeight & RowSums} Row
@@ -127,25 +125,19 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
         caveat.hidden = !lacking;
         const { profile, range, seconds } = context;
         const whole = rows.reduce((sum, row) => sum + row.weight, 0);
-        const peak = rows.reduce(
-          (most, { trace }) => Math.max(most, trace ? largest(trace) : 0),
-          0,
-        );
+        const peak = largest(Float64Array.from(rows, ({ trace }) => (trace ? largest(trace) : 0)));
         // Every process is sampled, but its other probes may have been off.
         const known = (/** @type {Row} */ row) => row.weight || profile.name === "cpu";
+        /** @type {(row: Row) => string} */
+        const average = (row) =>
+          profile.level || !known(row) ? "" : rate(row.weight / seconds, profile);
         /** @type {Column<Row>} */
         const total = weightColumn("Total", (row) => row.weight, whole || 1, profile.unit);
         /** @type {Column<Row>[]} */
         const columns = [
           ...naming(rows),
           { ...total, cell: (row) => (known(row) ? total.cell?.(row) : "") },
-          {
-            title: "Average",
-            style: "number",
-            value: (row) => row.weight,
-            cell: (row) =>
-              profile.level || !known(row) ? "" : rate(row.weight / seconds, profile),
-          },
+          { title: "Average", style: "number", value: (row) => row.weight, cell: average },
           ...(profile.level ? [] : [SAMPLES]),
           ...more,
           {
@@ -164,12 +156,7 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
 const PID = { title: "PID", style: "number", value: (row) => row.pid };
 
 /** @type {Column<Row>} Not for a level profile, whose events the recording merges. */
-const SAMPLES = {
-  title: "Samples",
-  style: "number",
-  value: (row) => row.samples,
-  cell: (row) => count(row.samples),
-};
+const SAMPLES = numberColumn("Samples", (row) => row.samples, count);
 
 /** @type {[Exclude<keyof Api.ThreadWaits, "process" | "name">, string][]} */
 const TIME_TITLES = [
@@ -217,9 +204,7 @@ async function timeColumns(context) {
     const unit = key.endsWith("_ns") ? "nanoseconds" : "count";
     /** @type {(row: Row) => number} */
     const value = (row) => known.get(String(threadIdentity(row)))?.[key] ?? -1;
-    /** @type {(row: Row) => string} */
-    const cell = (row) => (value(row) < 0 ? "-" : quantity(value(row), unit));
-    return { title, style: "number", value, cell };
+    return numberColumn(title, value, (figure) => (figure < 0 ? "-" : quantity(figure, unit)));
   });
 }
 
@@ -229,30 +214,21 @@ async function lacksWaits(context) {
   return waits && !(await threadTimes(context));
 }
 
-/** @type {View} */
-export const threads = {
-  id: "threads",
-  title: "Threads",
-  create: () =>
-    panel(
-      "thread_sort",
-      rowsWithWaiters,
-      () => [
-        {
-          title: "Thread",
-          style: "name",
-          value: (row) => row.name,
-          cell: (row) =>
-            link(row.name || "(unnamed)", { view: "flame", thread: row.tid, zoom: [] }),
-        },
-        { title: "TID", style: "number", value: (row) => row.tid },
-        { title: "Process", style: "text", value: (row) => row.process },
-        PID,
-      ],
-      timeColumns,
-      lacksWaits,
-    ),
-};
+/** @type {Column<Row>[]} */
+const THREAD_COLUMNS = [
+  {
+    title: "Thread",
+    style: "name",
+    value: (row) => row.name,
+    cell: (row) => link(row.name || "(unnamed)", { view: "flame", thread: row.tid, zoom: [] }),
+  },
+  { title: "TID", style: "number", value: (row) => row.tid },
+  { title: "Process", style: "text", value: (row) => row.process },
+  PID,
+];
+
+export const threadsPanel = () =>
+  panel("thread_sort", rowsWithWaiters, () => THREAD_COLUMNS, timeColumns, lacksWaits);
 
 /** @type {(rows: Row[]) => Column<Row>[]} A cgroup, a unit, a container: whatever was recorded. */
 const labelColumns = (rows) =>
@@ -267,31 +243,18 @@ function threadCount({ threads, tids }) {
   return h("span", { title: `The most at once; ${sampled} in this profile` }, count(threads));
 }
 
-/** @type {View} */
-export const processes = {
-  id: "processes",
-  title: "Processes",
-  create: () =>
-    panel(
-      "process_sort",
-      processRows,
-      (rows) => [
-        {
-          title: "Process",
-          style: "name",
-          value: (row) => row.process,
-          cell: (row) =>
-            link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
-        },
-        PID,
-        {
-          title: "Threads",
-          style: "number",
-          value: (row) => row.threads ?? row.tids.size,
-          cell: threadCount,
-        },
-        ...labelColumns(rows),
-      ],
-      switchColumns,
-    ),
-};
+/** @type {(rows: Row[]) => Column<Row>[]} */
+const processColumns = (rows) => [
+  {
+    title: "Process",
+    style: "name",
+    value: (row) => row.process,
+    cell: (row) => link(row.process || "(unnamed)", { view: "flame", pid: row.pid, zoom: [] }),
+  },
+  PID,
+  { title: "Threads", style: "number", value: (r) => r.threads ?? r.tids.size, cell: threadCount },
+  ...labelColumns(rows),
+];
+
+export const processesPanel = () =>
+  panel("process_sort", processRows, processColumns, switchColumns);

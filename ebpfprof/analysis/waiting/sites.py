@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -14,11 +15,11 @@ from ebpfprof.recording.vectors import distinct, sum_by
 from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
-_SYSTEM_FUNCTION = re.compile(
+_SYSTEM_FUNCTION = any_runtime(
+    lambda each: each.frames.waiting_functions,
     r"_.*|(pthread|sem|lll|futex|clock)_.*|(u|nano)?sleep|syscall|start_thread|clone3?"
     r"|p?(read|write)(v|64)?|(recv|send)(from|to|msg)?|p?(poll|select)|epoll_p?wait|accept4?|fsync"
-    r"|f?get(c|s|char|line)|fread"
-    r"|<?(std|core)::.*|(runtime|sync|syscall|internal/[\w/]+)\..*"
+    r"|f?get(c|s|char|line)|fread|<?(std|core)::.*",
 )
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.analysis.switching import Switching
+from ebpfprof.common.collectors import switches_of
 from ebpfprof.recording import heap_facts, query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
@@ -69,7 +70,7 @@ class ThreadTimes:
             return process in self._allocating
         if profile == "lock_held":
             return process in self._probed
-        switches = ("off_cpu", "locks") if profile == "lock_wait" else ("off_cpu",)
+        switches = switches_of("offcpu" if profile == "wakeups" else profile)
         return any(self._switching.was_on(process, switch) for switch in switches)
 
     def within(self, profile: str, functions: Collection[str]) -> Callable[[int, str], float]:

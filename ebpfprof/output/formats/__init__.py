@@ -2,21 +2,18 @@
 
 import importlib
 import pkgutil
-from typing import BinaryIO, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
 
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-
-
-class Write(Protocol):
-    def __call__(self, recording: Recording, selection: Selection, out: BinaryIO, /) -> None: ...
 
 
 class Format(NamedTuple):
     extensions: tuple[str, ...]
     binary: bool
     """Whether it would garble a terminal."""
-    write: Write
+    write: Callable[[Recording, Selection, BinaryIO], None]
 
 
 def names() -> list[str]:

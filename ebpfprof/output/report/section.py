@@ -1,4 +1,4 @@
-"""What a part of the report can contribute. A module of `sections` names its class `SECTION`."""
+"""What a part of the report can contribute."""
 
 from enum import IntEnum
 from typing import ClassVar

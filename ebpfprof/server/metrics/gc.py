@@ -1,14 +1,13 @@
 """Garbage collection, summed by runtime: a series for each process would have no bound."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
-from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.metrics_core import HistogramMetricFamily
 
 from ebpfprof.analysis.results import Results
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.gc import GcSummary, Generation
-from ebpfprof.server.families import counters, gauges
+from ebpfprof.server.metrics.family import Families, counter, gauge
 from ebpfprof.server.settings import WebSettings
 
 # From 10 µs to 5 s. Each is one of the recording's own bounds, so the counts are exact.
@@ -23,20 +22,20 @@ _LEVELS = {
 }
 
 
-def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+def families(results: Results, settings: WebSettings) -> Families:
     found = results.gc.summaries
     running = [s for s in found if results.recording.processes[s.process].end_ns is None]
     yield from _by_generation(found)
     for field, meaning in _TOTALS.items():
-        yield counters(f"ebpfprof_managed_{field}", meaning, "runtime", _summed(found, field))
+        yield counter(f"managed_{field}", meaning, _summed(found, field), "runtime")
     for field, meaning in _LEVELS.items():
-        yield gauges(f"ebpfprof_managed_{field}", meaning, "runtime", _summed(running, field))
+        yield gauge(f"managed_{field}", meaning, _summed(running, field), "runtime")
     armed, watched = _summed(found, "armed_ns"), _summed(found, "watched_ns")
-    yield gauges(
-        "ebpfprof_gc_coverage_ratio",
+    yield gauge(
+        "gc_coverage_ratio",
         "Share of the time in which collections were observed.",
-        "runtime",
         {runtime: armed[runtime] / max(1, watched[runtime]) for runtime in armed},
+        "runtime",
     )
 
 
@@ -49,16 +48,13 @@ def _summed(found: list[GcSummary], field: str) -> dict[str, int]:
     return sums
 
 
-def _by_generation(found: list[GcSummary]) -> Iterator[Metric]:
+def _by_generation(found: list[GcSummary]) -> Families:
     groups: defaultdict[tuple[str, str], list[Generation]] = defaultdict(list)
     for summary in found:
         for number, generation in enumerate(summary.generations):
             groups[summary.runtime, str(number)].append(generation)
     labels = ["runtime", "generation"]
     pauses = HistogramMetricFamily("ebpfprof_gc_pause_seconds", "Observed pauses.", labels=labels)
-    collections = CounterMetricFamily(
-        "ebpfprof_gc_collections", "Observed collections.", labels=labels
-    )
     for key, generations in sorted(groups.items()):
         counts = [bucket for generation in generations for bucket in generation.buckets]
         buckets: list[tuple[str, float]] = [
@@ -67,5 +63,6 @@ def _by_generation(found: list[GcSummary]) -> Iterator[Metric]:
         ]
         buckets.append(("+Inf", sum(count for _, count in counts)))
         pauses.add_metric(key, buckets, sum(each.pause_ns for each in generations) / SECOND)
-        collections.add_metric(key, sum(each.collections for each in generations))
-    yield from (pauses, collections)
+    yield pauses
+    collections = {key: sum(each.collections for each in groups[key]) for key in sorted(groups)}
+    yield counter("gc_collections", "Observed collections.", collections, *labels)

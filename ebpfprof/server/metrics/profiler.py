@@ -1,11 +1,7 @@
 """The profiler's own health and cost."""
 
-from collections.abc import Iterator
-
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
-
 from ebpfprof.analysis.results import Results
-from ebpfprof.server.families import counters, gauges
+from ebpfprof.server.metrics.family import Families, counter, gauge
 from ebpfprof.server.settings import WebSettings
 
 _COUNTERS = {
@@ -19,7 +15,7 @@ _GAUGES = {
 }
 
 
-def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+def families(results: Results, settings: WebSettings) -> Families:
     recording = results.recording
     latest = recording.latest_readings()
 
@@ -27,29 +23,23 @@ def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
         return {n.removeprefix(prefix): v for n, v in latest.items() if n.startswith(prefix)}
 
     lost = dict.fromkeys(recording.run.profiles, 0.0) | under("lost.")
-    yield CounterMetricFamily("ebpfprof_lost", "Records that were dropped.", sum(lost.values()))
-    yield counters(
-        "ebpfprof_profile_lost", "Records that were dropped, by profile.", "profile", lost
-    )
-    yield gauges(
-        "ebpfprof_overhead_ratio",
+    yield counter("lost", "Records that were dropped.", sum(lost.values()))
+    yield counter("profile_lost", "Records that were dropped, by profile.", lost, "profile")
+    yield gauge(
+        "overhead_ratio",
         "Estimated cost to the targets, as a share of their CPU time.",
-        "collector",
         under("overhead."),
+        "collector",
     )
 
     for name, meaning in _COUNTERS.items():
         if name in latest:
-            yield CounterMetricFamily(f"ebpfprof_{name}", meaning, latest[name])
+            yield counter(f"{name}", meaning, latest[name])
     for reading, (name, meaning) in _GAUGES.items():
         if reading in latest:
-            yield GaugeMetricFamily(f"ebpfprof_{name}", meaning, latest[reading])
+            yield gauge(f"{name}", meaning, latest[reading])
 
     run = recording.run
-    yield GaugeMetricFamily(
-        "ebpfprof_start_time_seconds", "Unix time when profiling began.", run.started_unix_ns / 1e9
-    )
-    yield CounterMetricFamily(
-        "ebpfprof_recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9
-    )
-    yield gauges("ebpfprof_build_info", "Always 1.", "version", {run.host.ebpfprof: 1})
+    yield gauge("start_time_seconds", "Unix time when profiling began.", run.started_unix_ns / 1e9)
+    yield counter("recorded_seconds", "Length of the recording.", recording.duration_ns / 1e9)
+    yield gauge("build_info", "Always 1.", {run.host.ebpfprof: 1}, "version")

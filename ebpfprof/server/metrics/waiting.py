@@ -1,10 +1,7 @@
 """Time off the CPU and in locks, over all watched threads."""
 
-from collections.abc import Iterator
-
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
-
 from ebpfprof.analysis.results import Results
+from ebpfprof.server.metrics.family import Families, counter, gauge
 from ebpfprof.server.settings import WebSettings
 
 _SECONDS = {
@@ -15,18 +12,18 @@ _SECONDS = {
 }
 
 
-def families(results: Results, settings: WebSettings) -> Iterator[Metric]:
+def families(results: Results, settings: WebSettings) -> Families:
     waiting, locks = results.waiting, results.locks
     for profile, total in (waiting.total_ns | locks.total_ns).items():
-        yield CounterMetricFamily(f"ebpfprof_{profile}_seconds", _SECONDS[profile], total / 1e9)
+        yield counter(f"{profile}_seconds", _SECONDS[profile], total / 1e9)
     if "offcpu" in waiting.recorded:
         woken = "Times that a blocked thread was woken."
-        yield CounterMetricFamily("ebpfprof_wakeups", woken, waiting.wakeups)
+        yield counter("wakeups", woken, waiting.wakeups)
         preempted = "Times that a thread lost its CPU and stayed ready to run."
-        yield CounterMetricFamily("ebpfprof_preemptions", preempted, waiting.preemptions)
+        yield counter("preemptions", preempted, waiting.preemptions)
     if "lock_wait" in locks.recorded:
-        yield GaugeMetricFamily(
-            "ebpfprof_oldest_lock_wait_seconds",
+        yield gauge(
+            "oldest_lock_wait_seconds",
             "How long the thread that has waited longest for a lock, and still does, has waited.",
             locks.oldest_ongoing_ns / 1e9,
         )

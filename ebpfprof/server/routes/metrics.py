@@ -1,29 +1,29 @@
 """`/metrics`, which anyone may read. It is computed at most once per commit of the recording."""
 
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from flask import Blueprint, Response
 from prometheus_client.exposition import generate_latest
-from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from werkzeug.exceptions import ServiceUnavailable
 
 from ebpfprof.analysis.results import Results
 from ebpfprof.common.errors import UserError
 from ebpfprof.server import metrics
-from ebpfprof.server.families import counters
+from ebpfprof.server.metrics.family import Families, counter, gauge
 from ebpfprof.server.push import Pusher
 from ebpfprof.server.state import ServerState
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class _Families(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+@dataclass
+class _Scrape(Collector):
+    families: list[Metric]
 
-    def collect(self) -> Iterable[Metric]:
-        return self._families
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class _Counters:
@@ -42,13 +42,11 @@ class _Counters:
                 family.samples[index] = sample._replace(value=value)
 
 
-def _push_families(pusher: Pusher, now_ns: int) -> Iterator[Metric]:
-    yield counters("ebpfprof_pushes", "Profiles for --push.", "outcome", pusher.outcomes)
-    yield GaugeMetricFamily(
-        "ebpfprof_push_spool_bytes", "The profile that is being tried.", pusher.waiting_bytes
-    )
-    yield GaugeMetricFamily(
-        "ebpfprof_push_backlog_seconds",
+def _push_families(pusher: Pusher, now_ns: int) -> Families:
+    yield counter("pushes", "Profiles for --push.", pusher.outcomes, "outcome")
+    yield gauge("push_spool_bytes", "The profile that is being tried.", pusher.waiting_bytes)
+    yield gauge(
+        "push_backlog_seconds",
         "How far the pushes are behind the store.",
         max(now_ns - pusher.sent_until_ns, 0) / 1e9,
     )
@@ -73,7 +71,7 @@ def blueprint(state: ServerState) -> Blueprint:
                     ]
                     highest.hold(found, recording.resumed.time_ns)
                     found += _push_families(state.pusher, run.duration_ns) if state.pusher else ()
-                    revision, text = recording.revision, generate_latest(_Families(found))
+                    revision, text = recording.revision, generate_latest(_Scrape(found))
         except UserError:
             # Its text names the file.
             raise ServiceUnavailable("The recording cannot be read.") from None

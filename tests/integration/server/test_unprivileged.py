@@ -19,14 +19,13 @@ from tests.unit.server.client import OWNER, STRANGER, ask
 CONFINED = """
 import os, sys
 from pathlib import Path
-from ebpfprof.server import installation
+import ebpfprof.output.report.rich_text
 from ebpfprof.server.http import HttpServer
 from ebpfprof.server.settings import WebSettings, bind
 from ebpfprof.server.state import ServerState
 
 listener = bind(WebSettings("0.0.0.0:0", metrics_functions=3))
 server = HttpServer(ServerState(listener, Path("/recording")), 0)
-installation.import_ahead()
 server.load()
 os.chroot(sys.argv[1])
 os.chdir("/")

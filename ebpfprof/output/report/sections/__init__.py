@@ -1,13 +1,18 @@
-"""The parts of the report. Each module here defines `SECTION`, a subclass of `Section`."""
-
-import importlib
-import pkgutil
+"""The parts of the report. A runtime adds its own as `SECTION` in its module `report`."""
 
 from ebpfprof.common.runtimes import all_parts
-from ebpfprof.output.report.section import Section
+from ebpfprof.output.report.sections.calls import CallSection
+from ebpfprof.output.report.sections.cpu import CpuSection
+from ebpfprof.output.report.sections.faults import FaultSection
+from ebpfprof.output.report.sections.gc import GcSection
+from ebpfprof.output.report.sections.heap import HeapSection
+from ebpfprof.output.report.sections.leaks import LeakSection
+from ebpfprof.output.report.sections.locks import LockSection
+from ebpfprof.output.report.sections.pools import PoolSection
+from ebpfprof.output.report.sections.processes import ProcessSection
+from ebpfprof.output.report.sections.waits import WaitSection
 
-# Found at import, since the server cannot read the installation once it has dropped privileges.
-_MODULES = [importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
-SECTIONS: list[type[Section]] = sorted(
-    (module.SECTION for module in [*_MODULES, *all_parts("report")]), key=lambda each: each.order
-)
+_GENERAL = [CpuSection, ProcessSection, WaitSection, LockSection, CallSection]
+_MEMORY = [LeakSection, GcSection, HeapSection, PoolSection, FaultSection]
+_OF_RUNTIMES = [module.SECTION for module in all_parts("report")]
+SECTIONS = sorted([*_GENERAL, *_MEMORY, *_OF_RUNTIMES], key=lambda section: section.order)

@@ -67,6 +67,3 @@ class CallSection(Section):
                 " Record with --heap exact for them."
             )
         return notices
-
-
-SECTION = CallSection

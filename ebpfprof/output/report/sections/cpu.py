@@ -113,6 +113,3 @@ class CpuSection(Section):
 
 def _brief(label: Label) -> str:
     return text.shorten(label.function, 80)
-
-
-SECTION = CpuSection

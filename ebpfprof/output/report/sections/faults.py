@@ -33,6 +33,3 @@ class FaultSection(Section):
                 rest = Span(fit(callers, room) if room > 12 else "", Style.FAINT)
                 lines.append([Span(share), Span(name, Style.STRONG), rest])
         return lines
-
-
-SECTION = FaultSection

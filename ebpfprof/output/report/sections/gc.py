@@ -160,6 +160,3 @@ def _shares(weights: list[tuple[str, int]], total: int) -> str:
         for rank, (name, weight) in enumerate(weights)
         if not rank or weight >= _WORTH_NAMING * total
     )
-
-
-SECTION = GcSection

@@ -144,6 +144,3 @@ class HeapSection(Section):
             if 0 < (count := line.samples) < _FEW_SAMPLES
             and line.usage.alloc_bytes * 20 > heap.total.alloc_bytes
         ]
-
-
-SECTION = HeapSection

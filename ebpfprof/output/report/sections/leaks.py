@@ -88,6 +88,3 @@ class LeakSection(Section):
             )
         rest = [[margin, *line] for note in notes for line in paragraph(note, room, Style.FAINT)]
         return [[head, Span(fit(name, room), Style.STRONG)], *rest]
-
-
-SECTION = LeakSection

@@ -63,6 +63,3 @@ class LockSection(Section):
             "held is an estimate, and too low where they slowed the program; allocations under a "
             "lock count only while they stay armed. --max-overhead off keeps them armed."
         ]
-
-
-SECTION = LockSection

@@ -63,6 +63,3 @@ class PoolSection(Section):
         more = len(self.results.pools) - _ROWS
         note = f"{more:,} more in `ebpfprof report --table pools`. " if more > 0 else ""
         return Table.of(columns, shown, note + _unknown_live(shown)).lines(width, Style.FAINT)
-
-
-SECTION = PoolSection

@@ -35,6 +35,3 @@ class ProcessSection(Section):
         if rest := sum(weight for _, weight in weights.most_common()[_ROWS:]):
             rows.append([rest / whole, rest, f"{len(weights) - _ROWS:,} more", ""])
         return Table(_COLUMNS, rows).lines(width, Style.FAINT)
-
-
-SECTION = ProcessSection

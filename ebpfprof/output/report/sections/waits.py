@@ -35,6 +35,3 @@ class WaitSection(Section):
             )
             found.append(Finding(sentence, "runqueue", severity=Severity.WARNING))
         return found
-
-
-SECTION = WaitSection
