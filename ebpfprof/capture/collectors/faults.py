@@ -151,9 +151,8 @@ class FaultCollector(Collector):
     def _needs_review(self, now: int) -> bool:
         if not (self._events and self._limited):
             return False
-        return (
-            self._window_is_over(now) or bool(self._control["fuse"] <= 0) or self._host.is_due(now)
-        )
+        blown = bool(self._control["fuse"] <= 0)
+        return blown or self._window_is_over(now) or self._host.is_due(now)
 
     def _review(self, now: int, choose: bool) -> None:
         began = time.thread_time_ns()
@@ -184,13 +183,13 @@ class FaultCollector(Collector):
             return False
         if tids != events.tids or events.children == self._in_fork_storm(now):
             return True
-        # A period is not kept for long, or it might keep step with a loop.
+        # A period is not kept for long, or it might sample the same points of a loop each time.
         return self._period > 2 * events.period or (chosen and events.period > 1)
 
     def _plan_window(self, now: int) -> None:
-        """A target that earns next to nothing is left to the ticks and the CPU sampler."""
-        wanting = _LEAST_CREDIT_NS - self._allowance.credit
-        if wanting < self._allowance.income * SECOND:
+        """If the credit is more than a second away, waits for a tick or the CPU sampler instead."""
+        shortfall = _LEAST_CREDIT_NS - self._allowance.credit
+        if shortfall < self._allowance.income * SECOND:
             pause = round(self._cycle_ns * random.uniform(0.4, 0.8))
             self._due = max(self._earliest, now + pause)
         else:
@@ -206,7 +205,7 @@ class FaultCollector(Collector):
         self._bpf.programs["take_census"].iterate()
         found = self._candidates[: self._control["candidates"]]
         if self._limited and not self._events:
-            # Should as many faults come again, they must not blow the fuse before we can react.
+            # Raise the period so that the same number of faults again would not blow the fuse.
             wanted = found["faults"].sum() * self._walk_ns / max(self._allowance.credit, 1)
             self._period = max(self._period, min(wanted, self._walk_ns / prices.COUNT_NS))
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // (8 * EVENTS_PER_THREAD)
@@ -224,10 +223,8 @@ class FaultCollector(Collector):
         control["first_weight"] = int(period * _SLACK * self._duty.scale)
         self._events = FaultEvents(self._bpf, tids, period, not self._in_fork_storm(now))
         # The first event on the host takes the kernel milliseconds to open.
-        self._inherited_paid, self._paid_at = (
-            self._inheriting_threads(self._events),
-            time.monotonic_ns(),
-        )
+        self._paid_at = time.monotonic_ns()
+        self._inherited_paid = self._inheriting_threads(self._events)
         if replaced is None:
             control["first_until"] = self._paid_at + self._duty.usual_window_ns * 3
             control["opened_at"] = self._opened_at = self._paid_at
@@ -287,10 +284,10 @@ class FaultCollector(Collector):
         """Walks get half of the income; in windows, as much as having the events open costs."""
         if elapsed_ns > 0:
             # Savings count, or a thread with fewer faults in a window than a period would get none.
-            means = self._allowance.income + max(0, self._allowance.credit) / SECOND
+            income = self._allowance.income + max(0, self._allowance.credit) / SECOND
             if self._host.busy:
-                means /= _BUSY_HOST_SHARE
-            for_walks = max(means * elapsed_ns / 2, standing_ns, 1)
+                income /= _BUSY_HOST_SHARE
+            for_walks = max(income * elapsed_ns / 2, standing_ns, 1)
             wanted = counts.faults * self._walk_ns / for_walks
             # It rises at once and falls slowly, for programs that fault in bursts.
             faded = self._period * 0.5 ** (elapsed_ns / SECOND)

@@ -152,9 +152,7 @@ class PoolCollector(ProbeCollector):
         sized = pool["unsized"] < pool["allocs"] and (
             named or declaration in self.context.settings[POOLS]
         )
-        counts = {
-            field: max(0, int(pool[field])) for field in pool.dtype.names or () if field != "name"
-        }
+        counts = {key: max(0, int(pool[key])) for key in pool.dtype.names or () if key != "name"}
         shown = name if named else None
         return PoolCounts(declaration.allocator, shown, address, bool(sized), **counts)
 

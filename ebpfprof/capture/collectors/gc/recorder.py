@@ -72,9 +72,8 @@ class GcRecorder:
         self._wants = context.wants
         self._pauses = PauseStatistics(plan.generations, self._sink.start)
         self._windows = {False: _Windows(), True: _Windows()}
-        self._reconcilers = {
-            unit: Reconciler(self._events(_PROFILES[unit], 1)) for unit in _PROFILES
-        }
+        """By `Point.hot`."""
+        self._reconcilers = {u: Reconciler(self._events(name, 1)) for u, name in _PROFILES.items()}
         self._deferred = DeferredPauses()
         self._levels: dict[str, int] = {}
         self._peak_heap: int | None = None
@@ -82,7 +81,7 @@ class GcRecorder:
         self._recorded: GcSummary | None = None
 
     def add_window(self, window: Window, hot: bool, unbroken_since: int) -> None:
-        """The runtime's probes may be older than the first window that we hear of, or younger."""
+        """`unbroken_since` is when this runtime's probes were armed, perhaps within the window."""
         self._windows[hot].add(window, max(unbroken_since, self.instance.image.start))
 
     def add_gap(self, gap: Gap, hot: bool) -> None:
