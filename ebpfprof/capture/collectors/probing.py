@@ -252,18 +252,21 @@ class ProbeCollector(Collector):
         if self._probe_programs is None:
             arming, options = self.context.arming, self.load_options()
 
+            usual_type = arming.multi.attach_type if arming.multi else 0
+
             def load(attach_type: int, first: BpfObject | None, needed: set[str]) -> BpfObject:
+                present = first.programs if first and attach_type == usual_type else ()
                 return self.context.bpf.load(
                     options.name or self.name,
                     options.settings,
                     sharing=first,
                     entries=options.entries,
                     uprobe_type=attach_type,
-                    leave_out=options.on_demand - needed,
+                    leave_out=options.on_demand.union(present) - needed,
                 )
 
             arming.calibration.add_done_callback(self._wake)
-            programs = ProbePrograms(load, arming.multi.attach_type if arming.multi else 0)
+            programs = ProbePrograms(load, usual_type)
             self._probe_programs = programs
             arming.watch(programs.alarms.fd, lambda: self._schedules.raise_alarms(programs))
             if options.ring:

@@ -96,14 +96,14 @@ class Observed(profiling.Profile):
         near = (left < edge + MILLISECOND + _EDGE_NS) & (back > edge - _EDGE_NS)
         return {int((back - left)[near].max(initial=0))}
 
-    def share_of_pauses(self, function):
+    def share_of_pauses(self, *functions):
         """By number. By time, one pause that lost its CPU could outweigh hundreds."""
         selection = Selection("gc_pause")
         with Recording.open(self.path) as recording:
             events = query.events(recording, selection)
             tree, nodes = merged_tree(recording, selection, events, same_function)
         paths = [[label.function for label in tree.path(node)] for node in nodes.tolist()]
-        return sum(function in path for path in paths) / len(paths)
+        return sum(set(functions) <= set(path) for path in paths) / len(paths)
 
     def share_under(self, profile, function, other):
         """Of all that is under either function, or under none."""

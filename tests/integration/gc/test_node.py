@@ -36,10 +36,10 @@ def allocated(log):
     return before - sum(int(entry["total_size_after"]) for entry in log[:-1])
 
 
-def serve(folder, kind, requests, flags=NO_BUDGET):
+def serve(folder, kind, requests, flags=NO_BUDGET, young=("--max-semi-space-size=4",)):
     """The profile of a server, and V8's log."""
     needs.root()
-    options = ["--trace-gc-nvp", "--allow-natives-syntax", "--max-semi-space-size=4"]
+    options = ["--trace-gc-nvp", "--allow-natives-syntax", *young]
     command = churn.node(options, kind, source=churn.SOURCES / "server.cjs")
     path, output = folder / "server.prof", folder / "output"
     words = [*profiling.EBPFPROF, "run", "--no-web", "--heap", "off", *flags, "-o", path, "--"]
@@ -63,6 +63,12 @@ def serve(folder, kind, requests, flags=NO_BUDGET):
     return Observed(path), own_log(output.read_text())
 
 
+def assert_blamed(node, log):
+    assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.05)
+    assert_split(node, "managed_space", 0.05)
+    assert sum(map(node.share_of_pauses, ("orders", "stock"))) > 0.8
+
+
 def assert_split(node, profile, within):
     stacks = node.folded(profile=profile)
     orders, stock = (profiling.under(stacks, name).total() for name in ("orders", "stock"))
@@ -70,15 +76,22 @@ def assert_split(node, profile, within):
     assert orders / (orders + stock) == pytest.approx(0.75, abs=within)
 
 
-@pytest.mark.parametrize(("kind", "requests"), [("young", 2500), ("old", 1200), ("large", 300)])
+@pytest.mark.parametrize(("kind", "requests"), [("old", 1200), ("large", 300)])
 def test_a_servers_bytes_and_pauses_are_blamed_on_what_allocates(tmp_path, kind, requests):
-    node, log = serve(tmp_path, kind, requests)
-    assert node.heap["allocated_bytes"] == pytest.approx(allocated(log), rel=0.05)
-    assert_split(node, "managed_space", 0.05)
-    orders, stock = map(node.share_of_pauses, ("orders", "stock"))
-    assert orders + stock > 0.8
-    if kind == "young":
-        assert orders / (orders + stock) == pytest.approx(0.75, abs=0.1)
+    assert_blamed(*serve(tmp_path, kind, requests))
+
+
+def test_pauses_between_requests_are_shared_by_bytes(tmp_path):
+    """V8 schedules a collection when the young space is 80% full. If a request fills the rest
+    first, its own stack is the trigger, and that is mostly `stock`, which comes last. So the space
+    is large, and only the pauses that got the stack of an allocation sample are compared."""
+    young = "--min-semi-space-size=8", "--max-semi-space-size=8"
+    node, log = serve(tmp_path, "young", 5000, young=young)
+    assert_blamed(node, log)
+    sampled = "v8::internal::SemiSpaceNewSpace::AddFreshPage"
+    orders, stock = (node.share_of_pauses(name, sampled) for name in ("orders", "stock"))
+    assert orders + stock > 0.5
+    assert orders / (orders + stock) == pytest.approx(0.75, abs=0.1)
 
 
 def test_collections_for_buffers_are_not_blamed_on_the_heaps_allocation(tmp_path):
