@@ -67,6 +67,20 @@ faults_of_thread(struct task_struct *task, const struct fault_control *control, 
     return thread;
 }
 
+/* Says whether any of the fuse was left. */
+VERIFIED_ONCE int burn_fuse(s64 cost)
+{
+    struct fault_control *control = array_entry(&fault_control, 0);
+    if (!control || control->fuse <= 0)
+        return false;
+    s64 left = __sync_fetch_and_add(&control->fuse, -cost);
+    if (left > 0 && left <= cost) {
+        control->blown_at = bpf_ktime_get_ns();
+        wake_collector();
+    }
+    return true;
+}
+
 /* For the hook on fork. A short thread has events only if it inherits them. */
 INLINE void notice_spawn(void)
 {

@@ -21,6 +21,8 @@ typedef _Bool bool;
 /* The verifier checks a global function once, not at each call. It must return a scalar and test
  * its pointer arguments for NULL. */
 #define VERIFIED_ONCE __attribute__((noinline))
+/* Keeps a function's stack out of its caller's: 6.1 allows nested calls 512 bytes together. */
+#define OWN_FRAME static __attribute__((noinline, unused))
 /* A constant that the loader sets. The verifier removes the code that it rules out. */
 #define SETTING const volatile
 /* Puts a type in the object's BTF, from which the loader derives its numpy dtype. */
@@ -47,10 +49,15 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
         MAP_NUMBER(max_entries, bytes);                                                            \
     } name SEC(".maps")
 
+/* Holds the program NAME_body, which walks stacks and is reached by a tail call. The loader builds
+ * it with the walkers that the targets need, and swaps it when they come to need another. */
+#define BODY_SLOT(name) MAP(name##_slot, MAP_PROG_ARRAY, u32, u32, 1, 0)
+
 /* The numbers below are from include/uapi/linux/bpf.h. */
 enum {
     MAP_HASH = 1,
     MAP_ARRAY = 2,
+    MAP_PROG_ARRAY = 3,
     MAP_PERCPU_ARRAY = 6,
     MAP_CGROUP_ARRAY = 8,
     MAP_LRU_HASH = 9,
@@ -86,6 +93,7 @@ HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *val
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(7, u32, bpf_get_prandom_u32, void);
+HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
 HELPER(37, long, bpf_current_task_under_cgroup, void *map, u32 index);
 HELPER(67, long, bpf_get_stack, void *context, void *buffer, u32 size, u64 flags);
 HELPER(80, u64, bpf_get_current_cgroup_id, void);

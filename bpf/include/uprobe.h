@@ -289,6 +289,17 @@ INLINE void release_walk(struct walk *walk)
     *(volatile u64 *)&((struct spare_walk *)walk)->taken = 0;
 }
 
+/* Starts the definition of a program that calls `probe_stack`. What gets attached only jumps to it.
+ */
+#define WALKING_PROBE(name, registers)                                                             \
+    BODY_SLOT(name);                                                                               \
+    SEC("uprobe") int name(struct cpu_registers *context)                                          \
+    {                                                                                              \
+        bpf_tail_call(context, &name##_slot, 0);                                                   \
+        return 0;                                                                                  \
+    }                                                                                              \
+    SEC("uprobe") int name##_body(struct cpu_registers *registers)
+
 /* A stack key, or STACK_LOST. In a return probe the leaf is the caller. */
 INLINE u64 probe_stack_under(const struct hit *hit, u64 leaf)
 {

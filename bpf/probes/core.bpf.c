@@ -4,8 +4,8 @@
 #include "include/allocated.h"
 #include "include/fault_counts.h"
 #include "include/held_locks.h"
-#include "unwind/deferred_thread.h"
-#include "unwind/unwinder.h"
+#include "unwind/running_thread.h"
+#include "unwind/unwinder.h" /* for its maps and types */
 
 /* The collector sets it to be woken by the next fork or exec of a target. */
 MAP(doorbell, MAP_ARRAY, u32, u64, 1, MMAPABLE);
@@ -104,15 +104,4 @@ int forget_process(struct raw_arguments *arguments)
     if (process_as_of(arguments))
         bpf_map_delete_elem(&processes, &pid);
     return 0;
-}
-
-/* (layout): goes on with the walk in the `replay` map. */
-SEC("raw_tp")
-int replay_walk(struct raw_arguments *arguments)
-{
-    struct replay *copy = array_entry(&replay, 0);
-    if (!copy)
-        return 0;
-    copy->walk.layout = arguments->values[0];
-    return run_walk(&copy->walk);
 }

@@ -1,8 +1,7 @@
 /* Page faults. Perf events on some threads, for some of the time, give the stacks. A census of the
  * threads and a hook on their exit record as skipped whatever else the kernel has counted. */
 #include "include/fault_counts.h"
-#include "unwind/running_thread.h"
-#include "unwind/unwinder.h"
+#include "include/samples.h"
 
 #define SECOND 1000000000ULL
 /* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
@@ -18,23 +17,6 @@ struct candidate {
     u32 faults; /* since the last census */
 };
 MAP(fault_candidates, MAP_ARRAY, u32, struct candidate, 8192, MMAPABLE);
-
-/* The kernel runs no perf event program inside another. */
-MAP(fault_walk, MAP_PERCPU_ARRAY, u32, struct walk, 1, 0);
-
-/* Says whether any of the fuse was left. */
-VERIFIED_ONCE int burn_fuse(s64 cost)
-{
-    struct fault_control *control = array_entry(&fault_control, 0);
-    if (!control || control->fuse <= 0)
-        return false;
-    s64 left = __sync_fetch_and_add(&control->fuse, -cost);
-    if (left > 0 && left <= cost) {
-        control->blown_at = bpf_ktime_get_ns();
-        wake_collector();
-    }
-    return true;
-}
 
 /* Takes up to `most` of the faults before `count` that are not yet recorded. */
 INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
@@ -68,23 +50,6 @@ VERIFIED_ONCE u64 weigh_fault(struct target *target)
                        now < control->first_until ? control->first_weight : control->weight);
 }
 
-VERIFIED_ONCE int pay_for_walk(struct walk *walk)
-{
-    struct fault_control *control = array_entry(&fault_control, 0);
-    struct thread_faults *thread =
-        bpf_task_storage_get(&thread_faults, bpf_get_current_task_btf(), NULL, 0);
-    if (!walk || !control || !thread)
-        return 0;
-    u64 now = bpf_ktime_get_ns();
-    thread->deferred_with = 0;
-    if (awaits_table(&walk->stack)) {
-        thread->deferred_with = walk->layout + 1;
-        u64 until = control->deferrals_until;
-        control->deferrals_until = (until > now ? until : now) + control->deferral_spacing;
-    }
-    return burn_fuse(now - walk->stack.time);
-}
-
 SEC("perf_event")
 int sample_fault(struct bpf_perf_event_data *sample)
 {
@@ -93,13 +58,7 @@ int sample_fault(struct bpf_perf_event_data *sample)
     if (!control || !burn_fuse(control->fault_price) || !find_target(&target))
         return 0;
     u64 weight = weigh_fault(&target);
-    struct walk *walk = weight ? array_entry(&fault_walk, 0) : NULL;
-    if (!walk)
-        return 0;
-    emit_event(&target, PROFILE_PAGE_FAULTS, capture_stack(walk, &target, 0), weight);
-    pay_for_walk(walk);
-    charge(&target, PROFILE_PAGE_FAULTS);
-    return 0;
+    return weight ? take_sample(sample, &target, PROFILE_PAGE_FAULTS, weight, false) : 0;
 }
 
 /* The kernel switches a thread's events along with it, and that is most of what they cost. */

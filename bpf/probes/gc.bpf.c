@@ -3,8 +3,7 @@
 #include "runtimes/boehm.h"
 #include "probes/gc_events.h"
 
-SEC("uprobe")
-int on_gc_point(struct cpu_registers *registers)
+WALKING_PROBE(on_gc_point, registers)
 {
     struct hit hit;
     if (!begin_probe(&hit, registers))

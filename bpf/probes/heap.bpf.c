@@ -340,8 +340,7 @@ INLINE void enter(const struct hit *hit, struct heap_thread *thread,
     }
 }
 
-SEC("uprobe")
-int enter_allocator(struct cpu_registers *registers)
+WALKING_PROBE(enter_allocator, registers)
 {
     struct hit hit;
     struct heap_thread *thread = begin_hit(&hit, registers, false);

@@ -144,8 +144,7 @@ INLINE bool is_left_out(const struct hit *hit, u64 lock)
     return left_out;
 }
 
-SEC("uprobe")
-int enter_lock_call(struct cpu_registers *registers)
+WALKING_PROBE(enter_lock_call, registers)
 {
     struct hit hit;
     struct holder *holder = begin_lock_probe(&hit, registers);
@@ -176,8 +175,7 @@ int enter_lock_call(struct cpu_registers *registers)
 }
 
 /* A hold belongs to the window in which its lock was asked for, or its condition's wait ended. */
-SEC("uprobe")
-int leave_lock_call(struct cpu_registers *registers)
+WALKING_PROBE(leave_lock_call, registers)
 {
     struct hit hit;
     struct holder *holder = begin_lock_probe(&hit, registers);

@@ -10,8 +10,7 @@ struct tally {
 };
 MAP(tallies, MAP_ARRAY, u32, struct tally, 64, MMAPABLE);
 
-SEC("uprobe")
-int tally_hit(struct cpu_registers *registers)
+WALKING_PROBE(tally_hit, registers)
 {
     struct hit hit;
     if (!begin_probe(&hit, registers))

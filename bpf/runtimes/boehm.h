@@ -35,8 +35,7 @@ struct pending_object {
 };
 MAP(pending_objects, MAP_TASK_STORAGE, int, struct pending_object, 0, NO_PREALLOC);
 
-SEC("uprobe")
-int on_boehm_request(struct cpu_registers *registers)
+WALKING_PROBE(on_boehm_request, registers)
 {
     struct hit hit;
     if (!begin_probe(&hit, registers))

@@ -155,10 +155,7 @@ INLINE u64 send_beam_stack(struct beam_scheduler *scheduler, const struct target
     struct walk *walk = scheduler->depth ? claim_walk() : NULL;
     if (!walk)
         return scheduler->depth ? STACK_LOST : STACK_SKIPPED;
-    walk->hash = 1;
-    walk->stack.time = target->time;
-    walk->stack.pid = target->pid;
-    walk->stack.depth = 0;
+    begin_stack(walk, target);
     walk->stack.ending =
         scheduler->cursor < scheduler->stack_end ? UNWIND_TOO_DEEP : UNWIND_COMPLETE;
     for (u64 i = 0; i < MAX_BEAM_FRAMES && push_beam_frame(scheduler, walk, i); i++) {

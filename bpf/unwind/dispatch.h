@@ -4,8 +4,12 @@
 #include "include/futex.h"
 #include "runtimes/walkers.h"
 
+/* A bit for each. The verifier does not look at the others. */
+SETTING u16 loaded_walkers = 0xffff;
+
 /* Whether walker `id` has this hook and is among `walkers`. */
-#define HAS_HOOK(id, hook, walkers) (walker_##id.hook && (walkers)&BIT(id))
+#define HAS_HOOK(id, hook, walkers)                                                                \
+    (walker_##id.hook && loaded_walkers & BIT(id) && (walkers)&BIT(id))
 
 /* Sets `walkers`, and their binaries, from the walk's layout. */
 VERIFIED_ONCE int find_walkers(struct walk *walk)
@@ -80,6 +84,9 @@ EACH_WALKER(DEFINE_BEGIN)
 INLINE void begin_walkers(struct walk *walk)
 {
     find_walkers(walk);
+    /* Its walker is being loaded. Until then the stack lacks frames, and must say so. */
+    if (walk->walkers & ~loaded_walkers)
+        walk->interpreted_ending = UNWIND_MAPPING_CHANGED;
     walk->lock_frame = 0;
 #define BEGIN(id)                                                                                  \
     if (HAS_HOOK(id, begin, walk->walkers))                                                        \

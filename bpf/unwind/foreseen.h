@@ -8,6 +8,9 @@
 #include "unwind/walker.h"
 #include "include/memory_map.h"
 
+/* False unless the run starts a command. */
+SETTING bool foresees_code = true;
+
 #define MAX_MAP_STEPS 4096
 #define MAX_MADE_LAYOUTS 256
 /* Above the collector's own. */

@@ -306,16 +306,18 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
     return 0;
 }
 
-INLINE void review_walk(struct walk *walk)
+VERIFIED_ONCE int review_walk(struct walk *walk)
 {
+    if (!walk)
+        return 0;
     walk->search.steps = 0;
     for (u64 index = 0; index < MAX_GUESSES && index < walk->guess_count; index++)
         if (review_guess(walk, index))
             break;
     if (walk->stack.ending == UNWIND_COMPLETE)
-        return;
+        return 0;
     /* A walk that has to wait takes the answer with it. */
     if (!walk->in_main_thread && !is_replay())
         find_stack_block(walk);
-    review_ending(walk);
+    return review_ending(walk);
 }

@@ -22,7 +22,7 @@ struct sleeper {
 };
 MAP(sleepers, MAP_ARRAY, u32, struct sleeper, 1, 0);
 
-INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
+OWN_FRAME void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 {
     struct copied_thread *thread = array_entry(&copied_thread, 0);
     if (!thread)
@@ -37,7 +37,7 @@ INLINE void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 }
 
 /* False if there is no reason or no room to walk again. */
-INLINE bool copy_missed_page(struct task_struct *task)
+OWN_FRAME bool copy_missed_page(struct task_struct *task)
 {
     struct copied_thread *thread = array_entry(&copied_thread, 0);
     if (!thread || !thread->missed)

@@ -34,7 +34,8 @@ VERIFIED_ONCE int take_steps(struct walk *walk)
 INLINE int run_walk(struct walk *walk)
 {
     take_steps(walk);
-    review_walk(walk);
+    if (walk->guess_count || walk->stack.ending != UNWIND_COMPLETE)
+        review_walk(walk);
     if (walk->stack.ending == UNWIND_COMPLETE)
         walk->stack.ending = walk->interpreted_ending;
     return 0;
@@ -47,6 +48,11 @@ CALLBACK long push_kernel_frame(u32 index, struct walk **walk)
     if (depth < MAX_KERNEL_FRAMES)
         push_frame(*walk, (*walk)->stack.frames[depth] - (depth > 0));
     return 0;
+}
+
+VERIFIED_ONCE int push_kernel_frames(struct walk *walk, u32 count)
+{
+    return walk && bpf_loop(count, push_kernel_frame, &walk, 0);
 }
 
 /* Returns before the walk runs: 6.1 allows all nested calls 512 bytes of stack together. */
@@ -122,9 +128,7 @@ VERIFIED_ONCE u64 send_stack(struct walk *walk)
     return key;
 }
 
-/* `walk` is scratch space that nothing else uses until this returns. To start with the kernel's
- * frames, have a helper put them in `walk->stack.frames`, and pass its result as `kernel_bytes`. */
-INLINE u64 capture_stack(struct walk *walk, const struct target *target, long kernel_bytes)
+INLINE void begin_stack(struct walk *walk, const struct target *target)
 {
     walk->hash = 1;
     walk->born = target->born;
@@ -132,18 +136,29 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, long ke
     walk->stack.time = target->time;
     walk->stack.pid = target->pid;
     walk->stack.depth = 0;
+}
+
+/* `walk` is scratch space that nothing else uses until this returns. To start with the kernel's
+ * frames, have a helper put them in `walk->stack.frames`, and pass its result as `kernel_bytes`. */
+INLINE u64 capture_stack(struct walk *walk, const struct target *target, long kernel_bytes)
+{
+    begin_stack(walk, target);
     if (walk->leaf)
         push_frame(walk, walk->leaf);
     if (kernel_bytes > 0)
-        bpf_loop((u64)kernel_bytes / 8, push_kernel_frame, &walk, 0);
+        push_kernel_frames(walk, (u64)kernel_bytes / 8);
     walk->user_start = checkpoint(walk);
     walk->repeated = false;
-    walk_user_stack(walk);
-    if (walk->stack.ending == UNWIND_UNKNOWN_MAPPING && take_foreseen_layout(walk))
+    /* It may start again with a better layout, and then again for a walker. */
+#pragma nounroll
+    for (int tries = 0; tries < 3; tries++) {
         walk_user_stack(walk);
-    if (walk->walkers && a_walker_wants_repeat(walk)) {
+        if (foresees_code && walk->stack.ending == UNWIND_UNKNOWN_MAPPING && !tries &&
+            take_foreseen_layout(walk))
+            continue;
+        if (!walk->walkers || walk->repeated || !a_walker_wants_repeat(walk))
+            break;
         walk->repeated = true;
-        walk_user_stack(walk);
     }
     finish_walkers(walk);
     return send_stack(walk);

@@ -12,13 +12,14 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.jobs.symbolize import kernel_text_address
 
-# `check_unwinder` loads the first two, and only tests use the third.
-_CHECKED_ELSEWHERE = {"core", "cpu", "tally"}
+# `check_unwinder` loads the first four, and only tests use the last.
+_CHECKED_ELSEWHERE = {"core", "cpu", "sampler", "replay", "tally"}
 
 
 def check_unwinder() -> str:
     with closing(load_bpf(Settings())) as bpf:
         bpf.load("cpu")
+        bpf.load("replay")
     return "the verifier accepts the unwinder"
 
 

@@ -81,9 +81,14 @@ CALLBACK long mark_outer_call(u32 index, struct walk **context)
            !push_frame(walk, FRAME_LOOP_CALL | PY_BINARY(walk).module);
 }
 
+VERIFIED_ONCE int mark_remaining_calls(struct walk *walk)
+{
+    return walk && bpf_loop(MAX_FRAMES, mark_outer_call, &walk, 0);
+}
+
 /* A walk of a coroutine's stack ends at its first frame. The thread's own calls are outside it. */
 INLINE void mark_outer_calls(struct walk *walk)
 {
     if (walk->stack.ending == UNWIND_COMPLETE && !in_range(PY_CALLS(walk)->stack, walk->last_sp))
-        bpf_loop(MAX_FRAMES, mark_outer_call, &walk, 0);
+        mark_remaining_calls(walk);
 }

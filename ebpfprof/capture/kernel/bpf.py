@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import struct
-from collections.abc import Collection, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,11 @@ _RUN_OPTIONS = struct.Struct("<3Q2I2Q3I4x")
 _RUN_ARGUMENTS = 4
 _RING = 27
 _TRACE_ITER = 28
+ALL_WALKERS = 0xFFFF
+_BODY, _SLOT = "_body", "_slot"  # See BODY_SLOT in bpf/include/kernel.h.
+_SAMPLER_SLOT = "walk_sample_slot"
+_SHARED_LATER = {"spare_walks", "samples", _SAMPLER_SLOT}
+"""Maps that are shared like the core's, but that not every run needs."""
 
 
 class _OpenOptions(ctypes.Structure):
@@ -63,7 +70,7 @@ class Program:
 
 
 class BpfObject:
-    """`bpf/NAME.bpf.c`, loaded."""
+    """`bpf/probes/NAME.bpf.c`, loaded."""
 
     def __init__(
         self,
@@ -73,9 +80,13 @@ class BpfObject:
         *,
         entries: Mapping[str, int] | None = None,
         uprobe_type: int = 0,
-        leave_out: Collection[str] = (),
+        wanted: Callable[[str], bool] = lambda program: True,
+        walkers: int = ALL_WALKERS,
     ) -> None:
-        """`settings` that the object does not declare are ignored; `entries` resizes maps."""
+        """`settings` that the object does not declare are ignored; `entries` resizes maps.
+
+        `walkers` counts only if the object's walks are in bodies, which can be swapped.
+        """
         lib = library()
         self._image = _read_object(name)
         options = _OpenOptions(ctypes.sizeof(_OpenOptions), btf_custom_path=kernel_types.path())
@@ -85,6 +96,8 @@ class BpfObject:
         if not self._handle:
             raise _refusal(name, ctypes.get_errno())
         self.types = Btf.from_handle(lib.bpf_object__btf(self._handle))
+        self.bodies = [program for program, _ in self._each("program") if program.endswith(_BODY)]
+        settings = {**settings, "loaded_walkers": walkers} if self.bodies else settings
 
         for map_name, handle in self._each("map"):
             if map_name.endswith(".rodata"):
@@ -97,7 +110,7 @@ class BpfObject:
                 larger = lib.bpf_map__max_entries(handle) * _ring_scale()
                 checked(lib.bpf_map__set_max_entries(handle, larger))
         for program, handle in self._each("program"):
-            checked(lib.bpf_program__set_autoload(handle, program not in leave_out))
+            checked(lib.bpf_program__set_autoload(handle, wanted(program)))
             if lib.bpf_program__section_name(handle) == b"uprobe":
                 checked(lib.bpf_program__set_expected_attach_type(handle, uprobe_type))
 
@@ -113,8 +126,11 @@ class BpfObject:
         self.programs = {
             program: Program(lib.bpf_program__fd(handle))
             for program, handle in self._each("program")
-            if program not in leave_out
+            if wanted(program)
         }
+        for body in self.programs.keys() & self.bodies:
+            slot = self.maps[body.removesuffix(_BODY) + _SLOT]
+            slot.put(bytes(4), struct.pack("i", self.programs[body].fd))
 
     def close(self) -> None:
         library().bpf_object__close(self._handle)
@@ -150,23 +166,54 @@ class BpfObject:
 class Bpf:
     """The core object, and the others that were loaded beside it."""
 
-    def __init__(self, entries: Mapping[str, int] | None = None, /, **settings: Any) -> None:
-        self._settings = settings
+    def __init__(
+        self, entries: Mapping[str, int] | None = None, /, *, lean: bool = False, **settings: Any
+    ) -> None:
+        """In a `lean` run, no program that walks is loaded before `require_walkers` is called."""
+        self.lean, self._settings = lean, settings
         self.core = BpfObject("core", settings, {}, entries=entries)
         self._objects = [self.core]
+        self._shared = dict(self.core.maps)
+        self._walkers = None if lean else ALL_WALKERS
+        self._body_loaders: list[Callable[..., BpfObject]] = []
+        self._lock = threading.RLock()  # The arming thread loads objects too.
 
     def load(
         self,
         name: str,
         settings: Mapping[str, Any] | None = None,
         sharing: BpfObject | None = None,
+        leave_out: Collection[str] = (),
         **how: Any,
     ) -> BpfObject:
         """It shares the core's maps, and those of `sharing`."""
-        shared = {**self.core.maps, **(sharing.maps if sharing else {})}
-        loaded = BpfObject(name, {**self._settings, **(settings or {})}, shared, **how)
-        self._objects.append(loaded)
+
+        def is_kept(program: str) -> bool:
+            return program.removesuffix(_BODY) not in leave_out
+
+        def is_due(program: str) -> bool:
+            return is_kept(program) and (self._walkers is not None or not program.endswith(_BODY))
+
+        make = partial(BpfObject, name, {**self._settings, **(settings or {})}, **how)
+        # A slot takes programs of one attach type, so each load has its own.
+        theirs = sharing.maps.items() if sharing else ()
+        with self._lock:
+            shared = self._shared | {key: each for key, each in theirs if not key.endswith(_SLOT)}
+            walkers = ALL_WALKERS if self._walkers is None else self._walkers
+            self._objects.append(loaded := make(shared, wanted=is_due, walkers=walkers))
+            if bodies := set(filter(is_kept, loaded.bodies)):
+                self._body_loaders.append(partial(make, loaded.maps, wanted=bodies.__contains__))
+            self._shared |= {key: each for key, each in loaded.maps.items() if key in _SHARED_LATER}
+            if _SAMPLER_SLOT in loaded.maps.keys() - shared.keys() and not bodies:
+                self.load("sampler")
         return loaded
+
+    def require_walkers(self, walkers: int) -> None:
+        """The first call loads just these. A later call that needs another one loads them all."""
+        if self._walkers is None or walkers & ~self._walkers:
+            with self._lock:
+                self._walkers = walkers if self._walkers is None else ALL_WALKERS
+                self._objects += [load(walkers=self._walkers) for load in self._body_loaders]
 
     def memory_bytes(self) -> int:
         maps = {found for loaded in self._objects for found in loaded.maps.values()}

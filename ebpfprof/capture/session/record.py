@@ -59,7 +59,10 @@ def record(
 
 
 def load_bpf(
-    settings: Settings, system: SystemTargets | None = None, from_exec: bool = False
+    settings: Settings,
+    system: SystemTargets | None = None,
+    from_exec: bool = False,
+    lean: bool = False,
 ) -> Bpf:
     """`from_exec` if the target is watched from its first instruction."""
     rings = {"stacks": _EXACT_STACKS_BYTES}
@@ -67,6 +70,8 @@ def load_bpf(
         rings["waiting_walks"] = _EXACT_WALKS_BYTES
     return Bpf(
         rings if settings[HEAP] == "exact" else {},
+        lean=lean,
+        foresees_code=from_exec,
         system_wide=system is not None,
         in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
@@ -93,7 +98,9 @@ def _collect(
     descriptors.raise_limit()
     cleanup.callback(worker.close)
     system = targets if isinstance(targets, SystemTargets) else None
-    bpf = cleanup.enter_context(contextlib.closing(load_bpf(settings, system, targets.can_wait)))
+    # A command, or a whole system, may start any runtime at any moment.
+    bpf = load_bpf(settings, system, targets.can_wait, lean=not (system or targets.can_wait))
+    cleanup.callback(bpf.close)
     sink = RecordSink(server.emit)
     context = Context(settings, bpf, sink, worker, system_wide=system is not None)
     cleanup.callback(context.close)
@@ -111,6 +118,7 @@ def _collect(
     gc.freeze()
     gc.enable()
     loop.prepare()
+    context.unwinder.start(context.runtimes.settled)
     resume = server.wait_until_open().at(started := time.time_ns())
     if system:
         context.images.continue_ids_after(resume.last_process)

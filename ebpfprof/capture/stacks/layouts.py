@@ -65,6 +65,11 @@ class Layouts:
         self._runtimes.append(RuntimeBinary(binary, walker, segments))
         self._by_space.clear()
 
+    @property
+    def walkers(self) -> int:
+        """A bit for each walker that a layout may name."""
+        return sum({1 << each.walker for each in self._runtimes})
+
     def remove_walkers(self, binary: Binary) -> None:
         self._runtimes = [each for each in self._runtimes if each.binary is not binary]
         self._by_space.clear()

@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
+from ebpfprof.capture.kernel.bpf import ALL_WALKERS
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.stacks.frames import Stack
@@ -35,7 +36,10 @@ class Unwinder:
         self._rings = {
             name: Ring(core.maps[name]) for name in ("events", "stacks", "waiting_walks")
         }
-        self._replays = Replays(core, self._images, self._layouts, self.activate, self._stacks.add)
+        self._replays = Replays(
+            context.bpf, self._images, self._layouts, self.activate, self._stacks.add
+        )
+        self._bpf, self._started = context.bpf, False
         self.deferred_walks = 0
         self._page_bytes = core.types.struct("stack_page").itemsize
         self._stack_header = core.types.unpacker("stack", "key", "time", "pid", "ending")
@@ -49,6 +53,11 @@ class Unwinder:
         """`poll` has work when one of these is readable."""
         rings = [ring.fd for ring in self._rings.values()]
         return [*rings, self._processes.sideband.fileno(), self._worker.fileno()]
+
+    def start(self, runtimes_known: bool) -> None:
+        """Loads the walkers that the targets need, if that is still to do."""
+        self._bpf.require_walkers(self._layouts.walkers if runtimes_known else ALL_WALKERS)
+        self._started = True
 
     def activate(self, image: Image) -> None:
         """Loads its tables and keeps its layout current. An idle process needs neither."""
@@ -97,6 +106,9 @@ class Unwinder:
         changed += self._take_changed()
         self._publish(now)
         self._tables.build_next(self._replays.awaited)
+        # After the layouts, by which the kernel marks the stacks that lack a walker meanwhile.
+        if self._started:
+            self._bpf.require_walkers(self._layouts.walkers)
         return changed
 
     def flush(self, now: int, last: bool = False) -> None:

@@ -13,7 +13,6 @@ from ebpfprof.capture.runtimes.gc.observer import Location
 from ebpfprof.capture.runtimes.gc.values import symbol
 from tests import needs
 
-PROGRAMS = ("on_gc_point", "on_beam", "on_boehm_request", "on_boehm_object", "on_boehm_marked")
 ROOM_FOR = 3
 
 
@@ -22,7 +21,9 @@ def place():
     """Gives a new binary that reads its heap's size at an address, and what BPF would run now."""
     needs.root()
     with contextlib.ExitStack() as cleanup:
-        bpf = BpfObject("gc", {}, {}, entries={"gc_code": 3 * ROOM_FOR}, leave_out=PROGRAMS)
+        bpf = BpfObject(
+            "gc", {}, {}, entries={"gc_code": 3 * ROOM_FOR}, wanted=lambda program: False
+        )
         cleanup.callback(bpf.close)
         code = PointCompiler(bpf)
 

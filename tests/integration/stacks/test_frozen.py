@@ -1,12 +1,14 @@
 """Replays the processes of tests/frozen/cases, none of whose programs has to be installed."""
 
 import re
+from functools import partial
 
 import msgspec
 import pytest
 
 from ebpfprof.recording.model import UnwindStatus
 from tests import needs
+from tests.frozen import replay as replays
 from tests.frozen.case import CASES, SUFFIX, Call, load
 from tests.frozen.replay import FrozenProcess, Stale, compile_walk, replaying
 
@@ -56,6 +58,14 @@ def test_the_stacks_are_those_that_the_program_and_elfutils_saw(path, program):
             pcs = [biases[frame.module] + frame.address for frame in frames if frame.is_native]
             distances = [after - pc for pc, after in zip(pcs, thread.return_addresses, strict=True)]
             assert set(distances) <= {0, 1}
+
+
+def test_a_stack_is_not_complete_while_its_walker_is_not_loaded(program, monkeypatch):
+    case = load(CASES / f"ruby-3.1{SUFFIX}")
+    monkeypatch.setattr(replays, "Bpf", partial(replays.Bpf, loaded_walkers=0))
+    with replaying(FrozenProcess(case), program) as replay:
+        frames, status = replay.walk(case.threads[0])
+    assert status == UnwindStatus.MAPPING_CHANGED and all(frame.is_native for frame in frames)
 
 
 def test_the_driver_chooses_the_offsets(program):
