@@ -145,12 +145,6 @@ VERIFIED_ONCE int finish_release(struct heap_thread *thread)
     return 0;
 }
 
-INLINE bool frees(enum signature signature)
-{
-    return frees_only(signature) || signature == SIGNATURE_REALLOC ||
-           signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
-}
-
 /* `address` is 0 if it was not seen. */
 VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
 {
@@ -201,7 +195,10 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
         note_nested(thread);
         if (!takes_over(thread))
             return false;
-        thread->weight = 0;
+        /* The nested calls will count the free too, but may know its block by another address. */
+        if (thread->release.address && thread->release.tracked)
+            tally_release(thread);
+        thread->weight = thread->release.address = 0;
     }
     if (thread->frame) {
         finish_release(thread);
@@ -231,8 +228,11 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     thread->release.address = thread->release.weight = thread->weight = 0;
     if (frees(signature))
         begin_release(thread, process);
+    /* The wrapper's free has been counted, though it could not find the block. */
+    if (with_header && thread->release.tracked)
+        tally_release(thread);
     if (frees_only(signature))
-        return !with_header || thread->release.tracked;
+        return !with_header;
     if (signature == SIGNATURE_MREMAP && !thread->release.tracked)
         return false;
 

@@ -100,6 +100,12 @@ INLINE bool frees_only(enum signature signature)
     return signature == SIGNATURE_FREE || signature == SIGNATURE_MUNMAP;
 }
 
+INLINE bool frees(enum signature signature)
+{
+    return frees_only(signature) || signature == SIGNATURE_REALLOC ||
+           signature == SIGNATURE_REALLOCARRAY || signature == SIGNATURE_MREMAP;
+}
+
 INLINE u64 product(u64 count, u64 size)
 {
     if (!count || !size)
@@ -210,7 +216,8 @@ VERIFIED_ONCE int note_nested(struct heap_thread *thread)
 INLINE bool takes_over(const struct heap_thread *thread)
 {
     bool maps = allocator_of(thread->hit_tag) == ALLOCATOR_MMAP;
-    return thread->tag & TAG_ENDLESS && !frees_only(signature_of(thread->hit_tag)) &&
+    bool is_part = !frees_only(signature_of(thread->hit_tag)) || frees(signature_of(thread->tag));
+    return thread->tag & TAG_ENDLESS && is_part &&
            maps == (allocator_of(thread->tag) == ALLOCATOR_MMAP);
 }
 

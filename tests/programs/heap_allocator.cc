@@ -65,9 +65,18 @@ static void *chosen(size_t size)
     return take(size);
 }
 
+static void *other(size_t size)
+{
+    return take(size, 64);
+}
+
+// With INDIRECT=2 the choice is in no instruction of the resolver.
+static void *(*volatile stored)(size_t) = chosen;
+static volatile bool prefers_other;
+
 static void *(*choose())(size_t)
 {
-    return chosen;
+    return prefers_other ? other : INDIRECT == 2 ? stored : chosen;
 }
 
 void *malloc(size_t) __attribute__((ifunc("choose")));

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from ebpfprof.worker.elf.file import ElfFile
     from ebpfprof.worker.symbolize.sources import SymbolSources
 
-MALLOC, NEW = "malloc", "_Znwm"
+MALLOC, NEW, NEW_ARRAY = "malloc", "_Znwm", "_Znam"
 SERVES_ITSELF = "serves itself"
 """The symbol that the result has if one of the `forwarders` does not pass every call on."""
 HIDES_NEW = "hides new"
-"""Likewise if it is stripped and has a malloc and a C++ library, but no symbol for any `new`."""
+"""Likewise if it is stripped C++ code with a `new` that is not imported, nor the standard one."""
 _BAD_ALLOC = b"St9bad_alloc\0"
 """The name in the type information of the exception that `new` throws."""
 
@@ -32,7 +32,7 @@ class FindAllocator(FindSites):
 
     def search(self, elf: "ElfFile", sources: "SymbolSources") -> Sites:
         from ebpfprof.worker.elf.file import unless_corrupt
-        from ebpfprof.worker.sites.forwarding import Forwarding
+        from ebpfprof.worker.sites.forwarding import Forwarding, has_standard_new
         from ebpfprof.worker.symbolize.plt import Plt
 
         sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
@@ -43,13 +43,9 @@ class FindAllocator(FindSites):
             forwarding = Forwarding(elf, sources, self.results)
             if not all(forwarding.forwards(function.address) for function in suspects):
                 sites.symbols[SERVES_ITSELF] = 1
-        elif _lacks_only_new(sites):
-            constants = unless_corrupt(elf.section, ".rodata")
-            if constants and _BAD_ALLOC in constants.data:
+        elif not sites.has_symtab and not sites.symbols.keys() & map(slot_of, (NEW, NEW_ARRAY)):
+            texts = (unless_corrupt(elf.section, name) for name in (".dynstr", ".rodata"))
+            throws = any(section and _BAD_ALLOC in section.data for section in texts)
+            if throws and not unless_corrupt(has_standard_new, elf, sources):
                 sites.symbols[HIDES_NEW] = 1
         return sites
-
-
-def _lacks_only_new(sites: Sites) -> bool:
-    imports_new = slot_of(NEW) in sites.symbols
-    return sites.function(MALLOC) is not None and not (sites.has_symtab or imports_new)

@@ -124,6 +124,8 @@ class FindSites(Job[Sites]):
     exits: bool = False
     through_tail_calls: bool = False
     """A tail call within the binary is replaced by the exits of its callee."""
+    through_resolvers: bool = False
+    """An indirect function is replaced by those that its resolver can choose."""
     markers: list[str] = field(default_factory=list)
     """Globs on `provider:name`."""
     symbols: list[str] = field(default_factory=list)

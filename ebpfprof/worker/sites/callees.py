@@ -50,6 +50,11 @@ class Callees:
         own = self._sources.find(name) if name else None
         return _Callee(own.address if own and own.kind is SymbolKind.FUNCTION else 0, name)
 
+    def mentioned_by(self, function: int) -> list[int]:
+        """The functions whose addresses it takes."""
+        slots = {each.slot for each in self.body_at(function).instructions.values() if each.slot}
+        return sorted(at for at in slots if (self._sources.extents.around(at) or [0])[0] == at)
+
     def returns_first_argument(self, transfer: Instruction) -> bool:
         """Whether the callee does, unless it fails. Such functions are too hot to probe."""
         address, name = self.of(transfer)

@@ -69,6 +69,9 @@ class FunctionFinder:
             # Of several versions, the default one is what programs call.
             if found := self._sources.find(name):
                 yield name, name, found, arguments
+                if found.kind is SymbolKind.INDIRECT_FUNCTION and self._job.through_resolvers:
+                    for address in self._callees.mentioned_by(found.address):
+                        yield name, name, Definition(address, 0, SymbolKind.FUNCTION), arguments
             for symbol, found in self._functions_named(f"{name}."):
                 if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
                     yield name, symbol, found, arguments

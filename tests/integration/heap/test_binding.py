@@ -8,6 +8,7 @@ import pytest
 
 from ebpfprof.capture.collectors.heap import allocators
 from ebpfprof.capture.collectors.heap.binding import Binding
+from ebpfprof.worker.jobs.allocators import HIDES_NEW
 from ebpfprof.worker.jobs.sites import Exit, Function, Site, Sites
 from tests import needs, profiling
 from tests.conftest import PROGRAMS
@@ -95,6 +96,18 @@ def test_a_wrapper_whose_ends_are_unknown_is_seen_through(build, tmp_path):
     allocs, _, frees, _ = map(sum, zip(*ledger.values(), strict=True))
     heap = profile.report["heap"]
     assert (heap["allocs"], heap["live"]) == (allocs, allocs - frees)
+    assert sum(row["free_calls"] for row in table(profile, "frees")) == frees
+
+
+def test_a_realloc_behind_such_a_wrapper_frees_once(build, tmp_path):
+    own = library(build, "libown.so", MALLOC, WRAPPING, "-DOBSCURE")
+    command = preloaded([own], built(build, "heap_ledger.c"), 300, "resize")
+    profile, ledger = profiled(tmp_path, command)
+    frees, heap = sum(counted[2] for counted in ledger.values()), profile.report["heap"]
+    rows = table(profile, "frees")
+    # The C library frees a little of its own when a thread ends.
+    assert frees <= heap["allocs"] - heap["live"] <= frees + 20
+    assert frees <= sum(row["free_calls"] for row in rows) <= frees + 20
 
 
 def test_a_library_whose_symbols_have_another_version_serves_nothing(build, tmp_path):
@@ -136,22 +149,42 @@ def test_a_command_is_counted_from_its_start(build, tmp_path):
     assert profile.report["heap"]["allocator_details"] == proxy.resolve().name
 
 
-def test_one_that_cannot_be_probed_is_named(build, tmp_path):
+def test_a_malloc_that_is_an_indirect_function(build, tmp_path):
     own = library(build, "libown.so", MALLOC, "-DINDIRECT")
+    assert_served(tmp_path, preloaded([own], built(build, "heap_new.cc")), "libown.so")
+
+
+def test_one_that_cannot_be_probed_is_named(build, tmp_path):
+    own = library(build, "libown.so", MALLOC, "-DINDIRECT=2")
     profile, _ = profiled(tmp_path, preloaded([own], built(build, "heap_ledger.c"), 20, "pairs"))
     assert profile.report["heap"]["allocator_details"] == "libown.so (not probed)"
     assert any("malloc is served by libown.so, where" in n for n in profile.report["notices"])
 
 
-def test_a_new_without_a_symbol_is_owned_up_to(build, tmp_path):
-    flags = MALLOC, NEW, "-static-libstdc++"
-    program = built(build, "heap_new.cc", "glibc", SOURCE, *flags, "-s")
-    profile, _ = profiled(tmp_path, [program])
+@pytest.mark.parametrize(
+    "flags",
+    [(MALLOC, "-static-libstdc++"), ("-static-libstdc++", "-Wl,--exclude-libs,ALL")],
+    ids=["own malloc", "beside glibc"],
+)
+def test_a_new_without_a_symbol_is_owned_up_to(build, tmp_path, flags):
+    (script := tmp_path / "versions").write_text("{ local: _Z[nd]*; };")
+    flags = SOURCE, NEW, *flags, f"-Wl,--version-script={script}", "-s"
+    profile, _ = profiled(tmp_path, [built(build, "heap_new.cc", "glibc", *flags)])
     assert any("its new cannot be found" in notice for notice in profile.report["notices"])
-    with_symbols = built(build, "heap_new.cc", "glibc", SOURCE, *flags)
+
+
+def test_a_library_that_hides_its_new_is_noticed(build, tmp_path):
+    (script := tmp_path / "versions").write_text("{ global: malloc; local: *; };")
+    own = library(build, "libown.so", MALLOC, NEW, f"-Wl,--version-script={script}", "-s")
+    assert HIDES_NEW in searched(own).symbols
+
+
+def test_a_new_that_can_be_seen_gets_no_warning(build):
+    with_symbols = built(build, "heap_new.cc", "glibc", SOURCE, MALLOC, NEW, "-static-libstdc++")
     exporting = built(build, "heap_new.cc", "glibc", SOURCE, MALLOC, NEW, "-s")
-    for path in with_symbols, exporting, SYSTEM / "libc.so.6":
-        assert not allocators.may_hide_new(allocators.providers_of({path: searched(path)}))
+    standard = built(build, "heap_new.cc", "glibc", "-static-libstdc++", "-s")
+    for path in with_symbols, exporting, standard, SYSTEM / "libc.so.6":
+        assert HIDES_NEW not in searched(path).symbols
 
 
 def made_up(name, *jumps_to):

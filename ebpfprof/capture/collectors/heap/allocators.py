@@ -12,9 +12,9 @@ from typing import NamedTuple
 from ebpfprof.capture.probes.probe import Probe, Stay
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.allocators import (
-    HIDES_NEW,
     MALLOC,
     NEW,
+    NEW_ARRAY,
     SERVES_ITSELF,
     FindAllocator,
     slot_of,
@@ -138,7 +138,8 @@ def wanted() -> FindAllocator:
         results=[name for name, kind in _ALL.items() if kind not in _FREEING],
         stored_results=[name for name, kind in _ALL.items() if kind is Prototype.POSIX_MEMALIGN],
         symbols=[*telltales, _GLIBC, _GLIBC_LOADER, MALLOC, NEW],
-        imports=[MALLOC, NEW],
+        imports=[MALLOC, NEW, NEW_ARRAY],
+        through_resolvers=True,
         forwarders=_NEW,
     )
 
@@ -232,12 +233,6 @@ def is_stripped_static(providers: Mapping[Binary, Provider]) -> bool:
         return False
     sites = executable.sites
     return not (sites.dynamic or sites.has_symtab or sites.own_convention)
-
-
-def may_hide_new(providers: Mapping[Binary, Provider]) -> bool:
-    """Whether the program has a `new` without a symbol, which may not go through its malloc."""
-    executable = next(iter(providers.values()), None)
-    return executable is not None and HIDES_NEW in executable.sites.symbols
 
 
 def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:

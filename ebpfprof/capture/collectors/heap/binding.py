@@ -15,6 +15,7 @@ from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.resident import resident_memory
 from ebpfprof.capture.sink import as_text
 from ebpfprof.worker.jobs.allocators import MALLOC, NEW, slot_of
+from ebpfprof.worker.jobs.sites import Sites
 
 _MOST_SLOTS = 16
 _WORDS = {MALLOC: "malloc", NEW: "new"}
@@ -28,6 +29,8 @@ class Binding:
         self._providers = {binary: each for binary, each in providers.items() if each.matters}
         self._servers: dict[str, Binary] = {}
         self._unsettled: set[str] = set()
+        self._unprobed: set[str] = set()
+        """Indirect functions whose resolver chose a function that was not foreseen."""
         for name in _WORDS:
             offering = (binary for binary, each in self._providers.items() if each.offers(name))
             if first := next(offering, None):
@@ -85,7 +88,8 @@ class Binding:
         return sorted({other for each in self._providers.values() for other in each.by_own_names})
 
     def _allocator(self, binary: Binary, name: str) -> Allocator | None:
-        return self._providers[binary].allocator_of(name) if binary in self._providers else None
+        provider = self._providers.get(binary)
+        return provider.allocator_of(name) if provider and name not in self._unprobed else None
 
     def _forwards(self, binary: Binary) -> bool:
         return binary in self._providers and self._providers[binary].forwards_new
@@ -112,7 +116,11 @@ class Binding:
                 continue
             # An empty slot leads to its own PLT, and a function's address may be the executable's.
             stub = server in (holder, self._executable)
-            own = self._providers[server].sites.symbols if server in self._providers else {}
-            if not stub or value - mapping.bias == own.get(name):
+            sites = self._providers[server].sites if server in self._providers else Sites()
+            probed = {f.address for f in sites.functions if name in f.names}
+            address, symbol = value - mapping.bias, sites.symbols.get(name)
+            if not stub or address == symbol or address in probed:
+                if not probed & {address, symbol}:
+                    self._unprobed.add(name)
                 return server
         return None

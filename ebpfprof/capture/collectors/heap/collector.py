@@ -28,6 +28,7 @@ from ebpfprof.common.arrays import Rows
 from ebpfprof.common.collectors import CALLS, HEAP, LOCKS
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import Summary
+from ebpfprof.worker.jobs.allocators import HIDES_NEW
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 
 _LINGER_NS = 250_000
@@ -52,7 +53,7 @@ _STRIPPED = (
     "symbols, or use the page_faults profile to see who grows its memory."
 )
 _HIDDEN_NEW = (
-    "It has its own allocator and C++ library and is stripped, so its new cannot be found. Unless "
+    "It has its own operator new and is stripped, so its new cannot be found. Unless "
     "that calls malloc, the heap profiles lack its blocks. Install its debug symbols."
 )
 
@@ -111,8 +112,8 @@ class HeapCollector(ProbeCollector):
         providers = allocators.providers_of(found)
         if allocators.is_stripped_static(providers):
             self._complain(next(iter(found)).name, _STRIPPED)
-        elif allocators.may_hide_new(providers):
-            self._complain(next(iter(found)).name, _HIDDEN_NEW)
+        elif hiding := [binary for binary, sites in found.items() if HIDES_NEW in sites.symbols]:
+            self._complain(hiding[0].name, _HIDDEN_NEW)
         if probes := allocators.probes_for(providers):
             libraries = {binary for binary, each in providers.items() if each.is_allocator_library}
             mappings = [m for m in image.space.mappings if m.binary in libraries][:_MOST_LIBRARIES]
