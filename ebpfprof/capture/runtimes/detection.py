@@ -58,13 +58,13 @@ class Runtimes:
         return list(self._instances.get(image, {}).values())
 
     def image_changed(self, image: Image) -> None:
-        for binary in image.space.binaries:
+        for binary in (*image.space.binaries, *image.expected):
             self._search(binary)
         self._pending.add(image)
         self._add_instances(image)
 
     def poll(self) -> None:
-        """Announces loaded builds, and searches the binaries that a command is expected to map."""
+        """Announces loaded builds, and searches new binaries while their unwind tables load."""
         for binary in self._context.tables.loading:
             self._search(binary)
         for build in list(self._loading):
