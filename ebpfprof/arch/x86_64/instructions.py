@@ -6,7 +6,15 @@ from functools import cached_property
 import iced_x86 as iced
 
 from ebpfprof.arch.machine_code import Effect, Flow, Instruction
-from ebpfprof.arch.x86_64.disassembly import IMMEDIATES, WORD, WRITES, signed
+from ebpfprof.arch.x86_64.disassembly import (
+    NO_REGISTER,
+    REGISTERS,
+    WORD,
+    WRITES,
+    Action,
+    signed,
+    steps,
+)
 
 SP, FP, PC = "rsp", "rbp", "rip"
 
@@ -34,7 +42,6 @@ WHOLE_REGISTERS = {
     **{f"r{number}{part}": f"r{number}" for number in range(8, 16) for part in ("", "d", "w", "b")},
 }
 """By an assembler's name for its low part."""
-_NAMES = {getattr(iced.Register, name.upper()): name for name in WHOLE_REGISTERS.values()}
 
 _ADDS_REGISTERS = (iced.Code.ADD_RM64_R64, iced.Code.ADD_R64_RM64)
 _FLOWS = {
@@ -95,27 +102,22 @@ class _Instruction(Instruction):
 
     @cached_property
     def effect(self) -> Effect:
-        decoded, mnemonic = self._decoded, iced.Mnemonic
-        info = iced.InstructionInfoFactory().info(decoded)
-        used = (use.register for use in info.used_registers() if use.access in WRITES)
-        written = frozenset(_NAMES.get(iced.RegisterExt.full_register(r), "") for r in used)
-        stores = any(m.access in WRITES and _NAMES.get(m.base) != SP for m in info.used_memory())
-        first, second = _NAMES.get(decoded.op0_register), _NAMES.get(decoded.op1_register)
-        name, copy = decoded.mnemonic, None
-        if name == mnemonic.LEAVE:
+        decoded = self._decoded
+        action, register, base, amount, mask, _ = next(
+            steps(self._bytes, self.address, self.address)
+        )
+        written = frozenset(name for number, name in enumerate(REGISTERS) if mask >> number & 1)
+        memory = iced.InstructionInfoFactory().info(decoded).used_memory()
+        stores = any(each.access in WRITES and each.base != iced.Register.RSP for each in memory)
+        copy = None
+        if action is Action.LEAVE:
             copy = SP, FP, WORD
-        elif name in (mnemonic.PUSH, mnemonic.PUSHFQ, mnemonic.POP, mnemonic.POPFQ):
-            copy = None if first == SP else (SP, SP, decoded.stack_pointer_increment)
-        elif first and second and name == mnemonic.MOV:
-            copy = first, second, 0
-        elif first and name == mnemonic.LEA and not decoded.memory_index:
-            base = _NAMES.get(decoded.memory_base, PC)
-            copy = None if base == PC else (first, base, signed(decoded.memory_displacement))
-        elif first and name in (mnemonic.ADD, mnemonic.SUB) and decoded.op1_kind in IMMEDIATES:
-            amount = signed(decoded.immediate(1))
-            copy = first, first, amount if name == mnemonic.ADD else -amount
+        elif action in (Action.PUSH, Action.POP) and decoded.op0_register != iced.Register.RSP:
+            copy = SP, SP, decoded.stack_pointer_increment
+        elif action is Action.ADD and base != NO_REGISTER:
+            copy = REGISTERS[register], REGISTERS[base], amount
         elif (constant := self._constant()) is not None:
-            copy = _NAMES[iced.RegisterExt.full_register(decoded.op0_register)], "", constant
+            copy = min(written), "", constant
         return Effect(written, copy, stores)
 
     def _constant(self) -> int | None:

@@ -1,6 +1,5 @@
 """The root process's end of one connection to the worker: a queue, and one job in flight."""
 
-import os
 import select
 import socket
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebpfprof.common import wire
+from ebpfprof.common.files import Identity
 from ebpfprof.worker.client import descriptors
 from ebpfprof.worker.job import Failure, Job, Request, reply_type
 
@@ -31,8 +31,7 @@ class Task:
     @property
     def subject(self) -> Hashable:
         """The same for tasks that do the same to the same files."""
-        files = map(os.fstat, self.files)
-        return type(self.job), *((file.st_dev, file.st_ino, file.st_ctime_ns) for file in files)
+        return type(self.job), *map(Identity.of, self.files)
 
     def close_files(self) -> None:
         while self.files:

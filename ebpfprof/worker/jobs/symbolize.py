@@ -67,7 +67,9 @@ class SymbolizeAddresses(Job[Symbolized]):
                 self._load(symbolizer.split, files[own:]) if symbolizer.split else ([], [])
             )
             symbols = symbolizer.symbols(self.module_name, self.addresses)
-            return Symbolized(symbolizer.source, symbols, wanted, missing, symbolizer.problem)
+            return Symbolized(
+                symbolizer.source, symbols, wanted, missing, symbolizer.sources.problem
+            )
 
     def _load(
         self, split: "SplitUnits", files: Sequence[int]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from ebpfprof.common.files import open_regular
+from ebpfprof.common.files import Identity, open_regular
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize import debuginfod, dwz
 from ebpfprof.worker.symbolize.lines import Lines
@@ -43,7 +43,7 @@ def symbolizer_for(
 ) -> Iterator[Symbolizer]:
     """Without `identity`, the first of the files is the binary and tells it."""
     started = time.thread_time()
-    key = identity, dwarf, tuple(map(_file_key, files))
+    key = identity, dwarf, tuple(map(Identity.of, files))
     entry = _entries.pop(key, None) or _load(files, identity, dwarf)
     for file, place in entry.borrowed:
         file.fd = files[place]
@@ -62,11 +62,6 @@ def _trim() -> None:
             size -= _entries.pop(key).symbolizer.nbytes
             if entry.download:
                 entry.download.close()
-
-
-def _file_key(descriptor: int) -> tuple[int, ...]:
-    status = os.fstat(descriptor)
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _load(files: Sequence[int], identity: DebugId | None, dwarf: bool) -> _Entry:

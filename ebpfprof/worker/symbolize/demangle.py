@@ -97,13 +97,8 @@ def _shorten_enclosing(mangled: str, name: str, depth: int) -> str:
 def _rust_legacy(symbol: str) -> str | None:
     if "17h" not in symbol or not (match := _RUST_LEGACY.fullmatch(symbol)):
         return None
-    path, at, parts = match[1], 0, []
-    while length := _LENGTH.match(path, at):
-        at = length.end() + int(length[1])
-        part = path[length.end() : at]
-        part = part[1:] if part.startswith("_$") else part
-        parts.append(_RUST_ESCAPE.sub(_rust_character, part.replace("..", "::")))
-    return "::".join(parts) if at == len(path) else None
+    path = re.sub(r"(^|::)_\$", r"\1$", _demangled(f"_ZN{match[1]}E") or "")
+    return _RUST_ESCAPE.sub(_rust_character, path.replace("..", "::"))
 
 
 def _rust_character(escape: re.Match[str]) -> str:

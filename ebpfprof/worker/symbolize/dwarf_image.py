@@ -53,6 +53,22 @@ def read(elf: ElfFile, section: Contents, start: int = 0, end: int = 2**64) -> b
     return bytes(section[start:end])
 
 
+def unit_end(elf: ElfFile, info: Contents, start: int) -> int:
+    """A length of zero is damage, and is taken to reach to the end of the section."""
+    head = read(elf, info, start, start + 12) if start < size_of(info) else b""
+    if head.startswith(b"\xff\xff\xff\xff"):
+        return start + 12 + int.from_bytes(head[4:], "little")
+    length = int.from_bytes(head[:4], "little")
+    return start + 4 + length if length else max(start, size_of(info))
+
+
+def all_units(elf: ElfFile, info: Contents) -> Iterator[tuple[int, int]]:
+    """The start and end of each."""
+    start = 0
+    while start < size_of(info):
+        yield start, (start := unit_end(elf, info, start))
+
+
 @contextmanager
 def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator[mmap.mmap]:
     """New headers and the sections that are in memory, followed by a mapping of the real file."""

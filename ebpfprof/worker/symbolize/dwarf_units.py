@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ebpfprof.worker.elf.encoding import Cursor, Malformed
 from ebpfprof.worker.elf.file import BadBinary
 
 UT_COMPILE, UT_SKELETON, UT_SPLIT_COMPILE = 1, 4, 5
@@ -23,36 +24,9 @@ _FORMS_BY_SIZE = {
 }
 _SIZES = {form: size for size, forms in _FORMS_BY_SIZE.items() for form in forms}
 _LEB128_FORMS = (0x0D, 0x0F, 0x1A, 0x1B, FORM_RNGLISTX, 0x1F01, 0x1F02)
-_CORRUPT = "its debug info is corrupt"
-
-
-class Reader:
-    def __init__(self, data: bytes, at: int = 0) -> None:
-        self.data, self.at = data, at
-
-    def number(self, size: int) -> int:
-        self.at += size
-        if self.at > len(self.data):
-            raise BadBinary(_CORRUPT)
-        return int.from_bytes(self.data[self.at - size : self.at], "little")
-
-    def leb128(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= ((byte := self.number(1)) & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise BadBinary(_CORRUPT)
-
-    def skip_string(self) -> None:
-        self.at = self.data.find(b"\0", self.at) + 1
-        if not self.at:
-            raise BadBinary(_CORRUPT)
 
 
 class Header(NamedTuple):
-    size: int
-    """Of the whole unit."""
     version: int
     kind: int
     """0 before DWARF 5."""
@@ -79,27 +53,27 @@ class Root(NamedTuple):
 
 def read_header(unit: bytes) -> Header:
     """Of 32-bit DWARF for 64-bit addresses."""
-    reader = Reader(unit)
-    size, version = reader.number(4) + 4, reader.number(2)
+    reader = Cursor(unit)
+    size, version = reader.integer(4) + 4, reader.integer(2)
     if size > 0xFFFFFFF0 or not 2 <= version <= 5:
         raise BadBinary("its debug info has a form that is not supported")
     if version < 5:
-        return Header(size, version, 0, reader.number(4), None, reader.at + 1)
-    kind, _, abbreviations = reader.number(1), reader.number(1), reader.number(4)
-    unit_id = reader.number(8) if kind in (UT_SKELETON, UT_SPLIT_COMPILE) else None
-    return Header(size, version, kind, abbreviations, unit_id, reader.at)
+        return Header(version, 0, reader.integer(4), None, reader.at + 1)
+    kind, _, abbreviations = reader.integer(1), reader.integer(1), reader.integer(4)
+    unit_id = reader.integer(8) if kind in (UT_SKELETON, UT_SPLIT_COMPILE) else None
+    return Header(version, kind, abbreviations, unit_id, reader.at)
 
 
 def read_root(unit: bytes, header: Header, abbreviations: bytes) -> Root:
     """`abbreviations` starts with the unit's own."""
-    entry, table = Reader(unit, header.root), Reader(abbreviations)
-    wanted = entry.leb128()
+    entry, table = Cursor(unit, header.root), Cursor(abbreviations)
+    wanted = entry.leb()
     code = unit[header.root : entry.at]
     while True:
         start = table.at
-        if not (number := table.leb128()):
-            raise BadBinary(_CORRUPT)
-        table.leb128(), table.number(1)  # The tag, and whether there are children.
+        if not (number := table.leb()):
+            raise Malformed
+        table.leb(), table.integer(1)  # The tag, and whether there are children.
         declared = list(islice(_declared(table), _MAX_ATTRIBUTES))
         if number == wanted:
             break
@@ -109,10 +83,10 @@ def read_root(unit: bytes, header: Header, abbreviations: bytes) -> Root:
 
 def range_list(data: bytes, base: int, addresses: bytes | None) -> Iterator[tuple[int, int]]:
     """The starts and ends in a list of DWARF 5, or without a table of addresses, of DWARF 4."""
-    reader = Reader(data)
+    reader = Cursor(data)
     for _ in range(MAX_RANGES):
         if addresses is None:
-            start, end = reader.number(8), reader.number(8)
+            start, end = reader.integer(8), reader.integer(8)
             if start == end == 0:
                 return
             if start == 2**64 - 1:
@@ -120,43 +94,43 @@ def range_list(data: bytes, base: int, addresses: bytes | None) -> Iterator[tupl
             else:
                 yield base + start, base + end
             continue
-        match reader.number(1):
+        match reader.integer(1):
             case 1:
-                base = address_at(addresses, reader.leb128())
+                base = address_at(addresses, reader.leb())
             case 2:
-                yield address_at(addresses, reader.leb128()), address_at(addresses, reader.leb128())
+                yield address_at(addresses, reader.leb()), address_at(addresses, reader.leb())
             case 3:
-                yield (start := address_at(addresses, reader.leb128())), start + reader.leb128()
+                yield (start := address_at(addresses, reader.leb())), start + reader.leb()
             case 4:
-                yield base + reader.leb128(), base + reader.leb128()
+                yield base + reader.leb(), base + reader.leb()
             case 5:
-                base = reader.number(8)
+                base = reader.integer(8)
             case 6:
-                yield reader.number(8), reader.number(8)
+                yield reader.integer(8), reader.integer(8)
             case 7:
-                yield (start := reader.number(8)), start + reader.leb128()
+                yield (start := reader.integer(8)), start + reader.leb()
             case _:
                 return
 
 
 def address_at(addresses: bytes, index: int) -> int:
-    return Reader(addresses, 8 * index).number(8)
+    return Cursor(addresses, 8 * index).integer(8)
 
 
-def _declared(table: Reader) -> Iterator[tuple[int, int, int]]:
+def _declared(table: Cursor) -> Iterator[tuple[int, int, int]]:
     """Each attribute's name, its form, and its value if the abbreviation holds that."""
-    while (pair := (table.leb128(), table.leb128())) != (0, 0):
-        yield *pair, table.leb128() if pair[1] == FORM_IMPLICIT_CONST else 0
+    while (pair := (table.leb(), table.leb())) != (0, 0):
+        yield *pair, table.leb() if pair[1] == FORM_IMPLICIT_CONST else 0
 
 
-def _value(entry: Reader, form: int, constant: int) -> int:
+def _value(entry: Cursor, form: int, constant: int) -> int:
     if form in _SIZES:
-        return entry.number(_SIZES[form])
+        return entry.integer(_SIZES[form])
     if form in _LEB128_FORMS:
-        return entry.leb128()
+        return entry.leb()
     if form == FORM_STRING:
         constant = entry.at
-        entry.skip_string()
+        entry.string()
     elif form != FORM_IMPLICIT_CONST:
         raise BadBinary("its debug info has a form that is not supported")
     return constant

@@ -6,13 +6,13 @@ of the same size. That changes the abbreviations alone, and not a single debuggi
 
 import os
 import re
-import struct
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ebpfprof.worker.elf.file import BadBinary, ElfFile
-from ebpfprof.worker.symbolize.dwarf_image import Contents, dwarf_sections, read
+from ebpfprof.worker.elf.encoding import Cursor, Malformed
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, dwarf_sections, read
 
 # Forms as LEB128 numbers, which may be padded to keep their length.
 _REF_ADDR, _STRP, _DATA4, _STRX4 = b"\x10", b"\x0e", b"\x06", b"\x28"
@@ -53,7 +53,7 @@ def views(
         forms = {_STRP: _STRX4, _SEC_OFFSET: _DATA4, _LINE_STRP: _DATA4}
         theirs = _recast(read(supplement, shared["abbrev"]), forms)
         ours = _recast(abbreviations, {_REF_ADDR: _DATA4, _GNU_REF_ALT: _LONG_REF_ADDR})
-        info = _moved_abbreviations(read(supplement, shared["info"]), len(ours))
+        info = _moved_abbreviations(supplement, shared["info"], len(ours))
         yield common | {"abbrev": ours + theirs, "info": info + read(elf, sections["info"])}
 
 
@@ -72,20 +72,15 @@ def _recast(table: bytes, forms: Mapping[bytes, bytes]) -> bytes:
                 at += 3 if form == _IMPLICIT_CONST else 2
             at += 2
     except IndexError as error:
-        raise BadBinary("its debug info is corrupt") from error
+        raise Malformed from error
     return b"".join(numbers)
 
 
-def _moved_abbreviations(units: bytes, distance: int) -> bytearray:
-    moved, at = bytearray(units), 0
-    try:
-        while at < len(moved):
-            length, version = struct.unpack_from("<IH", moved, at)
-            field = at + (8 if version >= 5 else 6)
-            struct.pack_into(
-                "<I", moved, field, struct.unpack_from("<I", moved, field)[0] + distance
-            )
-            at += 4 + length
-    except struct.error as error:
-        raise BadBinary("its debug info is corrupt") from error
+def _moved_abbreviations(elf: ElfFile, info: Contents, distance: int) -> bytearray:
+    moved = bytearray(data := read(elf, info))
+    for start, _ in all_units(elf, data):
+        at = start + (8 if Cursor(data, start + 4).integer(2) >= 5 else 6)
+        moved[at : at + 4] = ((Cursor(data, at).integer(4) + distance) % 2**32).to_bytes(
+            4, "little"
+        )
     return moved

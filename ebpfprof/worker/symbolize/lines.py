@@ -11,7 +11,13 @@ import numpy as np
 from ebpfprof.common.arrays import I64, U64
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader, unless_corrupt
 from ebpfprof.worker.symbolize import dwz
-from ebpfprof.worker.symbolize.dwarf_image import Contents, dwarf_sections, read, size_of
+from ebpfprof.worker.symbolize.dwarf_image import (
+    Contents,
+    all_units,
+    dwarf_sections,
+    read,
+    unit_end,
+)
 from ebpfprof.worker.symbolize.skeletons import Skeletons
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
@@ -75,7 +81,8 @@ class Lines:
     def _index(self, units: set[int]) -> None:
         if _UNLISTED in units:
             listed = set(self._units.tolist())
-            self._index_together([_UNLISTED], (u for u in self._all_units() if u not in listed))
+            every = all_units(self._elf, self._sections["info"])
+            self._index_together([_UNLISTED], (unit for unit, _ in every if unit not in listed))
         # A few at a time: symbolic needs several times the size of what it is given.
         batch: list[int] = []
         size = 0
@@ -103,19 +110,8 @@ class Lines:
         self._caches |= dict.fromkeys(keys, caches)
         self._cache_bytes += sum(cache.nbytes for cache in caches)
 
-    def _all_units(self) -> Iterator[int]:
-        unit = 0
-        while unit < size_of(self._sections["info"]):
-            yield unit
-            unit = self._unit_end(unit)
-
     def _unit_end(self, unit: int) -> int:
-        section = self._sections["info"]
-        head = read(self._elf, section, unit, unit + 12) if unit < size_of(section) else b""
-        if head.startswith(b"\xff\xff\xff\xff"):
-            return unit + 12 + int.from_bytes(head[4:], "little")
-        length = int.from_bytes(head[:4], "little")
-        return unit + 4 + length if length else max(unit, size_of(section))
+        return unit_end(self._elf, self._sections["info"], unit)
 
 
 def _merged(first: list[SourceLocation], second: list[SourceLocation]) -> list[SourceLocation]:

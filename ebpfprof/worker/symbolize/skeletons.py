@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
+from ebpfprof.worker.elf.encoding import Cursor
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize import dwarf_units as units
-from ebpfprof.worker.symbolize.dwarf_image import Contents, read, size_of
-from ebpfprof.worker.symbolize.dwarf_units import Attribute, Reader
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, read, size_of
+from ebpfprof.worker.symbolize.dwarf_units import Attribute
 
 AT_STMT_LIST, AT_LOW_PC, AT_HIGH_PC, AT_COMP_DIR, AT_RANGES = 0x10, 0x11, 0x12, 0x1B, 0x55
 AT_GNU_DWO_ID = 0x2131
@@ -44,9 +46,14 @@ class Skeletons:
         self._abbreviations = read(elf, sections["abbrev"]) if "addr" in sections else b""
         self._has_gnu_form = _GNU_DWO_NAME_DECLARED in self._abbreviations
         tables = set()
-        for unit in self._units() if self._abbreviations else ():
+        every = all_units(elf, sections["info"]) if self._abbreviations else ()
+        for start, end in islice(every, MAX_UNITS):
+            if len(self._ranges) > _MAX_RANGES:
+                break
             with suppress(BadBinary):
-                if skeleton := self._add(unit):
+                if skeleton := self._add(
+                    self._read("info", start, min(end, start + _MAX_SKELETON))
+                ):
                     tables.add(skeleton.address_table)
         self._address_tables = sorted(tables)
         self._ranges.sort()
@@ -72,16 +79,6 @@ class Skeletons:
             "line_str": self._read("line_str", 0),
             "ranges": self._read("ranges", skeleton.range_table),
         }
-
-    def _units(self) -> Iterator[bytes]:
-        """The start of each."""
-        at = 0
-        for _ in range(MAX_UNITS):
-            if at + 4 > size_of(self._sections["info"]) or len(self._ranges) > _MAX_RANGES:
-                return
-            end = at + 4 + self._number("info", at)
-            yield self._read("info", at, min(end, at + _MAX_SKELETON))
-            at = end
 
     def _add(self, unit: bytes) -> Skeleton | None:
         header = units.read_header(unit)
@@ -153,7 +150,7 @@ class Skeletons:
         return data.partition(b"\0")[0].decode(errors="replace")
 
     def _number(self, section: str, at: int, size: int = 4) -> int:
-        return Reader(self._read(section, max(at, 0), at + size)).number(size)
+        return Cursor(self._read(section, max(at, 0), at + size)).integer(size)
 
     def _read(self, section: str, start: int, end: int = 2**64) -> bytes:
         contents = self._sections.get(section, b"")

@@ -8,12 +8,14 @@ import posixpath
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
-from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
+from ebpfprof.worker.elf.encoding import Cursor, Malformed
+from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize import dwarf_units as units
-from ebpfprof.worker.symbolize.dwarf_image import Contents, contents_of, read, size_of
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, contents_of, read, size_of
 from ebpfprof.worker.symbolize.skeletons import (
     AT_GNU_DWO_ID,
     AT_LOW_PC,
@@ -119,8 +121,9 @@ def _units_in(file: ElfFile, wanted: set[int]) -> Iterator[tuple[int, Parts]]:
     shared = {name: read(file, _section(file, name)) for name in _PARTS}
     # GCC gives each type unit a section of this name, too.
     for section in (s for s in file.sections if s.name == ".debug_info.dwo"):
-        for unit in _units_in_section(file, section):
-            header = units.read_header(unit)
+        info = file.contents(section)
+        for start, end in islice(all_units(file, info), _MAX_UNITS_IN_FILE):
+            header = units.read_header(unit := info[start:end])
             parts = shared | {"info": unit, "abbrev": shared["abbrev"][header.abbreviations :]}
             unit_id = header.unit_id
             if header.version < 5:
@@ -130,22 +133,12 @@ def _units_in(file: ElfFile, wanted: set[int]) -> Iterator[tuple[int, Parts]]:
                 yield unit_id, parts
 
 
-def _units_in_section(file: ElfFile, section: SectionHeader) -> Iterator[bytes]:
-    data, at = file.contents(section), 0
-    for _ in range(_MAX_UNITS_IN_FILE):
-        if at >= len(data):
-            return
-        size = units.read_header(data[at : at + 32]).size
-        yield data[at : at + size]
-        at += size
-
-
 def _units_in_package(file: ElfFile, index: bytes, wanted: set[int]) -> Iterator[tuple[int, Parts]]:
     """The index is a hash table of ids and row numbers, then rows of offsets and rows of sizes."""
-    reader = units.Reader(index, 4)
-    columns, count, slots = (reader.number(4) for _ in range(3))
+    reader = Cursor(index, 4)
+    columns, count, slots = (reader.integer(4) for _ in range(3))
     if reader.at + 12 * slots + 4 * columns * (2 * count + 1) > len(index) or not columns:
-        raise BadBinary("its debug info is corrupt")
+        raise Malformed
     ids = np.frombuffer(index, "<u8", slots, reader.at)
     rows = np.frombuffer(index, "<u4", slots, reader.at + 8 * slots)
     cells = np.frombuffer(index, "<u4", columns * (2 * count + 1), reader.at + 12 * slots)

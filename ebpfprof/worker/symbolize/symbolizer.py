@@ -12,7 +12,6 @@ from ebpfprof.worker.symbolize.demangle import function_name, limited
 from ebpfprof.worker.symbolize.lines import Lines
 from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.sources import SymbolSources
-from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation
 
 _function_name = lru_cache(maxsize=8192)(function_name)
@@ -20,36 +19,29 @@ _function_name = lru_cache(maxsize=8192)(function_name)
 
 class Symbolizer:
     def __init__(self, sources: SymbolSources, lines: Lines | None) -> None:
-        self._sources = sources
+        self.sources = sources
         self._lines = lines
+        self.split = lines.split if lines else None
         self._plt = Plt(sources.binary) if sources.binary else None
 
     @property
     def source(self) -> NameSource:
         if self._lines:
             return NameSource.DEBUG_INFO
-        if self._sources.static_table or self._sources.mini_table or self._sources.runtime_table:
+        if self.sources.static_table or self.sources.mini_table or self.sources.runtime_table:
             return NameSource.SYMTAB
-        return NameSource.DYNSYM if self._sources.dynamic_table else NameSource.NONE
+        return NameSource.DYNSYM if self.sources.dynamic_table else NameSource.NONE
 
     @property
     def nbytes(self) -> int:
         lines = self._lines.nbytes if self._lines else 0
-        return self._sources.nbytes + lines
-
-    @property
-    def split(self) -> SplitUnits | None:
-        return self._lines.split if self._lines else None
-
-    @property
-    def problem(self) -> str | None:
-        return self._sources.problem
+        return self.sources.nbytes + lines
 
     def symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         """For each address: its function, then those inlined into it, outermost first."""
-        if not self._sources.runtime_table:
+        if not self.sources.runtime_table:
             return self._native_symbols(module_name, addresses)
-        found = dict(self._sources.runtime_table.symbols(addresses))
+        found = dict(self.sources.runtime_table.symbols(addresses))
         if rest := [n for n in range(len(addresses)) if n not in found]:
             found.update(zip(rest, self._native_symbols(module_name, addresses[rest]), strict=True))
         return [found[n] for n in range(len(addresses))]
@@ -78,7 +70,7 @@ class Symbolizer:
         names = [""]
         which = np.zeros(len(addresses), np.int64)
         missing = np.arange(len(addresses))
-        for table in self._sources.tables():
+        for table in self.sources.tables():
             found, places = table.names_at(addresses[missing])
             which[missing] = places + len(names)
             names += found
@@ -88,7 +80,7 @@ class Symbolizer:
         return names, which
 
     def _without_symbol(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
-        starts, has_fde = self._sources.extents.starts(addresses)
+        starts, has_fde = self.sources.extents.starts(addresses)
         distinct, which = np.unique(starts, return_inverse=True)
         module = limited(module_name)
         answers = [[Symbol(f"{module}+{start:#x}", named=False)] for start in distinct.tolist()]
@@ -100,13 +92,13 @@ class Symbolizer:
 
     def _labels(self, addresses: U64, starts: U64, has_fde: Bools) -> Iterator[tuple[int, str]]:
         """Assembly often leaves out a symbol's size. Then something else must vouch for it."""
-        for table in reversed(list(self._sources.tables())):
+        for table in reversed(list(self.sources.tables())):
             labels = table.labels_before(addresses)
             # Only a full table shows that no other function starts in between.
-            doubtful = ~has_fde & (table is self._sources.static_table)
+            doubtful = ~has_fde & (table is self.sources.static_table)
             for n in np.flatnonzero((labels > 0) & ((labels >= starts) | doubtful)).tolist():
                 label = int(labels[n])
-                if label >= starts[n] or self._sources.extents.unbroken(label, int(addresses[n])):
+                if label >= starts[n] or self.sources.extents.unbroken(label, int(addresses[n])):
                     yield n, _function_name(table.label_name(label))
 
     def _stubs(self, addresses: U64) -> Iterator[tuple[int, str]]:
@@ -119,7 +111,7 @@ class Symbolizer:
             if callee.symbol == 0:
                 name = self._sized_symbols(np.array([callee.resolver], np.uint64))[0][-1]
             else:
-                table = self._sources.dynamic_table
+                table = self.sources.dynamic_table
                 name = table.name(callee.symbol) if table else ""
             yield n, name and f"{_function_name(name)}@plt"
 

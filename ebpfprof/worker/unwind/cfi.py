@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, U16, Bools, Rows
+from ebpfprof.worker.elf.encoding import integers, lebs
 from ebpfprof.worker.elf.file import BadBinary
-from ebpfprof.worker.unwind.encoding import integers, lebs
 from ebpfprof.worker.unwind.entries import Entries
 from ebpfprof.worker.unwind.instructions import Instructions, Op, split
 from ebpfprof.worker.unwind.sharing import ProgramRows, batches, distinct_programs, lay_out

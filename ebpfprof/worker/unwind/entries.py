@@ -10,10 +10,10 @@ import numpy as np
 from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import I64, U8, U64, Rows
 from ebpfprof.common.files import Segment
+from ebpfprof.worker.elf import encoding
 from ebpfprof.worker.elf.code import code_segments
+from ebpfprof.worker.elf.encoding import Cursor, Malformed, integers, lebs
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, Section
-from ebpfprof.worker.unwind import encoding
-from ebpfprof.worker.unwind.encoding import Cursor, Malformed, integers, lebs
 
 MAX_SECTION = 256 << 20
 MAX_CIE = 256
@@ -183,7 +183,7 @@ def _walk(data: bytes, is_eh: bool) -> tuple[list[Cie], I64]:
 def _cie(body: bytes, offset: int) -> Cie:
     cursor = Cursor(body)
     version = cursor.integer(1)
-    augmentation = cursor.take(body.find(b"\0", 1) % (MAX_CIE + 1))[:-1]
+    augmentation = cursor.string()
     if version not in (1, 3, 4) or (version == 4 and cursor.take(2) != b"\x08\0"):
         raise Malformed
     code_factor, data_factor = cursor.leb(), cursor.leb(signed=True)

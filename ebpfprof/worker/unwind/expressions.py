@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ebpfprof.arch import ABI
-from ebpfprof.worker.unwind.encoding import Cursor, Malformed
+from ebpfprof.worker.elf.encoding import Cursor, Malformed
 
 CFA = -1
 """In place of a register: the CFA, with which a register's expression starts."""

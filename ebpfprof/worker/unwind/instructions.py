@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, Bools, Rows
-from ebpfprof.worker.unwind.encoding import PADDING, concatenated_ranges, lebs
+from ebpfprof.worker.elf.encoding import PADDING, concatenated_ranges, lebs
 
 FEW_PROGRAMS = 48
 """With fewer programs left than this, a step of numpy costs more than a loop in Python."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, U16, Rows
-from ebpfprof.worker.unwind.encoding import concatenated_ranges
+from ebpfprof.worker.elf.encoding import concatenated_ranges
 from ebpfprof.worker.unwind.table import Layer, TableBuilder
 
 _BATCH_ROWS = 1 << 15

@@ -56,7 +56,6 @@ class Explorer:
         """Of functions."""
         self.kept: Frames = {}
         self.steps_left = MAX_STEPS
-        self.disassembler = x86_64.Disassembler()
         self._transitions: dict[tuple[int, Step], tuple[Frame, Frame]] = {}
         self._distinct: dict[object, Frame] = {}
         self._gap_starts = [gap.start for gap in gaps]
@@ -90,7 +89,7 @@ class Explorer:
         paths: list[tuple[int, Frame]] = []
         frames, kept, starts = region.frames, self.kept, self.starts
         branch, invalid = Action.BRANCH, Action.INVALID
-        for step in self.disassembler.steps(gap.code, gap.start, address) if gap else ():
+        for step in x86_64.steps(gap.code, gap.start, address) if gap else ():
             if address in starts and address != region.start:
                 _leave(region, frame, x86_64.WORD)
                 return paths

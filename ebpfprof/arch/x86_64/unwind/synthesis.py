@@ -72,7 +72,7 @@ def _guess(flow: FunctionFollower, address: int, switches: list[Frame]) -> bool:
 
 def _next_candidate(explorer: Explorer, gap: Gap, address: int) -> int:
     """The next address that the instruction before it need not run into."""
-    for action, _, _, _, _, size in explorer.disassembler.steps(gap.code, gap.start, address):
+    for action, _, _, _, _, size in x86_64.steps(gap.code, gap.start, address):
         explorer.steps_left -= 1
         if action is Action.INVALID or explorer.steps_left < 0:
             break

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U8
+from ebpfprof.worker.elf.file import BadBinary
 
 MAX_LEB = 10
 PADDING = 64
@@ -13,14 +14,16 @@ POINTER_TYPES = {0: "<i8", 2: "<u2", 3: "<u4", 4: "<i8", 10: "<i2", 11: "<i4", 1
 """By the low four bits of a DW_EH_PE encoding."""
 
 
-class Malformed(Exception):
+class Malformed(BadBinary):
     """One entry or expression cannot be read. The others are not affected."""
+
+    def __str__(self) -> str:
+        return "its debug info is corrupt"
 
 
 class Cursor:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        self.at = 0
+    def __init__(self, data: bytes, at: int = 0) -> None:
+        self.data, self.at = data, at
 
     def more(self) -> bool:
         return self.at < len(self.data)
@@ -42,6 +45,11 @@ class Cursor:
             if byte < 0x80:
                 return value - (0x80 << shift) if signed and byte & 0x40 else value
         raise Malformed
+
+    def string(self) -> bytes:
+        if (end := self.data.find(b"\0", self.at)) < 0:
+            raise Malformed
+        return self.take(end + 1 - self.at)[:-1]
 
     def pointer(self, encoding: int) -> int:
         """The stored number, to which the caller adds the encoding's base."""
