@@ -49,14 +49,19 @@ enum unwind_status {
     UNWIND_BAD_RETURN_ADDRESS,
 };
 
-/* Generated code with a null frame pointer. The collector knows whether that is a root. */
-#define AT_NULL_FRAME_POINTER 0xfe
+/* Other values of `ending`, which no recording holds. */
+enum special_ending {
+    AT_NULL_FRAME_POINTER =
+        0xfe,           /* in generated code: the collector knows whether that is a root */
+    NOT_A_STACK = 0xff, /* the record is a `code_part` */
+};
 
 /* Stack keys below FIRST_STACK_KEY stand for weight that has no stack. */
-enum {
+enum stack_key {
     STACK_LOST = 1,
     STACK_SKIPPED = 2,
     STACK_OTHER = 3,
+    STACK_MAPPING_CHANGED = 255,
     FIRST_STACK_KEY = 256
 };
 
@@ -72,18 +77,24 @@ enum {
  *   0xe, module (20), 0 (40)                           a wait for an interpreter's global lock
  *   0xffff...                                          kernel code
  */
-#define FRAME_ADDRESS_BITS 40
-#define ADDRESS_BITS 48
+enum frame_format {
+    FRAME_ADDRESS_BITS = 40,
+    ADDRESS_BITS = 48,
+    CODE_SHIFT = 21, /* from a code's key to its bits in a frame */
+    POSITION_BITS = 18,
+    UNKNOWN_POSITION = (1 << POSITION_BITS) - 1,
+    /* The top bytes, in rising order but for the flag. */
+    FRAME_TAG_SHIFT = 56,
+    FRAME_ENDS_RUN = 0x20,
+    FRAME_INTERPRETED = 0x80,
+    FRAME_NOTE = 0xc0,
+    FRAME_LOOP_CALL = 0xd0,
+    FRAME_INTERPRETER = 0xd8,
+    FRAME_GLOBAL_LOCK = 0xe0,
+    FRAME_KERNEL = 0xff,
+};
+#define FRAME_TAG(tag) ((u64)(tag) << FRAME_TAG_SHIFT)
 #define ADDRESS_MASK ((1ull << ADDRESS_BITS) - 1)
-#define FRAME_INTERPRETED (0x8ull << 60)
-#define FRAME_ENDS_RUN (1ull << 61)
-#define FRAME_NOTE (0xcull << 60)
-#define FRAME_LOOP_CALL (0xd0ull << 56)
-#define FRAME_INTERPRETER (0xd8ull << 56)
-#define FRAME_GLOBAL_LOCK (0xeull << 60)
-#define CODE_SHIFT 21 /* from a code's key to its bits in a frame */
-#define POSITION_BITS 18
-#define UNKNOWN_POSITION ((1 << POSITION_BITS) - 1)
 
 /* One sample, of a stack that was sent before it. */
 struct event {
@@ -103,7 +114,6 @@ struct stack {
     u32 pid;
     u16 depth;
     u8 ending;
-    u8 unused;
     u64 frames[MAX_FRAMES]; /* leaf first */
 };
 
@@ -113,7 +123,6 @@ enum code_part_kind {
     PART_FILE,
     PART_NAME,
 };
-#define NOT_A_STACK 0xff
 #define CHUNK_BYTES 512
 #define CHUNK_WORDS (CHUNK_BYTES / 8)
 
@@ -125,12 +134,10 @@ struct code_part {
     u32 pid;
     u16 unused_depth;
     u8 ending; /* NOT_A_STACK */
-    u8 unused;
     s32 first_line;
     u32 offset;
     u8 kind;
     u8 width;
-    u8 padding[6];
     u64 words[CHUNK_WORDS];
 };
 
@@ -143,5 +150,8 @@ struct stack_page {
 
 EXPORT(enum, profile);
 EXPORT(enum, unwind_status);
+EXPORT(enum, special_ending);
+EXPORT(enum, stack_key);
+EXPORT(enum, frame_format);
 EXPORT(struct, event);
 EXPORT(struct, stack_page);

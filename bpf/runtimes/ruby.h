@@ -327,10 +327,9 @@ INLINE bool is_linked(u64 node)
 
 /* Each ractor has a GVL. A thread in its queue waits on a condition variable of its own, which it
  * also sleeps on for other reasons. */
-VERIFIED_ONCE int belongs_to_gvl(struct walk *walk, const struct ruby *rb, u64 address, int waiting)
+INLINE bool belongs_to_gvl(struct walk *walk, const void *settings, u64 address, bool waiting)
 {
-    if (!walk || !rb)
-        return false;
+    const struct ruby *rb = settings;
     if (!walk->interpreted.context)
         find_ruby_context(walk, rb);
     if (!walk->interpreted.context)
@@ -342,10 +341,5 @@ VERIFIED_ONCE int belongs_to_gvl(struct walk *walk, const struct ruby *rb, u64 a
             is_linked(ractor + rb->gvl_queue));
 }
 
-INLINE bool is_gvl(struct walk *walk, const void *settings, u64 address, bool waiting)
-{
-    return belongs_to_gvl(walk, settings, address, waiting);
-}
-
 DEFINE_WALKER(ruby, RUBY_WALKER, .begin = read_ruby_frames, .step = leave_ruby_code,
-              .after_step = mark_ruby_call, .is_global_lock = is_gvl);
+              .after_step = mark_ruby_call, .is_global_lock = belongs_to_gvl);

@@ -84,20 +84,11 @@ INLINE u64 thread_mm(void)
     return COPIED(mm);
 }
 
-INLINE u64 main_stack_top(void)
+INLINE bool enter_thread(struct walk *walk, const struct cpu_registers *registers)
 {
-    return COPIED(main_stack_top);
-}
-
-INLINE bool has_user_stack(const struct cpu_registers *registers)
-{
+    walk->stack_top = COPIED(main_stack_top);
+    walk->trampoline = 0; /* whoever copies a page puts its return addresses back */
     return COPIED(has_user_stack);
-}
-
-/* Whoever copies a page puts its return addresses back. */
-INLINE void undo_uprobes(struct walk *walk)
-{
-    walk->trampoline = 0;
 }
 
 INLINE bool send_record(void *record, u64 size)

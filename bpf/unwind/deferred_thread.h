@@ -45,18 +45,9 @@ INLINE u64 thread_mm(void)
     return 0;
 }
 
-INLINE u64 main_stack_top(void)
+INLINE bool enter_thread(struct walk *walk, const struct cpu_registers *registers)
 {
-    return 0;
-}
-
-INLINE bool has_user_stack(const struct cpu_registers *registers)
-{
-    return true;
-}
-
-INLINE void undo_uprobes(struct walk *walk)
-{
+    return false;
 }
 
 INLINE bool send_record(void *record, u64 size)

@@ -63,7 +63,7 @@ INLINE int begin_walker(struct walk *walk, const struct walker *walker, u32 id)
     walk->window.size = walk->values.size = 0;
     walk->codes.size = walk->bodies.size = walk->strings.size = 0;
     walk->interpreter_start = checkpoint(walk);
-    push_frame(walk, FRAME_INTERPRETER | walk->states[id].binary.module);
+    push_frame(walk, FRAME_TAG(FRAME_INTERPRETER) | walk->states[id].binary.module);
     walker->begin(walk, build->settings);
     judge_interpreted(walk, build);
 
@@ -93,7 +93,7 @@ INLINE void begin_walkers(struct walk *walk)
         begin_walker_##id(walk);
     EACH_WALKER(BEGIN)
     if (walk->lock_frame)
-        push_frame(walk, FRAME_GLOBAL_LOCK | walk->lock_frame);
+        push_frame(walk, FRAME_TAG(FRAME_GLOBAL_LOCK) | walk->lock_frame);
 }
 
 /* Offers the latest frame to `walkers`, until one takes it. */

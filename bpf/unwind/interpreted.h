@@ -239,7 +239,8 @@ INLINE int push_interpreted(struct walk *walk, u64 position)
         return end_interpreted(walk, UNWIND_TOO_DEEP);
     if (position > UNKNOWN_POSITION)
         position = UNKNOWN_POSITION;
-    push_frame(walk, FRAME_INTERPRETED | walk->code.key >> CODE_SHIFT << POSITION_BITS | position);
+    push_frame(walk, FRAME_TAG(FRAME_INTERPRETED) | walk->code.key >> CODE_SHIFT << POSITION_BITS |
+                         position);
     walk->interpreted.run_open = true;
     return WALK_ON;
 }
@@ -247,8 +248,8 @@ INLINE int push_interpreted(struct walk *walk, u64 position)
 /* The latest frame is the one that the interpreter's loop was called for. */
 INLINE void end_run(struct walk *walk)
 {
-    *latest_frame(walk) |= FRAME_ENDS_RUN;
-    walk->hash = mix(walk->hash, FRAME_ENDS_RUN);
+    *latest_frame(walk) |= FRAME_TAG(FRAME_ENDS_RUN);
+    walk->hash = mix(walk->hash, FRAME_TAG(FRAME_ENDS_RUN));
     walk->interpreted.run_open = false;
 }
 
@@ -257,5 +258,5 @@ INLINE void mark_loop_call(struct walk *walk, u32 walker)
 {
     u64 *latest = latest_frame(walk);
     if (push_frame(walk, *latest))
-        *latest = FRAME_LOOP_CALL | walk->states[walker].binary.module;
+        *latest = FRAME_TAG(FRAME_LOOP_CALL) | walk->states[walker].binary.module;
 }

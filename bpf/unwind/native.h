@@ -172,11 +172,11 @@ INLINE int follow_generated_code(struct walk *walk)
 }
 
 /* A collector that moves stacks frees the old one, which overwrites its last word. */
-INLINE enum unwind_status after_wrong_guess(struct walk *walk)
+INLINE u8 after_wrong_guess(struct walk *walk)
 {
     if (is_in_file(*latest_frame(walk)))
         return UNWIND_NO_UNWIND_INFO;
-    return walk->registers[REGISTER_FP] ? UNWIND_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
+    return walk->registers[REGISTER_FP] ? (u8)UNWIND_BAD_FRAME_POINTER : AT_NULL_FRAME_POINTER;
 }
 
 /* Looks `pc` up, which sets `site`, and pushes its frame. */

@@ -28,19 +28,12 @@ INLINE u64 thread_mm(void)
     return (u64)KERNEL_READ(bpf_get_current_task_btf()->mm);
 }
 
-INLINE u64 main_stack_top(void)
+INLINE bool enter_thread(struct walk *walk, const struct cpu_registers *registers)
 {
-    return main_stack_top_of(bpf_get_current_task_btf());
-}
-
-INLINE bool has_user_stack(const struct cpu_registers *registers)
-{
-    return task_has_user_stack(bpf_get_current_task_btf(), registers);
-}
-
-INLINE void undo_uprobes(struct walk *walk)
-{
+    struct task_struct *task = bpf_get_current_task_btf();
+    walk->stack_top = main_stack_top_of(task);
     leave_uprobe_code(walk);
+    return task_has_user_stack(task, registers);
 }
 
 INLINE bool send_record(void *record, u64 size)

@@ -71,7 +71,9 @@ struct layout_chunk {
 #define PAGE_ROWS 512
 #define PAGE_RULES 128
 #define MAX_HEIGHT 3
-#define FIRST_RULE_PAGE 0x10000
+enum table_pages {
+    FIRST_RULE_PAGE = 0x10000
+};
 
 struct row_page {
     u32 pcs[PAGE_ROWS];    /* padded with all ones */
@@ -117,6 +119,7 @@ MAP(site_cache, MAP_ARRAY, u32, struct cached_site, CACHED_SITES, MMAPABLE);
 
 EXPORT(enum, rule_kind);
 EXPORT(enum, saved);
+EXPORT(enum, table_pages);
 EXPORT(enum, mapping_state);
 
 INLINE u64 mix(u64 hash, u64 word)

@@ -31,12 +31,9 @@ INLINE const struct cpu_registers *thread_registers(void);
 INLINE u64 thread_pointer(void);
 /* The kernel's address of its process's `struct mm_struct`, or 0. */
 INLINE u64 thread_mm(void);
-/* 0 unless it is the first thread of its process. */
-INLINE u64 main_stack_top(void);
-INLINE bool has_user_stack(const struct cpu_registers *registers);
-
-/* Moves the start of a walk out of the kernel's uprobe code, and sets `walk->trampoline`. */
-INLINE void undo_uprobes(struct walk *walk);
+/* Sets `stack_top` to 0 unless it is the first thread of its process, moves the start of the walk
+ * out of the kernel's uprobe code, and sets `trampoline`. False if the thread has no user stack. */
+INLINE bool enter_thread(struct walk *walk, const struct cpu_registers *registers);
 
 /* Puts a stack or a part of some code in the `stacks` ring. False if it was not sent. */
 INLINE bool send_record(void *record, u64 size);

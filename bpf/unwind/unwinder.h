@@ -1,7 +1,7 @@
 /* The unwinder that every probe shares: `capture_stack` returns a key for the current stack. */
 #pragma once
 
-#include "unwind/foreseen.h"
+#include "unwind/expected_code.h"
 #include "unwind/dispatch.h"
 #include "unwind/native.h"
 
@@ -63,11 +63,6 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
         return WALK_OVER;
     walk->walkers = 0;
     drop_frames_since(walk, walk->user_start);
-    if (!has_user_stack(registers))
-        return end_walk(walk, UNWIND_COMPLETE); /* the kernel's frames are the whole stack */
-    if (in_32_bit_mode(registers))
-        return end_walk(walk, UNWIND_COMPAT_PROCESS);
-
     to_dwarf_order(walk->registers, registers);
     walk->pc = PROGRAM_COUNTER(registers);
     walk->known = BIT(REGISTER_COUNT) - 1;
@@ -76,12 +71,14 @@ VERIFIED_ONCE int start_user_walk(struct walk *walk)
     walk->interrupted = !returns_from_syscall(registers);
     walk->guessed = walk->leapt = false;
     walk->last_sp = 0;
-    walk->stack_top = main_stack_top();
+    if (!enter_thread(walk, registers))
+        return end_walk(walk, UNWIND_COMPLETE); /* the kernel's frames are the whole stack */
+    if (in_32_bit_mode(registers))
+        return end_walk(walk, UNWIND_COMPAT_PROCESS);
     walk->in_main_thread = walk->stack_top != 0;
     /* The C libraries put a thread's control block right above its stack. */
     if (!walk->in_main_thread)
         walk->stack_top = thread_pointer();
-    undo_uprobes(walk);
     walk->interpreted_ending = UNWIND_COMPLETE;
     return WALK_ON;
 }
@@ -153,8 +150,8 @@ INLINE u64 capture_stack(struct walk *walk, const struct target *target, long ke
 #pragma nounroll
     for (int tries = 0; tries < 3; tries++) {
         walk_user_stack(walk);
-        if (foresees_code && walk->stack.ending == UNWIND_UNKNOWN_MAPPING && !tries &&
-            take_foreseen_layout(walk))
+        if (has_expected_code && walk->stack.ending == UNWIND_UNKNOWN_MAPPING && !tries &&
+            take_expected_layout(walk))
             continue;
         if (!walk->walkers || walk->repeated || !a_walker_wants_repeat(walk))
             break;

@@ -142,7 +142,7 @@ INLINE long is_over(int step)
     return outcome != WALK_ON;
 }
 
-INLINE int end_walk(struct walk *walk, enum unwind_status ending)
+INLINE int end_walk(struct walk *walk, u8 ending)
 {
     walk->stack.ending = ending;
     return WALK_OVER;

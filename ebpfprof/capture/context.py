@@ -45,10 +45,10 @@ class Context:
         self.processes = ProcessTracker(core, sink, system_wide, budgeted)
         self.images, self.binaries = self.processes.images, self.processes.binaries
 
-        self.tables = Tables(core.maps["tables"], worker)
+        self.tables = Tables(core, worker)
         self.layouts = Layouts(core)
-        self.modules = Modules(sink, self.binaries, worker, core.maps["sent_stacks"])
-        self.stacks = StackTable(sink, self.modules)
+        self.modules = Modules(sink, self.binaries, worker, core)
+        self.stacks = StackTable(core.types, sink, self.modules)
         self.events = EventQueue(core, sink, self.images)
         self.unwinder = Unwinder(self)
 

@@ -16,7 +16,7 @@ INLINE void push_anchor(struct walk *walk, u64 address)
     if (calls->anchor == NO_ANCHOR) {
         calls->anchor = address;
     } else if (index <= MAX_INTERPRETED_DEPTH) {
-        *frame_at(walk, index) = FRAME_NOTE | (address & ADDRESS_MASK);
+        *frame_at(walk, index) = FRAME_TAG(FRAME_NOTE) | (address & ADDRESS_MASK);
         walk->stack.depth = index + 1;
         if (calls->next_anchor)
             *frame_at(walk, calls->last_anchor) |= index << ADDRESS_BITS;
@@ -35,7 +35,7 @@ INLINE bool pass_anchor(struct walk *walk)
     if (calls->next_anchor) {
         u64 word = *frame_at(walk, calls->next_anchor);
         calls->anchor = word & ADDRESS_MASK;
-        calls->next_anchor = (word ^ FRAME_NOTE) >> ADDRESS_BITS;
+        calls->next_anchor = (word ^ FRAME_TAG(FRAME_NOTE)) >> ADDRESS_BITS;
     } else if (calls->anchor_link) {
         u64 next = window_word(&walk->window, link);
         /* The last of the linked ones stands for no call. */
@@ -78,7 +78,7 @@ CALLBACK long mark_outer_call(u32 index, struct walk **context)
 {
     struct walk *walk = *context;
     return !in_range(PY_CALLS(walk)->stack, PY_CALLS(walk)->anchor) || !pass_anchor(walk) ||
-           !push_frame(walk, FRAME_LOOP_CALL | PY_BINARY(walk).module);
+           !push_frame(walk, FRAME_TAG(FRAME_LOOP_CALL) | PY_BINARY(walk).module);
 }
 
 VERIFIED_ONCE int mark_remaining_calls(struct walk *walk)

@@ -1,6 +1,6 @@
 """Lists the code that a command will map, so that its first stacks need not wait for us.
 
-bpf/unwind/foreseen.h finds that code in the command's memory map.
+bpf/unwind/expected_code.h finds that code in the command's memory map.
 """
 
 import contextlib
@@ -21,7 +21,6 @@ from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.space import AddressSpace, Mapping
 from ebpfprof.common.units import SECOND
 
-_FIRST_MADE_LAYOUT = 1 << 31  # in bpf/unwind/foreseen.h
 _KEPT_NS = 2 * SECOND
 """How long the list is kept after the exec. `Images` keeps the listed files open for longer."""
 
@@ -57,7 +56,8 @@ class ExpectedCodeCollector(Collector):
                 self._add_segment(finder, address, mapping, walkers.get(mapping.binary, 0))
         if self._vdso:
             self._add_segment(finder, self._vdso.start, self._vdso, walker=0)
-        self._maps["next_made_layout"].put(0, _FIRST_MADE_LAYOUT)
+        first = self.context.bpf.core.types.enum("layout_ids")["FIRST_MADE_LAYOUT"]
+        self._maps["next_made_layout"].put(0, first)
 
     def tick(self, now: int) -> None:
         """Deletes the list once we have caught up with the command's mappings."""
@@ -65,8 +65,8 @@ class ExpectedCodeCollector(Collector):
             return
         self._command = None
         self._maps["next_made_layout"].put(0, 0)
-        for source in self._maps["foreseen_segments"]:
-            self._maps["foreseen_segments"].delete(source)
+        for source in self._maps["expected_segments"]:
+            self._maps["expected_segments"].delete(source)
         for key in self._maps["made_layouts"]:
             layout = self._maps["made_layouts"].get(key)
             self._maps["layouts"].delete((layout, 0))
@@ -82,7 +82,7 @@ class ExpectedCodeCollector(Collector):
                 "module": binary.id,
                 "walker": walker,
             }
-            self._maps["foreseen_segments"].put(found["source"], segment)
+            self._maps["expected_segments"].put(found["source"], segment)
 
 
 def _code_of(binary: Binary) -> Iterator[Mapping]:

@@ -194,6 +194,7 @@ class Bpf:
         def is_due(program: str) -> bool:
             return is_kept(program) and (self._walkers is not None or not program.endswith(_BODY))
 
+        make: Callable[..., BpfObject]
         make = partial(BpfObject, name, {**self._settings, **(settings or {})}, **how)
         # A slot takes programs of one attach type, so each load has its own.
         theirs = sharing.maps.items() if sharing else ()

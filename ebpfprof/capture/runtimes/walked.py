@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.maps import pack
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
-from ebpfprof.capture.stacks.frames import module_word
+from ebpfprof.capture.stacks.words import module_word
 from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource, Symbol

@@ -71,7 +71,7 @@ def load_bpf(
     return Bpf(
         rings if settings[HEAP] == "exact" else {},
         lean=lean,
-        foresees_code=from_exec,
+        has_expected_code=from_exec,
         system_wide=system is not None,
         in_cgroup=system is not None and system.in_cgroup,
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,

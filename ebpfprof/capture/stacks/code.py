@@ -1,6 +1,5 @@
 """Names interpreted frames from the code objects that the kernel sends on first sight of each."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -8,13 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.interpreted import (
-    FIRST_INTERPRETED_WORD,
-    POSITION_BITS,
-    UNKNOWN_POSITION,
-)
+from ebpfprof.capture.stacks.words import frame_format
 from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
@@ -22,11 +18,7 @@ from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure, Job
 from ebpfprof.worker.jobs.code import CodeObject
 
-NOT_A_STACK = 0xFF
 MAX_KEPT_BYTES = 8 << 20
-_CODE_SHIFT = 21
-_PART = struct.Struct("<iIBB6x")  # struct code_part: first_line, offset, kind, width
-_LINES, _LINE_INDEX, _FILE, _NAME = range(4)
 _BYTES_PER_RECORD = 120
 _MAX_WAITING_CODES = 20_000
 
@@ -42,8 +34,13 @@ class Language(NamedTuple):
 class CodeBook:
     """Keeps two generations of code. The kernel sends again what is still in use."""
 
-    def __init__(self, sink: RecordSink, worker: Worker, resend: Callable[[], None]) -> None:
-        self._sink, self._worker, self._resend = sink, worker, resend
+    def __init__(self, core: BpfObject, sink: RecordSink, worker: Worker) -> None:
+        self._sink, self._worker, self._sent = sink, worker, core.maps["sent_stacks"]
+        self._header = core.types.unpacker(
+            "code_part", "key", "first_line", "offset", "kind", "width"
+        )
+        self._data_offset = core.types.offset("code_part", "words")
+        self._kinds = {number: name for name, number in core.types.enum("code_part_kind").items()}
         self._codes: dict[_Key, CodeObject] = {}
         self._older: dict[_Key, CodeObject] = {}
         self._kept_bytes = 0
@@ -53,29 +50,31 @@ class CodeBook:
         self.naming: list[int] = []
         """The module of each job that is under way."""
 
-    def receive(self, image: Image, key: int, record: bytes) -> None:
-        first_line, offset, kind, width = _PART.unpack_from(record)
-        data, which = record[_PART.size :], (image, key >> _CODE_SHIFT)
+    def receive(self, image: Image, record: bytes) -> None:
+        key, first_line, offset, number, width = self._header.unpack_from(record)
+        kind, data = self._kinds[number], record[self._data_offset :]
+        which = image, key >> frame_format().CODE_SHIFT
         if which in self._codes:
             return
         code = self._arriving.setdefault(which, CodeObject(first_line))
         self._kept_bytes += len(data) + _BYTES_PER_RECORD
         # Two threads may send the same code at once, so a chunk may come twice.
-        if kind == _LINES and offset == len(code.lines):
+        if kind == "PART_LINES" and offset == len(code.lines):
             code.lines += data
-        elif kind == _LINE_INDEX and offset == len(code.line_index):
+        elif kind == "PART_LINE_INDEX" and offset == len(code.line_index):
             code.line_index += data
-        elif kind == _FILE:
+        elif kind == "PART_FILE":
             code.file = data, width
-        elif kind == _NAME:
+        elif kind == "PART_NAME":
             code.name = data, width
             self._codes[which] = self._arriving.pop(which)
             if which in self._waiting:
                 self._ready[which] = None
 
-    def expect(self, image: Image, language: Language, ids: U32, words: U64) -> None:
-        for frame, word in zip(ids.tolist(), words.tolist(), strict=True):
-            code, position = divmod(word - FIRST_INTERPRETED_WORD, 1 << POSITION_BITS)
+    def expect(self, image: Image, language: Language, ids: U32, places: U64) -> None:
+        """A place is the code and the position, as in the word of an interpreted frame."""
+        for frame, place in zip(ids.tolist(), places.tolist(), strict=True):
+            code, position = divmod(place, 1 << frame_format().POSITION_BITS)
             which = image, code
             self._waiting.setdefault(which, (language, []))[1].append((frame, position))
             if which in self._codes or which in self._older:
@@ -90,14 +89,14 @@ class CodeBook:
         for (module, job), batch in batches.items():
             ids = np.array([frame for _, frames in batch for frame, _ in frames], np.uint32)
             wanted = [
-                (code, [None if at == UNKNOWN_POSITION else at for _, at in frames])
+                (code, [None if at == frame_format().UNKNOWN_POSITION else at for _, at in frames])
                 for code, frames in batch
             ]
             self.naming.append(module)
             self._worker.submit(job(wanted), [], partial(self._named, module, ids))
         if self._kept_bytes > MAX_KEPT_BYTES:
             self._older, self._codes, self._arriving, self._kept_bytes = self._codes, {}, {}, 0
-            self._resend()
+            self._sent.view().fill(0)
         while len(self._waiting) > _MAX_WAITING_CODES:
             del self._waiting[next(iter(self._waiting))]
 

@@ -11,9 +11,6 @@ from ebpfprof.common.arrays import U32, Rows
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Events, Stacks, Unmeasured, UnwindStatus
 
-_MAPPING_CHANGED_KEY = 255
-"""The last of the keys that bpf/include/records.h reserves."""
-
 
 class EventQueue:
     """Events are arrays of `struct event`, from the ring or made by a collector."""
@@ -29,11 +26,12 @@ class EventQueue:
         self._new: list[Rows] = []
         self._held = np.empty(0, self.dtype), np.empty(0, np.uint32)
         self._misled: list[tuple[int, int, int]] = []
+        self._changed_key = core.types.enum("stack_key")["STACK_MAPPING_CHANGED"]
         self._losses = core.maps["losses"]
         self._loss_count, self._loss_count_seen = core.maps["loss_count"].view(), 0
         self._losses_seen: dict[tuple[int, int], tuple[int, int]] = {}
         for number in self._profile_names:
-            self._losses.put((0, number), (0, 0))
+            self._losses.put({"profile": number}, {})
         self._nobody = Image(2**31 - 1, 0, "[unknown]", 0)
         self.counts: Counter[str] = Counter()
         self.lost: Counter[str] = Counter()
@@ -50,7 +48,7 @@ class EventQueue:
     def distrust(self, pid: int, start: int, end: int) -> None:
         """Stacks of this time may name code that had been replaced, so they are not shown."""
         self._misled.append((pid, start, end))
-        key = np.array([_MAPPING_CHANGED_KEY], np.uint64)
+        key = np.array([self._changed_key], np.uint64)
         ending = np.array([UnwindStatus.MAPPING_CHANGED], np.uint8)
         self._sink.emit(Stacks(key, ending, np.zeros(1, np.uint32), np.zeros(0, np.uint32)))
 
@@ -61,7 +59,7 @@ class EventQueue:
             new, self._new = np.concatenate(self._new, dtype=self.dtype), []
             for pid, start, end in self._misled:
                 misled = (new["pid"] == pid) & (new["time"] >= start) & (new["time"] <= end)
-                new["stack"][misled & (new["stack"] > max(Unmeasured))] = _MAPPING_CHANGED_KEY
+                new["stack"][misled & (new["stack"] > max(Unmeasured))] = self._changed_key
             events = np.concatenate([events, new], dtype=self.dtype)
             threads = np.concatenate([threads, self._threads_of(new, now)])
         self._misled = [window for window in self._misled if window[2] > now - 2 * SECOND]
@@ -98,15 +96,17 @@ class EventQueue:
             return
         self._loss_count_seen = int(self._loss_count[0])
         for key in self._losses:
-            pid, number = key.item()
-            count, weight = self._losses.get(key).item()
+            pid, number = key[["pid", "profile"]].item()
+            count, weight = self._losses.get(key)[["count", "weight"]].item()
             seen_count, seen_weight = self._losses_seen.get((pid, number), (0, 0))
             if count > seen_count:
                 self._losses_seen[pid, number] = count, weight
                 self.lost[self._profile_names[number]] += count - seen_count
                 owner = pid if self._images.knows(pid) else 0
-                lost = (now, Unmeasured.LOST, weight - seen_weight, owner, owner, number, 0)
-                self.add(np.array([lost], self.dtype))
+                lost = np.zeros(1, self.dtype)
+                lost["time"], lost["stack"], lost["profile"] = now, Unmeasured.LOST, number
+                lost["pid"], lost["tid"], lost["weight"] = owner, owner, weight - seen_weight
+                self.add(lost)
             elif pid and not self._images.knows(pid):
                 self._losses.delete(key)
                 self._losses_seen.pop((pid, number), None)

@@ -4,28 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.capture.process.binaries import Binary
+from ebpfprof.capture.kernel.btf import Btf
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import RecordSink
-from ebpfprof.capture.stacks.code import NOT_A_STACK
-from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, interleave, is_interpreted
+from ebpfprof.capture.stacks.interpreted import interleave
 from ebpfprof.capture.stacks.modules import Modules
+from ebpfprof.capture.stacks.words import frame_format, is_interpreted, module_word
 from ebpfprof.common.arrays import U32, U64
 from ebpfprof.recording.model import Frames, Stacks, UnwindStatus
-
-# The forms of a frame word are described in bpf/include/records.h.
-_ADDRESS_BITS = 40
-_FIRST_FILE_WORD = 1 << 48
-_FIRST_KERNEL_WORD = 0xFFFF << 48
-_AT_NULL_FRAME_POINTER = 0xFE
-
-
-def module_word(module: int) -> int:
-    return module << _ADDRESS_BITS
-
-
-def frame_word(binary: Binary, address: int) -> int:
-    return module_word(binary.id) | address % (1 << _ADDRESS_BITS)
 
 
 class Stack(NamedTuple):
@@ -38,8 +24,9 @@ class Stack(NamedTuple):
 class StackTable:
     """Works in batches, so that no Python code runs for a frame."""
 
-    def __init__(self, sink: RecordSink, modules: Modules) -> None:
+    def __init__(self, types: Btf, sink: RecordSink, modules: Modules) -> None:
         self._sink, self._modules = sink, modules
+        self._null_ending = types.enum("special_ending")["AT_NULL_FRAME_POINTER"]
         self._new: list[Stack] = []
         self._shared = _FrameIds()
         self._private: dict[Image, _FrameIds] = {}
@@ -48,10 +35,7 @@ class StackTable:
         """Their generated code always keeps a frame pointer, so a null one marks a root."""
 
     def add(self, stack: Stack) -> None:
-        if stack.ending == NOT_A_STACK:
-            self._modules.code.receive(stack.image, stack.key, stack.words)
-        else:
-            self._new.append(stack)
+        self._new.append(stack)
 
     def flush(self) -> None:
         if not self._new:
@@ -63,7 +47,7 @@ class StackTable:
         complete = np.array(endings) == UnwindStatus.COMPLETE
         words, depths, interpreters = interleave(words, depths, complete)
         ids = np.empty(len(words), np.uint32)
-        private = (words < _FIRST_FILE_WORD) | is_interpreted(words)
+        private = (words < 1 << frame_format().ADDRESS_BITS) | is_interpreted(words)
         ids[~private] = self._intern(words[~private], interpreters[~private], None)
         if private.any():
             owners = np.repeat([image.id for image in images], depths)
@@ -78,10 +62,10 @@ class StackTable:
         self.rooted_at_null.discard(image)
 
     def forget_module(self, module: int) -> None:
-        self._shared.remove(module << _ADDRESS_BITS, module + 1 << _ADDRESS_BITS)
+        self._shared.remove(module_word(module), module_word(module + 1))
 
     def _rooted(self, stack: Stack) -> Stack:
-        if stack.ending != _AT_NULL_FRAME_POINTER:
+        if stack.ending != self._null_ending:
             return stack
         is_root = stack.image in self.rooted_at_null
         return stack._replace(
@@ -101,14 +85,16 @@ class StackTable:
         return ids[inverse]
 
     def _announce(self, words: U64, ids: U32, interpreters: U32, image: Image | None) -> None:
-        modules = (words >> np.uint64(_ADDRESS_BITS)).astype(np.uint32)
-        addresses = words & np.uint64((1 << _ADDRESS_BITS) - 1)
+        modules, addresses = np.divmod(words, np.uint64(module_word(1)))
+        modules = modules.astype(np.uint32)
         if image:
-            addresses = words % np.uint64(FIRST_INTERPRETED_WORD)
+            addresses = words % frame_format().INTERPRETED
             for interpreter in np.unique(interpreters).tolist():
                 own = interpreters == interpreter
-                modules[own] = self._modules.interpreted(image, interpreter, ids[own], words[own])
-        elif (kernel := words >= _FIRST_KERNEL_WORD).any():
+                modules[own] = self._modules.interpreted(
+                    image, interpreter, ids[own], addresses[own]
+                )
+        elif (kernel := words >= frame_format().KERNEL).any():
             modules[kernel], addresses[kernel] = self._modules.in_kernel(words[kernel])
         frames = Frames(ids, modules, addresses)
         self._modules.expect(frames)

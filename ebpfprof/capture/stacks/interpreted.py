@@ -2,21 +2,8 @@
 
 import numpy as np
 
+from ebpfprof.capture.stacks.words import frame_format, is_interpreted
 from ebpfprof.common.arrays import I64, U32, U64, Bools
-
-# The forms of a frame word are described in bpf/include/records.h.
-POSITION_BITS = 18
-UNKNOWN_POSITION = (1 << POSITION_BITS) - 1
-FIRST_INTERPRETED_WORD = 0x8 << 60
-_ENDS_RUN = np.uint64(1 << 61)
-_NOTE, _MARK, _GLOBAL_LOCK = 0xC, 0xD, 0xE
-_LOOP_CALL, _INTERPRETER = 0xD0, 0xD8
-_ADDRESS_BITS = 40
-
-
-def is_interpreted(words: U64) -> Bools:
-    found: Bools = words >> np.uint64(62) == 2
-    return found
 
 
 def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32, U32]:
@@ -24,23 +11,22 @@ def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32, U32]
 
     Returns the words, the depths, and for each word the module of its interpreter, or 0.
     """
-    words = _lift_global_locks(words, depths)
-    interpreted, tags = is_interpreted(words), words >> np.uint64(60)
+    form, words = frame_format(), _lift_global_locks(words, depths)
+    interpreted, kept = is_interpreted(words), (words < form.NOTE) | (words >= form.GLOBAL_LOCK)
     interpreters = np.zeros(len(words), np.uint32)
-    if _MARK not in tags:
+    if kept.all():
         return words, depths, interpreters
-    headers = np.flatnonzero(words >> np.uint64(56) == _INTERPRETER)
+    headers = np.flatnonzero(~kept & (words >= form.INTERPRETER))
     frames = np.flatnonzero(interpreted)
     interpreters[frames] = words[headers[np.searchsorted(headers, frames) - 1]]
     owners = np.arange(len(depths)).repeat(depths)
     last_places = depths.cumsum(dtype=np.int64)[owners]
-    ends_run = interpreted & (words & _ENDS_RUN != 0)
-    kept = (tags != _NOTE) & (tags != _MARK)
+    ends_run = interpreted & (words & form.ENDS_RUN != 0)
     places = 2 * np.arange(len(words))
     has_outer_runs = np.zeros(len(depths), np.bool_)
     for interpreter in np.unique(interpreters[frames]).tolist():
         own = interpreters == interpreter
-        calls = np.flatnonzero(words == np.uint64(_LOOP_CALL << 56 | interpreter))
+        calls = np.flatnonzero(words == form.LOOP_CALL | np.uint64(interpreter))
         call_counts = np.bincount(owners[calls], minlength=len(depths))
         runs, run_counts = _count_so_far(ends_run & own, owners, depths)
         # The innermost call may not have linked its frame yet, or have unlinked it already. So runs
@@ -58,17 +44,18 @@ def interleave(words: U64, depths: U32, complete: Bools) -> tuple[U64, U32, U32]
         has_outer_runs[owners[outer]] = True
 
     order = np.flatnonzero(kept)[np.argsort(places[kept], kind="stable")]
-    plain = np.where(ends_run, words ^ _ENDS_RUN, words)
+    plain = np.where(ends_run, words ^ form.ENDS_RUN, words)
     depths = np.bincount(owners[kept], minlength=len(depths)).astype(np.uint32)
     return plain[order], depths, interpreters[order]
 
 
 def _lift_global_locks(words: U64, depths: U32) -> U64:
     """The kernel pushes such a frame first. It belongs above those of the C library."""
-    locks = np.flatnonzero(words >> np.uint64(60) == _GLOBAL_LOCK)
+    form = frame_format()
+    locks = np.flatnonzero((words >= form.GLOBAL_LOCK) & (words < form.KERNEL))
     if not len(locks):
         return words
-    modules = words >> np.uint64(_ADDRESS_BITS)
+    modules = words >> np.uint64(form.FRAME_ADDRESS_BITS)
     stack_ends = depths.cumsum(dtype=np.int64)
     changes = np.union1d(np.flatnonzero(modules[1:] != modules[:-1]) + 1, stack_ends)
     own_ends = stack_ends[np.searchsorted(stack_ends, locks, "right")]
@@ -76,7 +63,7 @@ def _lift_global_locks(words: U64, depths: U32) -> U64:
     places = 2 * np.arange(len(words))
     places[locks] = 2 * ends - 1
     plain = words.copy()
-    plain[locks] ^= np.uint64(_GLOBAL_LOCK << 60)
+    plain[locks] ^= form.GLOBAL_LOCK
     return plain[places.argsort(kind="stable")]
 
 

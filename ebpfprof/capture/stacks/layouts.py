@@ -15,6 +15,7 @@ from ebpfprof.common.files import Segment
 
 NO_LAYOUT = 0
 _MAX_UNSWEPT_BYTES = 2 << 20
+_ROW_MEMBERS = ["start", "end", "bias", "module", "state", "unsettled", "walkers"]
 
 
 class RuntimeBinary(NamedTuple):
@@ -106,8 +107,11 @@ class Layouts:
         for binary, walker, _ in runtimes:
             walkers.update({binary: 1 << walker, None: 1 << walker})
         rows = [(*self._row(mapping), walkers[mapping.binary]) for mapping in space.mappings]
-        padding = (ABI.user_address_limit, ABI.user_address_limit, 0, 0, 0, 0, 0)
-        return np.array(rows + [padding] * (-len(rows) % per_chunk), self._mapping).tobytes()
+        entries = np.zeros(len(rows) + -len(rows) % per_chunk, self._mapping)
+        entries["start"] = entries["end"] = ABI.user_address_limit
+        if rows:
+            entries[_ROW_MEMBERS][: len(rows)] = rows
+        return entries.tobytes()
 
     def _row(self, mapping: Mapping) -> tuple[int, ...]:
         binary = mapping.binary
@@ -127,7 +131,10 @@ class Layouts:
         for binary, walker, segments in runtimes:
             mapping = next(mapping for mapping in space.mappings if mapping.binary is binary)
             entry["walkers"] |= 1 << walker
-            entry["binaries"][0, walker] = mapping.bias_among(segments) % 2**64, binary.id
+            entry["binaries"][["bias", "module"]][0, walker] = (
+                mapping.bias_among(segments) % 2**64,
+                binary.id,
+            )
         return entry.tobytes()
 
     def _upload(self, content: _Content) -> int:

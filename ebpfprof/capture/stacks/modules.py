@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ebpfprof.capture.kernel.maps import Map
+from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import CROWDED_OUT, Binaries, Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import RecordSink, as_text
@@ -32,8 +32,10 @@ Symbolizer = Callable[[int, U32, U64, Callable[[], None]], None]
 
 
 class Modules:
-    def __init__(self, sink: RecordSink, binaries: Binaries, worker: Worker, sent: Map) -> None:
-        self.code = CodeBook(sink, worker, lambda: sent.view().fill(0))
+    def __init__(
+        self, sink: RecordSink, binaries: Binaries, worker: Worker, core: BpfObject
+    ) -> None:
+        self.code = CodeBook(core, sink, worker)
         self._sink, self._binaries, self._worker = sink, binaries, worker
         self._announced: set[int] = set()
         self._anonymous: dict[Image, int] = {}
@@ -93,14 +95,14 @@ class Modules:
         self._languages[interpreter.id] = Language(self._language_modules[name], job)
         self.mark_interpreter(interpreter)
 
-    def interpreted(self, image: Image, interpreter: int, ids: U32, words: U64) -> int:
+    def interpreted(self, image: Image, interpreter: int, ids: U32, places: U64) -> int:
         """The module of an interpreter's new frames, which get their names from the code book.
 
         Without an `interpreter`, they are generated code.
         """
         if (language := self._languages.get(interpreter)) is None:
             return self.anonymous(image)
-        self.code.expect(image, language, ids, words)
+        self.code.expect(image, language, ids, places)
         return language.module
 
     def in_kernel(self, addresses: U64) -> tuple[int, U64]:

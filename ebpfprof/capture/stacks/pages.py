@@ -8,22 +8,23 @@ import numpy as np
 from ebpfprof.common.arrays import U16, U32
 from ebpfprof.common.unwind_rules import Rule, UnwindTable
 
-FIRST_RULE_PAGE = 0x10000
 _NO_PC = 0xFFFFFFFF
 
 
-def to_pages(table: UnwindTable, page: np.dtype[Any]) -> Iterator[tuple[int, bytes]]:
+def to_pages(
+    table: UnwindTable, page: np.dtype[Any], first_rule_page: int
+) -> Iterator[tuple[int, bytes]]:
     """Page numbers and contents. Raises ValueError for a table that is too large or malformed."""
     given, (per_page,) = table.rules, page["rules"].shape
     rules = np.zeros(len(given), page["rules"].base)
     for member in Rule._fields:
         rules[member] = given[member]
     for index, at in enumerate(range(0, len(rules), per_page)):
-        yield FIRST_RULE_PAGE + index, rules[at : at + per_page].tobytes()
+        yield first_rule_page + index, rules[at : at + per_page].tobytes()
 
     fanout = page["rows"]["pcs"].shape[0]
     pcs, values = table.pcs, table.rule_indexes
-    if len(pcs) != len(values) or len(pcs) > fanout * (FIRST_RULE_PAGE - 1024):
+    if len(pcs) != len(values) or len(pcs) > fanout * (first_rule_page - 1024):
         raise ValueError("its unwind table is too large")
     first, height = 1, 0
     while len(pcs) > fanout:

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection
 from functools import partial
 
-from ebpfprof.capture.kernel.maps import Map
+from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process.binaries import VDSO, Binary
 from ebpfprof.capture.stacks.pages import to_pages
 from ebpfprof.common.unwind_rules import UnwindTable
@@ -20,8 +20,9 @@ _GONE = "its process or its file was gone before it could be opened"
 
 
 class Tables:
-    def __init__(self, pages: Map, worker: Worker) -> None:
-        self._pages = pages
+    def __init__(self, core: BpfObject, worker: Worker) -> None:
+        self._pages = core.maps["tables"]
+        self._first_rule_page = core.types.enum("table_pages")["FIRST_RULE_PAGE"]
         self._worker = worker
         self._page_numbers: dict[Binary, list[int]] = {}
         self._newly_ready: list[Binary] = []
@@ -119,7 +120,7 @@ class Tables:
     def _load(self, binary: Binary, table: UnwindTable) -> None:
         numbers = self._page_numbers[binary] = []
         try:
-            for number, page in to_pages(table, self._pages.value):
+            for number, page in to_pages(table, self._pages.value, self._first_rule_page):
                 self._pages.put((binary.id, number), page)
                 numbers.append(number)
         except (OSError, ValueError, OverflowError) as error:

@@ -44,6 +44,7 @@ class Unwinder:
         self._page_bytes = core.types.struct("stack_page").itemsize
         self._stack_header = core.types.unpacker("stack", "key", "time", "pid", "ending")
         self._frames_offset = core.types.offset("stack", "frames")
+        self._not_a_stack = core.types.enum("special_ending")["NOT_A_STACK"]
         self._active: set[Image] = set()
         self._unpublished: set[Image] = set()
         self._released_at = self._caught_up_at = time.monotonic_ns()
@@ -100,6 +101,9 @@ class Unwinder:
         for record in stacks:
             key, at, pid, ending = self._stack_header.unpack_from(record)
             image = self._images.at(pid, at, now)
+            if ending == self._not_a_stack:
+                self._modules.code.receive(image, record)
+                continue
             if ending == UnwindStatus.UNKNOWN_MAPPING:  # and there was no room to defer it
                 self.activate(image)
             self._stacks.add(Stack(key, ending, record[self._frames_offset :], image))

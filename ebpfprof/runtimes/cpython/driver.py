@@ -6,7 +6,7 @@ from functools import partial
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.runtimes.driver import Build, Unsupported
 from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, InterpreterDriver
-from ebpfprof.capture.stacks.frames import frame_word
+from ebpfprof.capture.stacks.words import frame_word
 from ebpfprof.common.runtimes import Runtime
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop, SymbolizePython, SymbolizePython310

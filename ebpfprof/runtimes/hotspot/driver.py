@@ -13,7 +13,7 @@ from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.memory import open_memory
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
 from ebpfprof.capture.stacks.code import Language
-from ebpfprof.capture.stacks.interpreted import FIRST_INTERPRETED_WORD, POSITION_BITS
+from ebpfprof.capture.stacks.words import frame_format
 from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource
@@ -136,9 +136,9 @@ class HotSpotDriver(Driver):
     ) -> None:
         """A frame that is still an address has no name: other code may lie there by now."""
         book, known = self.context.modules.code, words >= self._first_code_word
-        codes = words[known] - np.uint64(self._first_code_word) << np.uint64(POSITION_BITS)
+        codes = words[known] - np.uint64(self._first_code_word)
         language = Language(module, SymbolizeJvmCode)
-        book.expect(image, language, ids[known], codes + np.uint64(FIRST_INTERPRETED_WORD))
+        book.expect(image, language, ids[known], codes << np.uint64(frame_format().POSITION_BITS))
         book.ask_for_names()
         if len(unknown := ids[~known]):
             chains = [[UNKNOWN_CODE]] * len(unknown)

@@ -4,7 +4,7 @@ from functools import partial
 
 from ebpfprof.capture.runtimes.driver import Build, Instance, Unsupported
 from ebpfprof.capture.runtimes.walked import InterpreterDriver
-from ebpfprof.capture.stacks.frames import frame_word
+from ebpfprof.capture.stacks.words import frame_word
 from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces, SymbolizeRuby
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 

@@ -74,7 +74,7 @@ def test_what_was_foreseen_is_dropped_after_the_start(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with profiling.started(words, env=profiling.ENVIRONMENT, **pipes) as running:
         running.stdout.readline()
-        (segments,), (layouts,) = (maps_of(running, n) for n in ("foreseen_segmen", "layouts"))
+        (segments,), (layouts,) = (maps_of(running, n) for n in ("expected_segmen", "layouts"))
         wait_for(lambda: not bpftool("map", "dump", "id", segments))
         dump = partial(bpftool, "map", "dump", "id", layouts)
         wait_for(lambda: all(row["formatted"]["key"]["owner"] < 1 << 31 for row in dump()))

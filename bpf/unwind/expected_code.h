@@ -9,22 +9,24 @@
 #include "include/memory_map.h"
 
 /* False unless the run starts a command. */
-SETTING bool foresees_code = true;
+SETTING bool has_expected_code = true;
 
 #define MAX_MAP_STEPS 4096
 #define MAX_MADE_LAYOUTS 256
-/* Above the collector's own. */
-#define FIRST_MADE_LAYOUT (1u << 31)
+enum layout_ids {
+    FIRST_MADE_LAYOUT = 1u << 31 /* above the collector's own */
+};
+EXPORT(enum, layout_ids);
 
 /* An executable segment whose table is loaded. */
-struct foreseen_segment {
+struct expected_segment {
     u64 address; /* the ELF address of its first page */
     u32 module;
     u32 walker; /* its id plus 1, if the segment is a runtime's */
 };
-MAP(foreseen_segments, MAP_HASH, struct mapping_source, struct foreseen_segment, 1024, NO_PREALLOC);
+MAP(expected_segments, MAP_HASH, struct mapping_source, struct expected_segment, 1024, NO_PREALLOC);
 
-/* The id of the next layout to be made, or 0 while nothing is foreseen. */
+/* The id of the next layout to be made, or 0 while no code is expected. */
 MAP(next_made_layout, MAP_ARRAY, u32, u32, 1, 0);
 /* By a hash of their mappings. The collector deletes them. */
 MAP(made_layouts, MAP_HASH, u64, u32, MAX_MADE_LAYOUTS, 0);
@@ -50,7 +52,7 @@ CALLBACK long clear_draft_mapping(u32 index, struct walk **walk)
     return 0;
 }
 
-CALLBACK long add_foreseen_mapping(u32 index, struct walk **walk)
+CALLBACK long add_expected_mapping(u32 index, struct walk **walk)
 {
     struct layout_draft *draft = DRAFT(*walk);
     struct map_cursor *cursor = &draft->cursor;
@@ -60,7 +62,7 @@ CALLBACK long add_foreseen_mapping(u32 index, struct walk **walk)
     if (step != MAP_STEP_FOUND || !(cursor->flags & VM_EXEC))
         return 0;
     struct mapping_source source = cursor->source;
-    struct foreseen_segment *segment = bpf_map_lookup_elem(&foreseen_segments, &source);
+    struct expected_segment *segment = bpf_map_lookup_elem(&expected_segments, &source);
     if (!segment)
         return 0;
 
@@ -130,7 +132,7 @@ VERIFIED_ONCE u32 publish_draft(struct walk *walk)
 
 /* For a walk that has met an unknown mapping. True if it has a better layout to start again with.
  */
-VERIFIED_ONCE int take_foreseen_layout(struct walk *walk)
+VERIFIED_ONCE int take_expected_layout(struct walk *walk)
 {
     u32 *next = array_entry(&next_made_layout, 0);
     if (!walk || !next || *next < FIRST_MADE_LAYOUT)
@@ -141,7 +143,7 @@ VERIFIED_ONCE int take_foreseen_layout(struct walk *walk)
     draft->hash = 1;
     struct walk *context = walk;
     bpf_loop(CHUNK_MAPPINGS, clear_draft_mapping, &context, 0);
-    bpf_loop(MAX_MAP_STEPS, add_foreseen_mapping, &context, 0);
+    bpf_loop(MAX_MAP_STEPS, add_expected_mapping, &context, 0);
 
     bool adds_runtime = draft->runtimes.walkers && !(walk->layout & 1);
     u32 layout = draft->has_pc || adds_runtime ? publish_draft(walk) : 0;
