@@ -13,7 +13,7 @@ export class DocumentCache {
 
   /**
    * @param {Ask} ask
-   * @param {Api.Summary} summary
+   * @param {Api.RunSummary} summary
    */
   constructor(ask, summary) {
     // Later queries must stop at this summary's duration. A daemon's store may grow at any time.

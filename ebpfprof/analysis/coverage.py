@@ -1,8 +1,9 @@
-"""For how long a collector's probes were armed in each process."""
+"""When each collector was switched on for each process, and how long its probes were armed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from ebpfprof.common.collectors import default_switches
 from ebpfprof.recording.model import Armed
 from ebpfprof.recording.reader import Recording
 
@@ -32,7 +33,7 @@ def armed_within(intervals: Iterable[Armed], start_ns: int, end_ns: int) -> floa
 
 
 def armed_share(recording: Recording, probe: str) -> dict[int, float]:
-    """Of the time from when they were first armed."""
+    """For each process, the share of the time since the first arming in which they were armed."""
     spans: dict[int, tuple[int, int]] = {}
     for armed in recording.armed(probe):
         start, end = spans.get(armed.process, (armed.start_ns, armed.end_ns))
@@ -41,3 +42,22 @@ def armed_share(recording: Recording, probe: str) -> dict[int, float]:
     return {
         p: times[p] / (end - start) if end > start else 1.0 for p, (start, end) in spans.items()
     }
+
+
+class SwitchTimes:
+    def __init__(self, recording: Recording) -> None:
+        self.defaults = default_switches(recording.run.settings)
+        self._changes = recording.switch_changes()
+
+    def changes(self, process: int, switch: str) -> list[tuple[int, bool]]:
+        return self._changes.get((process, switch), [])
+
+    def was_on(self, process: int, switch: str) -> bool:
+        """One that starts on and is only ever turned off may never have been live."""
+        changes = self.changes(process, switch)
+        return any(on for _, on in changes) if changes else self.defaults[switch]
+
+    def time_on(self, process: int, switch: str, start_ns: int, end_ns: int) -> int:
+        changes = [(start_ns, self.defaults[switch]), *self.changes(process, switch)]
+        times = [min(max(time, start_ns), end_ns) for time, _ in changes] + [end_ns]
+        return sum(times[at + 1] - times[at] for at, (_, on) in enumerate(changes) if on)

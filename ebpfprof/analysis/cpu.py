@@ -1,5 +1,6 @@
 """Where the CPU time went: by function, by module and by process."""
 
+from collections import Counter
 from functools import cached_property
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from ebpfprof.analysis.hotspots import Hotspot, hotspots
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import query
+from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
@@ -80,6 +82,22 @@ class Cpu:
     def cores(self) -> float | None:
         duration = self._recording.recorded_ns
         return self.health.weight / duration if duration else None
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        """The time by the kind of module that was running."""
+        weights = {kind.value: 0 for kind in ModuleKind}
+        for module, weight, _ in self.health.modules:
+            weights[module.kind] += weight
+        return weights | {"unknown": self.health.weight - sum(weights.values())}
+
+    @property
+    def by_library(self) -> Counter[str]:
+        """The time by the name of the module that was running, without `.so` and its version."""
+        weights = Counter[str]()
+        for module, weight, _ in self.health.modules:
+            weights[module.name.partition(".so")[0]] += weight
+        return weights
 
     def share(self, weight: int) -> float:
         return weight / max(self.health.weight, 1)

@@ -4,8 +4,8 @@ A faster or slower machine moves every function alike, so each is judged against
 that best explains the difference is reported and its samples are set aside, until what is left
 looks the same on both sides. So a change is reported once, and not again for each of its callers.
 
-web/offline/ repeats this search, `pool`, `noise` and `moves` for an HTML export, which has no
-server. The cases in tests/vectors/ hold the two equal.
+web/offline/ repeats this search, `sample_pool`, `noise` and `moves` for an HTML export, which has
+no server. The cases in tests/vectors/ hold the two equal.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ import numpy as np
 
 from ebpfprof.analysis import comparability, moves, noise
 from ebpfprof.analysis.matching import Matching
-from ebpfprof.analysis.pool import Part, Pool
+from ebpfprof.analysis.sample_pool import Part, SamplePool
 from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import query
@@ -29,7 +29,7 @@ DEFAULT_DRIFT = 0.25
 EXACT_DRIFT = 0.05
 """For amounts that do not depend on the machine's speed, such as bytes per operation."""
 SMALLEST_CHANGE = 0.01
-"""As a share of the total."""
+"""A smaller change than this share of the total is not reported."""
 
 _MOST_CHANGES = 25
 _MOST_TRIED = 200
@@ -92,7 +92,7 @@ class _Candidate(NamedTuple):
     grew: bool
     without: tuple[int, ...] = ()
 
-    def nodes_in(self, pool: Pool) -> Bools:
+    def nodes_in(self, pool: SamplePool) -> Bools:
         return pool.nodes_of(self.function, callees=self.callees, without=self.without)
 
 
@@ -123,7 +123,9 @@ def matched(matching: Matching, a: Side, b: Side) -> tuple[Side, Side]:
 class _Search:
     def __init__(self, a: Side, b: Side, matching: Matching, drift: float) -> None:
         numbers: dict[Label, int] = {}
-        self.a, self.b = (Pool(s.recording, s.selection, matching.label, numbers) for s in (a, b))
+        self.a, self.b = (
+            SamplePool(s.recording, s.selection, matching.label, numbers) for s in (a, b)
+        )
         self.labels = list(numbers)
         self.profile, self.drift = a.selection.kind, drift
         self.whole_jobs = all(
@@ -207,7 +209,7 @@ class _Search:
     def _notable(
         self, a: I64, whole_a: float, b: I64, whole_b: float
     ) -> Iterator[tuple[int, float, bool]]:
-        """The weights whose shares differ: the index, the evidence, and whether it grew."""
+        """For each weight whose share differs: its index, its G statistic and whether it grew."""
         unit_a, unit_b = self.a.sample_weight, self.b.sample_weight
         evidence = noise.evidence(a / unit_a, whole_a / unit_a, b / unit_b, whole_b / unit_b)
         shift = b / whole_b - a / whole_a
@@ -234,7 +236,7 @@ class _Search:
         )
 
     def _weighed(self, candidate: _Candidate) -> Iterator[_Candidate]:
-        """With its evidence worked out afresh, unless that is too little."""
+        """Yields the candidate with its G statistic computed again, unless that is too small."""
         own, rest = self._split(candidate)
         a, b = (np.array([part.weight], np.int64) for part in own)
         whole_a, whole_b = (one.weight + other.weight for one, other in zip(own, rest, strict=True))

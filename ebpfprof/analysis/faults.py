@@ -4,6 +4,7 @@ from functools import cached_property
 
 import msgspec
 
+from ebpfprof.common.units import SECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -37,6 +38,10 @@ class PageFaults:
     @cached_property
     def tree(self) -> CallTree:
         return query.call_tree(self._recording, Selection("page_faults"))
+
+    @property
+    def per_second(self) -> float:
+        return self.count * SECOND / max(1, self._recording.recorded_in(Selection("page_faults")))
 
     def summary(self) -> FaultSummary:
         costs = self.tree.functions()

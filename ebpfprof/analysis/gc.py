@@ -93,7 +93,10 @@ class Gc:
 
     def trigger(self, summary: GcSummary, generation: int) -> list[Label]:
         """The program's frames in a generation's longest pause, innermost first."""
-        return self._triggers.get((summary.process, summary.runtime, generation), [])
+        longest = summary.generations[generation].longest
+        if longest and any(summary is each for each in self.summaries[:_PROCESSES_TRACED]):
+            return pauses.trigger_of(self._recording, summary.pid, longest[0])
+        return []
 
     def generations(self) -> list[GenerationFigures]:
         return [
@@ -112,17 +115,6 @@ class Gc:
 
     def heaps(self) -> list[ManagedHeap]:
         return msgspec.convert(self.summaries, list[ManagedHeap], from_attributes=True)
-
-    @cached_property
-    def _triggers(self) -> dict[tuple[int, str, int], list[Label]]:
-        return {
-            (each.process, each.runtime, number): pauses.trigger_of(
-                self._recording, each.pid, pause
-            )
-            for each in self.summaries[:_PROCESSES_TRACED]
-            for number, generation in enumerate(each.generations)
-            for pause in generation.longest[:1]
-        }
 
 
 def generation_figures(summary: GcSummary) -> list[GenerationFigures]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.tree import CallTree
-from ebpfprof.recording.vectors import distinct, sum_by
 
 _MOST_CALLERS = 4
 

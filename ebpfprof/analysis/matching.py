@@ -95,7 +95,7 @@ def _unversioned(module: str) -> str:
 
 
 def _name_sources(recording: Recording) -> dict[str, NameSource]:
-    """Of the native modules that are on some stack."""
+    """Where the names come from, for each native module that is on some stack."""
     used = set(recording.frames.module.tolist())
     sources: dict[str, NameSource] = {}
     for module, source in recording.modules():

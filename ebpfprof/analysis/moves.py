@@ -6,9 +6,9 @@ A function that gains callees has become dearer only if they are not missing els
 import numpy as np
 
 from ebpfprof.analysis import noise
-from ebpfprof.analysis.pool import Pool
+from ebpfprof.analysis.sample_pool import SamplePool
 from ebpfprof.common.arrays import F64, I64, Bools
-from ebpfprof.recording.vectors import distinct, sum_by
+from ebpfprof.recording.array_ops import distinct, sum_by
 
 _MOST_MOVED = 25
 _CALL_EVIDENCE, _GROUP_EVIDENCE = 9.0, 4.0
@@ -24,7 +24,7 @@ _LEAST_OUTSIDE = 0.05
 class _Split:
     """One side's samples inside a function and outside of it, without those that have moved."""
 
-    def __init__(self, pool: Pool, function: int, count: int) -> None:
+    def __init__(self, pool: SamplePool, function: int, count: int) -> None:
         self.pool, self._count = pool, count
         self.under = pool.tree.below(pool.function == function)
         self.callees: Bools = self.under & (pool.function != function)
@@ -70,7 +70,7 @@ class _Split:
 
 
 def moved_callees(
-    function: int, more: Pool, less: Pool, count: int, least_scale: float
+    function: int, more: SamplePool, less: SamplePool, count: int, least_scale: float
 ) -> tuple[int, ...] | None:
     """The callees that a function has on the side `more`, and that others have on the side `less`.
 
@@ -118,7 +118,7 @@ def _calls(loser: _Split, gainer: _Split) -> tuple[I64, F64, F64]:
 
 
 def _fell(before: F64, after: F64, loser: _Split, gainer: _Split, needed: float) -> Bools:
-    """As shares of what is outside, which real growth of the function leaves as they are."""
+    """Compares shares of the samples outside the function, which its growth does not change."""
     unit_a, unit_b = loser.pool.sample_weight, gainer.pool.sample_weight
     whole_a, whole_b = loser.outside, gainer.outside
     evidence = noise.evidence(before / unit_a, whole_a / unit_a, after / unit_b, whole_b / unit_b)

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ebpfprof.analysis.pool import Part
+from ebpfprof.analysis.sample_pool import Part
 from ebpfprof.common.arrays import F64
 
 FALSE_ALARMS = 0.01
@@ -19,7 +19,7 @@ PHASE_DRIFT = 0.04
 """The machine's speed wanders within a run, which tells on code that runs at different times."""
 
 _MEDIAN_OF_SQUARE = 0.455
-"""Of a standard normal variable."""
+"""The median of the square of a standard normal variable."""
 
 
 def threshold(comparisons: int) -> float:

@@ -1,4 +1,4 @@
-"""What the targets paid for a recording."""
+"""The overhead that a recording caused in its targets."""
 
 from ebpfprof.recording.reader import Recording
 

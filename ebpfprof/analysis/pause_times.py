@@ -17,7 +17,7 @@ from ebpfprof.recording.selection import Selection
 class Paused(msgspec.Struct):
     ns: int
     armed_ns: int
-    """For how long it was watched."""
+    """The time in which the GC probes were armed."""
 
 
 class PauseTimes:

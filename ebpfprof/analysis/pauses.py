@@ -37,7 +37,7 @@ def allocation_profile(summary: GcSummary) -> str:
 def allocations(
     recording: Recording, summary: GcSummary, within: Selection | None = None
 ) -> tuple[Counter[Label], Counter[str], int]:
-    """As `heaviest`. It is empty for a runtime whose allocation is not known."""
+    """`heaviest` for managed allocation. It is empty if that is not known for the runtime."""
     if summary.allocated_bytes is summary.allocated_objects is None:
         return Counter(), Counter(), 0
     return heaviest(recording, allocation_profile(summary), summary.pid, within)

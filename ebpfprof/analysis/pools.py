@@ -1,4 +1,4 @@
-"""What was taken from and given back to each pool."""
+"""The allocations and frees of each declared pool."""
 
 from collections import defaultdict
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, U32, U64
 from ebpfprof.recording import chunks
+from ebpfprof.recording.array_ops import with_room
 from ebpfprof.recording.blocks import pack_columns, pack_strings
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.interning import KeyTable, StackInterner
 from ebpfprof.recording.model import Events, Frames, Names, Stacks, Unmeasured
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.schema import ROOTS, UNMEASURED_ROOT
-from ebpfprof.recording.vectors import with_room
 
 Statement = tuple[str, tuple[object, ...]]
 
@@ -66,7 +66,7 @@ class Batch:
         return statements
 
     def nodes_of(self, keys: list[int]) -> list[int]:
-        """As of the last `drain`."""
+        """The nodes of these stack keys, as of the last `drain`."""
         nodes: list[int] = self._node_of_key[self._keys.find(np.array(keys, np.uint64))].tolist()
         return nodes
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.common.units import MILLISECOND, SECOND
+from ebpfprof.recording.array_ops import distinct, runs, sum_by
 from ebpfprof.recording.blocks import pack_columns, unpack_table
 from ebpfprof.recording.schema import SPANS, require
-from ebpfprof.recording.vectors import distinct, runs, sum_by
 
 INSERT = "INSERT INTO events (profile, span_s, start_s, data) VALUES (?, ?, ?, ?)"
 FOREVER_S = 3600 * 2_000_000

@@ -11,8 +11,8 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks
+from ebpfprof.recording.array_ops import ranges
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_table
-from ebpfprof.recording.catalog import FrameTable, within
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.names import NameColumns, StringNumbers
@@ -20,7 +20,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import BLOCK_COLUMNS, HOUR_S, horizons
 from ebpfprof.recording.schema import ROOTS, require
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import ranges
+from ebpfprof.recording.stack_tables import FrameTable, within
 
 _BLOCK_ROWS = 1 << 18
 

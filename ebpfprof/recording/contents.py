@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from ebpfprof.common.arrays import I64
+from ebpfprof.recording.array_ops import with_room
 from ebpfprof.recording.blocks import unpack_strings
-from ebpfprof.recording.catalog import FrameTable, StackTree, known_part
 from ebpfprof.recording.fact_table import FactTable
 from ebpfprof.recording.model import Module, Process, Thread
 from ebpfprof.recording.names import unpack_names
 from ebpfprof.recording.schema import MAX_ID, require
-from ebpfprof.recording.vectors import with_room
+from ebpfprof.recording.stack_tables import FrameTable, StackTree, known_part
 
 
 class Contents:

@@ -13,7 +13,7 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import printable
 from ebpfprof.recording import schema
 from ebpfprof.recording.blocks import MAX_BLOCK_BYTES
-from ebpfprof.recording.whereabouts import Identity, identity
+from ebpfprof.recording.file_tracker import Identity, identity
 
 _NEEDS_SIDE_FILES = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
@@ -24,7 +24,7 @@ class Database:
         self._path = path.absolute()
         self._immutable = False
         self.identity: Identity | None = None
-        """Of the file that had the name at the last connection."""
+        """The device and inode that the path led to at the last connection."""
         self._connection: sqlite3.Connection | None = None
         self._cleanup = ExitStack()
         self._check_file()

@@ -28,7 +28,7 @@ class Destination:
             raise cannot_write(path, error) from error
 
     def keep(self) -> None:
-        """Let go of the replaced file."""
+        """Deletes the replaced file."""
         for _, aside in self._set_aside:
             with suppress(OSError):
                 os.unlink(aside)

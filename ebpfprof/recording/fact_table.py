@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ebpfprof.recording.catalog import StackTree
 from ebpfprof.recording.facts import FACT_TYPES, Fact
+from ebpfprof.recording.stack_tables import StackTree
 
 F = TypeVar("F", bound=Fact)
 

@@ -89,11 +89,11 @@ class GcSummary(Fact):
         return self.armed_ns / max(1, self.watched_ns)
 
     def share(self, paused_ns: int) -> float:
-        """Of wall time."""
+        """The share of the observed wall time."""
         return min(1.0, paused_ns / max(1, self.armed_ns))
 
     def joined(self, later: "GcSummary") -> "GcSummary":
-        """With the same process's in a daemon's later run, whose id and sizes it takes."""
+        """Adds the same process's summary from a daemon's later run, whose id and sizes win."""
         peaks = [each.peak_heap_bytes for each in (self, later) if each.peak_heap_bytes is not None]
         covered = sum(each.allocation_coverage * each.watched_ns for each in (self, later))
         watched = self.watched_ns + later.watched_ns
@@ -120,6 +120,6 @@ def across_runs(summaries: Iterable[GcSummary], latest: Callable[[int], int]) ->
 
 
 def _sums(one: object, other: object, *fields: str) -> dict[str, int]:
-    """Of the fields that either knows."""
+    """The sum of each field that is known in either object."""
     pairs = {field: (getattr(one, field), getattr(other, field)) for field in fields}
     return {field: sum(filter(None, pair)) for field, pair in pairs.items() if pair != (None, None)}

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, U32, U64
+from ebpfprof.recording.array_ops import ranges, with_room
 from ebpfprof.recording.schema import ROOTS
-from ebpfprof.recording.vectors import ranges, with_room
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _STRIDE = 8

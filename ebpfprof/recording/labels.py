@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.recording.array_ops import distinct, ranges
 from ebpfprof.recording.model import ModuleKind, Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import distinct, ranges
 
 
 class Label(NamedTuple):

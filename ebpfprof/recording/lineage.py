@@ -30,7 +30,7 @@ class Lineage:
             outlasted |= at_its_end
 
     def ids(self, process: int) -> list[int]:
-        """All that it has had, the oldest first."""
+        """All ids that the process has had, oldest first."""
         return self._ids.get(process, [process])
 
     def latest(self, process: int) -> int:

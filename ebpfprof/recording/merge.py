@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.recording.catalog import StackTree
+from ebpfprof.recording.array_ops import by_depth, distinct, ranges, sum_by
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import (
     ALL,
@@ -19,8 +19,8 @@ from ebpfprof.recording.labels import (
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
+from ebpfprof.recording.stack_tables import StackTree
 from ebpfprof.recording.tree import CallTree
-from ebpfprof.recording.vectors import by_depth, distinct, ranges, sum_by
 
 Identity = Callable[[Label], Hashable]
 
@@ -61,7 +61,7 @@ def merged_tree(
         recording.stacks, np.array(processes)[thread_of_row] * 2 + folds, rows.stacks
     )
 
-    labels, lengths, spelled = _spell(recording, selection, forest, list(names))
+    labels, lengths, spelled = _label_nodes(recording, selection, forest, list(names))
     if folds.any():
         interpreter = frames_of_kind(recording, ModuleKind.INTERPRETER)
         hidden = interpreter[recording.stacks.frame[forest.nodes]] & (forest.groups & 1 == 1)
@@ -96,7 +96,7 @@ def _ancestry(stacks: StackTree, groups: I64, leaves: I64) -> _Forest:
     return _Forest(keys >> 32, keys & _LOW, np.concatenate(parents), levels, places)
 
 
-def _spell(
+def _label_nodes(
     recording: Recording, selection: Selection, forest: _Forest, processes: list[str]
 ) -> tuple[list[Label], I64, I64]:
     """The labels; how many each node of the forest has; and their indexes, in a row."""

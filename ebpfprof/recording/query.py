@@ -1,4 +1,4 @@
-"""The questions that every view asks of a recording, live or saved."""
+"""The queries that all views share, for a live or a saved recording."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from ebpfprof.common.arrays import I64
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.recording import chunks
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import folds_interpreter, frames_of_kind
 from ebpfprof.recording.merge import Identity, merged_tree, same_function
@@ -17,7 +18,6 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import ROOTS, SPANS, UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
-from ebpfprof.recording.vectors import distinct, sum_by
 
 MAX_BUCKETS = 1 << 22
 
@@ -60,7 +60,7 @@ class Health(NamedTuple):
     lost: int
     """Dropped records, over the whole recording and all processes."""
     weight: int
-    """Of everything, measured or not."""
+    """The total, with `[lost]`, `[skipped]` and `[other]`."""
     named: float | None
     """The share of the measured weight whose innermost frame has a name."""
     modules: list[ModuleShare]
@@ -104,7 +104,7 @@ def thread_totals(recording: Recording, selection: Selection) -> list[ThreadTota
 
 
 def process_totals(recording: Recording, selection: Selection) -> list[ProcessTotal]:
-    """One that lived through several of a daemon's runs is listed once, under its latest id."""
+    """A process that lived through several of a daemon's runs is listed once, by its last id."""
     found: dict[int, ProcessTotal] = {}
     for _, in_a_run, weight, count in thread_totals(recording, selection):
         process = recording.processes.get(recording.lineage.latest(in_a_run.id), in_a_run)

@@ -1,4 +1,4 @@
-"""A recording, saved or still being written. `query` asks the questions."""
+"""Reads a recording, saved or still being written. `query` builds on this."""
 
 import copy
 import sqlite3
@@ -15,7 +15,6 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import model, series
-from ebpfprof.recording.catalog import within
 from ebpfprof.recording.chunks import FOREVER_S, ChunkSearch, EventRows, total
 from ebpfprof.recording.contents import Contents
 from ebpfprof.recording.database import Database
@@ -25,9 +24,10 @@ from ebpfprof.recording.lineage import Lineage
 from ebpfprof.recording.model import Armed, Module, Process, Thread
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
-from ebpfprof.recording.runs import RunSpan, Span, gaps_of, read_runs, without_gaps
+from ebpfprof.recording.runs import RunSpan, TimeSpan, gaps_of, read_runs, without_gaps
 from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
+from ebpfprof.recording.stack_tables import within
 from ebpfprof.recording.switched import SwitchChanges, switched_on, switched_on_for
 
 _MOST_MOMENTS = 8
@@ -46,7 +46,7 @@ class Recording:
         self.duration_ns = 0
         self.finished = False
         self.revision = 0
-        """Changes whenever an answer might."""
+        """Changes whenever the result of a query might."""
         self.resumed = model.Resume()
         """Where the last run began."""
         self._runs: list[RunSpan] = []
@@ -88,7 +88,7 @@ class Recording:
         self.close()
 
     def refresh(self) -> bool:
-        """Take in what the writer has committed since last time, and say if there was any."""
+        """Reads what the writer has committed since the last call. False if there was nothing."""
         before = (dict(self._contents.seen), self.run, self.duration_ns, self.finished)
         with self._database.snapshot() as database:
             self._load_runs(database)
@@ -98,7 +98,7 @@ class Recording:
         return changed
 
     def refresh_runs(self) -> None:
-        """Reads only what the runs say of themselves."""
+        """Reads only the table of runs."""
         with self._database.snapshot() as database:
             self._load_runs(database)
 
@@ -153,7 +153,7 @@ class Recording:
         start = min(max(selection.start_ns or 0, 0), self.duration_ns)
         return start, max(min(end, self.duration_ns), start)
 
-    def gaps(self, profile: str | None = None, of: list[Process] | None = None) -> list[Span]:
+    def gaps(self, profile: str | None = None, of: list[Process] | None = None) -> list[TimeSpan]:
         """The times of which nothing is known: between runs, deleted, or never written.
 
         With a profile, also those in which it was collected of no process, or of none of `of`.
@@ -169,14 +169,14 @@ class Recording:
         return gaps_of(runs, [before, *shed], self.duration_ns)
 
     def processes_in(self, selection: Selection) -> list[Process]:
-        """Those that pass the filters of process and thread."""
+        """The processes that pass the filters of process and thread."""
         if not selection.threads:
             return [p for p in self.processes.values() if p.pid in (selection.pids or [p.pid])]
         owners = ((self.process_of(thread.id), thread) for thread in self.threads.values())
         return list({p.id: p for p, thread in owners if selection.admits(p, thread)}.values())
 
-    def gaps_in(self, selection: Selection) -> list[Span]:
-        """Those of the selected profile and processes, at any time."""
+    def gaps_in(self, selection: Selection) -> list[TimeSpan]:
+        """The gaps of the selected profile and processes, whatever the selected time."""
         filtered = selection.pids or selection.threads
         return self.gaps(selection.profile, self.processes_in(selection) if filtered else None)
 
@@ -197,7 +197,7 @@ class Recording:
         return self._lineage[1]
 
     def profiles(self) -> list[Profile]:
-        """Those that were collected, even if they stayed empty."""
+        """The profiles that were collected, even if they stayed empty."""
         return [profile_named(name) for name in self.run.profiles]
 
     def modules(self) -> list[tuple[Module, NameSource]]:
@@ -252,7 +252,7 @@ class Recording:
             return {p: found for p in processes if (found := self._steps.of(database, p, name))}
 
     def latest_sum(self, name: str, processes: Iterable[int]) -> float:
-        """Of the last value of each process's series."""
+        """The sum of the last value of each process's series."""
         with self._database.snapshot() as database:
             return sum(series.last_value(database, process, name) for process in processes)
 

@@ -1,4 +1,4 @@
-"""What the runs of a recording say of themselves. A daemon's store has several, on one clock."""
+"""The runs of a recording. A daemon's store has several, on one clock."""
 
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ class _Row(msgspec.Struct, array_like=True):
     last_fact: int
 
 
-Span = tuple[int, int]
+TimeSpan = tuple[int, int]
 """A start and an end."""
 
 
@@ -69,10 +69,10 @@ def read_runs(database: sqlite3.Connection) -> Runs | None:
     return Runs(run, last.end_ns, bool(last.finished), spans, resumed, last.last_fact)
 
 
-def gaps_of(runs: Sequence[RunSpan], missing: Iterable[Span], end_ns: int) -> list[Span]:
+def gaps_of(runs: Sequence[RunSpan], missing: Iterable[TimeSpan], end_ns: int) -> list[TimeSpan]:
     """The times before `end_ns` that are in no run, or are missing from one. In order and apart."""
     ends, starts = [0, *(run.end_ns for run in runs)], [*(run.start_ns for run in runs), end_ns]
-    gaps: list[Span] = []
+    gaps: list[TimeSpan] = []
     for start, end in sorted([*zip(ends, starts, strict=True), *missing]):
         start, end = max(start, 0), min(end, end_ns)
         if gaps and start <= gaps[-1][1]:
@@ -82,5 +82,5 @@ def gaps_of(runs: Sequence[RunSpan], missing: Iterable[Span], end_ns: int) -> li
     return gaps
 
 
-def without_gaps(gaps: list[Span], start: int, end: int) -> int:
+def without_gaps(gaps: list[TimeSpan], start: int, end: int) -> int:
     return end - start - sum(max(min(to, end) - max(since, start), 0) for since, to in gaps)

@@ -32,5 +32,5 @@ class Selection(NamedTuple):
 
 
 def profile_named(name: str) -> Profile:
-    """One that a later release added is shown as a plain count."""
+    """A profile that a later release added is shown as a plain count."""
     return _DECLARED.get(name) or Profile(name, "count", name)

@@ -43,7 +43,7 @@ class Steps:
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, str], tuple[int, Series]] = {}
-        """With the time of the last point that was read."""
+        """By process and name: the time of the last point that was read, and the steps."""
 
     def of(self, database: sqlite3.Connection, process: int, name: str) -> Series | None:
         read_ns, steps = self._known.get((process, name), (-FOREVER, None))
@@ -68,7 +68,7 @@ def last_value(
 
 
 def last_values(database: sqlite3.Connection, process: int, since_ns: int) -> dict[str, float]:
-    """Of each series that has a point from that time on."""
+    """The last value of each series that has a point from that time on."""
     latest: dict[str, float] = {}
     # One step through the index for each name, rather than a scan of every point.
     row = database.execute(_LAST_OF_LAST_NAME.format(""), (process,)).fetchone()

@@ -18,15 +18,15 @@ from ebpfprof.recording import chunks, compaction, model, retention
 from ebpfprof.recording.batch import Batch
 from ebpfprof.recording.destination import cannot_write
 from ebpfprof.recording.facts import Gap, Notice
+from ebpfprof.recording.file_tracker import beside
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import HOUR_S, MINUTE_S, Retention
 from ebpfprof.recording.schema import SPANS, CorruptError
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.whereabouts import beside
 from ebpfprof.recording.writer import Writer, connect
 
 MAX_RUN_ENTRIES = 2_000_000
-"""Of stack keys and nodes together, about 30 bytes each. Frames are fewer than nodes."""
+"""Limits stack keys and nodes together, about 30 bytes each. Frames are fewer than nodes."""
 MAX_RUN_DOCUMENTS = 100_000
 MAX_UNWRITTEN_ROWS = 20_000
 _TARGET_SHARE = 0.6
@@ -55,13 +55,13 @@ class Store(Writer):
                 os.close(replaced)
         self._frame_base = self._module_base = np.uint32(0)
         self._joined: dict[int, dict[str, int]] = {}
-        self._now_s = self._tended_s = self.resume.time_ns // SECOND
+        self._now_s = self._retained_s = self.resume.time_ns // SECOND
         self._oldest_s = self._retry_s = 0
         self._now_ns = self._written_ns = self.resume.time_ns
         self._failed_s: int | None = None
         self._as_written: tuple[object, object] | None = None
         """The file's stamp and its runs, when we last wrote."""
-        self._given_up = self._ruined = False
+        self._abandoned = self._damaged = False
 
     def make_room(self) -> None:
         """Applies the age and the size, and closes what the last run left open."""
@@ -92,20 +92,20 @@ class Store(Writer):
                 record = replace(record, frames=record.frames + frames)
             case model.Progress():
                 self._now_ns = record.time_ns
-                if self._given_up:
+                if self._abandoned:
                     record = model.Progress(record.time_ns, finished=True)
         super().write(record)
-        if not isinstance(record, model.Progress) or self._given_up:
+        if not isinstance(record, model.Progress) or self._abandoned:
             return
-        if self._now_s // MINUTE_S > self._tended_s // MINUTE_S:
+        if self._now_s // MINUTE_S > self._retained_s // MINUTE_S:
             # What fails for want of room is tried again a minute later.
             with contextlib.suppress(sqlite3.Error):
                 if self._failed_s is None:
-                    self._tend()
-            self._tended_s = self._now_s
+                    self._apply_retention()
+            self._retained_s = self._now_s
         self._as_written = None
         with contextlib.suppress(sqlite3.Error):
-            self._as_written = self._whereabouts.stamp(), self._database.execute(_RUNS).fetchone()
+            self._as_written = self._file.stamp(), self._database.execute(_RUNS).fetchone()
 
     def close(self) -> None:
         self._retry_s = 0
@@ -149,40 +149,40 @@ class Store(Writer):
             self.resume = resume.at(time.time_ns())
         return database
 
-    def _look_after_file(self) -> None:
+    def _check_file(self) -> None:
         """The store must be under its name, where the next run and every reader look for it."""
-        if self._given_up:
+        if self._abandoned:
             return
-        whereabouts, name = self._whereabouts, text.printable(str(self._path))
+        file, name = self._file, text.printable(str(self._path))
         if self._is_overwritten():
-            self._give_up_ruin("was overwritten")
-        elif whereabouts.was_deleted():
+            self._abandon_damaged("was overwritten")
+        elif file.was_deleted():
             # Whoever did that wants the room, which is free once this run has closed the file.
             with contextlib.suppress(OSError):
-                whereabouts.remove_side_files()
-                whereabouts.home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._give_up_ruin("was deleted")
-        elif loss := self._loss():
-            if not self._clear_home():
-                self._restore(beside(whereabouts.home, "rescued"), loss)
-                self._give_up(f"Another program is writing {name}.")
-            elif self._restore(whereabouts.home, loss):
+                file.remove_side_files()
+                file.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._abandon_damaged("was deleted")
+        elif loss := self._describe_loss():
+            if not self._vacate_path():
+                self._restore(beside(file.path, "rescued"), loss)
+                self._abandon(f"Another program is writing {name}.")
+            elif self._restore(file.path, loss):
                 self._as_written = None
                 self._unlock()
                 with contextlib.suppress(UserError):  # if it is gone again, we will notice
-                    self._lock = _lock(whereabouts.home)
-            elif whereabouts.at_home:
-                self.wants_new_run = self._given_up = True  # Closing it empties the log into it.
+                    self._lock = _lock(file.path)
+            elif file.in_place:
+                self.wants_new_run = self._abandoned = True  # Closing it empties the log into it.
             else:
-                self._give_up("What it held is lost.")
-        elif not whereabouts.at_home:
-            moved = text.printable(str(whereabouts.current()))
-            self._give_up(f"{name} was moved to {moved}, which keeps all that was recorded.")
-            self._clear_home()
+                self._abandon("What it held is lost.")
+        elif not file.in_place:
+            moved = text.printable(str(file.current()))
+            self._abandon(f"{name} was moved to {moved}, which keeps all that was recorded.")
+            self._vacate_path()
 
     def _is_overwritten(self) -> bool:
-        """In place, as by `cp` or `>`. After `touch`, or another's checkpoint, all is well."""
-        if self._as_written is None or self._as_written[0] == self._whereabouts.stamp():
+        """Detects `cp` or `>` onto the file. `touch` and another's checkpoint do no damage."""
+        if self._as_written is None or self._as_written[0] == self._file.stamp():
             return False
         try:
             self._database.execute("PRAGMA shrink_memory")
@@ -193,31 +193,31 @@ class Store(Writer):
             return True
         return checks != [self._as_written[1], ("ok",)]
 
-    def _clear_home(self) -> bool:
+    def _vacate_path(self) -> bool:
         """Sets aside another file that has the store's name, unless somebody is writing it."""
-        whereabouts = self._whereabouts
+        file = self._file
         with contextlib.suppress(OSError):
-            if not whereabouts.at_home and whereabouts.home.stat().st_size:
-                if _is_locked(whereabouts.home):
+            if not file.in_place and file.path.stat().st_size:
+                if _is_locked(file.path):
                     return False
-                aside = text.printable(str(whereabouts.set_aside_occupant()))
+                aside = text.printable(str(file.rename_occupant()))
                 self._warn(f"The file that took the store's name is now {aside}.")
         return True
 
-    def _give_up_ruin(self, how: str) -> None:
-        self._ruined, kept = True, ""
+    def _abandon_damaged(self, how: str) -> None:
+        self._damaged, kept = True, ""
         # Under another name, SQLite does not write its log into it at the end.
         with contextlib.suppress(OSError):
-            if self._whereabouts.at_home:
-                kept = f" The file is now {self._whereabouts.set_aside_occupant()}."
-        self._give_up(text.printable(f"{self._path} {how}, so what it held is lost.{kept}"))
+            if self._file.in_place:
+                kept = f" The file is now {self._file.rename_occupant()}."
+        self._abandon(text.printable(f"{self._path} {how}, so what it held is lost.{kept}"))
 
-    def _give_up(self, why: str) -> None:
-        self._given_up = self.wants_new_run = True
+    def _abandon(self, why: str) -> None:
+        self._abandoned = self.wants_new_run = True
         self._warn(why if self._closed else f"{why} A new store is started.")
 
     def _leave_wal(self) -> None:
-        if self._ruined:
+        if self._damaged:
             self.ended_at = None
         super()._leave_wal()
 
@@ -243,7 +243,7 @@ class Store(Writer):
             before_s = 0
 
     def _close_run(self, earlier: Recording) -> None:
-        """Nothing more will be heard of its processes, nor of the blocks that they held."""
+        """Ends the earlier run's processes, and counts their live blocks as no longer watched."""
         end = earlier.duration_ns
         for process in earlier.processes.values():
             if process.end_ns is None:
@@ -257,7 +257,7 @@ class Store(Writer):
                     self._queue(chunks.INSERT, profile, 1, second, data)
 
     def _commit(self) -> None:
-        if self._ruined:
+        if self._damaged:
             self._batch.drain()
             self._pending = []
             return
@@ -268,13 +268,13 @@ class Store(Writer):
             super()._commit()
         except UserError as error:
             if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
-                self._give_up_ruin("is damaged")
+                self._abandon_damaged("is damaged")
                 return
             if self._failed_s is None:
                 self._failed_s = self._now_s
                 self._warn(f"{error.cause} Collection goes on, and is written when there is room.")
             self._retry_s = self._now_s + _RETRY_S
-            self._shed()
+            self._drop_unwritten()
             # Once it has been copied into the file, the log's own space is used again.
             with contextlib.suppress(sqlite3.Error):
                 self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
@@ -284,8 +284,8 @@ class Store(Writer):
                 self._failed_s = None
                 self._warn(f"{self._path} is being written again.")
 
-    def _shed(self) -> None:
-        """Stacks and names stay, because later events need them."""
+    def _drop_unwritten(self) -> None:
+        """Drops events once too many wait. Stacks and names stay: later events need them."""
         rows = [row for row in self._pending if any(mark in row[0] for mark in _DISPENSABLE)]
         if len(rows) <= MAX_UNWRITTEN_ROWS or self._failed_s is None:
             return
@@ -296,21 +296,21 @@ class Store(Writer):
             changes = [row[1][2:] for row in rows if row[0] == chunks.INSERT and row[1][0] == level]
             for second, data in chunks.summed_at(self._now_s, changes):
                 self._queue(chunks.INSERT, level, 1, second, data)
-        told = (
+        notice = (
             f"Nothing was kept of the {text.duration((self._now_s - self._failed_s) * SECOND)} "
             f"from second {self._failed_s:,} on, because the store could not be written. "
             "Give it more room, or lower retention.size."
         )
-        super().write(Notice(told).record("store", self._failed_s))
+        super().write(Notice(notice).record("store", self._failed_s))
         super().write(Gap(self._written_ns, self._now_ns).record(self._written_ns))
 
-    def _tend(self) -> None:
+    def _apply_retention(self) -> None:
         database, keep, now_s = self._database, self._keep, self._now_s
         joined = dict(self._joined)
         with database:
             database.execute("BEGIN IMMEDIATE")
             for span in (MINUTE_S, HOUR_S):
-                if now_s // span > self._tended_s // span:
+                if now_s // span > self._retained_s // span:
                     retention.sum_armed(database, span, now_s)
                     retention.join_blocks(database, joined[span], self._batch.totals)
                     joined[span] = retention.last_serials(database)

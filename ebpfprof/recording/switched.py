@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ebpfprof.common.collectors import KEPT_CHANGES, default_switches, switches_of
 from ebpfprof.recording.model import Process
-from ebpfprof.recording.runs import RunSpan, Span
+from ebpfprof.recording.runs import RunSpan, TimeSpan
 
 SwitchChanges = Mapping[tuple[int, str], list[tuple[int, bool]]]
 """By process id and switch: the times of its changes, and whether it was on from then."""
@@ -15,9 +15,9 @@ SwitchChanges = Mapping[tuple[int, str], list[tuple[int, bool]]]
 def switched_on(
     runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: SwitchChanges
 ) -> list[RunSpan]:
-    """In order and apart. A run is whole unless the collector was off by default in it."""
+    """Sorted parts that do not overlap. A run is whole if the collector was on by default."""
     switches = switches_of(profile)
-    spans: dict[int, list[Span]] = {
+    spans: dict[int, list[TimeSpan]] = {
         at: []
         for at, run in enumerate(runs)
         if switches and not any(map(default_switches(run.settings).get, switches))
@@ -34,7 +34,7 @@ def switched_on(
 def switched_on_for(
     runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: SwitchChanges
 ) -> list[RunSpan]:
-    """For some processes alone, of all runs. If none was switched, each run's default holds."""
+    """`switched_on` for some processes. If none was switched, each run's default holds."""
     switches = switches_of(profile)
     defaults = [default_switches(run.settings) for run in runs]
     if not any((process.id, switch) in facts for process in chosen for switch in switches):
@@ -43,7 +43,7 @@ def switched_on_for(
             for run, on in zip(runs, defaults, strict=True)
             if profile in run.profiles and (not switches or any(map(on.get, switches)))
         ]
-    spans: list[list[Span]] = [[] for _ in runs]
+    spans: list[list[TimeSpan]] = [[] for _ in runs]
     ids_before = [run.last_process for run in runs]
     for process in chosen:
         at = bisect_left(ids_before, process.id) - 1
@@ -56,7 +56,7 @@ def switched_on_for(
     return [part for run, on in zip(runs, spans, strict=True) for part in _parts(run, on)]
 
 
-def _parts(run: RunSpan, spans: list[Span]) -> list[RunSpan]:
+def _parts(run: RunSpan, spans: list[TimeSpan]) -> list[RunSpan]:
     parts: list[RunSpan] = []
     for start, end in sorted(spans):
         if parts and start <= parts[-1].end_ns:
@@ -68,7 +68,7 @@ def _parts(run: RunSpan, spans: list[Span]) -> list[RunSpan]:
 
 def _spans(
     run: RunSpan, process: Process, changes: list[tuple[int, bool]], first: tuple[int, bool]
-) -> Iterator[Span]:
+) -> Iterator[TimeSpan]:
     """`first` is how the switch stood before the changes, and since when."""
     if changes and changes[0][0] > run.end_ns:
         return

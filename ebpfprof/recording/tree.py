@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.recording.array_ops import runs, sort_with_order, sum_by
 from ebpfprof.recording.labels import Label
-from ebpfprof.recording.vectors import runs, sort_with_order, sum_by
 
 
 class FunctionCost(NamedTuple):

@@ -31,6 +31,6 @@ class Waits(Fact):
     ended: list[LongWait] = msgspec.field(default_factory=list)
     """The longest for a lock, and the longest for anything else, killed and not."""
     ongoing: list[LongWait] = msgspec.field(default_factory=list)
-    """The same of those that had not ended at the last look."""
+    """The same for the waits that had not ended at the last poll."""
     longest_queued: dict[int, int] = msgspec.field(default_factory=dict)
     """By thread: the longest that it has waited for a CPU."""

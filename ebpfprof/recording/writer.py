@@ -16,7 +16,7 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks, model, schema
 from ebpfprof.recording.batch import Batch, Statement
 from ebpfprof.recording.destination import SIDE_FILES, Destination
-from ebpfprof.recording.whereabouts import Whereabouts, beside
+from ebpfprof.recording.file_tracker import FileTracker, beside
 
 _DOCUMENT_TABLES = {model.Module: "modules", model.Process: "processes", model.Thread: "threads"}
 _THIS_RUN = "WHERE id = (SELECT max(id) FROM runs)"
@@ -59,9 +59,9 @@ class Writer:
         try:
             self._database = self._open(force)
         except sqlite3.Error as error:
-            self._undo()
+            self._restore_replaced()
             raise self._explain(error, kept=False) from error
-        self._whereabouts = Whereabouts(path)
+        self._file = FileTracker(path)
 
     def make_room(self) -> None:
         """Call it before the first record. A new file has no old data to delete."""
@@ -83,9 +83,9 @@ class Writer:
                     record.finished,
                 )
                 self._now_s = record.time_ns // SECOND
-                self._look_after_file()
+                self._check_file()
                 self._commit()
-                self._settle()
+                self._delete_replaced()
             case model.Module() | model.Process() | model.Thread():
                 table = _DOCUMENT_TABLES[type(record)]
                 self._queue(f"REPLACE INTO {table} VALUES (NULL, ?, ?)", record.id, _json(record))
@@ -115,28 +115,28 @@ class Writer:
         if self._closed:
             return
         self._closed = True
-        already_told = self._failed
+        already_reported = self._failed
         try:
             self._restore_s = 0
-            self._look_after_file()
+            self._check_file()
             self._commit()
         except UserError:
-            if not already_told:
+            if not already_reported:
                 raise
         finally:
-            self.ended_at = self._whereabouts.current()
+            self.ended_at = self._file.current()
             self._leave_wal()
-            if self.ended_at not in (None, self._whereabouts.home):
+            if self.ended_at not in (None, self._file.path):
                 self._leave_wal_where_moved()
             self._disconnect()
-            self._settle()
+            self._delete_replaced()
 
     def discard(self) -> None:
         """Remove the file of a run that never began, and bring back the one that it replaced."""
         if not self._closed:
             self._closed = True
             self._disconnect()
-            self._undo()
+            self._restore_replaced()
 
     def _open(self, force: bool) -> sqlite3.Connection:
         self._destination = Destination(self._path, force=force)
@@ -144,25 +144,25 @@ class Writer:
 
     def _disconnect(self) -> None:
         self._database.close()
-        self._whereabouts.close()
+        self._file.close()
 
-    def _look_after_file(self) -> None:
-        """One that was moved is written where it is. Another that has its name is left alone."""
-        whereabouts = self._whereabouts
-        if self._now_s < self._restore_s or not (loss := self._loss()):
+    def _check_file(self) -> None:
+        """Restores a lost file. A moved one is written where it is, and no other is overwritten."""
+        file = self._file
+        if self._now_s < self._restore_s or not (loss := self._describe_loss()):
             return
-        taken = os.path.lexists(whereabouts.home) and not whereabouts.at_home
-        target = beside(whereabouts.home, "rescued") if taken else whereabouts.home
+        taken = os.path.lexists(file.path) and not file.in_place
+        target = beside(file.path, "rescued") if taken else file.path
         if not self._restore(target, loss):
             self._restore_s = self._now_s + _RESTORE_EVERY_S
 
-    def _loss(self) -> str | None:
-        name, whereabouts = printable(str(self._path)), self._whereabouts
-        if whereabouts.has_lost_its_log():
+    def _describe_loss(self) -> str | None:
+        name, file = printable(str(self._path)), self._file
+        if file.has_lost_its_log():
             return f"The -wal or -shm file of {name} was deleted"
-        if whereabouts.current():
+        if file.current():
             return None
-        return f"{name} was {'replaced' if os.path.lexists(whereabouts.home) else 'deleted'}"
+        return f"{name} was {'replaced' if os.path.lexists(file.path) else 'deleted'}"
 
     def _restore(self, target: Path, loss: str) -> bool:
         """Goes on in a copy of all that our connection can still read."""
@@ -172,9 +172,9 @@ class Writer:
             copy.touch(0o600, exist_ok=False)
             with closing(sqlite3.connect(copy)) as new:
                 self._database.backup(new)
-            self._whereabouts.remove_side_files()
+            self._file.remove_side_files()
             os.replace(copy, target)
-            database, whereabouts = connect(target), Whereabouts(target)
+            database, file = connect(target), FileTracker(target)
         except (OSError, sqlite3.Error) as error:
             for suffix in SIDE_FILES:
                 with suppress(OSError):
@@ -183,18 +183,18 @@ class Writer:
             self._warn(f"{loss} while it was written, and cannot be written afresh: {why}.")
             return False
         self._disconnect()
-        self._database, self._whereabouts = database, whereabouts
+        self._database, self._file = database, file
         self._warn(
             f"{loss} while it was written. Nothing is lost: all that was recorded is in a new"
             f" file, {printable(str(target))}."
         )
         return True
 
-    def _settle(self) -> None:
+    def _delete_replaced(self) -> None:
         if self._destination:
             self._destination.keep()
 
-    def _undo(self) -> None:
+    def _restore_replaced(self) -> None:
         if self._destination:
             self._destination.undo()
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 
 from ebpfprof import __version__
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.formats.pprof import Header
+from ebpfprof.output.formats.pprof import ProfileHeader
 from ebpfprof.server.settings import PushSettings
 
 TIMEOUT_S = 10
@@ -46,7 +46,7 @@ class IngestClient:
         if settings.tenant:
             self._headers["X-Scope-OrgID"] = settings.tenant
 
-    def post(self, profile: bytes, header: Header, hostname: str) -> tuple[PushResult, str]:
+    def post(self, profile: bytes, header: ProfileHeader, hostname: str) -> tuple[PushResult, str]:
         """Returns the result, and a description of the failure if there was one."""
         hostname = re.sub(r"[^\w.-]", "_", hostname, flags=re.ASCII) or "unknown"
         query = {

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ebpfprof.common import text
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import MILLISECOND, SECOND
-from ebpfprof.output.formats.pprof import Header, compress
+from ebpfprof.output.formats.pprof import ProfileHeader, compress
 from ebpfprof.recording import query
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.reader import Recording
@@ -44,12 +44,12 @@ OpenRecording = Callable[[], AbstractContextManager[Recording]]
 
 class _Upload(NamedTuple):
     profile: bytes
-    header: Header
+    header: ProfileHeader
     hostname: str
     end_ns: int
 
 
-class Cursor:
+class PushCursor:
     """The time of the store before which nothing is left to send."""
 
     def __init__(self, store: Path) -> None:
@@ -77,7 +77,7 @@ class Cursor:
 
 class Pusher:
     def __init__(self, settings: PushSettings, store: Path, warn: Callable[[str], None]) -> None:
-        self._ingest, self._cursor, self._warn = IngestClient(settings), Cursor(store), warn
+        self._ingest, self._cursor, self._warn = IngestClient(settings), PushCursor(store), warn
         self._store, self._limits = store, Limits()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -167,7 +167,7 @@ class Pusher:
         """Splits by time, since Pyroscope drops a second profile of the same series and time."""
         while True:
             selection = Selection(start_ns=start, end_ns=end)
-            header = wall_clock.corrected(Header.of(recording, selection))
+            header = wall_clock.corrected(ProfileHeader.of(recording, selection))
             rows = by_series(recording, events)
             if events.times[0] == events.times[-1]:
                 profile = encode_within(self._limits, recording, selection, header, rows)

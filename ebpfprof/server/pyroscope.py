@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.formats.pprof import Encoder, Header
+from ebpfprof.output.formats.pprof import Encoder, ProfileHeader
+from ebpfprof.recording.array_ops import distinct
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.model import Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import distinct
 
 SETTLE_NS = 10 * SECOND
 """Symbols, and samples that wait for an unwind table, usually arrive within this time."""
@@ -49,12 +49,18 @@ def by_series(
     return rows._replace(threads=np.array(chosen, np.int64)[places]).summed()
 
 
-def encode(recording: Recording, selection: Selection, header: Header, rows: EventRows) -> bytes:
+def encode(
+    recording: Recording, selection: Selection, header: ProfileHeader, rows: EventRows
+) -> bytes:
     return b"".join(Encoder(recording, selection, header, series_labels).parts(rows))
 
 
 def encode_within(
-    limits: Limits, recording: Recording, selection: Selection, header: Header, rows: EventRows
+    limits: Limits,
+    recording: Recording,
+    selection: Selection,
+    header: ProfileHeader,
+    rows: EventRows,
 ) -> bytes:
     """As many of the heaviest stacks as fit. The others become `[other]`, so the totals stay."""
     order, kept = np.argsort(-rows.weights, kind="stable"), min(len(rows.stacks), limits.samples)

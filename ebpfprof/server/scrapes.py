@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ebpfprof.output.formats.pprof import Encoder, Header
+from ebpfprof.output.formats.pprof import Encoder, ProfileHeader
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -56,9 +56,9 @@ class Scrapes:
         return self._first_labels.setdefault(process, pyroscope.series_labels(run, thread))
 
 
-def _header(run: Recording, selection: Selection, snapshot: bool) -> Header:
+def _header(run: Recording, selection: Selection, snapshot: bool) -> ProfileHeader:
     sample_type, period_type = SCRAPED_TYPES[selection.profile]
-    header = Header.of(run, selection, snapshot=snapshot)
+    header = ProfileHeader.of(run, selection, snapshot=snapshot)
     if not run.finished:
         header = wall_clock.corrected(header)
     return header._replace(sample_type=sample_type, period_type=period_type)

@@ -3,7 +3,7 @@
 import time
 
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.formats.pprof import Header
+from ebpfprof.output.formats.pprof import ProfileHeader
 
 
 def _boot_time_ns() -> int:
@@ -13,7 +13,7 @@ def _boot_time_ns() -> int:
 _BOOT_TIME_AT_START_NS = _boot_time_ns()
 
 
-def corrected(header: Header) -> Header:
+def corrected(header: ProfileHeader) -> ProfileHeader:
     """A recording's monotonic clock misses suspends, and the step that NTP makes after a boot."""
     step_s = round((_boot_time_ns() - _BOOT_TIME_AT_START_NS) / SECOND)
     return header._replace(unix_ns=header.unix_ns + step_s * SECOND)

@@ -19,7 +19,7 @@ from werkzeug.exceptions import HTTPException
 
 from ebpfprof.common.errors import UserError
 from ebpfprof.server.access import CONNECTION, AccessControl
-from ebpfprof.server.routes import api, diff, export, metrics, page, pprof, switches
+from ebpfprof.server.routes import api, export, metrics, page, pprof
 from ebpfprof.server.state import ServerState
 
 THREADS = 8
@@ -32,7 +32,7 @@ SWITCH_INTERVAL_S = 0.0002
 def create_app(state: ServerState, owner_uid: int) -> Flask:
     app = Flask(__name__, static_folder=None, template_folder=None)
     AccessControl(state.listener, owner_uid).guard(app)
-    for routes in (api, diff, export, metrics, page, pprof, switches):
+    for routes in (api, export, metrics, page, pprof):
         app.register_blueprint(routes.blueprint(state))
 
     @app.errorhandler(HTTPException)

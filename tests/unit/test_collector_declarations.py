@@ -117,7 +117,7 @@ def test_auxiliary_profiles_have_their_units():
     [
         ("ebpfprof.common.collectors", "ebpfprof.capture"),
         ("ebpfprof.cli.report", "ebpfprof.capture.collectors"),
-        ("ebpfprof.server.routes.switches", "ebpfprof.capture"),
+        ("ebpfprof.server.routes.api", "ebpfprof.capture"),
         ("ebpfprof.cli.attach", "ebpfprof.capture.kernel"),
         ("ebpfprof.capture.session.record", "ebpfprof.capture.collectors.probing"),
         ("ebpfprof.capture.session.record", "ebpfprof.capture.collectors.off_cpu"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ebpfprof.analysis import noise
-from ebpfprof.analysis.pool import Part
+from ebpfprof.analysis.sample_pool import Part
 from ebpfprof.common import text
 from ebpfprof.output.dashboard.parameters import selection_of
 from ebpfprof.output.formats import svg

@@ -4,14 +4,14 @@ import { recordedIn } from "#web/gaps.js";
 import { Tree } from "#web/tree.js";
 import { count } from "#web/units.js";
 import { sum } from "#web/offline/noise.js";
-import { Pool, SLICES } from "#web/offline/pool.js";
+import { SamplePool, SLICES } from "#web/offline/sample_pool.js";
 import { Search } from "#web/offline/search.js";
 
-/** @import { Row } from "#web/offline/pool.js" */
+/** @import { Row } from "#web/offline/sample_pool.js" */
 
 /** @typedef {Api.Range & {rows: number[]}} Selected */
 
-/** @type {(events: Api.Events, selected: Selected, nodeOf: (stack: number) => number) => Row[]} */
+/** @type {(events: Api.EventColumns, selected: Selected, nodeOf: (stack: number) => number) => Row[]} */
 function summedRows({ level, millisecond, stack, weight, samples }, { from, to, rows }, nodeOf) {
   const start = Math.round(from * 1000);
   const step = Math.floor((Math.round(to * 1e9) / 1e6 - start) / SLICES);
@@ -62,7 +62,7 @@ function remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
   return sentences;
 }
 
-/** @type {(events: Api.Events, detail: Api.EventTree, ranges: Selected[]) => Api.Diff} */
+/** @type {(events: Api.EventColumns, detail: Api.EventTree, ranges: Selected[]) => Api.Diff} */
 export function compareRanges(events, { stacks, node, matched }, ranges) {
   const label = stacks.label.map((own) => matched.label[own]);
   const shape = { ...stacks, labels: matched.labels, label };
@@ -75,7 +75,7 @@ export function compareRanges(events, { stacks, node, matched }, ranges) {
   });
   const tree = new Tree(shape);
   const nodeOf = (/** @type {number} */ stack) => tree.place[node[stack]];
-  const pools = ranges.map((range) => new Pool(tree, summedRows(events, range, nodeOf)));
+  const pools = ranges.map((range) => new SamplePool(tree, summedRows(events, range, nodeOf)));
   const found = new Search(pools, events.level ? null : [a.seconds, b.seconds]).run();
   const { profile, unit, level, caveats } = events;
   const verdict = { ...found, profile, unit, per: level ? null : "second", caveats };

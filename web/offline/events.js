@@ -2,7 +2,7 @@
 
 import { admits } from "#web/state.js";
 
-/** @type {(events: Api.Events, query: Query) => number[]} The rows that pass the filters. */
+/** @type {(events: Api.EventColumns, query: Query) => number[]} The rows that pass the filters. */
 export function select({ level, threads, millisecond, thread }, query) {
   const from = level ? 0 : Math.round(Number(query.from ?? 0) * 1000);
   const to = Math.round(Number(query.to ?? Infinity) * 1000);
@@ -16,7 +16,7 @@ export function select({ level, threads, millisecond, thread }, query) {
 
 /**
  * The selected weight by a key of each event's line, heaviest first.
- * @param {Api.Events | undefined} events
+ * @param {Api.EventColumns | undefined} events
  * @param {Query} query
  * @param {(line: Api.BlamedLine) => string | null} keyOf null leaves a line out
  */

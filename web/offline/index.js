@@ -7,17 +7,17 @@ import { sharedGaps } from "#web/gaps.js";
 import { unpack } from "#web/packing.js";
 import { admits, queryString } from "#web/state.js";
 
-/** @type {(events: Api.Events, query: Query) => Api.EventTree} */
+/** @type {(events: Api.EventColumns, query: Query) => Api.EventTree} */
 const detailOf = ({ trees }, query) => trees[query.interpreter ? trees.length - 1 : 0];
 
-/** @type {(events: Api.Events, query: Query) => Api.Range[]} The gaps of the selected processes. */
+/** @type {(events: Api.EventColumns, query: Query) => Api.Range[]} The gaps of the selected processes. */
 function gapsOf({ threads, gaps, gaps_by_pid }, query) {
   if (!query.pid && !query.thread) return gaps;
   const pids = new Set(threads.filter((one) => admits(query, one)).map((one) => one.pid));
   return pids.size ? [...pids].map((pid) => gaps_by_pid[pid] ?? gaps).reduce(sharedGaps) : gaps;
 }
 
-/** @type {(events: Api.Events, rows: number[], query: Query, end: number) => Float64Array} */
+/** @type {(events: Api.EventColumns, rows: number[], query: Query, end: number) => Float64Array} */
 function histogram(events, rows, query, end) {
   const [start, stop, bucket] = [query.from ?? 0, query.to ?? end, query.bucket].map((seconds) =>
     Math.round(Number(seconds) * 1000),
@@ -31,7 +31,7 @@ function histogram(events, rows, query, end) {
   return weights;
 }
 
-/** @type {Record<string, (events: Api.Events, rows: number[], query: Query, end: number) => any>} */
+/** @type {Record<string, (events: Api.EventColumns, rows: number[], query: Query, end: number) => any>} */
 const SUMMED = {
   stacks(events, rows, query) {
     const { stacks, node } = detailOf(events, query);

@@ -33,7 +33,7 @@ function processFilter({ events, pids }, query) {
   return (id) => ids.includes(id);
 }
 
-/** @type {(events: Api.Events, history: Api.GcHistory, range: Api.Range) => Api.Paused} */
+/** @type {(events: Api.EventColumns, history: Api.GcHistory, range: Api.Range) => Api.Paused} */
 function pausedIn(events, { process, timed_pauses, overlap, armed }, range) {
   const [start, end] = inNanoseconds(range);
   const rows = select(events, { ...range });
@@ -62,7 +62,7 @@ function seriesIn({ times_ns, bytes }, start, end) {
 function historyIn(events, history, query, range) {
   const [start, end] = inNanoseconds(range);
   const { pid, allocation, longest, heap, survival } = history;
-  /** @type {(of?: Api.Events) => Api.Triggers} */
+  /** @type {(of?: Api.EventColumns) => Api.Triggers} */
   const byLine = (of) => {
     const found = sumByLine(of, { ...query, pid }, ({ file, place }) => `${file ?? ""} ${place}`);
     const lines = found

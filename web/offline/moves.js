@@ -2,7 +2,7 @@
 
 import { evidence, sum } from "#web/offline/noise.js";
 
-/** @import { Nodes, Pool } from "#web/offline/pool.js" */
+/** @import { Nodes, SamplePool } from "#web/offline/sample_pool.js" */
 /** @typedef {{callee: number, before: number, after: number}} Call */
 
 const MOST_MOVED = 25;
@@ -14,7 +14,7 @@ const LEAST_OUTSIDE = 0.05;
 
 class Split {
   /**
-   * @param {Pool} pool
+   * @param {SamplePool} pool
    * @param {number} func
    */
   constructor(pool, func) {
@@ -93,7 +93,7 @@ function fell(before, after, loser, gainer, needed) {
   );
 }
 
-/** @type {(func: number, more: Pool, less: Pool, leastScale: number) => number[] | null} */
+/** @type {(func: number, more: SamplePool, less: SamplePool, leastScale: number) => number[] | null} */
 export function movedCallees(func, more, less, leastScale) {
   const [gainer, loser] = [new Split(more, func), new Split(less, func)];
   const [scale, count] = [gainer.whole / loser.whole, more.tree.functions.length];

@@ -1,6 +1,6 @@
 // ebpfprof/analysis/noise.py, for an HTML export. The reasons are given there.
 
-/** @import { Part } from "#web/offline/pool.js" */
+/** @import { Part } from "#web/offline/sample_pool.js" */
 
 const FALSE_ALARMS = 0.01;
 const RUN_TO_RUN = 0.025;

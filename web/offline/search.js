@@ -12,7 +12,7 @@ import {
   threshold,
 } from "#web/offline/noise.js";
 
-/** @import { Part, Pool } from "#web/offline/pool.js" */
+/** @import { Part, SamplePool } from "#web/offline/sample_pool.js" */
 
 /**
  * @typedef {{evidence: number, grew: boolean}} Shift
@@ -34,7 +34,7 @@ export class Search {
   #functions;
 
   /**
-   * @param {Pool[]} pools A and B
+   * @param {SamplePool[]} pools A and B
    * @param {number[] | null} seconds of each, unless the profile is a level
    */
   constructor(pools, seconds) {

@@ -17,13 +17,13 @@ from ebpfprof.analysis.heap.sites import AllocationSite, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.common import text
 from ebpfprof.recording import query
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.fact_table import F
 from ebpfprof.recording.heap_facts import Details, Summary
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import distinct, sum_by
 
 ProcessStack = tuple[int, int]
 """A process id and a stack."""

@@ -7,10 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
-from ebpfprof.analysis.coverage import armed_time
+from ebpfprof.analysis.coverage import SwitchTimes, armed_time
 from ebpfprof.analysis.heap.sites import AllocationSite
 from ebpfprof.analysis.heap.usage import Heap
-from ebpfprof.analysis.switching import Switching
 from ebpfprof.analysis.waiting.waits import LongestWait, ProfileTime, WaitProfiles
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording.labels import Label, Source
@@ -51,7 +50,7 @@ class Locks(WaitProfiles):
         """The share of the probed processes' time in which the lock probes were armed."""
         recording = self._recording
         armed = armed_time(recording, "locks") if "lock_held" in self.recorded else Counter[int]()
-        switching, wanted = Switching(recording), 0
+        switching, wanted = SwitchTimes(recording), 0
         end = recording.duration_ns - (0 if recording.finished else _UNREPORTED_NS)
         for process in filter(None, map(recording.processes.get, armed)):
             until = max(process.start_ns, min(process.end_ns or end, end) - _ARMING_NS)
@@ -63,6 +62,10 @@ class Locks(WaitProfiles):
         """Each allocating line, with its allocations under a lock and all that were watched."""
         locked, watched = locked_allocations(self._heap, lambda site: site.caller)
         return [(caller, count, watched[caller]) for caller, count in locked.most_common()]
+
+    @property
+    def under_lock_share(self) -> float:
+        return sum(row[1] for row in self.allocations) / sum(row[2] for row in self.allocations)
 
     @property
     def oldest_ongoing_ns(self) -> int:

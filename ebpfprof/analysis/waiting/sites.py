@@ -7,11 +7,11 @@ import numpy as np
 
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.recording import query
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree
-from ebpfprof.recording.vectors import distinct, sum_by
 from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
@@ -53,7 +53,7 @@ def wait_sites(recording: Recording, selection: Selection) -> list[WaitSite]:
 
 
 def _callers(tree: CallTree) -> tuple[np.ndarray, np.ndarray]:
-    """For each node, that of its caller and that of its call, or 0."""
+    """For each node, the node of the line that waits and that of the function it called, or 0."""
     is_user, is_own = tree.of_labels(lambda label: label.kind != "kernel"), tree.of_labels(_is_own)
     calls = np.zeros_like(tree.label)
     for level in tree.levels:

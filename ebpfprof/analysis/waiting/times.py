@@ -10,16 +10,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ebpfprof.analysis.switching import Switching
+from ebpfprof.analysis.coverage import SwitchTimes
 from ebpfprof.common.collectors import switches_of
 from ebpfprof.recording import heap_facts, query
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import CallTree, unroll
-from ebpfprof.recording.vectors import distinct, sum_by
 from ebpfprof.recording.waits import Waits
 
 ALLOCATOR = "allocator"
@@ -43,7 +43,7 @@ Figures = dict[int, float | None]
 class ThreadTimes:
     def __init__(self, recording: Recording, selection: Selection | None = None) -> None:
         self._recording, self._selection = recording, selection or Selection()
-        self._switching = Switching(recording)
+        self._switching = SwitchTimes(recording)
         self._sums: dict[str, Counter[int]] = {}
 
     def of_threads(self) -> dict[str, Figures]:

@@ -71,7 +71,7 @@ class WaitProfiles:
 
     @cached_property
     def total_ns(self) -> dict[str, int]:
-        """By profile, for those that were recorded."""
+        """The total of each profile that was recorded."""
         return {name: query.total_weight(self._recording, name) for name in self.recorded}
 
     @cached_property

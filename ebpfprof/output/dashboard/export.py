@@ -19,7 +19,7 @@ from ebpfprof.common.arrays import I32, I64
 from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.output.dashboard.comparison import Diff, MatchedLabels, comparison, matched_labels
 from ebpfprof.output.dashboard.documents import DOCUMENTS, gc, memory, overview
-from ebpfprof.output.dashboard.documents.overview import Extract, Range, Summary, ranges
+from ebpfprof.output.dashboard.documents.overview import Extract, Range, RunSummary, ranges
 from ebpfprof.output.dashboard.documents.profile import StackColumns
 from ebpfprof.output.dashboard.documents.threads import ThreadIdentity, identity
 from ebpfprof.output.dashboard.parameters import selection_of
@@ -39,7 +39,7 @@ _HEAP_PROFILES = ("inuse_space", "alloc_objects", "alloc_space", "left_space")
 class EventTree(Struct):
     stacks: StackColumns
     node: I32
-    """Of each stack."""
+    """The node of each stack."""
     matched: MatchedLabels
 
 
@@ -47,7 +47,7 @@ class BlamedLine(gc.GcFrame):
     class_name: str | None = None
 
 
-class Events(Struct):
+class EventColumns(Struct):
     """One profile. The columns from `millisecond` to `samples` have a row for each event."""
 
     profile: str
@@ -55,7 +55,7 @@ class Events(Struct):
     level: bool
     threads: list[ThreadIdentity]
     process_ids: list[int]
-    """Of each thread."""
+    """The process id of each thread."""
     millisecond: I64
     thread: I32
     stack: I32
@@ -66,19 +66,19 @@ class Events(Struct):
     """Without interpreter frames, and then with them if there are any."""
     lines: list[BlamedLine]
     line: I32
-    """Of each stack, in the profiles that the GC and Memory views list by line."""
+    """The line of each stack, in the profiles that the GC and Memory views list by line."""
     gaps: list[Range]
     gaps_by_pid: dict[str, list[Range]]
     """Where they differ from `gaps`."""
     caveats: list[str]
-    """Of any comparison."""
+    """The caveats of any comparison of two ranges."""
 
 
 class Snapshot(Struct):
-    summary: Summary
+    summary: RunSummary
     answers: dict[str, object]
     """Documents, by their name and query."""
-    events: dict[str, Events]
+    events: dict[str, EventColumns]
     collections: gc.GcHistories | None
     """None under a filter of threads, since the pauses have the stacks of other threads."""
     growth_columns: list[Column]
@@ -118,7 +118,7 @@ def diff_snapshot(a: Side, b: Side, verdict: Comparison | None = None) -> Snapsh
     return snapshot(b.recording, b.selection, comparison(a, b, verdict))
 
 
-def _events(recording: Recording, selection: Selection) -> Events:
+def _events(recording: Recording, selection: Selection) -> EventColumns:
     if selection.kind.level:
         selection = selection._replace(start_ns=None)
     rows = query.events(recording, selection)
@@ -139,7 +139,7 @@ def _events(recording: Recording, selection: Selection) -> Events:
     lines = {line: number for number, line in enumerate(dict.fromkeys(blamed))}
     threads = [recording.thread(id) for id in ids.tolist()]
     measured = recording.stacks.root[rows.stacks] < UNMEASURED_ROOT
-    return Events(
+    return EventColumns(
         profile=selection.profile,
         unit=selection.kind.unit,
         level=selection.kind.level,

@@ -16,6 +16,7 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.output.formats import Format
 from ebpfprof.output.formats._pprof_pb2 import Profile, Sample
 from ebpfprof.recording import query
+from ebpfprof.recording.array_ops import distinct
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import (
     Label,
@@ -29,13 +30,12 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import MAX_ID
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.tree import batches, unroll
-from ebpfprof.recording.vectors import distinct
 
 _MAX_INT64 = (1 << 63) - 1
 _GENERATED_FILE = any_runtime(lambda each: each.frames.generated_files)
 
 
-class Header(NamedTuple):
+class ProfileHeader(NamedTuple):
     sample_type: tuple[str, str]
     period_type: tuple[str, str]
     """Each is a name and a unit."""
@@ -44,7 +44,9 @@ class Header(NamedTuple):
     """0 for the state at one moment. Parca adds up the profiles that have a duration."""
 
     @classmethod
-    def of(cls, recording: Recording, selection: Selection, *, snapshot: bool = False) -> "Header":
+    def of(
+        cls, recording: Recording, selection: Selection, *, snapshot: bool = False
+    ) -> "ProfileHeader":
         kind, (start, end) = selection.kind, recording.span(selection)
         value_type, origin = (kind.name, kind.unit), recording.run.started_unix_ns
         if snapshot or kind.level:
@@ -73,7 +75,7 @@ class Encoder:
         self,
         recording: Recording,
         selection: Selection,
-        header: Header,
+        header: ProfileHeader,
         labels_of: Callable[[Recording, int], Mapping[str, str]] = thread_labels,
         *,
         unique_addresses: bool = False,
@@ -251,7 +253,7 @@ def compress(parts: Iterable[bytes], out: BinaryIO) -> None:
 
 
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
-    encoder = Encoder(recording, selection, Header.of(recording, selection))
+    encoder = Encoder(recording, selection, ProfileHeader.of(recording, selection))
     compress(encoder.parts(query.totals(recording, selection)), out)
 
 

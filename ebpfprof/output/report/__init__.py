@@ -1,6 +1,5 @@
 """The report of a recording: text for a terminal, JSON, and findings in plain words."""
 
-from collections import Counter
 from typing import TextIO
 
 import msgspec
@@ -62,12 +61,12 @@ class Report:
         return phrases
 
     def notices(self) -> list[str]:
-        told = [notice.text for notice in self.recording.facts(Notice).values()]
-        told += map(_DAMAGED.format, self.recording.damaged_facts())
-        told += [notice for section in self.sections for notice in section.notices()]
+        sentences = [notice.text for notice in self.recording.facts(Notice).values()]
+        sentences += map(_DAMAGED.format, self.recording.damaged_facts())
+        sentences += [notice for section in self.sections for notice in section.notices()]
         for runtime in self.recording.facts(DetectedRuntime).values():
-            told += runtime.problems.values()
-        return [notice for notice in dict.fromkeys(told) if notice]
+            sentences += runtime.problems.values()
+        return [notice for notice in dict.fromkeys(sentences) if notice]
 
     def findings(self) -> list[Finding]:
         """The most severe finding comes first."""
@@ -88,11 +87,8 @@ class Report:
         if cpu.cores:
             figures += f"   {cpu.cores:.2f} cores"
         name = fit(self._target(), width - cells(figures))
-        by_name = Counter[str]()
-        for module, weight, _ in cpu.health.modules:
-            by_name[module.name.partition(".so")[0]] += weight
         separator = ": "
-        for short, weight in by_name.most_common(_MOST_MODULES):
+        for short, weight in cpu.by_library.most_common(_MOST_MODULES):
             share = cpu.share(weight)
             longer = f"{figures}{separator}{short} {text.percent(share)}"
             if share < 0.01 or cells(name + longer) > width:

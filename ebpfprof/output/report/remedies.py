@@ -72,7 +72,7 @@ def explain_truncation(reason: str, modules: Iterable[Module] = ()) -> str:
             "in code that has no unwind tables, or whose file could not be read, such as"
             f" {unread.name} ({str(unread.problem).rstrip('.')})."
         )
-    known = {ending.name.lower(): words for ending, words in _TRUNCATIONS.items()}
+    known = {status.name.lower(): words for status, words in _TRUNCATIONS.items()}
     return known.get(reason, "for a reason that this release does not know. Upgrade ebpfprof.")
 
 

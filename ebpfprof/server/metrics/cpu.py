@@ -1,7 +1,7 @@
 """CPU samples: how many, how good, and where the time went."""
 
 from ebpfprof.analysis.results import Results
-from ebpfprof.recording.model import ModuleKind, UnwindStatus
+from ebpfprof.recording.model import UnwindStatus
 from ebpfprof.recording.tree import CallTree
 from ebpfprof.server.metrics.family import Families, counter, gauge, label_value
 from ebpfprof.server.settings import WebSettings
@@ -20,15 +20,10 @@ def families(results: Results, settings: WebSettings) -> Families:
         "reason",
     )
 
-    weights = {
-        kind.value: sum(share.weight for share in health.modules if share.module.kind == kind)
-        for kind in ModuleKind
-    }
-    weights["unknown"] = health.weight - sum(weights.values())
     yield counter(
         "cpu_seconds",
         "CPU time of the profiled processes, by the kind of code that was running.",
-        {code: weight / 1e9 for code, weight in weights.items()},
+        {code: weight / 1e9 for code, weight in results.cpu.by_kind.items()},
         "code",
     )
 

@@ -14,7 +14,7 @@ Families = Iterator[Metric]
 
 
 def label_value(name: str) -> str:
-    """Of a name that comes from a target."""
+    """Makes a name from a target printable and short enough for a label."""
     return printable(name)[:LONGEST_LABEL]
 
 

@@ -16,7 +16,7 @@ from ebpfprof.output.dashboard.parameters import number, selection_of
 from ebpfprof.output.formats import Format
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
-from ebpfprof.server.routes.diff import sides
+from ebpfprof.server.routes.api import sides
 from ebpfprof.server.state import ServerState
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ebpfprof.output.dashboard.documents import DOCUMENTS, Endpoint
+from ebpfprof.output.dashboard.documents import DOCUMENTS, DocumentSpec
 from ebpfprof.recording import model
 from ebpfprof.server.routes import pprof
 from tests import profiling, synthetic
@@ -75,7 +75,7 @@ def test_the_writer_commits_during_a_query_that_does_not_end(live, monkeypatch):
                 pass
         return {}
 
-    monkeypatch.setitem(DOCUMENTS, "stacks", Endpoint(endless))
+    monkeypatch.setitem(DOCUMENTS, "stacks", DocumentSpec(endless))
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(ask, live.listener, "/api/stacks")
         try:

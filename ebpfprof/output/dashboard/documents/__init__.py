@@ -9,7 +9,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 
-class Endpoint(NamedTuple):
+class DocumentSpec(NamedTuple):
     document: Callable[[Recording, Selection, Parameters], object]
     """Its return annotation becomes the page's type."""
     exported: Callable[[Recording, Selection], list[Parameters]] | None = None
@@ -17,18 +17,18 @@ class Endpoint(NamedTuple):
 
 
 DOCUMENTS = {
-    "findings": Endpoint(overview.findings, overview.unless_filtered),
-    "gaps": Endpoint(overview.gaps),
-    "gc": Endpoint(gc.collections, lambda *_: []),
-    "growth": Endpoint(memory.growth),
-    "memory": Endpoint(memory.memory, memory.exported),
-    "processes": Endpoint(processes.processes, lambda *_: [{}]),
-    "progress": Endpoint(overview.progress),
-    "rss": Endpoint(processes.rss, processes.exported_rss),
-    "stacks": Endpoint(profile.stacks),
-    "summary": Endpoint(overview.summary),
-    "switches": Endpoint(processes.switch_states),
-    "thread_times": Endpoint(threads.thread_times, overview.unless_filtered),
-    "threads": Endpoint(threads.threads),
-    "timeline": Endpoint(profile.timeline),
+    "findings": DocumentSpec(overview.findings, overview.unless_filtered),
+    "gaps": DocumentSpec(overview.gaps),
+    "gc": DocumentSpec(gc.collections, lambda *_: []),
+    "growth": DocumentSpec(memory.growth),
+    "memory": DocumentSpec(memory.memory, memory.exported),
+    "processes": DocumentSpec(processes.processes, lambda *_: [{}]),
+    "progress": DocumentSpec(overview.progress),
+    "rss": DocumentSpec(processes.rss, processes.exported_rss),
+    "stacks": DocumentSpec(profile.stacks),
+    "summary": DocumentSpec(overview.summary),
+    "switches": DocumentSpec(processes.switch_states),
+    "thread_times": DocumentSpec(threads.thread_times, overview.unless_filtered),
+    "threads": DocumentSpec(threads.threads),
+    "timeline": DocumentSpec(profile.timeline),
 }

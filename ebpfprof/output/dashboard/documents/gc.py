@@ -100,7 +100,7 @@ class GcHistories(Struct):
     processes: list[GcHistory]
     more: int
     problems: list[tuple[int, str]]
-    """Each with its process id."""
+    """Why a runtime was not observed, with its process id."""
 
 
 def collections(recording: Recording, selection: Selection, parameters: Parameters) -> Collections:

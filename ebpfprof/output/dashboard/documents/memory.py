@@ -5,13 +5,12 @@ from collections import defaultdict
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from ebpfprof.analysis.coverage import armed_intervals, armed_within
+from ebpfprof.analysis.coverage import SwitchTimes, armed_intervals, armed_within
 from ebpfprof.analysis.heap.leaks import LeakVerdict, leaks, verdicts
 from ebpfprof.analysis.heap.lines import HeapLines, HeapSummary
 from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.pools import pools
-from ebpfprof.analysis.switching import Switching
 from ebpfprof.common import text
 from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_filtered
 from ebpfprof.output.dashboard.parameters import Parameters
@@ -70,7 +69,7 @@ def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
             "No allocation was seen",
             "The probes have seen no call of malloc or new. The target may have a heap of its own.",
         )
-    switching = Switching(heap.recording)
+    switching = SwitchTimes(heap.recording)
     chosen = heap.recording.processes_in(Selection(pids=pids))
     if chosen and not any(switching.was_on(process.id, "heap") for process in chosen):
         return "The heap probes are off", "A running daemon switches them in the Processes view."

@@ -11,7 +11,7 @@ from ebpfprof.output.report import Report
 from ebpfprof.output.report.section import Finding
 from ebpfprof.recording.model import PROFILES, Host, RunSettings
 from ebpfprof.recording.reader import Recording
-from ebpfprof.recording.runs import Span
+from ebpfprof.recording.runs import TimeSpan
 from ebpfprof.recording.selection import Selection
 
 
@@ -50,7 +50,7 @@ class Extract(Range):
     """How exact the native heap's figures are."""
 
 
-class Summary(Extent):
+class RunSummary(Extent):
     file: str
     command: str
     host: Host
@@ -79,7 +79,7 @@ def extent(recording: Recording) -> tuple[float, bool]:
     return recording.duration_ns / SECOND, recording.finished
 
 
-def ranges(spans: list[Span]) -> list[Range]:
+def ranges(spans: list[TimeSpan]) -> list[Range]:
     return [Range(start / SECOND, end / SECOND) for start, end in spans]
 
 
@@ -103,10 +103,10 @@ def _gaps_of(recording: Recording, selection: Selection, profile: str) -> list[R
     return ranges(recording.gaps_in(selection._replace(profile=profile)))
 
 
-def summary(recording: Recording, selection: Selection, parameters: Parameters) -> Summary:
+def summary(recording: Recording, selection: Selection, parameters: Parameters) -> RunSummary:
     run, report = recording.run, Report(recording)
     collected = {profile.name: profile for profile in recording.profiles()}
-    return Summary(
+    return RunSummary(
         *extent(recording),
         file=recording.path.name,
         command=run.command,

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct, defstruct
 
-from ebpfprof.analysis.switching import Switching
+from ebpfprof.analysis.coverage import SwitchTimes
 from ebpfprof.common.collectors import switches
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.dashboard.documents.overview import Range
@@ -109,7 +109,7 @@ def exported_rss(recording: Recording, selection: Selection) -> list[Parameters]
 
 def switch_states(recording: Recording, selection: Selection, parameters: Parameters) -> Switches:
     """A daemon's running processes, and when each had which collector on."""
-    switching = Switching(recording)
+    switching = SwitchTimes(recording)
 
     def state(process: int, switch: str) -> SwitchState:
         changes = [SwitchChange(t / SECOND, on) for t, on in switching.changes(process, switch)]

@@ -2,10 +2,8 @@
 
 from ebpfprof.analysis.hotspots import hotspots
 from ebpfprof.common import text
-from ebpfprof.common.units import SECOND
 from ebpfprof.output.report.layout import Line, Span, Style, cells, fit
 from ebpfprof.output.report.section import Section
-from ebpfprof.recording.selection import Selection
 
 _ROWS = 3
 _WORTH_A_ROW = 0.05
@@ -20,7 +18,7 @@ class FaultSection(Section):
     def lines(self, width: int) -> list[Line]:
         if (total := self.results.faults.count) < _WORTH_SHOWING:
             return []
-        rate = total * SECOND / max(1, self.recording.recorded_in(Selection("page_faults")))
+        rate = self.results.faults.per_second
         lines = [[Span(f"{text.counted(total, 'page fault')}, {rate:,.0f} a second")]]
         for spot in hotspots(self.results.faults.tree, _ROWS):
             if spot.self_weight >= _WORTH_A_ROW * total:

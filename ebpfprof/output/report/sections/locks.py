@@ -6,7 +6,7 @@ from ebpfprof.common import text
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.output.report.layout import Line, Span, Style, cells, fit
 from ebpfprof.output.report.section import Finding, Section, Severity
-from ebpfprof.output.report.waiting import longest_findings, longest_lines, site_lines
+from ebpfprof.output.report.sections.waits import longest_findings, longest_lines, site_lines
 from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _ROWS = 3
@@ -32,8 +32,7 @@ class LockSection(Section):
                 held += f", estimated from {text.percent(locks.coverage)} of the time"
             lines += [[Span(fit(held, width))], *site_lines(locks, "lock_held", width)]
         if under := [row for row in locks.allocations[:_ROWS] if row[1]]:
-            share = sum(r[1] for r in locks.allocations) / sum(r[2] for r in locks.allocations)
-            heading = f"{text.percent(share)} of allocations made under a lock"
+            heading = f"{text.percent(locks.under_lock_share)} of allocations made under a lock"
             lines.append([Span(fit(heading, width))])
         for caller, locked, watched in under:
             figures = f"{text.percent(locked / watched):>5} of those at "

@@ -1,4 +1,4 @@
-"""Notices what others do to a file that is being written. SQLite would go on without a word."""
+"""Detects that a recording was moved, deleted or replaced while open. SQLite does not."""
 
 import os
 from contextlib import suppress
@@ -22,44 +22,44 @@ def beside(path: Path, why: str) -> Path:
     return path.with_name(f"{path.name}.{why}-{os.urandom(4).hex()}")
 
 
-class Whereabouts:
-    """Of a database in WAL mode that is open."""
+class FileTracker:
+    """Tracks an open database in WAL mode through renames, deletions and replacements."""
 
     def __init__(self, path: Path) -> None:
-        self.home = Path(os.path.realpath(path))
+        self.path = Path(os.path.realpath(path))
         # Closing any other kind of descriptor would drop SQLite's locks.
-        self._fd = os.open(self.home, os.O_PATH)
+        self._fd = os.open(self.path, os.O_PATH)
         self._identity = identity(self._link)
-        self._side_files = {suffix: identity(f"{self.home}{suffix}") for suffix in ("-wal", "-shm")}
+        self._side_files = {suffix: identity(f"{self.path}{suffix}") for suffix in ("-wal", "-shm")}
 
     @property
     def _link(self) -> str:
         return f"/proc/self/fd/{self._fd}"
 
     @property
-    def at_home(self) -> bool:
-        return identity(self.home) == self._identity
+    def in_place(self) -> bool:
+        return identity(self.path) == self._identity
 
     def current(self) -> Path | None:
         """Where it is now; None if it has been deleted."""
-        if self.at_home:
-            return self.home
+        if self.in_place:
+            return self.path
         path = Path(os.readlink(self._link))
         # NFS renames a deleted file, until it is closed.
         kept = identity(path) == self._identity and not path.name.startswith(".nfs")
         return path if kept else None
 
     def was_deleted(self) -> bool:
-        """And not replaced, unless by an empty file."""
+        """Whether the file is gone, and at most an empty file has taken its path."""
         if self.current():
             return False
         try:
-            return not self.home.stat().st_size
+            return not self.path.stat().st_size
         except OSError:
             return True
 
     def has_lost_its_log(self) -> bool:
-        return self.at_home and len(self._own_side_files()) < len(self._side_files)
+        return self.in_place and len(self._own_side_files()) < len(self._side_files)
 
     def stamp(self) -> tuple[int, int]:
         """Changes whenever anybody writes to the main file."""
@@ -72,18 +72,18 @@ class Whereabouts:
             with suppress(FileNotFoundError):
                 os.unlink(name)
 
-    def set_aside_occupant(self) -> Path:
-        """Renames whatever is at home, with those side files that are not ours."""
+    def rename_occupant(self) -> Path:
+        """Renames the file that has taken our path, with those side files that are not ours."""
         self.remove_side_files()
-        aside = beside(self.home, "found")
+        aside = beside(self.path, "found")
         for suffix in SIDE_FILES:
             with suppress(FileNotFoundError):
-                os.rename(f"{self.home}{suffix}", f"{aside}{suffix}")
+                os.rename(f"{self.path}{suffix}", f"{aside}{suffix}")
         return aside
 
     def close(self) -> None:
         os.close(self._fd)
 
     def _own_side_files(self) -> list[str]:
-        names = {f"{self.home}{suffix}": own for suffix, own in self._side_files.items()}
+        names = {f"{self.path}{suffix}": own for suffix, own in self._side_files.items()}
         return [name for name, own in names.items() if identity(name) == own]

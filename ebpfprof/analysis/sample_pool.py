@@ -9,13 +9,13 @@ import numpy as np
 from ebpfprof.common.arrays import F64, I64, Bools
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
+from ebpfprof.recording.array_ops import sum_by
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import TRUNCATED, Label
 from ebpfprof.recording.merge import merged_tree
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.vectors import sum_by
 
 SLICES = 10
 
@@ -29,14 +29,14 @@ class Part(NamedTuple):
     slices: F64
     """Their weight in each tenth of the time."""
     variance: float
-    """Of their whole weight, from sampling alone."""
+    """The variance of their total weight, from sampling alone."""
 
     @property
     def weight(self) -> float:
         return float(self.slices.sum())
 
 
-class Pool:
+class SamplePool:
     """Functions are numbered by `numbers`, which the two sides share and both add to."""
 
     def __init__(

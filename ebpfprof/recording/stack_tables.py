@@ -4,10 +4,10 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, U32, U64, Bools
 from ebpfprof.common.symbols import NameSource
+from ebpfprof.recording.array_ops import with_room
 from ebpfprof.recording.blocks import unpack_table
 from ebpfprof.recording.names import NameColumns
 from ebpfprof.recording.schema import MAX_ID, ROOTS, require
-from ebpfprof.recording.vectors import with_room
 
 MAX_DEPTH = 1 << 16
 MAX_INLINED = 1 << 10
@@ -19,7 +19,7 @@ def within(values: I64, limit: int) -> bool:
 
 
 def known_part(length: int, count: int, total: int | None) -> int:
-    """How much of a block we have already. One that was joined from several gives its `total`."""
+    """How many of a block's rows were read before. A joined block gives its `total` for this."""
     if total is None:
         return 0
     require(isinstance(total, int) and 0 <= total - count <= length, "a block is out of place")
@@ -151,7 +151,7 @@ class FrameTable:
         return self.sources.get(module, NameSource.NONE)
 
     def add_strings(self, strings: list[str]) -> I64:
-        """Their numbers. A text can get two, so labels are finally told apart by their text."""
+        """Returns their numbers. Equal strings may get two, so labels are compared as text."""
         start = len(self.strings)
         self.strings += strings
         return np.arange(start, len(self.strings))

@@ -1,4 +1,4 @@
-// A port of ebpfprof/analysis/pool.py: one side's samples that no finding explains yet.
+// A port of ebpfprof/analysis/sample_pool.py: one side's samples that no finding explains yet.
 
 import { isCode } from "#web/tree.js";
 
@@ -12,7 +12,7 @@ import { isCode } from "#web/tree.js";
 export const SLICES = 10;
 const INTERRUPTS = /^asm_(sysvec_|common_interrupt|spurious_interrupt)/;
 
-export class Pool {
+export class SamplePool {
   #rows;
   #complete;
   #left;
