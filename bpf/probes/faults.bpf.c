@@ -5,11 +5,11 @@
 
 #define SECOND 1000000000ULL
 /* Faults wait at least this long for a stack to stand for them. Ticks come a little unevenly. */
-#define PATIENCE (SECOND * 9 / 10)
+#define STACK_TIMEOUT (SECOND * 9 / 10)
 /* How long a thread is worth its events after a fault. */
-#define WATCH (system_wide ? 2 * SECOND : 60 * SECOND)
+#define WATCH_TIME (system_wide ? 2 * SECOND : 60 * SECOND)
 #define WATCH_SWITCHES 4000
-/* A deferred walk is finished in Python. So many may come at once, and then they are spaced. */
+/* A deferred walk is finished in Python. After a burst of this many, they are rate-limited. */
 #define DEFERRAL_BURST 16
 
 struct candidate {
@@ -104,7 +104,7 @@ INLINE void propose(struct fault_control *control, u32 tid, u64 faults)
     }
 }
 
-/* Records the faults that have waited in vain for a stack, and lists the threads that should have
+/* Records the faults that no stack has covered in time, and lists the threads that should have
  * events. */
 SEC("iter/task")
 int take_census(struct bpf_iter__task *context)
@@ -132,7 +132,7 @@ int take_census(struct bpf_iter__task *context)
     if (!thread)
         return 0;
     u64 count = system_wide ? thread->seen : fault_count(task);
-    if (control->last_census || now - thread->marked_at > PATIENCE) {
+    if (control->last_census || now - thread->marked_at > STACK_TIMEOUT) {
         u64 skipped = take_faults(thread, control->last_census ? count : thread->marked, -1);
         if (skipped)
             emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, skipped);
@@ -144,7 +144,7 @@ int take_census(struct bpf_iter__task *context)
     thread->counted = count;
     if (faults || thread->spawned) {
         thread->spawned = false;
-        thread->watch_until = now + WATCH;
+        thread->watch_until = now + WATCH_TIME;
         thread->watch_until_switches = switches + WATCH_SWITCHES;
     }
     bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;

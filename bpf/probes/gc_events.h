@@ -39,17 +39,7 @@ struct gc_event {
     u64 objects;
     u64 skipped_bytes;
     u64 skipped_objects;
-    u64 started;
-    u64 collections;
-    u64 ended;
-    u64 reclaimed_objects;
-    u64 owner;
-    u64 extra;
-    u64 counted_bytes;
-    u64 heap_bytes;
-    u64 live_bytes;
-    u64 total_bytes;
-    u64 total_objects;
+    u64 SENT_FIELDS;
     u64 own[5]; /* for a runtime that has a program of its own */
 };
 EXPORT(struct, gc_event);
@@ -89,7 +79,7 @@ struct mutator {
 };
 MAP(mutators, MAP_TASK_STORAGE, int, struct mutator, 0, NO_PREALLOC);
 
-#define FIELD(name) (mutator->evaluation.fields[FIELD_##name])
+#define FIELD(name) (mutator->evaluation.fields.name)
 #define HAS(name) (FIELD(name) != ABSENT)
 
 INLINE struct pause *pause_of_scope(struct mutator *mutator, u64 scope)
@@ -101,18 +91,18 @@ INLINE struct pause *pause_of_scope(struct mutator *mutator, u64 scope)
 /* The start's time is taken last of all, so that our own work is not part of the pause. */
 VERIFIED_ONCE int begin_pause(struct mutator *mutator)
 {
-    if (!mutator || !HAS(STOP) || mutator->phase != PHASE_OPEN)
+    if (!mutator || !HAS(stop) || mutator->phase != PHASE_OPEN)
         return 0;
-    struct pause *pause = pause_of_scope(mutator, FIELD(STOP));
+    struct pause *pause = pause_of_scope(mutator, FIELD(stop));
     if (!pause)
         return 0;
     if (pause->epoch != mutator->evaluation.epoch)
         mutator->holds++;
-    else if (pause->scope != FIELD(STOP))
+    else if (pause->scope != FIELD(stop))
         return 0;
     pause->epoch = mutator->evaluation.epoch;
-    pause->scope = FIELD(STOP);
-    pause->generation = HAS(GENERATION) ? FIELD(GENERATION) : 0;
+    pause->scope = FIELD(stop);
+    pause->generation = HAS(generation) ? FIELD(generation) : 0;
     pause->start = bpf_ktime_get_ns();
     return 0;
 }
@@ -128,8 +118,8 @@ VERIFIED_ONCE int label_pause(struct mutator *mutator)
         pause = bpf_map_lookup_elem(&shared_pauses, &pid);
     if (!pause || pause->epoch != mutator->evaluation.epoch)
         return false;
-    if (HAS(GENERATION) && FIELD(GENERATION) > pause->generation)
-        pause->generation = FIELD(GENERATION);
+    if (HAS(generation) && FIELD(generation) > pause->generation)
+        pause->generation = FIELD(generation);
     return true;
 }
 
@@ -137,14 +127,14 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
 {
     if (!mutator)
         return 0;
-    u64 scope = HAS(RESUME) ? FIELD(RESUME) : FIELD(CANCEL);
+    u64 scope = HAS(resume) ? FIELD(resume) : FIELD(cancel);
     struct pause *pause = scope == ABSENT ? NULL : pause_of_scope(mutator, scope);
     if (!pause || pause->epoch != mutator->evaluation.epoch || pause->scope != scope)
         return 0;
     pause->epoch = 0;
     mutator->holds--;
     struct gc_event *event = &mutator->event;
-    if (!HAS(RESUME) || event->time <= pause->start)
+    if (!HAS(resume) || event->time <= pause->start)
         return 0;
     event->pause_start = pause->start;
     event->pause_generation = pause->generation;
@@ -155,7 +145,7 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
         event->pause_stack = 0;
     else if (pause->trigger_kind != KEEP_TRIGGER)
         pause->trigger = 0;
-    if (event->pause_stack || (HAS(DEFERRED) && FIELD(DEFERRED)))
+    if (event->pause_stack || (HAS(deferred) && FIELD(deferred)))
         return 0;
     struct sampler *sampler = &mutator->pause_sampler;
     if (!unbudgeted && event->pause_weight < PAUSE_WITH_OWN_STACK)
@@ -169,12 +159,12 @@ VERIFIED_ONCE int end_pause(struct mutator *mutator)
 
 VERIFIED_ONCE int name_class(struct mutator *mutator)
 {
-    if (!mutator || !HAS(CLASS_NAME))
+    if (!mutator || !HAS(class_name))
         return 0;
     struct class_name text = {.runtime = mutator->event.runtime}, *name = &text;
-    u64 size = FIELD(CLASS_LENGTH) < CLASS_NAME_BYTES ? FIELD(CLASS_LENGTH) + 1 : CLASS_NAME_BYTES;
+    u64 size = FIELD(class_length) < CLASS_NAME_BYTES ? FIELD(class_length) + 1 : CLASS_NAME_BYTES;
     OPAQUE(size);
-    if (size > CLASS_NAME_BYTES || bpf_probe_read_user_str(name, size, FIELD(CLASS_NAME)) < 2)
+    if (size > CLASS_NAME_BYTES || bpf_probe_read_user_str(name, size, FIELD(class_name)) < 2)
         return 0;
     u64 hash = 1;
 #pragma unroll
@@ -197,28 +187,28 @@ VERIFIED_ONCE int sample_allocation(struct mutator *mutator)
 {
     if (!mutator)
         return 0;
-    u64 bytes = HAS(BYTES) ? FIELD(BYTES) : 0, objects = HAS(OBJECTS) ? FIELD(OBJECTS) : 0;
-    u64 whole = HAS(BYTES) ? bytes : objects;
+    u64 bytes = HAS(bytes) ? FIELD(bytes) : 0, objects = HAS(objects) ? FIELD(objects) : 0;
+    u64 whole = HAS(bytes) ? bytes : objects;
     /* No heap is that large: it is a counter that went back, or a request that will fail. */
     if (!whole || (bytes | objects) >> 47)
         return 0;
-    u64 weight = whole < FIELD(LIMIT) ? whole : FIELD(LIMIT);
+    u64 weight = whole < FIELD(limit) ? whole : FIELD(limit);
     struct sampler *sampler = &mutator->allocation_sampler;
     struct gc_event *event = &mutator->event;
-    bool paced = HAS(WALK_GAP) && !unbudgeted;
+    bool paced = HAS(walk_gap) && !unbudgeted;
     /* The thread's CPU time is up to a tick old. */
     u64 now = paced ? bpf_get_current_task_btf()->se.sum_exec_runtime : event->time;
-    u64 gap = paced ? FIELD(WALK_GAP) : walk_gap;
+    u64 gap = paced ? FIELD(walk_gap) : walk_gap;
     u64 sampled = weight ? sample_weight(sampler, weight, now, 1 << 30, gap) : 0;
     u64 skipped = whole - weight + sampler->skipped;
     sampler->skipped = 0;
     if (skipped) {
-        mutator->skipped_bytes += HAS(BYTES) ? skipped : 0;
+        mutator->skipped_bytes += HAS(bytes) ? skipped : 0;
         mutator->skipped_objects += share_of(objects, skipped, whole);
     }
     if (!sampled)
         return 0;
-    event->bytes = HAS(BYTES) ? sampled : 0;
+    event->bytes = HAS(bytes) ? sampled : 0;
     event->objects = share_of(objects, sampled, whole);
     mutator->wants_allocation_stack = true;
     return name_class(mutator);
@@ -233,13 +223,13 @@ VERIFIED_ONCE int interpret_fields(struct mutator *mutator)
     event->pause_stack = event->pause_weight = event->pause_skipped = 0;
     event->stack = event->bytes = event->objects = mutator->leaf = mutator->holds = 0;
     mutator->wants_pause_stack = mutator->wants_allocation_stack = false;
-    mutator->wants_trigger = HAS(TRIGGER);
+    mutator->wants_trigger = HAS(trigger);
     /* A pause that began in a window belongs to it, with all that happens in it. */
     if (label_pause(mutator) || mutator->phase == PHASE_OPEN)
         sample_allocation(mutator);
     else
-        FIELD(STARTED) = FIELD(COLLECTIONS) = FIELD(ENDED) = FIELD(OWNER) = FIELD(EXTRA) =
-            FIELD(COUNTED_BYTES) = ABSENT;
+        FIELD(started) = FIELD(collections) = FIELD(ended) = FIELD(owner) = FIELD(extra) =
+            FIELD(counted_bytes) = ABSENT;
     return end_pause(mutator);
 }
 
@@ -248,10 +238,10 @@ VERIFIED_ONCE int set_trigger(struct mutator *mutator, u64 stack)
     if (!mutator)
         return 0;
     struct pause *pause =
-        pause_of_scope(mutator, FIELD(TRIGGER) < THREAD_TRIGGER ? SHARED_SCOPE : 0);
+        pause_of_scope(mutator, FIELD(trigger) < THREAD_TRIGGER ? SHARED_SCOPE : 0);
     if (pause) {
         pause->trigger = stack;
-        pause->trigger_kind = FIELD(TRIGGER);
+        pause->trigger_kind = FIELD(trigger);
     }
     return 0;
 }
@@ -261,16 +251,16 @@ VERIFIED_ONCE int send_gc_event(struct mutator *mutator)
     if (!mutator)
         return 0;
     struct gc_event *event = &mutator->event;
-    u64 *sent = &event->started, *fields = &FIELD(STARTED), present = 0;
+    u64 *sent = &event->started, *fields = &FIELD(started), present = 0;
 #pragma unroll
-    for (int i = 0; i < FIELD_COUNT - FIELD_STARTED; i++) {
+    for (int i = 0; i < FIELD_COUNT - FIELD_INDEX(started); i++) {
         sent[i] = fields[i];
-        present |= (fields[i] ^ ABSENT) * (i < FIELD_HEAP_BYTES - FIELD_STARTED);
+        present |= (fields[i] ^ ABSENT) * (i < FIELD_INDEX(heap_bytes) - FIELD_INDEX(started));
     }
     if (!present && !event->stack && event->pause_start == ABSENT) {
-        u64 levels = (FIELD(TOTAL_BYTES) ^ ABSENT) | (FIELD(TOTAL_OBJECTS) ^ ABSENT) |
+        u64 levels = (FIELD(total_bytes) ^ ABSENT) | (FIELD(total_objects) ^ ABSENT) |
                      mutator->skipped_bytes | mutator->skipped_objects;
-        if (!HAS(HEAP_BYTES) && !HAS(LIVE_BYTES) &&
+        if (!HAS(heap_bytes) && !HAS(live_bytes) &&
             (!levels || event->time - mutator->last_sent < LEVELS_GAP))
             return 0;
     }

@@ -44,36 +44,22 @@ enum gc_operation {
     OP_LESS,
     OP_EQUAL,
 };
-
-enum gc_field {
-    FIELD_STOP,
-    FIELD_RESUME,
-    FIELD_CANCEL,
-    FIELD_TRIGGER,
-    FIELD_DEFERRED,
-    FIELD_GENERATION,
-    FIELD_CLASS_NAME,
-    FIELD_CLASS_LENGTH,
-    FIELD_BYTES,
-    FIELD_OBJECTS,
-    FIELD_LIMIT,
-    FIELD_WALK_GAP,
-    /* The rest are sent as they are, in the order of struct gc_event. */
-    FIELD_STARTED,
-    FIELD_COLLECTIONS,
-    FIELD_ENDED,
-    FIELD_RECLAIMED_OBJECTS,
-    FIELD_OWNER,
-    FIELD_EXTRA,
-    FIELD_COUNTED_BYTES,
-    FIELD_HEAP_BYTES,
-    FIELD_LIVE_BYTES,
-    FIELD_TOTAL_BYTES,
-    FIELD_TOTAL_OBJECTS,
-    FIELD_COUNT,
-};
 EXPORT(enum, gc_operation);
-EXPORT(enum, gc_field);
+
+/* These fields go unchanged into `struct gc_event`. From `heap_bytes` on they are readings, which
+ * are sent less often. */
+#define SENT_FIELDS                                                                                \
+    started, collections, ended, reclaimed_objects, owner, extra, counted_bytes, heap_bytes,       \
+        live_bytes, total_bytes, total_objects
+
+/* What OP_SET can set. ebpfprof/capture/runtimes/gc/events.py explains each. */
+struct gc_fields {
+    u64 stop, resume, cancel, trigger, deferred, generation;       /* of a pause */
+    u64 class_name, class_length, bytes, objects, limit, walk_gap; /* of an allocation */
+    u64 SENT_FIELDS;
+};
+#define FIELD_COUNT (sizeof(struct gc_fields) / sizeof(u64))
+#define FIELD_INDEX(name) (__builtin_offsetof(struct gc_fields, name) / sizeof(u64))
 
 struct instruction {
     u64 operation;
@@ -97,7 +83,7 @@ struct evaluation {
     u64 depth;
     u64 operands[MAX_OPERANDS];
     u64 locals[MAX_LOCALS]; /* values that are used again */
-    u64 fields[FIELD_COUNT];
+    struct gc_fields fields;
 };
 
 INLINE u64 *operand(struct evaluation *evaluation, u64 index)
@@ -200,7 +186,7 @@ VERIFIED_ONCE int evaluate_next(struct evaluation *evaluation)
     OPAQUE(number);
     if (operation == OP_SET) {
         if (number < FIELD_COUNT && *top != ABSENT)
-            evaluation->fields[number] = *top;
+            ((u64 *)&evaluation->fields)[number] = *top;
     } else if (operation == OP_GUARD) {
         if (!*top || *top == ABSENT)
             evaluation->next += number;
@@ -235,7 +221,7 @@ VERIFIED_ONCE int evaluate(struct evaluation *evaluation)
         return 0;
 #pragma unroll
     for (int i = 0; i < FIELD_COUNT; i++)
-        evaluation->fields[i] = ABSENT;
+        ((u64 *)&evaluation->fields)[i] = ABSENT;
     evaluation->next = TAG_AS(gc_tag, evaluation->site.tag).start;
     evaluation->end = TAG_AS(gc_tag, evaluation->site.tag).end;
     bpf_loop(MAX_INSTRUCTIONS, evaluate_one, &evaluation, 0);

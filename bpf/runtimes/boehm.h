@@ -109,7 +109,7 @@ VERIFIED_ONCE int judge_object(struct mutator *mutator, u64 index)
     if (!nursery || index >= MAX_YOUNG_OBJECTS || index >= nursery->count)
         return 1;
     struct young_object *object = &nursery->objects[index];
-    u64 mark = mark_of(object->address, FIELD(OWNER), FIELD(EXTRA));
+    u64 mark = mark_of(object->address, FIELD(owner), FIELD(extra));
     u64 sampled = nursery->count < MAX_YOUNG_OBJECTS ? MAX_YOUNG_OBJECTS : nursery->count;
     struct target target = {
         .time = mutator->event.time, .pid = mutator->event.pid, .tid = mutator->event.tid};

@@ -221,7 +221,7 @@ VERIFIED_ONCE int count_beam_words(struct beam_scheduler *scheduler, struct muta
         scheduler->collections = collections;
     }
     u64 words = scheduler->words + (missed >> 40 ? 0 : missed);
-    FIELD(TOTAL_BYTES) = (__sync_fetch_and_add(&vm->words, words) + words) * 8;
+    FIELD(total_bytes) = (__sync_fetch_and_add(&vm->words, words) + words) * 8;
     return 0;
 }
 
@@ -247,15 +247,15 @@ VERIFIED_ONCE int end_beam_collection(struct beam_scheduler *scheduler, struct m
         return false;
     if (PROCESS(flags) & (F_FORCE_GC | F_GC_DISABLED_OR_DELAYED | F_DIRTY_GC) ||
         PROCESS(state) & PSFLG_EXITING) {
-        FIELD(CANCEL) = 0;
+        FIELD(cancel) = 0;
         return false;
     }
-    FIELD(RESUME) = 0;
-    FIELD(GENERATION) = FIELD(STARTED) = !(u16)PROCESS(gen_gcs);
-    FIELD(COLLECTIONS) = 1;
+    FIELD(resume) = 0;
+    FIELD(generation) = FIELD(started) = !(u16)PROCESS(gen_gcs);
+    FIELD(collections) = 1;
     /* One that was asked for says nothing about who allocated. */
     if (!scheduler->heap_was_full)
-        FIELD(LIMIT) = 0;
+        FIELD(limit) = 0;
     u64 held = PROCESS(binaries);
     struct memory_key key = scheduler->binaries_key;
     u64 *kept = bpf_map_lookup_elem(&gc_memory, &key);
@@ -282,9 +282,9 @@ VERIFIED_ONCE int describe_beam_process(struct beam_scheduler *scheduler, struct
 {
     if (!scheduler || !mutator)
         return 0;
-    FIELD(OWNER) = process_number(scheduler);
-    FIELD(EXTRA) = scheduler->words;
-    FIELD(BYTES) = scheduler->words * 8;
+    FIELD(owner) = process_number(scheduler);
+    FIELD(extra) = scheduler->words;
+    FIELD(bytes) = scheduler->words * 8;
     u64 *own = mutator->event.own;
     own[OWN_PROCESS_NAME] = beam_process_name(scheduler);
     own[OWN_BINARY_WORDS] = scheduler->binary_words;
@@ -301,9 +301,9 @@ INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
         bpf_task_storage_get(&beam_schedulers, hit->target.task, NULL, STORAGE_CREATE);
     if (!mutator || !scheduler)
         return;
-    struct beam_layout *layout = array_entry(&beam_layouts, FIELD(EXTRA));
-    enum beam_moment moment = FIELD(OWNER);
-    FIELD(OWNER) = FIELD(EXTRA) = ABSENT;
+    struct beam_layout *layout = array_entry(&beam_layouts, FIELD(extra));
+    enum beam_moment moment = FIELD(owner);
+    FIELD(owner) = FIELD(extra) = ABSENT;
     bool ends = moment == BEAM_COLLECTION_ENDS;
     if (!layout ||
         (ends ? mutator->pause.epoch != mutator->evaluation.epoch : hit->phase != PHASE_OPEN))
@@ -320,7 +320,7 @@ INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
     if (moment == BEAM_COLLECTION_BEGINS) {
         u32 needed = probe_argument(hit, registers, 2);
         measure_beam_heap(scheduler, needed, probe_argument(hit, registers, 3));
-        FIELD(STOP) = mutator->holds = 0;
+        FIELD(stop) = mutator->holds = 0;
         begin_pause(mutator);
         __sync_fetch_and_add(&hit->window->holds, mutator->holds);
         return;

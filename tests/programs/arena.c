@@ -38,6 +38,8 @@ KEPT void pool_put(void *object)
     free(object);
 }
 
+void pool_release(void *object) __attribute__((alias("pool_put")));
+
 KEPT void *arena_take(struct arena *arena, size_t size)
 {
     arena->used += size;

@@ -48,6 +48,15 @@ def test_counts_equal_the_programs(build, tmp_path):
     assert not any(sample.labels["pool"] for sample in samples)
 
 
+def test_of_two_names_for_one_function_the_first_declaration_counts(build, tmp_path):
+    alias = '[[reset]]\nfunction = "pool_release"\npool = "arg0"\n'
+    (path := tmp_path / "arena.toml").write_text(DECLARATION.read_text() + alias)
+    profile = run(tmp_path / "arena", [build("arena.c", "-pthread")], [*CPU_ONLY, "--pools", path])
+    counts = {row["pool"]: (row["frees"], row["resets"]) for row in profile.report["pools"]}
+    assert counts == {"small": (900, 0), "large": (1000, 0), "request": (0, 11)}
+    assert "pool_release" not in profile.stderr
+
+
 def connect(path):
     deadline = time.monotonic() + 30
     while (client := socket.socket(socket.AF_UNIX)).connect_ex(str(path)):

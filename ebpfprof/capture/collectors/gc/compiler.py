@@ -28,7 +28,6 @@ class PointCompiler:
         self._types = bpf.types
         self._map = bpf.maps["gc_code"]
         self._operations = bpf.types.enum("gc_operation")
-        self._fields = bpf.types.enum("gc_field")
         self._tag, evaluation = bpf.types.struct("gc_tag"), bpf.types.struct("evaluation")
         (self._max_operands,), (self._max_locals,) = (
             evaluation["operands"].shape,
@@ -93,7 +92,7 @@ class PointCompiler:
             return self._types.enum(enum)[member]
         if operation == "register":
             return self._types.offset("cpu_registers", operand)
-        return self._fields[f"FIELD_{operand.upper()}"]
+        return (self._types.struct("gc_fields").names or ()).index(operand)
 
 
 def _instructions(point: Point, max_locals: int) -> list[Instruction]:

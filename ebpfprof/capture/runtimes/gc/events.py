@@ -16,7 +16,7 @@ Event = list[Instruction]
 
 
 def _set(**fields: Operand | None) -> Event:
-    """Each keyword is a member of `enum gc_field`."""
+    """Each keyword is a member of `struct gc_fields`."""
     return [
         instruction
         for name, value in fields.items()
