@@ -40,10 +40,10 @@ def usdt():
     """Our own markers, then the same file with the operands of Python's and libstdc++'s."""
     yield (program := _linked("probed.c", "-pthread"))
     with handmade_elf.in_memory(program) as elf:
-        addresses = next(note.data[:24] for note in elf.notes if note.owner == b"stapsdt")
+        addresses = next(note.data[:24] for note in elf.notes if note.owner == "stapsdt")
     for path in (Path("/usr/bin/python3"), needs.LIBRARIES / "libstdc++.so.6"):
         with open(needs.file(path), "rb") as file:
-            texts = [n.data[24:] for n in ElfFile(file.fileno()).notes() if n.owner == b"stapsdt"]
+            texts = [n.data[24:] for n in ElfFile(file.fileno()).notes() if n.owner == "stapsdt"]
         notes = b"".join(handmade_elf.note(b"stapsdt", 3, addresses + text) for text in texts)
         yield _rewritten(program, ".note.stapsdt", notes)
 

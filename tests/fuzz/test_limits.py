@@ -136,3 +136,14 @@ def test_a_segment_may_not_wrap_around():
     image = elf_image(NOP * 16, {".note.stapsdt": marker(2**64 - 1)})
     with pytest.raises(BadBinary, match="program headers"):
         markers_in(with_segment(image, TEXT, 2**64 - 8, 16, flags=5))
+
+
+def test_forged_counts_of_headers_are_not_followed(sparse):
+    image = bytearray(elf_image(NOP, {".text": b""}))
+    (table,) = struct.unpack_from("<Q", image, 0x28)
+    struct.pack_into("<H", image, 0x3C, 0)  # The count is then the first header's size.
+    struct.pack_into("<Q", image, table + 32, 2**17 + 1)
+    image = with_segment(image, MB, 0x9000, 1024 * MB, flags=6)
+    struct.pack_into("<I", image, 64 + 56, 2)  # PT_DYNAMIC
+    elf = ElfFile(sparse(image.ljust(MB, b"\0") + struct.pack("<QQ", 1, 0) * (2**14 + 1)))
+    assert (elf.sections, len(elf.segments), len(elf.dynamic_entries())) == ([], 1, 2**14)

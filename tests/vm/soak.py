@@ -80,7 +80,7 @@ def spare_the_emulator():
             (memory / key).write_bytes(pickle.dumps(search(job, files)))
         return pickle.loads((memory / key).read_bytes())
 
-    FindSites.run = run
+    FindSites.run, FindSites.cacheable = run, False
     if os.path.isdir("/usr/lib/debug"):
         subprocess.run(["mount", "-t", "tmpfs", "none", "/usr/lib/debug"], check=True)
 

@@ -8,7 +8,7 @@ import iced_x86 as iced
 
 WORD = 8
 CALL_ALIGNMENT = 16
-"""Of the stack at a call, and so of every CFA."""
+"""The alignment of the stack at a call, and so of every CFA."""
 CODE_ALIGNMENT = 16
 
 # DWARF register numbers, from the System V ABI.

@@ -32,12 +32,12 @@ _LOADS_A_NUMBER = re.compile(
     rb"(?:[\x09\x0a\x19\x1c]\0|\x49\x01)\0\0|\x6a[\x09\x0a\x19\x1c]\x58",
     re.DOTALL,
 )
-"""Into a register or a local variable, or by a push and a pop."""
+"""One of `_NUMBERS` is moved to a register or a local variable, or pushed and popped."""
 _LOADS_FLAGS = re.compile(
     rb"\xb9[\x05\x07\x0e]\0\0\0|\x41\xb8[\x03\x11\x12\x31\x32]"
     rb"|\x6a[\x05\x07\x0e]\x59|\x6a[\x03\x11\x12\x31\x32]\x41\x58"
 )
-"""As an argument that comes one place late, after the number of a system call."""
+"""Typical flags are loaded for `syscall()`, whose arguments come one register later."""
 _JUMP_THROUGH_SLOT = b"\xff\x25"
 _BEFORE_A_PLT_JUMP = (0, 1, 4, 5, 6, 10)
 """The bytes that `bnd`, `endbr64` and mold's `mov` take, in their combinations."""
@@ -51,7 +51,7 @@ _Value = int | str | None
 
 
 def memory_calls(elf: ElfFile) -> list[MemoryCall]:
-    """Through the C library, through any function like `syscall`, and by the instruction."""
+    """Finds calls through the C library, through any function like `syscall`, and inline."""
     slots = _import_slots(elf)
     size = sum(end - start for _, start, end in code_ranges(elf))
     if not slots and "DT_SONAME" in elf.dynamic and size > _LARGE:

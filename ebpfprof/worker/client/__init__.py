@@ -47,7 +47,7 @@ class Worker:
         self._failed: deque[Hashable] = deque(maxlen=_REMEMBERED_FAILURES)
         self._process: spawn.Child | None = None
         self._waiting: list[Task] = []
-        """For the local copies of remote files."""
+        """Jobs that wait for the local copies of remote files."""
         self._dying: list[spawn.Child] = []
         self._cache = ResultCache()
         if not on_demand:

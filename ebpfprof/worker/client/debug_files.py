@@ -34,7 +34,7 @@ def open_debug_files(root_fd: int | None, path: str, build_id: str, debug_link: 
 def open_split_files(
     root_fd: int | None, path: str, units: Iterable[SplitUnit], most: int
 ) -> list[int]:
-    """The same for split DWARF: the binary's package, and the .dwo files of these units."""
+    """Descriptors of split DWARF: the binary's .dwp package, and the .dwo files of these units."""
     home, own_name = posixpath.split(path)
     names, standard = [f"{own_name}.dwp"], [f"{path}.dwp", f"{_SYSTEM_FOLDER}{path}.dwp"]
     # The target chooses these paths, so they must not lead to just any ELF file of the host.

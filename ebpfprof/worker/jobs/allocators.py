@@ -1,4 +1,4 @@
-"""An allocator's probe sites, and what a binary tells of how its calls are bound."""
+"""An allocator's probe sites, and the GOT slots that show which allocator a binary calls."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 MALLOC, NEW, NEW_ARRAY = "malloc", "_Znwm", "_Znam"
 SERVES_ITSELF = "serves itself"
-"""The symbol that the result has if one of the `forwarders` does not pass every call on."""
+"""A key in `Sites.symbols`: one of the `forwarders` allocates by itself on some path."""
 HIDES_NEW = "hides new"
 """Likewise if it is stripped C++ code with a `new` that is not imported, nor the standard one."""
 _BAD_ALLOC = b"St9bad_alloc\0"

@@ -35,7 +35,7 @@ class Evidence(msgspec.Struct, frozen=True):
 
 
 class DetectRuntimes(Job[dict[str, Evidence]]):
-    """Evidence for each runtime whose mark is there. Files: the binary."""
+    """Evidence for each runtime of which the binary has a mark. Files: the binary."""
 
     urgent = cacheable = True
     seconds = 20.0

@@ -24,7 +24,7 @@ _maps: dict[int, "PerfMap"] = {}
 """The least recently used first."""
 
 Rewrites = tuple[tuple[str, str], ...]
-"""Regular expressions and their replacements, applied in turn. Tabs in the result part the
+"""Regular expressions and their replacements, applied in turn. A tab in the result separates the
 function from its file."""
 
 

@@ -78,6 +78,7 @@ class Function(msgspec.Struct, frozen=True):
     reentered: bool = False
     """A loop leads back to `entry`, so one call may hit it many times, in the same frame."""
     first: Site | None = None
+    """The earliest instruction that can serve as `entry`."""
 
     @property
     def entry_apart(self) -> Site:
@@ -106,7 +107,7 @@ class Sites(msgspec.Struct, frozen=True):
     """Functions that other files jump to, where a collector has asked for those too."""
 
     def function(self, name: str) -> Function | None:
-        """The original before its copies."""
+        """The function of that name. The original is preferred to a compiler's clones."""
         named = [function for function in self.functions if name in function.names]
         return min(named, key=lambda f: (f.clone, not f.exported), default=None)
 
@@ -130,16 +131,16 @@ class FindSites(Job[Sites]):
     """Globs on `provider:name`."""
     symbols: list[str] = field(default_factory=list)
     limit: int = 256
-    """On the number of functions."""
+    """The most functions to place."""
     addresses: dict[str, int] = field(default_factory=dict)
     """Functions that have no symbol, by the names to give them."""
     address_arguments: int = 2
     early_exits: bool = False
-    """Cheaper exits, a few instructions early: argument 0 is the result, if it can be had."""
+    """Cheaper exits, a few instructions early. Argument 0 is the result, if a register has it."""
     results: list[str] = field(default_factory=list)
     """Functions that get cheap exits which all have the result, and know the stack's depth."""
     stored_results: list[str] = field(default_factory=list)
-    """Likewise, but the exits come after the functions' last stores."""
+    """As `results`, but the exits come after the functions' last stores."""
     offsets: dict[str, list[int]] = field(default_factory=dict)
     """Functions, each with offsets of fields that its code must use: see `checked`."""
     runtime: str = ""
@@ -178,5 +179,5 @@ class FindSites(Job[Sites]):
 
 
 def checked(function: str) -> str:
-    """The symbol that the result has if the function uses all its offsets."""
+    """The key in `Sites.symbols` which says that the function uses all of its `offsets`."""
     return f"{function} checked"

@@ -88,7 +88,7 @@ class SymbolizeAddresses(Job[Symbolized]):
 
 
 class SymbolizeRecorded(SymbolizeAddresses, kw_only=True):
-    """The same for a binary that may be gone or replaced: all the files are mere candidates."""
+    """Names addresses of a binary that may be gone or replaced: each file is only a candidate."""
 
     build_id: str
     debug_link_crc: int | None

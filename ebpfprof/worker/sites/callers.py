@@ -16,7 +16,7 @@ from ebpfprof.worker.sites.placement import site_at
 from ebpfprof.worker.symbolize.extents import Extents
 
 MOST_CALLERS = 64
-"""Of one function."""
+"""The most return sites that are probed for one function."""
 _MOST_DECODED_BYTES = 1 << 20
 
 

@@ -15,7 +15,7 @@ from ebpfprof.worker.sites.placement import file_offset
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MAX_MARKERS = 1024
-"""That match. Each may cost a search of the symbols for each of its arguments."""
+"""The most that may match: each argument of each may cost a search of the symbols."""
 
 _NOTE = ("stapsdt", "NT_GNU_BUILD_ID")
 """NT_STAPSDT is 3, and pyelftools names that number alike for every owner."""

@@ -33,7 +33,7 @@ def site_at(elf: ElfFile, here: Instruction, **fields: Any) -> Site | None:
 def entry_sites(
     elf: ElfFile, body: Body, registers: Sequence[str], stack_grows: bool
 ) -> list[Site]:
-    """Instructions that each call runs exactly once, with its arguments still to be had."""
+    """Instructions that each call runs exactly once, while its arguments are still in registers."""
     start = _after_stack_check(body) if stack_grows else body.start
     return list(_straight_line(elf, body, start, registers))
 

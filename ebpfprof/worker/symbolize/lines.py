@@ -23,7 +23,7 @@ from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
 
 _UNLISTED = -1
-"""Stands for all the units that .debug_aranges leaves out. Clang lists none."""
+"""The key for all the units that .debug_aranges leaves out. Clang lists none."""
 _BATCH_BYTES = 4 << 20
 # DW_AT_abstract_origin and DW_AT_specification as DW_FORM_ref_addr, in an abbreviation.
 _CROSS_REFERENCES = (b"\x31\x10", b"\x47\x10")

@@ -128,7 +128,7 @@ class Skeletons:
     def _range_list(
         self, section: str, at: int, base: int, addresses: bytes | None
     ) -> list[tuple[int, int]]:
-        """Its length is not told, and the lists of all later units follow it."""
+        """Nothing gives a list's length, so ever larger pieces of the section are tried."""
         size = _USUAL_LIST_BYTES
         while size < _RANGE_BYTES * units.MAX_RANGES:
             with suppress(BadBinary):

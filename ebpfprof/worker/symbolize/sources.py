@@ -50,7 +50,7 @@ class SymbolSources:
         return found or (self.runtime_table.definition(name) if self.runtime_table else None)
 
     def tables(self) -> Iterator[SymbolTable]:
-        """Each is read only when the one before has not served."""
+        """Each is read only when the caller asks for more than the one before."""
         if self.static_table:
             yield self.static_table
         if self.dynamic_table:

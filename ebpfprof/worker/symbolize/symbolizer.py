@@ -48,7 +48,7 @@ class Symbolizer:
 
     def _native_symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         names, which = self._sized_symbols(addresses)
-        # The addresses of a function share one answer, and its memory, until lines part them.
+        # The addresses of a function share one answer, and its memory, until lines tell them apart.
         answers = [[Symbol(_function_name(name))] for name in names]
         result = [answers[n] for n in which.tolist()]
         missing = np.flatnonzero(np.array([not name for name in names])[which])
@@ -91,7 +91,7 @@ class Symbolizer:
         return result
 
     def _labels(self, addresses: U64, starts: U64, has_fde: Bools) -> Iterator[tuple[int, str]]:
-        """Assembly often leaves out a symbol's size. Then something else must vouch for it."""
+        """Assembly often leaves out a symbol's size. Then an FDE or a full table must bound it."""
         for table in reversed(list(self.sources.tables())):
             labels = table.labels_before(addresses)
             # Only a full table shows that no other function starts in between.

@@ -21,7 +21,7 @@ BATCH_BYTES = 1 << 18
 """Programs are run in batches, so that the work arrays stay small and in the processor's cache."""
 MAX_PROGRAM = 4 << 20
 MAX_DISTINCT = 1 << 18
-"""Rows and expressions. The largest libraries have a few thousand."""
+"""The most distinct rows or expressions in a file. The largest libraries have a few thousand."""
 MAX_EXPRESSION = 64
 
 _REGISTER_RULES = {

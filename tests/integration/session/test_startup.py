@@ -23,7 +23,7 @@ def run(job, files, run=FindSites.run):
     while not os.path.exists("{go}"):
         time.sleep(0.05)
     return run(job, files)
-FindSites.run = run
+FindSites.run, FindSites.cacheable = run, False
 main()
 """
 

@@ -15,7 +15,7 @@ from ebpfprof.arch.x86_64.unwind.gaps import Gap
 from ebpfprof.arch.x86_64.unwind.regions import Explorer, Owners, Region
 from ebpfprof.worker.unwind.table import Range
 
-FEW_OFFENCES = 32
+MAX_ABI_VIOLATIONS = 32
 THUNK_INSTRUCTIONS = 6
 
 
@@ -40,11 +40,11 @@ class FunctionFollower:
         """The frame at the end of each computed jump."""
         self._disputed: set[int] = set()
         self._functions: Counter[int] = Counter()
-        self._offences: Counter[int] = Counter()
+        self._violations: Counter[int] = Counter()
 
     def is_foreign(self, gap: Gap) -> bool:
         """Whether the code has a calling convention of its own, as V8's built-in functions do."""
-        return self._offences[gap.start] > FEW_OFFENCES + self._functions[gap.start] // 2
+        return self._violations[gap.start] > MAX_ABI_VIOLATIONS + self._functions[gap.start] // 2
 
     def follow(self, start: int, frame: Frame, proof: Proof) -> bool:
         """Follow a function from one address. Returns whether its frames were kept."""
@@ -54,7 +54,7 @@ class FunctionFollower:
         try:
             first = self.explorer.explore(start, frame, {})
         except Contradiction as error:
-            self._offences[gap.start] += isinstance(error, RegisterLost) and frame is ENTRY
+            self._violations[gap.start] += isinstance(error, RegisterLost) and frame is ENTRY
             return False
         if proof is not Proof.NOTHING and _is_misaligned(first):
             return False

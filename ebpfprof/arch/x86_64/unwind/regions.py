@@ -53,7 +53,7 @@ class Explorer:
         self.builder = builder
         self.gaps = gaps
         self.starts = set(starts)
-        """Of functions."""
+        """The addresses at which functions are known to start."""
         self.kept: Frames = {}
         self.steps_left = MAX_STEPS
         self._transitions: dict[tuple[int, Step], tuple[Frame, Frame]] = {}
