@@ -114,12 +114,12 @@ def _debug_package(recording: Recording, path: str) -> str | None:
     # dpkg lists many files under /lib and /bin that the kernel knows under /usr.
     entry = f"{path.removeprefix('/usr')}\n".encode()
     stem = os.path.basename(path).lower().partition(".so")[0]
+    hints = (stem, stem[:5], *path.split("/")[3:-1])
     with suppress(OSError):
         listings = [name for name in os.listdir(_DPKG_LISTS) if name.endswith(".list")]
-        # A package is usually named like its file, so few of the lists need reading.
-        for listing in sorted(
-            listings, key=lambda name: (stem not in name, stem[:5] not in name, len(name))
-        ):
+        # A package is usually named like its file or its folder, so few lists need reading.
+        listings.sort(key=lambda name: ([hint not in name for hint in hints], len(name)))
+        for listing in listings:
             paths = (_DPKG_LISTS / listing).read_bytes()
             if entry in paths and (b"\n" + entry in paths or b"\n/usr" + entry in paths):
                 package = listing.removesuffix(".list").partition(":")[0]
