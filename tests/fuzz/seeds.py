@@ -43,7 +43,7 @@ def usdt():
         addresses = next(note.data[:24] for note in elf.notes if note.owner == "stapsdt")
     for path in (Path("/usr/bin/python3"), needs.LIBRARIES / "libstdc++.so.6"):
         with open(needs.file(path), "rb") as file:
-            texts = [n.data[24:] for n in ElfFile(file.fileno()).notes() if n.owner == "stapsdt"]
+            texts = [n.data[24:] for n in ElfFile(file.fileno()).notes if n.owner == "stapsdt"]
         notes = b"".join(handmade_elf.note(b"stapsdt", 3, addresses + text) for text in texts)
         yield _rewritten(program, ".note.stapsdt", notes)
 
