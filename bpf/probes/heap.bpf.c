@@ -1,6 +1,5 @@
 /* The native heap: one program for the start of every allocator function, and one for its end. */
-#include "include/allocated.h"
-#include "probes/heap_call.h"
+#include "probes/heap_timing.h"
 #include "include/held_locks.h"
 
 /* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
@@ -34,15 +33,9 @@ INLINE struct heap_thread *begin_hit(struct hit *hit, struct cpu_registers *regi
         return NULL;
     if (windows_possible) {
         struct stopwatch *watch = &thread->stopwatch;
-        watch->began = hit->target.time;
-        watch->began_cpu = thread_cpu_time((void *)hit->target.task, watch->began);
-        watch->window = hit->window_number;
-        watch->tid = hit->target.tid;
+        watch->began_cpu = thread_cpu_time((void *)hit->target.task, hit->target.time);
         watch->phase = hit->phase;
         watch->price = hit->site->cost;
-        watch->stepped = hit->tag & TAG_STEPPED;
-        watch->pid = hit->target.pid;
-        watch->born = hit->target.born;
         watch->pc = allocator_of(hit->tag) == ALLOCATOR_MMAP ? 0 : PROGRAM_COUNTER(registers);
         watch->bare = leaving && watch->enters_malloc;
         watch->enters_malloc = !leaving && (hit->tag & (TAG_STEPPED | 0xff)) == SIGNATURE_MALLOC;
@@ -74,15 +67,15 @@ INLINE void end_hit(const struct hit *hit, struct heap_thread *thread)
     }
     end_probe(hit, PROFILE_ALLOC_SPACE);
     if (windows_possible)
-        note_sighting(&thread->stopwatch);
+        note_timing(thread);
 }
 
 /* Takes a block that is being freed into `release`. False if it was not tracked. */
 INLINE bool take_released(struct heap_thread *thread, u64 address)
 {
-    enum shelf shelf = take_block(thread->pid, thread->window, address, &thread->release.block);
-    thread->holds -= shelf == SHELF_RECENT;
-    return shelf;
+    enum block_map place = take_block(thread->pid, thread->window, address, &thread->release.block);
+    thread->holds -= place == IN_RECENT_MAP;
+    return place;
 }
 
 /* Knuth's MMIX generator. With the kernel's mitigations, any helper costs tens of nanoseconds. */
@@ -172,9 +165,9 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
     block->tid = thread->tid;
     block->window = thread->window;
     bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
-    enum shelf shelf = address ? keep_block(thread->pid, address, block, recent) : SHELF_NONE;
-    thread->holds += shelf == SHELF_RECENT;
-    if (shelf)
+    enum block_map place = address ? keep_block(thread->pid, address, block, recent) : IN_NO_MAP;
+    thread->holds += place == IN_RECENT_MAP;
+    if (place)
         return 0;
     /* Its free will not be recognised, so it must not count as live. */
     key.kind = TALLY_UNTRACKED;
@@ -202,7 +195,7 @@ VERIFIED_ONCE int begin_call(struct heap_thread *thread, u64 caller)
     }
     if (thread->frame) {
         finish_release(thread);
-        if (thread->tag & TAG_ELUSIVE && thread->weight && thread->size < IMPOSSIBLE_SIZE)
+        if (thread->tag & TAG_ENDS_UNSEEN && thread->weight && thread->size < IMPOSSIBLE_SIZE)
             tally_allocation(thread, 0);
     }
     thread->frame = 0;

@@ -6,10 +6,16 @@
 #include "probes/heap_tally.h"
 
 #define FINGERPRINT_WORDS 8
-#define BLOCK_WEIGHT_BITS 12
-#define BLOCK_SIZE_SHIFT 16
 /* Blocks from the start of a window go in a small map, which is quick to search at its end. */
 #define RECENT_NANOSECONDS 250000000
+
+/* How a block's key and `shape` are packed. */
+enum block_packing {
+    BLOCK_ALIGNMENT_BITS = 3,
+    BLOCK_PID_SHIFT = 42,
+    BLOCK_WEIGHT_BITS = 12,
+    BLOCK_SIZE_SHIFT = 16,
+};
 
 enum allocator {
     ALLOCATOR_GLIBC,
@@ -49,7 +55,7 @@ SETTING u64 fingerprint_factor = 1;
  * 2^45 bytes apart. */
 INLINE u64 block_key(u32 pid, u64 address)
 {
-    return (address >> 3) ^ (u64)pid << 42;
+    return (address >> BLOCK_ALIGNMENT_BITS) ^ (u64)pid << BLOCK_PID_SHIFT;
 }
 
 INLINE u64 block_size(const struct block *block)
@@ -94,10 +100,10 @@ VERIFIED_ONCE int take_fingerprint(struct survivor *survivor, u64 address)
 }
 
 /* Where a block was put or found. */
-enum shelf {
-    SHELF_NONE,
-    SHELF_OLDER,
-    SHELF_RECENT
+enum block_map {
+    IN_NO_MAP,
+    IN_OLDER_MAP,
+    IN_RECENT_MAP
 };
 
 /* Removes the block at an address that is being freed or has just been allocated again. */
@@ -113,7 +119,7 @@ VERIFIED_ONCE int take_block(u32 pid, u32 window, u64 address, struct block *tak
         if (found) {
             *taken = found->block;
             if (!bpf_map_delete_elem(&heap_recent, &key))
-                return taken->window == window ? SHELF_RECENT : SHELF_OLDER;
+                return taken->window == window ? IN_RECENT_MAP : IN_OLDER_MAP;
         }
         if (process->has_survivors && (found = bpf_map_lookup_elem(&heap_survivors, &key))) {
             *taken = found->block;
@@ -139,7 +145,7 @@ VERIFIED_ONCE int keep_block(u32 pid, u64 address, const struct block *block, in
     if (windows_possible && recent) {
         take_fingerprint(&new, address);
         if (!bpf_map_update_elem(&heap_recent, &key, &new, UPDATE_ANY))
-            return SHELF_RECENT;
+            return IN_RECENT_MAP;
     }
     if (!process->has_blocks)
         process->has_blocks = true;
@@ -156,7 +162,7 @@ CALLBACK long collect_survivor(void *map, u64 *key, struct survivor *survivor,
 {
     if (survivor->block.window != window->number)
         return 0;
-    u64 address = (*key ^ (u64)window->pid << 42) << 3;
+    u64 address = (*key ^ block_key(window->pid, 0)) << BLOCK_ALIGNMENT_BITS;
     take_fingerprint(survivor, address);
     if (block_allocator(&survivor->block) <= ALLOCATOR_MUSL)
         bpf_probe_read_user(&survivor->header, sizeof(u64), address - sizeof(u64));
@@ -184,3 +190,4 @@ VERIFIED_ONCE int collect_survivors(u32 pid, u32 window_number)
 }
 
 EXPORT(enum, allocator);
+EXPORT(enum, block_packing);

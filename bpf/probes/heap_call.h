@@ -2,13 +2,16 @@
 #pragma once
 
 #include "probes/heap_blocks.h"
-#include "probes/heap_sightings.h"
 
-/* The low byte of a probe's tag. Then come its `enum allocator` and these flags. */
-#define TAG_PLAIN (1 << 12)   /* the first argument, or the result, is in its usual register */
-#define TAG_STEPPED (1 << 13) /* the kernel has to single-step the instruction */
-#define TAG_ELUSIVE (1 << 14) /* the function can jump to code whose exits are not known */
-#define TAG_ENDLESS (1 << 15) /* none of its own exits can be probed */
+/* A probe's tag: its `enum signature` in the low byte, then these. */
+enum heap_tag {
+    TAG_ALLOCATOR_SHIFT = 8,
+    TAG_PLAIN = 1 << 12,       /* the first argument, or the result, is in its usual register */
+    TAG_STEPPED = 1 << 13,     /* the kernel has to single-step the instruction */
+    TAG_ENDS_UNSEEN = 1 << 14, /* the function can jump to code whose exits are not known */
+    TAG_NO_EXITS = 1 << 15,    /* none of its own exits can be probed */
+    TAG_FUNCTION_SHIFT = 16,
+};
 
 enum signature {
     SIGNATURE_MALLOC,         /* (size) */
@@ -44,6 +47,18 @@ struct release {
     u64 caller; /* a stack key */
     u32 weight; /* the calls that this one stands for; 0 if it was not sampled */
     u32 tracked;
+};
+
+/* Times a thread from one hit to the next. */
+struct stopwatch {
+    u64 began_cpu; /* the latest hit's program */
+    u64 ended, ended_cpu;
+    u64 pc;    /* 0 unless it is in an allocator */
+    u64 taken; /* by all hits so far */
+    u32 price;
+    u8 phase;
+    bool bare; /* this hit is an exit, and the one before was malloc's entry */
+    bool enters_malloc;
 };
 
 struct heap_thread {
@@ -92,7 +107,7 @@ INLINE enum signature signature_of(u64 tag)
 
 INLINE enum allocator allocator_of(u64 tag)
 {
-    return tag >> 8 & 15;
+    return tag >> TAG_ALLOCATOR_SHIFT & 15;
 }
 
 INLINE bool frees_only(enum signature signature)
@@ -217,7 +232,7 @@ INLINE bool takes_over(const struct heap_thread *thread)
 {
     bool maps = allocator_of(thread->hit_tag) == ALLOCATOR_MMAP;
     bool is_part = !frees_only(signature_of(thread->hit_tag)) || frees(signature_of(thread->tag));
-    return thread->tag & TAG_ENDLESS && is_part &&
+    return thread->tag & TAG_NO_EXITS && is_part &&
            maps == (allocator_of(thread->tag) == ALLOCATOR_MMAP);
 }
 
@@ -231,4 +246,5 @@ VERIFIED_ONCE int is_allocator_code(u32 pid, u64 address)
     return false;
 }
 
+EXPORT(enum, heap_tag);
 EXPORT(enum, signature);

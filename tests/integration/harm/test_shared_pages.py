@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ebpfprof.capture.collectors.heap.allocators import Allocator
-from ebpfprof.capture.collectors.heap.fingerprints import Inspection, inspect
-from ebpfprof.capture.collectors.heap.watch import WATCHED, Watch
+from ebpfprof.capture.collectors.heap.fingerprints import inspect
+from ebpfprof.capture.collectors.heap.survivors import SURVIVOR, Inspection, SurvivorSet
 from tests import profiling
 from tests.integration.heap import programs
 
@@ -19,7 +19,7 @@ def worker(build):
     """Its PID and its blocks."""
     with profiling.started([programs.built(build, "harm_forked_heap.c")], **programs.PIPES) as app:
         *addresses, pid = map(int, app.stdout.readline().split())
-        blocks = np.zeros(len(addresses), WATCHED)
+        blocks = np.zeros(len(addresses), SURVIVOR)
         blocks["address"], blocks["size"] = addresses, 4000
         blocks["allocator"][-3:] = Allocator.MMAP
         yield pid, blocks
@@ -51,7 +51,7 @@ def test_a_process_that_has_gone_has_freed_nothing(worker):
 
 
 def test_a_block_that_is_paged_out_is_neither_freed_nor_confirmed():
-    watch, blocks = Watch(), np.zeros(2, WATCHED)
+    watch, blocks = SurvivorSet(), np.zeros(2, SURVIVOR)
     blocks["key"], blocks["first"], blocks["fingerprinted"] = [1, 2], 7, True
     watch.admit(blocks, 10)
     zeros = np.zeros((2, 8), np.uint32), np.zeros(2, np.uint64), np.zeros(2, np.bool_)

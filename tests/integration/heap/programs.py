@@ -25,7 +25,7 @@ FIXED_INTERVAL = """
 from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 loaded = Heap.loaded
 Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
-Heap._steer = lambda *_: None
+Heap._set_interval = lambda *_: None
 """
 SLOW_LOOP = """
 import time

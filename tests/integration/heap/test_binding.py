@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from ebpfprof.capture.collectors.heap import allocators
-from ebpfprof.capture.collectors.heap.binding import Binding
+from ebpfprof.capture.collectors.heap.binding import AllocatorBinding
 from ebpfprof.worker.jobs.allocators import HIDES_NEW
 from ebpfprof.worker.jobs.sites import Exit, Function, Site, Sites
 from tests import needs, profiling
@@ -194,7 +194,7 @@ def made_up(name, *jumps_to):
 
 
 def bound(*all_sites):
-    return Binding(None, allocators.providers_of({Mock(): sites for sites in all_sites}))
+    return AllocatorBinding(None, allocators.providers_of({Mock(): sites for sites in all_sites}))
 
 
 GLIBC = Sites([made_up("malloc")], symbols={"malloc": 16, "gnu_get_libc_version": 32})
@@ -219,7 +219,7 @@ def test_a_web_of_tail_calls_is_not_walked_path_by_path(last, elusive):
     sites = Sites([made_up("malloc", "0")], symbols={"malloc": 16}, callees=callees)
     probes = allocators.probes_for(allocators.providers_of({Mock(): sites}))
     (entry,) = (probe for probe in probes if probe.program == "enter_allocator")
-    assert bool(entry.tag & allocators._ELUSIVE) == elusive
+    assert bool(entry.tag & allocators.Tag.ENDS_UNSEEN) == elusive
 
 
 def searched(path):

@@ -9,8 +9,8 @@ from tests.integration.heap import programs
 from tests.integration.heap.programs import built, measured, profiled
 
 BROKEN = """
-from ebpfprof.capture.collectors.heap.account import Account
-Account.add_tallies = None
+from ebpfprof.capture.collectors.heap.tracker import HeapTracker
+HeapTracker.add_tallies = None
 """
 
 

@@ -13,9 +13,8 @@ from ebpfprof.analysis.heap.rules import (
 )
 from ebpfprof.analysis.heap.sites import _method, sites_of
 from ebpfprof.capture.collectors.heap import exposure
-from ebpfprof.capture.collectors.heap.fingerprints import Inspection
 from ebpfprof.capture.collectors.heap.sums import Sums
-from ebpfprof.capture.collectors.heap.watch import WATCHED, Watch
+from ebpfprof.capture.collectors.heap.survivors import SURVIVOR, Inspection, SurvivorSet
 from ebpfprof.recording import query
 from ebpfprof.recording.heap_facts import Survivors
 from ebpfprof.recording.reader import Recording
@@ -156,7 +155,7 @@ def test_a_c_function_called_delete_is_no_operator():
 @pytest.mark.parametrize(("contents", "intact", "alike"), [(7, 0, 6), (8, 6, 0)])
 def test_a_few_survivors_that_look_like_a_leak_s_prove_nothing(contents, intact, alike):
     """Stack 1 keeps its six survivors. Stack 2 has 600, and all but six are soon freed."""
-    watch, blocks = Watch(), np.zeros(606, WATCHED)
+    watch, blocks = SurvivorSet(), np.zeros(606, SURVIVOR)
     blocks["key"], blocks["stack"] = np.arange(606), [1] * 6 + [2] * 600
     blocks["size"], blocks["window"], blocks["fingerprinted"] = 48, np.arange(606) + 1, True
     blocks["first"][:6], blocks["first"][6:] = 7, contents

@@ -5,10 +5,10 @@ binds those: a process can use several. A call that one makes to another counts 
 """
 
 from collections.abc import Mapping, Set
-from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.probes.probe import Probe, Stay
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.worker.jobs.allocators import (
@@ -21,77 +21,43 @@ from ebpfprof.worker.jobs.allocators import (
 )
 from ebpfprof.worker.jobs.sites import FIRST_ARGUMENT, RESULT, Argument, Function, Site, Sites
 
-
-class Allocator(IntEnum):
-    """Equal to `enum allocator` in bpf/probes/heap_blocks.h."""
-
-    GLIBC = 0
-    MUSL = 1
-    JEMALLOC = 2
-    TCMALLOC = 3
-    MIMALLOC = 4
-    CUSTOM = 5
-    MMAP = 6
+_TYPES = types_of("heap")
+Allocator: Any = _TYPES.enum_class("allocator", "ALLOCATOR_")
+Prototype: Any = _TYPES.enum_class("signature", "SIGNATURE_")
+Tag = _TYPES.enum_class("heap_tag", "TAG_")
 
 
-class Prototype(IntEnum):
-    """Equal to `enum signature` in bpf/probes/heap_call.h."""
-
-    MALLOC = 0
-    CALLOC = 1
-    MEMALIGN = 2
-    POSIX_MEMALIGN = 3
-    REALLOC = 4
-    REALLOCARRAY = 5
-    STRDUP = 6
-    STRNDUP = 7
-    FREE = 8
-    MMAP = 9
-    MREMAP = 10
-    MUNMAP = 11
+def _table(**names: str) -> dict[str, Prototype]:
+    """From the names of the functions that have each prototype."""
+    return {name: Prototype[prototype] for prototype in names for name in names[prototype].split()}
 
 
-_ARGUMENTS = (1, 2, 2, 3, 2, 3, 1, 2, 1, 4, 3, 1)
-_PLAIN, _STEPPED, _ELUSIVE, _ENDLESS = (
-    1 << bit for bit in range(12, 16)
-)  # in bpf/probes/heap_call.h
+_ARGUMENTS = {"MALLOC": 1, "STRDUP": 1, "FREE": 1, "MUNMAP": 1, "MMAP": 4}
+_ARGUMENTS |= dict.fromkeys(("CALLOC", "MEMALIGN", "REALLOC", "STRNDUP"), 2)
+_ARGUMENTS |= dict.fromkeys(("POSIX_MEMALIGN", "REALLOCARRAY", "MREMAP"), 3)
 _FREEING = (Prototype.FREE, Prototype.MUNMAP)
 
-_STANDARD = {
-    "malloc": Prototype.MALLOC,
-    "valloc": Prototype.MALLOC,
-    "pvalloc": Prototype.MALLOC,
-    "calloc": Prototype.CALLOC,
-    "memalign": Prototype.MEMALIGN,
-    "aligned_alloc": Prototype.MEMALIGN,
-    "posix_memalign": Prototype.POSIX_MEMALIGN,
-    "realloc": Prototype.REALLOC,
-    "reallocarray": Prototype.REALLOCARRAY,
-    "free": Prototype.FREE,
-    "free_sized": Prototype.FREE,
-    "free_aligned_sized": Prototype.FREE,
-}
-_EXTENDED = {
-    "mallocx": Prototype.MALLOC,
-    "rallocx": Prototype.REALLOC,
-    "dallocx": Prototype.FREE,
-    "sdallocx": Prototype.FREE,
-}
+_STANDARD = _table(
+    MALLOC="malloc valloc pvalloc",
+    CALLOC="calloc",
+    MEMALIGN="memalign aligned_alloc",
+    POSIX_MEMALIGN="posix_memalign",
+    REALLOC="realloc",
+    REALLOCARRAY="reallocarray",
+    FREE="free free_sized free_aligned_sized",
+)
+_EXTENDED = _table(MALLOC="mallocx", REALLOC="rallocx", FREE="dallocx sdallocx")
 _JEMALLOC = {
     prefix + name: signature
     for prefix in ("je_", "_rjem_")
     for name, signature in (_STANDARD | _EXTENDED).items()
 }
-_MIMALLOC = {
-    "mi_malloc": Prototype.MALLOC,
-    "mi_zalloc": Prototype.MALLOC,
-    "mi_malloc_aligned": Prototype.MALLOC,
-    "mi_zalloc_aligned": Prototype.MALLOC,
-    "mi_calloc": Prototype.CALLOC,
-    "mi_realloc": Prototype.REALLOC,
-    "mi_realloc_aligned": Prototype.REALLOC,
-    "mi_free": Prototype.FREE,
-}
+_MIMALLOC = _table(
+    MALLOC="mi_malloc mi_zalloc mi_malloc_aligned mi_zalloc_aligned",
+    CALLOC="mi_calloc",
+    REALLOC="mi_realloc mi_realloc_aligned",
+    FREE="mi_free",
+)
 _OWN_NAMES = {Allocator.JEMALLOC: _JEMALLOC, Allocator.MIMALLOC: _MIMALLOC}
 _COPYING = {"strdup": Prototype.STRDUP, "strndup": Prototype.STRNDUP}
 _MAPPING = {"mmap": Prototype.MMAP, "mremap": Prototype.MREMAP, "munmap": Prototype.MUNMAP}
@@ -134,7 +100,7 @@ _GLIBC, _GLIBC_LOADER = "gnu_get_libc_version", "_rtld_global"
 def wanted() -> FindAllocator:
     telltales = [name for names in _TELLTALES for name in names]
     return FindAllocator(
-        functions={name: _ARGUMENTS[kind] for name, kind in _ALL.items()},
+        functions={name: _ARGUMENTS[kind.name] for name, kind in _ALL.items()},
         results=[name for name, kind in _ALL.items() if kind not in _FREEING],
         stored_results=[name for name, kind in _ALL.items() if kind is Prototype.POSIX_MEMALIGN],
         symbols=[*telltales, _GLIBC, _GLIBC_LOADER, MALLOC, NEW],
@@ -144,7 +110,7 @@ def wanted() -> FindAllocator:
     )
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     function: Function
     signature: Prototype
     allocator: Allocator
@@ -191,13 +157,13 @@ class Provider:
         return {e.allocator for e in self.entries if e.allocator in _OWN_NAMES} - {self._malloc}
 
     @cached_property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[EntryPoint]:
         """A `free` without a `malloc` is left out: a call that it drops must not be counted."""
         if not self.sites.functions:
             return []
         tables = list(_OWN_NAMES.items())
         if self._malloc is not None:
-            is_libc = self._malloc <= Allocator.MUSL
+            is_libc = self._malloc in (Allocator.GLIBC, Allocator.MUSL)
             tables += [(self._malloc, _STANDARD if is_libc else _REPLACEMENT)]
             tables += [(Allocator.MMAP, _MAPPING)]
         if SERVES_ITSELF in self.sites.symbols:
@@ -246,9 +212,11 @@ def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
             probes += _exit_probes(binary, function, Allocator.CUSTOM, rare=False)
         for function, signature, allocator in provider.entries:
             # The address tells one free from another that it goes on to.
-            tag = signature | allocator << 8 | function.address << 16
-            tag |= _flags(function.entry, FIRST_ARGUMENT) | _ENDLESS * (not function.exits)
-            tag |= _ELUSIVE * _is_elusive(function, followed)
+            tag = signature | function.address << Tag.FUNCTION_SHIFT
+            tag |= _tag(function.entry, FIRST_ARGUMENT, allocator) | Tag.NO_EXITS * (
+                not function.exits
+            )
+            tag |= Tag.ENDS_UNSEEN * _can_end_unseen(function, followed)
             rare = not any(name.endswith(_COMMON) for name in function.names)
             # Any call after the window may be the one that collects its survivors.
             entry = Probe(
@@ -264,34 +232,37 @@ def _exit_probes(
 ) -> list[Probe]:
     sites = (way_out.site for way_out in function.exits or () if not way_out.tail_call)
     return [
-        Probe("leave_allocator", binary, site, _flags(site, RESULT) | allocator << 8, rare=rare)
+        Probe("leave_allocator", binary, site, _tag(site, RESULT, allocator), rare=rare)
         for site in sites
     ]
 
 
 def _entry(
     function: Function, tables: list[tuple[Allocator, dict[str, Prototype]]]
-) -> Entry | None:
+) -> EntryPoint | None:
     for allocator, table in () if function.clone else tables:
         for name in function.names:
             if name in table:
-                return Entry(function, table[name], allocator)
+                return EntryPoint(function, table[name], allocator)
     return None
 
 
 def _followed_to_the_end(callees: Mapping[str, Function]) -> set[str]:
     """Those whose calls all end at a probe."""
     followed: set[str] = set()
-    while more := {n for n in callees.keys() - followed if not _is_elusive(callees[n], followed)}:
+    while more := {
+        n for n in callees.keys() - followed if not _can_end_unseen(callees[n], followed)
+    }:
         followed |= more
     return followed
 
 
-def _is_elusive(function: Function, followed: Set[str]) -> bool:
+def _can_end_unseen(function: Function, followed: Set[str]) -> bool:
     """Whether a call can end where no probe is."""
     exits = function.exits
     return not exits or any(each.tail_call and each.symbol not in followed for each in exits)
 
 
-def _flags(site: Site, usual: Argument) -> int:
-    return _PLAIN * (site.arguments[:1] == (usual,)) | _STEPPED * (not site.emulated)
+def _tag(site: Site, usual: Argument, allocator: Allocator) -> int:
+    flags = Tag.PLAIN * (site.arguments[:1] == (usual,)) | Tag.STEPPED * (not site.emulated)
+    return int(flags | allocator << Tag.ALLOCATOR_SHIFT)

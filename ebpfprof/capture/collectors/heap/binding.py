@@ -21,7 +21,7 @@ _MOST_SLOTS = 16
 _WORDS = {MALLOC: "malloc", NEW: "new"}
 
 
-class Binding:
+class AllocatorBinding:
     def __init__(self, image: Image, providers: Mapping[Binary, Provider]) -> None:
         """The executable comes first."""
         self.image = image
@@ -57,7 +57,7 @@ class Binding:
                 own = beneath
             own = Allocator.CUSTOM if own is None else own
             # A program that brings a known allocator along is taken to prefer it.
-            kinds.insert(0 if Allocator.MUSL < own < Allocator.CUSTOM else len(kinds), own)
+            kinds.insert(len(kinds) if own.name in ("GLIBC", "MUSL", "CUSTOM") else 0, own)
         elif NEW in self._servers:
             kinds.append(Allocator.CUSTOM)
         return kinds[0].name.lower() if kinds else None
@@ -97,7 +97,7 @@ class Binding:
     def _title_of(self, binary: Binary, name: str) -> str:
         allocator = self._allocator(binary, name)
         if allocator not in (None, Allocator.CUSTOM):
-            return allocator.name.lower()
+            return str(allocator.name.lower())
         title = as_text(binary.name) + ("'s own" if binary is self._executable else "")
         return title + (" (not probed)" if allocator is None else "")
 

@@ -1,4 +1,4 @@
-"""Ties the heap's probes, the kernel's maps and each process's account together."""
+"""The native heap's collector: chooses the probes, and feeds a tracker for each process."""
 
 import os
 import time
@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ebpfprof.capture.collectors.heap import allocators
-from ebpfprof.capture.collectors.heap.account import Account
-from ebpfprof.capture.collectors.heap.binding import Binding
+from ebpfprof.capture.collectors.heap.binding import AllocatorBinding
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
-from ebpfprof.capture.collectors.heap.origins import Origin, Origins
 from ebpfprof.capture.collectors.heap.own_time import Bounded
-from ebpfprof.capture.collectors.heap.sightings import Sightings
-from ebpfprof.capture.collectors.heap.survivors import SurvivorMaps
+from ebpfprof.capture.collectors.heap.survivor_maps import SurvivorMaps
 from ebpfprof.capture.collectors.heap.tail_calls import TailCalls
 from ebpfprof.capture.collectors.heap.tallies import TALLY, Tallies
+from ebpfprof.capture.collectors.heap.timing_map import TimingMap
+from ebpfprof.capture.collectors.heap.tracker import HeapTracker
+from ebpfprof.capture.collectors.heap.window_index import ScaledWindow, WindowIndex
 from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
@@ -44,10 +44,9 @@ _EXACT_ENTRIES = {
 }
 _HITS_PER_BLOCK = 3
 _STACKS_SHARE = 0.005
-"""Of the wall time, which stacks may take however few the calls."""
+"""The share of wall time that stack walks may take, however few the calls."""
 _UNBUDGETED_STACKS = 0.25
-"""Of what the probes cost anyway. Under a budget stacks may cost as much as the probes."""
-_MOST_LIBRARIES = 8  # in bpf/probes/heap_call.h
+"""What stack walks may add to the probes' cost without a budget. With one they may double it."""
 _STRIPPED = (
     "It is statically linked and stripped, so its allocator cannot be found. Install its debug "
     "symbols, or use the page_faults profile to see who grows its memory."
@@ -67,20 +66,20 @@ class HeapCollector(ProbeCollector):
         self._exact = context.settings[HEAP] == "exact"
         self._budget = context.settings.max_overhead
         self._factor = int.from_bytes(os.urandom(8)) | 1
-        self._accounts: dict[Image, Account] = {}
+        self._trackers: dict[Image, HeapTracker] = {}
         self._switched_off: dict[Image, int] = {}
         self._tail_calls = TailCalls(lambda job: SiteSearch(job, context.worker, self._wake))
-        self._bindings: dict[int, Binding] = {}
+        self._bindings: dict[int, AllocatorBinding] = {}
         """By PID: a brief program may end before it is looked at, probed as the one before it."""
         self._lost_before: dict[int, int] = {}
         """By PID: the frees that earlier processes lost, which had the same entry in the kernel."""
         self._clocks: dict[int, CpuClock] = {}
-        self._origins = Origins()
+        self._window_index = WindowIndex()
         self._unplaced: Rows = np.zeros(0, TALLY)
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
         self._set_clock_at = 0
-        self._complaints: set[str] = set()
+        self._notified: set[str] = set()
         self._finishing = False
 
     def wanted(self) -> FindSites:
@@ -89,7 +88,7 @@ class HeapCollector(ProbeCollector):
     def load_options(self) -> LoadOptions:
         entries = dict(_EXACT_ENTRIES) if self._exact else {}
         if self._budget is None:
-            entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_sightings": 1}
+            entries |= {"heap_recent": 1, "heap_survivors": 1, "heap_timings": 1}
         settings = {
             "windows_possible": self._budget is not None,
             "count_allocated_bytes": bool(self.context.settings[CALLS]),
@@ -100,8 +99,10 @@ class HeapCollector(ProbeCollector):
 
     def loaded(self, bpf: BpfObject) -> None:
         self._tallies = Tallies(bpf)
-        self._maps = SurvivorMaps(bpf, self._factor, budgeted=self._budget is not None)
-        self._sightings = Sightings(bpf)
+        self._timings = TimingMap(bpf)
+        self._maps = SurvivorMaps(
+            bpf, self._timings, self._factor, budgeted=self._budget is not None
+        )
         self._processes = bpf.maps["heap_processes"].view()
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
@@ -111,18 +112,18 @@ class HeapCollector(ProbeCollector):
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         providers = allocators.providers_of(found)
         if allocators.is_stripped_static(providers):
-            self._complain(next(iter(found)).name, _STRIPPED)
+            self._notify_once(next(iter(found)).name, _STRIPPED)
         elif hiding := [binary for binary, sites in found.items() if HIDES_NEW in sites.symbols]:
-            self._complain(hiding[0].name, _HIDDEN_NEW)
+            self._notify_once(hiding[0].name, _HIDDEN_NEW)
         if probes := allocators.probes_for(providers):
             libraries = {binary for binary, each in providers.items() if each.is_allocator_library}
-            mappings = [m for m in image.space.mappings if m.binary in libraries][:_MOST_LIBRARIES]
-            ranges = np.array([(mapping.start, mapping.end) for mapping in mappings], np.uint64)
-            self.bpf.maps["heap_code"].put(image.pid, ranges.tobytes())
+            ranges = [(m.start, m.end) for m in image.space.mappings if m.binary in libraries]
+            code = self.bpf.maps["heap_code"]
+            code.put(image.pid, np.array(ranges, np.uint64).tobytes()[: code.value.itemsize])
             view, before = self._kernel_view(image), self._bindings.get(image.pid)
             if before is None or before.image is not image:
                 view["beneath"] = 0
-            self._bindings[image.pid] = Binding(image, providers)
+            self._bindings[image.pid] = AllocatorBinding(image, providers)
             self._bindings[image.pid].update()
             self._lost_before.setdefault(image.pid, int(view["lost_frees"]))
             self._clocks.setdefault(image.pid, CpuClock(image.pid)).read()
@@ -130,42 +131,42 @@ class HeapCollector(ProbeCollector):
 
     def image_changed(self, image: Image) -> None:
         super().image_changed(image)
-        if image in self._accounts and not self.context.wants(self.name, image):
+        if image in self._trackers and not self.context.wants(self.name, image):
             self._switched_off.setdefault(image, time.monotonic_ns())
 
     def window_closed(self, window: Window) -> None:
         if not window.image.name:  # a command that has yet to exec
             return
-        if (account := self._accounts.get(window.image)) is None:
+        if (tracker := self._trackers.get(window.image)) is None:
             clock = self._clocks.get(window.image.pid) or CpuClock(window.image.pid)
-            account = self._accounts[window.image] = Account(self.context, window.image, clock)
-            self._name_allocator(window.image, account.summary)
-        before = account.continuous
-        account.add_window(window)
-        if before is not None and before != account.continuous:
+            tracker = self._trackers[window.image] = HeapTracker(self.context, window.image, clock)
+            self._name_allocator(window.image, tracker.summary)
+        before = tracker.continuous
+        tracker.add_window(window)
+        if before is not None and before != tracker.continuous:
             self._sweep_at = 0
-        continuous = window.number == account.continuous
-        by_thread, span = account.weigh(
-            window, self._sightings.of(window.number), self.hit_costs.emulated
+        continuous = window.number == tracker.continuous
+        by_thread, span = tracker.weigh(
+            window, self._timings.of(window.number), self.hit_costs.emulated
         )
-        # Another thread may have taken the place of a sighting. Then wall time has to do.
+        # Another thread may have taken the place of a timing. Then wall time has to do.
         scale = 1.0 if continuous else window.scale
         usual = Bounded(scale, scale, scale / (1 - min(window.distortion, 0.99) * (not continuous)))
         times = window.start, window.end
-        self._origins.add(
-            Origin(window.number, account, usual, by_thread, span, *times, continuous)
+        self._window_index.add(
+            ScaledWindow(window.number, tracker, usual, by_thread, span, *times, continuous)
         )
 
     def missed(self, gap: Gap) -> None:
-        if account := self._accounts.get(gap.image):
-            account.add_gap(gap)
+        if tracker := self._trackers.get(gap.image):
+            tracker.add_gap(gap)
 
     def poll(self, now: int) -> None:
         super().poll(now)
         if not self.is_loaded:
             return
         if self._budget is not None and now >= self._set_clock_at:
-            self._sightings.set_clock()
+            self._timings.set_clock()
             self._set_clock_at = now + _CLOCK_NS
         self._maps.finish_checks()
         if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._finishing:
@@ -183,19 +184,21 @@ class HeapCollector(ProbeCollector):
         if self._swapped_at is None:
             self._tallies.swap()
             self._swapped_at = now
-        for account in self._living():
-            net_blocks = self._kernel_view(account.image)["net_blocks"]
-            account.record_size(now, int(net_blocks))
+        for tracker in self._living():
+            net_blocks = self._kernel_view(tracker.image)["net_blocks"]
+            tracker.record_size(now, int(net_blocks))
         if not self._maps.busy:
-            self._tend_survivors(now)
-            self._maps.start_checks(self._living(), lambda a: a.watch.due(now, now - a.period[0]))
+            self._update_survivors(now)
+            self._maps.start_checks(
+                self._living(), lambda a: a.survivors.due(now, now - a.period[0])
+            )
 
     def stop(self) -> None:
         super().stop()
         self._finishing = True
 
-    def _living(self) -> list[Account]:
-        return [account for image, account in self._accounts.items() if image.end is None]
+    def _living(self) -> list[HeapTracker]:
+        return [tracker for image, tracker in self._trackers.items() if image.end is None]
 
     def _kernel_view(self, image: Image) -> Any:
         return self._processes[image.pid % len(self._processes)]
@@ -205,83 +208,82 @@ class HeapCollector(ProbeCollector):
             return
         binding.update()
         for problem in binding.problems():
-            self._complain(image.name, problem)
+            self._notify_once(image.name, problem)
         number = int(self._kernel_view(image)["beneath"])
         beneath = allocators.Allocator(number - 1) if number else None
         summary.allocator, summary.allocator_details = binding.kind(beneath), binding.title(beneath)
 
-    def _complain(self, program: str, problem: str) -> None:
-        if (text := f"{as_text(program)}: {problem}") not in self._complaints:
-            self._complaints.add(text)
+    def _notify_once(self, program: str, problem: str) -> None:
+        if (text := f"{as_text(program)}: {problem}") not in self._notified:
+            self._notified.add(text)
             self.context.sink.notice(f"heap.{text}", text)
 
     def _take_tallies(self, now: int) -> None:
         """Rows wait until their window is over, since its length gives their scale."""
         rows = np.append(self._unplaced, self._tallies.take())
         waiting = np.ones(len(rows), np.bool_)
-        placed: dict[Account, list[Rows]] = {}
-        for origin, own in self._origins.split(rows["window"], rows["born"]):
-            rows["low"][own], rows["scale"][own], rows["high"][own] = origin.scales(
-                rows["tid"][own]
-            )
-            rows["span"][own], waiting[own] = origin.span_ns, False
-            placed.setdefault(origin.account, []).append(rows[own])
-        rows["scale"][waiting] -= 1  # counts the tries
-        self._unplaced = rows[waiting & (rows["scale"] > -_REMEMBER_NS / SECOND)]
-        tracked = sum(account.tracked for account in self._accounts.values())
-        for account, parts in placed.items():
-            if not account.closed:
-                account.add_tallies(np.concatenate(parts), now)
-                self._steer(account, tracked)
+        placed: dict[HeapTracker, list[Rows]] = {}
+        for window, own in self._window_index.split(rows["window"], rows["born"]):
+            scales = window.scales(rows["tid"][own])
+            rows["low"][own], rows["scale"][own], rows["high"][own] = scales
+            rows["span"][own], waiting[own] = window.span_ns, False
+            placed.setdefault(window.tracker, []).append(rows[own])
+        rows["waits"] += 1
+        self._unplaced = rows[waiting & (rows["waits"] < _REMEMBER_NS / SECOND)]
+        tracked = sum(tracker.tracked for tracker in self._trackers.values())
+        for tracker, parts in placed.items():
+            if not tracker.closed:
+                tracker.add_tallies(np.concatenate(parts), now)
+                self._set_interval(tracker, tracked)
 
-    def _steer(self, account: Account, tracked: int) -> None:
+    def _set_interval(self, tracker: HeapTracker, tracked: int) -> None:
         if self._exact:
             return
         costs, sample_ns = self.hit_costs, self._tallies.sample_ns
         share = _HITS_PER_BLOCK * costs.emulated / sample_ns
         wall_share = min(_STACKS_SHARE, (self._budget or 1) / 6)
-        interval = account.interval.choose(
+        interval = tracker.interval.choose(
             share if self._budget else share * _UNBUDGETED_STACKS,
             wall_share * SECOND / sample_ns,
-            max(tracked, account.tracked),
+            max(tracked, tracker.tracked),
         )
-        self._kernel_view(account.image)["interval"] = account.summary.interval_bytes = interval
+        self._kernel_view(tracker.image)["interval"] = tracker.summary.interval_bytes = interval
 
     def _publish(self, now: int) -> None:
-        for image, account in list(self._accounts.items()):
+        for image, tracker in list(self._trackers.items()):
             # By then its last window has been reported, and its last tallies taken.
             over = image.end is not None and image.end < now - SECOND // 2
             # Frees are missed from a switch on, so its blocks can no longer be called live.
             over |= self._switched_off.get(image, now) < now - SECOND
-            if image.end is None or not account.summary.allocator:
-                self._name_allocator(image, account.summary)
+            if image.end is None or not tracker.summary.allocator:
+                self._name_allocator(image, tracker.summary)
             lost = int(self._kernel_view(image)["lost_frees"])
-            account.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
-            account.publish(now, final=over or self._finishing)
+            tracker.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
+            tracker.publish(now, final=over or self._finishing)
             if over and not self._finishing:
-                account.release(now)
-                self._maps.forget(account.watch.blocks["key"])
-                del self._accounts[image]
+                tracker.release(now)
+                self._maps.forget(tracker.survivors.blocks["key"])
+                del self._trackers[image]
                 self._switched_off.pop(image, None)
-                if account.tracked:
+                if tracker.tracked:
                     self._sweep_at = self._sweep_at or now + _SWEEP_NS
         for pid in [p for p in self._bindings if not self.context.images.knows(p)]:
             del self._bindings[pid], self._lost_before[pid], self._clocks[pid]
             self.bpf.maps["heap_code"].delete(pid)
 
-    def _tend_survivors(self, now: int) -> None:
-        accounts = set(self._accounts.values())
-        cycling = any(account.continuous is None for account in accounts)
-        if cycling or any(len(account.watch.blocks) for account in accounts):
-            self._maps.collect(accounts, self._origins)
+    def _update_survivors(self, now: int) -> None:
+        trackers = set(self._trackers.values())
+        cycling = any(tracker.continuous is None for tracker in trackers)
+        if cycling or any(len(tracker.survivors.blocks) for tracker in trackers):
+            self._maps.collect(trackers, self._window_index)
         everywhere = self._sweep_at is not None and now >= self._sweep_at
         if everywhere or cycling:
-            self._maps.sweep(accounts, self._origins, everywhere=everywhere)
+            self._maps.sweep(trackers, self._window_index, everywhere=everywhere)
         if everywhere:
             self._sweep_at = None
         if self._sweep_at is None:
             # Only now can no block in the maps still refer to an old window.
-            self._origins.forget(now - _REMEMBER_NS)
+            self._window_index.forget(now - _REMEMBER_NS)
             if cycling:
                 self._sweep_at = now + _SWEEP_NS
 
@@ -292,7 +294,7 @@ class HeapCollector(ProbeCollector):
         deadline = time.monotonic() + _LAST_CHECK_S
         self._maps.finish_checks(_LAST_CHECK_S)
         if self._budget is not None and not self._maps.busy:
-            self._tend_survivors(now)
-            self._maps.start_checks(self._living(), lambda a: np.arange(len(a.watch.blocks)))
+            self._update_survivors(now)
+            self._maps.start_checks(self._living(), lambda a: np.arange(len(a.survivors.blocks)))
             self._maps.finish_checks(max(deadline - time.monotonic(), 0))
         self._publish(now)

@@ -16,7 +16,7 @@ _LUCK = 3
 
 
 class _Total:
-    """Of the bytes, or of the blocks."""
+    """Sums the bytes, or the blocks, over all windows."""
 
     def __init__(self) -> None:
         self._sums = np.zeros(3)  # low, likely, high
@@ -50,11 +50,11 @@ class _Total:
         )
 
 
-class Estimate:
+class TotalsEstimator:
     def __init__(self) -> None:
         self._totals = {"bytes": _Total(), "blocks": _Total()}
         self.windows = 0
-        """Those between gaps that met an allocation."""
+        """The windows between gaps that met an allocation."""
         self._spans_ns = self._met_until = 0
         self._cpu_ns = np.zeros(3)
         """The least, likely and most that the process used until a window last met it."""
@@ -111,7 +111,7 @@ class Estimate:
 
     @property
     def _belief(self) -> float:
-        """That it went on allocating, though the windows since have been empty."""
+        """The probability that the process went on allocating, though windows were empty."""
         enough = _LUCK * max(self._exposures_ns / max(self.windows, 1), MILLISECOND)
         return min(1, enough / max(self._exposed_ns, 1))
 

@@ -9,17 +9,15 @@ import numpy as np
 from ebpfprof.capture.collectors.heap.sums import Sums
 from ebpfprof.common.arrays import I64, U64, Rows
 
-_THREAD_STRIDE = 1031  # As in bpf/probes/heap_sightings.h.
 _FEWEST_LIFETIMES = 8
 _USUAL = 0.98
 
 
-def exposures(blocks: Rows, sightings: Rows) -> I64:
-    """The nanoseconds for which each `struct block`'s thread was probed after it; 0 if unknown."""
-    places = blocks["tid"].astype(np.int64) * _THREAD_STRIDE + blocks["window"]
-    last = sightings[places % len(sightings)]
-    known = (last["tid"] == blocks["tid"]) & (last["window"] == blocks["window"])
-    return np.where(known, last["time"].astype(np.int64) - blocks["time"].astype(np.int64), 0)
+def exposures(blocks: Rows, timings: Rows) -> I64:
+    """The nanoseconds for which each block's thread was probed after it in one window, or 0."""
+    last_hits = dict(timings[["tid", "time"]].tolist())
+    births = blocks[["tid", "time"]].tolist()
+    return np.array([last_hits.get(tid, born) - born for tid, born in births], np.int64)
 
 
 def usual_lifetimes(stacks: U64, lifetimes: Sums) -> I64:

@@ -1,30 +1,18 @@
 """Looks at a target's blocks from outside. Only hashes of their contents leave this module."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ebpfprof.capture.collectors.heap.allocators import Allocator
+from ebpfprof.capture.collectors.heap.survivors import WORDS, Inspection
 from ebpfprof.capture.process.resident import ResidentMemory, resident_memory
-from ebpfprof.common.arrays import U32, U64, Bools, Rows
+from ebpfprof.common.arrays import U64, Bools, Rows
 
-WORDS = 8
 _WORD = np.uint64(8)
 # The flags in the size of a glibc chunk, from malloc/malloc.c.
 _PREV_INUSE, _IS_MMAPPED, _SIZE = np.uint64(1), np.uint64(2), ~np.uint64(7)
 # musl's mallocng keeps a slot's index and offset in the three bytes before it; free spoils them.
 _MUSL_HEADER = np.uint64(0xFFFFFF << 40)
 _HEADER_WORDS = 2
-
-
-class Inspection(NamedTuple):
-    words: U32
-    """As `take_fingerprint` in bpf/probes/heap_blocks.h hashes them."""
-    header: U64
-    freed: Bools
-    """It is not mapped, or the allocator's own records say so."""
-    paged_out: Bools
-    """Then nothing is known of it."""
 
 
 def inspect(tid: int, blocks: Rows, factor: int) -> Inspection:

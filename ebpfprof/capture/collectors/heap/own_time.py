@@ -7,10 +7,10 @@ points whoever makes it, so their share of the samples gives the time from one c
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ebpfprof.capture.probes.probe import Window
 from ebpfprof.common.units import MILLISECOND
@@ -19,7 +19,7 @@ _QUANTILES = np.linspace(-3, 3, 13)[:, None]
 _CALL_NS = 1.6 * np.exp(0.8 * _QUANTILES)
 """For each hit, the times that a call may spend in the allocator's entry points."""
 _SLOWER_CALLS: dict[str | None, float] = {"musl": 10}
-"""It has no fast path, and checks its metadata at each call."""
+"""musl has no fast path, and checks its metadata at each call."""
 _COOLING_NS = 150
 """Calls that are further apart than this find the allocator's code and data colder."""
 _LEAST_CALL_NS = 0.4
@@ -33,7 +33,7 @@ _NOISE_SHARE = 0.02
 _COLD_START_NS = 50_000
 """What a thread can lose to cold caches when it has just got its CPU."""
 _UNLIKELY = 0.05
-"""For one window. The sum of many is far surer."""
+"""The quantile for one window's lower bound. The sum of many windows is far surer."""
 _CANDIDATES = np.linspace(math.log(1e-4), 0, 96)
 """Logarithms of the own time's share of the most that it can be."""
 _LONGEST_BURST_NS = 5 * MILLISECOND
@@ -56,35 +56,41 @@ class Prices(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """As `struct moment` in bpf/probes/heap_sightings.h."""
+    """A thread's wall time, CPU time and number of sleeps."""
 
     time: int
     cpu: int
     sleeps: int
 
+    @classmethod
+    def of(cls, moment: np.void) -> "Moment":
+        return cls(*(int(moment[name]) for name in cls._fields))
+
     def since(self, earlier: "Moment") -> "Moment":
         return Moment(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
 
 
-@dataclass
-class Samples:
+class AllocatorSamples(Struct):
     """Recent CPU samples: those in the allocator's entry points, and all."""
 
     inside: float = 0
     all: float = 0
     _counted: tuple[int, int] = (0, 0)
 
-    def count(self, inside: int, every: int) -> None:
+    def count(self, counts: np.void) -> None:
         """Takes the kernel's running totals. The past fades, as a program's phases change."""
+        inside, every = int(counts["inside"]), int(counts["all"])
         if every > self._counted[1]:
             self.inside = _MEMORY * self.inside + max(inside - self._counted[0], 0)
             self.all = _MEMORY * self.all + every - self._counted[1]
             self._counted = inside, every
 
-    def leaning_on(self, process: "Samples") -> "Samples":
+    def with_prior(self, process: "AllocatorSamples") -> "AllocatorSamples":
         """A thread with few samples is taken to be like its process."""
         weight = max(1 - self.all / max(process.all, 1), 0) / (1 + self.all / _PRIOR_SAMPLES) ** 2
-        return Samples(self.inside + weight * process.inside, self.all + weight * process.all)
+        return AllocatorSamples(
+            self.inside + weight * process.inside, self.all + weight * process.all
+        )
 
     def support(self, hit_ns: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """The log-likelihood of each of these times from one hit to the next."""
@@ -103,15 +109,16 @@ class Samples:
         return min((self.inside + 2 * math.sqrt(self.inside) + 3) / (self.all + 1), 1)
 
 
-class Sighting:
-    """One thread in one window, from a `struct sighting` and the moment when it was last met."""
+class ThreadTiming:
+    """One thread in one window, from a `struct thread_timing` and when it was last met."""
 
     def __init__(
-        self, row: dict[str, Any], window: Window, prices: Prices, met: Moment, usual_edge: float
+        self, record: np.void, window: Window, prices: Prices, met: Moment, usual_edge: float
     ) -> None:
         """`usual_edge` is the longest that the thread has lately computed at a window's edge."""
         trap_ns = prices.trap_ns
-        first, self.last = Moment(*row["first"]), Moment(*row["last"])
+        row = dict(zip(record.dtype.names or (), record.item(), strict=True))
+        first, self.last = Moment.of(record["first"]), Moment.of(record["last"])
         self.between = first.since(met)
         self.hits: int = max(row["hits"], 1)
         self.length = max(window.end - window.start, 1)
@@ -125,7 +132,7 @@ class Sighting:
         self._traps = emulated * trap + row["stepped_ns"] + trap
         self._usual_cold = _COLD_SHARE * self._traps + _COLD_START_NS / 10 * self.sleeps
         self.taken = min(row["programs_ns"] + self._traps, self.length)
-        """By the probes."""
+        """The time that the probes took."""
         self._within = row["gaps_ns"] + trap - self._traps
         cheapest = emulated * (min(fastest, trap) + trap) / 2 + row["stepped_ns"] / 2
         most_within = max(row["gaps_ns"] - cheapest, _NOISE_SHARE * self._traps)
@@ -152,7 +159,7 @@ class Sighting:
 
     @property
     def slowed(self) -> bool:
-        """So much that its wall time says little."""
+        """Whether the probes slowed it so much that its wall time says little."""
         return self.taken > _SLOWED * self.length
 
     @property
@@ -163,14 +170,14 @@ class Sighting:
 
     @property
     def gaps_tell(self) -> bool:
-        """Its calls are so far apart that cold caches cannot account for the gaps."""
+        """Its calls are so far apart that cold caches cannot tracker for the gaps."""
         return self._within > _CLEAR_GAPS * self._usual_cold
 
-    def own_ns(self, samples: Samples) -> Bounded:
+    def own_ns(self, samples: AllocatorSamples) -> Bounded:
         edges = self.edges_ns
         if samples.least_share:  # Interrupts and a hypervisor can pass for a long computation.
             edges = min(edges, self.hits * self._slowness * _SLOW_CALL_NS / samples.least_share)
-        low, likely = self._reconciled(samples, edges)
+        low, likely = self._posterior(samples, edges)
         # If the window ended among its calls, those that it missed may have come as densely.
         low += edges * self._ended
         low = max(low, self.hits * _LEAST_CALL_NS / samples.most_share)
@@ -180,7 +187,7 @@ class Sighting:
             low = max(low, likely / 2)
         return Bounded(min(low, likely), likely, max(self._most, likely))
 
-    def _reconciled(self, samples: Samples, edges: float) -> tuple[float, float]:
+    def _posterior(self, samples: AllocatorSamples, edges: float) -> tuple[float, float]:
         """The least and the likely time between the first hit and the last, by Bayes' rule."""
         noise = _NOISE_SHARE * self._traps
         measured = max(self._within, noise) + noise

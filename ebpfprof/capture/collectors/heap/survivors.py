@@ -1,148 +1,203 @@
-"""Moves blocks from the kernel's maps to the watch of their process, and has them checked."""
+"""Follows one process's blocks that outlived their windows, whose frees the probes mostly miss."""
 
-import contextlib
-import threading
-import time
-from collections.abc import Callable, Collection
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.capture.collectors.heap import exposure
-from ebpfprof.capture.collectors.heap.account import Account
-from ebpfprof.capture.collectors.heap.fingerprints import Inspection, inspect
-from ebpfprof.capture.collectors.heap.origins import Origin, Origins
-from ebpfprof.capture.collectors.heap.watch import WATCHED
-from ebpfprof.capture.kernel import batches
-from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.common.arrays import I64, U64, Rows
+from ebpfprof.capture.collectors.heap.sums import Sums
+from ebpfprof.common.arrays import I64, U32, U64, Bools, Rows
 from ebpfprof.common.units import SECOND
+from ebpfprof.recording.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Survivors
 
-_MOST_WATCHED = 32768
-_SETTLED_NS = SECOND // 4
+WORDS = 8
+"""Of a fingerprint."""
+SURVIVOR = np.dtype(
+    [
+        *[(name, np.uint64) for name in ("key", "address", "size", "stack", "header")],
+        ("born", np.int64),
+        ("passed", np.int64),  # when it last looked allocated; 0 before its first check
+        ("looked", np.int64),  # when it was last checked, or found to be paged out
+        ("weight", np.float64),
+        ("first", np.uint32, WORDS),
+        ("latest", np.uint32, WORDS),
+        ("tid", np.uint32),
+        ("window", np.uint32),  # 0 if the probes stayed armed, and so saw that it lasted
+        ("allocator", np.uint8),
+        ("written", np.uint8),
+        ("frees_silently", np.bool_),  # its allocator leaves no mark on a freed block
+        ("fingerprinted", np.bool_),
+        ("came_back", np.bool_),
+        ("doubted", np.bool_),
+    ],
+    align=True,
+)
+_DEATH = np.dtype([("stack", np.uint64), ("born", np.int64), ("age", np.int64), ("blind", "?")])
 
-
-class SurvivorMaps:
-    def __init__(self, bpf: BpfObject, factor: int, *, budgeted: bool) -> None:
-        self._budgeted = budgeted
-        self._survivors = bpf.maps["heap_survivors"]
-        self._recent, self._blocks = bpf.maps["heap_recent"], bpf.maps["heap_blocks"]
-        self._sightings = bpf.maps["heap_sightings"].view()
-        self._factor = factor
-        self._reader: threading.Thread | None = None
-        self._seen: list[tuple[Account, I64, Inspection, int]] = []
-
-    @property
-    def busy(self) -> bool:
-        """Watches must stay as they are until `finish_checks` has taken the results."""
-        return self._reader is not None
-
-    def collect(self, accounts: Collection[Account], origins: Origins) -> None:
-        """Admits new survivors, and notes whose addresses have come back."""
-        keys, values = batches.entries(self._survivors)
-        order = keys.argsort()
-        keys, values = keys[order], values[order]
-        new = np.ones(len(keys), np.bool_)
-        for account in accounts:
-            blocks = account.watch.blocks
-            if len(blocks) and len(keys):
-                at = np.minimum(keys.searchsorted(blocks["key"]), len(keys) - 1)
-                same = values["block"]["time"][at].astype(np.int64) == blocks["born"]
-                same &= keys[at] == blocks["key"]
-                blocks["came_back"] |= ~same | (values["came_back"][at] != 0)
-                # Its successor has its place in the map.
-                blocks["key"][~same] = 0
-                new[at[same]] = False
-            else:
-                blocks["came_back"] = True
-        keys, values = keys[new], values[new]
-
-        arrivals: dict[Account, list[Rows]] = {}
-        for origin, own in origins.split(values["block"]["window"], values["block"]["time"]):
-            if origin.account.closed:
-                self.forget(keys[own])
-            elif not origin.open:
-                watched = _watched(keys[own], values[own], origin)
-                watched["fingerprinted"] = True
-                watched["weight"] *= exposure.weights(
-                    exposure.exposures(values["block"][own], self._sightings),
-                    exposure.usual_lifetimes(watched["stack"], origin.account.lifetimes),
-                    origin.end - origin.start,
-                )
-                telling = watched["weight"] > 0
-                self.forget(watched["key"][~telling])
-                arrivals.setdefault(origin.account, []).append(watched[telling])
-        for account, parts in arrivals.items():
-            self._admit(account, np.concatenate(parts, dtype=WATCHED), accounts)
-
-    def sweep(self, accounts: Collection[Account], origins: Origins, *, everywhere: bool) -> None:
-        """Removes the blocks of windows that are over. Those of a long one go on to the watch."""
-        for source in (self._recent, self._blocks)[: 1 + everywhere]:
-            for keys, values in batches.batches(source):
-                blocks = values["block"] if source is self._recent else values
-                for origin, own in origins.split(blocks["window"], blocks["time"]):
-                    if origin.open or not (self._budgeted or origin.account.closed):
-                        continue
-                    batches.delete_all(source, keys[own])
-                    if origin.continuous and not origin.account.closed:
-                        # A young one may have been freed, and replaced, before we can look at it.
-                        old = own & (blocks["time"] < origin.end - _SETTLED_NS)
-                        self._hand_over(keys[old], blocks[old], origin, accounts)
-
-    def forget(self, keys: U64) -> None:
-        batches.delete_all(self._survivors, keys)
-
-    def start_checks(self, accounts: Collection[Account], due: Callable[[Account], I64]) -> None:
-        """On a thread, since reading waits while the target holds its own mmap lock."""
-        work = [(account, due(account)) for account in accounts if len(account.watch.blocks)]
-        seen = self._seen = []
-
-        def read() -> None:
-            for account, chosen in work:
-                blocks, now = account.watch.blocks[chosen], time.monotonic_ns()
-                with contextlib.suppress(OSError):
-                    found = inspect(account.image.any_thread, blocks, self._factor)
-                    seen.append((account, chosen, found, now))
-
-        if any(len(chosen) for _, chosen in work):
-            self._reader = threading.Thread(target=read, daemon=True)
-            self._reader.start()
-
-    def finish_checks(self, wait_s: float = 0) -> None:
-        if self._reader is None:
-            return
-        self._reader.join(wait_s)
-        if not self._reader.is_alive():
-            self._reader = None
-            for account, chosen, found, when in self._seen:
-                # After an exec, what was read is another program's memory.
-                if account.image.end is None:
-                    self.forget(account.watch.judge(chosen, found, when))
-
-    def _hand_over(
-        self, keys: U64, blocks: Rows, origin: Origin, accounts: Collection[Account]
-    ) -> None:
-        values = np.zeros(len(keys), self._survivors.value)
-        values["block"] = blocks
-        fitted = batches.put_all(self._survivors, keys, values)
-        self._admit(origin.account, _watched(keys, values, origin)[:fitted], accounts)
-
-    def _admit(self, account: Account, new: Rows, accounts: Collection[Account]) -> None:
-        watching = sum(1 for other in accounts if other is account or len(other.watch.blocks))
-        self.forget(account.watch.admit(new, _MOST_WATCHED // watching))
+_MOST_NEW = 4096
+_MOST_CHECKS = 8192
+_MOST_DEATHS = 65536
+_FIRST_CHECK_NS = SECOND // 4
+_FREE_LIST_WORDS = 2
+_MOST_CHANGED_WORDS = 2
+_FAR_FEWER = 10
 
 
-def _watched(keys: U64, survivors: Rows, origin: Origin) -> Rows:
-    """Undoes the packing of bpf/probes/heap_blocks.h."""
-    watched, blocks = np.zeros(len(keys), WATCHED), survivors["block"]
-    watched["key"] = keys
-    watched["address"] = (keys ^ np.uint64(origin.account.image.pid << 42)) << np.uint64(3)
-    watched["size"] = blocks["shape"] >> np.uint64(16)
-    watched["allocator"] = blocks["shape"] >> np.uint64(12) & np.uint64(15)
-    watched["weight"] = (blocks["shape"] & np.uint64(4095)) * origin.scales(blocks["tid"])[1]
-    watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
-    watched["window"] = 0 if origin.continuous else origin.number
-    watched["born"] = blocks["time"]
-    watched["first"] = watched["latest"] = survivors["words"]
-    for name in ("header", "written", "came_back"):
-        watched[name] = survivors[name]
-    return watched
+class Inspection(NamedTuple):
+    """What was read of some blocks in the target's memory."""
+
+    words: U32
+    """As `take_fingerprint` in bpf/probes/heap_blocks.h hashes them."""
+    header: U64
+    freed: Bools
+    """It is not mapped, or the allocator's own records say so."""
+    paged_out: Bools
+    """Then nothing is known of it."""
+
+
+class SurvivorSet:
+    def __init__(self) -> None:
+        self.blocks: Rows = np.zeros(0, SURVIVOR)
+        self._deaths: Rows = np.zeros(0, _DEATH)
+        self._checked: Counter[int] = Counter()
+        """By stack: the blocks that have had a first check."""
+        self._passed: Counter[int] = Counter()
+
+    def admit(self, new: Rows, room: int) -> U64:
+        """Returns the keys of the blocks that are not watched after all."""
+        new, refused = self._thinned(new, _MOST_NEW)
+        self.blocks, dropped = self._thinned(np.append(self.blocks, new), room)
+        return np.append(refused, dropped)
+
+    def due(self, now: int, span_ns: int) -> I64:
+        """A block is checked whenever its age has doubled, and eight times in the period."""
+        born, passed = self.blocks["born"], self.blocks["passed"]
+        wait = np.where(passed > 0, np.minimum(passed - born, span_ns // 8), _FIRST_CHECK_NS)
+        urgent = self.blocks["came_back"] | self.blocks["doubted"]
+        due = np.flatnonzero(urgent | (now >= np.maximum(passed, born) + wait))
+        return due[self.blocks["looked"][due].argsort()[:_MOST_CHECKS]]
+
+    def judge(self, checked: I64, seen: Inspection, now: int) -> U64:
+        """Takes in what `inspect` saw of some blocks, and returns the keys of those now dead."""
+        self.blocks["looked"][checked] = now
+        # Of a block that is paged out nothing is new, unless its address has come back.
+        known = ~seen.paged_out | self.blocks["came_back"][checked]
+        checked, seen = checked[known], Inspection(*(column[known] for column in seen))
+        blocks = self.blocks[checked]
+        late = ~blocks["fingerprinted"]
+        blocks["first"][late] = blocks["latest"][late] = seen.words[late]
+        blocks["header"][late], blocks["fingerprinted"] = seen.header[late], True
+
+        changed = seen.words != blocks["first"]
+        # A live block may be written to. It is still itself while it keeps a word that is its own.
+        itself = ~changed.any(axis=1)
+        touched = np.flatnonzero(~itself & (changed.sum(axis=1) <= _MOST_CHANGED_WORDS))
+        itself[touched] = (self._identifying(blocks[touched]) & ~changed[touched]).any(axis=1)
+        # Its first words may instead have become links of a free list, unless they keep changing.
+        links = changed[:, :_FREE_LIST_WORDS]
+        running = (seen.words != blocks["latest"])[:, :_FREE_LIST_WORDS]
+        looks_live = itself & ~seen.freed & ~seen.paged_out & ~(links & ~running).any(axis=1)
+        blocks["doubted"] = (links & (blocks["latest"] == blocks["first"])[:, :2]).any(axis=1)
+        blocks["latest"] = seen.words
+
+        dead = ~looks_live | blocks["came_back"]
+        self._record_deaths(blocks[dead], (looks_live & ~blocks["doubted"])[dead], now)
+        first = (blocks["passed"] == 0) & (dead | ~blocks["doubted"])
+        self._checked.update(blocks["stack"][first].tolist())
+        self._passed.update(blocks["stack"][first & ~dead].tolist())
+        blocks["passed"][~blocks["doubted"]] = now
+        self.blocks[checked] = blocks
+        self.blocks = np.delete(self.blocks, checked[dead])
+        keys: U64 = blocks["key"][dead]
+        return keys
+
+    def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
+        """The blocks and bytes that the survivors stand for, by stack and thread."""
+        recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
+        live = self.blocks[self.blocks["passed"] > 0]
+        live = live[~np.isin(live["stack"], recycled) & ~self._maybe_taken_over(live)]
+        # One window may merely have cut off blocks that come back alike. A second would see that.
+        pairs = np.unique(live[["stack", "window"]][live["window"] > 0])
+        stacks, windows = np.unique(pairs["stack"], return_counts=True)
+        live = live[(live["window"] == 0) | np.isin(live["stack"], stacks[windows > 1])]
+        estimate = live["weight"] @ live["size"]
+        weights = np.rint(live["weight"] * min(1, most_bytes / max(estimate, 1)))
+        return Sums.of(live["stack"], live["tid"], weights, weights * live["size"]).plus()
+
+    def evidence(self, start: int, end: int) -> dict[int, Survivors]:
+        """By stack key. `Survivors.stack` is 0, as the stacks have no indexes yet."""
+        span = max(end - start, 1)
+        live = self.blocks[(self.blocks["passed"] > 0) & (self.blocks["born"] >= start)]
+        deaths = self._deaths[self._deaths["born"] >= start]
+        stacks, owners = np.unique(np.append(live["stack"], deaths["stack"]), return_inverse=True)
+        of_live, of_dead = owners[: len(live)], owners[len(live) :]
+        cells = of_live * SLICES + np.minimum((live["born"] - start) * SLICES // span, SLICES - 1)
+        own = ~self._maybe_taken_over(live)
+        intact, sizes = (
+            np.bincount(cells, weights, len(stacks) * SLICES).reshape(-1, SLICES).astype(np.int64)
+            for weights in (own, own * live["weight"] * live["size"])
+        )
+        alike = np.bincount(of_live[~own], minlength=len(stacks))
+        late, blind = deaths["age"] >= span * SETTLING_SLICES // SLICES, deaths["blind"]
+        fates = [
+            np.bincount(of_dead[fate], minlength=len(stacks)).tolist()
+            for fate in (late & ~blind, blind, late & blind)
+        ]
+        verifiable = np.bincount(of_live[live["frees_silently"]], minlength=len(stacks)) == 0
+        rest = *fates, verifiable.tolist(), alike.tolist()
+        columns = zip(intact.tolist(), sizes.tolist(), *rest, strict=True)
+        return {key: Survivors(0, *row) for key, row in zip(stacks.tolist(), columns, strict=True)}
+
+    def _maybe_taken_over(self, live: Rows) -> Bools:
+        """Those that look like the blocks of a stack that keeps far more of its survivors.
+
+        They may have been freed unseen, and their addresses given to that stack. A later window
+        would show that only if it came while they were being passed around.
+        """
+        stacks, owners = np.unique(live["stack"], return_inverse=True)
+        shares = [self._passed[key] / max(self._checked[key], 1) for key in stacks.tolist()]
+        staying = np.array(shares)[owners]
+        looks = np.column_stack([(live["size"] + 15) // 16, live["first"][:, _FREE_LIST_WORDS:]])
+        _, kinds = np.unique(looks, axis=0, return_inverse=True)
+        most = np.zeros(len(live))
+        np.maximum.at(most, kinds, staying)
+        taken: Bools = (staying * _FAR_FEWER < most[kinds]) & (live["window"] > 0)
+        return taken
+
+    def _identifying(self, blocks: Rows) -> Bools:
+        """The words that were written after allocation and that no sibling has in that place."""
+        siblings = self.blocks[np.isin(self.blocks["stack"], blocks["stack"])]
+        known, asked = (
+            (rows["stack"][:, None] + np.arange(WORDS, dtype=np.uint64) << np.uint64(32))
+            | rows["first"]
+            for rows in (siblings, blocks)
+        )
+        known = np.sort(known, axis=None)
+        alone = known.searchsorted(asked, "right") - known.searchsorted(asked) == 1
+        identifying: Bools = alone & (blocks["written"][:, None] >> np.arange(WORDS) & 1 == 1)
+        return identifying
+
+    def _record_deaths(self, blocks: Rows, blind: Bools, now: int) -> None:
+        deaths = np.zeros(len(blocks), _DEATH)
+        deaths["stack"], deaths["born"], deaths["blind"] = blocks["stack"], blocks["born"], blind
+        deaths["age"] = np.maximum(blocks["passed"] - blocks["born"], 0)
+        deaths = np.append(self._deaths, deaths[blind | (deaths["age"] > SECOND)])
+        deaths = deaths[deaths["born"] > now - HORIZON_NS]
+        self._deaths = deaths[self._fair_share(deaths["stack"], _MOST_DEATHS)[0]]
+
+    def _thinned(self, blocks: Rows, room: int) -> tuple[Rows, U64]:
+        kept, factors = self._fair_share(blocks["stack"], room)
+        blocks["weight"] *= factors
+        return blocks[kept], blocks["key"][~kept]
+
+    def _fair_share(self, stacks: U64, room: int) -> tuple[Bools, np.ndarray]:
+        """Which to keep, and how many each then stands for. Only the most common stacks give way,
+        since a leak may have few blocks."""
+        if len(stacks) <= room:
+            return np.ones(len(stacks), np.bool_), np.ones(len(stacks))
+        _, owners, counts = np.unique(stacks, return_inverse=True, return_counts=True)
+        most = float(counts.max())
+        while np.minimum(counts, most).sum() > 0.8 * room:
+            most *= 0.8
+        factors = np.maximum(counts / most, 1)[owners]
+        return np.random.default_rng().random(len(stacks)) * factors < 1, factors

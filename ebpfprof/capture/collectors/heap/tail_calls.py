@@ -4,6 +4,7 @@ The block's address is then known only at the exits of a function of whatever na
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -22,8 +23,7 @@ _Callee = tuple[str, bool]
 
 class TailCalls:
     def __init__(self, new_search: Callable[[FindSites], SiteSearch]) -> None:
-        self._new_search = new_search
-        self._searches: dict[tuple[_Callee, ...], SiteSearch] = {}
+        self._search = lru_cache(_MOST_SEARCHES)(lambda wanted: new_search(_job(wanted)))
 
     def followed(self, found: Mapping[Binary, Sites]) -> dict[Binary, Sites] | None:
         """With the functions that are jumped to. None while the worker is at it."""
@@ -47,15 +47,11 @@ class TailCalls:
                     callees.update(_callees(function, (function.names[0], True) in wanted))
         return whole
 
-    def _search(self, wanted: tuple[_Callee, ...]) -> SiteSearch:
-        if wanted not in self._searches:
-            if len(self._searches) >= _MOST_SEARCHES:
-                del self._searches[next(iter(self._searches))]
-            names = [name for name, _ in wanted]
-            stored = [name for name, stores in wanted if stores]
-            job = FindSites(functions=dict.fromkeys(names, 0), results=names, stored_results=stored)
-            self._searches[wanted] = self._new_search(job)
-        return self._searches[wanted]
+
+def _job(wanted: tuple[_Callee, ...]) -> FindSites:
+    names = [name for name, _ in wanted]
+    stored = [name for name, stores in wanted if stores]
+    return FindSites(functions=dict.fromkeys(names, 0), results=names, stored_results=stored)
 
 
 def _callees(function: Function, stores: bool) -> Iterator[_Callee]:

@@ -1,31 +1,20 @@
 """Takes the sums of allocations and frees from the kernel."""
 
-from enum import IntEnum
-
 import numpy as np
 
 from ebpfprof.capture.kernel import batches
 from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.common.arrays import Rows
 
-
-class Kind(IntEnum):
-    """Equal to `enum tally_kind` in bpf/probes/heap_tally.h."""
-
-    ALLOCATED = 0
-    RELEASED = 1
-    FREE_CALL = 2
-    UNTRACKED = 3
-
-
-_KEY = ("stack", "born", "window", "tid", "kind", "bucket")
-_VALUE = ("samples", "blocks", "bytes")
+TallyKind = types_of("heap").enum_class("tally_kind", "TALLY_")
+_KEY, _VALUE = (types_of("heap").struct(name).names or () for name in ("tally_key", "tally"))
 TALLY = np.dtype(
     [
-        ("stack", np.uint64),
-        *[(name, np.int64) for name in (*_KEY[1:], *_VALUE)],
+        *[(name, np.uint64 if name == "stack" else np.int64) for name in (*_KEY, *_VALUE)],
         *[(name, np.float64) for name in ("low", "scale", "high")],
         ("span", np.int64),  # the time that its window stands for, if that is more than its own
+        ("waits", np.int64),  # the ticks for which its window has not been reported
     ]
 )
 _FIRST_GUESS_NS = 3000

@@ -10,7 +10,7 @@ _ROOMY_BLOCKS = 32768
 _BLOCKS_PER_DOUBLING = 4096
 
 
-class Interval:
+class SamplingInterval:
     def __init__(self) -> None:
         self._blocks = np.zeros(_BUCKETS)
         self._bytes = np.zeros(_BUCKETS)

@@ -7,8 +7,8 @@ import pytest
 
 from ebpfprof.analysis.heap.accuracy import factors
 from ebpfprof.capture.collectors.heap import cpu_clock
-from ebpfprof.capture.collectors.heap.account import Account
 from ebpfprof.capture.collectors.heap.tallies import TALLY
+from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.common.units import SECOND
 
@@ -28,30 +28,30 @@ class Clock:
         return used
 
 
-def stay_armed(account, number, since, start, end):
+def stay_armed(tracker, number, since, start, end):
     """It allocates 1,000 bytes a second."""
     times = (second * SECOND for second in (since, start, end, end))
     window = Window(None, number, *times, 0, 0, continuous=since == start, ongoing=True)
-    account.add_window(window)
-    account.weigh(window, NOBODY, 1000)
+    tracker.add_window(window)
+    tracker.weigh(window, NOBODY, 1000)
     rows = np.zeros(1, TALLY)
     rows["window"], rows["low"], rows["scale"], rows["high"] = number, 1, 1, 1
     rows["blocks"], rows["bytes"] = end - start, 1000 * (end - start)
-    account._estimate.add_tallies(rows)
+    tracker._estimator.add_tallies(rows)
 
 
 @pytest.mark.parametrize("gap", ["between", "after"])
 def test_a_gap_beside_probes_that_stayed_armed(gap):
     """As when a debugger holds them off for 30 s of 50."""
-    account = Account(MagicMock(), None, Clock())
-    stay_armed(account, 1, 0, 0, 10)
+    tracker = HeapTracker(MagicMock(), None, Clock())
+    stay_armed(tracker, 1, 0, 0, 10)
     if gap == "between":
-        stay_armed(account, 2, 10, 40, 50)
+        stay_armed(tracker, 2, 10, 40, 50)
     else:
-        stay_armed(account, 1, 10, 10, 20)
-        account.add_gap(Gap(None, 20 * SECOND, 50 * SECOND))
-    total = 20_000 * (1 + account._estimate.settle(account._gap_cpu_ns))
-    low, high = factors(account._estimate.margins(account._gap_cpu_ns)["bytes"])
+        stay_armed(tracker, 1, 10, 10, 20)
+        tracker.add_gap(Gap(None, 20 * SECOND, 50 * SECOND))
+    total = 20_000 * (1 + tracker._estimator.settle(tracker._gap_cpu_ns))
+    low, high = factors(tracker._estimator.margins(tracker._gap_cpu_ns)["bytes"])
     assert total == pytest.approx(50_000) and low < 0.5 and high > 2
 
 
@@ -64,12 +64,12 @@ def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
     while second < 10:
         second += 1
         clock.read()
-    account, dated = Account(context, None, clock), {}
+    tracker, dated = HeapTracker(context, None, clock), {}
     context.sink.thread_id.return_value = 1
-    account._emit = lambda _, sums, now: dated.update({now // SECOND: sums.values[:, 1].sum()})
-    account.start = 100 * SECOND
+    tracker._emit = lambda _, sums, now: dated.update({now // SECOND: sums.values[:, 1].sum()})
+    tracker.start = 100 * SECOND
     rows = np.zeros(1, TALLY)
     rows["blocks"], rows["bytes"], rows["span"] = 1, 10, 10 * SECOND
     rows["low"] = rows["scale"] = rows["high"] = 500
-    account.add_tallies(rows, 110 * SECOND)
+    tracker.add_tallies(rows, 110 * SECOND)
     assert dated == {101 + n: 0 if 2 <= n < 7 else 1000 for n in range(10)}

@@ -1,4 +1,4 @@
-"""Reads what bpf/probes/heap_sightings.h has noted of each thread in a window."""
+"""Reads what bpf/probes/heap_timing.h has noted of each thread in a window."""
 
 import time
 
@@ -8,9 +8,9 @@ from ebpfprof.common.arrays import Rows
 _TRIES = 4
 
 
-class Sightings:
+class TimingMap:
     def __init__(self, bpf: BpfObject) -> None:
-        self._rows = bpf.maps["heap_sightings"].view()
+        self._rows = bpf.maps["heap_timings"].view()
         self._lead = bpf.maps["scheduler_lead"].view()
         self._measure = bpf.programs["measure_scheduler_lead"]
         self.set_clock()

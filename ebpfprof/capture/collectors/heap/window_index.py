@@ -1,18 +1,18 @@
-"""Which process, and how much time, a window's number stands for."""
+"""Looks up a window's process and scales by its number, which is all that BPF records."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.capture.collectors.heap.account import Account
 from ebpfprof.capture.collectors.heap.own_time import Bounded
+from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.common.arrays import Bools, Rows
 
 
-class Origin(NamedTuple):
+class ScaledWindow(NamedTuple):
     number: int
-    account: Account
+    tracker: HeapTracker
     usual: Bounded
     """The scale of a thread that is not in `by_thread`."""
     by_thread: dict[int, Bounded]
@@ -30,30 +30,30 @@ class Origin(NamedTuple):
     @property
     def open(self) -> bool:
         """Every free of its blocks is still being seen."""
-        return self.account.continuous == self.number and not self.account.closed
+        return self.tracker.continuous == self.number and not self.tracker.closed
 
 
-class Origins:
+class WindowIndex:
     def __init__(self) -> None:
         # A window in which the process execs has a part for each program, in order.
-        self._parts: dict[int, dict[Account, Origin]] = {}
+        self._parts: dict[int, dict[HeapTracker, ScaledWindow]] = {}
 
-    def add(self, origin: Origin) -> None:
-        self._parts.setdefault(origin.number, {})[origin.account] = origin
+    def add(self, window: ScaledWindow) -> None:
+        self._parts.setdefault(window.number, {})[window.tracker] = window
 
     def split(
         self, numbers: np.ndarray[Any, Any], times: np.ndarray[Any, Any]
-    ) -> Iterator[tuple[Origin, Bools]]:
+    ) -> Iterator[tuple[ScaledWindow, Bools]]:
         """The rows of each known window, given for each row a time in its program's life."""
         for number in np.unique(numbers).tolist():
             left = numbers == number
-            for origin in self._parts.get(number, {}).values():
-                end = origin.account.image.end
+            for window in self._parts.get(number, {}).values():
+                end = window.tracker.image.end
                 if (own := left if end is None else left & (times < end)).any():
-                    yield origin, own
+                    yield window, own
                     left = left & ~own
 
     def forget(self, before: int) -> None:
         for number, parts in list(self._parts.items()):
-            if all(origin.end < before and not origin.open for origin in parts.values()):
+            if all(window.end < before and not window.open for window in parts.values()):
                 del self._parts[number]

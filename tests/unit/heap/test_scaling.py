@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ebpfprof.capture.collectors.heap.own_time import Prices
-from ebpfprof.capture.collectors.heap.pace import Pace
+from ebpfprof.capture.collectors.heap.scaling import ThreadScaler
 from ebpfprof.capture.probes.probe import Window
 from ebpfprof.common.units import MILLISECOND
 
@@ -25,7 +25,7 @@ ROW = np.dtype(
 
 def share_counted(met, load, hits=lambda _: 300, process_samples=(0, 0)):
     """Of the hits of a thread that computes for 1 µs between two, and is met by these windows."""
-    pace, counted = Pace(), 0
+    pace, counted = ThreadScaler(), 0
     for number in range(1, WINDOWS + 1):
         start = number * PERIOD - MILLISECOND
         end = start + MILLISECOND

@@ -1,18 +1,19 @@
-"""All that is known of one process's heap, and its way into the recording."""
+"""Turns one process's tallies and survivors into heap profiles and facts in the recording."""
 
 import math
 from collections import deque
 
 import numpy as np
+from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
-from ebpfprof.capture.collectors.heap.estimate import Estimate
-from ebpfprof.capture.collectors.heap.interval import Interval
+from ebpfprof.capture.collectors.heap.estimate import TotalsEstimator
 from ebpfprof.capture.collectors.heap.own_time import Bounded, Prices
-from ebpfprof.capture.collectors.heap.pace import Pace
+from ebpfprof.capture.collectors.heap.sampling_interval import SamplingInterval
+from ebpfprof.capture.collectors.heap.scaling import ThreadScaler
 from ebpfprof.capture.collectors.heap.sums import Sums
-from ebpfprof.capture.collectors.heap.tallies import Kind
-from ebpfprof.capture.collectors.heap.watch import Watch
+from ebpfprof.capture.collectors.heap.survivors import SurvivorSet
+from ebpfprof.capture.collectors.heap.tallies import TallyKind
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.process import procfs
@@ -29,13 +30,14 @@ _BRIEF_NS = SECOND // 10
 _MOSTLY_ARMED = 0.9
 
 
-class Account:
+class HeapTracker:
     def __init__(self, context: Context, image: Image, clock: CpuClock) -> None:
         self._context, self._sink = context, context.sink
+        self._budgeted = context.settings.max_overhead is not None
         self.image = image
         self.summary = heap_facts.Summary(mode=context.settings[HEAP])
-        self.interval = Interval()
-        self.watch = Watch()
+        self.interval = SamplingInterval()
+        self.survivors = SurvivorSet()
         self.start = self.end = 0
         self.closed = False
         self.continuous: int | None = None
@@ -47,7 +49,7 @@ class Account:
         self._exact_level = Sums.empty(3)  # blocks, bytes, samples
         self._published_level = Sums.empty(2)
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
-        self._pace, self._estimate = Pace(), Estimate()
+        self._scaler, self._estimator = ThreadScaler(), TotalsEstimator()
         self._allocated = Sums.empty(2)
         self._allocated_at = 0
         self._clock = clock
@@ -66,7 +68,7 @@ class Account:
 
     @property
     def period(self) -> tuple[int, int]:
-        """What the survivors are evidence of. There are none while the probes stay armed."""
+        """The time that the survivors are evidence for: until the probes stayed armed."""
         end = self.end if self.continuous is None else self._continuous_since
         return max(self.start, end - heap_facts.HORIZON_NS), end
 
@@ -79,7 +81,7 @@ class Account:
             self._armed.popleft()
         if window.number == self.continuous:
             return
-        if self._context.settings.max_overhead is None:
+        if not self._budgeted:
             if self.continuous is not None:
                 self.summary.missed_ns += window.start - window.since
             self.continuous, self._continuous_since = window.number, window.start
@@ -97,35 +99,36 @@ class Account:
         self.summary.unwatched_ns = gap.end - gap.since
         self._gap_cpu_ns = self._clock.used_until(gap.end)
 
-    def weigh(
-        self, window: Window, sightings: Rows, trap_ns: int
-    ) -> tuple[dict[int, Bounded], int]:
-        """The scale of each thread that it met, and the time that it stands for."""
-        if self._context.settings.max_overhead is None:
+    def weigh(self, window: Window, timings: Rows, trap_ns: int) -> tuple[dict[int, Bounded], int]:
+        """Returns the scale of each thread that the window met, and the time it stands for."""
+        if not self._budgeted:
             return {}, 0
         prices = Prices(trap_ns, self.summary.allocator)
         self._clock.take(window.since)
         if armed := window.number == self.continuous:
-            self._estimate.skip(self._clock.take(window.start))
+            self._estimator.skip(self._clock.take(window.start))
         used, self._gap_cpu_ns = self._clock.take(window.end), 0
         outside, inside = max(used - window.cost_ns, used // 10), Bounded(0, 0, 0)
         crowded = window.end - window.since < _BRIEF_NS or window.cost_ns > used // 2
         if crowded and window.start == (self._continuous_since if armed else self._armed[0][0]):
             # The process's clock is too coarse for this, or shows little but the probes.
-            inside = self._pace.own_ns(window, sightings, prices)
+            inside = self._scaler.own_ns(window, timings, prices)
             outside = 0 if armed else max(used - window.cost_ns - round(inside.likely), 0)
         own = Bounded(*(ns + outside for ns in inside))
         self.summary.cpu_ns += round(own.likely)
-        span = self._estimate.add_window(window, own, armed=armed, met=len(sightings) > 0)
+        span = self._estimator.add_window(window, own, armed=armed, met=len(timings) > 0)
         if armed:
-            self._pace.keep_up(sightings)
+            self._scaler.skip_armed(timings)
             return {}, span
-        return self._pace.scales(window, sightings, outside, prices), span
+        return self._scaler.scales(window, timings, outside, prices), span
 
     def add_tallies(self, rows: Rows, now: int) -> None:
         """`scale` makes a row stand for the time between windows too."""
         self._stale = True
-        allocated, released, calls, untracked = (rows[rows["kind"] == kind] for kind in Kind)
+        allocated, released, calls, untracked = (
+            rows[rows["kind"] == TallyKind[name]]
+            for name in ("ALLOCATED", "RELEASED", "FREE_CALL", "UNTRACKED")
+        )
         self.interval.observe(allocated)
         self.summary.samples += int(allocated["samples"].sum())
         unseen = untracked["bucket"] == 1
@@ -136,8 +139,8 @@ class Account:
         sums = Sums.of(allocated["stack"], allocated["tid"], blocks, size).plus()
         if len(allocated):
             self._emit_allocated(sums, now, estimated=allocated["span"].any())
-        if self._context.settings.max_overhead is not None:
-            self._estimate.add_tallies(allocated)
+        if self._budgeted:
+            self._estimator.add_tallies(allocated)
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
         self._sizes = _with_buckets(self._sizes, allocated)
         self.lifetimes = _with_buckets(self.lifetimes, released)
@@ -146,11 +149,11 @@ class Account:
         frees = Sums.of(calls["stack"], self._thread_ids(calls["tid"]), *columns)
         self._frees = self._frees.plus(frees).at_most(_MOST_DETAILS)
 
-        counted = (rows["kind"] != Kind.FREE_CALL) & (rows["stack"] != Unmeasured.SKIPPED)
-        if self._context.settings.max_overhead is not None:
+        counted = (rows["kind"] != TallyKind.FREE_CALL) & (rows["stack"] != Unmeasured.SKIPPED)
+        if self._budgeted:
             counted &= rows["window"] == (self.continuous or -1)
         rows = rows[counted]
-        sign = np.where(rows["kind"] == Kind.ALLOCATED, 1, -1)
+        sign = np.where(rows["kind"] == TallyKind.ALLOCATED, 1, -1)
         changes = (sign * rows[name] for name in ("blocks", "bytes", "samples"))
         self._exact_level = self._exact_level.plus(Sums.of(rows["stack"], rows["tid"], *changes))
 
@@ -160,12 +163,12 @@ class Account:
         if final:
             self._add_unwatched(now)
         evidence = {}
-        if self._stale or len(self.watch.blocks) or final:
-            evidence = self.watch.evidence(*self.period)
+        if self._stale or len(self.survivors.blocks) or final:
+            evidence = self.survivors.evidence(*self.period)
             exact = self._exact_level._replace(values=self._exact_level.values[:, :2])
             # A free can be read a moment before the allocation that another thread is tallying.
             exact = exact.take(exact.values.min(axis=1) >= 0)
-            self._set_level(exact.plus(self.watch.level(evidence, self._most_live)), now)
+            self._set_level(exact.plus(self.survivors.level(evidence, self._most_live)), now)
         self._publish_summary()
         if final or ((self._stale or evidence) and now >= self._details_due):
             self._stale = False
@@ -194,12 +197,12 @@ class Account:
 
     def _add_unwatched(self, now: int) -> None:
         """Estimates the time since the last window, and since the last that met each thread."""
-        shares = self._pace.take_arrears(self.end)
+        shares = self._scaler.take_arrears(self.end)
         arrears = self._allocated.times_by_part(shares)
-        self._estimate.add_arrears(*arrears.values.sum(axis=0).tolist())
+        self._estimator.add_arrears(*arrears.values.sum(axis=0).tolist())
         self._allocated = self._allocated.plus(arrears)
         by_id = {self._threads[tid]: shares[tid] for tid in shares.keys() & self._threads.keys()}
-        share = self._estimate.settle(self._gap_cpu_ns)
+        share = self._estimator.settle(self._gap_cpu_ns)
         self._emit_allocated(arrears.plus(self._allocated.times(share)), now, estimated=True)
         self._frees = self._frees.plus(self._frees.times_by_part(by_id)).times(1 + share)
 
@@ -238,15 +241,15 @@ class Account:
         summary.start_ns, summary.end_ns = clock(self.start), clock(self.end)
         armed = self.continuous is not None
         summary.continuous_since_ns = clock(self._continuous_since) if armed else None
-        if self._context.settings.max_overhead is not None:
+        if self._budgeted:
             span = self.end + summary.unwatched_ns - self.start
             cycled = summary.armed_ns < _MOSTLY_ARMED * span
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
         if summary.mode == "windowed":
-            summary.windows = self._estimate.windows
-            summary.margins = self._estimate.margins(self._gap_cpu_ns)
+            summary.windows = self._estimator.windows
+            summary.margins = self._estimator.margins(self._gap_cpu_ns)
         self._sink.emit(summary.record(self._sink.process_id(self.image)))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
@@ -257,14 +260,18 @@ class Account:
             np.column_stack([keys.searchsorted(table.stacks), table.parts, table.values]).tolist()
             for table in tables
         )
-        for index, survivors in zip(keys.searchsorted(watched), evidence.values(), strict=True):
-            survivors.stack = int(index)
+        survivors = [
+            replace(each, stack=int(keys.searchsorted(key)))
+            for key, each in zip(watched, evidence.values(), strict=True)
+        ]
         start, end = map(self._sink.since_start, self.period)
-        details = heap_facts.Details([], sizes, lifetimes, frees, [*evidence.values()], start, end)
+        armed = []
         if evidence:
             starts, lengths = np.array(self._armed).T
-            armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[0]
-            details.armed_ns = armed.tolist()
+            armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[
+                0
+            ].tolist()
+        details = heap_facts.Details([], sizes, lifetimes, frees, survivors, start, end, armed)
         self._context.stacks.flush()
         self._sink.emit(details.record(self._sink.process_id(self.image), stack_keys=keys.tolist()))
         rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)

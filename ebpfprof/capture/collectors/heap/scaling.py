@@ -6,11 +6,16 @@ time: what it used between the windows, over what it had to itself in one.
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
-from ebpfprof.capture.collectors.heap.own_time import Bounded, Moment, Prices, Samples, Sighting
+from msgspec import Struct, field
+
+from ebpfprof.capture.collectors.heap.own_time import (
+    AllocatorSamples,
+    Bounded,
+    Moment,
+    Prices,
+    ThreadTiming,
+)
 from ebpfprof.capture.probes.probe import Window
 from ebpfprof.common.arrays import Rows
 from ebpfprof.common.units import MILLISECOND
@@ -19,17 +24,16 @@ _MAIN = 0.25
 """The share of its process's CPU time, from which a thread is met often enough to go by its own."""
 _SHORTEST_WINDOW_NS = MILLISECOND // 2
 _LUCK = 3
-"""A sighting stands for at most this many times what the chance of meeting it would give."""
+"""A window stands for at most this many times what its chance of meeting a thread would give."""
 _MEMORY, _EDGE_MEMORY = 0.9, 0.7
 _EDGES = 9
 _MOST_THREADS = 4096
 
 
-@dataclass
-class _Thread:
+class _Thread(Struct):
     met: Moment
     window: int
-    """The last that met it, counted among its process's."""
+    """The last window that met it, counted among its process's windows."""
     open_ns: int = 0
     """For how long those windows had been open by then."""
     owed_ns: float = 0
@@ -37,27 +41,27 @@ class _Thread:
     edge_ns: float = MILLISECOND
     edges: deque[float] = field(default_factory=lambda: deque(maxlen=_EDGES))
     """What it computed at the edges of the last windows that met it."""
-    samples: Samples = field(default_factory=Samples)
+    samples: AllocatorSamples = field(default_factory=AllocatorSamples)
     load: float = 0
-    """The share of the time for which it had a CPU, between its last two sightings."""
-    sightings: float = 0
+    """The share of the time for which it had a CPU, between the last two windows that met it."""
+    meetings: float = 0
     expected: float = 0
     """The recent windows that met it, and those that would have if it never stopped allocating."""
     counted_ns: float = 0
-    """The CPU time for which its sightings stand."""
+    """The CPU time for which the windows that met it stand."""
 
     def always_allocates(self, further_windows: int = 0) -> bool:
         """Whether waiting for a CPU explains the windows that missed it."""
-        luck = _LUCK * math.sqrt(self.sightings * (1 - self.load))
-        return self.sightings + luck >= self.expected + self.load * further_windows
+        luck = _LUCK * math.sqrt(self.meetings * (1 - self.load))
+        return self.meetings + luck >= self.expected + self.load * further_windows
 
 
-class Pace:
-    """Of one process's threads. `rows` are the `struct sighting`s of one window."""
+class ThreadScaler:
+    """Scales one process's threads. `rows` are the `struct thread_timing`s of one window."""
 
     def __init__(self) -> None:
         self._threads: dict[int, _Thread] = {}
-        self._samples = Samples()
+        self._samples = AllocatorSamples()
         self._windows = self._open_ns = 0
         self._recent = 0.0, 0.0
         """CPU time and wall time."""
@@ -71,41 +75,42 @@ class Pace:
         self._open_ns += window.end - window.start
         period, seen = max(window.end - window.since, 1), {}
         self._recent = _MEMORY * self._recent[0] + cpu_ns, _MEMORY * self._recent[1] + period
-        for row in _each(rows):
-            thread = self._thread(row["tid"], Moment(*row["first"]), period)
-            thread.samples.count(*row["thread_samples"])
-            self._samples.count(*row["process_samples"])
-            seen[row["tid"]] = thread, Sighting(row, window, prices, thread.met, thread.edge_ns)
-        held_up = any(sighting.slowed for _, sighting in seen.values())
+        for row in rows:
+            tid = int(row["tid"])
+            thread = self._thread(tid, Moment.of(row["first"]), period)
+            thread.samples.count(row["thread_samples"])
+            self._samples.count(row["process_samples"])
+            seen[tid] = thread, ThreadTiming(row, window, prices, thread.met, thread.edge_ns)
+        held_up = any(timing.slowed for _, timing in seen.values())
         scales = {}
-        for tid, (thread, sighting) in seen.items():
-            load = min(sighting.between.cpu / max(sighting.between.time, 1), 1)
+        for tid, (thread, timing) in seen.items():
+            load = min(timing.between.cpu / max(timing.between.time, 1), 1)
             main = load >= _MAIN * self._load
-            thread.load, thread.sightings = load, _MEMORY * thread.sightings + 1
+            thread.load, thread.meetings = load, _MEMORY * thread.meetings + 1
             thread.expected = _MEMORY * thread.expected + load * (self._windows - thread.window)
-            if main or sighting.slowed:
-                scales[tid] = self._by_cpu_time(thread, sighting, period, load, main)
+            if main or timing.slowed:
+                scales[tid] = self._by_cpu_time(thread, timing, period, load, main)
             else:
-                scales[tid] = self._by_wall_time(sighting, period, held_up)
-            self._note_met(thread, sighting.last)
-            thread.edge_ns = max(_EDGE_MEMORY * thread.edge_ns, sighting.longest_edge)
+                scales[tid] = self._by_wall_time(timing, period, held_up)
+            self._note_met(thread, timing.last)
+            thread.edge_ns = max(_EDGE_MEMORY * thread.edge_ns, timing.longest_edge)
         self._forget_some()
         return scales
 
     def own_ns(self, window: Window, rows: Rows, prices: Prices) -> Bounded:
         """The CPU time that its threads had to themselves, from their first hits to their last."""
         times = [
-            Sighting(row, window, prices, Moment(0, 0, 0), MILLISECOND).own_ns(self._samples)
-            for row in _each(rows)
+            ThreadTiming(row, window, prices, Moment(0, 0, 0), MILLISECOND).own_ns(self._samples)
+            for row in rows
         ]
         return Bounded(*map(sum, zip(Bounded(0, 0, 0), *times, strict=True)))
 
-    def keep_up(self, rows: Rows) -> None:
+    def skip_armed(self, rows: Rows) -> None:
         """For a time in which the probes stayed armed, so that nothing is owed."""
         self._owed_ns = 0
-        for tid, last in rows[["tid", "last"]].tolist():
-            thread = self._threads.setdefault(tid, _Thread(Moment(*last), 0))
-            self._note_met(thread, Moment(*last))
+        for tid, last in zip(rows["tid"].tolist(), map(Moment.of, rows["last"]), strict=True):
+            thread = self._threads.setdefault(tid, _Thread(last, 0))
+            self._note_met(thread, last)
             thread.owed_ns = 0
         self._forget_some()
 
@@ -146,7 +151,7 @@ class Pace:
             known = self._threads[tid] = _Thread(earlier, window, open_ns)
         return known
 
-    def _by_wall_time(self, seen: Sighting, period: int, held_up: bool) -> Bounded:
+    def _by_wall_time(self, seen: ThreadTiming, period: int, held_up: bool) -> Bounded:
         self._owed_ns = max(self._owed_ns - seen.between.cpu, 0)
         scale = period / (seen.length - seen.taken)
         # If it waits for a thread that is held up, its wake-ups are the better clock.
@@ -154,10 +159,10 @@ class Pace:
         return Bounded(period / seen.length, scale, max(scale, by_wake_ups))
 
     def _by_cpu_time(
-        self, thread: _Thread, seen: Sighting, period: int, load: float, main: bool
+        self, thread: _Thread, seen: ThreadTiming, period: int, load: float, main: bool
     ) -> Bounded:
         owed = thread.owed_ns + seen.between.cpu
-        samples = thread.samples if seen.gaps_tell else thread.samples.leaning_on(self._samples)
+        samples = thread.samples if seen.gaps_tell else thread.samples.with_prior(self._samples)
         own = seen.own_ns(samples)
         thread.edges.append(seen.edges_ns)
         if seen.amid:
@@ -192,7 +197,3 @@ class Pace:
             low = min(low, max(period / seen.length, load * low))
         high = 1 + max(weight * seen.between.cpu, stands_for) / own.low
         return Bounded(low, 1 + stands_for / own.likely, high)
-
-
-def _each(rows: Rows) -> Iterator[dict[str, Any]]:
-    return (dict(zip(rows.dtype.names or (), values, strict=True)) for values in rows.tolist())

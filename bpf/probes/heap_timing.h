@@ -1,14 +1,14 @@
 /* What each thread did in each recent window: how often it was hit, and how much CPU time it had
- * to itself between the hits. ebpfprof/capture/collectors/heap/pace.py scales its counts by that.
+ * to itself between the hits. ebpfprof/capture/collectors/heap/scaling.py scales its counts by
+ * that.
  */
 #pragma once
 
 #include "include/allocated.h"
 #include "probes/heap_clock.h"
-#include "include/uprobe.h"
+#include "probes/heap_call.h"
 
-/* ebpfprof/capture/collectors/heap/exposure.py computes the same index. */
-#define SIGHTINGS 16384
+#define TIMINGS 16384
 #define THREAD_STRIDE 1031
 /* How far the code of a fast path lies from its probes. */
 #define REACH 256
@@ -21,7 +21,7 @@ struct moment {
     u64 sleeps;
 };
 
-struct sighting {
+struct thread_timing {
     u64 time; /* of the last hit, which tells for how long a survivor's free would have been seen */
     u32 window;
     u32 tid;
@@ -40,24 +40,7 @@ struct sighting {
     u32 stepped;
     struct sample_counts thread_samples, process_samples;
 };
-MAP(heap_sightings, MAP_ARRAY, u32, struct sighting, SIGHTINGS, MMAPABLE);
-
-/* Kept for each thread, from one hit to the next. */
-struct stopwatch {
-    u64 began, began_cpu; /* the latest hit's program */
-    u64 ended, ended_cpu;
-    u64 pc; /* 0 unless it is in an allocator */
-    u64 born;
-    u64 taken; /* by all hits so far */
-    u32 window;
-    u32 tid;
-    u32 pid;
-    u32 price;
-    u8 phase;
-    bool stepped;
-    bool bare; /* this hit is an exit, and the one before was malloc's entry */
-    bool enters_malloc;
-};
+MAP(heap_timings, MAP_ARRAY, u32, struct thread_timing, TIMINGS, MMAPABLE);
 
 /* The scheduler's figures are not read atomically, so a difference is checked against the wall. */
 INLINE u64 cpu_between(u64 earlier, u64 later, u64 wall)
@@ -65,7 +48,7 @@ INLINE u64 cpu_between(u64 earlier, u64 later, u64 wall)
     return (s64)(later - earlier) < 0 ? 0 : later - earlier < wall ? later - earlier : wall;
 }
 
-INLINE void add_bare_gap(struct sighting *seen, u64 gap)
+INLINE void add_bare_gap(struct thread_timing *seen, u64 gap)
 {
     /* Twice the least is a slow path, or an interrupt. */
     if (!seen->bare || 2 * gap < seen->least_bare_ns) {
@@ -79,44 +62,46 @@ INLINE void add_bare_gap(struct sighting *seen, u64 gap)
 }
 
 /* Tells the CPU sampler where the allocator is, and takes what it has counted. */
-INLINE void meet_sampler(struct sighting *seen, const struct stopwatch *watch)
+INLINE void exchange_with_sampler(struct thread_timing *seen, const struct heap_thread *thread)
 {
-    u32 pid = watch->pid;
-    struct process_samples first = {watch->born, watch->pc - REACH, watch->pc + REACH};
+    const struct stopwatch *watch = &thread->stopwatch;
+    u32 pid = thread->pid;
+    struct process_samples first = {thread->born, watch->pc - REACH, watch->pc + REACH};
     struct process_samples *process = bpf_map_lookup_elem(&process_samples, &pid);
     if (!process || process->born != first.born) {
         bpf_map_update_elem(&process_samples, &pid, &first, UPDATE_ANY);
         return;
     }
-    process->cold_until = watch->began + COLD_NANOSECONDS;
+    process->cold_until = thread->time + COLD_NANOSECONDS;
     if (first.start < process->start)
         process->start = first.start;
     if (first.end > process->end)
         process->end = first.end;
-    struct sample_counts *thread =
+    struct sample_counts *own =
         bpf_task_storage_get(&thread_samples, bpf_get_current_task_btf(), NULL, STORAGE_CREATE);
     seen->process_samples = process->counts;
-    if (thread)
-        seen->thread_samples = *thread;
+    if (own)
+        seen->thread_samples = *own;
 }
 
 /* Called last in each hit, with all of the stopwatch set but the end. */
-VERIFIED_ONCE int note_sighting(struct stopwatch *watch)
+VERIFIED_ONCE int note_timing(struct heap_thread *thread)
 {
-    if (!watch)
+    if (!thread)
         return 0;
+    struct stopwatch *watch = &thread->stopwatch;
     struct task_struct___clock *task = CURRENT_TASK;
-    u32 index = (watch->tid * THREAD_STRIDE + watch->window) % SIGHTINGS;
-    struct sighting *seen = array_entry(&heap_sightings, index);
+    u32 index = (thread->tid * THREAD_STRIDE + thread->window) % TIMINGS;
+    struct thread_timing *seen = array_entry(&heap_timings, index);
     if (!seen)
         return 0;
-    u64 gap = cpu_between(watch->ended_cpu, watch->began_cpu, watch->began - watch->ended);
-    bool known = seen->window == watch->window && seen->tid == watch->tid;
+    u64 gap = cpu_between(watch->ended_cpu, watch->began_cpu, thread->time - watch->ended);
+    bool known = seen->window == thread->window && seen->tid == thread->tid;
     watch->taken += watch->price;
-    struct moment now = {watch->began, watch->began_cpu - watch->taken, task->nvcsw};
+    struct moment now = {thread->time, watch->began_cpu - watch->taken, task->nvcsw};
     if (!known && watch->phase == PHASE_OPEN) {
-        *seen = (struct sighting){.window = watch->window, .tid = watch->tid, .first = now};
-        seen->head_ns = time_on_cpu(task, watch->began);
+        *seen = (struct thread_timing){.window = thread->window, .tid = thread->tid, .first = now};
+        seen->head_ns = time_on_cpu(task, thread->time);
     } else if (known && watch->phase == PHASE_OPEN) {
         if (gap && (!seen->least_gap_ns || gap < seen->least_gap_ns))
             seen->least_gap_ns = gap;
@@ -129,21 +114,22 @@ VERIFIED_ONCE int note_sighting(struct stopwatch *watch)
     }
     /* A few times in a window, by when its usual probes have all been hit. */
     if (watch->phase == PHASE_OPEN && watch->pc && !(seen->hits & (seen->hits - 1)))
-        meet_sampler(seen, watch);
+        exchange_with_sampler(seen, thread);
     if (watch->phase == PHASE_OPEN || (known && watch->phase == PHASE_LINGER))
-        seen->time = watch->began;
+        seen->time = thread->time;
 
     watch->ended = bpf_ktime_get_ns();
     watch->ended_cpu = thread_cpu_time(task, watch->ended);
-    u64 program = cpu_between(watch->began_cpu, watch->ended_cpu, watch->ended - watch->began);
+    u64 program = cpu_between(watch->began_cpu, watch->ended_cpu, watch->ended - thread->time);
     watch->taken += program;
     if (watch->phase == PHASE_OPEN) {
         seen->last = now;
         seen->last.time = watch->ended;
         seen->programs_ns += program;
         seen->hits++;
-        seen->stepped += watch->stepped;
-        seen->stepped_ns += watch->stepped ? watch->price : 0;
+        bool stepped = thread->hit_tag & TAG_STEPPED;
+        seen->stepped += stepped;
+        seen->stepped_ns += stepped ? watch->price : 0;
     }
     return 0;
 }
