@@ -98,7 +98,8 @@ def snapshot(recording: Recording, selection: Selection, baseline: Diff | None =
             answers[key] = document(recording, narrowed, parameters)
     start, end = (time / SECOND for time in recording.span(selection))
     shown = [*(f"process {p}" for p in selection.pids), *(f"thread {t}" for t in selection.threads)]
-    extract = Extract(start, end, selection.profile, shown, accuracy_note(Heap(recording)))
+    note = accuracy_note(Heap(recording, selection.pids))
+    extract = Extract(start, end, selection.profile, shown, note)
     summary = overview.summary(recording, selection, {})
     profiles = dict.fromkeys([*recording.run.profiles, "gc_pause", "left_space"])
     return Snapshot(

@@ -2,7 +2,22 @@ import subprocess
 import sys
 
 from ebpfprof.output.report.table import Column, Table
+from tests.contract.interface import RECORDING
 
+UNWATCHED_RUN = """
+import sys
+from ebpfprof.output.report import Report
+from ebpfprof.recording.reader import Recording
+from ebpfprof.server import http, settings, state
+
+recording = Recording.open(sys.argv[1])
+listener = settings.bind(settings.WebSettings("127.0.0.1:0"))
+server = http.HttpServer(state.ServerState(listener, recording), 0)
+server.start()
+Report(recording).lines(120)
+server.stop()
+print(*sys.modules)
+"""
 LATE_IMPORTS = """
 import io, sys
 from ebpfprof.output.report import layout, rich_text
@@ -31,3 +46,10 @@ def test_figures_are_never_shortened():
 def test_rendering_imports_nothing_beyond_rich_text():
     """The report is rendered without root, perhaps from an installation that only root can read."""
     assert subprocess.check_output([sys.executable, "-c", LATE_IMPORTS], text=True) == ""
+
+
+def test_a_run_that_nobody_watches_imports_no_server_and_no_console():
+    """They would be a tenth of the CPU time of a short run."""
+    loaded = subprocess.check_output([sys.executable, "-c", UNWATCHED_RUN, RECORDING], text=True)
+    assert "ebpfprof.output.report.table" in loaded.split()
+    assert not {"flask", "waitress", "rich.console", "ebpfprof.analysis.diff"} & {*loaded.split()}

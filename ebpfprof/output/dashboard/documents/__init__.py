@@ -19,7 +19,7 @@ class DocumentSpec(NamedTuple):
 DOCUMENTS = {
     "findings": DocumentSpec(overview.findings, overview.unless_filtered),
     "gaps": DocumentSpec(overview.gaps),
-    "gc": DocumentSpec(gc.collections, lambda *_: []),
+    "gc": DocumentSpec(gc.collections, lambda *_: []),  # An export sums it, or else has none.
     "growth": DocumentSpec(memory.growth),
     "memory": DocumentSpec(memory.memory, memory.exported),
     "processes": DocumentSpec(processes.processes, lambda *_: [{}]),
