@@ -88,11 +88,8 @@ class BpfObject:
         `walkers` counts only if the object's walks are in bodies, which can be swapped.
         """
         lib = library()
-        self._image = _read_object(name)
         options = _OpenOptions(ctypes.sizeof(_OpenOptions), btf_custom_path=kernel_types.path())
-        self._handle = lib.bpf_object__open_mem(
-            self._image, len(self._image), ctypes.byref(options)
-        )
+        self._handle = lib.bpf_object__open_file(_object_path(name), ctypes.byref(options))
         if not self._handle:
             raise _refusal(name, ctypes.get_errno())
         self.types = Btf.from_handle(lib.bpf_object__btf(self._handle))
@@ -231,14 +228,13 @@ def _ring_scale() -> int:
     return 1 if cpus <= 8 else 2 if cpus <= 32 else 4
 
 
-def _read_object(name: str) -> bytes:
-    try:
-        return (OBJECTS / f"{name}.bpf.o").read_bytes()
-    except FileNotFoundError:
+def _object_path(name: str) -> bytes:
+    if not (path := OBJECTS / f"{name}.bpf.o").exists():
         raise UserError(
             f"The BPF object {name}.bpf.o is missing from this installation.",
             "Install ebpfprof again, or run `make bpf` in a checkout.",
-        ) from None
+        )
+    return bytes(path)
 
 
 def _refusal(name: str, number: int) -> UserError:

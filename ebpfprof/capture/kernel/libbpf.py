@@ -13,7 +13,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "libbpf_set_print": (c_void_p, [_PRINT]),
     "libbpf_register_prog_handler": (c_int, [c_char_p, c_int, c_int, c_void_p]),
     "libbpf_num_possible_cpus": (c_int, []),
-    "bpf_object__open_mem": (c_void_p, [c_char_p, c_size_t, c_void_p]),
+    "bpf_object__open_file": (c_void_p, [c_char_p, c_void_p]),
     "bpf_object__load": (c_int, [c_void_p]),
     "bpf_object__close": (None, [c_void_p]),
     "bpf_object__btf": (c_void_p, [c_void_p]),
