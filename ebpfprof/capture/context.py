@@ -47,7 +47,7 @@ class Context:
 
         self.tables = Tables(core, worker)
         self.layouts = Layouts(core)
-        self.modules = Modules(sink, self.binaries, worker, core)
+        self.modules = Modules(sink, self.binaries, worker, bpf)
         self.stacks = StackTable(core.types, sink, self.modules)
         self.events = EventQueue(core, sink, self.images)
         self.unwinder = Unwinder(self)

@@ -5,12 +5,12 @@ from contextlib import closing
 
 from ebpfprof.capture.kernel.btf import OBJECTS
 from ebpfprof.capture.kernel.host import Check
+from ebpfprof.capture.kernel.symbols import text_address
 from ebpfprof.capture.kernel.uprobes import has_uprobe_multi
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.settings import Settings
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.runtimes import all_runtimes
-from ebpfprof.worker.jobs.symbolize import kernel_text_address
 
 # `check_unwinder` loads the first four, and only tests use the last.
 _CHECKED_ELSEWHERE = {"core", "cpu", "sampler", "replay", "tally"}
@@ -38,12 +38,7 @@ def list_jit_flags() -> str:
 
 
 def check_kernel_names() -> str:
-    try:
-        with open("/proc/kallsyms", "rb") as symbols:
-            visible = kernel_text_address(symbols.fileno()) is not None
-    except OSError:
-        visible = False
-    if not visible:
+    if text_address() is None:
         raise UserError(
             "/proc/kallsyms hides the kernel's addresses, so kernel frames will have no names.",
             "Run `sudo sysctl kernel.kptr_restrict=1`; in a container, add --privileged.",

@@ -1,6 +1,5 @@
 """Announces modules to the recording, and has the worker name their frames."""
 
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.kernel.bpf import Bpf
+from ebpfprof.capture.kernel.symbols import KernelSymbols, text_address
 from ebpfprof.capture.process.binaries import CROWDED_OUT, Binaries, Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.sink import RecordSink, as_text
@@ -21,7 +21,7 @@ from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.code import SymbolizeBytecode
-from ebpfprof.worker.jobs.symbolize import Symbolized, SymbolizeKernel, kernel_text_address
+from ebpfprof.worker.jobs.symbolize import Symbolized, SymbolizeKernel
 
 KERNEL_MODULE = 1
 _MAX_NAME_DELAY_NS = 5 * SECOND
@@ -32,11 +32,10 @@ Symbolizer = Callable[[int, U32, U64, Callable[[], None]], None]
 
 
 class Modules:
-    def __init__(
-        self, sink: RecordSink, binaries: Binaries, worker: Worker, core: BpfObject
-    ) -> None:
-        self.code = CodeBook(core, sink, worker)
+    def __init__(self, sink: RecordSink, binaries: Binaries, worker: Worker, bpf: Bpf) -> None:
+        self.code = CodeBook(bpf.core, sink, worker)
         self._sink, self._binaries, self._worker = sink, binaries, worker
+        self._kernel = KernelSymbols(bpf)
         self._announced: set[int] = set()
         self._anonymous: dict[Image, int] = {}
         self._unnamed: defaultdict[int, list[tuple[U32, U64]]] = defaultdict(list)
@@ -47,7 +46,6 @@ class Modules:
         self._interpreters: set[int] = set()
         self._language_modules: dict[str, int] = {}
         self._languages: dict[int, Language] = {}
-        self._kallsyms: int | None = None
         self._kernel_text: int | None = None
 
     @property
@@ -140,9 +138,10 @@ class Modules:
                 symbolizer(module, ids, addresses, partial(self._naming.discard, module))
                 continue
             binary, done = self._binaries.by_id.get(module), partial(self._named, module, ids)
-            if module == KERNEL_MODULE and self._kallsyms is not None:
+            if module == KERNEL_MODULE and self._kernel_text is not None:
                 self._naming.add(module)
-                self._worker.submit(SymbolizeKernel(addresses), [self._kallsyms], done)
+                symbols = self._kernel.functions_at((addresses + self._kernel_text).tolist())
+                self._worker.submit(SymbolizeKernel(addresses.tolist(), symbols), [], done)
             elif binary and binary.description and not self._overwritten(binary):
                 self._naming.add(module)
                 NameRequest(self._worker, binary, addresses, done).submit()
@@ -233,11 +232,7 @@ class Modules:
     def _announce_kernel(self) -> None:
         self._announced.add(KERNEL_MODULE)
         self._sink.emit(Module(KERNEL_MODULE, ModuleKind.KERNEL, "kernel"))
-        try:
-            self._kallsyms = os.open("/proc/kallsyms", os.O_RDONLY)
-            self._kernel_text = kernel_text_address(self._kallsyms)
-        except OSError:
-            self._kernel_text = None
+        self._kernel_text = text_address()
         if self._kernel_text is None:
             self._sink.notice(
                 "kallsyms",

@@ -1,8 +1,5 @@
 """Jobs that give addresses their names."""
 
-import os
-import re
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -13,15 +10,8 @@ from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
-    from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
     from ebpfprof.worker.symbolize.sources import DebugId
     from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
-
-_KALLSYMS_SECONDS = 10
-# On older kernels a few hundred per-CPU variables come before `_text`.
-_KALLSYMS_HEAD = 1 << 18
-
-_kallsyms: dict[tuple[int, int], tuple[float, "KernelSymbols"]] = {}
 
 
 class SplitUnit(msgspec.Struct, frozen=True):
@@ -126,29 +116,16 @@ class RateDebugFiles(Job[list[NameSource]]):
 
 
 class SymbolizeKernel(Job[Symbolized]):
-    """Names offsets from `_text`, modulo 2**64. The file is /proc/kallsyms, opened by root."""
+    """Turns the symbols that the kernel gave for offsets from `_text` into frames' names."""
 
-    addresses: U64
+    offsets: list[int]
+    symbols: list[str]
 
     def run(self, files: Sequence[int]) -> Symbolized:
-        from ebpfprof.worker.symbolize.kallsyms import KernelSymbols
+        from ebpfprof.worker.symbolize.demangle import function_name
 
-        status = os.fstat(files[0])
-        key = status.st_dev, status.st_ino
-        expiry, table = _kallsyms.get(key, (0.0, None))
-        if table is None or (time.monotonic() > expiry and not table.all_in_core(self.addresses)):
-            _kallsyms.clear()
-            table = KernelSymbols(files[0])
-            _kallsyms[key] = time.monotonic() + _KALLSYMS_SECONDS, table
-        symbols = table.symbols(self.addresses)
-        return Symbolized(NameSource.SYMTAB if table.visible else NameSource.NONE, symbols)
-
-
-def kernel_text_address(kallsyms: int) -> int | None:
-    """The address of `_text`, or None if kernel.kptr_restrict hides it."""
-    head = b""
-    while len(head) < _KALLSYMS_HEAD and (piece := os.pread(kallsyms, 4096, len(head))):
-        head += piece
-        if match := re.search(rb"([0-9a-f]{16}) . _text\n", head[-len(piece) - 32 :]):
-            return int(match[1], 16) or None
-    return None
+        names = [
+            [Symbol(function_name(symbol) if symbol else f"kernel+{offset:#x}", named=bool(symbol))]
+            for offset, symbol in zip(self.offsets, self.symbols, strict=True)
+        ]
+        return Symbolized(NameSource.SYMTAB, names)

@@ -80,7 +80,7 @@ def test_an_installation_that_only_root_can_read(build, tmp_path):
             addresses = numpy.arange(int(address), -1, -1, dtype="i8").astype("u8")
             files = [os.open(path, os.O_RDONLY) for path in paths]
             print(worker.call(SymbolizeAddresses("m", addresses), files).symbols[0][0].file)
-            worker.call(SymbolizeKernel(addresses), [os.open("/proc/kallsyms", 0)]).symbols
+            worker.call(SymbolizeKernel([1], ["_ZN1a1bEv"]), []).symbols
             assert worker.call(Status(), [])["modules"] == before
     """
     address = str(nm(program)["main"][0])
