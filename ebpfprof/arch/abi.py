@@ -26,6 +26,8 @@ class Abi(NamedTuple):
     ucontext_offsets: tuple[int, int]
     """Of the stack pointer and the pc in the kernel's `struct ucontext`."""
     user_address_limit: int
+    user_space_end: int
+    """/proc/PID/pagemap has entries up to this address."""
     sys_bpf: int
     sys_perf_event_open: int
     sys_uretprobe: int

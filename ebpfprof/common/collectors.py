@@ -109,7 +109,7 @@ COLLECTORS = [
         cap=1 / 4,
     ),
     CollectorSpec("pools", "pools:PoolCollector", POOLS, also_runs_with=HEAP),
-    CollectorSpec("calls", "calls.collector:CallCollector", CALLS),
+    CollectorSpec("calls", "calls:CallCollector", CALLS),
     CollectorSpec(
         "gc",
         "gc.collector:GcCollector",

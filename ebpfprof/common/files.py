@@ -121,6 +121,13 @@ def open_regular(path: str | os.PathLike[str], root_fd: int | None = None) -> in
         os.close(handle)
 
 
+def read_head(path: str, limit: int) -> bytes:
+    """The start of a regular file, or nothing."""
+    with contextlib.suppress(OSError), open(open_regular(path), "rb") as file:
+        return file.read(limit)
+    return b""
+
+
 def locate_in_root(name: bytes, root_fd: int) -> int:
     how = (ctypes.c_uint64 * 3)(
         os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS

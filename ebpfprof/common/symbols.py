@@ -14,9 +14,9 @@ class Symbol(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     named: bool = True
     """False for `module+0xSTART`."""
     start_line: int | None = None
-    """Where the function begins. Go's compiler counts the lines of a profile from there."""
+    """Where the function begins. Profile-guided compilers count a profile's lines from there."""
     full_name: str | None = None
-    """With the type arguments that `function` leaves out, as Go's compiler knows it."""
+    """With the type arguments that `function` leaves out, as its compiler knows it."""
 
 
 class NameSource(IntEnum):

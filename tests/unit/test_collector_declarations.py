@@ -1,6 +1,7 @@
 """A collector's declaration is all that the rest of the program needs to know of it."""
 
 import json
+import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -94,6 +95,13 @@ def test_a_declaration_gives_its_unit_to_the_exports(tmp_path):
     pprof, speedscope, svg = with_made_up_collector(code, tmp_path / "disk.ebpfprof")
     assert pprof == speedscope == ["bytes"]
     assert f"{quantity(3_000_000, 'bytes')}, 100.00%" in svg
+
+
+@pytest.mark.parametrize("spec", COLLECTORS, ids=lambda spec: spec.name)
+def test_a_collector_goes_by_its_declared_name_and_its_profiles_have_units(spec):
+    assert pkgutil.resolve_name(f"{registry.__package__}.{spec.implementation}").name == spec.name
+    units = {profile.unit for profile in spec.profiles + spec.auxiliary}
+    assert units <= {"nanoseconds", "bytes", "count"}
 
 
 def test_locks_alone_need_the_scheduler_but_not_its_profiles():

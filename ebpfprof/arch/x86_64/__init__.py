@@ -14,6 +14,7 @@ ABI = Abi(
     dwarf=DwarfRegisters(ra=16, fp=6, base=3, sp=7, general=range(16)),
     ucontext_offsets=(160, 168),
     user_address_limit=1 << 48,
+    user_space_end=(1 << 47) - 4096,
     sys_bpf=321,
     sys_perf_event_open=298,
     sys_uretprobe=335,

@@ -6,19 +6,48 @@ be reprogrammed at each of the target's context switches.
 
 import os
 import time
+from collections.abc import Iterable
 
 from ebpfprof.capture.collectors.collector import Collector
-from ebpfprof.capture.collectors.target_time import TargetTime
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import perf
+from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.costs import charged
 from ebpfprof.capture.kernel.interrupts import interrupt_ns
+from ebpfprof.capture.process import procfs
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Readings
 
 _SAMPLES_TO_JUDGE = 20
 _REVIEW_NS = SECOND // 20
+
+
+class _TargetTime:
+    """The targets' CPU time: the clocks of long-lived processes, and the samples of the others.
+
+    Samples alone are too few under a light load, and clocks alone miss short-lived processes.
+    """
+
+    def __init__(self, sampler: BpfObject) -> None:
+        self._clocked = sampler.maps["clocked_processes"]
+        self._sampled, self._sampled_ns = sampler.maps["unclocked_time"], 0
+        self._clocks: dict[int, int] = {}
+
+    def take_ns(self, lasting: Iterable[int]) -> int:
+        """Since the last call."""
+        before, self._sampled_ns = self._sampled_ns, int(self._sampled.get(0).sum())
+        used, lasting = self._sampled_ns - before, set(lasting)
+        for pid, read in list(self._clocks.items()):
+            self._clocks[pid] = max(read, procfs.cpu_nanoseconds(pid))
+            used += self._clocks[pid] - read
+            if pid not in lasting:
+                del self._clocks[pid]
+                self._clocked.delete(pid)
+        for pid in list(lasting - self._clocks.keys())[: self._clocked.entries - len(self._clocks)]:
+            self._clocks[pid] = procfs.cpu_nanoseconds(pid)
+            self._clocked.put(pid, 1)
+        return used
 
 
 class CpuCollector(Collector):
@@ -33,7 +62,7 @@ class CpuCollector(Collector):
                 "Ask for less, or raise the sysctl kernel.perf_event_max_sample_rate.",
             )
         sampler = context.bpf.load("cpu")
-        self._program, self._target_time = sampler.programs["sample_cpu"], TargetTime(sampler)
+        self._program, self._target_time = sampler.programs["sample_cpu"], _TargetTime(sampler)
         self._interrupt_ns = interrupt_ns()
         self._cpus: list[int] = []
         self._timers: list[int] = []

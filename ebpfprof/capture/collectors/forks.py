@@ -40,7 +40,7 @@ def forks_too_often(context: Context, pid: int, now: int) -> bool:
     (since, forks), limit = _forks(context, pid), context.budget.limit
     if limit is None or forks < _FEW_FORKS:
         return False
-    load = procfs.family_cpu_nanoseconds(pid) / (procfs.age_nanoseconds(pid) or 1)
+    load = procfs.stat(pid).family_cpu_ns / (procfs.age_nanoseconds(pid) or 1)
     return forks * PROBED_FORK_NS > limit / 2 * max(load, _LEAST_LOAD) * (now - since)
 
 

@@ -1,15 +1,16 @@
-"""Keeps the counts of each pool, as a fact for each process."""
+"""`--pools FILE`: counts the objects of each pool of a declared allocator."""
 
 from collections import defaultdict
 
 import numpy as np
 
-from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.records import pack_tag
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.probes.probe import Probe, Window
+from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.allocators.declaration import DeclaredFunction, Expression, shipped
@@ -91,7 +92,8 @@ class PoolCollector(ProbeCollector):
         if any(e.site.offset == entry.offset and not e.tail_call for e in exits):
             exits = []
         blind = not exits or any(e.tail_call for e in exits)
-        if blind and declared.return_probe and function.paired and not self.return_probe_hazard():
+        allowed = declared.return_probe and not self.context.arming.calibrated.return_hazard
+        if blind and allowed and function.paired:
             return [(function.paired, False, tag), (function.paired, True, _RETURNS)]
         if not exits:
             return [(function.entry, False, tag | _RETURNS_UNSEEN)]
@@ -106,11 +108,6 @@ class PoolCollector(ProbeCollector):
         super().gave_up(image, reason)
         self._first_windows[image] = None
 
-    def tick(self, now: int) -> None:
-        super().tick(now)
-        if self.is_loaded:
-            self._read(now)
-
     def stop(self) -> None:
         super().stop()
         if self._unfound:
@@ -121,7 +118,7 @@ class PoolCollector(ProbeCollector):
             )
             self._unfound = set()
 
-    def _read(self, now: int) -> None:
+    def collect(self, now: int) -> None:
         sink, pools = self.context.sink, self.bpf.maps["pools"]
         rows: defaultdict[Image, list[PoolCounts]] = defaultdict(list)
         for key in pools:

@@ -3,28 +3,24 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import ClassVar
 
 from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.records import RingReader
 from ebpfprof.capture.collectors.schedules import ScheduleSet
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.capture.probes.coverage import Coverage
 from ebpfprof.capture.probes.moved_code import Exclusion
 from ebpfprof.capture.probes.probe import (
     CannotProbe,
     Gap,
-    HitCosts,
     Pacing,
     PauseReason,
     Probe,
     Window,
 )
 from ebpfprof.capture.probes.probed_process import ProbedProcess
-from ebpfprof.capture.probes.programs import ProbePrograms
+from ebpfprof.capture.probes.programs import LoadOptions, ProbePrograms
 from ebpfprof.capture.probes.schedule import Schedule
 from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process import procfs
@@ -44,18 +40,6 @@ _TOO_YOUNG = (
     "Some processes ended within half a second, before their allocations and locks were probed, so "
     "those profiles lack them. `ebpfprof run --max-overhead off` probes them at once."
 )
-
-
-class LoadOptions(NamedTuple):
-    settings: Mapping[str, int] = {}
-    entries: Mapping[str, int] = {}
-    """The sizes of maps, where they differ from those in the C source."""
-    name: str | None = None
-    """The BPF object's, if it is not the collector's."""
-    on_demand: frozenset[str] = frozenset()
-    """Programs that are loaded only when a probe needs them."""
-    ring: tuple[str, str] | None = None
-    """A ring buffer to keep reading into `ProbeCollector.ring`, and the struct of its records."""
 
 
 class ProbeCollector(Collector):
@@ -79,6 +63,9 @@ class ProbeCollector(Collector):
     def loaded(self, bpf: BpfObject) -> None:
         """Called once, when the first target needs the BPF object."""
 
+    def collect(self, now: int) -> None:
+        """Called at each tick, once the BPF object is loaded."""
+
     def window_closed(self, window: Window) -> None:
         pass
 
@@ -98,7 +85,10 @@ class ProbeCollector(Collector):
         """The process copies, or may copy, code that was to be probed. Called repeatedly."""
         key = f"probes.{self.name}.withheld.{as_text(image.name)}"
         what = f"{'Some of what' if self.divisible else 'What'} the {self.name} probes measure was"
-        if self._notices.get(key) != (text := exclusion.sentence(what, image)):
+        self.notice_once(key, exclusion.sentence(what, image))
+
+    def notice_once(self, key: str, text: str) -> None:
+        if self._notices.get(key) != text:
             self._notices[key] = text
             self.context.sink.notice(key, text)
 
@@ -108,7 +98,6 @@ class ProbeCollector(Collector):
         self.watch(self._wakeup)
         context.moved_code.on_progress.append(self._wake)
         self._notices: dict[str, str] = {}
-        self._unprobed_until: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
         self._search: SiteSearch | None = None
         self._probe_programs: ProbePrograms | None = None
         self.ring: RingReader | None = None
@@ -116,7 +105,6 @@ class ProbeCollector(Collector):
         self._undecided: set[ProbedProcess] = set()
         self._too_idle: set[ProbedProcess] = set()
         self._schedules = ScheduleSet(context, self.name, self.pacing)
-        self._coverage = Coverage(self.name, context.sink)
         self._started = self.stopped = self._missed_one = False
 
     @property
@@ -126,16 +114,6 @@ class ProbeCollector(Collector):
     @property
     def bpf(self) -> BpfObject:
         return self._programs().bpf
-
-    @property
-    def hit_costs(self) -> HitCosts:
-        calibration = self.context.arming.calibrated
-        return calibration.costs if calibration else HitCosts()
-
-    def return_probe_hazard(self) -> str | None:
-        """Why this host must not have return probes. `choose` is asked again if that changes."""
-        calibration = self.context.arming.calibrated
-        return calibration.return_hazard if calibration else None
 
     def windowed(self, image: Image) -> bool:
         process = self._probed.get(image.pid)
@@ -173,10 +151,11 @@ class ProbeCollector(Collector):
             self._undecided.discard(self._probed.pop(image.pid))
         if current and wanted:
             if image.pid not in self._probed:
-                new = ProbedProcess(current, context.moved_code, self.divisible)
-                if current.name and (not self._started or current.start <= context.sink.start):
-                    new.cpu_at_attach = procfs.cpu_nanoseconds(image.pid)
-                self._probed[image.pid] = new
+                older = current.name and (not self._started or current.start <= context.sink.start)
+                cpu = procfs.cpu_nanoseconds(image.pid) if older else None
+                self._probed[image.pid] = ProbedProcess(
+                    current, context.moved_code, self.divisible, cpu
+                )
             self._decide(self._probed[image.pid])
 
     def start(self) -> None:
@@ -201,17 +180,17 @@ class ProbeCollector(Collector):
 
     def tick(self, now: int) -> None:
         self._drain()
-        self._coverage.flush()
         for process in list(self._probed.values()):
             if process.finished_start_up(now) or process.needs_review:
                 self._decide(process)
-        self._schedules.forget_ended()
-        if self._probe_programs:
-            self.context.arming.request(self._probe_programs.forget_released)
+        self._schedules.tick()
         while self._search and self._search.failures:
             binary, reason = self._search.failures.pop()
             after = f" could not be searched for functions to probe: {reason}."
             self.context.sink.notice_about(binary.name, f"probes.search.{reason}", "", after)
+        if self._probe_programs:
+            self.context.arming.request(self._probe_programs.forget_released)
+            self.collect(now)
 
     def stop(self) -> None:
         schedules = self._schedules
@@ -251,23 +230,12 @@ class ProbeCollector(Collector):
     def _programs(self) -> ProbePrograms:
         if self._probe_programs is None:
             arming, options = self.context.arming, self.load_options()
-
-            usual_type = arming.multi.attach_type if arming.multi else 0
-
-            def load(attach_type: int, first: BpfObject | None, needed: set[str]) -> BpfObject:
-                present = first.programs if first and attach_type == usual_type else ()
-                return self.context.bpf.load(
-                    options.name or self.name,
-                    options.settings,
-                    sharing=first,
-                    entries=options.entries,
-                    uprobe_type=attach_type,
-                    leave_out=options.on_demand.union(present) - needed,
-                )
-
+            attach_type = arming.multi.attach_type if arming.multi else 0
             arming.calibration.add_done_callback(self._wake)
-            programs = ProbePrograms(load, usual_type)
-            self._probe_programs = programs
+            name = options.name or self.name
+            self._probe_programs = programs = ProbePrograms(
+                self.context.bpf, name, options, attach_type
+            )
             arming.watch(programs.alarms.fd, lambda: self._schedules.raise_alarms(programs))
             if options.ring:
                 self.ring = RingReader(programs.bpf, *options.ring)
@@ -285,7 +253,7 @@ class ProbeCollector(Collector):
         self._apply(process)
         if (found := self.search(process.binaries())) is None:
             return
-        hazard = self.return_probe_hazard()
+        hazard = self.context.arming.calibrated.return_hazard
         if process.searched != (basis := (process.image, list(found), hazard)):
             process.searched, process.chosen = basis, self.choose(process.image, found)
         if process.chosen:
@@ -294,7 +262,7 @@ class ProbeCollector(Collector):
                 self.context.unwinder.activate(process.image)
             if not self.context.arming.calibration.done():
                 return
-            if hazard != self.return_probe_hazard():
+            if hazard != self.context.arming.calibrated.return_hazard:
                 self._decide(process)
                 return
         if process.adopt_choice():
@@ -309,7 +277,7 @@ class ProbeCollector(Collector):
             return
         if not process.probes:  # Windows without probes would count as observed time.
             if process.schedule and not process.has_own_probes:
-                self._unprobed_until[process.image] = time.monotonic_ns()
+                self._schedules.unprobed_until[process.image] = time.monotonic_ns()
             process.end()
             process.schedule = None
         elif process.schedule or self._schedules.can_afford(process):
@@ -329,15 +297,11 @@ class ProbeCollector(Collector):
         self.gave_up(process.image, reason)
 
     def _drain(self) -> None:
-        while self._schedules.events:
-            match event := self._schedules.events.popleft():
-                case Window() | Gap() if event.since < self._unprobed_until.get(event.image, 0):
-                    pass
+        for event in self._schedules.take_events():
+            match event:
                 case Window():
-                    self._coverage.add(event)
                     self.window_closed(event)
                 case Gap():
-                    self._coverage.add(event)
                     self.missed(event)
                 case (schedule, PauseReason() as why):
                     self.paused(schedule.image, why)

@@ -3,18 +3,22 @@
 import functools
 import time
 from collections import deque
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.probes.probe import CannotProbe, Pacing
+from ebpfprof.capture.probes.probe import CannotProbe, Gap, Pacing, Window
 from ebpfprof.capture.probes.probed_process import ProbedProcess, has_shadow_stack
 from ebpfprof.capture.probes.programs import ProbePrograms
 from ebpfprof.capture.probes.schedule import ProbeEvent, Schedule
 from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.settings import DEFAULT_OVERHEAD, Settings
 from ebpfprof.common.units import MILLISECOND
+from ebpfprof.recording.model import Armed
 
 _MINIMUM_AGE_NS = 500 * MILLISECOND
 """Most children of a shell exit sooner, and a single window would say little about them."""
@@ -31,8 +35,12 @@ class ScheduleSet:
         self._pacing = pacing = _within_budget(pacing, context.settings)
         self._starts_in_windows = pacing.budgeted and not pacing.start_armed
         self.running: list[Schedule] = []
-        self.events: deque[ProbeEvent] = deque()
+        self._events: deque[ProbeEvent] = deque()
         """The arming thread appends them, and the main loop takes them at its next turn."""
+        self.unprobed_until: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
+        """Windows that began earlier had none of the image's probes, and so observed nothing."""
+        self._coverage: dict[Image, tuple[int, int, int]] = {}
+        """Since the last tick: the start, the end, and for how long the probes were armed."""
         self.ever_began = self.ever_reported = False
 
     def can_afford(self, process: ProbedProcess) -> bool:
@@ -59,7 +67,25 @@ class ScheduleSet:
         self.ever_began = True
         return self.running[-1]
 
-    def forget_ended(self) -> None:
+    def take_events(self) -> Iterator[ProbeEvent]:
+        while self._events:
+            if isinstance(event := self._events.popleft(), Window | Gap):
+                if event.since < self.unprobed_until.get(event.image, 0):
+                    continue
+                since, _, armed = self._coverage.get(event.image, (event.since, 0, 0))
+                armed += event.end - event.start if isinstance(event, Window) else 0
+                self._coverage[event.image] = since, event.end, armed
+            yield event
+
+    def tick(self) -> None:
+        """Records the coverage, and forgets the schedules that have ended."""
+        sink = self._context.sink
+        for image, (since, end, armed) in self._coverage.items():
+            if image.name:  # A command that has yet to exec is no process of the recording.
+                span = sink.since_start(since), sink.since_start(end)
+                armed = min(armed, span[1] - span[0])
+                sink.emit(Armed(self._collector, sink.process_id(image), *span, armed))
+        self._coverage.clear()
         self.running = [schedule for schedule in self.running if not schedule.over.is_set()]
 
     def raise_alarms(self, programs: ProbePrograms) -> None:
@@ -71,7 +97,7 @@ class ScheduleSet:
 
     def _post(self, event: ProbeEvent) -> None:
         self.ever_reported = True
-        self.events.append(event)
+        self._events.append(event)
 
 
 def _within_budget(pacing: Pacing, settings: Settings) -> Pacing:

@@ -19,7 +19,7 @@ from ebpfprof.capture.probes.backends import Backend, Group, KeptEvents, MultiLi
 from ebpfprof.capture.probes.calibration import Calibration, calibrate
 from ebpfprof.capture.probes.guard import SignalGuard
 from ebpfprof.capture.probes.priority import PriorityLoan, use_real_time
-from ebpfprof.capture.probes.probe import CannotProbe
+from ebpfprof.capture.probes.probe import CannotProbe, HitCosts
 from ebpfprof.capture.probes.tracers import Tracers
 from ebpfprof.common.units import MILLISECOND
 
@@ -45,8 +45,8 @@ class Arming:
         self._suspend_with_us: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         self.budgeted: set[Task] = set()
         """The tasks that may have breakpoints set, which only this thread keeps within a budget."""
-        self.calibrated: Calibration | None = None
-        """The result of `calibration`, once there is one."""
+        self.calibrated = Calibration(HitCosts(), None)
+        """The result of `calibration`. Until there is one, a guess."""
         self.suspended = False
         self.priority = PriorityLoan()
         self.single_tries = threading.Lock()
@@ -67,6 +67,8 @@ class Arming:
         self._events: KeptEvents | PmuEvents | None = None
         self._free_at = 0
         self._closing = False
+        self._epoll, self._wakeup = select.epoll(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.watch(self._wakeup, functools.partial(os.eventfd_read, self._wakeup))
 
     @functools.cached_property
     def multi(self) -> MultiLinks | None:
@@ -101,9 +103,6 @@ class Arming:
     def request(self, action: Callable[[], object]) -> None:
         """Runs `action` on the arming thread."""
         if self._thread is None:
-            self._epoll = select.epoll()
-            self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            self.watch(self._wakeup, functools.partial(os.eventfd_read, self._wakeup))
             # With the default, a busy main loop would keep a window open for 5 ms more each call.
             sys.setswitchinterval(100e-6)
             self._due[self._tidy()] = 0

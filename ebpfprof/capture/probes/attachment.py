@@ -64,14 +64,13 @@ class Attachment:
         changes, self._changes = self._changes, 0
         return changes
 
-    def prepare(self, wanted: Iterable[Batch], backend: Backend) -> list[tuple[Batch, list[Group]]]:
-        return [(a, self._programs.groups(a, backend)) for a in wanted if a not in self._attached]
+    def prepare(self, wanted: Iterable[Batch], backend: Backend) -> dict[Batch, list[Group]]:
+        """Does the slow work for those that are missing, so that no breakpoint waits for it."""
+        return {b: self._programs.groups(b, backend) for b in wanted if b not in self._attached}
 
-    def add(self, wanted: Iterable[Batch], backend: Backend, tid: int) -> None:
-        # Everything else is done first, so that the first breakpoint does not wait for it.
-        missing = self.prepare(wanted, backend)
+    def add(self, prepared: dict[Batch, list[Group]], backend: Backend, tid: int) -> None:
         start, by_link = time.thread_time_ns(), bool(backend.attach_type)
-        for batch, groups in missing:
+        for batch, groups in prepared.items():
             attached = self._attached[batch] = []
             for group in groups:
                 attached.append(_Attached(group, backend.attach(group, tid), by_link))

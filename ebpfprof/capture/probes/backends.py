@@ -1,4 +1,8 @@
-"""The three ways to put breakpoints in one process, and to take them out again."""
+"""The three ways to put breakpoints in one process, and to take them out again.
+
+`attach` returns descriptors that keep the breakpoints in a thread's process while they are open.
+Programs must be loaded with `attach_type`. If it `cycles`, breakpoints go fast enough for windows.
+"""
 
 import functools
 import os
@@ -8,7 +12,6 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 
@@ -52,21 +55,9 @@ def distinct_in_page(breakpoints: list[Breakpoint]) -> list[tuple[Breakpoint, ..
     return [tuple(part.values()) for part in parts]
 
 
-class Backend(Protocol):
-    name: str
-    attach_type: int
-    """What programs must be loaded with."""
-    cycles: bool
-    """Its breakpoints go quickly enough for windows."""
-
-    def attach(self, group: Group, tid: int) -> list[int]:
-        """Descriptors that keep the breakpoints in the thread's process while they are open."""
-
-
 class MultiLinks:
     """`uprobe_multi` links, which can be attached only to a process's main thread."""
 
-    name = "multi links"
     attach_type = uprobes.MULTI_ATTACH_TYPE
     cycles = True
 
@@ -90,7 +81,6 @@ class MultiLinks:
 class PmuEvents:
     """A perf event for each breakpoint, which stays for several grace periods after a close."""
 
-    name = "the uprobe PMU"
     attach_type = 0
     cycles = False
 
@@ -118,7 +108,6 @@ class KeptEvents:
     """Uprobes defined in tracefs. The program is attached once, to an event on an idle child of
     ours, which spares every other event of the same definition the slow part of closing."""
 
-    name = "kept events"
     attach_type = 0
     cycles = True
 
@@ -177,3 +166,6 @@ class KeptEvents:
         deadline = time.monotonic() + _UNUSED_SECONDS
         while not self._tracefs.remove(kept.name) and time.monotonic() < deadline:
             time.sleep(0.02)
+
+
+Backend = MultiLinks | PmuEvents | KeptEvents

@@ -99,16 +99,17 @@ class _Process:
     def read_settings(self, image: Image) -> None:
         """An exec is reported before the kernel has written them, and then the code's range."""
         tid = image.any_thread
-        if not self.settings and procfs.executable_code(tid):
+        if not self.settings and procfs.stat(tid).code:
             self.settings = procfs.read(tid, "cmdline") + procfs.read(tid, "environ")
 
     def may_be_about_to_exec(self, image: Image, now: int) -> bool:
         """Probes outlast an exec, so a fork must first have had the time for one."""
         if self.forked and not self._stays:
             pid = image.pid
-            has_run = procfs.is_asleep(pid) or procfs.cpu_nanoseconds(pid) > _BEFORE_EXEC_NS // 3
+            asleep = procfs.stat(pid).state == "S"
+            has_run = asleep or procfs.cpu_nanoseconds(pid) > _BEFORE_EXEC_NS // 3
             waited = has_run and now - image.start >= _BEFORE_EXEC_NS
-            self._stays = waited and not procfs.has_execed(pid)
+            self._stays = waited and not procfs.stat(pid).has_execed
         return self.forked and not self._stays
 
 
@@ -167,21 +168,19 @@ class MovedCodeGuard:
             return Exclusion(pending=pending)
 
         movable = [binary for binary in exposed if binary in signs and signs[binary].large]
+        during_start_up = partial(Exclusion, reason=_STARTING, starting=True)
         if not (main.ordinary or _STOCK.fullmatch(binaries[0].name)):
-            movable = exposed if main.may_make_code else movable
-            return Exclusion(movable, reason=_STARTING, starting=True, pending=pending)
+            return during_start_up(exposed if main.may_make_code else movable, pending=pending)
         switched = any(each.switch for each in signs.values())
-        # Node forks only to exec, perhaps itself with other flags.
+        # A runtime with a switch forks only to exec, perhaps itself with other flags.
         unsure = switched and (process.forked or _HIDDEN_SETTINGS.search(settings))
         if unsure or any(signs[each].may_make_code for each in _preloaded(signs, settings)):
-            return Exclusion(movable, reason=_STARTING, starting=True, pending=pending)
+            return during_start_up(movable, pending=pending)
         if movable and not process.loaded:
             linked = any(_C_LIBRARY.fullmatch(binary.name) for binary in image.space.binaries)
             unseen = len(_preloaded(signs, settings)) < len(_preloads(settings))
             if unseen and (pending or not linked):
-                return Exclusion(
-                    movable, reason=_STARTING, starting=True, pending=not image.expected
-                )
+                return during_start_up(movable, pending=not image.expected)
             complete = expected or (process.settings and (linked or not main.dynamic))
             process.loaded = bool(complete) and not pending
         if movable and process.may_be_about_to_exec(image, now):
@@ -221,7 +220,7 @@ class MovedCodeGuard:
         return self._signs[binary]
 
     def _examined(self, binary: Binary, reply: MoverSigns | Failure) -> None:
-        # An executable that could not be read may be Node, with its switch.
+        # An executable that could not be read may be a runtime that was told to move its code.
         unknown = MoverSigns(large=True, may_make_code=True, replaces_code=".so" not in binary.name)
         self._signs[binary] = unknown if isinstance(reply, Failure) else reply
         self._progressed()

@@ -40,9 +40,6 @@ class ProbeSet:
         self._in_force: tuple[Probe, ...] = ()
         self._wanted: list[Batch] = []
 
-    def became(self, image: Image) -> None:
-        self.image = image
-
     def prepare(
         self, probes: tuple[Probe, ...], interrupted: Callable[[], bool]
     ) -> Generator[int, None, bool]:
@@ -55,7 +52,7 @@ class ProbeSet:
             while time.monotonic_ns() < until:
                 yield until
         if probes is not self._in_force:
-            self._programs.describe(probes, self._arming.calibration.result().costs)
+            self._programs.describe(probes, self._arming.calibrated.costs)
             self._in_force = probes
         kept, cycled = self._quiet.arrange(probes)
         wanted = self._wanted = [*kept, *cycled]
@@ -89,13 +86,13 @@ class ProbeSet:
     def attach(self) -> int:
         """Returns for how long some breakpoints were set and others not yet."""
         backend = self._backend(tid := self.image.any_thread)
-        hazard = self._arming.calibration.result().return_hazard
+        hazard = self._arming.calibrated.return_hazard
         if hazard and any(batch[0].returning for batch in self._wanted):
             raise CannotProbe(hazard)
-        self.attachment.prepare(self._wanted, backend)
+        missing = self.attachment.prepare(self._wanted, backend)
         start = time.monotonic_ns()
         try:
-            self.attachment.add(self._wanted, backend, tid)
+            self.attachment.add(missing, backend, tid)
         except ProcessLookupError:
             if tid == self.image.pid and len(self.image.live_threads) < 2:
                 raise
@@ -112,7 +109,7 @@ class ProbeSet:
                 return False
             new = into_batches(probe for probe in probes if probe not in known)
             if self._remote_pages.ready(new):
-                self._programs.describe(probes, self._arming.calibration.result().costs)
+                self._programs.describe(probes, self._arming.calibrated.costs)
                 self._wanted, self._in_force = self._wanted + new, probes
                 self.attach()
         return True
@@ -149,7 +146,8 @@ class ProbeSet:
     def _try(self, probes: Iterable[Probe], tid: int) -> Task:
         with self._arming.priority.lent(), contextlib.suppress(ProcessLookupError):
             for probe in probes:
-                self.attachment.add([(probe,)], self._backend(tid), tid)
+                backend = self._backend(tid)
+                self.attachment.add(self.attachment.prepare([(probe,)], backend), backend, tid)
                 yield time.monotonic_ns() + _TRY_NS
                 self.attachment.remove([(probe,)])
                 yield time.monotonic_ns() + _TRY_NS // 2  # for its closer to come first

@@ -21,14 +21,14 @@ class ProbedProcess(msgspec.Struct, eq=False):
     moved_code: MovedCodeGuard
     divisible: bool = False
     """Its probes are of use one by one. Otherwise all are withheld if one is."""
+    cpu_at_attach: int | None = None
+    """Its CPU clock then, if it was running before."""
     chosen: list[Probe] = []
     searched: object = None
     """What `chosen` was chosen from."""
     probes: tuple[Probe, ...] = ()
     schedule: Schedule | None = None
     given_up: bool = False
-    cpu_at_attach: int | None = None
-    """Its CPU clock then, if it was running before."""
     exclusion: Exclusion | None = None
     """Why some of `chosen` are withheld, or were at first."""
     has_own_probes: bool = False

@@ -1,12 +1,13 @@
 """One collector's BPF object, and the maps of uprobe.h that tell it of sites and windows."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from ebpfprof.arch import ABI, PAGE_SIZE
-from ebpfprof.capture.kernel.bpf import BpfObject, Program
+from ebpfprof.capture.kernel.bpf import Bpf, Program
 from ebpfprof.capture.kernel.ring import Ring
 from ebpfprof.capture.kernel.uprobes import Breakpoint
 from ebpfprof.capture.probes.backends import Backend, Group, ProbedFile, distinct_in_page
@@ -18,15 +19,25 @@ from ebpfprof.worker.jobs.sites import Argument
 _LOOKUP_NS = 60
 
 
+class LoadOptions(NamedTuple):
+    settings: Mapping[str, int] = {}
+    entries: Mapping[str, int] = {}
+    """The sizes of maps, where they differ from those in the C source."""
+    name: str | None = None
+    """The BPF object's, if it is not the collector's."""
+    on_demand: frozenset[str] = frozenset()
+    """Programs that are loaded only when a probe needs them."""
+    ring: tuple[str, str] | None = None
+    """A ring buffer to keep reading into `ProbeCollector.ring`, and the struct of its records."""
+
+
 class ProbePrograms:
     """`provide` is for the main thread, the rest for the arming thread."""
 
-    def __init__(
-        self, load: Callable[[int, BpfObject | None, set[str]], BpfObject], attach_type: int
-    ) -> None:
-        """`load` is given an object whose maps to share, and programs not to leave out."""
-        self._load, self._attach_type = load, attach_type
-        self.bpf = load(attach_type, None, set())
+    def __init__(self, bpf: Bpf, name: str, options: LoadOptions, attach_type: int) -> None:
+        self._attach_type, self._on_demand = attach_type, options.on_demand
+        self._load = functools.partial(bpf.load, name, options.settings, entries=options.entries)
+        self.bpf = self._load(uprobe_type=attach_type, leave_out=options.on_demand)
         self._loaded = {attach_type: self.bpf.programs}
         self._registers: Any = self.bpf.types.struct("cpu_registers").fields
         self._constants, self._phases = map(self.bpf.types.enum, ("site_constant", "phase"))
@@ -123,8 +134,10 @@ class ProbePrograms:
     def _programs(self, attach_type: int, needed: set[str]) -> dict[str, Program]:
         loaded = self._loaded.get(attach_type, {})
         if missing := needed - loaded.keys():
-            loaded = self._load(attach_type, self.bpf, missing).programs | loaded
-            self._loaded[attach_type] = loaded
+            present = self.bpf.programs if attach_type == self._attach_type else ()
+            leave_out = self._on_demand.union(present) - missing
+            more = self._load(sharing=self.bpf, uprobe_type=attach_type, leave_out=leave_out)
+            loaded = self._loaded[attach_type] = more.programs | loaded
         return loaded
 
     def _make_groups(self, batch: tuple[Probe, ...], attach_type: int) -> list[Group]:

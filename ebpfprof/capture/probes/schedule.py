@@ -13,8 +13,7 @@ from ebpfprof.capture.probes.meter import Meter, Reading
 from ebpfprof.capture.probes.probe import Gap, Pacing, PauseReason, Probe, Window
 from ebpfprof.capture.probes.probe_set import ProbeSet
 from ebpfprof.capture.probes.programs import ProbePrograms
-from ebpfprof.capture.probes.sizing import WindowSizer
-from ebpfprof.capture.probes.stalls import StallBackoff
+from ebpfprof.capture.probes.sizing import StallBackoff, WindowSizer
 from ebpfprof.capture.probes.window_splitter import WindowSplitter
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.units import MILLISECOND, SECOND
@@ -77,7 +76,7 @@ class Schedule:
 
     def became(self, image: Image) -> None:
         self._splitter.became(image)
-        self._set.became(image)
+        self._set.image = image
 
     def set_probes(self, probes: tuple[Probe, ...]) -> None:
         if probes != self.probes:
@@ -293,7 +292,7 @@ class Schedule:
 
     def _charge_changes(self, meter: Meter) -> None:
         """Setting or removing a breakpoint interrupts the target, for about half a single step."""
-        each = self._arming.calibration.result().costs.stepped / 2 * meter.allowance.load
+        each = self._arming.calibrated.costs.stepped / 2 * meter.allowance.load
         meter.allowance.charge(self._attachment.take_changes() * each)
 
     def _rest(self, meter: Meter, turn: int) -> Task:

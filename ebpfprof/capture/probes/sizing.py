@@ -1,8 +1,10 @@
 """How long a window is to be and how often one may open, from what the last few cost."""
 
 import random
+import time
 
 from ebpfprof.capture.probes.meter import Reading
+from ebpfprof.capture.probes.probe import CannotProbe
 from ebpfprof.common.units import MILLISECOND
 
 SHORTEST_NS = MILLISECOND // 2
@@ -10,6 +12,16 @@ _LONGEST_NS = 100 * MILLISECOND
 _SAVING_NS = 200 * MILLISECOND
 _WIDEN_BELOW = 0.7
 _MEMORY = 0.8
+_LATE_NS = 20 * MILLISECOND
+_STALL_NS = 250 * MILLISECOND
+_STALLS_TO_STOP = 4
+_FORGIVEN = 0.005
+"""The share of a stall that each smooth window cancels: a long run meets a few by chance."""
+_BACK_OFF = 10
+_STALLED = (
+    "setting or removing its breakpoints stalled again and again, last for {seconds:.1f} s: some "
+    "process that maps the same files holds its own memory map for long, as MAP_POPULATE does"
+)
 
 
 class WindowSizer:
@@ -49,3 +61,23 @@ class WindowSizer:
     def _density(self) -> float:
         """Cost for each nanosecond of a window."""
         return self._cost / self._length if self._length else 1.0
+
+
+class StallBackoff:
+    """Backs off from a target whose breakpoints could not be set or removed in time."""
+
+    def __init__(self) -> None:
+        self.not_before = 0
+        """No window is to open until then."""
+        self._count = 0.0
+
+    def note(self, nanoseconds: int) -> None:
+        """Takes the time for which the target stayed armed outside its window."""
+        if nanoseconds > _LATE_NS:
+            self.not_before = time.monotonic_ns() + _BACK_OFF * nanoseconds
+        if nanoseconds <= _STALL_NS:
+            self._count = max(0.0, self._count - _FORGIVEN)
+        else:
+            self._count += 1
+            if self._count > _STALLS_TO_STOP - 1:
+                raise CannotProbe(_STALLED.format(seconds=nanoseconds / 1e9))

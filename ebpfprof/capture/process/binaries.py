@@ -205,8 +205,7 @@ class Binaries:
         if (known and not known.timed_out) or not copy.is_elf:
             copy.discard()
             return known
-        root = self._hold_root(tid)
-        return self._add(path, copy.fd, root, copy=copy)
+        return self._add(path, copy.fd, self._hold_root(tid), copy=copy)
 
     def _hold_root(self, tid: int) -> int | None:
         """A process's files come in a row, and share one descriptor of its root folder."""

@@ -88,7 +88,7 @@ def _guesses(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Iterato
             origins += [mapped.start - offset for offset in offsets]
             origins += [m.origin for m in known if m.binary is binary and m.start < mapped.start]
             yield from ((binary, origin) for origin in origins)
-    code = procfs.executable_code(mapped.pid)
+    code = procfs.stat(mapped.pid).code
     if everything and code.start < mapped.end and mapped.start < code.stop:
         # libhugetlbfs can replace every segment of the executable.
         yield from ((m.binary, m.origin) for m in known if m.binary)

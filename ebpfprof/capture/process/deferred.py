@@ -7,12 +7,16 @@ backlog is safe: /proc describes a live process.
 
 from collections import deque
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ebpfprof.capture.kernel.sideband import Exited, Forked, Mapped, Named, is_exec
 from ebpfprof.capture.process.space import AddressSpace
 from ebpfprof.common.units import MILLISECOND, SECOND
+
+if TYPE_CHECKING:
+    from ebpfprof.capture.process.images import Image
 
 _KEEP_NS = 30 * SECOND
 _KEEP_EXITED_NS = 3 * SECOND
@@ -38,6 +42,19 @@ class Backlog(msgspec.Struct):
         """Their indexes in `records`."""
         return [at for at, record in enumerate(self.records) if is_exec(record)]
 
+    def for_child(self, fork: Forked) -> "Backlog":
+        """A child inherits what its parent has mapped since its last exec."""
+        execs, records = self.execs, list[ProcessRecord]()
+        name = None if execs else self.name
+        for record in self.records[max(execs, default=0) :]:
+            if isinstance(record, Mapped):
+                records.append(record._replace(time=fork.time, pid=fork.pid))
+            elif isinstance(record, Named) and record.tid == record.pid and (name or execs):
+                name = record.name
+        if execs:
+            return Backlog(fork.time, name, records=records)
+        return Backlog(fork.time, name, self.space, self.replaced_at, records)
+
 
 class DeferredProcesses:
     """In a system-wide run, every new process is deferred until it is sampled. Otherwise only the
@@ -54,13 +71,24 @@ class DeferredProcesses:
         many = len(self._forks) == _MAX_FORKS_A_SECOND and self._forks[0] > now - SECOND
         return self.system_wide or (self._in_storms and many)
 
-    def takes(self, fork: Forked, of_image: bool) -> bool:
-        """Whether the child gets a backlog. `of_image` if its parent has an image."""
-        if not (self.system_wide or of_image or fork.parent_pid in self.backlogs):
+    def defer_child(self, fork: Forked, parent: "Image | None") -> bool:
+        """Returns whether the new process has got a backlog."""
+        self.backlogs.pop(fork.pid, None)
+        deferred_parent = self.backlogs.get(fork.parent_pid)
+        if not (self.system_wide or parent or deferred_parent):
             return False
-        takes = not of_image or self.in_fork_storm(fork.time)
+        in_storm = self.in_fork_storm(fork.time)
         self._forks.append(fork.time)
-        return takes
+        if parent is None:
+            backlog = deferred_parent.for_child(fork) if deferred_parent else Backlog(fork.time)
+        elif in_storm:
+            backlog = Backlog(fork.time, parent.name, parent.space, parent.replaced_at)
+        else:
+            return False
+        self.backlogs[fork.pid] = backlog
+        if not self.system_wide:
+            self._young.append((fork.pid, backlog))
+        return True
 
     def take_due(self, now: int) -> Iterator[int]:
         """The processes that are old enough for an image, though they have not been sampled."""
@@ -74,26 +102,6 @@ class DeferredProcesses:
                 return backlog.start + DEFERRAL_NS
             self._young.popleft()
         return None
-
-    def begin(self, pid: int, time: int) -> Backlog:
-        self.backlogs[pid] = backlog = Backlog(time)
-        if not self.system_wide:
-            self._young.append((pid, backlog))
-        return backlog
-
-    def inherit(self, child: Backlog, fork: Forked) -> None:
-        """Gives the child what a deferred parent had mapped."""
-        if (parent := self.backlogs.get(fork.parent_pid)) is None:
-            return
-        execs = parent.execs
-        if not execs:
-            child.name, child.space = parent.name, parent.space
-            child.replaced_at = parent.replaced_at
-        for record in parent.records[max(execs, default=0) :]:
-            if isinstance(record, Mapped):
-                child.records.append(record._replace(time=fork.time, pid=fork.pid))
-            elif isinstance(record, Named) and record.tid == record.pid and (child.name or execs):
-                child.name = record.name
 
     def keep(self, record: ProcessRecord) -> bool:
         """False if its process has no backlog."""
@@ -119,9 +127,7 @@ class DeferredProcesses:
             for pid, kept in self.backlogs.items()
             if kept.end is not None and kept.end < now - _KEEP_EXITED_NS
         ]
-        for pid, _ in ended:
+        old = [pid for pid, kept in self.backlogs.items() if kept.start <= now - _KEEP_NS]
+        for pid in {*old, *dict(ended)}:
             del self.backlogs[pid]
-        self.backlogs = {
-            pid: kept for pid, kept in self.backlogs.items() if kept.start > now - _KEEP_NS
-        }
         return ended

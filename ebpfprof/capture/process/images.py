@@ -64,9 +64,9 @@ class Image:
     @property
     def any_thread(self) -> int:
         """An id under which /proc shows the process, even if its main thread has exited."""
-        return (
-            self.pid if self.pid in self.live_threads else min(self.live_threads, default=self.pid)
-        )
+        if self.pid in self.live_threads:
+            return self.pid
+        return min(self.live_threads, default=self.pid)
 
 
 class Images:
@@ -206,20 +206,9 @@ class Images:
         if isinstance(record, Forked) and record.pid != record.parent_pid:
             if previous := self.current(record.pid):
                 self._end(previous, record.time)
-            parent = self.current(record.parent_pid)
-            if not self.deferred.takes(record, parent is not None):
-                self.deferred.backlogs.pop(record.pid, None)
-                return False
-            backlog = self.deferred.begin(record.pid, record.time)
-            if parent:
-                backlog.name, backlog.space = parent.name, parent.space
-                backlog.replaced_at = parent.replaced_at
-            else:
-                self.deferred.inherit(backlog, record)
-            return True
-        any_exec = is_exec(record) and self.deferred.system_wide
-        if any_exec and record.pid not in self.deferred.backlogs and not self.current(record.pid):
-            self.deferred.begin(record.pid, record.time)
+            return self.deferred.defer_child(record, self.current(record.parent_pid))
+        if self.deferred.system_wide and is_exec(record) and not self.current(record.pid):
+            self.deferred.backlogs.setdefault(record.pid, Backlog(record.time))
         return self.deferred.keep(record)
 
     def _count(self, record: ProcessRecord) -> None:

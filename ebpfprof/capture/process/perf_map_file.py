@@ -27,8 +27,7 @@ class PerfMapFile:
 
     def __init__(self, image: Image) -> None:
         tid = image.any_thread
-        lines = (line.partition(":") for line in procfs.read(tid, "status").split("\n"))
-        status = {key: value.split() for key, _, value in lines}
+        status = procfs.status(tid)
         self._name = f"perf-{status.get('NStgid', [image.pid])[-1]}.map"
         self._owners = {0, *map(int, status.get("Uid", ()))}
         self._born = _start_time(image) - _CLOCK_SLACK_NS
@@ -38,9 +37,8 @@ class PerfMapFile:
             root = os.open(f"/proc/{tid}/root", os.O_PATH)
             try:
                 if leads_to_remote("/tmp", root):
-                    self._mirror = Mirror(
-                        f"/tmp/{self._name}", root, self._born, _MOST_MIRRORED_BYTES
-                    )
+                    path = f"/tmp/{self._name}"
+                    self._mirror = Mirror(path, root, self._born, _MOST_MIRRORED_BYTES)
                 else:
                     self._folder = locate_in_root(b"/tmp", root)
             finally:

@@ -2,17 +2,19 @@
 
 import os
 import time
+from typing import NamedTuple
 
 from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.kernel.release import read_setting
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.common.errors import UserError
-from ebpfprof.common.files import open_regular
+from ebpfprof.common.files import read_head
 from ebpfprof.common.remote.mounts import leads_to_remote
 from ebpfprof.common.units import SECOND
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD in include/linux/sched.h
 _FORKED_WITHOUT_EXEC = 0x00000040  # PF_FORKNOEXEC
+_TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
 _ELF32 = b"\x7fELF\x01"
 
 
@@ -25,9 +27,37 @@ def read(pid: int, name: str) -> str:
         return ""
 
 
-def _stat(pid: int) -> list[str]:
-    """The fields from the state on. The name before them may hold any character."""
-    return read(pid, "stat").rpartition(")")[2].split()
+class Stat(NamedTuple):
+    """From /proc/PID/stat. The defaults stand for a process that is gone."""
+
+    state: str = "X"
+    parent: int = 0
+    flags: int = 0
+    family_cpu_ns: int = 0
+    """With that of the children that it has waited for, in whole ticks."""
+    start_ticks: int = 0
+    """With its PID this tells a process from every other."""
+    code: range = range(0)
+    """Where the kernel put the code of the process's executable."""
+
+    @property
+    def has_execed(self) -> bool:
+        """Since its fork. The kernel knows that before it reports it."""
+        return not self.flags & _FORKED_WITHOUT_EXEC
+
+
+def stat(pid: int) -> Stat:
+    # The name before the state may hold any character.
+    if not (fields := read(pid, "stat").rpartition(")")[2].split()):
+        return Stat()
+    cpu_ns, code = sum(map(int, fields[11:15])) * _TICK_NS, range(*map(int, fields[23:25]))
+    return Stat(fields[0], int(fields[1]), int(fields[6]), cpu_ns, int(fields[19]), code)
+
+
+def status(pid: int) -> dict[str, list[str]]:
+    """The words after each label of /proc/PID/status."""
+    lines = (line.partition(":") for line in read(pid, "status").split("\n"))
+    return {label: value.split() for label, _, value in lines if label}
 
 
 def live_threads(pid: int) -> list[int]:
@@ -36,7 +66,7 @@ def live_threads(pid: int) -> list[int]:
     except OSError:
         return []
     # A main thread that has exited stays listed as long as another runs.
-    return [tid for tid in tids if tid != pid or _stat(pid)[:1] not in (["Z"], ["X"], [])]
+    return [tid for tid in tids if tid != pid or stat(pid).state not in "ZX"]
 
 
 def thread_count(pid: int) -> int | None:
@@ -95,40 +125,11 @@ def cpu_nanoseconds(pid: int) -> int:
         return 0
 
 
-def family_cpu_nanoseconds(pid: int) -> int:
-    """With that of the children that it has waited for, in whole ticks."""
-    return sum(map(int, _stat(pid)[11:15])) * SECOND // os.sysconf("SC_CLK_TCK")
-
-
-def parent_of(pid: int) -> int:
-    return int("".join(_stat(pid)[1:2]) or 0)
-
-
-def executable_code(pid: int) -> range:
-    """Where the kernel put the code of the process's executable."""
-    return range(*map(int, _stat(pid)[23:25] or ["0"]))
-
-
-def has_execed(pid: int) -> bool:
-    """Since its fork. The kernel knows that before it reports it."""
-    return not int("".join(_stat(pid)[6:7]) or 0) & _FORKED_WITHOUT_EXEC
-
-
-def is_asleep(pid: int) -> bool:
-    return _stat(pid)[:1] == ["S"]
-
-
-def start_ticks(pid: int) -> int:
-    """With its PID this tells a process from every other; 0 if it is gone."""
-    return int("".join(_stat(pid)[19:20]) or 0)
-
-
 def age_nanoseconds(pid: int) -> int | None:
     """Too high by up to a tick; None if the process is gone."""
-    if not (stat := _stat(pid)):
+    if (found := stat(pid)) == Stat():
         return None
-    born = int(stat[19]) * SECOND // os.sysconf("SC_CLK_TCK")
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - born
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - found.start_ticks * _TICK_NS
 
 
 def _field(text: str, label: str) -> str:
@@ -148,18 +149,17 @@ def require_own_namespace() -> None:
 
 
 def require_profilable(pid: int) -> None:
-    status, stat = read(pid, "status"), _stat(pid)
-    if not status or not stat:
+    if not (labels := status(pid)):
         raise UserError(
             f"No process has PID {pid}.",
             "Look the PID up with `ps` or `pgrep`, in the PID namespace where ebpfprof runs.",
         )
-    if (leader := int(_field(status, "Tgid:"))) != pid:
+    if (leader := int(labels["Tgid"][0])) != pid:
         raise UserError(
             f"{pid} is a thread of process {leader}.",
             f"Attach to {leader}; `ebpfprof export --thread {pid}` then shows this thread alone.",
         )
-    if int(stat[6]) & _KERNEL_THREAD:
+    if stat(pid).flags & _KERNEL_THREAD:
         raise UserError(
             f"{pid} is a kernel thread, which runs no program.",
             f"Attach to a user process, or use `perf record -g -p {pid}`.",
@@ -173,14 +173,7 @@ def require_profilable(pid: int) -> None:
 
 
 def require_64_bit(executable: str, subject: str) -> None:
-    if leads_to_remote(executable):
-        return
-    try:
-        with open(open_regular(executable), "rb") as program:
-            magic = program.read(len(_ELF32))
-    except OSError:
-        return
-    if magic == _ELF32:
+    if not leads_to_remote(executable) and read_head(executable, len(_ELF32)) == _ELF32:
         raise UserError(
             f"{subject} is a 32-bit program, and ebpfprof unwinds only 64-bit ones.",
             "Profile a 64-bit build of it.",

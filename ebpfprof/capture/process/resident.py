@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.arch import PAGE_SIZE
+from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.capture.process import procfs
 from ebpfprof.common.arrays import U64, Bools
 
 _WORD = 8
-_END_OF_USER_SPACE = (1 << 47) - PAGE_SIZE
 # From Documentation/admin-guide/mm/pagemap.rst.
 _PRESENT, _SWAPPED, _FILE_OR_SHARED = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPPING = re.compile(r"^(\w+)-(\w+) r... \w+ \S+ (\d+) *(.*)$", re.MULTILINE)
@@ -44,7 +43,7 @@ class ResidentMemory:
         """The aligned words at these addresses. Raises OSError if the process has gone."""
         pages, of_word = np.unique(addresses // np.uint64(PAGE_SIZE), return_inverse=True)
         of_word = of_word.reshape(addresses.shape)
-        entries, possible = np.zeros(len(pages), np.uint64), pages < _END_OF_USER_SPACE // PAGE_SIZE
+        entries, possible = np.zeros(len(pages), np.uint64), pages < ABI.user_space_end // PAGE_SIZE
         entries[possible] = _gather(self._pagemap, pages[possible])[0]
         present, swapped = entries & _PRESENT != 0, entries & _SWAPPED != 0
         kinds = np.full(len(pages), _ANONYMOUS)

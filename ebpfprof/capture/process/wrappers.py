@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from string import Template
 
-from ebpfprof.common.files import open_regular
+from ebpfprof.common.files import read_head
 from ebpfprof.common.runtimes import all_runtimes
 
 _MAX_DEPTH = 8
@@ -126,8 +126,4 @@ def _substituted_programs(script: str) -> Iterator[str]:
 
 
 def text_of(path: str, limit: int = 4096) -> str:
-    try:
-        with open(open_regular(path), "rb") as file:
-            return os.fsdecode(file.read(limit)).partition("\0")[0]
-    except OSError:
-        return ""
+    return os.fsdecode(read_head(path, limit)).partition("\0")[0]

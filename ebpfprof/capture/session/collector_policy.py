@@ -102,7 +102,7 @@ class CollectorPolicy(Collector):
         """Records what tells a process, in a later run, from another that has got its PID."""
         sink = self.context.sink
         for image in self._newcomers:
-            if image.end is None and (ticks := procfs.start_ticks(image.pid)):
+            if image.end is None and (ticks := procfs.stat(image.pid).start_ticks):
                 process = sink.process_id(image)
                 sink.emit(Birth(process, f"{self._boot} {ticks}").record(process))
                 self._identified.add(image)
@@ -122,7 +122,7 @@ class CollectorPolicy(Collector):
     def _is_ours(self, pid: int) -> bool:
         """We are sampled like anybody else, but probes must not slow what times them."""
         ours = {os.getpid(), self.context.worker.pid} - {0, None}
-        return pid in ours or procfs.parent_of(pid) in ours
+        return pid in ours or procfs.stat(pid).parent in ours
 
     def _label(self, image: Image) -> bool:
         """By the cgroup in which it was last sampled. Says whether that is a new one."""

@@ -30,10 +30,10 @@ class SystemTargets(Targets):
     def switches_of(self, pid: int) -> dict[str, bool]:
         """What the user has set for the process that has this PID now."""
         started, switches = self.switched.get(pid, (0, {}))
-        return switches if switches and started == procfs.start_ticks(pid) else {}
+        return switches if switches and started == procfs.stat(pid).start_ticks else {}
 
     def set_switch(self, pid: int, switch: str, on: bool) -> None:
-        self.switched[pid] = procfs.start_ticks(pid), self.switches_of(pid) | {switch: on}
+        self.switched[pid] = procfs.stat(pid).start_ticks, self.switches_of(pid) | {switch: on}
 
     def forget_exited(self) -> None:
         self.switched = {pid: old for pid, old in self.switched.items() if self.switches_of(pid)}

@@ -24,7 +24,7 @@ UNBUDGETED = (*QUIET, "--max-overhead", "off")
 FIXED_INTERVAL = """
 from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 loaded = Heap.loaded
-Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["interval"].fill({}))
+Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._maps.processes["interval"].fill({}))
 Heap._set_interval = lambda *_: None
 """
 SLOW_LOOP = """

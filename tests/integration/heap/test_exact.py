@@ -187,8 +187,8 @@ def test_a_stopped_profiler_loses_stacks_but_no_free(build, tmp_path):
 LOST_BY_OTHERS = """
 from ebpfprof.capture.collectors.heap.collector import HeapCollector as Heap
 loaded, closed = Heap.loaded, Heap.window_closed
-Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._processes["lost_frees"].fill(7))
-Heap.window_closed = lambda self, w: (closed(self, w), self._processes["lost_frees"].fill(9))
+Heap.loaded = lambda self, bpf: (loaded(self, bpf), self._maps.processes["lost_frees"].fill(7))
+Heap.window_closed = lambda self, w: (closed(self, w), self._maps.processes["lost_frees"].fill(9))
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ebpfprof.analysis.heap.accuracy import factors
 from ebpfprof.capture.collectors.heap import cpu_clock
-from ebpfprof.capture.collectors.heap.tallies import TALLY
+from ebpfprof.capture.collectors.heap.kernel_maps import TALLY
 from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.common.units import SECOND

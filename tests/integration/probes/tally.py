@@ -12,8 +12,9 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from ebpfprof.capture.collectors import registry
-from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.probes.probe import Pacing, Probe, Stay
+from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.cli import main
 from ebpfprof.common.collector_spec import CollectorSpec
 from ebpfprof.recording.model import PROFILES
@@ -86,8 +87,8 @@ class Tally(ProbeCollector):
             "windows": self.windows,
             "reasons": self.reasons,
             "hindrances": self.hindrances,
-            "costs": asdict(self.hit_costs),
-            "hazard": self.return_probe_hazard(),
+            "costs": asdict(self.context.arming.calibrated.costs),
+            "hazard": self.context.arming.calibrated.return_hazard,
             "arming_ns": self.context.arming.spent_ns,
             "overhead": self.context.budget.spent_in_all.get(self.name),
         }

@@ -1,16 +1,17 @@
 """Probes the garbage collector of each runtime that is found. Until then nothing is loaded."""
 
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from ebpfprof.capture.collectors.gc.armed_since import ArmedSince
 from ebpfprof.capture.collectors.gc.compiler import PointCompiler
 from ebpfprof.capture.collectors.gc.tracker import GcTracker
-from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.moved_code import Exclusion
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
+from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import U32, U64
@@ -25,6 +26,34 @@ _SHORT_WALK_GAP_NS = 250_000
 """Windows of hot points are short, and should yield several stacks each."""
 
 
+class _ArmedSince:
+    """Since when each runtime's probes have been in one process without a break.
+
+    A window's start will not do: exec or dlopen can bring a runtime into an open window.
+    """
+
+    def __init__(self) -> None:
+        self._chosen_at: dict[Binary, int] = {}
+        self._latest: set[Binary] = set()
+        self._window: int | None = None
+        self._opened_at = 0
+
+    def choose(self, binaries: Iterable[Binary]) -> None:
+        """Binaries that are no longer chosen keep their probes until the window ends."""
+        self._latest = set(binaries)
+        self._chosen_at = dict.fromkeys(self._latest, time.monotonic_ns()) | self._chosen_at
+
+    def add(self, window: Window) -> None:
+        if window.number != self._window:
+            if self._window is not None:
+                self._chosen_at = {binary: self._chosen_at[binary] for binary in self._latest}
+            self._window, self._opened_at = window.number, window.start
+
+    def since(self, binary: Binary) -> int | None:
+        chosen_at = self._chosen_at.get(binary)
+        return chosen_at and max(chosen_at, self._opened_at)
+
+
 class PointCollector(ProbeCollector):
     niche = True
     hot: ClassVar[bool]
@@ -33,7 +62,7 @@ class PointCollector(ProbeCollector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._tracker = GcTracker.of(context)
-        self._armed_since: dict[int, ArmedSince] = {}
+        self._armed_since: dict[int, _ArmedSince] = {}
         self._exclusions: dict[Image, Exclusion] = {}
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
@@ -46,7 +75,7 @@ class PointCollector(ProbeCollector):
                 observed.observer.prepare(self.bpf)
                 probes += self._compiler.probes(points, observed.binary, observed.number)
         if probes or image.pid in self._armed_since:
-            self._armed_since.setdefault(image.pid, ArmedSince()).choose(p.binary for p in probes)
+            self._armed_since.setdefault(image.pid, _ArmedSince()).choose(p.binary for p in probes)
         return probes
 
     def load_options(self) -> LoadOptions:
@@ -64,7 +93,7 @@ class PointCollector(ProbeCollector):
         )
 
     def window_closed(self, window: Window) -> None:
-        armed = self._armed_since.get(window.image.pid, ArmedSince())
+        armed = self._armed_since.get(window.image.pid, _ArmedSince())
         armed.add(window)
         for recorder in self._tracker.recorders(window.image):
             since = armed.since(recorder.instance.build.binary)

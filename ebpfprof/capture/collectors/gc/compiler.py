@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ebpfprof.capture.collectors.gc.subexpressions import (
     operands_left,
@@ -18,22 +17,16 @@ from ebpfprof.capture.runtimes.gc.values import Instruction, constant
 from ebpfprof.worker.jobs.sites import Site
 
 
-class _Placed(NamedTuple):
-    start: int
-    binaries: set[Binary]
-
-
 class PointCompiler:
     def __init__(self, bpf: BpfObject) -> None:
         self._types = bpf.types
         self._map = bpf.maps["gc_code"]
         self._operations = bpf.types.enum("gc_operation")
         self._tag, evaluation = bpf.types.struct("gc_tag"), bpf.types.struct("evaluation")
-        (self._max_operands,), (self._max_locals,) = (
-            evaluation["operands"].shape,
-            evaluation["locals"].shape,
-        )
-        self._placed: dict[tuple[Instruction, ...], _Placed] = {}
+        self._max_operands = evaluation["operands"].shape[0]
+        self._max_locals = evaluation["locals"].shape[0]
+        self._placed: dict[tuple[Instruction, ...], tuple[int, set[Binary]]] = {}
+        """Where each piece of code starts in the map, and the binaries that use it."""
 
     def probes(self, points: Iterable[Point], binary: Binary, runtime: int) -> list[Probe]:
         """Points at the same address share a probe, and run in the order given."""
@@ -45,9 +38,8 @@ class PointCompiler:
         for site, here in merged.items():
             code = tuple(each for point in here for each in _instructions(point, self._max_locals))
             start = self._place(code, binary)
-            tag = pack_tag(
-                self._tag, {"start": start, "end": start + len(code), "runtime": runtime}
-            )
+            members = {"start": start, "end": start + len(code), "runtime": runtime}
+            tag = pack_tag(self._tag, members)
             probes.append(Probe(here[-1].program, binary, site, tag, stay=_stay(here)))
         return probes
 
@@ -59,14 +51,13 @@ class PointCompiler:
                 depth += operands_left(operation) - operands_taken(operation)
                 if depth > self._max_operands:
                     raise OverflowError("a value is nested too deeply")
-                number = self._operations[f"OP_{operation.upper()}"]
-                self._map.put(
-                    index, {"operation": number, "operand": self._number(operation, operand)}
-                )
-            self._placed[code] = _Placed(start, set())
-        placed = self._placed[code]
-        placed.binaries.add(binary)
-        return placed.start
+                opcode = self._operations[f"OP_{operation.upper()}"]
+                encoded = {"operation": opcode, "operand": self._number(operation, operand)}
+                self._map.put(index, encoded)
+            self._placed[code] = start, set()
+        start, users = self._placed[code]
+        users.add(binary)
+        return start
 
     def _forget_released(self) -> None:
         """Instructions hold addresses, so each program with a runtime linked in needs its own."""
@@ -76,7 +67,7 @@ class PointCompiler:
                 del self._placed[code]
 
     def _room_for(self, size: int) -> int:
-        taken = sorted((placed.start, len(code)) for code, placed in self._placed.items())
+        taken = sorted((start, len(code)) for code, (start, _) in self._placed.items())
         free = 0
         for start, length in (*taken, (self._map.entries, 0)):
             if start - free >= size:

@@ -46,8 +46,8 @@ class PauseStatistics:
         lengths = (pauses["time"] - pauses["pause_start"]).astype(np.int64)
         buckets = PAUSE_BOUNDS[np.searchsorted(PAUSE_BOUNDS[:-1], lengths)]
         bounds, counts = np.unique(buckets, return_counts=True)
-        longest = pauses[["pause_start", "time", "pause_weight"]][
-            lengths.argsort()[-_LONGEST_KEPT:]
+        longest = pauses[lengths.argsort()[-_LONGEST_KEPT:]][
+            ["pause_start", "time", "pause_weight"]
         ]
         reclaimed = rows["reclaimed_objects"][rows["ended"] == number]
         reclaimed = reclaimed[reclaimed < ABSENT_WORD]

@@ -213,9 +213,8 @@ def probes_for(providers: Mapping[Binary, Provider]) -> list[Probe]:
         for function, signature, allocator in provider.entries:
             # The address tells one free from another that it goes on to.
             tag = signature | function.address << Tag.FUNCTION_SHIFT
-            tag |= _tag(function.entry, FIRST_ARGUMENT, allocator) | Tag.NO_EXITS * (
-                not function.exits
-            )
+            tag |= _tag(function.entry, FIRST_ARGUMENT, allocator)
+            tag |= Tag.NO_EXITS * (not function.exits)
             tag |= Tag.ENDS_UNSEEN * _can_end_unseen(function, followed)
             rare = not any(name.endswith(_COMMON) for name in function.names)
             # Any call after the window may be the one that collects its survivors.

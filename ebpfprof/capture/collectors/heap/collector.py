@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,16 @@ import numpy as np
 from ebpfprof.capture.collectors.heap import allocators
 from ebpfprof.capture.collectors.heap.binding import AllocatorBinding
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
+from ebpfprof.capture.collectors.heap.kernel_maps import TALLY, HeapMaps
 from ebpfprof.capture.collectors.heap.own_time import Bounded
 from ebpfprof.capture.collectors.heap.survivor_maps import SurvivorMaps
 from ebpfprof.capture.collectors.heap.tail_calls import TailCalls
-from ebpfprof.capture.collectors.heap.tallies import TALLY, Tallies
-from ebpfprof.capture.collectors.heap.timing_map import TimingMap
 from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.collectors.heap.window_index import ScaledWindow, WindowIndex
-from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
+from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.capture.probes.search import SiteSearch
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
@@ -37,11 +37,7 @@ _CLOCK_NS = SECOND // 10
 _REMEMBER_NS = 15 * SECOND
 _SWEEP_NS = 5 * SECOND
 _LAST_CHECK_S = 2
-_EXACT_ENTRIES = {
-    "heap_blocks": 1 << 21,
-    "heap_tallies_0": 1 << 17,
-    "heap_tallies_1": 1 << 17,
-}
+_EXACT_ENTRIES = {"heap_blocks": 1 << 21, "heap_tallies_0": 1 << 17, "heap_tallies_1": 1 << 17}
 _HITS_PER_BLOCK = 3
 _STACKS_SHARE = 0.005
 """The share of wall time that stack walks may take, however few the calls."""
@@ -79,8 +75,6 @@ class HeapCollector(ProbeCollector):
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
         self._set_clock_at = 0
-        self._notified: set[str] = set()
-        self._finishing = False
 
     def wanted(self) -> FindSites:
         return allocators.wanted()
@@ -97,13 +91,13 @@ class HeapCollector(ProbeCollector):
         }
         return LoadOptions(settings, entries)
 
-    def loaded(self, bpf: BpfObject) -> None:
-        self._tallies = Tallies(bpf)
-        self._timings = TimingMap(bpf)
-        self._maps = SurvivorMaps(
-            bpf, self._timings, self._factor, budgeted=self._budget is not None
-        )
-        self._processes = bpf.maps["heap_processes"].view()
+    @cached_property
+    def _maps(self) -> HeapMaps:
+        return HeapMaps(self.bpf)
+
+    @cached_property
+    def _survivors(self) -> SurvivorMaps:
+        return SurvivorMaps(self.bpf, self._maps, self._factor, budgeted=self._budget is not None)
 
     def search(self, binaries: list[Binary]) -> dict[Binary, Sites] | None:
         found = super().search(binaries)
@@ -112,9 +106,9 @@ class HeapCollector(ProbeCollector):
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
         providers = allocators.providers_of(found)
         if allocators.is_stripped_static(providers):
-            self._notify_once(next(iter(found)).name, _STRIPPED)
+            self._warn(next(iter(found)).name, _STRIPPED)
         elif hiding := [binary for binary, sites in found.items() if HIDES_NEW in sites.symbols]:
-            self._notify_once(hiding[0].name, _HIDDEN_NEW)
+            self._warn(hiding[0].name, _HIDDEN_NEW)
         if probes := allocators.probes_for(providers):
             libraries = {binary for binary, each in providers.items() if each.is_allocator_library}
             ranges = [(m.start, m.end) for m in image.space.mappings if m.binary in libraries]
@@ -146,9 +140,8 @@ class HeapCollector(ProbeCollector):
         if before is not None and before != tracker.continuous:
             self._sweep_at = 0
         continuous = window.number == tracker.continuous
-        by_thread, span = tracker.weigh(
-            window, self._timings.of(window.number), self.hit_costs.emulated
-        )
+        trap_ns = self.context.arming.calibrated.costs.emulated
+        by_thread, span = tracker.weigh(window, self._maps.timings_of(window.number), trap_ns)
         # Another thread may have taken the place of a timing. Then wall time has to do.
         scale = 1.0 if continuous else window.scale
         usual = Bounded(scale, scale, scale / (1 - min(window.distortion, 0.99) * (not continuous)))
@@ -166,61 +159,52 @@ class HeapCollector(ProbeCollector):
         if not self.is_loaded:
             return
         if self._budget is not None and now >= self._set_clock_at:
-            self._timings.set_clock()
+            self._maps.set_clock()
             self._set_clock_at = now + _CLOCK_NS
-        self._maps.finish_checks()
-        if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self._finishing:
+        self._survivors.finish_checks()
+        if self._swapped_at and now > self._swapped_at + _SWAP_GRACE_NS and not self.stopped:
             self._take_tallies(self._swapped_at)
             self._publish(self._swapped_at)
             self._swapped_at = None
 
-    def tick(self, now: int) -> None:
-        super().tick(now)
-        if not self.is_loaded:
-            return
-        if self._finishing:
+    def collect(self, now: int) -> None:
+        if self.stopped:
             self._finish(now)
             return
         if self._swapped_at is None:
-            self._tallies.swap()
+            self._maps.swap_tallies()
             self._swapped_at = now
         for tracker in self._living():
             net_blocks = self._kernel_view(tracker.image)["net_blocks"]
             tracker.record_size(now, int(net_blocks))
-        if not self._maps.busy:
+        if not self._survivors.busy:
             self._update_survivors(now)
-            self._maps.start_checks(
-                self._living(), lambda a: a.survivors.due(now, now - a.period[0])
-            )
-
-    def stop(self) -> None:
-        super().stop()
-        self._finishing = True
+            due = {each: each.survivors.due(now, now - each.period[0]) for each in self._living()}
+            self._survivors.start_checks(due)
 
     def _living(self) -> list[HeapTracker]:
         return [tracker for image, tracker in self._trackers.items() if image.end is None]
 
     def _kernel_view(self, image: Image) -> Any:
-        return self._processes[image.pid % len(self._processes)]
+        return self._maps.processes[image.pid % len(self._maps.processes)]
 
     def _name_allocator(self, image: Image, summary: Summary) -> None:
         if (binding := self._bindings.get(image.pid)) is None:
             return
         binding.update()
         for problem in binding.problems():
-            self._notify_once(image.name, problem)
+            self._warn(image.name, problem)
         number = int(self._kernel_view(image)["beneath"])
         beneath = allocators.Allocator(number - 1) if number else None
         summary.allocator, summary.allocator_details = binding.kind(beneath), binding.title(beneath)
 
-    def _notify_once(self, program: str, problem: str) -> None:
-        if (text := f"{as_text(program)}: {problem}") not in self._notified:
-            self._notified.add(text)
-            self.context.sink.notice(f"heap.{text}", text)
+    def _warn(self, program: str, problem: str) -> None:
+        text = f"{as_text(program)}: {problem}"
+        self.notice_once(f"heap.{text}", text)
 
     def _take_tallies(self, now: int) -> None:
         """Rows wait until their window is over, since its length gives their scale."""
-        rows = np.append(self._unplaced, self._tallies.take())
+        rows = np.append(self._unplaced, self._maps.take_tallies())
         waiting = np.ones(len(rows), np.bool_)
         placed: dict[HeapTracker, list[Rows]] = {}
         for window, own in self._window_index.split(rows["window"], rows["born"]):
@@ -239,7 +223,7 @@ class HeapCollector(ProbeCollector):
     def _set_interval(self, tracker: HeapTracker, tracked: int) -> None:
         if self._exact:
             return
-        costs, sample_ns = self.hit_costs, self._tallies.sample_ns
+        costs, sample_ns = self.context.arming.calibrated.costs, self._maps.sample_ns
         share = _HITS_PER_BLOCK * costs.emulated / sample_ns
         wall_share = min(_STACKS_SHARE, (self._budget or 1) / 6)
         interval = tracker.interval.choose(
@@ -259,10 +243,10 @@ class HeapCollector(ProbeCollector):
                 self._name_allocator(image, tracker.summary)
             lost = int(self._kernel_view(image)["lost_frees"])
             tracker.summary.lost_frees = lost - self._lost_before.get(image.pid, 0)
-            tracker.publish(now, final=over or self._finishing)
-            if over and not self._finishing:
+            tracker.publish(now, final=over or self.stopped)
+            if over and not self.stopped:
                 tracker.release(now)
-                self._maps.forget(tracker.survivors.blocks["key"])
+                self._survivors.forget(tracker.survivors.blocks["key"])
                 del self._trackers[image]
                 self._switched_off.pop(image, None)
                 if tracker.tracked:
@@ -275,10 +259,10 @@ class HeapCollector(ProbeCollector):
         trackers = set(self._trackers.values())
         cycling = any(tracker.continuous is None for tracker in trackers)
         if cycling or any(len(tracker.survivors.blocks) for tracker in trackers):
-            self._maps.collect(trackers, self._window_index)
+            self._survivors.collect(trackers, self._window_index)
         everywhere = self._sweep_at is not None and now >= self._sweep_at
         if everywhere or cycling:
-            self._maps.sweep(trackers, self._window_index, everywhere=everywhere)
+            self._survivors.sweep(trackers, self._window_index, everywhere=everywhere)
         if everywhere:
             self._sweep_at = None
         if self._sweep_at is None:
@@ -289,12 +273,13 @@ class HeapCollector(ProbeCollector):
 
     def _finish(self, now: int) -> None:
         self._take_tallies(now)
-        self._tallies.swap()
+        self._maps.swap_tallies()
         self._take_tallies(now)
         deadline = time.monotonic() + _LAST_CHECK_S
-        self._maps.finish_checks(_LAST_CHECK_S)
-        if self._budget is not None and not self._maps.busy:
+        self._survivors.finish_checks(_LAST_CHECK_S)
+        if self._budget is not None and not self._survivors.busy:
             self._update_survivors(now)
-            self._maps.start_checks(self._living(), lambda a: np.arange(len(a.survivors.blocks)))
-            self._maps.finish_checks(max(deadline - time.monotonic(), 0))
+            every = {each: np.arange(len(each.survivors.blocks)) for each in self._living()}
+            self._survivors.start_checks(every)
+            self._survivors.finish_checks(max(deadline - time.monotonic(), 0))
         self._publish(now)

@@ -170,7 +170,7 @@ class ThreadTiming:
 
     @property
     def gaps_tell(self) -> bool:
-        """Its calls are so far apart that cold caches cannot tracker for the gaps."""
+        """Its calls are so far apart that cold caches cannot account for the gaps."""
         return self._within > _CLEAR_GAPS * self._usual_cold
 
     def own_ns(self, samples: AllocatorSamples) -> Bounded:

@@ -3,15 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
 from ebpfprof.capture.collectors.heap import exposure
 from ebpfprof.capture.collectors.heap.allocators import Allocator
 from ebpfprof.capture.collectors.heap.fingerprints import inspect
+from ebpfprof.capture.collectors.heap.kernel_maps import HeapMaps
 from ebpfprof.capture.collectors.heap.survivors import SURVIVOR, Inspection
-from ebpfprof.capture.collectors.heap.timing_map import TimingMap
 from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.collectors.heap.window_index import ScaledWindow, WindowIndex
 from ebpfprof.capture.kernel import batches
@@ -21,16 +21,17 @@ from ebpfprof.common.arrays import I64, U64, Rows
 from ebpfprof.common.units import SECOND
 
 _PACKING = types_of("heap").enum_class("block_packing", "BLOCK_")
+_FREE_SILENTLY = [Allocator.JEMALLOC, Allocator.CUSTOM]
 _MOST_WATCHED = 32768
 _SETTLED_NS = SECOND // 4
 
 
 class SurvivorMaps:
-    def __init__(self, bpf: BpfObject, timings: TimingMap, factor: int, *, budgeted: bool) -> None:
+    def __init__(self, bpf: BpfObject, maps: HeapMaps, factor: int, *, budgeted: bool) -> None:
         self._budgeted = budgeted
         self._survivors = bpf.maps["heap_survivors"]
         self._recent, self._blocks = bpf.maps["heap_recent"], bpf.maps["heap_blocks"]
-        self._timings, self._factor = timings, factor
+        self._maps, self._factor = maps, factor
         self._reader: threading.Thread | None = None
         self._seen: list[tuple[HeapTracker, I64, Inspection, int]] = []
 
@@ -67,7 +68,7 @@ class SurvivorMaps:
                 watched = _unpacked(keys[own], values[own], window)
                 watched["fingerprinted"] = True
                 watched["weight"] *= exposure.weights(
-                    exposure.exposures(values["block"][own], self._timings.of(window.number)),
+                    exposure.exposures(values["block"][own], self._maps.timings_of(window.number)),
                     exposure.usual_lifetimes(watched["stack"], window.tracker.lifetimes),
                     window.end - window.start,
                 )
@@ -96,11 +97,9 @@ class SurvivorMaps:
     def forget(self, keys: U64) -> None:
         batches.delete_all(self._survivors, keys)
 
-    def start_checks(
-        self, trackers: Collection[HeapTracker], due: Callable[[HeapTracker], I64]
-    ) -> None:
+    def start_checks(self, due: dict[HeapTracker, I64]) -> None:
         """On a thread, since reading waits while the target holds its own mmap lock."""
-        work = [(tracker, due(tracker)) for tracker in trackers if len(tracker.survivors.blocks)]
+        work = [(tracker, chosen) for tracker, chosen in due.items() if len(chosen)]
         seen = self._seen = []
 
         def read() -> None:
@@ -110,7 +109,7 @@ class SurvivorMaps:
                     found = inspect(tracker.image.any_thread, blocks, self._factor)
                     seen.append((tracker, chosen, found, now))
 
-        if any(len(chosen) for _, chosen in work):
+        if work:
             self._reader = threading.Thread(target=read, daemon=True)
             self._reader.start()
 
@@ -146,9 +145,7 @@ def _unpacked(keys: U64, survivors: Rows, window: ScaledWindow) -> Rows:
     watched["address"] = (keys ^ pid << int(_PACKING.PID_SHIFT)) << int(_PACKING.ALIGNMENT_BITS)
     watched["size"], rest = divmod(blocks["shape"], 1 << _PACKING.SIZE_SHIFT)
     watched["allocator"], weights = divmod(rest, 1 << _PACKING.WEIGHT_BITS)
-    watched["frees_silently"] = np.isin(
-        watched["allocator"], [Allocator.JEMALLOC, Allocator.CUSTOM]
-    )
+    watched["frees_silently"] = np.isin(watched["allocator"], _FREE_SILENTLY)
     watched["weight"] = weights * window.scales(blocks["tid"])[1]
     watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
     watched["window"] = 0 if window.continuous else window.number

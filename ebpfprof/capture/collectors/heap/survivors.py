@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.capture.collectors.heap.sums import Sums
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.common.arrays import I64, U32, U64, Bools, Rows
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Survivors
 
-WORDS = 8
+WORDS: int = types_of("heap").struct("survivor")["words"].shape[0]
 """Of a fingerprint."""
 SURVIVOR = np.dtype(
     [

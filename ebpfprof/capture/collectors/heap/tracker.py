@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
 from ebpfprof.capture.collectors.heap.estimate import TotalsEstimator
+from ebpfprof.capture.collectors.heap.kernel_maps import TallyKind
 from ebpfprof.capture.collectors.heap.own_time import Bounded, Prices
 from ebpfprof.capture.collectors.heap.sampling_interval import SamplingInterval
 from ebpfprof.capture.collectors.heap.scaling import ThreadScaler
 from ebpfprof.capture.collectors.heap.sums import Sums
 from ebpfprof.capture.collectors.heap.survivors import SurvivorSet
-from ebpfprof.capture.collectors.heap.tallies import TallyKind
+from ebpfprof.capture.collectors.records import make_events
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import Gap, Window
 from ebpfprof.capture.process import procfs
@@ -28,6 +29,7 @@ _MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
 _BRIEF_NS = SECOND // 10
 _MOSTLY_ARMED = 0.9
+_SIZES = "RssAnon", "VmSwap", "VmData"
 
 
 class HeapTracker:
@@ -182,16 +184,16 @@ class HeapTracker:
 
     def record_size(self, now: int, net_blocks: int) -> None:
         self._clock.read()
-        lines = procfs.read(self.image.any_thread, "status").splitlines()
-        sizes = {f[0]: int(f[1]) * 1024 for f in map(str.split, lines[1:]) if f[-1:] == ["kB"]}
-        if "RssAnon:" in sizes:
+        status = procfs.status(self.image.any_thread)
+        if "RssAnon" in status:
+            resident, swapped, mapped = (int(status.get(label, "0")[0]) * 1024 for label in _SIZES)
+            self._first_mapped = self._first_mapped or mapped
+            self._most_live = max(resident + swapped, mapped - self._first_mapped)
             values: dict[str, float] = {
-                "heap_bytes": sizes["RssAnon:"] + sizes.get("VmSwap:", 0),
-                "heap_mapped_bytes": sizes["VmData:"],
+                "heap_bytes": resident + swapped,
+                "heap_mapped_bytes": mapped,
                 "heap_net_blocks": net_blocks,
             }
-            self._first_mapped = self._first_mapped or sizes["VmData:"]
-            self._most_live = max(values["heap_bytes"], sizes["VmData:"] - self._first_mapped)
             process = self._sink.process_id(self.image)
             self._sink.emit(Readings(self._sink.since_start(now), process, values))
 
@@ -224,9 +226,8 @@ class HeapTracker:
         queue = self._context.events
         for weights, profile in zip(sums.values.T, ("objects", "space"), strict=True):
             if (some := weights != 0).any():
-                events = np.zeros(some.sum(), queue.dtype)
-                events["time"], events["profile"] = now, queue.profile_ids[f"{family}_{profile}"]
-                events["stack"], events["weight"] = sums.stacks[some], weights[some]
+                columns = {"stack": sums.stacks[some], "weight": weights[some]}
+                events = make_events(queue, f"{family}_{profile}", some.sum(), time=now, **columns)
                 queue.add_for_threads(events, self._thread_ids(sums.parts[some]))
 
     def _thread_ids(self, tids: np.ndarray) -> np.ndarray:
@@ -268,9 +269,8 @@ class HeapTracker:
         armed = []
         if evidence:
             starts, lengths = np.array(self._armed).T
-            armed = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)[
-                0
-            ].tolist()
+            sums, _ = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)
+            armed = sums.tolist()
         details = heap_facts.Details([], sizes, lifetimes, frees, survivors, start, end, armed)
         self._context.stacks.flush()
         self._sink.emit(details.record(self._sink.process_id(self.image), stack_keys=keys.tolist()))

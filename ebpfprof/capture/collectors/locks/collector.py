@@ -1,24 +1,39 @@
 """Probes the lock functions, and records each hold and the allocations made during it."""
 
 import time
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from ebpfprof.capture.collectors.intervals import record_intervals
 from ebpfprof.capture.collectors.locks.holds import Holds
-from ebpfprof.capture.collectors.locks.placing import WANTED, lock_probes
-from ebpfprof.capture.collectors.probing import LoadOptions, ProbeCollector
+from ebpfprof.capture.collectors.probing import ProbeCollector
 from ebpfprof.capture.collectors.records import make_events
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import batches
-from ebpfprof.capture.probes.probe import Pacing, Probe, Window
+from ebpfprof.capture.kernel.btf import types_of
+from ebpfprof.capture.probes.probe import Pacing, Probe, Stay, Window
+from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
-from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.jobs.sites import FindSites, Function, Sites
 
 _FIRST_WINDOW = 0
+
+Step = types_of("locks").enum_class("lock_step", "STEP_")
+_STEPS = {
+    **{
+        f"pthread_{lock}_{manner}{mode}lock": Step.LOCK
+        for lock, mode in (("mutex", ""), ("rwlock", "rd"), ("rwlock", "wr"))
+        for manner in ("", "try", "timed", "clock")
+    },
+    **{f"pthread_{lock}_unlock": Step.UNLOCK for lock in ("mutex", "rwlock")},
+    **{f"pthread_cond_{manner}wait": Step.WAIT for manner in ("", "timed", "clock")},
+}
+# Before glibc 2.34, libc has only stubs that lead to libpthread.
+_LIBRARIES = ("libpthread", "libc.", "libc-", "ld-musl", "")
 
 
 class LockCollector(ProbeCollector):
@@ -35,10 +50,16 @@ class LockCollector(ProbeCollector):
         self._at_start: set[int] | None = set()
 
     def wanted(self) -> FindSites:
-        return WANTED
+        return FindSites(
+            functions={name: 2 if step is Step.WAIT else 1 for name, step in _STEPS.items()},
+            exits=True,
+            early_exits=True,
+            through_tail_calls=True,
+            results=[name for name, step in _STEPS.items() if step is Step.LOCK],
+        )
 
     def choose(self, image: Image, found: dict[Binary, Sites]) -> list[Probe]:
-        probes = lock_probes(found)
+        probes = _lock_probes(found)
         if probes and self._at_start is not None:
             self._at_start.add(image.pid)
         return probes
@@ -69,13 +90,12 @@ class LockCollector(ProbeCollector):
         else:
             self._disarmed(image.pid, window.end, doubtful=cycled or not window.continuous)
 
-    def tick(self, now: int) -> None:
-        super().tick(now)
-        if self.ring:
-            unfinished = self._unfinished()
-            intervals = self._holds.take(unfinished, self.ring.take(), self.hit_costs.emulated, now)
-            record_intervals(self.context, "lock_held", intervals)
-            self._record_allocations(now)
+    def collect(self, now: int) -> None:
+        assert self.ring
+        trap_ns = self.context.arming.calibrated.costs.emulated
+        intervals = self._holds.take(self._unfinished(), self.ring.take(), trap_ns, now)
+        record_intervals(self.context, "lock_held", intervals)
+        self._record_allocations(now)
 
     def _stays_armed(self, pid: int, number: int) -> None:
         has_room = pid in self._armed or len(self._armed) < self._lock_windows.entries
@@ -110,3 +130,29 @@ class LockCollector(ProbeCollector):
             columns = {name: sites[name][kept] for name in ("stack", "pid", "tid")}
             columns["weight"] = sums[count][kept]
             queue.add(make_events(queue, f"alloc_{count}", kept.sum(), time=now, **columns))
+
+
+def _lock_probes(found: Mapping[Binary, Sites]) -> list[Probe]:
+    """Only one binary is probed. Any other that has these functions forwards the calls to it."""
+    for prefix in _LIBRARIES:
+        for binary, sites in found.items():
+            if binary.name.startswith(prefix) and sites.function("pthread_mutex_unlock"):
+                probes = (p for f in sites.functions for p in _probes(binary, f))
+                return list({(p.program, p.site.offset): p for p in probes}.values())
+    return []
+
+
+def _probes(binary: Binary, function: Function) -> Iterator[Probe]:
+    """A function whose end cannot be seen is never taken to have acquired its lock."""
+    step = next((_STEPS[name] for name in function.names if name in _STEPS), None)
+    if step is None or function.clone:
+        return
+    stay = Stay.WINDOW if step is Step.LOCK else Stay.LINGER
+    entry = function.entry if step is Step.UNLOCK else function.entry_apart
+    yield Probe("enter_lock_call", binary, entry, step, stay=stay)
+    for end in function.exits or ():
+        if step is not Step.UNLOCK and not end.tail_call:
+            tag, stay = (
+                (Step.LOCKED, Stay.LINGER) if step is Step.LOCK else (Step.WOKEN, Stay.WINDOW)
+            )
+            yield Probe("leave_lock_call", binary, end.site, tag, stay=stay)

@@ -7,7 +7,6 @@ from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.intervals import intervals_of, record_intervals
 from ebpfprof.capture.collectors.off_cpu.attribution import WaitAttribution
 from ebpfprof.capture.collectors.off_cpu.longest import LongestWaits
-from ebpfprof.capture.collectors.off_cpu.pacing import WaitPacing
 from ebpfprof.capture.collectors.off_cpu.scheduler import Scheduler, Watch
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process.images import Image
@@ -70,7 +69,7 @@ class OffCpuCollector(Collector):
     def poll(self, now: int) -> None:
         if self._attached:
             self._scheduler.ring.read()
-            if self._watches and now - self._pacing.reviewed_at > _REVIEW_NS:
+            if self._watches and now - self._scheduler.reviewed_at > _REVIEW_NS:
                 self._review(now)
             self._sweep_newcomers(now)
         elif self._started and self._watches:
@@ -100,15 +99,10 @@ class OffCpuCollector(Collector):
     @functools.cached_property
     def _scheduler(self) -> Scheduler:
         """Loaded when the first process is to be watched."""
-        settings = self.context.settings
-        of_all = Watch.ALL if settings[OFF_CPU] else Watch.LOCKS
-        scheduler = Scheduler(self.context.bpf, of_all, any_number=not settings.max_overhead)
+        of_all = Watch.ALL if self.context.settings[OFF_CPU] else Watch.LOCKS
+        scheduler = Scheduler(self.context, self.name, of_all)
         self.watch(scheduler.ring.fd)
         return scheduler
-
-    @functools.cached_property
-    def _pacing(self) -> WaitPacing:
-        return WaitPacing(self.context, self.name, self._scheduler)
 
     def _watch_of(self, image: Image | None) -> int:
         settings, wants = self.context.settings, self.context.wants
@@ -117,8 +111,8 @@ class OffCpuCollector(Collector):
         return int(Watch.ALL if off_cpu else Watch.LOCKS if locks else Watch.NONE)
 
     def _attach(self) -> None:
-        self._pacing.review(time.monotonic_ns())
-        self._attached, self._swept_at = True, self._pacing.reviewed_at
+        self._scheduler.review(time.monotonic_ns())
+        self._attached, self._swept_at = True, self._scheduler.reviewed_at
         self._scheduler.attach()
         self._sweep()
 
@@ -128,7 +122,7 @@ class OffCpuCollector(Collector):
 
     def _review(self, now: int) -> None:
         """Pauses or resumes the timing of waits, as the budget allows."""
-        affordable = self._pacing.review(now)
+        affordable = self._scheduler.review(now)
         if affordable and self._scheduler.paused:
             self._sweep(resuming=True)
         elif self._scheduler.live and not affordable:

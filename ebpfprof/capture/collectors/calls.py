@@ -1,21 +1,30 @@
-"""Keeps the totals of each function and thread, as a fact for each process."""
+"""`--calls PATTERN`: how often functions are called, for how long, and what they allocate.
+
+A return address is never replaced: that breaks exceptions, coroutines, signal stacks and
+backtraces. A function is probed at its exits, and where it leaves by a tail call into unknown
+code, after the calls to it.
+"""
 
 import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
-from ebpfprof.capture.collectors.calls.placing import call_probes, caller_probes
 from ebpfprof.capture.collectors.probing import ProbeCollector
+from ebpfprof.capture.collectors.records import pack_tag
 from ebpfprof.capture.context import Context
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.probes.probe import Pacing, Probe
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.collectors import CALLS
 from ebpfprof.common.text import counted, percent, printable
 from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
-from ebpfprof.worker.jobs.calls import FindCallSites
-from ebpfprof.worker.jobs.sites import FindSites, Sites
+from ebpfprof.worker.jobs.calls import FindCallSites, ends_unseen
+from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
 MOST_FUNCTIONS = 256
 _MOST_THREADS = 512
+_MOST_RETURN_SITES = 1024
 
 CallRows = dict[tuple[int, int], CallCounts]
 """By thread id and function number."""
@@ -52,7 +61,7 @@ class CallCollector(ProbeCollector):
                 if self._numbers.setdefault(key, len(self._functions)) == len(self._functions):
                     self._functions.append((min(function.names, key=len), binary.name))
                 numbered.append((self._numbers[key], function))
-            probes += call_probes(binary, numbered)
+            probes += _call_probes(binary, numbered)
             probed += functions
         if left_out:
             self.context.sink.notice(
@@ -60,12 +69,10 @@ class CallCollector(ProbeCollector):
                 f"--calls left out {counted(left_out, 'matching function')}: it probes at most "
                 f"{MOST_FUNCTIONS} in a process. Give a narrower pattern.",
             )
-        return probes + caller_probes(found, probed)
+        return probes + _caller_probes(found, probed)
 
-    def tick(self, now: int) -> None:
-        super().tick(now)
-        if self.is_loaded:
-            self._read(now)
+    def collect(self, now: int) -> None:
+        self._read(now)
         limit, spent = self.context.settings.max_overhead, self.context.budget.spent
         if limit is not None and spent.get(self.name, 0) > limit:
             self.context.sink.notice(
@@ -122,3 +129,29 @@ def _fold_old_threads(rows: CallRows, live: set[int]) -> None:
         if row := rows.pop((thread, number), None):
             row.thread = 0
             rows[0, number] = rows[0, number].plus(row) if (0, number) in rows else row
+
+
+def _call_probes(binary: Binary, numbered: Iterable[tuple[int, Function]]) -> list[Probe]:
+    tags: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    sites: dict[int, Site] = {}
+    for number, function in numbered:
+        entry = function.entry_apart
+        exits = {end.site.offset: end for end in function.exits or ()}
+        tags[entry.offset] |= {"function": number, "enters": True, "loops": function.reentered}
+        sites[entry.offset] = entry
+        for offset, end in exits.items():
+            if offset not in sites or sites[offset].condition == end.site.condition:
+                tags[offset] |= {"leaves": True} | ({"cuts": True} if end.tail_call else {})
+                sites.setdefault(offset, end.site)
+    struct = types_of("calls").struct("call_tag")
+    return [Probe("count_call", binary, sites[at], pack_tag(struct, tags[at])) for at in tags]
+
+
+def _caller_probes(found: Mapping[Binary, Sites], probed: Iterable[Function]) -> list[Probe]:
+    names = {name for function in probed if ends_unseen(function) for name in function.names}
+    return [
+        Probe("finish_call", binary, marker.site)
+        for binary, sites in found.items()
+        for marker in sites.markers
+        if marker.name in names
+    ][:_MOST_RETURN_SITES]

@@ -1,4 +1,6 @@
-"""Takes the sums of allocations and frees from the kernel."""
+"""Reads what BPF has noted: the sums of allocations and frees, and the timing of each thread."""
+
+import time
 
 import numpy as np
 
@@ -18,18 +20,37 @@ TALLY = np.dtype(
     ]
 )
 _FIRST_GUESS_NS = 3000
+_CLOCK_TRIES = 4
 
 
-class Tallies:
+class HeapMaps:
     def __init__(self, bpf: BpfObject) -> None:
-        self._maps = bpf.maps["heap_tallies_0"], bpf.maps["heap_tallies_1"]
+        self._tallies = bpf.maps["heap_tallies_0"], bpf.maps["heap_tallies_1"]
         self._control = bpf.maps["heap_control"].view()
         # The rest is for releases, which must never be refused, and for [other].
-        self._control["most_rows"] = self._maps[0].entries * 3 // 8
+        self._control["most_rows"] = self._tallies[0].entries * 3 // 8
         self._costs = (0, 0)
         self.sample_ns: float = _FIRST_GUESS_NS
+        self.processes = bpf.maps["heap_processes"].view()
+        self._timings = bpf.maps["heap_timings"].view()
+        self._lead = bpf.maps["scheduler_lead"].view()
+        self._measure_lead = bpf.programs["measure_scheduler_lead"]
+        self.set_clock()
 
-    def swap(self) -> None:
+    def timings_of(self, window: int) -> Rows:
+        rows: Rows = self._timings[self._timings["window"] == window]
+        return rows
+
+    def set_clock(self) -> None:
+        """Call it several times a second: NTP makes the scheduler's clock drift from ours."""
+        candidates = []
+        for _ in range(_CLOCK_TRIES):
+            time.thread_time_ns()  # Makes the scheduler bring its clock up to date.
+            self._measure_lead.run()
+            candidates.append(int(self._lead["candidate"][0]))
+        self._lead["nanoseconds"] = max(candidates)
+
+    def swap_tallies(self) -> None:
         """The kernel fills the other map from now on. Give its programs a moment to notice."""
         self._control["filling"] ^= 1
         samples, nanoseconds = self._control[["samples", "sample_nanoseconds"]][0].item()
@@ -37,13 +58,13 @@ class Tallies:
             self.sample_ns = max((nanoseconds - self._costs[1]) / new, 1)
             self._costs = samples, nanoseconds
 
-    def take(self) -> Rows:
+    def take_tallies(self) -> Rows:
         """Empties the map that is not being filled."""
         idle = int(self._control["filling"][0]) ^ 1
         if not self._control["rows"][0, idle]:
             return np.zeros(0, TALLY)
         self._control["rows"][0, idle] = 0
-        keys, values = batches.entries(self._maps[idle], delete=True)
+        keys, values = batches.entries(self._tallies[idle], delete=True)
         rows = np.zeros(len(keys), TALLY)
         for source, names in ((keys, _KEY), (values, _VALUE)):
             for name in names:

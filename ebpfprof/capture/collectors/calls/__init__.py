@@ -1,1 +1,0 @@
-"""`--calls PATTERN`: how often functions are called, for how long, and what they allocate."""
