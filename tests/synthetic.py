@@ -170,7 +170,7 @@ def write(path, samples, **options):
 def export(path, format_name, **selection):
     out = io.BytesIO()
     with Recording.open(path) as recording:
-        formats.load(format_name).write(recording, Selection(**selection), out)
+        formats.load(format_name)(recording, Selection(**selection), out)
     return out.getvalue()
 
 

@@ -20,7 +20,7 @@ from ebpfprof.recording.selection import Selection
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(formats.names()),
+    type=click.Choice(list(formats.EXTENSIONS)),
     help="[default: by the extension of -o, else folded]",
 )
 @click.option("-o", "--output", type=PATH, help="Write here instead of to stdout.")
@@ -50,11 +50,11 @@ def command(
     if output == Path("-"):
         output = None
     format_name = format_name or _format_for(output)
-    chosen = formats.load(format_name)
-    if output is None and chosen.binary and sys.stdout.isatty():
+    write = formats.load(format_name)
+    if output is None and format_name in formats.BINARY and sys.stdout.isatty():
         raise UserError(
             f"The {format_name} format is binary and would garble the terminal.",
-            f"Add -o profile{chosen.extensions[0]}, or redirect the output.",
+            f"Add -o profile{formats.EXTENSIONS[format_name][0]}, or redirect the output.",
         )
     selection = Selection(profile, pids, threads, start_ns, end_ns, lines, interpreter_frames)
     with open_named(file) as recording:
@@ -62,10 +62,10 @@ def command(
         if notice := explain_if_empty(recording, selection):
             click.echo(notice, err=True)
         if output is None:
-            chosen.write(recording, selection, sys.stdout.buffer)
+            write(recording, selection, sys.stdout.buffer)
         else:
             with output_file(output, [file], force=force) as out:
-                chosen.write(recording, selection, out)
+                write(recording, selection, out)
 
 
 def _format_for(output: Path | None) -> str:

@@ -60,7 +60,7 @@ def comparison(a: Side, b: Side, verdict: Comparison | None = None) -> Diff:
         start, end = (time / SECOND for time in side.recording.span(side.selection))
         file, stacks = side.recording.path.name, StackColumns.of(replace(tree, labels=labels))
         sides.append(DiffSide(start, end, file, stacks, side.seconds, side.ops, samples))
-    return Diff(verdict, remarks(verdict), *sides)
+    return Diff(verdict, list(remarks(verdict)), *sides)
 
 
 def matched_labels(recording: Recording, labels: list[Label]) -> MatchedLabels:

@@ -1,34 +1,30 @@
-"""Export formats. Each is one module here that defines `FORMAT`, and is named after it."""
+"""Export formats. Each is a module here with `write`, which is imported when it is asked for."""
 
 import importlib
-import pkgutil
 from collections.abc import Callable
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
+Writer = Callable[[Recording, Selection, BinaryIO], None]
 
-class Format(NamedTuple):
-    extensions: tuple[str, ...]
-    binary: bool
-    """Whether it would garble a terminal."""
-    write: Callable[[Recording, Selection, BinaryIO], None]
+EXTENSIONS = {
+    "folded": (".folded", ".collapsed", ".txt"),
+    "html": (".html", ".htm"),
+    "pprof": (".pb.gz", ".pprof", ".pprof.gz", ".prof"),
+    "speedscope": (".speedscope.json", ".speedscope", ".json"),
+    "svg": (".svg",),
+}
+BINARY = {"pprof"}
+"""The formats that would garble a terminal."""
 
 
-def names() -> list[str]:
-    return sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
-
-
-def load(name: str) -> Format:
-    found: Format = importlib.import_module(f"{__name__}.{name}").FORMAT
-    return found
+def load(name: str) -> Writer:
+    write: Writer = importlib.import_module(f"{__name__}.{name}").write
+    return write
 
 
 def name_for_file(file_name: str) -> str | None:
     """The format that a file's extension stands for."""
-    # A format named in the extension is tried first, to spare importing the others.
-    for name in sorted(names(), key=lambda name: not file_name.endswith(name)):
-        if file_name.lower().endswith(load(name).extensions):
-            return name
-    return None
+    return next((n for n, ends in EXTENSIONS.items() if file_name.lower().endswith(ends)), None)

@@ -4,13 +4,9 @@ from typing import BinaryIO
 
 from ebpfprof.output.dashboard.export import snapshot
 from ebpfprof.output.dashboard.page import standalone_page
-from ebpfprof.output.formats import Format
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     out.write(standalone_page(snapshot(recording, selection)))
-
-
-FORMAT = Format(extensions=(".html", ".htm"), binary=False, write=write)

@@ -13,7 +13,6 @@ from ebpfprof.common.arrays import I64, U32, U64, Bools
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.text import printable
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.formats import Format
 from ebpfprof.output.formats._pprof_pb2 import Profile, Sample
 from ebpfprof.recording import query
 from ebpfprof.recording.array_ops import distinct
@@ -255,6 +254,3 @@ def compress(parts: Iterable[bytes], out: BinaryIO) -> None:
 def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     encoder = Encoder(recording, selection, ProfileHeader.of(recording, selection))
     compress(encoder.parts(query.totals(recording, selection)), out)
-
-
-FORMAT = Format(extensions=(".pb.gz", ".pprof", ".pprof.gz", ".prof"), binary=True, write=write)

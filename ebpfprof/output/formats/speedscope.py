@@ -6,7 +6,6 @@ import msgspec
 
 from ebpfprof.analysis.heap.usage import provenance
 from ebpfprof.common.text import printable
-from ebpfprof.output.formats import Format
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -57,6 +56,3 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     }
     # `<` only occurs inside strings, and escaped it cannot end a script that embeds the file.
     out.write(msgspec.json.encode(document).replace(b"<", b"\\u003c") + b"\n")
-
-
-FORMAT = Format(extensions=(".speedscope.json", ".speedscope", ".json"), binary=False, write=write)

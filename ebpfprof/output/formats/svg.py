@@ -13,7 +13,6 @@ import numpy as np
 
 from ebpfprof.analysis.heap.usage import provenance
 from ebpfprof.common import text
-from ebpfprof.output.formats import Format
 from ebpfprof.recording import query
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.reader import Recording
@@ -129,6 +128,3 @@ def _colour(label: Label, *, varied: bool = True) -> str:
 
 def _escaped(untrusted: str) -> str:
     return escape(text.printable(untrusted), quote=False)
-
-
-FORMAT = Format(extensions=(".svg",), binary=False, write=write)

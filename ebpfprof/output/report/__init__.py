@@ -37,8 +37,10 @@ class Report:
 
     def lines(self, width: int) -> list[Line]:
         lines = self.header(width)
-        for section in sorted(self.sections, key=lambda section: not section.leads):
-            lines += _with_margin(section.title, section.lines(width - _MARGIN))
+        # The section that the command is named after comes first, as for `ebpfprof leaks`.
+        asked = self.recording.run.command.upper()
+        for section in sorted(self.sections, key=lambda section: section.title != asked):
+            lines += _with_margin(section.title, list(section.lines(width - _MARGIN)))
         notices = self.notices()
         if not self.recording.finished:
             notices.insert(0, _UNFINISHED.format(text.duration(self.recording.duration_ns)))
@@ -75,10 +77,8 @@ class Report:
 
     def document(self) -> dict[str, object]:
         """`report --json`, as plain lists and dicts."""
-        parts: list[msgspec.Struct] = [
-            report_document(self.results, self.findings(), self.notices())
-        ]
-        parts += filter(None, (section.json_keys() for section in self.sections))
+        general = report_document(self.results, self.findings(), self.notices())
+        parts = [general, *filter(None, (section.json_keys() for section in self.sections))]
         return {key: value for part in msgspec.to_builtins(parts) for key, value in part.items()}
 
     def _headline(self, width: int) -> Line:

@@ -1,5 +1,7 @@
 """The result of a diff, for a terminal."""
 
+from collections.abc import Iterator
+
 from ebpfprof.analysis.diff import Change, Comparison
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style, cells, fit, paragraph
@@ -61,25 +63,23 @@ def _row(change: Change, room: int) -> list[Value]:
     return [signed(change.growth), change.a, change.b, moved, against_rest, _name(change, room)]
 
 
-def remarks(comparison: Comparison) -> list[str]:
+def remarks(comparison: Comparison) -> Iterator[str]:
     """How all costs moved together, and how small a change would have shown."""
-    sentences = []
     rest = comparison.rest_change
     if rest is not None and comparison.rest_changed:
-        sentences.append(
+        yield (
             f"Costs moved together by {signed(rest)}, more than a machine's drift explains:"
             " check that A and B had the same load and as much of the CPU, or give --ops."
         )
     elif rest is not None and abs(rest) >= 0.05:
-        sentences.append(
+        yield (
             f"The {'rest' if comparison.findings else 'whole'} moved together by {signed(rest)},"
             " which chance, or a machine's speed or load, can explain."
         )
     if comparison.sensitivity is None:
-        sentences.append("There are too few samples to see any but the grossest change.")
+        yield "There are too few samples to see any but the grossest change."
     else:
-        sentences.append(
+        yield (
             "A function with a tenth of the total must grow by about"
             f" {comparison.sensitivity:.0%} to show; more samples show less."
         )
-    return sentences

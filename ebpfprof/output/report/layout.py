@@ -68,6 +68,14 @@ def paragraph(text: str, width: int, style: Style = Style.PLAIN, hang: int = 0) 
     return [[Span(line, style)] for line in lines]
 
 
+def named_row(figures: str, name: str, width: int, remark: str = "") -> Line:
+    """Figures, a name in bold, and a faint remark where there is room for it."""
+    name = fit(name, width - cells(figures))
+    room = width - cells(figures + name)
+    remark = fit(remark, room) if room > 12 else ""
+    return [Span(figures), Span(name, Style.STRONG), Span(remark, Style.FAINT)]
+
+
 def flow(phrases: Iterable[str], separator: str, width: int) -> list[Line]:
     """Phrases side by side, with a line break only between two of them."""
     lines: list[str] = []

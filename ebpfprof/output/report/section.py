@@ -1,5 +1,6 @@
 """What a part of the report can contribute."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import ClassVar
 
@@ -36,31 +37,25 @@ class Section:
 
     title: ClassVar[str]
     """At most six capitals, for the margin."""
-    order: ClassVar[int]
 
     def __init__(self, results: Results) -> None:
         self.results = results
         self.recording = results.recording
 
-    @property
-    def leads(self) -> bool:
-        """Whether the section comes first, because it is what the user asked for."""
-        return False
-
-    def lines(self, width: int) -> list[Line]:
-        return []
+    def lines(self, width: int) -> Iterable[Line]:
+        return ()
 
     def json_keys(self) -> msgspec.Struct | None:
         """For a runtime's section: its fields become further top-level keys of `report --json`."""
         return None
 
-    def findings(self) -> list[Finding]:
-        return []
+    def findings(self) -> Iterable[Finding]:
+        return ()
 
-    def trust(self) -> list[str]:
+    def trust(self) -> Iterable[str]:
         """Short phrases for the line that says how far the figures can be trusted."""
-        return []
+        return ()
 
-    def notices(self) -> list[str]:
+    def notices(self) -> Iterable[str]:
         """What the reader must be told, each with its cause and remedy."""
-        return []
+        return ()

@@ -37,7 +37,6 @@ class ErlangKeys(msgspec.Struct):
 
 class BeamSection(Section):
     title = "BEAM"
-    order = 41
 
     def lines(self, width: int) -> list[Line]:
         lines: list[Line] = []

@@ -13,39 +13,39 @@ from ebpfprof.output import formats
 from ebpfprof.output.dashboard.export import diff_snapshot
 from ebpfprof.output.dashboard.page import standalone_page
 from ebpfprof.output.dashboard.parameters import number, selection_of
-from ebpfprof.output.formats import Format
+from ebpfprof.output.formats import EXTENSIONS
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server.routes.api import sides
 from ebpfprof.server.state import ServerState
 
 
-def download(data: bytes, recording: Recording, selection: Selection, form: Format) -> Response:
+def download(data: bytes, recording: Recording, selection: Selection, form: str) -> Response:
     """Sends an attachment, so that no export's script runs with this origin's rights."""
     name = re.sub(r"[^\w.-]", "_", f"{recording.path.stem}-{selection.profile}", flags=re.ASCII)
     return Response(
         data,
         mimetype="application/octet-stream",
-        headers={"Content-Disposition": f'attachment; filename="{name}{form.extensions[0]}"'},
+        headers={"Content-Disposition": f'attachment; filename="{name}{EXTENSIONS[form][0]}"'},
     )
 
 
 def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("export", __name__)
-    known = {name: formats.load(name) for name in formats.names()}
+    writers = {name: formats.load(name) for name in EXTENSIONS}
 
     @routes.get("/export/<name>")
     def export(name: str) -> Response:
-        if name not in known:
-            raise NotFound(f"There is no such format. Use one of: {', '.join(known)}.")
+        if name not in EXTENSIONS:
+            raise NotFound(f"There is no such format. Use one of: {', '.join(EXTENSIONS)}.")
         if name == "html" and request.args.get("compare"):
             with sides(state, request.args) as (a, b):
                 body = standalone_page(diff_snapshot(a, b))
-                return download(body, b.recording, b.selection, known[name])
+                return download(body, b.recording, b.selection, name)
         with state.reading() as present:
             recording = present.as_of(number(request.args, "until"))
             selection, out = selection_of(recording, request.args), io.BytesIO()
-            known[name].write(recording, selection, out)
-            return download(out.getvalue(), recording, selection, known[name])
+            writers[name](recording, selection, out)
+            return download(out.getvalue(), recording, selection, name)
 
     return routes

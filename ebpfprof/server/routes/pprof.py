@@ -12,7 +12,7 @@ from ebpfprof.common.collectors import option_for
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.units import SECOND
 from ebpfprof.output.dashboard.parameters import nanoseconds, selection_of
-from ebpfprof.output.formats.pprof import FORMAT, compress
+from ebpfprof.output.formats.pprof import compress
 from ebpfprof.recording import query
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
@@ -74,7 +74,7 @@ def blueprint(state: ServerState) -> Blueprint:
                 _require_probed_heap(run, selection)
             snapshot = selection.kind.level or (path != "profile" and not length)
             compress(scrapes.encode(run, selection, request.user_agent.string, snapshot), out)
-            return download(out.getvalue(), run, selection, FORMAT)
+            return download(out.getvalue(), run, selection, "pprof")
 
     return routes
 

@@ -46,7 +46,7 @@ def test_every_route_works_in_an_empty_root(tmp_path):
         port, token = server.stdout.readline().split()
         listener = SimpleNamespace(port=int(port))
         expected = dict.fromkeys(["/", "/web/main.js", "/metrics", "/debug/pprof/profile"], 200)
-        expected |= {f"/export/{name}?lines=1&thread=shop": 200 for name in formats.names()}
+        expected |= {f"/export/{name}?lines=1&thread=shop": 200 for name in formats.EXTENSIONS}
         expected |= {f"/api/{name}?bucket=0.5&pid=100": 200 for name in DOCUMENTS}
         expected |= {f"/?token={token}": 200, "/missing%C3%A9": 404, "/api/stacks?from=x": 400}
         headers = {"Cookie": 'a="b\\073"', "Accept": "application/octet-stream"}

@@ -155,7 +155,7 @@ def test_colour_only_on_a_terminal(proxy, monkeypatch):
 
 def test_a_new_section_reaches_every_output(proxy, monkeypatch):
     class Naps(Section):
-        title, order = "NAPS", 99
+        title = "NAPS"
 
         def lines(self, width):
             return layout.paragraph("one nap", width)

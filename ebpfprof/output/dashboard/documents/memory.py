@@ -16,7 +16,7 @@ from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_
 from ebpfprof.output.dashboard.parameters import Parameters
 from ebpfprof.output.report.sections.pools import pool_table
 from ebpfprof.output.report.table import Column, Table, Value
-from ebpfprof.output.report.tables.heap import callers, frees, functions, libraries
+from ebpfprof.output.report.tables.heap import HEAP_TABLES
 from ebpfprof.recording import query
 from ebpfprof.recording.model import LEFT_PROFILES, Armed
 from ebpfprof.recording.reader import Recording
@@ -45,30 +45,23 @@ class Memory(Extent):
 def memory(recording: Recording, selection: Selection, parameters: Parameters) -> Memory:
     """Of the selection, only the filter of processes applies."""
     heap, pids = Heap(recording, selection.pids), selection.pids
-    built = {
-        "Callers": callers(heap),
-        "Functions": functions(heap),
-        "Libraries": libraries(heap),
-        "Frees": frees(heap),
-        "Pools": pool_table([p for p in pools(recording) if not pids or p.pid in pids]),
-    }
-    tables = [replace(table, title=title) for title, table in built.items() if table]
-    nothing = None if heap.usage or built["Pools"] else _why_nothing(heap, pids)
+    builders = HEAP_TABLES if heap.collected else {}
+    tables = [replace(build(heap), title=name.title()) for name, build in builders.items()]
+    if chosen_pools := [pool for pool in pools(recording) if not pids or pool.pid in pids]:
+        tables.append(replace(pool_table(chosen_pools), title="Pools"))
+    nothing = None if heap.usage or chosen_pools else _why_nothing(heap, pids)
     summary = HeapLines(heap).summary() if heap.collected else UNSET
     return Memory(*extent(recording), verdicts(leaks(heap)), tables, nothing, summary)
 
 
 def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:
+    unseen = "No allocation was seen"
     if heap.mode == "windowed":
-        return (
-            "No allocation was seen",
-            "The probes were armed in windows, and none of them met a call of malloc or new.",
-        )
+        why = "The probes were armed in windows, and none of them met a call of malloc or new."
+        return unseen, why
     if heap.summaries:
-        return (
-            "No allocation was seen",
-            "The probes have seen no call of malloc or new. The target may have a heap of its own.",
-        )
+        why = "The target may have a heap of its own."
+        return unseen, f"The probes have seen no call of malloc or new. {why}"
     switching = SwitchTimes(heap.recording)
     chosen = heap.recording.processes_in(Selection(pids=pids))
     if chosen and not any(switching.was_on(process.id, "heap") for process in chosen):

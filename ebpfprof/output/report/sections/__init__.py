@@ -1,4 +1,4 @@
-"""The parts of the report. A runtime adds its own as `SECTION` in its module `report`."""
+"""The report's parts, in order. A runtime adds its own as `SECTION` in its module `report`."""
 
 from ebpfprof.common.runtimes import all_parts
 from ebpfprof.output.report.sections.calls import CallSection
@@ -12,7 +12,7 @@ from ebpfprof.output.report.sections.pools import PoolSection
 from ebpfprof.output.report.sections.processes import ProcessSection
 from ebpfprof.output.report.sections.waits import WaitSection
 
-_GENERAL = [CpuSection, ProcessSection, WaitSection, LockSection, CallSection]
-_MEMORY = [LeakSection, GcSection, HeapSection, PoolSection, FaultSection]
+_TIME = [CpuSection, ProcessSection, WaitSection, LockSection]
 _OF_RUNTIMES = [module.SECTION for module in all_parts("report")]
-SECTIONS = sorted([*_GENERAL, *_MEMORY, *_OF_RUNTIMES], key=lambda section: section.order)
+_MEMORY = [LeakSection, GcSection, *_OF_RUNTIMES, HeapSection, PoolSection, FaultSection]
+SECTIONS = [*_TIME, *_MEMORY, CallSection]

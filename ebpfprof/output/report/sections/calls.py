@@ -1,5 +1,7 @@
 """The functions that `--calls` matched."""
 
+from collections.abc import Iterator
+
 from ebpfprof.analysis.calls import Calls, by_function, figures
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
@@ -28,9 +30,7 @@ _THREAD = [
 ]
 
 
-def call_table(calls: Calls) -> Table | None:
-    if not calls.collected:
-        return None
+def call_table(calls: Calls) -> Table:
     note = (
         "Times are wall-clock, with callees, of the TIMED calls: those whose end was seen."
         " LOCK WAIT, LOCK HELD and ALLOCATOR are per call."
@@ -42,7 +42,6 @@ def call_table(calls: Calls) -> Table | None:
 
 class CallSection(Section):
     title = "CALLS"
-    order = 70
 
     def lines(self, width: int) -> list[Line]:
         counts = self.results.calls.counts
@@ -53,17 +52,16 @@ class CallSection(Section):
         table = Table.of([*_FIGURES, _NAMES[0]], map(figures, functions[:_ROWS]), note)
         return table.lines(width, Style.FAINT)
 
-    def notices(self) -> list[str]:
-        counts, notices = self.results.calls.counts, []
+    def notices(self) -> Iterator[str]:
+        counts = self.results.calls.counts
         if cut := [row.function for row in by_function(counts) if row.cut]:
             calls = text.counted(sum(row.cut for row in counts), "call")
-            notices.append(
+            yield (
                 f"{calls} of {text.shorten(', '.join(cut), 80)} ended in a tail call that cannot be"
                 " followed, and went untimed. Match the caller or the callee instead."
             )
         if any(row.timed and row.bytes is None for row in counts):
-            notices.append(
+            yield (
                 "Bytes per call are known only while the heap's probes stay armed."
                 " Record with --heap exact for them."
             )
-        return notices

@@ -1,11 +1,12 @@
 """Where the CPU time went."""
 
+from collections.abc import Iterator
+
 from ebpfprof.analysis.hotspots import Hotspot, hot_path
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, cells, fit, paragraph
 from ebpfprof.output.report.remedies import explain_missing_names, explain_truncation
 from ebpfprof.output.report.section import Finding, Section
-from ebpfprof.recording.labels import Label
 
 _WORTH_A_ROW = 0.005
 _WORTH_NAMING_A_CALLER = 0.2
@@ -16,41 +17,45 @@ _FEW_SAMPLES = 100
 
 class CpuSection(Section):
     title = "CPU"
-    order = 20
 
-    def lines(self, width: int) -> list[Line]:
+    def lines(self, width: int) -> Iterator[Line]:
         cpu = self.results.cpu
         if not cpu.health.weight:
-            return []
-        lines = [[Span("TOTAL   SELF", Style.FAINT)]]
+            return
+        yield [Span("TOTAL   SELF", Style.FAINT)]
         for rank, spot in enumerate(cpu.hotspots):
             if rank < 3 or cpu.share(spot.self_weight + spot.kernel_weight) >= _WORTH_A_ROW:
-                lines.append(self._row(spot, width))
-        return lines + self._path_lines(width)
+                yield self._row(spot, width)
+        path, weight = hot_path(cpu.tree)
+        names = [text.shorten(label.function, 40) for label in path]
+        if len(names) > 8:
+            names[2:-5] = [f"({len(names) - 7} more)"]
+        if len(names) > 1:
+            hottest = f"Hottest path, {text.percent(cpu.share(weight))}: {' > '.join(names)}"
+            yield from ([], *paragraph(hottest, width, hang=2))
 
-    def trust(self) -> list[str]:
+    def trust(self) -> Iterator[str]:
         health = self.results.cpu.health
-        phrases = [f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost"]
+        yield f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost"
         if health.samples:
-            phrases.append(f"{text.percent(health.complete / health.samples)} complete")
+            yield f"{text.percent(health.complete / health.samples)} complete"
         if health.named is not None:
-            phrases.append(f"{text.percent(health.named)} named")
-        return phrases
+            yield f"{text.percent(health.named)} named"
 
-    def notices(self) -> list[str]:
-        cpu, health, notices = self.results.cpu, self.results.cpu.health, []
+    def notices(self) -> Iterator[str]:
+        cpu, health = self.results.cpu, self.results.cpu.health
         if not health.samples and self.recording.finished:
-            notices.append(
+            yield (
                 "No CPU samples: the target was idle, or ran too briefly."
                 " Profile it under load, for longer, or with a higher --hz."
             )
         elif health.samples < _FEW_SAMPLES and self.recording.finished:
-            notices.append(
+            yield (
                 f"With only {text.counted(health.samples, 'sample')}, the shares are rough."
                 " Record for longer, or with a higher --hz."
             )
         if health.lost:
-            notices.append(
+            yield (
                 f"{text.counted(health.lost, 'sample')} could not be read in time; their CPU time"
                 " is shown as [lost]. Lower --hz, or leave the profiler some CPU."
             )
@@ -58,11 +63,10 @@ class CpuSection(Section):
             if count >= _WORTH_A_REASON * health.samples:
                 stacks = f"{text.counted(count, 'stack')} ({text.percent(count / health.samples)})"
                 why = explain_truncation(reason, [module for module, _, _ in health.modules])
-                notices.append(f"{stacks} [truncated] {why}")
+                yield f"{stacks} [truncated] {why}"
         for module, _, unnamed in sorted(health.modules, key=lambda m: -m.unnamed_weight)[:3]:
             if (share := cpu.share(unnamed)) >= _WORTH_ADVICE:
-                notices.append(explain_missing_names(self.recording, module, share))
-        return notices
+                yield explain_missing_names(self.recording, module, share)
 
     def findings(self) -> list[Finding]:
         cpu = self.results.cpu
@@ -71,10 +75,11 @@ class CpuSection(Section):
         spot = cpu.hotspots[0]
         share = text.percent(cpu.share(max(spot.self_weight, spot.kernel_weight)))
         where = "the kernel, entered from " if spot.kernel_weight > spot.self_weight else ""
-        sentence = f"{share} of the CPU time is in {where}{_brief(spot.label)}"
+        sentence = f"{share} of the CPU time is in {where}{text.shorten(spot.label.function, 80)}"
         if spot.callers and spot.callers[0][1] > 0.5:
             caller, part = spot.callers[0]
-            sentence += f", {'' if part > 0.9 else 'mostly '}called from {_brief(caller)}"
+            mostly = "" if part > 0.9 else "mostly "
+            sentence += f", {mostly}called from {text.shorten(caller.function, 80)}"
         module = spot.label.module or None
         return [Finding(f"{sentence}.", "cpu", *spot.label.source, module=module)]
 
@@ -99,17 +104,3 @@ class CpuSection(Section):
                 break
             callers += f" <- {fit(label.function, left)}{suffix}"
         return [Span(figures), Span(name, Style.STRONG), Span(tag), Span(callers, Style.FAINT)]
-
-    def _path_lines(self, width: int) -> list[Line]:
-        path, weight = hot_path(self.results.cpu.tree)
-        names = [text.shorten(label.function, 40) for label in path]
-        if len(names) < 2:
-            return []
-        if len(names) > 8:
-            names[2:-5] = [f"({len(names) - 7} more)"]
-        share = text.percent(self.results.cpu.share(weight))
-        return [[], *paragraph(f"Hottest path, {share}: {' > '.join(names)}", width, hang=2)]
-
-
-def _brief(label: Label) -> str:
-    return text.shorten(label.function, 80)

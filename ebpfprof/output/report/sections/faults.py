@@ -1,8 +1,10 @@
 """Which code touches new memory."""
 
+from collections.abc import Iterator
+
 from ebpfprof.analysis.hotspots import hotspots
 from ebpfprof.common import text
-from ebpfprof.output.report.layout import Line, Span, Style, cells, fit
+from ebpfprof.output.report.layout import Line, Span, named_row
 from ebpfprof.output.report.section import Section
 
 _ROWS = 3
@@ -13,21 +15,14 @@ _WORTH_SHOWING = 2000
 
 class FaultSection(Section):
     title = "FAULTS"
-    order = 49
 
-    def lines(self, width: int) -> list[Line]:
-        if (total := self.results.faults.count) < _WORTH_SHOWING:
-            return []
-        rate = self.results.faults.per_second
-        lines = [[Span(f"{text.counted(total, 'page fault')}, {rate:,.0f} a second")]]
-        for spot in hotspots(self.results.faults.tree, _ROWS):
-            if spot.self_weight >= _WORTH_A_ROW * total:
-                share = f"{text.percent(spot.self_weight / total):>5}  "
-                name = fit(spot.label.function, width - cells(share))
-                callers = "".join(
-                    f" <- {label.function}" for label, part in spot.callers if part > 0.5
-                )
-                room = width - cells(share + name)
-                rest = Span(fit(callers, room) if room > 12 else "", Style.FAINT)
-                lines.append([Span(share), Span(name, Style.STRONG), rest])
-        return lines
+    def lines(self, width: int) -> Iterator[Line]:
+        faults = self.results.faults
+        if faults.count < _WORTH_SHOWING:
+            return
+        count = text.counted(faults.count, "page fault")
+        yield [Span(f"{count}, {faults.per_second:,.0f} a second")]
+        for spot in hotspots(faults.tree, _ROWS):
+            if (share := spot.self_weight / faults.count) >= _WORTH_A_ROW:
+                callers = "".join(f" <- {by.function}" for by, part in spot.callers if part > 0.5)
+                yield named_row(f"{text.percent(share):>5}  ", spot.label.function, width, callers)

@@ -31,47 +31,41 @@ _COLUMNS = [
 
 class GcSection(Section):
     title = "GC"
-    order = 40
 
-    def lines(self, width: int) -> list[Line]:
+    def lines(self, width: int) -> Iterator[Line]:
         summaries = self.results.gc.summaries
-        lines: list[Line] = []
         active = [summary for summary in summaries if summary.paused_ns]
-        for summary in (active or summaries)[:_PROCESSES_SHOWN]:
-            lines += [[]] * bool(lines) + list(self._process_lines(summary, width))
+        for index, summary in enumerate((active or summaries)[:_PROCESSES_SHOWN]):
+            if index:
+                yield []
+            yield from self._process_lines(summary, width)
         if (more := len(active) - _PROCESSES_SHOWN) > 0:
-            rest = (
-                f"{text.counted(more, 'more process', 'more processes')} paused less: see --json."
-            )
-            lines += paragraph(rest, width, Style.FAINT)
+            rest = text.counted(more, "more process", "more processes")
+            yield from paragraph(f"{rest} paused less: see --json.", width, Style.FAINT)
         observed = {(summary.process, summary.runtime) for summary in summaries}
         missed = [f for f in self.results.gc.unobserved if (f.process, f.runtime) not in observed]
         for title in dict.fromkeys(fact.title for fact in missed):
-            lines += paragraph(f"{title}: not observed. The note below says why.", width)
-        return lines
+            yield from paragraph(f"{title}: not observed. The note below says why.", width)
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Iterator[Finding]:
         """The longest pause of all, and the largest share of wall time."""
-        summaries, found = self.results.gc.summaries, []
-        seen = [(s, n, g) for s in summaries for n, g in enumerate(s.generations) if g.longest]
-        if seen:
-            found.append(self._longest_pause(*max(seen, key=lambda each: each[2].longest[0].ns)))
+        summaries = self.results.gc.summaries
+        if seen := [(s, n, g) for s in summaries for n, g in enumerate(s.generations) if g.longest]:
+            yield self._longest_pause(*max(seen, key=lambda each: each[2].longest[0].ns))
             busiest = summaries[0]
             if (share := busiest.share(busiest.paused_ns)) >= _LARGE_SHARE:
-                found.append(self._large_share(busiest, share))
-        return found
+                yield self._large_share(busiest, share)
 
-    def trust(self) -> list[str]:
-        coverage = self.results.gc.least_coverage
-        return [] if coverage is None else [f"gc: windowed, {text.percent(coverage)} coverage"]
+    def trust(self) -> Iterator[str]:
+        if (coverage := self.results.gc.least_coverage) is not None:
+            yield f"gc: windowed, {text.percent(coverage)} coverage"
 
-    def notices(self) -> list[str]:
-        if not (lost := self.recording.lost("gc_pause")):
-            return []
-        return [
-            f"{text.counted(lost, 'GC event')} could not be read in time, so counts are too low."
-            " Set a --max-overhead, or leave the profiler some CPU."
-        ]
+    def notices(self) -> Iterator[str]:
+        if lost := self.recording.lost("gc_pause"):
+            yield (
+                f"{text.counted(lost, 'GC event')} could not be read in time, so counts are too"
+                " low. Set a --max-overhead, or leave the profiler some CPU."
+            )
 
     def _longest_pause(self, summary: GcSummary, number: int, generation: Generation) -> Finding:
         pause = generation.longest[0]
@@ -117,21 +111,18 @@ class GcSection(Section):
     def _evidence(self, summary: GcSummary, used: list[tuple[int, Generation]]) -> Iterator[str]:
         for number, generation in sorted(used, key=lambda each: -(each[1].max_pause_ns or 0))[:2]:
             for pause in generation.longest[:1]:
-                frames = self.results.gc.trigger(summary, number)
-                yield (
-                    f"Longest of {_generation_name(number, generation)}: {text.duration(pause.ns)}"
-                    f" at {text.duration(pause.start_ns)}"
-                    + f", triggered in {_chain(frames[:3], ' <- ')}"
-                    * bool(frames)
-                )
+                when = f"{text.duration(pause.ns)} at {text.duration(pause.start_ns)}"
+                if frames := self.results.gc.trigger(summary, number):
+                    when += f", triggered in {_chain(frames[:3], ' <- ')}"
+                yield f"Longest of {_generation_name(number, generation)}: {when}"
         lines, _, total = pauses.heaviest(self.recording, "gc_pause", summary.pid)
         if total:
-            yield f"Pause time by trigger: {_shares(_placed(lines), total)}"
+            yield f"Pause time by trigger: {_shares(lines, total)}"
         lines, classes, total = pauses.allocations(self.recording, summary)
         if total:
             amount = text.size(total) if summary.allocated_bytes else text.counted(total, "object")
-            yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(_placed(lines), total)}"
-        if by_class := _shares(classes.most_common(4), total):
+            yield f"{summary.allocation or 'Allocated'}, {amount}: {_shares(lines, total)}"
+        if by_class := _shares(classes, total):
             yield f"By class: {by_class}"
         if survival := [*pauses.survival(self.recording, summary).items()][:4]:
             shares = (f"{text.percent(share)} from {line.location}" for line, share in survival)
@@ -150,13 +141,11 @@ def _chain(frames: list[Label], separator: str) -> str:
     return separator.join(text.shorten(frame.location, 80) for frame in frames)
 
 
-def _placed(lines: Counter[Label]) -> list[tuple[str, int]]:
-    return [(label.location, weight) for label, weight in lines.most_common(4)]
-
-
-def _shares(weights: list[tuple[str, int]], total: int) -> str:
+def _shares(weights: Counter[Label] | Counter[str], total: int) -> str:
+    """The heaviest lines or classes, each with its share."""
+    named = [(of.location if isinstance(of, Label) else of, w) for of, w in weights.most_common(4)]
     return ", ".join(
         f"{text.percent(weight / total)} {text.shorten(name, 60)}"
-        for rank, (name, weight) in enumerate(weights)
+        for rank, (name, weight) in enumerate(named)
         if not rank or weight >= _WORTH_NAMING * total
     )

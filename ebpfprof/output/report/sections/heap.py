@@ -1,5 +1,7 @@
 """Who allocates from the native heap."""
 
+from collections.abc import Iterator
+
 from ebpfprof.analysis.heap.accuracy import Basis, unwatched_share
 from ebpfprof.analysis.heap.lines import median
 from ebpfprof.common import text
@@ -26,7 +28,6 @@ _COLUMNS = [
 
 class HeapSection(Section):
     title = "HEAP"
-    order = 45
 
     def lines(self, width: int) -> list[Line]:
         heap, total = self.results.heap, self.results.heap.total
@@ -52,77 +53,81 @@ class HeapSection(Section):
             summary += f". The amounts are {caveat}."
         return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
 
-    def trust(self) -> list[str]:
-        heap = self.results.heap
-        if not heap.collected:
-            return []
-        return [heap.description if heap.summaries else "heap: no allocator probed"]
+    def trust(self) -> Iterator[str]:
+        if (heap := self.results.heap).collected:
+            yield heap.description if heap.summaries else "heap: no allocator probed"
 
-    def notices(self) -> list[str]:
-        heap, notices = self.results.heap, []
+    def notices(self) -> Iterator[str]:
+        heap = self.results.heap
         if heap.accuracy.basis is Basis.LOWER_BOUND and heap.total.allocs:
-            notices.append(
+            yield (
                 "The heap probes were armed in windows, and slowed the target while one was open. "
                 "The heap profiles' totals are lower bounds, and busy phases and threads count for "
                 "too little beside quiet ones. --heap exact counts every call, at a high cost."
             )
         elif heap.accuracy.basis is Basis.ROUGH and heap.total.allocs:
-            notices.append(
+            yield (
                 "The heap probes were armed in windows, which saw so few blocks that the totals "
                 "may be far off, either way. Profile for longer, or raise --max-overhead."
             )
         elif heap.mode == "windowed" and not heap.total.allocs:
-            notices.append(
+            yield (
                 "The heap probes were armed in windows, and none of them met an allocation. There "
                 "may have been some in between. Profile for longer, or raise --max-overhead."
             )
         if missed := max((summary.missed_ns for summary in heap.summaries.values()), default=0):
-            notices.append(
+            yield (
                 f"The heap probes stood back for {text.duration(missed)}. The calls of that time "
                 "are missing, so live bytes may be too high and there are no leak verdicts."
             )
         late = [s.unwatched_ns for s in heap.summaries.values() if unwatched_share(s) > _NOTABLE]
         if late and max(late) > SECOND:
-            notices.append(
+            yield (
                 f"The heap was not watched in the last {text.duration(max(late))}. Unless another "
                 "note says why, --max-overhead was used up: raise that, or switch other probes off."
             )
-        if doubtful := self._thinly_sampled():
-            notices.append(
+        # Outside of windowed mode, every large block is sampled.
+        doubtful = [
+            f"{text.shorten(line.caller.location, 60)} rests on {text.counted(count, 'block')}"
+            for line in self.results.heap_lines.ranked[:_ROWS]
+            if 0 < (count := line.samples) < _FEW_SAMPLES
+            and line.usage.alloc_bytes * 20 > heap.total.alloc_bytes
+        ]
+        if doubtful and heap.mode == "windowed":
+            yield (
                 f"Few large blocks were sampled, so the shares are rough: {'; '.join(doubtful)}. "
                 "Profile for longer, or raise --max-overhead."
             )
         elif 0 < heap.accuracy.windows < _FEW_WINDOWS and heap.total.allocs:
-            notices.append(
+            yield (
                 "There were few windows, so a site of rare, large blocks may be missing from the "
                 "heap's shares. Profile for longer, or raise --max-overhead."
             )
         if heap.accuracy.rough_shares:
-            notices.append(
+            yield (
                 "Threads that run different code were estimated apart, so their shares of the heap "
                 "profiles are rough. The heap's tables give the ranges."
             )
         if untracked := sum(summary.untracked for summary in heap.summaries.values()):
-            notices.append(
+            yield (
                 f"The map of live blocks was full for {text.counted(untracked, 'block')}, which "
                 "count as allocated and freed, and never as a leak. --heap sampled needs less room."
             )
         if unseen := sum(summary.unseen_addresses for summary in heap.summaries.values()):
-            notices.append(
+            yield (
                 f"The allocator passed {text.counted(unseen, 'sampled call')} on to code that is "
                 "not probed. Their blocks count as allocated and freed, and never as a leak."
             )
         if lost := sum(summary.lost_frees for summary in heap.summaries.values()):
-            notices.append(
+            yield (
                 f"{text.counted(lost, 'free')} could not be counted, so live bytes are too high "
                 "and there are no leak verdicts. Leave the profiler some CPU and memory."
             )
         if lost := self.recording.lost("alloc_space"):
-            notices.append(
+            yield (
                 f"The stacks of {text.counted(lost, 'heap call')} could not be read in time, and "
                 "are shown as [lost]. Leave the profiler some CPU."
             )
-        return notices
 
     def findings(self) -> list[Finding]:
         lines = self.results.heap_lines.bytes_by_caller
@@ -133,14 +138,3 @@ class HeapSection(Section):
             share = f"About {share} ({rough})"
         sentence = f"{share} of the allocated bytes come from {text.shorten(caller.location, 80)}."
         return [Finding(sentence, "alloc_space", *caller.source)]
-
-    def _thinly_sampled(self) -> list[str]:
-        heap = self.results.heap
-        if heap.mode != "windowed":  # Otherwise every large block is sampled.
-            return []
-        return [
-            f"{text.shorten(line.caller.location, 60)} rests on {text.counted(count, 'block')}"
-            for line in self.results.heap_lines.ranked[:_ROWS]
-            if 0 < (count := line.samples) < _FEW_SAMPLES
-            and line.usage.alloc_bytes * 20 > heap.total.alloc_bytes
-        ]

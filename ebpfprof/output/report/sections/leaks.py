@@ -1,6 +1,7 @@
 """Which allocation sites leak."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from ebpfprof.analysis.heap.leaks import Leak, growth
 from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
@@ -20,17 +21,12 @@ _UNEXPLAINED = (
 
 class LeakSection(Section):
     title = "LEAKS"
-    order = 30
-
-    @property
-    def leads(self) -> bool:
-        return self.recording.run.command == "leaks"
 
     def lines(self, width: int) -> list[Line]:
         heap = self.results.heap
         if not self.results.leaks:
             nothing = "No allocation was seen." if heap.summaries else "No allocator was probed."
-            return paragraph(nothing, width) if self.leads else []
+            return paragraph(nothing, width) if self.recording.run.command == "leaks" else []
         if all(s.end_ns - s.start_ns < SHORTEST_NS for s in heap.summaries.values()):
             return paragraph("Too short to tell: verdicts take 10 s or more.", width, Style.FAINT)
         lines: list[Line] = []
@@ -52,21 +48,17 @@ class LeakSection(Section):
             lines += paragraph(sites, width, Style.FAINT)
         return lines + (paragraph(_CAVEAT, width, Style.FAINT) if counts[Verdict.GROWING] else [])
 
-    def findings(self) -> list[Finding]:
-        return [
-            Finding(
-                f"{text.shorten(leak.site.caller.location, 80)} is leaking "
-                f"{'up to ' if leak.judgement.least_bytes_per_second else ''}about "
-                f"{text.size(leak.judgement.bytes_per_second or 0)} a second, unless it fills a "
-                f"cache: {leak.judgement.evidence}.",
-                "inuse_space",
-                *leak.site.caller.source,
-                severity=Severity.PROBLEM,
-                pid=leak.process.pid,
-            )
-            for leak in self.results.leaks[:3]
-            if leak.judgement.verdict == Verdict.GROWING
-        ]
+    def findings(self) -> Iterator[Finding]:
+        for process, site, judgement, _ in self.results.leaks[:3]:
+            if judgement.verdict == Verdict.GROWING:
+                sentence = (
+                    f"{text.shorten(site.caller.location, 80)} is leaking "
+                    f"{'up to ' if judgement.least_bytes_per_second else ''}about "
+                    f"{text.size(judgement.bytes_per_second or 0)} a second, unless it fills a "
+                    f"cache: {judgement.evidence}."
+                )
+                where = "inuse_space", *site.caller.source
+                yield Finding(sentence, *where, severity=Severity.PROBLEM, pid=process.pid)
 
     def _rows(self, leak: Leak, width: int) -> list[Line]:
         verdict, evidence, rate, *_ = leak.judgement
@@ -81,10 +73,7 @@ class LeakSection(Section):
         room, margin = max(width - _INDENT, 12), Span(" " * _INDENT)
         style = Style.WARNING if rate else Style.PLAIN
         head = Span(f"{verdict.upper():<13}{amount:>10}  ", style)
-        notes = [evidence]
-        if rate and leak.site.above:
-            notes.insert(
-                0, "".join(f"<- {label.location} " for label in leak.site.above[:_CALLERS])
-            )
+        callers = "".join(f"<- {label.location} " for label in leak.site.above[:_CALLERS])
+        notes = [callers, evidence] if rate else [evidence]
         rest = [[margin, *line] for note in notes for line in paragraph(note, room, Style.FAINT)]
         return [[head, Span(fit(name, room), Style.STRONG)], *rest]

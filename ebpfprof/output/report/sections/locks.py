@@ -1,10 +1,12 @@
 """Who waits for locks, who holds them, and who allocates meanwhile."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from ebpfprof.common import text
 from ebpfprof.common.units import MILLISECOND
-from ebpfprof.output.report.layout import Line, Span, Style, cells, fit
+from ebpfprof.output.report.layout import Line, Span, fit, named_row
 from ebpfprof.output.report.section import Finding, Section, Severity
 from ebpfprof.output.report.sections.waits import longest_findings, longest_lines, site_lines
 from ebpfprof.recording.waits import GLOBAL_LOCKS
@@ -18,47 +20,41 @@ _WORTH_A_FINDING_NS = 100 * MILLISECOND
 
 class LockSection(Section):
     title = "LOCKS"
-    order = 28
 
-    def lines(self, width: int) -> list[Line]:
+    def lines(self, width: int) -> Iterator[Line]:
         locks, total = self.results.locks, self.results.locks.total_ns
-        lines: list[Line] = []
         if "lock_wait" in total and (total["lock_wait"] or "lock_held" in total):
-            lines.append([Span(f"{text.duration(total['lock_wait'])} waiting")])
-            lines += site_lines(locks, "lock_wait", width) + longest_lines(locks, width)
+            yield [Span(f"{text.duration(total['lock_wait'])} waiting")]
+            yield from site_lines(locks, "lock_wait", width)
+            yield from longest_lines(locks, width)
         if locks.coverage is not None:
             held = f"{text.duration(total['lock_held'])} held"
             if locks.coverage < _STAYED_ARMED:
                 held += f", estimated from {text.percent(locks.coverage)} of the time"
-            lines += [[Span(fit(held, width))], *site_lines(locks, "lock_held", width)]
+            yield [Span(fit(held, width))]
+            yield from site_lines(locks, "lock_held", width)
         if under := [row for row in locks.allocations[:_ROWS] if row[1]]:
             heading = f"{text.percent(locks.under_lock_share)} of allocations made under a lock"
-            lines.append([Span(fit(heading, width))])
+            yield [Span(fit(heading, width))]
         for caller, locked, watched in under:
-            figures = f"{text.percent(locked / watched):>5} of those at "
-            name = fit(caller.location, width - cells(figures))
-            lines.append([Span(figures), Span(name, Style.STRONG)])
-        return lines
+            share = text.percent(locked / watched)
+            yield named_row(f"{share:>5} of those at ", caller.location, width)
 
-    def findings(self) -> list[Finding]:
-        found, ran = longest_findings(self.results.locks), self.results.cpu.health.weight
+    def findings(self) -> Iterator[Finding]:
+        yield from longest_findings(self.results.locks)
+        ran = self.results.cpu.health.weight
         for caller, _, waited in self.results.locks.sites.get("lock_wait", []):
             lock = GLOBAL_LOCKS.get(caller.function)
             if lock and waited > max(_WORTH_A_FINDING_NS, _CONTENDED * ran):
-                sentence = (
-                    f"Threads waited {text.duration(waited)} for {lock}, and ran for "
-                    f"{text.duration(ran)}."
-                )
+                idle, busy = text.duration(waited), text.duration(ran)
+                sentence = f"Threads waited {idle} for {lock}, and ran for {busy}."
                 finding = Finding(sentence, "lock_wait", caller.function, module=caller.module)
-                found.append(replace(finding, severity=Severity.WARNING))
-        return found
+                yield replace(finding, severity=Severity.WARNING)
 
-    def notices(self) -> list[str]:
-        coverage = self.results.locks.coverage
-        if coverage is None or coverage >= _STAYED_ARMED:
-            return []
-        return [
-            f"The lock probes were armed for {text.percent(coverage)} of the time. The time "
-            "held is an estimate, and too low where they slowed the program; allocations under a "
-            "lock count only while they stay armed. --max-overhead off keeps them armed."
-        ]
+    def notices(self) -> Iterator[str]:
+        if (coverage := self.results.locks.coverage) is not None and coverage < _STAYED_ARMED:
+            yield (
+                f"The lock probes were armed for {text.percent(coverage)} of the time. The time "
+                "held is an estimate, and too low where they slowed the program; allocations under "
+                "a lock count only while they stay armed. --max-overhead off keeps them armed."
+            )

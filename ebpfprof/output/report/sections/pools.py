@@ -21,9 +21,7 @@ _COLUMNS = [
 ]
 
 
-def pool_table(found: list[Pool]) -> Table | None:
-    if not found:
-        return None
+def pool_table(found: list[Pool]) -> Table:
     note = "LIVE counts what was allocated since the probes went live, and has not been freed."
     total = [_total(column, found) for column in _COLUMNS]
     return Table.of(_COLUMNS, found, _unknown_live(found) or note, total)
@@ -54,7 +52,6 @@ def _unknown_live(found: list[Pool]) -> str:
 
 class PoolSection(Section):
     title = "POOLS"
-    order = 48
 
     def lines(self, width: int) -> list[Line]:
         if not (shown := self.results.pools[:_ROWS]):

@@ -17,7 +17,6 @@ _COLUMNS = [
 
 class ProcessSection(Section):
     title = "PROCS"
-    order = 25
 
     def lines(self, width: int) -> list[Line]:
         weights: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""The tables of the native heap. Each is None if the heap was not recorded."""
+"""The tables of the native heap."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -40,10 +40,10 @@ _LEFT_NOTE = (
 Names = tuple[Value, ...]
 
 
-def callers(heap: Heap) -> Table | None:
+def callers(heap: Heap) -> Table:
     """Allocations by calling line and allocator function."""
     table = _usage_table(heap, [_CALLER, _METHOD], _line_and_method)
-    if table and table.total and "lock_held" in heap.recording.run.profiles:
+    if table.total and "lock_held" in heap.recording.run.profiles:
         locked, watched = locked_allocations(heap, _line_and_method)
         table.columns.insert(-2, Column("under_lock_share", "UNDER LOCK", "share"))
         for row in table.rows:
@@ -53,38 +53,34 @@ def callers(heap: Heap) -> Table | None:
     return table
 
 
-def functions(heap: Heap) -> Table | None:
+def functions(heap: Heap) -> Table:
     return _usage_table(heap, [_CALLER], lambda site: (site.caller.function,))
 
 
-def libraries(heap: Heap) -> Table | None:
+def libraries(heap: Heap) -> Table:
     return _usage_table(heap, [Column("library", "LIBRARY", "name")], lambda site: (site.library,))
 
 
-def frees(heap: Heap) -> Table | None:
+def frees(heap: Heap) -> Table:
     """Frees by the line that made them."""
-    if not heap.collected:
-        return None
     rows = (
         (_line_and_method(heap.sites[details.stacks[index]]), figures)
         for details in heap.details.values()
         for index, _, *figures in details.frees
     )
-    return _summed_table(
-        _FREE_FIGURES, [_CALLER, _METHOD], rows, 0, accuracy_note(heap) + _UNTRACKED
-    )
+    note = accuracy_note(heap) + _UNTRACKED
+    return _summed_table(_FREE_FIGURES, [_CALLER, _METHOD], rows, 0, note)
+
+
+HEAP_TABLES = {"callers": callers, "functions": functions, "libraries": libraries, "frees": frees}
 
 
 def _line_and_method(site: AllocationSite) -> Names:
     return site.caller.location, site.method
 
 
-def _usage_table(
-    heap: Heap, names: list[Column], name: Callable[[AllocationSite], Names]
-) -> Table | None:
+def _usage_table(heap: Heap, names: list[Column], name: Callable[[AllocationSite], Names]) -> Table:
     """Allocations, and the frees of those same blocks, merged by what `name` gives."""
-    if not heap.collected:
-        return None
     figures = _FIGURES + _LEFT_FIGURES if heap.total.left else _FIGURES
     rows = []
     for (_, stack), usage in heap.usage.items():
