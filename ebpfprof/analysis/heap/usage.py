@@ -93,13 +93,14 @@ class Heap:
 
     @cached_property
     def main(self) -> Summary:
-        """That of the process that allocated most."""
+        """The summary of the process that allocated most."""
         process = max(self.summaries, key=lambda p: self._by_process[p].alloc_bytes, default=0)
-        return self.summaries.get(process) or Summary(mode=self._asked_mode)
+        asked = "exact" if self.recording.run.settings.get("heap") == "exact" else "sampled"
+        return self.summaries.get(process) or Summary(mode=asked)
 
     @property
     def mode(self) -> str:
-        """The least complete of the processes that allocated."""
+        """`windowed` if any process that allocated was, else the mode of the main one."""
         if not self.collected:
             return "off"
         if any(map(is_windowed, self.summaries.values())):
@@ -138,37 +139,28 @@ class Heap:
         return sums
 
     def weights(self, profile: str, end_ns: int | None = None) -> dict[ProcessStack, int]:
-        if (selection := Selection(profile, self._pids, end_ns=end_ns)) not in self._weights:
-            self._weights[selection] = self._by_place(selection)
-        return self._weights[selection]
-
-    def _by_place(self, selection: Selection) -> dict[ProcessStack, int]:
+        if (selection := Selection(profile, self._pids, end_ns=end_ns)) in self._weights:
+            return self._weights[selection]
         rows = query.totals(self.recording, selection)
         threads, of_row = distinct(rows.threads)
         owners = np.array([self.recording.thread(t).process for t in threads.tolist()], np.int64)
         keys, places = distinct(owners[of_row] << 32 | rows.stacks)
         sums = sum_by(places, rows.weights, len(keys)).tolist()
-        return {
-            divmod(key, 1 << 32): weight for key, weight in zip(keys.tolist(), sums, strict=True)
-        }
-
-    @property
-    def _asked_mode(self) -> str:
-        return "exact" if self.recording.run.settings.get("heap") == "exact" else "sampled"
+        pairs = (divmod(key, 1 << 32) for key in keys.tolist())
+        return self._weights.setdefault(selection, dict(zip(pairs, sums, strict=True)))
 
     def _facts(self, fact_type: type[F]) -> dict[int, F]:
         """By process id."""
-        found = {
-            int(key): f for key, f in self.recording.facts(fact_type).items() if key.isdecimal()
-        }
+        facts = self.recording.facts(fact_type).items()
+        found = {int(key): fact for key, fact in facts if key.isdecimal()}
         chosen = {p.id for p in self.recording.processes.values() if p.pid in self._pids}
         return {p: fact for p, fact in found.items() if p in chosen or not self._pids}
 
 
-def provenance(recording: Recording, profile: str) -> list[str]:
-    """What an export of this profile must say about how it was measured, if it is the heap's."""
-    heap = Heap(recording)
-    if profile not in _PROFILES or not heap.summaries:
+def provenance(recording: Recording, selection: Selection) -> list[str]:
+    """What an export of a heap profile must say about how its processes were measured."""
+    heap = Heap(recording, selection.pids)
+    if selection.profile not in _PROFILES or not heap.summaries:
         return []
     phrases = [heap.description]
     if heap.overhead is not None:

@@ -4,7 +4,7 @@ import functools
 import gzip
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -43,9 +43,7 @@ class ProfileHeader(NamedTuple):
     """0 for the state at one moment. Parca adds up the profiles that have a duration."""
 
     @classmethod
-    def of(
-        cls, recording: Recording, selection: Selection, *, snapshot: bool = False
-    ) -> "ProfileHeader":
+    def of(cls, recording: Recording, selection: Selection, *, snapshot: bool = False) -> Self:
         kind, (start, end) = selection.kind, recording.span(selection)
         value_type, origin = (kind.name, kind.unit), recording.run.started_unix_ns
         if snapshot or kind.level:
@@ -111,9 +109,7 @@ class Encoder:
         """Go's own profiles omit wrappers, and its PGO reads only the last call of a stack."""
         table = self._recording.frames
         files, indexes = distinct(table.file[table.first_symbol[frames]].astype(np.int64))
-        generated = [
-            bool(_GENERATED_FILE.fullmatch(table.strings[file])) for file in files.tolist()
-        ]
+        generated = [bool(_GENERATED_FILE.fullmatch(table.strings[f])) for f in files.tolist()]
         wrappers: Bools = np.array(generated, np.bool_)[indexes] & (table.symbol_count[frames] == 1)
         return wrappers
 
@@ -131,7 +127,8 @@ class Encoder:
         ):
             locations = all_locations[start:end][::-1]
             start = end
-            if label := root_label(root) or (None if locations else self._process(thread)):
+            if (label := root_label(root)) or not locations:
+                label = label or Label(self._recording.process_of(thread).name, kind="process")
                 locations.append(self._locate_pseudo_frame(label))
             sample = part.sample.add(location_id=locations, value=(weight,))
             sample.MergeFrom(self._labels(thread))
@@ -143,9 +140,6 @@ class Encoder:
             self._pseudo_frames[label] = self._location_count
         return self._pseudo_frames[label]
 
-    def _process(self, thread: int) -> Label:
-        return Label(self._recording.process_of(thread).name, kind="process")
-
     def _labels(self, thread: int) -> Sample:
         if thread not in self._thread_labels:
             sample = self._thread_labels[thread] = Sample()
@@ -155,18 +149,16 @@ class Encoder:
 
     def _tables(self) -> Profile:
         recording, header, part = self._recording, self._header, Profile()
-        for field, (name, unit) in (
-            (part.sample_type.add(), header.sample_type),
-            (part.period_type, header.period_type),
-        ):
-            field.type, field.unit = self._string(name), self._string(unit)
+        sample_type, period_type = part.sample_type.add(), part.period_type
+        sample_type.type, sample_type.unit = map(self._string, header.sample_type)
+        period_type.type, period_type.unit = map(self._string, header.period_type)
         hz = recording.run.settings.get("hz")
         part.period = 1
         if self._selection.profile == "cpu" and isinstance(hz, int | float) and hz >= 1:
             part.period = round(SECOND / hz)
         part.time_nanos = min(max(header.unix_ns, 0), _MAX_INT64)
         part.duration_nanos = header.duration_ns
-        part.comment.extend(map(self._string, provenance(recording, self._selection.profile)))
+        part.comment.extend(map(self._string, provenance(recording, self._selection)))
 
         for location_id in range(1, self._location_count + 1):
             part.location.add(id=location_id)

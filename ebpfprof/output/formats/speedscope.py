@@ -35,7 +35,7 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
         # Encoded batch by batch: as Python lists, the stacks would take ten times the memory.
         samples.append(msgspec.Raw(msgspec.json.encode(stacks)[1:-1]))
         weights += batch_weights.tolist()
-    title = " | ".join([selection.kind.title, *provenance(recording, selection.profile)])
+    title = " | ".join([selection.kind.title, *provenance(recording, selection)])
     name = printable(f"{recording.path.name}: {title}")
     profile = {
         "type": "sampled",

@@ -4,6 +4,7 @@ The root is at the top: one deep, thin stack would otherwise push all that matte
 """
 
 import colorsys
+import textwrap
 import zlib
 from collections.abc import Iterator
 from html import escape
@@ -24,6 +25,7 @@ _GRAPH_WIDTH = _WIDTH - 2 * _MARGIN
 _CHARACTER_WIDTH = 6.7
 _NARROWEST = 0.2
 _MOST_ROWS = 1100
+_NOTE_LETTERS = 130  # as many as fit beside the legend
 
 # Hue in degrees, how far a name may shift it, and saturation.
 COLOURS = {
@@ -47,7 +49,9 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
     whole = int(tree.total[0])
     scale = _GRAPH_WIDTH / whole if whole > 0 else 0
     shown = np.flatnonzero((tree.total * scale >= _NARROWEST) & (tree.depth < _MOST_ROWS))
-    height = _HEADER + _ROW * (int(tree.depth[shown].max(initial=0)) + 1) + _MARGIN
+    notes = textwrap.wrap(" · ".join(_notes(recording, selection)), _NOTE_LETTERS)
+    top = _HEADER + _ROW * (len(notes) - 1)
+    height = top + _ROW * (int(tree.depth[shown].max(initial=0)) + 1) + _MARGIN
     kinds = {tree.labels[label].kind for label in set(tree.label[shown].tolist())}
     parts = [
         '<?xml version="1.0" encoding="UTF-8"?>',
@@ -55,40 +59,45 @@ def write(recording: Recording, selection: Selection, out: BinaryIO) -> None:
         f' viewBox="0 0 {_WIDTH} {height}">',
         f"<style>{_STYLE}</style>",
         f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
-        *_header(recording, selection, tree),
+        f'<text class="title" x="{_MARGIN}" y="26">{_escaped(_title(selection, tree))}</text>',
+        *(_note(_MARGIN, 46 + _ROW * row, note) for row, note in enumerate(notes)),
         *_legend(kinds),
     ]
     lefts = tree.lefts()
     for node in shown.tolist():
         label, weight = tree.labels[tree.label[node]], int(tree.total[node])
         cost = f"{text.quantity(weight, selection.kind.unit)}, {weight / whole:.2%}"
-        x, y = _MARGIN + lefts[node] * scale, _HEADER + _ROW * tree.depth[node]
+        x, y = _MARGIN + lefts[node] * scale, top + _ROW * tree.depth[node]
         parts.append(_box(label, cost, weight, x, y, weight * scale))
     out.write("\n".join([*parts, "</svg>\n"]).encode())
 
 
-def _header(recording: Recording, selection: Selection, tree: CallTree) -> Iterator[str]:
+def _title(selection: Selection, tree: CallTree) -> str:
     processes = sorted(tree.children(0), key=lambda node: -tree.total[node])
     names = [text.shorten(tree.labels[tree.label[node]].function, 24) for node in processes[:3]]
     more = f" and {len(processes) - 3:,} more" if len(processes) > 3 else ""
-    title = f"{selection.kind.title}: {', '.join(names) or 'nothing was recorded'}{more}"
-    yield f'<text class="title" x="{_MARGIN}" y="26">{_escaped(title)}</text>'
+    return f"{selection.kind.title}: {', '.join(names) or 'nothing was recorded'}{more}"
 
+
+def _notes(recording: Recording, selection: Selection) -> Iterator[str]:
     health = query.health(recording, selection)
     start, end = recording.span(selection)
     when = f"from {text.duration(start)} to" if start else "in"
     when = "at" if selection.kind.level else when
-    notes = [f"{text.quantity(health.weight, selection.kind.unit)} {when} {text.duration(end)}"]
+    yield f"{text.quantity(health.weight, selection.kind.unit)} {when} {text.duration(end)}"
     if not selection.kind.level and (missing := end - start - recording.recorded_in(selection)):
-        notes.append(f"{text.duration(missing)} of that not recorded")
-    if how := provenance(recording, selection.profile):
-        notes += how
+        yield f"{text.duration(missing)} of that not recorded"
+    if how := provenance(recording, selection):
+        yield from how
     elif health.samples:
-        notes.append(f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost")
-        notes.append(f"{text.percent(health.complete / health.samples)} complete")
+        yield f"{text.counted(health.samples, 'sample')}, {health.lost:,} lost"
+        yield f"{text.percent(health.complete / health.samples)} complete"
     if health.named is not None:
-        notes.append(f"{text.percent(health.named)} named")
-    yield f'<text class="note" x="{_MARGIN}" y="46">{" · ".join(map(_escaped, notes))}</text>'
+        yield f"{text.percent(health.named)} named"
+
+
+def _note(x: int, y: int, words: str) -> str:
+    return f'<text class="note" x="{x}" y="{y}">{_escaped(words)}</text>'
 
 
 def _legend(kinds: set[str]) -> Iterator[str]:
@@ -98,7 +107,7 @@ def _legend(kinds: set[str]) -> Iterator[str]:
             x -= 26 + 7 * len(kind)
             colour = _colour(Label("", kind=kind), varied=False)
             yield f'<rect x="{x}" y="36" width="11" height="11" rx="2" fill="{colour}"/>'
-            yield f'<text class="note" x="{x + 16}" y="46">{kind}</text>'
+            yield _note(x + 16, 46, kind)
 
 
 def _box(label: Label, cost: str, weight: int, x: float, y: int, width: float) -> str:

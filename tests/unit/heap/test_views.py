@@ -2,6 +2,7 @@
 
 import gzip
 import math
+from xml.etree import ElementTree
 
 import pytest
 
@@ -85,6 +86,22 @@ def test_probes_that_stood_back_give_no_verdict(tmp_path):
 def test_exports_state_the_mode(tmp_path, format_name):
     data = synthetic.export(made_up.write(tmp_path / "r"), format_name, profile="alloc_space")
     assert b"heap: glibc, exact" in (gzip.decompress(data) if format_name == "pprof" else data)
+
+
+@pytest.mark.parametrize("format_name", ["svg", "speedscope", "pprof"])
+def test_an_export_of_one_process_does_not_state_the_heap_of_another(tmp_path, format_name):
+    data = synthetic.export(
+        estimated(tmp_path / "r"), format_name, profile="alloc_space", pids=(7,)
+    )
+    assert b"heap: glibc" not in (gzip.decompress(data) if format_name == "pprof" else data)
+
+
+def test_a_long_note_is_wrapped_above_the_flame_graph(tmp_path):
+    svg = ElementTree.XML(synthetic.export(estimated(tmp_path / "r"), "svg", profile="alloc_space"))
+    notes = [note for note in svg.findall("{*}text[@class='note']") if note.get("x") == "12"]
+    assert len(notes) > 1
+    assert "were allocated in all" in " ".join(note.text for note in notes)
+    assert int(notes[-1].get("y")) < min(int(box.get("y")) for box in svg.findall("{*}g/{*}rect"))
 
 
 @pytest.mark.parametrize(
