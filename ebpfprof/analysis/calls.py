@@ -1,7 +1,7 @@
 """What `--calls` counted, by function and by thread."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import msgspec
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from ebpfprof.recording.facts import CallCounts, OtherCalls, ProcessCalls
 from ebpfprof.recording.reader import Recording
 
 OTHER = "[other]"
-_PER_CALL = "lock_wait_ns_per_call", "lock_held_ns_per_call", "allocator_ns_per_call"
+_PER_CALL = "lock_wait", "lock_held", ALLOCATOR
 
 
 class CallFigures(msgspec.Struct, kw_only=True):
@@ -77,11 +77,15 @@ class Calls:
     @cached_property
     def threads(self) -> list[CallFigures]:
         """`counts` as rows of the table, with the time per call in locks and in the allocator."""
-        recording, rows = self._recording, []
-        times = ThreadTimes(recording)
-        spent = [self._per_call(times, name) for name in ("lock_wait", "lock_held", ALLOCATOR)]
-        for (process, counts), *per_call in zip(self._by_process, *spent, strict=True):
-            row = replace(figures(counts), **dict(zip(_PER_CALL, per_call, strict=True)))
+        recording, times, rows = self._recording, ThreadTimes(self._recording), []
+        within = cache(partial(times.within, functions={row.function for row in self.counts}))
+        for process, counts in self._by_process:
+            per_call = {
+                f"{name}_ns_per_call": within(name)(counts.thread, counts.function) / counts.calls
+                for name in _PER_CALL
+                if counts.thread and counts.calls and times.knows(name, process)
+            }
+            row = replace(figures(counts), **per_call)
             if process in recording.processes:
                 row = replace(row, pid=recording.processes[process].pid)
             thread = recording.thread(counts.thread)
@@ -105,15 +109,3 @@ class Calls:
         for other in recording.facts(OtherCalls).values():
             merged[0, 0, OTHER, ""] = CallCounts(0, OTHER, "", other.calls, 0, 0, 0, 0, None)
         return sorted(((key[0], row) for key, row in merged.items()), key=lambda p: _rank(p[1]))
-
-    def _per_call(self, times: ThreadTimes, profile: str) -> list[float | None]:
-        known = [
-            row.thread and row.calls and times.knows(profile, p) for p, row in self._by_process
-        ]
-        if not any(known):
-            return [None] * len(known)
-        time_of = times.within(profile, {row.function for row in self.counts})
-        return [
-            time_of(row.thread, row.function) / row.calls if is_known else None
-            for row, is_known in zip(self.counts, known, strict=True)
-        ]

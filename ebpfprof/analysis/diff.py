@@ -36,6 +36,9 @@ _MOST_TRIED = 200
 _TIE = 4.0
 """A difference in the G statistic that is no reason to prefer one explanation."""
 
+Pair = tuple[Part, Part]
+"""The same code's samples in A and in B."""
+
 
 class Side(NamedTuple):
     recording: Recording
@@ -123,9 +126,8 @@ def matched(matching: Matching, a: Side, b: Side) -> tuple[Side, Side]:
 class _Search:
     def __init__(self, a: Side, b: Side, matching: Matching, drift: float) -> None:
         numbers: dict[Label, int] = {}
-        self.a, self.b = (
-            SamplePool(s.recording, s.selection, matching.label, numbers) for s in (a, b)
-        )
+        self.a = SamplePool(a.recording, a.selection, matching.label, numbers)
+        self.b = SamplePool(b.recording, b.selection, matching.label, numbers)
         self.labels = list(numbers)
         self.profile, self.drift = a.selection.kind, drift
         self.whole_jobs = all(
@@ -144,7 +146,7 @@ class _Search:
 
     def run(self) -> Comparison:
         everything = self._rest()
-        moved: list[tuple[_Candidate, tuple[Part, Part]]] = []
+        moved: list[tuple[_Candidate, Pair]] = []
         while len(moved) < _MOST_CHANGES and (found := self._next()):
             moved.append((found, self._set_aside(found)))
 
@@ -175,7 +177,7 @@ class _Search:
             findings=changes,
         )
 
-    def _paced(self, everything: tuple[Part, Part], rest: tuple[Part, Part]) -> bool:
+    def _paced(self, everything: Pair, rest: Pair) -> bool:
         """Whether the rest's cost per second moved only because it got more or less of the time.
 
         It does in a program that is always busy, when one function takes another share; and in a
@@ -266,7 +268,7 @@ class _Search:
             key=lambda tie: (pool.mean_depth(tie.function), not tie.callees),
         )
 
-    def _split(self, candidate: _Candidate) -> tuple[tuple[Part, Part], tuple[Part, Part]]:
+    def _split(self, candidate: _Candidate) -> tuple[Pair, Pair]:
         own, rest = [], []
         for pool in (self.a, self.b):
             nodes = candidate.nodes_in(pool)
@@ -282,7 +284,7 @@ class _Search:
         a, b = self._costs(self._split(candidate)[1])
         return abs(a - b) / max(a + b, 1e-300)
 
-    def _set_aside(self, candidate: _Candidate) -> tuple[Part, Part]:
+    def _set_aside(self, candidate: _Candidate) -> Pair:
         own, _ = self._split(candidate)
         for pool in (self.a, self.b):
             pool.remove(candidate.nodes_in(pool))
@@ -298,18 +300,18 @@ class _Search:
                 if self._beyond_drift(own, drift=0):
                     yield self._change(candidate, own, None, rest_changed=True)
 
-    def _rest(self) -> tuple[Part, Part]:
+    def _rest(self) -> Pair:
         return self.a.part(self.a.scope(callees=False)), self.b.part(self.b.scope(callees=False))
 
-    def _costs(self, parts: tuple[Part, Part]) -> tuple[float, float]:
+    def _costs(self, parts: Pair) -> tuple[float, float]:
         return parts[0].weight / self.units[0], parts[1].weight / self.units[1]
 
-    def _beyond_drift(self, parts: tuple[Part, Part], drift: float | None = None) -> bool:
+    def _beyond_drift(self, parts: Pair, drift: float | None = None) -> bool:
         allowed = self.drift if drift is None else drift
         return noise.beyond_drift(*parts, self.units[0] / self.units[1], allowed, self.limit)
 
     def _change(
-        self, found: _Candidate, parts: tuple[Part, Part], factor: float | None, rest_changed: bool
+        self, found: _Candidate, parts: Pair, factor: float | None, rest_changed: bool
     ) -> Change:
         a, b = self._costs(parts)
         growth = b - a

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from functools import cache
 
 from ebpfprof.common.runtimes import any_runtime
@@ -21,14 +22,10 @@ _LIBRARY_VERSION = re.compile(r"(?:-[\d.]+)?\.so[\d.]*$")
 
 def unchanged_modules(a: Recording, b: Recording) -> set[str]:
     """The names of modules that are the same file in both, so that addresses can be compared."""
-
-    def builds(recording: Recording) -> dict[str, set[str]]:
-        found: dict[str, set[str]] = {}
+    in_a, in_b = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for recording, builds in ((a, in_a), (b, in_b)):
         for module, _ in recording.modules():
-            found.setdefault(module.name, set()).add(module.build_id)
-        return found
-
-    in_a, in_b = builds(a), builds(b)
+            builds[module.name].add(module.build_id)
     return {n for n, ids in in_a.items() if ids == in_b.get(n) and (a is b or "" not in ids)}
 
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import msgspec
 
-from ebpfprof.analysis import pauses
 from ebpfprof.analysis.coverage import armed_intervals, armed_within
+from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
 from ebpfprof.recording.gc import GcSummary
 from ebpfprof.recording.model import Armed
@@ -55,12 +55,17 @@ class PauseTimes:
     def _across_the_edges(self, summary: GcSummary) -> int:
         """The profile counts a pause whole at its start. This cuts the long ones to the range."""
         correction = 0
-        for pause in (pause for each in summary.generations for pause in each.longest):
-            inside = min(pause.start_ns + pause.ns, self._end) - max(pause.start_ns, self._start)
-            counted = self._start <= pauses.millisecond_of(pause)[0] < self._end
-            if pause.weight == pause.ns:
-                correction += max(inside, 0) - pause.ns * counted
+        for start, ns in timed_pauses(summary):
+            inside = min(start + ns, self._end) - max(start, self._start)
+            counted = self._start <= start - start % MILLISECOND < self._end
+            correction += max(inside, 0) - ns * counted
         return correction
+
+
+def timed_pauses(summary: GcSummary) -> list[tuple[int, int]]:
+    """The start and length of each pause that has an event of its own."""
+    longest = (pause for generation in summary.generations for pause in generation.longest)
+    return [(pause.start_ns, pause.ns) for pause in longest if pause.weight == pause.ns]
 
 
 def overlap(summary: GcSummary) -> float:

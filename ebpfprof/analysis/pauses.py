@@ -1,4 +1,4 @@
-"""Finds the code behind garbage collections."""
+"""Finds the lines that trigger garbage collections, and those that allocate managed memory."""
 
 from collections import Counter
 from collections.abc import Sequence

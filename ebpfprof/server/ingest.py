@@ -7,6 +7,7 @@ import json
 import re
 import ssl
 from enum import Enum, auto
+from functools import partial
 from urllib.parse import unquote, urlencode, urlsplit
 
 from ebpfprof import __version__
@@ -32,10 +33,13 @@ class IngestClient:
     """Redirects and proxies are not followed: profiles go to the given URL alone."""
 
     def __init__(self, settings: PushSettings) -> None:
-        url = self._url = urlsplit(settings.url)
+        url = urlsplit(settings.url)
         self.host = url.hostname or ""
         self._path = f"{url.path.rstrip('/').removesuffix('/ingest')}/ingest"
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._connect = partial(http.client.HTTPConnection, self.host, url.port)
+        if url.scheme == "https":
+            tls = ssl.create_default_context()
+            self._connect = partial(http.client.HTTPSConnection, self.host, url.port, context=tls)
         self._headers = {
             "Content-Type": "application/octet-stream",
             "User-Agent": f"ebpfprof/{__version__}",
@@ -56,11 +60,10 @@ class IngestClient:
             "format": "pprof",
             "spyName": "ebpfprof",
         }
+        target = f"{self._path}?{urlencode(query)}"
         try:
-            with contextlib.closing(self._connection()) as connection:
-                connection.request(
-                    "POST", f"{self._path}?{urlencode(query)}", profile, self._headers
-                )
+            with contextlib.closing(self._connect(timeout=TIMEOUT_S)) as connection:
+                connection.request("POST", target, profile, self._headers)
                 reply = connection.getresponse()
                 if 200 <= reply.status < 300:
                     return PushResult.ACCEPTED, ""
@@ -70,14 +73,6 @@ class IngestClient:
             return PushResult.RETRY, problem
         detail = f" ({reason[:_LONGEST_REASON]})" if reason else ""
         return _classify(reply.status, reason), f"HTTP status {reply.status}{detail}"
-
-    def _connection(self) -> http.client.HTTPConnection:
-        port = self._url.port
-        if self._tls:
-            return http.client.HTTPSConnection(
-                self.host, port, timeout=TIMEOUT_S, context=self._tls
-            )
-        return http.client.HTTPConnection(self.host, port, timeout=TIMEOUT_S)
 
 
 def _reason(body: bytes) -> str:

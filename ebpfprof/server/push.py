@@ -36,7 +36,6 @@ IDLE_PAUSE_S = 10.0
 CATCH_UP_PAUSE_S = 0.1
 MAX_PAUSE_S = 60.0
 STOP_WAIT_S = 3.0
-OUTCOMES = ("sent", "refused", "dropped")
 _FEWEST_SAMPLES = 100
 
 OpenRecording = Callable[[], AbstractContextManager[Recording]]
@@ -83,7 +82,7 @@ class Pusher:
         self._thread: threading.Thread | None = None
         self._last_failure = ""
         self._dropping = False
-        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.outcomes = Counter(sent=0, refused=0, dropped=0)
         self.waiting_bytes = 0
         """The size of the profile that is being sent or retried."""
 
@@ -126,20 +125,15 @@ class Pusher:
     def _next_upload(self, recording: Recording, last: bool) -> _Upload | None:
         """Encodes the oldest profile that has not been sent."""
         now = recording.duration_ns
-        # Events are timed to the millisecond.
-        settled = (
-            _round_down(now, MILLISECOND) + MILLISECOND
-            if last
-            else _round_down(now - SETTLE_NS, PROFILE_NS)
-        )
+        settled = _round_down(now - SETTLE_NS, PROFILE_NS)
+        if last:
+            settled = _round_down(now, MILLISECOND) + MILLISECOND  # Events are timed to that.
         self._drop(recording, _round_down(now - MAX_AGE_NS, PROFILE_NS))
         end = self._cursor.time_ns
         while end < settled:
             # Where only sums by the minute are left, a range is empty until it spans a minute.
-            start, end = (
-                self._cursor.time_ns,
-                min(_round_down(end, PROFILE_NS) + PROFILE_NS, settled),
-            )
+            start = self._cursor.time_ns
+            end = min(_round_down(end, PROFILE_NS) + PROFILE_NS, settled)
             events = query.events(recording, Selection(start_ns=start, end_ns=end))
             if len(events.times) and events.times[0] < start:
                 self._drop(recording, end)  # A part of this minute has been sent.

@@ -29,7 +29,7 @@ class Basis(Enum):
     LOWER_BOUND = auto()
     """From windows that were scaled by wall time alone, in which a program runs slower."""
     ROUGH = auto()
-    """Likewise, but chance outweighs that."""
+    """Scaled in that way too, but from so few samples that it may be off either way."""
 
 
 class Interval(msgspec.Struct):
@@ -48,7 +48,7 @@ class ShareRange(NamedTuple):
 
 
 class Allocated(NamedTuple):
-    """By one process."""
+    """What one process allocated."""
 
     summary: Summary
     amounts: Mapping[str, int]
@@ -73,7 +73,7 @@ class Accuracy(NamedTuple):
 
     @property
     def adverb(self) -> str:
-        """To start a sentence that gives an amount."""
+        """The words before an amount at the start of a sentence, such as "About"."""
         words = {Basis.COUNTED: "", Basis.LOWER_BOUND: "At least ", Basis.ROUGH: "Very roughly "}
         return words.get(self.basis, "About ")
 
@@ -112,10 +112,10 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
 def rough_shares(
     amounts: Mapping[tuple[int, Label], int], bounds: Interval
 ) -> dict[Label, ShareRange]:
-    """From the bytes by thread and line, and the interval of their total.
+    """The range of each rough share, from the bytes by thread and line and their total's interval.
 
-    One thread's scale can be as far off beside another's as the total can. That moves a line's
-    share only as far as other threads run it than run the rest.
+    Each thread is scaled by its own estimate, which can be as far off as the total. A line's share
+    is affected as far as the threads that run it differ from those that run the rest.
     """
     threads, lines, apart = Counter[int](), Counter[Label](), defaultdict[Label, float](float)
     for (thread, line), amount in amounts.items():
@@ -150,7 +150,7 @@ def factors(margin: Margin) -> tuple[float, float]:
 
 
 def _interval(processes: Sequence[Allocated], name: str) -> Interval:
-    """The processes' clocks may all err the same way, but their windows' luck is their own."""
+    """Adds the processes' biases, which may all point one way, and their independent chances."""
     parts = [(p.amounts[name], p.summary.margins.get(name, Margin())) for p in processes]
     total = max(sum(amount for amount, _ in parts), 1)
     low, high = factors(

@@ -28,7 +28,7 @@ from ebpfprof.recording.model import Process
 _MOST_VERDICTS = 200
 _NO_SURVIVORS = Survivors(0, [0] * SLICES, [0] * SLICES, 0, 0, 0, True)
 _SURVIVORS_LUCK = 3
-"""A verdict may rest on a handful of blocks."""
+"""A rate may be this many times too low, since it can rest on a handful of blocks."""
 _WITHIN_OVERHEAD = 1.25
 """An allocator's headers and rounding make the heap grow by about this much for each byte."""
 
@@ -36,7 +36,7 @@ _WITHIN_OVERHEAD = 1.25
 class Leak(NamedTuple):
     process: Process
     site: AllocationSite
-    """That of the stack with the best evidence."""
+    """The site of the stack with the best evidence."""
     judgement: Judgement
     usage: Usage
     """Its live blocks are those when it was last watched."""
@@ -87,16 +87,12 @@ def leaks(heap: Heap) -> list[Leak]:
         for leak in _ProcessJudge(heap, process).leaks(own):
             key = heap.recording.lineage.latest(process), leak.site.caller
             found[key] = _across_runs(found[key], leak) if key in found else leak
-    order = list(Verdict)
-    return sorted(
-        found.values(),
-        key=lambda leak: (
-            order.index(leak.judgement.verdict),
-            -(leak.judgement.bytes_per_second or 0),
-            -leak.usage.live_bytes,
-            -leak.usage.alloc_bytes,
-        ),
-    )
+    return sorted(found.values(), key=_rank)
+
+
+def _rank(leak: Leak) -> tuple[float, ...]:
+    verdict, rate = list(Verdict).index(leak.judgement.verdict), leak.judgement.bytes_per_second
+    return verdict, -(rate or 0), -leak.usage.live_bytes, -leak.usage.alloc_bytes
 
 
 def _across_runs(earlier: Leak, later: Leak) -> Leak:
@@ -112,7 +108,7 @@ def growth(heap: Heap) -> float:
 
 
 class _ProcessJudge:
-    """Of one process."""
+    """Gathers the evidence of one process, and gives each of its sites a verdict."""
 
     def __init__(self, heap: Heap, process: int) -> None:
         self._heap, self._process = heap, process

@@ -13,15 +13,15 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import SETTLING_SLICES, SLICES, Survivors
 
 SHORTEST_NS = 9 * SECOND
-"""Less says nothing about a leak."""
+"""A shorter watch gets no verdict."""
 FIRST_JUDGED_SLICE = 5
-"""The time before it is left for caches to fill."""
+"""Earlier slices of the watched time are not judged, so that caches can fill."""
 STEPS = 6
 
 _LEAST_GROWTH = 48 * 1024
 _FEWEST_BLOCKS = 8
 _FEWEST_UNDISPUTED = 5
-"""Where no block of the site was freed late or reused unseen."""
+"""The fewest blocks for a verdict, if none of the site was freed late or reused unseen."""
 _SIGMAS = 3.3
 _FEWEST_SAMPLES = 20
 _LEAST_BELIEVED = 0.35
@@ -49,7 +49,7 @@ class Judgement(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Of the whole process, in the judged time."""
+    """How the whole process's heap grew in the judged time."""
 
     bytes_per_second: float
     """0 unless it grew in both halves."""
@@ -59,7 +59,7 @@ class Growth(NamedTuple):
     """The least share of the windows' amounts that is real."""
 
     def can_hold(self, rate: float) -> bool:
-        """An estimate is seldom as far off as its interval allows, and to accuse is worse."""
+        """Whether the heap grew enough for a leak of this rate. In doubt, it did not."""
         return 0 < rate * max(self.least, _LEAST_BELIEVED) <= 3 * self.bytes_per_second
 
 
@@ -95,15 +95,14 @@ def steady_growth(times: np.ndarray, sizes: np.ndarray) -> float:
 def judge_survivors(
     found: Survivors, samples: int, span_ns: int, growth: Growth, armed_ns: Sequence[int] = ()
 ) -> Judgement:
-    """For windows, which miss most frees. `armed_ns` is for each slice."""
+    """The verdict when windows missed most frees. `armed_ns` has a figure for each slice."""
     settled = found.intact[: SLICES - SETTLING_SLICES]
     kept, died = sum(settled), found.freed_late + found.came_back_late
     settling = text.duration(span_ns * SETTLING_SLICES / SLICES)
     if found.recycled:
         returns = f"{text.counted(found.came_back, 'block')} looked unchanged but were reused"
-        return Judgement(
-            Verdict.CHURN if found.came_back >= kept else Verdict.INCONCLUSIVE, returns
-        )
+        verdict = Verdict.CHURN if found.came_back >= kept else Verdict.INCONCLUSIVE
+        return Judgement(verdict, returns)
     if died >= 3 and died > kept / 10:
         replaced = f"{died:,} of {kept + died:,} blocks that lasted {settling} were freed later"
         if not kept:
@@ -179,7 +178,7 @@ def _is_steady(intact: list[int], thirds: list[int]) -> bool:
 
 
 def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> Judgement:
-    """For probes that stayed armed, so that a block that counts as live is live."""
+    """The verdict when the probes stayed armed, so that every free was seen."""
     blocks, sizes, weight = levels.blocks, levels.sizes, levels.weight
     gained, seconds = blocks[-1] - blocks[0], text.duration(span_ns)
     steps = [after - before for before, after in itertools.pairwise(sizes)]
@@ -193,9 +192,8 @@ def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> 
         if stopped or thirds[-1] * 7 < sum(thirds):
             return Judgement(Verdict.INCONCLUSIVE, f"{change}, ever more slowly", blocks=live)
         if levels.freed_late > gained / 10:
-            return Judgement(
-                Verdict.INCONCLUSIVE, f"{change}, but old ones are freed too", blocks=live
-            )
+            doubt = f"{change}, but old ones are freed too"
+            return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=live)
         # New blocks may just be replacing some from before the probes were there.
         if growth.blocks < gained / 2 and growth.bytes_per_second < rate / 2:
             doubt = f"{change}, but the heap has not grown to match"

@@ -46,7 +46,7 @@ class AllocationSite(NamedTuple):
     above: tuple[Label, ...]
     """Innermost first."""
     library: str
-    """Of the caller."""
+    """The caller's module."""
 
 
 def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, AllocationSite]:

@@ -1,6 +1,7 @@
 """Finds, in a stack that ends in the kernel or in a lock, the line that chose to wait."""
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ebpfprof.recording.tree import CallTree
 from ebpfprof.recording.waits import GLOBAL_LOCKS
 
 _SYSTEM_MODULE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld)[.-].*|\[?vdso\]?")
+_LIBC_PREFIX = re.compile(r"^(__GI_)?_*(libc_)?")
 _SYSTEM_FUNCTION = any_runtime(
     lambda each: each.frames.waiting_functions,
     r"_.*|(pthread|sem|lll|futex|clock)_.*|(u|nano)?sleep|syscall|start_thread|clone3?"
@@ -40,16 +42,13 @@ def wait_sites(recording: Recording, selection: Selection) -> list[WaitSite]:
     callers, calls = _callers(tree)
     count = len(tree.labels)
     keys, of_node = distinct(tree.label[callers] * count + tree.label[calls])
-    sums: dict[tuple[Label, str], int] = {}
+    sums = Counter[tuple[Label, str]]()
     weights = sum_by(of_node, tree.self_weight, len(keys))
     for key, weight in zip(keys[weights > 0].tolist(), weights[weights > 0].tolist(), strict=True):
         caller, call = (tree.labels[index] for index in divmod(key, count))
         has_call = call.is_code and call.named and caller.function not in GLOBAL_LOCKS
-        pair = caller, _plain(call.function) if has_call else ""
-        sums[pair] = sums.get(pair, 0) + weight
-    return sorted(
-        (WaitSite(*pair, weight) for pair, weight in sums.items()), key=lambda p: -p.weight
-    )
+        sums[caller, _LIBC_PREFIX.sub("", call.function) if has_call else ""] += weight
+    return [WaitSite(*pair, weight) for pair, weight in sums.most_common()]
 
 
 def _callers(tree: CallTree) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +68,3 @@ def _is_own(label: Label) -> bool:
     return not (
         _SYSTEM_MODULE.fullmatch(label.module) or _SYSTEM_FUNCTION.fullmatch(label.function)
     )
-
-
-def _plain(function: str) -> str:
-    return re.sub(r"^(__GI_)?_*(libc_)?", "", function)

@@ -92,9 +92,8 @@ class WaitProfiles:
                 length = min(wait.length_ns(last), last - wait.start_ns)
                 if wait.for_lock == self.for_lock and wait.start_ns >= 0 and length > 0:
                     ongoing = wait.end_ns is None or wait.killed
-                    waits.append(
-                        Wait(recording.thread(wait.thread), wait.start_ns, length, ongoing)
-                    )
+                    thread = recording.thread(wait.thread)
+                    waits.append(Wait(thread, wait.start_ns, length, ongoing))
         if not waits:
             return None
         found = max(waits, key=lambda wait: (self.for_lock or not wait.ongoing, wait.length_ns))
@@ -145,9 +144,7 @@ class Waiting(WaitProfiles):
 
     @property
     def longest_queued_ns(self) -> int | None:
-        return max(
-            (ns for fact in self._facts for ns in fact.longest_queued.values()), default=None
-        )
+        return max((ns for f in self._facts for ns in f.longest_queued.values()), default=None)
 
     def summary(self) -> WaitSummary:
         offcpu, runqueue = map(self._profile_time, self.profiles)

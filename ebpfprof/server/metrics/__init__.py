@@ -1,9 +1,20 @@
-"""The metric families. Each module here has `families(results, settings)`, which yields its own.
+"""The metric families.
 
 Anyone who can reach the port may read them. So a label takes one of a bounded set of values, and
-none names a function or a file unless `settings.metrics_functions` asks for it.
+only `most_names` of them, which is `--metrics-functions`, name a function or a pool.
 """
 
-from ebpfprof.server.metrics import calls, cpu, gc, heap, pools, profiler, targets, waiting
+from ebpfprof.analysis.results import Results
+from ebpfprof.server.metrics import gc, memory, profiler, time
+from ebpfprof.server.metrics.family import Families
 
-MODULES = calls, cpu, gc, heap, pools, profiler, targets, waiting
+
+def families(results: Results, most_names: int) -> Families:
+    yield from time.call_families(results, most_names)
+    yield from time.cpu_families(results, most_names)
+    yield from gc.gc_families(results)
+    yield from memory.heap_families(results)
+    yield from memory.pool_families(results, most_names)
+    yield from profiler.profiler_families(results)
+    yield from memory.target_families(results)
+    yield from time.wait_families(results)

@@ -8,7 +8,6 @@ from ebpfprof.analysis.results import Results
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.gc import GcSummary, Generation
 from ebpfprof.server.metrics.family import Families, counter, gauge
-from ebpfprof.server.settings import WebSettings
 
 # From 10 µs to 5 s. Each is one of the recording's own bounds, so the counts are exact.
 _BOUNDS = [round(step * 10**power) for power in range(4, 10) for step in (1, 2.5, 5)]
@@ -22,7 +21,7 @@ _LEVELS = {
 }
 
 
-def families(results: Results, settings: WebSettings) -> Families:
+def gc_families(results: Results) -> Families:
     found = results.gc.summaries
     running = [s for s in found if results.recording.processes[s.process].end_ns is None]
     yield from _by_generation(found)
@@ -31,12 +30,9 @@ def families(results: Results, settings: WebSettings) -> Families:
     for field, meaning in _LEVELS.items():
         yield gauge(f"managed_{field}", meaning, _summed(running, field), "runtime")
     armed, watched = _summed(found, "armed_ns"), _summed(found, "watched_ns")
-    yield gauge(
-        "gc_coverage_ratio",
-        "Share of the time in which collections were observed.",
-        {runtime: armed[runtime] / max(1, watched[runtime]) for runtime in armed},
-        "runtime",
-    )
+    shares = {runtime: armed[runtime] / max(1, watched[runtime]) for runtime in armed}
+    meaning = "Share of the time in which collections were observed."
+    yield gauge("gc_coverage_ratio", meaning, shares, "runtime")
 
 
 def _summed(found: list[GcSummary], field: str) -> dict[str, int]:

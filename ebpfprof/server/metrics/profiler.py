@@ -2,20 +2,16 @@
 
 from ebpfprof.analysis.results import Results
 from ebpfprof.server.metrics.family import Families, counter, gauge
-from ebpfprof.server.settings import WebSettings
 
-_COUNTERS = {
-    "profiler_cpu_seconds": "CPU time of the profiler's own processes.",
-    "bpf_seconds": "Time spent in the profiler's BPF programs.",
-    "worker_restarts": "Restarts of the process that reads binaries.",
-}
-_GAUGES = {
-    "profiler_memory_bytes": ("profiler_memory_bytes", "The profiler's summed PSS and BPF maps."),
-    "hz": ("sampling_frequency_hertz", "The current rate of CPU sampling."),
-}
+_READINGS = [
+    (counter, "profiler_cpu_seconds", "CPU time of the profiler's own processes."),
+    (counter, "bpf_seconds", "Time spent in the profiler's BPF programs."),
+    (counter, "worker_restarts", "Restarts of the process that reads binaries."),
+    (gauge, "profiler_memory_bytes", "The profiler's summed PSS and BPF maps."),
+]
 
 
-def families(results: Results, settings: WebSettings) -> Families:
+def profiler_families(results: Results) -> Families:
     recording = results.recording
     latest = recording.latest_readings()
 
@@ -25,19 +21,13 @@ def families(results: Results, settings: WebSettings) -> Families:
     lost = dict.fromkeys(recording.run.profiles, 0.0) | under("lost.")
     yield counter("lost", "Records that were dropped.", sum(lost.values()))
     yield counter("profile_lost", "Records that were dropped, by profile.", lost, "profile")
-    yield gauge(
-        "overhead_ratio",
-        "Estimated cost to the targets, as a share of their CPU time.",
-        under("overhead."),
-        "collector",
-    )
-
-    for name, meaning in _COUNTERS.items():
+    meaning = "Estimated cost to the targets, as a share of their CPU time."
+    yield gauge("overhead_ratio", meaning, under("overhead."), "collector")
+    for kind, name, meaning in _READINGS:
         if name in latest:
-            yield counter(f"{name}", meaning, latest[name])
-    for reading, (name, meaning) in _GAUGES.items():
-        if reading in latest:
-            yield gauge(f"{name}", meaning, latest[reading])
+            yield kind(name, meaning, latest[name])
+    if "hz" in latest:
+        yield gauge("sampling_frequency_hertz", "The current rate of CPU sampling.", latest["hz"])
 
     run = recording.run
     yield gauge("start_time_seconds", "Unix time when profiling began.", run.started_unix_ns / 1e9)

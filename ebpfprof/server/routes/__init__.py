@@ -1,1 +1,1 @@
-"""One module per group of routes. Each has `blueprint(state)`, and is found by its presence."""
+"""One module per group of routes. Each has `blueprint(state)`, which `wsgi` registers."""

@@ -27,8 +27,10 @@ class _Scrape(Collector):
 
 
 class _Counters:
-    """Prometheus takes any fall for a restart from zero, and would count the rest again. One can
-    come when time moves to another label, as when a binary turns out to be an interpreter."""
+    """Keeps counters from falling, which Prometheus would take for a restart from zero.
+
+    Time can move to another label, as when a binary turns out to be an interpreter.
+    """
 
     def __init__(self) -> None:
         self._highest: dict[object, float] = {}
@@ -45,11 +47,8 @@ class _Counters:
 def _push_families(pusher: Pusher, now_ns: int) -> Families:
     yield counter("pushes", "Profiles for --push.", pusher.outcomes, "outcome")
     yield gauge("push_spool_bytes", "The profile that is being tried.", pusher.waiting_bytes)
-    yield gauge(
-        "push_backlog_seconds",
-        "How far the pushes are behind the store.",
-        max(now_ns - pusher.sent_until_ns, 0) / 1e9,
-    )
+    behind = max(now_ns - pusher.sent_until_ns, 0) / 1e9
+    yield gauge("push_backlog_seconds", "How far the pushes are behind the store.", behind)
 
 
 def blueprint(state: ServerState) -> Blueprint:
@@ -65,10 +64,7 @@ def blueprint(state: ServerState) -> Blueprint:
             with state.reading() as recording:
                 if recording.revision != revision:
                     run = recording.latest_run()
-                    results = Results(run)
-                    found = [
-                        f for each in metrics.MODULES for f in each.families(results, settings)
-                    ]
+                    found = list(metrics.families(Results(run), settings.metrics_functions))
                     highest.hold(found, recording.resumed.time_ns)
                     found += _push_families(state.pusher, run.duration_ns) if state.pusher else ()
                     revision, text = recording.revision, generate_latest(_Scrape(found))

@@ -101,7 +101,7 @@ def _require_probed_heap(run: Recording, selection: Selection) -> None:
 
 
 def _wait_until(state: ServerState, end_ns: int) -> int:
-    """Wait for the recording to reach a time, or its end, and say how far it got."""
+    """Waits for the recording to reach a time or to end, and returns how far it got."""
     reached, advanced_at = -1, time.monotonic()
     gone = request.environ["waitress.client_disconnected"]
     while True:

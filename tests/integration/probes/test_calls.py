@@ -7,8 +7,7 @@ import pytest
 
 from ebpfprof.analysis.results import Results
 from ebpfprof.recording.reader import Recording
-from ebpfprof.server.metrics import calls as call_metrics
-from ebpfprof.server.settings import WebSettings
+from ebpfprof.server.metrics.time import call_families
 from tests import needs
 from tests.profiling import CPU_ONLY, ebpfprof, run
 
@@ -65,8 +64,8 @@ def test_the_report_the_table_and_the_metrics_show_it(profile):
     assert "rounds60" in ebpfprof("report", profile.path, "--table", "calls").stdout
     with Recording.open(profile.path) as recording:
         plain, named = (
-            [s for f in call_metrics.families(Results(recording), settings) for s in f.samples]
-            for settings in (WebSettings(), WebSettings(metrics_functions=2))
+            [s for f in call_families(Results(recording), most_names) for s in f.samples]
+            for most_names in (0, 2)
         )
     assert {s.name: s.value for s in plain}["ebpfprof_calls_total"] == 10 * ROUNDS
     assert not any(sample.labels for sample in plain)

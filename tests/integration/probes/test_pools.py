@@ -8,8 +8,7 @@ from collections import Counter
 
 from ebpfprof.analysis.results import Results
 from ebpfprof.recording.reader import Recording
-from ebpfprof.server.metrics import pools as pool_metrics
-from ebpfprof.server.settings import WebSettings
+from ebpfprof.server.metrics.memory import pool_families
 from tests import needs
 from tests.profiling import CPU_ONLY, EBPFPROF, ENVIRONMENT, Profile, ebpfprof, run, started
 from tests.unit.probes.declarations import DECLARATION
@@ -41,9 +40,7 @@ def test_counts_equal_the_programs(build, tmp_path):
         r"103 .* 2,103 .* total", ebpfprof("report", profile.path, "--table", "pools").stdout
     )
     with Recording.open(profile.path) as recording:
-        samples = [
-            s for f in pool_metrics.families(Results(recording), WebSettings()) for s in f.samples
-        ]
+        samples = [s for f in pool_families(Results(recording), 0) for s in f.samples]
     assert ("ebpfprof_pool_allocations_total", 2103) in [(s.name, s.value) for s in samples]
     assert not any(sample.labels["pool"] for sample in samples)
 

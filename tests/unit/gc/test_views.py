@@ -42,7 +42,7 @@ def test_the_metrics(tmp_path):
     with Recording.open(staged.write(tmp_path / "r")) as recording:
         values = {
             (sample.name.removeprefix("ebpfprof_"), *sample.labels.values()): sample.value
-            for family in gc.families(Results(recording), None)
+            for family in gc.gc_families(Results(recording))
             for sample in family.samples
         }
     assert values["gc_pause_seconds_bucket", "cpython", "0", "0.0005"] == 0

@@ -8,8 +8,7 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.recording.facts import PoolCounts, ProcessPools
 from ebpfprof.recording.model import Process
 from ebpfprof.recording.reader import Recording
-from ebpfprof.server.metrics import pools as pool_metrics
-from ebpfprof.server.settings import WebSettings
+from ebpfprof.server.metrics.memory import pool_families
 from tests import synthetic
 from tests.profiling import ebpfprof
 from tests.unit.probes.declarations import DECLARATION
@@ -21,7 +20,7 @@ def test_nothing_is_live_in_a_program_that_exec_has_replaced(tmp_path):
     extra = [Process(50, 7, "before", 0, end_ns=1), Process(51, 7, "after", 1)]
     extra += [ProcessPools(image, True, [row]).record(image) for image in (50, 51)]
     with Recording.open(synthetic.write(tmp_path / "r", [("main", 1)], extra=extra)) as recording:
-        families = pool_metrics.families(Results(recording), WebSettings())
+        families = pool_families(Results(recording), 0)
         values = {sample.name: sample.value for family in families for sample in family.samples}
     assert (values["ebpfprof_pool_allocations_total"], values["ebpfprof_pool_live_objects"]) == (
         6,

@@ -1,6 +1,7 @@
 """Each process's collections, and the code behind its pauses and allocations in a range."""
 
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
@@ -8,7 +9,7 @@ from msgspec.structs import asdict, astuple
 
 from ebpfprof.analysis import pauses
 from ebpfprof.analysis.gc import Gc, GenerationFigures, caveat, generation_figures
-from ebpfprof.analysis.pause_times import Paused, PauseTimes, overlap
+from ebpfprof.analysis.pause_times import Paused, PauseTimes, overlap, timed_pauses
 from ebpfprof.common.arrays import F64
 from ebpfprof.output.dashboard.documents.overview import Extent, extent
 from ebpfprof.output.dashboard.parameters import Parameters
@@ -91,7 +92,6 @@ class GcHistory(GcProcess):
     armed: list[Armed]
     overlap: float
     timed_pauses: list[tuple[int, int]]
-    """The start and length of each pause that has an event of its own."""
     survival: dict[str, float]
     """By a line's file and `place`."""
 
@@ -118,12 +118,7 @@ def histories(recording: Recording, selection: Selection) -> GcHistories:
             process=recording.lineage.latest(summary.process),
             armed=view.times.intervals(summary),
             overlap=overlap(summary),
-            timed_pauses=[
-                (p.start_ns, p.ns)
-                for g in summary.generations
-                for p in g.longest
-                if p.weight == p.ns
-            ],
+            timed_pauses=timed_pauses(summary),
             survival=view.survival(summary),
         )
         for summary in view.ranked[:_MOST_EXPORTED]
@@ -133,14 +128,10 @@ def histories(recording: Recording, selection: Selection) -> GcHistories:
 
 class _GcView:
     def __init__(self, recording: Recording, selection: Selection) -> None:
-        self._recording, self._within = (
-            recording,
-            selection._replace(pids=(), interpreter_frames=False),
-        )
+        self._recording, lineage = recording, recording.lineage
+        self._within = selection._replace(pids=(), interpreter_frames=False)
         self._gc, self.times = Gc(recording), PauseTimes(recording, selection)
-        chosen = {
-            id for p in recording.processes_in(selection) for id in recording.lineage.ids(p.id)
-        }
+        chosen = {id for p in recording.processes_in(selection) for id in lineage.ids(p.id)}
         self.ranked = sorted(
             (summary for summary in self._gc.summaries if summary.process in chosen),
             key=lambda summary: astuple(self.times.of(summary)),
@@ -148,13 +139,12 @@ class _GcView:
         )
         """The runtimes that paused longest in the selected time come first."""
         unobserved = (fact for fact in self._gc.unobserved if fact.process in chosen)
-        self.problems = [
-            (recording.lineage.latest(f.process), f.problems["gc"]) for f in unobserved
-        ]
+        self.problems = [(lineage.latest(f.process), f.problems["gc"]) for f in unobserved]
 
     def process(self, summary: GcSummary, most_pauses: int, most_points: int) -> GcProcess:
         recording, within = self._recording, self._within
         lines, _, total = pauses.heaviest(recording, "gc_pause", summary.pid, within)
+        triggers = [GcLine(*frame(line), ns) for line, ns in lines.most_common(_MOST_ROWS)]
         return GcProcess(
             pid=summary.pid,
             name=self._gc.names[summary.process, summary.runtime],
@@ -162,13 +152,9 @@ class _GcView:
             caveat=caveat(summary),
             paused=self.times.of(summary),
             generations=generation_figures(summary),
-            longest=self._longest(summary, most_pauses),
-            triggers=Triggers(
-                total, [GcLine(*frame(f), w) for f, w in lines.most_common(_MOST_ROWS)]
-            ),
-            heap={
-                key: self._series(summary, name, most_points) for key, name in HEAP_READINGS.items()
-            },
+            longest=list(self._longest(summary, most_pauses)),
+            triggers=Triggers(total, triggers),
+            heap={key: self._series(summary, of, most_points) for key, of in HEAP_READINGS.items()},
             allocation=_allocation(recording, summary, within),
         )
 
@@ -180,19 +166,14 @@ class _GcView:
             f"{line.file or ''} {line.location}": shares[line] for line in lines if line in shares
         }
 
-    def _longest(self, summary: GcSummary, count: int) -> list[LongPause]:
+    def _longest(self, summary: GcSummary, count: int) -> Iterator[LongPause]:
         start, end = self._recording.span(self._within)
         found = [(p, n) for n, each in enumerate(summary.generations) for p in each.longest]
         found = sorted((f for f in found if start <= f[0].start_ns < end), key=lambda f: -f[0].ns)
-        rows = []
         for pause, generation in found[:count]:
             frames = pauses.trigger_of(self._recording, summary.pid, pause)[:3]
-            rows.append(
-                LongPause(
-                    pause.start_ns, pause.ns, generation, [GcFrame(*frame(f)) for f in frames]
-                )
-            )
-        return rows
+            callers = [GcFrame(*frame(label)) for label in frames]
+            yield LongPause(pause.start_ns, pause.ns, generation, callers)
 
     def _series(self, summary: GcSummary, name: str, most_points: int) -> HeapSeries:
         recording = self._recording
