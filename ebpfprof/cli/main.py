@@ -76,6 +76,9 @@ def main() -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports make many objects and no garbage.
     gc.set_threshold(100_000)
+    # Python maps its stack in pieces of 16 KB, and unmaps each as soon as a call returns from it:
+    # thousands of times in numpy's import. A large frame gets a piece with room for all its calls.
+    exit_status.__code__ = exit_status.__code__.replace(co_stacksize=1 << 15)
     status = exit_status(sys.argv[1:])
     with contextlib.suppress(OSError):
         sys.stderr.flush()
