@@ -1,6 +1,5 @@
 """Array idioms that the store and the queries share."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -18,6 +17,13 @@ def with_room(array: Array, length: int) -> Array:
     grown = np.zeros(max(length, len(array) * 3 // 2), array.dtype)
     grown[: len(array)] = array
     return grown  # type: ignore[return-value]
+
+
+def extended(array: Array, start: int, values: np.ndarray[Any, Any]) -> Array:
+    """The array, or a longer copy, with these values from `start` on."""
+    array = with_room(array, start + len(values))
+    array[start : start + len(values)] = values
+    return array
 
 
 def sum_by(index: I64, values: I64, length: int) -> I64:
@@ -48,22 +54,6 @@ def distinct(keys: I64) -> tuple[I64, I64]:
     places = np.empty(len(keys), np.int64)
     places[order] = first.cumsum() - 1
     return ordered[first], places
-
-
-def ranges(starts: I64, lengths: I64) -> I64:
-    """`range(start, start + length)` for each pair, in a row."""
-    ends = lengths.cumsum()
-    values: I64 = (starts - ends + lengths).repeat(lengths)
-    values += np.arange(len(values))
-    return values
-
-
-def runs(values: I64) -> Iterator[slice]:
-    """The stretches of equal values."""
-    if len(values):
-        borders = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
-        for start, end in pairwise([0, *borders, len(values)]):
-            yield slice(start, end)
 
 
 def by_depth(depth: I64) -> list[I64]:

@@ -11,11 +11,9 @@ from ebpfprof.recording.array_ops import with_room
 from ebpfprof.recording.blocks import pack_columns, pack_strings
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.interning import KeyTable, StackInterner
-from ebpfprof.recording.model import Events, Frames, Names, Stacks, Unmeasured
+from ebpfprof.recording.model import Bulk, Events, Frames, Names, Stacks, Unmeasured
 from ebpfprof.recording.names import StringNumbers, to_columns
-from ebpfprof.recording.schema import ROOTS, UNMEASURED_ROOT
-
-Statement = tuple[str, tuple[object, ...]]
+from ebpfprof.recording.schema import ROOTS, UNMEASURED_ROOT, Statement, insert_block
 
 
 class Batch:
@@ -33,8 +31,8 @@ class Batch:
         self._keys = KeyTable()
         # A key that was never described has number 0, and its weight is drawn as lost.
         self._node_of_key: U32 = np.array([UNMEASURED_ROOT + Unmeasured.LOST], np.uint32)
-        unmeasured = np.array(list(Unmeasured), np.int64)
-        self._bind(unmeasured.astype(np.uint64), unmeasured + UNMEASURED_ROOT)
+        numbers = self._numbers(np.array(list(Unmeasured), np.uint64))
+        self._node_of_key[numbers] = [UNMEASURED_ROOT + key for key in Unmeasured]
 
     @property
     def totals(self) -> dict[str, int]:
@@ -49,7 +47,7 @@ class Batch:
         """The size of the dictionaries, which only grow."""
         return self._keys.count + self._interner.added + 4 * self._strings.added
 
-    def add(self, record: Frames | Names | Stacks | Events) -> None:
+    def add(self, record: Bulk) -> None:
         if isinstance(record, Frames):
             self._frames.append(record)
             self.held += len(record.ids)
@@ -75,14 +73,14 @@ class Batch:
             ids = np.concatenate([frames.ids for frames in self._frames]).astype(np.int64)
             modules = np.concatenate([frames.modules for frames in self._frames])
             addresses = np.concatenate([frames.addresses for frames in self._frames])
-            yield _block("frames", pack_columns(np.diff(ids, prepend=0), modules, addresses))
+            yield insert_block("frames", pack_columns(np.diff(ids, prepend=0), modules, addresses))
 
     def _name_rows(self) -> Iterator[Statement]:
         if self._names:
             columns = to_columns(self._names, self._strings)
             if strings := self._strings.take_new():
-                yield _block("strings", pack_strings(strings))
-            yield _block("names", pack_columns(*columns))
+                yield insert_block("strings", pack_strings(strings))
+            yield insert_block("names", pack_columns(*columns))
 
     def _walk_rows(self) -> Iterator[Statement]:
         stacks = [record for record in self._walks if isinstance(record, Stacks)]
@@ -94,10 +92,9 @@ class Batch:
                 np.concatenate([record.frames for record in stacks]),
             )
             if len(frames):
-                yield _block("stacks", pack_columns(steps_back, frames))
+                yield insert_block("stacks", pack_columns(steps_back, frames))
         for profile, parts in self._resolve(stacks, nodes).items():
-            for second, data in chunks.cut_into_seconds(EventRows.joined(parts)):
-                yield chunks.INSERT, (profile, 1, second, data)
+            yield from chunks.insertions(profile, EventRows.joined(parts))
 
     def _resolve(self, stacks: list[Stacks], nodes: I64) -> dict[str, list[EventRows]]:
         """Events with nodes for keys. A key means what it meant when the event was written."""
@@ -124,11 +121,3 @@ class Batch:
         self._node_of_key = with_room(self._node_of_key, self._keys.count + 1)
         self._node_of_key[numbers[new]] = self._node_of_key[0]
         return numbers
-
-    def _bind(self, keys: U64, nodes: I64) -> None:
-        numbers = self._numbers(keys)
-        self._node_of_key[numbers] = nodes
-
-
-def _block(table: str, data: bytes) -> Statement:
-    return f"INSERT INTO {table} (data) VALUES (?)", (data,)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools, runs
 from ebpfprof.common.units import MILLISECOND, SECOND
-from ebpfprof.recording.array_ops import distinct, runs, sum_by
+from ebpfprof.recording.array_ops import distinct, sum_by
 from ebpfprof.recording.blocks import pack_columns, unpack_table
-from ebpfprof.recording.schema import SPANS, require
+from ebpfprof.recording.schema import SPANS, Statement, require
 
 INSERT = "INSERT INTO events (profile, span_s, start_s, data) VALUES (?, ?, ?, ?)"
 FOREVER_S = 3600 * 2_000_000
@@ -43,6 +43,12 @@ class EventRows(NamedTuple):
     def take(self, which: I64 | Bools | slice) -> "EventRows":
         return EventRows(*(column[which] for column in self))
 
+    def nonzero(self) -> "EventRows":
+        return self.take(self.weights != 0)
+
+    def at(self, time_ns: int) -> "EventRows":
+        return self._replace(times=np.full_like(self.times, time_ns))
+
     def summed(self) -> "EventRows":
         """One row for each thread and stack, without times."""
         keys, places = distinct(self.threads << 32 | self.stacks)
@@ -51,18 +57,18 @@ class EventRows(NamedTuple):
         return EventRows(np.zeros_like(keys), keys >> 32, keys & 0xFFFFFFFF, weights, counts)
 
 
-def cut_into_seconds(rows: EventRows) -> Iterator[tuple[int, bytes]]:
-    """The start and data of each chunk."""
+def insertions(profile: str, rows: EventRows) -> Iterator[Statement]:
+    """The statements that store these events, as a chunk for each second."""
     rows = rows.take(rows.times.argsort(kind="stable"))
     seconds, milliseconds = np.divmod(np.maximum(rows.times, 0) // MILLISECOND, 1000)
     for second in runs(seconds):
-        yield int(seconds[second.start]), _pack(milliseconds[second], rows.take(second))
+        data = _pack(milliseconds[second], rows.take(second))
+        yield INSERT, (profile, 1, int(seconds[second.start]), data)
 
 
-def summed_at(second: int, chunks: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, bytes]]:
-    """Some chunks as one, if they hold anything. Each is a start and its data."""
-    rows = total(_unpack(*chunk) for chunk in chunks)
-    return cut_into_seconds(rows._replace(times=rows.times + second * SECOND))
+def total_of(chunks: Iterable[tuple[Any, ...]]) -> EventRows:
+    """`total` of stored chunks. Each is a start and its data."""
+    return total(_unpack(*chunk) for chunk in chunks)
 
 
 def roll_up(database: sqlite3.Connection, now_s: int) -> None:
@@ -78,7 +84,7 @@ def roll_up(database: sqlite3.Connection, now_s: int) -> None:
             members = f"{waiting} AND profile = ? AND start_s >= ? AND start_s < ?"
             which = (fine, profile, start, start + coarse)
             found = database.execute(f"SELECT start_s, data FROM events WHERE {members}", which)
-            rows = total(_unpack(*chunk) for chunk in found)
+            rows = total_of(found)
             rollup = database.execute(INSERT, (profile, coarse, start, _pack(rows.times, rows)))
             database.execute(
                 f"UPDATE events SET rolled_into = ? WHERE {members}", (rollup.lastrowid, *which)

@@ -8,17 +8,16 @@ import sqlite3
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64
+from ebpfprof.common.arrays import I64, U32, ranges
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks
-from ebpfprof.recording.array_ops import ranges
 from ebpfprof.recording.blocks import pack_columns, pack_strings, unpack_table
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.model import PROFILES
 from ebpfprof.recording.names import NameColumns, StringNumbers
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.retention import BLOCK_COLUMNS, HOUR_S, horizons
-from ebpfprof.recording.schema import ROOTS, require
+from ebpfprof.recording.schema import ROOTS, insert_block, require
 from ebpfprof.recording.selection import Selection
 from ebpfprof.recording.stack_tables import FrameTable, within
 
@@ -43,13 +42,12 @@ def cut(database: sqlite3.Connection, recording: Recording, before_s: int) -> No
     frames = np.unique(frame_of_node).astype(np.int64)
     for table in BLOCK_COLUMNS:
         database.execute(f"DELETE FROM {table}")
-    steps = np.arange(ROOTS, len(nodes)) - nodes.searchsorted(
-        recording.stacks.parent[nodes[ROOTS:]]
-    )
+    parents = nodes.searchsorted(recording.stacks.parent[nodes[ROOTS:]])
+    steps = np.arange(ROOTS, len(nodes)) - parents
     new_frames = frames.searchsorted(frame_of_node) + 1
     for at in range(0, len(steps), _BLOCK_ROWS):
         part = slice(at, at + _BLOCK_ROWS)
-        _insert(database, "stacks", pack_columns(steps[part], new_frames[part]))
+        database.execute(*insert_block("stacks", pack_columns(steps[part], new_frames[part])))
     _write_frames(database, recording.frames, frames)
     # A change of this horizon also tells a reader to forget the old numbers.
     before_s = max(before_s, horizons(database).get(HOUR_S, 0) + 1)
@@ -66,11 +64,9 @@ def _drop_events(database: sqlite3.Connection, recording: Recording, before_s: i
     before_s = before_s if first is None else first
     for profile in PROFILES.values():
         if profile.level:  # what was live then is carried over
-            live = recording.summed(Selection(profile.name, end_ns=before_s * SECOND))
-            live = live.take(live.weights != 0)
-            live.times[:] = before_s * SECOND
-            for second, data in chunks.cut_into_seconds(live):
-                database.execute(chunks.INSERT, (profile.name, 1, second, data))
+            live = recording.summed(Selection(profile.name, end_ns=before_s * SECOND)).nonzero()
+            for statement in chunks.insertions(profile.name, live.at(before_s * SECOND)):
+                database.execute(*statement)
     return before_s
 
 
@@ -139,7 +135,7 @@ def _write_frames(database: sqlite3.Connection, table: FrameTable, frames: I64) 
 
     strings = StringNumbers()
 
-    def renumber(old: I64) -> I64:
+    def renumber(old: U32) -> I64:
         return strings.number([table.strings[n] if n else None for n in old.tolist()])
 
     sources = np.array([table.source_of(module) for module in modules.tolist()], np.int64)
@@ -148,7 +144,7 @@ def _write_frames(database: sqlite3.Connection, table: FrameTable, frames: I64) 
         ids = np.arange(at + 1, at + 1 + len(part))
         owners = modules.searchsorted(table.module[part]) + 1
         block = pack_columns(np.diff(ids, prepend=0), owners, table.address[part])
-        _insert(database, "frames", block)
+        database.execute(*insert_block("frames", block))
         lengths = table.symbol_count[part].astype(np.int64)
         symbols = ranges(table.first_symbol[part].astype(np.int64), lengths)
         names = NameColumns(
@@ -156,16 +152,12 @@ def _write_frames(database: sqlite3.Connection, table: FrameTable, frames: I64) 
             sources,
             ids,
             lengths,
-            renumber(table.function[symbols].astype(np.int64)),
-            renumber(table.file[symbols].astype(np.int64)),
+            renumber(table.function[symbols]),
+            renumber(table.file[symbols]),
             table.line[symbols].astype(np.int64),
             table.named[symbols].astype(np.int64),
             table.start_line[symbols].astype(np.int64),
-            renumber(table.full_name[symbols].astype(np.int64)),
+            renumber(table.full_name[symbols]),
         )
-        _insert(database, "strings", pack_strings(strings.take_new()))
-        _insert(database, "names", pack_columns(*names))
-
-
-def _insert(database: sqlite3.Connection, table: str, data: bytes) -> None:
-    database.execute(f"INSERT INTO {table} (data) VALUES (?)", (data,))
+        database.execute(*insert_block("strings", pack_strings(strings.take_new())))
+        database.execute(*insert_block("names", pack_columns(*names)))

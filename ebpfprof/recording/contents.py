@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.recording.array_ops import with_room
+from ebpfprof.recording.array_ops import extended
 from ebpfprof.recording.blocks import unpack_strings
 from ebpfprof.recording.fact_table import FactTable
 from ebpfprof.recording.model import Module, Process, Thread
@@ -61,10 +61,8 @@ class Contents:
             strings = unpack_strings(block)
             known = known_part(len(strings), self.string_count, total_after)
             numbers = self.frames.add_strings(strings[known:])
-            start, end = self.string_count, self.string_count + len(numbers)
-            self._strings = with_room(self._strings, end)
-            self._strings[start:end] = numbers
-            self.string_count = end
+            self._strings = extended(self._strings, self.string_count, numbers)
+            self.string_count += len(numbers)
         for (block,) in self._new_rows(database, "names", "data"):
             self.frames.name(unpack_names(block), self._strings[: self.string_count])
 

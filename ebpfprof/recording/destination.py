@@ -35,9 +35,7 @@ class Destination:
         self._set_aside = []
 
     def undo(self) -> None:
-        for suffix in SIDE_FILES:
-            with suppress(OSError):
-                os.unlink(f"{self._path}{suffix}")
+        delete_database(self._path)
         self._put_back()
 
     def _make_way(self, path: Path, force: bool) -> None:
@@ -58,6 +56,12 @@ class Destination:
         for original, aside in self._set_aside:
             os.replace(aside, original)
         self._set_aside = []
+
+
+def delete_database(path: Path) -> None:
+    for suffix in SIDE_FILES:
+        with suppress(OSError):
+            os.unlink(f"{path}{suffix}")
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:

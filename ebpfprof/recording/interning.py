@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, U8, U32, U64
-from ebpfprof.recording.array_ops import ranges, with_room
+from ebpfprof.common.arrays import I64, U8, U32, U64, ranges
+from ebpfprof.recording.array_ops import extended
 from ebpfprof.recording.schema import ROOTS
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -40,8 +40,7 @@ class KeyTable:
         numbers[unknown] = (self.count + is_first.cumsum())[first_alike]
         new = unknown[is_first]
         start, self.count = self.count + 1, self.count + len(new)
-        self._keys = with_room(self._keys, self.count + 1)
-        self._keys[start : self.count + 1] = keys[new]
+        self._keys = extended(self._keys, start, keys[new])
         if self.count * 2 > len(self._slots):
             self._slots = np.zeros(1 << (self.count * 4).bit_length(), np.uint32)
             start = 1

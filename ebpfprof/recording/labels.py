@@ -5,8 +5,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.recording.array_ops import distinct, ranges
+from ebpfprof.common.arrays import I64, Bools, ranges
+from ebpfprof.recording.array_ops import distinct
 from ebpfprof.recording.model import ModuleKind, Unmeasured
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import UNMEASURED_ROOT

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from ebpfprof.recording.model import Process
-from ebpfprof.recording.runs import RunSpan
+from ebpfprof.recording.runs import StoredRun
 
 
 class Lineage:
     """A process that outlasted a run goes on under the next id with its PID, name and birth."""
 
     def __init__(
-        self, processes: Mapping[int, Process], runs: Sequence[RunSpan], births: Mapping[int, str]
+        self, processes: Mapping[int, Process], runs: Sequence[StoredRun], births: Mapping[int, str]
     ) -> None:
         self._ids: dict[int, list[int]] = {}
         outlasted: dict[tuple[int, str], int] = {}

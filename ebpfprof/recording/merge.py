@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64
-from ebpfprof.recording.array_ops import by_depth, distinct, ranges, sum_by
+from ebpfprof.common.arrays import I64, ranges
+from ebpfprof.recording.array_ops import by_depth, distinct, sum_by
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import (
     ALL,
@@ -53,13 +53,10 @@ def merged_tree(
         return CallTree([ALL], zero, zero, zero, zero), zero[:0]
     threads, thread_of_row = distinct(rows.threads)
     names: dict[str, int] = {}
-    processes = [
-        names.setdefault(recording.process_of(t).name, len(names)) for t in threads.tolist()
-    ]
+    owners = (recording.process_of(thread).name for thread in threads.tolist())
+    processes = np.array([names.setdefault(name, len(names)) for name in owners])
     folds = folds_interpreter(recording, selection, rows.stacks)
-    forest = _ancestry(
-        recording.stacks, np.array(processes)[thread_of_row] * 2 + folds, rows.stacks
-    )
+    forest = _ancestry(recording.stacks, processes[thread_of_row] * 2 + folds, rows.stacks)
 
     labels, lengths, spelled = _label_nodes(recording, selection, forest, list(names))
     if folds.any():
@@ -102,9 +99,7 @@ def _label_nodes(
     """The labels; how many each node of the forest has; and their indexes, in a row."""
     roots = forest.levels[0]
     labels, lengths = [ALL], []
-    for group, root in zip(
-        forest.groups[roots].tolist(), forest.nodes[roots].tolist(), strict=True
-    ):
+    for group, root in np.column_stack((forest.groups[roots], forest.nodes[roots])).tolist():
         mark = root_label(root)
         labels += [Label(processes[group >> 1], kind="process"), *([mark] if mark else [])]
         lengths.append(2 if mark else 1)

@@ -214,17 +214,8 @@ class Switch(msgspec.Struct, frozen=True):
     on: bool
 
 
-Record = (
-    Run
-    | Module
-    | Process
-    | Thread
-    | Frames
-    | Names
-    | Stacks
-    | Events
-    | Armed
-    | Readings
-    | FactRecord
-    | Progress
-)
+Document = Module | Process | Thread
+"""The records that are stored by their id."""
+Bulk = Frames | Names | Stacks | Events
+"""The records that are stored in compressed blocks."""
+Record = Run | Document | Bulk | Armed | Readings | FactRecord | Progress

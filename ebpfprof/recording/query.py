@@ -68,8 +68,7 @@ class Health(NamedTuple):
 
 def totals(recording: Recording, selection: Selection) -> EventRows:
     """One row for each thread and stack that has any weight."""
-    rows = recording.summed(selection)
-    return rows.take(rows.weights != 0)
+    return recording.summed(selection).nonzero()
 
 
 def total_weight(recording: Recording, profile: str) -> int:

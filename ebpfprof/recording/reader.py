@@ -24,7 +24,7 @@ from ebpfprof.recording.lineage import Lineage
 from ebpfprof.recording.model import Armed, Module, Process, Thread
 from ebpfprof.recording.names import StringNumbers, to_columns
 from ebpfprof.recording.retention import horizons
-from ebpfprof.recording.runs import RunSpan, TimeSpan, gaps_of, read_runs, without_gaps
+from ebpfprof.recording.runs import StoredRun, TimeSpan, as_one, gaps_of, read_runs, without_gaps
 from ebpfprof.recording.schema import SPANS, require
 from ebpfprof.recording.selection import Selection, profile_named
 from ebpfprof.recording.stack_tables import within
@@ -49,10 +49,10 @@ class Recording:
         """Changes whenever the result of a query might."""
         self.resumed = model.Resume()
         """Where the last run began."""
-        self._runs: list[RunSpan] = []
+        self._runs: list[StoredRun] = []
         self._last_run_only, self._until_ns = False, FOREVER_S * SECOND
-        self._last_old_fact = self._kept_from_s = 0
-        self._source: tuple[object, ...] = (None, 0, None)
+        self._hidden_facts = self._kept_from_s = 0
+        self._source: tuple[object, ...] = (None, 0, [])
         """What the contents were read from."""
         self._database = Database(path)
         self._forget()
@@ -110,6 +110,7 @@ class Recording:
         view.processes = {n: p for n, p in self.processes.items() if n > before.last_process}
         view.threads = {n: t for n, t in self.threads.items() if n > before.last_thread}
         view._summed, view._lineage, view._last_run_only = None, None, True
+        view._hidden_facts = self._runs[-1].last_fact
         return view
 
     def remember(self) -> None:
@@ -158,15 +159,16 @@ class Recording:
 
         With a profile, also those in which it was collected of no process, or of none of `of`.
         """
-        runs = [run for run in self._runs if profile is None or profile in run.profiles]
-        if profile and (switches := self.switch_changes()):
-            if of is None:
-                runs = switched_on(runs, profile, self.processes, switches)
-            else:
-                runs = switched_on_for(self._runs, profile, of, switches)
+        runs = [each for each in self._runs if profile is None or profile in each.run.profiles]
+        if not (profile and (switches := self.switch_changes())):
+            recorded = [run.span for run in runs]
+        elif of is None:
+            recorded = switched_on(runs, profile, self.processes, switches)
+        else:
+            recorded = switched_on_for(self._runs, profile, of, switches)
         shed = [(gap.start_ns, gap.end_ns) for gap in self.facts(Gap).values()]
         before = 0, max(self._kept_from_s * SECOND, self._since_ns)
-        return gaps_of(runs, [before, *shed], self.duration_ns)
+        return gaps_of(recorded, [before, *shed], self.duration_ns)
 
     def processes_in(self, selection: Selection) -> list[Process]:
         """The processes that pass the filters of process and thread."""
@@ -227,11 +229,11 @@ class Recording:
 
     def facts(self, fact_type: type[F]) -> dict[str, F]:
         """The facts of one type, by key. Damaged ones are left out."""
-        return self._facts.of_type(fact_type, self._last_old_fact * self._last_run_only)
+        return self._facts.of_type(fact_type, self._hidden_facts)
 
     def damaged_facts(self) -> list[str]:
         """The kinds of which a fact was left out."""
-        return self._facts.damaged_kinds(self._last_old_fact * self._last_run_only)
+        return self._facts.damaged_kinds(self._hidden_facts)
 
     def switch_changes(self) -> SwitchChanges:
         return {(f.process, f.collector): f.changes for f in self.facts(SwitchHistory).values()}
@@ -306,12 +308,12 @@ class Recording:
 
     def _load_runs(self, database: sqlite3.Connection) -> None:
         runs, self._kept_from_s = read_runs(database), horizons(database).get(SPANS[-1], 0)
+        if runs:
+            self._runs, self.run, last = runs, as_one(runs), runs[-1]
+            self.duration_ns, self.finished = last.end_ns, bool(last.finished)
+            self.resumed = model.Resume(last.start_ns, last.last_process, last.last_thread)
         # Deleting old data numbers the stacks afresh. A new file may get an old one's inode.
-        source = self._database.identity, self._kept_from_s, runs and runs.run.started_unix_ns
+        source = self._database.identity, self._kept_from_s, runs and self.run.started_unix_ns
         if source != self._source:
             self._source, self.revision = source, self.revision + 1
             self._forget()
-        if runs:
-            self.run, self.finished, self.resumed = runs.run, runs.finished, runs.resumed
-            self.duration_ns, self._runs = runs.duration_ns, runs.spans
-            self._last_old_fact = runs.last_old_fact

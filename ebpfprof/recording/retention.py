@@ -1,6 +1,7 @@
 """Makes old data coarser while a store is written. Every total stays as it was."""
 
 import sqlite3
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -83,25 +84,21 @@ def join_blocks(
     database: sqlite3.Connection, after: dict[str, int], totals: dict[str, int]
 ) -> None:
     """Joins each table's blocks after a serial, since opening a file costs mostly per block."""
-    for table, width in BLOCK_COLUMNS.items():
+    for table in BLOCK_COLUMNS:
         newer = f"FROM {table} WHERE serial > ?"
         rows = database.execute(f"SELECT serial, data {newer} ORDER BY 1", (after[table],))
-        if len(found := rows.fetchall()) < 2:
-            continue
-        if table == "strings":
-            data = pack_strings([text for _, block in found for text in unpack_strings(block)])
-        else:
-            parts = [
-                unpack_names(block) if table == "names" else unpack_columns(block, width)
-                for _, block in found
-            ]
-            if table == "frames":  # each block's ids are differences, from 0
-                ids = np.concatenate([part[0].cumsum() for part in parts])
-            columns = list(map(np.concatenate, zip(*parts, strict=True)))
-            if table == "frames":
-                columns[0] = np.diff(ids, prepend=0)
-            data = pack_columns(*columns)
-        database.execute(f"DELETE {newer}", (after[table],))
-        database.execute(
-            f"INSERT INTO {table} VALUES (?, ?, ?)", (found[-1][0], data, totals.get(table))
-        )
+        if len(blocks := dict(rows)) > 1:
+            row = max(blocks), _joined(table, blocks.values()), totals.get(table)
+            database.execute(f"DELETE {newer}", (after[table],))
+            database.execute(f"INSERT INTO {table} VALUES (?, ?, ?)", row)
+
+
+def _joined(table: str, blocks: Iterable[bytes]) -> bytes:
+    if table == "strings":
+        return pack_strings([text for block in blocks for text in unpack_strings(block)])
+    width = BLOCK_COLUMNS[table]
+    parts = [unpack_names(b) if table == "names" else unpack_columns(b, width) for b in blocks]
+    columns = list(map(np.concatenate, zip(*parts, strict=True)))
+    if table == "frames":  # Each block's ids are differences, from 0.
+        columns[0] = np.diff(np.concatenate([part[0].cumsum() for part in parts]), prepend=0)
+    return pack_columns(*columns)

@@ -50,6 +50,14 @@ CREATE = [
 ]
 
 
+Statement = tuple[str, tuple[object, ...]]
+"""SQL, and its parameters."""
+
+
+def insert_block(table: str, data: bytes) -> Statement:
+    return f"INSERT INTO {table} (data) VALUES (?)", (data,)
+
+
 class CorruptError(Exception):
     """The file breaks a rule of the format."""
 

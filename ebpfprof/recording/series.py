@@ -24,7 +24,7 @@ _LAST_POINT = (
     " ORDER BY time_ns DESC LIMIT 1"
 )
 _LAST_OF_LAST_NAME = (
-    "SELECT name, value, time_ns FROM readings WHERE process = ? {}"
+    "SELECT name, value, time_ns FROM readings WHERE process = ? AND name < ?"
     " ORDER BY name DESC, time_ns DESC LIMIT 1"
 )
 
@@ -71,14 +71,11 @@ def last_values(database: sqlite3.Connection, process: int, since_ns: int) -> di
     """The last value of each series that has a point from that time on."""
     latest: dict[str, float] = {}
     # One step through the index for each name, rather than a scan of every point.
-    row = database.execute(_LAST_OF_LAST_NAME.format(""), (process,)).fetchone()
-    while row:
+    name: str | bytes = b""  # SQLite sorts a blob after any text.
+    while row := database.execute(_LAST_OF_LAST_NAME, (process, name)).fetchone():
         name, value, time = msgspec.convert(row, tuple[str, float, int])
         require(name not in latest, "the readings are out of order")
         latest[name] = value if time >= since_ns else math.nan
-        row = database.execute(
-            _LAST_OF_LAST_NAME.format("AND name < ?"), (process, name)
-        ).fetchone()
     return {name: value for name, value in latest.items() if math.isfinite(value)}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, U8, U32, U64, Bools
 from ebpfprof.common.symbols import NameSource
-from ebpfprof.recording.array_ops import with_room
+from ebpfprof.recording.array_ops import extended, with_room
 from ebpfprof.recording.blocks import unpack_table
 from ebpfprof.recording.names import NameColumns
 from ebpfprof.recording.schema import MAX_ID, ROOTS, require
@@ -60,10 +60,10 @@ class StackTree:
         depths = (distance + self.depth[anchor])[chain] + along
         require(within(depths, MAX_DEPTH), "a stack is too deep")
 
-        self.parent, self.frame = with_room(self.parent, end), with_room(self.frame, end)
-        self.depth, self.root = with_room(self.depth, end), with_room(self.root, end)
-        self.parent[start:end], self.frame[start:end] = parents, frames
-        self.depth[start:end], self.root[start:end] = depths, self.root[anchor][chain]
+        self.parent = extended(self.parent, start, parents)
+        self.frame = extended(self.frame, start, frames)
+        self.depth = extended(self.depth, start, depths)
+        self.root = extended(self.root, start, self.root[anchor][chain])
         self.count = end
         return int(frames.max(initial=0))
 
@@ -113,32 +113,25 @@ class FrameTable:
 
     def name(self, names: NameColumns, strings: I64) -> None:
         """Replace the names of some frames. `strings` turns the columns' numbers into ours."""
-        count = len(names.functions)
+        count, texts = len(names.functions), (names.functions, names.files, names.full_names)
         require(
             len(names.modules) == len(names.sources)
             and len(names.frames) == len(names.lengths)
-            and count == len(names.files) == len(names.lines) == len(names.named)
-            and count == len(names.start_lines) == len(names.full_names)
+            and all(len(c) == count for c in (*texts, names.lines, names.named, names.start_lines))
             and within(names.sources, len(NameSource))
             and within(names.frames, MAX_ID)
             and within(names.lengths, count + 1)
             and count == names.lengths.sum()
-            and within(names.functions, len(strings))
-            and within(names.files, len(strings))
-            and within(names.full_names, len(strings)),
+            and all(within(column, len(strings)) for column in texts),
             "a block of names does not add up",
         )
-        start, end = self._symbols, self._symbols + count
-        self.function, self.file = with_room(self.function, end), with_room(self.file, end)
-        self.line, self.named = with_room(self.line, end), with_room(self.named, end)
-        self.function[start:end] = strings[names.functions]
-        self.file[start:end] = strings[names.files]
-        self.line[start:end], self.named[start:end] = names.lines, names.named
-        self.start_line = with_room(self.start_line, end)
-        self.full_name = with_room(self.full_name, end)
-        self.start_line[start:end] = names.start_lines
-        self.full_name[start:end] = strings[names.full_names]
-        self._symbols = end
+        start, self._symbols = self._symbols, self._symbols + count
+        self.function = extended(self.function, start, strings[names.functions])
+        self.file = extended(self.file, start, strings[names.files])
+        self.line = extended(self.line, start, names.lines)
+        self.named = extended(self.named, start, names.named)
+        self.start_line = extended(self.start_line, start, names.start_lines)
+        self.full_name = extended(self.full_name, start, strings[names.full_names])
 
         self.reserve(int(names.frames.max(initial=0)))
         firsts = start + names.lengths.cumsum() - names.lengths

@@ -143,10 +143,8 @@ class Store(Writer):
                 " FROM runs",
                 (_UNKNOWN_PROCESS,),
             ).fetchone()
-            resume = model.Resume(
-                earlier.duration_ns + 1, process, thread, earlier.run.started_unix_ns
-            )
-            self.resume = resume.at(time.time_ns())
+            start_ns, origin = earlier.duration_ns + 1, earlier.run.started_unix_ns
+            self.resume = model.Resume(start_ns, process, thread, origin).at(time.time_ns())
         return database
 
     def _check_file(self) -> None:
@@ -186,20 +184,20 @@ class Store(Writer):
             return False
         try:
             self._database.execute("PRAGMA shrink_memory")
-            checks = [
-                self._database.execute(sql).fetchone() for sql in (_RUNS, "PRAGMA quick_check")
-            ]
+            runs = self._database.execute(_RUNS).fetchone()
+            check = self._database.execute("PRAGMA quick_check").fetchone()
         except sqlite3.Error:
             return True
-        return checks != [self._as_written[1], ("ok",)]
+        return (runs, check) != (self._as_written[1], ("ok",))
 
     def _vacate_path(self) -> bool:
         """Sets aside another file that has the store's name, unless somebody is writing it."""
         file = self._file
         with contextlib.suppress(OSError):
             if not file.in_place and file.path.stat().st_size:
-                if _is_locked(file.path):
-                    return False
+                with open(file.path, "rb") as occupant:
+                    if not _try_lock(occupant.fileno()):
+                        return False
                 aside = text.printable(str(file.rename_occupant()))
                 self._warn(f"The file that took the store's name is now {aside}.")
         return True
@@ -249,12 +247,10 @@ class Store(Writer):
             if process.end_ns is None:
                 super().write(replace(process, end_ns=max(end, process.start_ns)))
         for level, left in model.LEFT_PROFILES.items():
-            live = earlier.summed(Selection(level))
-            live = live.take(live.weights != 0)
-            live.times[:], live.counts[:] = end, 0
-            for profile, rows in (left, live), (level, live._replace(weights=-live.weights)):
-                for second, data in chunks.cut_into_seconds(rows):
-                    self._queue(chunks.INSERT, profile, 1, second, data)
+            live = earlier.summed(Selection(level)).nonzero().at(end)
+            live.counts[:] = 0
+            self._pending += chunks.insertions(left, live)
+            self._pending += chunks.insertions(level, live._replace(weights=-live.weights))
 
     def _commit(self) -> None:
         if self._damaged:
@@ -294,8 +290,8 @@ class Store(Writer):
         # Without its changes, a level would be wrong for the rest of the run.
         for level in model.LEFT_PROFILES:
             changes = [row[1][2:] for row in rows if row[0] == chunks.INSERT and row[1][0] == level]
-            for second, data in chunks.summed_at(self._now_s, changes):
-                self._queue(chunks.INSERT, level, 1, second, data)
+            summed = chunks.total_of(changes).at(self._now_s * SECOND)
+            self._pending += chunks.insertions(level, summed)
         notice = (
             f"Nothing was kept of the {text.duration((self._now_s - self._failed_s) * SECOND)} "
             f"from second {self._failed_s:,} on, because the store could not be written. "
@@ -334,13 +330,12 @@ class Store(Writer):
         )
 
 
-def _is_locked(path: Path) -> bool:
-    with open(path, "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _lock(path: Path) -> int:
@@ -351,15 +346,12 @@ def _lock(path: Path) -> int:
         raise cannot_write(path, error) from error
     # The writer of a daemon that was just killed needs a moment to close the file.
     deadline = time.monotonic() + _LOCK_WAIT_S
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return fd
+    while not _try_lock(fd):
         if time.monotonic() > deadline:
-            break
+            os.close(fd)
+            raise UserError(
+                f"Another `ebpfprof system` is writing {text.printable(str(path))}.",
+                "Stop that one, or choose another file with -o.",
+            )
         time.sleep(0.05)
-    os.close(fd)
-    raise UserError(
-        f"Another `ebpfprof system` is writing {text.printable(str(path))}.",
-        "Stop that one, or choose another file with -o.",
-    )
+    return fd

@@ -6,21 +6,21 @@ from itertools import pairwise
 
 from ebpfprof.common.collectors import KEPT_CHANGES, default_switches, switches_of
 from ebpfprof.recording.model import Process
-from ebpfprof.recording.runs import RunSpan, TimeSpan
+from ebpfprof.recording.runs import StoredRun, TimeSpan
 
 SwitchChanges = Mapping[tuple[int, str], list[tuple[int, bool]]]
 """By process id and switch: the times of its changes, and whether it was on from then."""
 
 
 def switched_on(
-    runs: list[RunSpan], profile: str, processes: Mapping[int, Process], facts: SwitchChanges
-) -> list[RunSpan]:
-    """Sorted parts that do not overlap. A run is whole if the collector was on by default."""
+    runs: list[StoredRun], profile: str, processes: Mapping[int, Process], facts: SwitchChanges
+) -> list[TimeSpan]:
+    """The parts may overlap. A run is whole if the collector was on by default."""
     switches = switches_of(profile)
     spans: dict[int, list[TimeSpan]] = {
         at: []
-        for at, run in enumerate(runs)
-        if switches and not any(map(default_switches(run.settings).get, switches))
+        for at, each in enumerate(runs)
+        if switches and not any(map(default_switches(each.run.settings).get, switches))
     }
     starts = [run.start_ns for run in runs]
     for (id, switch), changes in facts.items() if spans else ():
@@ -28,46 +28,35 @@ def switched_on(
             at = bisect_right(starts, changes[0][0]) - 1
             if at in spans:
                 spans[at] += _spans(runs[at], process, changes, (starts[at], False))
-    return [part for at, run in enumerate(runs) for part in _parts(run, spans.get(at, [])) or [run]]
+    return [part for at, run in enumerate(runs) for part in spans.get(at) or [run.span]]
 
 
 def switched_on_for(
-    runs: list[RunSpan], profile: str, chosen: Sequence[Process], facts: SwitchChanges
-) -> list[RunSpan]:
+    runs: list[StoredRun], profile: str, chosen: Sequence[Process], facts: SwitchChanges
+) -> list[TimeSpan]:
     """`switched_on` for some processes. If none was switched, each run's default holds."""
     switches = switches_of(profile)
-    defaults = [default_switches(run.settings) for run in runs]
+    defaults = [default_switches(each.run.settings) for each in runs]
     if not any((process.id, switch) in facts for process in chosen for switch in switches):
         return [
-            run
-            for run, on in zip(runs, defaults, strict=True)
-            if profile in run.profiles and (not switches or any(map(on.get, switches)))
+            each.span
+            for each, on in zip(runs, defaults, strict=True)
+            if profile in each.run.profiles and (not switches or any(map(on.get, switches)))
         ]
-    spans: list[list[TimeSpan]] = [[] for _ in runs]
+    spans: list[TimeSpan] = []
     ids_before = [run.last_process for run in runs]
     for process in chosen:
         at = bisect_left(ids_before, process.id) - 1
-        if at < 0 or profile not in runs[at].profiles:
+        if at < 0 or profile not in runs[at].run.profiles:
             continue
         for switch in switches:
             first = max(process.start_ns, runs[at].start_ns), defaults[at][switch]
-            changes = facts.get((process.id, switch), [])
-            spans[at] += _spans(runs[at], process, changes, first)
-    return [part for run, on in zip(runs, spans, strict=True) for part in _parts(run, on)]
-
-
-def _parts(run: RunSpan, spans: list[TimeSpan]) -> list[RunSpan]:
-    parts: list[RunSpan] = []
-    for start, end in sorted(spans):
-        if parts and start <= parts[-1].end_ns:
-            parts[-1] = parts[-1]._replace(end_ns=max(end, parts[-1].end_ns))
-        else:
-            parts.append(run._replace(start_ns=start, end_ns=end))
-    return parts
+            spans += _spans(runs[at], process, facts.get((process.id, switch), []), first)
+    return spans
 
 
 def _spans(
-    run: RunSpan, process: Process, changes: list[tuple[int, bool]], first: tuple[int, bool]
+    run: StoredRun, process: Process, changes: list[tuple[int, bool]], first: tuple[int, bool]
 ) -> Iterator[TimeSpan]:
     """`first` is how the switch stood before the changes, and since when."""
     if changes and changes[0][0] > run.end_ns:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.recording.array_ops import runs, sort_with_order, sum_by
+from ebpfprof.common.arrays import I64, Bools, batches, runs
+from ebpfprof.recording.array_ops import sort_with_order, sum_by
 from ebpfprof.recording.labels import Label
 
 
@@ -131,11 +131,6 @@ class CallTree:
         for level in self.levels:
             offsets[level] += offsets[self.parent[level]]
         return offsets
-
-
-def batches(lengths: I64, limit: int = 1 << 18) -> Iterator[slice]:
-    """Stretches of stacks with about `limit` frames in all, to bound the memory of an export."""
-    return runs(lengths.cumsum() // limit)
 
 
 def unroll(parent: np.ndarray[Any, Any], nodes: I64, lengths: I64) -> I64:

@@ -14,12 +14,13 @@ from ebpfprof.common.errors import UserError
 from ebpfprof.common.text import printable
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import chunks, model, schema
-from ebpfprof.recording.batch import Batch, Statement
-from ebpfprof.recording.destination import SIDE_FILES, Destination
+from ebpfprof.recording.batch import Batch
+from ebpfprof.recording.destination import Destination, delete_database
 from ebpfprof.recording.file_tracker import FileTracker, beside
 
 _DOCUMENT_TABLES = {model.Module: "modules", model.Process: "processes", model.Thread: "threads"}
 _THIS_RUN = "WHERE id = (SELECT max(id) FROM runs)"
+_PROGRESS = f"UPDATE runs SET end_ns = ?, finished = ? {_THIS_RUN}"
 _NEW_RUN = (
     "INSERT INTO runs VALUES"
     " (NULL, ?1, ?1, 0, ?4, ?2, ?3, (SELECT coalesce(max(serial), 0) FROM facts))"
@@ -49,7 +50,7 @@ class Writer:
         """Where the file was when it was closed, if anywhere."""
         self._restore_s = 0
         self._batch = Batch()
-        self._pending: list[Statement] = []
+        self._pending: list[schema.Statement] = []
         self._now_s = 0
         self._checkpoint_s = 0
         self._failed = False
@@ -77,11 +78,7 @@ class Writer:
                 self._queue(_NEW_RUN, *begins, _json(record))
                 self._commit()
             case model.Progress():
-                self._queue(
-                    f"UPDATE runs SET end_ns = ?, finished = ? {_THIS_RUN}",
-                    record.time_ns,
-                    record.finished,
-                )
+                self._queue(_PROGRESS, record.time_ns, record.finished)
                 self._now_s = record.time_ns // SECOND
                 self._check_file()
                 self._commit()
@@ -176,9 +173,7 @@ class Writer:
             os.replace(copy, target)
             database, file = connect(target), FileTracker(target)
         except (OSError, sqlite3.Error) as error:
-            for suffix in SIDE_FILES:
-                with suppress(OSError):
-                    os.unlink(f"{copy}{suffix}")
+            delete_database(copy)
             why = error.strerror if isinstance(error, OSError) else error
             self._warn(f"{loss} while it was written, and cannot be written afresh: {why}.")
             return False
@@ -221,18 +216,15 @@ class Writer:
 
     def _leave_wal(self) -> None:
         """If this fails the log stays, and the recording is as readable as after kill -9."""
-        if not self.ended_at:
-            return
         deadline = time.monotonic() + _WAIT_FOR_READERS_S
-        while time.monotonic() < deadline:
+        while self.ended_at and time.monotonic() < deadline:
             try:
                 self._database.execute("PRAGMA journal_mode = DELETE")
+                return
             except sqlite3.Error as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
                     return
                 time.sleep(0.01)
-            else:
-                return
 
     def _leave_wal_where_moved(self) -> None:
         """Under its old name SQLite empties the log, but will not change the file's mode."""

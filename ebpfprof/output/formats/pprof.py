@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 
 from ebpfprof.analysis.heap.usage import provenance
-from ebpfprof.common.arrays import I64, U32, U64, Bools
+from ebpfprof.common.arrays import I64, U32, U64, Bools, batches
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.common.text import printable
 from ebpfprof.common.units import SECOND
@@ -28,7 +28,7 @@ from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import MAX_ID
 from ebpfprof.recording.selection import Selection
-from ebpfprof.recording.tree import batches, unroll
+from ebpfprof.recording.tree import unroll
 
 _MAX_INT64 = (1 << 63) - 1
 _GENERATED_FILE = any_runtime(lambda each: each.frames.generated_files)

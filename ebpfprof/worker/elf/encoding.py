@@ -82,10 +82,3 @@ def lebs(data: U8, offsets: I64, signed: bool = False) -> tuple[I64, I64]:
         spare = np.maximum(64 - 7 * sizes, 0)
         values = (values << spare) >> spare
     return values, offsets + sizes
-
-
-def concatenated_ranges(starts: I64, sizes: I64) -> I64:
-    """`start, start + 1, ...` of every range, one range after the other."""
-    offsets: I64 = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-    offsets += np.arange(len(offsets))
-    return offsets

@@ -8,12 +8,12 @@ from functools import cache
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, U8, U16, Bools, Rows
+from ebpfprof.common.arrays import I64, U8, U16, Bools, Rows, batches
 from ebpfprof.worker.elf.encoding import integers, lebs
 from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.unwind.entries import Entries
 from ebpfprof.worker.unwind.instructions import Instructions, Op, split
-from ebpfprof.worker.unwind.sharing import ProgramRows, batches, distinct_programs, lay_out
+from ebpfprof.worker.unwind.sharing import ProgramRows, distinct_programs, lay_out
 from ebpfprof.worker.unwind.table import UNSUPPORTED, TableBuilder
 from ebpfprof.worker.unwind.translate import HOW_BITS, TRACKED, How, Row, translate
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, U8, Bools, Rows
-from ebpfprof.worker.elf.encoding import PADDING, concatenated_ranges, lebs
+from ebpfprof.common.arrays import I64, U8, Bools, Rows, ranges
+from ebpfprof.worker.elf.encoding import PADDING, lebs
 
 FEW_PROGRAMS = 48
 """With fewer programs left than this, a step of numpy costs more than a loop in Python."""
@@ -96,7 +96,7 @@ def split(data: U8, fdes: Rows) -> Instructions:
     sizes = np.column_stack(
         [np.ones(count, np.int64), fdes["cie_program_size"], fdes["program_size"]]
     ).ravel()
-    code = np.append(data.take(concatenated_ranges(sources, sizes)), np.zeros(PADDING, np.uint8))
+    code = np.append(data.take(ranges(sources, sizes)), np.zeros(PADDING, np.uint8))
     cie_starts, own_starts, ends = np.cumsum(sizes).reshape(-1, 3).T
 
     is_start, overrun = _follow(
@@ -146,7 +146,7 @@ def _follow(code: U8, starts: I64, ends: I64) -> tuple[Bools, Bools]:
         programs, at, ends = programs[going], at[going], ends[going]
 
     # For the longest programs, decode at every byte, and then only hop.
-    rest = concatenated_ranges(at, ends - at)
+    rest = ranges(at, ends - at)
     steps = (_after(code, rest) - rest).data
     visited = bytearray(len(rest))
     limit = 0

@@ -1,13 +1,10 @@
 """Lets FDEs that have the same program share one run of it. In C++ two in three do."""
 
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, U8, U16, Rows
-from ebpfprof.worker.elf.encoding import concatenated_ranges
+from ebpfprof.common.arrays import I64, U8, U16, Rows, batches, ranges
 from ebpfprof.worker.unwind.table import Layer, TableBuilder
 
 _BATCH_ROWS = 1 << 15
@@ -21,12 +18,6 @@ class ProgramRows(NamedTuple):
     rule_indexes: U16
     counts: I64
     """For each program."""
-
-
-def batches(sizes: I64, limit: int) -> Iterator[slice]:
-    """Stretches whose sizes add up to about `limit`."""
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // limit)) + 1
-    return (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(sizes)]))
 
 
 def distinct_programs(data: U8, fdes: Rows) -> tuple[Rows, I64]:
@@ -53,7 +44,7 @@ def lay_out(builder: TableBuilder, rows: ProgramRows, fdes: Rows, numbers: I64) 
     firsts, counts = (np.cumsum(rows.counts) - rows.counts)[numbers], rows.counts[numbers]
     layers = []
     for which in batches(counts, _BATCH_ROWS):
-        taken = concatenated_ranges(firsts[which], counts[which])
+        taken = ranges(firsts[which], counts[which])
         starts = rows.offsets.take(taken) + np.repeat(fdes["start"][which], counts[which])
         ends = np.repeat(fdes["end"][which], counts[which])
         within = starts < ends
