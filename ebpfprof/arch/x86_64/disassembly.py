@@ -13,17 +13,8 @@ CODE_ALIGNMENT = 16
 
 # DWARF register numbers, from the System V ABI.
 AX, DX, CX, BASE, SI, DI, FP, SP = range(8)
-REGISTERS = (
-    "rax",
-    "rdx",
-    "rcx",
-    "rbx",
-    "rsi",
-    "rdi",
-    "rbp",
-    "rsp",
-    *(f"r{n}" for n in range(8, 16)),
-)
+REGISTERS: tuple[str, ...] = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp")
+REGISTERS += tuple(f"r{n}" for n in range(8, 16))
 NO_REGISTER = -1
 _NUMBERS = {getattr(iced.Register, name.upper()): n for n, name in enumerate(REGISTERS)}
 CALLER_SAVED = sum(1 << register for register in (AX, DX, CX, SI, DI, 8, 9, 10, 11))

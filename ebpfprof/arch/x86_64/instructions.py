@@ -6,17 +6,10 @@ from functools import cached_property
 import iced_x86 as iced
 
 from ebpfprof.arch.machine_code import Effect, Flow, Instruction
-from ebpfprof.arch.x86_64.disassembly import (
-    NO_REGISTER,
-    REGISTERS,
-    WORD,
-    WRITES,
-    Action,
-    signed,
-    steps,
-)
+from ebpfprof.arch.x86_64 import disassembly
+from ebpfprof.arch.x86_64.disassembly import NO_REGISTER, REGISTERS, WORD, WRITES, Action, signed
 
-SP, FP, PC = "rsp", "rbp", "rip"
+SP, FP = "rsp", "rbp"
 
 # A push of a register, a relative jump, call or branch, or the one-byte nop.
 _EMULATED = re.compile(rb"\x41?[\x50-\x57]|\x90|\xf2?(?:[\x70-\x7f\xe8\xe9\xeb]|\x0f[\x80-\x8f])")
@@ -26,22 +19,6 @@ _REFUSED = re.compile(
 )
 CHECKS_SYSCALL_RESULT = re.compile(rb".{0,8}\x48\x81\xff\x00\xf0\xff\xff", re.DOTALL)
 """How musl's __syscall_ret starts, which has no symbol: `cmp $-4096, %rdi`."""
-_LEGACY_NAMES = {
-    "rax": "eax ax al",
-    "rbx": "ebx bx bl",
-    "rcx": "ecx cx cl",
-    "rdx": "edx dx dl",
-    "rsi": "esi si sil",
-    "rdi": "edi di dil",
-    "rbp": "ebp bp bpl",
-    "rsp": "esp sp spl",
-    "rip": "",
-}
-WHOLE_REGISTERS = {
-    **{part: whole for whole, parts in _LEGACY_NAMES.items() for part in (whole, *parts.split())},
-    **{f"r{number}{part}": f"r{number}" for number in range(8, 16) for part in ("", "d", "w", "b")},
-}
-"""By an assembler's name for its low part."""
 
 _ADDS_REGISTERS = (iced.Code.ADD_RM64_R64, iced.Code.ADD_R64_RM64)
 _FLOWS = {
@@ -103,9 +80,7 @@ class _Instruction(Instruction):
     @cached_property
     def effect(self) -> Effect:
         decoded = self._decoded
-        action, register, base, amount, mask, _ = next(
-            steps(self._bytes, self.address, self.address)
-        )
+        action, register, base, amount, mask, _ = next(disassembly.steps(self._bytes, 0, 0))
         written = frozenset(name for number, name in enumerate(REGISTERS) if mask >> number & 1)
         memory = iced.InstructionInfoFactory().info(decoded).used_memory()
         stores = any(each.access in WRITES and each.base != iced.Register.RSP for each in memory)

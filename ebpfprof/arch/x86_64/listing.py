@@ -99,7 +99,7 @@ class Listing:
         """The cheapest sites that are passed exactly when this instruction is reached."""
         body = Body(self.elf, self._extent(address), (), self._extent)
         here = body.instructions[address]
-        sites = Epilogues(self.elf, body).sites_before(here) or []
+        sites = Epilogues(body).sites_before(here) or []
         if body.understood and len({site.address for site in sites}) == len(sites):
             return sites
         return [site] if (site := site_at(self.elf, here)) else []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import iced_x86 as iced
 import numpy as np
@@ -10,15 +11,17 @@ from ebpfprof.arch.machine_code import MemoryCall
 from ebpfprof.arch.x86_64.disassembly import SYSTEM_CALL
 from ebpfprof.common.arrays import I64, U8
 from ebpfprof.worker.elf.code import code_chunks, code_ranges
+from ebpfprof.worker.elf.encoding import integers
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize.plt import Plt
-from ebpfprof.worker.symbolize.symbol_table import SymbolTable
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
-_NUMBERS = {9: "mmap", 10: "mprotect", 25: "mremap", 28: "madvise", 329: "mprotect"}
-_IMPORTS = {name: name for name in _NUMBERS.values()} | {
-    "mmap64": "mmap",
-    "pkey_mprotect": "mprotect",
-}
+_Value = int | str | None
+"""A constant, or the address of the imported function with that name."""
+
+_NUMBERS: dict[Any, str] = {9: "mmap", 10: "mprotect", 25: "mremap", 28: "madvise", 329: "mprotect"}
+_ALIASES = {"mmap64": "mmap", "pkey_mprotect": "mprotect"}
+_IMPORTS = {name: name for name in _NUMBERS.values()} | _ALIASES
 _R = iced.Register
 _OF_A_FUNCTION = (_R.RDI, _R.RSI, _R.RDX, _R.RCX, _R.R8, _R.R9)
 _OF_A_SYSTEM_CALL = (_R.RDI, _R.RSI, _R.RDX, _R.R10, _R.R8)
@@ -46,18 +49,17 @@ _REACH = 256
 """How far from a call its arguments are looked for, and from a system call its wrapper's start."""
 _MOST_PLACES = 4096
 
-_Value = int | str | None
-"""A constant, or the address of the imported function with that name."""
-
 
 def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     """Finds calls through the C library, through any function like `syscall`, and inline."""
-    slots = _import_slots(elf)
+    plt = Plt(elf, SymbolSources([elf]))
+    slots = {slot: name for symbol, name in _IMPORTS.items() for slot in plt.slots_for(symbol)}
     size = sum(end - start for _, start, end in code_ranges(elf))
     if not slots and "DT_SONAME" in elf.dynamic and size > _LARGE:
         return []  # Large libraries take long to read, and leave system calls to the C library.
     callees, places = dict(slots), list[int]()
-    for start, code in _chunks(elf):
+    for start, chunk in code_chunks(elf):
+        code = np.frombuffer(chunk + bytes(8), np.uint8)  # An operand can follow any opcode.
         places += _system_calls(start, code)
         for place, slot in _slot_users(start, code, list(slots)) if slots else ():
             places.append(place)
@@ -77,21 +79,6 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     return sorted({call.address: call for call in calls}.values())
 
 
-def _import_slots(elf: ElfFile) -> dict[int, str]:
-    table, plt = SymbolTable.dynamic(elf), Plt(elf)
-    imports = [(table.indexes_of(symbol), name) for symbol, name in _IMPORTS.items() if table]
-    return {slot: name for symbols, name in imports for slot in plt.slots_for(symbols)}
-
-
-def _chunks(elf: ElfFile) -> Iterator[tuple[int, U8]]:
-    """Padded, so that an operand can be read after any opcode."""
-    return ((start, np.frombuffer(code + bytes(8), np.uint8)) for start, code in code_chunks(elf))
-
-
-def _words(code: U8, places: I64) -> I64:
-    return np.ndarray(len(code) - 3, "<i4", code, strides=(1,))[places].astype(np.int64)
-
-
 def _system_calls(start: int, code: U8) -> Iterator[int]:
     """The instruction, and `mov $number, %edi` or `push $number; pop %rdi`."""
     before = np.flatnonzero(code[1:-7] == 0x05)
@@ -99,7 +86,7 @@ def _system_calls(start: int, code: U8) -> Iterator[int]:
         if _LOADS_A_NUMBER.search(code[max(0, at - _REACH) : at].data):
             yield start + at
     moves = np.flatnonzero(code[:-8] == 0xBF)
-    moves = moves[np.isin(_words(code, moves + 1), list(_NUMBERS))]
+    moves = moves[np.isin(integers(code, moves + 1, "<i4"), list(_NUMBERS))]
     pushes = np.flatnonzero(code[:-8] == 0x6A)
     pushes = pushes[(code[pushes + 2] == 0x5F) & np.isin(code[pushes + 1], list(_NUMBERS))]
     for at in (*moves.tolist(), *pushes.tolist()):
@@ -111,14 +98,15 @@ def _slot_users(start: int, code: U8, slots: list[int]) -> Iterator[tuple[int, i
     """Calls and jumps through a slot, and loads of it."""
     operands = np.flatnonzero(code[1:-7] & 0xC7 == 0x05)
     operands = operands[(code[operands] == 0xFF) | (code[operands] == 0x8B)]
-    return _leading_to(start + operands, start + operands + 6 + _words(code, operands + 2), slots)
+    places = start + operands
+    return _leading_to(places, places + 6 + integers(code, operands + 2, "<i4"), slots)
 
 
 def direct_calls(start: int, code: bytes, ignored_bits: int = 0) -> tuple[I64, I64]:
     """Ignoring the opcode's lowest bit takes in jumps too."""
     padded = np.frombuffer(code + bytes(4), np.uint8)
     opcodes = np.flatnonzero(padded[:-8] | ignored_bits == 0xE8 | ignored_bits)
-    return start + opcodes, start + opcodes + 5 + _words(padded, opcodes + 1)
+    return start + opcodes, start + opcodes + 5 + integers(padded, opcodes + 1, "<i4")
 
 
 def _leading_to(places: I64, targets: I64, wanted: list[int]) -> Iterator[tuple[int, int]]:
@@ -157,8 +145,7 @@ class _Machine:
     def step(self, instruction: iced.Instruction) -> MemoryCall | None:
         name, known = instruction.mnemonic, self._known
         if name == iced.Mnemonic.SYSCALL:
-            number = known.pop(_R.RAX, None)
-            return self._call(instruction, self._numbered(number), _OF_A_SYSTEM_CALL)
+            return self._call(instruction, _NUMBERS.get(known.pop(_R.RAX, None)), _OF_A_SYSTEM_CALL)
         if name in (iced.Mnemonic.CALL, iced.Mnemonic.JMP):
             return self._branch(instruction)
         if name == iced.Mnemonic.PUSH:
@@ -175,14 +162,11 @@ class _Machine:
         if instruction.mnemonic == iced.Mnemonic.CALL:
             # Without a constant for the protection or flags, too many functions look like it.
             if not call and (self._known.get(_R.RCX) or self._known.get(_R.R8)):
-                numbered = self._numbered(self._known.get(_R.RDI))
+                numbered = _NUMBERS.get(self._known.get(_R.RDI))
                 call = self._call(instruction, numbered, _OF_A_FUNCTION[1:])
             for register in _CALLER_SAVED:
                 self._known.pop(register, None)
         return call
-
-    def _numbered(self, number: _Value) -> str | None:
-        return _NUMBERS.get(number) if isinstance(number, int) else None
 
     def _call(
         self, instruction: iced.Instruction, name: _Value, registers: tuple[int, ...]

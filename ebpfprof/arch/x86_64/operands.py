@@ -5,12 +5,18 @@ from typing import NamedTuple
 
 import iced_x86 as iced
 
-from ebpfprof.arch.x86_64.instructions import PC, WHOLE_REGISTERS
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Argument
 from ebpfprof.worker.sites.body import MAX_BYTES
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
+_NAMES = {
+    register: re.sub(r"(?<=\d)l", "b", name.lower())  # iced's R8L is an assembler's r8b.
+    for name, register in vars(iced.Register).items()
+    if name.isupper() and iced.RegisterExt.is_gpr(register) and not name.endswith("H")
+} | {iced.Register.RIP: "rip"}
+_WHOLE_REGISTERS = {name: _NAMES[iced.RegisterExt.full_register(r)] for r, name in _NAMES.items()}
+"""By an assembler's name for its low part."""
 _NO_STRUCTURE = (iced.Register.NONE, iced.Register.RSP)
 _NUMBER = r"[-+]?(?:0x[0-9a-f]{1,16}|[1-9]\d{0,19}|0)"
 _MEMORY = re.compile(
@@ -56,8 +62,8 @@ def operands(elf: ElfFile, start: int, size: int) -> Operands:
 
 def marker_operand(text: str, address: int, sources: SymbolSources) -> Argument | None:
     """Such as `%eax`, `$5`, `-16(%rbp)`, `(%rax,%rdx,4)` or `8+heap(%rip)`."""
-    if text[:1] == "%" and text[1:] in WHOLE_REGISTERS:
-        return Argument(WHOLE_REGISTERS[text[1:]])
+    if text[:1] == "%" and text[1:] in _WHOLE_REGISTERS:
+        return Argument(_WHOLE_REGISTERS[text[1:]])
     if re.fullmatch(rf"\${_NUMBER}", text):
         return Argument("", int(text[1:], 0))
     if not (parts := _MEMORY.fullmatch(text)):
@@ -67,7 +73,7 @@ def marker_operand(text: str, address: int, sources: SymbolSources) -> Argument 
     if parts["symbol"]:
         if (symbol := sources.find(parts["symbol"])) is None:
             return None
-        offset += symbol.address - (address if base == PC else 0)
-    if any(name and WHOLE_REGISTERS.get(name) != name for name in (base, index)):
+        offset += symbol.address - (address if base == "rip" else 0)
+    if any(name and _WHOLE_REGISTERS.get(name) != name for name in (base, index)):
         return None
     return Argument(base, offset, in_memory=True, index=index, scale=int(parts["scale"] or 1))

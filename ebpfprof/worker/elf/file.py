@@ -9,6 +9,7 @@ mapping of a file that shrinks would end in SIGBUS.
 
 import io
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -16,6 +17,7 @@ from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+import zstandard
 from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.constants import P_FLAGS, SH_FLAGS, SHN_INDICES
@@ -24,7 +26,6 @@ from elftools.elf.structs import ELFStructs
 
 from ebpfprof.arch import ABI
 from ebpfprof.common.files import Segment
-from ebpfprof.worker.elf.compression import DECOMPRESSORS
 
 T = TypeVar("T")
 
@@ -202,9 +203,8 @@ class ElfFile:
 
     def _table(self, layout: Any, offset: int, count: int) -> list[Any]:
         data = self.read_at(offset, count * layout.sizeof())
-        return (_parse_table if len(data) < _MAX_REMEMBERED else _parse_table.__wrapped__)(
-            layout, data
-        )
+        parse = _parse_table if len(data) < _MAX_REMEMBERED else _parse_table.__wrapped__
+        return parse(layout, data)
 
     def _section_headers(self, header: Any) -> list[SectionHeader]:
         # Numbers too large for the file header are kept in the first section header.
@@ -272,12 +272,24 @@ def _notes(data: bytes) -> Iterator[Note]:
                 yield Note(note.n_name, note.n_type, note.n_descdata)
 
 
-def _decompress(method: str, data: memoryview, size: int, limit: int) -> bytes:
+def _decompress(method: str | int, data: memoryview, size: int, limit: int) -> bytes:
     if size > limit:
         raise BadBinary("a section is too large")
-    if method not in DECOMPRESSORS:
-        raise BadBinary("a section is compressed by an unknown method")
-    result = DECOMPRESSORS[method](data, size + 1)
-    if result is None or len(result) != size:
-        raise BadBinary("a compressed section is corrupt")
-    return result
+    with suppress(zlib.error, zstandard.ZstdError):
+        if method == "ELFCOMPRESS_ZLIB":
+            result = zlib.decompressobj().decompress(data, size + 1)
+        elif method in ("ELFCOMPRESS_ZSTD", 2):  # pyelftools 0.33 has no name for it.
+            result = b"".join(_zstd_pieces(data, size + 1))
+        else:
+            raise BadBinary("a section is compressed by an unknown method")
+        if len(result) == size:
+            return result
+    raise BadBinary("a compressed section is corrupt")
+
+
+def _zstd_pieces(data: memoryview, limit: int) -> Iterator[bytes]:
+    """In pieces, so that a forged size allocates nothing. Linkers write several frames."""
+    reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    while limit > 0 and (piece := reader.read(min(limit, 1 << 22))):
+        limit -= len(piece)
+        yield piece

@@ -35,9 +35,9 @@ class FindAllocator(FindSites):
         from ebpfprof.worker.sites.forwarding import Forwarding, has_standard_new
         from ebpfprof.worker.symbolize.plt import Plt
 
-        sites, plt, table = super().search(elf, sources), Plt(elf), sources.dynamic_table
+        sites, plt = super().search(elf, sources), Plt(elf, sources)
         for name in self.imports:
-            if table and (slots := unless_corrupt(plt.slots_for, table.indexes_of(name))):
+            if slots := unless_corrupt(plt.slots_for, name):
                 sites.symbols[slot_of(name)] = slots[0]
         if suspects := [f for f in sites.functions if f.names[0] in self.forwarders]:
             forwarding = Forwarding(elf, sources, self.results)

@@ -47,15 +47,11 @@ class DetectRuntimes(Job[dict[str, Evidence]]):
 
         elf = ElfFile(files[0])
         strings = _symbol_names(elf)
-        evidence = {
-            name: _gather(elf, signature)
+        return {
+            name: evidence
             for name, signature in self.signature.items()
             if any(_may_have(elf, strings, mark) for mark in signature.marks)
-        }
-        return {
-            name: found
-            for name, found in evidence.items()
-            if found.found.keys() & self.signature[name].marks
+            and (evidence := _gather(elf, signature))
         }
 
 
@@ -73,7 +69,7 @@ def _may_have(elf: "ElfFile", strings: list[bytes], mark: str) -> bool:
     return any(mark.encode() + b"\0" in table for table in strings)
 
 
-def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
+def _gather(elf: "ElfFile", signature: Signature) -> Evidence | None:
     from ebpfprof.worker.symbolize.sources import SymbolSources
 
     sources, found = SymbolSources.of(elf), {}
@@ -82,12 +78,11 @@ def _gather(elf: "ElfFile", signature: Signature) -> Evidence:
         if place:
             head = elf.read(place.address, min(place.size or HEAD_BYTES, HEAD_BYTES))
             found[name] = Found(place.address, place.size, head)
-    searched = signature.text_sections if signature.texts and found.keys() & signature.marks else ()
+    if not found.keys() & signature.marks:
+        return None
+    searched = signature.text_sections if signature.texts else ()
     headers = filter(None, map(elf.section_header, searched))
     constants = b"".join(elf.contents(h) for h in headers if h.size < _MAX_SEARCHED_SECTION)
     matches = (re.search(expression, constants) for expression in signature.texts)
-    return Evidence(
-        found,
-        [match and match[1][:HEAD_BYTES].decode(errors="replace") for match in matches],
-        elf.segments,
-    )
+    texts = [match and match[1][:HEAD_BYTES].decode(errors="replace") for match in matches]
+    return Evidence(found, texts, elf.segments)

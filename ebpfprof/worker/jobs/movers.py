@@ -22,7 +22,7 @@ class MoverSigns(msgspec.Struct, frozen=True):
     """Its code can fill a huge page."""
     dynamic: bool = False
     ordinary: bool = False
-    """A program of Go or OCaml, which is large and maps memory because of its runtime."""
+    """A program that is large and maps memory only because of its language's runtime."""
     switch: str = ""
     """It moves code if this regular expression matches the process's settings."""
     replaces_code: bool = False

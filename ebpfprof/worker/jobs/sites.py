@@ -73,8 +73,6 @@ class Function(msgspec.Struct, frozen=True):
     """A compiler's copy, whose arguments may differ from the source's."""
     exits: list[Exit] | None = None
     """None if they were not asked for, or cannot all be probed."""
-    jumps_to: int = 0
-    """Where it leads, if it is nothing but a jump."""
     reentered: bool = False
     """A loop leads back to `entry`, so one call may hit it many times, in the same frame."""
     first: Site | None = None

@@ -53,22 +53,19 @@ class SymbolizeAddresses(Job[Symbolized]):
 
         own = len(files) - self.offered_files
         with cache.symbolizer_for(files[:own], self._identity(), self.dwarf) as symbolizer:
-            wanted, missing = (
-                self._load(symbolizer.split, files[own:]) if symbolizer.split else ([], [])
-            )
-            symbols = symbolizer.symbols(self.module_name, self.addresses)
+            units = self._load(symbolizer.split, files[own:]) if symbolizer.split else {}
             return Symbolized(
-                symbolizer.source, symbols, wanted, missing, symbolizer.sources.problem
+                symbolizer.source,
+                symbolizer.symbols(self.module_name, self.addresses),
+                wanted=[unit for unit, found in units.items() if found is None],
+                missing=[unit for unit, found in units.items() if found is False],
+                problem=symbolizer.sources.problem,
             )
 
-    def _load(
-        self, split: "SplitUnits", files: Sequence[int]
-    ) -> tuple[list[SplitUnit], list[SplitUnit]]:
+    def _load(self, split: "SplitUnits", files: Sequence[int]) -> dict[SplitUnit, bool | None]:
         addresses, offered = self.addresses.tolist(), {unit.id for unit in self.offered}
         split.load([s for s in split.skeletons_at(addresses) if s.unit_id in offered], files)
-        units = {SplitUnit(*s[:3]): found for s, found in split.skeletons_at(addresses).items()}
-        wanted = [unit for unit, found in units.items() if found is None]
-        return wanted, [unit for unit, found in units.items() if found is False]
+        return {SplitUnit(*s[:3]): found for s, found in split.skeletons_at(addresses).items()}
 
     def fallback(self) -> Self | None:
         return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None

@@ -25,7 +25,7 @@ class Body:
         cold_parts: Iterable[Extent],
         extent_around: Callable[[int], Extent | None],
     ) -> None:
-        self._elf, self._extent_around = elf, extent_around
+        self.elf, self._extent_around = elf, extent_around
         self.start = extent[0]
         self.instructions: dict[int, Instruction] = {}
         self.leaving: list[Instruction] = []
@@ -52,7 +52,7 @@ class Body:
     def _add(self, extent: Extent) -> None:
         start, end = extent
         self._parts.append(extent)
-        code = self._elf.read(start, min(end - start, MAX_BYTES))
+        code = self.elf.read(start, min(end - start, MAX_BYTES))
         decoded = machine_code().decode(code, start)
         if len(code) < end - start or any(i.flow is Flow.INVALID for i in decoded):
             self.understood = False

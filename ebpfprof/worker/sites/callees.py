@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.arch.machine_code import Instruction, machine_code
-from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
+from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.sites.body import Body, Extent, swept_extent
 from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.sources import SymbolSources
@@ -24,7 +24,7 @@ class _Callee(NamedTuple):
 
 class Callees:
     def __init__(self, elf: ElfFile, sources: SymbolSources) -> None:
-        self._elf, self._sources, self._plt = elf, sources, Plt(elf)
+        self._elf, self._sources, self._plt = elf, sources, Plt(elf, sources)
         self._bodies: dict[int, Body] = {}
 
     def is_stub(self, address: int) -> bool:
@@ -38,15 +38,13 @@ class Callees:
 
     def of(self, transfer: Instruction) -> _Callee:
         if transfer.slot:
-            bound = unless_corrupt(self._plt.callee_in, transfer.slot)
+            name, resolver = self._plt.callee_in(transfer.slot)
         elif self.is_stub(transfer.target):
-            bound = unless_corrupt(self._plt.callee, transfer.target)
+            name, resolver = self._plt.callee(transfer.target)
         else:
             return _Callee(transfer.target)
-        table = self._sources.dynamic_table
-        if bound and not bound.symbol:
-            return _Callee(name=self._copiers.get(bound.resolver, ""))
-        name = table.name(bound.symbol) if bound and table else ""
+        if resolver:
+            return _Callee(name=self._copiers.get(resolver, ""))
         own = self._sources.find(name) if name else None
         return _Callee(own.address if own and own.kind is SymbolKind.FUNCTION else 0, name)
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from ebpfprof.arch import ABI
 from ebpfprof.arch.machine_code import Flow, machine_code
-from ebpfprof.common.arrays import U64
 from ebpfprof.worker.elf.code import code_chunks
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Site
 from ebpfprof.worker.sites.placement import site_at
-from ebpfprof.worker.symbolize.extents import Extents
+from ebpfprof.worker.symbolize.plt import Plt
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 MOST_CALLERS = 64
 """The most return sites that are probed for one function."""
@@ -21,18 +21,22 @@ _MOST_DECODED_BYTES = 1 << 20
 
 
 def return_sites(
-    elf: ElfFile, extents: Extents, wanted: Callable[[U64], U64]
-) -> Iterator[tuple[int, Site]]:
-    """Each with the call's target. None that a jump leads to as well: that may be hot.
+    elf: ElfFile, sources: SymbolSources, own: dict[int, str], imports: Callable[[str], str | None]
+) -> Iterator[tuple[str, Site]]:
+    """Each with the callee's name. None that a jump leads to as well: that may be hot.
 
-    `wanted` picks from the targets of all that looks like a call. Only their callers are decoded.
+    `own` names the wanted functions of this file. `imports` names a symbol if that is wanted.
     """
-    calls = set[tuple[int, int]]()
+    calls, plt, stubs, names = set[tuple[int, int]](), Plt(elf, sources), set[int](), dict(own)
     for chunk in code_chunks(elf):
         addresses, targets = (each.view(np.uint64) for each in machine_code().direct_calls(*chunk))
-        kept = np.isin(targets, wanted(targets))
+        for stub in set(np.unique(targets[plt.covers(targets)]).tolist()) - stubs:
+            stubs.add(stub)
+            if (symbol := plt.callee(stub).name) and (name := imports(symbol)):
+                names[stub] = name
+        kept = np.isin(targets, np.fromiter(names, np.uint64))
         calls.update(zip(addresses[kept].tolist(), targets[kept].tolist(), strict=True))
-    functions = set(filter(None, (extents.around(address) for address, _ in calls)))
+    functions = set(filter(None, (sources.extents.around(address) for address, _ in calls)))
     callers, room = Counter[int](), _MOST_DECODED_BYTES
     for start, end in sorted(functions, key=lambda each: (each[1] - each[0], each[0])):
         if (room := room - (end - start)) < 0:
@@ -47,4 +51,4 @@ def return_sites(
             site = site_at(elf, after, sp_moved=-ABI.return_address_bytes)
             if site and callers[call.target] < MOST_CALLERS:
                 callers[call.target] += 1
-                yield call.target, site
+                yield names[call.target], site

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ebpfprof.arch.machine_code import Flow, Instruction
-from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import FIRST_ARGUMENT, RESULT, Argument, Site
 from ebpfprof.worker.sites.body import SP, Body
 from ebpfprof.worker.sites.callees import Callees
@@ -27,8 +26,8 @@ class _Held(NamedTuple):
 class Epilogues:
     """Walks back from a way out to the last instructions that the kernel emulates."""
 
-    def __init__(self, elf: ElfFile, body: Body) -> None:
-        self._elf, self._body = elf, body
+    def __init__(self, body: Body) -> None:
+        self._elf, self._body = body.elf, body
         self._ending_at = {each.end: each for each in body.instructions.values()}
         self._jumps_to: defaultdict[int, list[Instruction]] = defaultdict(list)
         for each in body.instructions.values():
@@ -99,21 +98,14 @@ class Epilogues:
 class ResultEpilogues(Epilogues):
     """Takes only sites that have the result and know the stack's depth."""
 
-    def __init__(
-        self,
-        elf: ElfFile,
-        body: Body,
-        callees: Callees,
-        past_stores: bool,
-        constants_are_rare: bool,
-    ) -> None:
+    def __init__(self, body: Body, callees: Callees, past_stores: bool, constants_are_rare: bool):
         """Unless `past_stores`, the function has stored all that it will at each site. A constant
         result is rare if it means a failure, as an allocator's does."""
-        super().__init__(elf, body)
+        super().__init__(body)
         self._callees, self._past_stores = callees, past_stores
         self._constants_are_rare = constants_are_rare
         # The entry's probe may be there, and the kernel runs two at one place in no fixed order.
-        entry = entry_sites(elf, body, (), stack_grows=False)
+        entry = entry_sites(body, (), stack_grows=False)
         self._avoided = {site.address for site in entry if site.emulated}
 
     def sites(self, ways_out: list[Instruction]) -> list[Site] | None:
@@ -137,11 +129,9 @@ class ResultEpilogues(Epilogues):
         if here.flow is Flow.CALL:
             copies = self._past_stores and self._callees.returns_first_argument(here)
             return _Held(FIRST_ARGUMENT, after.frame) if copies and after.result == RESULT else None
-        return (
-            super()._held_before(here, after)
-            if self._past_stores or not here.effect.stores
-            else None
-        )
+        if here.effect.stores and not self._past_stores:
+            return None
+        return super()._held_before(here, after)
 
     def _at(
         self, here: Instruction, held: _Held, condition: int | None = None

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from ebpfprof.arch.machine_code import Flow, Instruction
-from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Exit, Site
 from ebpfprof.worker.sites.body import Body
 from ebpfprof.worker.sites.callees import Callees
@@ -13,21 +12,21 @@ from ebpfprof.worker.sites.placement import site_at
 _MAX_FOLLOWED = 32
 
 
-def plain_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
+def plain_exits(body: Body) -> list[Exit] | None:
     """The returns and tail calls themselves. None unless all can be probed."""
     found = []
     for way_out in sorted(body.leaving, key=lambda each: each.address):
-        if (site := _exit_site(elf, way_out)) is None:
+        if (site := _exit_site(body, way_out)) is None:
             return None
         found.append(Exit(site, way_out.flow is not Flow.RETURN, way_out.target))
     return found if body.understood else None
 
 
-def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
+def early_exits(body: Body) -> list[Exit] | None:
     """Like `plain_exits`, with the last branch before a return in its place where there is one."""
-    if (plain := plain_exits(elf, body)) is None:
+    if (plain := plain_exits(body)) is None:
         return None
-    epilogues, found = Epilogues(elf, body), dict[int, Exit]()
+    epilogues, found = Epilogues(body), dict[int, Exit]()
     for way_out in plain:
         for site in epilogues.sites_before(body.instructions[way_out.site.address]) or ():
             if other := found.get(site.address):  # This branch leads out whichever way it goes.
@@ -39,7 +38,7 @@ def early_exits(elf: ElfFile, body: Body) -> list[Exit] | None:
 
 
 def result_exits(
-    elf: ElfFile, body: Body, callees: Callees, past_stores: bool, constants_are_rare: bool
+    body: Body, callees: Callees, past_stores: bool, constants_are_rare: bool
 ) -> list[Exit] | None:
     """Each call passes one of these, with the result as argument 0, and calls nothing more.
 
@@ -57,19 +56,19 @@ def result_exits(
             if way_out.flow is Flow.RETURN or callees.returns_first_argument(way_out):
                 returning.append(way_out)
             elif not callee.address:
-                if (site := _exit_site(elf, way_out)) is None:
+                if (site := _exit_site(body, way_out)) is None:
                     return None
                 found.append(Exit(site, tail_call=True, symbol=callee.name))
             elif callee.address not in visited:
                 visited.add(callee.address)
                 bodies.append(callees.body_at(callee.address))
-        epilogues = ResultEpilogues(elf, body, callees, past_stores, constants_are_rare)
+        epilogues = ResultEpilogues(body, callees, past_stores, constants_are_rare)
         if (sites := epilogues.sites(returning)) is None:
             return None
         found += map(Exit, sites)
     return list(dict.fromkeys(found))
 
 
-def _exit_site(elf: ElfFile, way_out: Instruction) -> Site | None:
+def _exit_site(body: Body, way_out: Instruction) -> Site | None:
     undecidable = way_out.flow is Flow.BRANCH and way_out.condition is None
-    return None if undecidable else site_at(elf, way_out, condition=way_out.condition)
+    return None if undecidable else site_at(body.elf, way_out, condition=way_out.condition)

@@ -2,15 +2,11 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from ebpfprof.arch.machine_code import Flow, Instruction
-from ebpfprof.common.arrays import U64
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.sites.body import Body
 from ebpfprof.worker.sites.callees import Callees
 from ebpfprof.worker.sites.callers import return_sites
-from ebpfprof.worker.symbolize.plt import Plt
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _MAX_DEPTH = 3
@@ -59,14 +55,8 @@ class Forwarding:
 
 def has_standard_new(elf: ElfFile, sources: SymbolSources) -> bool:
     """Whether a short function calls an imported malloc and, by a pointer, the `new_handler`."""
-    callees, plt = Callees(elf, sources), Plt(elf)
-    malloc = sources.dynamic_table.indexes_of("malloc") if sources.dynamic_table else ()
-
-    def stubs(targets: U64) -> U64:
-        found = {at: plt.callee(at) for at in set(targets[plt.covers(targets)].tolist())}
-        return np.array([at for at, to in found.items() if to and to.symbol in malloc], np.uint64)
-
-    for _, site in return_sites(elf, sources.extents, stubs):
+    callees = Callees(elf, sources)
+    for _, site in return_sites(elf, sources, {}, lambda name: name if name == "malloc" else None):
         start, end = sources.extents.around(site.address) or (0, 0)
         if 0 < end - start <= _LONGEST_STANDARD_NEW:
             body = callees.body_at(start).instructions.values()

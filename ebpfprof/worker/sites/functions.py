@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ebpfprof.arch import ABI
-from ebpfprof.arch.machine_code import Flow
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.hooks import ask_runtimes
@@ -71,29 +70,18 @@ class FunctionFinder:
                 yield name, name, found, arguments
                 if found.kind is SymbolKind.INDIRECT_FUNCTION and self._job.through_resolvers:
                     for address in self._callees.mentioned_by(found.address):
-                        yield name, name, Definition(address, 0, SymbolKind.FUNCTION), arguments
-            for symbol, found in self._functions_named(f"{name}."):
+                        yield name, name, Definition(address), arguments
+            for symbol, found in self._sources.functions(f"{name}."):
                 if _RENAMED.sub("", _CLONE.sub("", symbol)) == name:
                     yield name, symbol, found, arguments
         for name, address in self._job.addresses.items():
-            yield (
-                name,
-                name,
-                Definition(address, 0, SymbolKind.FUNCTION),
-                self._job.address_arguments,
-            )
+            yield name, name, Definition(address), self._job.address_arguments
         for pattern in self._job.patterns:
-            for symbol, found in self._functions_named(_surely_in_symbol(pattern), anywhere=True):
+            for symbol, found in self._sources.functions(_surely_in_symbol(pattern), anywhere=True):
                 if not _PIECE.search(symbol):
                     name = function_name(symbol)
                     if fnmatchcase(name, pattern) or symbol.partition("@")[0] == pattern:
                         yield name, symbol, found, 0
-
-    def _functions_named(
-        self, text: str, anywhere: bool = False
-    ) -> Iterator[tuple[str, Definition]]:
-        for table in self._sources.tables():
-            yield from table.functions_with(text.encode(), anywhere)
 
     def _place(self, address: int, match: _Match) -> Function | None:
         job, around, name = self._job, self._sources.extents.around, match.names[0]
@@ -103,14 +91,14 @@ class FunctionFinder:
         cold = [
             (found.address, found.address + found.size)
             for symbol in match.symbols
-            for _, found in self._functions_named(f"{symbol}.cold")
+            for _, found in self._sources.functions(f"{symbol}.cold")
         ]
         # Without a known end, only the first instruction is known to be this function's.
         end = extent[1] if extent else address + 16
         # Static functions of one name cannot be told apart by their cold parts' names.
         body = Body(self._elf, (address, end), cold if len(cold) == 1 else (), around)
         registers = self._registers[: match.arguments]
-        sites = placement.entry_sites(self._elf, body, registers, self.own_convention)
+        sites = list(placement.entry_sites(body, registers, self.own_convention))
         sites = sites if extent else sites[:1]
         wants_result = name in job.results or name in job.stored_results
         # Another tracer's return probe on the first instruction, though meant for another process,
@@ -125,14 +113,12 @@ class FunctionFinder:
             or any(instruction.switches_stack for instruction in body.instructions.values())
         )
         paired = None if unsafe else placement.cheapest([s for s in sites if not s.sp_moved])
-        first = next((i for i in body.instructions.values() if not i.is_padding), None)
         exported, ways_out = self._sources.dynamic_table, None
         if extent and wants_result:
             past_stores, rare = name not in job.stored_results, not job.early_exits
-            ways_out = exits.result_exits(self._elf, body, self._callees, past_stores, rare)
+            ways_out = exits.result_exits(body, self._callees, past_stores, rare)
         elif extent and job.exits:
             ways_out = self._exits(body)
-        only_jumps = first and first.flow is Flow.JUMP and body.leaving == [first]
         return Function(
             tuple(match.names),
             address,
@@ -142,13 +128,12 @@ class FunctionFinder:
             exported=bool(exported and any(map(exported.find, match.symbols))),
             clone=all(map(_CLONE.search, match.symbols)),
             exits=ways_out,
-            jumps_to=body.leaving[0].target if only_jumps else 0,
             reentered=reentered,
             first=sites[0],
         )
 
     def _exits(self, body: Body) -> list[Exit] | None:
-        pending, visited = self._exits_of(self._elf, body), {body.start}
+        pending, visited = self._exits_of(body), {body.start}
         if pending is None or not self._job.through_tail_calls:
             return pending
         found: dict[int, Exit] = {}
@@ -166,7 +151,7 @@ class FunctionFinder:
         around = self._sources.extents.around
         if not address or (extent := around(address)) is None or self._callees.is_stub(address):
             return None
-        return self._exits_of(self._elf, Body(self._elf, (address, extent[1]), (), around))
+        return self._exits_of(Body(self._elf, (address, extent[1]), (), around))
 
 
 def _surely_in_symbol(pattern: str) -> str:

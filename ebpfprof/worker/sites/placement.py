@@ -30,26 +30,18 @@ def site_at(elf: ElfFile, here: Instruction, **fields: Any) -> Site | None:
     return None if offset is None else Site(here.address, offset, here.emulated, **fields)
 
 
-def entry_sites(
-    elf: ElfFile, body: Body, registers: Sequence[str], stack_grows: bool
-) -> list[Site]:
-    """Instructions that each call runs exactly once, while its arguments are still in registers."""
-    start = _after_stack_check(body) if stack_grows else body.start
-    return list(_straight_line(elf, body, start, registers))
-
-
 def cheapest(sites: Sequence[Site]) -> Site | None:
     return min(sites, key=lambda site: not site.emulated, default=None)
 
 
-def _straight_line(
-    elf: ElfFile, body: Body, start: int, registers: Sequence[str]
-) -> Iterator[Site]:
+def entry_sites(body: Body, registers: Sequence[str], stack_grows: bool) -> Iterator[Site]:
+    """Instructions that each call runs exactly once, while its arguments are still in registers."""
+    start = _after_stack_check(body) if stack_grows else body.start
     # What each register holds: the value that some register had at the entry, plus a constant.
     holds = {name: (name, 0) for name in (*registers, SP)}
     address, targets = start, body.targets
     for _ in range(_MAX_PROLOGUE):
-        here, offset = body.instructions.get(address), file_offset(elf, address)
+        here, offset = body.instructions.get(address), file_offset(body.elf, address)
         if here is None or offset is None or (address != start and address in targets):
             return
         places = {origin: Argument(name, -added) for name, (origin, added) in holds.items()}

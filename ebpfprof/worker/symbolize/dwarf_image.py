@@ -11,9 +11,6 @@ from elftools.elf.enums import ENUM_E_MACHINE
 from ebpfprof.arch import ABI
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader
 
-Contents = bytes | bytearray | SectionHeader
-"""A section's bytes, or its header if the file holds it uncompressed."""
-
 # All that functions and lines need. Location lists and macros are often half of the debug info.
 _SECTIONS = (
     *("info", "abbrev", "line", "line_str", "str"),
@@ -30,6 +27,23 @@ _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 
 
+class OnDisk:
+    """An uncompressed section. It is sliced like bytes, and only the slices are read."""
+
+    def __init__(self, elf: ElfFile, header: SectionHeader) -> None:
+        self._elf, self.offset, self._size = elf, header.offset, header.size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, end, _ = part.indices(self._size)
+        return self._elf.read_at(self.offset + start, max(0, end - start))
+
+
+Contents = bytes | OnDisk
+
+
 def dwarf_sections(elf: ElfFile) -> dict[str, Contents]:
     """By their names without `.debug_`."""
     headers = {name: elf.section_header(f".debug_{name}") for name in _SECTIONS}
@@ -39,34 +53,27 @@ def dwarf_sections(elf: ElfFile) -> dict[str, Contents]:
 def contents_of(elf: ElfFile, header: SectionHeader) -> Contents:
     if header.offset + header.size > elf.size:
         raise BadBinary("the file is truncated")
-    return elf.contents(header) if header.compressed else header
+    return elf.contents(header) if header.compressed else OnDisk(elf, header)
 
 
-def size_of(section: Contents) -> int:
-    return section.size if isinstance(section, SectionHeader) else len(section)
+def bytes_in_memory(sections: Mapping[str, Contents]) -> int:
+    return sum(len(section) for section in sections.values() if isinstance(section, bytes))
 
 
-def read(elf: ElfFile, section: Contents, start: int = 0, end: int = 2**64) -> bytes:
-    end = min(end, size_of(section))
-    if isinstance(section, SectionHeader):
-        return elf.read_at(section.offset + start, max(0, end - start))
-    return bytes(section[start:end])
-
-
-def unit_end(elf: ElfFile, info: Contents, start: int) -> int:
+def unit_end(info: Contents, start: int) -> int:
     """A length of zero is damage, and is taken to reach to the end of the section."""
-    head = read(elf, info, start, start + 12) if start < size_of(info) else b""
+    head = info[start : start + 12]
     if head.startswith(b"\xff\xff\xff\xff"):
         return start + 12 + int.from_bytes(head[4:], "little")
     length = int.from_bytes(head[:4], "little")
-    return start + 4 + length if length else max(start, size_of(info))
+    return start + 4 + length if length else max(start, len(info))
 
 
-def all_units(elf: ElfFile, info: Contents) -> Iterator[tuple[int, int]]:
+def all_units(info: Contents) -> Iterator[tuple[int, int]]:
     """The start and end of each."""
     start = 0
-    while start < size_of(info):
-        yield start, (start := unit_end(elf, info, start))
+    while start < len(info):
+        yield start, (start := unit_end(info, start))
 
 
 @contextmanager
@@ -76,8 +83,8 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
     count = len(sections) + 2
     table = FILE_HEADER.size + PROGRAM_HEADER.size
     names_offset = table + count * SECTION_HEADER.size
-    own = sum(len(s) for s in sections.values() if not isinstance(s, SectionHeader))
-    file_offset = -(-(names_offset + len(names) + own) // mmap.PAGESIZE) * mmap.PAGESIZE
+    own_size = names_offset + len(names) + bytes_in_memory(sections)
+    file_offset = -(-own_size // mmap.PAGESIZE) * mmap.PAGESIZE
     # Shared, or the room for the file would count against the worker's memory limit.
     with mmap.mmap(-1, file_offset + elf.size, mmap.MAP_SHARED | _MAP_NORESERVE) as memory:
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + file_offset
@@ -88,13 +95,13 @@ def image(elf: ElfFile, sections: Mapping[str, Contents], base: int) -> Iterator
         memory.seek(names_offset)
         memory.write(names)
         for name, section in sections.items():
-            if isinstance(section, SectionHeader):
+            if isinstance(section, OnDisk):
                 offset = file_offset + section.offset
             else:
                 offset = memory.tell()
                 memory.write(section)
             title = names.index(f".debug_{name}\0".encode())
-            rows.append((title, _SHT_PROGBITS, offset, size_of(section)))
+            rows.append((title, _SHT_PROGBITS, offset, len(section)))
         memory.seek(0)
         memory.write(_file_header(table, count))
         memory.write(PROGRAM_HEADER.pack(_PT_LOAD, 0, 0, base, base, 0, 0, 1))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ebpfprof.worker.elf.encoding import Cursor, Malformed
 from ebpfprof.worker.elf.file import ElfFile
-from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, dwarf_sections, read
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, dwarf_sections
 
 # Forms as LEB128 numbers, which may be padded to keep their length.
 _REF_ADDR, _STRP, _DATA4, _STRX4 = b"\x10", b"\x0e", b"\x06", b"\x28"
@@ -32,29 +32,26 @@ def link(elf: ElfFile) -> tuple[str, str] | None:
     return (os.fsdecode(path), build_id.hex()) if build_id else None
 
 
-def views(
-    elf: ElfFile, sections: Mapping[str, Contents], supplement: ElfFile
-) -> Iterator[dict[str, Contents]]:
+def views(sections: Mapping[str, Contents], supplement: ElfFile) -> Iterator[dict[str, Contents]]:
     """Two sets of sections. An inlined function has its name in one or the other.
 
     A reference to another unit is an offset from the start of .debug_info, and only one of the
     two files can come first there.
     """
     shared = dwarf_sections(supplement)
-    strings = read(elf, sections.get("str", b""))
-    shared_strings = read(supplement, shared.get("str", b""))
+    strings, shared_strings = sections.get("str", b"")[:], shared.get("str", b"")[:]
     # An offset into the supplement's strings serves as an index into a table of every offset.
     offsets = np.arange(len(strings), len(strings) + len(shared_strings), dtype="<u4")
     common = {**sections, "str": strings + shared_strings, "str_offsets": offsets.tobytes()}
-    abbreviations = _recast(read(elf, sections["abbrev"]), {_GNU_STRP_ALT: _LONG_STRX4})
+    abbreviations = _recast(sections["abbrev"][:], {_GNU_STRP_ALT: _LONG_STRX4})
     yield common | {"abbrev": abbreviations}
     if "info" in shared and "abbrev" in shared:
         # The supplement's line tables are left behind, so nothing may point at them.
         forms = {_STRP: _STRX4, _SEC_OFFSET: _DATA4, _LINE_STRP: _DATA4}
-        theirs = _recast(read(supplement, shared["abbrev"]), forms)
+        theirs = _recast(shared["abbrev"][:], forms)
         ours = _recast(abbreviations, {_REF_ADDR: _DATA4, _GNU_REF_ALT: _LONG_REF_ADDR})
-        info = _moved_abbreviations(supplement, shared["info"], len(ours))
-        yield common | {"abbrev": ours + theirs, "info": info + read(elf, sections["info"])}
+        info = _moved_abbreviations(shared["info"][:], len(ours))
+        yield common | {"abbrev": ours + theirs, "info": info + sections["info"][:]}
 
 
 def _recast(table: bytes, forms: Mapping[bytes, bytes]) -> bytes:
@@ -76,11 +73,10 @@ def _recast(table: bytes, forms: Mapping[bytes, bytes]) -> bytes:
     return b"".join(numbers)
 
 
-def _moved_abbreviations(elf: ElfFile, info: Contents, distance: int) -> bytearray:
-    moved = bytearray(data := read(elf, info))
-    for start, _ in all_units(elf, data):
-        at = start + (8 if Cursor(data, start + 4).integer(2) >= 5 else 6)
-        moved[at : at + 4] = ((Cursor(data, at).integer(4) + distance) % 2**32).to_bytes(
-            4, "little"
-        )
-    return moved
+def _moved_abbreviations(info: bytes, distance: int) -> bytes:
+    moved = bytearray(info)
+    for start, _ in all_units(info):
+        at = start + (8 if Cursor(info, start + 4).integer(2) >= 5 else 6)
+        offset = (Cursor(info, at).integer(4) + distance) % 2**32
+        moved[at : at + 4] = offset.to_bytes(4, "little")
+    return bytes(moved)

@@ -9,15 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ebpfprof.common.arrays import I64, U64
-from ebpfprof.worker.elf.file import BadBinary, ElfFile, SectionHeader, unless_corrupt
-from ebpfprof.worker.symbolize import dwz
-from ebpfprof.worker.symbolize.dwarf_image import (
-    Contents,
-    all_units,
-    dwarf_sections,
-    read,
-    unit_end,
-)
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, unless_corrupt
+from ebpfprof.worker.symbolize import dwarf_image, dwz
+from ebpfprof.worker.symbolize.dwarf_image import all_units, unit_end
 from ebpfprof.worker.symbolize.skeletons import Skeletons
 from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
@@ -34,29 +28,29 @@ class Lines:
     def __init__(self, elf: ElfFile, supplement: ElfFile | None = None) -> None:
         """`supplement` is the file that dwz moved shared debug info to."""
         self._elf = elf
-        self._sections = dwarf_sections(elf)
+        self._sections = dwarf_image.dwarf_sections(elf)
         if not {"info", "abbrev", "line"} <= self._sections.keys():
             raise BadBinary("its debug info has no line table")
         self._caches: dict[int, Sequence[SymCache]] = {}
         self._cache_bytes = 0
         self._base = elf.segments[0].address if elf.segments else 0
-        skeletons = Skeletons(elf, self._sections)
+        skeletons = Skeletons(self._sections)
         self.split = SplitUnits(skeletons, self._base) if skeletons else None
-        abbreviations = read(elf, self._sections["abbrev"])
+        abbreviations = self._sections["abbrev"][:]
         # After link-time optimisation or dwz, units refer to each other and cannot be taken apart.
         whole = supplement or any(pair in abbreviations for pair in _CROSS_REFERENCES)
         listing = None if whole else elf.section(".debug_aranges")
         self._starts, self._ends, self._units = _address_ranges(listing.data if listing else b"")
         if not len(self._units):
-            views = dwz.views(elf, self._sections, supplement) if supplement else [self._sections]
+            views = dwz.views(self._sections, supplement) if supplement else [self._sections]
             self._remember([_UNLISTED], [SymCache(elf, view, self._base) for view in views])
             self._sections = {}
 
     @property
     def nbytes(self) -> int:
-        inflated = (s for s in self._sections.values() if not isinstance(s, SectionHeader))
+        inflated = dwarf_image.bytes_in_memory(self._sections)
         split = self.split.nbytes if self.split else 0
-        return split + self._cache_bytes + sum(map(len, inflated)) + 3 * self._units.nbytes
+        return split + self._cache_bytes + inflated + 3 * self._units.nbytes
 
     def places(self, addresses: U64) -> Iterator[list[SourceLocation]]:
         """For each address the calls that lead to it, outermost first; none if unknown."""
@@ -79,26 +73,25 @@ class Lines:
             yield chain
 
     def _index(self, units: set[int]) -> None:
+        info = self._sections.get("info", b"")
         if _UNLISTED in units:
             listed = set(self._units.tolist())
-            every = all_units(self._elf, self._sections["info"])
-            self._index_together([_UNLISTED], (unit for unit, _ in every if unit not in listed))
+            self._index_together([_UNLISTED], (at for at, _ in all_units(info) if at not in listed))
         # A few at a time: symbolic needs several times the size of what it is given.
         batch: list[int] = []
         size = 0
         for unit in sorted(units - {_UNLISTED}):
             batch.append(unit)
-            size += self._unit_end(unit) - unit
+            size += unit_end(info, unit) - unit
             if size > _BATCH_BYTES:
                 self._index_together(batch, batch)
                 batch, size = [], 0
         self._index_together(batch, batch)
 
     def _index_together(self, keys: list[int], units: Iterable[int]) -> None:
-        section, info = self._sections.get("info", b""), bytearray()
-        for unit in units:
-            info += read(self._elf, section, unit, self._unit_end(unit))
-        sections: dict[str, Contents] = self._sections | {"info": info}
+        section = self._sections.get("info", b"")
+        info = b"".join(section[unit : unit_end(section, unit)] for unit in units)
+        sections = self._sections | {"info": info}
         cache = unless_corrupt(SymCache, self._elf, sections, self._base) if info else None
         if cache is None and len(keys) > 1:  # Find the damaged unit, and keep the others.
             for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
@@ -109,9 +102,6 @@ class Lines:
     def _remember(self, keys: list[int], caches: list[SymCache]) -> None:
         self._caches |= dict.fromkeys(keys, caches)
         self._cache_bytes += sum(cache.nbytes for cache in caches)
-
-    def _unit_end(self, unit: int) -> int:
-        return unit_end(self._elf, self._sections["info"], unit)
 
 
 def _merged(first: list[SourceLocation], second: list[SourceLocation]) -> list[SourceLocation]:

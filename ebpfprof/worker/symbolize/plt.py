@@ -1,31 +1,32 @@
 """Which function a PLT stub leads to. Stubs have no symbols, so their jump is decoded."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from ebpfprof.arch import ABI
 from ebpfprof.arch.machine_code import machine_code
-from ebpfprof.common.arrays import I64, U64, Bools, Rows
-from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.common.arrays import U64, Bools, Rows
+from ebpfprof.worker.elf.file import BadBinary, ElfFile, unless_corrupt
 from ebpfprof.worker.elf.records import PLT_SECTIONS, RELOCATION, records
+from ebpfprof.worker.symbolize.sources import SymbolSources
 
 _TAGS = {".rela.plt": ("DT_JMPREL", "DT_PLTRELSZ"), ".rela.dyn": ("DT_RELA", "DT_RELASZ")}
 
 
 class Callee(NamedTuple):
-    symbol: int
-    """An index into the dynamic symbols, or 0 for an indirect function of this file."""
-    resolver: int
+    name: str = ""
+    """The dynamic symbol that the loader binds."""
+    resolver: int = 0
+    """Or else the address of the resolver of an indirect function in this file."""
 
 
 class Plt:
-    def __init__(self, binary: ElfFile) -> None:
-        self._binary = binary
-        self._sections = [
-            header for name in PLT_SECTIONS if (header := binary.section_header(name))
-        ]
+    def __init__(self, binary: ElfFile, sources: SymbolSources) -> None:
+        self._binary, self._sources = binary, sources
+        self._sections = list(filter(None, map(binary.section_header, PLT_SECTIONS)))
         self._relocations: dict[str, Rows] = {}
 
     def covers(self, addresses: U64) -> Bools:
@@ -38,24 +39,29 @@ class Plt:
         """Without section headers a stub can be anywhere."""
         return self.covers(addresses) | (not self._binary.sections)
 
-    def callee(self, address: int) -> Callee | None:
+    def callee(self, address: int) -> Callee:
+        """It is empty if there is no stub at the address, or if the file is damaged."""
         section = next((s for s in self._sections if 0 <= address - s.address < s.size), None)
-        slot = machine_code().plt_slot(self._binary, address, section.address if section else 0)
-        if slot is None:
-            return None
+        start = section.address if section else 0
+        slot = unless_corrupt(machine_code().plt_slot, self._binary, address, start)
         # Outside .plt.got a jump through an ordinary GOT slot is a function's own tail call.
-        return self.callee_in(slot, _TAGS if section else [".rela.plt"])
+        return self.callee_in(slot, _TAGS if section else [".rela.plt"]) if slot else Callee()
 
-    def callee_in(self, slot: int, tables: Iterable[str] = _TAGS) -> Callee | None:
+    def callee_in(self, slot: int, tables: Iterable[str] = _TAGS) -> Callee:
         """The function whose address the loader puts in a slot of the GOT."""
-        for table in tables:
-            relocations = self._table(table)
-            for found in relocations[relocations["slot"] == slot][:1]:
-                return Callee(int(found["symbol"]), int(found["addend"]))
-        return None
+        with suppress(BadBinary):
+            for rows in map(self._table, tables):
+                for _, _, symbol, addend in rows[rows["slot"] == slot][:1].tolist():
+                    if not symbol:
+                        return Callee(resolver=addend)
+                    table = self._sources.dynamic_table
+                    return Callee(table.name(symbol) if table else "")
+        return Callee()
 
-    def slots_for(self, symbols: I64) -> list[int]:
-        """The GOT's slots for these dynamic symbols; those that are filled lazily come last."""
+    def slots_for(self, name: str) -> list[int]:
+        """The GOT's slots for a dynamic symbol; those that are filled lazily come last."""
+        table = self._sources.dynamic_table
+        symbols = table.indexes_of(name) if table else ()
         tables = map(self._table, (".rela.dyn", ".rela.plt") if len(symbols) else ())
         return [int(at) for rows in tables for at in rows["slot"][np.isin(rows["symbol"], symbols)]]
 

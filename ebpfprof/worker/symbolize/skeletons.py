@@ -7,13 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from ebpfprof.worker.elf.encoding import Cursor
-from ebpfprof.worker.elf.file import BadBinary, ElfFile
+from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.symbolize import dwarf_units as units
-from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, read, size_of
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units
 from ebpfprof.worker.symbolize.dwarf_units import Attribute
 
-AT_STMT_LIST, AT_LOW_PC, AT_HIGH_PC, AT_COMP_DIR, AT_RANGES = 0x10, 0x11, 0x12, 0x1B, 0x55
-AT_GNU_DWO_ID = 0x2131
 MAX_UNITS = 1 << 18
 
 _AT_STR_OFFSETS_BASE, _AT_ADDR_BASE, _AT_RNGLISTS_BASE, _AT_DWO_NAME = 0x72, 0x73, 0x74, 0x76
@@ -40,20 +38,17 @@ class Skeleton(NamedTuple):
 
 
 class Skeletons:
-    def __init__(self, elf: ElfFile, sections: Mapping[str, Contents]) -> None:
-        self._elf, self._sections = elf, sections
+    def __init__(self, sections: Mapping[str, Contents]) -> None:
+        self._sections = sections
         self._ranges: list[tuple[int, int, Skeleton]] = []
-        self._abbreviations = read(elf, sections["abbrev"]) if "addr" in sections else b""
+        self._abbreviations = sections["abbrev"][:] if "addr" in sections else b""
         self._has_gnu_form = _GNU_DWO_NAME_DECLARED in self._abbreviations
-        tables = set()
-        every = all_units(elf, sections["info"]) if self._abbreviations else ()
-        for start, end in islice(every, MAX_UNITS):
+        tables, info = set(), sections["info"] if self._abbreviations else b""
+        for start, end in islice(all_units(info), MAX_UNITS):
             if len(self._ranges) > _MAX_RANGES:
                 break
             with suppress(BadBinary):
-                if skeleton := self._add(
-                    self._read("info", start, min(end, start + _MAX_SKELETON))
-                ):
+                if skeleton := self._add(info[start : min(end, start + _MAX_SKELETON)]):
                     tables.add(skeleton.address_table)
         self._address_tables = sorted(tables)
         self._ranges.sort()
@@ -69,9 +64,8 @@ class Skeletons:
 
     def sections_for(self, skeleton: Skeleton) -> dict[str, bytes]:
         """What its split unit refers to in the binary, cut so that every offset counts from 0."""
-        following = self._address_tables[
-            bisect_right(self._address_tables, skeleton.address_table) :
-        ]
+        tables = self._address_tables
+        following = tables[bisect_right(tables, skeleton.address_table) :]
         line_table_size = self._number("line", skeleton.line_table) + 4
         return {
             "addr": self._read("addr", skeleton.address_table, *following[:1]),
@@ -89,17 +83,19 @@ class Skeletons:
         found = units.read_root(unit, header, abbreviations).attributes
         values = {name: attribute.value for name, attribute in found.items()}
         name = found.get(_AT_DWO_NAME) or found.get(_AT_GNU_DWO_NAME)
-        unit_id = values.get(AT_GNU_DWO_ID, header.unit_id)
-        if name is None or unit_id is None or AT_STMT_LIST not in values:
+        unit_id = values.get(units.AT_GNU_DWO_ID, header.unit_id)
+        if name is None or unit_id is None or units.AT_STMT_LIST not in values:
             return None
         table = values.get(_AT_ADDR_BASE, values.get(_AT_GNU_ADDR_BASE, 0))
         offsets = values.get(_AT_STR_OFFSETS_BASE, 0)
         skeleton = Skeleton(
             unit_id,
-            self._string(found[AT_COMP_DIR], unit, offsets) if AT_COMP_DIR in found else "",
+            self._string(found[units.AT_COMP_DIR], unit, offsets)
+            if units.AT_COMP_DIR in found
+            else "",
             self._string(name, unit, offsets),
-            self._address(found[AT_LOW_PC], table) if AT_LOW_PC in found else 0,
-            values[AT_STMT_LIST],
+            self._address(found[units.AT_LOW_PC], table) if units.AT_LOW_PC in found else 0,
+            values[units.AT_STMT_LIST],
             table,
             values.get(_AT_GNU_RANGES_BASE, 0),
         )
@@ -112,10 +108,10 @@ class Skeletons:
         self, skeleton: Skeleton, found: dict[int, Attribute], version: int
     ) -> Iterator[tuple[int, int]]:
         base, table = skeleton.base_address, skeleton.address_table
-        if high := found.get(AT_HIGH_PC):
+        if high := found.get(units.AT_HIGH_PC):
             absolute = high.form in (units.FORM_ADDR, *units.ADDRESS_INDEXES)
             yield base, self._address(high, table) if absolute else base + high.value
-        elif listed := found.get(AT_RANGES):
+        elif listed := found.get(units.AT_RANGES):
             at = listed.value
             if listed.form == units.FORM_RNGLISTX and (lists := found.get(_AT_RNGLISTS_BASE)):
                 at = lists.value + self._number("rnglists", lists.value + 4 * at)
@@ -150,8 +146,7 @@ class Skeletons:
         return data.partition(b"\0")[0].decode(errors="replace")
 
     def _number(self, section: str, at: int, size: int = 4) -> int:
-        return Cursor(self._read(section, max(at, 0), at + size)).integer(size)
+        return Cursor(self._read(section, at, at + size)).integer(size)
 
     def _read(self, section: str, start: int, end: int = 2**64) -> bytes:
-        contents = self._sections.get(section, b"")
-        return read(self._elf, contents, start, end) if start < size_of(contents) else b""
+        return self._sections.get(section, b"")[start:end] if start >= 0 else b""

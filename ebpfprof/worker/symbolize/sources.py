@@ -49,6 +49,10 @@ class SymbolSources:
         found = next((found for table in self.tables() if (found := table.find(name))), None)
         return found or (self.runtime_table.definition(name) if self.runtime_table else None)
 
+    def functions(self, text: str, anywhere: bool = False) -> Iterator[tuple[str, Definition]]:
+        for table in self.tables():
+            yield from table.functions_with(text.encode(), anywhere)
+
     def tables(self) -> Iterator[SymbolTable]:
         """Each is read only when the caller asks for more than the one before."""
         if self.static_table:

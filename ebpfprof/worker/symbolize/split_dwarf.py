@@ -15,15 +15,9 @@ import numpy as np
 from ebpfprof.worker.elf.encoding import Cursor, Malformed
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize import dwarf_units as units
-from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, contents_of, read, size_of
-from ebpfprof.worker.symbolize.skeletons import (
-    AT_GNU_DWO_ID,
-    AT_LOW_PC,
-    AT_RANGES,
-    AT_STMT_LIST,
-    Skeleton,
-    Skeletons,
-)
+from ebpfprof.worker.symbolize.dwarf_image import Contents, all_units, contents_of
+from ebpfprof.worker.symbolize.dwarf_units import AT_GNU_DWO_ID, AT_LOW_PC, AT_RANGES, AT_STMT_LIST
+from ebpfprof.worker.symbolize.skeletons import Skeleton, Skeletons
 from ebpfprof.worker.symbolize.symcache import SourceLocation, SymCache
 
 _PARTS = ("abbrev", "str_offsets", "rnglists")
@@ -31,7 +25,7 @@ _PARTS = ("abbrev", "str_offsets", "rnglists")
 _COLUMNS = {1: "info", 3: "abbrev", 6: "str_offsets", 8: "rnglists"}
 _MAX_UNITS_IN_FILE = 1 << 12
 _TAG_COMPILE_UNIT, _AT_LANGUAGE, _AT_DESCRIPTION = 0x11, 0x13, 0x5A
-_STR_OFFSETS_HEADER, _RNGLISTS_HEADER = 8, 12
+_HEADER_SIZES = {"str_offsets": 8, "rnglists": 12}
 
 Parts = dict[str, bytes]
 """A unit's own pieces of the sections, by their names without `.debug_` and `.dwo`."""
@@ -66,10 +60,8 @@ class SplitUnits:
             return []
         folder = skeleton.folder if posixpath.isabs(skeleton.folder) else ""
         return [
-            place._replace(
-                file=place.file and posixpath.normpath(posixpath.join(folder, place.file))
-            )
-            for place in cache.places(address)
+            SourceLocation(symbol, file and posixpath.normpath(posixpath.join(folder, file)), line)
+            for symbol, file, line in cache.places(address)
         ]
 
     def _index(self, skeleton: Skeleton, file: ElfFile, parts: Parts) -> None:
@@ -86,8 +78,10 @@ def _recast(parts: Parts, base_index: int) -> Parts:
     unit, table = parts["info"], parts["abbrev"]
     header = units.read_header(unit)
     root = units.read_root(unit, header, table)
+    recast = {"str_offsets": parts["str_offsets"]}
     if header.version == 5:
         start = unit[:6] + struct.pack("<BBI", units.UT_COMPILE, 8, 0)
+        recast = {name: parts[name][size:] for name, size in _HEADER_SIZES.items()}
     else:
         start = unit[:6] + struct.pack("<IB", 0, 8)
     start += root.code + struct.pack("<II", 0, base_index)[:7]
@@ -103,14 +97,8 @@ def _recast(parts: Parts, base_index: int) -> Parts:
         *(0, 0),
     )
     others = table[: root.abbreviation.start] + table[root.abbreviation.stop :]
-    recast = {
-        "info": start.ljust(root.end - 1) + b"\0" + unit[root.end :],
-        "abbrev": root.code + bytes(declaration) + others,
-        "str_offsets": parts.get("str_offsets", b""),
-    }
-    if header.version == 5:
-        recast["str_offsets"] = recast["str_offsets"][_STR_OFFSETS_HEADER:]
-        recast["rnglists"] = parts.get("rnglists", b"")[_RNGLISTS_HEADER:]
+    recast["info"] = start.ljust(root.end - 1) + b"\0" + unit[root.end :]
+    recast["abbrev"] = root.code + bytes(declaration) + others
     return recast
 
 
@@ -118,11 +106,11 @@ def _units_in(file: ElfFile, wanted: set[int]) -> Iterator[tuple[int, Parts]]:
     if index := file.section(".debug_cu_index"):
         yield from _units_in_package(file, index.data, wanted)
         return
-    shared = {name: read(file, _section(file, name)) for name in _PARTS}
+    shared = {name: _section(file, name)[:] for name in _PARTS}
     # GCC gives each type unit a section of this name, too.
     for section in (s for s in file.sections if s.name == ".debug_info.dwo"):
         info = file.contents(section)
-        for start, end in islice(all_units(file, info), _MAX_UNITS_IN_FILE):
+        for start, end in islice(all_units(info), _MAX_UNITS_IN_FILE):
             header = units.read_header(unit := info[start:end])
             parts = shared | {"info": unit, "abbrev": shared["abbrev"][header.abbreviations :]}
             unit_id = header.unit_id
@@ -148,8 +136,8 @@ def _units_in_package(file: ElfFile, index: bytes, wanted: set[int]) -> Iterator
     for unit_id, row in dict(zip(ids[found].tolist(), rows[found].tolist(), strict=True)).items():
         parts = dict.fromkeys(sections, b"")
         for column, at, size in cells[[0, row, count + row]].T[:16].tolist():
-            if (name := _COLUMNS.get(column)) and at < size_of(sections[name]):
-                parts[name] = read(file, sections[name], at, at + size)
+            if name := _COLUMNS.get(column):
+                parts[name] = sections[name][at : at + size]
         yield unit_id, parts
 
 

@@ -34,8 +34,8 @@ _KNOWN_KINDS = np.isin(np.arange(16), list(SymbolKind))
 
 class Definition(NamedTuple):
     address: int
-    size: int
-    kind: SymbolKind
+    size: int = 0
+    kind: SymbolKind = SymbolKind.FUNCTION
 
 
 class SymbolTable:
@@ -102,14 +102,12 @@ class SymbolTable:
         entries = self._entries[self._code]
         if text:
             found = np.array([m.start() for m in re.finditer(re.escape(text), self._strings)])
-            following = found[np.minimum(found.searchsorted(entries["name"]), len(found) - 1)]
+            following = found.take(found.searchsorted(entries["name"]), mode="clip")
             distance = following - entries["name"]
             near = (distance >= 0) & (distance < (MAX_MANGLED if anywhere else 1))
             if anywhere:
                 ends = np.flatnonzero(np.frombuffer(self._strings + b"\0", np.uint8) == 0)
-                near &= (
-                    following < ends[np.minimum(ends.searchsorted(entries["name"]), len(ends) - 1)]
-                )
+                near &= following < ends.take(ends.searchsorted(entries["name"]), mode="clip")
             entries = entries[near]
         for name, info, _, _, address, size in entries.tolist():
             yield self._string(name), Definition(address, size, SymbolKind(info & 15))
@@ -141,9 +139,7 @@ class SymbolTable:
     def labels_before(self, addresses: U64) -> U64:
         """Where the nearest symbol of code at or below each address is, or 0 if it has a size."""
         label, function = (
-            np.concatenate((np.zeros(1, np.uint64), starts))[
-                starts.searchsorted(addresses, "right")
-            ]
+            np.insert(starts, 0, 0)[starts.searchsorted(addresses, "right")]
             for starts in (self._labels[1], self._functions[1])
         )
         return np.where(label > function, label, np.uint64(0))

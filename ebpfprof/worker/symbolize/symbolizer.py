@@ -7,7 +7,6 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, U64, Bools
 from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.worker.elf.file import unless_corrupt
 from ebpfprof.worker.symbolize.demangle import function_name, limited
 from ebpfprof.worker.symbolize.lines import Lines
 from ebpfprof.worker.symbolize.plt import Plt
@@ -22,7 +21,7 @@ class Symbolizer:
         self.sources = sources
         self._lines = lines
         self.split = lines.split if lines else None
-        self._plt = Plt(sources.binary) if sources.binary else None
+        self._plt = Plt(sources.binary, sources) if sources.binary else None
 
     @property
     def source(self) -> NameSource:
@@ -34,8 +33,7 @@ class Symbolizer:
 
     @property
     def nbytes(self) -> int:
-        lines = self._lines.nbytes if self._lines else 0
-        return self.sources.nbytes + lines
+        return self.sources.nbytes + (self._lines.nbytes if self._lines else 0)
 
     def symbols(self, module_name: str, addresses: U64) -> list[list[Symbol]]:
         """For each address: its function, then those inlined into it, outermost first."""
@@ -105,14 +103,9 @@ class Symbolizer:
         if self._plt is None:
             return
         for n in np.flatnonzero(self._plt.may_cover(addresses)).tolist():
-            callee = unless_corrupt(self._plt.callee, int(addresses[n]))
-            if callee is None:
-                continue
-            if callee.symbol == 0:
-                name = self._sized_symbols(np.array([callee.resolver], np.uint64))[0][-1]
-            else:
-                table = self.sources.dynamic_table
-                name = table.name(callee.symbol) if table else ""
+            name, resolver = self._plt.callee(int(addresses[n]))
+            if resolver:
+                name = self._sized_symbols(np.array([resolver], np.uint64))[0][-1]
             yield n, name and f"{_function_name(name)}@plt"
 
 

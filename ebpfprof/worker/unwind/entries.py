@@ -102,9 +102,8 @@ def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
 
 def _entries(section: Section, segments: list[Segment], is_eh: bool) -> Entries:
     data = np.frombuffer(section.data + bytes(encoding.PADDING), np.uint8)
-    return Entries(
-        data, _usable(_fdes(data, section.address, *_walk(section.data, is_eh)), segments)
-    )
+    fdes = _fdes(data, section.address, *_walk(section.data, is_eh))
+    return Entries(data, _usable(fdes, segments))
 
 
 def _fdes(data: U8, address: int, cies: list[Cie], found: I64) -> Rows:

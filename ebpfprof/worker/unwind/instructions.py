@@ -93,15 +93,13 @@ def split(data: U8, fdes: Rows) -> Instructions:
     count = len(fdes)
     nop = np.full(count, len(data) - 1)
     sources = np.column_stack([nop, fdes["cie_program"], fdes["program"]]).ravel()
-    sizes = np.column_stack(
-        [np.ones(count, np.int64), fdes["cie_program_size"], fdes["program_size"]]
-    ).ravel()
+    ones = np.ones(count, np.int64)
+    sizes = np.column_stack([ones, fdes["cie_program_size"], fdes["program_size"]]).ravel()
     code = np.append(data.take(ranges(sources, sizes)), np.zeros(PADDING, np.uint8))
     cie_starts, own_starts, ends = np.cumsum(sizes).reshape(-1, 3).T
 
-    is_start, overrun = _follow(
-        code, np.append(cie_starts, own_starts), np.append(own_starts, ends)
-    )
+    programs = np.append(cie_starts, own_starts), np.append(own_starts, ends)
+    is_start, overrun = _follow(code, *programs)
     is_start &= code != Op.NOP
     is_start[cie_starts - 1] = True
     offsets = np.flatnonzero(is_start)

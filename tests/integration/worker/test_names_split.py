@@ -99,7 +99,7 @@ def test_twice_the_units_take_twice_the_reading(tmp_path):
             elf = ElfFile(file)
             sections = dwarf_sections(elf)
             with mock.patch.object(elf, "read_at", wraps=elf.read_at) as read_at:
-                assert len(Skeletons(elf, sections)) == count * len(functions)
+                assert len(Skeletons(sections)) == count * len(functions)
         return sum(call.args[1] for call in read_at.call_args_list)
 
     assert bytes_read(400) < 2.5 * bytes_read(200)

@@ -3,16 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from ebpfprof.arch.x86_64.disassembly import (
-    BASE,
-    CALLER_SAVED,
-    FP,
-    NO_REGISTER,
-    SP,
-    WORD,
-    Action,
-    Step,
-)
+from ebpfprof.arch.x86_64 import disassembly as x86_64
+from ebpfprof.arch.x86_64.disassembly import BASE, FP, SP, WORD, Action, Step
 from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.worker.unwind.table import ROOT
 
@@ -57,6 +49,52 @@ class Frame(NamedTuple):
     @property
     def sp(self) -> int | None:
         return _address(self.registers, SP, 0)
+
+    def meet(self, other: "Frame") -> "Frame":
+        """What holds on both ways to an instruction: itself, if `other` takes nothing away."""
+        if self is OUTERMOST or other is OUTERMOST:
+            if self is not other:
+                raise Contradiction
+            return self
+        registers = dict(self.registers.items() & other.registers.items())
+        slots = dict(self.slots.items() & other.slots.items())
+        if len(registers) == len(self.registers) and len(slots) == len(self.slots):
+            return self
+        return frame(registers, slots)
+
+    def after(self, step: Step) -> "Frame":
+        action, register, base, amount, written, _ = step
+        if self is OUTERMOST:
+            return self
+        old = self.registers
+        registers = {number: value for number, value in old.items() if not written >> number & 1}
+        slots, sp = self.slots, self.sp
+        result: int | Original | None = None
+        if action is Action.LEAVE:
+            action, register, sp = Action.POP, FP, _address(old, FP, 0)
+
+        if action is Action.ADD:
+            result = _address(old, base, amount) if amount else old.get(base)
+            # Pointers to locals come and go, and the stack pointer is never restored from them.
+            if isinstance(result, int) and result < -WORD and x86_64.CALLER_SAVED >> register & 1:
+                result = None
+        elif action is Action.LOAD and (address := _address(old, base, amount)) is not None:
+            result = slots.get(address)
+        elif action is Action.STORE and (address := _address(old, base, amount)) is not None:
+            slots = _stored(slots, address, old.get(register))
+        elif action is Action.PUSH and sp is not None:
+            registers[SP] = sp - WORD
+            slots = _stored(slots, sp - WORD, old.get(register))
+        elif action is Action.POP and sp is not None and register != SP:
+            registers[SP] = sp + WORD
+            result = slots.get(sp)
+        if result is not None and register != x86_64.NO_REGISTER:
+            registers[register] = result
+
+        top = registers.get(SP)
+        if isinstance(top, int) and (action is Action.CALL or sp is None or top > sp):
+            slots = {slot: value for slot, value in slots.items() if slot >= top}
+        return self if registers == old and slots == self.slots else frame(registers, slots)
 
 
 def frame(registers: Registers, slots: Slots) -> Frame:
@@ -110,54 +148,6 @@ def from_rule(rule: Rule) -> Frame | None:
         return frame({**registers, rule.cfa_register: -rule.cfa_offset}, slots)
     except Contradiction:
         return None
-
-
-def meet(known: Frame, other: Frame) -> Frame:
-    """What holds on both ways to an instruction: `known` itself, if `other` takes nothing away."""
-    if known is OUTERMOST or other is OUTERMOST:
-        if known is not other:
-            raise Contradiction
-        return known
-    registers = dict(known.registers.items() & other.registers.items())
-    slots = dict(known.slots.items() & other.slots.items())
-    if len(registers) == len(known.registers) and len(slots) == len(known.slots):
-        return known
-    return frame(registers, slots)
-
-
-def after(before: Frame, step: Step) -> Frame:
-    action, register, base, amount, written, _ = step
-    if before is OUTERMOST:
-        return before
-    old = before.registers
-    registers = {number: value for number, value in old.items() if not written >> number & 1}
-    slots, sp = before.slots, before.sp
-    result: int | Original | None = None
-    if action is Action.LEAVE:
-        action, register, sp = Action.POP, FP, _address(old, FP, 0)
-
-    if action is Action.ADD:
-        result = _address(old, base, amount) if amount else old.get(base)
-        # Pointers to locals come and go, and the stack pointer is never restored from them.
-        if isinstance(result, int) and result < -WORD and CALLER_SAVED >> register & 1:
-            result = None
-    elif action is Action.LOAD and (address := _address(old, base, amount)) is not None:
-        result = slots.get(address)
-    elif action is Action.STORE and (address := _address(old, base, amount)) is not None:
-        slots = _stored(slots, address, old.get(register))
-    elif action is Action.PUSH and sp is not None:
-        registers[SP] = sp - WORD
-        slots = _stored(slots, sp - WORD, old.get(register))
-    elif action is Action.POP and sp is not None and register != SP:
-        registers[SP] = sp + WORD
-        result = slots.get(sp)
-    if result is not None and register != NO_REGISTER:
-        registers[register] = result
-
-    top = registers.get(SP)
-    if isinstance(top, int) and (action is Action.CALL or sp is None or top > sp):
-        slots = {slot: value for slot, value in slots.items() if slot >= top}
-    return before if registers == old and slots == before.slots else frame(registers, slots)
 
 
 def _address(registers: Registers, base: int, offset: int) -> int | None:

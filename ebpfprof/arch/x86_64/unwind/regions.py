@@ -5,15 +5,7 @@ from dataclasses import dataclass, field
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64.disassembly import Action, Step
-from ebpfprof.arch.x86_64.unwind.frame import (
-    ENTRY,
-    OUTERMOST,
-    Contradiction,
-    Frame,
-    StackLost,
-    after,
-    meet,
-)
+from ebpfprof.arch.x86_64.unwind.frame import ENTRY, OUTERMOST, Contradiction, Frame, StackLost
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
 from ebpfprof.common.unwind_rules import RuleKind
 from ebpfprof.worker.unwind.table import TableBuilder
@@ -97,7 +89,7 @@ class Explorer:
                 frame = OUTERMOST
             if address in frames or address in owners or address in kept:
                 known = self._join(address, region, owners)
-                if frame is known or (frame := meet(known, frame)) is known:
+                if frame is known or (frame := known.meet(frame)) is known:
                     return paths
             self.steps_left -= 1
             action, _, base, amount, written, size = step
@@ -147,10 +139,8 @@ class Explorer:
         rule = self.builder.rule_at(address)
         if rule.kind == RuleKind.NONE:
             raise Contradiction
-        if rule.kind in (RuleKind.CFA, RuleKind.PLT) and (rule.cfa_register, rule.derefs) == (
-            x86_64.SP,
-            0,
-        ):
+        from_sp = rule.cfa_register == x86_64.SP and not rule.derefs
+        if from_sp and rule.kind in (RuleKind.CFA, RuleKind.PLT):
             _leave(region, frame, rule.cfa_offset)
 
     def _after(self, frame: Frame, step: Step) -> Frame:
@@ -158,7 +148,7 @@ class Explorer:
         key = (id(frame), step)
         known = self._transitions.get(key)
         if known is None:
-            result = after(frame, step)
+            result = frame.after(step)
             contents = (frozenset(result.registers.items()), frozenset(result.slots.items()))
             # Holding on to `frame` keeps its id from being used again.
             known = self._transitions[key] = (self._distinct.setdefault(contents, result), frame)

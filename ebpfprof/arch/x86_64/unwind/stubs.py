@@ -16,6 +16,7 @@ from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, SIGNAL, Range, Table
 MAX_CHUNKS = 128
 MAX_TRAMPOLINES = 16
 
+_ENDBR64 = b"\xf3\x0f\x1e\xfa"
 _DW_OP_LIT0, _DW_OP_BREG0 = 0x30, 0x70
 PLT_EXPRESSION = re.compile(
     rb"\x77([\x00-\x3f])\x80\x00\x3f\x1a([\x30-\x3f])\x2a\x33\x24\x22", re.DOTALL
@@ -54,9 +55,7 @@ def correct_libc(builder: TableBuilder, elf: ElfFile) -> None:
     for address, code in islice(code_chunks(elf), MAX_CHUNKS):
         rows += _trampolines(address, code) if standalone else ()
         if match := START_CONTEXT.search(code):
-            start = address + len(
-                code[: match.start()].removesuffix(b"\xf3\x0f\x1e\xfa")
-            )  # endbr64
+            start = address + len(code[: match.start()].removesuffix(_ENDBR64))
             rows += [(start - 1, start, BEFORE_ROOT), (start, address + match.end(), ROOT)]
     builder.add_ranges(rows, on_top=True)
 

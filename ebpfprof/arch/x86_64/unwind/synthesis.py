@@ -19,9 +19,8 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
         gaps = find_gaps(builder, elf)
     if not gaps:
         return
-    flow = FunctionFollower(
-        Explorer(builder, gaps, function_starts([elf, debug] if debug else [elf], gaps))
-    )
+    starts = function_starts([elf, debug] if debug else [elf], gaps)
+    flow = FunctionFollower(Explorer(builder, gaps, starts))
     # Some libraries have an entry point that is an ordinary function. Its return gives it away.
     flow.follow(elf.entry, OUTERMOST, Proof.NOTHING)
     _follow_pending(flow)
@@ -47,10 +46,8 @@ def _sweep(flow: FunctionFollower, gap: Gap) -> None:
             switches = []
         if address in explorer.kept:
             address += explorer.kept[address][1]
-            if (frame := flow.switches.get(address)) and frame.rule not in (
-                ENTRY.rule,
-                OUTERMOST.rule,
-            ):
+            frame = flow.switches.get(address)
+            if frame and frame.rule not in (ENTRY.rule, OUTERMOST.rule):
                 others = [other for other in switches if other.rule != frame.rule]
                 switches = [frame, *others][:SWITCHES_TRIED]
         elif flow.is_foreign(gap):
