@@ -61,13 +61,11 @@ export class Context {
     const summary = { ...cache.summary, profiles };
     this.cache = cache;
     this.summary = summary;
-    const name = chosen("profile") || summary.extract?.profile;
+    const { extract } = summary;
+    const name = chosen("profile") || extract?.profile;
     this.profile = summary.profiles.find((p) => p.name === name) ?? summary.profiles[0];
     /** The whole recording, or the part that was exported. */
-    this.whole = {
-      from: summary.extract?.from ?? 0,
-      to: summary.extract?.to ?? summary.duration_s,
-    };
+    this.whole = { from: extract?.from ?? 0, to: extract?.to ?? summary.duration_s };
     /** The time that the timeline shows. */
     this.window = chosenRange("window_", this.whole) ?? this.whole;
     /** The time that was dragged over, if any. */
@@ -76,13 +74,10 @@ export class Context {
     this.range = this.selection ?? this.whole;
     /** The seconds of `range` in which the profile was recorded. Divide by this to get a rate. */
     this.seconds = recordedIn(this.range, this.profile.gaps);
+    /** @type {Query} The filters of a document that is not about one profile. */
+    this.scope = { pid: chosen("pid"), thread: chosen("thread"), ...this.selection };
     /** @type {Query} */
-    this.filters = {
-      profile: this.profile.name,
-      pid: chosen("pid"),
-      thread: chosen("thread"),
-      ...this.selection,
-    };
+    this.filters = { profile: this.profile.name, ...this.scope };
   }
 
   /** @type {Ask} */
@@ -91,9 +86,8 @@ export class Context {
     return cache.memoize(`${name}?${queryString(query)}`, () => cache.ask(name, query));
   }
 
-  /** @param {Query} changes to the user's filters */
-  tree(changes = {}) {
-    const query = { ...this.filters, lines: 1, interpreter: chosen("interpreter"), ...changes };
+  tree() {
+    const query = { ...this.filters, lines: 1, interpreter: chosen("interpreter") };
     const build = async () => new Tree(await this.cache.ask("stacks", query));
     return this.cache.memoize(`tree?${queryString(query)}`, build);
   }

@@ -3,16 +3,18 @@
 import { button, div, h } from "#web/dom.js";
 import { choose, chosen, toggle } from "#web/state.js";
 
+/** @type {(name: string, show: (value: string) => void) => void} Now, and after each change. */
+export function follow(name, show) {
+  show(chosen(name));
+  addEventListener("hashchange", () => show(chosen(name)));
+}
+
 /** @param {string} placeholder */
 export function searchBox(placeholder) {
-  const element = h("input", {
-    type: "search",
-    placeholder,
-    ariaLabel: "Search",
-    spellcheck: false,
-  });
-  element.oninput = () => choose({ search: element.value }, { replace: true });
-  return { element, sync: () => void (element.value = chosen("search")) };
+  const box = h("input", { type: "search", placeholder, ariaLabel: "Search", spellcheck: false });
+  box.oninput = () => choose({ search: box.value }, { replace: true });
+  follow("search", (value) => (box.value = value));
+  return box;
 }
 
 /**
@@ -22,13 +24,8 @@ export function searchBox(placeholder) {
  */
 export function checkbox(text, name, changes = {}) {
   const input = h("input", { type: "checkbox", onchange: () => toggle(name, changes) });
-  return {
-    element: h("label", { className: "check" }, input, text),
-    sync: (shown = true) => {
-      input.checked = Boolean(chosen(name));
-      /** @type {HTMLElement} */ (input.parentElement).hidden = !shown;
-    },
-  };
+  follow(name, (value) => (input.checked = Boolean(value)));
+  return h("label", { className: "check" }, input, text);
 }
 
 export const interpreterSwitch = () => checkbox("Interpreter frames", "interpreter");

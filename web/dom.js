@@ -53,8 +53,11 @@ export const button = (text, onclick, title = "") => h("button", { onclick, titl
 export const card = (title, ...children) =>
   h("section", { className: "card" }, h("h2", {}, title), ...children);
 
-/** @type {(title: string, ...children: Child[]) => HTMLElement} */
-export const emptyState = (title, ...children) => div("empty", h("h2", {}, title), ...children);
+/** @type {(title: string, ...children: Child[]) => HTMLElement} A string becomes a paragraph. */
+export function emptyState(title, ...children) {
+  const blocks = children.map((c) => (c && typeof c === "string" ? h("p", {}, c) : c));
+  return div("empty", h("h2", {}, title), ...blocks);
+}
 
 /** @param {string} text a quiet item of a list of findings */
 export const remark = (text) => h("li", { className: "remark" }, text);
@@ -81,10 +84,7 @@ export function showIn(parent, element, draw) {
 
 const tip = h("div", { className: "tooltip", role: "tooltip", hidden: true });
 
-/**
- * @param {MouseEvent} event
- * @param {Child[]} children
- */
+/** @type {(event: MouseEvent, ...children: Child[]) => void} */
 export function showTooltip(event, ...children) {
   document.body.append(fill(tip, ...children));
   tip.hidden = false;

@@ -10,7 +10,7 @@ export function collectorOff({ title, shows, option }) {
     : "It needs a runtime that ebpfprof can observe, and a recording without --no-gc.";
   return emptyState(
     `${title}: not recorded`,
-    shows && h("p", {}, `This profile shows ${shows}. ${remedy}`),
+    shows && `This profile shows ${shows}. ${remedy}`,
     option && h("code", {}, `sudo ebpfprof attach ${option} PID`),
     button("Back to CPU", () => choose({ profile: "cpu" })),
   );
@@ -25,12 +25,12 @@ export function nothingSelected({ selection, seconds, filters, summary, profile 
   if (selection || filters.pid || filters.thread) {
     return emptyState(
       "Nothing matches these filters",
-      h("p", {}, `The profile “${profile.title}” has no data for this time, process and thread.`),
+      `The profile “${profile.title}” has no data for this time, process and thread.`,
       button("Clear the filters", () => choose({ from: null, to: null, pid: null, thread: null })),
     );
   }
   const idle = profile.name === "cpu" ? " A program that only waits uses no CPU." : "";
   return summary.finished || summary.extract
-    ? emptyState(`${profile.title}: nothing happened`, h("p", {}, `The collector was on.${idle}`))
-    : emptyState("Waiting for data", h("p", {}, `It shows up here within a second or two.${idle}`));
+    ? emptyState(`${profile.title}: nothing happened`, `The collector was on.${idle}`)
+    : emptyState("Waiting for data", `It shows up here within a second or two.${idle}`);
 }

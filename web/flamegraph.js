@@ -3,7 +3,8 @@
 import { div, h, hideTooltip, printable, showTooltip, span } from "#web/dom.js";
 import { FlameLayout } from "#web/flame_layout.js";
 import { KINDS, kindColours, prepareCanvas, swatch, themed } from "#web/palette.js";
-import { percent, quantity } from "#web/units.js";
+import { choose, chosen, chosenList } from "#web/state.js";
+import { portion } from "#web/units.js";
 
 const ROW = 19;
 const PADDING = 4;
@@ -11,19 +12,15 @@ const PADDING = 4;
 /**
  * @typedef {object} FlameOptions
  * @property {Frame} root
- * @property {string[]} zoom the path of the frame that fills the width
  * @property {(frame: Frame) => string} figures
- * @property {(frame: Frame) => void} onZoom
- * @property {Uint8Array | null} [matches] by function id
- * @property {string} [search] when it changes, the widest match is brought into sight
+ * @property {Uint8Array | null} [matches] of the search, by function id
  * @property {(frame: Frame) => string} [colour]
  */
 
 /** @type {(unit: string) => (frame: Frame) => string} */
 export const weightFigures = (unit) => (frame) => {
-  /** @type {(weight: number) => string} */
-  const both = (weight) => `${quantity(weight, unit)} (${percent(weight, frame.tree.weight)})`;
-  return frame.upward ? both(frame.total) : `total ${both(frame.total)}, self ${both(frame.self)}`;
+  const [total, self] = [frame.total, frame.self].map((w) => portion(w, frame.tree.weight, unit));
+  return frame.upward ? total : `total ${total}, self ${self}`;
 };
 
 export class FlameGraph {
@@ -35,19 +32,20 @@ export class FlameGraph {
   #cursor = null;
   /** @type {Frame[]} */
   #matched = [];
+  #search = "";
   #painted = { clientHeight: 0, scrollTop: 0 };
   #canvas = h("canvas");
   #sheet = div("flame-sheet", this.#canvas);
   #spoken = h("div", { className: "spoken", role: "status" });
 
-  /** @param {string} name for screen readers */
-  constructor(name) {
-    this.element = h(
-      "div",
-      { className: "flame", tabIndex: 0, role: "application", ariaLabel: name },
-      this.#sheet,
-      this.#spoken,
-    );
+  /**
+   * @param {string} name for screen readers
+   * @param {string} zoomName of its zoom in the state; without one, a click opens the flame view
+   */
+  constructor(name, zoomName = "") {
+    this.zoomName = zoomName;
+    const traits = { className: "flame", tabIndex: 0, role: "application", ariaLabel: name };
+    this.element = h("div", traits, this.#sheet, this.#spoken);
     this.element.onscroll = () => this.#catchUp();
     this.element.onkeydown = (event) => this.#onKey(event);
     this.element.onblur = () => this.#moveCursor(null);
@@ -63,28 +61,32 @@ export class FlameGraph {
     this.#canvas.onclick = (event) => {
       const found = this.#under(event);
       hideTooltip();
-      if (typeof found === "object") this.#options?.onZoom(found);
+      if (typeof found === "object") this.#zoomTo(found);
     };
     new ResizeObserver(() => this.#catchUp()).observe(this.element);
   }
 
   /** @param {FlameOptions} options */
   show(options) {
-    const [zoomed, searched] = [this.#layout?.focus.path().join() ?? "", this.#options?.search];
-    const focus = options.root.follow(options.zoom);
-    this.#options = options;
+    const [zoomed, searched] = [this.#layout?.focus.path().join() ?? "", this.#search];
+    const focus = options.root.follow(chosenList(this.zoomName));
+    [this.#options, this.#search] = [options, chosen("search")];
     this.#cursor &&= options.root.follow(this.#cursor.path());
     this.#layOut(focus);
     if (focus.path().join() !== zoomed) {
       // Some of the callers stay in sight, and most of the room goes to the callees.
       this.element.scrollTop = focus.depth * ROW - this.element.clientHeight / 3;
-    } else if (options.search !== searched && this.#matched.length) {
-      this.#reveal(
-        this.#matched.reduce((a, b) => (b.total > a.total ? b : a)),
-        3 * ROW,
-      );
+    } else if (this.#search !== searched && this.#matched.length) {
+      const widest = this.#matched.reduce((a, b) => (b.total > a.total ? b : a));
+      this.#reveal(widest, 3 * ROW);
     }
     this.#paint();
+  }
+
+  /** @param {Frame} frame */
+  #zoomTo(frame) {
+    const zoom = frame.path();
+    choose(this.zoomName ? { [this.zoomName]: zoom } : { view: "flame", zoom, inverted: null });
   }
 
   #catchUp() {
@@ -104,9 +106,7 @@ export class FlameGraph {
     }
     const { rows } = this.#layout;
     const matches = this.#options?.matches;
-    this.#matched = matches
-      ? rows.flatMap((row) => row.filter((frame) => matches[frame.func.id]))
-      : [];
+    this.#matched = matches ? rows.flat().filter((frame) => matches[frame.func.id]) : [];
     this.#sheet.style.height = `${rows.length * ROW}px`;
   }
 
@@ -116,11 +116,8 @@ export class FlameGraph {
     const { matches, colour } = this.#options;
     const { clientHeight, scrollTop } = this.element;
     this.#painted = { clientHeight, scrollTop };
-    const ctx = prepareCanvas(
-      this.#canvas,
-      layout.width,
-      Math.min(clientHeight, layout.rows.length * ROW),
-    );
+    const height = Math.min(clientHeight, layout.rows.length * ROW);
+    const ctx = prepareCanvas(this.#canvas, layout.width, height);
     const [ink, match, faded] = ["frame-ink", "frame-match", "frame-neutral"].map(themed);
     const byKind = kindColours();
     ctx.font = `11.5px ${themed("mono")}`;
@@ -173,21 +170,16 @@ export class FlameGraph {
   #reveal(frame, margin) {
     const { scrollTop, clientHeight } = this.element;
     const top = frame.depth * ROW;
-    this.element.scrollTop = Math.max(
-      Math.min(scrollTop, top - margin),
-      top + ROW + margin - clientHeight,
-    );
+    const least = top + ROW + margin - clientHeight;
+    this.element.scrollTop = Math.max(Math.min(scrollTop, top - margin), least);
   }
 
   /** @type {(frame: Frame) => Child[]} */
   #describe(frame) {
     const { name, kind, module, file } = frame.func;
     const home = [KINDS[kind] ?? kind, module !== kind && module, file].filter(Boolean).join(" · ");
-    return [
-      div("name", name),
-      div("muted", swatch(kind), home),
-      span("", this.#options?.figures(frame)),
-    ];
+    const figures = this.#options?.figures(frame);
+    return [div("name", name), div("muted", swatch(kind), home), span("", figures)];
   }
 
   /** @param {KeyboardEvent} event */
@@ -205,7 +197,7 @@ export class FlameGraph {
       ArrowRight: row[row.indexOf(at) + 1],
     };
     if (event.key in moves) this.#moveCursor(moves[event.key] ?? at);
-    else if (event.key === "Enter") this.#options?.onZoom(at);
+    else if (event.key === "Enter") this.#zoomTo(at);
     else return;
     event.preventDefault();
   }

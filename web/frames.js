@@ -74,18 +74,15 @@ export class Frame {
   /** The frames from the root down to this one. */
   ancestry() {
     /** @type {Frame[]} */
-    const frames = [];
-    for (let frame = /** @type {Frame | null} */ (this); frame; frame = frame.parent) {
-      frames.push(frame);
-    }
+    const frames = [this];
+    for (let frame = this.parent; frame; frame = frame.parent) frames.push(frame);
     return frames.reverse();
   }
 
   /** What `follow` needs to find this frame again, in another tree too. */
   path() {
-    return this.ancestry()
-      .slice(1)
-      .map((frame) => frame.func.key);
+    const [, ...belowRoot] = this.ancestry();
+    return belowRoot.map((frame) => frame.func.key);
   }
 
   /**
@@ -104,22 +101,17 @@ export class Frame {
   }
 }
 
-/** @type {WeakMap<Tree, Map<string, Frame>>} */
-const roots = new WeakMap();
-
 /**
  * Without `func`, the whole graph, top down or inverted. With it, its callees or its callers.
  * @param {Tree} tree
  * @param {boolean} upward
  */
 export function rootFrame(tree, upward, func = tree.functions[0]) {
-  const known = roots.get(tree) ?? new Map();
-  roots.set(tree, known);
   const key = `${upward} ${func.id}`;
-  if (!known.has(key)) {
-    const root = new Frame(tree, func, null, upward);
+  let root = tree.roots.get(key);
+  if (!root) {
+    tree.roots.set(key, (root = new Frame(tree, func, null, upward)));
     for (const node of tree.outermostOf(func.id)) root.add(node, tree.total[node]);
-    known.set(key, root);
   }
-  return /** @type {Frame} */ (known.get(key));
+  return root;
 }

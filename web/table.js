@@ -7,7 +7,6 @@ import { count, percent, quantity } from "#web/units.js";
 
 const PAGE = 100;
 
-/** @template Row */
 export class Table {
   element = div("table");
   #limit = PAGE;
@@ -22,6 +21,7 @@ export class Table {
   }
 
   /**
+   * @template Row
    * @param {Column<Row>[]} columns
    * @param {Row[]} rows
    * @param {(row: Row) => boolean} isCurrent
@@ -51,7 +51,7 @@ export class Table {
       this.show(columns, rows, isCurrent);
     };
     const hidden = rows.length - lines.length;
-    fill(
+    return fill(
       this.element,
       h("table", {}, h("thead", {}, h("tr", {}, ...heads)), h("tbody", {}, ...lines)),
       hidden > 0 && div("more", button("Show more", showMore), `${count(hidden)} not shown`),

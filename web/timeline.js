@@ -90,11 +90,8 @@ export class Timeline {
     const readings = this.#tracks.map(({ title, values, start, bucket, gaps, format }) => {
       const value = values[Math.floor((time - start) / bucket)];
       if (value === undefined) return null;
-      return div(
-        "",
-        span("muted", `${title} `),
-        inGap(time, gaps) ? "not recorded" : format(value),
-      );
+      const reading = inGap(time, gaps) ? "not recorded" : format(value);
+      return div("", span("muted", `${title} `), reading);
     });
     showTooltip(event, div("name", clock(time)), ...readings);
   }

@@ -10,6 +10,8 @@ export const escapeRegExp = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"
 export class Tree {
   /** @type {Func[] | null} */
   #costs = null;
+  /** @type {Map<string, Frame>} The graphs that `rootFrame` has built. */
+  roots = new Map();
 
   /**
    * @param {Api.StackColumns} stacks
@@ -58,21 +60,14 @@ export class Tree {
 
   /** @param {number} label */
   #intern(label) {
-    const { name, module, kind, file } = this.labels;
-    const home = kind[label] === "managed" ? (file[label] ?? module[label]) : module[label];
-    const key = label ? `${name[label]}@${home || kind[label]}` : "";
+    const { labels } = this;
+    const [name, module, kind] = [labels.name[label], labels.module[label], labels.kind[label]];
+    const file = labels.file[label];
+    const home = kind === "managed" ? (file ?? module) : module;
+    const key = label ? `${name}@${home || kind}` : "";
     let func = this.byKey.get(key);
     if (!func) {
-      func = {
-        id: this.functions.length,
-        key,
-        name: name[label],
-        module: module[label],
-        kind: kind[label],
-        file: file[label],
-        self: 0,
-        total: 0,
-      };
+      func = { id: this.functions.length, key, name, module, kind, file, self: 0, total: 0 };
       this.functions.push(func);
       this.byKey.set(key, func);
     }

@@ -18,10 +18,10 @@ function scaled(value, units) {
 const formats = [];
 
 /** @type {(value: number, decimals?: number) => string} */
-export const count = (value, decimals = 0) =>
-  (formats[decimals] ??= new Intl.NumberFormat("en", { maximumFractionDigits: decimals })).format(
-    value,
-  );
+export function count(value, decimals = 0) {
+  formats[decimals] ??= new Intl.NumberFormat("en", { maximumFractionDigits: decimals });
+  return formats[decimals].format(value);
+}
 
 /** @type {(value: number, noun: string, many?: string) => string} */
 export const counted = (value, noun, many = `${noun}s`) =>
@@ -96,6 +96,9 @@ export function percent(part, whole) {
   return `${share.toFixed(1)}%`;
 }
 
+/** @type {(part: number, whole: number, unit: string) => string} Such as `2 s (12.5%)`. */
+export const portion = (part, whole, unit) => `${quantity(part, unit)} (${percent(part, whole)})`;
+
 /** @param {number} seconds since the start of the recording */
 export function clock(seconds) {
   const milliseconds = Math.round(seconds * 1000);
@@ -127,6 +130,9 @@ const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 6
 /** @type {(seconds: number) => number} The first round length of time that is no shorter. */
 export const roundStep = (seconds) =>
   STEPS.find((step) => step >= seconds) ?? 3600 * Math.ceil(seconds / 3600);
+
+/** @type {(values: {reduce(add: (a: number, b: number) => number, start: number): number}) => number} */
+export const sum = (values) => values.reduce((a, b) => a + b, 0);
 
 /** @type {(values: Float64Array) => number} */
 export const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);

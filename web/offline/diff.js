@@ -2,8 +2,7 @@
 
 import { recordedIn } from "#web/gaps.js";
 import { Tree } from "#web/tree.js";
-import { count } from "#web/units.js";
-import { sum } from "#web/offline/noise.js";
+import { count, sum } from "#web/units.js";
 import { SamplePool, SLICES } from "#web/offline/sample_pool.js";
 import { Search } from "#web/offline/search.js";
 
@@ -36,30 +35,26 @@ function summedRows({ level, millisecond, stack, weight, samples }, { from, to, 
   });
 }
 
-/** @type {(verdict: Api.Comparison) => string[]} `remarks` of ebpfprof/output/report/comparison.py. */
-function remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
+/** @type {(verdict: Api.Comparison) => Generator<string>} `remarks` of ebpfprof/output/report/comparison.py. */
+function* remarksOn({ rest_change, rest_changed, sensitivity, findings }) {
   const size = Math.abs(rest_change ?? 0);
   const digits = size < 0.0995 ? (100 * size).toFixed(1) : count(100 * size);
   const together = `moved together by ${(rest_change ?? 0) < 0 ? "-" : "+"}${digits}%,`;
-  const sentences = [];
   if (rest_change !== null && rest_changed) {
-    sentences.push(
+    yield (
       `Costs ${together} more than a machine's drift explains:` +
-        " check that A and B had the same load and as much of the CPU, or give --ops.",
+      " check that A and B had the same load and as much of the CPU, or give --ops."
     );
   } else if (size >= 0.05) {
-    sentences.push(
+    yield (
       `The ${findings.length ? "rest" : "whole"} ${together}` +
-        " which chance, or a machine's speed or load, can explain.",
+      " which chance, or a machine's speed or load, can explain."
     );
   }
-  sentences.push(
-    sensitivity === null
-      ? "There are too few samples to see any but the grossest change."
-      : "A function with a tenth of the total must grow by about" +
-          ` ${(100 * sensitivity).toFixed(0)}% to show; more samples show less.`,
-  );
-  return sentences;
+  yield sensitivity === null
+    ? "There are too few samples to see any but the grossest change."
+    : "A function with a tenth of the total must grow by about" +
+      ` ${(100 * sensitivity).toFixed(0)}% to show; more samples show less.`;
 }
 
 /** @type {(events: Api.EventColumns, detail: Api.EventTree, ranges: Selected[]) => Api.Diff} */
@@ -79,5 +74,5 @@ export function compareRanges(events, { stacks, node, matched }, ranges) {
   const found = new Search(pools, events.level ? null : [a.seconds, b.seconds]).run();
   const { profile, unit, level, caveats } = events;
   const verdict = { ...found, profile, unit, per: level ? null : "second", caveats };
-  return { a, b, verdict, remarks: remarksOn(verdict) };
+  return { a, b, verdict, remarks: [...remarksOn(verdict)] };
 }

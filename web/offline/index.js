@@ -50,11 +50,8 @@ const SUMMED = {
     const ranges = [{ ...query, from: query.a_from, to: query.a_to }, query].map((side) => {
       return { from: Number(side.from), to: Number(side.to), rows: select(events, side) };
     });
-    return compareRanges(
-      { ...events, gaps: gapsOf(events, query) },
-      detailOf(events, query),
-      ranges,
-    );
+    const gaps = gapsOf(events, query);
+    return compareRanges({ ...events, gaps }, detailOf(events, query), ranges);
   },
 
   threads(events, rows, query, end) {

@@ -2,9 +2,8 @@
 // would. The cases in tests/vectors/ hold the two equal.
 
 import { select, sumByLine } from "#web/offline/events.js";
-import { sum } from "#web/offline/noise.js";
 import { admits } from "#web/state.js";
-import { percent } from "#web/units.js";
+import { percent, sum } from "#web/units.js";
 
 const [MOST_PROCESSES, MOST_GC_ROWS, MOST_GROWTH_ROWS] = [6, 10, 500];
 const FULL_COVERAGE = 0.98;
@@ -17,12 +16,11 @@ const shared = (first, last, start, end) =>
   Math.max(Math.min(last, end) - Math.max(first, start), 0);
 
 /** @type {(intervals: Api.Armed[], start: number, end: number) => number} */
-const armedWithin = (intervals, start, end) =>
-  sum(
-    intervals.map(({ start_ns, end_ns, armed_ns }) => {
-      return (armed_ns * shared(start_ns, end_ns, start, end)) / (end_ns - start_ns || 1);
-    }),
-  );
+function armedWithin(intervals, start, end) {
+  const part = (/** @type {Api.Armed} */ { start_ns, end_ns, armed_ns }) =>
+    (armed_ns * shared(start_ns, end_ns, start, end)) / (end_ns - start_ns || 1);
+  return sum(intervals.map(part));
+}
 
 /** @type {(snapshot: Api.Snapshot, query: Query) => (id: number) => boolean} */
 function processFilter({ events, pids }, query) {
@@ -50,11 +48,9 @@ function pausedIn(events, { process, timed_pauses, overlap, armed }, range) {
 
 /** @type {(series: Api.HeapSeries, start: number, end: number) => Api.HeapSeries} */
 function seriesIn({ times_ns, bytes }, start, end) {
-  const first = Math.max(
-    times_ns.findLastIndex((time) => time <= start),
-    0,
-  );
+  const before = times_ns.findLastIndex((time) => time <= start);
   const last = times_ns.findLastIndex((time) => time < end) + 1;
+  const first = Math.max(before, 0);
   return { times_ns: times_ns.slice(first, last), bytes: bytes.slice(first, last) };
 }
 
@@ -111,21 +107,18 @@ export function collections(snapshot, query, range) {
 export function growth(snapshot, query, range) {
   /** @type {Map<string, number[]>} By line: growth, live bytes, calls and allocated bytes. */
   const sums = new Map();
-  /** @type {(profile: string, signs: number[], to?: number) => void} */
-  const add = (profile, signs, to = Number(query.to ?? Infinity)) => {
-    const lines = sumByLine(snapshot.events[profile], { ...query, to }, (line) => line.place);
-    for (const { key, weight } of lines) {
-      sums.set(
-        key,
-        signs.map((sign, at) => (sums.get(key)?.[at] ?? 0) + sign * weight),
-      );
+  /** @type {(column: number, profile: string, sign?: number, to?: number) => void} */
+  const add = (column, profile, sign = 1, to = Number(query.to ?? Infinity)) => {
+    for (const line of sumByLine(snapshot.events[profile], { ...query, to }, (of) => of.place)) {
+      const figures = sums.get(line.key) ?? [0, 0, 0, 0];
+      figures[column] += sign * line.weight;
+      sums.set(line.key, figures);
     }
   };
-  add("inuse_space", [-1, 0, 0, 0], range.from);
-  add("inuse_space", [1, 1, 0, 0]);
-  add("left_space", [1, 0, 0, 0]); // Blocks that were no longer watched were not freed.
-  add("alloc_objects", [0, 0, 1, 0]);
-  add("alloc_space", [0, 0, 0, 1]);
+  add(0, "inuse_space", -1, range.from);
+  add(0, "inuse_space");
+  add(0, "left_space"); // Blocks that were no longer watched were not freed.
+  ["inuse_space", "alloc_objects", "alloc_space"].forEach((profile, at) => add(at + 1, profile));
   const ranked = [...sums].sort(([, a], [, b]) => b[0] - a[0] || b[3] - a[3]);
   const rows = ranked.slice(0, MOST_GROWTH_ROWS).map(([line, figures]) => [...figures, line]);
   const total = [...[0, 1, 2, 3].map((at) => sum(ranked.map(([, row]) => row[at]))), "total"];
@@ -137,10 +130,8 @@ export function growth(snapshot, query, range) {
     Math.max(...probed.map(([, armed]) => armedWithin(armed, start, end))) / (end - start);
   if (!probed.length || start === end || share >= FULL_COVERAGE) return table;
   if (share || rows.some((row) => row[3])) {
-    return {
-      ...table,
-      note: `The probes were armed for at most ${percent(share, 1)} of this range.`,
-    };
+    const note = `The probes were armed for at most ${percent(share, 1)} of this range.`;
+    return { ...table, note };
   }
   return {
     ...table,

@@ -1,6 +1,7 @@
 // ebpfprof/analysis/moves.py, for an HTML export: finds code that only moved under another caller.
 
-import { evidence, sum } from "#web/offline/noise.js";
+import { evidence } from "#web/offline/noise.js";
+import { sum } from "#web/units.js";
 
 /** @import { Nodes, SamplePool } from "#web/offline/sample_pool.js" */
 /** @typedef {{callee: number, before: number, after: number}} Call */

@@ -1,5 +1,7 @@
 // ebpfprof/analysis/noise.py, for an HTML export. The reasons are given there.
 
+import { sum } from "#web/units.js";
+
 /** @import { Part } from "#web/offline/sample_pool.js" */
 
 const FALSE_ALARMS = 0.01;
@@ -7,13 +9,6 @@ const RUN_TO_RUN = 0.025;
 const KERNEL_RUN_TO_RUN = 0.15;
 const PHASE_DRIFT = 0.04;
 const MEDIAN_OF_SQUARE = 0.455;
-
-/** @type {(values: Iterable<number>) => number} */
-export function sum(values) {
-  let total = 0;
-  for (const value of values) total += value;
-  return total;
-}
 
 /** @param {number} z above 2, where Laplace's continued fraction converges fast */
 function normalTail(z) {

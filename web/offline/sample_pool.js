@@ -78,9 +78,8 @@ export class SamplePool {
   nodesOf({ func, callees, without }) {
     const [own, scope] = [this.where((id) => id === func), this.scope(callees)];
     const nodes = callees ? this.below(own) : own;
-    const moved = this.below(
-      this.where((id) => without.includes(id)).map((is, n) => is & nodes[n]),
-    );
+    const excluded = this.where((id) => without.includes(id));
+    const moved = this.below(excluded.map((is, node) => is & nodes[node]));
     return nodes.map((is, node) => is & ~moved[node] & scope[node]);
   }
 

@@ -4,13 +4,7 @@
 import { textOf } from "#web/comparison.js";
 import { isCode } from "#web/tree.js";
 import { movedCallees } from "#web/offline/moves.js";
-import {
-  beyondDrift,
-  deviations,
-  evidence,
-  smallestVisible,
-  threshold,
-} from "#web/offline/noise.js";
+import * as noise from "#web/offline/noise.js";
 
 /** @import { Part, SamplePool } from "#web/offline/sample_pool.js" */
 
@@ -43,7 +37,7 @@ export class Search {
     this.#perSecond = Boolean(seconds);
     this.#units = (seconds ?? [1, 1]).map((unit) => unit || 1);
     this.#totals = this.#costs(pools);
-    this.#limit = threshold(this.#countTests());
+    this.#limit = noise.threshold(this.#countTests());
   }
 
   /** @returns {Omit<Api.Comparison, "profile" | "unit" | "per" | "caveats">} */
@@ -73,7 +67,7 @@ export class Search {
       total_b: this.#totals[1],
       rest_change: factor && factor - 1,
       rest_changed: restChanged,
-      sensitivity: smallestVisible(0.1, a.samples, b.samples, this.#limit),
+      sensitivity: noise.smallestVisible(0.1, a.samples, b.samples, this.#limit),
       findings: restChanged ? [...changes, ...this.#movedWithRest()] : changes,
     };
   }
@@ -107,7 +101,7 @@ export class Search {
     const shift = b / wholeB - a / wholeA;
     if (Math.abs(shift) * wholeA < SMALLEST_CHANGE * this.#pools[0].weight) return null;
     const [unitA, unitB] = this.#pools.map((pool) => pool.sampleWeight);
-    const found = evidence(a / unitA, wholeA / unitA, b / unitB, wholeB / unitB);
+    const found = noise.evidence(a / unitA, wholeA / unitA, b / unitB, wholeB / unitB);
     return found >= this.#limit ** 2 ? { evidence: found, grew: shift > 0 } : null;
   }
 
@@ -133,9 +127,8 @@ export class Search {
   #best(candidates, judged) {
     /** @type {Candidate[]} */
     const ties = [];
-    for (const one of [...candidates]
-      .sort((x, y) => y.evidence - x.evidence)
-      .slice(0, MOST_TRIED)) {
+    const ranked = [...candidates].sort((x, y) => y.evidence - x.evidence);
+    for (const one of ranked.slice(0, MOST_TRIED)) {
       if (ties.length && one.evidence < ties[0].evidence * 0.95 - TIE) break;
       if (!judged.has(one)) judged.set(one, this.#beyondNoise(one));
       if (judged.get(one)) ties.push(one);
@@ -168,7 +161,7 @@ export class Search {
   #beyondNoise(candidate) {
     const { own, rest } = this.#split(candidate);
     const kernel = this.#functions[candidate.func].kind === "kernel";
-    return deviations(own, rest, candidate.evidence, kernel) >= this.#limit;
+    return noise.deviations(own, rest, candidate.evidence, kernel) >= this.#limit;
   }
 
   /** @param {Candidate} candidate */
@@ -202,7 +195,7 @@ export class Search {
 
   /** @type {(parts: Part[], drift: number) => boolean} */
   #beyondDrift(parts, drift) {
-    return beyondDrift(parts, this.#units[0] / this.#units[1], drift, this.#limit);
+    return noise.beyondDrift(parts, this.#units[0] / this.#units[1], drift, this.#limit);
   }
 
   /** @type {(found: Candidate, parts: Part[], factor: number | null, restChanged: boolean) => Api.Change} */

@@ -1,20 +1,12 @@
 // A differential flame graph: the selected time (B) against another range or recording (A).
 
 import { Comparison } from "#web/comparison.js";
-import { searchBox } from "#web/controls.js";
+import { follow, searchBox } from "#web/controls.js";
 import { button, card, div, emptyState, fill, h, remark, span } from "#web/dom.js";
 import { FlameGraph } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
 import { swatch, themed } from "#web/palette.js";
-import {
-  choose,
-  chosen,
-  chosenList,
-  chosenRange,
-  linkTo,
-  queryString,
-  rangeChanges,
-} from "#web/state.js";
+import { choose, chosen, chosenRange, linkTo, queryString, rangeChanges } from "#web/state.js";
 import { aboutFunction } from "#web/table.js";
 import { count, period, quantity, rate } from "#web/units.js";
 
@@ -46,16 +38,10 @@ function changeItems({ diff: { verdict, remarks } }, cost) {
       with_callees && `with its ${without.length ? "other " : ""}callees`,
       caller && `called from ${caller}`,
     ];
-    return h(
-      "li",
-      { className: found.growth > 0 ? "problem" : "" },
-      h(
-        "a",
-        { href: linkTo(aboutFunction(name)) },
-        h("strong", {}, `${name} ${change(a, b)}`),
-        div("muted", what.filter(Boolean).join(", ")),
-      ),
-    );
+    const title = h("strong", {}, `${name} ${change(a, b)}`);
+    const detail = div("muted", what.filter(Boolean).join(", "));
+    const anchor = h("a", { href: linkTo(aboutFunction(name)) }, title, detail);
+    return h("li", { className: found.growth > 0 ? "problem" : "" }, anchor);
   });
   if (!items.length) items.push(h("li", {}, "No change beyond the noise."));
   const caveats = verdict.caveats.map((text) => h("li", { className: "notice" }, text));
@@ -89,14 +75,14 @@ export function comparisonQuery({ summary, filters, selection, whole }) {
   };
 }
 
-/** @param {"a" | "b"} side */
+/** @param {string} side "a" or "b" */
 function operationsBox(side) {
   const [name, label] = [`${side}_ops`, side.toUpperCase()];
   const ariaLabel = `Operations in ${label}`;
   const element = h("input", { type: "number", min: "1", placeholder: `in ${label}`, ariaLabel });
   element.onchange = () => choose({ [name]: element.value });
-  const sync = () => document.activeElement !== element && (element.value = chosen(name));
-  return { element, sync };
+  follow(name, (value) => (element.value = value));
+  return element;
 }
 
 /** @param {Context} context */
@@ -109,96 +95,73 @@ function howToCompare({ selection, whole }) {
   const takeSelection = { ...rangeChanges("a_", selection), ...rangeChanges("", null) };
   return emptyState(
     "Compare two stretches of time",
-    h("p", {}, "Drag over the timeline and make that range A. Then drag over another range, B."),
+    "Drag over the timeline and make that range A. Then drag over another range, B.",
     div(
       "toolbar",
       selection && button(`Make ${period(selection)} A`, () => choose(takeSelection)),
       button("Compare the first half with the second", () => choose(halves)),
     ),
-    h("p", {}, "To compare two recordings:"),
+    "To compare two recordings:",
     h("code", {}, "ebpfprof serve NEW --baseline OLD"),
   );
 }
 
-/** @returns {Panel} */
-export function comparePanel() {
-  const graph = new FlameGraph("Differential flame graph");
-  const [sides, changes] = [div("toolbar"), h("ul", { className: "findings" })];
-  const search = searchBox("Search functions  /");
-  const boxes = [operationsBox("a"), operationsBox("b")];
-  const operations = div(
-    "toolbar",
-    span("muted", "Operations"),
-    ...boxes.map((box) => box.element),
-  );
-  const forgetA = () => choose({ ...rangeChanges("a_", null), diff_zoom: [] });
-  const chooseAgain = button("Choose A again", forgetA);
-  const keys = div(
-    "legend",
-    span("key", swatch("frame-more"), "Dearer in B"),
-    span("key", swatch("frame-less"), "Cheaper"),
-    span("key", swatch("none"), "No change beyond the noise"),
-  );
-  const graphCard = div("card stack", div("toolbar", search.element, keys), graph.element);
-  const listCard = div(
-    "stack",
-    div("card", sides, operations),
-    card("Changes beyond the noise", changes),
-  );
+const graph = new FlameGraph("Differential flame graph", "diff_zoom");
+const [sides, changes] = [div("toolbar"), h("ul", { className: "findings" })];
+const search = searchBox("Search functions  /");
+const operations = div("toolbar", span("muted", "Operations"), ...["a", "b"].map(operationsBox));
+const forgetA = () => choose({ ...rangeChanges("a_", null), diff_zoom: [] });
+const chooseAgain = button("Choose A again", forgetA);
+const keys = div(
+  "legend",
+  span("key", swatch("frame-more"), "Dearer in B"),
+  span("key", swatch("frame-less"), "Cheaper"),
+  span("key", swatch("none"), "No change beyond the noise"),
+);
+const graphCard = div("card stack", div("toolbar", search, keys), graph.element);
+const listCard = card("Changes beyond the noise", changes);
+const summaryAndList = div("stack", div("card", sides, operations), listCard);
+export const element = div("split graph-first", graphCard, summaryAndList);
 
-  return {
-    element: div("split graph-first", graphCard, listCard),
-    async load(context) {
-      const { summary, profile, selection } = context;
-      const rangeA = chosenRange("a_", context.whole);
-      const query = comparisonQuery(context);
-      if (!query) {
-        if (!rangeA) return () => howToCompare(context);
-        const next = h("p", {}, `A is ${period(rangeA)}. Now drag over the timeline to choose B.`);
-        return () => emptyState("Choose the second range", next, button("Start again", forgetA));
-      }
-      const { cache } = context;
-      const ask = async () => new Comparison(await cache.ask("diff", query), profile.level);
-      const compared = await cache.memoize(`diff?${queryString(query)}`, ask);
-      const { a, b } = compared.diff;
-      /** @param {number} weight */
-      const cost = (weight) =>
-        b.ops || profile.level ? quantity(weight, profile.unit) : rate(weight, profile);
-      /** @type {(frame: Frame) => string} */
-      const figures = ({ total, before }) =>
-        `${cost(before)} → ${cost(Math.max(total - before, 0))} (${change(before, total - before)})`;
+/** @param {Context} context */
+export async function load(context) {
+  const { summary, profile, selection } = context;
+  const rangeA = chosenRange("a_", context.whole);
+  const query = comparisonQuery(context);
+  if (!query) {
+    if (!rangeA) return () => howToCompare(context);
+    const next = `A is ${period(rangeA)}. Now drag over the timeline to choose B.`;
+    return () => emptyState("Choose the second range", next, button("Start again", forgetA));
+  }
+  const { cache } = context;
+  const ask = async () => new Comparison(await cache.ask("diff", query), profile.level);
+  const compared = await cache.memoize(`diff?${queryString(query)}`, ask);
+  const { a, b } = compared.diff;
+  /** @param {number} weight */
+  const cost = (weight) =>
+    b.ops || profile.level ? quantity(weight, profile.unit) : rate(weight, profile);
+  /** @type {(frame: Frame) => string} */
+  const figures = ({ total, before }) =>
+    `${cost(before)} → ${cost(Math.max(total - before, 0))} (${change(before, total - before)})`;
 
-      return () => {
-        const reasons = lacks(compared.diff, profile).map((reason) => h("p", {}, reason));
-        if (reasons.length) {
-          const again = rangeA && button("Start again", forgetA);
-          return emptyState("There is nothing to compare", ...reasons, again);
-        }
-        const root = rootFrame(compared.tree, false);
-        fill(
-          sides,
-          div(
-            "headline",
-            h("strong", {}, figures(root)),
-            span("muted", b.ops ? "per operation" : ""),
-          ),
-          span("", h("strong", {}, "A "), rangeA ? period(rangeA) : describe(a)),
-          span("", h("strong", {}, "B "), rangeA && selection ? period(selection) : describe(b)),
-          rangeA && chooseAgain,
-        );
-        for (const control of [search, ...boxes]) control.sync();
-        operations.hidden = Boolean(summary.extract);
-        fill(changes, ...changeItems(compared, cost));
-        graph.show({
-          root,
-          zoom: chosenList("diff_zoom"),
-          matches: compared.tree.matches(chosen("search")),
-          search: chosen("search"),
-          figures,
-          colour: changeColours(compared),
-          onZoom: (frame) => choose({ diff_zoom: frame.path() }),
-        });
-      };
-    },
+  return () => {
+    const reasons = lacks(compared.diff, profile);
+    if (reasons.length) {
+      const again = rangeA && button("Start again", forgetA);
+      return emptyState("There is nothing to compare", ...reasons, again);
+    }
+    const root = rootFrame(compared.tree, false);
+    const per = b.ops ? "per operation" : "";
+    fill(
+      sides,
+      div("headline", h("strong", {}, figures(root)), span("muted", per)),
+      span("", h("strong", {}, "A "), rangeA ? period(rangeA) : describe(a)),
+      span("", h("strong", {}, "B "), rangeA && selection ? period(selection) : describe(b)),
+      rangeA && chooseAgain,
+    );
+    operations.hidden = Boolean(summary.extract);
+    fill(changes, ...changeItems(compared, cost));
+    const matches = compared.tree.matches(chosen("search"));
+    graph.show({ root, figures, matches, colour: changeColours(compared) });
   };
 }

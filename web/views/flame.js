@@ -6,20 +6,19 @@ import { nothingSelected } from "#web/empty.js";
 import { FlameGraph, weightFigures } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
 import { legend, swatch } from "#web/palette.js";
-import { choose, chosen, chosenList } from "#web/state.js";
+import { chosen, chosenList } from "#web/state.js";
 import { aboutFunction, link } from "#web/table.js";
 import { isCode } from "#web/tree.js";
 import { counted, percent } from "#web/units.js";
 
 /** @returns {Panel} */
 export function flamePanel() {
-  const graph = new FlameGraph("Flame graph");
+  const graph = new FlameGraph("Flame graph", "zoom");
   const search = searchBox("Search functions  /");
   const inverted = checkbox("Inverted", "inverted", { zoom: [] });
   const interpreter = interpreterSwitch();
   const [matched, keys, detail] = [span("matched"), div("legend"), div("detail")];
-  const toolbar = div("toolbar", search.element, inverted.element, interpreter.element);
-  toolbar.append(matched, keys);
+  const toolbar = div("toolbar", search, inverted, interpreter, matched, keys);
 
   return {
     element: div("card stack", toolbar, graph.element, detail),
@@ -27,9 +26,7 @@ export function flamePanel() {
       const tree = await context.tree();
       return () => {
         if (tree.weight <= 0) return nothingSelected(context);
-        search.sync();
-        inverted.sync();
-        interpreter.sync(context.summary.has_interpreter);
+        interpreter.hidden = !context.summary.has_interpreter;
         fill(keys, ...legend(tree.functions));
 
         const matches = tree.matches(chosen("search"));
@@ -49,14 +46,7 @@ export function flamePanel() {
           isCode(func) && link("Callers, callees and lines", aboutFunction(func.key)),
           zoom.length ? link("Reset zoom", { zoom: [] }) : span("muted", "Click a frame to zoom"),
         );
-        graph.show({
-          root,
-          zoom,
-          matches,
-          search: chosen("search"),
-          figures,
-          onZoom: (to) => choose({ zoom: to.path() }),
-        });
+        graph.show({ root, figures, matches });
       };
     },
   };

@@ -6,10 +6,10 @@ import { nothingSelected } from "#web/empty.js";
 import { FlameGraph, weightFigures } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
 import { swatch } from "#web/palette.js";
-import { choose, chosen, chosenList } from "#web/state.js";
+import { chosen } from "#web/state.js";
 import { Table, functionColumns, link, weightColumn } from "#web/table.js";
 import { escapeRegExp } from "#web/tree.js";
-import { counted, percent, quantity } from "#web/units.js";
+import { counted, portion } from "#web/units.js";
 import { longestPause } from "#web/views/gc.js";
 
 /** @typedef {ReturnType<Tree["lines"]>[number]} Line */
@@ -27,55 +27,33 @@ const lineColumns = (whole, unit) => [
   },
 ];
 
-function functionDetail() {
-  const graphs = { callers: new FlameGraph("Callers"), callees: new FlameGraph("Callees") };
-  /** @type {Table<Line>} */
-  const lines = new Table("line_sort", "-Total");
-  const heading = div("detail");
-  const noLines = h("p", { className: "muted" }, "No lines: it has no debug information.");
-  const weights = div("weights muted");
-  const linesCard = div("card lines", heading, weights, lines.element, noLines);
-  const [callers, callees] = [
-    card("Called from", graphs.callers.element),
-    card("Calls", graphs.callees.element),
-  ];
+const graphs = [new FlameGraph("Callers", "callers"), new FlameGraph("Callees", "callees")];
+const lines = new Table("line_sort", "-Total");
+const [heading, weights] = [div("detail"), div("weights muted")];
+const noLines = h("p", { className: "muted" }, "No lines: it has no debug information.");
+const detail = div(
+  "sandwich",
+  div("card lines", heading, weights, lines.element, noLines),
+  card("Called from", graphs[0].element),
+  card("Calls", graphs[1].element),
+);
 
-  /** @type {(tree: Tree, func: Func, unit: string, remark: string) => void} */
-  const show = (tree, func, unit, remark) => {
-    const figures = weightFigures(unit);
-    fill(
-      heading,
-      span("name", swatch(func.kind), func.name),
-      span("figures", func.module),
-      link("Find in the flame graph", {
-        view: "flame",
-        search: `/^${escapeRegExp(func.name)}$/`,
-        zoom: [],
-      }),
-    );
-    /** @type {(weight: number) => string} */
-    const part = (weight) => `${quantity(weight, unit)} (${percent(weight, tree.weight)})`;
-    const kernel = tree.kernelWeight(func);
-    fill(
-      weights,
-      `Total ${part(func.total)}, self ${part(func.self)}`,
-      kernel > 0 && `, in the kernel from here ${part(kernel)}`,
-      `. ${remark}`,
-    );
-    const costs = tree.lines(func);
-    lines.show(lineColumns(tree.weight, unit), costs);
-    noLines.hidden = costs.some((cost) => cost.line);
-    lines.element.hidden = !noLines.hidden;
-    for (const [name, graph] of Object.entries(graphs)) {
-      graph.show({
-        root: rootFrame(tree, name === "callers", func),
-        zoom: chosenList(name),
-        figures,
-        onZoom: (frame) => choose({ [name]: frame.path() }),
-      });
-    }
-  };
-  return { element: div("sandwich", linesCard, callers, callees), show };
+/** @type {(tree: Tree, func: Func, unit: string, remark: string) => void} */
+function showDetail(tree, func, unit, remark) {
+  const exactly = `/^${escapeRegExp(func.name)}$/`;
+  const find = link("Find in the flame graph", { view: "flame", search: exactly, zoom: [] });
+  fill(heading, span("name", swatch(func.kind), func.name), span("figures", func.module), find);
+  const part = (/** @type {number} */ weight) => portion(weight, tree.weight, unit);
+  const kernel = tree.kernelWeight(func);
+  const entered = kernel > 0 && `, in the kernel from here ${part(kernel)}`;
+  fill(weights, `Total ${part(func.total)}, self ${part(func.self)}`, entered, `. ${remark}`);
+  const costs = tree.lines(func);
+  noLines.hidden = costs.some((cost) => cost.line);
+  lines.show(lineColumns(tree.weight, unit), costs).hidden = !noLines.hidden;
+  for (const graph of graphs) {
+    const root = rootFrame(tree, graph.zoomName === "callers", func);
+    graph.show({ root, figures: weightFigures(unit) });
+  }
 }
 
 /** @type {(key: string, context: Context) => HTMLElement} */
@@ -83,41 +61,32 @@ function absent(key, { profile, summary }) {
   const folded = summary.has_interpreter && !chosen("interpreter");
   return emptyState(
     `${key.replace(/@[^@]*$/, "")} is not here`,
-    h("p", {}, `No stack of the profile “${profile.title}” holds it, under these filters.`),
+    `No stack of the profile “${profile.title}” holds it, under these filters.`,
     folded && link("Look among the interpreter's frames", { interpreter: 1 }),
   );
 }
 
-/** @returns {Panel} */
-export function functionsPanel() {
-  const search = searchBox("Filter functions  /");
-  const interpreter = interpreterSwitch();
-  const shown = span("muted");
-  /** @type {Table<Func>} */
-  const table = new Table("sort", "-Self");
-  const detail = functionDetail();
-  const toolbar = div("toolbar", search.element, interpreter.element, shown);
-  const element = div("split", div("card stack", toolbar, table.element), detail.element);
+const interpreter = interpreterSwitch();
+const shown = span("muted");
+const table = new Table("sort", "-Self");
+const toolbar = div("toolbar", searchBox("Filter functions  /"), interpreter, shown);
+export const element = div("split", div("card stack", toolbar, table.element), detail);
 
-  return {
-    element,
-    async load(context) {
-      const [tree, pause] = await Promise.all([context.tree(), longestPause(context)]);
-      return () => {
-        if (tree.weight <= 0) return nothingSelected(context);
-        const { unit } = context.profile;
-        const matches = tree.matches(chosen("search"));
-        const all = tree.costs();
-        const rows = all.filter((func) => !matches || matches[func.id]);
-        const func = chosen("fn") ? tree.find(chosen("fn")) : (rows[0] ?? all[0]);
-        search.sync();
-        interpreter.sync(context.summary.has_interpreter);
-        fill(shown, counted(rows.length, "function"));
-        table.show(functionColumns(tree.weight, unit), rows, (row) => row === func);
-        const right = func ? detail.element : absent(chosen("fn"), context);
-        if (element.lastChild !== right) element.lastChild?.replaceWith(right);
-        if (func) detail.show(tree, func, unit, pause);
-      };
-    },
+/** @param {Context} context */
+export async function load(context) {
+  const [tree, pause] = await Promise.all([context.tree(), longestPause(context)]);
+  return () => {
+    if (tree.weight <= 0) return nothingSelected(context);
+    const { unit } = context.profile;
+    const matches = tree.matches(chosen("search"));
+    const all = tree.costs();
+    const rows = all.filter((func) => !matches || matches[func.id]);
+    const func = chosen("fn") ? tree.find(chosen("fn")) : (rows[0] ?? all[0]);
+    interpreter.hidden = !context.summary.has_interpreter;
+    fill(shown, counted(rows.length, "function"));
+    table.show(functionColumns(tree.weight, unit), rows, (row) => row === func);
+    const right = func ? detail : absent(chosen("fn"), context);
+    if (element.lastChild !== right) element.lastChild?.replaceWith(right);
+    if (func) showDetail(tree, func, unit, pause);
   };
 }

@@ -15,45 +15,31 @@ const ALL_THREADS =
 /** @type {(ns: number | null) => string} */
 const duration = (ns) => (ns ? quantity(ns, "nanoseconds") : "–");
 
-/** @type {<Row>(stateName: string, order: string, columns: Column<Row>[], rows: Row[]) => HTMLElement} */
-function tableOf(name, order, columns, rows) {
-  const table = new Table(name, order);
-  table.show(columns, rows);
-  return table.element;
-}
-
 /** @param {Api.GcProcess} process */
 function generationTable({ generations }) {
   /** @type {(title: string, key: keyof Generation, format: typeof count) => Column<Generation>} */
   const figure = (title, key, format) => numberColumn(title, (row) => Number(row[key]), format);
+  const inSteps = generations.some((row) => row.pauses !== row.count);
   /** @type {Column<Generation>[]} */
   const columns = [
     { title: "Generation", style: "name", value: (row) => `${row.generation} (${row.name})` },
     figure("Count", "count", count),
-    ...(generations.some((row) => row.pauses !== row.count)
-      ? [figure("Pauses", "pauses", count)]
-      : []),
+    ...(inSteps ? [figure("Pauses", "pauses", count)] : []),
     figure("Total", "pause_ns", duration),
     figure("p50", "p50_pause_ns", duration),
     figure("p99", "p99_pause_ns", duration),
     figure("Max", "max_pause_ns", duration),
     figure("Of wall", "wall_share", (share) => percent(share, 1)),
   ];
-  return tableOf("gc_sort", "Generation", columns, generations);
+  return new Table("gc_sort", "Generation").show(columns, generations);
 }
 
 /** @type {(pid: number, pause: Api.LongPause) => Changes} Links to this pause's stack. */
 function aboutPause(pid, { start_ns, frames }) {
   const from = Math.floor(start_ns / 1e6) / 1e3;
-  return {
-    ...(frames[0]?.function
-      ? aboutFunction(frames[0].function, frames[0].file)
-      : { view: "flame" }),
-    ...rangeChanges("", { from, to: from + 0.001 }),
-    profile: "gc_pause",
-    pid,
-    thread: null,
-  };
+  const [first, range] = [frames.at(0), rangeChanges("", { from, to: from + 0.001 })];
+  const view = first?.function ? aboutFunction(first.function, first.file) : { view: "flame" };
+  return { ...view, ...range, profile: "gc_pause", pid, thread: null };
 }
 
 /** @param {Api.GcProcess} process */
@@ -71,7 +57,7 @@ function pauseTable({ pid, longest, generations }) {
     { title: "Generation", style: "short", value: (p) => generations[p.generation].name },
     { title: "Triggered in", style: "name", cell: trigger },
   ];
-  return div("pauses", tableOf("pause_sort", "-Pause", columns, longest));
+  return div("pauses", new Table("pause_sort", "-Pause").show(columns, longest));
 }
 
 /** @type {(series: Api.HeapSeries, x: (ns: number) => number, peak: number, name: string) => Element} */
@@ -129,9 +115,8 @@ const siteColumns = (pid, profile, total, unit) => [
 /** @param {Api.GcProcess} process */
 function triggerCard({ pid, triggers: { total, lines } }) {
   const columns = siteColumns(pid, "gc_pause", total, "nanoseconds");
-  return (
-    total > 0 && card("Pause time, by line", tableOf("trigger_sort", "-Total", columns, lines))
-  );
+  const table = new Table("trigger_sort", "-Total");
+  return total > 0 && card("Pause time, by line", table.show(columns, lines));
 }
 
 /** @param {Api.GcProcess} process */
@@ -149,8 +134,9 @@ function allocationCards({ pid, allocation: { title, profile, total, lines, clas
     { title: "Class", style: "name", value: (kind) => kind.name },
   ];
   return [
-    card(`${title}, by line`, tableOf("site_sort", "-Total", columns, lines)),
-    classes.length > 0 && card("By class", tableOf("class_sort", "-Total", classColumns, classes)),
+    card(`${title}, by line`, new Table("site_sort", "-Total").show(columns, lines)),
+    classes.length > 0 &&
+      card("By class", new Table("class_sort", "-Total").show(classColumns, classes)),
   ];
 }
 
@@ -171,18 +157,11 @@ function processPanel(process, range, when, extent) {
     partly ? `${when}, of which ${duration(armed_ns)} were watched` : when,
     `· ${title}`,
   ];
+  const scope = span("muted", aside.filter(Boolean).join(" "));
   const none = h("p", { className: "muted" }, "None of the recording's longest is in this range.");
   return div(
     "gc-process",
-    div(
-      "card",
-      div(
-        "headline",
-        h("strong", {}, headline(paused)),
-        span("muted", aside.filter(Boolean).join(" ")),
-      ),
-      chart(process, range),
-    ),
+    div("card", div("headline", h("strong", {}, headline(paused)), scope), chart(process, range)),
     collected && card(`By generation, in the ${covered(extent)}`, generationTable(process)),
     caveat && notices([caveat]),
     collected && card("Longest pauses", longest.length ? pauseTable(process) : none),
@@ -190,53 +169,41 @@ function processPanel(process, range, when, extent) {
   );
 }
 
-/** @param {Context} context */
-function collections(context) {
-  const { pid, thread } = context.filters;
-  return context.get("gc", { pid, thread, ...context.selection });
-}
-
 /** @type {(context: Context) => Promise<string>} The stack's weight may include shorter pauses. */
 export async function longestPause(context) {
   const { profile, selection, filters } = context;
   if (profile.name !== "gc_pause" || !selection || filters.thread) return "";
-  const answer = await collections(context);
+  const answer = await context.get("gc", context.scope);
   const lengths = (answer?.processes ?? []).flatMap(({ longest }) => longest.map(({ ns }) => ns));
   return lengths.length ? `A pause of ${duration(Math.max(...lengths))} began in this range.` : "";
 }
 
-/** @returns {Panel} */
-export function gcPanel() {
-  const element = div("gc column");
-  return {
-    element,
-    async load(context) {
-      const answer = await collections(context);
-      return () => {
-        if (!answer) return emptyState("This export holds no collections for these filters");
-        if (!answer.processes.length) {
-          const why = "It needs a runtime that ebpfprof can observe, with its GC probes on.";
-          return emptyState(
-            "Garbage collection: not observed",
-            answer.problems.length ? notices(answer.problems) : h("p", {}, why),
-          );
-        }
-        const { processes, problems } = answer;
-        const names = processes.map(({ name }) => name);
-        const shown = Math.max(names.indexOf(chosen("runtime")), 0);
-        const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
-        const switches = choices(names, names[shown], (name) => ({ runtime: name }));
-        const { range, selection, summary } = context;
-        const partial = selection || range.to - range.from < summary.duration_s;
-        const when = partial ? `during ${period(range)}` : `in the ${covered(summary)}`;
-        fill(
-          element,
-          names.length > 1 && div("toolbar", switches, answer.more > 0 && span("muted", more)),
-          problems.length > 0 && notices(problems),
-          Boolean(context.filters.thread) && notices([ALL_THREADS]),
-          processPanel(processes[shown], range, when, answer),
-        );
-      };
-    },
+export const element = div("gc column");
+
+/** @param {Context} context */
+export async function load(context) {
+  const answer = await context.get("gc", context.scope);
+  return () => {
+    if (!answer) return emptyState("This export holds no collections for these filters");
+    if (!answer.processes.length) {
+      const why = "It needs a runtime that ebpfprof can observe, with its GC probes on.";
+      const reason = answer.problems.length ? notices(answer.problems) : why;
+      return emptyState("Garbage collection: not observed", reason);
+    }
+    const { processes, problems } = answer;
+    const names = processes.map(({ name }) => name);
+    const shown = Math.max(names.indexOf(chosen("runtime")), 0);
+    const more = `${counted(answer.more, "process", "processes")} paused less: filter by one.`;
+    const switches = choices(names, names[shown], (name) => ({ runtime: name }));
+    const { range, selection, summary } = context;
+    const partial = selection || range.to - range.from < summary.duration_s;
+    const when = partial ? `during ${period(range)}` : `in the ${covered(summary)}`;
+    fill(
+      element,
+      names.length > 1 && div("toolbar", switches, answer.more > 0 && span("muted", more)),
+      problems.length > 0 && notices(problems),
+      Boolean(context.filters.thread) && notices([ALL_THREADS]),
+      processPanel(processes[shown], range, when, answer),
+    );
   };
 }

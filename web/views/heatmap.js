@@ -137,38 +137,33 @@ class HeatMap {
   }
 }
 
-/** @returns {Panel} */
-export function heatmapPanel() {
-  const map = new HeatMap();
-  const flame = flamePanel();
-  const [caption, below] = [div("toolbar"), div("stack")];
-  const element = div("heat-view", div("card", caption, map.element), below);
+const map = new HeatMap();
+const flame = flamePanel();
+const [caption, below] = [div("toolbar"), div("stack")];
+export const element = div("heat-view", div("card", caption, map.element), below);
 
-  return {
-    element,
-    async load(context) {
-      const { profile, window } = context;
-      if (profile.level) {
-        const why = `“${profile.title}” is a level, not a rate: see its track on the timeline.`;
-        return () => emptyState("This profile has no heat map", h("p", {}, why));
-      }
-      const shown = page(context);
-      const [{ weights }, drawFlame] = await Promise.all([
-        context.get("timeline", { ...context.filters, ...shown, bucket: 1 / ROWS }),
-        flame.load(context),
-      ]);
-      return () => {
-        const partial = shown.from > window.from || shown.to < window.to;
-        fill(
-          caption,
-          span("muted", "A column is a second. Drag for stacks."),
-          partial && span("", `Showing ${period(shown)}; select on the timeline to move.`),
-          div("legend", "0", span("ramp"), intensity(largest(weights), 1 / ROWS, profile)),
-        );
-        element.classList.toggle("beside", shown.to - shown.from <= NARROW_SECONDS);
-        map.show(context, shown.from, weights);
-        showIn(below, flame.element, drawFlame);
-      };
-    },
+/** @param {Context} context */
+export async function load(context) {
+  const { profile, window } = context;
+  if (profile.level) {
+    const why = `“${profile.title}” is a level, not a rate: see its track on the timeline.`;
+    return () => emptyState("This profile has no heat map", why);
+  }
+  const shown = page(context);
+  const [{ weights }, drawFlame] = await Promise.all([
+    context.get("timeline", { ...context.filters, ...shown, bucket: 1 / ROWS }),
+    flame.load(context),
+  ]);
+  return () => {
+    const partial = shown.from > window.from || shown.to < window.to;
+    fill(
+      caption,
+      span("muted", "A column is a second. Drag for stacks."),
+      partial && span("", `Showing ${period(shown)}; select on the timeline to move.`),
+      div("legend", "0", span("ramp"), intensity(largest(weights), 1 / ROWS, profile)),
+    );
+    element.classList.toggle("beside", shown.to - shown.from <= NARROW_SECONDS);
+    map.show(context, shown.from, weights);
+    showIn(below, flame.element, drawFlame);
   };
 }

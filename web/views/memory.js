@@ -5,7 +5,7 @@ import { div, emptyState, fill, h, span } from "#web/dom.js";
 import { collectorOff } from "#web/empty.js";
 import { chosen } from "#web/state.js";
 import { Table, aboutFunction, link, numberColumn } from "#web/table.js";
-import { capitalized, count, covered, percent, place, quantity } from "#web/units.js";
+import { capitalized, count, covered, percent, place, quantity, sum } from "#web/units.js";
 
 /** @typedef {Api.Table["rows"][number]} Row */
 
@@ -61,7 +61,7 @@ function bound(value, unit) {
 
 /** @type {(title: string, buckets: Api.Bucket[], unit: string) => HTMLElement} */
 function histogram(title, buckets, unit) {
-  const whole = buckets.reduce((sum, { blocks }) => sum + blocks, 0);
+  const whole = sum(buckets.map(({ blocks }) => blocks));
   const rows = buckets.flatMap(({ below, blocks }) => {
     const bar = span("bar");
     bar.style.width = `${(100 * blocks) / whole}%`;
@@ -78,24 +78,14 @@ function siteDetail(leak, site, windowed) {
   const caveat = leak.verdict === "growing" ? " A cache that is still filling looks the same." : "";
   // Blocks that were left unwatched are no longer in the profile of live bytes.
   const profile = leak.live_bytes && !site?.left_bytes ? "inuse_space" : "alloc_space";
+  const more = link("Lines and callers", { ...aboutSite(place(leak), profile), pid: leak.pid });
+  const title = windowed ? "Lifetimes within a window" : "Lifetimes of freed blocks";
+  const lifetimes = histogram(title, site?.lifetimes_ns ?? [], "nanoseconds");
   return [
-    div(
-      "detail",
-      span("name", place(leak)),
-      span("figures"),
-      link("Lines and callers", { ...aboutSite(place(leak), profile), pid: leak.pid }),
-    ),
+    div("detail", span("name", place(leak)), span("figures"), more),
     h("p", {}, span(`verdict ${leak.verdict}`, leak.verdict), ` ${leak.evidence}.${caveat}`),
     h("p", { className: "muted" }, [...path, ...leak.callers.slice(0, MOST_CALLERS)].join(" ← ")),
-    div(
-      "histograms",
-      histogram("Sizes", site?.sizes ?? [], "bytes"),
-      histogram(
-        windowed ? "Lifetimes within a window" : "Lifetimes of freed blocks",
-        site?.lifetimes_ns ?? [],
-        "nanoseconds",
-      ),
-    ),
+    div("histograms", histogram("Sizes", site?.sizes ?? [], "bytes"), lifetimes),
   ];
 }
 
@@ -128,7 +118,7 @@ const cellOf = (table, row, key) => row[table.columns.findIndex((column) => colu
 function callerDetail(table, caller) {
   const allocated = (/** @type {Row} */ row) => Number(cellOf(table, row, "alloc_bytes"));
   const own = table.rows.filter((row) => cellOf(table, row, "caller") === caller);
-  const bytes = own.reduce((sum, row) => sum + allocated(row), 0);
+  const bytes = sum(own.map(allocated));
   if (!bytes) return [];
   const share = percent(bytes, allocated(table.total ?? []));
   return [
@@ -137,66 +127,57 @@ function callerDetail(table, caller) {
   ];
 }
 
-/** @returns {Panel} */
-export function memoryPanel() {
-  /** @type {Table<Api.LeakVerdict>} */
-  const verdicts = new Table("leak_sort", "-Growth");
-  /** @type {Table<Row>} */
-  const figures = new Table("heap_sort", "");
-  const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
-  const [share, leaksTitle] = [div("detail"), h("h2")];
-  const tablesCard = div("card stack", toolbar, share, figures.element, note);
-  const leaksCard = h("section", { className: "card" }, leaksTitle, verdicts.element);
+const verdicts = new Table("leak_sort", "-Growth");
+const figures = new Table("heap_sort", "");
+const [detail, toolbar, note] = [div("card site"), div("toolbar"), div("note muted")];
+const [share, leaksTitle] = [div("detail"), h("h2")];
+const tablesCard = div("card stack", toolbar, share, figures.element, note);
+const leaksCard = h("section", { className: "card" }, leaksTitle, verdicts.element);
+export const element = div("memory", leaksCard, detail, tablesCard);
 
-  return {
-    element: div("memory", leaksCard, detail, tablesCard),
-    async load(context) {
-      const { selection, filters } = context;
-      const { pid, thread } = filters;
-      const [answer, selected] = await Promise.all([
-        context.get("memory", { pid }),
-        selection || thread ? context.get("growth", { pid, thread, ...selection }) : null,
-      ]);
-      // A filtered export has only the events, from which it sums this table.
-      const growth = selected ?? (answer ? null : await context.get("growth", { pid }));
-      return () => {
-        const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
-        if (profile && !profile.collected) return collectorOff(profile);
-        const { heap, leaks = [], tables = [], nothing } = answer ?? {};
-        const extent = answer ?? context.summary;
-        if (nothing) return emptyState(nothing[0], h("p", {}, nothing[1]));
-        const rows = [...leaks].sort(worstFirst);
-        const caller = chosen("caller");
-        const leak =
-          rows.find((row) => keyOf(row) === chosen("site") || place(row) === caller) ?? rows[0];
-        const several = rows.some((row) => row.pid !== leak.pid);
-        const sign = heap?.lower_bound ? "≥ " : heap?.estimate ? "≈ " : "";
-        fill(leaksTitle, `Leak verdicts, for the ${covered(extent)}`);
-        verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
-        const site = leak && heap?.sites.find((other) => keyOf(other) === keyOf(leak));
-        if (leak) fill(detail, ...siteDetail(leak, site, heap?.mode === "windowed"));
-        else fill(detail, span("muted", answer ? "No allocation has a known site." : NO_VERDICTS));
+/** @param {Context} context */
+export async function load(context) {
+  const { selection, filters } = context;
+  const { pid, thread } = filters;
+  const [answer, selected] = await Promise.all([
+    context.get("memory", { pid }),
+    selection || thread ? context.get("growth", context.scope) : null,
+  ]);
+  // A filtered export has only the events, from which it sums this table.
+  const growth = selected ?? (answer ? null : await context.get("growth", { pid }));
+  return () => {
+    const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
+    if (profile && !profile.collected) return collectorOff(profile);
+    const { heap, leaks = [], tables = [], nothing } = answer ?? {};
+    const extent = answer ?? context.summary;
+    if (nothing) return emptyState(...nothing);
+    const rows = [...leaks].sort(worstFirst);
+    const caller = chosen("caller");
+    const leak =
+      rows.find((row) => keyOf(row) === chosen("site") || place(row) === caller) ?? rows[0];
+    const several = rows.some((row) => row.pid !== leak.pid);
+    const sign = heap?.lower_bound ? "≥ " : heap?.estimate ? "≈ " : "";
+    fill(leaksTitle, `Leak verdicts, for the ${covered(extent)}`);
+    verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
+    const site = leak && heap?.sites.find((other) => keyOf(other) === keyOf(leak));
+    if (leak) fill(detail, ...siteDetail(leak, site, heap?.mode === "windowed"));
+    else fill(detail, span("muted", answer ? "No allocation has a known site." : NO_VERDICTS));
 
-        const offered = growth ? [growth, ...tables] : tables;
-        const table = offered.find(({ title }) => title === chosen("table")) ?? offered[0];
-        const titles = offered.map(({ title }) => title);
-        const switches = choices(titles, table.title, (title) => ({
-          table: title,
-          heap_sort: null,
-        }));
-        const columns = tableColumns(table);
-        const total = table.total ?? [];
-        const totals = columns
-          .filter((_, index) => typeof total[index] === "number")
-          .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(total)}`);
-        const whole = capitalized(covered(extent)) + (thread ? ", all threads" : "");
-        const scope = table === growth ? "In the selection" : whole;
-        fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ") || "not observed"}`));
-        fill(share, ...callerDetail(table, caller)).hidden = !share.hasChildNodes();
-        figures.show(columns, table.rows, (row) => cellOf(table, row, "caller") === caller);
-        const accuracy = tables[0]?.note ?? context.summary.extract?.heap_note;
-        fill(note, table === growth ? `${table.note} ${accuracy}` : table.note);
-      };
-    },
+    const offered = growth ? [growth, ...tables] : tables;
+    const table = offered.find(({ title }) => title === chosen("table")) ?? offered[0];
+    const titles = offered.map(({ title }) => title);
+    const switches = choices(titles, table.title, (to) => ({ table: to, heap_sort: null }));
+    const columns = tableColumns(table);
+    const total = table.total ?? [];
+    const totals = columns
+      .filter((_, index) => typeof total[index] === "number")
+      .map(({ title, cell }) => `${title.toLowerCase()} ${cell?.(total)}`);
+    const whole = capitalized(covered(extent)) + (thread ? ", all threads" : "");
+    const scope = table === growth ? "In the selection" : whole;
+    fill(toolbar, switches, span("muted", `${scope}: ${totals.join(", ") || "not observed"}`));
+    fill(share, ...callerDetail(table, caller)).hidden = !share.hasChildNodes();
+    figures.show(columns, table.rows, (row) => cellOf(table, row, "caller") === caller);
+    const accuracy = tables[0]?.note ?? context.summary.extract?.heap_note;
+    fill(note, table === growth ? `${table.note} ${accuracy}` : table.note);
   };
 }

@@ -6,9 +6,9 @@ import { nothingSelected } from "#web/empty.js";
 import { FlameGraph, weightFigures } from "#web/flamegraph.js";
 import { rootFrame } from "#web/frames.js";
 import { KINDS, swatch } from "#web/palette.js";
-import { choose, chosen, linkTo } from "#web/state.js";
+import { chosen, linkTo } from "#web/state.js";
 import { Table, functionColumns } from "#web/table.js";
-import { covered, intensity, isRate, percent, period, quantity } from "#web/units.js";
+import { covered, intensity, isRate, percent, period, quantity, sum } from "#web/units.js";
 
 const HOTTEST = 10;
 const SEVERITIES = ["info", "warning", "problem"];
@@ -27,11 +27,9 @@ function findingItems(answer, shown) {
 
 /** @type {(tree: Tree, context: Context) => HTMLElement[]} */
 function breakdown(tree, { profile, range, seconds, selection }) {
+  const all = tree.functions;
   const kinds = Object.keys(KINDS)
-    .map((kind) => {
-      const weight = tree.functions.reduce((sum, f) => sum + (f.kind === kind ? f.self : 0), 0);
-      return { kind, weight };
-    })
+    .map((kind) => ({ kind, weight: sum(all.map((f) => (f.kind === kind ? f.self : 0))) }))
     .filter(({ weight }) => weight > 0)
     .sort((a, b) => b.weight - a.weight);
   const segments = kinds.map(({ kind, weight }) => {
@@ -42,11 +40,8 @@ function breakdown(tree, { profile, range, seconds, selection }) {
   const total = quantity(tree.weight, profile.unit);
   const when = selection ? `during ${period(range)}` : "in all";
   const headline = intensity(tree.weight, seconds, profile);
-  const aside = profile.level
-    ? "at the end of the range"
-    : isRate(profile)
-      ? `${total} ${when}`
-      : when;
+  const amount = isRate(profile) ? `${total} ${when}` : when;
+  const aside = profile.level ? "at the end of the range" : amount;
   const keys = kinds.map(({ kind, weight }) => {
     return span("key", swatch(kind), `${KINDS[kind]} ${percent(weight, tree.weight)}`);
   });
@@ -56,61 +51,46 @@ function breakdown(tree, { profile, range, seconds, selection }) {
   ];
 }
 
-/** @returns {Panel} */
-export function overviewPanel() {
-  const findings = h("ul", { className: "findings" });
-  const findingsTitle = h("h2", {}, "Findings");
-  const split = div("breakdown");
-  /** @type {Table<Func>} */
-  const table = new Table("top_sort", "-Self");
-  const graph = new FlameGraph("Flame graph");
-  const noticesCard = card("Notices");
-  const noticesTitle = noticesCard.firstChild;
-  const tableCard = div("card", table.element);
-  const interpreter = interpreterSwitch();
-  const graphCard = div("card", split, interpreter.element, graph.element);
-  const column = div(
-    "column",
-    h("section", { className: "card" }, findingsTitle, findings),
-    tableCard,
-    noticesCard,
-  );
-  const element = div("overview", column, graphCard);
+const findings = h("ul", { className: "findings" });
+const findingsTitle = h("h2", {}, "Findings");
+const split = div("breakdown");
+const table = new Table("top_sort", "-Self");
+const graph = new FlameGraph("Flame graph");
+const noticesCard = card("Notices");
+const noticesTitle = noticesCard.firstChild;
+const tableCard = div("card", table.element);
+const interpreter = interpreterSwitch();
+const graphCard = div("card", split, interpreter, graph.element);
+const findingsCard = h("section", { className: "card" }, findingsTitle, findings);
+const column = div("column", findingsCard, tableCard, noticesCard);
+export const element = div("overview", column, graphCard);
 
-  return {
-    element,
-    async load(context) {
-      const tree = await context.tree();
-      const found = context.get("findings");
-      // They take a query of their own, which the first paint does not wait for.
-      if (findings.hasChildNodes()) await found;
-      return () => {
-        const told = context.summary.notices;
-        found.then(
-          (answer) => {
-            fill(findingsTitle, `Findings in the ${covered(answer ?? context.summary)}`);
-            fill(findings, ...findingItems(answer, context.summary));
-          },
-          (error) => fill(findings, remark(error.message.split("\n")[0])),
-        );
-        fill(noticesCard, noticesTitle, notices(told)).hidden = !told.length;
-        // A program that is stuck has findings, and no CPU time.
-        tableCard.hidden = tree.weight <= 0;
-        const right = tableCard.hidden ? nothingSelected(context) : graphCard;
-        if (element.lastChild !== right) element.lastChild?.replaceWith(right);
-        if (tableCard.hidden) return;
-        fill(split, ...breakdown(tree, context));
-        // Shown while it is on, since it takes self time away from what the findings name.
-        interpreter.sync(context.summary.has_interpreter && Boolean(chosen("interpreter")));
-        const { unit } = context.profile;
-        table.show(functionColumns(tree.weight, unit), tree.costs().slice(0, HOTTEST));
-        graph.show({
-          root: rootFrame(tree, false),
-          zoom: [],
-          figures: weightFigures(unit),
-          onZoom: (frame) => choose({ view: "flame", zoom: frame.path(), inverted: null }),
-        });
-      };
-    },
+/** @param {Context} context */
+export async function load(context) {
+  const tree = await context.tree();
+  const found = context.get("findings");
+  // They take a query of their own, which the first paint does not wait for.
+  if (findings.hasChildNodes()) await found;
+  return () => {
+    const told = context.summary.notices;
+    found.then(
+      (answer) => {
+        fill(findingsTitle, `Findings in the ${covered(answer ?? context.summary)}`);
+        fill(findings, ...findingItems(answer, context.summary));
+      },
+      (error) => fill(findings, remark(error.message.split("\n")[0])),
+    );
+    fill(noticesCard, noticesTitle, notices(told)).hidden = !told.length;
+    // A program that is stuck has findings, and no CPU time.
+    tableCard.hidden = tree.weight <= 0;
+    const right = tableCard.hidden ? nothingSelected(context) : graphCard;
+    if (element.lastChild !== right) element.lastChild?.replaceWith(right);
+    if (tableCard.hidden) return;
+    fill(split, ...breakdown(tree, context));
+    // Shown while it is on, since it takes self time away from what the findings name.
+    interpreter.hidden = !(context.summary.has_interpreter && chosen("interpreter"));
+    const { unit } = context.profile;
+    table.show(functionColumns(tree.weight, unit), tree.costs().slice(0, HOTTEST));
+    graph.show({ root: rootFrame(tree, false), figures: weightFigures(unit) });
   };
 }

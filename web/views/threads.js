@@ -6,7 +6,7 @@ import { nothingSelected } from "#web/empty.js";
 import { admits } from "#web/state.js";
 import { Table, link, numberColumn, weightColumn } from "#web/table.js";
 import { switchColumns } from "#web/switches.js";
-import { count, largest, period, quantity, rate, roundStep } from "#web/units.js";
+import { count, largest, period, quantity, rate, roundStep, sum } from "#web/units.js";
 
 /**
  * @typedef {Api.ThreadWeight & RowSums} Row
@@ -29,18 +29,16 @@ async function threadRows(context) {
     const trace = activity?.subarray(at * buckets, (at + 1) * buckets);
     return { ...thread, tids: new Set([thread.tid]), trace: trace?.length ? trace : null };
   });
-  return summed(rows, threadIdentity);
+  return [...summed(rows, threadKey).values()];
 }
 
 /** @type {(context: Context) => Promise<Api.ProcessLife[]>} An export has one list, for all filters. */
 async function lives(context) {
-  const { filters, range, selection } = context;
-  const { pid, thread } = filters;
-  const selected = await context.get("processes", { pid, thread, ...selection, most: 1 });
+  const { range, scope } = context;
+  const selected = await context.get("processes", { ...scope, most: 1 });
   const all = (selected ?? (await context.get("processes")))?.processes ?? [];
-  return all.filter(
-    (life) => (!pid || String(life.pid) === pid) && life.from < range.to && life.to > range.from,
-  );
+  const running = all.filter((life) => life.from < range.to && life.to > range.from);
+  return running.filter((life) => !scope.pid || String(life.pid) === scope.pid);
 }
 
 /** @type {(life: Api.ProcessLife, range: Api.Range) => number} The first count also covers earlier times. */
@@ -53,10 +51,10 @@ function mostThreads({ times_s, threads }, { from, to }) {
 /** @type {(context: Context) => Promise<Row[]>} An idle process has no sample to give it a row. */
 async function processRows(context) {
   const [threads, known] = await Promise.all([threadRows(context), lives(context)]);
-  const identify = (/** @type {Row | Api.ProcessLife} */ { pid, process }) => [pid, process];
-  const rows = new Map(summed(threads, identify).map((row) => [String(identify(row)), row]));
+  const keyOf = (/** @type {Row | Api.ProcessLife} */ row) => `${row.pid} ${row.process}`;
+  const rows = summed(threads, keyOf);
   for (const life of known) {
-    const key = String(identify(life));
+    const key = keyOf(life);
     if (!rows.has(key) && !context.filters.thread) {
       const { pid, process, labels } = life;
       rows.set(key, { pid, process, labels, tid: pid, name: process, ...weightless() });
@@ -70,23 +68,20 @@ async function processRows(context) {
 /** @type {() => Pick<Row, "weight" | "samples" | "tids" | "trace">} */
 const weightless = () => ({ weight: 0, samples: 0, tids: new Set(), trace: null });
 
-/** @type {(rows: Row[], identify: (row: Row) => unknown[]) => Row[]} */
-function summed(rows, identify) {
+/** @type {(rows: Row[], keyOf: (row: Row) => string) => Map<string, Row>} */
+function summed(rows, keyOf) {
   /** @type {Map<string, Row>} */
-  const sums = new Map();
+  const totals = new Map();
   for (const row of rows) {
-    const key = JSON.stringify(identify(row));
-    const sum = sums.get(key);
-    if (!sum) sums.set(key, row);
-    else {
-      const { trace } = row;
-      sum.weight += row.weight;
-      sum.samples += row.samples;
-      sum.tids.add(row.tid);
-      sum.trace = trace && sum.trace && sum.trace.map((weight, at) => weight + trace[at]);
-    }
+    const [total, { trace }] = [totals.get(keyOf(row)), row];
+    if (total) {
+      total.weight += row.weight;
+      total.samples += row.samples;
+      total.tids.add(row.tid);
+      total.trace = trace && total.trace && total.trace.map((weight, at) => weight + trace[at]);
+    } else totals.set(keyOf(row), row);
   }
-  return [...sums.values()];
+  return totals;
 }
 
 /** @type {(trace: Float64Array, peak: number) => HTMLElement} */
@@ -104,27 +99,26 @@ function sparkline(trace, peak) {
 }
 
 /**
- * @param {string} stateName
- * @param {(context: Context) => Promise<Row[]>} fetchRows
- * @param {(rows: Row[]) => Column<Row>[]} naming the first columns
- * @param {(context: Context) => Promise<Column<Row>[]>} [fetchMore] the ones before the last
- * @param {(context: Context) => Promise<boolean>} [lacksWaits]
- * @returns {Panel}
+ * @typedef {object} Listing
+ * @property {Row[]} rows
+ * @property {Column<Row>[]} naming the first columns
+ * @property {Column<Row>[]} more the ones before the last
+ * @property {boolean} [lacksWaits]
  */
-function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
-  /** @type {Table<Row>} */
+
+/** @type {(stateName: string, list: (context: Context) => Promise<Listing>) => Panel} */
+function panel(stateName, list) {
   const table = new Table(stateName, "-Total");
   const caveat = notices([NO_WAITS]);
   return {
     element: div("card stack", caveat, table.element),
     async load(context) {
-      const [rows, more] = await Promise.all([fetchRows(context), fetchMore?.(context) ?? []]);
-      const lacking = await lacksWaits?.(context);
+      const { rows, naming, more, lacksWaits } = await list(context);
       return () => {
         if (!rows.length) return nothingSelected(context);
-        caveat.hidden = !lacking;
+        caveat.hidden = !lacksWaits;
         const { profile, range, seconds } = context;
-        const whole = rows.reduce((sum, row) => sum + row.weight, 0);
+        const whole = sum(rows.map((row) => row.weight));
         const peak = largest(Float64Array.from(rows, ({ trace }) => (trace ? largest(trace) : 0)));
         // Every process is sampled, but its other probes may have been off.
         const known = (/** @type {Row} */ row) => row.weight || profile.name === "cpu";
@@ -133,18 +127,15 @@ function panel(stateName, fetchRows, naming, fetchMore, lacksWaits) {
           profile.level || !known(row) ? "" : rate(row.weight / seconds, profile);
         /** @type {Column<Row>} */
         const total = weightColumn("Total", (row) => row.weight, whole || 1, profile.unit);
+        const activity = (/** @type {Row} */ { trace }) => trace && sparkline(trace, peak);
         /** @type {Column<Row>[]} */
         const columns = [
-          ...naming(rows),
+          ...naming,
           { ...total, cell: (row) => (known(row) ? total.cell?.(row) : "") },
           { title: "Average", style: "number", value: (row) => row.weight, cell: average },
           ...(profile.level ? [] : [SAMPLES]),
           ...more,
-          {
-            title: period(range),
-            style: "trace",
-            cell: (r) => r.trace && sparkline(r.trace, peak),
-          },
+          { title: period(range), style: "trace", cell: activity },
         ];
         table.show(columns, rows);
       };
@@ -169,49 +160,28 @@ const TIME_TITLES = [
   ["allocator_ns", "Allocator"],
 ];
 
-/** @type {(row: Row | Api.ThreadWaits) => unknown[]} A thread is recorded anew after each exec. */
-const threadIdentity = (row) => [row.pid, row.process, row.tid, row.name];
+/** @type {(row: Row | Api.ThreadWaits) => string} A thread is recorded anew after each exec. */
+const threadKey = (row) => JSON.stringify([row.pid, row.process, row.tid, row.name]);
 
 /** @type {(context: Context) => Promise<Api.ThreadWaitTable | null>} */
 async function threadTimes(context) {
-  const { filters, selection } = context;
-  const { pid, thread } = filters;
-  const selected = await context.get("thread_times", { pid, thread, ...selection });
+  const { filters, selection, scope } = context;
+  const selected = await context.get("thread_times", scope);
   if (selected || selection) return selected;
   // An export has one answer, for all threads.
   const all = await context.get("thread_times");
   return all && { ...all, threads: all.threads.filter((row) => admits(filters, row)) };
 }
 
-/** @type {(context: Context) => Promise<Row[]>} A stuck thread has no CPU sample to give it a row. */
-async function rowsWithWaiters(context) {
-  const [rows, times] = await Promise.all([threadRows(context), threadTimes(context)]);
-  const listed = new Set(rows.map((row) => String(threadIdentity(row))));
-  const waiters = (times?.threads ?? [])
-    .filter(
-      (row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(String(threadIdentity(row))),
-    )
-    .map((row) => ({ ...row, labels: {}, ...weightless() }));
-  return [...rows, ...waiters];
-}
-
-/** @type {(context: Context) => Promise<Column<Row>[]>} */
-async function timeColumns(context) {
-  const answer = await threadTimes(context);
-  if (!answer) return [];
-  const known = new Map(answer.threads.map((row) => [String(threadIdentity(row)), row]));
+/** @type {(answer: Api.ThreadWaitTable) => Column<Row>[]} */
+function timeColumns(answer) {
+  const known = new Map(answer.threads.map((row) => [threadKey(row), row]));
   return TIME_TITLES.filter(([key]) => answer.columns.includes(key)).map(([key, title]) => {
     const unit = key.endsWith("_ns") ? "nanoseconds" : "count";
     /** @type {(row: Row) => number} */
-    const value = (row) => known.get(String(threadIdentity(row)))?.[key] ?? -1;
+    const value = (row) => known.get(threadKey(row))?.[key] ?? -1;
     return numberColumn(title, value, (figure) => (figure < 0 ? "-" : quantity(figure, unit)));
   });
-}
-
-/** @type {(context: Context) => Promise<boolean>} */
-async function lacksWaits(context) {
-  const waits = context.summary.profiles.some((p) => p.name === "lock_wait" && p.collected);
-  return waits && !(await threadTimes(context));
 }
 
 /** @type {Column<Row>[]} */
@@ -227,8 +197,17 @@ const THREAD_COLUMNS = [
   PID,
 ];
 
-export const threadsPanel = () =>
-  panel("thread_sort", rowsWithWaiters, () => THREAD_COLUMNS, timeColumns, lacksWaits);
+export const threadsPanel = panel("thread_sort", async (context) => {
+  const [sampled, times] = await Promise.all([threadRows(context), threadTimes(context)]);
+  const listed = new Set(sampled.map(threadKey));
+  // A stuck thread has no CPU sample to give it a row.
+  const waiters = (times?.threads ?? [])
+    .filter((row) => (row.offcpu_ns || row.lock_wait_ns) && !listed.has(threadKey(row)))
+    .map((row) => ({ ...row, labels: {}, ...weightless() }));
+  const waits = context.summary.profiles.some((p) => p.name === "lock_wait" && p.collected);
+  const [rows, more] = [[...sampled, ...waiters], times ? timeColumns(times) : []];
+  return { rows, naming: THREAD_COLUMNS, more, lacksWaits: waits && !times };
+});
 
 /** @type {(rows: Row[]) => Column<Row>[]} A cgroup, a unit, a container: whatever was recorded. */
 const labelColumns = (rows) =>
@@ -256,5 +235,7 @@ const processColumns = (rows) => [
   ...labelColumns(rows),
 ];
 
-export const processesPanel = () =>
-  panel("process_sort", processRows, processColumns, switchColumns);
+export const processesPanel = panel("process_sort", async (context) => {
+  const [rows, more] = await Promise.all([processRows(context), switchColumns(context)]);
+  return { rows, naming: processColumns(rows), more };
+});

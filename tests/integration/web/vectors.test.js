@@ -11,7 +11,7 @@ import { rootFrame } from "#web/frames.js";
 import { recordedIn } from "#web/gaps.js";
 import { openSnapshot } from "#web/offline/index.js";
 import { Tree, isCode } from "#web/tree.js";
-import { counted, percent, place, quantity } from "#web/units.js";
+import { counted, percent, place, quantity, sum } from "#web/units.js";
 
 const read = (path) => readFileSync(new URL(path, import.meta.url), "utf8");
 const load = (name) => JSON.parse(read(`../../vectors/${name}.json`));
@@ -35,7 +35,7 @@ function assertClose(actual, expected) {
 }
 
 const part = ({ slices, variance }) => {
-  return { slices: Float64Array.from(slices), weight: noise.sum(slices), variance };
+  return { slices: Float64Array.from(slices), weight: sum(slices), variance };
 };
 
 function folded(frame, path = []) {
