@@ -104,9 +104,7 @@ def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     matching, profile = Matching(a.recording, b.recording), a.selection.profile
     a, b = matched(matching, a, b)
     if drift is None:
-        exact = all(
-            side.ops and comparability.counts_exactly(side.recording, profile) for side in (a, b)
-        )
+        exact = all(s.ops and comparability.counts_exactly(s.recording, profile) for s in (a, b))
         drift = EXACT_DRIFT if exact else DEFAULT_DRIFT
     sides = {"the recording": a} if a.recording is b.recording else {"A": a, "B": b}
     caveats = [
@@ -118,7 +116,7 @@ def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
 
 
 def matched(matching: Matching, a: Side, b: Side) -> tuple[Side, Side]:
-    """The two sides, with frames that are equally fine."""
+    """The two sides, without the inlined functions that only one of them has."""
     first, second = matching.recordings
     return a._replace(recording=first), b._replace(recording=second)
 
@@ -157,7 +155,7 @@ class _Search:
         rest_changed = (
             min(self.a.samples, self.b.samples) > 0
             and self._beyond_drift(rest)
-            and not (factor and self._paced(everything, rest))
+            and not (factor and self._is_only_paced(everything, rest))
         )
         changes = [self._change(found, parts, factor, rest_changed) for found, parts in moved]
         changes.sort(key=lambda c: ((c.against_rest or c.growth) < 0, -abs(c.growth)))
@@ -177,7 +175,7 @@ class _Search:
             findings=changes,
         )
 
-    def _paced(self, everything: Pair, rest: Pair) -> bool:
+    def _is_only_paced(self, everything: Pair, rest: Pair) -> bool:
         """Whether the rest's cost per second moved only because it got more or less of the time.
 
         It does in a program that is always busy, when one function takes another share; and in a
@@ -263,10 +261,8 @@ class _Search:
         if self.per != "second":
             grew = min(directions, key=lambda way: self._rest_movement(directions[way]))
         pool = self.b if grew else self.a
-        return max(
-            (tie for tie in ties if tie.grew == grew),
-            key=lambda tie: (pool.mean_depth(tie.function), not tie.callees),
-        )
+        chosen = (tie for tie in ties if tie.grew == grew)
+        return max(chosen, key=lambda tie: (pool.mean_depth(tie.function), not tie.callees))
 
     def _split(self, candidate: _Candidate) -> tuple[Pair, Pair]:
         own, rest = [], []

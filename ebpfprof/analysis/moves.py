@@ -1,6 +1,7 @@
 """Finds code that only moved under another caller, as under a decorator. It has not changed.
 
-A function that gains callees has become dearer only if they are not missing elsewhere.
+A function that gains callees has become dearer only if they are not missing elsewhere. The side on
+which it has more is the `gainer`, and the other the `loser`.
 """
 
 import numpy as np
@@ -110,11 +111,9 @@ def _calls(loser: _Split, gainer: _Split) -> tuple[I64, F64, F64]:
     """The calls outside of the function, and their weights on each side."""
     (first, before), (second, after) = loser.outside_calls(), gainer.outside_calls()
     calls, places = distinct(np.concatenate((first, second)))
-    return (
-        calls,
-        sum_by(places[: len(first)], before, len(calls)).astype(float),
-        sum_by(places[len(first) :], after, len(calls)).astype(float),
-    )
+    before = sum_by(places[: len(first)], before, len(calls))
+    after = sum_by(places[len(first) :], after, len(calls))
+    return calls, before.astype(float), after.astype(float)
 
 
 def _fell(before: F64, after: F64, loser: _Split, gainer: _Split, needed: float) -> Bools:

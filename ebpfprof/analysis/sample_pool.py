@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import F64, I64, Bools
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.recording import query
@@ -18,9 +19,6 @@ from ebpfprof.recording.schema import UNMEASURED_ROOT
 from ebpfprof.recording.selection import Selection
 
 SLICES = 10
-
-_INTERRUPTS = ("asm_sysvec_", "asm_common_interrupt", "asm_spurious_interrupt")
-"""x86's entry points. What runs under them is the machine's work, on whoever's time it falls."""
 
 
 class Part(NamedTuple):
@@ -37,7 +35,7 @@ class Part(NamedTuple):
 
 
 class SamplePool:
-    """Functions are numbered by `numbers`, which the two sides share and both add to."""
+    """`stable` matches a label across builds, and `numbers` numbers those for both sides."""
 
     def __init__(
         self,
@@ -60,7 +58,8 @@ class SamplePool:
         self._outermost = tree.outermost(np.arange(len(tree.label)))
         self._in_code = tree.of_labels(lambda label: label.is_code)
         self._complete: Bools = ~tree.below(tree.of_labels(lambda label: label == TRUNCATED))
-        interrupts = tree.of_labels(lambda label: label.function.startswith(_INTERRUPTS))
+        # An interrupt is the machine's work, whichever function it happens to stop.
+        interrupts = tree.of_labels(lambda label: label.function.startswith(ABI.interrupt_entries))
         self._left: Bools = self._in_code & ~tree.below(interrupts)
         measured = self.part(self._left)
         self.sample_weight = measured.variance / measured.weight if measured.weight > 0 else 1.0

@@ -39,6 +39,10 @@ class Abi(NamedTuple):
     """How many bytes a call pushes on the stack."""
     shadow_stack: str
     """A regular expression that matches /proc/PID/status if the thread has a shadow stack."""
+    interrupt_entries: tuple[str, ...]
+    """Prefixes of the kernel's functions that hardware interrupts enter."""
+    trap_entries: tuple[str, ...]
+    """The kernel's functions that a probe's breakpoint and its single step enter."""
     library_folders: tuple[str, ...]
     """Where the dynamic loader looks last."""
     foreign_library: bytes

@@ -26,7 +26,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 from ebpfprof.server import wall_clock
 from ebpfprof.server.ingest import IngestClient, PushResult
-from ebpfprof.server.pyroscope import SETTLE_NS, Limits, by_series, encode, encode_within
+from ebpfprof.server.pyroscope import SETTLE_NS, Limits, by_series, encode_within, encoder
 from ebpfprof.server.settings import PushSettings
 
 PROFILE_NS = 10 * SECOND
@@ -162,13 +162,13 @@ class Pusher:
         while True:
             selection = Selection(start_ns=start, end_ns=end)
             header = wall_clock.corrected(ProfileHeader.of(recording, selection))
-            rows = by_series(recording, events)
+            encode, rows = encoder(recording, selection, header), by_series(recording, events)
             if events.times[0] == events.times[-1]:
-                profile = encode_within(self._limits, recording, selection, header, rows)
+                profile = encode_within(self._limits, encode, rows)
                 break
             share = self._limits.samples / len(rows.stacks)
             if share >= 1:
-                profile = encode(recording, selection, header, rows)
+                profile = encode(rows)
                 if (share := self._limits.size / len(profile)) >= 1:
                     break
             middle = events.times[int(0.9 * share * len(events.times))]

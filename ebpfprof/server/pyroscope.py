@@ -1,13 +1,13 @@
 """Profiles as Pyroscope takes them, whether they are pushed or scraped by Alloy."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ebpfprof.common.units import SECOND
-from ebpfprof.output.formats.pprof import Encoder, ProfileHeader
+from ebpfprof.output.formats.pprof import Encoder, LabelsOf, ProfileHeader
 from ebpfprof.recording.array_ops import distinct
 from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.model import Unmeasured
@@ -20,7 +20,7 @@ SETTLE_NS = 10 * SECOND
 _CPU_NUMBER = re.compile(r"/[uR]?[-\d].*")
 """Matches the CPU in the name of a kernel thread, such as `kworker/3:1` and `ksoftirqd/3`."""
 
-LabelsOf = Callable[[Recording, int], Mapping[str, str]]
+Encode = Callable[[EventRows], bytes]
 
 
 class Limits(NamedTuple):
@@ -49,19 +49,11 @@ def by_series(
     return rows._replace(threads=np.array(chosen, np.int64)[places]).summed()
 
 
-def encode(
-    recording: Recording, selection: Selection, header: ProfileHeader, rows: EventRows
-) -> bytes:
-    return b"".join(Encoder(recording, selection, header, series_labels).parts(rows))
+def encoder(recording: Recording, selection: Selection, header: ProfileHeader) -> Encode:
+    return lambda rows: b"".join(Encoder(recording, selection, header, series_labels).parts(rows))
 
 
-def encode_within(
-    limits: Limits,
-    recording: Recording,
-    selection: Selection,
-    header: ProfileHeader,
-    rows: EventRows,
-) -> bytes:
+def encode_within(limits: Limits, encode: Encode, rows: EventRows) -> bytes:
     """As many of the heaviest stacks as fit. The others become `[other]`, so the totals stay."""
     order, kept = np.argsort(-rows.weights, kind="stable"), min(len(rows.stacks), limits.samples)
     while True:
@@ -70,7 +62,7 @@ def encode_within(
         fewer = rows._replace(stacks=stacks).summed()
         if kept and (excess := len(fewer.stacks) - limits.samples) > 0:
             kept = max(kept - 2 * excess, 0)
-        elif len(profile := encode(recording, selection, header, fewer)) <= limits.size or not kept:
+        elif len(profile := encode(fewer)) <= limits.size or not kept:
             return profile
         else:
             kept = int(0.9 * kept * limits.size / len(profile))

@@ -36,9 +36,9 @@ class Scrapes:
             return encoder.parts(query.totals(run, selection))
         if snapshot and not selection.kind.level:
             return self._for_differences(run, selection)
-        header = _header(run, selection, snapshot)
+        encode = pyroscope.encoder(run, selection, _header(run, selection, snapshot))
         rows = pyroscope.by_series(run, query.totals(run, selection))
-        return [pyroscope.encode_within(pyroscope.Limits(), run, selection, header, rows)]
+        return [pyroscope.encode_within(pyroscope.Limits(), encode, rows)]
 
     def _for_differences(self, run: Recording, selection: Selection) -> Iterable[bytes]:
         """Alloy keys a sample by its labels and addresses, and counts it again if they change."""

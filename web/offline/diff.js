@@ -70,7 +70,9 @@ export function compareRanges(events, { stacks, node, matched }, ranges) {
   });
   const tree = new Tree(shape);
   const nodeOf = (/** @type {number} */ stack) => tree.place[node[stack]];
-  const pools = ranges.map((range) => new SamplePool(tree, summedRows(events, range, nodeOf)));
+  const isInterrupt = (/** @type {string} */ name) =>
+    events.interrupt_entries.some((entry) => name.startsWith(entry));
+  const pools = ranges.map((r) => new SamplePool(tree, summedRows(events, r, nodeOf), isInterrupt));
   const found = new Search(pools, events.level ? null : [a.seconds, b.seconds]).run();
   const { profile, unit, level, caveats } = events;
   const verdict = { ...found, profile, unit, per: level ? null : "second", caveats };

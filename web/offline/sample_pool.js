@@ -10,7 +10,6 @@ import { isCode } from "#web/tree.js";
  */
 
 export const SLICES = 10;
-const INTERRUPTS = /^asm_(sysvec_|common_interrupt|spurious_interrupt)/;
 
 export class SamplePool {
   #rows;
@@ -21,8 +20,9 @@ export class SamplePool {
   /**
    * @param {Tree} tree of both sides, whose own weights are not used
    * @param {Row[]} rows
+   * @param {(name: string) => boolean} isInterrupt
    */
-  constructor(tree, rows) {
+  constructor(tree, rows, isInterrupt) {
     const { func, functions, parent } = tree;
     this.tree = tree;
     this.#rows = rows;
@@ -35,7 +35,7 @@ export class SamplePool {
 
     const inCode = this.where((id) => isCode(functions[id]));
     const truncated = this.where((id) => functions[id].key === "[truncated]@unmeasured");
-    const interrupted = this.below(this.where((id) => INTERRUPTS.test(functions[id].name)));
+    const interrupted = this.below(this.where((id) => isInterrupt(functions[id].name)));
     this.#complete = this.below(truncated).map((is) => 1 - is);
     this.#left = inCode.map((is, node) => is & ~interrupted[node]);
 

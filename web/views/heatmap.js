@@ -29,118 +29,93 @@ function page({ window, selection }) {
   return { from, to: Math.min(from + MOST_SECONDS, window.to) };
 }
 
-class HeatMap {
-  #canvas = h("canvas", { ariaLabel: "Heat map" });
-  element = div("heat", this.#canvas);
-  /** @type {{context: Context, from: number, weights: Float64Array} | null} */
-  #data = null;
-  /** @type {[anchor: number, reached: number] | null} */
-  #drag = null;
+const canvas = h("canvas", { ariaLabel: "Heat map" });
+const map = div("heat", canvas);
+/** @type {{context: Context, from: number, weights: Float64Array}} Set before the map is shown. */
+let data;
+/** @type {[anchor: number, reached: number] | null} */
+let drag = null;
 
-  constructor() {
-    const canvas = this.#canvas;
-    canvas.onpointerdown = (event) => {
-      const cell = this.#cellAt(event);
-      if (event.button || cell === null) return;
-      canvas.setPointerCapture(event.pointerId);
-      this.#drag = [cell, cell];
-    };
-    canvas.onpointermove = (event) => {
-      const cell = this.#cellAt(event);
-      if (cell === null || !this.#data) return hideTooltip();
-      if (this.#drag) {
-        this.#drag[1] = cell;
-        this.#paint();
-        return showTooltip(event, period(this.#range(this.#drag)));
-      }
-      const { context, weights } = this.#data;
-      const figure = this.#isGap(cell)
-        ? "not recorded"
-        : intensity(weights[cell], 1 / ROWS, context.profile);
-      showTooltip(event, div("name", period(this.#range([cell, cell]))), figure);
-    };
-    canvas.onpointerup = () => {
-      const drag = this.#drag;
-      this.#drag = null;
-      if (drag) choose({ ...rangeChanges("", this.#range(drag)), zoom: [] });
-    };
-    canvas.onpointercancel = () => (this.#drag = null);
-    canvas.onpointerleave = hideTooltip;
-    new ResizeObserver(() => this.#paint()).observe(this.element);
+const cellWidth = () =>
+  Math.min((map.clientWidth - LEFT) / Math.ceil(data.weights.length / ROWS), WIDEST_CELL);
+const cellHeight = () => Math.max(Math.floor((map.clientHeight - TOP) / ROWS), 1);
+
+/** @param {PointerEvent} event */
+function cellAt({ offsetX, offsetY }) {
+  const row = Math.min(Math.max(Math.floor((offsetY - TOP) / cellHeight()), 0), ROWS - 1);
+  const cell = Math.floor((offsetX - LEFT) / cellWidth()) * ROWS + row;
+  return cell >= 0 && cell < data.weights.length ? cell : null;
+}
+
+/** @type {(cells: number[]) => Api.Range} */
+function rangeOf(cells) {
+  const { from } = data;
+  return { from: from + Math.min(...cells) / ROWS, to: from + (Math.max(...cells) + 1) / ROWS };
+}
+
+/** @param {number} cell */
+const isGap = (cell) =>
+  !data.weights[cell] && inGap(data.from + (cell + 0.5) / ROWS, data.context.profile.gaps);
+
+canvas.onpointerdown = (/** @type {PointerEvent} */ event) => {
+  const cell = cellAt(event);
+  if (event.button || cell === null) return;
+  canvas.setPointerCapture(event.pointerId);
+  drag = [cell, cell];
+};
+canvas.onpointermove = (/** @type {PointerEvent} */ event) => {
+  const cell = cellAt(event);
+  if (cell === null) return hideTooltip();
+  if (drag) {
+    drag[1] = cell;
+    paint();
+    return showTooltip(event, period(rangeOf(drag)));
   }
+  const figure = intensity(data.weights[cell], 1 / ROWS, data.context.profile);
+  showTooltip(event, div("name", period(rangeOf([cell]))), isGap(cell) ? "not recorded" : figure);
+};
+canvas.onpointerup = () => {
+  if (drag) choose({ ...rangeChanges("", rangeOf(drag)), zoom: [] });
+  drag = null;
+};
+canvas.onpointercancel = () => (drag = null);
+canvas.onpointerleave = hideTooltip;
+new ResizeObserver(() => data && paint()).observe(map);
 
-  /** @type {(context: Context, from: number, weights: Float64Array) => void} */
-  show(context, from, weights) {
-    this.#data = { context, from, weights };
-    this.#paint();
+function paint() {
+  const { context, from, weights } = data;
+  const [width, height] = [cellWidth(), cellHeight()];
+  const ctx = prepareCanvas(canvas, map.clientWidth, TOP + ROWS * height);
+  const selected = drag ? rangeOf(drag) : context.selection;
+  const peak = largest(weights) || 1;
+  const [heat, accent, hatched] = [themed("heat"), themed("accent"), hatching(ctx)];
+  weights.forEach((weight, cell) => {
+    const time = from + (cell + 0.5) / ROWS;
+    const inside = selected && time >= selected.from && time < selected.to;
+    const column = Math.floor(cell / ROWS);
+    const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
+    const y = TOP + (cell % ROWS) * height;
+    ctx.fillStyle = inside ? accent : heat;
+    ctx.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
+    if (isGap(cell)) Object.assign(ctx, { fillStyle: hatched, globalAlpha: 1 });
+    ctx.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
+  });
+  Object.assign(ctx, { globalAlpha: 1, fillStyle: themed("muted") });
+  ctx.font = `11px ${themed("sans")}`;
+  const step = roundStep(Math.max(70 / width, 1));
+  const last = Math.min(weights.length / ROWS, (map.clientWidth - LEFT - 30) / width);
+  for (let second = 0; second < last; second += step) {
+    ctx.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
   }
-
-  get #cellWidth() {
-    const columns = Math.ceil((this.#data?.weights.length ?? 0) / ROWS);
-    return Math.min((this.element.clientWidth - LEFT) / columns, WIDEST_CELL);
-  }
-
-  get #cellHeight() {
-    return Math.max(Math.floor((this.element.clientHeight - TOP) / ROWS), 1);
-  }
-
-  /** @param {PointerEvent} event */
-  #cellAt({ offsetX, offsetY }) {
-    const row = Math.min(Math.max(Math.floor((offsetY - TOP) / this.#cellHeight), 0), ROWS - 1);
-    const cell = Math.floor((offsetX - LEFT) / this.#cellWidth) * ROWS + row;
-    return cell >= 0 && cell < (this.#data?.weights.length ?? 0) ? cell : null;
-  }
-
-  /** @type {(cells: [number, number]) => Api.Range} */
-  #range(cells) {
-    const start = this.#data?.from ?? 0;
-    return { from: start + Math.min(...cells) / ROWS, to: start + (Math.max(...cells) + 1) / ROWS };
-  }
-
-  /** @param {number} cell */
-  #isGap(cell) {
-    if (!this.#data) return false;
-    const { context, from, weights } = this.#data;
-    return !weights[cell] && inGap(from + (cell + 0.5) / ROWS, context.profile.gaps);
-  }
-
-  #paint() {
-    if (!this.#data) return;
-    const { context, from, weights } = this.#data;
-    const [width, height] = [this.#cellWidth, this.#cellHeight];
-    const ctx = prepareCanvas(this.#canvas, this.element.clientWidth, TOP + ROWS * height);
-    const selected = this.#drag ? this.#range(this.#drag) : context.selection;
-    const peak = largest(weights) || 1;
-    const [heat, accent, hatched] = [themed("heat"), themed("accent"), hatching(ctx)];
-    weights.forEach((weight, cell) => {
-      const time = from + (cell + 0.5) / ROWS;
-      const inside = selected && time >= selected.from && time < selected.to;
-      const column = Math.floor(cell / ROWS);
-      const [left, right] = [column, column + 1].map((edge) => Math.round(LEFT + edge * width));
-      const y = TOP + (cell % ROWS) * height;
-      ctx.fillStyle = inside ? accent : heat;
-      ctx.globalAlpha = Math.max((weight / peak) ** 1.5, inside ? 0.25 : weight ? 0.1 : 0.025);
-      if (this.#isGap(cell)) Object.assign(ctx, { fillStyle: hatched, globalAlpha: 1 });
-      ctx.fillRect(left, y, right - left - (width > 6 ? 1 : 0), height);
-    });
-    Object.assign(ctx, { globalAlpha: 1, fillStyle: themed("muted") });
-    ctx.font = `11px ${themed("sans")}`;
-    const step = roundStep(Math.max(70 / width, 1));
-    const last = Math.min(weights.length / ROWS, (this.element.clientWidth - LEFT - 30) / width);
-    for (let second = 0; second < last; second += step) {
-      ctx.fillText(clock(from + second), LEFT + second * width, TOP / 2 - 1);
-    }
-    ctx.textAlign = "right";
-    for (let row = 0; row < ROWS; row += 10) {
-      ctx.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * height + 6);
-    }
+  ctx.textAlign = "right";
+  for (let row = 0; row < ROWS; row += 10) {
+    ctx.fillText(`${(row * 1000) / ROWS} ms`, LEFT - 8, TOP + row * height + 6);
   }
 }
 
-const map = new HeatMap();
 const flame = flamePanel();
 const [caption, below] = [div("toolbar"), div("stack")];
-export const element = div("heat-view", div("card", caption, map.element), below);
+export const element = div("heat-view", div("card", caption, map), below);
 
 /** @param {Context} context */
 export async function load(context) {
@@ -163,7 +138,8 @@ export async function load(context) {
       div("legend", "0", span("ramp"), intensity(largest(weights), 1 / ROWS, profile)),
     );
     element.classList.toggle("beside", shown.to - shown.from <= NARROW_SECONDS);
-    map.show(context, shown.from, weights);
+    data = { context, from: shown.from, weights };
+    paint();
     showIn(below, flame.element, drawFlame);
   };
 }

@@ -83,15 +83,14 @@ class Accuracy(NamedTuple):
         if self.bytes is None:
             return {Basis.LOWER_BOUND: "lower bounds", Basis.ROUGH: "very rough"}.get(self.basis)
         only = "only " if self.windows < _FEW_WINDOWS else ""
-        named = list(self.rough_shares.items())[:_MOST_NAMED]
-        shares = "; each thread has its own estimate, so shares between threads are rough: " + (
-            ", ".join(f"{text.shorten(line.location, 60)} has {span}" for line, span in named)
-        )
-        return (
+        words = (
             f"estimates from {only}{text.counted(self.windows, 'window')}: between "
             f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
-            f"{shares if named else ''}"
         )
+        if named := list(self.rough_shares.items())[:_MOST_NAMED]:
+            words += "; each thread has its own estimate, so shares between threads are rough: "
+            words += ", ".join(f"{text.shorten(of.location, 60)} has {span}" for of, span in named)
+        return words
 
 
 def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
@@ -153,13 +152,10 @@ def _interval(processes: Sequence[Allocated], name: str) -> Interval:
     """Adds the processes' biases, which may all point one way, and their independent chances."""
     parts = [(p.amounts[name], p.summary.margins.get(name, Margin())) for p in processes]
     total = max(sum(amount for amount, _ in parts), 1)
-    low, high = factors(
-        Margin(
-            sum(amount * margin.low for amount, margin in parts) / total,
-            sum(amount * margin.high for amount, margin in parts) / total,
-            math.hypot(*(amount * margin.chance for amount, margin in parts)) / total,
-        )
-    )
+    least = sum(amount * margin.low for amount, margin in parts) / total
+    most = sum(amount * margin.high for amount, margin in parts) / total
+    chance = math.hypot(*(amount * margin.chance for amount, margin in parts)) / total
+    low, high = factors(Margin(least, most, chance))
     # A process that no window met may allocate as the others do.
     met = sum(p.summary.cpu_ns for p in processes if p.summary.samples)
     unmet = sum(p.summary.cpu_ns for p in processes if p.summary.margins and not p.summary.samples)

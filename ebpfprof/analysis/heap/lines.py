@@ -125,6 +125,7 @@ class HeapLines:
         if accuracy.bytes and accuracy.blocks:
             rough = [RoughShare(*c.source, **r._asdict()) for c, r in accuracy.rough_shares.items()]
             estimate = HeapEstimate(accuracy.bytes, accuracy.blocks, accuracy.windows, rough)
+        unmeasured = {c.function: n for c, n in self.bytes_by_caller.items() if not c.is_code}
         return HeapSummary(
             allocator=main.allocator,
             allocator_details=main.allocator_details or main.allocator,
@@ -136,9 +137,7 @@ class HeapLines:
             end_s=main.end_ns / SECOND,
             samples=sum(summary.samples for summary in heap.summaries.values()),
             **(heap.total._asdict() if heap.summaries else {}),
-            unmeasured_bytes={
-                c.function: n for c, n in self.bytes_by_caller.items() if not c.is_code
-            },
+            unmeasured_bytes=unmeasured,
             processes=[
                 ProcessHeap(**msgspec.structs.asdict(summary), pid=self._pid(process))
                 for process, summary in heap.summaries.items()

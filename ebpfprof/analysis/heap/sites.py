@@ -61,12 +61,8 @@ def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, Allocatio
     used = np.unique(rows[rows > 0])
     named = label_frames(recording, used, lines=True)
     spelled = [named.labels[index] for index in named.indexes.tolist()]
-    labels = {
-        frame: spelled[start : start + length][::-1]
-        for frame, start, length in zip(
-            used.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True
-        )
-    }
+    stretches = zip(used.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True)
+    labels = {frame: spelled[start : start + length][::-1] for frame, start, length in stretches}
     sites = {}
     for stack, (leaf, *rest) in zip(known, rows.tolist(), strict=True):
         if leaf:

@@ -11,9 +11,12 @@ from functools import cached_property
 import numpy as np
 
 from ebpfprof.analysis.coverage import SwitchTimes
+from ebpfprof.arch import ABI
+from ebpfprof.common.arrays import I64
 from ebpfprof.common.collectors import switches_of
 from ebpfprof.recording import heap_facts, query
 from ebpfprof.recording.array_ops import distinct, sum_by
+from ebpfprof.recording.chunks import EventRows
 from ebpfprof.recording.labels import Label
 from ebpfprof.recording.merge import merged_tree, same_function
 from ebpfprof.recording.reader import Recording
@@ -23,7 +26,7 @@ from ebpfprof.recording.tree import CallTree, unroll
 from ebpfprof.recording.waits import Waits
 
 ALLOCATOR = "allocator"
-"""Stands where a profile would: the part of `cpu` that is in the native allocator."""
+"""Used like a profile's name, for the part of `cpu` that is in the native allocator."""
 PROFILES = ("offcpu", "runqueue", "lock_wait", "lock_held")
 
 _ALLOCATOR_MODULE = re.compile(r"lib(je|tc|mi)malloc.*")
@@ -34,7 +37,6 @@ _ALLOCATOR_FUNCTION = re.compile(
     r"|_mid_memalign|__libc_[mc]alloc2|_int_free_(merge_)?chunk|munmap_chunk"
     r"|operator (new|delete)(\[\])?"
 )
-_TRAPS = ("asm_exc_int3", "asm_exc_debug")
 _DECORATION = re.compile(r"^(__GI_)?_+|(\.(isra|constprop|part|cold|lto_priv)(\.\d+)?)+$")
 
 Figures = dict[int, float | None]
@@ -75,17 +77,16 @@ class ThreadTimes:
 
     def within(self, profile: str, functions: Collection[str]) -> Callable[[int, str], float]:
         """The time of a thread in stacks that hold a function, with its part of `[skipped]`."""
-        tree, nodes, threads, weights = self._rows(profile)
+        tree, nodes, rows = self._rows(profile)
         names = {name: number for number, name in enumerate(set(map(_bare, functions)))}
         numbers = tree.of_labels(lambda label: names.get(_bare(label.function), -1))
         sums: Counter[tuple[int, int]] = Counter()
         lengths = tree.depth[nodes]
         frames = numbers[unroll(tree.parent, nodes, lengths)]
-        rows = np.arange(len(nodes)).repeat(lengths)
-        for row, number in np.unique(np.stack([rows, frames], 1)[frames >= 0], axis=0).tolist():
-            sums[int(threads[row]), number] += int(weights[row])
-        measured = _by_thread(threads, weights)
-        whole = self._summed(profile)
+        owners = np.arange(len(nodes)).repeat(lengths)
+        for row, number in np.unique(np.stack([owners, frames], 1)[frames >= 0], axis=0).tolist():
+            sums[int(rows.threads[row]), number] += int(rows.weights[row])
+        measured, whole = _by_thread(rows), self._summed(profile)
 
         def time_of(thread: int, function: str) -> float:
             own = sums[thread, names[_bare(function)]]
@@ -101,16 +102,16 @@ class ThreadTimes:
         return {t.id: sums[t.id] if t.process in known else None for t in threads}
 
     def _summed(self, profile: str) -> Counter[int]:
-        if profile not in self._sums:
-            if profile == ALLOCATOR:
-                self._sums[profile] = _by_thread(*self._rows(profile)[2:])
-            else:
-                rows = query.totals(self._recording, self._selection._replace(profile=profile))
-                self._sums[profile] = _by_thread(rows.threads, rows.weights)
-        return self._sums[profile]
+        if profile in self._sums:
+            return self._sums[profile]
+        if profile == ALLOCATOR:
+            _, _, rows = self._rows(profile)
+        else:
+            rows = query.totals(self._recording, self._selection._replace(profile=profile))
+        return self._sums.setdefault(profile, _by_thread(rows))
 
-    def _rows(self, profile: str) -> tuple[CallTree, np.ndarray, np.ndarray, np.ndarray]:
-        """The tree, and the node, thread and weight of each row that has a stack."""
+    def _rows(self, profile: str) -> tuple[CallTree, I64, EventRows]:
+        """The tree, the node of each row that has a stack, and those rows."""
         name = "cpu" if profile == ALLOCATOR else profile
         selection = self._selection._replace(profile=name, interpreter_frames=True)
         rows = query.totals(self._recording, selection)
@@ -118,10 +119,10 @@ class ThreadTimes:
         tree, nodes = merged_tree(self._recording, selection, rows, same_function)
         if profile == ALLOCATOR:
             # Time in the traps of the heap's probes is ours, not the allocator's.
-            trapped = tree.below(tree.of_labels(lambda label: label.function in _TRAPS))
+            trapped = tree.below(tree.of_labels(lambda label: label.function in ABI.trap_entries))
             kept = (tree.below(tree.of_labels(_is_allocator)) & ~trapped)[nodes]
             rows, nodes = rows.take(kept), nodes[kept]
-        return tree, nodes, rows.threads, rows.weights
+        return tree, nodes, rows
 
     @cached_property
     def _probed(self) -> set[int]:
@@ -134,9 +135,10 @@ class ThreadTimes:
         return probed | {self._recording.thread(t).process for t in self._summed(ALLOCATOR)}
 
 
-def _by_thread(threads: np.ndarray, weights: np.ndarray) -> Counter[int]:
-    ids, of_row = distinct(threads)
-    return Counter(dict(zip(ids.tolist(), sum_by(of_row, weights, len(ids)).tolist(), strict=True)))
+def _by_thread(rows: EventRows) -> Counter[int]:
+    ids, of_row = distinct(rows.threads)
+    sums = sum_by(of_row, rows.weights, len(ids))
+    return Counter(dict(zip(ids.tolist(), sums.tolist(), strict=True)))
 
 
 def _is_allocator(label: Label) -> bool:

@@ -15,6 +15,7 @@ from ebpfprof.analysis import comparability, pauses
 from ebpfprof.analysis.diff import Comparison, Side
 from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import I32, I64
 from ebpfprof.common.units import MILLISECOND, SECOND
 from ebpfprof.output.dashboard.comparison import Diff, MatchedLabels, comparison, matched_labels
@@ -72,6 +73,7 @@ class EventColumns(Struct):
     """Where they differ from `gaps`."""
     caveats: list[str]
     """The caveats of any comparison of two ranges."""
+    interrupt_entries: list[str]
 
 
 class Snapshot(Struct):
@@ -155,20 +157,20 @@ def _events(recording: Recording, selection: Selection) -> EventColumns:
         lines=[BlamedLine(*gc.frame(label), class_name) for label, class_name in lines],
         line=np.array([lines[line] for line in blamed], np.int32),
         gaps=ranges(recording.gaps_in(selection)),
-        gaps_by_pid=_gaps_by_pid(recording, selection, ids.tolist()),
+        gaps_by_pid=_gaps_by_pid(recording, selection, ids),
         caveats=list(comparability.gaps(recording, selection.profile, "the recording")),
+        interrupt_entries=list(ABI.interrupt_entries),
     )
 
 
-def _gaps_by_pid(
-    recording: Recording, selection: Selection, thread_ids: list[int]
-) -> dict[str, list[Range]]:
+def _gaps_by_pid(recording: Recording, selection: Selection, ids: I64) -> dict[str, list[Range]]:
+    """For the processes of the threads with these ids."""
     images = defaultdict(list)
     for process in recording.processes_in(selection):
         images[process.pid].append(process)
     common = recording.gaps_in(selection)
     return {
         str(pid): ranges(own)
-        for pid in sorted({recording.process_of(id).pid for id in thread_ids})
+        for pid in sorted({recording.process_of(id).pid for id in ids.tolist()})
         if (own := recording.gaps(selection.profile, images[pid])) != common
     }

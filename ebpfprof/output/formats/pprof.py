@@ -33,6 +33,8 @@ from ebpfprof.recording.tree import unroll
 _MAX_INT64 = (1 << 63) - 1
 _GENERATED_FILE = any_runtime(lambda each: each.frames.generated_files)
 
+LabelsOf = Callable[[Recording, int], Mapping[str, str]]
+
 
 class ProfileHeader(NamedTuple):
     sample_type: tuple[str, str]
@@ -73,7 +75,7 @@ class Encoder:
         recording: Recording,
         selection: Selection,
         header: ProfileHeader,
-        labels_of: Callable[[Recording, int], Mapping[str, str]] = thread_labels,
+        labels_of: LabelsOf = thread_labels,
         *,
         unique_addresses: bool = False,
     ) -> None:
@@ -106,7 +108,7 @@ class Encoder:
         yield self._tables().SerializeToString()
 
     def _is_generated_wrapper(self, frames: U32) -> Bools:
-        """Go's own profiles omit wrappers, and its PGO reads only the last call of a stack."""
+        """These are left out as callers, since PGO reads only the last call of a stack."""
         table = self._recording.frames
         files, indexes = distinct(table.file[table.first_symbol[frames]].astype(np.int64))
         generated = [bool(_GENERATED_FILE.fullmatch(table.strings[f])) for f in files.tolist()]

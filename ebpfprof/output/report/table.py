@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Self
 
 import msgspec
 
@@ -36,17 +37,9 @@ class Table(msgspec.Struct):
     title: str = ""
 
     @classmethod
-    def of(
-        cls,
-        columns: list[Column],
-        items: Iterable[object],
-        note: str = "",
-        total: list[Value] | None = None,
-    ) -> "Table":
+    def of(cls, columns: list[Column], items: Iterable[object], note: str = "") -> Self:
         """A row for each item. A column's key names one of its attributes."""
-        return cls(
-            columns, [[getattr(item, c.key) for c in columns] for item in items], total, note
-        )
+        return cls(columns, [[getattr(item, c.key) for c in columns] for item in items], note=note)
 
     def document(self) -> list[dict[str, Value]]:
         keys = [column.key for column in self.columns]

@@ -17,6 +17,8 @@ from ebpfprof.server.state import ServerState
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
+Counts = dict[tuple[int, str, tuple[str, ...]], float]
+
 
 @dataclass
 class _Scrape(Collector):
@@ -26,22 +28,18 @@ class _Scrape(Collector):
         return self.families
 
 
-class _Counters:
-    """Keeps counters from falling, which Prometheus would take for a restart from zero.
+def _keep_rising(families: list[Metric], run: int, before: Counts) -> Counts:
+    """Raises each counter to its value `before`, since Prometheus takes a fall for a restart.
 
-    Time can move to another label, as when a binary turns out to be an interpreter.
+    One can fall when time moves to another label, as when a binary turns out to be an interpreter.
     """
-
-    def __init__(self) -> None:
-        self._highest: dict[object, float] = {}
-
-    def hold(self, families: list[Metric], run: int) -> None:
-        before, self._highest = self._highest, {}
-        for family in families:
-            for index, sample in enumerate(family.samples if family.type == "counter" else ()):
-                series = (run, sample.name, *sample.labels.values())
-                self._highest[series] = value = max(sample.value, before.get(series, 0))
-                family.samples[index] = sample._replace(value=value)
+    counts: Counts = {}
+    for family in families:
+        for index, sample in enumerate(family.samples if family.type == "counter" else ()):
+            series = run, sample.name, tuple(sample.labels.values())
+            counts[series] = max(sample.value, before.get(series, 0))
+            family.samples[index] = sample._replace(value=counts[series])
+    return counts
 
 
 def _push_families(pusher: Pusher, now_ns: int) -> Families:
@@ -55,17 +53,17 @@ def blueprint(state: ServerState) -> Blueprint:
     routes = Blueprint("metrics", __name__)
     settings = state.listener.settings
     revision, text = -1, b""
-    highest = _Counters()
+    counts: Counts = {}
 
     @routes.get("/metrics")
     def scrape() -> Response:
-        nonlocal revision, text
+        nonlocal revision, text, counts
         try:
             with state.reading() as recording:
                 if recording.revision != revision:
                     run = recording.latest_run()
                     found = list(metrics.families(Results(run), settings.metrics_functions))
-                    highest.hold(found, recording.resumed.time_ns)
+                    counts = _keep_rising(found, recording.resumed.time_ns, counts)
                     found += _push_families(state.pusher, run.duration_ns) if state.pusher else ()
                     revision, text = recording.revision, generate_latest(_Scrape(found))
         except UserError:

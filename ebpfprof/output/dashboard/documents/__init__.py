@@ -19,7 +19,7 @@ class DocumentSpec(NamedTuple):
 DOCUMENTS = {
     "findings": DocumentSpec(overview.findings, overview.unless_filtered),
     "gaps": DocumentSpec(overview.gaps),
-    "gc": DocumentSpec(gc.collections, lambda *_: []),  # An export sums it, or else has none.
+    "gc": DocumentSpec(gc.collections, lambda *_: []),  # An export sums it from the events.
     "growth": DocumentSpec(memory.growth),
     "memory": DocumentSpec(memory.memory, memory.exported),
     "processes": DocumentSpec(processes.processes, lambda *_: [{}]),

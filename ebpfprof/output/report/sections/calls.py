@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ebpfprof.analysis.calls import Calls, by_function, figures
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
@@ -37,7 +39,8 @@ def call_table(calls: Calls) -> Table:
     )
     sums = sum(row.calls for row in calls.counts), sum(row.timed for row in calls.counts)
     total: list[Value] = [*sums, *[""] * 7, "total", *[""] * 4]
-    return Table.of([*_FIGURES, *_PER_CALL, *_NAMES, *_THREAD], calls.threads, note, total)
+    table = Table.of([*_FIGURES, *_PER_CALL, *_NAMES, *_THREAD], calls.threads, note)
+    return replace(table, total=total)
 
 
 class CallSection(Section):

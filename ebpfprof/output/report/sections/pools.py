@@ -1,5 +1,7 @@
 """The pools of declared allocators."""
 
+from msgspec.structs import replace
+
 from ebpfprof.analysis.pools import Pool
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style
@@ -24,7 +26,7 @@ _COLUMNS = [
 def pool_table(found: list[Pool]) -> Table:
     note = "LIVE counts what was allocated since the probes went live, and has not been freed."
     total = [_total(column, found) for column in _COLUMNS]
-    return Table.of(_COLUMNS, found, _unknown_live(found) or note, total)
+    return replace(Table.of(_COLUMNS, found, _unknown_live(found) or note), total=total)
 
 
 def _total(column: Column, found: list[Pool]) -> Value:

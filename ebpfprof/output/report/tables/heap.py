@@ -13,23 +13,17 @@ from ebpfprof.output.report.table import Column, Table, Value
 OTHER = "[other]"
 
 _MOST_ROWS = 500
+FREES, FREED = Column("free_calls", "FREES", "count"), Column("free_bytes", "FREED", "bytes")
 _FIGURES = [
     Column("alloc_calls", "ALLOCS", "count"),
-    Column("free_calls", "FREES", "count"),
+    FREES,
     Column("alloc_bytes", "ALLOCATED", "bytes"),
-    Column("free_bytes", "FREED", "bytes"),
+    FREED,
     Column("live_blocks", "LIVE", "count"),
     Column("live_bytes", "LIVE BYTES", "bytes"),
 ]
-_LEFT_FIGURES = [
-    Column("left_blocks", "LEFT", "count"),
-    Column("left_bytes", "LEFT BYTES", "bytes"),
-]
-_FREE_FIGURES = [
-    Column("free_calls", "FREES", "count"),
-    Column("free_bytes", "FREED", "bytes"),
-    Column("untracked_calls", "UNTRACKED", "count"),
-]
+_LEFT = [Column("left_blocks", "LEFT", "count"), Column("left_bytes", "LEFT BYTES", "bytes")]
+_FREE_FIGURES = [FREES, FREED, Column("untracked_calls", "UNTRACKED", "count")]
 _CALLER, _METHOD = Column("caller", "CALLER", "name"), Column("method", "METHOD", "name")
 _UNTRACKED = " UNTRACKED are frees of blocks that were not sampled, or are older than the probes."
 _LEFT_NOTE = (
@@ -81,7 +75,7 @@ def _line_and_method(site: AllocationSite) -> Names:
 
 def _usage_table(heap: Heap, names: list[Column], name: Callable[[AllocationSite], Names]) -> Table:
     """Allocations, and the frees of those same blocks, merged by what `name` gives."""
-    figures = _FIGURES + _LEFT_FIGURES if heap.total.left else _FIGURES
+    figures = _FIGURES + _LEFT if heap.total.left else _FIGURES
     rows = []
     for (_, stack), usage in heap.usage.items():
         calls = usage.allocs, usage.frees, usage.alloc_bytes, usage.freed_bytes

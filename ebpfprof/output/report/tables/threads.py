@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ebpfprof.analysis.results import Results
 from ebpfprof.analysis.waiting import times
 from ebpfprof.output.report.table import Column, Table, Value
+from ebpfprof.output.report.tables.heap import FREED, FREES
 from ebpfprof.recording import query
 from ebpfprof.recording.selection import Selection
 
@@ -21,7 +22,6 @@ _WAITING = [
     Column("allocator_ns", "ALLOCATOR", "nanoseconds"),
 ]
 _NOT_ADDITIVE = "runqueue_mean_ns", "runqueue_max_ns"
-_FREES = Column("free_calls", "FREES", "count"), Column("free_bytes", "FREED", "bytes")
 _IDENTITY = [
     Column("pid", "PID", "id"),
     Column("process", "PROCESS", "name"),
@@ -59,7 +59,7 @@ def thread_table(results: Results) -> Table:
             frees[thread_id] += count
             freed[thread_id] += size
     if frees:
-        measures += zip(_FREES, (frees, freed), strict=True)
+        measures += (FREES, frees), (FREED, freed)
 
     rows: list[list[Value]] = []
     for thread_id in dict.fromkeys(t for _, values in measures for t in values if values[t]):
@@ -68,7 +68,6 @@ def thread_table(results: Results) -> Table:
         rows.append([process.pid, process.name, thread.tid, thread.name, *figures])
     total: list[Value] = ["", "total", "", ""]
     for column, values in measures:
-        total.append(
-            "" if column.key in _NOT_ADDITIVE else round(sum(filter(None, values.values())), 9)
-        )
+        summed = round(sum(filter(None, values.values())), 9)
+        total.append("" if column.key in _NOT_ADDITIVE else summed)
     return Table(_IDENTITY + [column for column, _ in measures], rows, total)
