@@ -76,6 +76,8 @@ class Survivors(msgspec.Struct, array_like=True):
     """The allocator marks a freed block, so one that looks intact is allocated."""
     alike: int = 0
     """Not among the intact: they look like blocks that another stack keeps, and may be those."""
+    indistinct_late: int = 0
+    """Freed late, but with no word of their own: each may have been a series of equal blocks."""
 
     @property
     def recycled(self) -> bool:

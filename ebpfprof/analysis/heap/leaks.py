@@ -263,4 +263,5 @@ def _merged(parts: list[Survivors]) -> Survivors:
         sum(part.came_back_late for part in parts),
         all(part.verifiable for part in parts),
         sum(part.alike for part in parts),
+        sum(part.indistinct_late for part in parts),
     )

@@ -111,6 +111,9 @@ def judge_survivors(
         if found.came_back >= max(3, died / 20):
             doubt = f"{replaced}, but {found.came_back:,} that looked unchanged had been reused"
             return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
+        if found.indistinct_late > died / 2:
+            doubt = f"{replaced}, but their contents do not tell them from their successors"
+            return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=kept)
         steady = died > kept / 3 and kept >= _FEWEST_BLOCKS and any(found.intact[-3:])
         return Judgement(Verdict.PLATEAU if steady else Verdict.INCONCLUSIVE, replaced, blocks=kept)
     if found.alike > kept:

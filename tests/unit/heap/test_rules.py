@@ -169,6 +169,26 @@ def test_a_few_survivors_that_look_like_a_leak_s_prove_nothing(contents, intact,
 
 
 @pytest.mark.parametrize(
+    ("distinct", "written", "verdict"),
+    [(True, 255, "plateau"), (False, 255, "inconclusive"), (True, 0, "inconclusive")],
+)
+def test_late_frees_make_a_plateau_only_of_blocks_that_can_be_told_apart(
+    distinct, written, verdict
+):
+    """One block is born every 0.1 s. Each looks intact at the end, and then the older half goes."""
+    watch, blocks, every = SurvivorSet(), np.zeros(320, SURVIVOR), np.arange(320)
+    blocks["key"], blocks["born"], blocks["window"] = every, every * 10**8, every + 1
+    blocks["first"] = blocks["latest"] = every[:, None] * distinct
+    blocks["stack"], blocks["size"], blocks["written"], blocks["fingerprinted"] = 1, 64, written, 1
+    watch.admit(blocks, 1000)
+    for freed in (every < 0, every < 160):
+        watch.judge(every, Inspection(blocks["first"], blocks["header"], freed, every < 0), SPAN)
+    found = watch.evidence(0, SPAN)[1]
+    assert found.freed_late == 160
+    assert judge_survivors(found, 5000, SPAN, FLAT).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("amounts", "ranges"),
     [
         ({(1, "parse"): 500, (2, "render"): 500}, {"parse": (0.2, 0.8), "render": (0.2, 0.8)}),

@@ -33,7 +33,8 @@ SURVIVOR = np.dtype(
     ],
     align=True,
 )
-_DEATH = np.dtype([("stack", np.uint64), ("born", np.int64), ("age", np.int64), ("blind", "?")])
+_DEATH = np.dtype([("stack", "u8"), ("born", "i8"), ("age", "i8"), ("blind", "?"), ("plain", "?")])
+"""A `blind` block still looked intact. A `plain` one had no identifying word."""
 
 _MOST_NEW = 4096
 _MOST_CHECKS = 8192
@@ -140,12 +141,12 @@ class SurvivorSet:
         )
         alike = np.bincount(of_live[~own], minlength=len(stacks))
         late, blind = deaths["age"] >= span * SETTLING_SLICES // SLICES, deaths["blind"]
-        fates = [
+        *fates, plain = (
             np.bincount(of_dead[fate], minlength=len(stacks)).tolist()
-            for fate in (late & ~blind, blind, late & blind)
-        ]
+            for fate in (late & ~blind, blind, late & blind, late & deaths["plain"])
+        )
         verifiable = np.bincount(of_live[live["frees_silently"]], minlength=len(stacks)) == 0
-        rest = *fates, verifiable.tolist(), alike.tolist()
+        rest = *fates, verifiable.tolist(), alike.tolist(), plain
         columns = zip(intact.tolist(), sizes.tolist(), *rest, strict=True)
         return {key: Survivors(0, *row) for key, row in zip(stacks.tolist(), columns, strict=True)}
 
@@ -182,7 +183,10 @@ class SurvivorSet:
         deaths = np.zeros(len(blocks), _DEATH)
         deaths["stack"], deaths["born"], deaths["blind"] = blocks["stack"], blocks["born"], blind
         deaths["age"] = np.maximum(blocks["passed"] - blocks["born"], 0)
-        deaths = np.append(self._deaths, deaths[blind | (deaths["age"] > SECOND)])
+        old = deaths["age"] > SECOND
+        windowed = old & (blocks["window"] > 0)
+        deaths["plain"][windowed] = ~self._identifying(blocks[windowed]).any(axis=1)
+        deaths = np.append(self._deaths, deaths[blind | old])
         deaths = deaths[deaths["born"] > now - HORIZON_NS]
         self._deaths = deaths[self._fair_share(deaths["stack"], _MOST_DEATHS)[0]]
 
