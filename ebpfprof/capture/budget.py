@@ -26,11 +26,11 @@ PRIORITY = tuple(sorted(_RANKS, key=_RANKS.__getitem__))
 AIM = 0.9
 """The share of the limit to aim at. Costs are estimates, and are booked after they are paid."""
 _DENSE_CAP = 1 / 3
-"""For costs that hold a request up: by default, under one request in 100 meets one."""
+"""The share of the budget for costs that delay a request, so that under 1% of requests wait."""
 _MEMORY = 0.8
 """The weight that past costs keep after a second."""
 _LEAST_CPU_NS = SECOND // 100
-"""The period of a sample. Less cannot be measured, and a share of it would mean nothing."""
+"""One sampling period. Less CPU time cannot be measured, so no share of it is computed."""
 _MOST_OF_CPU = 0.95
 """An estimated cost is not believed beyond this share of the CPU time that it is part of."""
 
@@ -68,7 +68,7 @@ class Budget:
         """`idle_share` of one core goes to the heap's probes however little the targets run."""
         self.limit, self.idle_share, self.clock = limit, idle_share, clock
         self.cpu_ns = 0
-        """Of all targets, since the run began."""
+        """The CPU time of all targets since the run began."""
         self.spent: dict[str, float] = {}
         """Each collector's recent overhead."""
         self._costs: Counter[str] = Counter()

@@ -50,7 +50,6 @@ class Segment(NamedTuple):
 
 
 class Status(NamedTuple):
-    device: int
     mode: int
     identity: Identity
 
@@ -73,7 +72,7 @@ def cached_status(file: int | str, follow: bool = True) -> Status:
     checked(libc.statx(folder, name, flags, 0, found))
     mode, inode, size, seconds, nanoseconds, major, minor = _STATX.unpack(found.raw)
     device = os.makedev(major, minor)
-    return Status(device, mode, Identity(device, inode, size, seconds * 10**9 + nanoseconds))
+    return Status(mode, Identity(device, inode, size, seconds * 10**9 + nanoseconds))
 
 
 def open_mapped(file: MappedFile, root: int | None) -> int | None:

@@ -5,7 +5,6 @@ bpf/unwind/expected_code.h finds that code in the command's memory map.
 
 import contextlib
 import mmap
-import os
 import time
 from collections.abc import Iterator
 
@@ -15,8 +14,7 @@ from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.capture.process import procfs
-from ebpfprof.capture.process.binaries import VDSO, Binary
+from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.space import AddressSpace, Mapping
 from ebpfprof.common.units import SECOND
@@ -32,17 +30,13 @@ class ExpectedCodeCollector(Collector):
         super().__init__(context)
         self._maps = context.bpf.core.maps
         self._command: Image | None = None
-        self._vdso: Mapping | None = None
 
     def image_changed(self, image: Image) -> None:
         if image is self._command:
             self.tick(time.monotonic_ns())
         elif image.expected and image.end is None:
             self._command = image
-            for mapped in procfs.executable_mappings(os.getpid(), os.getpid(), 0):
-                if mapped.path == VDSO and (binary := self.context.binaries.for_mapping(mapped)):
-                    self._vdso = Mapping(mapped.start, mapped.end, mapped.start, binary)
-                    self.context.tables.request(binary)
+            self.context.tables.request(self.context.binaries.vdso)
 
     def start(self) -> None:
         if self._command is None:
@@ -54,8 +48,9 @@ class ExpectedCodeCollector(Collector):
         for mapping in mappings:
             with contextlib.suppress(OSError, ValueError), _mapped_here(mapping) as address:
                 self._add_segment(finder, address, mapping, walkers.get(mapping.binary, 0))
-        if self._vdso:
-            self._add_segment(finder, self._vdso.start, self._vdso, walker=0)
+        if own := self.context.binaries.own_vdso:
+            vdso = Mapping(own.start, own.end, own.start, self.context.binaries.vdso)
+            self._add_segment(finder, own.start, vdso, walker=0)
         first = self.context.bpf.core.types.enum("layout_ids")["FIRST_MADE_LAYOUT"]
         self._maps["next_made_layout"].put(0, first)
 

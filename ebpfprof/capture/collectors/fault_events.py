@@ -50,7 +50,7 @@ class FaultEvents:
             undo.pop_all()
 
     def take_counts(self) -> Counts:
-        """Since the last call. That interrupts the threads that are running."""
+        """The counts since the last call. Reading them interrupts the running threads."""
         before = self._counted
         faults, switches = sum(map(perf.count, self._faults)), sum(map(perf.count, self._switches))
         self._counted = Counts(faults, switches)
@@ -78,7 +78,7 @@ class HostFaults:
         self._since, self._host_faults = now, procfs.host_faults()
 
     def discount(self, faults: int) -> None:
-        """These were taken by threads with events."""
+        """Leaves out faults that were taken by threads with events."""
         self._host_faults += faults
 
     def is_due(self, now: int) -> bool:

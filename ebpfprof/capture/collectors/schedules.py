@@ -1,6 +1,7 @@
 """Starts and ends the schedules of one collector. A schedule arms the probes of one process."""
 
 import functools
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -8,10 +9,11 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from ebpfprof.arch import ABI
 from ebpfprof.capture.collectors.forks import forks_too_often
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.probes.probe import CannotProbe, Gap, Pacing, Window
-from ebpfprof.capture.probes.probed_process import ProbedProcess, has_shadow_stack
+from ebpfprof.capture.probes.probed_process import ProbedProcess
 from ebpfprof.capture.probes.programs import ProbePrograms
 from ebpfprof.capture.probes.schedule import ProbeEvent, Schedule
 from ebpfprof.capture.process import procfs
@@ -54,7 +56,7 @@ class ScheduleSet:
     def begin(self, process: ProbedProcess, programs: ProbePrograms) -> Schedule:
         """Raises CannotProbe if probes would harm the process or exceed the budget."""
         context, image = self._context, process.image
-        if has_shadow_stack(image):
+        if re.search(ABI.shadow_stack, procfs.read(image.any_thread, "status")):
             raise CannotProbe("it has a shadow stack, which some kernels' probes upset")
         if self._starts_in_windows and forks_too_often(context, image.pid, time.monotonic_ns()):
             raise CannotProbe(_FORKS_TOO_OFTEN)

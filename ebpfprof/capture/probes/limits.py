@@ -11,12 +11,12 @@ from ebpfprof.capture.process.quota import Quota
 from ebpfprof.common.units import MILLISECOND
 
 CLOSING_NS = MILLISECOND
-"""Within this time the threads that close a window have begun to."""
+"""The time that the closing threads may need to start removing a window's breakpoints."""
 NEVER = 2**63
 
 
 class ArmingLimits:
-    """For the arming thread."""
+    """Only the arming thread uses it."""
 
     def __init__(
         self, arming: Arming, pacing: Pacing, pid: int, report: Callable[[PauseReason], None]
@@ -25,7 +25,7 @@ class ArmingLimits:
         self._quota = Quota(pid) if pacing.budgeted and not pacing.sparse else None
         self._reported: set[PauseReason] = set()
         self.close_by = NEVER
-        """After that the profiler may be out of CPU quota."""
+        """The deadline for closing a window, after which the profiler may be out of CPU quota."""
 
     @property
     def suspended(self) -> bool:

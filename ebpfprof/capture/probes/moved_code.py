@@ -30,7 +30,7 @@ _START_UP_NS = 5 * SECOND
 _START_UP_CPU_NS = SECOND
 _BEFORE_EXEC_NS = 30 * MILLISECOND
 _AFTER_MOVE_NS = SECOND // 2
-"""Some move their code piece by piece."""
+"""The wait after a move, since some programs move their code piece by piece."""
 
 _C_LIBRARY = re.compile(r"libc(-[\d.]+)?\.so(\.6)?|ld-musl.*")
 """glibc's loader maps it after the preloaded libraries."""
@@ -97,7 +97,7 @@ class _Process:
         )
 
     def read_settings(self, image: Image) -> None:
-        """An exec is reported before the kernel has written them, and then the code's range."""
+        """Reads the arguments and variables. After an exec they are set once the code range is."""
         tid = image.any_thread
         if not self.settings and procfs.stat(tid).code:
             self.settings = procfs.read(tid, "cmdline") + procfs.read(tid, "environ")

@@ -27,7 +27,7 @@ _CANNOT_CYCLE = (
 
 
 class ProbeSet:
-    """For the arming thread."""
+    """Only the arming thread uses it."""
 
     def __init__(
         self, arming: Arming, programs: ProbePrograms, image: Image, wake: Callable[[], None]
@@ -139,7 +139,7 @@ class ProbeSet:
 
     @property
     def last_cycled_hit(self) -> int:
-        """In any process."""
+        """When a probe that is cycled was last hit, in any process."""
         cycled = self._quiet.arrange(self._in_force).cycled
         return max((self._programs.last_hit(p) for batch in cycled for p in batch), default=0)
 

@@ -1,15 +1,12 @@
 """A process under one collector's probes. They are tied to the process, so they survive exec."""
 
-import re
 from collections.abc import Collection, Iterable
 
 import msgspec
 
-from ebpfprof.arch import ABI
 from ebpfprof.capture.probes.moved_code import Exclusion, MovedCodeGuard
 from ebpfprof.capture.probes.probe import Probe
 from ebpfprof.capture.probes.schedule import Schedule
-from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image, Images
 
@@ -22,7 +19,7 @@ class ProbedProcess(msgspec.Struct, eq=False):
     divisible: bool = False
     """Its probes are of use one by one. Otherwise all are withheld if one is."""
     cpu_at_attach: int | None = None
-    """Its CPU clock then, if it was running before."""
+    """Its CPU clock when we attached. None if it started later."""
     chosen: list[Probe] = []
     searched: object = None
     """What `chosen` was chosen from."""
@@ -32,7 +29,7 @@ class ProbedProcess(msgspec.Struct, eq=False):
     exclusion: Exclusion | None = None
     """Why some of `chosen` are withheld, or were at first."""
     has_own_probes: bool = False
-    """Some were set for this image. Those of the program before it may miss what this one does."""
+    """Probes were chosen for this image, and not only kept from the program before its exec."""
     _expected: list[Binary] = []
     _expected_settings: str = ""
     _starting_until: int | None = None
@@ -122,10 +119,6 @@ class ProbedProcess(msgspec.Struct, eq=False):
     def end(self) -> None:
         if self.schedule:
             self.schedule.end()
-
-
-def has_shadow_stack(image: Image) -> bool:
-    return bool(re.search(ABI.shadow_stack, procfs.read(image.any_thread, "status")))
 
 
 def _place(probe: Probe) -> object:

@@ -98,7 +98,7 @@ class ProbePrograms:
         return int(self.windows["changed"][slot])
 
     def last_hit(self, probe: Probe) -> int:
-        """Its time in any target, or 0."""
+        """When the probe was last hit in any target, or 0."""
         index = self._indexes.get(probe)
         return 0 if index is None else int(self._sites["last_hit"][index])
 

@@ -28,7 +28,7 @@ class QuietProbes:
     def __init__(self, programs: ProbePrograms) -> None:
         self._programs = programs
         self._quiet: set[Probe] = set()
-        """Besides the rare ones."""
+        """The probes that were not hit when tried. Rare ones count as quiet without a trial."""
         self._evicted: set[Probe] = set()
         self._windows = 0
         self._tried = self._judged = False

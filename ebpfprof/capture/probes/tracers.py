@@ -18,7 +18,7 @@ _FRESH_NS = 200 * MILLISECOND
 
 
 class Tracers:
-    """For the arming thread."""
+    """Only the arming thread uses it."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
         self._changed = changed

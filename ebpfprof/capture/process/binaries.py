@@ -1,6 +1,7 @@
 """The files that targets execute, held open and told apart by identity, never by path."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import resource
@@ -131,12 +132,15 @@ class Binaries:
         self._latest: Binary | None = None
         self.crowded_out: list[str] = []
         """The paths of files that were not kept, for want of descriptors. The reader clears it."""
-        self._vdso = self._add(VDSO, _copy_vdso())
+        own = procfs.executable_mappings(os.getpid(), os.getpid(), 0)
+        self.own_vdso = next((mapped for mapped in own if mapped.path == VDSO), None)
+        """Every 64-bit process has the same vDSO, so ours is read and no target's."""
+        self.vdso = self._add(VDSO, _copy_memory(self.own_vdso) if self.own_vdso else None)
 
     def for_mapping(self, mapped: Mapped) -> Binary | None:
         """The mapping's file, or None for code that is not in an ELF file."""
         if mapped.path == VDSO:
-            return self._vdso
+            return self.vdso
         if not mapped.inode:
             return None
         inode = (mapped.device, mapped.inode)
@@ -181,7 +185,7 @@ class Binaries:
 
     def release_except(self, used: set[Binary]) -> list[Binary]:
         """Closes the others, so that their file systems can be unmounted."""
-        unused = set(self.by_id.values()) - used - {self._vdso}
+        unused = set(self.by_id.values()) - used - {self.vdso}
         for binary in unused:
             binary.close()
             del self.by_id[binary.id]
@@ -252,12 +256,7 @@ def _folder_id(folder: int) -> str:
         return info.read()
 
 
-def _copy_vdso() -> int | None:
-    """Every 64-bit process has the same vDSO, so ours is read and no target's."""
-    for mapped in procfs.executable_mappings(os.getpid(), os.getpid(), 0):
-        if mapped.path == VDSO:
-            copy = os.memfd_create("vdso")
-            with open("/proc/self/mem", "rb", buffering=0) as memory:
-                os.write(copy, os.pread(memory.fileno(), mapped.end - mapped.start, mapped.start))
-            return copy
-    return None
+def _copy_memory(mapped: Mapped) -> int:
+    copy = os.memfd_create("vdso")
+    os.write(copy, ctypes.string_at(mapped.start, mapped.end - mapped.start))
+    return copy

@@ -64,7 +64,7 @@ class Cgroups:
         self.folder = self._unified.folder
 
     def labels(self, unified_id: int, pids_id: int) -> dict[str, str]:
-        """Of a process in these cgroups. The v1 tree tells what cgroup2 does not."""
+        """The labels of a process in these cgroups. The v1 tree adds those that cgroup2 lacks."""
         unified, v1 = self._unified.path_of(unified_id), self._v1.path_of(pids_id)
         if (unified is None and self.folder) or (v1 is None and self._v1.folder and unified == "/"):
             return {}  # The cgroup is gone.

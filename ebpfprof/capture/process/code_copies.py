@@ -25,14 +25,14 @@ _MOST_OFFSET = 1 << 62
 """A process may map a file at an offset that no read accepts."""
 _COMPARED_PAGES = 16
 _MOST_PATCHED = 0.05
-"""Of a page's bytes, by a debugger or by the program itself."""
+"""The share of a page's bytes that a debugger or the program itself may have changed."""
 _NEAR = 64
-"""Mappings. A binary has far fewer segments."""
+"""How many mappings to look at on each side. A binary has far fewer segments."""
 _PRESENT = np.uint64(1 << 63)  # See Documentation/admin-guide/mm/pagemap.rst.
 _NAMELESS = ("/memfd:", "/anon_hugepage")
 
 _Guess = tuple[Binary, int]
-"""With the address at which its offset 0 would be."""
+"""A binary, and the address at which its offset 0 would be."""
 
 
 def identify(mapped: Mapped, space: AddressSpace, binaries: Binaries) -> Mapping:

@@ -39,7 +39,7 @@ class Backlog(msgspec.Struct):
 
     @property
     def execs(self) -> list[int]:
-        """Their indexes in `records`."""
+        """The indexes of the execs in `records`."""
         return [at for at, record in enumerate(self.records) if is_exec(record)]
 
     def for_child(self, fork: Forked) -> "Backlog":

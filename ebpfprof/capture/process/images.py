@@ -34,7 +34,7 @@ class Image:
     """Each with the time at which some of its code was replaced."""
     replaced_at: int | None = None
     stale_since: int | None = None
-    """Since then the kernel's layout has shown code that is no longer there."""
+    """Since when the kernel's layout has shown code that is no longer there."""
     read_at: int = 0
     exited_threads: list[tuple[int, int]] = field(default_factory=list)
     expected: list[Binary] = field(default_factory=list)

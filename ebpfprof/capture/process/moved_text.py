@@ -22,7 +22,7 @@ class MovedText:
         self._links = {(m.start, m.end): binary.path for m in self._mappings}
         self._checked_at = time.monotonic_ns()
         self.offsets: list[range] = []
-        """In the file."""
+        """The moved parts, as offsets in the file."""
         self._update(image)
         self.changed_at = changed_at
 

@@ -29,7 +29,7 @@ class _Usage(NamedTuple):
 
 
 class _Limit:
-    """Of one cgroup."""
+    """The CPU quota of one cgroup."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

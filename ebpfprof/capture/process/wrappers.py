@@ -88,7 +88,7 @@ class Launch:
         return ""
 
     def _only_command(self, script: str) -> list[str]:
-        """The one that is not harmless."""
+        """The script's one command that is not harmless, or nothing if there are more."""
         inner = _substituted_programs(script)
         if len(os.fsencode(script)) >= _MAX_SCRIPT or not all(map(_HARMLESS.fullmatch, inner)):
             return []

@@ -16,15 +16,11 @@ _MAX_LOADS = 2
 _MAX_FUNCTIONS = 32
 _ARGUMENTS = 6
 _KEYS = {
-    "alloc": ("function", "pool", "size", "name", "return_probe"),
-    "free": ("function", "pool", "object", "name"),
+    "alloc": ("function", "size", "pool", "name", "return_probe"),
+    "free": ("function", "object", "pool", "name"),
     "reset": ("function", "pool", "name"),
 }
-_REQUIRED = {
-    "alloc": ("function", "size"),
-    "free": ("function", "object"),
-    "reset": ("function", "pool"),
-}
+"""The first two of each are required."""
 _NAME = re.compile(r"[\w.$]{1,1024}", re.ASCII)
 _NUMBER = r"(?:0x[0-9a-f]{1,8}|[0-9]{1,10})"
 _TERM = re.compile(
@@ -110,10 +106,10 @@ def _function(where: str, kind: str, table: object) -> DeclaredFunction:
             raise UserError(
                 f"unknown key `{shorten(key, 40)}` in {where}", nearest(key, _KEYS[kind])
             )
-    for key in _REQUIRED[kind]:
-        if key not in table:
-            needed = " and ".join(_REQUIRED[kind])
-            raise UserError(f"`{key}` is missing from {where}", f"It needs {needed}.")
+    required = _KEYS[kind][:2]
+    if missing := [key for key in required if key not in table]:
+        remedy = f"It needs {' and '.join(required)}."
+        raise UserError(f"`{missing[0]}` is missing from {where}", remedy)
     declared = DeclaredFunction(kind, "")
     for key, value in table.items():
         parsed: Any

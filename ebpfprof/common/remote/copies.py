@@ -31,7 +31,7 @@ class LocalCopy:
     def __init__(self, place: str | MappedFile, root: int | None = None) -> None:
         """Raises OSError if we cannot even ask. `fd` is the caller's to close."""
         self.identity: Identity | None = None
-        """Of the original, once that is open."""
+        """The original's identity, once it is open."""
         self.handle: int | None = None
         """An O_PATH descriptor of the original. It can be closed without the server."""
         self.problem: str | None = None
@@ -51,7 +51,7 @@ class LocalCopy:
 
     @property
     def is_elf(self) -> bool:
-        """Unless it is known not to be."""
+        """True until the file is known to be something else."""
         return self.problem != agent.NOT_ELF
 
     def bring_in(self, pages: Collection[int]) -> str | None:

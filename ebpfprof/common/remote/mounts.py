@@ -55,7 +55,7 @@ def leads_to_remote(path: str, root: int | None = None) -> bool:
     if own := re.fullmatch(r"/proc/(\d+)/exe", path):
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             opened.callback(os.close, program := os.open(path, os.O_PATH))
-            return is_remote(cached_status(program).device, int(own[1]))
+            return is_remote(cached_status(program).identity.device, int(own[1]))
         return False
     top = "" if root is None else f"/proc/self/fd/{root}"
     with contextlib.suppress(OSError, ValueError):
@@ -65,7 +65,7 @@ def leads_to_remote(path: str, root: int | None = None) -> bool:
             while True:
                 here = "/".join([top, *walked]) if walked else top or "/"
                 status = cached_status(here, follow=not walked)
-                if is_remote(status.device):
+                if is_remote(status.identity.device):
                     return True
                 if stat.S_ISLNK(status.mode):
                     break

@@ -28,7 +28,7 @@ Tag = _TYPES.enum_class("heap_tag", "TAG_")
 
 
 def _table(**names: str) -> dict[str, Prototype]:
-    """From the names of the functions that have each prototype."""
+    """Maps each function to its prototype. The keywords are prototypes, with their functions."""
     return {name: Prototype[prototype] for prototype in names for name in names[prototype].split()}
 
 
@@ -82,7 +82,7 @@ _OPERATORS = dict.fromkeys(_NEW, Prototype.MALLOC) | dict.fromkeys(_DELETE, Prot
 _REPLACEMENT = _STANDARD | _EXTENDED | _COPYING | _OPERATORS
 _ALL = _REPLACEMENT | _JEMALLOC | _MIMALLOC | _MAPPING
 _COMMON = ("malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv", "_ZdlPvm")
-"""How the names end that most calls go to."""
+"""The endings of the names of the functions that get most calls."""
 
 # These only name the malloc of a binary. In this order, since a static program has several.
 _TELLTALES = {
@@ -131,7 +131,7 @@ class Provider:
 
     @property
     def is_allocator_library(self) -> bool:
-        """What it maps is then not counted until it is handed out."""
+        """The mmap calls of such a library are not counted, only the blocks that it hands out."""
         has_one = self._malloc is not None or self.by_own_names or self.sites.callees
         return bool(has_one) and not self._executable
 
@@ -247,7 +247,7 @@ def _entry(
 
 
 def _followed_to_the_end(callees: Mapping[str, Function]) -> set[str]:
-    """Those whose calls all end at a probe."""
+    """The names of the functions whose calls all end at a probe."""
     followed: set[str] = set()
     while more := {
         n for n in callees.keys() - followed if not _can_end_unseen(callees[n], followed)

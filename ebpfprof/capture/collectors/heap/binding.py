@@ -49,7 +49,7 @@ class AllocatorBinding:
                     self._unsettled.remove(name)
 
     def kind(self, beneath: Allocator | None) -> str | None:
-        """One word. `beneath` is the allocator that an unknown one was seen to call."""
+        """The allocator's short name. `beneath` is the one that an unknown one was seen to call."""
         kinds = self._by_own_names
         if malloc := self._servers.get(MALLOC):
             own = self._allocator(malloc, MALLOC)

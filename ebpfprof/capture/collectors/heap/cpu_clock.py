@@ -1,4 +1,4 @@
-"""A process's CPU time at the edges of its windows, which are heard of some time after."""
+"""A process's CPU time at the edges of its windows, which are reported some time later."""
 
 import time
 from collections import deque
@@ -23,7 +23,7 @@ class CpuClock:
             self._readings.append((time.monotonic_ns(), cpu))
 
     def used_until(self, moment: int) -> int:
-        """Since the last `take`."""
+        """The CPU time from the last `take` to this moment."""
         if moment > self._readings[-1][0]:
             self.read()
         times, cpu = np.array(self._readings).T

@@ -1,4 +1,4 @@
-"""How far a process's totals may be off, and what they lack for the time after its last window."""
+"""The interval around a process's totals, and an estimate for the time after its last window."""
 
 import math
 from typing import Any
@@ -32,11 +32,11 @@ class _Total:
             self._moments += np.outer(pair, pair)
 
     def add_unseen(self, amount: int) -> None:
-        """It may well not have been allocated, so the lower end stays."""
+        """Adds an amount that no window saw. It is uncertain, so the lower bound stays."""
         self._sums[1:] *= 1 + amount / max(self._sums[1], 1)
 
     def margin(self, windows: int, spans_ns: int, unwatched: Bounded, added: float) -> Margin:
-        """`unwatched` is in proportion to these sums. So is `added`, which the profiles have."""
+        """`unwatched` is a share of these sums, and `added` the share already in the profiles."""
         total = max(float(self._sums[1]), 1)
         low, _, high = (self._sums / total).tolist()
         residual = np.array([1, -self._scaled / max(spans_ns, 1)])
@@ -57,23 +57,23 @@ class TotalsEstimator:
         """The windows between gaps that met an allocation."""
         self._spans_ns = self._met_until = 0
         self._cpu_ns = np.zeros(3)
-        """The least, likely and most that the process used until a window last met it."""
+        """The least, likely and most CPU time up to the last window that saw a call."""
         self._unwatched_cpu_ns = 0.0
         self._exposed_ns = self._exposures_ns = 0.0
-        """The CPU time that fell in windows: since one last met it, and before."""
+        """The CPU time within windows: since the last one that saw a call, and until then."""
         self._skipped_ns = self._likely_skipped_ns = 0.0
         """CPU time of gaps after which the probes stayed armed, and what of it was not a pause."""
         self._added = 0.0
 
     def skip(self, cpu_ns: int) -> None:
-        """Probes that stay armed count as they are, so they stand for no gap before them."""
+        """Notes a gap that no window covers, because the probes stayed armed after it."""
         self._unwatched_cpu_ns += cpu_ns
         self._skipped_ns += self._unwatched_cpu_ns
         self._likely_skipped_ns += self._belief * self._unwatched_cpu_ns
         self._unwatched_cpu_ns = self._exposed_ns = 0
 
     def add_window(self, window: Window, cpu_ns: Bounded, *, armed: bool, met: bool) -> int:
-        """Returns the time that it stands for with the empty ones before it, or 0 if `armed`."""
+        """Returns the time since the last window that `met` a call; 0 if `armed` or not `met`."""
         self._met_until = self._met_until or window.since
         if not armed:
             self._exposed_ns += cpu_ns.likely / window.scale
@@ -101,7 +101,7 @@ class TotalsEstimator:
         self._totals["bytes"].add_unseen(size)
 
     def settle(self, gap_cpu_ns: int) -> float:
-        """At the end: the share by which the profiles are to grow."""
+        """Returns the share to add to the profiles for the time that no window covers."""
         before, self._added = self._added, max(self._unwatched(gap_cpu_ns).likely, self._added)
         return self._added - before
 

@@ -17,7 +17,7 @@ from ebpfprof.common.units import MILLISECOND
 
 _QUANTILES = np.linspace(-3, 3, 13)[:, None]
 _CALL_NS = 1.6 * np.exp(0.8 * _QUANTILES)
-"""For each hit, the times that a call may spend in the allocator's entry points."""
+"""The prior for the time per hit in the allocator's entry points, at each quantile."""
 _SLOWER_CALLS: dict[str | None, float] = {"musl": 10}
 """musl has no fast path, and checks its metadata at each call."""
 _COOLING_NS = 150

@@ -24,7 +24,7 @@ class SamplingInterval:
         self._periods = self._periods / 2 + 1
 
     def choose(self, share: float, free_samples: float, tracked: int) -> int:
-        """The least that samples `share` of the calls, or `free_samples` a period if that is more.
+        """The smallest interval that samples `share` of the calls, or `free_samples` a period.
 
         0 samples every call. As the map of live blocks fills the interval doubles again and
         again, so that a leak is followed for ever and the map is never full.

@@ -1,4 +1,4 @@
-"""How many calls outside the windows each call in one stands for.
+"""Scales each thread's calls in a window up to the time between windows.
 
 A thread that the probes hardly slow is scaled by wall time. One that they hold up is scaled by CPU
 time: what it used between the windows, over what it had to itself in one.
@@ -21,7 +21,7 @@ from ebpfprof.common.arrays import Rows
 from ebpfprof.common.units import MILLISECOND
 
 _MAIN = 0.25
-"""The share of its process's CPU time, from which a thread is met often enough to go by its own."""
+"""A thread with this share of its process's CPU time is always scaled by its own CPU time."""
 _SHORTEST_WINDOW_NS = MILLISECOND // 2
 _LUCK = 3
 """A window stands for at most this many times what its chance of meeting a thread would give."""
@@ -33,7 +33,7 @@ _MOST_THREADS = 4096
 class _Thread(Struct):
     met: Moment
     window: int
-    """The last window that met it, counted among its process's windows."""
+    """The last of its process's windows that met it, that is, in which it hit a probe."""
     open_ns: int = 0
     """For how long those windows had been open by then."""
     owed_ns: float = 0
@@ -106,7 +106,7 @@ class ThreadScaler:
         return Bounded(*map(sum, zip(Bounded(0, 0, 0), *times, strict=True)))
 
     def skip_armed(self, rows: Rows) -> None:
-        """For a time in which the probes stayed armed, so that nothing is owed."""
+        """Passes over a time in which the probes stayed armed, which needs no scaling."""
         self._owed_ns = 0
         for tid, last in zip(rows["tid"].tolist(), map(Moment.of, rows["last"]), strict=True):
             thread = self._threads.setdefault(tid, _Thread(last, 0))

@@ -12,7 +12,7 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import HORIZON_NS, SETTLING_SLICES, SLICES, Survivors
 
 WORDS: int = types_of("heap").struct("survivor")["words"].shape[0]
-"""Of a fingerprint."""
+"""The number of hashed words in a fingerprint."""
 SURVIVOR = np.dtype(
     [
         *[(name, np.uint64) for name in ("key", "address", "size", "stack", "header")],
@@ -54,7 +54,7 @@ class Inspection(NamedTuple):
     freed: Bools
     """It is not mapped, or the allocator's own records say so."""
     paged_out: Bools
-    """Then nothing is known of it."""
+    """It is in swap or in a file, and so was not read."""
 
 
 class SurvivorSet:
@@ -196,8 +196,8 @@ class SurvivorSet:
         return blocks[kept], blocks["key"][~kept]
 
     def _fair_share(self, stacks: U64, room: int) -> tuple[Bools, np.ndarray]:
-        """Which to keep, and how many each then stands for. Only the most common stacks give way,
-        since a leak may have few blocks."""
+        """Chooses blocks to keep, with the factor for each one's weight. Only the most common
+        stacks lose blocks, since a leak may have few."""
         if len(stacks) <= room:
             return np.ones(len(stacks), np.bool_), np.ones(len(stacks))
         _, owners, counts = np.unique(stacks, return_inverse=True, return_counts=True)
