@@ -198,6 +198,9 @@ INLINE u64 begin_wait(u64 *context)
             return target.time;
         note_counters(waiter, task, target.time);
     }
+    /* If the switch back to this thread was not seen, its last wait ended at its wake-up. */
+    if (waiter->since && waiter->switches + 1 == switch_count(task))
+        end_wait(waiter, waiter->runnable_at, false);
     waiter->since = 0;
     waiter->pid = target.pid;
     waiter->tid = target.tid;
@@ -256,6 +259,8 @@ int settle_waits(u64 *context)
     if (!waiter || !control)
         return 0;
     u64 now = bpf_ktime_get_ns();
+    if (!control->paused && waiter->switches == switch_count(task)) /* as in `begin_wait` */
+        end_wait(waiter, waiter->runnable_at, task->flags & PF_SIGNALED);
     send_unsampled(waiter, now);
     bool woke_to_die = task->flags & PF_SIGNALED && waiter->since &&
                        task->nvcsw == waiter->voluntary &&
