@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -34,17 +35,7 @@ from ebpfprof.recording.selection import Selection
 @click.option("--lines", is_flag=True, help="Tell the source lines of a function apart.")
 @click.option("--interpreter-frames", is_flag=True, help="Keep an interpreter's own C frames.")
 def command(
-    file: Path,
-    profile: str,
-    format_name: str | None,
-    output: Path | None,
-    force: bool,
-    pids: tuple[int, ...],
-    threads: tuple[str, ...],
-    start_ns: int | None,
-    end_ns: int | None,
-    lines: bool,
-    interpreter_frames: bool,
+    file: Path, format_name: str | None, output: Path | None, force: bool, **filters: Any
 ) -> None:
     """Convert a recording to a flame graph, or for another tool."""
     if output == Path("-"):
@@ -56,7 +47,7 @@ def command(
             f"The {format_name} format is binary and would garble the terminal.",
             f"Add -o profile{formats.EXTENSIONS[format_name][0]}, or redirect the output.",
         )
-    selection = Selection(profile, pids, threads, start_ns, end_ns, lines, interpreter_frames)
+    selection = Selection(**filters)
     with open_named(file) as recording:
         check_selection(recording, selection)
         if notice := explain_if_empty(recording, selection):

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
+import numpy.ma  # noqa: F401  # numpy.unique would import it when it may be out of our reach.
+
 from ebpfprof import arch
 from ebpfprof.common import privileges, wire
 from ebpfprof.common.files import close_all_except
@@ -23,8 +25,6 @@ from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Succ
 from ebpfprof.worker.launch import load_file
 
 _PACKAGES = ("ebpfprof.worker", "ebpfprof.arch")
-# Imported on first use (the first by numpy.unique), when the installation may be out of our reach.
-_LATE_IMPORTS = ("numpy.ma",)
 _M_ARENA_MAX = -8
 _MAX_REASON = 300
 _MAX_PAUSE_SECONDS = 1.0
@@ -89,8 +89,6 @@ def _detach(lanes: list[int]) -> None:
 
 
 def _preload(job_files: Sequence[str]) -> None:
-    for name in _LATE_IMPORTS:
-        importlib.import_module(name)
     all_parts("jobs")
     all_parts(arch.NAME)
     for parent in [*map(importlib.import_module, _PACKAGES), *all_parts("worker")]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ebpfprof.capture.kernel.libbpf import checked, library
+from ebpfprof.capture.kernel.release import read_setting
 
 _PERCPU_TYPES = (5, 6)
 _ALLOCATION_TRIES = 3
@@ -68,8 +69,8 @@ class Map:
 
     def memory_bytes(self) -> int:
         """By the kernel's account. Before 6.4 that counts a hash map as if it were full."""
-        with open(f"/proc/self/fdinfo/{self.fd}") as info:
-            return next(int(line.split()[1]) for line in info if line.startswith("memlock:"))
+        info = read_setting(f"/proc/self/fdinfo/{self.fd}")
+        return int(info.partition("memlock:")[2].split()[0])
 
 
 def pack(value: Any, dtype: np.dtype[Any]) -> bytes:

@@ -7,6 +7,8 @@ import fcntl
 import os
 import struct
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ebpfprof.arch import ABI
@@ -86,25 +88,26 @@ def redirect(fd: int, ring_owner: int) -> None:
     fcntl.ioctl(fd, _SET_OUTPUT, ring_owner)
 
 
+@contextmanager
+def unless_offline() -> Iterator[None]:
+    """Skips the rest of the block if an event cannot be opened because its CPU has gone offline."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
+
+
 def start_timers(program: Program, period: int, cpus: list[int]) -> list[int]:
     """Runs `program` on each busy CPU once a period, while the descriptors are open."""
-    timers = []
+    timers, flags = [], Flag.EXCLUDE_IDLE
     for cpu in cpus:
-        try:
-            timer = open_event(
-                SOFTWARE,
-                CPU_CLOCK,
-                tid=EVERY_PROCESS,
-                cpu=cpu,
-                flags=Flag.EXCLUDE_IDLE,
-                period=period,
+        with unless_offline():
+            fd = open_event(
+                SOFTWARE, CPU_CLOCK, tid=EVERY_PROCESS, cpu=cpu, flags=flags, period=period
             )
-        except OSError as error:
-            if error.errno != errno.ENODEV:  # it has just gone offline
-                raise
-        else:
-            attach(timer, program)
-            timers.append(timer)
+            attach(fd, program)
+            timers.append(fd)
     return timers
 
 

@@ -7,7 +7,6 @@ wake us only when their ring starts to fill.
 """
 
 import contextlib
-import errno
 import mmap
 import os
 import resource
@@ -17,10 +16,8 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgspec
-
 from ebpfprof.arch import PAGE_SIZE
-from ebpfprof.capture.kernel import perf
+from ebpfprof.capture.kernel import perf, prices
 from ebpfprof.capture.kernel.perf import Flag
 
 _RING_BYTES = 64 * PAGE_SIZE
@@ -94,15 +91,6 @@ class _Switched(NamedTuple):
     time: int
 
 
-class SidebandCost(msgspec.Struct):
-    """What the events on their threads have made the targets do."""
-
-    switches: int = 0
-    wakeups: int = 0
-    copies: int = 0
-    """Of an event, for a new thread or process."""
-
-
 class _Ring:
     """One CPU's ring. A dummy event of ours owns it, so that it outlives the targets."""
 
@@ -147,7 +135,7 @@ class Sideband:
         """For each CPU. Only the last is still written to."""
         self._events: list[int] = []
         self._switches = 0
-        self._cost = SidebandCost()
+        self._cost_ns = 0
         self.host_wide = False
         """Then no record wakes us until a ring starts to fill."""
         self.early: list[Record] = []
@@ -193,11 +181,11 @@ class Sideband:
         """Brings the cost up to date. That interrupts the threads that are running."""
         if self._events and not self.host_wide:
             before, self._switches = self._switches, sum(map(perf.count, self._events))
-            self._cost.switches += self._switches - before
+            self._cost_ns += (self._switches - before) * prices.SWITCH_NS
 
-    def take_cost(self) -> SidebandCost:
-        """Since the last call."""
-        cost, self._cost = self._cost, SidebandCost()
+    def take_cost_ns(self) -> int:
+        """What the events on their threads have cost the targets since the last call."""
+        cost, self._cost_ns = self._cost_ns, 0
         return cost
 
     def unfollow(self) -> None:
@@ -212,8 +200,8 @@ class Sideband:
             new = ring.read()
             records += (item for item in new if not isinstance(item, _Switched))
             if ring.eager and new:
-                self._cost.wakeups += len(new)
-                self._cost.copies += len(self._cpus) * sum(isinstance(r, Forked) for r in new)
+                copies = len(self._cpus) * sum(isinstance(item, Forked) for item in new)
+                self._cost_ns += len(new) * prices.WAKEUP_NS + copies * prices.COPY_NS
                 if any(isinstance(item, _Switched) for item in new):
                     self.count_switches()
         while len(rings) > 1:
@@ -229,7 +217,7 @@ class Sideband:
 
     def _open(self, counter: int, tid: int, flags: Flag, period: int = 0) -> None:
         for cpu in self._cpus:
-            try:
+            with perf.unless_offline():
                 ring = self._ring(cpu)
                 fd = perf.open_event(
                     perf.SOFTWARE,
@@ -240,12 +228,8 @@ class Sideband:
                     period=period,
                     sample_type=_SAMPLE_TIME,
                 )
-            except OSError as error:
-                if error.errno == errno.ENODEV:  # it has gone offline
-                    continue
-                raise
-            self._events.append(fd)
-            perf.redirect(fd, ring.fd)
+                self._events.append(fd)
+                perf.redirect(fd, ring.fd)
 
     def _ring(self, cpu: int) -> _Ring:
         rings, eager = self._rings.setdefault(cpu, []), not self.host_wide

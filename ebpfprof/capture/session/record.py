@@ -23,7 +23,6 @@ from ebpfprof.capture.session.targets import Targets
 from ebpfprof.capture.settings import Settings
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.collectors import HEAP
-from ebpfprof.common.errors import UserError
 from ebpfprof.common.stderr import say
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Host, Run
@@ -46,15 +45,54 @@ def record(
     """
     where = f"dashboard {output.listener.url}, " if output.listener else ""
     banner = f"Profiling {targets.description}: {where}recording {output.path}"
-    server = ServerLink(output)
-    try:
-        with contextlib.ExitStack() as cleanup:
-            _collect(cleanup, server, worker, targets, settings, banner, duration_s)
-    except BaseException:
-        with contextlib.suppress(UserError):
-            server.close()
-        raise
-    server.close()
+
+    def interrupt(number: int) -> None:
+        targets.interrupt(number)
+        # The first signal ends the run, the second the wait for names. By now the server is stuck.
+        if signals.count > 2:
+            server.abandon()
+
+    def announce() -> None:
+        say(banner)
+        targets.begin()
+
+    with contextlib.ExitStack() as cleanup:
+        server = cleanup.enter_context(ServerLink(output))
+        signals = StopSignals(interrupt)
+        descriptors.raise_limit()
+        cleanup.callback(worker.close)
+        system = targets if isinstance(targets, SystemTargets) else None
+        # A command, or a whole system, may start any runtime at any moment.
+        bpf = load_bpf(settings, system, targets.can_wait, lean=not (system or targets.can_wait))
+        cleanup.callback(bpf.close)
+        sink = RecordSink(server.emit)
+        context = Context(settings, bpf, sink, worker, system_wide=system is not None)
+        cleanup.callback(context.close)
+        stop_only_within(context.arming.suspension)
+        signal.signal(signal.SIGCONT, lambda *_: context.arming.apply_deferred_stop())
+        if system:
+            collectors = CollectorPolicy(context, system, server.switches).collectors()
+        else:
+            needed = (spec for spec in registry.by_priority() if registry.is_needed(spec, settings))
+            collectors = [registry.create(spec, context) for spec in needed]
+
+        loop = Loop(context, collectors, server, signals, targets)
+        cleanup.callback(loop.stop)
+        targets.follow(context)
+        gc.freeze()
+        gc.enable()
+        loop.prepare()
+        context.unwinder.start(context.runtimes.settled)
+        resume = server.wait_until_open().at(started := time.time_ns())
+        if system:
+            context.images.continue_ids_after(resume.last_process)
+        profiles = registry.recorded_profiles(settings)
+        sink.begin(Run(started, targets.command, profiles, settings.stored(), _host()), resume)
+        for collector in collectors:
+            collector.start()
+        duration_ns = None if duration_s is None else round(duration_s * SECOND)
+        loop.run(duration_ns, announce, resume.time_ns)
+        loop.finish()
     return server.renew
 
 
@@ -77,62 +115,6 @@ def load_bpf(
         in_pid_namespace=os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE,
         frame_pointer_fallback=settings.unwind == "auto",
     )
-
-
-def _collect(
-    cleanup: contextlib.ExitStack,
-    server: ServerLink,
-    worker: Worker,
-    targets: Targets,
-    settings: Settings,
-    banner: str,
-    duration_s: float | None,
-) -> None:
-    def interrupt(number: int) -> None:
-        targets.interrupt(number)
-        # The first signal ends the run, the second the wait for names. By now the server is stuck.
-        if signals.count > 2:
-            server.abandon()
-
-    signals = StopSignals(interrupt)
-    descriptors.raise_limit()
-    cleanup.callback(worker.close)
-    system = targets if isinstance(targets, SystemTargets) else None
-    # A command, or a whole system, may start any runtime at any moment.
-    bpf = load_bpf(settings, system, targets.can_wait, lean=not (system or targets.can_wait))
-    cleanup.callback(bpf.close)
-    sink = RecordSink(server.emit)
-    context = Context(settings, bpf, sink, worker, system_wide=system is not None)
-    cleanup.callback(context.close)
-    stop_only_within(context.arming.suspension)
-    signal.signal(signal.SIGCONT, lambda *_: context.arming.apply_deferred_stop())
-    if system:
-        collectors = CollectorPolicy(context, system, server.switches).collectors()
-    else:
-        needed = (spec for spec in registry.by_priority() if registry.is_needed(spec, settings))
-        collectors = [registry.create(spec, context) for spec in needed]
-
-    loop = Loop(context, collectors, server, signals, targets)
-    cleanup.callback(loop.stop)
-    targets.follow(context)
-    gc.freeze()
-    gc.enable()
-    loop.prepare()
-    context.unwinder.start(context.runtimes.settled)
-    resume = server.wait_until_open().at(started := time.time_ns())
-    if system:
-        context.images.continue_ids_after(resume.last_process)
-    profiles = registry.recorded_profiles(settings)
-    sink.begin(Run(started, targets.command, profiles, settings.stored(), _host()), resume)
-    for collector in collectors:
-        collector.start()
-
-    def announce() -> None:
-        say(banner)
-        targets.begin()
-
-    loop.run(None if duration_s is None else round(duration_s * SECOND), announce, resume.time_ns)
-    loop.finish()
 
 
 def _host() -> Host:

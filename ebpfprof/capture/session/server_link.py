@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from collections import deque
+from typing import Self
 
 from ebpfprof.common import wire
 from ebpfprof.common.errors import UserError
@@ -32,6 +33,14 @@ class ServerLink:
         """The store needs a new run, to let go of old stacks."""
         self.switches: deque[Switch] = deque()
         """What the user has asked for over HTTP, until `CollectorPolicy` takes it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        """Sends the rest, and waits until the recording is closed and the report printed."""
+        with contextlib.suppress(UserError) if failure else contextlib.nullcontext():
+            self._close()
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -76,8 +85,7 @@ class ServerLink:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
-    def close(self) -> None:
-        """Sends the rest, and waits until the recording is closed and the report printed."""
+    def _close(self) -> None:
         try:
             with contextlib.suppress(ConnectionError):
                 self._channel.sendall(self._backlog)

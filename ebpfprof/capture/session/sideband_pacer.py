@@ -62,13 +62,8 @@ class SidebandPacer:
             self._budget.charge(FORKS.name, records_ns - self._paid_records_ns)
         self._paid_walks_ns, self._paid_records_ns = walks_ns, records_ns
         self._probed_forks.note_probed()
-        cost = self._sideband.take_cost()
         self._allowance.refill()
-        self._allowance.charge(
-            cost.switches * prices.SWITCH_NS
-            + cost.wakeups * prices.WAKEUP_NS
-            + cost.copies * prices.COPY_NS
-        )
+        self._allowance.charge(self._sideband.take_cost_ns())
         if self._limited and self._allowance.credit < 0:
             self._sideband.follow_all()
 

@@ -12,7 +12,7 @@ import pytest
 from ebpfprof.capture.budget import Budget
 from ebpfprof.capture.collectors.forks import ProbedForks
 from ebpfprof.capture.kernel import sideband
-from ebpfprof.capture.kernel.prices import PROBED_FORK_NS
+from ebpfprof.capture.kernel.prices import PROBED_FORK_NS, SWITCH_NS
 from ebpfprof.capture.kernel.sideband import Named, Sideband
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.settings import Settings
@@ -68,7 +68,7 @@ def test_nothing_is_lost_or_told_twice_when_the_cpus_take_over(host_wide):
     execs = [item.pid for item in news.read(time.monotonic_ns()) if isinstance(item, Named)]
     news.unfollow()
     assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, news.host_wide)
-    assert news.take_cost().switches > 2000 or os.cpu_count() > 16
+    assert news.take_cost_ns() > 2000 * SWITCH_NS or os.cpu_count() > 16
 
 
 @pytest.mark.parametrize(("naps", "many"), [(0, 10**9), (20_000, 10**9), (0, 1)])
