@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from ebpfprof.capture.kernel.release import read_setting
 from tests import needs, profiling
 from tests.profiling import ebpfprof
 
@@ -176,7 +177,8 @@ def test_after_kill_9_nothing_is_left_but_the_recording(busy, tmp_path):
         profiler.stderr.readline()
         wait_until(lambda: profiling.Profile(tmp_path / "run").under("heavy"))
         others = children(profiler.pid)
-        infos = [path.read_text() for path in Path(f"/proc/{profiler.pid}/fdinfo").iterdir()]
+        # The profiler opens and closes files while we read.
+        infos = map(read_setting, Path(f"/proc/{profiler.pid}/fdinfo").iterdir())
         programs = set(re.findall(r"prog_id:\s+(\d+)", "".join(infos)))
     assert len(others) == 2
     assert programs
