@@ -131,8 +131,8 @@ const STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 6
 export const roundStep = (seconds) =>
   STEPS.find((step) => step >= seconds) ?? 3600 * Math.ceil(seconds / 3600);
 
-/** @type {(values: {reduce(add: (a: number, b: number) => number, start: number): number}) => number} */
-export const sum = (values) => values.reduce((a, b) => a + b, 0);
+/** @type {(values: number[] | Float64Array) => number} */
+export const sum = (values) => /** @type {number[]} */ (values).reduce((a, b) => a + b, 0);
 
 /** @type {(values: Float64Array) => number} */
 export const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);

@@ -51,8 +51,8 @@ class Allocated(NamedTuple):
     """What one process allocated."""
 
     summary: Summary
-    amounts: Mapping[str, int]
-    """Its "bytes" and "blocks"."""
+    bytes: int
+    blocks: int
 
 
 class Accuracy(NamedTuple):
@@ -99,8 +99,8 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
         return Accuracy(Basis.COUNTED if exact else Basis.SAMPLED)
     if all(summary.margins for summary in windowed):
         windows = sum(max(summary.windows, 1) for summary in windowed)
-        intervals = (_interval(processes, name) for name in ("bytes", "blocks"))
-        return Accuracy(Basis.ESTIMATED, next(intervals), next(intervals), windows)
+        sizes, blocks = _interval(processes, "bytes"), _interval(processes, "blocks")
+        return Accuracy(Basis.ESTIMATED, sizes, blocks, windows)
     surely_more = all(
         unwatched_share(summary) + summary.distortion > _SIGMAS / math.sqrt(summary.samples)
         for summary in windowed
@@ -150,7 +150,7 @@ def factors(margin: Margin) -> tuple[float, float]:
 
 def _interval(processes: Sequence[Allocated], name: str) -> Interval:
     """Adds the processes' biases, which may all point one way, and their independent chances."""
-    parts = [(p.amounts[name], p.summary.margins.get(name, Margin())) for p in processes]
+    parts = [(getattr(p, name), p.summary.margins.get(name, Margin())) for p in processes]
     total = max(sum(amount for amount, _ in parts), 1)
     least = sum(amount * margin.low for amount, margin in parts) / total
     most = sum(amount * margin.high for amount, margin in parts) / total

@@ -8,6 +8,7 @@ import msgspec
 
 from ebpfprof.analysis.heap.accuracy import Interval
 from ebpfprof.analysis.heap.usage import Heap, Usage
+from ebpfprof.analysis.overhead import overhead
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.heap_facts import Summary
 from ebpfprof.recording.labels import Label, Source
@@ -132,7 +133,7 @@ class HeapLines:
             mode=heap.mode,
             lower_bound=accuracy.lower_bound,
             estimate=estimate,
-            overhead=heap.overhead,
+            overhead=overhead(heap.recording, "heap"),
             start_s=main.start_ns / SECOND,
             end_s=main.end_ns / SECOND,
             samples=sum(summary.samples for summary in heap.summaries.values()),

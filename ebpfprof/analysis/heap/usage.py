@@ -113,11 +113,8 @@ class Heap:
 
     @cached_property
     def accuracy(self) -> Accuracy:
-        processes = [
-            Allocated(summary, {"bytes": usage.alloc_bytes, "blocks": usage.allocs})
-            for process, summary in self.summaries.items()
-            for usage in [self._by_process[process]]
-        ]
+        of, summaries = self._by_process, self.summaries.items()
+        processes = [Allocated(s, of[p].alloc_bytes, of[p].allocs) for p, s in summaries]
         found = accuracy(processes, exact=self.mode == "exact")
         if found.bytes is None:
             return found
@@ -126,10 +123,6 @@ class Heap:
         for thread, stack, size in np.stack([rows.threads, rows.stacks, rows.weights]).T.tolist():
             amounts[thread, self.sites[stack].caller] += size
         return found._replace(rough_shares=rough_shares(amounts, found.bytes))
-
-    @property
-    def overhead(self) -> float | None:
-        return overhead(self.recording, "heap")
 
     @cached_property
     def _by_process(self) -> dict[int, Usage]:
@@ -163,8 +156,8 @@ def provenance(recording: Recording, selection: Selection) -> list[str]:
     if selection.profile not in _PROFILES or not heap.summaries:
         return []
     phrases = [heap.description]
-    if heap.overhead is not None:
-        phrases.append(f"overhead {text.percent(heap.overhead)}")
+    if (paid := overhead(recording, "heap")) is not None:
+        phrases.append(f"overhead {text.percent(paid)}")
     if caveat := heap.accuracy.caveat:
         phrases.append(f"amounts are {caveat}")
     return phrases

@@ -103,7 +103,7 @@ class GcHistories(Struct):
     """Why a runtime was not observed, with its process id."""
 
 
-def collections(recording: Recording, selection: Selection, parameters: Parameters) -> Collections:
+def collections(recording: Recording, selection: Selection, _: Parameters) -> Collections:
     view = _GcView(recording, selection)
     shown = [view.process(each, _MOST_ROWS, _MOST_POINTS) for each in view.ranked[:_MOST_PROCESSES]]
     problems = sorted({problem for _, problem in view.problems})

@@ -42,7 +42,7 @@ class Memory(Extent):
     heap: HeapSummary | UnsetType
 
 
-def memory(recording: Recording, selection: Selection, parameters: Parameters) -> Memory:
+def memory(recording: Recording, selection: Selection, _: Parameters) -> Memory:
     """Of the selection, only the filter of processes applies."""
     heap, pids = Heap(recording, selection.pids), selection.pids
     builders = HEAP_TABLES if heap.collected else {}
@@ -78,7 +78,7 @@ def exported(recording: Recording, selection: Selection) -> list[Parameters]:
     return [{}, *({"pid": str(pid)} for pid in pids[:_MOST_EXPORTED])]
 
 
-def growth(recording: Recording, selection: Selection, parameters: Parameters) -> Table:
+def growth(recording: Recording, selection: Selection, _: Parameters) -> Table:
     """What each line allocated in the selection, and how its live bytes changed."""
     live = selection._replace(profile="inuse_space")
     asked = [

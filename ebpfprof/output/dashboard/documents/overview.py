@@ -87,14 +87,12 @@ def has_interpreter(recording: Recording) -> bool:
     return any(module.kind == "interpreter" for module, _ in recording.modules())
 
 
-def progress(recording: Recording, selection: Selection, parameters: Parameters) -> Extent:
+def progress(recording: Recording, selection: Selection, _: Parameters) -> Extent:
     """A live page polls this."""
     return Extent(*extent(recording))
 
 
-def gaps(
-    recording: Recording, selection: Selection, parameters: Parameters
-) -> dict[str, list[Range]]:
+def gaps(recording: Recording, selection: Selection, _: Parameters) -> dict[str, list[Range]]:
     """For each profile, the times when it was not recorded for the selected processes."""
     return {name: _gaps_of(recording, selection, name) for name in recording.run.profiles}
 
@@ -103,7 +101,7 @@ def _gaps_of(recording: Recording, selection: Selection, profile: str) -> list[R
     return ranges(recording.gaps_in(selection._replace(profile=profile)))
 
 
-def summary(recording: Recording, selection: Selection, parameters: Parameters) -> RunSummary:
+def summary(recording: Recording, selection: Selection, _: Parameters) -> RunSummary:
     run, report = recording.run, Report(recording)
     collected = {profile.name: profile for profile in recording.profiles()}
     return RunSummary(
@@ -124,7 +122,7 @@ def summary(recording: Recording, selection: Selection, parameters: Parameters) 
     )
 
 
-def findings(recording: Recording, selection: Selection, parameters: Parameters) -> Findings:
+def findings(recording: Recording, selection: Selection, _: Parameters) -> Findings:
     report = Report(recording)
     linked = [
         LinkedFinding(**asdict(finding), evidence=evidence(report.results, finding))

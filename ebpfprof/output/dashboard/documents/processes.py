@@ -75,7 +75,7 @@ def processes(recording: Recording, selection: Selection, parameters: Parameters
     return Processes(rows)
 
 
-def rss(recording: Recording, selection: Selection, parameters: Parameters) -> Timeline:
+def rss(recording: Recording, selection: Selection, _: Parameters) -> Timeline:
     """The summed resident memory of the selected processes. It is empty if none was measured."""
     bucket = SECOND * (recording.duration_ns // (_MOST_POINTS * SECOND) + 1)
     ends = np.minimum(np.arange(0, recording.duration_ns, bucket) + bucket, recording.duration_ns)
@@ -107,7 +107,7 @@ def exported_rss(recording: Recording, selection: Selection) -> list[Parameters]
     return [{}, *({"pid": str(pid)} for pid in pids[:_MOST_EXPORTED])]
 
 
-def switch_states(recording: Recording, selection: Selection, parameters: Parameters) -> Switches:
+def switch_states(recording: Recording, selection: Selection, _: Parameters) -> Switches:
     """A daemon's running processes, and when each had which collector on."""
     switching = SwitchTimes(recording)
 

@@ -46,7 +46,7 @@ class Timeline(Struct):
     weights: I64
 
 
-def stacks(recording: Recording, selection: Selection, parameters: Parameters) -> StackColumns:
+def stacks(recording: Recording, selection: Selection, _: Parameters) -> StackColumns:
     return StackColumns.of(query.call_tree(recording, selection))
 
 

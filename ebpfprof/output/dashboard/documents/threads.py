@@ -89,9 +89,7 @@ def _activity(recording: Recording, selection: Selection, bucket: int, ids: I64)
     return count, (weights.cumsum(axis=1) if selection.kind.level else weights).ravel()
 
 
-def thread_times(
-    recording: Recording, selection: Selection, parameters: Parameters
-) -> ThreadWaitTable:
+def thread_times(recording: Recording, selection: Selection, _: Parameters) -> ThreadWaitTable:
     columns = ThreadTimes(recording, selection).of_threads()
     rows: dict[tuple[int, str, int, str], dict[str, float | None]] = {}
     for thread in recording.threads.values():
