@@ -1,4 +1,4 @@
-/* All that the BPF side knows of x86-64. Included by kernel.h. */
+/* x86-64's registers, calls and traps. Included by kernel.h. */
 #pragma once
 
 /* The kernel's struct pt_regs, whose layout is ABI. */

@@ -31,7 +31,7 @@ struct fault_control {
     u64 watch_all;
     u64 candidates; /* that the census has found */
 };
-MAP(fault_control, MAP_ARRAY, u32, struct fault_control, 1, MMAPABLE);
+GLOBAL(struct fault_control, fault_control);
 
 struct thread_faults {
     u64 recorded; /* the thread and the census both move it on, atomically */
@@ -54,13 +54,12 @@ INLINE u64 fault_count(struct task_struct *task)
 }
 
 /* Of a thread that is older than the profile, only the last `known` faults and later ones count. */
-INLINE struct thread_faults *
-faults_of_thread(struct task_struct *task, const struct fault_control *control, u64 known, u64 now)
+INLINE struct thread_faults *faults_of_thread(struct task_struct *task, u64 known, u64 now)
 {
     struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, STORAGE_CREATE);
     if (thread && !thread->seen_at) {
         u64 count = thread->seen = fault_count(task);
-        if (task->start_time < control->since && count > known)
+        if (task->start_time < fault_control.since && count > known)
             thread->recorded = thread->counted = count - known;
         thread->seen_at = now;
     }
@@ -70,12 +69,11 @@ faults_of_thread(struct task_struct *task, const struct fault_control *control, 
 /* Says whether any of the fuse was left. */
 VERIFIED_ONCE int burn_fuse(s64 cost)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
-    if (!control || control->fuse <= 0)
+    if (fault_control.fuse <= 0)
         return false;
-    s64 left = __sync_fetch_and_add(&control->fuse, -cost);
+    s64 left = __sync_fetch_and_add(&fault_control.fuse, -cost);
     if (left > 0 && left <= cost) {
-        control->blown_at = bpf_ktime_get_ns();
+        fault_control.blown_at = bpf_ktime_get_ns();
         wake_collector();
     }
     return true;
@@ -93,19 +91,18 @@ INLINE void notice_spawn(void)
 /* For the CPU sampler. */
 VERIFIED_ONCE int notice_faults(u64 now)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
-    if (!control || !control->since)
+    if (!fault_control.since)
         return 0;
     struct task_struct *task = bpf_get_current_task_btf();
-    struct thread_faults *thread = faults_of_thread(task, control, 0, now);
+    struct thread_faults *thread = faults_of_thread(task, 0, now);
     if (!thread)
         return 0;
     thread->seen = fault_count(task);
     thread->seen_at = now;
-    bool grown = now - task->start_time > control->brief;
-    if (control->listening && grown &&
-        thread->seen > thread->recorded + 2 * control->period + FEW_FAULTS) {
-        control->listening = false;
+    bool grown = now - task->start_time > fault_control.brief;
+    if (fault_control.listening && grown &&
+        thread->seen > thread->recorded + 2 * fault_control.period + FEW_FAULTS) {
+        fault_control.listening = false;
         wake_collector();
     }
     return 0;

@@ -49,6 +49,9 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
         MAP_NUMBER(max_entries, bytes);                                                            \
     } name SEC(".maps")
 
+/* A variable that the loader sees as a mappable array of one entry, and shares like any map. */
+#define GLOBAL(type, name) type name SEC(".data." #name)
+
 /* Holds the program NAME_body, which walks stacks and is reached by a tail call. The loader builds
  * it with the walkers that the targets need, and swaps it when they come to need another. */
 #define BODY_SLOT(name) MAP(name##_slot, MAP_PROG_ARRAY, u32, u32, 1, 0)
@@ -66,22 +69,14 @@ enum {
 };
 enum {
     NO_PREALLOC = 1,
-    MMAPABLE = 1 << 10
-};
-enum {
+    MMAPABLE = 1 << 10,
     UPDATE_ANY = 0,
-    UPDATE_NOEXIST = 1
-};
-enum {
+    UPDATE_NOEXIST = 1,
     RING_NO_WAKEUP = 1,
-    RING_FORCE_WAKEUP = 2
-};
-enum {
+    RING_FORCE_WAKEUP = 2,
     RING_AVAILABLE_DATA = 0,
-    RING_SIZE = 1
-};
-enum {
-    STORAGE_CREATE = 1
+    RING_SIZE = 1,
+    STORAGE_CREATE = 1,
 };
 
 struct task_struct;
@@ -204,7 +199,7 @@ enum cgroup_subsys_id {
     pids_cgrp_id = 1
 };
 
-/* Its members depend on the architecture: see arch.h. */
+/* It defines `struct thread_struct` too. */
 #include "arch/x86_64.h"
 
 #define PF_EXITING 4
@@ -251,8 +246,28 @@ struct raw_arguments {
     u64 values[4];
 };
 
-/* For maps of one entry, and per-CPU scratch space. */
+/* The value for a new entry of a map, which is then filled in place. The verifier of 6.1 takes a
+ * value only from a map or from the stack, which is small. */
+GLOBAL(
+    struct { u64 words[2048]; }, zeros);
+
 INLINE void *array_entry(void *map, u32 index)
 {
     return bpf_map_lookup_elem(map, &index);
+}
+
+/* Sets an entry of a hash map to zeros and returns it. NULL if the map is full. */
+INLINE void *reset_entry(void *map, const void *key)
+{
+    return bpf_map_update_elem(map, key, &zeros, UPDATE_ANY) ? NULL : bpf_map_lookup_elem(map, key);
+}
+
+/* The entry of a hash map, which is inserted with zeros if need be. NULL if the map is full. */
+INLINE void *lookup_or_insert(void *map, const void *key)
+{
+    void *entry = bpf_map_lookup_elem(map, key);
+    if (entry)
+        return entry;
+    bpf_map_update_elem(map, key, &zeros, UPDATE_NOEXIST);
+    return bpf_map_lookup_elem(map, key);
 }

@@ -12,6 +12,7 @@
 #define MAPLE_BRANCH_WITH_GAPS 3
 #define MAPLE_SLOTS 16
 #define MAPLE_SLOTS_WITH_GAPS 10
+#define MAPLE_HEIGHT 8
 #define VM_EXEC 4
 
 /* A mapping's file and its first page in it. The vDSO has no file, but a struct of the kernel's. */
@@ -25,6 +26,7 @@ struct map_cursor {
     u64 address; /* that is being looked up */
     u64 node;    /* the next one on the way down, or 0 for the root */
     u64 last;    /* the highest address under that node */
+    u64 last_step;
     u64 words[MAPLE_NODE_BYTES / 8];
     /* The mapping that was found. */
     u64 start, end;
@@ -97,4 +99,21 @@ VERIFIED_ONCE int step_through_map(struct map_cursor *cursor)
     if (type == MAPLE_LEAF)
         return take_mapping(cursor, (struct vm_area_struct *)cursor->node, mm);
     return cursor->node ? MAP_STEP_ON : MAP_STEP_OVER;
+}
+
+CALLBACK long descend_map(u32 level, struct map_cursor **cursor)
+{
+    int step = (*cursor)->last_step = step_through_map(*cursor);
+    if (step == MAP_STEP_ON && (*cursor)->node)
+        return 0;
+    return 1;
+}
+
+/* MAP_STEP_FOUND if a mapping holds the address, MAP_STEP_ON if none does. */
+INLINE enum map_step look_up_address(struct map_cursor *cursor, u64 mm, u64 address)
+{
+    start_cursor(cursor, mm, address);
+    struct map_cursor *context = cursor;
+    bpf_loop(MAPLE_HEIGHT, descend_map, &context, 0);
+    return cursor->node ? MAP_STEP_OVER : cursor->last_step;
 }

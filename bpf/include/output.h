@@ -22,7 +22,7 @@ struct loss {
 MAP(losses, MAP_HASH, struct loss_key, struct loss, 2048, 0);
 
 /* Tells the collector at a glance whether `losses` is worth reading. */
-MAP(loss_count, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+GLOBAL(u64, loss_count);
 
 struct cost {
     u64 calls;
@@ -39,14 +39,12 @@ INLINE u64 wakeup_if_filling(void *ring)
 
 /* The collector clears it before each turn. A turn that is under way may empty the ring, and with
  * that undo the wake-up. */
-MAP(turn_wanted, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+GLOBAL(u64, turn_wanted);
 
 /* Has the collector's loop take a turn. */
 VERIFIED_ONCE int wake_collector(void)
 {
-    u64 *wanted = array_entry(&turn_wanted, 0);
-    if (wanted)
-        *wanted = true;
+    turn_wanted = true;
     void *nothing = bpf_ringbuf_reserve(&events, sizeof(struct event), 0);
     if (nothing)
         bpf_ringbuf_discard(nothing, RING_FORCE_WAKEUP);
@@ -56,9 +54,7 @@ VERIFIED_ONCE int wake_collector(void)
 VERIFIED_ONCE int count_loss(u32 pid, u32 profile, s64 weight)
 {
     struct loss_key key = {pid, profile};
-    struct loss none = {};
-    bpf_map_update_elem(&losses, &key, &none, UPDATE_NOEXIST);
-    struct loss *loss = bpf_map_lookup_elem(&losses, &key);
+    struct loss *loss = lookup_or_insert(&losses, &key);
     if (!loss) {
         /* The collector keeps an entry for PID 0, so that a full map loses only the process. */
         key.pid = 0;
@@ -68,9 +64,7 @@ VERIFIED_ONCE int count_loss(u32 pid, u32 profile, s64 weight)
         __sync_fetch_and_add(&loss->count, 1);
         __sync_fetch_and_add(&loss->weight, weight);
     }
-    u64 *count = array_entry(&loss_count, 0);
-    if (count)
-        __sync_fetch_and_add(count, 1);
+    __sync_fetch_and_add(&loss_count, 1);
     return 0;
 }
 
@@ -82,12 +76,11 @@ INLINE void emit_event(const struct target *target, enum profile profile, u64 st
         count_loss(target->pid, profile, weight);
 }
 
-/* Adds the time since `find_target` to what a profile has cost. */
-INLINE void charge(const struct target *target, enum profile profile)
+INLINE void add_cost(enum profile profile, u64 nanoseconds)
 {
     struct cost *cost = array_entry(&costs, profile);
     if (cost) {
         cost->calls++;
-        cost->nanoseconds += bpf_ktime_get_ns() - target->time;
+        cost->nanoseconds += nanoseconds;
     }
 }

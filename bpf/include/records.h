@@ -51,9 +51,8 @@ enum unwind_status {
 
 /* Other values of `ending`, which no recording holds. */
 enum special_ending {
-    AT_NULL_FRAME_POINTER =
-        0xfe,           /* in generated code: the collector knows whether that is a root */
-    NOT_A_STACK = 0xff, /* the record is a `code_part` */
+    AT_NULL_FRAME_POINTER = 0xfe, /* in generated code: the collector knows if that is a root */
+    NOT_A_STACK = 0xff,           /* the record is a `code_part` */
 };
 
 /* Stack keys below FIRST_STACK_KEY stand for weight that has no stack. */

@@ -20,7 +20,7 @@ struct own_namespace {
     void *namespace;
     u64 level;
 };
-MAP(own_namespace, MAP_ARRAY, u32, struct own_namespace, 1, 0);
+GLOBAL(struct own_namespace, own_namespace);
 
 /* Spares the common case, a profiler on the host, every translation of ids. */
 SETTING bool in_pid_namespace = false;
@@ -43,11 +43,8 @@ INLINE u32 thread_id(struct task_struct *task)
 {
     if (!in_pid_namespace)
         return KERNEL_READ(task->pid);
-    struct own_namespace *own = array_entry(&own_namespace, 0);
-    if (!own)
-        return 0;
-    struct upid upid = upid_at_level(KERNEL_READ(task->thread_pid), own->level);
-    return upid.ns == own->namespace ? upid.nr : 0;
+    struct upid upid = upid_at_level(KERNEL_READ(task->thread_pid), own_namespace.level);
+    return upid.ns == own_namespace.namespace ? upid.nr : 0;
 }
 
 INLINE u32 process_id(struct task_struct *task)

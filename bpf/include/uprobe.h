@@ -80,6 +80,14 @@ struct hit {
     enum phase phase;
 };
 
+/* A probe's tag as a struct of 8 bytes, which `pack_tag` in Python has filled. */
+#define TAG_AS(type, tag)                                                                          \
+    (((union {                                                                                     \
+         u64 word;                                                                                 \
+         struct type members;                                                                      \
+     }){tag})                                                                                      \
+         .members)
+
 /* (slot, number, phase) */
 SEC("raw_tp")
 int set_phase(struct raw_arguments *arguments)
@@ -179,22 +187,13 @@ INLINE void end_probe(const struct hit *hit, enum profile profile)
     if (elapsed > 200000)
         elapsed = 200000;
     __sync_fetch_and_add(&hit->window->cost, elapsed);
-    struct cost *cost = array_entry(&costs, profile);
-    if (cost) {
-        cost->calls++;
-        cost->nanoseconds += elapsed;
-    }
+    add_cost(profile, elapsed);
 }
 
 /* Probes that linger stay armed until each hold has been released. */
-INLINE void hold_window(const struct hit *hit)
+INLINE void add_holds(const struct hit *hit, s64 count)
 {
-    __sync_fetch_and_add(&hit->window->holds, 1);
-}
-
-INLINE void release_window(const struct hit *hit)
-{
-    __sync_fetch_and_add(&hit->window->holds, -1);
+    __sync_fetch_and_add(&hit->window->holds, count);
 }
 
 INLINE u64 register_at(const struct cpu_registers *registers, u8 offset)
@@ -237,8 +236,7 @@ INLINE u64 probe_caller(const struct hit *hit, const struct cpu_registers *regis
 {
     if (hit->site->returning)
         return PROGRAM_COUNTER(registers);
-    u64 address, slot = probe_frame(hit, registers);
-    bpf_probe_read_user(&address, sizeof(address), slot);
+    u64 slot = probe_frame(hit, registers), address = word_at(slot);
     return address && address == uprobe_page(hit->target.task) ? displaced_return_address(slot)
                                                                : address;
 }
@@ -289,8 +287,7 @@ INLINE void release_walk(struct walk *walk)
     *(volatile u64 *)&((struct spare_walk *)walk)->taken = 0;
 }
 
-/* Starts the definition of a program that calls `probe_stack`. What gets attached only jumps to it.
- */
+/* Starts the definition of a program that calls `probe_stack`. The attached one jumps to it. */
 #define WALKING_PROBE(name, registers)                                                             \
     BODY_SLOT(name);                                                                               \
     SEC("uprobe") int name(struct cpu_registers *context)                                          \
@@ -310,8 +307,6 @@ INLINE u64 probe_stack_under(const struct hit *hit, u64 leaf)
     walk->returned = hit->site->returning;
     walk->leaf = leaf;
     u64 stack = capture_stack(walk, &hit->target, 0);
-    walk->probed = walk->returned = false;
-    walk->leaf = 0;
     release_walk(walk);
     return stack;
 }

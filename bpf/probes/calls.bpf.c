@@ -1,7 +1,6 @@
 /* Counts and times the calls of chosen functions, for each thread. */
 #include "include/allocated.h"
 #include "include/uprobe.h"
-#include "probes/helpers.h"
 
 /* One instruction can be both an entry and an exit. */
 struct call_tag {
@@ -58,12 +57,12 @@ struct call_totals {
     u64 bytes;
 };
 MAP(call_totals, MAP_HASH, struct totals_key, struct call_totals, 16384, 0);
-MAP(other_calls, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+GLOBAL(u64, other_calls);
 
 INLINE struct call_totals *totals_of(const struct target *target, u64 function)
 {
     struct totals_key key = {target->born, target->pid, target->tid, function};
-    return LOOKUP_OR_INSERT(call_totals, &key);
+    return lookup_or_insert(&call_totals, &key);
 }
 
 INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
@@ -80,11 +79,10 @@ INLINE void enter(const struct hit *hit, struct frame_key *key, u64 caller,
         return;
 
     struct call_totals *totals = totals_of(&hit->target, call.function);
-    u64 *other = array_entry(&other_calls, 0);
     if (totals)
         totals->calls++;
-    else if (other)
-        __sync_fetch_and_add(other, 1);
+    else
+        __sync_fetch_and_add(&other_calls, 1);
     if (!chained || again) {
         struct running_calls fresh = {caller, hit->target.born, hit->target.tid, 1, false, {call}};
         bpf_map_update_elem(&running_calls, key, &fresh, UPDATE_ANY);

@@ -8,13 +8,12 @@
 #include "unwind/unwinder.h" /* for its maps and types */
 
 /* The collector sets it to be woken by the next fork or exec of a target. */
-MAP(doorbell, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+GLOBAL(u64, doorbell);
 
 INLINE void ring_doorbell(void)
 {
-    u64 *armed = array_entry(&doorbell, 0);
-    if (armed && *armed) {
-        *armed = false;
+    if (doorbell) {
+        doorbell = false;
         wake_collector();
     }
 }
@@ -66,13 +65,10 @@ int follow_exec(struct raw_arguments *arguments)
 SEC("raw_tp")
 int learn_namespace(struct raw_arguments *arguments)
 {
-    struct own_namespace *own = array_entry(&own_namespace, 0);
     struct task_struct *task = bpf_get_current_task_btf();
     struct pid *pid = KERNEL_READ(task->thread_pid);
-    if (own) {
-        own->level = KERNEL_READ(pid->level);
-        own->namespace = upid_at_level(pid, own->level).ns;
-    }
+    own_namespace.level = KERNEL_READ(pid->level);
+    own_namespace.namespace = upid_at_level(pid, own_namespace.level).ns;
     return 0;
 }
 

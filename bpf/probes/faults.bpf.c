@@ -33,29 +33,29 @@ INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
 /* The faults that the stack of this one is to stand for; 0 if no stack is to be taken. */
 VERIFIED_ONCE u64 weigh_fault(struct target *target)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
     struct task_struct *task = bpf_get_current_task_btf();
-    if (!target || !control || task->flags & PF_EXITING)
+    if (!target || task->flags & PF_EXITING)
         return 0;
     u64 now = target->time;
-    struct thread_faults *thread = faults_of_thread(task, control, control->period, now);
+    struct thread_faults *thread = faults_of_thread(task, fault_control.period, now);
     if (!thread)
         return 0;
     thread->seen = fault_count(task);
     thread->seen_at = now;
     bool would_defer = !target->layout || thread->deferred_with == target->layout + 1;
-    if (would_defer && control->deferrals_until > now + DEFERRAL_BURST * control->deferral_spacing)
+    if (would_defer &&
+        fault_control.deferrals_until > now + DEFERRAL_BURST * fault_control.deferral_spacing)
         return 0;
     return take_faults(thread, thread->seen,
-                       now < control->first_until ? control->first_weight : control->weight);
+                       now < fault_control.first_until ? fault_control.first_weight
+                                                       : fault_control.weight);
 }
 
 SEC("perf_event")
 int sample_fault(struct bpf_perf_event_data *sample)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
     struct target target;
-    if (!control || !burn_fuse(control->fault_price) || !find_target(&target))
+    if (!burn_fuse(fault_control.fault_price) || !find_target(&target))
         return 0;
     u64 weight = weigh_fault(&target);
     return weight ? take_sample(sample, &target, PROFILE_PAGE_FAULTS, weight, false) : 0;
@@ -65,42 +65,39 @@ int sample_fault(struct bpf_perf_event_data *sample)
 SEC("perf_event")
 int count_switches(struct bpf_perf_event_data *sample)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
-    if (control)
-        burn_fuse(control->switch_price);
+    burn_fuse(fault_control.switch_price);
     return 0;
 }
 
 SEC("raw_tp/sched_process_exit")
 int settle_faults(struct raw_arguments *arguments)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
     struct target target;
-    if (!find_target(&target) || !control)
+    if (!find_target(&target))
         return 0;
-    __sync_fetch_and_add(&control->exits, 1);
+    __sync_fetch_and_add(&fault_control.exits, 1);
     struct task_struct *task = target.task;
     struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
     u64 started = task->start_time, left = fault_count(task);
     if (thread)
         left = take_faults(thread, left, -1);
-    else if (started < control->since)
+    else if (started < fault_control.since)
         return 0;
-    if (target.time - task->group_leader->start_time < control->brief)
+    if (target.time - task->group_leader->start_time < fault_control.brief)
         target.pid = target.tid = 0;
-    else if (started > control->opened_at)
-        burn_fuse(control->exit_price);
+    else if (started > fault_control.opened_at)
+        burn_fuse(fault_control.exit_price);
     if (left)
         emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, left);
     return 0;
 }
 
-INLINE void propose(struct fault_control *control, u32 tid, u64 faults)
+INLINE void propose(u32 tid, u64 faults)
 {
-    struct candidate *candidate = array_entry(&fault_candidates, control->candidates);
+    struct candidate *candidate = array_entry(&fault_candidates, fault_control.candidates);
     if (candidate) {
         *candidate = (struct candidate){tid, faults};
-        control->candidates++;
+        fault_control.candidates++;
     }
 }
 
@@ -109,31 +106,30 @@ INLINE void propose(struct fault_control *control, u32 tid, u64 faults)
 SEC("iter/task")
 int take_census(struct bpf_iter__task *context)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
     struct task_struct *task = context->task;
-    if (!task || !control || task->flags & PF_EXITING)
+    if (!task || task->flags & PF_EXITING)
         return 0;
     struct target target = {.pid = process_id(task)};
     u64 now = target.time = bpf_ktime_get_ns();
     /* Any of them may turn out to be a target. */
-    if (system_wide && control->first_census && target.pid && task->mm)
-        faults_of_thread(task, control, 0, now);
+    if (system_wide && fault_control.first_census && target.pid && task->mm)
+        faults_of_thread(task, 0, now);
     struct process *process = bpf_map_lookup_elem(&processes, &target.pid);
     if (!process)
         return 0;
     target.tid = thread_id(task);
     if (!process->born) {
-        propose(control, target.tid, 0);
+        propose(target.tid, 0);
         return 0;
     }
     /* Only a sample tells that a thread is in the cgroup of a system-wide run, or is not idle. */
     struct thread_faults *thread = system_wide ? bpf_task_storage_get(&thread_faults, task, NULL, 0)
-                                               : faults_of_thread(task, control, 0, now);
+                                               : faults_of_thread(task, 0, now);
     if (!thread)
         return 0;
     u64 count = system_wide ? thread->seen : fault_count(task);
-    if (control->last_census || now - thread->marked_at > STACK_TIMEOUT) {
-        u64 skipped = take_faults(thread, control->last_census ? count : thread->marked, -1);
+    if (fault_control.last_census || now - thread->marked_at > STACK_TIMEOUT) {
+        u64 skipped = take_faults(thread, fault_control.last_census ? count : thread->marked, -1);
         if (skipped)
             emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, skipped);
         thread->marked = count;
@@ -148,8 +144,8 @@ int take_census(struct bpf_iter__task *context)
         thread->watch_until_switches = switches + WATCH_SWITCHES;
     }
     bool worth_it = now < thread->watch_until && switches < thread->watch_until_switches;
-    bool grown = now - task->group_leader->start_time > control->brief;
-    if (control->watch_all || (worth_it && grown))
-        propose(control, target.tid, faults);
+    bool grown = now - task->group_leader->start_time > fault_control.brief;
+    if (fault_control.watch_all || (worth_it && grown))
+        propose(target.tid, faults);
     return 0;
 }

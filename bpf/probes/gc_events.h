@@ -85,7 +85,7 @@ MAP(mutators, MAP_TASK_STORAGE, int, struct mutator, 0, NO_PREALLOC);
 INLINE struct pause *pause_of_scope(struct mutator *mutator, u64 scope)
 {
     u32 pid = mutator->event.pid;
-    return scope & SHARED_SCOPE ? LOOKUP_OR_INSERT(shared_pauses, &pid) : &mutator->pause;
+    return scope & SHARED_SCOPE ? lookup_or_insert(&shared_pauses, &pid) : &mutator->pause;
 }
 
 /* The start's time is taken last of all, so that our own work is not part of the pause. */
@@ -316,6 +316,6 @@ INLINE struct mutator *observe(struct hit *hit, struct cpu_registers *registers)
     }
     send_gc_event(mutator);
     begin_pause(mutator);
-    __sync_fetch_and_add(&hit->window->holds, mutator->holds);
+    add_holds(hit, mutator->holds);
     return mutator;
 }

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "include/uprobe.h"
-#include "probes/helpers.h"
 
 /* What could not be read, or does not apply. It spreads through every operation. */
 #define ABSENT (1ull << ABSENT_BIT)

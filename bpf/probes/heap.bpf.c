@@ -13,18 +13,12 @@ SETTING bool watch_locks = true;
 /* For the benchmark that sets our cost against that of the probes alone, turn and turn about. */
 SETTING bool may_idle = false;
 
-INLINE bool is_idle(void)
-{
-    struct heap_control *control = may_idle ? array_entry(&heap_control, 0) : NULL;
-    return control && control->idle;
-}
-
 /* Every trap costs the thread time, also that of a branch which is not taken. So `hit->phase` is
  * PHASE_CLOSED for whatever is not to be counted. NULL if there is nothing to do at all. */
 INLINE struct heap_thread *begin_hit(struct hit *hit, struct cpu_registers *registers, bool leaving)
 {
     hit->site = NULL;
-    bool taken = !is_idle() && begin_probe(hit, registers);
+    bool taken = !(may_idle && heap_control.idle) && begin_probe(hit, registers);
     if (!hit->site || !(windows_possible || taken))
         return NULL;
     struct heap_thread *thread =
@@ -62,7 +56,7 @@ INLINE struct heap_thread *begin_hit(struct hit *hit, struct cpu_registers *regi
 INLINE void end_hit(const struct hit *hit, struct heap_thread *thread)
 {
     if (windows_possible && thread->holds) {
-        __sync_fetch_and_add(&hit->window->holds, thread->holds);
+        add_holds(hit, thread->holds);
         thread->holds = 0;
     }
     end_probe(hit, PROFILE_ALLOC_SPACE);
@@ -294,16 +288,15 @@ VERIFIED_ONCE int linger(struct heap_thread *thread)
 
 VERIFIED_ONCE int note_sample(struct heap_thread *thread, u64 stack)
 {
-    struct heap_control *control = array_entry(&heap_control, 0);
-    if (!thread || !control)
+    if (!thread)
         return 0;
     thread->block.stack = thread->release.caller = stack;
     if (stack == STACK_LOST)
         count_loss(thread->pid, PROFILE_ALLOC_SPACE, 0);
     /* For a mean, one sample in a few is enough, and an update may be lost. */
     if (thread->time % 8 == 0) {
-        control->samples++;
-        control->sample_nanoseconds += bpf_ktime_get_ns() - thread->time;
+        heap_control.samples++;
+        heap_control.sample_nanoseconds += bpf_ktime_get_ns() - thread->time;
     }
     return 0;
 }

@@ -189,8 +189,7 @@ VERIFIED_ONCE int is_nested(struct heap_thread *thread)
     u64 most = unknown ? MAX_NESTED_IN_UNKNOWN : MAX_NESTED_BYTES;
     if (depth > most && signature_of(thread->hit_tag) < SIGNATURE_MMAP)
         return false;
-    u64 word = 0;
-    bpf_probe_read_user(&word, sizeof(word), thread->frame);
+    u64 word = word_at(thread->frame);
     if (word == uprobe_page(bpf_get_current_task_btf()))
         return true;
     return word && word == thread->caller && (depth || thread->hit_tag != thread->tag);
@@ -206,9 +205,7 @@ VERIFIED_ONCE int frees_header(struct heap_thread *thread)
     /* Two blocks of one unknown allocator may lie as close, and be freed from the same place. */
     if (allocator_of(thread->hit_tag) == ALLOCATOR_CUSTOM)
         return false;
-    u64 word = 0;
-    bpf_probe_read_user(&word, sizeof(word), thread->freed_frame);
-    return word == thread->freed_caller;
+    return word_at(thread->freed_frame) == thread->freed_caller;
 }
 
 /* A block that is passed up unchanged has the headers of the allocator that made it. */

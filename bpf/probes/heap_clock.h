@@ -29,7 +29,7 @@ struct scheduler_lead {
     s64 nanoseconds;
     s64 candidate;
 };
-MAP(scheduler_lead, MAP_ARRAY, u32, struct scheduler_lead, 1, MMAPABLE);
+GLOBAL(struct scheduler_lead, scheduler_lead);
 
 #define CURRENT_TASK ((struct task_struct___clock *)bpf_get_current_task_btf())
 
@@ -39,16 +39,9 @@ SEC("raw_tp")
 int measure_scheduler_lead(struct raw_arguments *unused)
 {
     struct task_struct___clock *task = CURRENT_TASK;
-    struct scheduler_lead *lead = array_entry(&scheduler_lead, 0);
-    if (lead && KERNEL_HAS(task->se.cfs_rq))
-        lead->candidate = task->se.cfs_rq->rq->clock - bpf_ktime_get_ns();
+    if (KERNEL_HAS(task->se.cfs_rq))
+        scheduler_lead.candidate = task->se.cfs_rq->rq->clock - bpf_ktime_get_ns();
     return 0;
-}
-
-INLINE u64 scheduler_time(u64 monotonic)
-{
-    struct scheduler_lead *lead = array_entry(&scheduler_lead, 0);
-    return monotonic + (lead ? lead->nanoseconds : 0);
 }
 
 /* Without group scheduling no run queue can be reached, and wall time has to do. */
@@ -58,7 +51,7 @@ INLINE u64 thread_cpu_time(struct task_struct___clock *task, u64 now)
         return now;
     struct rq___clock *queue = task->se.cfs_rq->rq;
     u64 summed = task->se.sum_exec_runtime + queue->clock_task - task->se.exec_start;
-    return summed + scheduler_time(now) - queue->clock;
+    return summed + now + scheduler_lead.nanoseconds - queue->clock;
 }
 
 /* For how long the thread has had its CPU. */
@@ -66,5 +59,5 @@ INLINE s64 time_on_cpu(struct task_struct___clock *task, u64 now)
 {
     if (!KERNEL_HAS(task->se.cfs_rq) || !KERNEL_HAS(task->sched_info))
         return now;
-    return scheduler_time(now) - task->sched_info.last_arrival;
+    return now + scheduler_lead.nanoseconds - task->sched_info.last_arrival;
 }

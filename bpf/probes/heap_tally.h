@@ -37,7 +37,7 @@ struct heap_control {
     u64 samples;
     u64 idle;
 };
-MAP(heap_control, MAP_ARRAY, u32, struct heap_control, 1, MMAPABLE);
+GLOBAL(struct heap_control, heap_control);
 
 /* By PID modulo the size. Processes that share an entry still get unbiased weights. */
 #define HEAP_PROCESSES 16384
@@ -87,18 +87,17 @@ INLINE struct tally *find_tally(bool second, const struct tally_key *key)
 /* False if the key is new and there is no room; `may_fill` lets it use the reserve. */
 VERIFIED_ONCE int add_tally(const struct tally_key *what, const struct tally *amount, int may_fill)
 {
-    struct heap_control *control = array_entry(&heap_control, 0);
-    if (!control || !what || !amount)
+    if (!what || !amount)
         return false;
     /* 6.1 takes a key or a value from the stack, but not from a global function's argument. */
     struct tally_key key = *what;
     struct tally more = *amount;
-    bool second = *(volatile u64 *)&control->filling;
+    bool second = *(volatile u64 *)&heap_control.filling;
     void *map = second ? (void *)&heap_tallies_1 : (void *)&heap_tallies_0;
-    u64 *rows = second ? &control->rows[1] : &control->rows[0];
+    u64 *rows = second ? &heap_control.rows[1] : &heap_control.rows[0];
     struct tally *tally = find_tally(second, &key);
     if (!tally) {
-        if (!may_fill && *rows >= control->most_rows)
+        if (!may_fill && *rows >= heap_control.most_rows)
             return false;
         if (!bpf_map_update_elem(map, &key, &more, UPDATE_NOEXIST)) {
             __sync_fetch_and_add(rows, 1);

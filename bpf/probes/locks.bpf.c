@@ -49,7 +49,6 @@ struct holder {
 };
 /* By thread id. The collector reads it too, for the holds that do not end. */
 MAP(holders, MAP_HASH, u32, struct holder, 16384, NO_PREALLOC);
-MAP(blank_holder, MAP_ARRAY, u32, struct holder, 1, 0);
 
 INLINE struct holder *begin_lock_probe(struct hit *hit, struct cpu_registers *registers)
 {
@@ -59,9 +58,7 @@ INLINE struct holder *begin_lock_probe(struct hit *hit, struct cpu_registers *re
     struct holder *holder = bpf_map_lookup_elem(&holders, &tid);
     if (holder && holder->window == hit->window_number && holder->born == hit->target.born)
         return holder;
-    struct holder *blank = array_entry(&blank_holder, 0);
-    if (!blank || bpf_map_update_elem(&holders, &tid, blank, UPDATE_ANY) ||
-        !(holder = bpf_map_lookup_elem(&holders, &tid)))
+    if (!(holder = reset_entry(&holders, &tid)))
         return NULL;
     holder->born = hit->target.born;
     holder->pid = hit->target.pid;
@@ -158,14 +155,14 @@ WALKING_PROBE(enter_lock_call, registers)
         holder->frame = 0;
         holder->left_out = is_left_out(&hit, lock);
         if (hit.tag != STEP_LOCK && release(holder, lock, hit.target.time))
-            release_window(&hit);
+            add_holds(&hit, -1);
         /* The stack is taken before the lock is, so that nobody waits for the walk. */
         if (hit.tag != STEP_UNLOCK && hit.phase == PHASE_OPEN && !holder->left_out) {
             holder->frame = frame;
             holder->wanted = lock;
             holder->stack = probe_stack(&hit);
             if (hit.tag == STEP_LOCK)
-                hold_window(&hit);
+                add_holds(&hit, 1);
         }
     }
     if (hit.phase == PHASE_LINGER && ++holder->lingering_hits > MAX_LINGERING_HITS)
@@ -189,7 +186,7 @@ WALKING_PROBE(leave_lock_call, registers)
     if (hit.tag == STEP_LOCKED && expected) {
         u32 error = probe_argument(&hit, registers, 0);
         if ((error && error != EOWNERDEAD) || !acquire(holder))
-            release_window(&hit);
+            add_holds(&hit, -1);
     } else if (hit.tag == STEP_WOKEN && hit.phase == PHASE_OPEN && (expected || !holder->depth) &&
                !holder->left_out) {
         if (!expected) {
@@ -197,7 +194,7 @@ WALKING_PROBE(leave_lock_call, registers)
             holder->stack = probe_stack(&hit);
         }
         if (acquire(holder))
-            hold_window(&hit);
+            add_holds(&hit, 1);
     }
     end_probe(&hit, PROFILE_LOCK_HELD);
     return 0;

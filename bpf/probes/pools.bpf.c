@@ -1,6 +1,5 @@
 /* Pool and arena allocators. Where their arguments are comes from a declaration. */
 #include "include/uprobe.h"
-#include "probes/helpers.h"
 
 struct pool_tag {
     u16 function;            /* its index in `declared` */
@@ -52,7 +51,7 @@ struct pool {
     u8 name[NAME_SIZE];
 };
 MAP(pools, MAP_HASH, struct pool_key, struct pool, 4096, 0);
-MAP(other_allocs, MAP_ARRAY, u32, u64, 1, MMAPABLE);
+GLOBAL(u64, other_allocs);
 
 struct object {
     u64 pool;
@@ -148,9 +147,7 @@ INLINE void finish_allocation(const struct hit *hit, struct pool_call *call, u64
     of_pool.address = call->object.pool;
     struct pool *pool = bpf_map_lookup_elem(&pools, &of_pool);
     if (!pool) {
-        u64 *other = array_entry(&other_allocs, 0);
-        if (other)
-            __sync_fetch_and_add(other, 1);
+        __sync_fetch_and_add(&other_allocs, 1);
         return;
     }
     __sync_fetch_and_add(&pool->allocs, 1);
@@ -186,7 +183,7 @@ INLINE void begin_call(const struct hit *hit, struct cpu_registers *registers)
     }
     key.address = evaluate(&function->pool, &arguments);
     if (!pool && (key.address || tag.alloc))
-        pool = LOOKUP_OR_INSERT(pools, &key);
+        pool = lookup_or_insert(&pools, &key);
     if (pool && !pool->name[0])
         bpf_probe_read_user_str(pool->name, NAME_SIZE, evaluate(&function->name, &arguments));
     if (pool && tag.free)

@@ -6,17 +6,17 @@
 
 VERIFIED_ONCE int pay_for_fault_walk(struct walk *walk)
 {
-    struct fault_control *control = array_entry(&fault_control, 0);
     struct thread_faults *thread =
         bpf_task_storage_get(&thread_faults, bpf_get_current_task_btf(), NULL, 0);
-    if (!walk || !control || !thread)
+    if (!walk || !thread)
         return 0;
     u64 now = bpf_ktime_get_ns();
     thread->deferred_with = 0;
     if (awaits_table(&walk->stack)) {
         thread->deferred_with = walk->layout + 1;
-        u64 until = control->deferrals_until;
-        control->deferrals_until = (until > now ? until : now) + control->deferral_spacing;
+        u64 until = fault_control.deferrals_until;
+        fault_control.deferrals_until =
+            (until > now ? until : now) + fault_control.deferral_spacing;
     }
     return burn_fuse(now - walk->stack.time);
 }
@@ -31,6 +31,6 @@ int walk_sample_body(struct bpf_perf_event_data *context)
     emit_event(&sample->target, sample->profile, stack, sample->weight);
     if (sample->profile == PROFILE_PAGE_FAULTS)
         pay_for_fault_walk(&sample->walk);
-    charge(&sample->target, sample->profile);
+    add_cost(sample->profile, bpf_ktime_get_ns() - sample->target.time);
     return 0;
 }

@@ -52,15 +52,14 @@ INLINE bool is_in_scheduler(u64 address)
 INLINE long stack_from_scheduler(void *context, u64 *frames)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
-    struct wait_control *control = array_entry(&wait_control, 0);
-    if (!cpu || !control)
+    if (!cpu)
         return 0;
-    if (cpu->counted_at == control->sweeps + 1) {
+    if (cpu->counted_at == wait_control.sweeps + 1) {
         long taken = bpf_get_stack(context, frames, MAX_KERNEL_BYTES, cpu->tracing_frames);
         if (!cpu->tracing_frames || is_in_scheduler(frames[0]))
             return taken;
     }
-    cpu->counted_at = control->sweeps + 1;
+    cpu->counted_at = wait_control.sweeps + 1;
     bpf_get_stack(context, frames, MAX_TRACING_FRAMES * sizeof(u64), 0);
     cpu->tracing_frames = 0;
     for (int i = MAX_TRACING_FRAMES - 1; i >= 0; i--)
@@ -106,9 +105,9 @@ VERIFIED_ONCE int end_wait(struct waiter *waiter, u64 now, int killed)
 }
 
 /* The waiting time that one stack is to stand for. It grows until walks keep to their share. */
-INLINE u64 sampling_period(struct switching_cpu *cpu, const struct wait_control *control, u64 now)
+INLINE u64 sampling_period(struct switching_cpu *cpu, u64 now)
 {
-    u64 paid = (now - cpu->paid_at) / 256 * control->share / 256;
+    u64 paid = (now - cpu->paid_at) / 256 * wait_control.share / 256;
     if (paid) {
         cpu->debt = cpu->debt > paid ? cpu->debt - paid : 0;
         cpu->paid_at = now;
@@ -122,15 +121,14 @@ INLINE u64 sampling_period(struct switching_cpu *cpu, const struct wait_control 
 VERIFIED_ONCE int choose_sample(struct waiter *waiter, u64 now)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
-    struct wait_control *control = array_entry(&wait_control, 0);
-    if (!waiter || !cpu || !control)
+    if (!waiter || !cpu)
         return false;
     cpu->switches++;
     waiter->one_in = 1;
     waiter->too_long = -1;
     if (waiter->watch != WATCH_ALL && !waiter->for_lock)
         return false;
-    u64 period = sampling_period(cpu, control, now), usual = *usual_length(waiter);
+    u64 period = sampling_period(cpu, now), usual = *usual_length(waiter);
     if (waiter->for_lock)
         period /= LOCK_WAIT_PREFERENCE;
     u64 one_in = period / 1024 / (usual ? usual : LONGEST_USUAL);
@@ -149,9 +147,7 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, const struct target *targ
         return 0;
     bool blocks = !preempted && task->__state;
     waiter->runnable_at = blocks ? 0 : waiter->began;
-    u64 self = 0;
-    if (waits_for_lock(registers))
-        bpf_probe_read_user(&self, sizeof(self), joined_thread(registers));
+    u64 self = waits_for_lock(registers) ? word_at(joined_thread(registers)) : 0;
     u64 futex = awaited_futex(registers);
     note_purpose(waiter, registers, self,
                  futex && is_global_lock(array_entry(&switch_walk, 0), target, futex, true));
@@ -167,12 +163,11 @@ VERIFIED_ONCE int describe_wait(struct waiter *waiter, const struct target *targ
 VERIFIED_ONCE int pay_for_walk(struct walk *walk)
 {
     struct switching_cpu *cpu = array_entry(&switching_cpus, 0);
-    struct wait_control *control = array_entry(&wait_control, 0);
-    if (!walk || !cpu || !control || cpu->debt > MOST_DEBT)
+    if (!walk || !cpu || cpu->debt > MOST_DEBT)
         return 0;
     if (awaits_table(&walk->stack))
         cpu->debt += DEFERRAL_COST;
-    else if (!control->any_number)
+    else if (!wait_control.any_number)
         cpu->debt += bpf_ktime_get_ns() - walk->stack.time;
     return 0;
 }
@@ -212,7 +207,7 @@ INLINE u64 begin_wait(u64 *context)
         waiter->stack =
             capture_stack(walk, &target, stack_from_scheduler(context, walk->stack.frames));
         note_stack_quality(waiter, &target, awaits_table(&walk->stack));
-        charge(&target, PROFILE_OFFCPU);
+        add_cost(PROFILE_OFFCPU, bpf_ktime_get_ns() - target.time);
         pay_for_walk(walk);
     }
     __sync_lock_test_and_set(&waiter->since, target.time);
@@ -255,8 +250,7 @@ int settle_waits(u64 *context)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     struct waiter *waiter = find_waiter(task);
-    struct wait_control *control = array_entry(&wait_control, 0);
-    if (!waiter || !control)
+    if (!waiter)
         return 0;
     u64 now = bpf_ktime_get_ns();
     if (!control->paused && waiter->switches == switch_count(task)) /* as in `begin_wait` */
@@ -265,9 +259,9 @@ int settle_waits(u64 *context)
     bool woke_to_die = task->flags & PF_SIGNALED && waiter->since &&
                        task->nvcsw == waiter->voluntary &&
                        task->se.sum_exec_runtime < waiter->run_time + DYING_TIME;
-    if (control->paused && woke_to_die)
+    if (wait_control.paused && woke_to_die)
         end_wait(waiter, now, true);
-    else if (control->paused)
+    else if (wait_control.paused)
         send_unseen(waiter, task, now);
     forget_waiter(task);
     return 0;

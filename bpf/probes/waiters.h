@@ -102,9 +102,8 @@ struct wait_control {
     s64 walk_time;  /* that the sweep may still spend on stacks */
     u64 crowded;    /* times that `waiters` had no room */
     u64 sweeps;
-    struct waiter blank; /* too large for the stack */
 };
-MAP(wait_control, MAP_ARRAY, u32, struct wait_control, 1, MMAPABLE);
+GLOBAL(struct wait_control, wait_control);
 
 INLINE u64 switch_count(struct task_struct *task)
 {
@@ -136,14 +135,12 @@ INLINE void forget_waiter(struct task_struct *task)
 /* Nothing would remove the entry of a thread that has begun to exit. */
 INLINE struct waiter *add_waiter(struct task_struct *task)
 {
-    struct wait_control *control = array_entry(&wait_control, 0);
     u64 key = (u64)task;
-    if (!control || task->flags & PF_EXITING)
+    if (task->flags & PF_EXITING)
         return NULL;
-    bpf_map_update_elem(&waiters, &key, &control->blank, UPDATE_NOEXIST);
-    struct waiter *waiter = find_waiter(task);
+    struct waiter *waiter = lookup_or_insert(&waiters, &key);
     if (!waiter)
-        control->crowded++;
+        wait_control.crowded++;
     return waiter;
 }
 

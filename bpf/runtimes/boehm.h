@@ -25,7 +25,6 @@ struct nursery {
     struct young_object objects[MAX_YOUNG_OBJECTS];
 };
 MAP(nurseries, MAP_HASH, u32, struct nursery, 256, NO_PREALLOC);
-MAP(empty_nursery, MAP_ARRAY, u32, struct nursery, 1, 0);
 
 /* A thread's sampled allocation, until the allocator returns its address. */
 struct pending_object {
@@ -66,9 +65,7 @@ int on_boehm_object(struct cpu_registers *registers)
     pending->stack = 0;
     struct nursery *nursery = bpf_map_lookup_elem(&nurseries, &hit.target.pid);
     if (!nursery || nursery->born != hit.target.born) {
-        if ((nursery = array_entry(&empty_nursery, 0)))
-            bpf_map_update_elem(&nurseries, &hit.target.pid, nursery, UPDATE_ANY);
-        if (!(nursery = bpf_map_lookup_elem(&nurseries, &hit.target.pid)))
+        if (!(nursery = reset_entry(&nurseries, &hit.target.pid)))
             return 0;
         nursery->born = hit.target.born;
     }

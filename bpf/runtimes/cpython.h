@@ -201,7 +201,7 @@ INLINE void read_python_frames(struct walk *walk, const void *settings)
     if (enter_python_states(walk, of.py)) {
         bpf_loop(2 * MAX_FRAMES, next_python_frame, &of, 0);
         if (!walk->repeated && !confirm_guess(walk, of.py)) {
-            remember_thread(thread_key(walk), 0);
+            cache_put(&thread_states, thread_key(walk), 0);
             state->code = 0;
             state->ending = UNWIND_COMPLETE;
         }

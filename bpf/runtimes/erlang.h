@@ -322,7 +322,7 @@ INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
         measure_beam_heap(scheduler, needed, probe_argument(hit, registers, 3));
         FIELD(stop) = mutator->holds = 0;
         begin_pause(mutator);
-        __sync_fetch_and_add(&hit->window->holds, mutator->holds);
+        add_holds(hit, mutator->holds);
         return;
     }
     if (!ends)
@@ -331,7 +331,7 @@ INLINE void observe_beam(struct hit *hit, struct cpu_registers *registers)
     if (counts)
         describe_beam_process(scheduler, mutator);
     interpret_fields(mutator);
-    __sync_fetch_and_add(&hit->window->holds, mutator->holds);
+    add_holds(hit, mutator->holds);
     if (!counts)
         return;
 

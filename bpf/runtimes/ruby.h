@@ -102,7 +102,7 @@ CALLBACK long try_ruby_slot(u32 index, struct ruby_walk *of)
     state->ending = UNWIND_COMPLETE;
     /* A block that dlopen gave the thread may pass to another when the thread ends. */
     if (thread_pointer() - slot <= STATIC_TLS_BYTES)
-        remember_thread(thread_key(of->walk), slot);
+        cache_put(&thread_states, thread_key(of->walk), slot);
     return 1;
 }
 
@@ -110,7 +110,7 @@ VERIFIED_ONCE int find_ruby_context(struct walk *walk, const struct ruby *rb)
 {
     if (!walk || !rb)
         return 0;
-    u64 slot = recall_thread(thread_key(walk));
+    u64 slot = cache_get(&thread_states, thread_key(walk), 0);
     if (slot && enter_ruby_context(walk, rb, slot))
         return 0;
     u64 module = rb->module_id ? word_at(walk->interpreted.bias + rb->module_id) : 1;

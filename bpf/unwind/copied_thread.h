@@ -16,7 +16,7 @@ struct copied_page {
 MAP(copied_pages, MAP_ARRAY, u32, struct copied_page, COPIED_PAGES, 0);
 
 struct copied_thread {
-    struct cpu_registers registers; /* first, so that a pointer to it can be tested for NULL */
+    struct cpu_registers registers;
     u64 thread_pointer;
     u64 mm;
     u64 main_stack_top;
@@ -29,14 +29,14 @@ struct copied_thread {
         u64 number; /* a global function can return nothing else */
     } found;
 };
-MAP(copied_thread, MAP_ARRAY, u32, struct copied_thread, 1, 0);
+GLOBAL(struct copied_thread, copied_thread);
 
 /* The kernel's address of the copy of some user memory, or 0. */
 VERIFIED_ONCE u64 copy_of(u64 address, u64 size)
 {
-    struct copied_thread *thread = array_entry(&copied_thread, 0);
+    struct copied_thread *thread = &copied_thread;
     u64 offset = address % PAGE_SIZE;
-    if (!thread || thread->missed || address < PAGE_SIZE)
+    if (thread->missed || address < PAGE_SIZE)
         return 0;
     u32 index = 0;
     while (index < COPIED_PAGES && index < thread->page_count &&
@@ -51,14 +51,6 @@ VERIFIED_ONCE u64 copy_of(u64 address, u64 size)
     return *(volatile u64 *)&thread->found.number + offset;
 }
 
-/* A function of its own, so that the map's key takes no room in its callers' frames. */
-VERIFIED_ONCE u64 copied_word(u64 offset)
-{
-    const u8 *thread = array_entry(&copied_thread, 0);
-    return thread && offset < sizeof(struct copied_thread) / 2 ? *(u64 *)(thread + offset) : 0;
-}
-#define COPIED(member) copied_word(__builtin_offsetof(struct copied_thread, member))
-
 INLINE enum thread_source thread_source(void)
 {
     return COPIED_THREAD;
@@ -71,29 +63,29 @@ INLINE long read_memory(void *to, u32 size, u64 address)
 
 INLINE const struct cpu_registers *thread_registers(void)
 {
-    return array_entry(&copied_thread, 0);
+    return &copied_thread.registers;
 }
 
 INLINE u64 thread_pointer(void)
 {
-    return COPIED(thread_pointer);
+    return copied_thread.thread_pointer;
 }
 
 INLINE u64 thread_mm(void)
 {
-    return COPIED(mm);
+    return copied_thread.mm;
 }
 
 INLINE bool enter_thread(struct walk *walk, const struct cpu_registers *registers)
 {
-    walk->stack_top = COPIED(main_stack_top);
+    walk->stack_top = copied_thread.main_stack_top;
     walk->trampoline = 0; /* whoever copies a page puts its return addresses back */
-    return COPIED(has_user_stack);
+    return copied_thread.has_user_stack;
 }
 
 INLINE bool send_record(void *record, u64 size)
 {
-    return !COPIED(missed) &&
+    return !copied_thread.missed &&
            bpf_ringbuf_output(&stacks, record, size, wakeup_if_filling(&stacks)) == 0;
 }
 

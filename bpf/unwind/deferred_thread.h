@@ -11,7 +11,7 @@ struct replay {
     u8 bytes[MAX_DEFERRED_PAGES * PAGE_SIZE];
     struct walk walk;
 };
-MAP(replay, MAP_ARRAY, u32, struct replay, 1, MMAPABLE);
+GLOBAL(struct replay, replay);
 
 INLINE enum thread_source thread_source(void)
 {
@@ -20,12 +20,11 @@ INLINE enum thread_source thread_source(void)
 
 INLINE long read_memory(void *to, u32 size, u64 address)
 {
-    struct replay *copy = array_entry(&replay, 0);
     const u8 *from = NULL;
-    if (copy && address - copy->start < copy->size && address - copy->start + size <= copy->size) {
-        u64 offset = address - copy->start;
+    u64 offset = address - replay.start;
+    if (offset < replay.size && offset + size <= replay.size) {
         OPAQUE(offset);
-        from = copy->bytes + offset % sizeof(copy->bytes);
+        from = replay.bytes + offset % sizeof(replay.bytes);
     }
     return bpf_probe_read_kernel(to, size, from);
 }

@@ -27,7 +27,7 @@ struct expected_segment {
 MAP(expected_segments, MAP_HASH, struct mapping_source, struct expected_segment, 1024, NO_PREALLOC);
 
 /* The id of the next layout to be made, or 0 while no code is expected. */
-MAP(next_made_layout, MAP_ARRAY, u32, u32, 1, 0);
+GLOBAL(u32, next_made_layout);
 /* By a hash of their mappings. The collector deletes them. */
 MAP(made_layouts, MAP_HASH, u64, u32, MAX_MADE_LAYOUTS, 0);
 
@@ -87,15 +87,11 @@ CALLBACK long add_expected_mapping(u32 index, struct walk **walk)
     return 0;
 }
 
-/* The verifier of 6.1 takes keys and values only from the stack or a map, so an entry is made blank
- * and then filled. Nobody has its id before that. */
-MAP(blank_chunk, MAP_ARRAY, u32, struct layout_chunk, 1, 0);
-
+/* The entry is blank for a moment, but nobody has its id yet. */
 INLINE bool insert_copy(void *map, const void *key, const void *value, u32 size)
 {
-    void *entry = array_entry(&blank_chunk, 0);
-    return entry && !bpf_map_update_elem(map, key, entry, UPDATE_ANY) &&
-           (entry = bpf_map_lookup_elem(map, key)) && !bpf_probe_read_kernel(entry, size, value);
+    void *entry = reset_entry(map, key);
+    return entry && !bpf_probe_read_kernel(entry, size, value);
 }
 
 INLINE bool upload_draft(struct walk *walk, const struct part_key *key)
@@ -109,14 +105,13 @@ INLINE bool upload_draft(struct walk *walk, const struct part_key *key)
 /* Its id, or 0 if there is no room. */
 VERIFIED_ONCE u32 publish_draft(struct walk *walk)
 {
-    u32 *next = array_entry(&next_made_layout, 0);
-    if (!walk || !next)
+    if (!walk)
         return 0;
     u64 hash = DRAFT(walk)->hash;
     u32 *known = bpf_map_lookup_elem(&made_layouts, &hash);
     if (known)
         return *known;
-    struct part_key key = {__sync_fetch_and_add(next, 2)};
+    struct part_key key = {__sync_fetch_and_add(&next_made_layout, 2)};
     if (key.owner < FIRST_MADE_LAYOUT)
         return 0;
     key.owner += DRAFT(walk)->runtimes.walkers != 0;
@@ -130,12 +125,10 @@ VERIFIED_ONCE u32 publish_draft(struct walk *walk)
     return known ? *known : 0;
 }
 
-/* For a walk that has met an unknown mapping. True if it has a better layout to start again with.
- */
+/* For a walk that has met an unknown mapping. True if it now has a better layout. */
 VERIFIED_ONCE int take_expected_layout(struct walk *walk)
 {
-    u32 *next = array_entry(&next_made_layout, 0);
-    if (!walk || !next || *next < FIRST_MADE_LAYOUT)
+    if (!walk || next_made_layout < FIRST_MADE_LAYOUT)
         return false;
     struct layout_draft *draft = DRAFT(walk);
     start_cursor(&draft->cursor, thread_mm(), 0);

@@ -17,13 +17,8 @@
 /* No code object is smaller. */
 #define CODE_BYTES 128
 
-/* Spares the search for a thread's state. `check` covers the process, the thread and the value. */
-#define CACHED_THREADS 4096
-struct cached_thread {
-    u64 state;
-    u64 check;
-};
-MAP(interpreter_threads, MAP_ARRAY, u32, struct cached_thread, CACHED_THREADS, 0);
+/* Spares the search for a thread's state. By `thread_key`. */
+WORD_CACHE(thread_states);
 
 EXPORT(enum, code_part_kind);
 EXPORT(struct, code_part);
@@ -41,25 +36,7 @@ INLINE u64 thread_key(const struct walk *walk)
     return mix(process, thread_pointer());
 }
 
-/* What `remember_thread` was last given for this key, or 0. */
-INLINE u64 recall_thread(u64 key)
-{
-    struct cached_thread *cached = array_entry(&interpreter_threads, (key >> 32) % CACHED_THREADS);
-    if (!cached)
-        return 0;
-    u64 state = *(volatile u64 *)&cached->state;
-    return cached->check == mix(key, state) ? state : 0;
-}
-
-INLINE void remember_thread(u64 key, u64 state)
-{
-    struct cached_thread *cached = array_entry(&interpreter_threads, (key >> 32) % CACHED_THREADS);
-    if (cached)
-        *cached = (struct cached_thread){state, mix(key, state)};
-}
-
-/* What to read beside an object. A read of cached memory costs nearly the same whatever its size.
- */
+/* What to read beside an object. A read costs nearly the same whatever its size. */
 enum reach {
     REACH_BACK, /* on a stack, a full window */
     REACH_AHEAD,

@@ -1,7 +1,7 @@
 /* One step of a walk through native code: from a frame to its caller. */
 #pragma once
 
-#include "unwind/generated.h"
+#include "arch/x86_64_prologue.h"
 #include "unwind/review.h"
 #include "unwind/uprobed.h"
 

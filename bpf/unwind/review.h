@@ -7,7 +7,7 @@
  * stack. But no return address lies above it. */
 #pragma once
 
-#include "unwind/generated.h"
+#include "arch/x86_64_prologue.h"
 #include "include/memory_map.h"
 #include "unwind/thread_stack.h"
 
@@ -19,8 +19,7 @@
 /* A frame pointer that is further than this above the stack pointer is not believed. */
 #define MAX_GUESSED_FRAME (64 << 10)
 #define MAX_SKIPPED_FRAMES 16
-/* Slots and rules that are read for all of a walk's guesses. One that needs more is not believed.
- */
+/* Slots and rules read for all of a walk's guesses. A guess that needs more is not believed. */
 #define MAX_REVIEW_STEPS 6144
 #define MAX_FUNCTION_SIZE (64 << 10)
 /* Of the code through which C enters a JIT compiler's. */
@@ -30,8 +29,7 @@
 #define SAVED_STACK_DEPTH (1 << 20)
 
 /* Frames that were found to be roots. The search often ends in a page fault, which is slow. */
-#define KNOWN_ROOTS 512
-MAP(known_roots, MAP_ARRAY, u32, u64, KNOWN_ROOTS, 0);
+WORD_CACHE(known_roots);
 
 /* Of a run of guesses only the last is kept, which leads back to code with tables. Within the run,
  * nothing tells a skipped frame from what earlier calls have left in a compiler's spill slots. */
@@ -172,8 +170,7 @@ VERIFIED_ONCE int review_guess(struct walk *walk, u64 index)
         u64 slots = (guess->fp - search->start + CALL_ALIGNMENT - 1) / CALL_ALIGNMENT;
         bpf_loop(slots, find_skipped_caller, &context, 0);
     }
-    /* Where the caller does not tell whose frame it is, the function's own code has the last word.
-     */
+    /* If the caller does not tell whose frame it is, the function's own code decides. */
     if (search->suspected && !is_replay())
         bpf_loop(MAX_ENTRY_STUB_SIZE, find_prologue, &context, 0);
     if (!search->found && !search->suspected)
@@ -244,22 +241,6 @@ INLINE bool may_end_at_root(struct walk *walk)
     }
 }
 
-/* An interpreter's frames have been read by now, so its windows are free. */
-#define CURSOR(walk) ((struct map_cursor *)(walk)->codes.words)
-#define MAX_MAP_HEIGHT 8
-
-CALLBACK long find_mapping_of_pc(u32 index, struct walk **context)
-{
-    struct walk *walk = *context;
-    struct map_cursor *cursor = CURSOR(walk);
-    int step = step_through_map(cursor);
-    if (step == MAP_STEP_ON && cursor->node)
-        return 0;
-    walk->search.found =
-        step == MAP_STEP_OVER || (step == MAP_STEP_FOUND && cursor->flags & VM_EXEC);
-    return 1;
-}
-
 /* Tells garbage from code that the collector has yet to hear of. In doubt it is code. */
 INLINE bool is_not_code(struct walk *walk)
 {
@@ -267,11 +248,10 @@ INLINE bool is_not_code(struct walk *walk)
         return true;
     if (is_replay())
         return false;
-    start_cursor(CURSOR(walk), thread_mm(), walk->pc - 1);
-    walk->search.found = true;
-    struct walk *context = walk;
-    bpf_loop(MAX_MAP_HEIGHT, find_mapping_of_pc, &context, 0);
-    return !walk->search.found;
+    /* An interpreter's frames have been read by now, so its windows are free. */
+    struct map_cursor *cursor = OVERLAY(struct map_cursor, walk->codes.words);
+    enum map_step step = look_up_address(cursor, thread_mm(), walk->pc - 1);
+    return step == MAP_STEP_ON || (step == MAP_STEP_FOUND && !(cursor->flags & VM_EXEC));
 }
 
 VERIFIED_ONCE int review_ending(struct walk *walk)
@@ -287,17 +267,14 @@ VERIFIED_ONCE int review_ending(struct walk *walk)
     if (!is_in_file(*latest_frame(walk)) || !may_end_at_root(walk) || on_threads_own_stack(walk))
         return 0;
     u64 key = mix(mix(walk->layout, 1), *latest_frame(walk));
-    u64 *known = array_entry(&known_roots, (key >> 32) % KNOWN_ROOTS);
-    if (!known)
-        return 0;
-    if (*known != key) {
+    if (!cache_get(&known_roots, key, false)) {
         walk->search.found = false;
         struct walk *context = walk;
         bpf_loop(CLEAR_ABOVE_ROOT / sizeof(u64), find_caller_above, &context, 0);
         if (walk->search.found)
             return 0;
         if (thread_source() == RUNNING_THREAD)
-            *known = key;
+            cache_put(&known_roots, key, true);
     }
     stack->ending = UNWIND_COMPLETE;
     /* Some libraries have the first function return to another, such as `abort`. The frame that was

@@ -14,21 +14,17 @@ HELPER(191, long, bpf_copy_from_user_task, void *to, u32 size, u64 from, struct 
 
 /* There is one sweep at a time. */
 struct sleeper {
-    struct cpu_registers registers;
     struct target target;
     u64 stack;
     u64 for_global_lock;
     struct walk walk;
 };
-MAP(sleepers, MAP_ARRAY, u32, struct sleeper, 1, 0);
+GLOBAL(struct sleeper, sleeper);
 
-OWN_FRAME void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
+OWN_FRAME void begin_sleeper(struct task_struct *task)
 {
-    struct copied_thread *thread = array_entry(&copied_thread, 0);
-    if (!thread)
-        return;
-    bpf_probe_read_kernel(&sleeper->registers, sizeof(sleeper->registers), bpf_task_pt_regs(task));
-    thread->registers = sleeper->registers;
+    struct copied_thread *thread = &copied_thread;
+    bpf_probe_read_kernel(&thread->registers, sizeof(thread->registers), bpf_task_pt_regs(task));
     thread->thread_pointer = THREAD_POINTER(task);
     thread->mm = (u64)KERNEL_READ(task->mm);
     thread->main_stack_top = main_stack_top_of(task);
@@ -39,8 +35,8 @@ OWN_FRAME void begin_sleeper(struct sleeper *sleeper, struct task_struct *task)
 /* False if there is no reason or no room to walk again. */
 OWN_FRAME bool copy_missed_page(struct task_struct *task)
 {
-    struct copied_thread *thread = array_entry(&copied_thread, 0);
-    if (!thread || !thread->missed)
+    struct copied_thread *thread = &copied_thread;
+    if (!thread->missed)
         return false;
     u64 index = thread->page_count, address = thread->missed;
     struct copied_page *page = array_entry(&copied_pages, index);
@@ -60,36 +56,30 @@ OWN_FRAME bool copy_missed_page(struct task_struct *task)
 
 CALLBACK long try_sleeper(u32 attempt, struct task_struct **task)
 {
-    struct sleeper *sleeper = array_entry(&sleepers, 0);
-    if (!sleeper)
-        return 1;
-    struct walk *walk = &sleeper->walk;
+    struct walk *walk = &sleeper.walk;
     long kernel_bytes = bpf_get_task_stack(*task, walk->stack.frames, MAX_KERNEL_BYTES, 0);
-    sleeper->stack = capture_stack(walk, &sleeper->target, kernel_bytes);
+    sleeper.stack = capture_stack(walk, &sleeper.target, kernel_bytes);
     return !copy_missed_page(*task);
 }
 
-/* As `capture_stack`, for `sleeper->target`. The result is void if the thread has run meanwhile. */
-INLINE u64 capture_sleeper(struct sleeper *sleeper, struct task_struct *task)
+/* As `capture_stack`, for `sleeper.target`. The result is void if the thread has run meanwhile. */
+INLINE u64 capture_sleeper(struct task_struct *task)
 {
-    begin_sleeper(sleeper, task);
+    begin_sleeper(task);
     bpf_loop(COPIED_PAGES + 1, try_sleeper, &task, 0);
-    return sleeper->stack;
+    return sleeper.stack;
 }
 
 CALLBACK long try_sleepers_lock(u32 attempt, struct task_struct **task)
 {
-    struct sleeper *sleeper = array_entry(&sleepers, 0);
-    if (!sleeper)
-        return 1;
-    u64 futex = awaited_futex(&sleeper->registers);
-    sleeper->for_global_lock = is_global_lock(&sleeper->walk, &sleeper->target, futex, true);
+    u64 futex = awaited_futex(&copied_thread.registers);
+    sleeper.for_global_lock = is_global_lock(&sleeper.walk, &sleeper.target, futex, true);
     return !copy_missed_page(*task);
 }
 
-/* Call `begin_sleeper` first, and set `sleeper->target`. */
-INLINE bool sleeper_awaits_global_lock(struct sleeper *sleeper, struct task_struct *task)
+/* Call `begin_sleeper` first, and set `sleeper.target`. */
+INLINE bool sleeper_awaits_global_lock(struct task_struct *task)
 {
     bpf_loop(COPIED_PAGES + 1, try_sleepers_lock, &task, 0);
-    return sleeper->for_global_lock;
+    return sleeper.for_global_lock;
 }

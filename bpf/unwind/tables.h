@@ -1,9 +1,11 @@
 /* From a pc to its frame and unwind rule. The collector fills the layouts and the tables. */
 #pragma once
 
+#include "include/cache.h"
 #include "include/records.h"
 
-/* Equal to `Kind`, `Saved` and `RULE` in ebpfprof/common/unwind_rules.py, which explains them. */
+/* Equal to `RuleKind`, `Saved` and `RULE` in ebpfprof/common/unwind_rules.py, which explains them.
+ */
 enum rule_kind {
     RULE_NONE,
     RULE_CFA,
@@ -121,12 +123,6 @@ EXPORT(enum, rule_kind);
 EXPORT(enum, saved);
 EXPORT(enum, table_pages);
 EXPORT(enum, mapping_state);
-
-INLINE u64 mix(u64 hash, u64 word)
-{
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    return hash ^ (hash >> 29);
-}
 
 INLINE u64 site_check(u64 key, const union site *site)
 {

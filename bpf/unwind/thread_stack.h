@@ -30,7 +30,7 @@ CALLBACK long try_stack_block(u32 index, struct walk **context)
         return 1;
     if (!take_stack_block(walk, window_word(block, at), window_word(block, at + 8)))
         return 0;
-    remember_thread(~thread_key(walk), at);
+    cache_put(&thread_states, ~thread_key(walk), at);
     return 1;
 }
 
@@ -41,7 +41,7 @@ VERIFIED_ONCE int find_stack_block(struct walk *walk)
         return 0;
     struct walk *context = walk;
     struct range *block = &walk->stack_block;
-    u64 at = recall_thread(~thread_key(walk));
+    u64 at = cache_get(&thread_states, ~thread_key(walk), 0);
     if (at && !read_memory(block, sizeof(*block), at) &&
         take_stack_block(walk, block->start, block->size))
         return 0;

@@ -34,8 +34,7 @@ VERIFIED_ONCE int lies_in_gil(struct walk *walk, const struct python *py, u64 ad
     return search.found;
 }
 
-/* In musl, a thread waits on a node on its own stack, and the condition variable lists the nodes.
- */
+/* In musl, a thread waits on a node on its own stack. The condition variable lists the nodes. */
 #define MUSL_NODE_FUTEX 20
 #define MUSL_CONDITION_HEAD 8
 #define MUSL_MAX_WAITERS 1024

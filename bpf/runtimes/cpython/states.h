@@ -134,14 +134,14 @@ CALLBACK long try_key_value(u32 index, struct python_walk *of)
         PY_THREAD(walk)->count = 0;
         return 0;
     }
-    remember_thread(thread_key(walk), state);
+    cache_put(&thread_states, thread_key(walk), state);
     return 1;
 }
 
 VERIFIED_ONCE int guess_python_state(struct walk *walk, const struct python *py)
 {
     struct python_walk of = {walk, py};
-    if (walk && py && !take_guess(walk, py, recall_thread(thread_key(walk))))
+    if (walk && py && !take_guess(walk, py, cache_get(&thread_states, thread_key(walk), 0)))
         bpf_loop(GLIBC_KEYS, try_key_value, &of, 0);
     return 0;
 }
@@ -192,7 +192,7 @@ VERIFIED_ONCE int search_python_states(struct walk *walk, const struct python *p
     if (read_memory(&search.state, sizeof(u64), search.interpreter + py->first_thread))
         return end_interpreted(walk, UNWIND_RUNTIME_ERROR);
     bpf_loop(PY_MAX_THREADS, try_python_state, &search, 0);
-    remember_thread(thread_key(walk), thread->count == 1 ? thread->found : 0);
+    cache_put(&thread_states, thread_key(walk), thread->count == 1 ? thread->found : 0);
     if (thread->count > PY_MAX_NESTED) {
         thread->count = 0;
         walk->interpreted.ending = UNWIND_TOO_DEEP;

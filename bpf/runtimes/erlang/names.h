@@ -4,7 +4,6 @@
 #include "include/uprobe.h"
 
 #define ATOM_BYTES 128
-#define CACHED_BEAM_FRAMES 4096
 
 /* From erts/emulator/beam: erl_term.h, index.h, atom.h, code_ix.h and beam_ranges.c. */
 #define IS_ATOM(term) (((term)&0x3f) == 0xb)
@@ -44,15 +43,10 @@ struct beam_name {
     u64 arity; /* NO_ARITY for a registered name, which is in both places */
 };
 MAP(beam_names, MAP_HASH, u64, struct beam_name, 32768, NO_PREALLOC);
-/* 6.1 takes a new value only from a map or from the stack, which has no room for a name. */
-MAP(blank_beam_name, MAP_ARRAY, u32, struct beam_name, 1, 0);
 
-/* Threads write these side by side, and `check` shows an entry that is half of each. */
-struct cached_frame {
-    u64 check;
-    u64 name;
-};
-MAP(beam_frames, MAP_ARRAY, u32, struct cached_frame, CACHED_BEAM_FRAMES, 0);
+/* Keys of `beam_names`, by atoms or by address. */
+WORD_CACHE(beam_frames);
+#define NOT_CACHED (~0ull)
 
 struct beam_code {
     struct beam_layout layout;
@@ -65,11 +59,6 @@ struct beam_code {
     u64 pc, entries, stride, count;
     struct beam_name name;
 };
-
-INLINE struct cached_frame *cached_frame(u64 key)
-{
-    return array_entry(&beam_frames, (key >> 32) % CACHED_BEAM_FRAMES);
-}
 
 INLINE bool read_atom(struct beam_code *code, u64 atom, u64 *text)
 {
@@ -88,11 +77,8 @@ VERIFIED_ONCE u64 beam_name_of(struct beam_code *code, u64 module, u64 function,
     if (!code)
         return 0;
     u64 key = mix(mix(mix(code->born, module), function), arity) | 1;
-    struct cached_frame *cached = cached_frame(key);
-    if (!cached)
-        return 0;
-    u64 hash = *(volatile u64 *)&cached->name;
-    if ((cached->check ^ hash) == key)
+    u64 hash = cache_get(&beam_frames, key, NOT_CACHED);
+    if (hash != NOT_CACHED)
         return hash;
     struct beam_name *name = &code->name;
     __builtin_memset(name, 0, sizeof(*name));
@@ -103,14 +89,11 @@ VERIFIED_ONCE u64 beam_name_of(struct beam_code *code, u64 module, u64 function,
     for (int i = 0; i < ATOM_BYTES / 8; i++)
         hash = mix(mix(hash, name->module[i]), name->function[i]);
     hash = hash >> (64 - FRAME_ADDRESS_BITS) | FIRST_BEAM_NAME;
-    struct beam_name *blank = array_entry(&blank_beam_name, 0);
-    if (blank)
-        bpf_map_update_elem(&beam_names, &hash, blank, UPDATE_NOEXIST);
-    struct beam_name *stored = bpf_map_lookup_elem(&beam_names, &hash);
+    struct beam_name *stored = lookup_or_insert(&beam_names, &hash);
     if (!stored)
         return 0;
     bpf_probe_read_kernel(stored, sizeof(*name), name);
-    *cached = (struct cached_frame){key ^ hash, hash};
+    cache_put(&beam_frames, key, hash);
     return hash;
 }
 
@@ -148,11 +131,8 @@ VERIFIED_ONCE u64 beam_name_at(struct beam_code *code, u64 pc)
     if (!code)
         return 0;
     u64 key = mix(code->version, pc) | 1;
-    struct cached_frame *cached = cached_frame(key);
-    if (!cached)
-        return 0;
-    u64 name = *(volatile u64 *)&cached->name;
-    if ((cached->check ^ name) == key)
+    u64 name = cache_get(&beam_frames, key, NOT_CACHED);
+    if (name != NOT_CACHED)
         return name;
     code->pc = pc;
     name = 0;
@@ -161,7 +141,7 @@ VERIFIED_ONCE u64 beam_name_at(struct beam_code *code, u64 pc)
         u64 info = search_beam_table(code, header + code->layout.functions, 8, word_at(header));
         name = info ? beam_name_of_mfa(code, info + CODE_INFO_MFA) : 0;
     }
-    *cached = (struct cached_frame){key ^ name, name};
+    cache_put(&beam_frames, key, name);
     return name;
 }
 

@@ -137,7 +137,8 @@ class BpfObject:
         following = getattr(library(), f"bpf_object__next_{what}")
         handle = None
         while handle := following(self._handle, handle):
-            yield getattr(library(), f"bpf_{what}__name")(handle).decode(), handle
+            name = getattr(library(), f"bpf_{what}__name")(handle).decode()
+            yield name.removeprefix(".data."), handle  # See GLOBAL in bpf/include/kernel.h.
 
     def _apply(self, settings: Mapping[str, Any], rodata: int) -> None:
         start = library().bpf_map__initial_value(rodata, ctypes.byref(ctypes.c_size_t()))
@@ -150,7 +151,7 @@ class BpfObject:
     def _wrap(self, handle: int) -> Map:
         lib = library()
         key, value = (
-            self.types.dtype(type_id) if type_id else np.dtype(np.void)
+            self.types.dtype(type_id) if type_id else np.dtype(np.uint32)
             for type_id in (
                 lib.bpf_map__btf_key_type_id(handle),
                 lib.bpf_map__btf_value_type_id(handle),

@@ -134,6 +134,8 @@ class Btf:
             }
             composite: np.dtype[Any] = np.dtype(layout)
             return composite
+        if kind == Kind.DATASEC:  # of one variable
+            return self.dtype(members[0][0])
         return self.dtype(size)  # a typedef, a qualifier or a variable
 
     def _string(self, offset: int) -> str:

@@ -1,10 +1,9 @@
-/* Code that a JIT compiler made has no tables. Its frame pointers mislead in two places. */
+/* Recognises x86-64's prologues and epilogues, where a frame pointer is still the caller's. */
 #pragma once
 
 #include "unwind/walk.h"
 
 enum {
-    OPCODE_PUSH_FP = 0x55,
     OPCODE_POP_FP = 0x5d,
     OPCODE_RETURN_AND_POP = 0xc2,
     OPCODE_RETURN = 0xc3,
