@@ -55,6 +55,11 @@ def test_names_are_found_within_identifiers_and_strings(code, named):
     assert runtimes_named(code) == named
 
 
+def test_no_macro_redefines_a_bpf_helper():
+    sources = (path.read_text() for path in (ROOT / "bpf").rglob("*.[ch]"))
+    assert re.findall(r"#\s*(?:define|undef)\s+bpf_\w+", "".join(sources)) == []
+
+
 def test_no_generic_module_names_a_runtime():
     found = {}
     for folder in ("bpf", "ebpfprof", "web"):

@@ -113,25 +113,32 @@ class BpfObject:
 
         libbpf.warnings.clear()
         if (result := lib.bpf_object__load(self._handle)) < 0:
-            self.close()
+            lib.bpf_object__close(self._handle)
             raise _refusal(name, -result)
+        self._fds: list[int] = []
         self.maps = {
             map_name: shared.get(map_name) or self._wrap(handle)
             for map_name, handle in self._each("map")
             if "." not in map_name
         }
         self.programs = {
-            program: Program(lib.bpf_program__fd(handle))
+            program: Program(self._keep(lib.bpf_program__fd(handle)))
             for program, handle in self._each("program")
             if wanted(program)
         }
+        # libbpf has a descriptor of its own for each shared map: hundreds in all.
+        lib.bpf_object__close(self._handle)
         for body in self.programs.keys() & self.bodies:
             slot = self.maps[body.removesuffix(_BODY) + _SLOT]
             slot.put(bytes(4), struct.pack("i", self.programs[body].fd))
 
     def close(self) -> None:
-        library().bpf_object__close(self._handle)
-        self._handle = None
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _keep(self, fd: int) -> int:
+        self._fds.append(os.dup(fd))
+        return self._fds[-1]
 
     def _each(self, what: str) -> Iterator[tuple[str, int]]:
         following = getattr(library(), f"bpf_object__next_{what}")
@@ -157,8 +164,8 @@ class BpfObject:
                 lib.bpf_map__btf_value_type_id(handle),
             )
         )
-        entries = lib.bpf_map__max_entries(handle)
-        return Map(lib.bpf_map__fd(handle), lib.bpf_map__type(handle), entries, key, value)
+        fd, entries = self._keep(lib.bpf_map__fd(handle)), lib.bpf_map__max_entries(handle)
+        return Map(fd, lib.bpf_map__type(handle), entries, key, value)
 
 
 class Bpf:

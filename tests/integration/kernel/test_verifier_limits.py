@@ -46,6 +46,15 @@ def test_no_program_takes_a_fifth_of_the_verifiers_limit(mode, monkeypatch):
     assert all(counts[key] > 5 * counts["cpu", "sample_cpu"] for key in walking)
 
 
+def test_a_shared_map_takes_one_descriptor():
+    needs.root()
+    with closing(loader.Bpf()) as bpf:
+        before = len(os.listdir("/proc/self/fd"))
+        loaded = bpf.load("replay")
+        own = loaded.maps.keys() - bpf.core.maps.keys()
+        assert len(os.listdir("/proc/self/fd")) - before == len(own) + len(loaded.programs)
+
+
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 def test_nested_calls_fit_the_stack_of_the_oldest_kernel(path):
     found = chains(path)

@@ -5,11 +5,13 @@ import pkgutil
 
 import pytest
 
+from ebpfprof.capture.collectors.heap import survivors
+from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.session.record import load_bpf
 from ebpfprof.capture.settings import Settings
 from ebpfprof.common import unwind_rules as rules
 from ebpfprof.common.collectors import COLLECTORS
-from ebpfprof.recording.model import UnwindStatus
+from ebpfprof.recording.model import Unmeasured, UnwindStatus
 from tests import needs
 
 
@@ -30,6 +32,15 @@ def types():
 )
 def test_enums(types, name, prefix, ours):
     assert types.enum(name) == {prefix + member.name: member.value for member in ours}
+
+
+def test_the_stack_keys_that_recordings_hold(types):
+    keys = types.enum("stack_key")
+    assert [keys[f"STACK_{key.name}"] for key in Unmeasured] == list(Unmeasured)
+
+
+def test_a_fingerprint_has_as_many_words_on_both_sides():
+    assert types_of("heap").struct("survivor")["words"].shape == (survivors.WORDS,)
 
 
 def test_every_profile_that_can_be_emitted_is_declared_with_a_unit(types):
