@@ -29,6 +29,9 @@ typedef _Bool bool;
 #define EXPORT(kind, name) const kind name *const exported_##name __attribute__((used)) = NULL
 /* Hides a value from the optimiser, which would drop or move a bound that the verifier needs. */
 #define OPAQUE(value) asm volatile("" : "+r"(value))
+/* A global function can return no pointer. Read back from `word` in a map, one is a number. */
+#define AS_NUMBER(pointer, word)                                                                   \
+    (*(volatile u64 *)&(word) = (u64)(pointer), *(volatile u64 *)&(word))
 
 /* Reading user memory needs a GPL-compatible licence. */
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

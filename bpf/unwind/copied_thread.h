@@ -24,10 +24,7 @@ struct copied_thread {
     u64 missed; /* the first page that the walk lacked, or 0 */
     u64 page_count;
     u64 addresses[COPIED_PAGES];
-    union {
-        const u8 *pointer;
-        u64 number; /* a global function can return nothing else */
-    } found;
+    u64 found;
 };
 GLOBAL(struct copied_thread, copied_thread);
 
@@ -47,8 +44,7 @@ VERIFIED_ONCE u64 copy_of(u64 address, u64 size)
         thread->missed = address - offset;
     if (!page || thread->missed || offset + size > page->size)
         return 0;
-    thread->found.pointer = page->bytes;
-    return *(volatile u64 *)&thread->found.number + offset;
+    return AS_NUMBER(page->bytes, thread->found) + offset;
 }
 
 INLINE enum thread_source thread_source(void)

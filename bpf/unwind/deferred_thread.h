@@ -8,10 +8,21 @@
 struct replay {
     u64 start;
     u64 size;
+    u64 found;
     u8 bytes[MAX_DEFERRED_PAGES * PAGE_SIZE];
     struct walk walk;
 };
 GLOBAL(struct replay, replay);
+
+/* The kernel's address of the copy of some of the stack, or 0. Inlined, its branches would double
+ * the paths that the verifier of 6.1 follows, at each read. */
+VERIFIED_ONCE u64 copy_of(u64 address, u64 size)
+{
+    u64 offset = address - replay.start;
+    if (offset >= replay.size || offset + size > replay.size)
+        return 0;
+    return AS_NUMBER(replay.bytes, replay.found) + offset;
+}
 
 INLINE enum thread_source thread_source(void)
 {
@@ -20,13 +31,7 @@ INLINE enum thread_source thread_source(void)
 
 INLINE long read_memory(void *to, u32 size, u64 address)
 {
-    const u8 *from = NULL;
-    u64 offset = address - replay.start;
-    if (offset < replay.size && offset + size <= replay.size) {
-        OPAQUE(offset);
-        from = replay.bytes + offset % sizeof(replay.bytes);
-    }
-    return bpf_probe_read_kernel(to, size, from);
+    return bpf_probe_read_kernel(to, size, (void *)copy_of(address, size));
 }
 
 INLINE const struct cpu_registers *thread_registers(void)
