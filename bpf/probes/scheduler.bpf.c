@@ -253,7 +253,7 @@ int settle_waits(u64 *context)
     if (!waiter)
         return 0;
     u64 now = bpf_ktime_get_ns();
-    if (!control->paused && waiter->switches == switch_count(task)) /* as in `begin_wait` */
+    if (!wait_control.paused && waiter->switches == switch_count(task)) /* as in `begin_wait` */
         end_wait(waiter, waiter->runnable_at, task->flags & PF_SIGNALED);
     send_unsampled(waiter, now);
     bool woke_to_die = task->flags & PF_SIGNALED && waiter->since &&

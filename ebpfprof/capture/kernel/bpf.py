@@ -208,7 +208,9 @@ class Bpf:
             walkers = ALL_WALKERS if self._walkers is None else self._walkers
             self._objects.append(loaded := make(shared, wanted=is_due, walkers=walkers))
             if bodies := set(filter(is_kept, loaded.bodies)):
-                self._body_loaders.append(partial(make, loaded.maps, wanted=bodies.__contains__))
+                self._body_loaders.append(
+                    partial(make, shared=loaded.maps, wanted=bodies.__contains__)
+                )
             self._shared |= {key: each for key, each in loaded.maps.items() if key in _SHARED_LATER}
             if _SAMPLER_SLOT in loaded.maps.keys() - shared.keys() and not bodies:
                 self.load("sampler")
