@@ -74,17 +74,20 @@ def _code_version() -> tuple[int, list[str]]:
 
 def _key(fd: int) -> tuple[object, ...] | None:
     """Images with fixed timestamps can repeat an identity, so the first and last page count too:
-    they hold the build id and the section headers. The vDSO has nothing but its contents."""
+    they hold the build id and the section headers."""
     if (copy := copy_behind(fd)) and (copy.arriving or copy.problem):
         return None
     try:
-        size = (identity := Identity.of(fd)).size
-        if size <= _SMALL_FILE:
+        size = (status := os.fstat(fd)).st_size
+        # Our own copy of the vDSO has nothing but its contents. Another user's file must not go by
+        # them: it could be changed while it is parsed, and changed back.
+        if size <= _SMALL_FILE and status.st_uid == os.geteuid() and not status.st_nlink:
             return (os.pread(fd, size, 0),)
-        ends = os.pread(fd, _PAGE, 0), os.pread(fd, _PAGE, size - _PAGE)
+        ends = os.pread(fd, _PAGE, 0), os.pread(fd, _PAGE, max(size - _PAGE, 0))
+        # A FUSE server can claim any identity, so a remote file never shares a local one's key.
+        return bool(copy), copy.identity if copy else Identity.of(fd), *ends
     except OSError:
         return None
-    return copy.identity if copy else identity, *ends
 
 
 def _trim(folder: Path) -> None:

@@ -44,6 +44,16 @@ def test_failures_and_results_of_a_changing_file_are_not_kept(worker, file, fold
     assert list(folder.iterdir()) == []
 
 
+def test_only_our_own_nameless_files_go_by_their_contents(tmp_path):
+    def path_of(name):
+        with open(name, "w+b", buffering=0) as file:
+            file.write(b"the same")
+            return ResultCache().path(Once(), [file.fileno()])
+
+    assert path_of(os.memfd_create("vdso")) == path_of(os.memfd_create("vdso")) is not None
+    assert path_of(tmp_path / "library") != path_of(tmp_path / "imitation")
+
+
 def test_a_damaged_entry_is_a_miss(worker, file, folder):
     worker.call(Once(), [file])
     (entry,) = folder.iterdir()
