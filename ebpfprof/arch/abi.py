@@ -21,10 +21,10 @@ class Abi(NamedTuple):
     elf_machine: str
     relative_relocation: int
     call_relocations: tuple[int, ...]
-    """The types of those that put a function's address into the GOT."""
+    """The types of the relocations that put a function's address into the GOT."""
     dwarf: DwarfRegisters
     ucontext_offsets: tuple[int, int]
-    """Of the stack pointer and the pc in the kernel's `struct ucontext`."""
+    """Where the stack pointer and the pc are in the kernel's `struct ucontext`."""
     user_address_limit: int
     user_space_end: int
     """/proc/PID/pagemap has entries up to this address."""

@@ -17,7 +17,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.client.debug_files import is_elf, open_debug_files
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.symbolize import RateDebugFiles, SymbolizeRecorded
+from ebpfprof.worker.jobs.symbolize import RateDebugFiles, SymbolizeAddresses
 
 _ELF_KINDS = (ModuleKind.NATIVE, ModuleKind.INTERPRETER)
 
@@ -66,7 +66,7 @@ def _improve(
     if not len(frames):
         return
     crc = module.debug_link_crc if module.debug_link else None
-    job = SymbolizeRecorded(module.name, addresses, build_id=module.build_id, debug_link_crc=crc)
+    job = SymbolizeAddresses(module.name, addresses, recorded=(module.build_id, crc))
     found = worker.call(job, list(compress(files, offers)))
     if isinstance(found, Failure) or found.source <= source:
         return

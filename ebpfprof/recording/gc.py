@@ -21,7 +21,7 @@ class Pause(msgspec.Struct, frozen=True, array_like=True):
     start_ns: int
     ns: int
     weight: int
-    """Of its event in `gc_pause`, by which its stack is found; 0 if it has none."""
+    """The weight of its event in `gc_pause`, by which its stack is found; 0 if it has none."""
 
 
 class Generation(msgspec.Struct, frozen=True):

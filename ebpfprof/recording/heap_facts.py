@@ -15,7 +15,7 @@ SETTLING_SLICES = 2
 
 
 class Margin(msgspec.Struct):
-    """How far a total from windows may be off. Each is in proportion to it."""
+    """How far a total that is estimated from windows may be off, in proportion to that total."""
 
     low: float = 1.0
     high: float = 1.0
@@ -46,11 +46,11 @@ class Summary(Fact):
     unwatched_ns: int = 0
     """The time after `end_ns`, for which no window stands."""
     missed_ns: int = 0
-    """For how long probes without a budget stood back."""
+    """For how long probes that have no budget were not armed."""
     cpu_ns: int = 0
-    """What the process used from `start_ns` to `end_ns`, if it has a budget."""
+    """The process's CPU time from `start_ns` to `end_ns`, if it has a budget."""
     windows: int = 0
-    """Those that met an allocation."""
+    """The number of windows that saw an allocation."""
     margins: dict[str, Margin] = msgspec.field(default_factory=dict)
     """For "bytes" and "blocks". Without them, totals from windows are lower bounds."""
     allocator_details: str | None = None
@@ -65,9 +65,9 @@ class Survivors(msgspec.Struct, array_like=True):
 
     stack: int
     intact: list[int]
-    """Those that still look allocated, by the slice in which they were."""
+    """How many still look allocated, for each slice of time in which they were allocated."""
     intact_bytes: list[int]
-    """What they stand for."""
+    """The bytes that those stand for."""
     freed_late: int
     came_back: int
     """Their addresses were seen again although they looked intact."""
@@ -102,7 +102,7 @@ class Details(Fact):
     evidence_start_ns: int = 0
     evidence_end_ns: int = 0
     armed_ns: list[int] = msgspec.field(default_factory=list)
-    """In each slice, if known."""
+    """For how long the probes were armed in each slice, if known."""
 
     def is_valid(self, processes: Container[int], stack_count: int) -> bool:
         histograms = self.sizes + self.lifetimes

@@ -34,7 +34,7 @@ class Listing:
         return found.address if found else 0
 
     def start_of(self, address: int) -> int:
-        """Of the function around an address, or 0."""
+        """The start of the function around an address, or 0."""
         return self._extent(address)[0]
 
     def function(self, address: int) -> list[iced.Instruction]:
@@ -109,7 +109,7 @@ class Listing:
 
 
 def displacements(instructions: list[iced.Instruction]) -> list[int]:
-    """Of the operands that are relative to a register, in order."""
+    """The offsets in the operands that are relative to a register, in order."""
     return [
         each.memory_displacement
         for each in instructions

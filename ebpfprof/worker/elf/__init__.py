@@ -1,1 +1,1 @@
-"""One ELF file: its identity, unwind rows, symbols and lines. All input here is untrusted."""
+"""Reads the headers, sections and tables of one ELF file. All input here is untrusted."""

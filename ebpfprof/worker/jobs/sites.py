@@ -37,7 +37,7 @@ class Site(msgspec.Struct, frozen=True, array_like=True):
 
     address: int
     offset: int
-    """In the file."""
+    """The instruction's offset in the file."""
     emulated: bool
     """The kernel need not single-step it, which takes a second trap."""
     sp_moved: int = 0
@@ -55,9 +55,9 @@ class Exit(msgspec.Struct, frozen=True, array_like=True):
     site: Site
     tail_call: bool = False
     callee: int = 0
-    """Of a direct tail call."""
+    """The target of a direct tail call."""
     symbol: str = ""
-    """Of a tail call that the loader binds to another file."""
+    """The callee of a tail call that the loader binds to another file."""
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -67,7 +67,7 @@ class Function(msgspec.Struct, frozen=True):
     size: int
     entry: Site
     paired: Site | None
-    """For an entry probe with a return probe; None if a return probe is known to be unsafe."""
+    """The site for an entry probe and a uretprobe; None if a uretprobe is known to be unsafe."""
     exported: bool = False
     clone: bool = False
     """A compiler's copy, whose arguments may differ from the source's."""
@@ -80,7 +80,7 @@ class Function(msgspec.Struct, frozen=True):
 
     @property
     def entry_apart(self) -> Site:
-        """For use with `exits`: never a branch that is an exit only when it is taken."""
+        """The entry to probe together with `exits`. It is none of their conditional branches."""
         branches = {e.site.offset for e in self.exits or () if e.site.condition is not None}
         return self.first if self.first and self.entry.offset in branches else self.entry
 

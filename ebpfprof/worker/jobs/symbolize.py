@@ -10,7 +10,7 @@ from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.worker.job import Job
 
 if TYPE_CHECKING:
-    from ebpfprof.worker.symbolize.sources import DebugId
+    from ebpfprof.worker.elf.file import ElfFile
     from ebpfprof.worker.symbolize.split_dwarf import SplitUnits
 
 
@@ -47,12 +47,14 @@ class SymbolizeAddresses(Job[Symbolized]):
     dwarf: bool = True
     offered: tuple[SplitUnit, ...] = ()
     offered_files: int = 0
+    recorded: tuple[str, int | None] | None = None
+    """The build id and debug link's CRC of a binary that may be gone: all files are candidates."""
 
     def run(self, files: Sequence[int]) -> Symbolized:
         from ebpfprof.worker.symbolize import cache
 
         own = len(files) - self.offered_files
-        with cache.symbolizer_for(files[:own], self._identity(), self.dwarf) as symbolizer:
+        with cache.symbolizer_for(files[:own], self.recorded, self.dwarf) as symbolizer:
             units = self._load(symbolizer.split, files[own:]) if symbolizer.split else {}
             return Symbolized(
                 symbolizer.source,
@@ -70,21 +72,6 @@ class SymbolizeAddresses(Job[Symbolized]):
     def fallback(self) -> Self | None:
         return msgspec.structs.replace(self, dwarf=False) if self.dwarf else None
 
-    def _identity(self) -> "DebugId | None":
-        return None
-
-
-class SymbolizeRecorded(SymbolizeAddresses, kw_only=True):
-    """Names addresses of a binary that may be gone or replaced: each file is only a candidate."""
-
-    build_id: str
-    debug_link_crc: int | None
-
-    def _identity(self) -> "DebugId":
-        from ebpfprof.worker.symbolize.sources import DebugId
-
-        return DebugId(self.build_id, self.debug_link_crc)
-
 
 class RateDebugFiles(Job[list[NameSource]]):
     """The names that each file's headers offer for a recorded binary."""
@@ -95,14 +82,12 @@ class RateDebugFiles(Job[list[NameSource]]):
     has_debug_link: bool
 
     def run(self, files: Sequence[int]) -> list[NameSource]:
-        from ebpfprof.worker.elf.file import unless_corrupt
+        from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
 
-        return [unless_corrupt(self._rate, file) or NameSource.NONE for file in files]
+        opened = (unless_corrupt(ElfFile, file) for file in files)
+        return [(elf and unless_corrupt(self._rate, elf)) or NameSource.NONE for elf in opened]
 
-    def _rate(self, file: int) -> NameSource:
-        from ebpfprof.worker.elf.file import ElfFile
-
-        elf = ElfFile(file)
+    def _rate(self, elf: "ElfFile") -> NameSource:
         both_have_ids = self.build_id and elf.build_id
         if not (elf.build_id == self.build_id if both_have_ids else self.has_debug_link):
             return NameSource.NONE

@@ -25,7 +25,13 @@ _ADDRESSES = struct.Struct("<3Q")
 def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) -> Iterator[Marker]:
     """Patterns are globs on `provider:name`."""
     anchor = elf.section_header(".stapsdt.base")
-    notes = list(_matching_notes(elf, patterns))
+    notes = []
+    for owner, kind, data in elf.notes:
+        if (owner, kind) == _NOTE and len(data) >= _ADDRESSES.size:
+            texts = data[_ADDRESSES.size :].decode(errors="replace").split("\0")
+            provider, name, operands = [*texts, "", ""][:3]
+            if any(fnmatchcase(f"{provider}:{name}", pattern) for pattern in patterns):
+                notes.append((provider, name, operands, _ADDRESSES.unpack_from(data)))
     if len(notes) > MAX_MARKERS:
         raise BadBinary(f"it has more than {MAX_MARKERS} markers of the wanted names")
     for provider, name, operands, (address, noted_anchor, semaphore) in notes:
@@ -43,17 +49,6 @@ def find_markers(elf: ElfFile, sources: SymbolSources, patterns: Sequence[str]) 
             late = bool(counter) and _mapped_twice(elf, counter)
             site = Site(address, offset, nop.emulated, 0, arguments, counter, late=late)
             yield Marker(provider, name, site)
-
-
-def _matching_notes(
-    elf: ElfFile, patterns: Sequence[str]
-) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
-    for note in elf.notes:
-        if (note.owner, note.type) == _NOTE and len(note.data) >= _ADDRESSES.size:
-            texts = note.data[_ADDRESSES.size :].decode(errors="replace").split("\0")
-            provider, name, operands = [*texts, "", ""][:3]
-            if any(fnmatchcase(f"{provider}:{name}", pattern) for pattern in patterns):
-                yield provider, name, operands, _ADDRESSES.unpack_from(note.data)
 
 
 def _mapped_twice(elf: ElfFile, offset: int) -> bool:

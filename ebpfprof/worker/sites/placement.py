@@ -62,7 +62,7 @@ def entry_sites(body: Body, registers: Sequence[str], stack_grows: bool) -> Iter
 
 
 def _after_stack_check(body: Body) -> int:
-    """A function starts again after it has grown the stack, or has been preempted, as in Go."""
+    """Where stacks grow, a function starts again after it has grown its own or was preempted."""
     start = address = body.start
     while (here := body.instructions.get(address)) and address - body.start < _MAX_PROLOGUE:
         if here.flow is Flow.BRANCH and _restarts(body, here):

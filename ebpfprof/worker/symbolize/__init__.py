@@ -1,1 +1,1 @@
-"""What the addresses of one ELF file, or of the kernel, are called."""
+"""Finds the function, file and line of each address in an ELF file or a perf map."""

@@ -39,12 +39,12 @@ _entries: dict[Hashable, _Entry] = {}
 
 @contextmanager
 def symbolizer_for(
-    files: Sequence[int], identity: DebugId | None, dwarf: bool
+    files: Sequence[int], identity: tuple[str, int | None] | None, dwarf: bool
 ) -> Iterator[Symbolizer]:
     """Without `identity`, the first of the files is the binary and tells it."""
     started = time.thread_time()
     key = identity, dwarf, tuple(map(Identity.of, files))
-    entry = _entries.pop(key, None) or _load(files, identity, dwarf)
+    entry = _entries.pop(key, None) or _load(files, identity and DebugId(*identity), dwarf)
     for file, place in entry.borrowed:
         file.fd = files[place]
     yield entry.symbolizer

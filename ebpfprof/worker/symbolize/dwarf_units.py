@@ -36,7 +36,7 @@ class Header(NamedTuple):
     unit_id: int | None
     """Before DWARF 5 it is an attribute of the root."""
     root: int
-    """Where that starts."""
+    """The offset of the root entry in the unit."""
 
 
 class Attribute(NamedTuple):
@@ -54,7 +54,7 @@ class Root(NamedTuple):
 
 
 def read_header(unit: bytes) -> Header:
-    """Of 32-bit DWARF for 64-bit addresses."""
+    """Only 32-bit DWARF for 64-bit addresses is supported."""
     reader = Cursor(unit)
     size, version = reader.integer(4) + 4, reader.integer(2)
     if size > 0xFFFFFFF0 or not 2 <= version <= 5:

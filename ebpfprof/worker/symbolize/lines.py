@@ -52,7 +52,7 @@ class Lines:
         split = self.split.nbytes if self.split else 0
         return split + self._cache_bytes + inflated + 3 * self._units.nbytes
 
-    def places(self, addresses: U64) -> Iterator[list[SourceLocation]]:
+    def locations(self, addresses: U64) -> Iterator[list[SourceLocation]]:
         """For each address the calls that lead to it, outermost first; none if unknown."""
         units = [_UNLISTED] * len(addresses)
         if len(self._units):
@@ -61,14 +61,18 @@ class Lines:
             units = np.where(listed, self._units[nearest], _UNLISTED).tolist()
         self._index(set(units) - self._caches.keys())
         for unit, address in zip(units, addresses.tolist(), strict=True):
-            if self.split and (chain := self.split.places(address)):
+            if self.split and (chain := self.split.locations(address)):
                 yield chain
                 continue
             chain = []
             for cache in self._caches[unit]:
-                places = cache.places(address)
-                chain = _merged(chain, places) if len(chain) == len(places) else chain or places
-                if all(place.symbol for place in chain[1:]):
+                locations = cache.locations(address)
+                chain = (
+                    _merged(chain, locations)
+                    if len(chain) == len(locations)
+                    else chain or locations
+                )
+                if all(location.symbol for location in chain[1:]):
                     break
             yield chain
 

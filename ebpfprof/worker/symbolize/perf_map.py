@@ -26,7 +26,7 @@ class PerfMap:
 
     def __init__(self) -> None:
         self.size = 0
-        """How many bytes of the file has been parsed."""
+        """How many bytes of the file have been parsed."""
         self._entries: I64 = np.zeros((0, 3), np.int64)
         self._in_long_line = False
 

@@ -29,7 +29,7 @@ class Skeleton(NamedTuple):
     folder: str
     """Where the compiler ran."""
     name: str
-    """Of the .dwo file, from that folder."""
+    """The path of the .dwo file, relative to that folder."""
     base_address: int
     line_table: int
     address_table: int

@@ -96,7 +96,7 @@ class SymbolSources:
 
     @property
     def nbytes(self) -> int:
-        """Of the tables that have been read so far."""
+        """The size of the tables that have been read so far."""
         return sum(getattr(part, "nbytes", 0) for part in vars(self).values())
 
 

@@ -54,14 +54,14 @@ class SplitUnits:
                         del wanted[unit_id]
         self._caches = dict.fromkeys(skeletons) | self._caches
 
-    def places(self, address: int) -> list[SourceLocation]:
+    def locations(self, address: int) -> list[SourceLocation]:
         skeleton = self._skeletons.at(address)
         if skeleton is None or (cache := self._caches.get(skeleton)) is None:
             return []
         folder = skeleton.folder if posixpath.isabs(skeleton.folder) else ""
         return [
             SourceLocation(symbol, file and posixpath.normpath(posixpath.join(folder, file)), line)
-            for symbol, file, line in cache.places(address)
+            for symbol, file, line in cache.locations(address)
         ]
 
     def _index(self, skeleton: Skeleton, file: ElfFile, parts: Parts) -> None:

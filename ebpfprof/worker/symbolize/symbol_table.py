@@ -76,11 +76,11 @@ class SymbolTable:
         return cls(elf, elf.contents(header), elf.contents(elf.sections[header.link]), versions)
 
     def name(self, index: int) -> str:
-        """As it stands in the table; empty if there is none."""
+        """The mangled name of a symbol; empty if there is none."""
         return self._string(int(self._entries["name"][index])) if index < len(self._entries) else ""
 
     def indexes_of(self, name: str) -> I64:
-        """Of the symbols with a mangled name, defined here or not."""
+        """The indexes of the symbols with a mangled name, defined here or not."""
         if not (offsets := list(self._offsets_of(name.encode()))):
             return np.zeros(0, np.int64)
         return np.flatnonzero(np.isin(self._entries["name"], offsets, kind="sort"))

@@ -58,7 +58,9 @@ class Symbolizer:
             # No unit lists a PLT stub, so asking for one would have all unlisted units indexed.
             stubs = self._plt.covers(addresses) if self._plt else np.zeros(len(addresses), bool)
             asked = np.flatnonzero(~stubs)
-            for n, chain in zip(asked.tolist(), self._lines.places(addresses[asked]), strict=True):
+            for n, chain in zip(
+                asked.tolist(), self._lines.locations(addresses[asked]), strict=True
+            ):
                 if chain:
                     result[n] = _with_lines(result[n][0], names[which[n]], chain)
         return result

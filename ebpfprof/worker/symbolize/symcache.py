@@ -38,18 +38,18 @@ class SymCache:
         self._owner, self._handle = cache, cache._get_objptr()
         self.nbytes: int = _lib.symbolic_symcache_get_size(self._handle)
 
-    def places(self, address: int) -> list[SourceLocation]:
+    def locations(self, address: int) -> list[SourceLocation]:
         """Outermost first."""
         if not 0 <= address - self._base < 2**32:
             return []
         found = _lib.symbolic_symcache_lookup(self._handle, address - self._base)
-        places = []
+        locations = []
         for index in range(found.len - 1, max(0, found.len - _MAX_INLINED) - 1, -1):
             item = found.items[index]
             symbol, path = _bytes(item.symbol), _bytes(item.full_path)
-            places.append(SourceLocation(_symbol(symbol), _path(path), item.line or None))
+            locations.append(SourceLocation(_symbol(symbol), _path(path), item.line or None))
         _lib.symbolic_lookup_result_free(_ffi.addressof(found))
-        return places
+        return locations
 
 
 def _bytes(text: Any) -> bytes:

@@ -12,7 +12,7 @@ from ebpfprof.common.arrays import I64, U8, U16, Bools, Rows, batches
 from ebpfprof.worker.elf.encoding import integers, lebs
 from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.unwind.entries import Entries
-from ebpfprof.worker.unwind.instructions import Instructions, Op, split
+from ebpfprof.worker.unwind.instructions import Instructions, Op
 from ebpfprof.worker.unwind.sharing import ProgramRows, distinct_programs, lay_out
 from ebpfprof.worker.unwind.table import UNSUPPORTED, TableBuilder
 from ebpfprof.worker.unwind.translate import HOW_BITS, TRACKED, How, Row, translate
@@ -61,7 +61,7 @@ def _run(builder: TableBuilder, data: U8, programs: Rows) -> ProgramRows:
     parts = []
     sizes = programs["program_size"] + programs["cie_program_size"] + 1
     for which in batches(sizes, BATCH_BYTES):
-        batch = _Batch(split(data, programs[which]), programs[which], expressions)
+        batch = _Batch(data, programs[which], expressions)
         starts, lasts = batch.ranges()
         distinct, numbers = _distinct(batch.cells(lasts))
         if max(len(known), len(distinct), len(expressions)) > MAX_DISTINCT:
@@ -98,11 +98,9 @@ def _one_of(*ops: Op) -> Bools:
     return table
 
 
-class _Batch:
-    def __init__(self, instructions: Instructions, fdes: Rows, expressions: dict[bytes, int]):
-        self.code, self.offsets, self.ops, self.owners, self.firsts, self.initials, self.broken = (
-            instructions
-        )
+class _Batch(Instructions):
+    def __init__(self, data: U8, fdes: Rows, expressions: dict[bytes, int]) -> None:
+        super().__init__(data, fdes)
         self.fdes = fdes
         self.expressions = expressions
         self.restores, self.remembers = self._pair_states()

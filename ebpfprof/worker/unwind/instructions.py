@@ -1,7 +1,6 @@
 """Splits the programs of many FDEs into call frame instructions, all at once."""
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
@@ -72,47 +71,32 @@ _NUMBERS = np.array([(shape or "").count("n") for shape in _SHAPE_OF_BYTE], np.u
 _HAS_BLOCK = np.array(["b" in (shape or "") for shape in _SHAPE_OF_BYTE])
 
 
-class Instructions(NamedTuple):
+class Instructions:
     """For each FDE in turn: a NOP, then its CIE's instructions and its own, without their NOPs."""
 
-    code: U8
-    offsets: I64
-    """Where each instruction is in `code`."""
-    ops: U8
-    owners: I64
-    """Each instruction's FDE."""
-    firsts: I64
-    """For each FDE, its leading NOP."""
-    initials: I64
-    """For each FDE, its CIE's last instruction."""
-    broken: Bools
-    """For each FDE, whether it has an unknown opcode or ends inside an instruction."""
+    def __init__(self, data: U8, fdes: Rows) -> None:
+        count = len(fdes)
+        nop, ones = np.full(count, len(data) - 1), np.ones(count, np.int64)
+        sources = np.column_stack([nop, fdes["cie_program"], fdes["program"]]).ravel()
+        sizes = np.column_stack([ones, fdes["cie_program_size"], fdes["program_size"]]).ravel()
+        self.code: U8 = np.append(data.take(ranges(sources, sizes)), np.zeros(PADDING, np.uint8))
+        cie_starts, own_starts, ends = np.cumsum(sizes).reshape(-1, 3).T
 
-
-def split(data: U8, fdes: Rows) -> Instructions:
-    count = len(fdes)
-    nop = np.full(count, len(data) - 1)
-    sources = np.column_stack([nop, fdes["cie_program"], fdes["program"]]).ravel()
-    ones = np.ones(count, np.int64)
-    sizes = np.column_stack([ones, fdes["cie_program_size"], fdes["program_size"]]).ravel()
-    code = np.append(data.take(ranges(sources, sizes)), np.zeros(PADDING, np.uint8))
-    cie_starts, own_starts, ends = np.cumsum(sizes).reshape(-1, 3).T
-
-    programs = np.append(cie_starts, own_starts), np.append(own_starts, ends)
-    is_start, overrun = _follow(code, *programs)
-    is_start &= code != Op.NOP
-    is_start[cie_starts - 1] = True
-    offsets = np.flatnonzero(is_start)
-    firsts = offsets.searchsorted(cie_starts - 1)
-    return Instructions(
-        code,
-        offsets,
-        _OPS.take(code.take(offsets)),
-        np.repeat(np.arange(count), np.diff(firsts, append=len(offsets))),
-        firsts,
-        np.asarray(offsets.searchsorted(own_starts) - 1),
-        overrun[:count] | overrun[count:],
-    )
+        programs = np.append(cie_starts, own_starts), np.append(own_starts, ends)
+        is_start, overrun = _follow(self.code, *programs)
+        is_start &= self.code != Op.NOP
+        is_start[cie_starts - 1] = True
+        self.offsets: I64 = np.flatnonzero(is_start)
+        """Where each instruction is in `code`."""
+        self.ops: U8 = _OPS.take(self.code.take(self.offsets))
+        self.firsts: I64 = self.offsets.searchsorted(cie_starts - 1)
+        """For each FDE, its leading NOP."""
+        self.owners: I64 = np.arange(count).repeat(np.diff(self.firsts, append=len(self.offsets)))
+        """Each instruction's FDE."""
+        self.initials: I64 = np.asarray(self.offsets.searchsorted(own_starts) - 1)
+        """For each FDE, its CIE's last instruction."""
+        self.broken: Bools = overrun[:count] | overrun[count:]
+        """For each FDE, whether it has an unknown opcode or ends inside an instruction."""
 
 
 def _after(code: U8, offsets: I64) -> I64:

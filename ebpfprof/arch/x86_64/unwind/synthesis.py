@@ -20,24 +20,24 @@ def add_synthesised(builder: TableBuilder, elf: ElfFile, debug: ElfFile | None) 
     if not gaps:
         return
     starts = function_starts([elf, debug] if debug else [elf], gaps)
-    flow = FunctionFollower(Explorer(builder, gaps, starts))
+    follower = FunctionFollower(Explorer(builder, gaps, starts))
     # Some libraries have an entry point that is an ordinary function. Its return gives it away.
-    flow.follow(elf.entry, OUTERMOST, Proof.NOTHING)
-    _follow_pending(flow)
+    follower.follow(elf.entry, OUTERMOST, Proof.NOTHING)
+    _follow_pending(follower)
     # Small gaps first: they hold the start-up code, and a large one may use up the budget.
     for gap in sorted(gaps, key=lambda gap: len(gap.code)):
-        _sweep(flow, gap)
-    builder.add_ranges(list(flow.ranges()))
+        _sweep(follower, gap)
+    builder.add_ranges(list(follower.ranges()))
 
 
-def _follow_pending(flow: FunctionFollower) -> None:
-    while flow.pending and flow.explorer.steps_left > 0:
-        flow.follow(flow.pending.popleft(), ENTRY, Proof.NOTHING)
+def _follow_pending(follower: FunctionFollower) -> None:
+    while follower.pending and follower.explorer.steps_left > 0:
+        follower.follow(follower.pending.popleft(), ENTRY, Proof.NOTHING)
 
 
-def _sweep(flow: FunctionFollower, gap: Gap) -> None:
+def _sweep(follower: FunctionFollower, gap: Gap) -> None:
     """Try what nothing has led to: cases of a switch, and functions called through pointers."""
-    explorer, address = flow.explorer, gap.start
+    explorer, address = follower.explorer, gap.start
     # The FDE before may end early, as in glibc's clone.
     before = from_rule(explorer.builder.rule_at(gap.start - 1))
     switches = [before] if before and gap.past_padding(address) == address else []
@@ -46,25 +46,25 @@ def _sweep(flow: FunctionFollower, gap: Gap) -> None:
             switches = []
         if address in explorer.kept:
             address += explorer.kept[address][1]
-            frame = flow.switches.get(address)
+            frame = follower.switches.get(address)
             if frame and frame.rule not in (ENTRY.rule, OUTERMOST.rule):
                 others = [other for other in switches if other.rule != frame.rule]
                 switches = [frame, *others][:SWITCHES_TRIED]
-        elif flow.is_foreign(gap):
+        elif follower.is_foreign(gap):
             return
         elif (landing := gap.past_padding(address)) != address:
             address = landing
-        elif address not in explorer.starts and _guess(flow, address, switches):
-            _follow_pending(flow)
+        elif address not in explorer.starts and _guess(follower, address, switches):
+            _follow_pending(follower)
         else:
             address = _next_candidate(explorer, gap, address)
 
 
-def _guess(flow: FunctionFollower, address: int, switches: list[Frame]) -> bool:
-    if any(flow.follow(address, frame, Proof.RETURN) for frame in switches):
+def _guess(follower: FunctionFollower, address: int, switches: list[Frame]) -> bool:
+    if any(follower.follow(address, frame, Proof.RETURN) for frame in switches):
         return True
     # After a switch, what looks like a thunk may be a case of an interpreter's loop.
-    return flow.follow(address, ENTRY, Proof.CALL if switches else Proof.THUNK)
+    return follower.follow(address, ENTRY, Proof.CALL if switches else Proof.THUNK)
 
 
 def _next_candidate(explorer: Explorer, gap: Gap, address: int) -> int:
