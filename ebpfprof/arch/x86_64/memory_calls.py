@@ -10,7 +10,6 @@ import numpy as np
 from ebpfprof.arch.machine_code import MemoryCall
 from ebpfprof.arch.x86_64.disassembly import SYSTEM_CALL
 from ebpfprof.common.arrays import I64, U8
-from ebpfprof.worker.elf.code import code_chunks, code_ranges
 from ebpfprof.worker.elf.encoding import integers
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.symbolize.plt import Plt
@@ -54,11 +53,11 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     """Finds calls through the C library, through any function like `syscall`, and inline."""
     plt = Plt(elf, SymbolSources([elf]))
     slots = {slot: name for symbol, name in _IMPORTS.items() for slot in plt.slots_for(symbol)}
-    size = sum(end - start for _, start, end in code_ranges(elf))
+    size = sum(end - start for _, start, end in elf.code_ranges())
     if not slots and "DT_SONAME" in elf.dynamic and size > _LARGE:
         return []  # Large libraries take long to read, and leave system calls to the C library.
     callees, places = dict(slots), list[int]()
-    for start, chunk in code_chunks(elf):
+    for start, chunk in elf.code_chunks():
         code = np.frombuffer(chunk + bytes(8), np.uint8)  # An operand can follow any opcode.
         places += _system_calls(start, code)
         for place, slot in _slot_users(start, code, list(slots)) if slots else ():
@@ -68,7 +67,9 @@ def memory_calls(elf: ElfFile) -> list[MemoryCall]:
     calls = list(_follow(elf, places, callees))
     raw = [call for call in calls if elf.read(call.address, 2) == SYSTEM_CALL]
     wanted = [*callees, *(call.address - back for call in raw for back in range(_REACH))]
-    found = (direct_calls(*chunk, ignored_bits=1) for chunk in (code_chunks(elf) if wanted else ()))
+    found = (
+        direct_calls(*chunk, ignored_bits=1) for chunk in (elf.code_chunks() if wanted else ())
+    )
     branches = [branch for each in found for branch in _leading_to(*each, wanted)]
     targets = {target for place, target in branches if not 0 <= place - target < _REACH}
     for call in raw:  # A static C library's wrapper starts at the nearest target but a loop's.

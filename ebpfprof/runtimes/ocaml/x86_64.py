@@ -15,7 +15,6 @@ from ebpfprof.arch.x86_64.listing import Listing, displacements
 from ebpfprof.arch.x86_64.unwind.frame import pushed
 from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.runtimes.ocaml.worker import OCamlHooks
-from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import dynamic_strings
 from ebpfprof.worker.jobs.sites import FindSites, Sites
@@ -55,7 +54,7 @@ class OCamlOnX86(OCamlHooks):
         if not _is_ocaml(builder, elf):
             return
         room = MAX_CODE
-        for segment in code_segments(elf.segments):
+        for segment in elf.code_segments():
             code = elf.read(segment.address, min(segment.size, room))
             room -= len(code)
             _correct_epilogues(builder, segment.address, code)

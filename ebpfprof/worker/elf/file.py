@@ -44,6 +44,8 @@ _STRUCTS: Any = ELFStructs(little_endian=True, elfclass=64)
 _STRUCTS.create_basic_structs()
 _STRUCTS.create_advanced_structs()
 _MAX_REMEMBERED = 1 << 13
+_MAX_CODE_SEGMENTS, _MAX_CODE_SECTIONS = 16, 64
+_CHUNK, _OVERLAP = 1 << 20, 512
 
 
 class BadBinary(Exception):
@@ -124,6 +126,27 @@ class ElfFile:
             if 0 <= skip < segment.size:
                 return self.read_at(segment.offset + skip, min(size, segment.size - skip))
         return b""
+
+    def code_segments(self) -> list[Segment]:
+        """The executable segments in order: one or two, unless the headers are forged."""
+        code = [s for s in self.segments if s.executable and s.size]
+        return sorted(code, key=lambda segment: segment.address)[:_MAX_CODE_SEGMENTS]
+
+    def code_ranges(self) -> list[tuple[str, int, int]]:
+        """The name, start and end of each section of code in order, or else of each segment.
+
+        An executable segment may also hold constants, by the gigabyte in a library for a GPU.
+        """
+        segments = [("", s.address, s.address + s.size) for s in self.code_segments()]
+        code = [(s.name, s.address, s.address + s.size) for s in self.sections if s.executable]
+        code = [s for s in code if any(low <= s[1] and s[2] <= high for _, low, high in segments)]
+        return sorted(code, key=lambda s: s[1]) if 0 < len(code) <= _MAX_CODE_SECTIONS else segments
+
+    def code_chunks(self) -> Iterator[tuple[int, bytes]]:
+        """Addresses and bytes. They overlap by more than any pattern that is searched for."""
+        for _, start, end in self.code_ranges():
+            for address in range(start, end, _CHUNK):
+                yield address, self.read(address, min(_CHUNK + _OVERLAP, end - address))
 
     def program_header(self, kind: str) -> Segment | None:
         return next((segment for other, segment in self._programs if other == kind), None)

@@ -8,7 +8,6 @@ import numpy as np
 
 from ebpfprof.arch import ABI
 from ebpfprof.arch.machine_code import Flow, machine_code
-from ebpfprof.worker.elf.code import code_chunks
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.jobs.sites import Site
 from ebpfprof.worker.sites.placement import site_at
@@ -28,7 +27,7 @@ def return_sites(
     `own` names the wanted functions of this file. `imports` names a symbol if that is wanted.
     """
     calls, plt, stubs, names = set[tuple[int, int]](), Plt(elf, sources), set[int](), dict(own)
-    for chunk in code_chunks(elf):
+    for chunk in elf.code_chunks():
         addresses, targets = (each.view(np.uint64) for each in machine_code().direct_calls(*chunk))
         for stub in set(np.unique(targets[plt.covers(targets)]).tolist()) - stubs:
             stubs.add(stub)

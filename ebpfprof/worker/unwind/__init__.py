@@ -2,7 +2,6 @@
 
 from ebpfprof.arch.machine_code import machine_code
 from ebpfprof.common.unwind_rules import UnwindTable
-from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.hooks import all_hooks
 from ebpfprof.worker.unwind import entries
@@ -12,7 +11,7 @@ from ebpfprof.worker.unwind.table import TableBuilder
 
 def unwind_table(elf: ElfFile, debug: ElfFile | None = None) -> UnwindTable:
     """Rows from .eh_frame, the runtimes' own tables, .debug_frame, then the machine code itself."""
-    code = code_segments(elf.segments)
+    code = elf.code_segments()
     builder = TableBuilder(code[0].address if code else 0)
     add_cfi(builder, entries.eh_frame(elf))
     for hooks in all_hooks().values():

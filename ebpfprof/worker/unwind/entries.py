@@ -9,9 +9,7 @@ import numpy as np
 
 from ebpfprof.arch import ABI
 from ebpfprof.common.arrays import I64, U8, U64, Rows
-from ebpfprof.common.files import Segment
 from ebpfprof.worker.elf import encoding
-from ebpfprof.worker.elf.code import code_segments
 from ebpfprof.worker.elf.encoding import Cursor, Malformed, integers, lebs
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, Section
 
@@ -54,7 +52,7 @@ class Cie(NamedTuple):
 
 def eh_frame(elf: ElfFile) -> Entries | None:
     section = elf.section(".eh_frame", MAX_SECTION) or _eh_frame_by_segment(elf)
-    return _entries(section, elf.segments, is_eh=True) if section else None
+    return _entries(section, elf, is_eh=True) if section else None
 
 
 def debug_frame(elf: ElfFile, debug: ElfFile | None) -> Entries | None:
@@ -62,7 +60,7 @@ def debug_frame(elf: ElfFile, debug: ElfFile | None) -> Entries | None:
     for file in (elf, debug):
         with suppress(BadBinary):
             if file and (section := file.section(".debug_frame", MAX_SECTION)):
-                return _entries(section, elf.segments, is_eh=False)
+                return _entries(section, elf, is_eh=False)
     return None
 
 
@@ -100,10 +98,10 @@ def _eh_frame_by_segment(elf: ElfFile) -> Section | None:
     return Section(address, elf.read(address, size)) if version == 1 else None
 
 
-def _entries(section: Section, segments: list[Segment], is_eh: bool) -> Entries:
+def _entries(section: Section, elf: ElfFile, is_eh: bool) -> Entries:
     data = np.frombuffer(section.data + bytes(encoding.PADDING), np.uint8)
     fdes = _fdes(data, section.address, *_walk(section.data, is_eh))
-    return Entries(data, _usable(fdes, segments))
+    return Entries(data, _usable(fdes, elf))
 
 
 def _fdes(data: U8, address: int, cies: list[Cie], found: I64) -> Rows:
@@ -130,10 +128,10 @@ def _fdes(data: U8, address: int, cies: list[Cie], found: I64) -> Rows:
     return fdes
 
 
-def _usable(fdes: Rows, segments: list[Segment]) -> Rows:
+def _usable(fdes: Rows, elf: ElfFile) -> Rows:
     starts, ends = fdes["start"], fdes["end"]
     inside = np.zeros(len(fdes), bool)
-    for segment in code_segments(segments):
+    for segment in elf.code_segments():
         inside |= (starts >= segment.address) & (ends <= segment.address + segment.size)
     # The FDE of a function that the linker discarded starts at 0.
     keep = np.flatnonzero(inside & (starts > 0) & (starts < ends) & (fdes["program_size"] >= 0))

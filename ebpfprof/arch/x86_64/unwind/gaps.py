@@ -7,7 +7,6 @@ import numpy as np
 
 from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.common.arrays import I64, Bools
-from ebpfprof.worker.elf.code import code_ranges
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import SYMBOL, records
 from ebpfprof.worker.hooks import ask_runtimes
@@ -44,7 +43,7 @@ def find_gaps(builder: TableBuilder, elf: ElfFile) -> list[Gap]:
     own_convention = ask_runtimes(lambda hooks: hooks.argument_registers(elf))
     gaps: list[Gap] = []
     room, reads = MAX_BYTES, MAX_GAPS
-    for name, low, high in code_ranges(elf):
+    for name, low, high in elf.code_ranges():
         starts, ends = builder.gaps(max(low, gaps[-1].end) if gaps else low, high)
         keep = ~_is_alignment(elf, starts, ends)
         for start, end in zip(starts[keep][:reads].tolist(), ends[keep].tolist(), strict=False):

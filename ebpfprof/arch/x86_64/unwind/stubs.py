@@ -8,7 +8,6 @@ from ebpfprof.arch.x86_64 import disassembly as x86_64
 from ebpfprof.arch.x86_64 import plt
 from ebpfprof.arch.x86_64.unwind.gaps import Gap
 from ebpfprof.common.unwind_rules import Rule, RuleKind
-from ebpfprof.worker.elf.code import code_chunks
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.elf.records import PLT_SECTIONS
 from ebpfprof.worker.unwind.table import BEFORE_ROOT, ROOT, SIGNAL, Range, TableBuilder
@@ -52,7 +51,7 @@ def correct_libc(builder: TableBuilder, elf: ElfFile) -> None:
     soname = elf.dynamic.get("DT_STRTAB", 0) + elf.dynamic.get("DT_SONAME", 0)
     if not standalone and elf.read(soname, 7) != b"libc.so":
         return
-    for address, code in islice(code_chunks(elf), MAX_CHUNKS):
+    for address, code in islice(elf.code_chunks(), MAX_CHUNKS):
         rows += _trampolines(address, code) if standalone else ()
         if match := START_CONTEXT.search(code):
             start = address + len(code[: match.start()].removesuffix(_ENDBR64))
