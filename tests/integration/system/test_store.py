@@ -61,7 +61,8 @@ def test_a_store_that_loses_its_log_or_its_name_is_written_afresh(run, tmp_path,
             elif second == 76:
                 reader.refresh()
                 assert query.health(reader, Selection()).samples == 5 + 66
-                assert store._is_locked(path)
+                with open(path, "rb") as file:
+                    assert not store._try_lock(file.fileno())
 
         reader.close()  # a finished file stays open, which a live one does not
         assert not run(samples, path=path, each=each, warn=told.append).wants_new_run
