@@ -83,11 +83,13 @@ def record(
         gc.enable()
         loop.prepare()
         context.unwinder.start(context.runtimes.settled)
-        resume = server.wait_until_open().at(started := time.time_ns())
+        opened = server.wait_until_open()
         if system:
-            context.images.continue_ids_after(resume.last_process)
-        profiles = registry.recorded_profiles(settings)
-        sink.begin(Run(started, targets.command, profiles, settings.stored(), _host()), resume)
+            context.images.continue_ids_after(opened.last_process)
+        profiles, stored, host = registry.recorded_profiles(settings), settings.stored(), _host()
+        # Nothing slow may come between this clock reading and the one in `begin`.
+        resume = opened.at(started := time.time_ns())
+        sink.begin(Run(started, targets.command, profiles, stored, host), resume)
         for collector in collectors:
             collector.start()
         duration_ns = None if duration_s is None else round(duration_s * SECOND)

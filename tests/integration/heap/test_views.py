@@ -1,6 +1,7 @@
 """The heap in /metrics, in the contract's JSON, and in recordings that are damaged."""
 
 import gzip
+from xml.etree import ElementTree
 
 from ebpfprof.output.report import Report
 from ebpfprof.recording import heap_facts
@@ -24,11 +25,13 @@ def test_metrics_hold_totals_and_verdicts_but_no_names(tmp_path):
 
 
 def views(path):
+    svg = ElementTree.fromstring(synthetic.export(path, "svg", profile="alloc_space"))
     texts = [
         synthetic.ebpfprof("report", path)[1],
         synthetic.ebpfprof("report", path, "--table", "callers")[1],
         synthetic.ebpfprof("diff", path, path, "--profile", "alloc_space")[1],
-        *(synthetic.export(path, f, profile="alloc_space").decode() for f in ("svg", "speedscope")),
+        " ".join(svg.itertext()),  # Its notes are wrapped, with an element for each line.
+        synthetic.export(path, "speedscope", profile="alloc_space").decode(),
         gzip.decompress(synthetic.export(path, "pprof", profile="alloc_space")).decode("latin-1"),
     ]
     return [" ".join(text.split()) for text in texts]
