@@ -206,7 +206,7 @@ class Bpf:
         with self._lock:
             shared = self._shared | {key: each for key, each in theirs if not key.endswith(_SLOT)}
             walkers = ALL_WALKERS if self._walkers is None else self._walkers
-            self._objects.append(loaded := make(shared, wanted=is_due, walkers=walkers))
+            self._objects.append(loaded := make(shared=shared, wanted=is_due, walkers=walkers))
             if bodies := set(filter(is_kept, loaded.bodies)):
                 self._body_loaders.append(
                     partial(make, shared=loaded.maps, wanted=bodies.__contains__)
