@@ -43,6 +43,9 @@ class Abi(NamedTuple):
     """Prefixes of the kernel's functions that hardware interrupts enter."""
     trap_entries: tuple[str, ...]
     """The kernel's functions that a probe's breakpoint and its single step enter."""
+    kernel_alias: tuple[str, str]
+    """Of the names at one address the kernel gives the first. This regular expression and its
+    replacement turn a misleading one into the usual one."""
     library_folders: tuple[str, ...]
     """Where the dynamic loader looks last."""
     foreign_library: bytes

@@ -26,6 +26,12 @@ ABI = Abi(
     shadow_stack=r"\nx86_Thread_features:.*shstk",
     interrupt_entries=("asm_sysvec_", "asm_common_interrupt", "asm_spurious_interrupt"),
     trap_entries=("asm_exc_int3", "asm_exc_debug"),
+    # A system call without arguments has one entry for 32-bit and 64-bit programs.
+    kernel_alias=(
+        r"^__ia32(?=_sys_(v?fork|pause|get(p|t|pp|e?u|e?g)id|getpgrp|setsid|sched_yield|sync"
+        r"|vhangup|munlockall|inotify_init|rt_sigreturn|restart_syscall|ni_syscall|u(ret)?probe)$)",
+        "__x64",
+    ),
     library_folders=("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib"),
     foreign_library=rb"/(?:lib(?:x?32)|i386-linux-gnu)/",
     calibration_code=bytes.fromhex(

@@ -4,6 +4,7 @@ import contextlib
 import re
 from itertools import islice
 
+from ebpfprof.arch import ABI
 from ebpfprof.capture.kernel.bpf import Bpf
 
 # On older kernels a few hundred per-CPU variables come before `_text`.
@@ -11,12 +12,6 @@ _KALLSYMS_HEAD_LINES = 5000
 # An unknown address, the padding in front of a function, and the borders of sections.
 _NOT_A_FUNCTION = re.compile(
     r"0x.*|__(pfx|cfi)_.*|_[se]?(init)?text|_.*_(text|thunk)_(start|end)|__(start|stop|end)_.*"
-)
-# Of the names at one address the kernel gives the first. A system call without arguments has one
-# entry for 32-bit and 64-bit programs.
-_MISLEADING_ALIAS = re.compile(
-    r"^__ia32(?=_sys_(v?fork|pause|get(p|t|pp|e?u|e?g)id|getpgrp|setsid|sched_yield|sync|vhangup"
-    r"|munlockall|inotify_init|rt_sigreturn|restart_syscall|ni_syscall|u(ret)?probe)$)"
 )
 
 
@@ -31,7 +26,7 @@ class KernelSymbols:
         for address in addresses:
             self._program.run(address)
             symbol = re.split(rb"[ \0]", answer.tobytes(), maxsplit=1)[0].decode(errors="replace")
-            symbol = _MISLEADING_ALIAS.sub("__x64", symbol).removeprefix("__pi_")
+            symbol = re.sub(*ABI.kernel_alias, symbol).removeprefix("__pi_")
             symbols.append("" if _NOT_A_FUNCTION.fullmatch(symbol) else symbol)
         return symbols
 

@@ -10,10 +10,10 @@ from ebpfprof.worker.hooks import ask_runtimes
 MAX_NAME = 1024
 MAX_MANGLED = 8192
 
-# Copies and pieces of one function that GCC, LLVM and Go make.
+# Copies and pieces of one function that GCC and LLVM make.
 _CLONE_SUFFIX = re.compile(
     r"(?:\.(?:isra|part|constprop|lto_priv|llvm|__uniq|__part|specialized|clone)\.\d+"
-    r"|\.(?:cold|localalias)(?:\.\d+)?|\.abi0)+$"
+    r"|\.(?:cold|localalias)(?:\.\d+)?)+$"
 )
 _UNSCOPED = re.compile(r"_Z(?:GTt)?(?:St)?L?(?:(?:li)?(?=\d)|[a-z][a-zA-Z])")
 _LENGTH = re.compile(r"B?(\d{1,4})")

@@ -11,6 +11,10 @@ class GoHooks(Hooks):
     def function_table(self, elf: ElfFile) -> GoFunctions | None:
         return GoFunctions.of(elf)
 
+    def demangle(self, symbol: str) -> str | None:
+        """The linker marks the functions that take their arguments on the stack."""
+        return symbol.removesuffix(".abi0") if symbol.endswith(".abi0") else None
+
     def names_problem(self, sources: SymbolSources) -> str | None:
         table = sources.runtime_table
         if isinstance(table, GoFunctions) and table.function_data is None:
