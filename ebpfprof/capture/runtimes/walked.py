@@ -1,6 +1,6 @@
 """The part that is the same for all interpreters whose frames the kernel walks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -9,10 +9,8 @@ from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.maps import pack
 from ebpfprof.capture.runtimes.driver import Build, Driver, Instance
 from ebpfprof.capture.stacks.words import module_word
-from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.runtimes import Runtime
-from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.recording.model import ModuleKind, Names
+from ebpfprof.recording.model import ModuleKind
 from ebpfprof.worker.jobs.code import SymbolizeBytecode
 
 OTHER_LAYOUT = "its structures are not laid out as in the usual builds"
@@ -31,13 +29,7 @@ class InterpreterDriver(Driver):
 
     def invent_frames(self, names: Sequence[str], kind: ModuleKind) -> int:
         """The word of the first of some frames that the kernel may put in a stack."""
-
-        def name(module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
-            symbols = [[Symbol(names[address])] for address in addresses.tolist()]
-            self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
-            done()
-
-        return module_word(self.context.modules.invent(self.walker, name, kind))
+        return module_word(self.context.modules.invent(self.walker, names.__getitem__, kind))
 
     def walk(
         self, build: Build, settings: Mapping[str, int], name_code: type[SymbolizeBytecode]

@@ -15,6 +15,7 @@ from ebpfprof.capture.sink import RecordSink, as_text
 from ebpfprof.capture.stacks.code import CodeBook, Language
 from ebpfprof.capture.stacks.name_request import NameRequest
 from ebpfprof.common.arrays import U32, U64
+from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.common.text import shorten
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
@@ -61,9 +62,15 @@ class Modules:
         return self._anonymous[image]
 
     def invent(
-        self, name: str, symbolizer: Symbolizer, kind: ModuleKind = ModuleKind.MANAGED
+        self, name: str, name_at: Callable[[int], str], kind: ModuleKind = ModuleKind.MANAGED
     ) -> int:
         """A module for frames that are not code, such as the classes of objects."""
+
+        def symbolizer(module: int, ids: U32, addresses: U64, done: Callable[[], None]) -> None:
+            symbols = [[Symbol(name_at(address))] for address in addresses.tolist()]
+            self._sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
+            done()
+
         module = next(self._binaries.module_ids)
         self._sink.emit(Module(module, kind, name))
         self.name_with(module, symbolizer)

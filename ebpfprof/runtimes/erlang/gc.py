@@ -7,7 +7,6 @@ one that fills the process's heap.
 import functools
 import re
 import weakref
-from collections.abc import Callable
 
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel.bpf import BpfObject
@@ -15,9 +14,7 @@ from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.runtimes.driver import Build, Instance
 from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
-from ebpfprof.common.arrays import U32, U64, Rows
-from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.recording.model import Names
+from ebpfprof.common.arrays import U64, Rows
 from ebpfprof.runtimes.erlang import COLLECTOR, LOOKUP
 from ebpfprof.runtimes.erlang.facts import ErlangUsage
 from ebpfprof.runtimes.erlang.usage import Usages
@@ -109,7 +106,7 @@ class BeamGc(Observer):
     def prepare(self, bpf: BpfObject) -> None:
         if self._bpf is None:
             self._bpf, layouts = bpf, bpf.maps["beam_layouts"]
-            module = self.context.modules.invent("[beam]", self._name_frames)
+            module = self.context.modules.invent("[beam]", self._name)
             fields = self._layout | {"frame_module": module}
             slot = _slots[tuple(self._layout.values())]
             layouts.put(slot, tuple(fields[name] for name in layouts.value.names or ()))
@@ -141,11 +138,6 @@ class BeamGc(Observer):
         if name["arity"] == self._constants["NO_ARITY"]:
             return module
         return f"{module}:{function}/{name['arity']}"
-
-    def _name_frames(self, module: int, ids: U32, keys: U64, done: Callable[[], None]) -> None:
-        symbols = [[Symbol(self._name(key))] for key in keys.tolist()]
-        self.context.sink.emit(Names(module, NameSource.SYMTAB, ids, symbols))
-        done()
 
 
 def _atom(words: U64) -> str:

@@ -13,8 +13,6 @@ from ebpfprof.worker.elf.records import own_relocations
 from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import Argument, FindSites, Marker, Site, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
-from ebpfprof.worker.symbolize.symbol_table import Definition
-from ebpfprof.worker.unwind.entries import function_ranges
 
 _R_X86_64_DTPMOD64 = 16
 _MAX_SLOTS = 64
@@ -34,7 +32,7 @@ def locate(file: int) -> RubyPlaces:
     sources = SymbolSources.of(elf)
     context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
     slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
-    place = (loop.address, loop.size) if loop else _callee(elf, sources.find("rb_iseq_eval"))
+    place = (loop.address, loop.size) if loop else _callee(elf, sources, "rb_iseq_eval")
     return RubyPlaces(_module_id(elf), *slots, *place)
 
 
@@ -55,10 +53,9 @@ def _module_id(elf: ElfFile) -> int:
     return int(own["slot"][0])
 
 
-def _callee(elf: ElfFile, function: Definition | None) -> tuple[int, int]:
+def _callee(elf: ElfFile, sources: SymbolSources, name: str) -> tuple[int, int]:
     """The start and size of what a function calls last on its straight path."""
-
-    if function is None:
+    if (function := sources.find(name)) is None:
         return 0, 0
     code, target = elf.read(function.address, min(function.size, _MAX_EVAL_BYTES)), 0
     for instruction in iced.Decoder(64, code, ip=function.address):
@@ -69,9 +66,8 @@ def _callee(elf: ElfFile, function: Definition | None) -> tuple[int, int]:
             target = destination
         if tail_call or flow == iced.FlowControl.RETURN:
             break
-    starts, ends = function_ranges(elf)
-    found = ends[starts == target]
-    return (target, int(found[0]) - target) if len(found) else (0, 0)
+    start, end = sources.extents.around(target) or (0, 0)
+    return (start, end - start) if start == target else (0, 0)
 
 
 class RubyOnX86(Hooks):

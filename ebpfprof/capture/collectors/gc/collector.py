@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import ClassVar
 
 from ebpfprof.capture.collectors.gc.compiler import PointCompiler
@@ -14,10 +14,7 @@ from ebpfprof.capture.probes.probe import Gap, Pacing, Probe, Window
 from ebpfprof.capture.probes.programs import LoadOptions
 from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
-from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.runtimes import all_runtimes
-from ebpfprof.common.symbols import NameSource, Symbol
-from ebpfprof.recording.model import Names
 from ebpfprof.worker.jobs.sites import Sites
 
 _WALK_GAP_NS = 10_000_000
@@ -82,7 +79,7 @@ class PointCollector(ProbeCollector):
         unlimited = self.context.settings.max_overhead is None
         profile = "managed_objects" if self.hot else "gc_pause"
         settings = {
-            "class_module": self.context.modules.invent("[classes]", self._name_classes),
+            "class_module": self.context.modules.invent("[classes]", self._name_class),
             "charged_profile": self.context.events.profile_ids[profile],
             "walk_gap": _SHORT_WALK_GAP_NS if unlimited or self.hot else _WALK_GAP_NS,
             "unbudgeted": unlimited,
@@ -136,17 +133,10 @@ class PointCollector(ProbeCollector):
                     instance.set_problem("gc", exclusion.sentence(f"{title}'s {what} were", image))
         self._exclusions.clear()
 
-    def _name_classes(
-        self, module: int, ids: U32, addresses: U64, done: Callable[[], None]
-    ) -> None:
-        symbols = []
-        for address in addresses.tolist():
-            entry = self.bpf.maps["class_names"].get(address)
-            observer = self._tracker.by_number[int(entry["runtime"])].observer
-            name = observer.class_name(entry["words"].tobytes().partition(b"\0")[0])
-            symbols.append([Symbol(f"new {name}")])
-        self.context.sink.emit(Names(module, NameSource.DEBUG_INFO, ids, symbols))
-        done()
+    def _name_class(self, address: int) -> str:
+        entry = self.bpf.maps["class_names"].get(address)
+        observer = self._tracker.by_number[int(entry["runtime"])].observer
+        return "new " + observer.class_name(entry["words"].tobytes().partition(b"\0")[0])
 
 
 class GcCollector(PointCollector):
