@@ -35,7 +35,6 @@ enum gc_operation {
     OP_ADD,
     OP_SUBTRACT,
     OP_MULTIPLY,
-    OP_DIVIDE,
     OP_AND,
     OP_OR,
     OP_LEFT,
@@ -126,8 +125,6 @@ INLINE u64 combine(u64 operation, u64 left, u64 right)
         return left - right;
     case OP_MULTIPLY:
         return left * right;
-    case OP_DIVIDE:
-        return right ? left / right : ABSENT;
     case OP_AND:
         return left & right;
     case OP_OR:

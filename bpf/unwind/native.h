@@ -130,10 +130,9 @@ INLINE int follow_signal_frame(struct walk *walk)
     return WALK_ON;
 }
 
-INLINE int follow_frame_pointer(struct walk *walk, enum unwind_status if_implausible,
-                                bool generated)
+INLINE int guess_frame_pointer(struct walk *walk, enum unwind_status if_implausible, bool generated)
 {
-    u64 fp = 0;
+    u64 pc = walk->pc, fp = 0;
     if (read_register(walk, REGISTER_FP, &fp) || fp % 8)
         return end_walk(walk, if_implausible);
     if (generated && !fp)
@@ -148,13 +147,7 @@ INLINE int follow_frame_pointer(struct walk *walk, enum unwind_status if_implaus
     walk->registers[REGISTER_SP] = fp + FRAME_RECORD_SIZE;
     walk->known = BIT(REGISTER_SP) | BIT(REGISTER_FP);
     walk->spilled = 0;
-    return return_through(walk, fp + sizeof(u64));
-}
-
-INLINE int guess_frame_pointer(struct walk *walk, enum unwind_status if_implausible, bool generated)
-{
-    u64 pc = walk->pc;
-    if (follow_frame_pointer(walk, if_implausible, generated) != WALK_ON)
+    if (return_through(walk, fp + sizeof(u64)) != WALK_ON)
         return WALK_OVER;
     if (!walk->leapt)
         note_guess(walk, pc);
@@ -226,8 +219,6 @@ INLINE int native_step(struct walk *walk)
         return end_walk(walk, UNWIND_COMPLETE);
     case RULE_BEFORE_ROOT:
         return end_walk(walk, was_interrupted(walk) ? UNWIND_NO_UNWIND_INFO : UNWIND_COMPLETE);
-    case RULE_FRAME_POINTER:
-        return follow_frame_pointer(walk, UNWIND_BAD_FRAME_POINTER, false);
     case RULE_NONE:
         if (!frame_pointer_fallback)
             return end_walk(walk, UNWIND_NO_UNWIND_INFO);

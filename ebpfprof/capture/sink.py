@@ -1,7 +1,9 @@
 """Sends the root process's records to the recording, and keeps the recording's clock."""
 
 import itertools
+import os
 import time
+import traceback
 from collections.abc import Callable
 
 from ebpfprof.capture.process.images import Image
@@ -53,6 +55,12 @@ class RecordSink:
     def notice(self, key: str, text: str) -> None:
         """Tells the user something, in the report and on the dashboard."""
         self.emit(Notice(text).record(key))
+
+    def notice_failure(self, name: str, what: str, error: Exception) -> None:
+        """For a fault of ours in one part, which the run outlives."""
+        if os.environ.get("EBPFPROF_DEBUG"):
+            traceback.print_exception(error)
+        self.notice(f"failed.{name}", f"{what}: {error!r}. EBPFPROF_DEBUG=1 shows where.")
 
     def notice_about(self, name: str, key: str, before: str, after: str) -> None:
         """One notice for all the files that share a key. They are listed within its text."""

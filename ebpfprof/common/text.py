@@ -14,6 +14,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def c_string(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode(errors="replace")
+
+
 def shorten(text: str, width: int) -> str:
     """At most `width` characters. The middle goes, since both ends of a name tell."""
     if len(text) <= width:

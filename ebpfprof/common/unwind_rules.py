@@ -21,14 +21,12 @@ class RuleKind(IntEnum):
     ROOT = 4
     """The outermost frame."""
     UNSUPPORTED = 5
-    FRAME_POINTER = 6
-    """No CFI, but the compiler is known to keep frame pointers here."""
-    INDEXED = 7
+    INDEXED = 6
     """As CFA, but starting from sp + 8 * register, as OpenSSL's Montgomery routines do."""
-    MOVABLE_STACK = 8
+    MOVABLE_STACK = 7
     """At sp + `cfa_offset` lie a depth and a goroutine, whose stack may have moved since.
     CFA = the top of that stack - the depth + `cfa_addend`."""
-    BEFORE_ROOT = 9
+    BEFORE_ROOT = 8
     """The byte before an outermost frame's code, whose start is used as a return address."""
 
 

@@ -5,7 +5,7 @@ named after the processor, such as `x86_64`, whose `HOOKS` is used instead.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from ebpfprof import arch
@@ -15,6 +15,7 @@ from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.elf.file import ElfFile
 
 if TYPE_CHECKING:
+    from ebpfprof.worker.jobs.code import CodeObject, Positions
     from ebpfprof.worker.jobs.sites import FindSites, Sites
     from ebpfprof.worker.symbolize.sources import SymbolSources
     from ebpfprof.worker.symbolize.symbol_table import Definition
@@ -35,7 +36,7 @@ class FunctionTable(Protocol):
 
 
 class Hooks:
-    """All but `find_sites` are called for every binary, so each must first recognise its own."""
+    """Those before `find_sites` are called for every binary, so each must recognise its own."""
 
     def add_unwind_rows(self, builder: "TableBuilder", elf: ElfFile, debug: ElfFile | None) -> None:
         """Adds to the rows from .eh_frame, or corrects them."""
@@ -57,6 +58,14 @@ class Hooks:
     def find_sites(self, job: "FindSites", elf: ElfFile, sources: "SymbolSources") -> "Sites":
         """Runs a `FindSites` that names this runtime, to find what has no symbol as well."""
         return job.search(elf, sources)
+
+    def find_settings(self, series: str, elf: ElfFile, sources: "SymbolSources") -> dict[str, int]:
+        """The members of its walker's settings that are read from machine code."""
+        return {}
+
+    def symbolize_code(self, series: str, code: "CodeObject", at: "Positions") -> Iterable[Symbol]:
+        """A symbol for each position in a code object that its walker has sent."""
+        raise NotImplementedError
 
 
 @functools.cache

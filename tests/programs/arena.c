@@ -1,4 +1,5 @@
-/* A pool allocator and an arena, for tests/integration/probes/test_pools.py, which knows these numbers. */
+/* A pool allocator and an arena, for tests/integration/probes/test_pools.py, which knows these
+ * numbers. */
 #include <pthread.h>
 #include <stdlib.h>
 

@@ -15,6 +15,7 @@ from ebpfprof.capture.process.binaries import Binary
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.allocators.declaration import DeclaredFunction, Expression, shipped
 from ebpfprof.common.collectors import HEAP, POOLS
+from ebpfprof.common.text import c_string
 from ebpfprof.recording.facts import OtherPoolAllocs, PoolCounts, ProcessPools
 from ebpfprof.worker.jobs.sites import FindSites, Function, Site, Sites
 
@@ -143,7 +144,7 @@ class PoolCollector(ProbeCollector):
 
     def _row(self, allocator: int, address: int, pool: np.void) -> PoolCounts:
         declaration = self._allocators[allocator]
-        name = pool["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
+        name = c_string(pool["name"].tobytes())
         named = bool(name) and name.isprintable() and "\ufffd" not in name
         # Without its name, a shipped declaration does not fit this version of the program.
         sized = pool["unsized"] < pool["allocs"] and (

@@ -4,8 +4,6 @@ The worker searches each binary once, however many processes map it. A binary wi
 becomes a `Build`. Once its driver has loaded that, each process that maps it gets an `Instance`.
 """
 
-import os
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -97,7 +95,11 @@ class Runtimes:
     def _add_builds(self, binary: Binary, reply: dict[str, Evidence] | Failure) -> None:
         self._searching.discard(binary)
         self._builds[binary] = []
-        for name, evidence in {}.items() if isinstance(reply, Failure) else reply.items():
+        if isinstance(reply, Failure):
+            after = f" could not be searched for a language runtime: {reply.reason}."
+            self._context.sink.notice_about(binary.name, f"runtimes.{reply.reason}", "", after)
+            reply = {}
+        for name, evidence in reply.items():
             runtime = all_runtimes()[name]
             with self._isolated(runtime):
                 driver = self._driver(runtime)
@@ -149,9 +151,5 @@ class Runtimes:
         try:
             yield
         except Exception as error:
-            if os.environ.get("EBPFPROF_DEBUG"):
-                traceback.print_exc()
-            self._context.sink.notice(
-                f"failed.{runtime.name}",
-                f"The support for {runtime.title} failed: {error!r}. EBPFPROF_DEBUG=1 shows where.",
-            )
+            what = f"The support for {runtime.title} failed"
+            self._context.sink.notice_failure(runtime.name, what, error)

@@ -1,10 +1,8 @@
 """The collectors of a run. One that fails loses its probes, and the others go on."""
 
 import contextlib
-import os
 import select
 import time
-import traceback
 from collections.abc import Iterator
 
 from ebpfprof.capture.collectors.collector import Collector
@@ -56,16 +54,12 @@ class CollectorSet:
         try:
             yield
         except Exception as error:
-            if os.environ.get("EBPFPROF_DEBUG"):
-                traceback.print_exc()
             self._collectors.remove(collector)
             with contextlib.suppress(OSError, ValueError):
                 self._epoll.unregister(collector)
             with contextlib.suppress(Exception):
                 collector.stop()
-            seconds = self._context.sink.since_start(time.monotonic_ns()) / SECOND
-            self._context.sink.notice(
-                f"failed.{collector.name}",
-                f"The {collector.name} collector failed after {seconds:.1f} s and recorded nothing "
-                f"from then on: {error!r}. EBPFPROF_DEBUG=1 shows where.",
-            )
+            sink, name = self._context.sink, collector.name
+            seconds = sink.since_start(time.monotonic_ns()) / SECOND
+            what = f"The {name} collector failed after {seconds:.1f} s"
+            sink.notice_failure(name, f"{what} and recorded nothing from then on", error)

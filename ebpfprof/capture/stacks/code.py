@@ -1,7 +1,6 @@
 """Names interpreted frames from the code objects that the kernel sends on first sight of each."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from ebpfprof.common.arrays import U32, U64
 from ebpfprof.common.symbols import NameSource, Symbol
 from ebpfprof.recording.model import Names
 from ebpfprof.worker.client import Worker
-from ebpfprof.worker.job import Failure, Job
-from ebpfprof.worker.jobs.code import CodeObject
+from ebpfprof.worker.job import Failure
+from ebpfprof.worker.jobs.code import CodeObject, SymbolizeCode
 
 MAX_KEPT_BYTES = 8 << 20
 _BYTES_PER_RECORD = 120
@@ -27,8 +26,8 @@ _Key = tuple[Image, int]
 
 class Language(NamedTuple):
     module: int
-    job: Callable[[list[tuple[CodeObject, list[int | None]]]], Job[list[list[Symbol]]]]
-    """Names positions in its code."""
+    runtime: str
+    series: str
 
 
 class CodeBook:
@@ -86,14 +85,15 @@ class CodeBook:
             language, frames = self._waiting.pop(which)
             batches[language].append((self._codes.get(which) or self._older[which], frames))
         self._ready.clear()
-        for (module, job), batch in batches.items():
+        for (module, runtime, series), batch in batches.items():
             ids = np.array([frame for _, frames in batch for frame, _ in frames], np.uint32)
             wanted = [
                 (code, [None if at == frame_format().UNKNOWN_POSITION else at for _, at in frames])
                 for code, frames in batch
             ]
             self.naming.append(module)
-            self._worker.submit(job(wanted), [], partial(self._named, module, ids))
+            job = SymbolizeCode(runtime, series, wanted)
+            self._worker.submit(job, [], partial(self._named, module, ids))
         if self._kept_bytes > MAX_KEPT_BYTES:
             self._older, self._codes, self._arriving, self._kept_bytes = self._codes, {}, {}, 0
             self._sent.view().fill(0)

@@ -21,7 +21,6 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording.model import Frames, Module, ModuleKind, Names
 from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
-from ebpfprof.worker.jobs.code import SymbolizeBytecode
 from ebpfprof.worker.jobs.symbolize import Symbolized, SymbolizeKernel
 
 KERNEL_MODULE = 1
@@ -92,12 +91,12 @@ class Modules:
         """For an interpreter with a JIT compiler, whose code its walked frames stand for."""
         self._sink.emit(Module(self.anonymous(image), ModuleKind.INTERPRETER, "[anon]"))
 
-    def add_language(self, interpreter: Binary, name: str, job: type[SymbolizeBytecode]) -> None:
+    def add_language(self, interpreter: Binary, name: str, runtime: str, series: str) -> None:
         """The frames that the kernel finds in this interpreter go to the module of that name."""
         if name not in self._language_modules:
             self._language_modules[name] = module = next(self._binaries.module_ids)
             self._sink.emit(Module(module, ModuleKind.MANAGED, name))
-        self._languages[interpreter.id] = Language(self._language_modules[name], job)
+        self._languages[interpreter.id] = Language(self._language_modules[name], runtime, series)
         self.mark_interpreter(interpreter)
 
     def interpreted(self, image: Image, interpreter: int, ids: U32, places: U64) -> int:

@@ -2,14 +2,7 @@
 
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import (
-    Location,
-    Locator,
-    NotObserved,
-    Observer,
-    Plan,
-    Point,
-)
+from ebpfprof.capture.runtimes.gc.observer import Location, Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
 from ebpfprof.worker.jobs.sites import FindSites
 
@@ -27,8 +20,7 @@ class BoehmGc(Observer):
         return FindSites(runtime="boehm", functions=functions, exits=True, early_exits=True)
 
     def plan(self, at: Locator) -> Plan:
-        if "GC_get_gc_no.0.base" not in at.found.symbols:
-            raise NotObserved("its counter of collections was not found")
+        at.require(at.has("GC_get_gc_no.0.base"), "its counter of collections was not found")
         number, total = _getter(at, "GC_get_gc_no"), events.total(_getter(at, "GC_get_total_bytes"))
         heap = events.heap(_getter(at, "GC_get_heap_size"))
         points = [

@@ -1,15 +1,12 @@
 """Checks a CPython build against our offsets, and gives those to the walker."""
 
 import struct
-from functools import partial
 
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.runtimes.driver import Build, Unsupported
 from ebpfprof.capture.runtimes.walked import OTHER_LAYOUT, InterpreterDriver
-from ebpfprof.capture.stacks.words import frame_word
 from ebpfprof.common.runtimes import Runtime
 from ebpfprof.recording.model import ModuleKind
-from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop, SymbolizePython, SymbolizePython310
 from ebpfprof.runtimes.cpython.offsets import (
     CONFIRMED,
     DESCRIBED,
@@ -28,6 +25,7 @@ _FINAL_RELEASE = 0xF0
 
 class CPythonDriver(InterpreterDriver):
     walker = "python"
+    frame_members = ("loop_start", "cold_start")
 
     def __init__(self, runtime: Runtime, context: Context) -> None:
         super().__init__(runtime, context)
@@ -44,18 +42,9 @@ class CPythonDriver(InterpreterDriver):
             else evidence.texts[1]
         )
 
-    def load(self, build: Build) -> None:
+    def settings(self, build: Build) -> dict[str, int]:
         minor = int(build.version.split(".")[1]) if build.version else 0
-        settings = _settings(build.evidence, minor)
-        self.examine(build, LocatePythonLoop(), partial(self._located, build, settings))
-
-    def _located(self, build: Build, settings: dict[str, int], loop: list[tuple[int, int]]) -> None:
-        for name, (start, size) in zip(("loop", "cold"), loop, strict=False):
-            settings |= {f"{name}_start": frame_word(build.binary, start), f"{name}_size": size}
-        settings["generated_frames"] = self._generated_frames
-        self.walk(
-            build, settings, SymbolizePython310 if settings["minor"] == 10 else SymbolizePython
-        )
+        return _settings(build.evidence, minor) | {"generated_frames": self._generated_frames}
 
 
 def _settings(evidence: Evidence, minor: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ crossed when short-lived objects peak, and not by the code that makes the lastin
 import struct
 
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, argument, recall
 from ebpfprof.worker.jobs.sites import FindSites
 
@@ -48,21 +48,16 @@ class CPythonGc(Observer):
         else:
             start, generation = at.entry(_COLLECT[0]), argument(1) & 0xFF
             points = [at.exits(_COLLECT[0]).emits(events.resume())]
-        points.append(
-            start.emits(
-                events.stop(), events.start(generation), events.remember("generation", generation)
-            )
-        )
-        return points
+        kept = events.remember("generation", generation)
+        return [*points, start.emits(events.stop(), events.start(generation), kept)]
 
     def _since_313(self, at: Locator, minor: int) -> list[Point]:
         """The collector chooses a generation itself, or none. Its statistics show which."""
         head = self.build.evidence.found["_PyRuntime"].head
         words = struct.unpack_from(f"{len(head) // 8}Q", head)
-        if minor not in _DESCRIBED or not head.startswith(b"xdebugpy") or len(words) < 100:
-            raise NotObserved("this version is not supported")
-        if words[_FREE_THREADED_WORD]:
-            raise NotObserved("it is a free-threaded build")
+        is_known = minor in _DESCRIBED and head.startswith(b"xdebugpy") and len(words) >= 100
+        at.require(is_known, "this version is not supported")
+        at.require(not words[_FREE_THREADED_WORD], "it is a free-threaded build")
         member, collecting = (words[index] for index in _DESCRIBED[minor])
         state = argument(0).load(_THREAD_INTERPRETER) + member
         idle = state.load(collecting, 4).equals(0)

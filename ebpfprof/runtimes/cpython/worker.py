@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.elf.file import MAX_ADDRESS, ElfFile
 from ebpfprof.worker.elf.records import dynamic_strings
 from ebpfprof.worker.hooks import Hooks
-from ebpfprof.worker.jobs.code import LineAt
+from ebpfprof.worker.jobs.code import CodeObject, LineAt, Positions, by_line_table
 from ebpfprof.worker.symbolize.sources import SymbolSources
 from ebpfprof.worker.unwind.table import ROOT, TableBuilder
 
@@ -37,6 +38,10 @@ class PythonHooks(Hooks):
                 rows = [(at, at + size, ROOT) for at, size, _ in parts if at + size < MAX_ADDRESS]
                 builder.add_ranges(rows, on_top=True)
                 return
+
+    def symbolize_code(self, series: str, code: CodeObject, at: Positions) -> Iterator[Symbol]:
+        lines = lines_310 if series == "3.10" else lines_311
+        return by_line_table(code, at, lines(code.lines, code.first_line))
 
 
 HOOKS = PythonHooks()

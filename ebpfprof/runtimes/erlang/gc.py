@@ -13,7 +13,7 @@ from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.runtimes.driver import Build, Instance
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan
 from ebpfprof.common.arrays import U64, Rows
 from ebpfprof.runtimes.erlang import COLLECTOR, LOOKUP
 from ebpfprof.runtimes.erlang.facts import ErlangUsage
@@ -83,15 +83,15 @@ class BeamGc(Observer):
         )
 
     def plan(self, at: Locator) -> Plan:
-        if self.build.version not in _RELEASES or not at.has(_COMPILER) or not at.has(COLLECTOR):
-            raise NotObserved("the layout of its processes is unknown")
+        is_known = self.build.version in _RELEASES and at.has(_COMPILER, COLLECTOR)
+        at.require(is_known, "the layout of its processes is unknown")
         derived = {name: name for name in ("module_ranges", "scheduler_counters", "dirty_counters")}
         self._layout |= {field: at.number(name) for field, name in (_SYMBOLS | derived).items()}
         if self._layout["process_limit"]:
             self._layout["process_limit"] += at.number("erts_proc")
         layout = tuple(self._layout.values())
-        if layout not in _slots and len(_slots) == self._constants["BEAM_LAYOUTS"]:
-            raise NotObserved("there are too many different builds of it")
+        has_room = layout in _slots or len(_slots) < self._constants["BEAM_LAYOUTS"]
+        at.require(has_room, "there are too many different builds of it")
         slot, moment = _slots.setdefault(layout, len(_slots)), self._types.enum("beam_moment")
         locations = [
             (at.entry(COLLECTOR), moment["BEAM_COLLECTION_BEGINS"]),

@@ -4,7 +4,7 @@ A collection stops the world twice, and once more each time that marking proves 
 """
 
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan
 from ebpfprof.capture.runtimes.gc.values import argument, recall
 from ebpfprof.runtimes.go import TOTAL_ALLOCATED
 from ebpfprof.worker.jobs.sites import FindSites
@@ -31,8 +31,8 @@ class GoGc(Observer):
         return FindSites(runtime="go", functions=phases | arguments)
 
     def plan(self, at: Locator) -> Plan:
-        if (release := int((self.build.version or "1.0").split(".")[1])) < _OLDEST:
-            raise NotObserved("its version is too old or unknown")
+        release = int((self.build.version or "1.0").split(".")[1])
+        at.require(release >= _OLDEST, "its version is too old or unknown")
         # The world is also stopped for other purposes, such as runtime.ReadMemStats.
         collected, collects = recall("collected"), events.remember("collected", 1)
         # An attempt to end marking shows in the stop's reason or, in old versions, the restart's.
@@ -54,15 +54,12 @@ class GoGc(Observer):
             total = at.symbol(TOTAL_ALLOCATED)
             points.append(restart.emits(events.total(total.load())))
             if release <= _NEWEST_LAYOUT:
-                points.append(
-                    restart.emits(events.heap(total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)))
-                )
+                size = total.load(_HEAP_IN_USE) + total.load(_HEAP_FREE)
+                points.append(restart.emits(events.heap(size)))
         if at.has(_SPAN_TAKEN):
             # The span's free room, which is negative when a processor gives its spans back.
-            room = argument(1)
-            points.append(
-                at.entry(_SPAN_TAKEN).emits(events.allocate(room), when=room > 0, hot=True)
-            )
+            taken, room = at.entry(_SPAN_TAKEN), argument(1)
+            points.append(taken.emits(events.allocate(room), when=room > 0, hot=True))
         return Plan(("full",), points)
 
 

@@ -19,7 +19,7 @@ from ebpfprof.common.runtimes import Runtime
 from ebpfprof.common.symbols import NameSource
 from ebpfprof.recording.model import Names
 from ebpfprof.runtimes.hotspot import VARIABLE_PREFIX
-from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache, SymbolizeJvmCode
+from ebpfprof.runtimes.hotspot.jobs import CodeCache, FindCodeCache
 from ebpfprof.worker.job import Failure
 from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
@@ -137,7 +137,7 @@ class HotSpotDriver(Driver):
         """A frame that is still an address has no name: other code may lie there by now."""
         book, known = self.context.modules.code, words >= self._first_code_word
         codes = words[known] - np.uint64(self._first_code_word)
-        language = Language(module, SymbolizeJvmCode)
+        language = Language(module, self.runtime.name, series="")
         book.expect(image, language, ids[known], codes << np.uint64(frame_format().POSITION_BITS))
         book.ask_for_names()
         if len(unknown := ids[~known]):

@@ -1,14 +1,7 @@
 """The HotSpot JVM, with any collector. A pause is a safepoint in which the collector works."""
 
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import (
-    Location,
-    Locator,
-    NotObserved,
-    Observer,
-    Plan,
-    Point,
-)
+from ebpfprof.capture.runtimes.gc.observer import Location, Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
 from ebpfprof.worker.jobs.sites import FindSites, checked
 
@@ -35,13 +28,8 @@ _READS_KLASS, _READS_SYMBOL = "_ZNK5Klass13external_nameEv", "_ZNK6Symbol11as_C_
 _MANAGER_NAME = 0x60
 _HEAP_START, _HEAP_COMMITTED_END, _HEAP_USED = 0x8, 0x10, 0x20
 _KLASS_NAME, _SYMBOL_LENGTH, _SYMBOL_BODY = 0x18, 4, 6
-_PRIMITIVES = dict(
-    zip(
-        "ZBCSIJFD",
-        ("boolean", "byte", "char", "short", "int", "long", "float", "double"),
-        strict=True,
-    )
-)
+_PRIMITIVE_NAMES = ("boolean", "byte", "char", "short", "int", "long", "float", "double")
+_PRIMITIVES = dict(zip("ZBCSIJFD", _PRIMITIVE_NAMES, strict=True))
 
 
 class HotSpotGc(Observer):
@@ -64,13 +52,13 @@ class HotSpotGc(Observer):
         )
 
     def plan(self, at: Locator) -> Plan:
-        if not at.has(_STOP):
-            raise NotObserved("its safepoints were not found")
+        at.require(at.has(_STOP), "its safepoints were not found")
         # Later releases have further collectors, by other names.
         is_known = (self.build.version or "").split(".")[0] == "17"
-        if not is_known or not any(at.has(checked(name)) for name in _COUNTS):
-            raise NotObserved("the layout of its collectors is unknown")
+        is_known &= any(at.has(checked(name)) for name in _COUNTS)
+        at.require(is_known, "the layout of its collectors is unknown")
         pause, resume = recall("pause"), at.entry(_RESUME)
+        is_other = (pause + 1).otherwise(0).equals(0)
         generation = _generation(argument(0).load(_MANAGER_NAME))
         counted = recall("counted")
         points = [
@@ -90,22 +78,17 @@ class HotSpotGc(Observer):
             ),
             resume.emits(events.resume(pause, scope=events.SHARED), when=pause + 1),
             resume.emits(events.heap(live=recall("used")), when=pause.equals(_FULL)),
-            resume.emits(
-                events.cancel(scope=events.SHARED), when=(pause + 1).otherwise(0).equals(0)
-            ),
+            resume.emits(events.cancel(scope=events.SHARED), when=is_other),
         ]
         if at.has(_G1_CYCLE):
             points.append(at.entry(_G1_CYCLE).emits(events.start(_CONCURRENT)))
-        if at.has(_SUMMARY) and at.has(checked(_READS_SUMMARY)):
+        if at.has(_SUMMARY, checked(_READS_SUMMARY)):
             summary = argument(2)
             size = summary.load(_HEAP_COMMITTED_END) - summary.load(_HEAP_START)
-            points.append(
-                at.entry(_SUMMARY).emits(
-                    events.heap(size), events.remember("used", summary.load(_HEAP_USED))
-                )
-            )
-        if at.has(_NEW_BUFFER) and at.has(_NO_BUFFER):
-            named = at.has(checked(_READS_KLASS)) and at.has(checked(_READS_SYMBOL))
+            used = events.remember("used", summary.load(_HEAP_USED))
+            points.append(at.entry(_SUMMARY).emits(events.heap(size), used))
+        if at.has(_NEW_BUFFER, _NO_BUFFER):
+            named = at.has(checked(_READS_KLASS), checked(_READS_SYMBOL))
             points += [_allocation(at.entry(name), named) for name in (_NEW_BUFFER, _NO_BUFFER)]
         return Plan(("young", "concurrent", "full"), points)
 
@@ -135,11 +118,9 @@ def _allocation(location: Location, named: bool) -> Point:
     if not named:
         return location.emits(events.allocate(argument(2)), hot=True)
     symbol = argument(0).load(_KLASS_NAME)
-    length = symbol.load(_SYMBOL_LENGTH, size=2)
-    return location.emits(
-        events.allocate(argument(2), class_name=symbol + _SYMBOL_BODY, class_length=length),
-        hot=True,
-    )
+    name, length = symbol + _SYMBOL_BODY, symbol.load(_SYMBOL_LENGTH, size=2)
+    sample = events.allocate(argument(2), class_name=name, class_length=length)
+    return location.emits(sample, hot=True)
 
 
 OBSERVER = HotSpotGc

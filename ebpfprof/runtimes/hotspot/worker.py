@@ -1,4 +1,4 @@
-"""Where a running JVM keeps its compiled code, by the tables that it has for debuggers.
+"""Names a JVM's methods, and finds its compiled code by the tables that it has for debuggers.
 
 The tables are described in src/hotspot/share/runtime/vmStructs.hpp, the heaps in memory/heap.cpp.
 """
@@ -7,7 +7,12 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import cache
 
+from ebpfprof.common.symbols import Symbol
+from ebpfprof.common.text import c_string
 from ebpfprof.worker.elf.file import BadBinary
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.code import CodeObject, Positions
+from ebpfprof.worker.jobs.perf_map import UNKNOWN_CODE
 
 _MAX_HEAPS = 16
 _MAX_ENTRIES = 8192
@@ -28,6 +33,19 @@ _OFFSETS = {
     "symbol_body": ("Symbol._body",),
 }
 _SIZES = {"block_size": "HeapBlock", "pool_size": "ConstantPool"}
+
+
+class HotSpotHooks(Hooks):
+    def symbolize_code(self, series: str, code: CodeObject, at: Positions) -> list[Symbol]:
+        """A method has its class in place of a file; a stub has none."""
+        # A hidden class, such as a lambda's, has a plus where Java shows a slash.
+        holder = c_string(code.file[0]).replace("/", ".").replace("+0x", "/0x")
+        if not (name := c_string(code.name[0])):
+            return [UNKNOWN_CODE] * len(at)
+        return [Symbol(f"{holder}.{name}" if holder else name)] * len(at)
+
+
+HOOKS = HotSpotHooks()
 
 
 class VmTables:
@@ -112,7 +130,7 @@ class VmTables:
         return self._number(address + self._field(field), size)
 
     def _read_text(self, address: int) -> str:
-        return self._read(address, _MAX_NAME).partition(b"\0")[0].decode(errors="replace")
+        return c_string(self._read(address, _MAX_NAME))
 
     def _number(self, address: int, size: int = 8) -> int:
         return int.from_bytes(self._read(address, size), "little")

@@ -37,20 +37,19 @@ class SgenGc(Observer):
         collected, collects = recall("collected"), events.remember("collected", 1)
         # sgen_restart_world calls this last. The world is also stopped for other purposes.
         restarted = at.entry("sgen_memgov_collection_end")
+        heap = events.heap(at.symbol("total_alloc").load())
         points = [
             at.entry("sgen_stop_world").emits(events.stop(), events.remember("collected", 0)),
             at.entry("collect_nursery").emits(events.start(_NURSERY), collects),
             at.entry("major_start_collection").emits(events.start(_MAJOR), collects),
             at.entry("major_finish_collection").emits(events.during(_MAJOR), collects),
-            restarted.emits(
-                events.resume(), events.heap(at.symbol("total_alloc").load()), when=collected
-            ),
+            restarted.emits(events.resume(), heap, when=collected),
             restarted.emits(events.cancel(), when=collected.equals(0)),
         ]
-        if all(map(at.has, _COUNTERS)):
+        if at.has(*_COUNTERS):
             attached, detached = (at.symbol(name).load() for name in _COUNTERS)
             points.append(restarted.emits(events.total(attached + detached), when=collected))
-        if all(map(at.has, _ALLOCATORS)):
+        if at.has(*_ALLOCATORS):
             points += _allocations(at)
         return Plan(("nursery", "major"), points)
 

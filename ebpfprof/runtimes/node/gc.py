@@ -6,7 +6,7 @@ of them from the event loop, between requests.
 
 from ebpfprof.arch import ABI
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, recall, register
 from ebpfprof.common.units import MILLISECOND
 from ebpfprof.worker.jobs.sites import FindSites, checked
@@ -62,15 +62,10 @@ class V8Gc(Observer):
         )
 
     def plan(self, at: Locator) -> Plan:
-        if not all(map(at.has, (_STOP, _RESUME, _COLLECT))):
-            raise NotObserved("the entry points of its collector were not found")
+        at.require(at.has(_STOP, _RESUME, _COLLECT), "its collector's entry points were not found")
         is_full = (argument(1) & 0xFF).equals(_MARK_COMPACTOR)
         reason = recall("reason", THREAD_POINTER)
-        deferred = (
-            reason.equals(_TASK)
-            | reason.equals(_MARKED_IN_TASK)
-            | reason.equals(_MARKED_AT_INTERRUPT)
-        )
+        marked = reason.equals(_MARKED_IN_TASK) | reason.equals(_MARKED_AT_INTERRUPT)
         resume = at.entry(_RESUME)
         points = [
             at.entry(_STOP).emits(events.stop()),
@@ -79,17 +74,16 @@ class V8Gc(Observer):
                 events.remember("full", is_full, THREAD_POINTER),
                 events.remember("reason", argument(2) & 0xFF, THREAD_POINTER),
             ),
-            resume.emits(events.resume(deferred=deferred)),
+            resume.emits(events.resume(deferred=reason.equals(_TASK) | marked)),
         ]
         if at.has(_MARK):
             # ArrayBuffers lie outside the heap, so no sample would explain this collection.
             for_buffers = (argument(2) & 0xFF).equals(_EXTERNAL_MEMORY)
-            points.append(
-                at.entry(_MARK).emits(events.thread_trigger(_MARK_COMPACTOR), when=for_buffers)
-            )
-        if at.has(checked(_BEFORE)) and at.has(checked(_AFTER)):
+            trigger = events.thread_trigger(_MARK_COMPACTOR)
+            points.append(at.entry(_MARK).emits(trigger, when=for_buffers))
+        if at.has(checked(_BEFORE), checked(_AFTER)):
             points += _sizes(at)
-        if all(map(at.has, (checked(_YOUNG_PAGE), checked(_OLD_AREA), _LARGE_PAGE))):
+        if at.has(checked(_YOUNG_PAGE), checked(_OLD_AREA), _LARGE_PAGE):
             points += _allocations(at)
         return Plan(("scavenge", "mark-compact"), points)
 
@@ -97,6 +91,7 @@ class V8Gc(Observer):
 def _sizes(at: Locator) -> list[Point]:
     tracer, resume = argument(0), at.entry(_RESUME)
     after = tracer.load(_OBJECTS_AFTER)
+    live = after.when(recall("full", THREAD_POINTER))
     grown = tracer.load(_OBJECTS_BEFORE) - recall("objects", tracer)
     # Each worker has a heap of its own. Only the main thread's stack lies above its thread pointer.
     on_main_thread = register(ABI.stack_pointer) > THREAD_POINTER
@@ -108,12 +103,7 @@ def _sizes(at: Locator) -> list[Point]:
             events.counted(grown.otherwise(tracer.load(_YOUNG_ALLOCATED))),
             events.remember("objects", after, tracer),
         ),
-        resume.emits(
-            events.heap(
-                tracer.load(_MEMORY_AFTER), live=after.when(recall("full", THREAD_POINTER))
-            ),
-            when=on_main_thread,
-        ),
+        resume.emits(events.heap(tracer.load(_MEMORY_AFTER), live=live), when=on_main_thread),
     ]
 
 

@@ -2,7 +2,7 @@
 word is equally likely to be the one that fills the minor heap."""
 
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import THREAD_POINTER, Value, argument, constant, recall
 from ebpfprof.runtimes.ocaml import DOMAIN_FIELD
 from ebpfprof.worker.jobs.sites import FindSites
@@ -37,10 +37,9 @@ _FIELDS = {
         "stat_major_words": 50,
     },
 }
-_PAUSES = (
-    *("caml_empty_minor_heap", "caml_empty_minor_heaps_once", "caml_major_collection_slice"),
-    "caml_finish_major_cycle",
-)
+_SLICE, _FINISH = "caml_major_collection_slice", "caml_finish_major_cycle"
+_PROMOTE, _COMPACT = "caml_empty_minor_heap_promote", "caml_compact_heap"
+_PAUSES = ("caml_empty_minor_heap", "caml_empty_minor_heaps_once", _SLICE, _FINISH)
 
 
 class OCamlGc(Observer):
@@ -51,8 +50,7 @@ class OCamlGc(Observer):
             runtime="ocaml",
             functions={
                 **dict.fromkeys((*_PAUSES, "do_compaction", "caml_cycle_heap_from_stw_single"), 0),
-                "caml_empty_minor_heap_promote": 3,
-                "caml_compact_heap": 3,
+                **dict.fromkeys((_PROMOTE, _COMPACT), 3),
                 "caml_alloc_shr": 1,
             },
             exits=True,
@@ -68,9 +66,9 @@ class OCamlGc(Observer):
         return Plan(("minor", "major", "compaction"), points)
 
     def _field(self, at: Locator, state: Value, name: str) -> Value:
-        index = at.found.symbols.get(DOMAIN_FIELD + name)
-        if index is None and (index := _FIELDS.get(self.build.series, {}).get(name)) is None:
-            raise NotObserved("the layout of its state is unknown")
+        usual = _FIELDS.get(self.build.series, {}).get(name, -1)
+        index = at.found.symbols.get(DOMAIN_FIELD + name, usual)
+        at.require(index >= 0, "the layout of its state is unknown")
         return state.load(index * _WORD)
 
     def _young(self, at: Locator, state: Value, end: str) -> tuple[Value, events.Event]:
@@ -101,12 +99,12 @@ class OCamlGc(Observer):
                 events.allocate(block), events.total(total + block), hot=True
             ),
         ]
-        compact = "do_compaction" if at.has("do_compaction") else "caml_compact_heap"
+        compact = "do_compaction" if at.has("do_compaction") else _COMPACT
         # A slice may end a cycle or none, and then go on to run another and a compaction.
         for scope, (function, generation, name) in enumerate(
             (
-                ("caml_major_collection_slice", _MAJOR, "stat_major_collections"),
-                ("caml_finish_major_cycle", _MAJOR, "stat_major_collections"),
+                (_SLICE, _MAJOR, "stat_major_collections"),
+                (_FINISH, _MAJOR, "stat_major_collections"),
                 (compact, _COMPACTION, "stat_compactions"),
             ),
             start=1,
@@ -131,7 +129,7 @@ class OCamlGc(Observer):
         return points
 
     def _version_5(self, at: Locator) -> list[Point]:
-        promote = at.entry("caml_empty_minor_heap_promote")
+        promote = at.entry(_PROMOTE)
         # Every domain runs these handlers, with itself and all the participants as arguments.
         state = argument(0)
         is_first = argument(2).load().equals(state)
@@ -146,18 +144,10 @@ class OCamlGc(Observer):
             points.append(at.entry(function).emits(events.stop(min(scope, _MAJOR), scope)))
             points.append(at.exits(function).emits(events.resume(scope=scope)))
         # Allocation drives the slices, and so the minor collections that their phases ask for.
-        points += [
-            at.entry("caml_major_collection_slice").emits(
-                events.remember("slicing", 1, THREAD_POINTER)
-            ),
-            at.exits("caml_major_collection_slice").emits(
-                events.remember("slicing", 0, THREAD_POINTER)
-            ),
-        ]
-        if at.has("caml_compact_heap"):
-            points.append(
-                at.entry("caml_compact_heap").emits(events.start(_COMPACTION), when=is_first)
-            )
+        points.append(at.entry(_SLICE).emits(events.remember("slicing", 1, THREAD_POINTER)))
+        points.append(at.exits(_SLICE).emits(events.remember("slicing", 0, THREAD_POINTER)))
+        if at.has(_COMPACT):
+            points.append(at.entry(_COMPACT).emits(events.start(_COMPACTION), when=is_first))
         if at.has("next_domain_unique_id"):
             minor, major, unsliced, promoted = (
                 self._field(at, state, f"{name}_words")
@@ -166,7 +156,7 @@ class OCamlGc(Observer):
             total = (minor + major + unsliced - promoted) * _WORD + used
             only_domain = at.symbol("next_domain_unique_id").load() < 2
             points.append(promote.emits(events.total(total), when=only_domain))
-        if at.has("heap_stats") and at.has("sampled_gc_stats"):
+        if at.has("heap_stats", "sampled_gc_stats"):
             points += self._heap_of_version_5(at, state)
         return points
 
@@ -178,15 +168,11 @@ class OCamlGc(Observer):
         samples, words = at.symbol("sampled_gc_stats").load(), constant(0)
         for domain in range(_DOMAINS_SUMMED):
             words = words + samples.load(96 * domain + 32) + samples.load(96 * domain + 72)
+        heap = self._field(at, state, "shared_heap").when(domains.equals(1))
         return [
-            at.entry("caml_empty_minor_heap_promote").emits(
-                events.remember(
-                    "heap", self._field(at, state, "shared_heap").when(domains.equals(1))
-                ),
-                alone,
-            ),
-            at.exits("caml_major_collection_slice").emits(alone),
-            at.exits("caml_finish_major_cycle").emits(alone),
+            at.entry(_PROMOTE).emits(events.remember("heap", heap), alone),
+            at.exits(_SLICE).emits(alone),
+            at.exits(_FINISH).emits(alone),
             at.entry("caml_cycle_heap_from_stw_single").emits(
                 events.heap(words * _WORD),
                 when=(domains > 1) & (domains < _DOMAINS_SUMMED) & (self.build.series == "5.3"),

@@ -1,11 +1,8 @@
 """Gives the walker the offsets for a CRuby build."""
 
-from functools import partial
-
 from ebpfprof.capture.runtimes.driver import Build, Instance, Unsupported
 from ebpfprof.capture.runtimes.walked import InterpreterDriver
-from ebpfprof.capture.stacks.words import frame_word
-from ebpfprof.runtimes.ruby.jobs import LocateRuby, RubyPlaces, SymbolizeRuby
+from ebpfprof.common.text import c_string
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 
 # From vm_core.h, ractor_core.h and thread_pthread.h.
@@ -39,31 +36,18 @@ class RubyDriver(InterpreterDriver):
     walker = "ruby"
 
     def version(self, evidence: Evidence) -> str:
-        text = evidence.found["ruby_version"].head
-        return text.partition(b"\0")[0][:16].decode(errors="replace")
+        return c_string(evidence.found["ruby_version"].head[:16])
 
-    def load(self, build: Build) -> None:
+    def settings(self, build: Build) -> dict[str, int]:
         if build.series not in OFFSETS:
             raise Unsupported(f"ebpfprof knows {' and '.join(OFFSETS)}")
-        self.examine(build, LocateRuby(), partial(self._located, build))
+        platform = build.evidence.found.get("ruby_platform")
+        on_musl = platform and "musl" in c_string(platform.head)
+        return OFFSETS[build.series] | {"vector_entry_bytes": 8 if on_musl else 16}
 
     def begin(self, instance: Instance) -> None:
         super().begin(instance)
         self.context.modules.fold_anonymous(instance.image)
-
-    def _located(self, build: Build, reply: RubyPlaces) -> None:
-        platform = build.evidence.found.get("ruby_platform")
-        on_musl = platform and b"musl" in platform.head.partition(b"\0")[0]
-        settings = {
-            **OFFSETS[build.series],
-            "module_id": reply.module_id,
-            "first_slot": reply.first_slot,
-            "slot_count": reply.slot_count,
-            "loop_start": frame_word(build.binary, reply.loop_start),
-            "loop_size": reply.loop_size,
-            "vector_entry_bytes": 8 if on_musl else 16,
-        }
-        self.walk(build, settings, SymbolizeRuby)
 
 
 DRIVER = RubyDriver

@@ -5,7 +5,7 @@ rb_objspace_t in gc.c; the binary's own getters must agree with them.
 """
 
 from ebpfprof.capture.runtimes.gc import events
-from ebpfprof.capture.runtimes.gc.observer import Locator, NotObserved, Observer, Plan, Point
+from ebpfprof.capture.runtimes.gc.observer import Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, Value, argument, constant, recall, symbol
 from ebpfprof.worker.jobs.sites import FindSites
 
@@ -29,8 +29,8 @@ class RubyGc(Observer):
 
     def plan(self, at: Locator) -> Plan:
         series = self.build.series
-        if series not in _COUNT or at.found.symbols.get("count") != _COUNT[series]:
-            raise NotObserved("the layout of its heap is unknown")
+        is_known = series in _COUNT and at.found.symbols.get("count") == _COUNT[series]
+        at.require(is_known, "the layout of its heap is unknown")
         space = at.symbol("ruby_current_vm_ptr").load().load(at.number("objspace"))
         return Plan(("minor", "major"), (_points_31 if series == "3.1" else _points_34)(at, space))
 
@@ -68,6 +68,7 @@ def _points_31(at: Locator, space: Value) -> list[Point]:
             name = name.otherwise(entries.load(entry + 16).when(is_name))
     new = objects - recall("objects")
     table = events.remember("entries", _class(kind).load(0x18).load(8).load(48))
+    naming = table, events.remember("name", name)
     # An object without write barriers always takes its slow path, and so stands for itself. If
     # it is the one that takes a new page, the next sample stands for that page too.
     for path, count, counted in (
@@ -75,13 +76,7 @@ def _points_31(at: Locator, space: Value) -> list[Point]:
         ("slow_unprotected", constant(1), recall("objects") + 1),
     ):
         sample = events.allocate(count * _SLOT, count, _text(recall("name"), 16), limit=_MOST_BYTES)
-        steps = (
-            table,
-            events.remember("name", name),
-            sample,
-            events.remember("objects", counted),
-            total,
-        )
+        steps = (*naming, sample, events.remember("objects", counted), total)
         points += [at.entry(path).emits(*steps, hot=True)] if at.has(path) else []
     return points
 

@@ -1,13 +1,22 @@
 """Decodes CRuby's line tables. One may be cut short: past its end no line is known."""
 
-from ebpfprof.worker.jobs.code import LineAt
+from collections.abc import Iterator
+
+from ebpfprof.common.symbols import Symbol
+from ebpfprof.worker.hooks import Hooks
+from ebpfprof.worker.jobs.code import CodeObject, LineAt, Positions, by_line_table
 
 _ENTRY_BYTES = 12
 _DIRECT_POSITIONS = 54
 _BLOCK_BYTES = 80
 
 
-def decode_lines(table: bytes, index: bytes) -> LineAt:
+class RubyHooks(Hooks):
+    def symbolize_code(self, series: str, code: CodeObject, at: Positions) -> Iterator[Symbol]:
+        return by_line_table(code, at, _decode_lines(code.lines, code.line_index))
+
+
+def _decode_lines(table: bytes, index: bytes) -> LineAt:
     """The index has a bit for each position at which an entry starts, and their counts: iseq.c."""
 
     def number(data: bytes, at: int, size: int) -> int:

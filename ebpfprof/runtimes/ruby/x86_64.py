@@ -7,10 +7,9 @@ import iced_x86 as iced
 import msgspec
 
 from ebpfprof.arch.x86_64.listing import Listing, displacements
-from ebpfprof.runtimes.ruby.jobs import RubyPlaces
+from ebpfprof.runtimes.ruby.worker import RubyHooks
 from ebpfprof.worker.elf.file import BadBinary, ElfFile
 from ebpfprof.worker.elf.records import own_relocations
-from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.jobs.sites import Argument, FindSites, Marker, Site, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
@@ -25,15 +24,6 @@ _NEAR = 3
 # RUBY_INTERNAL_EVENT_GC_ENTER and _EXIT, as the second argument of a call.
 _EVENTS = {"enter": 0x2000000, "exit": 0x4000000}
 _MOVE_TO_ESI = b"\xbe"
-
-
-def locate(file: int) -> RubyPlaces:
-    elf = ElfFile(file)
-    sources = SymbolSources.of(elf)
-    context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
-    slots = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
-    place = (loop.address, loop.size) if loop else _callee(elf, sources, "rb_iseq_eval")
-    return RubyPlaces(_module_id(elf), *slots, *place)
 
 
 def _thread_local_words(elf: ElfFile) -> int:
@@ -70,7 +60,14 @@ def _callee(elf: ElfFile, sources: SymbolSources, name: str) -> tuple[int, int]:
     return (start, end - start) if start == target else (0, 0)
 
 
-class RubyOnX86(Hooks):
+class RubyOnX86(RubyHooks):
+    def find_settings(self, series: str, elf: ElfFile, sources: SymbolSources) -> dict[str, int]:
+        context, loop = sources.find("ruby_current_ec"), sources.find("rb_vm_exec")
+        first, count = (context.address // 8, 1) if context else (0, _thread_local_words(elf))
+        start, size = (loop.address, loop.size) if loop else _callee(elf, sources, "rb_iseq_eval")
+        found = {"module_id": _module_id(elf), "first_slot": first, "slot_count": count}
+        return found | {"loop_start": start, "loop_size": size}
+
     def find_sites(self, job: FindSites, elf: ElfFile, sources: SymbolSources) -> Sites:
         listing = Listing(elf, sources)
         modular = listing.address("rb_gc_get_objspace")

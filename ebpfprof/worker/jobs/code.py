@@ -1,6 +1,6 @@
-"""Names the frames of interpreters, from copies of their code objects."""
+"""Finds an interpreter's parts in its binary, and names frames from copies of code objects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
@@ -25,26 +25,45 @@ class CodeObject(msgspec.Struct, array_like=True, gc=False):
     line_index: bytes = b""
 
 
-class SymbolizeBytecode(Job[list[list[Symbol]]]):
-    """Each interpreter has a subclass, which decodes its line tables."""
+Positions = list[int | None]
+"""In one code object: each an instruction's index plus 1."""
 
-    wanted: list[tuple[CodeObject, list[int | None]]]
-    """Each with positions in it: an instruction's index plus 1."""
 
-    def lines(self, code: CodeObject) -> LineAt:
-        raise NotImplementedError
+class FindSettings(Job[dict[str, int]]):
+    """Runs a runtime's `Hooks.find_settings`. Files: the binary."""
+
+    urgent = cacheable = True
+
+    runtime: str
+    series: str
+
+    def run(self, files: Sequence[int]) -> dict[str, int]:
+        from ebpfprof.worker.elf.file import ElfFile
+        from ebpfprof.worker.hooks import all_hooks
+        from ebpfprof.worker.symbolize.sources import SymbolSources
+
+        elf, hooks = ElfFile(files[0]), all_hooks()[self.runtime]
+        return hooks.find_settings(self.series, elf, SymbolSources.of(elf))
+
+
+class SymbolizeCode(Job[list[list[Symbol]]]):
+    runtime: str
+    series: str
+    wanted: list[tuple[CodeObject, Positions]]
 
     def run(self, files: Sequence[int]) -> list[list[Symbol]]:
-        symbols = []
-        for code, positions in self.wanted:
-            name, file = _decode(code.name), _decode(code.file) or None
-            line_at = self.lines(code)
-            for position in positions:
-                line = position and line_at(position - 1)
-                line = code.first_line if position == 0 else line
-                known = line if line and 0 < line < 2**31 else None
-                symbols.append([Symbol(name or "[unknown]", file, known, named=bool(name))])
-        return symbols
+        from ebpfprof.worker.hooks import all_hooks
+
+        symbolize = all_hooks()[self.runtime].symbolize_code
+        return [[symbol] for each in self.wanted for symbol in symbolize(self.series, *each)]
+
+
+def by_line_table(code: CodeObject, positions: Positions, line_at: LineAt) -> Iterator[Symbol]:
+    name, file = _decode(code.name), _decode(code.file) or None
+    for position in positions:
+        line = code.first_line if position == 0 else position and line_at(position - 1)
+        known = line if line and 0 < line < 2**31 else None
+        yield Symbol(name or "[unknown]", file, known, named=bool(name))
 
 
 def _decode(text: Text) -> str:

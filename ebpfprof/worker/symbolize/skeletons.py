@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from ebpfprof.common.text import c_string
 from ebpfprof.worker.elf.encoding import Cursor
 from ebpfprof.worker.elf.file import BadBinary
 from ebpfprof.worker.symbolize import dwarf_units as units
@@ -143,7 +144,7 @@ class Skeletons:
             at = self._number("str_offsets", offsets + 4 * at)
         section = "line_str" if form == units.FORM_LINE_STRP else "str"
         data = unit[at:] if form == units.FORM_STRING else self._read(section, at, at + _MAX_PATH)
-        return data.partition(b"\0")[0].decode(errors="replace")
+        return c_string(data)
 
     def _number(self, section: str, at: int, size: int = 4) -> int:
         return Cursor(self._read(section, at, at + size)).integer(size)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebpfprof.runtimes.cpython.jobs import LocatePythonLoop
+from ebpfprof.worker.jobs.code import FindSettings
 from tests.unit.worker.naming import nm, opened, run
 
 LOOP = "_PyEval_EvalFrameDefault"
@@ -21,5 +21,9 @@ def test_a_cold_part_is_never_another_function(tmp_path, with_cfi, parts):
     run("gcc", "-shared", "-nostdlib", "loop.s", "-o", "loop.so", cwd=tmp_path)
     functions = nm(tmp_path / "loop.so")
     with opened(tmp_path / "loop.so") as files:
-        found = LocatePythonLoop().run(files)
-    assert found == [(functions[name].start, len(functions[name])) for name in parts]
+        found = FindSettings("cpython", "3.13").run(files)
+    assert found == {
+        f"{member}_{what}": value
+        for member, name in zip(("loop", "cold"), parts, strict=False)
+        for what, value in (("start", functions[name].start), ("size", len(functions[name])))
+    }

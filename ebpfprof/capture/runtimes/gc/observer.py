@@ -63,10 +63,13 @@ class Locator:
     def __init__(self, found: Sites) -> None:
         self.found = found
 
-    def has(self, name: str) -> bool:
-        found = self.found
-        marked = any(marker.name == name for marker in found.markers)
-        return bool(marked or name in found.symbols or found.function(name))
+    def has(self, *names: str) -> bool:
+        known = {marker.name for marker in self.found.markers}.union(self.found.symbols)
+        return all(name in known or self.found.function(name) for name in names)
+
+    def require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise NotObserved(otherwise)
 
     def entry(self, *names: str) -> Location:
         return Location((self._function(names).entry,))
@@ -78,13 +81,12 @@ class Locator:
         return Location(tuple(end.site for end in exits))
 
     def marker(self, name: str) -> Location:
-        if not (sites := tuple(m.site for m in self.found.markers if m.name == name)):
-            raise NotObserved(f"it has no {name} marker")
+        sites = tuple(marker.site for marker in self.found.markers if marker.name == name)
+        self.require(bool(sites), f"it has no {name} marker")
         return Location(sites)
 
     def number(self, name: str) -> int:
-        if name not in self.found.symbols:
-            raise NotObserved(f"its {name} was not found")
+        self.require(name in self.found.symbols, f"its {name} was not found")
         return self.found.symbols[name]
 
     def symbol(self, name: str) -> Value:

@@ -31,7 +31,7 @@ class Value:
     """This value, or the other if this one is absent."""
     equals = _operator("equal")
     __add__, __sub__ = _operator("add"), _operator("subtract")
-    __mul__, __floordiv__ = _operator("multiply"), _operator("divide")
+    __mul__ = _operator("multiply")
     __and__, __or__ = _operator("and"), _operator("or")
     __lshift__, __rshift__ = _operator("left"), _operator("right")
     __lt__ = _operator("less")
