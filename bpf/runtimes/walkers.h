@@ -3,4 +3,5 @@
 
 #include "runtimes/cpython.h"
 #include "runtimes/hotspot.h"
+#include "runtimes/perl.h"
 #include "runtimes/ruby.h"

@@ -14,6 +14,11 @@ PYTHONS = {
     14: needs.TOOLS / "python314/bin/python3.14",
 }
 RUBIES = {"3.1": Path("/usr/bin/ruby3.1"), "3.4": needs.TOOLS / "ruby34/bin/ruby"}
+PERLS = {
+    "5.32": needs.TOOLS / "perl532/bin/perl",
+    "5.36": Path("/usr/bin/perl"),
+    "5.44": needs.TOOLS / "perl544/bin/perl",
+}
 PY_SPY = Path(sysconfig.get_path("scripts")) / "py-spy"
 
 
@@ -23,6 +28,10 @@ def python(minor):
 
 def ruby(version):
     return needs.file(RUBIES[version])
+
+
+def perl(version):
+    return needs.file(PERLS[version])
 
 
 def stripped_python(minor, folder):

@@ -94,7 +94,9 @@ def test_libraries(build, tmp_path, source, library, root):
     [
         (["php", "-r", "(new Fiber(function() { for ($i = 0; $i < 5e7; $i++); }))->start();"],
          "zend_call_function"),
-        (["perl", "-MCoro", "-e", "async { 1 while (times)[0] < 0.4 }->join"], "perl_run"),
+        # Until Coro's table is loaded, walks are deferred, and those cannot confirm a root.
+        (["perl", "-MCoro", "-e", "async { 1 while (times)[0] < 0.3 }->join;",
+          "-e", "sub task { 1 while (times)[0] < 0.7 } async { task() }->join"], "main::task"),
         (["ruby", "-e", "def task = (1 while Process.times.utime < 1); Fiber.new { task }.resume"],
          "task"),
     ],
