@@ -64,7 +64,7 @@ for my $name (
 }
 
 sub in_format { spin(0.02); 1 } # `caller` dies in a format
-sub in_repeat { spin(0.0003) }
+sub in_repeat { spin(rand 0.0004) } # A fixed time could fall in step with the sampler.
 sub recurse { $_[0] ? recurse($_[0] - 1) : spin(tell_caller()) }
 sub by_name { in_sort_sub() }
 sub jumps { goto &in_goto }
