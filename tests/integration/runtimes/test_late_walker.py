@@ -2,20 +2,23 @@
 
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from tests import profiling
-from tests.integration.runtimes import scenes
 from tests.integration.runtimes.interpreters import python, ruby
 from tests.unit.system.host import Cgroup, daemon
 
 PYTHON = """
-import time
+import os, time
 def inner():
-    while time.process_time() < 2: bytearray(100_000)
-def outer(): inner()
+    while not os.path.exists({seen!r}): bytearray(100_000)
+def afterwards():
+    end = time.thread_time() + 0.5
+    while time.thread_time() < end: sum(range(10_000))
+def outer(): inner(), afterwards()
 outer()
 """
 WAIT = "puts; $stdout.flush; $stdin.gets"
@@ -28,8 +31,16 @@ Fiddle::Function.new(python["PyRun_SimpleString"], [Fiddle::TYPE_VOIDP], Fiddle:
 """
 
 
+def release_once_seen(profile, seen, *kinds):
+    """Lets the target go on when these profiles have had its frames, however long that takes."""
+    for kind in kinds:
+        while not profiling.under(profile.folded(profile=kind), "outer", "inner"):
+            time.sleep(0.2)
+    seen.touch()
+
+
 def check_frames(profile, *callers):
-    assert profile.share(*callers, "<module>", "outer", "inner") > 0.5
+    assert profile.under(*callers, "<module>", "outer", "afterwards").total() > 0.4e9
     assert profile.share("[lost]") == 0
 
 
@@ -41,15 +52,23 @@ def test_a_runtime_that_turns_up_later_gets_its_frames(arrival, tmp_path):
         "child": ["sh", "-c", 'echo; read line; "$@"; true', "sh"],
         "dlopen": [ruby("3.1"), "-e", WAIT + EMBED],
     }
-    command = [*waiting[arrival], python(11), "-Sc", PYTHON]
-    profile = scenes.once_attached(tmp_path / "profile", command, ["--hz", "1000"])
+    seen, flags = tmp_path / "seen", ["--hz", "1000", "--no-web"]
+    command = [*waiting[arrival], python(11), "-Sc", PYTHON.format(seen=str(seen))]
+    with profiling.started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+        target.stdout.readline()
+        with profiling.attached(tmp_path / "profile", target.pid, flags=flags) as profile:
+            print(file=target.stdin, flush=True)
+            release_once_seen(profile, seen, "cpu", "alloc_space")
+            assert target.wait() == 0
     check_frames(profile, *(["<main>"] if arrival == "dlopen" else []))
-    assert profiling.under(profile.folded(profile="alloc_space"), "outer", "inner").total() > 0
 
 
 def test_a_runtime_that_starts_under_the_daemon_gets_its_frames(tmp_path):
+    seen = tmp_path / "seen"
     with Cgroup() as cgroup, daemon(tmp_path / "out", cgroup, "--hz", "499") as profile:
-        cgroup.start(python(11), "-Sc", PYTHON).wait()
+        target = cgroup.start(python(11), "-Sc", PYTHON.format(seen=str(seen)))
+        release_once_seen(profile, seen, "cpu")
+        target.wait()
     check_frames(profile)
 
 

@@ -144,14 +144,14 @@ def test_in_a_pid_namespace_with_a_reused_pid(build, tmp_path):
 def test_a_stranger_that_gets_a_targets_pid_is_not_sampled(build, tmp_path):
     needs.root()
     script = """
-        cd "$1"; mkfifo go; stranger=$2; shift 2
+        cd "$1"; mkfifo go end; stranger=$2; shift 2
         export last=/proc/sys/kernel/ns_last_pid
-        sh -c 'read _ < go; echo 499 > $last; sleep 0; : > done; read _ < go' &
+        sh -c 'read _ < go; echo 499 > $last; sleep 0; : > done; read _ < end' &
         "$@" $! 2> log & profiler=$!
         until grep -q Profiling log; do sleep 0.05; done
         echo > go; until [ -e done ]; do sleep 0.05; done
         echo 499 > $last; "$stranger" 0.3 & echo $!; wait $!
-        echo > go; wait $profiler
+        echo > end; wait $profiler
     """
     attach = [*profiling.EBPFPROF, "attach", "-o", "run", *ATTACH]
     command = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-ec", script, "-", tmp_path]

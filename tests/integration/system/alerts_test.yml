@@ -1,5 +1,5 @@
 rule_files:
-  - ../../deploy/alerts.yml
+  - ../../../deploy/alerts.yml
 tests:
   - interval: 1m
     input_series:

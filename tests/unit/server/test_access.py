@@ -18,13 +18,17 @@ PROFILE = "/export/folded"
         ("rebound.test:7878", 403),
         ("localhost.rebound.test", 403),
         ("127.0.0.1.rebound.test", 403),
-        ("[", 403),
         ("", 403),
     ],
 )
 def test_host(server, host, status):
     assert ask(server, PROFILE, {"Host": host}).status == status
     assert ask(server, "/metrics", {"Host": host}).status == status
+
+
+def test_a_malformed_host_is_refused(server):
+    # From version 3.1 on, waitress refuses it before we see it.
+    assert ask(server, PROFILE, {"Host": "["}).status in (400, 403)
 
 
 def test_beyond_loopback_any_name_reaches_metrics_and_the_token_the_rest(shop):
