@@ -12,6 +12,8 @@ SLICES = 16
 """The period of the evidence is cut into this many."""
 SETTLING_SLICES = 2
 """A block that is freed after it has lasted this long is freed late."""
+WINDOW_GROUPS = 13
+"""Windows are dealt into this many groups by number. It is a prime, as processes take turns."""
 
 
 class Margin(msgspec.Struct):
@@ -103,14 +105,18 @@ class Details(Fact):
     evidence_end_ns: int = 0
     armed_ns: list[int] = msgspec.field(default_factory=list)
     """For how long the probes were armed in each slice, if known."""
+    groups: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
+    """Stack, group of windows, estimated bytes."""
 
     def is_valid(self, processes: Container[int], stack_count: int) -> bool:
         histograms = self.sizes + self.lifetimes
-        used = [row[0] for row in (*histograms, *self.frees)] + [s.stack for s in self.survivors]
+        used = [row[0] for row in (*histograms, *self.frees, *self.groups)]
+        used += [s.stack for s in self.survivors]
         return (
             all(0 <= stack < stack_count for stack in self.stacks)
             and all(0 <= index < len(self.stacks) for index in used)
             and len(self.armed_ns) in (0, SLICES)
             and all(0 <= row[1] <= 64 for row in histograms)
+            and all(0 <= row[1] < WINDOW_GROUPS for row in self.groups)
             and all(len(s.intact) == len(s.intact_bytes) == SLICES for s in self.survivors)
         )

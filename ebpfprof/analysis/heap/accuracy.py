@@ -1,23 +1,20 @@
 """How far the heap's amounts can be trusted. Every view takes its words from here."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 import msgspec
 
+from ebpfprof.analysis.heap.shares import STANDARD_ERRORS, ShareRange
 from ebpfprof.common import text
 from ebpfprof.recording.heap_facts import Margin, Summary
 from ebpfprof.recording.labels import Label
 
-_STANDARD_ERRORS = 2.5
 _SIGMAS = 3
 _MOST_CHANCE = 2.0
 _FEW_WINDOWS = 5
-_PRECISE = 0.05
-"""A share that may be further off than this is shown with its range."""
 _MOST_NAMED = 3
 
 
@@ -37,16 +34,6 @@ class Interval(msgspec.Struct):
     high: int
 
 
-class ShareRange(NamedTuple):
-    """The least and the most that a line has of the allocated bytes."""
-
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"between {text.percent(self.low)} and {text.percent(self.high)}"
-
-
 class Allocated(NamedTuple):
     """What one process allocated."""
 
@@ -61,7 +48,6 @@ class Accuracy(NamedTuple):
     blocks: Interval | None = None
     windows: int = 0
     rough_shares: Mapping[Label, ShareRange] = {}
-    """The lines whose shares depend on how each thread's counts were scaled, largest first."""
 
     @property
     def lower_bound(self) -> bool:
@@ -88,7 +74,7 @@ class Accuracy(NamedTuple):
             f"{text.size(self.bytes.low)} and {text.size(self.bytes.high)} were allocated in all"
         )
         if named := list(self.rough_shares.items())[:_MOST_NAMED]:
-            words += "; each thread has its own estimate, so shares between threads are rough: "
+            words += "; some shares are rough: "
             words += ", ".join(f"{text.shorten(of.location, 60)} has {span}" for of, span in named)
         return words
 
@@ -108,32 +94,6 @@ def accuracy(processes: Sequence[Allocated], *, exact: bool) -> Accuracy:
     return Accuracy(Basis.LOWER_BOUND if surely_more else Basis.ROUGH)
 
 
-def rough_shares(
-    amounts: Mapping[tuple[int, Label], int], bounds: Interval
-) -> dict[Label, ShareRange]:
-    """The range of each rough share, from the bytes by thread and line and their total's interval.
-
-    Each thread is scaled by its own estimate, which can be as far off as the total. A line's share
-    is affected as far as the threads that run it differ from those that run the rest.
-    """
-    threads, lines, apart = Counter[int](), Counter[Label](), defaultdict[Label, float](float)
-    for (thread, line), amount in amounts.items():
-        threads[thread] += amount
-        lines[line] += amount
-    total = max(threads.total(), 1)
-    for (thread, line), amount in amounts.items():
-        others = (threads[thread] - amount) / max(total - lines[line], 1)
-        apart[line] += max(amount / max(lines[line], 1) - others, 0)
-    worst = max(bounds.high / total, math.sqrt(bounds.high / max(bounds.low, 1)), 1)
-    found = {}
-    for line, amount in (+lines).most_common():
-        factor, rest = worst ** apart[line], total - amount
-        low, high = amount / (amount + rest * factor), amount / (amount + rest / factor)
-        if max(high - amount / total, amount / total - low) > _PRECISE:
-            found[line] = ShareRange(low, high)
-    return found
-
-
 def is_windowed(summary: Summary) -> bool:
     return summary.mode == "windowed" and summary.samples > 0
 
@@ -144,7 +104,7 @@ def unwatched_share(summary: Summary) -> float:
 
 def factors(margin: Margin) -> tuple[float, float]:
     """The least and the most that the truth is, in proportion to the estimate."""
-    chance = math.exp(_STANDARD_ERRORS * min(margin.chance, _MOST_CHANCE))
+    chance = math.exp(STANDARD_ERRORS * min(margin.chance, _MOST_CHANCE))
     return margin.low / chance, margin.high * chance
 
 

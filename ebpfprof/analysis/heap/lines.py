@@ -21,7 +21,6 @@ class LineUsage:
     pid: int | None
     caller: Label
     usage: Usage = field(default_factory=Usage)
-    samples: int = 0
     sizes: Counter[int] = field(default_factory=Counter)
     """Counts of blocks, by the power of two that their size is below."""
     lifetimes: Counter[int] = field(default_factory=Counter)
@@ -103,9 +102,8 @@ class HeapLines:
             line.usage = line.usage.plus(usage)
         for process, details in heap.details.items():
             owners = [lines.get((latest(process), heap.sites[s].caller)) for s in details.stacks]
-            for index, bits, samples, blocks in details.sizes:
+            for index, bits, _, blocks in details.sizes:
                 if owner := owners[index]:
-                    owner.samples += samples
                     owner.sizes[1 << bits] += blocks
             for index, bits, _, blocks in details.lifetimes:
                 if owner := owners[index]:

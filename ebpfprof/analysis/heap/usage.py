@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.analysis.heap.accuracy import (
-    Accuracy,
-    Allocated,
-    accuracy,
-    is_windowed,
-    rough_shares,
-)
+from ebpfprof.analysis.heap.accuracy import Accuracy, Allocated, accuracy, is_windowed
+from ebpfprof.analysis.heap.shares import rough_shares
 from ebpfprof.analysis.heap.sites import AllocationSite, sites_of
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.common import text
@@ -119,10 +114,14 @@ class Heap:
         if found.bytes is None:
             return found
         rows = query.totals(self.recording, Selection("alloc_space", self._pids))
-        amounts = Counter[tuple[int, Label]]()
+        by_thread, by_group = Counter[tuple[int, Label]](), Counter[tuple[int, Label]]()
         for thread, stack, size in np.stack([rows.threads, rows.stacks, rows.weights]).T.tolist():
-            amounts[thread, self.sites[stack].caller] += size
-        return found._replace(rough_shares=rough_shares(amounts, found.bytes))
+            by_thread[thread, self.sites[stack].caller] += size
+        for details in self.details.values():
+            for index, group, size in details.groups:
+                by_group[group, self.sites[details.stacks[index]].caller] += size
+        rough = rough_shares(by_thread, by_group, found.bytes.low, found.bytes.high)
+        return found._replace(rough_shares=rough)
 
     @cached_property
     def _by_process(self) -> dict[int, Usage]:

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from ebpfprof.recording.heap_facts import Details
+from ebpfprof.recording.reader import Recording
 from tests import profiling
 from tests.integration.heap import programs
 from tests.integration.heap.programs import built, measured, profiled
@@ -41,6 +43,10 @@ def test_shares_are_close_in_windows(build, tmp_path):
     assert found["[skipped]"][1] < 0.1 * heap["alloc_bytes"]
     for function, (_, size, _, _) in ledger.items():
         assert found[function][1] / heap["alloc_bytes"] == pytest.approx(size / total, abs=0.1)
+    with Recording.open(profile.path) as recording:
+        groups = [row for details in recording.facts(Details).values() for row in details.groups]
+    assert len({group for _, group, _ in groups}) > 1
+    assert 0.5 < sum(size for _, _, size in groups) / heap["alloc_bytes"] < 1.001
     text = profiling.ebpfprof("report", profile.path).stdout
     assert all(
         words in text for words in ("heap: glibc, windowed", "overhead", "About", "estimates from")

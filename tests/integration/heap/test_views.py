@@ -47,7 +47,9 @@ def test_every_view_gives_the_range_of_a_share_between_threads(tmp_path):
     ]
     path = synthetic.write(tmp_path / "r", samples, extra=[summary.record(1)])
     words = "parse has between 50% and 94%, render has between 5.9% and 50%"
-    assert all(words in view for view in views(path))
+    report, *others = views(path)
+    assert "80% 50% to 94% 8.00 MB" in report and "20% 5.9% to 50% 2.00 MB" in report
+    assert all(words in view for view in others)
     document = synthetic.ebpfprof("report", path, "--json")[1]
     assert "About 80% (between 50% and 94%) of the allocated bytes" in document
     with serving(path) as listener:

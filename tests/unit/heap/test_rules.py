@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ebpfprof.analysis.heap.accuracy import Interval, rough_shares
 from ebpfprof.analysis.heap.rules import (
     Growth,
     Levels,
@@ -186,17 +185,3 @@ def test_late_frees_make_a_plateau_only_of_blocks_that_can_be_told_apart(
     found = watch.evidence(0, SPAN)[1]
     assert found.freed_late == 160
     assert judge_survivors(found, 5000, SPAN, FLAT).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("amounts", "ranges"),
-    [
-        ({(1, "parse"): 500, (2, "render"): 500}, {"parse": (0.2, 0.8), "render": (0.2, 0.8)}),
-        ({(1, "parse"): 997, (2, "render"): 3}, {}),
-        ({(1, "parse"): 300, (1, "render"): 200, (2, "parse"): 330, (2, "render"): 170}, {}),
-        ({(1, "parse"): 1000}, {}),
-        ({}, {}),
-    ],
-)
-def test_shares_have_a_range_where_they_rest_on_each_threads_scale(amounts, ranges):
-    assert rough_shares(amounts, Interval(500, 4000)) == ranges

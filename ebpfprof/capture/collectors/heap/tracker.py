@@ -23,9 +23,10 @@ from ebpfprof.common.arrays import Rows
 from ebpfprof.common.collectors import HEAP
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import heap_facts
+from ebpfprof.recording.heap_facts import WINDOW_GROUPS
 from ebpfprof.recording.model import Readings, Unmeasured
 
-_MOST_DETAILS = 20_000
+_MOST_DETAILS, _MOST_GROUPED = 20_000, 4000
 _DETAILS_PER_SECOND = 1000
 _BRIEF_NS = SECOND // 10
 _MOSTLY_ARMED = 0.9
@@ -52,7 +53,7 @@ class HeapTracker:
         self._published_level = Sums.empty(2)
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
         self._scaler, self._estimator = ThreadScaler(), TotalsEstimator()
-        self._allocated = Sums.empty(2)
+        self._allocated, self._groups = Sums.empty(2), Sums.empty(1)
         self._allocated_at = 0
         self._clock = clock
         self._gap_cpu_ns = 0
@@ -144,6 +145,9 @@ class HeapTracker:
         if self._budgeted:
             self._estimator.add_tallies(allocated)
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
+            groups = Sums.of(allocated["stack"], allocated["window"] % WINDOW_GROUPS, size)
+            estimated = groups.take(allocated["scale"] > 1)
+            self._groups = self._groups.plus(estimated).at_most(_MOST_GROUPED)
         self._sizes = _with_buckets(self._sizes, allocated)
         self.lifetimes = _with_buckets(self.lifetimes, released)
         count = _scaled(calls, "blocks")
@@ -207,6 +211,7 @@ class HeapTracker:
         share = self._estimator.settle(self._gap_cpu_ns)
         self._emit_allocated(arrears.plus(self._allocated.times(share)), now, estimated=True)
         self._frees = self._frees.plus(self._frees.times_by_part(by_id)).times(1 + share)
+        self._groups = self._groups.times(1 + share)
 
     def _emit_allocated(self, sums: Sums, now: int, *, estimated: bool) -> None:
         """An estimate is spread over the time since the last one, as the CPU time was."""
@@ -254,10 +259,10 @@ class HeapTracker:
         self._sink.emit(summary.record(self._sink.process_id(self.image)))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
-        tables = self._sizes, self.lifetimes, self._frees
+        tables = self._sizes, self.lifetimes, self._frees, self._groups
         watched = np.array(list(evidence), np.uint64)
         keys = np.unique(np.concatenate([watched, *(table.stacks for table in tables)]))
-        sizes, lifetimes, frees = (
+        sizes, lifetimes, frees, groups = (
             np.column_stack([keys.searchsorted(table.stacks), table.parts, table.values]).tolist()
             for table in tables
         )
@@ -271,10 +276,12 @@ class HeapTracker:
             starts, lengths = np.array(self._armed).T
             sums, _ = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)
             armed = sums.tolist()
-        details = heap_facts.Details([], sizes, lifetimes, frees, survivors, start, end, armed)
+        details = heap_facts.Details(
+            [], sizes, lifetimes, frees, survivors, start, end, armed, groups
+        )
         self._context.stacks.flush()
         self._sink.emit(details.record(self._sink.process_id(self.image), stack_keys=keys.tolist()))
-        rows = len(sizes) + len(lifetimes) + len(frees) + len(evidence)
+        rows = sum(len(table.stacks) for table in tables) + len(evidence)
         self._details_due = now + int((1.5 + rows / _DETAILS_PER_SECOND) * SECOND)
 
 

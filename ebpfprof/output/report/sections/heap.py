@@ -10,13 +10,13 @@ from ebpfprof.output.report.layout import Line, Style, paragraph
 from ebpfprof.output.report.section import Finding, Section
 from ebpfprof.output.report.table import Column, Table, Value
 
-_ROWS = 6
-_FEW_SAMPLES = 10
+_ROWS, _NAMED = 6, 3
 _FEW_WINDOWS = 30
 _NOTABLE = 0.1
 _WORTH_A_FINDING = 10**6
 _COLUMNS = [
     Column("share", "SHARE", "share"),
+    Column("range", "RANGE", "id"),
     Column("bytes", "BYTES", "bytes"),
     Column("blocks", "BLOCKS", "count"),
     Column("live", "LIVE", "bytes"),
@@ -33,25 +33,29 @@ class HeapSection(Section):
         heap, total = self.results.heap, self.results.heap.total
         if not total.allocs:
             return []
+        ranges, windowed = heap.accuracy.rough_shares, heap.mode == "windowed"
+        columns = [column for column in _COLUMNS if ranges or column.key != "range"]
         rows: list[list[Value]] = []
         for line in self.results.heap_lines.ranked[:_ROWS]:
             usage, size, lifetime = line.usage, median(line.sizes), median(line.lifetimes)
             # A window sees only the frees of the shortest-lived blocks.
-            lifetime = None if heap.mode == "windowed" else lifetime
+            lifetime = None if windowed else lifetime
             typical = size and f"<{text.size(size)}", lifetime and f"<{text.duration(lifetime)}"
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
-            figures = share, usage.alloc_bytes, usage.allocs, usage.live_bytes
+            span = ranges.get(line.caller)
+            spread = [span and " to ".join(map(text.percent, span))] * bool(ranges)
+            figures = share, *spread, usage.alloc_bytes, usage.allocs, usage.live_bytes
             rows.append([*figures, *typical, line.caller.location])
         summary = (
             f"{heap.accuracy.adverb}{text.size(total.alloc_bytes)} in "
             f"{text.counted(total.allocs, 'block')} allocated, "
-            f"{text.size(total.live_bytes)} of it still live"
+            f"{text.size(total.live_bytes)} of it {'seen to be ' * windowed}still live"
         )
         if total.left_bytes:
             summary += f", and {text.size(total.left_bytes)} more when it was last watched"
-        if caveat := heap.accuracy.caveat:
+        if caveat := heap.accuracy._replace(rough_shares={}).caveat:
             summary += f". The amounts are {caveat}."
-        return paragraph(summary, width) + Table(_COLUMNS, rows).lines(width, Style.FAINT)
+        return paragraph(summary, width) + Table(columns, rows).lines(width, Style.FAINT)
 
     def trust(self) -> Iterator[str]:
         if (heap := self.results.heap).collected:
@@ -86,27 +90,16 @@ class HeapSection(Section):
                 f"The heap was not watched in the last {text.duration(max(late))}. Unless another "
                 "note says why, --max-overhead was used up: raise that, or switch other probes off."
             )
-        # Outside of windowed mode, every large block is sampled.
-        doubtful = [
-            f"{text.shorten(line.caller.location, 60)} rests on {text.counted(count, 'block')}"
-            for line in self.results.heap_lines.ranked[:_ROWS]
-            if 0 < (count := line.samples) < _FEW_SAMPLES
-            and line.usage.alloc_bytes * 20 > heap.total.alloc_bytes
-        ]
-        if doubtful and heap.mode == "windowed":
+        if rough := [text.shorten(line.location, 60) for line in heap.accuracy.rough_shares]:
             yield (
-                f"Few large blocks were sampled, so the shares are rough: {'; '.join(doubtful)}. "
-                "Profile for longer, or raise --max-overhead."
+                f"The heap's windows leave the shares of {text.counted(len(rough), 'line')} rough: "
+                f"{', '.join(rough[:_NAMED])}{' and others' * (len(rough) > _NAMED)}. Its tables "
+                "give the ranges. Profile for longer, or raise --max-overhead."
             )
         elif 0 < heap.accuracy.windows < _FEW_WINDOWS and heap.total.allocs:
             yield (
                 "There were few windows, so a site of rare, large blocks may be missing from the "
                 "heap's shares. Profile for longer, or raise --max-overhead."
-            )
-        if heap.accuracy.rough_shares:
-            yield (
-                "Threads that run different code were estimated apart, so their shares of the heap "
-                "profiles are rough. The heap's tables give the ranges."
             )
         if untracked := sum(summary.untracked for summary in heap.summaries.values()):
             yield (
@@ -135,6 +128,8 @@ class HeapSection(Section):
             return []
         share = text.percent(lines[caller] / lines.total())
         if rough := self.results.heap.accuracy.rough_shares.get(caller):
+            if rough.low < _NOTABLE:  # It may well lead by chance.
+                return []
             share = f"About {share} ({rough})"
         sentence = f"{share} of the allocated bytes come from {text.shorten(caller.location, 80)}."
         return [Finding(sentence, "alloc_space", *caller.source)]
