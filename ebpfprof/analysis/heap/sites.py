@@ -49,12 +49,14 @@ class AllocationSite(NamedTuple):
     """The caller's module."""
 
 
-def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, AllocationSite]:
+def sites_of(
+    recording: Recording, stacks: Iterable[int], depth: int = _DEPTH
+) -> dict[int, AllocationSite]:
     """Stacks that the recording does not have are left out."""
     tree = recording.stacks
     known = [stack for stack in set(stacks) if 0 <= stack < tree.count]
     nodes, columns = np.array(known, np.int64), []
-    for _ in range(_DEPTH):
+    for _ in range(depth):
         columns.append(np.where(nodes >= ROOTS, tree.frame[nodes].astype(np.int64), 0))
         nodes = tree.parent[nodes].astype(np.int64)
     rows = np.stack(columns, 1)
@@ -63,15 +65,17 @@ def sites_of(recording: Recording, stacks: Iterable[int]) -> dict[int, Allocatio
     spelled = [named.labels[index] for index in named.indexes.tolist()]
     stretches = zip(used.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True)
     labels = {frame: spelled[start : start + length][::-1] for frame, start, length in stretches}
-    sites = {}
+    sites, deeper = {}, []
     for stack, (leaf, *rest) in zip(known, rows.tolist(), strict=True):
         if leaf:
             callers = [label for frame in rest if frame for label in labels[frame]]
             sites[stack] = _site(_method(labels[leaf][-1].function), callers)
+            if rest[-1] and _is_wrapper(sites[stack].caller.function):
+                deeper.append(stack)
         else:
             mark = root_label(int(tree.root[stack])) or TRUNCATED
             sites[stack] = AllocationSite("", mark, (), (), mark.function)
-    return sites
+    return sites | sites_of(recording, deeper, depth * 4) if deeper else sites
 
 
 def _site(method: str, callers: list[Label]) -> AllocationSite:
