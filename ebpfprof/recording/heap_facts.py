@@ -117,6 +117,6 @@ class Details(Fact):
             and all(0 <= index < len(self.stacks) for index in used)
             and len(self.armed_ns) in (0, SLICES)
             and all(0 <= row[1] <= 64 for row in histograms)
-            and all(0 <= row[1] < WINDOW_GROUPS for row in self.groups)
+            and all(0 <= row[1] < WINDOW_GROUPS and 0 <= row[2] < 2**63 for row in self.groups)
             and all(len(s.intact) == len(s.intact_bytes) == SLICES for s in self.survivors)
         )

@@ -64,9 +64,11 @@ def _chances(lines: Mapping[Label, int], by_group: Amounts) -> list[float]:
     for (group, line), amount in by_group.items():
         if line in rows:
             groups[rows[line], group] = amount
+    amounts = np.array([*lines.values()], float)[:, None]
+    # The groups of [other] may hold more than the line, as they are cut back separately.
+    groups *= amounts / np.maximum(groups.sum(axis=1, keepdims=True), amounts)
     # What no group holds, such as the time in which the probes stayed armed, is spread evenly.
-    rest = np.maximum(np.array([*lines.values()]) - groups.sum(axis=1), 0)
-    groups += rest[:, None] / WINDOW_GROUPS
-    without = groups.sum(axis=1, keepdims=True) - groups
+    groups += (amounts - groups.sum(axis=1, keepdims=True)) / WINDOW_GROUPS
+    without = amounts - groups
     errors = (without / np.maximum(without.sum(axis=0), 1)).std(axis=1) * (WINDOW_GROUPS - 1) ** 0.5
     return list(map(float, STANDARD_ERRORS * errors))

@@ -12,7 +12,7 @@ from ebpfprof.recording.labels import TRUNCATED, Label, label_frames, root_label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import ROOTS
 
-_DEPTH = 16
+_DEPTH, _MOST_DEPTH = 16, 256
 _ALLOCATORS_PREFIX = re.compile(r"^(__GI_)?(__libc_|_rjem_|je_|tc_|mi_|default_|_+)?")
 _OTHER_NAMES = {"cfree": "free", "mmap64": "mmap"}
 _GOOGLES_PREFIX = "TCMallocInternal"
@@ -70,7 +70,7 @@ def sites_of(
         if leaf:
             callers = [label for frame in rest if frame for label in labels[frame]]
             sites[stack] = _site(_method(labels[leaf][-1].function), callers)
-            if rest[-1] and _is_wrapper(sites[stack].caller.function):
+            if rest[-1] and depth < _MOST_DEPTH and _is_wrapper(sites[stack].caller.function):
                 deeper.append(stack)
         else:
             mark = root_label(int(tree.root[stack])) or TRUNCATED

@@ -56,6 +56,20 @@ def test_every_view_gives_the_range_of_a_share_between_threads(tmp_path):
         assert words in ask(listener, "/api/memory").text
 
 
+def test_the_range_in_a_workers_row_is_that_of_its_own_share(tmp_path):
+    margins = dict.fromkeys(("bytes", "blocks"), heap_facts.Margin(0.5, 4))
+    summary = heap_facts.Summary("glibc", "windowed", samples=900, windows=40, margins=margins)
+    samples = [
+        synthetic.Sample(f"main;{name};malloc", weight, pid=pid, tid=pid + tid, profile=profile)
+        for pid in (100, 200)
+        for name, tid, size in (("parse", 1, 8_000_000), ("render", 2, 2_000_000))
+        for profile, weight in (("alloc_space", size), ("alloc_objects", 1000))
+    ]
+    path = synthetic.write(tmp_path / "r", samples, extra=[summary.record(1), summary.record(2)])
+    report = " ".join(synthetic.ebpfprof("report", path)[1].split())
+    assert report.count("40% 25% to 47% 8.00 MB") == 2
+
+
 def test_every_view_gives_the_same_interval(tmp_path):
     path = estimated(tmp_path / "r")
     words = "estimates from 40 windows: between 928 KB and 7.42 MB were allocated in all"

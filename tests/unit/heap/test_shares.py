@@ -48,6 +48,11 @@ def test_a_line_that_one_window_met_may_have_next_to_nothing():
     assert ranges["start_up"].low == 0 and ranges["parse"].high == 1
 
 
+def test_groups_that_hold_more_than_their_line_give_it_no_range():
+    by_thread = {(1, "parse"): 1_000_000, (1, "[other]"): 1000}
+    assert not rough_shares(by_thread, {(3, "[other]"): 200_000}, 500_000, 2_000_000)
+
+
 def test_the_ranges_hold_the_truth_of_a_program_with_phases():
     paces, parts = np.array([1000, 3000, 500, 8000]), np.array([0.4, 0.2, 0.3, 0.1])
     truth = paces * parts / (paces @ parts)

@@ -12,8 +12,8 @@ def site_of(tmp_path, frames):
     return site
 
 
-@pytest.mark.parametrize("wrappers", [1, 14, 15, 16, 63, 100])
-def test_the_site_lies_above_any_number_of_wrappers(tmp_path, wrappers):
+@pytest.mark.parametrize("wrappers", [1, 14, 15, 16, 63, 254])
+def test_the_site_lies_above_many_wrappers(tmp_path, wrappers):
     site = site_of(tmp_path, ["main", "load", *["xmalloc"] * wrappers, "malloc"])
     assert (site.caller.function, len(site.wrappers)) == ("load", wrappers)
 

@@ -26,7 +26,7 @@ from ebpfprof.recording import heap_facts
 from ebpfprof.recording.heap_facts import WINDOW_GROUPS
 from ebpfprof.recording.model import Readings, Unmeasured
 
-_MOST_DETAILS, _MOST_GROUPED = 20_000, 4000
+_MOST_DETAILS = 20_000
 _DETAILS_PER_SECOND = 1000
 _BRIEF_NS = SECOND // 10
 _MOSTLY_ARMED = 0.9
@@ -147,7 +147,7 @@ class HeapTracker:
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
             groups = Sums.of(allocated["stack"], allocated["window"] % WINDOW_GROUPS, size)
             estimated = groups.take(allocated["scale"] > 1)
-            self._groups = self._groups.plus(estimated).at_most(_MOST_GROUPED)
+            self._groups = self._groups.plus(estimated).at_most(_MOST_DETAILS)
         self._sizes = _with_buckets(self._sizes, allocated)
         self.lifetimes = _with_buckets(self.lifetimes, released)
         count = _scaled(calls, "blocks")

@@ -35,6 +35,7 @@ class HeapSection(Section):
             return []
         ranges, windowed = heap.accuracy.rough_shares, heap.mode == "windowed"
         columns = [column for column in _COLUMNS if ranges or column.key != "range"]
+        by_caller = self.results.heap_lines.bytes_by_caller
         rows: list[list[Value]] = []
         for line in self.results.heap_lines.ranked[:_ROWS]:
             usage, size, lifetime = line.usage, median(line.sizes), median(line.lifetimes)
@@ -42,8 +43,9 @@ class HeapSection(Section):
             lifetime = None if windowed else lifetime
             typical = size and f"<{text.size(size)}", lifetime and f"<{text.duration(lifetime)}"
             share = usage.alloc_bytes / max(total.alloc_bytes, 1)
-            span = ranges.get(line.caller)
-            spread = [span and " to ".join(map(text.percent, span))] * bool(ranges)
+            part = usage.alloc_bytes / max(by_caller[line.caller], 1)  # Ranges span all processes.
+            ends = (text.percent(part * end) for end in ranges.get(line.caller, ()))
+            spread = [" to ".join(ends) or None] * bool(ranges)
             figures = share, *spread, usage.alloc_bytes, usage.allocs, usage.live_bytes
             rows.append([*figures, *typical, line.caller.location])
         summary = (
