@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
 from ebpfprof.capture.kernel import host
+from ebpfprof.common.errors import UserError
 from tests import descriptors, needs
 from tests.integration.kernel import unfit
 
@@ -54,7 +56,6 @@ def test_a_fit_host_passes_and_keeps_no_descriptor():
         (lambda: unfit.without_system_call(437), "openat2 is refused", "RestrictSUIDSGID"),
         (lambda: [needs.tool("unshare"), "--map-root-user"], "user namespace", "on the host"),
         (lambda: [needs.tool("setarch"), "i686"], "this is i686", "x86-64"),
-        (lambda: [needs.tool("setarch"), "--uname-2.6"], "too old", "6.1.36"),
         (lambda: locked_down("none integrity [confidentiality]"), "lockdown", "=integrity"),
         (lambda: without_locked_memory(allowance_kb=64), "locked memory is 0 KB", "ulimit -l"),
     ],
@@ -63,6 +64,14 @@ def test_an_unfit_host_gets_cause_and_remedy(prefix, cause, remedy):
     first, second = complaint(prefix())
     assert cause in first
     assert remedy in second
+
+
+def test_an_old_kernel_is_refused(monkeypatch):
+    """`setarch --uname-2.6` would not do: Debian and Ubuntu give their version elsewhere."""
+    debian_11 = "Linux", "host", "5.10.0-28-amd64", "#1 SMP Debian 5.10.209-2", "x86_64"
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(debian_11))
+    with pytest.raises(UserError, match=r"Linux 5\.10\.209 is too old\.\nBoot Linux 6\.1\.36"):
+        host.require_fit_host()
 
 
 def test_what_does_no_harm_is_accepted():
