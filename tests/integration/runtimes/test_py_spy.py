@@ -77,10 +77,7 @@ def their_draws(path, clock):
         if stack:
             leaves[microseconds / 1e6] = stack[-1]
     weights = np.diff(np.interp(list(leaves), *zip(*clock, strict=True)))
-    # The file has only the changes, so a stack that lasts is several samples.
-    counts = np.maximum(np.diff(list(leaves)) * THEIR_HZ, 1).astype(int)
-    stretches = zip(leaves.values(), weights, counts, strict=False)
-    return [(*leaf, weight / count) for leaf, weight, count in stretches for _ in range(count)]
+    return [(*leaf, weight) for leaf, weight in zip(leaves.values(), weights, strict=False)]
 
 
 def watch(target):
