@@ -10,10 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ebpfprof.arch import ABI
-from ebpfprof.capture.kernel.bpf import Program
 from ebpfprof.common.libc import checked, libc
+
+if TYPE_CHECKING:  # The sweeper's child needs no numpy.
+    from ebpfprof.capture.kernel.bpf import Program
 
 SOFTWARE = 1
 TRACEPOINT = 2
@@ -70,7 +73,7 @@ def open_event(
     )
 
 
-def attach(fd: int, program: Program) -> None:
+def attach(fd: int, program: "Program") -> None:
     fcntl.ioctl(fd, _SET_BPF, program.fd)
 
 
@@ -98,7 +101,7 @@ def unless_offline() -> Iterator[None]:
             raise
 
 
-def start_timers(program: Program, period: int, cpus: list[int]) -> list[int]:
+def start_timers(program: "Program", period: int, cpus: list[int]) -> list[int]:
     """Runs `program` on each busy CPU once a period, while the descriptors are open."""
     timers, flags = [], Flag.EXCLUDE_IDLE
     for cpu in cpus:

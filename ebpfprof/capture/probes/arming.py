@@ -20,6 +20,7 @@ from ebpfprof.capture.probes.calibration import Calibration, calibrate
 from ebpfprof.capture.probes.guard import SignalGuard
 from ebpfprof.capture.probes.priority import PriorityLoan, use_real_time
 from ebpfprof.capture.probes.probe import CannotProbe, HitCosts
+from ebpfprof.capture.probes.sweeper import Sweeper
 from ebpfprof.capture.probes.tracers import Tracers
 from ebpfprof.common.units import MILLISECOND
 
@@ -65,6 +66,7 @@ class Arming:
         self._thread: threading.Thread | None = None
         self._closers = ThreadPoolExecutor(_CLOSERS, "disarm", initializer=use_real_time)
         self._events: KeptEvents | PmuEvents | None = None
+        self.sweeper: Sweeper | None = None
         self._free_at = 0
         self._closing = False
         self._epoll, self._wakeup = select.epoll(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -93,7 +95,8 @@ class Arming:
 
     @functools.cached_property
     def calibration(self) -> Future[Calibration]:
-        """The first use starts the calibration and the guard. It ends before any task runs."""
+        """The first use starts it, the guard and the sweeper. It ends before any task runs."""
+        self.sweeper = Sweeper()
         future: Future[Calibration] = Future()
         self.request(functools.partial(self._calibrate, future))
         self.watch(self.guard.fd, self.guard.read)
@@ -185,6 +188,8 @@ class Arming:
             os.eventfd_write(self._wakeup, 1)
             self._thread.join(_EXIT_SECONDS)
             self.guard.close()
+            if self.sweeper and not self._thread.is_alive():
+                self.sweeper.dismiss()
 
     def _forked(self, pid: int) -> None:
         if pid in self.tasks:

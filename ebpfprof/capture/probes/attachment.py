@@ -1,5 +1,6 @@
 """The breakpoints that one collector has in one process."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -66,7 +67,11 @@ class Attachment:
 
     def prepare(self, wanted: Iterable[Batch], backend: Backend) -> dict[Batch, list[Group]]:
         """Does the slow work for those that are missing, so that no breakpoint waits for it."""
-        return {b: self._programs.groups(b, backend) for b in wanted if b not in self._attached}
+        found = {b: self._programs.groups(b, backend) for b in wanted if b not in self._attached}
+        if sweeper := self._arming.sweeper:
+            for group in itertools.chain(*found.values()):
+                sweeper.cover(group)
+        return found
 
     def add(self, prepared: dict[Batch, list[Group]], backend: Backend, tid: int) -> None:
         start, by_link = time.thread_time_ns(), bool(backend.attach_type)

@@ -28,9 +28,9 @@ class ProbedFile:
     """A descriptor of its own: the number of a binary's may come to stand for another file."""
 
     def __init__(self, fd: int) -> None:
-        own = os.dup(fd)
-        self.path = uprobes.path_of(own)
-        weakref.finalize(self, os.close, own)
+        self.fd = os.dup(fd)
+        self.path = uprobes.path_of(self.fd)
+        weakref.finalize(self, os.close, self.fd)
 
 
 class Group(msgspec.Struct, eq=False):

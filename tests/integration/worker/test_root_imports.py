@@ -14,7 +14,7 @@ import importlib, pkgutil, sys
 from ebpfprof import capture
 from ebpfprof.common.runtimes import all_parts
 for module in pkgutil.walk_packages(capture.__path__, "ebpfprof.capture."):
-    if not module.name.endswith((".calibration_target", ".janitor")):  # They are scripts.
+    if not module.name.endswith((".calibration_target", ".janitor", "_child")):  # scripts
         importlib.import_module(module.name)
 all_parts("driver"), all_parts("gc")
 print(*sys.modules)
