@@ -384,9 +384,10 @@ VERIFIED_ONCE int is_running_perl_code(struct walk *walk, const struct perl *per
             return true;
         own_op = perl_variable(walk, perl->eval_root);
     } else if (*context & PERL_CX_MULTICALL) {
-        /* The context stays between the calls that C code makes of it. */
-        u64 op = perl_variable(walk, perl->op);
-        if (!op || op == at->start)
+        /* The context stays between the calls that C code makes of it. After the last one, the
+         * caller's op is restored before the context goes. */
+        u64 op = perl_variable(walk, perl->op), of_op = perl_slab_of(perl, op);
+        if (!op || op == at->start || (of_op && of_op != perl_slab_of(perl, own_op)))
             return false;
     }
     u64 slab = perl_slab_of(perl, own_op);

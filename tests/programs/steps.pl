@@ -7,6 +7,7 @@ sub leaf {
 }
 sub shorter { 1 }                                           # main::shorter
 sub recurse { $_[0] and recurse($_[0] - 1) }                # main::recurse main::recurse
+sub relays { shorter(); 1 }                                 # main::relays main::shorter
 sub jumps { goto &leaf }                                    # main::jumps
 sub fails { my @some = (1); die "no\n" }                    # main::fails
 sub passes_on { for my $one (1) { fails() } }               # main::passes_on main::fails
@@ -34,7 +35,7 @@ sub round {
     eval "#line 1 text\nleaf()";                            # main::round (eval)
     $ARGV[0] and xs_call(\&catches);                        # main::round main::catches
     $ARGV[0] and xs_try(\&fails);                           # main::round main::fails
-    $ARGV[0] and xs_twice(\&shorter);                       # main::round main::shorter
+    $ARGV[0] and xs_twice(\&relays);                        # main::round main::relays
     1;                                                      # main::round
 }
 

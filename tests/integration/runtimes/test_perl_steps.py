@@ -27,7 +27,7 @@ PLACES = {
 
 
 def stacks_while_stepping(command, folder, stride):
-    """Counts whether the walker failed, with its frames, root first."""
+    """Counts whether the walk went wrong, with Perl's frames, root first."""
     pipes, found = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, Counter()
     with profiling.started(command, **pipes) as target:
         target.stdout.readline()
@@ -41,10 +41,18 @@ def stacks_while_stepping(command, folder, stride):
             while (thread := ptrace.thread(pid, pid)).registers["syscall_number"] != GETPPID:
                 if next(steps) % stride == 0:
                     frames, status = replay.walk(thread)
-                    failed = status == UnwindStatus.RUNTIME_ERROR
+                    failed = status == UnwindStatus.RUNTIME_ERROR or misplaces_xs(frames)
                     found[failed, *(f.symbols[0] for f in frames[::-1] if not f.is_native)] += 1
                 ptrace.step(pid)
     return found
+
+
+def misplaces_xs(frames):
+    """Only `round` calls XS functions."""
+    names = [symbol.function for frame in frames for symbol in frame.symbols]
+    names = [name for name in names if name.startswith(("xs_", "main::"))]
+    pairs = itertools.pairwise(names)
+    return any(callee.startswith("xs_") and caller != "main::round" for callee, caller in pairs)
 
 
 def function(symbol):
