@@ -55,6 +55,24 @@ def test_a_gap_beside_probes_that_stayed_armed(gap):
     assert total == pytest.approx(50_000) and low < 0.5 and high > 2
 
 
+@pytest.mark.parametrize(("unwatched_s", "live"), [(0.1, 453), (6, 0)])
+def test_blocks_whose_frees_have_long_been_missed_are_not_live(unwatched_s, live):
+    """The budget ends a time in which the probes stayed armed, and pays for no further window."""
+    context = MagicMock()
+    context.sink.thread_id.return_value = 1
+    tracker = HeapTracker(context, None, Clock())
+    tracker._emit = tracker._publish_summary = tracker._publish_details = MagicMock()
+    stay_armed(tracker, 1, 1, 1, 2)
+    rows = np.zeros(1, TALLY)
+    rows["stack"], rows["window"], rows["blocks"], rows["bytes"] = 1 << 40, 1, 453, 453 * 128
+    rows["low"] = rows["scale"] = rows["high"] = 1
+    tracker.add_tallies(rows, 2 * SECOND)
+    tracker.publish(2 * SECOND, final=False)
+    tracker.add_gap(Gap(None, 2 * SECOND, end := round((2 + unwatched_s) * SECOND)))
+    tracker.publish(end, final=False)
+    assert tracker._published_level.values[:, 0].sum() == live
+
+
 def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
     """The process runs for two seconds, sleeps for five, and runs for three, up to a window."""
     cpu_seconds, second = [0, 1, 2, 2, 2, 2, 2, 2, 3, 4, 5], 0

@@ -152,7 +152,10 @@ class HeapCollector(ProbeCollector):
 
     def missed(self, gap: Gap) -> None:
         if tracker := self._trackers.get(gap.image):
+            before = tracker.continuous
             tracker.add_gap(gap)
+            if before != tracker.continuous:
+                self._sweep_at = 0
 
     def poll(self, now: int) -> None:
         super().poll(now)

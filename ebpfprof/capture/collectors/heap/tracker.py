@@ -101,6 +101,9 @@ class HeapTracker:
     def add_gap(self, gap: Gap) -> None:
         self.summary.unwatched_ns = gap.end - gap.since
         self._gap_cpu_ns = self._clock.used_until(gap.end)
+        if self._budgeted and self.continuous is not None and gap.end - gap.since >= SECOND:
+            # Frees are being missed, so from now on only the survivors count as live.
+            self.continuous, self._exact_level, self._stale = None, Sums.empty(3), True
 
     def weigh(self, window: Window, timings: Rows, trap_ns: int) -> tuple[dict[int, Bounded], int]:
         """Returns the scale of each thread that the window met, and the time it stands for."""
