@@ -107,16 +107,19 @@ class Details(Fact):
     """For how long the probes were armed in each slice, if known."""
     groups: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """Stack, group of windows, estimated bytes."""
+    cut_off: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    """Stack, and the most bytes that it allocated unseen in bursts which the probes left."""
 
     def is_valid(self, processes: Container[int], stack_count: int) -> bool:
         histograms = self.sizes + self.lifetimes
-        used = [row[0] for row in (*histograms, *self.frees, *self.groups)]
+        used = [row[0] for row in (*histograms, *self.frees, *self.groups, *self.cut_off)]
         used += [s.stack for s in self.survivors]
         return (
             all(0 <= stack < stack_count for stack in self.stacks)
             and all(0 <= index < len(self.stacks) for index in used)
             and len(self.armed_ns) in (0, SLICES)
             and all(0 <= row[1] <= 64 for row in histograms)
-            and all(0 <= row[1] < WINDOW_GROUPS and 0 <= row[2] < 2**63 for row in self.groups)
+            and all(0 <= row[1] < WINDOW_GROUPS for row in self.groups)
+            and all(0 <= row[-1] < 2**63 for row in (*self.groups, *self.cut_off))
             and all(len(s.intact) == len(s.intact_bytes) == SLICES for s in self.survivors)
         )

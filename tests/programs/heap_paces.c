@@ -7,7 +7,7 @@
 #define BURST 500
 #define WORKERS 24
 
-static volatile int stopped;
+static volatile int stopped, counting;
 static sem_t requests;
 
 /* The ledger's own functions would take longer than malloc. */
@@ -28,6 +28,8 @@ struct counter {
     EACH(dense, 128)                                                                               \
     EACH(clumps, 96)                                                                               \
     EACH(phases, 80)                                                                               \
+    EACH(calm, 1000)                                                                               \
+    EACH(sudden, 120)                                                                              \
     EACH(pool, 200)
 
 #define DEFINE_SITE(kind, bytes)                                                                   \
@@ -114,6 +116,23 @@ static void phases(void)
     compute(150000000);
 }
 
+static void calm(void)
+{
+    free(calm_site());
+    compute(10000000);
+}
+
+/* One burst, three seconds into the count. */
+static void sudden(void)
+{
+    while (!counting)
+        usleep(10000);
+    sleep(3);
+    for (int i = 0; i < 10; i++)
+        allocate_many(sudden_site);
+    pause();
+}
+
 static void *serve(void *unused)
 {
     while (!sem_wait(&requests) && !stopped) {
@@ -163,6 +182,7 @@ int main(int argc, char **argv)
     pause_at("ready");
     for (size_t k = 0; k < KIND_COUNT; k++)
         kinds[k].counter->before = kinds[k].counter->blocks;
+    counting = 1;
     pause_at("counting");
     stopped = 1;
     for (size_t k = 0; k < KIND_COUNT; k++) {

@@ -30,13 +30,14 @@ class ShareRange(NamedTuple):
 
 
 def rough_shares(
-    by_thread: Amounts, by_group: Amounts, least: int, most: int
+    by_thread: Amounts, by_group: Amounts, least: int, most: int, cut_off: Mapping[Label, int] = {}
 ) -> dict[Label, ShareRange]:
     """Largest first. `least` and `most` are the interval of the total.
 
     Each thread is scaled by its own estimate, which can be as far off as the total. A line's share
     is affected as far as the threads that run it differ from those that run the rest. To that
-    comes the chance in what the windows met.
+    comes the chance in what the windows met, and the most that each line allocated in the rest of
+    the bursts that were `cut_off`.
     """
     threads, lines, apart = Counter[int](), Counter[Label](), defaultdict[Label, float](float)
     for (thread, line), amount in by_thread.items():
@@ -47,11 +48,13 @@ def rough_shares(
         others = (threads[thread] - amount) / max(total - lines[line], 1)
         apart[line] += max(amount / max(lines[line], 1) - others, 0)
     worst = max(most / total, math.sqrt(most / max(least, 1)), 1)
-    ranked, found = dict((+lines).most_common()), {}
+    ranked, found, widest = dict((+lines).most_common()), {}, total + sum(cut_off.values())
     for (line, amount), chance in zip(ranked.items(), _chances(ranked, by_group), strict=True):
         factor, rest, share = worst ** apart[line], total - amount, amount / total
         below = math.hypot(share - amount / (amount + rest * factor), chance)
         above = math.hypot(amount / (amount + rest / factor) - share, chance)
+        shift = (amount + cut_off.get(line, 0)) / widest - share
+        below, above = math.hypot(below, min(shift, 0)), math.hypot(above, max(shift, 0))
         if max(below, above) > _PRECISE:
             found[line] = ShareRange(max(share - below, 0), min(share + above, 1))
     return found

@@ -117,10 +117,13 @@ class Heap:
         by_thread, by_group = Counter[tuple[int, Label]](), Counter[tuple[int, Label]]()
         for thread, stack, size in np.stack([rows.threads, rows.stacks, rows.weights]).T.tolist():
             by_thread[thread, self.sites[stack].caller] += size
+        cut_off = Counter[Label]()
         for details in self.details.values():
+            for index, size in details.cut_off:
+                cut_off[self.sites[details.stacks[index]].caller] += size
             for index, group, size in details.groups:
                 by_group[group, self.sites[details.stacks[index]].caller] += size
-        rough = rough_shares(by_thread, by_group, found.bytes.low, found.bytes.high)
+        rough = rough_shares(by_thread, by_group, found.bytes.low, found.bytes.high, cut_off)
         return found._replace(rough_shares=rough)
 
     @cached_property

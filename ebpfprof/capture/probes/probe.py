@@ -66,6 +66,8 @@ class Window(msgspec.Struct, frozen=True):
     """A slice of a time in which the probes stayed armed."""
     ongoing: bool = False
     """The probes are still armed, so another slice with this number follows."""
+    amid_burst: bool = False
+    """The probes had stayed armed, and left because the hits had become dense."""
 
     @property
     def scale(self) -> float:

@@ -56,7 +56,7 @@ class Schedule:
         """How often probes that stay armed are reported. All schedules wake together for it."""
         self.probes: tuple[Probe, ...] = ()
         self.ending = False
-        self.windowed = False
+        self.windowed = self._amid_burst = False
         self.slot: int | None = None
         self.live, self.over = threading.Event(), threading.Event()
         self.task = self._run()
@@ -218,8 +218,7 @@ class Schedule:
             self._sizer.learn(used, now - began, cut_short=True)
             self._widen_after = now + self._hold_off
             self._hold_off = min(2 * self._hold_off, 60 * SECOND)
-            if not dense:
-                yield from self._stay_briefly(meter, before, now)
+            self._amid_burst = dense or (yield from self._stay_briefly(meter, before, now))
             return False
         return self._limits.review_quota() and self._limits.close_by == NEVER
 
@@ -330,9 +329,8 @@ class Schedule:
     ) -> None:
         since, self._since, self._gap_ns = self._since, end, 0
         times, figures = (since, start, end, lingered), (used.hits, used.cost_ns)
-        self._splitter.add(
-            Window(self.image, self._number, *times, *figures, since == start, ongoing)
-        )
+        flags, self._amid_burst = (since == start, ongoing, self._amid_burst), False
+        self._splitter.add(Window(self.image, self._number, *times, *figures, *flags))
 
 
 def _density(used: Reading, length_ns: int) -> float:

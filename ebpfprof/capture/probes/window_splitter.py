@@ -35,7 +35,7 @@ class WindowSplitter:
             earlier = images.popleft()
             if split > window.start:
                 part = replace(window, image=earlier, end=split, lingered=split, hits=0, cost_ns=0)
-                self._report(part)
+                self._report(replace(part, amid_burst=False))
             window = replace(window, since=max(window.since, split), start=max(window.start, split))
         if (exited := images[0].end) is not None and window.start < exited < window.end:
             window = replace(window, end=exited)

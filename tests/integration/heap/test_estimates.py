@@ -34,8 +34,8 @@ def paced(build, folder, kinds, seconds, allocator="glibc"):
     return heap, sites
 
 
-@pytest.mark.parametrize("kinds", ["brisk steady", "busy steady", "tight busy"])
-def test_a_share_between_busy_threads_is_right_or_has_a_range_that_holds_it(build, tmp_path, kinds):
+@pytest.mark.parametrize("kinds", ["brisk steady", "busy steady", "tight busy", "calm sudden"])
+def test_a_share_between_threads_is_right_or_has_a_range_that_holds_it(build, tmp_path, kinds):
     heap, sites = paced(build, tmp_path, kinds.split(), 10)
     ranges = {r["function"]: (r["low"], r["high"]) for r in heap["estimate"]["rough_shares"]}
     for name, (estimated, counted) in sites.items():

@@ -73,6 +73,35 @@ def test_blocks_whose_frees_have_long_been_missed_are_not_live(unwatched_s, live
     assert tracker._published_level.values[:, 0].sum() == live
 
 
+@pytest.mark.parametrize("cut", [True, False])
+def test_the_rest_of_a_burst_that_the_probes_left_is_allowed_for(cut):
+    """One stack allocates 50 blocks each second. Another then gets to 700, of an unknown number."""
+    context = MagicMock()
+    context.sink.thread_id.return_value = context.sink.since_start.return_value = 1
+    context.sink.process_id.return_value = 1
+    tracker = HeapTracker(context, None, Clock())
+    tracker._emit, tracker.summary.mode = MagicMock(), "sampled"
+    for second, blocks in enumerate([(50, 0), (50, 0), (20, 700)], 1):
+        times = [SECOND * time for time in (second, second, second + 1, second + 1)]
+        tracker.add_window(Window(None, 1, *times, 0, 0, True, second < 3, cut and second == 3))
+        rows = np.zeros(2, TALLY)
+        rows["stack"], rows["window"], rows["blocks"] = [1 << 40, 1 << 41], 1, blocks
+        rows["bytes"] = rows["blocks"] * [1000, 128]
+        rows["low"] = rows["scale"] = rows["high"] = 1
+        tracker.add_tallies(rows, times[-1])
+    tracker._publish_summary()
+    unseen = tracker._bursts.unseen
+    if cut:
+        assert (unseen.stacks.tolist(), unseen.values.tolist()) == (
+            [1 << 41],
+            [[70_000, 8_960_000]],
+        )
+        assert tracker.summary.mode == "windowed"
+        assert 820 * tracker.summary.margins["blocks"].high == pytest.approx(70_820)
+    else:
+        assert (len(unseen.stacks), tracker.summary.mode) == (0, "sampled")
+
+
 def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):
     """The process runs for two seconds, sleeps for five, and runs for three, up to a window."""
     cpu_seconds, second = [0, 1, 2, 2, 2, 2, 2, 2, 3, 4, 5], 0

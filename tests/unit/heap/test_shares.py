@@ -64,3 +64,9 @@ def test_the_ranges_hold_the_truth_of_a_program_with_phases():
             low, high = ranges.get(phase, (share - 0.05, share + 0.05))
             held.append(low <= truth[phase] <= high)
     assert np.mean(held) > 0.95
+
+
+def test_a_line_whose_burst_was_cut_off_may_have_far_more():
+    found = rough_shares({(1, "steady"): 900, (1, "burst"): 100}, {}, 1000, 10_000, {"burst": 9000})
+    assert found["steady"] == pytest.approx((0.09, 0.9))
+    assert found["burst"] == pytest.approx((0.1, 0.91))

@@ -35,7 +35,12 @@ class _Total:
         """Adds an amount that no window saw. It is uncertain, so the lower bound stays."""
         self._sums[1:] *= 1 + amount / max(self._sums[1], 1)
 
-    def margin(self, windows: int, spans_ns: int, unwatched: Bounded, added: float) -> Margin:
+    def counted_share(self, cut_off: int) -> float:
+        return 1 - (self._scaled + cut_off) / max(float(self._sums[1]) + cut_off, 1)
+
+    def margin(
+        self, windows: int, spans_ns: int, unwatched: Bounded, added: float, cut_off: int
+    ) -> Margin:
         """`unwatched` is a share of these sums, and `added` the share already in the profiles."""
         total = max(float(self._sums[1]), 1)
         low, _, high = (self._sums / total).tolist()
@@ -45,7 +50,7 @@ class _Total:
         guessed = (self._scaled / total + unwatched.likely) / (1 + unwatched.likely)
         return Margin(
             min(low * (1 + unwatched.low) / (1 + added), 1),
-            max(high * (1 + unwatched.high) / (1 + added), 1),
+            max((high * (1 + unwatched.high) + cut_off / total) / (1 + added), 1),
             math.hypot(math.sqrt(scatter) / total, guessed / max(windows, 1)),
         )
 
@@ -105,9 +110,16 @@ class TotalsEstimator:
         before, self._added = self._added, max(self._unwatched(gap_cpu_ns).likely, self._added)
         return self._added - before
 
-    def margins(self, gap_cpu_ns: int) -> dict[str, Margin]:
+    def counted_share(self, blocks: int, size: int) -> float:
+        """What was seen while the probes stayed armed, of all. The arguments are as below."""
+        totals = self._totals
+        return min(totals["blocks"].counted_share(blocks), totals["bytes"].counted_share(size))
+
+    def margins(self, gap_cpu_ns: int, blocks: int = 0, size: int = 0) -> dict[str, Margin]:
+        """`blocks` and `size` are the most that was in the rest of the bursts that were cut off."""
+        cut_off = {"blocks": blocks, "bytes": size}
         terms = self.windows, self._spans_ns, self._unwatched(gap_cpu_ns), self._added
-        return {name: total.margin(*terms) for name, total in self._totals.items()}
+        return {name: total.margin(*terms, cut_off[name]) for name, total in self._totals.items()}
 
     @property
     def _belief(self) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
+from ebpfprof.capture.collectors.heap.cut_bursts import CutBursts
 from ebpfprof.capture.collectors.heap.estimate import TotalsEstimator
 from ebpfprof.capture.collectors.heap.kernel_maps import TallyKind
 from ebpfprof.capture.collectors.heap.own_time import Bounded, Prices
@@ -54,6 +55,7 @@ class HeapTracker:
         self._sizes, self.lifetimes, self._frees = Sums.empty(2), Sums.empty(2), Sums.empty(3)
         self._scaler, self._estimator = ThreadScaler(), TotalsEstimator()
         self._allocated, self._groups = Sums.empty(2), Sums.empty(1)
+        self._bursts = CutBursts()
         self._allocated_at = 0
         self._clock = clock
         self._gap_cpu_ns = 0
@@ -82,6 +84,9 @@ class HeapTracker:
         self._armed.append((window.start, window.end - window.start))
         while self._armed[0][0] < window.start - heap_facts.HORIZON_NS:
             self._armed.popleft()
+        lasting = window.continuous or window.ongoing
+        if lasting and self._budgeted:
+            self._bursts.add_slice(window)
         if window.number == self.continuous:
             return
         if not self._budgeted:
@@ -90,7 +95,6 @@ class HeapTracker:
             self.continuous, self._continuous_since = window.number, window.start
             return
         self._exact_level = Sums.empty(3)
-        lasting = window.continuous or window.ongoing
         self.continuous = window.number if lasting else None
         if lasting:
             self._continuous_since = window.start
@@ -147,6 +151,7 @@ class HeapTracker:
             self._emit_allocated(sums, now, estimated=allocated["span"].any())
         if self._budgeted:
             self._estimator.add_tallies(allocated)
+            self._bursts.add_tallies(rows, allocated)
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
             groups = Sums.of(allocated["stack"], allocated["window"] % WINDOW_GROUPS, size)
             estimated = groups.take(allocated["scale"] > 1)
@@ -250,22 +255,24 @@ class HeapTracker:
         summary.start_ns, summary.end_ns = clock(self.start), clock(self.end)
         armed = self.continuous is not None
         summary.continuous_since_ns = clock(self._continuous_since) if armed else None
+        unseen = self._bursts.unseen.values.sum(axis=0).tolist()
         if self._budgeted:
             span = self.end + summary.unwatched_ns - self.start
-            cycled = summary.armed_ns < _MOSTLY_ARMED * span
+            watched = min(summary.armed_ns / max(span, 1), self._estimator.counted_share(*unseen))
+            cycled = watched < _MOSTLY_ARMED
             summary.mode = "windowed" if cycled or not armed else "sampled"
         if self._cycled_open_ns:
             summary.distortion = self._distorted_ns / self._cycled_open_ns
         if summary.mode == "windowed":
             summary.windows = self._estimator.windows
-            summary.margins = self._estimator.margins(self._gap_cpu_ns)
+            summary.margins = self._estimator.margins(self._gap_cpu_ns, *unseen)
         self._sink.emit(summary.record(self._sink.process_id(self.image)))
 
     def _publish_details(self, evidence: dict[int, heap_facts.Survivors], now: int) -> None:
-        tables = self._sizes, self.lifetimes, self._frees, self._groups
+        tables = self._sizes, self.lifetimes, self._frees, self._groups, self._bursts.unseen
         watched = np.array(list(evidence), np.uint64)
         keys = np.unique(np.concatenate([watched, *(table.stacks for table in tables)]))
-        sizes, lifetimes, frees, groups = (
+        sizes, lifetimes, frees, groups, unseen = (
             np.column_stack([keys.searchsorted(table.stacks), table.parts, table.values]).tolist()
             for table in tables
         )
@@ -279,8 +286,9 @@ class HeapTracker:
             starts, lengths = np.array(self._armed).T
             sums, _ = np.histogram(starts, heap_facts.SLICES, self.period, weights=lengths)
             armed = sums.tolist()
+        cut_off = [(stack, size) for stack, _, _, size in unseen]
         details = heap_facts.Details(
-            [], sizes, lifetimes, frees, survivors, start, end, armed, groups
+            [], sizes, lifetimes, frees, survivors, start, end, armed, groups, cut_off
         )
         self._context.stacks.flush()
         self._sink.emit(details.record(self._sink.process_id(self.image), stack_keys=keys.tolist()))
