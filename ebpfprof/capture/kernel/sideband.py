@@ -98,8 +98,10 @@ class _Ring:
         self.eager = eager
         """Each record wakes us."""
         self._bytes, wakeup = (_RING_BYTES, 1) if eager else (_HOST_RING_BYTES, _RING_BYTES // 4)
+        # While any thread has an event, even ours, every context switch on the host is slower.
+        tid = 0 if eager else perf.EVERY_PROCESS
         self.fd = perf.open_event(
-            perf.SOFTWARE, perf.DUMMY, tid=0, cpu=cpu, flags=Flag.WATERMARK, wakeup=wakeup
+            perf.SOFTWARE, perf.DUMMY, tid=tid, cpu=cpu, flags=Flag.WATERMARK, wakeup=wakeup
         )
         try:
             self._memory = mmap.mmap(self.fd, PAGE_SIZE + self._bytes)

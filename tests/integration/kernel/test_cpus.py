@@ -17,7 +17,9 @@ sh -c "$switch" 0 2; sh -c "$switch" 0 3; cat /sys/devices/system/cpu/online
 ebpfprof run --no-web -o /tmp/run "$@" -- sh -ec '
     for cpu in 0 1 4 5; do taskset -c $cpu $OUT/on$cpu 0.5; done
     sh -c "$switch" 1 2; sh -c "$switch" 0 5; sleep 5
-    taskset -c 2 sh -c "$OUT/on2 0.5; true"'
+    taskset -c 2 sh -c "$OUT/on2 0.5; true"
+    sh -c "$switch" 1 5; sleep 5
+    taskset -c 5 sh -c "$OUT/again5 0.5; true"'
 cp /tmp/run $OUT
 """
 
@@ -44,7 +46,7 @@ def test_a_cpu_that_comes_online_is_sampled_and_its_processes_are_known(build, t
 @pytest.mark.long
 @pytest.mark.timeout(700)
 def test_the_online_cpus_are_sampled_on_linux_6_1(build, tmp_path):
-    names = [f"on{cpu}" for cpu in (0, 1, 2, 4, 5)]
+    names = [*(f"on{cpu}" for cpu in (0, 1, 2, 4, 5)), "again5"]
     for name in names:
         shutil.copy(build("nested.c"), tmp_path / name)
     command = ["sh", "-ec", IN_GUEST, "-", *FLAGS]

@@ -11,7 +11,7 @@ import pytest
 
 from ebpfprof.capture.budget import Budget
 from ebpfprof.capture.collectors.forks import ProbedForks
-from ebpfprof.capture.kernel import sideband
+from ebpfprof.capture.kernel import perf, sideband
 from ebpfprof.capture.kernel.prices import PROBED_FORK_NS, SWITCH_NS
 from ebpfprof.capture.kernel.sideband import Named, Sideband
 from ebpfprof.capture.session.record import load_bpf
@@ -69,6 +69,26 @@ def test_nothing_is_lost_or_told_twice_when_the_cpus_take_over(host_wide):
     news.unfollow()
     assert (execs.count(target.pid), execs.count(stranger.pid)) == (1, news.host_wide)
     assert news.take_cost_ns() > 2000 * SWITCH_NS or os.cpu_count() > 16
+
+
+def test_no_thread_keeps_an_event_once_the_cpus_have_taken_over(monkeypatch):
+    """One would be enough to make the kernel look for events at every switch on the host."""
+    needs.root()
+    tids, open_event = {}, perf.open_event
+
+    def noting(*kind, tid, **how):
+        tids[fd := open_event(*kind, tid=tid, **how)] = tid
+        return fd
+
+    monkeypatch.setattr(perf, "open_event", noting)
+    with napping("/bin/true") as target:
+        news = Sideband()
+        news.follow([target.pid])
+        news.follow_all()
+        news.read(time.monotonic_ns())
+        kept = {tid for fd, tid in tids.items() if os.path.exists(f"/proc/self/fd/{fd}")}
+        news.unfollow()
+    assert kept == {perf.EVERY_PROCESS}
 
 
 @pytest.mark.parametrize(("naps", "many"), [(0, 10**9), (20_000, 10**9), (0, 1)])
