@@ -18,12 +18,13 @@ from tests import needs, profiling
 from tests.integration.runtimes.interpreters import PY_SPY
 
 OUR_HZ, THEIR_HZ, CPU_SECONDS = 499, 200, 22
-# A collection would be one draw of py-spy's, with a great weight.
+# A collection would be one draw of py-spy's, with a great weight. mypy turns them on again.
 MYPY = """
 import gc, sys
 sys.path.insert(0, sys.argv.pop(1))
 import mypy.main
 gc.disable()
+gc.enable = gc.disable
 print(flush=True)
 input()
 mypy.main.main()
