@@ -1,6 +1,6 @@
 """Two equal copies of a service get the same work, turn and turn about, while `ebpfprof attach`
 watches one with default flags. The added CPU is the ratio of their CPU clocks. Then the copies
-swap parts; a figure is the mean of such a pair, and the median of three pairs of 12 s runs. The
+swap parts; a figure is the mean of such a pair, and the median of five pairs of 12 s runs. The
 echo server makes 500 allocations for each of 900 requests a second. A light worker uses about 1% of
 a core, and differs from its twin by up to 5% by chance, so six are measured at once, each under a
 profiler of its own. Redis gets SETs from redis-benchmark, and HAProxy, with its pools off, requests
@@ -25,7 +25,7 @@ from tests.integration.heap import servers
 from tests.ports import free_port, wait_until_listening
 
 TITLE = "Overhead under default flags"
-_PAIRS = int(os.environ.get("EBPFPROF_BENCH_PAIRS", "3"))
+_PAIRS = int(os.environ.get("EBPFPROF_BENCH_PAIRS", "5"))
 _SECONDS = 12
 _LONE_WORKERS = 6
 _FLAGS = ["--force", "--no-web"]
