@@ -92,7 +92,9 @@ class HeapSection(Section):
                 f"The heap was not watched in the last {text.duration(max(late))}. Unless another "
                 "note says why, --max-overhead was used up: raise that, or switch other probes off."
             )
-        if rough := [text.shorten(line.location, 60) for line in heap.accuracy.rough_shares]:
+        ranges = heap.accuracy.rough_shares
+        widest_first = sorted(ranges, key=lambda line: ranges[line].low - ranges[line].high)
+        if rough := [text.shorten(line.location, 60) for line in widest_first]:
             yield (
                 f"The heap's windows leave the shares of {text.counted(len(rough), 'line')} rough: "
                 f"{', '.join(rough[:_NAMED])}{' and others' * (len(rough) > _NAMED)}. Its tables "
