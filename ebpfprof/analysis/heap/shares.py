@@ -47,14 +47,17 @@ def rough_shares(
     for (thread, line), amount in by_thread.items():
         others = (threads[thread] - amount) / max(total - lines[line], 1)
         apart[line] += max(amount / max(lines[line], 1) - others, 0)
+    unseen = sum(cut_off.values())
+    most = max(most - unseen, total)
     worst = max(most / total, math.sqrt(most / max(least, 1)), 1)
-    ranked, found, widest = dict((+lines).most_common()), {}, total + sum(cut_off.values())
+    ranked, found = dict((+lines).most_common()), {}
     for (line, amount), chance in zip(ranked.items(), _chances(ranked, by_group), strict=True):
         factor, rest, share = worst ** apart[line], total - amount, amount / total
         below = math.hypot(share - amount / (amount + rest * factor), chance)
         above = math.hypot(amount / (amount + rest / factor) - share, chance)
-        shift = (amount + cut_off.get(line, 0)) / widest - share
-        below, above = math.hypot(below, min(shift, 0)), math.hypot(above, max(shift, 0))
+        own = cut_off.get(line, 0)
+        below = math.hypot(below, share - amount / (total + unseen - own))
+        above = math.hypot(above, (amount + own) / (total + own) - share)
         if max(below, above) > _PRECISE:
             found[line] = ShareRange(max(share - below, 0), min(share + above, 1))
     return found

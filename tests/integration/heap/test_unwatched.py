@@ -7,6 +7,7 @@ import pytest
 
 from ebpfprof.analysis.heap.accuracy import factors
 from ebpfprof.capture.collectors.heap import cpu_clock
+from ebpfprof.capture.collectors.heap.cut_bursts import CutBursts
 from ebpfprof.capture.collectors.heap.kernel_maps import TALLY
 from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.probes.probe import Gap, Window
@@ -100,6 +101,24 @@ def test_the_rest_of_a_burst_that_the_probes_left_is_allowed_for(cut):
         assert 820 * tracker.summary.margins["blocks"].high == pytest.approx(70_820)
     else:
         assert (len(unseen.stacks), tracker.summary.mode) == (0, "sampled")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "silent_s", "last", "size", "unseen"),
+    [
+        pytest.param(2000, 0, 600 + 700, 100, 70_000, id="beside its steady calls"),
+        pytest.param(700, 60, 600, 100, 60_000, id="long after another"),
+        pytest.param(0, 0, 1, 1 << 30, 0, id="one huge block"),
+    ],
+)
+def test_a_burst_is_what_exceeds_a_stacks_usual_calls(earlier, silent_s, last, size, unseen):
+    bursts, end = CutBursts(), round((10.3 + silent_s) * SECOND)
+    bursts.add_slice(Window(None, 1, 0, 0, end, end, 0, 0, continuous=True, amid_burst=True))
+    for blocks, second in ((earlier, 10), (last, 11 + silent_s)):
+        rows = np.zeros(1, TALLY)
+        rows["stack"], rows["window"], rows["blocks"], rows["bytes"] = 9, 1, blocks, blocks * size
+        bursts.add_tallies(rows, rows, second * SECOND)
+    assert bursts.unseen.values.sum(axis=0).tolist() == [unseen, unseen * size]
 
 
 def test_an_estimate_is_dated_when_the_cpu_time_was_used(monkeypatch):

@@ -70,3 +70,13 @@ def test_a_line_whose_burst_was_cut_off_may_have_far_more():
     found = rough_shares({(1, "steady"): 900, (1, "burst"): 100}, {}, 1000, 10_000, {"burst": 9000})
     assert found["steady"] == pytest.approx((0.09, 0.9))
     assert found["burst"] == pytest.approx((0.1, 0.91))
+
+
+def test_bursts_that_were_cut_off_do_not_cancel_out():
+    found = rough_shares({(1, "a"): 10, (1, "b"): 10}, {}, 20, 1980, {"a": 980, "b": 980})
+    assert found["a"] == found["b"] == pytest.approx((0.01, 0.99))
+
+
+def test_a_burst_that_was_cut_off_casts_no_doubt_on_a_threads_scale():
+    found = rough_shares({(1, "steady"): 900, (2, "burst"): 100}, {}, 1000, 10_000, {"burst": 9000})
+    assert (found["steady"].high, found["burst"].low) == pytest.approx((0.9, 0.1))

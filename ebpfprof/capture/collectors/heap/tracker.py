@@ -151,7 +151,7 @@ class HeapTracker:
             self._emit_allocated(sums, now, estimated=allocated["span"].any())
         if self._budgeted:
             self._estimator.add_tallies(allocated)
-            self._bursts.add_tallies(rows, allocated)
+            self._bursts.add_tallies(rows, allocated, now)
             self._allocated = self._allocated.plus(sums).at_most(_MOST_DETAILS)
             groups = Sums.of(allocated["stack"], allocated["window"] % WINDOW_GROUPS, size)
             estimated = groups.take(allocated["scale"] > 1)
