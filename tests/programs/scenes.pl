@@ -112,10 +112,14 @@ sub outer_callback { eval { die }; xs_try(\&middle_callback) }
 sub middle_callback { eval { xs_call(\&inner_callback) } }
 sub inner_callback { eval "1"; in_callback(); xs_eval("BEGIN { in_text_begin() } in_text()") }
 
-sub through_c {
+# Long before its use: for a moment after a dlopen, few stacks can wait for the library's table.
+sub load_extension {
     my $library = DynaLoader::dl_load_file($ARGV[1]) or die DynaLoader::dl_error();
     DynaLoader::dl_install_xsub("main::$_", DynaLoader::dl_find_symbol($library, $_))
         for qw(xs_call xs_try xs_eval xs_repeat);
+}
+
+sub through_c {
     xs_call(\&outer_callback);
     my $finish = cpu_time() + 0.08;
     xs_repeat(\&in_repeat) while cpu_time() < $finish;
@@ -140,6 +144,7 @@ sub churn {
 }
 
 sub main {
+    load_extension();
     my $share = split_time($ARGV[0]); # line: main
     churn();
     $_->join for map { threads->create($_) } \&in_first_thread, \&in_second_thread;
