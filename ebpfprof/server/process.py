@@ -18,7 +18,7 @@ from ebpfprof.common import privileges, wire
 from ebpfprof.common.errors import UserError
 from ebpfprof.common.files import close_all_except
 from ebpfprof.common.stderr import warn
-from ebpfprof.recording.model import Progress, Record, Resume, Switch
+from ebpfprof.recording.model import Progress, Record, Resume, Run, Switch
 from ebpfprof.server.settings import Listener, PushSettings
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class ServerMessage(msgspec.Struct):
     resume: Resume = Resume()
     switch: Switch | None = None
     renew: bool = False
+    has_run: bool = False
+    """The file holds a run, so other commands can read it."""
 
 
 def run_server(channel: socket.socket, output: Output) -> NoReturn:
@@ -147,12 +149,14 @@ def _write_all(
         if http:
             cleanup.callback(http.stop)
         # The root process starts now, and holds its records until we are ready for them.
-        send(ServerMessage(resume=writer.resume))
+        send(ServerMessage(resume=writer.resume, has_run=writer.resume.time_ns > 0))
         writer.make_room()
         for record in records:
             if renewing and isinstance(record, Progress):
                 record = Progress(record.time_ns)  # Readers must not see a renewal as an end.
             writer.write(record)
+            if isinstance(record, Run):
+                send(ServerMessage(has_run=True))
             if isinstance(record, Progress):
                 # Only now is this run in the file. A daemon's metrics would show the previous one.
                 if http and progress is None:

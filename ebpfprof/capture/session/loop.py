@@ -64,12 +64,14 @@ class Loop:
         self._was_prepared = self._startup.complete
 
     def run(self, duration_ns: int | None, announce: Callable[[], None], resumed_ns: int) -> None:
-        """Calls `announce` once every probe is live."""
+        """Calls `announce` once every probe is live and the recording can be read."""
         start = self._context.sink.start
         end = start + resumed_ns + (duration_ns or 2**63)
         self._pacer.start()
         if not self._was_prepared:
             self._run_until(end, lambda: self.over or self._startup.complete)
+        while not (self.over or self._server.has_run):
+            self._turn(_POLL_NS)
         announce()
         self._context.sink.emit(Progress(time.monotonic_ns() - start))
         self._run_until(end, lambda: self.over)

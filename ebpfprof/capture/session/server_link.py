@@ -29,6 +29,8 @@ class ServerLink:
         self._answers = wire.Decoder[ServerMessage](ServerMessage)
         self._backlog = bytearray()
         self._resume: Resume | None = None
+        self.has_run = False
+        """The file holds a run, so other commands can read it."""
         self.renew = False
         """The store needs a new run, to let go of old stacks."""
         self.switches: deque[Switch] = deque()
@@ -111,6 +113,7 @@ class ServerLink:
             if answer.cause:
                 raise UserError(answer.cause, answer.remedy)
             self._resume = self._resume or answer.resume
+            self.has_run |= answer.has_run
             self.renew |= answer.renew
             if answer.switch:
                 self.switches.append(answer.switch)

@@ -53,3 +53,12 @@ def test_samples_are_stored_while_probe_sites_are_sought(tmp_path):
             running.communicate()
     with Recording.open(path) as recording:
         assert recording.armed("heap")
+
+
+def test_the_recording_can_be_read_once_its_path_is_announced(tmp_path):
+    with (
+        profiling.started(["sleep", "60"]) as target,
+        profiling.attached(tmp_path / "profile", target.pid) as profile,
+        Recording.open(profile.path) as recording,
+    ):
+        assert "cpu" in recording.run.profiles
