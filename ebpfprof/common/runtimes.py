@@ -96,6 +96,8 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """What its users call the lock that lets only one of their threads run, such as GIL."""
     gc_programs: tuple[str, ...] = ()
     """Its own programs in the `gc` BPF object, which are loaded only if it turns up."""
+    heap_files: str = ""
+    """Is found in the paths of mapped files, other than binaries, that its heap's reader needs."""
     dbg_packages: str = ""
     """Matches Debian's packages whose symbols are in GROUP-dbg, and not in NAME-dbgsym."""
     frames: FrameNames = FrameNames()

@@ -8,7 +8,8 @@ import msgspec
 
 R = TypeVar("R")
 
-MAX_FILES = 32
+MAX_FILES = 253
+"""SCM_MAX_FD, the most descriptors that one message can carry."""
 
 
 class Job(msgspec.Struct, Generic[R]):
@@ -55,6 +56,8 @@ class Settings(msgspec.Struct):
     """Descriptors: the urgent lane's, then the slow lane's."""
     memory_bytes: int
     job_files: list[str]
+    snapshots: bool = False
+    """It imports the readers of heaps too, which other workers need not wait for."""
 
 
 @functools.cache

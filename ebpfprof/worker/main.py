@@ -25,6 +25,7 @@ from ebpfprof.worker.job import MAX_FILES, Failure, Job, Request, Settings, Succ
 from ebpfprof.worker.launch import load_file
 
 _PACKAGES = ("ebpfprof.worker", "ebpfprof.arch")
+_SNAPSHOTS = "ebpfprof.worker.snapshot."
 _M_ARENA_MAX = -8
 _MAX_REASON = 300
 _MAX_PAUSE_SECONDS = 1.0
@@ -38,7 +39,7 @@ def main(settings: Settings) -> NoReturn:
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)  # An arena for each lane would keep twice the memory.
     privileges.die_with_parent(settings.parent)
-    _preload(settings.job_files)
+    _preload(settings.job_files, settings.snapshots)
     _confine(settings.memory_bytes)
     gc.freeze()
     gc.set_threshold(50_000)  # Replies are many small lists, with no cycles to find.
@@ -88,12 +89,14 @@ def _detach(lanes: list[int]) -> None:
     close_all_except(lanes)
 
 
-def _preload(job_files: Sequence[str]) -> None:
+def _preload(job_files: Sequence[str], snapshots: bool) -> None:
     all_parts("jobs")
     all_parts(arch.NAME)
-    for parent in [*map(importlib.import_module, _PACKAGES), *all_parts("worker")]:
+    parts = all_parts("worker") + (all_parts("heap") if snapshots else [])
+    for parent in [*map(importlib.import_module, _PACKAGES), *parts]:
         for module in pkgutil.walk_packages(getattr(parent, "__path__", []), f"{parent.__name__}."):
-            importlib.import_module(module.name)
+            if snapshots or not module.name.startswith(_SNAPSHOTS):
+                importlib.import_module(module.name)
     for number, path in enumerate(job_files):
         load_file(f"extra_jobs_{number}", path)
 

@@ -14,7 +14,6 @@ from ebpfprof.output.report.sections import SECTIONS
 from ebpfprof.recording.facts import DetectedRuntime, Notice
 from ebpfprof.recording.reader import Recording
 
-_MARGIN = 7
 _MOST_MODULES = 4
 _DAMAGED = (
     "Some `{}` figures of this recording are damaged, and left out."
@@ -40,12 +39,14 @@ class Report:
         # The section that the command is named after comes first, as for `ebpfprof leaks`.
         asked = self.recording.run.command.upper()
         for section in sorted(self.sections, key=lambda section: section.title != asked):
-            lines += _with_margin(section.title, list(section.lines(width - _MARGIN)))
+            lines += layout.with_margin(section.title, list(section.lines(width - layout.MARGIN)))
         notices = self.notices()
         if not self.recording.finished:
             notices.insert(0, _UNFINISHED.format(text.duration(self.recording.duration_ns)))
         for index, notice in enumerate(notices):
-            note = _with_margin("NOTE", paragraph(notice, width - _MARGIN, Style.WARNING))
+            note = layout.with_margin(
+                "NOTE", paragraph(notice, width - layout.MARGIN, Style.WARNING)
+            )
             lines += note[1:] if index else note
         return lines
 
@@ -103,11 +104,3 @@ class Report:
         others = len({process.pid for process in self.recording.processes.values()}) - 1
         name = f"{processes[0].name} {processes[0].pid}"
         return f"{name} and {text.counted(others, 'other')}" if others > 0 else name
-
-
-def _with_margin(title: str, lines: list[Line]) -> list[Line]:
-    if not lines:
-        return []
-    first, *rest = lines
-    margin = Span(" " * _MARGIN)
-    return [[], [Span(title.ljust(_MARGIN), Style.HEADING), *first], *([margin, *r] for r in rest)]

@@ -13,6 +13,8 @@ from ebpfprof.common.text import printable, shorten
 
 GAP = 2
 """Between the columns of a table."""
+MARGIN = 7
+"""The room for a section's title."""
 _PIPE_WIDTH = 120
 _MIN_WIDTH = 40
 
@@ -85,6 +87,14 @@ def flow(phrases: Iterable[str], separator: str, width: int) -> list[Line]:
         else:
             lines.append(fit(phrase, width))
     return [[Span(line)] for line in lines]
+
+
+def with_margin(title: str, lines: list[Line]) -> list[Line]:
+    if not lines:
+        return []
+    first, *rest = lines
+    margin = Span(" " * MARGIN)
+    return [[], [Span(title.ljust(MARGIN), Style.HEADING), *first], *([margin, *r] for r in rest)]
 
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:

@@ -33,10 +33,12 @@ class Worker:
         job_files: Sequence[Path] = (),
         fork: bool = False,
         on_demand: bool = False,
+        snapshots: bool = False,
     ) -> None:
         """`job_files` define jobs beyond those of `worker/jobs/`. For `fork`, see `spawn.fork`.
-        With `on_demand`, the process starts with the first job that the cache cannot answer."""
-        self.restarts = 0
+        With `on_demand`, the process starts with the first job that the cache cannot answer.
+        Only a worker for `snapshots` can take them."""
+        self.restarts, self._snapshots = 0, snapshots
         self._memory_bytes = memory_bytes
         self._job_files = [str(path) for path in job_files]
         self._epoll = select.epoll()
@@ -255,7 +257,8 @@ class Worker:
     def _start(self, fork: bool = False) -> None:
         with ExitStack() as ends:
             lanes = [ends.enter_context(lane.connect()).fileno() for lane in self._lanes]
-            settings = Settings(os.getpid(), lanes, self._memory_bytes, self._job_files)
+            limit, files = self._memory_bytes, self._job_files
+            settings = Settings(os.getpid(), lanes, limit, files, self._snapshots)
             self._process = spawn.fork(settings) if fork else spawn.execute(settings)
 
     def _kill(self) -> list[Task]:

@@ -89,11 +89,15 @@ class ElfFile:
         self.size = os.fstat(fd).st_size
         header = _file_header(self.read_at(0, min(self.size, _STRUCTS.Elf_Ehdr.sizeof())))
         self.entry: int = header.e_entry
+        programs = self._table(_STRUCTS.Elf_Phdr, header.e_phoff, header.e_phnum)
         self._programs = [
             (p.p_type, Segment(p.p_offset, p.p_vaddr, p.p_filesz, bool(p.p_flags & P_FLAGS.PF_X)))
-            for p in self._table(_STRUCTS.Elf_Phdr, header.e_phoff, header.e_phnum)
+            for p in programs
         ]
         self.segments = [segment for kind, segment in self._programs if kind == "PT_LOAD"]
+        ends = (p.p_vaddr + p.p_memsz for p in programs if p.p_type == "PT_LOAD")
+        self.end: int = min(max(ends, default=0), MAX_ADDRESS)
+        """Of its last segment in memory."""
         if any(segment.address + segment.size > MAX_ADDRESS for segment in self.segments):
             raise BadBinary("its program headers are corrupt")
         try:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, U64, Bools
+from ebpfprof.common.arrays import I64, U64, Bools, Rows
 from ebpfprof.common.runtimes import any_runtime
 from ebpfprof.worker.elf.file import BadBinary, ElfFile, string_at
 from ebpfprof.worker.elf.records import SHN_ABS, SYMBOL, records
@@ -136,6 +136,17 @@ class SymbolTable:
                 names.append(self._best(indexes[aliases][ends[aliases] == ends[last]].tolist()))
         return names, which
 
+    def variables_at(self, addresses: U64) -> tuple[list[str], I64]:
+        """As `names_at`, for variables."""
+        entries = self._variables
+        nearest = entries["address"].searchsorted(addresses, "right") - 1
+        ends = np.append(entries["address"] + entries["size"], np.uint64(0))
+        found, which = np.unique(
+            np.where(addresses < ends[nearest], nearest, -1), return_inverse=True
+        )
+        offsets = (int(entries["name"][index]) if index >= 0 else 0 for index in found.tolist())
+        return [self._string(offset).partition("@")[0] for offset in offsets], which
+
     def labels_before(self, addresses: U64) -> U64:
         """Where the nearest symbol of code at or below each address is, or 0 if it has a size."""
         label, function = (
@@ -199,6 +210,13 @@ class SymbolTable:
         furthest = ends == np.maximum.accumulate(ends)
         widest = np.maximum.accumulate(np.where(furthest, np.arange(len(ends)), 0))
         return indexes[order], starts[order], ends, widest
+
+    @cached_property
+    def _variables(self) -> Rows:
+        entries = self._entries[self._defined & (self._entries["info"] & 15 == SymbolKind.OBJECT)]
+        entries = entries[entries["size"] > 0]
+        ordered: Rows = entries[entries["address"].argsort(kind="stable")]
+        return ordered
 
     @cached_property
     def _labels(self) -> tuple[I64, U64]:

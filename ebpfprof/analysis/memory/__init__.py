@@ -1,0 +1,1 @@
+"""What snapshots say: who holds the memory, and what grows."""

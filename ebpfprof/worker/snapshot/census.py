@@ -1,0 +1,164 @@
+"""Takes one snapshot: reads the heaps, finds who holds each object, and adds it all up."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from ebpfprof.common.arrays import I32, I64, Bools
+from ebpfprof.common.snapshots import NO_HOLDER, Fate, HeapTotals, Parts, Snapshot
+from ebpfprof.worker.snapshot.forest import Forest
+from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
+from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, HolderTree, Root
+from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices, union
+from ebpfprof.worker.snapshot.pointers import Graph, GraphBuilder, search_roots
+from ebpfprof.worker.snapshot.readers import read_heaps
+from ebpfprof.worker.snapshot.target import Target
+
+_UNHELD = {Fate.LOST: "lost", Fate.GARBAGE: "garbage", Fate.UNKNOWN: "no known holder"}
+_MOST_DANGLING_ROOTS = 1024
+
+
+class Census:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        heaps, failed = read_heaps(target)
+        self._resident, unread = target.memory.residency
+        if unread.size:
+            target.problems.append("Some memory is in swap or in a vast mapping, and was not read.")
+        self._searched_all = not (failed or unread.size or any(heap.moves for heap in heaps))
+        self.objects = Objects(heaps)
+        self._groups = [group for heap in heaps for group in heap.roots]
+        self._groups += search_roots(target, self.objects)
+        counts = (int(np.max(group.numbers, initial=0)) + 1 for group in self._groups)
+        self._first_roots = [0, *itertools.accumulate(counts)]
+        self._managed = self.objects.by_type([heap.managed for heap in heaps])
+
+        builder = GraphBuilder(target, self.objects)
+        builder.add_edges()
+        pointed = [self._pointed_to(group, builder) for group in self._groups]
+        graph = builder.finish()
+        forest = Forest(graph)
+        for rank in Rank:
+            chosen = zip(self._groups, self._first_roots, pointed, strict=False)
+            if pairs := [(first + n, found) for g, first, (n, found) in chosen if g.rank == rank]:
+                forest.grow(*map(np.concatenate, zip(*pairs, strict=True)))
+        self._place_unreached(forest, graph)
+        self.tree = HolderTree(self.objects, forest, self._root)
+        self.tree.add_up(self._resident)
+
+    def snapshot(self, rss: Parts) -> Snapshot:
+        """`rss` has all anonymous memory under `other`."""
+        objects, holders = self.objects, self.tree.holders.copy()
+        for heap in objects.heaps:
+            first = len(holders)
+            holders += [
+                each if each.parent == NO_HOLDER else replace(each, parent=first + each.parent)
+                for each in heap.holders
+            ]
+        garbage = self._with_fate(Fate.GARBAGE)
+        heaps = [self._totals(number, heap, garbage) for number, heap in enumerate(objects.heaps)]
+        stacks = (self._target.stacks - union(objects.spans)) & self._resident
+        parts = split(rss, heaps, stacks.size)
+        total, problems = rss.files + rss.shared + rss.other, self._target.problems
+        return Snapshot(total, parts, heaps, holders, self.tree.types, self._lost(), problems)
+
+    def _pointed_to(self, group: Roots, builder: GraphBuilder) -> tuple[I64, I32]:
+        """The numbers of the roots, in order, and their objects."""
+        numbers, pointers = np.asarray(group.numbers, np.int64), np.asarray(group.objects, np.int64)
+        found = self.objects.find(pointers)
+        dangling = np.flatnonzero((found == NOWHERE) & (pointers % 8 == 0))[:_MOST_DANGLING_ROOTS]
+        beyond = [builder.follow(pointer) for pointer in pointers[dangling].tolist()]
+        numbers = np.append(numbers, numbers[dangling].repeat(list(map(len, beyond))))
+        found = np.append(found, np.fromiter(itertools.chain(*beyond), np.int32))
+        order = np.flatnonzero(found != NOWHERE)
+        order = order[numbers[order].argsort(kind="stable")]
+        return numbers[order], found[order]
+
+    def _place_unreached(self, forest: Forest, graph: Graph) -> None:
+        objects = self.objects
+        unheld = Fate.LOST if self._searched_all else Fate.UNKNOWN
+
+        def give(fate: Fate, chosen: I64) -> None:
+            number = self._first_roots[-1] + list(Fate).index(fate)
+            forest.grow(np.full(len(chosen), number, np.int32), chosen.astype(np.int32))
+
+        for number, heap in enumerate(objects.heaps):
+            if type(heap).leaked is not Heap.leaked:
+                own = np.flatnonzero(
+                    forest.unreached & (objects.heap_of_type == number)[objects.types]
+                )
+                pointers = np.zeros(len(objects), np.int32)
+                np.add.at(pointers, graph.targets, np.int32(1))
+                give(
+                    unheld, own[heap.leaked(objects.addresses[own], pointers[own].astype(np.int64))]
+                )
+        give(Fate.GARBAGE, np.flatnonzero(forest.unreached & self._managed[objects.types]))
+        give(unheld, np.flatnonzero(forest.unreached))
+
+    def _root(self, number: int) -> Root:
+        group = bisect.bisect_right(self._first_roots, number) - 1
+        number -= self._first_roots[group]
+        if group < len(self._groups):
+            return Root(partial(self._groups[group].name, number))
+        fate = list(Fate)[number]
+        return Root(partial(_UNHELD.__getitem__, fate), fate)
+
+    def _with_fate(self, fate: Fate) -> Bools:
+        flags = np.array([holder.fate == fate for holder in self.tree.holders])
+        chosen: Bools = flags[self.tree.of_objects]
+        return chosen
+
+    def _resident_bytes(self, chosen: Bools) -> int:
+        """Only of large objects is it checked whether all their pages are there."""
+        objects = self.objects
+        large = np.flatnonzero(chosen & (objects.sizes >= LARGE_OBJECT))
+        starts, sizes = objects.addresses[large], objects.sizes[large].astype(np.int64)
+        absent = sizes - self._resident.covered(starts, starts + sizes)
+        return int(objects.sizes.sum(where=chosen, dtype=np.int64) - absent.sum())
+
+    def _totals(self, number: int, heap: Heap, garbage: Bools) -> HeapTotals:
+        objects = self.objects
+        own = (objects.heap_of_type == number)[objects.types]
+        owned = (objects.spans[number] & self._resident).size
+        tops = [holder for holder in heap.holders if holder.parent == NO_HOLDER]
+        given = sum(holder.bytes for holder in tops)
+        live = min(owned, self._resident_bytes(own & ~(garbage & heap.managed)) + given)
+        count = len(heap.addresses) + sum(holder.objects for holder in tops)
+        size = int(heap.sizes.sum(dtype=np.int64)) + given
+        remedy = heap.remedy(owned - live)
+        return HeapTotals(heap.name, heap.managed, count, size, live, owned - live, remedy)
+
+    def _lost(self) -> int | None:
+        """A block that was made while the memory was read has no holder only in one snapshot."""
+        objects, kept = self.objects, self._target.kept
+        before = kept.pop(_UNHELD[Fate.LOST], None)
+        if not self._searched_all or all(heap.managed for heap in objects.heaps):
+            return None
+        lost = self._with_fate(Fate.LOST) & ~self._managed[objects.types]
+        indexes = np.flatnonzero(lost)
+        keys = objects.addresses[indexes] << 12 | objects.sizes[indexes].astype(np.int64) % 4093
+        kept[_UNHELD[Fate.LOST]] = keys
+        if before is None:
+            return None if len(keys) else 0
+        for part in slices(len(keys)):
+            again = np.append(before, 0)[before.searchsorted(keys[part])] == keys[part]
+            lost[indexes[part]] = again
+        return self._resident_bytes(lost)
+
+
+def split(rss: Parts, heaps: Sequence[HeapTotals], stacks: int) -> Parts:
+    """Takes what is known out of `other`. The process runs on, so the sum may be too high."""
+    known = {"stacks": stacks}
+    for figure in ("live", "free"):
+        for kind, managed in (("managed", True), ("native", False)):
+            own = (heap for heap in heaps if heap.managed == managed)
+            known[f"{kind}_{figure}"] = sum(getattr(heap, f"{figure}_bytes") for heap in own)
+    left = rss.other
+    for name, size in known.items():
+        known[name] = min(size, left)
+        left -= known[name]
+    return replace(rss, **known, other=left)

@@ -1,0 +1,98 @@
+"""Gives each object to one root, by a breadth-first search."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebpfprof.common.arrays import I32, I64, Bools, batches, ranges
+from ebpfprof.worker.snapshot.objects import slices
+from ebpfprof.worker.snapshot.pointers import Graph
+
+_UNREACHED = np.iinfo(np.int32).min
+_KEPT_DEPTH = 32
+_FEW = 24
+"""For fewer objects at one depth, as in a linked list, a Python loop is faster than numpy."""
+
+
+class Forest:
+    """Objects below the depth that is kept count as children of their ancestor at that depth."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.parents: I32 = np.full(len(graph.firsts) - 1, _UNREACHED, np.int32)
+        """An object, or `~number` for the root with that number."""
+        self.levels: list[I32] = []
+        """The objects that were reached. An object's parent is in an earlier level."""
+
+    @property
+    def unreached(self) -> Bools:
+        flags: Bools = self.parents == _UNREACHED
+        return flags
+
+    def grow(self, roots: I64, objects: I32) -> None:
+        """Root `roots[i]` points to `objects[i]`. Of two that are equally near the first wins."""
+        level = self._adopt(~roots.astype(np.int32), objects)
+        for _ in range(_KEPT_DEPTH):
+            if not len(level):
+                return
+            self.levels.append(level)
+            level = self._below(level, keep_parents=True)
+        deep = []
+        while len(level):
+            if len(level) < _FEW:
+                passed, level = self._follow_few(level)
+            else:
+                passed, level = level, self._below(level, keep_parents=False)
+            deep.append(passed)
+        self.levels += [np.concatenate(deep)] if deep else []
+
+    def totals(self, sizes: np.ndarray) -> I64:
+        """The size of each object with all that lies below it."""
+        totals = sizes.astype(np.int64)
+        for level, parents in self.by_level(reverse=True):
+            np.add.at(totals, parents[parents >= 0], totals[level[parents >= 0]])
+        return totals
+
+    def by_level(self, reverse: bool = False) -> Iterator[tuple[I32, I32]]:
+        """Batches of objects, and their parents."""
+        for level in self.levels[:: -1 if reverse else 1]:
+            for part in slices(len(level)):
+                yield level[part], self.parents[level[part]]
+
+    def _below(self, level: I32, keep_parents: bool) -> I32:
+        firsts, targets = self._graph
+        found = []
+        for part in slices(len(level)):
+            sources = level[part]
+            starts = firsts[sources].astype(np.int64)
+            counts = firsts[sources + 1] - starts
+            parents = sources if keep_parents else self.parents[sources]
+            for some in batches(counts, 1 << 16):
+                children = targets[ranges(starts[some], counts[some])]
+                found.append(self._adopt(parents[some].repeat(counts[some]), children))
+        return np.concatenate(found)
+
+    def _adopt(self, parents: I32, children: I32) -> I32:
+        new = self.parents[children] == _UNREACHED
+        parents, children = parents[new], children[new]
+        # Of several assignments to one element the last stays, so backwards the first parent wins.
+        places = np.arange(len(children), dtype=np.int32)
+        self.parents[children[::-1]] = places[::-1]
+        first = self.parents[children] == places
+        adopted: I32 = children[first]
+        self.parents[adopted] = parents[first]
+        return adopted
+
+    def _follow_few(self, level: I32) -> tuple[I32, I32]:
+        """Returns the objects that it has dealt with, and those that are left to do."""
+        firsts, targets, parents = (array.data for array in (*self._graph, self.parents))
+        queue, done = level.tolist(), 0
+        while 0 < len(queue) - done < 2 * _FEW and done < 1 << 16:
+            source = queue[done]
+            for child in targets[firsts[source] : firsts[source + 1]]:
+                if parents[child] == _UNREACHED:
+                    parents[child] = parents[source]
+                    queue.append(child)
+            done += 1
+        found = np.array(queue, np.int32)
+        return found[:done], found[done:]
