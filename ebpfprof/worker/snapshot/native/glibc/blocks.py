@@ -1,0 +1,88 @@
+"""Names the blocks of a native heap: C++ objects by their class, and the rest by their size."""
+
+import re
+
+import numpy as np
+
+from ebpfprof.common.arrays import I64, U16
+from ebpfprof.common.snapshots import Role
+from ebpfprof.worker.snapshot.heap import ObjectType
+from ebpfprof.worker.snapshot.objects import union
+from ebpfprof.worker.snapshot.spans import Spans
+from ebpfprof.worker.snapshot.target import Module, Target
+from ebpfprof.worker.symbolize.demangle import function_name
+
+_STEP = 8
+_LARGEST_EXACT = 1024
+_FIRST_RANGE = _LARGEST_EXACT // _STEP + 1
+_MOST_LOOKUPS = 1 << 14
+_MANGLED_TYPE = re.compile(r"\*?([\dNSZ][\w$.]+)", re.ASCII)
+_STANDARD = ("std::", "__gnu_cxx::", "__cxxabiv1::")
+
+
+def _size_types() -> list[ObjectType]:
+    names = [f"{size} B block" for size in range(0, _LARGEST_EXACT + 1, _STEP)]
+    for unit in ("KB", "MB", "GB", "TB"):
+        names += [f"{1 << power} to {2 << power} {unit} block" for power in range(10)]
+    return list(map(ObjectType, names))
+
+
+class BlockTypes:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.table = _size_types()
+        constant = Spans.of(r[:2] for r in target.memory.regions if r.permissions == "r--p")
+        self._constants = constant & union([module.spans for module in target.modules])
+        self._numbers: dict[int, int] = {}
+        """By a block's first word: its class's place in the table, or 0."""
+
+    def of(self, sizes: I64, first_words: I64) -> U16:
+        """Indexes of `table`."""
+        types = (sizes // _STEP).astype(np.uint16)
+        large = np.flatnonzero(sizes > _LARGEST_EXACT)
+        types[large] = _FIRST_RANGE + np.frexp((sizes[large] - 1) // _LARGEST_EXACT)[1] - 1
+        if len(self._constants):
+            low, high = self._constants.starts[0], self._constants.ends[-1]
+            near = np.flatnonzero((first_words >= low) & (first_words < high))
+            near = near[self._constants.holds(first_words[near])]
+            words, places = np.unique(first_words[near], return_inverse=True)
+            classes = np.array(list(map(self._number, words.tolist())), np.uint16)[places]
+            types[near[classes > 0]] = classes[classes > 0]
+        return types
+
+    def _number(self, word: int) -> int:
+        if word % 8 == 0 and word not in self._numbers and len(self._numbers) < _MOST_LOOKUPS:
+            self._numbers[word] = 0
+            if (module := self._target.module_at(word)) and (name := self._class(module, word)):
+                self._numbers[word] = len(self.table)
+                role = Role.BUILTIN if name.startswith(_STANDARD) else Role.OWN
+                self.table.append(ObjectType(name, role))
+        return self._numbers.get(word, 0)
+
+    def _class(self, module: Module, vtable: int) -> str | None:
+        """By the Itanium C++ ABI, two words precede the functions that an object points to."""
+        memory = self._target.memory
+        offset_to_top, type_info, function = memory.unpack("3q", vtable - 16)
+        code = memory.region_at(function)
+        if offset_to_top or not code or code.permissions[2] != "x":
+            return None
+        if type_info:
+            mangled = self._name_in(type_info)
+        else:
+            names, (index,) = module.variables_at(np.array([vtable]))
+            mangled = names[index][4:] if names[index].startswith("_ZTV") else None
+        return _demangled_type(mangled) if mangled else None
+
+    def _name_in(self, type_info: int) -> str | None:
+        """A `type_info` is itself an object of one of the ABI's classes."""
+        memory = self._target.memory
+        vtable, name = memory.unpack("2q", type_info)
+        own_name = memory.word(memory.word(vtable - 8) + 8)
+        if not self._target.module_at(name) or "__cxxabiv1" not in memory.text(own_name, 16):
+            return None
+        found = _MANGLED_TYPE.fullmatch(memory.text(name, 2048))
+        return found[1] if found else None
+
+
+def _demangled_type(mangled: str) -> str:
+    return function_name(f"_ZTV{mangled}").removeprefix("vtable for ")

@@ -1,0 +1,120 @@
+"""Finds the free chunks that are still marked as in use: those in a tcache or a fast bin."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebpfprof.common.arrays import I32, I64, Bools
+from ebpfprof.worker.snapshot.memory import Memory
+from ebpfprof.worker.snapshot.native.glibc.arenas import FAST_BIN_COUNT, FAST_BINS, Arena
+from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, SMALLEST_CHUNK
+from ebpfprof.worker.snapshot.objects import slices
+
+_SMALL_BINS = 64
+# `tcache_perthread_struct` by the size of its chunk: before 2.30, before 2.42, and since.
+_TCACHES = {
+    0x250: np.dtype([("counts", "u1", 64), ("entries", "i8", 64)]),
+    0x290: np.dtype([("counts", "u2", 64), ("entries", "i8", 64)]),
+    0x300: np.dtype([("counts", "u2", 76), ("entries", "i8", 76)]),
+}
+_COUNTS_ROOM = 0x300
+"""This one counts the places that are left in each bin."""
+_LONGEST_FOLLOWED = 128
+"""The rest of a longer list is found among the links of all chunks of its size."""
+_TCACHES_AT_ONCE = 1024
+
+
+class Caches:
+    def __init__(self, memory: Memory, masked: bool, addresses: I64, sizes: np.ndarray) -> None:
+        """Of the chunks that are marked as in use."""
+        self._memory, self._masked = memory, masked
+        self._addresses, self._sizes = addresses, sizes
+        self.free: Bools = np.zeros(len(addresses), np.bool_)
+        self.tcaches: list[int] = []
+        """The indexes of the blocks that are a thread's tcache."""
+
+    def find(self, arenas: list[Arena], tcache_count: int) -> None:
+        lists = [*self._tcache_lists(tcache_count), *self._fast_lists(arenas)]
+        found = [self._follow(*each) for each in lists]
+        long = [n for n, blocks in enumerate(found) if len(blocks) == _LONGEST_FOLLOWED]
+        self._mark([block for blocks in found for block in blocks])
+        if long:
+            chosen = np.flatnonzero(np.isin(self._sizes, [lists[n][2] for n in long]))
+            successors = self._successors(chosen)
+            # Meanwhile the lists may have lost the chunks that were at their heads.
+            self._mark([block for n in long for block in self._follow(*lists[n])])
+            self.free[chosen[_reached(successors, self.free[chosen])]] = True
+
+    def _tcache_lists(self, most: int) -> Iterator[tuple[int, int, int]]:
+        """Where each list's head is, what to add to its links, and the size of its chunks."""
+        for size, layout in _TCACHES.items():
+            indexes = np.flatnonzero(self._sizes == size)
+            for first in range(0, len(indexes), _TCACHES_AT_ONCE):
+                some = indexes[first : first + _TCACHES_AT_ONCE]
+                rows = self._memory.gather(self._addresses[some], layout)
+                entries = rows["entries"][:, :_SMALL_BINS]
+                counts = rows["counts"][:, :_SMALL_BINS].astype(np.int32)
+                counts = most - counts if size == _COUNTS_ROOM else counts
+                filled = (counts > 0) & (entries > 0) & (entries % HEADER == 0)
+                # The thread may be in the middle of changing one bin.
+                odd = (~filled & ((counts != 0) | (entries != 0))).sum(axis=1)
+                in_range = ((counts >= 0) & (counts <= most)).all(axis=1)
+                for row in np.flatnonzero(in_range & (odd <= 1) & (filled.sum(axis=1) > odd)):
+                    heads = int(self._addresses[some[row]]) + layout["counts"].itemsize
+                    bins = np.flatnonzero(filled[row]).tolist()
+                    lists = [(heads + 8 * n, 0, SMALLEST_CHUNK + HEADER * n) for n in bins]
+                    if any(self._follow(*each) for each in lists):
+                        self.tcaches.append(int(some[row]))
+                        yield from lists
+
+    def _fast_lists(self, arenas: list[Arena]) -> Iterator[tuple[int, int, int]]:
+        for arena in arenas:
+            heads = arena.address + FAST_BINS
+            for n in np.flatnonzero(self._memory.array(heads, FAST_BIN_COUNT, np.int64)).tolist():
+                yield heads + 8 * n, HEADER, SMALLEST_CHUNK + HEADER * n
+
+    def _follow(self, head: int, offset: int, size: int) -> list[int]:
+        blocks: list[int] = []
+        link = self._memory.word(head)
+        while link > 0 and link % HEADER == 0 and len(blocks) < _LONGEST_FOLLOWED:
+            block = link + offset
+            field, link = self._memory.unpack("2q", block - 8)
+            link ^= block >> 12 if self._masked else 0
+            if field & ~FLAGS != size:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _mark(self, blocks: list[int]) -> None:
+        indexes = _places(self._addresses, np.array(blocks, np.int64))
+        self.free[indexes[indexes >= 0]] = True
+
+    def _successors(self, chosen: I64) -> I32:
+        """For each, the one of them that it would lead to if it were in a list, or else -1."""
+        addresses, successors = self._addresses[chosen], np.zeros(len(chosen), np.int32)
+        for part in slices(len(chosen)):
+            links = self._memory.gather(addresses[part])
+            links = links ^ addresses[part] >> 12 if self._masked else links
+            # A fast bin links to headers, and a tcache to blocks.
+            found = np.maximum(_places(addresses, links + HEADER), _places(addresses, links))
+            same = self._sizes[chosen[found]] == self._sizes[chosen[part]]
+            successors[part] = np.where(same, found, -1)
+        return successors
+
+
+def _places(ordered: I64, wanted: I64) -> I64:
+    """-1 for those that are missing."""
+    if not len(ordered):
+        return np.full(len(wanted), -1)
+    places = ordered.searchsorted(wanted).clip(max=len(ordered) - 1)
+    return np.where(ordered[places] == wanted, places, -1)
+
+
+def _reached(successors: I32, seeds: Bools) -> Bools:
+    """Each round doubles the length of the steps."""
+    steps: I32 = np.append(successors, np.int32(-1))
+    reached = np.append(seeds, True)
+    while not reached[targets := steps[reached]].all():
+        reached[targets] = True
+        steps = steps[steps]
+    return reached[:-1]

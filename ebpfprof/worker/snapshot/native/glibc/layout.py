@@ -1,0 +1,60 @@
+"""Finds glibc's malloc in a binary, with no need of symbols, and tells which variant it is."""
+
+import re
+import struct
+from typing import NamedTuple
+
+from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.snapshot.heap import Unreadable
+
+# From malloc/malloc.c. A chunk starts with the size of a free predecessor, and then its own.
+HEADER = 16
+SMALLEST_CHUNK = 32
+PREV_INUSE, IS_MMAPPED, NON_MAIN_ARENA = 1, 2, 4
+FLAGS = 15
+
+_OLDEST, _NEWEST = 27, 42
+_VERSION = re.compile(rb"\0glibc 2\.(\d+)[.\d]*\0")
+# The initial value of `mp_`: three thresholds, `arena_test`, zeros, and then `n_mmaps_max`.
+_PARAMETERS = re.compile(
+    re.escape(struct.pack("4q", 1 << 17, 1 << 17, 1 << 17, 8)) + rb"\0{12,40}\x00\x00\x01\x00"
+)
+_LARGEST_SEARCHED = 1 << 26
+
+
+class Layout(NamedTuple):
+    """Addresses are the file's."""
+
+    name: str
+    data: tuple[int, int]
+    """The address and the size of the initialized variables."""
+    parameters: int
+    """The address of `mp_`."""
+    mmap_counters: int
+    """The address of `mp_.n_mmaps`."""
+    masked_links: bool
+
+
+def find_layout(elf: ElfFile) -> Layout | None:
+    for segment in elf.segments[:0:-1]:
+        if segment.executable or segment.size > _LARGEST_SEARCHED:
+            continue
+        if found := _PARAMETERS.search(elf.read(segment.address, segment.size)):
+            return _variant(elf, (segment.address, segment.size), found)
+    return None
+
+
+def _variant(elf: ElfFile, data: tuple[int, int], parameters: re.Match[bytes]) -> Layout | None:
+    """A static program does not say its version, but malloc's messages tell what it has."""
+    section = elf.section_header(".rodata")
+    parts = [section] if section else elf.segments[:4]
+    text = b"".join(elf.read(part.address, min(part.size, _LARGEST_SEARCHED)) for part in parts)
+    if b"free(): invalid pointer" not in text:
+        return None
+    version = _VERSION.search(text)
+    name = f"glibc 2.{int(version[1])}" if version else "glibc"
+    known = not version or _OLDEST <= int(version[1]) <= _NEWEST
+    if not known or b"invalid fastbin entry" not in text:
+        raise Unreadable(f"only 2.{_OLDEST} to 2.{_NEWEST} are known, and this {name} is not")
+    first, after = (data[0] + offset for offset in parameters.span())
+    return Layout(name, data, first, after - 8, b"unaligned fastbin chunk" in text)
