@@ -11,9 +11,11 @@ from ebpfprof.analysis.calls import Calls
 from ebpfprof.analysis.cpu import Cpu
 from ebpfprof.analysis.faults import PageFaults
 from ebpfprof.analysis.gc import Gc
-from ebpfprof.analysis.heap.leaks import Leak, leaks
+from ebpfprof.analysis.heap.leaks import Leak
 from ebpfprof.analysis.heap.lines import HeapLines
 from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.analysis.memory.leaks import find_leaks
+from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.overhead import overhead
 from ebpfprof.analysis.pools import Pool, pools
 from ebpfprof.analysis.waiting.locks import Locks
@@ -37,6 +39,7 @@ class Results:
         self.cpu = Cpu(recording)
         self.heap = Heap(recording)
         self.heap_lines = HeapLines(self.heap)
+        self.snapshots = Snapshots(recording)
         self.faults = PageFaults(recording)
         self.gc = Gc(recording)
         self.waiting = Waiting(recording)
@@ -45,7 +48,7 @@ class Results:
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        return leaks(self.heap)
+        return find_leaks(self.heap, self.snapshots)
 
     @cached_property
     def pools(self) -> list[Pool]:

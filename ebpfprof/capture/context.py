@@ -9,6 +9,7 @@ from ebpfprof.capture.kernel.bpf import Bpf
 from ebpfprof.capture.probes.arming import Arming
 from ebpfprof.capture.probes.moved_code import MovedCodeGuard
 from ebpfprof.capture.process.images import Image
+from ebpfprof.capture.process.snapshot_feed import SnapshotFeed
 from ebpfprof.capture.process.tracker import ProcessTracker
 from ebpfprof.capture.runtimes.detection import Runtimes
 from ebpfprof.capture.settings import Settings
@@ -55,6 +56,7 @@ class Context:
         self.runtimes = Runtimes(self)
         self.moved_code = MovedCodeGuard(self.images, worker)
         self.arming = Arming(bpf)
+        self.snapshots = SnapshotFeed()
 
     def switchable(self, settings: Settings, wants: Callable[[str, Image], bool]) -> Self:
         """The same parts, for collectors that are switched on and off for each process."""

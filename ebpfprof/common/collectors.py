@@ -34,6 +34,7 @@ CALLS: Flag[tuple[str, ...]] = Flag(
     metavar="PATTERN",
 )
 GC = Flag("gc", True, "No GC probes.", switch="GC probes", needs="a garbage-collected runtime")
+SNAPSHOTS = Flag("snapshots", True, "No snapshots of the heaps of processes that grow.")
 
 _CONTENDED = "which locks are fought over, and who holds them"
 _ALLOCATED = "who calls malloc and new"
@@ -138,6 +139,7 @@ COLLECTORS = [
         priority=30,
         greedy=True,
     ),
+    CollectorSpec("snapshots", "snapshots.collector:SnapshotCollector", SNAPSHOTS),
     CollectorSpec("expected_code", "expected_code:ExpectedCodeCollector"),
     CollectorSpec("runtimes", "runtimes:RuntimeCollector"),
 ]

@@ -7,6 +7,8 @@ import msgspec
 from ebpfprof.common.symbols import Symbol
 
 NO_HOLDER = -1
+SMALL_ROOTS = "smaller holders"
+"""The path that stands for all roots that hold too little to be named."""
 
 
 class Role(IntEnum):

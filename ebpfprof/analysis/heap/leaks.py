@@ -1,4 +1,4 @@
-"""Gives each allocation site a verdict."""
+"""Gives each allocation site the verdict of the probes. Snapshots overrule it: see `memory`."""
 
 import math
 from collections import Counter, defaultdict
@@ -33,47 +33,76 @@ _WITHIN_OVERHEAD = 1.25
 """An allocator's headers and rounding make the heap grow by about this much for each byte."""
 
 
+class Holding(NamedTuple):
+    """What snapshots say of a leak's objects."""
+
+    held_by: str | None = None
+    type: str | None = None
+    managed: bool = False
+    reachable: bool | None = None
+    stored_in: tuple[Label, ...] = ()
+    """The stack that puts them into their holder, innermost first."""
+    candidates: tuple[Label, ...] = ()
+    """Lines that may have allocated them, where none is proven."""
+
+
 class Leak(NamedTuple):
     process: Process
-    site: AllocationSite
+    site: AllocationSite | None
     """The site of the stack with the best evidence."""
     judgement: Judgement
     usage: Usage
     """Its live blocks are those when it was last watched."""
+    holding: Holding | None = None
+    """None if the verdict rests on the probes alone."""
 
 
 class LeakVerdict(Source, kw_only=True):
     """A `Leak` as JSON."""
 
     verdict: Verdict
-    module: str
+    heap: str
+    type: str | None
+    held_by: str | None
+    reachable: bool | None
+    module: str | None
     pid: int
     bytes_per_second: float | None
     least_bytes_per_second: float | None
     live_bytes: int
     evidence: str
-    method: str
+    method: str | None
     wrappers: list[str]
     callers: list[str]
+    stored_in: list[str]
+    candidates: list[str]
 
 
 def verdicts(found: list[Leak]) -> list[LeakVerdict]:
-    return [
-        LeakVerdict(
-            *site.caller.source,
-            verdict=judgement.verdict,
-            module=site.caller.module,
-            pid=process.pid,
-            bytes_per_second=judgement.bytes_per_second,
-            least_bytes_per_second=judgement.least_bytes_per_second,
-            live_bytes=usage.live_bytes,
-            evidence=judgement.evidence,
-            method=site.method,
-            wrappers=list(site.wrappers),
-            callers=[label.location for label in site.above],
-        )
-        for process, site, judgement, usage in found[:_MOST_VERDICTS]
-    ]
+    return list(map(_verdict, found[:_MOST_VERDICTS]))
+
+
+def _verdict(leak: Leak) -> LeakVerdict:
+    site, judgement, holding = leak.site, leak.judgement, leak.holding or Holding()
+    return LeakVerdict(
+        *(site.caller.source if site else ()),
+        verdict=judgement.verdict,
+        heap="managed" if holding.managed else "native",
+        type=holding.type,
+        held_by=holding.held_by,
+        reachable=holding.reachable,
+        module=site.caller.module if site else None,
+        pid=leak.process.pid,
+        bytes_per_second=judgement.bytes_per_second,
+        least_bytes_per_second=judgement.least_bytes_per_second,
+        live_bytes=leak.usage.live_bytes,
+        evidence=judgement.evidence,
+        method=(site.method or None) if site else None,
+        wrappers=list(site.wrappers) if site else [],
+        callers=[label.location for label in site.above] if site else [],
+        stored_in=[label.location for label in holding.stored_in],
+        candidates=[label.location for label in holding.candidates],
+    )
 
 
 def leaks(heap: Heap) -> list[Leak]:
@@ -82,15 +111,15 @@ def leaks(heap: Heap) -> list[Leak]:
     for process, stack in heap.usage:
         if process in heap.summaries and process in heap.recording.processes:
             stacks[process].append(stack)
-    found: dict[tuple[int, Label], Leak] = {}
+    found: dict[tuple[int, Label | None], Leak] = {}
     for process, own in sorted(stacks.items()):
         for leak in _ProcessJudge(heap, process).leaks(own):
-            key = heap.recording.lineage.latest(process), leak.site.caller
+            key = heap.recording.lineage.latest(process), leak.site and leak.site.caller
             found[key] = _across_runs(found[key], leak) if key in found else leak
-    return sorted(found.values(), key=_rank)
+    return sorted(found.values(), key=rank)
 
 
-def _rank(leak: Leak) -> tuple[float, ...]:
+def rank(leak: Leak) -> tuple[float, ...]:
     verdict, rate = list(Verdict).index(leak.judgement.verdict), leak.judgement.bytes_per_second
     return verdict, -(rate or 0), -leak.usage.live_bytes, -leak.usage.alloc_bytes
 

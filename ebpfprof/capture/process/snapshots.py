@@ -1,9 +1,13 @@
 """Opens what the worker needs to take a snapshot of a process, and starts such a worker."""
 
+import itertools
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.kernel.release import read_setting
 from ebpfprof.capture.kernel.sideband import Mapped
 from ebpfprof.capture.process import procfs
@@ -18,15 +22,31 @@ from ebpfprof.worker.jobs.snapshot import MappedFile, TakeSnapshot
 
 _HEAP_FILES = any_runtime(lambda each: each.heap_files)
 _PROC_FILES = "mem", "pagemap", "maps"
-_LEAST_WORKER_BYTES = 256 << 20
-_MOST_THREADS = 512
+_LEAST_WORKER_BYTES = 160 << 20
+"""Its libraries reserve most of this, and do not use it."""
+_THREADS_SECONDS = 0.02
 
 
 def snapshot_worker(fork: bool = False) -> Worker:
-    """It may take half of the memory that the host has to spare."""
-    available = read_setting("/proc/meminfo").partition("MemAvailable:")[2].split()[:1] or ["0"]
-    limit = max(int(available[0]) * 1024 // 2, _LEAST_WORKER_BYTES)
+    """It may take half of the memory that the host and our cgroups have to spare."""
+    limit = max(min(_spare_bytes()) // 2, _LEAST_WORKER_BYTES)
     return Worker(limit, fork=fork, on_demand=not fork, snapshots=True)
+
+
+def _spare_bytes() -> Iterator[int]:
+    available = read_setting("/proc/meminfo").partition("MemAvailable:")[2].split() or ["0"]
+    yield int(available[0]) * 1024
+    own = Path("/sys/fs/cgroup" + procfs.read(os.getpid(), "cgroup").partition("0::")[2].strip())
+    for folder in (own, *own.parents):
+        if (limit := read_setting(f"{folder}/memory.max").strip()).isdecimal():
+            used = read_setting(f"{folder}/memory.stat").partition("anon ")[2].split() or ["0"]
+            yield int(limit) - int(used[0])
+
+
+def anonymous_bytes(tid: int) -> int:
+    """Resident. 0 if the process has gone."""
+    pages = procfs.read(tid, "statm").split()
+    return (int(pages[1]) - int(pages[2])) * PAGE_SIZE if pages else 0
 
 
 def resident_parts(tid: int) -> Parts | None:
@@ -89,6 +109,7 @@ def _open_local(mapped: Mapped) -> int | None:
 
 def _stack_pointers(pid: int) -> list[int]:
     """The kernel gives those of threads that are not running, before the pc."""
-    tids = procfs.live_threads(pid)[:_MOST_THREADS]
+    deadline = time.monotonic() + _THREADS_SECONDS
+    tids = itertools.takewhile(lambda _: time.monotonic() < deadline, procfs.live_threads(pid))
     lines = (procfs.read(pid, f"task/{tid}/syscall").split() for tid in tids)
     return [int(words[-2], 16) % (1 << 63) for words in lines if len(words) >= 3]

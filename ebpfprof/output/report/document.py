@@ -8,6 +8,7 @@ from ebpfprof.analysis.faults import FaultSummary
 from ebpfprof.analysis.gc import GenerationFigures, ManagedHeap, Survival
 from ebpfprof.analysis.heap.leaks import LeakVerdict, verdicts
 from ebpfprof.analysis.heap.lines import HeapMode
+from ebpfprof.analysis.memory.contents import MemoryContents
 from ebpfprof.analysis.pools import Pool
 from ebpfprof.analysis.results import Results, RuntimeStatus
 from ebpfprof.analysis.waiting.locks import LockSummary
@@ -35,6 +36,7 @@ class ReportDocument(msgspec.Struct):
     profiler: dict[str, float]
     heap: HeapMode
     leaks: list[LeakVerdict]
+    memory: list[MemoryContents]
     runtimes: list[RuntimeStatus]
     gc: list[GenerationFigures]
     cpu: CpuSummary
@@ -67,6 +69,7 @@ def report_document(
         profiler=recording.latest_readings(),
         heap=results.heap_lines.summary() if results.heap.collected else HeapMode(),
         leaks=verdicts(results.leaks),
+        memory=results.snapshots.contents,
         runtimes=results.runtimes,
         gc=results.gc.generations(),
         cpu=results.cpu.summary(),

@@ -45,13 +45,14 @@ def type_lines(memory: MemoryContents, width: int, most: int) -> list[Line]:
     return [named_row(_figures(r.bytes), r.type, width, _objects(r.objects)) for r in large]
 
 
+def lost_sentence(memory: MemoryContents) -> str:
+    kind = next((node.type for node in memory.holder_tree if node.fate == Fate.LOST), None)
+    size, most = text.size(memory.lost_bytes or 0), f" The main type is: {kind}." if kind else ""
+    return f"Nothing points to {size} of native blocks, so they will never be freed.{most}"
+
+
 def lost_lines(memory: MemoryContents, width: int) -> list[Line]:
-    lost = next((node for node in memory.holder_tree if node.fate == Fate.LOST), None)
-    if not (memory.lost_bytes and lost):
-        return []
-    mostly = f", mostly {lost.type}" if lost.type else ""
-    sentence = f"{text.size(memory.lost_bytes)} of native blocks have no pointer to them{mostly}."
-    return paragraph(sentence, width, Style.WARNING)
+    return paragraph(lost_sentence(memory), width, Style.WARNING) if memory.lost_bytes else []
 
 
 def remedies(memory: MemoryContents) -> Iterator[str]:

@@ -14,6 +14,7 @@ def families(results: Results, most_names: int) -> Families:
     yield from time.cpu_families(results, most_names)
     yield from gc.gc_families(results)
     yield from memory.heap_families(results)
+    yield from memory.leak_families(results)
     yield from memory.pool_families(results, most_names)
     yield from profiler.profiler_families(results)
     yield from memory.target_families(results)

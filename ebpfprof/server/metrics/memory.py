@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import asdict
 
+from ebpfprof.analysis.heap.leaks import Leak
 from ebpfprof.analysis.heap.rules import Verdict
 from ebpfprof.analysis.pools import Pool
 from ebpfprof.analysis.results import Results
+from ebpfprof.common.collectors import SNAPSHOTS
+from ebpfprof.common.snapshots import Parts
 from ebpfprof.common.text import printable
 from ebpfprof.recording.facts import ProcessPools
 from ebpfprof.server.metrics.family import Families, counter, gauge
@@ -40,19 +43,11 @@ def heap_families(results: Results) -> Families:
     bound = " An estimate, unless the mode is exact."
     yield counter("heap_allocated_bytes", f"Bytes allocated.{bound}", heap.total.alloc_bytes)
     yield counter("heap_allocations", f"Blocks allocated.{bound}", heap.total.allocs)
-    lately = results.recording.duration_ns - _STALE_NS
-    found = [
-        judgement
-        for process, _, judgement, _ in results.leaks
-        if process.end_ns is None and heap.summaries[process.id].end_ns > lately
-    ]
     live = "allocated since the start and not freed."
     yield gauge("heap_live_bytes", f"Bytes {live}{bound}", heap.total.live_bytes)
     yield gauge("heap_live_blocks", f"Blocks {live}{bound}", heap.total.live)
     meaning = "1 if the amounts are lower bounds and no estimates."
     yield gauge("heap_lower_bound", meaning, heap.accuracy.lower_bound)
-    meaning = "Growth of the allocation sites that are judged to be growing."
-    yield gauge("heap_leak_bytes_per_second", meaning, sum(j.bytes_per_second or 0 for j in found))
     intervals = {
         "allocated_bytes": ("bytes", heap.accuracy.bytes),
         "allocations": ("blocks", heap.accuracy.blocks),
@@ -64,9 +59,38 @@ def heap_families(results: Results) -> Families:
 
     modes = {name: name == heap.mode for name in ("exact", "sampled", "windowed")}
     yield gauge("heap_mode", "How the heap is probed.", modes, "mode")
+
+
+def leak_families(results: Results) -> Families:
+    heap, snapshots = results.heap, results.snapshots
+    if not (heap.collected or results.recording.run.settings.get(SNAPSHOTS.name)):
+        return
+    lately = results.recording.duration_ns - _STALE_NS
+
+    def is_current(leak: Leak) -> bool:
+        summary = heap.summaries.get(leak.process.id)
+        probed = summary is not None and summary.end_ns > lately
+        return snapshots.holds_until(leak.process.id) > lately if leak.holding else probed
+
+    found = [k.judgement for k in results.leaks if k.process.end_ns is None and is_current(k)]
+    meaning = "Growth of the allocation sites and holders that are judged to be growing."
+    yield gauge("heap_leak_bytes_per_second", meaning, sum(j.bytes_per_second or 0 for j in found))
     counts = Counter(judgement.verdict for judgement in found)
     sites = {verdict.value: counts[verdict] for verdict in Verdict}
-    yield gauge("heap_sites", "Allocation sites.", sites, "verdict")
+    yield gauge("heap_sites", "Allocation sites and holders.", sites, "verdict")
+
+    processes = results.recording.processes
+    latest = [
+        fact.snapshot
+        for process, fact in snapshots.latest.items()
+        if processes[process].end_ns is None and snapshots.holds_until(process) > lately
+    ]
+    yield gauge("memory_processes", "Running processes that have a recent snapshot.", len(latest))
+    if latest:
+        parts = {name: sum(getattr(s.parts, name) for s in latest) for name in asdict(Parts())}
+        yield gauge("memory_bytes", "Their resident memory.", parts, "part")
+    if lost := [each.lost_bytes for each in latest if each.lost_bytes is not None]:
+        yield gauge("memory_lost_bytes", "Their native blocks that nothing points to.", sum(lost))
 
 
 def pool_families(results: Results, most_names: int) -> Families:

@@ -29,6 +29,8 @@ class Placed(msgspec.Struct, array_like=True):
 
 class Taken(msgspec.Struct):
     snapshot: Snapshot
+    read_at_ns: int
+    """The monotonic time at which the heaps' objects were listed."""
     placed: list[Placed | None] = []
     """For each watched address."""
     entries: dict[int, int] = {}
@@ -72,4 +74,4 @@ class TakeSnapshot(Job[Taken | None]):
         ]
         entries = {holder: int(objects.addresses[index]) for holder, index in tree.entries.items()}
         snapshot.cpu_ns = time.thread_time_ns() - began
-        return Taken(snapshot, placed, entries)
+        return Taken(snapshot, census.read_at_ns, placed, entries)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -25,7 +26,9 @@ _MOST_DANGLING_ROOTS = 1024
 class Census:
     def __init__(self, target: Target) -> None:
         self._target = target
+        began = time.monotonic_ns()
         heaps, failed = read_heaps(target)
+        self.read_at_ns = (began + time.monotonic_ns()) // 2
         self._resident, unread = target.memory.residency
         if unread.size:
             target.problems.append("Some memory is in swap or in a vast mapping, and was not read.")

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.common.snapshots import NO_HOLDER, Fate, Holder, Origin, Role, TypeTotal
+from ebpfprof.common.snapshots import NO_HOLDER, SMALL_ROOTS, Fate, Holder, Origin, Role, TypeTotal
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import ELEMENT
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices
 from ebpfprof.worker.snapshot.spans import Spans
 
-SMALL_ROOTS = "smaller holders"
 LARGE_OBJECT = 1 << 14
 _LEAST_BYTES = 4096
 _MOST_HOLDERS = 600

@@ -18,7 +18,7 @@ from ebpfprof.worker.snapshot.target import Target
 def read_heaps(target: Target) -> tuple[list[Heap], bool]:
     """Also returns whether the process has a runtime whose heap could not be read."""
     heaps: list[Heap] = []
-    for each in pkgutil.iter_modules(native.__path__):
+    for each in (m for m in pkgutil.iter_modules(native.__path__) if not m.name.startswith("_")):
         allocator = importlib.import_module(f"{native.__name__}.{each.name}")
         heaps += _read(target, each.name, partial(allocator.read_heaps, target)) or []
     allocators, failed = heaps.copy(), False

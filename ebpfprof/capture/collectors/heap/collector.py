@@ -10,6 +10,7 @@ import numpy as np
 from ebpfprof.capture.collectors.heap import allocators
 from ebpfprof.capture.collectors.heap.binding import AllocatorBinding
 from ebpfprof.capture.collectors.heap.cpu_clock import CpuClock
+from ebpfprof.capture.collectors.heap.held_blocks import HeldBlocks, live_blocks
 from ebpfprof.capture.collectors.heap.kernel_maps import TALLY, HeapMaps
 from ebpfprof.capture.collectors.heap.own_time import Bounded
 from ebpfprof.capture.collectors.heap.survivor_maps import SurvivorMaps
@@ -75,6 +76,7 @@ class HeapCollector(ProbeCollector):
         self._swapped_at: int | None = None
         self._sweep_at: int | None = None
         self._set_clock_at = 0
+        context.snapshots.watchers.append(HeldBlocks(context, self._live_blocks))
 
     def wanted(self) -> FindSites:
         return allocators.wanted()
@@ -184,6 +186,12 @@ class HeapCollector(ProbeCollector):
             self._update_survivors(now)
             due = {each: each.survivors.due(now, now - each.period[0]) for each in self._living()}
             self._survivors.start_checks(due)
+
+    def _live_blocks(self, image: Image) -> Rows | None:
+        """The sampled blocks of a process that are still allocated, as far as is known."""
+        if (tracker := self._trackers.get(image)) is None or self.stopped:
+            return None
+        return live_blocks(tracker, self.bpf)
 
     def _living(self) -> list[HeapTracker]:
         return [tracker for image, tracker in self._trackers.items() if image.end is None]

@@ -6,10 +6,12 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from ebpfprof.analysis.coverage import SwitchTimes, armed_intervals, armed_within
-from ebpfprof.analysis.heap.leaks import LeakVerdict, leaks, verdicts
+from ebpfprof.analysis.heap.leaks import LeakVerdict, verdicts
 from ebpfprof.analysis.heap.lines import HeapLines, HeapSummary
 from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.analysis.memory.leaks import find_leaks
+from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.pools import pools
 from ebpfprof.common import text
 from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_filtered
@@ -51,7 +53,8 @@ def memory(recording: Recording, selection: Selection, _: Parameters) -> Memory:
         tables.append(replace(pool_table(chosen_pools), title="Pools"))
     nothing = None if heap.usage or chosen_pools else _why_nothing(heap, pids)
     summary = HeapLines(heap).summary() if heap.collected else UNSET
-    return Memory(*extent(recording), verdicts(leaks(heap)), tables, nothing, summary)
+    found = find_leaks(heap, Snapshots(recording, pids))
+    return Memory(*extent(recording), verdicts(found), tables, nothing, summary)
 
 
 def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:

@@ -1,13 +1,16 @@
-"""Which allocation sites leak."""
+"""What leaks, who holds it, and which line allocates it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ebpfprof.analysis.heap.leaks import Leak, growth
 from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
+from ebpfprof.analysis.memory.leaks import unexplained
+from ebpfprof.analysis.memory.trend import can_judge
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
 from ebpfprof.output.report.section import Finding, Section, Severity
+from ebpfprof.recording.labels import Label
 
 _ROWS = {Verdict.GROWING: 10, Verdict.INCONCLUSIVE: 3, Verdict.PLATEAU: 3, Verdict.CHURN: 0}
 _CALLERS = 3
@@ -17,25 +20,33 @@ _UNEXPLAINED = (
     "Yet memory grew by {}/s. Watch for longer, raise --max-overhead, or see in the page_faults "
     "profile who touches new pages."
 )
+_OUTSIDE = (
+    "Yet memory outside the heaps that were read grew by {}/s. The page_faults profile shows who "
+    "touches new pages."
+)
 
 
 class LeakSection(Section):
     title = "LEAKS"
 
     def lines(self, width: int) -> list[Line]:
-        heap = self.results.heap
-        if not self.results.leaks:
+        heap, histories = self.results.heap, self.results.snapshots.histories.values()
+        judged = [history for history in histories if can_judge(history.times_ns)]
+        if not (self.results.leaks or judged):
             nothing = "No allocation was seen." if heap.summaries else "No allocator was probed."
             return paragraph(nothing, width) if self.recording.run.command == "leaks" else []
-        if all(s.end_ns - s.start_ns < SHORTEST_NS for s in heap.summaries.values()):
+        if not judged and all(s.end_ns - s.start_ns < SHORTEST_NS for s in heap.summaries.values()):
             return paragraph("Too short to tell: verdicts take 10 s or more.", width, Style.FAINT)
         lines: list[Line] = []
         shown: Counter[Verdict] = Counter()
         counts = Counter(leak.judgement.verdict for leak in self.results.leaks)
         if not counts[Verdict.GROWING]:
-            lines += paragraph("No site was seen growing.", width, Style.STRONG)
-            if rate := growth(heap):
-                lines += paragraph(_UNEXPLAINED.format(text.size(rate)), width)
+            seen = "No holder or site" if judged else "No site"
+            lines += paragraph(f"{seen} was seen growing.", width, Style.STRONG)
+            outside = sum(found.rate for found in map(unexplained, judged) if found)
+            if rate := outside if judged else growth(heap):
+                doubt = _OUTSIDE if judged else _UNEXPLAINED
+                lines += paragraph(doubt.format(text.size(rate)), width)
         for leak in self.results.leaks:
             verdict = leak.judgement.verdict
             notable = verdict == Verdict.GROWING or leak.judgement.blocks > 1
@@ -46,34 +57,68 @@ class LeakSection(Section):
         if rest:
             sites = f"{'Other sites' if shown else 'Sites'}: {', '.join(rest)}."
             lines += paragraph(sites, width, Style.FAINT)
-        return lines + (paragraph(_CAVEAT, width, Style.FAINT) if counts[Verdict.GROWING] else [])
+        unheld = any(k.judgement.bytes_per_second and not k.holding for k in self.results.leaks)
+        return lines + (paragraph(_CAVEAT, width, Style.FAINT) if unheld else [])
 
     def findings(self) -> Iterator[Finding]:
-        for process, site, judgement, _ in self.results.leaks[:3]:
-            if judgement.verdict == Verdict.GROWING:
-                sentence = (
-                    f"{text.shorten(site.caller.location, 80)} is leaking "
-                    f"{'up to ' if judgement.least_bytes_per_second else ''}about "
-                    f"{text.size(judgement.bytes_per_second or 0)} a second, unless it fills a "
-                    f"cache: {judgement.evidence}."
+        for leak in self.results.leaks[:3]:
+            if leak.judgement.verdict == Verdict.GROWING:
+                function, file, line = leak.site.caller.source if leak.site else (None,) * 3
+                where = "inuse_space", function, file, line
+                yield Finding(
+                    _sentence(leak), *where, severity=Severity.PROBLEM, pid=leak.process.pid
                 )
-                where = "inuse_space", *site.caller.source
-                yield Finding(sentence, *where, severity=Severity.PROBLEM, pid=process.pid)
 
     def _rows(self, leak: Leak, width: int) -> list[Line]:
         verdict, evidence, rate, *_ = leak.judgement
+        site, holding = leak.site, leak.holding
         amount = text.size(leak.usage.live_bytes) if rate is None else f"+{text.size(rate)}/s"
-        if rate is None and (accuracy := self.results.heap.accuracy).from_windows:
+        if rate is None and not holding and (accuracy := self.results.heap.accuracy).from_windows:
             amount = f"{'>' if accuracy.lower_bound else '~'}{amount}"
-        name = leak.site.caller.location
-        if leak.site.wrappers:
-            name += f" (via {text.shorten(leak.site.wrappers[0], 30)})"
-        if len(self.results.heap.summaries) > 1:
+        line = site.caller.location if site else ""
+        if site and site.wrappers:
+            line += f" (via {text.shorten(site.wrappers[0], 30)})"
+        name = _subject(leak) if holding else line
+        if len(self.results.heap.summaries.keys() | self.results.snapshots.histories) > 1:
             name += f" in {leak.process.name} {leak.process.pid}"
         room, margin = max(width - _INDENT, 12), Span(" " * _INDENT)
-        style = Style.WARNING if rate else Style.PLAIN
-        head = Span(f"{verdict.upper():<13}{amount:>10}  ", style)
-        callers = "".join(f"<- {label.location} " for label in leak.site.above[:_CALLERS])
-        notes = [callers, evidence] if rate else [evidence]
-        rest = [[margin, *line] for note in notes for line in paragraph(note, room, Style.FAINT)]
+        head = Span(f"{verdict.upper():<13}{amount:>10}  ", Style.WARNING if rate else Style.PLAIN)
+        callers = _chain(site.above) if site and rate else ""
+        notes = [(callers, Style.FAINT)]
+        if holding:
+            notes = [(f"allocated in {line} {callers}", Style.PLAIN)] if site else []
+            if rate and holding.stored_in and not (site and site.caller == holding.stored_in[0]):
+                first, *above = holding.stored_in
+                notes.append((f"stored in {first.location} {_chain(above)}", Style.PLAIN))
+            if rate and holding.candidates:
+                places = text.alternatives([label.location for label in holding.candidates])
+                notes.append((f"perhaps allocated in {places}", Style.FAINT))
+        notes.append((evidence, Style.FAINT))
+        rest = [[margin, *row] for note, style in notes for row in paragraph(note, room, style)]
         return [[head, Span(fit(name, room), Style.STRONG)], *rest]
+
+
+def _chain(callers: Sequence[Label]) -> str:
+    return "".join(f"<- {label.location} " for label in callers[:_CALLERS])
+
+
+def _subject(leak: Leak) -> str:
+    """Such as `Order, held by shop.PENDING`."""
+    assert leak.holding
+    held_by, kind, managed, reachable, *_ = leak.holding
+    what = kind or ("the managed heap" if managed else "native blocks")
+    if reachable is False:
+        return f"{what}, lost"
+    return f"{what}, held by {held_by}" if held_by else what
+
+
+def _sentence(leak: Leak) -> str:
+    site, judgement = leak.site, leak.judgement
+    rate = f"about {text.size(judgement.bytes_per_second or 0)} a second"
+    line = text.shorten(site.caller.location, 80) if site else None
+    if leak.holding:
+        subject = text.shorten(_subject(leak), 160)
+        start = f"{line} is leaking" if line else "Memory grows by"
+        return f"{start} {rate} ({subject}): {judgement.evidence}."
+    most = "up to " if judgement.least_bytes_per_second else ""
+    return f"{line} is leaking {most}{rate}, unless it fills a cache: {judgement.evidence}."

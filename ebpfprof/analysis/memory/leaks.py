@@ -1,0 +1,130 @@
+"""The verdicts. Snapshots say what grows and who holds it, and the probes name the line."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ebpfprof.analysis.heap.leaks import Holding, Leak, leaks, rank
+from ebpfprof.analysis.heap.rules import Judgement, Verdict
+from ebpfprof.analysis.heap.sites import AllocationSite
+from ebpfprof.analysis.heap.usage import Heap, Usage
+from ebpfprof.analysis.memory.growth import Growth, GrowthFinder
+from ebpfprof.analysis.memory.sites import Evidence, attribute, evidence_of
+from ebpfprof.analysis.memory.snapshots import Snapshots
+from ebpfprof.analysis.memory.trend import Shape, Trend, can_judge, trend
+from ebpfprof.common import text
+from ebpfprof.common.snapshots import SMALL_ROOTS, Fate
+from ebpfprof.recording.gc import HEAP_READINGS
+from ebpfprof.recording.memory_facts import MemoryHistory
+
+_VERDICTS = {
+    Shape.GROWING: (Verdict.GROWING, ""),
+    Shape.SLOWING: (Verdict.INCONCLUSIVE, ", ever more slowly"),
+    Shape.STOPPED: (Verdict.PLATEAU, ", and has levelled off"),
+}
+_LEAST_UNREAD = 1 << 20
+_SLICES = 12
+
+
+def find_leaks(heap: Heap, snapshots: Snapshots) -> list[Leak]:
+    """Worst first. A process with too few snapshots keeps the verdicts of the probes."""
+    found, lineage = leaks(heap), heap.recording.lineage
+    judged = (h for _, h in sorted(snapshots.histories.items()) if can_judge(h.times_ns))
+    # A daemon's run begins its snapshots afresh. Until they tell, the last verdict stands.
+    for process, history in {lineage.latest(h.process): h for h in judged}.items():
+        own = [leak for leak in found if lineage.latest(leak.process.id) == process]
+        found = [leak for leak in found if lineage.latest(leak.process.id) != process]
+        found += _Judge(snapshots, history, own).leaks()
+    return sorted(found, key=rank)
+
+
+def unexplained(history: MemoryHistory) -> Trend | None:
+    """The growth of the memory that lies in no heap that was read."""
+    found = trend(history.times_ns, [parts.other for parts in history.parts], _LEAST_UNREAD)
+    return found if found.shape == Shape.GROWING else None
+
+
+class _Judge:
+    def __init__(self, snapshots: Snapshots, history: MemoryHistory, probed: list[Leak]) -> None:
+        self._recording = recording = snapshots.recording
+        self._history = history
+        self._process = recording.processes[recording.lineage.latest(history.process)]
+        self._probed = {leak.site.caller: leak for leak in probed if leak.site}
+        latest = snapshots.latest.get(history.process)
+        holders = latest.snapshot.holders if latest else []
+        self._evidence = evidence_of(recording, snapshots.sites(history.process), holders)
+        self._has_native = any(parts.native_live for parts in history.parts)
+        self._has_managed = any(parts.managed_live for parts in history.parts)
+
+    def leaks(self) -> list[Leak]:
+        growths = GrowthFinder(self._history).find()
+        found = [leak for growth in growths for leak in self._of_holder(growth)]
+        named = {leak.site.caller for leak in found if leak.site}
+        found += [self._checked(leak) for line, leak in self._probed.items() if line not in named]
+        return found + list(self._of_unread_collector())
+
+    def _of_holder(self, growth: Growth) -> Iterator[Leak]:
+        holder, kind = growth.holder, growth.type
+        verdict, remark = _VERDICTS[growth.trend.shape]
+        known = holder.fate == Fate.HELD and holder.path != SMALL_ROOTS
+        subject = "lost blocks" if holder.fate == Fate.LOST else "it"
+        evidence = f"{subject} {_change(growth.trend)}{remark}"
+        verdicts = {line: leak.judgement.verdict for line, leak in self._probed.items()}
+        shares, stored_in, candidates = attribute(growth, self._evidence, verdicts)
+        holding = Holding(
+            holder.path if known else None,
+            kind.name if kind else None,
+            bool(kind and kind.managed),
+            None if holder.fate == Fate.UNKNOWN else holder.fate == Fate.HELD,
+            stored_in,
+            candidates,
+        )
+        parts: Sequence[tuple[AllocationSite | None, float]] = shares
+        for site, share in parts or [(None, 1)]:
+            rate = growth.trend.rate * share if verdict == Verdict.GROWING else None
+            judgement = Judgement(verdict, evidence, rate, growth.trend.points)
+            probed = self._probed.get(site.caller) if site else None
+            usage = probed.usage if probed else Usage()
+            usage = usage._replace(live_bytes=round(growth.trend.last * share))
+            yield Leak(self._process, site, judgement, usage, holding)
+
+    def _checked(self, leak: Leak) -> Leak:
+        """A line that no growing holder leads to."""
+        assert leak.site
+        in_heap = self._has_native and not leak.site.method.startswith(("mmap", "mremap"))
+        if leak.judgement.verdict != Verdict.GROWING:
+            return leak
+        if not (in_heap or self._has_managed) or (not in_heap and unexplained(self._history)):
+            return leak
+        own = (each for each in self._evidence if each.site.caller == leak.site.caller)
+        if best := max(own, key=lambda each: each.weight, default=None):
+            return _held_steadily(leak, best)
+        doubt = "its sampled blocks stayed, but no snapshot found them under a holder that grows"
+        return leak._replace(judgement=Judgement(Verdict.INCONCLUSIVE, doubt))
+
+    def _of_unread_collector(self) -> Iterator[Leak]:
+        """Collections may leave garbage behind, so the process must grow too."""
+        reading = HEAP_READINGS["live_bytes"]
+        times, sizes = self._recording.readings(reading, self._history.process)
+        if self._has_managed or len(times) < _SLICES / 2:
+            return
+        slices = np.array_split(np.arange(len(times)), min(len(times), _SLICES))
+        lowest = [int(own[sizes[own].argmin()]) for own in slices]
+        live = trend(times[lowest].tolist(), sizes[lowest].astype(int).tolist(), _LEAST_UNREAD)
+        first, *_, last = (parts.other + parts.shared for parts in self._history.parts)
+        if live.shape == Shape.GROWING and last - first > (live.last - live.first) / 2:
+            evidence = f"what collections leave {_change(live, 'reading')}"
+            judgement = Judgement(Verdict.GROWING, evidence, live.rate, live.points)
+            holding = Holding(managed=True, reachable=True)
+            yield Leak(self._process, None, judgement, Usage(live_bytes=live.last), holding)
+
+
+def _held_steadily(leak: Leak, found: Evidence) -> Leak:
+    evidence = f"its blocks stay, but {found.path} has not grown steadily"
+    judgement = Judgement(Verdict.PLATEAU, evidence, blocks=found.samples)
+    return leak._replace(judgement=judgement, holding=Holding(found.path, found.type))
+
+
+def _change(found: Trend, point: str = "snapshot") -> str:
+    sizes = f"from {text.size(found.first)} to {text.size(found.last)}"
+    return f"went {sizes} in {text.duration(found.span_ns)}, over {found.points} {point}s"

@@ -1,0 +1,1 @@
+"""Snapshots of the heaps of the targets that grow."""

@@ -1,0 +1,42 @@
+"""What the memory of the processes that got snapshots holds."""
+
+from collections.abc import Iterator
+
+from ebpfprof.common import text
+from ebpfprof.output.report import memory
+from ebpfprof.output.report.layout import Line, Style, paragraph
+from ebpfprof.output.report.section import Finding, Section, Severity
+
+_HOLDERS = 4
+_LEAST_LOST = 1 << 20
+
+
+class MemorySection(Section):
+    title = "MEMORY"
+
+    def lines(self, width: int) -> list[Line]:
+        if not (found := self.results.snapshots.contents):
+            return []
+        largest, *others = found
+        lines = [memory.headline(largest)] if len(self.recording.processes) > 1 else []
+        lines += memory.part_lines(largest, width) + memory.lost_lines(largest, width)
+        lines += [line for remedy in memory.remedies(largest) for line in paragraph(remedy, width)]
+        if holders := memory.holder_lines(largest, width, _HOLDERS):
+            lines += paragraph("Held by:", width, Style.FAINT) + holders
+        if others:
+            rest = (
+                f"--json has {text.counted(len(others), 'smaller process', 'smaller processes')}."
+            )
+            lines += paragraph(rest, width, Style.FAINT)
+        return lines
+
+    def findings(self) -> Iterator[Finding]:
+        for each in self.results.snapshots.contents[:3]:
+            sentences = list(memory.remedies(each))
+            if (each.lost_bytes or 0) >= _LEAST_LOST:
+                sentences.insert(0, memory.lost_sentence(each))
+            for sentence in sentences:
+                yield Finding(sentence, "inuse_space", severity=Severity.WARNING, pid=each.pid)
+
+    def notices(self) -> list[str]:
+        return [problem for each in self.results.snapshots.contents for problem in each.problems]
