@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ebpfprof.analysis.memory.contents import main_type
@@ -28,6 +29,8 @@ class Growth(NamedTuple):
     """Those that grow. Their figures are gains in the judged time."""
     apart: list[str]
     """The paths of the holders below it that are listed apart."""
+    taken_from: str | None = None
+    """A holder whose objects may only be passing to this one."""
 
     @property
     def type(self) -> TypeTotal | None:
@@ -39,6 +42,7 @@ class GrowthFinder:
         self._times, last = history.times_ns, history.parts[-1]
         self._rss = last.other + last.native_live + last.native_free + last.managed_live
         self._rss += last.managed_free
+        self._holders = history.holders
         self._has_runtime = bool(last.managed_live)
         paths = {holder.path for holder in history.holders}
         self._below: defaultdict[str | None, list[HolderHistory]] = defaultdict(list)
@@ -46,7 +50,24 @@ class GrowthFinder:
             self._below[holder.parent if holder.parent in paths else None].append(holder)
 
     def find(self) -> list[Growth]:
-        return [found for holder in self._below.pop(None, []) for found in self._within(holder)]
+        found = [each for holder in self._below.pop(None, []) for each in self._within(holder)]
+        return [each._replace(taken_from=self._source(each)) for each in found]
+
+    def _source(self, growth: Growth) -> str | None:
+        """A holder that shrinks as fast as this one grows."""
+        rate = growth.trend.rate
+        alike = (path for path, loss in self._losses.items() if rate / 1.5 < loss < rate * 1.5)
+        return next(alike, None) if growth.trend.shape == Shape.GROWING else None
+
+    @cached_property
+    def _losses(self) -> dict[str, float]:
+        found = {}
+        for holder in self._holders:
+            top = max(filter(None, holder.bytes), default=0) + 1
+            fall = trend(self._times, [size and top - size for size in holder.bytes], _LEAST_LOST)
+            if fall.shape == Shape.GROWING:
+                found[holder.path] = fall.rate
+        return found
 
     def _within(self, holder: HolderHistory) -> list[Growth]:
         below = [found for own in self._below.pop(holder.path, []) for found in self._within(own)]
@@ -57,9 +78,6 @@ class GrowthFinder:
             growing = [found for found in growing if not found.holder.path.endswith("[]")]
             if sum(found.trend.rate for found in growing) >= _NEARLY_ALL * whole.trend.rate:
                 return growing
-        elif whole.trend.points and whole.trend.rate < sum(g.trend.rate for g in growing) / 10:
-            # Objects are only passing from one of its fields to another.
-            below = growing = []
         if not growing:
             return [whole] if whole.trend.shape != Shape.FLAT else below
         rest = self._judge(holder, [found.holder for found in _topmost(growing)])

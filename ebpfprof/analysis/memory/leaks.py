@@ -66,6 +66,8 @@ class _Judge:
     def _of_holder(self, growth: Growth) -> Iterator[Leak]:
         holder, kind = growth.holder, growth.type
         verdict, remark = _VERDICTS[growth.trend.shape]
+        if growth.taken_from:
+            verdict, remark = Verdict.INCONCLUSIVE, f", but {growth.taken_from} shrank as fast"
         known = holder.fate == Fate.HELD and holder.path != SMALL_ROOTS
         subject = "lost blocks" if holder.fate == Fate.LOST else "it"
         evidence = f"{subject} {_change(growth.trend)}{remark}"

@@ -12,9 +12,11 @@ from ebpfprof.common.units import SECOND
 FEWEST_POINTS = 4
 SHORTEST_NS = 5 * SECOND
 """Of the time that is judged."""
+_ENOUGH_POINTS = 8
+"""Fewer may rise by chance, so they must lie close to a line."""
 _WARM_UP = 1 / 3
-_RISING_PAIRS = 0.85
-_LARGEST_SCATTER = 0.15
+_RISING_PAIRS = 0.9
+_LARGEST_SCATTER = 0.12
 """Of the gain."""
 _LEAST_NOISY_GAIN = 0.02
 """Of the size. A size that also falls may drift by less."""
@@ -68,6 +70,11 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
     if min(gain, rate * span) < least_gain or span * SECOND < SHORTEST_NS:
         return found
 
+    earlier = list(filter(None, sizes[:start]))
+    if earlier and np.median(earlier) > values[0] + 0.1 * gain:
+        return found  # It is only coming back to a size that it has had.
+    if len(values) < _ENOUGH_POINTS and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6:
+        return found
     steps = np.diff(values)
     if steps.min() < -0.01 * gain and not _rises_through_noise(seconds, values, rate):
         return found
@@ -103,15 +110,19 @@ def _slope(seconds: F64, values: F64) -> float:
     return float(np.median((values[late] - values[early]) / (seconds[late] - seconds[early])))
 
 
+def _scatter(seconds: F64, values: F64, rate: float) -> float:
+    """How far the sizes lie from their line, as a share of the gain."""
+    residues, gain = values - rate * seconds, rate * (seconds[-1] - seconds[0])
+    return float(np.quantile(abs(residues - np.median(residues)), 0.9) / gain)
+
+
 def _rises_through_noise(seconds: F64, values: F64, rate: float) -> bool:
     early, late = np.triu_indices(len(values), 1)
-    residues, gain = values - rate * seconds, rate * (seconds[-1] - seconds[0])
-    scatter = np.quantile(abs(residues - np.median(residues)), 0.9)
     return bool(
         len(values) > FEWEST_POINTS + 1
         and (values[late] > values[early]).mean() >= _RISING_PAIRS
-        and scatter <= _LARGEST_SCATTER * gain
-        and gain >= _LEAST_NOISY_GAIN * values[0]
+        and _scatter(seconds, values, rate) <= _LARGEST_SCATTER
+        and values[-1] - values[0] >= _LEAST_NOISY_GAIN * values[0]
     )
 
 

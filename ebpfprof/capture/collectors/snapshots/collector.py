@@ -158,7 +158,8 @@ class SnapshotCollector(Collector):
         sink = self.context.sink
         process, time_ns = sink.process_id(image), sink.since_start(when)
         series.add(time_ns, snapshot)
-        sink.emit(LatestSnapshot(process, time_ns, snapshot).record(process))
+        if not series.last_is_torn:
+            sink.emit(LatestSnapshot(process, time_ns, snapshot).record(process))
         sink.emit(series.history(process).record(process))
         watched.failures, least = 0, self._pace.least_growth
         settled = watched.growth.gain_since((watched.began + when) // 2) < least

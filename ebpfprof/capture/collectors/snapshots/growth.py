@@ -14,9 +14,14 @@ class GrowthWatch:
     def add(self, now: int, size: int) -> None:
         self._times.append(now)
         self._sizes.append(size)
-        if len(self._times) > _MOST_READINGS:
-            for readings in (self._times, self._sizes):
-                del readings[1 : _MOST_READINGS // 2 : 2]
+        if len(times := self._times) > _MOST_READINGS:
+            # The older the readings, the further apart.
+            gaps = {
+                n: (times[n + 1] - times[n - 1]) / (now - times[n])
+                for n in range(1, len(times) - 1)
+            }
+            closest = min(gaps, key=gaps.__getitem__)
+            del times[closest], self._sizes[closest]
 
     @property
     def grows(self) -> bool:

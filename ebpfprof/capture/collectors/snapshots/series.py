@@ -19,6 +19,12 @@ class Series:
             closest = min(range(1, len(times) - 2), key=lambda n: times[n + 1] - times[n - 1])
             del times[closest], self._snapshots[closest]
 
+    @property
+    def last_is_torn(self) -> bool:
+        """The one before it is more complete, and tells a user more."""
+        before, last = [self._snapshots[0], *self._snapshots][-2:]
+        return len(last.problems) > len(before.problems)
+
     def rising(self) -> list[int]:
         """The latest snapshot's holders that have grown twice in a row, the fastest first."""
         if len(self._snapshots) < 3:
