@@ -11,6 +11,8 @@ _VARIABLES = (
     *("Structs", "StructEntryArrayStride", "Types", "TypeEntryArrayStride"),
     *(f"StructEntry{part}Offset" for part in ("TypeName", "FieldName", "Offset", "Address")),
     *(f"TypeEntry{part}Offset" for part in ("TypeName", "Size")),
+    *("IntConstants", "IntConstantEntryArrayStride"),
+    *(f"IntConstantEntry{part}Offset" for part in ("Name", "Value")),
 )
 
 RUNTIME = Runtime(
@@ -24,6 +26,7 @@ RUNTIME = Runtime(
     needs=f"`{FLAG}`",
     prepare_environment=partial(add_flags, "JAVA_TOOL_OPTIONS", [FLAG]),
     opened_libraries={"libjli.so": "../lib/server/libjvm.so"},
+    heap_files=r"\.jsa( \(deleted\))?$",
     frames=FrameNames(modules=r"lib(jvm|jli|java)\.so", stubs=r"_\w+_Java$|\w+ Runtime1 stub$"),
     code_moving=CodeMoving(executables="java", compilers=r"libjvm\.so"),
 )

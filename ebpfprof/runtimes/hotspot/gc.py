@@ -3,6 +3,7 @@
 from ebpfprof.capture.runtimes.gc import events
 from ebpfprof.capture.runtimes.gc.observer import Location, Locator, Observer, Plan, Point
 from ebpfprof.capture.runtimes.gc.values import ABSENT, RESULT, Value, argument, constant, recall
+from ebpfprof.runtimes.hotspot.names import class_name
 from ebpfprof.worker.jobs.sites import FindSites, checked
 
 _YOUNG, _CONCURRENT, _FULL = range(3)
@@ -28,8 +29,6 @@ _READS_KLASS, _READS_SYMBOL = "_ZNK5Klass13external_nameEv", "_ZNK6Symbol11as_C_
 _MANAGER_NAME = 0x60
 _HEAP_START, _HEAP_COMMITTED_END, _HEAP_USED = 0x8, 0x10, 0x20
 _KLASS_NAME, _SYMBOL_LENGTH, _SYMBOL_BODY = 0x18, 4, 6
-_PRIMITIVE_NAMES = ("boolean", "byte", "char", "short", "int", "long", "float", "double")
-_PRIMITIVES = dict(zip("ZBCSIJFD", _PRIMITIVE_NAMES, strict=True))
 
 
 class HotSpotGc(Observer):
@@ -93,12 +92,7 @@ class HotSpotGc(Observer):
         return Plan(("young", "concurrent", "full"), points)
 
     def class_name(self, raw: bytes) -> str:
-        """`[[Ljava/lang/String;` is `java.lang.String[][]`."""
-        name = raw.decode(errors="replace").replace("/", ".")
-        element = name.lstrip("[")
-        if dimensions := len(name) - len(element):
-            element = _PRIMITIVES.get(element) or element[1:].removesuffix(";")
-        return element + "[]" * dimensions
+        return class_name(raw.decode(errors="replace"))
 
 
 def _generation(name: Value) -> Value:

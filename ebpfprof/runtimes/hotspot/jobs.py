@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
@@ -25,15 +26,18 @@ class FindCodeCache(Job[CodeCache | None]):
     variables: dict[str, int]
 
     def run(self, files: Sequence[int]) -> CodeCache | None:
-        from ebpfprof.runtimes.hotspot.worker import VmTables
+        from ebpfprof.runtimes.hotspot import worker
+        from ebpfprof.runtimes.hotspot.tables import VmTables
         from ebpfprof.worker.elf.file import BadBinary
 
+        read = partial(worker.read_memory, files[0])
         try:
-            started = VmTables(files[0], self.variables).started
+            started = VmTables(read, self.variables).started
         except BadBinary:  # The loader has not relocated the tables yet.
             started = False
         if not started:
             time.sleep(0.005)
             return None
-        tables = VmTables(files[0], self.variables)
-        return CodeCache(tables.offsets(), tables.heaps(), tables.is_set("PreserveFramePointer"))
+        tables = VmTables(read, self.variables)
+        offsets, heaps = worker.code_offsets(tables), worker.code_heaps(tables)
+        return CodeCache(offsets, heaps, worker.keeps_frame_pointers(tables))
