@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from ebpfprof.worker.snapshot.heap import Heap
-from ebpfprof.worker.snapshot.native.glibc.arenas import find_main_arena
+from ebpfprof.worker.snapshot.native.glibc.arenas import find_arenas
 from ebpfprof.worker.snapshot.native.glibc.layout import find_layout
 from ebpfprof.worker.snapshot.native.glibc.reader import Reader
 from ebpfprof.worker.snapshot.target import Target
@@ -17,6 +17,6 @@ def read_heaps(target: Target) -> list[Heap]:
     libraries = [module for module in target.modules if _LIBC.match(module.name)]
     for module in libraries or target.modules[:1]:
         layout = module.binary.remember(__name__, partial(find_layout, module.binary.elf))
-        if layout and (main := find_main_arena(target.memory, layout, module.bias)):
-            return [Reader(target, layout, module.bias, main).read()]
+        if layout and (arenas := find_arenas(target.memory, layout, module.bias)):
+            return [Reader(target, layout, module.bias, arenas).read()]
     return []

@@ -7,12 +7,14 @@ import numpy as np
 
 from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.memory import Memory
-from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, SMALLEST_CHUNK, Layout
+from ebpfprof.worker.snapshot.native.glibc.layout import HEADER, SMALLEST_CHUNK, Layout
 
-# Offsets in `struct malloc_state`.
-FAST_BINS, FAST_BIN_COUNT = 16, 10
-_FLAGS, _TOP, _BINS, _LAST_BIN, _NEXT = 4, 96, 112, 2128, 2160
-ARENA_BYTES = 2200
+# `struct malloc_state` differs only before `top`, whose offsets in 2.27, 2.17 and 2.43 these are.
+_TOP_OFFSETS = 96, 88, 8
+_FLAGS = 4
+# Offsets from `top`. The fast bins lie just before it.
+_LAST_BIN, _NEXT, _END = 2032, 2064, 2104
+_FAST_BINS = 10
 _NONCONTIGUOUS = 2
 _HEAP_ALIGNMENTS = 64 << 20, 8 << 20, 4 << 30
 """The usual one, and those with huge pages of 2 MB and 1 GB."""
@@ -24,7 +26,7 @@ class Parameters(NamedTuple):
     """From `struct malloc_par`."""
 
     trim_threshold: int
-    mapped_bytes: int
+    mapped_chunks: int
     sbrk_base: int
     tcache_count: int
 
@@ -42,60 +44,78 @@ class Segment(NamedTuple):
 
 class Arena(NamedTuple):
     address: int
-    top: int
-    top_bytes: int
-    contiguous: bool
+    top_field: int
+    """The address of the pointer to the top chunk."""
+
+    @property
+    def end(self) -> int:
+        return self.top_field + _END
+
+    @property
+    def fast_bins(self) -> range:
+        """The addresses of their heads."""
+        first = self.top_field - 8 * _FAST_BINS
+        return range(first, self.top_field, 8) if first > self.address else range(0)
+
+    def contiguous(self, memory: Memory) -> bool:
+        """The main arena is until `brk` fails for the first time."""
+        return not memory.u32(self.address + _FLAGS) & _NONCONTIGUOUS
+
+    def top(self, memory: Memory) -> int:
+        """The arena may have grown since the list of mappings was read."""
+        if not memory.region_at((top := memory.word(self.top_field)) + 8):
+            memory.refresh()
+        return top
 
 
 def read_parameters(memory: Memory, layout: Layout, bias: int) -> Parameters:
-    counters = layout.mmap_counters + bias + 16
-    mapped, _, sbrk_base, _, _, tcache_count = memory.unpack("6q", counters + -counters % 8)
-    return Parameters(memory.word(layout.parameters + bias), mapped, sbrk_base, tcache_count)
+    mapped, rest = memory.u32(layout.mmap_counters + bias), layout.mmap_counters + bias + 32
+    base, old_base, _, tcache_count = memory.unpack("4q", rest + -rest % 8)
+    # In versions that have no tcache, a counter that stays zero comes before `sbrk_base`.
+    threshold = memory.word(layout.parameters + bias)
+    return Parameters(threshold, mapped, base or old_base, tcache_count if base else 0)
 
 
-def find_main_arena(memory: Memory, layout: Layout, bias: int) -> int | None:
-    """An empty bin points to itself, and the last bin is always empty. None before any malloc."""
+def find_arenas(memory: Memory, layout: Layout, bias: int) -> list[Arena]:
+    """The main one comes first. There are none before the first call of malloc.
+
+    An empty bin points to itself, the last bin is always empty, and the arenas form a ring.
+    """
     start = layout.data[0] + bias & ~7
     words = memory.array(start, layout.data[1] // 8, np.int64)
     bins = start + 8 * np.arange(len(words) - 1) - HEADER
     empty = bins[(words[:-1] == bins) & (words[1:] == bins)] + HEADER
-    for address in (empty[::-1][:_MOST_ARENAS] - _LAST_BIN).tolist():
-        following = memory.word(address + _NEXT)
-        if following == address or _first_heap(memory, following):
-            return int(address)
-    if len(empty):
-        raise Unreadable("its main arena was not found")
-    return None
+    for top_field in (empty[::-1][:_MOST_ARENAS] - _LAST_BIN).tolist():
+        for offset in _TOP_OFFSETS:
+            if arenas := _ring(memory, top_field - offset, offset):
+                return arenas
+    if len(empty) > _FAST_BINS:
+        raise Unreadable("the list of its arenas is damaged")
+    return []
 
 
-def read_arenas(memory: Memory, main: int) -> tuple[list[Arena], bool]:
-    """The main one comes first. Also returns whether their ring was whole."""
-    arenas: dict[int, Arena] = {}
-    address = main
-    while address not in arenas and len(arenas) < _MOST_ARENAS:
-        if address != main and not _first_heap(memory, address):
-            break
-        top = memory.word(address + _TOP)
-        size = memory.word(top + 8) & ~FLAGS if top != address + _BINS - HEADER else 0
-        contiguous = not memory.u32(address + _FLAGS) & _NONCONTIGUOUS
-        arenas[address] = Arena(address, top, size, contiguous)
-        address = memory.word(address + _NEXT)
-    return list(arenas.values()), address == main
+def _ring(memory: Memory, main: int, top_offset: int) -> list[Arena]:
+    arenas = {main: Arena(main, main + top_offset)}
+    address = memory.word(main + top_offset + _NEXT)
+    while address not in arenas and len(arenas) < _MOST_ARENAS and _first_heap(memory, address):
+        arenas[address] = Arena(address, address + top_offset)
+        address = memory.word(address + top_offset + _NEXT)
+    return list(arenas.values()) if address == main else []
 
 
 def thread_segments(memory: Memory, arena: Arena) -> Iterator[Segment]:
     """The arena's heaps, the newest first. Each starts with a `heap_info`."""
-    first = _first_heap(memory, arena.address)
-    fitting = (n for n in _HEAP_ALIGNMENTS if memory.word(arena.top & -n) == arena.address)
+    first, top = _first_heap(memory, arena.address), arena.top(memory)
+    fitting = (n for n in _HEAP_ALIGNMENTS if memory.word(top & -n) == arena.address)
     alignment = next(fitting, 0)
-    heap, seen = arena.top & -alignment, set()
-    while first and heap and heap % alignment == 0 and heap not in seen:
+    heap, seen = top & -alignment, set()
+    while heap and heap % alignment == 0 and heap not in seen:
         seen.add(heap)
         owner, previous, size = memory.unpack("3q", heap)
         if owner != arena.address or not 0 < size <= alignment:
             return
-        start = heap + arena.address - first + (ARENA_BYTES if heap == first else 0)
-        stop = arena.top if len(seen) == 1 else heap + size - SMALLEST_CHUNK - HEADER
+        start = arena.end if heap == first else heap + arena.address - first
+        stop = top if len(seen) == 1 else heap + size - SMALLEST_CHUNK - HEADER
         yield Segment(start + -start % HEADER, stop, (heap, heap + alignment), main=False)
         heap = previous
 
@@ -103,4 +123,8 @@ def thread_segments(memory: Memory, arena: Arena) -> Iterator[Segment]:
 def _first_heap(memory: Memory, arena: int) -> int:
     """A thread's arena follows the header of its first heap. 0 if this is no arena."""
     heap = arena & -min(_HEAP_ALIGNMENTS)
-    return heap if arena - heap in _HEAP_INFO_SIZES and memory.word(heap) == arena else 0
+    if arena - heap not in _HEAP_INFO_SIZES:
+        return 0
+    if not memory.region_at(heap):
+        memory.refresh()
+    return heap if memory.word(heap) == arena else 0

@@ -1,14 +1,17 @@
 """Finds the free chunks that are still marked as in use: those in a tcache or a fast bin."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, Bools
 from ebpfprof.worker.snapshot.memory import Memory
-from ebpfprof.worker.snapshot.native.glibc.arenas import FAST_BIN_COUNT, FAST_BINS, Arena
+from ebpfprof.worker.snapshot.native.glibc.arenas import Arena
 from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, SMALLEST_CHUNK
 from ebpfprof.worker.snapshot.objects import slices
+from ebpfprof.worker.snapshot.spans import Spans
 
 _SMALL_BINS = 64
 # `tcache_perthread_struct` by the size of its chunk: before 2.30, before 2.42, and since.
@@ -32,10 +35,16 @@ class Caches:
         self.free: Bools = np.zeros(len(addresses), np.bool_)
         self.tcaches: list[int] = []
         """The indexes of the blocks that are a thread's tcache."""
+        self.in_tcaches = Spans.of()
+        self._second_words: Counter[int] = Counter()
 
     def find(self, arenas: list[Arena], tcache_count: int) -> None:
         lists = [*self._tcache_lists(tcache_count), *self._fast_lists(arenas)]
         found = [self._follow(*each) for each in lists]
+        pairs = zip(lists, found, strict=True)
+        self.in_tcaches = Spans.of(
+            (n, n + size) for (_, offset, size), blocks in pairs if not offset for n in blocks
+        )
         long = [n for n, blocks in enumerate(found) if len(blocks) == _LONGEST_FOLLOWED]
         self._mark([block for blocks in found for block in blocks])
         if long:
@@ -44,6 +53,11 @@ class Caches:
             # Meanwhile the lists may have lost the chunks that were at their heads.
             self._mark([block for n in long for block in self._follow(*lists[n])])
             self.free[chosen[_reached(successors, self.free[chosen])]] = True
+
+    def keys(self) -> set[int]:
+        """A cached chunk's mark: from 2.29 the tcache's address, from 2.34 a random word."""
+        common = (word for word, _ in self._second_words.most_common(1) if word >> 48)
+        return {*self._addresses[self.tcaches].tolist(), *(common if self._masked else ())}
 
     def _tcache_lists(self, most: int) -> Iterator[tuple[int, int, int]]:
         """Where each list's head is, what to add to its links, and the size of its chunks."""
@@ -63,15 +77,16 @@ class Caches:
                     heads = int(self._addresses[some[row]]) + layout["counts"].itemsize
                     bins = np.flatnonzero(filled[row]).tolist()
                     lists = [(heads + 8 * n, 0, SMALLEST_CHUNK + HEADER * n) for n in bins]
-                    if any(self._follow(*each) for each in lists):
+                    if first_list := next(filter(None, starmap(self._follow, lists)), None):
                         self.tcaches.append(int(some[row]))
+                        self._second_words.update(self._memory.word(n + 8) for n in first_list)
                         yield from lists
 
     def _fast_lists(self, arenas: list[Arena]) -> Iterator[tuple[int, int, int]]:
         for arena in arenas:
-            heads = arena.address + FAST_BINS
-            for n in np.flatnonzero(self._memory.array(heads, FAST_BIN_COUNT, np.int64)).tolist():
-                yield heads + 8 * n, HEADER, SMALLEST_CHUNK + HEADER * n
+            heads = arena.fast_bins
+            for n in np.flatnonzero(self._memory.array(heads.start, len(heads), np.int64)).tolist():
+                yield heads[n], HEADER, SMALLEST_CHUNK + HEADER * n
 
     def _follow(self, head: int, offset: int, size: int) -> list[int]:
         blocks: list[int] = []

@@ -13,11 +13,11 @@ SMALLEST_CHUNK = 32
 PREV_INUSE, IS_MMAPPED, NON_MAIN_ARENA = 1, 2, 4
 FLAGS = 15
 
-_OLDEST, _NEWEST = 27, 42
+_OLDEST, _NEWEST = 17, 43
 _VERSION = re.compile(rb"\0glibc 2\.(\d+)[.\d]*\0")
-# The initial value of `mp_`: three thresholds, `arena_test`, zeros, and then `n_mmaps_max`.
+# The initial value of `mp_`: three thresholds, `arena_test`, next to nothing, and `n_mmaps_max`.
 _PARAMETERS = re.compile(
-    re.escape(struct.pack("4q", 1 << 17, 1 << 17, 1 << 17, 8)) + rb"\0{12,40}\x00\x00\x01\x00"
+    re.escape(struct.pack("4q", 1 << 17, 1 << 17, 1 << 17, 8)) + rb"[\0-\x03]{12,48}?\0\0\x01\0"
 )
 _LARGEST_SEARCHED = 1 << 26
 
@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     mmap_counters: int
     """The address of `mp_.n_mmaps`."""
     masked_links: bool
+    """From 2.32, the links of the tcache and the fast bins are mixed with their own addresses."""
 
 
 def find_layout(elf: ElfFile) -> Layout | None:
@@ -53,8 +54,7 @@ def _variant(elf: ElfFile, data: tuple[int, int], parameters: re.Match[bytes]) -
         return None
     version = _VERSION.search(text)
     name = f"glibc 2.{int(version[1])}" if version else "glibc"
-    known = not version or _OLDEST <= int(version[1]) <= _NEWEST
-    if not known or b"invalid fastbin entry" not in text:
-        raise Unreadable(f"only 2.{_OLDEST} to 2.{_NEWEST} are known, and this {name} is not")
+    if version and not _OLDEST <= int(version[1]) <= _NEWEST:
+        raise Unreadable(f"it is {name}, and only 2.{_OLDEST} to 2.{_NEWEST} are known")
     first, after = (data[0] + offset for offset in parameters.span())
-    return Layout(name, data, first, after - 8, b"unaligned fastbin chunk" in text)
+    return Layout(name, data, first, after - 8, b"unaligned tcache chunk" in text)

@@ -10,6 +10,8 @@ from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, IS_MMAPPED, SMALLEST_CHUNK
 from ebpfprof.worker.snapshot.spans import Spans
 
+_REMAINDERS = IS_MMAPPED, PAGE_SIZE - HEADER + IS_MMAPPED
+
 
 def first_headers(memory: Memory, spans: Spans) -> Iterator[tuple[I64, I64]]:
     """The resident pages that start as a first chunk does, and their size fields."""
@@ -20,12 +22,12 @@ def first_headers(memory: Memory, spans: Spans) -> Iterator[tuple[I64, I64]]:
 
 
 class MappedChunks:
-    def __init__(self, memory: Memory, spans: Spans, expected_bytes: int) -> None:
+    def __init__(self, memory: Memory, spans: Spans, expected: int) -> None:
         """`spans` is the memory that may hold them."""
-        self._memory, self._spans, self._missing = memory, spans, expected_bytes
+        self._memory, self._spans, self.missing = memory, spans, expected
         self.found: dict[int, tuple[int, int]] = {}
         """By the start of its mapping: a block's address, and the end of the mapping."""
-        if expected_bytes > 0:
+        if expected > 0:
             self._search()
 
     @property
@@ -37,11 +39,11 @@ class MappedChunks:
         memory = self._memory
         starts = np.array([region.start for region in memory.regions])
         self._try(np.union1d(starts[self._spans.holds(starts)], self._spans.starts))
-        if self._missing > 0:
+        if self.missing > 0:
             self._spans -= self.spans
             for pages, heads in first_headers(memory, self._spans):
-                self._try(pages[heads % PAGE_SIZE == IS_MMAPPED])
-                if self._missing <= 0:
+                self._try(pages[np.isin(heads % PAGE_SIZE, _REMAINDERS)])
+                if self.missing <= 0:
                     break
         # Of two that overlap, the later is data that only looks like a header.
         end = 0
@@ -55,30 +57,31 @@ class MappedChunks:
         limits = self._spans.ends[self._spans.ends.searchsorted(starts, "right")]
         for start, limit in zip(starts.tolist(), limits.tolist(), strict=True):
             while start < limit and start not in self.found:
-                if not (block := mapped_block(self._memory, start)) or block[1] > limit:
+                if not (block := _mapped_block(self._memory, start)) or block[1] > limit:
                     break
                 self.found[start] = block
-                self._missing -= block[1] - start
+                self.missing -= 1
                 start = block[1]
 
 
-def mapped_block(memory: Memory, start: int) -> tuple[int, int] | None:
+def _mapped_block(memory: Memory, start: int) -> tuple[int, int] | None:
     """The address of the block in a mapping that starts here, and the mapping's end."""
-    before, head, first, second = memory.unpack("4q", start)
-    if before or head < PAGE_SIZE or head % PAGE_SIZE != IS_MMAPPED:
+    before, head, first = memory.unpack("3q", start)
+    if before or not (size := mapping_size(0, head)):
         return None
-    end = start + (head & ~FLAGS)
     # memalign leaves the first header behind, and only the second one follows a realloc.
     alignment = SMALLEST_CHUNK
-    while not (first or second) and alignment < end - start:
-        address = start + HEADER + SMALLEST_CHUNK
-        address += -address % alignment
-        lead, size = memory.unpack("2q", address - HEADER)
-        if (
-            lead == address - HEADER - start
-            and size > 0
-            and (lead + size) % PAGE_SIZE == IS_MMAPPED
-        ):
-            return address, start + lead + size - IS_MMAPPED
+    while first in (0, HEADER) and alignment < size:
+        address = start + alignment - start % alignment
+        lead, head = memory.unpack("2q", address - HEADER)
+        if lead == address - HEADER - start and (whole := mapping_size(lead, head)):
+            return address, start + whole
         alignment = 2 * (address & -address)
-    return start + HEADER, end
+    return start + HEADER, start + size
+
+
+def mapping_size(lead: int, head: int) -> int:
+    """0 if this is not a mapped chunk's header. From 2.43 its size leaves a header's room out."""
+    size = lead + head - IS_MMAPPED
+    size += HEADER if size % PAGE_SIZE else 0
+    return size if head & FLAGS == IS_MMAPPED and 0 <= lead < size and size % PAGE_SIZE == 0 else 0

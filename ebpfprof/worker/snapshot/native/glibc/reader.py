@@ -1,101 +1,153 @@
 """Puts the arenas, the mapped chunks and the caches together into one heap."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from ebpfprof.common.arrays import I64
-from ebpfprof.worker.snapshot.heap import Heap
-from ebpfprof.worker.snapshot.memory import Memory
-from ebpfprof.worker.snapshot.native.glibc import arenas
-from ebpfprof.worker.snapshot.native.glibc.arenas import Segment
-from ebpfprof.worker.snapshot.native.glibc.blocks import BlockTypes
-from ebpfprof.worker.snapshot.native.glibc.caches import Caches
-from ebpfprof.worker.snapshot.native.glibc.chunks import Blocks, Walk
-from ebpfprof.worker.snapshot.native.glibc.layout import (
-    FLAGS,
-    HEADER,
-    IS_MMAPPED,
-    PREV_INUSE,
-    SMALLEST_CHUNK,
-    Layout,
+from ebpfprof.common import text
+from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
+from ebpfprof.worker.snapshot.native._blocks import Blocks, BlockTable
+from ebpfprof.worker.snapshot.native.glibc.arenas import (
+    Arena,
+    Segment,
+    read_parameters,
+    thread_segments,
 )
-from ebpfprof.worker.snapshot.native.glibc.mapped import MappedChunks
+from ebpfprof.worker.snapshot.native.glibc.caches import Caches
+from ebpfprof.worker.snapshot.native.glibc.chunks import Walk
+from ebpfprof.worker.snapshot.native.glibc.heap import GlibcHeap
+from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, PREV_INUSE, Layout
+from ebpfprof.worker.snapshot.native.glibc.mapped import MappedChunks, first_headers
 from ebpfprof.worker.snapshot.objects import union
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Target
 
-_BRK_ROOM = 1 << 30
-
-
-@dataclass(kw_only=True)
-class GlibcHeap(Heap):
-    memory: Memory
-    cached: I64
-
-    def size_now(self, address: int) -> int:
-        if address % HEADER:
-            return 0
-        head = self.memory.word(address - 8)
-        size = head & ~FLAGS
-        if size < SMALLEST_CHUNK or head & (8 | IS_MMAPPED) or address in self.cached:
-            return 0
-        return size - 8 if self.memory.word(address + size - 8) & PREV_INUSE else 0
+DAMAGED = "damaged parts of the heap"
+_ROOM_TO_GROW = 1 << 30
+_MOST_FOREIGN_BREAKS = 1 << 12
 
 
 class Reader:
-    def __init__(self, target: Target, layout: Layout, bias: int, main: int) -> None:
-        self._target, self._memory, self._layout = target, target.memory, layout
-        self._parameters = arenas.read_parameters(target.memory, layout, bias)
-        self._arenas, _ = arenas.read_arenas(target.memory, main)
-        self._types = BlockTypes(target)
-        self._parts: list[tuple[np.ndarray, ...]] = []
+    def __init__(self, target: Target, layout: Layout, bias: int, arenas: list[Arena]) -> None:
+        self._target, self._memory = target, target.memory
+        self._layout, self._bias, self._arenas = layout, bias, arenas
+        self._parameters = read_parameters(target.memory, layout, bias)
+        self._table = BlockTable(target)
         self._gaps: list[tuple[int, int]] = []
 
     def read(self) -> Heap:
-        memory, main = self._memory, self._arenas[0]
-        segments = [s for each in self._arenas[1:] for s in arenas.thread_segments(memory, each)]
-        if main.top_bytes and main.contiguous:
-            base = self._parameters.sbrk_base
-            end = main.top + main.top_bytes
-            later = (r.start for r in memory.regions if r.start >= end and r.path != "[heap]")
-            end = min(next(later, end), end + _BRK_ROOM)
-            segments.append(Segment(base + -base % HEADER, main.top, (base, end), main=True))
-        for segment in segments:
-            walk = Walk(memory, segment)
-            for blocks in walk.blocks():
-                self._add(blocks)
-            self._gaps += walk.gaps
-        spans = Spans.of(segment.owned for segment in segments)
-        private = (r[:2] for r in memory.regions if r.anonymous and r.writable and r.private)
-        rest = Spans.of(private) - union([spans, *(each.spans for each in self._target.modules)])
-        mapped = MappedChunks(memory, rest, self._parameters.mapped_bytes)
-        for address, end in mapped.found.values():
-            block = [address], [end - address + HEADER], [memory.word(address)]
-            self._add(Blocks(*map(np.array, block)))
-        self._parts.sort(key=lambda part: part[0][0])
-        addresses, sizes, types = map(np.concatenate, zip(*self._parts, strict=True))
+        memory, main, parameters = self._memory, self._arenas[0], self._parameters
+        owned = [self._read_brk(), *map(self._read_thread_arena, self._arenas[1:])]
+        memory.refresh()
+        rest = self._private() - union(owned)
+        mapped = self._read_mapped(rest)
+        if not main.contiguous(memory):
+            owned[0] |= self._read_fallback_mappings(rest - mapped)
+        if gaps := Spans.of(self._gaps):
+            self._not_read(f"{text.size(gaps.size)} of its arenas")
+
+        addresses, sizes, types = self._table.columns()
         caches = Caches(memory, self._layout.masked_links, addresses, sizes)
-        caches.find(self._arenas, self._parameters.tcache_count)
-        scanned = sizes - 8
+        caches.find(self._arenas, parameters.tcache_count)
+        # A block's last word is the first of the next chunk's header.
+        scanned = sizes - sizes.dtype.type(8)
         scanned[caches.tcaches] = 0
-        used = ~caches.free
+        used, spans = ~caches.free, union([*owned, mapped]) - gaps
         return GlibcHeap(
             name=self._layout.name,
             managed=False,
-            spans=(spans | mapped.spans) - Spans.of(self._gaps),
+            spans=spans,
             addresses=addresses[used],
             sizes=sizes[used],
             scanned=scanned[used],
             types=types[used],
-            type_table=self._types.table,
-            hidden=Spans.of([(main.address, main.address + arenas.ARENA_BYTES)]),
+            type_table=self._table.types,
+            roots=[self._pointers_in(gaps, spans)],
+            hidden=Spans.of([(main.address, main.end)]) | gaps,
             memory=memory,
-            cached=addresses[caches.free][:1000],
+            masked_links=self._layout.masked_links,
+            trim_threshold=parameters.trim_threshold,
+            tcache_keys=caches.keys(),
+            in_tcaches=caches.in_tcaches,
+            arenas=self._arenas,
+            arena_spans=owned,
         )
 
-    def _add(self, blocks: Blocks) -> None:
-        if len(blocks.addresses):
-            sizes = blocks.sizes.astype(np.min_scalar_type(blocks.sizes.max()))
-            types = self._types.of(blocks.sizes, blocks.first_words)
-            self._parts.append((blocks.addresses, sizes, types))
+    def _private(self) -> Spans:
+        regions = self._memory.regions
+        return Spans.of(r[:2] for r in regions if r.anonymous and r.writable and r.private)
+
+    def _not_read(self, what: str) -> None:
+        self._target.problems.append(
+            f"The heap of {self._layout.name} is damaged or changed too fast: {what} could not be "
+            "read. That memory is counted under other."
+        )
+
+    def _pointers_in(self, gaps: Spans, heap: Spans) -> Roots:
+        pieces = self._memory.pieces(gaps & self._memory.residency.anonymous)
+        found = [np.unique(words[heap.holds(words)]) for _, words in pieces]
+        pointers = np.concatenate([np.zeros(0, np.int64), *found])
+        return Roots(Rank.MAPPING, [DAMAGED].__getitem__, np.zeros_like(pointers), pointers)
+
+    def _walk(self, segment: Segment) -> Walk:
+        walk = Walk(self._memory, segment)
+        for blocks in walk.blocks():
+            self._table.add(blocks)
+        self._gaps += walk.gaps
+        return walk
+
+    def _read_thread_arena(self, arena: Arena) -> Spans:
+        segments = list(thread_segments(self._memory, arena))
+        for segment in segments:
+            self._walk(segment)
+        owned = Spans.of(segment.owned for segment in segments)
+        if not owned.holds(np.array([arena.address]))[0]:
+            self._not_read("a part of a thread's arena")
+        return owned
+
+    def _read_brk(self) -> Spans:
+        """A program's own calls of `sbrk` leave memory between the main arena's rows of chunks."""
+        memory, main, start = self._memory, self._arenas[0], self._parameters.sbrk_base
+        top = main.top(memory)
+        end = next((high for low, high in self._private() if low <= start < high), 0)
+        if not end or not (main.contiguous(memory) or self._in_brk(start)):
+            return Spans.of()
+        stop = top if start <= top < end else end
+        if stop == top and self._in_brk(top):
+            later = (region.start for region in memory.regions if region.start >= end)
+            end = min(next(later, end), end + _ROOM_TO_GROW)
+        start, owned = start + -start % HEADER, list[tuple[int, int]]()
+        while start < stop and len(owned) < _MOST_FOREIGN_BREAKS:
+            walk = self._walk(Segment(start, stop, (start, end), main=True))
+            owned.append((start, walk.fence or end))
+            start = walk.resume(walk.fence + -walk.fence % HEADER) if walk.fence else stop
+        return Spans.of(owned)
+
+    def _in_brk(self, address: int) -> bool:
+        return bool((region := self._memory.region_at(address)) and region.path == "[heap]")
+
+    def _read_fallback_mappings(self, rest: Spans) -> Spans:
+        """Where `brk` fails, the main arena goes on in mappings that nothing lists."""
+        memory, owned = self._memory, [(0, 0)]
+        top = self._arenas[0].top(memory)
+        top_end = top + (memory.word(top + 8) & ~FLAGS)
+        for pages, heads in first_headers(memory, rest):
+            for start in pages[(heads & FLAGS == PREV_INUSE) & (heads < rest.size)].tolist():
+                end = stop = int(rest.ends[rest.ends.searchsorted(start, "right")])
+                if start <= top < top_end <= end:
+                    stop, end = top, top_end
+                segment = Segment(start, stop, (start, end), main=True)
+                new = start >= owned[-1][1]
+                if new and len(Walk(memory, segment).convincing(np.array([start]))):
+                    owned.append((start, self._walk(segment).fence or end))
+        return Spans.of(owned)
+
+    def _read_mapped(self, rest: Spans) -> Spans:
+        def expected() -> int:
+            return read_parameters(self._memory, self._layout, self._bias).mapped_chunks
+
+        mapped = MappedChunks(self._memory, rest, before := expected())
+        if mapped.missing > 0 and before == self._parameters.mapped_chunks == expected():
+            self._not_read(f"{mapped.missing} of its mapped blocks")
+        addresses, ends = np.array(sorted(mapped.found.values()), np.int64).reshape(-1, 2).T
+        blocks = Blocks(addresses, ends - addresses + HEADER, self._memory.gather(addresses))
+        self._table.add(blocks)
+        return mapped.spans

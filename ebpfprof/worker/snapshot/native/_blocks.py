@@ -1,6 +1,7 @@
-"""Names the blocks of a native heap: C++ objects by their class, and the rest by their size."""
+"""Collects the blocks of a native heap. C++ objects are named by their class, the rest by size."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,17 +28,40 @@ def _size_types() -> list[ObjectType]:
     return list(map(ObjectType, names))
 
 
-class BlockTypes:
+class Blocks(NamedTuple):
+    addresses: I64
+    """In ascending order."""
+    sizes: I64
+    first_words: I64
+
+
+class BlockTable:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.table = _size_types()
+        self.types = _size_types()
+        self._parts = [(np.zeros(0, np.int64), np.zeros(0, np.uint8), np.zeros(0, np.uint16))]
         constant = Spans.of(r[:2] for r in target.memory.regions if r.permissions == "r--p")
         self._constants = constant & union([module.spans for module in target.modules])
         self._numbers: dict[int, int] = {}
         """By a block's first word: its class's place in the table, or 0."""
 
-    def of(self, sizes: I64, first_words: I64) -> U16:
-        """Indexes of `table`."""
+    def add(self, blocks: Blocks) -> None:
+        if len(blocks.addresses):
+            sizes = blocks.sizes.astype(np.min_scalar_type(blocks.sizes.max()))
+            self._parts.append((blocks.addresses, sizes, self._types_of(*blocks[1:])))
+
+    def columns(self) -> tuple[I64, np.ndarray, U16]:
+        """The addresses in ascending order, the sizes, and indexes of `types`. Only once."""
+        self._parts.sort(key=lambda part: part[0][:1].tolist())
+        parts = list(zip(*self._parts, strict=True))
+        self._parts.clear()
+        addresses, sizes, types = (np.concatenate(parts.pop(0)) for _ in range(3))
+        if (addresses[1:] > addresses[:-1]).all():
+            return addresses, sizes, types
+        order = addresses.argsort(kind="stable")
+        return addresses[order], sizes[order], types[order]
+
+    def _types_of(self, sizes: I64, first_words: I64) -> U16:
         types = (sizes // _STEP).astype(np.uint16)
         large = np.flatnonzero(sizes > _LARGEST_EXACT)
         types[large] = _FIRST_RANGE + np.frexp((sizes[large] - 1) // _LARGEST_EXACT)[1] - 1
@@ -54,9 +78,9 @@ class BlockTypes:
         if word % 8 == 0 and word not in self._numbers and len(self._numbers) < _MOST_LOOKUPS:
             self._numbers[word] = 0
             if (module := self._target.module_at(word)) and (name := self._class(module, word)):
-                self._numbers[word] = len(self.table)
+                self._numbers[word] = len(self.types)
                 role = Role.BUILTIN if name.startswith(_STANDARD) else Role.OWN
-                self.table.append(ObjectType(name, role))
+                self.types.append(ObjectType(name, role))
         return self._numbers.get(word, 0)
 
     def _class(self, module: Module, vtable: int) -> str | None:
