@@ -1,0 +1,156 @@
+"""Names the modules' globals, their classes' attributes, and the variables of frames."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ebpfprof.common.arrays import I64
+from ebpfprof.common.snapshots import Role
+from ebpfprof.runtimes.cpython.heap import layout as at
+from ebpfprof.runtimes.cpython.heap.containers import Entries
+from ebpfprof.runtimes.cpython.heap.frames import Frame, Frames
+from ebpfprof.runtimes.cpython.heap.interpreter import Interpreter
+from ebpfprof.runtimes.cpython.heap.inventory import Inventory
+from ebpfprof.runtimes.cpython.heap.types import Kind, role_in
+from ebpfprof.runtimes.cpython.heap.words import NOTHING, read_words
+from ebpfprof.worker.snapshot.heap import Rank, Roots
+
+_FEW_COROUTINES = 8
+"""With more calls than this of one function under way, the question is who holds the calls."""
+_MOST_COROUTINES = 1024
+_MOST_TIERS = 32
+
+
+class Globals:
+    """A value that several modules have goes by its name in the one that defined it."""
+
+    def __init__(self, python: Interpreter) -> None:
+        self._python = python
+        memory, names = python.memory, python.names
+        # An import moves its module to the end when it finishes, so importers come later.
+        modules = python.containers.entries(np.array([python.modules])).values
+        modules = modules[np.sort(np.unique(modules, return_index=True)[1])]
+        self._modules = modules = modules[self._kinds(modules) == Kind.MODULE]
+        self._dicts = read_words(memory, modules + at.MODULE_DICT)
+        entries = python.containers.entries(self._dicts)
+        self._titles = read_words(memory, modules + at.MODULE_NAME)
+        self._titles = np.where(
+            self._titles, self._titles, names.look_up(entries, len(modules), "__name__")
+        )
+        self._standing = self._standings(names.look_up(entries, len(modules), "__file__"))
+        kinds = self._kinds(entries.values)
+        self.classes = np.unique(entries.values[kinds == Kind.TYPE])
+        self._attributes = python.containers.entries(
+            read_words(memory, self.classes + at.TYPE_DICT)
+        )
+        self._globals = self._defined(entries, kinds)
+
+    def roots(self) -> Roots:
+        """The application's come first, then those of installed packages, then the library's."""
+        found, attributes, count = self._globals, self._attributes, len(self._modules)
+        of_classes = found.values.searchsorted(self.classes)[attributes.owners]
+        owners = np.concatenate([np.tile(np.arange(count), 2), found.owners])
+        owners = np.append(owners, found.owners[of_classes])
+        keys = np.concatenate([np.zeros(2 * count, np.int64), found.keys, found.keys[of_classes]])
+        members = np.append(np.zeros(len(keys) - len(of_classes), np.int64), attributes.keys)
+        values = np.concatenate([self._modules, self._dicts, found.values, attributes.values])
+        # Each value has one root: a module's own, then a global, then a class's attribute.
+        chosen = np.sort(np.unique(values, return_index=True)[1])
+        chosen = chosen[np.lexsort((owners[chosen], self._standing[owners[chosen]]))]
+
+        def name(number: int) -> str:
+            index, names = chosen[number], self._python.names
+            steps = [names.identifier(int(each[index])) for each in (keys, members) if each[index]]
+            title = names.text(int(self._titles[owners[index]])) or "<module>"
+            return title + "".join(f".{step}" if step else "[]" for step in steps)
+
+        return Roots(Rank.NAMED, name, np.arange(len(chosen)), values[chosen])
+
+    def title_of(self, globals_: int) -> str:
+        """The name of the module that has this dict."""
+        titles = self._titles[self._dicts == globals_]
+        return self._python.names.text(int(titles[0])) if len(titles) else ""
+
+    def _kinds(self, objects: I64) -> I64:
+        numbers = self._python.types.of_objects(objects)
+        return self._python.types.column("kind")[numbers]
+
+    def _standings(self, files: I64) -> I64:
+        """0 for the application's modules, 1 for installed ones, 2 for the standard library's."""
+        text = self._python.names.text
+        before = self._python.target.kept.get(__name__, {})
+        known = self._python.target.kept[__name__] = {}
+        for pair in zip(self._titles.tolist(), files.tolist(), strict=True):
+            if (standing := before.get(pair)) is None:
+                title = text(pair[0])
+                standard = role_in(title) == Role.BUILTIN
+                standing = 2 if standard else int("-packages/" in text(pair[1])), title
+            known[pair] = standing
+        pairs = [known[pair] for pair in zip(self._titles.tolist(), files.tolist(), strict=True)]
+        self._is_main = np.array([title == "__main__" for _, title in pairs], np.bool_)
+        return np.array([standing for standing, _ in pairs], np.int64)
+
+    def _defined(self, entries: Entries, kinds: I64) -> Entries:
+        """One entry for each value, in the order of the values."""
+        memory, (owners, _, values) = self._python.memory, entries
+        at_home = np.zeros(len(values), np.bool_)
+        chosen = kinds == Kind.FUNCTION
+        homes = read_words(memory, values[chosen] + at.FUNCTION_GLOBALS)
+        at_home[chosen] = homes == self._dicts[owners[chosen]]
+        chosen = kinds == Kind.TYPE
+        homes = self._python.names.look_up(self._attributes, len(self.classes), "__module__")
+        homes = homes[self.classes.searchsorted(values[chosen])]
+        at_home[chosen] = homes == self._titles[owners[chosen]]
+        order = np.lexsort((self._is_main[owners], ~at_home, values))
+        order = order[np.diff(values[order], prepend=0) != 0]
+        return Entries(*(column[order] for column in entries))
+
+
+class Locals:
+    """Outer frames last longer than inner ones, so they come first, and paths stay the same."""
+
+    def __init__(self, python: Interpreter, inventory: Inventory, modules: Globals) -> None:
+        self._python, self._modules, self._frames = python, modules, Frames(python)
+        self.coroutines = self._rare_coroutines(inventory)
+        """Their frames. The way from the event loop to a task changes at each of its steps."""
+
+    def roots(self) -> list[Roots]:
+        read, kept = self._frames.read, self._python.target.kept
+        stacks = [list(filter(None, map(read, stack))) for stack in self._frames.stacks()]
+        waiting = list(filter(None, map(read, self.coroutines.tolist())))
+        codes = {frame.code for frames in (waiting, *stacks) for frame in frames}
+        lasting = kept[__name__, "lasting"] = codes & kept.get((__name__, "lasting"), codes)
+        tiers: defaultdict[int, list[Frame]] = defaultdict(list)
+        for frame in waiting:
+            tiers[0 if frame.code in lasting else _MOST_TIERS].append(frame)
+        for stack in stacks:
+            for depth, frame in enumerate(stack, 1):
+                tiers[min(depth, _MOST_TIERS) if frame.code in lasting else _MOST_TIERS].append(
+                    frame
+                )
+        return [self._roots(frames, tier) for tier, frames in sorted(tiers.items())]
+
+    def _roots(self, frames: list[Frame], tier: int) -> Roots:
+        numbers: dict[tuple[int, int, int], int] = {}
+        pairs = [
+            (numbers.setdefault((frame.globals, frame.code, name), len(numbers)), value)
+            for frame in sorted(frames, key=lambda frame: frame.code)
+            for name, value in frame.variables.items()
+        ]
+        variables, python = list(numbers), self._python
+
+        def name(number: int) -> str:
+            globals_, code, variable = variables[number]
+            function = python.names.text(python.memory.word(code + python.at["code_name"]))
+            steps = self._modules.title_of(globals_), function, "<locals>"
+            return ".".join(filter(None, (*steps, python.names.identifier(variable))))
+
+        return Roots(Rank.THREAD, name, *np.array(pairs, np.int64).reshape(-1, 2).T)
+
+    def _rare_coroutines(self, inventory: Inventory) -> I64:
+        batches = map(inventory.objects, inventory.of_kind(Kind.COROUTINE))
+        frames = np.concatenate([NOTHING, *map(self._frames.of_generators, batches)])
+        frames = frames[frames != 0]
+        codes = read_words(self._python.memory, frames + self._python.at["frame_code"])
+        _, places, counts = np.unique(codes, return_inverse=True, return_counts=True)
+        return np.extract(counts[places] <= _FEW_COROUTINES, frames)[:_MOST_COROUTINES]
