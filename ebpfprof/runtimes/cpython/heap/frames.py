@@ -72,7 +72,7 @@ class Frames:
         if self._python.minor == 10:
             return objects
         frames = read_words(self._memory, objects + _FRAME_OF_OBJECT)
-        return frames * ((frames > objects) & (frames < objects + sizes))
+        return np.where((frames > objects) & (frames < objects + sizes), frames, 0)
 
     def running(self, generators: I64) -> Bools:
         flags: Bools = self._states(generators) == 0
