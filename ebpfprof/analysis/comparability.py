@@ -7,7 +7,6 @@ from ebpfprof.analysis.gc import Gc
 from ebpfprof.analysis.heap.usage import Heap
 from ebpfprof.analysis.matching import Matching
 from ebpfprof.common import text
-from ebpfprof.recording.model import LEFT_PROFILES
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.tree import CallTree
 
@@ -30,7 +29,7 @@ def gaps(recording: Recording, profile: str, side: str) -> Iterator[str]:
             f"In {side} the heap was watched in windows, so its amounts are {caveat}."
             " Record with --heap exact to compare them."
         )
-    if profile in LEFT_PROFILES and (left := Heap(recording).total.left_bytes):
+    if profile.startswith("inuse_") and (left := Heap(recording).total.left_bytes):
         yield (
             f"In {side}, {text.size(left)} stopped counting as live without being freed, at an"
             " exit, a switch or a restart. Compare times before those."

@@ -17,7 +17,9 @@ import numpy as np
 
 from ebpfprof.analysis import comparability, moves, noise
 from ebpfprof.analysis.matching import Matching
+from ebpfprof.analysis.memory.changes import changed_holders
 from ebpfprof.analysis.sample_pool import Part, SamplePool
+from ebpfprof.common import snapshots
 from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording import query
@@ -86,6 +88,8 @@ class Comparison(msgspec.Struct, frozen=True):
     """The greatest growth first, then the greatest saving, then what only moved with the rest."""
     caveats: list[str] = []
     """What was not recorded or cannot be told apart, each with its remedy."""
+    counted: bool = False
+    """The amounts come from snapshots, and so have no noise of sampling."""
 
 
 class _Candidate(NamedTuple):
@@ -101,6 +105,8 @@ class _Candidate(NamedTuple):
 
 def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     """`drift` is how far all costs may move together before that counts as a change."""
+    if a.selection.profile == snapshots.PROFILE:
+        return _compare_holders(a, b)
     matching, profile = Matching(a.recording, b.recording), a.selection.profile
     a, b = matched(matching, a, b)
     if drift is None:
@@ -113,6 +119,29 @@ def compare(a: Side, b: Side, drift: float | None = None) -> Comparison:
     if a.recording is not b.recording:
         caveats += comparability.blind_spots(matching, query.call_tree(b.recording, b.selection))
     return msgspec.structs.replace(_Search(a, b, matching, drift).run(), caveats=caveats)
+
+
+def _compare_holders(a: Side, b: Side) -> Comparison:
+    trees = [query.call_tree(side.recording, side.selection) for side in (a, b)]
+    first, second = (int(tree.total[0]) for tree in trees)
+    findings = [
+        Change(path, None, None, False, before, after, None, (after - before) / max(first, 1))
+        for path, before, after in changed_holders(trees[0], trees[1], SMALLEST_CHANGE * first)
+    ]
+    return Comparison(
+        profile=snapshots.PROFILE,
+        unit="bytes",
+        per=None,
+        samples_a=int(first > 0),
+        samples_b=int(second > 0),
+        total_a=first,
+        total_b=second,
+        rest_change=None,
+        rest_changed=False,
+        sensitivity=10 * SMALLEST_CHANGE,
+        findings=findings[:_MOST_CHANGES],
+        counted=True,
+    )
 
 
 def matched(matching: Matching, a: Side, b: Side) -> tuple[Side, Side]:

@@ -68,6 +68,8 @@ class CollectorSpec(NamedTuple):
     profiles: tuple[Profile, ...] = ()
     auxiliary: tuple[Profile, ...] = ()
     """Profiles that feed the report's figures, and that no view draws."""
+    adds_profiles: bool = False
+    """A recording lists its profiles only once it has something for them."""
     priority: int | None = None
     """The budget pays lower numbers first. Without one, a collector gets what all others leave."""
     cap: float = 1

@@ -34,11 +34,14 @@ CALLS: Flag[tuple[str, ...]] = Flag(
     metavar="PATTERN",
 )
 GC = Flag("gc", True, "No GC probes.", switch="GC probes", needs="a garbage-collected runtime")
-SNAPSHOTS = Flag("snapshots", True, "No snapshots of the heaps of processes that grow.")
+SNAPSHOTS = Flag(
+    "snapshots", True, "No snapshots of the heaps.", needs="a process whose memory grows"
+)
 
 _CONTENDED = "which locks are fought over, and who holds them"
 _ALLOCATED = "who calls malloc and new"
 _LIVE = "who allocated the memory that is still in use"
+_HELD = "which variables hold the memory, and its types"
 _MANAGED = "who allocates in a garbage-collected heap"
 _LOCK_WAIT = Profile("lock_wait", "nanoseconds", "Waiting for locks", _CONTENDED)
 
@@ -139,7 +142,14 @@ COLLECTORS = [
         priority=30,
         greedy=True,
     ),
-    CollectorSpec("snapshots", "snapshots.collector:SnapshotCollector", SNAPSHOTS),
+    CollectorSpec(
+        "snapshots",
+        "snapshots.collector:SnapshotCollector",
+        SNAPSHOTS,
+        profiles=(Profile("held_space", "bytes", "Held bytes", _HELD, level=True),),
+        auxiliary=(Profile("held_left", "bytes", "Bytes still held when a run ended"),),
+        adds_profiles=True,
+    ),
     CollectorSpec("expected_code", "expected_code:ExpectedCodeCollector"),
     CollectorSpec("runtimes", "runtimes:RuntimeCollector"),
 ]

@@ -6,6 +6,9 @@ import msgspec
 
 from ebpfprof.common.symbols import Symbol
 
+PROFILE = "held_space"
+HOLDERS_MODULE = "[holders]"
+"""The module of that profile's frames, but for the last, which is a type."""
 NO_HOLDER = -1
 SMALL_ROOTS = "smaller holders"
 """The path that stands for all roots that hold too little to be named."""

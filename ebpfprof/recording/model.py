@@ -16,7 +16,11 @@ from ebpfprof.common.symbols import NameSource, Symbol
 
 PROFILES = {profile.name: profile for spec in COLLECTORS for profile in spec.profiles}
 """The profiles that views draw."""
-LEFT_PROFILES = {"inuse_space": "left_space", "inuse_objects": "left_objects"}
+LEFT_PROFILES = {
+    "inuse_space": "left_space",
+    "inuse_objects": "left_objects",
+    "held_space": "held_left",
+}
 """For each level, the profile of what was taken out of it unfreed, when its watching ended."""
 
 

@@ -21,7 +21,8 @@ def is_needed(spec: CollectorSpec, settings: Settings) -> bool:
 
 def recorded_profiles(settings: Settings) -> list[str]:
     specs = (spec for spec in by_priority() if spec.flag is None or is_on(settings[spec.flag]))
-    return list({profile.name: None for spec in specs for profile in spec.profiles})
+    listed = (profile for spec in specs if not spec.adds_profiles for profile in spec.profiles)
+    return list({profile.name: None for profile in listed})
 
 
 def create(spec: CollectorSpec, context: Context) -> Collector:

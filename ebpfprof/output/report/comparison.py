@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ebpfprof.analysis.diff import Change, Comparison
+from ebpfprof.analysis.diff import SMALLEST_CHANGE, Change, Comparison
 from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Style, cells, fit, paragraph
 from ebpfprof.output.report.table import Column, Table, Value
@@ -17,8 +17,13 @@ def signed(share: float) -> str:
 
 def lines(comparison: Comparison, width: int) -> list[Line]:
     unit, findings = comparison.unit, comparison.findings
-    verdict = f"{text.counted(len(findings), 'change')} beyond the noise."
-    found = paragraph(verdict if findings else "No change beyond the noise.", width, Style.STRONG)
+    number = text.counted(len(findings), "change") if findings else "No change"
+    least = (
+        f"of {SMALLEST_CHANGE:.0%} of the total or more"
+        if comparison.counted
+        else "beyond the noise"
+    )
+    found = paragraph(f"{number} {least}.", width, Style.STRONG)
     if findings:
         columns = [
             Column("growth", "OF TOTAL", "share"),
@@ -26,17 +31,18 @@ def lines(comparison: Comparison, width: int) -> list[Line]:
             Column("b", "B", unit),
             Column("change", "CHANGE", "share"),
             Column("against_rest", "VS REST", "share"),
-            Column("function", "FUNCTION", "name"),
+            Column("function", "HOLDER" if comparison.counted else "FUNCTION", "name"),
         ]
         rows = [_row(change, max(width - _FIGURES_WIDTH, 24)) for change in findings]
         found += [[], *Table(columns, rows).lines(width), []]
 
     a, b = comparison.total_a, comparison.total_b
     per = f" per {comparison.per}" if comparison.per else ""
+    samples = f"{comparison.samples_a:,} and {comparison.samples_b:,} samples"
+    source = "the last snapshots" if comparison.counted else samples
     totals = (
         f"{profile_named(comparison.profile).title}{per}: {text.quantity(a, unit)} in A,"
-        f" {text.quantity(b, unit)} in B{f' ({signed(b / a - 1)})' if a else ''},"
-        f" from {comparison.samples_a:,} and {comparison.samples_b:,} samples."
+        f" {text.quantity(b, unit)} in B{f' ({signed(b / a - 1)})' if a else ''}, from {source}."
     )
     found += paragraph(totals, width) + paragraph(" ".join(remarks(comparison)), width, Style.FAINT)
     for caveat in comparison.caveats:
@@ -78,7 +84,7 @@ def remarks(comparison: Comparison) -> Iterator[str]:
         )
     if comparison.sensitivity is None:
         yield "There are too few samples to see any but the grossest change."
-    else:
+    elif not comparison.counted:
         yield (
             "A function with a tenth of the total must grow by about"
             f" {comparison.sensitivity:.0%} to show; more samples show less."

@@ -10,6 +10,7 @@ import errno
 import os
 import re
 import struct
+import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ _LINE = re.compile(r"^(\w+)-(\w+) (....) (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MUL
 _DEVICE = re.compile(r"/dev/(?!zero|shm/|hugepages/)|anon_inode:|/sys/|\[v(var|syscall)")
 _LARGEST_SURVEYED = 1 << 40
 """Larger mappings, such as a sanitizer's shadow, would take seconds to look through."""
+_REFRESH_PAUSE = 20
+"""In proportion to the time that it takes."""
 _SURVEY_PAGES = 1 << 16
 _NEAR_BYTES = 2 * PAGE_SIZE
 """A gap that is cheaper to read than to skip."""
@@ -82,7 +85,8 @@ class Memory:
         self.refresh()
 
     def refresh(self) -> None:
-        """Reads the list of mappings again. Memory that is not on it reads as zero."""
+        """Reads the list of mappings again. So does, now and then, a read that goes beyond it."""
+        began = time.monotonic()
         try:
             with open(self._maps, "rb", closefd=False) as file:
                 file.seek(0)
@@ -99,6 +103,8 @@ class Memory:
         ]
         self._readable = [region for region in self.regions if region.readable]
         self._ends = [region.end for region in self._readable]
+        now = time.monotonic()
+        self._stale_at = now + _REFRESH_PAUSE * (now - began)
 
     def region_at(self, address: int) -> Region | None:
         """The readable mapping that holds the address."""
@@ -192,6 +198,8 @@ class Memory:
 
     def _stretches(self, start: int, end: int) -> Iterator[tuple[Region, int, int, bool]]:
         """The readable parts of a range, and whether each is resident. None is in swap."""
+        if time.monotonic() > self._stale_at and start < end and not self.region_at(end - 1):
+            self.refresh()  # A heap may have grown.
         for index in range(bisect.bisect_right(self._ends, start), len(self._ends)):
             if (region := self._readable[index]).start >= end:
                 return

@@ -10,6 +10,7 @@ import numpy as np
 
 from ebpfprof.capture.collectors.collector import Collector
 from ebpfprof.capture.collectors.snapshots.growth import GrowthWatch
+from ebpfprof.capture.collectors.snapshots.profile import HeldProfile
 from ebpfprof.capture.collectors.snapshots.series import Series
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.process import procfs, snapshots
@@ -67,6 +68,7 @@ class SnapshotCollector(Collector):
         self._stopped = settings[HEAP] == "off" and not context.system_wide
         self._watched: dict[Image, _Watched] = {}
         self._worker: Worker | None = None
+        self._profile = HeldProfile(context)
         self._looked_at = self._used_at = 0
         self._rested_at = 0
         """When the CPU time of the snapshots so far has been earned."""
@@ -84,6 +86,7 @@ class SnapshotCollector(Collector):
                 self._take(image, now)
 
     def tick(self, now: int) -> None:
+        self._profile.forget_ended()
         if self._stopped or now < self._looked_at + self._pace.look_ns - SECOND // 2:
             return
         self._looked_at, pace = now, self._pace
@@ -160,6 +163,7 @@ class SnapshotCollector(Collector):
         series.add(time_ns, snapshot)
         if not series.last_is_torn:
             sink.emit(LatestSnapshot(process, time_ns, snapshot).record(process))
+            self._profile.add(image, snapshot, time_ns)
         sink.emit(series.history(process).record(process))
         watched.failures, least = 0, self._pace.least_growth
         settled = watched.growth.gain_since((watched.began + when) // 2) < least
