@@ -10,6 +10,8 @@ PROFILE = "held_space"
 HOLDERS_MODULE = "[holders]"
 """The module of that profile's frames, but for the last, which is a type."""
 NO_HOLDER = -1
+LOST = "lost"
+MAPPINGS = "anonymous mappings"
 SMALL_ROOTS = "smaller holders"
 """The path that stands for all roots that hold too little to be named."""
 

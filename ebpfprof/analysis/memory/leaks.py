@@ -1,5 +1,6 @@
 """The verdicts. Snapshots say what grows and who holds it, and the probes name the line."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from ebpfprof.analysis.memory.sites import Evidence, attribute, evidence_of
 from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.memory.trend import Shape, Trend, can_judge, trend
 from ebpfprof.common import text
-from ebpfprof.common.snapshots import SMALL_ROOTS, Fate
+from ebpfprof.common.snapshots import LOST, MAPPINGS, SMALL_ROOTS, Fate
 from ebpfprof.recording.gc import HEAP_READINGS
 from ebpfprof.recording.memory_facts import MemoryHistory
 
@@ -96,9 +97,9 @@ class _Judge:
         in_heap = self._has_native and not leak.site.method.startswith(("mmap", "mremap"))
         if leak.judgement.verdict != Verdict.GROWING:
             return leak
-        if not (in_heap or self._has_managed) or (not in_heap and unexplained(self._history)):
-            return leak
-        own = (each for each in self._evidence if each.site.caller == leak.site.caller)
+        own = [each for each in self._evidence if each.site.caller == leak.site.caller]
+        if not in_heap and (not self._has_managed or unexplained(self._history)):
+            return leak._replace(holding=_of_strays(own))
         if best := max(own, key=lambda each: each.weight, default=None):
             return _held_steadily(leak, best)
         doubt = "its sampled blocks stayed, but no snapshot found them under a holder that grows"
@@ -119,6 +120,17 @@ class _Judge:
             judgement = Judgement(Verdict.GROWING, evidence, live.rate, live.points)
             holding = Holding(managed=True, reachable=True)
             yield Leak(self._process, None, judgement, Usage(live_bytes=live.last), holding)
+
+
+def _of_strays(found: list[Evidence]) -> Holding | None:
+    """Stale words point to some blocks that are lost, so the majority decides."""
+    paths = Counter[str]()
+    for each in found:
+        paths[each.path] += each.samples
+    for path, samples in paths.most_common(1):
+        if 2 * samples > paths.total():
+            return Holding(None if path in (LOST, MAPPINGS) else path, reachable=path != LOST)
+    return None
 
 
 def _held_steadily(leak: Leak, found: Evidence) -> Leak:

@@ -76,7 +76,7 @@ def attribute(
         for each in evidence
         if is_within(each.path, growth.holder.path)
         and not any(is_within(each.path, other) for other in growth.apart)
-        and (each.type is None or each.type in types)
+        and (each.type in types or (each.type is None and each.site.method == ""))
     ]
     # A container's own table is allocated by the line that adds to it.
     main = growth.type

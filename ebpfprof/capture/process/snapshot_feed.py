@@ -8,11 +8,15 @@ from ebpfprof.worker.jobs.snapshot import Placed, Taken
 
 
 class SnapshotWatcher:
-    """One snapshot is taken at a time. Both methods run on the main loop."""
+    """One snapshot is taken at a time. All methods run on the main loop."""
 
     def addresses(self, image: Image) -> I64:
         """Those whose holders the snapshot that begins now should find."""
         return np.zeros(0, np.int64)
+
+    def sizes(self) -> I64 | int:
+        """Of the blocks at the last `addresses`, if they are known."""
+        return 0
 
     def taken(
         self, image: Image, taken: Taken, placed: list[Placed | None], rising: list[int]

@@ -23,7 +23,8 @@ class Placed(msgspec.Struct, array_like=True):
     """The object that a watched address lies in."""
 
     holder: int
-    type: str
+    type: str | None
+    """None if it lies in no heap that was read."""
     size: int
 
 
@@ -49,6 +50,8 @@ class TakeSnapshot(Job[Taken | None]):
     files: list[MappedFile]
     stack_pointers: list[int]
     watched: I64 = msgspec.field(default_factory=lambda: np.zeros(0, np.int64))
+    watched_sizes: I64 = msgspec.field(default_factory=lambda: np.zeros(0, np.int64))
+    """0 where it is not known."""
 
     def run(self, files: Sequence[int]) -> Taken | None:
         from ebpfprof.worker.snapshot.census import Census
@@ -59,19 +62,10 @@ class TakeSnapshot(Job[Taken | None]):
         try:
             census = Census(open_target(self, files))
             snapshot = census.snapshot(self.rss)
+            placed = census.place(self.watched, self.watched_sizes, snapshot)
         except Gone:
             return None
         objects, tree = census.objects, census.tree
-        placed = [
-            Placed(
-                int(tree.of_objects[index]),
-                objects.type_table[int(objects.types[index])].name,
-                int(objects.sizes[index]),
-            )
-            if index >= 0
-            else None
-            for index in objects.find(self.watched).tolist()
-        ]
         entries = {holder: int(objects.addresses[index]) for holder, index in tree.entries.items()}
         snapshot.cpu_ns = time.thread_time_ns() - began
         return Taken(snapshot, census.read_at_ns, placed, entries)

@@ -10,16 +10,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from ebpfprof.common.arrays import I32, I64, Bools
-from ebpfprof.common.snapshots import NO_HOLDER, Fate, HeapTotals, Parts, Snapshot
+from ebpfprof.common.snapshots import LOST, NO_HOLDER, Fate, HeapTotals, Parts, Snapshot
+from ebpfprof.worker.jobs.snapshot import Placed
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
 from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, HolderTree, Root
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices, union
 from ebpfprof.worker.snapshot.pointers import Graph, GraphBuilder, search_roots
 from ebpfprof.worker.snapshot.readers import read_heaps
+from ebpfprof.worker.snapshot.strays import holders_of
 from ebpfprof.worker.snapshot.target import Target
 
-_UNHELD = {Fate.LOST: "lost", Fate.GARBAGE: "garbage", Fate.UNKNOWN: "no known holder"}
+_UNHELD = {Fate.LOST: LOST, Fate.GARBAGE: "garbage", Fate.UNKNOWN: "no known holder"}
 _MOST_DANGLING_ROOTS = 1024
 
 
@@ -68,6 +70,28 @@ class Census:
         parts = split(rss, heaps, stacks.size)
         total, problems = rss.files + rss.shared + rss.other, self._target.problems
         return Snapshot(total, parts, heaps, holders, self.tree.types, self._lost(), problems)
+
+    def place(self, addresses: I64, sizes: I64, snapshot: Snapshot) -> list[Placed | None]:
+        """Blocks with a size that lie in no heap get holders too, which join the snapshot's."""
+        objects, placed = self.objects, list[Placed | None]()
+        for index in objects.find(addresses).tolist():
+            if index == NOWHERE:
+                placed.append(None)
+            else:
+                holder, kind = int(self.tree.of_objects[index]), int(objects.types[index])
+                placed.append(
+                    Placed(holder, objects.type_table[kind].name, int(objects.sizes[index]))
+                )
+        strays = np.flatnonzero((sizes > 0) & ~union(objects.spans).holds(addresses))
+        if len(strays) and self._searched_all and not self._managed.any():
+            numbers: dict[str, int] = {}
+            found = holders_of(self._target, addresses[strays], sizes[strays])
+            for stray, each in zip(strays.tolist(), found, strict=True):
+                if each.path not in numbers:
+                    numbers[each.path] = len(snapshot.holders)
+                    snapshot.holders.append(each)
+                placed[stray] = Placed(numbers[each.path], None, int(sizes[stray]))
+        return placed
 
     def _pointed_to(self, group: Roots, builder: GraphBuilder) -> tuple[I64, I32]:
         """The numbers of the roots, in order, and their objects."""

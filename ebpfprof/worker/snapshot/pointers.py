@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I32, I64
+from ebpfprof.common.snapshots import MAPPINGS
 from ebpfprof.worker.snapshot.heap import Rank, Roots
 from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, union
@@ -14,7 +15,6 @@ from ebpfprof.worker.snapshot.target import Module, Target
 from ebpfprof.worker.symbolize.demangle import function_name
 
 STACKS = "the threads' stacks"
-MAPPINGS = "anonymous mappings"
 _MOST_DANGLING = 1 << 12
 _MOST_FOLLOWED = 1 << 16
 _LONGEST_FOLLOWED = 1 << 24
@@ -38,7 +38,7 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
         (Rank.STACK, STACKS, rest & target.stacks_in_use, union(objects.spans)),
         (Rank.MAPPING, MAPPINGS, others, fixed),
     ):
-        found = [np.unique(values) for _, values in _pointers(memory, spans, into)]
+        found = [np.unique(values) for _, values in find_pointers(memory, spans, into)]
         values = np.concatenate([np.zeros(0, np.int64), *found])
         roots.append(Roots(rank, [name].__getitem__, np.zeros(len(values), np.int64), values))
     return roots
@@ -46,16 +46,18 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
 
 def _variables(memory: Memory, module: Module, spans: Spans, into: Spans) -> Roots:
     nothing = np.zeros(0, np.int64)
-    slots, values = map(np.concatenate, zip((nothing, nothing), *_pointers(memory, spans, into)))  # noqa: B905
+    slots, values = map(
+        np.concatenate, zip((nothing, nothing), *find_pointers(memory, spans, into))
+    )  # noqa: B905
     names, numbers = module.variables_at(slots) if len(slots) else ([], nothing)
-
-    def name(number: int) -> str:
-        return function_name(names[number]) if names[number] else f"variables of {module.name}"
-
-    return Roots(Rank.NATIVE_GLOBAL, name, numbers, values)
+    return Roots(Rank.NATIVE_GLOBAL, lambda n: variable_name(module, names[n]), numbers, values)
 
 
-def _pointers(memory: Memory, spans: Spans, into: Spans) -> Iterator[tuple[I64, I64]]:
+def variable_name(module: Module, symbol: str) -> str:
+    return function_name(symbol) if symbol else f"variables of {module.name}"
+
+
+def find_pointers(memory: Memory, spans: Spans, into: Spans) -> Iterator[tuple[I64, I64]]:
     """The addresses and the values of the words that point into a heap."""
     if not len(into):
         return
@@ -84,7 +86,7 @@ class GraphBuilder:
         pairs = zip(objects.spans, objects.heaps, strict=True)
         searched = union([spans for spans, heap in pairs if heap.scanned is not None])
         searched &= self._memory.residency.anonymous
-        for slots, values in _pointers(self._memory, searched - self._leaves(), self._fixed):
+        for slots, values in find_pointers(self._memory, searched - self._leaves(), self._fixed):
             self._add_found(slots, values)
         self._memory.refresh()
         for parent, pointer in self._dangling:

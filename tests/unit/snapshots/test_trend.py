@@ -19,7 +19,7 @@ GROWING = {
     "steady": MB * SECONDS + 1,
     "small beside a large holder": 5000 * MB + MB * SECONDS,
     "one torn snapshot": np.where(np.arange(len(SECONDS)) == 12, 100, MB * SECONDS + 1),
-    "the last snapshot torn": np.where(SECONDS == SECONDS[-1], 100, MB * SECONDS + 1),
+    "the last snapshot torn": np.where(SECONDS[-1] == SECONDS, 100, MB * SECONDS + 1),
     "one snapshot lacks it": np.where(np.arange(len(SECONDS)) == 12, np.nan, MB * SECONDS + 1),
     "its table doubles": MB * SECONDS + np.where(SECONDS > 19, 40 * MB, 1),
     "rare, huge blocks": 5 * MB * (SECONDS // 5) + 1,

@@ -27,6 +27,9 @@ _SETTLED_NS = SECOND
 """A younger block is likely to be freed, and its address reused, before the snapshot gets to it."""
 _LARGE = 1 << 16
 
+_Key = tuple[int, str, str | None]
+"""A stack, a holder's path and a type."""
+
 
 class HeldBlocks(SnapshotWatcher):
     def __init__(self, context: Context, blocks_of: Callable[[Image], Rows | None]) -> None:
@@ -38,6 +41,9 @@ class HeldBlocks(SnapshotWatcher):
         self._offered = np.zeros(0, SURVIVOR) if blocks is None else blocks
         return self._offered["address"].astype(np.int64)
 
+    def sizes(self) -> I64:
+        return self._offered["size"].astype(np.int64)
+
     def taken(
         self, image: Image, taken: Taken, placed: list[Placed | None], rising: list[int]
     ) -> None:
@@ -46,7 +52,7 @@ class HeldBlocks(SnapshotWatcher):
         offered, holders = self._offered, taken.snapshot.holders
         # A large block may have been reallocated meanwhile, which leaves it the same block.
         kept = np.isin(offered["born"], still["born"]) | (offered["size"] >= _LARGE)
-        samples, weights = Counter[tuple[int, str, str]](), Counter[tuple[int, str, str]]()
+        samples, weights = Counter[_Key](), Counter[_Key]()
         rows = offered[["stack", "size", "weight"]].tolist()
         for (stack, size, weight), found, is_kept in zip(rows, placed, kept.tolist(), strict=True):
             if found and is_kept and size <= found.size <= 2 * size + 64:

@@ -132,6 +132,8 @@ class SnapshotCollector(Collector):
                     return
                 offered = [watcher.addresses(image) for watcher in watchers]
                 job.watched = np.concatenate([job.watched, *offered])
+                sizes = (w.sizes() + 0 * own for w, own in zip(watchers, offered, strict=True))
+                job.watched_sizes = np.concatenate([job.watched_sizes, *sizes])
 
                 def done(taken: Taken | Failure | None) -> None:
                     whole = isinstance(taken, Taken) and taken.snapshot.cpu_ns

@@ -13,6 +13,7 @@ from ebpfprof.common.snapshots import HOLDERS_MODULE, NO_HOLDER, PROFILE, Fate, 
 from ebpfprof.recording.model import Events, Unmeasured, UnwindStatus
 
 _TYPES_MODULE = "[types]"
+_UNHELD = {Fate.LOST: "[lost blocks]", Fate.UNKNOWN: "[no known holder]"}
 _MOST_STACKS = 1500
 """Of one snapshot. The smaller ones are `[other]`."""
 _MOST_NAMES = 100_000
@@ -78,7 +79,7 @@ def _own_bytes(snapshot: Snapshot) -> Counter[Frames]:
     types = [Counter({each.name: each.bytes for each in holder.types}) for holder in holders]
     for holder in holders:
         above = () if holder.parent == NO_HOLDER else chains[holder.parent]
-        name = holder.path if holder.fate == Fate.HELD else f"[{holder.path}]"
+        name = _UNHELD.get(holder.fate, holder.path)
         chains.append((*above, (HOLDERS_MODULE, name)))
         if above:
             rests[holder.parent] -= holder.bytes

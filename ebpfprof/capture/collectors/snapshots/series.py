@@ -29,7 +29,7 @@ class Series:
         """The latest snapshot's holders that have grown twice in a row, the fastest first."""
         if len(self._snapshots) < 3:
             return []
-        first, middle = ({h.path: h.bytes for h in s.holders} for s in self._snapshots[-3:-1])
+        first, middle = ({h.path: h.bytes for h in s.holders[::-1]} for s in self._snapshots[-3:-1])
         gains = {
             number: holder.bytes - first.get(holder.path, 0)
             for number, holder in enumerate(self._snapshots[-1].holders)
@@ -45,7 +45,7 @@ class Series:
             holder.path: None if holder.parent == NO_HOLDER else each.holders[holder.parent].path
             for each in self._snapshots[-2:]
             for holder in each.holders
-            if holder.fate != Fate.GARBAGE
+            if holder.fate != Fate.GARBAGE and holder.bytes
         }
         holders = (_history(p, parents[p], [own.get(p) for own in by_path]) for p in parents)
         parts = [each.parts for each in self._snapshots]

@@ -114,11 +114,11 @@ def _subject(leak: Leak) -> str:
 
 def _sentence(leak: Leak) -> str:
     site, judgement = leak.site, leak.judgement
-    rate = f"about {text.size(judgement.bytes_per_second or 0)} a second"
+    most = "up to " if judgement.least_bytes_per_second else ""
+    rate = f"{most}about {text.size(judgement.bytes_per_second or 0)} a second"
     line = text.shorten(site.caller.location, 80) if site else None
     if leak.holding:
         subject = text.shorten(_subject(leak), 160)
         start = f"{line} is leaking" if line else "Memory grows by"
         return f"{start} {rate} ({subject}): {judgement.evidence}."
-    most = "up to " if judgement.least_bytes_per_second else ""
-    return f"{line} is leaking {most}{rate}, unless it fills a cache: {judgement.evidence}."
+    return f"{line} is leaking {rate}, unless it fills a cache: {judgement.evidence}."
