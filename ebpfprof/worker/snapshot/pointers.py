@@ -46,9 +46,8 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
 
 def _variables(memory: Memory, module: Module, spans: Spans, into: Spans) -> Roots:
     nothing = np.zeros(0, np.int64)
-    slots, values = map(
-        np.concatenate, zip((nothing, nothing), *find_pointers(memory, spans, into))
-    )  # noqa: B905
+    found = [(nothing, nothing), *find_pointers(memory, spans, into)]
+    slots, values = map(np.concatenate, zip(*found, strict=True))
     names, numbers = module.variables_at(slots) if len(slots) else ([], nothing)
     return Roots(Rank.NATIVE_GLOBAL, lambda n: variable_name(module, names[n]), numbers, values)
 
