@@ -52,6 +52,8 @@ class Census:
             if pairs := [(first + n, found) for g, first, (n, found) in chosen if g.rank == rank]:
                 forest.grow(*map(np.concatenate, zip(*pairs, strict=True)))
         self._place_unreached(forest, graph)
+        del graph
+        forest.finish()
         self.tree = HolderTree(self.objects, forest, self._root)
         self.tree.add_up(self._resident)
 

@@ -46,9 +46,13 @@ class Forest:
             deep.append(passed)
         self.levels += [np.concatenate(deep)] if deep else []
 
-    def totals(self, sizes: np.ndarray) -> I64:
+    def finish(self) -> None:
+        """Lets go of the graph, which is large."""
+        del self._graph
+
+    def totals(self, sizes: np.ndarray) -> np.ndarray:
         """The size of each object with all that lies below it."""
-        totals = sizes.astype(np.int64)
+        totals = sizes.astype(np.int64 if int(sizes.sum(dtype=np.int64)) >> 32 else np.uint32)
         for level, parents in self.by_level(reverse=True):
             np.add.at(totals, parents[parents >= 0], totals[level[parents >= 0]])
         return totals

@@ -1,8 +1,10 @@
 """The objects of all of a process's heaps, in one table."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
+from typing import Any
 
 import numpy as np
 
@@ -35,21 +37,22 @@ class Objects:
         """Of each heap, after native blocks have gone to the managed heaps that lie in them."""
         kept = [self._hand_over(number) for number in range(len(heaps))]
 
-        def column(parts: Sequence[np.ndarray]) -> np.ndarray:
-            chosen = [part[own] for part, own in zip(parts, kept, strict=True)]
-            narrow = np.min_scalar_type(max((int(p.max(initial=0)) for p in chosen), default=0))
-            dtype = np.int64 if narrow.itemsize == 8 else narrow
-            return np.concatenate([np.zeros(0, dtype), *chosen], dtype=dtype, casting="unsafe")
+        order = _merged_order([heap.addresses[own] for heap, own in zip(heaps, kept, strict=True)])
 
-        addresses = column([heap.addresses for heap in heaps]).astype(np.int64, copy=False)
-        in_order = bool((addresses[1:] > addresses[:-1]).all())
-        order = slice(None) if in_order else addresses.argsort(kind="stable")
-        self.addresses: I64 = addresses[order]
-        self.sizes = column([heap.sizes for heap in heaps])[order]
-        self.scanned = column([_scanned(heap) for heap in heaps])[order]
-        firsts = np.cumsum([0, *counts]).tolist()
-        numbered = zip(heaps, firsts, strict=False)
-        self.types = column([heap.types.astype(np.int32) + n for heap, n in numbered])[order]
+        def column(parts: Iterable[np.ndarray], dtype: Any = None) -> np.ndarray:
+            chosen = [part[own] for part, own in zip(parts, kept, strict=True) if len(part)]
+            most = max((int(part.max(initial=0)) for part in chosen), default=0)
+            dtype = dtype or (np.int64 if most >> 32 else np.min_scalar_type(most))
+            if len(chosen) == 1:
+                return chosen[0].astype(dtype, copy=False)[order]
+            return np.concatenate([np.zeros(0, dtype), *chosen], dtype=dtype, casting="unsafe")[order]
+
+        self.addresses: I64 = column((heap.addresses for heap in heaps), np.int64)
+        self.sizes = column(heap.sizes for heap in heaps)
+        self.scanned = column(map(_scanned, heaps))
+        narrow = np.min_scalar_type(sum(counts))
+        numbered = zip(heaps, itertools.accumulate([0, *counts]), strict=False)
+        self.types = column(heap.types.astype(narrow) + narrow.type(n) for heap, n in numbered)
         self._interior = self.by_type([heap.interior for heap in heaps])
 
     def __len__(self) -> int:
@@ -94,3 +97,11 @@ class Objects:
 
 def _scanned(heap: Heap) -> np.ndarray:
     return np.zeros(len(heap.addresses), np.uint8) if heap.scanned is None else heap.scanned
+
+
+def _merged_order(parts: list[I64]) -> I32 | slice:
+    """Sorts the parts, each of which is in order, once they lie in a row."""
+    parts = [part for part in parts if len(part)]
+    if all(before[-1] < after[0] for before, after in itertools.pairwise(parts)):
+        return slice(None)
+    return np.concatenate(parts).argsort(kind="stable").astype(np.int32)

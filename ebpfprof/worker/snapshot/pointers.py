@@ -136,9 +136,11 @@ class GraphBuilder:
 
     def _add_found(self, slots: I64, values: I64) -> None:
         objects = self._objects
-        if not len(objects):
+        if not (len(objects) and len(slots)):
             return
-        sources = objects.addresses.searchsorted(slots, "right") - 1
+        # The slots are in order and close together, so only a few objects can hold them.
+        first, end = objects.addresses.searchsorted(slots[[0, -1]], "right")
+        sources = objects.addresses[first:end].searchsorted(slots, "right") + (first - 1)
         own = (sources >= 0) & (slots - objects.addresses[sources] < objects.scanned[sources])
         sources, values = sources[own], values[own]
         children = objects.find(values)
