@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -31,7 +32,7 @@ class Census:
         began = time.monotonic_ns()
         heaps, failed = read_heaps(target)
         self.read_at_ns = (began + time.monotonic_ns()) // 2
-        self._resident, unread = target.memory.residency
+        self._resident, unread, _ = target.memory.residency
         if unread.size:
             target.problems.append("Some memory is in swap or in a vast mapping, and was not read.")
         self._searched_all = not (failed or unread.size or any(heap.moves for heap in heaps))
@@ -47,10 +48,7 @@ class Census:
         pointed = [self._pointed_to(group, builder) for group in self._groups]
         graph = builder.finish()
         forest = Forest(graph)
-        for rank in Rank:
-            chosen = zip(self._groups, self._first_roots, pointed, strict=False)
-            if pairs := [(first + n, found) for g, first, (n, found) in chosen if g.rank == rank]:
-                forest.grow(*map(np.concatenate, zip(*pairs, strict=True)))
+        self._grow(forest, pointed)
         self._place_unreached(forest, graph)
         del graph
         forest.finish()
@@ -106,6 +104,21 @@ class Census:
         order = np.flatnonzero(found != NOWHERE)
         order = order[numbers[order].argsort(kind="stable")]
         return numbers[order], found[order]
+
+    def _grow(self, forest: Forest, pointed: list[tuple[I64, I32]]) -> None:
+        for heap in self.objects.heaps:
+            deferred = self.objects.find(heap.deferred)
+            forest.closed[deferred[deferred != NOWHERE]] = True
+        turns = defaultdict[tuple[Rank, int], list[tuple[I64, I32]]](list)
+        for group, first, (numbers, found) in zip(
+            self._groups, self._first_roots, pointed, strict=False
+        ):
+            turns[group.rank, group.tier].append((first + numbers, found))
+        for rank in Rank:
+            waiting = forest.open() if rank == Rank.RUNTIME else np.zeros(0, np.int32)
+            for turn in sorted(turn for turn in turns if turn[0] == rank):
+                forest.grow(*map(np.concatenate, zip(*turns[turn], strict=True)))
+            forest.resume(waiting)
 
     def _place_unreached(self, forest: Forest, graph: Graph) -> None:
         objects = self.objects

@@ -23,6 +23,8 @@ class Forest:
         """An object, or `~number` for the root with that number."""
         self.levels: list[I32] = []
         """The objects that were reached. An object's parent is in an earlier level."""
+        self.closed: Bools = np.zeros(len(self.parents), np.bool_)
+        """The objects whose pointers are not followed."""
 
     @property
     def unreached(self) -> Bools:
@@ -31,7 +33,19 @@ class Forest:
 
     def grow(self, roots: I64, objects: I32) -> None:
         """Root `roots[i]` points to `objects[i]`. Of two that are equally near the first wins."""
-        level = self._adopt(~roots.astype(np.int32), objects)
+        self._spread(self._adopt(~roots.astype(np.int32), objects))
+
+    def open(self) -> I32:
+        """Returns the closed objects that have been reached, for `resume`."""
+        reached = np.flatnonzero(self.closed & ~self.unreached).astype(np.int32)
+        self.closed[:] = False
+        return reached
+
+    def resume(self, objects: I32) -> None:
+        if len(objects):
+            self._spread(self._below(objects, keep_parents=True))
+
+    def _spread(self, level: I32) -> None:
         for _ in range(_KEPT_DEPTH):
             if not len(level):
                 return
@@ -69,7 +83,7 @@ class Forest:
         for part in slices(len(level)):
             sources = level[part]
             starts = firsts[sources].astype(np.int64)
-            counts = firsts[sources + 1] - starts
+            counts = (firsts[sources + 1] - starts) * ~self.closed[sources]
             parents = sources if keep_parents else self.parents[sources]
             for some in batches(counts, 1 << 16):
                 children = targets[ranges(starts[some], counts[some])]
@@ -90,11 +104,11 @@ class Forest:
     def _follow_few(self, level: I32) -> tuple[I32, I32]:
         """Returns the objects that it has dealt with, and those that are left to do."""
         firsts, targets, parents = (array.data for array in (*self._graph, self.parents))
-        queue, done = level.tolist(), 0
+        queue, done, closed = level.tolist(), 0, self.closed.data
         while 0 < len(queue) - done < 2 * _FEW and done < 1 << 16:
             source = queue[done]
             for child in targets[firsts[source] : firsts[source + 1]]:
-                if parents[child] == _UNREACHED:
+                if parents[child] == _UNREACHED and not closed[source]:
                     parents[child] = parents[source]
                     queue.append(child)
             done += 1

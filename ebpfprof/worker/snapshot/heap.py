@@ -54,6 +54,8 @@ class Roots(NamedTuple):
     numbers: I64
     objects: I64
     """Root `numbers[i]` points to `objects[i]`. If two are equally near, the lower number wins."""
+    tier: int = 0
+    """Within a rank, all that the roots of a lower tier reach is theirs."""
 
 
 class Sample(NamedTuple):
@@ -95,6 +97,9 @@ class Heap:
     """Besides the binaries' variables, the stacks and unknown mappings, which are all searched."""
     hidden: Spans = field(default_factory=Spans.of)
     """Other memory that must not be searched, such as the allocator's own lists."""
+    deferred: I64 = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Objects of any heap, such as code and threads, through which everything is connected. They
+    hold only what no root up to `Rank.RUNTIME` reaches in another way."""
     samples: Sequence[Sample] = ()
     holders: Sequence[Holder] = ()
     """For memory that is known only by its totals. It counts as live. `parent` is an index here."""

@@ -25,7 +25,7 @@ from ebpfprof.worker.snapshot.spans import Spans
 PIECE_BYTES = 1 << 19
 MAX_READ = 1 << 31
 # From Documentation/admin-guide/mm/pagemap.rst.
-_PRESENT, _SWAPPED, _FILE_OR_SHARED = (1 << bit for bit in (63, 62, 61))
+_PRESENT, _SWAPPED, _FILE_OR_SHARED, _GUARD = (1 << bit for bit in (63, 62, 61, 58))
 _LINE = re.compile(r"^(\w+)-(\w+) (....) (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
 _DEVICE = re.compile(r"/dev/(?!zero|shm/|hugepages/)|anon_inode:|/sys/|\[v(var|syscall)")
 _LARGEST_SURVEYED = 1 << 40
@@ -74,6 +74,8 @@ class Residency(NamedTuple):
     """The private pages that the process has written and that are in RAM."""
     unread: Spans
     """Those that are in swap, and mappings that are too large to look through."""
+    guards: Spans
+    """Guard pages that lie within a mapping, as below the stacks of glibc 2.42."""
 
 
 class Memory:
@@ -177,15 +179,17 @@ class Memory:
     @cached_property
     def residency(self) -> Residency:
         """As it was when first asked for."""
-        found: tuple[list[I64], list[I64]] = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        found: list[list[I64]] = [[np.zeros(0, np.int64)] for _ in Residency._fields]
         for region in (region for region in self._readable if region.private):
             if region.end - region.start > _LARGEST_SURVEYED:
                 found[1].append(np.array(region[:2]))
                 continue
             for start in range(region.start, region.end, _SURVEY_PAGES * PAGE_SIZE):
                 entries = self._entries(start, min(region.end, start + _SURVEY_PAGES * PAGE_SIZE))
-                kinds = entries & np.uint64(_PRESENT | _SWAPPED | _FILE_OR_SHARED)
-                for borders, kind in zip(found, (_PRESENT, _SWAPPED), strict=True):
+                kinds = entries & np.uint64(_PRESENT | _SWAPPED | _FILE_OR_SHARED | _GUARD)
+                for borders, kind in zip(
+                    found, (_PRESENT, _SWAPPED, _SWAPPED | _GUARD), strict=True
+                ):
                     borders.append(start + _borders(kinds == np.uint64(kind)) * PAGE_SIZE)
         return Residency(*(Spans(*np.concatenate(each).reshape(-1, 2).T) for each in found))
 

@@ -45,7 +45,9 @@ class Objects:
             dtype = dtype or (np.int64 if most >> 32 else np.min_scalar_type(most))
             if len(chosen) == 1:
                 return chosen[0].astype(dtype, copy=False)[order]
-            return np.concatenate([np.zeros(0, dtype), *chosen], dtype=dtype, casting="unsafe")[order]
+            return np.concatenate([np.zeros(0, dtype), *chosen], dtype=dtype, casting="unsafe")[
+                order
+            ]
 
         self.addresses: I64 = column((heap.addresses for heap in heaps), np.int64)
         self.sizes = column(heap.sizes for heap in heaps)

@@ -1,7 +1,7 @@
 """The process that a snapshot is taken of: its memory, binaries and threads."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -88,15 +88,12 @@ class Target:
     @cached_property
     def stacks(self) -> Spans:
         """The mappings of the threads' stacks, which hold their thread-local variables too."""
-        memory = self.memory
-        found = [region for region in memory.regions if region.path == "[stack]"]
-        for guard, region in itertools.pairwise(memory.regions):
-            guarded = guard.permissions == "---p" and guard.end == region.start
-            if guarded and guard.end - guard.start <= _LARGEST_GUARD and region.anonymous:
-                inside = any(region.start <= sp < region.end for sp in self.stack_pointers)
-                if region.writable and (inside or self._ends_in_thread_block(region.end)):
-                    found.append(region)
-        return Spans.of((region.start, region.end) for region in found)
+        found = [region[:2] for region in self.memory.regions if region.path == "[stack]"]
+        for start, end in self._above_guards():
+            inside = any(start <= pointer < end for pointer in self.stack_pointers)
+            if inside or self._ends_in_thread_block(end):
+                found.append((start, end))
+        return Spans.of(found)
 
     @cached_property
     def stacks_in_use(self) -> Spans:
@@ -114,6 +111,17 @@ class Target:
             for module in self.modules
             for start in starts[module.spans.holds(starts)].tolist()
         }
+
+    def _above_guards(self) -> Iterator[tuple[int, int]]:
+        memory, guards = self.memory, self.memory.residency.guards
+        for guard, region in itertools.pairwise(memory.regions):
+            guarded = guard.permissions == "---p" and guard.end == region.start
+            small = guard.end - guard.start <= _LARGEST_GUARD
+            if guarded and small and region.anonymous and region.writable:
+                yield region.start, region.end
+        for number, (_, start) in enumerate(guards):
+            if around := memory.region_at(start):
+                yield start, min([around.end, *guards.starts[number + 1 : number + 2].tolist()])
 
     def _ends_in_thread_block(self, end: int) -> bool:
         """The C libraries put it at the top of the stack, and it holds a pointer to itself."""
