@@ -43,8 +43,8 @@ class V8Heap(Heap):
     def remedy(self, free_bytes: int) -> str | None:
         if 2 * self.young.size >= free_bytes:
             return (
-                "Most of it is V8's young generation. A lower `--max-semi-space-size` (in MB) makes "
-                "that smaller, at the cost of more collections."
+                "Most of it is V8's young generation. A lower `--max-semi-space-size` (in MB) "
+                "makes that smaller, at the cost of more collections."
             )
         return (
             "V8 frees old objects only in a full collection. A lower `--max-old-space-size` (in "
@@ -110,7 +110,13 @@ def _heap(target: Target, capture: Capture, graph: ObjectGraph) -> Heap:
     handles, table = map(graph.find, capture.roots)
     maps = graph.find(capture.maps.addresses[list(capture.walker.common_maps)])
     # From V8 13 functions reach their code through a table outside the heap.
-    roots = [handles, table, maps, graph.of_kind("CODE"), *map(graph.find, _on_stacks(target))]
+    roots: list[np.ndarray] = [
+        handles,
+        table,
+        maps,
+        graph.of_kind("CODE"),
+        *map(graph.find, _on_stacks(target)),
+    ]
     alive = graph.reached_from(np.concatenate(roots))
 
     realms = graph.only(handles, "NATIVE_CONTEXT")

@@ -110,7 +110,9 @@ class Capture:
 
     def _epoch(self) -> Epoch:
         layout = self._layout
-        epoch = Epoch(*self._memory.unpack(layout.gc_state_format, self._handles.heap + layout.gc_state))
+        epoch = Epoch(
+            *self._memory.unpack(layout.gc_state_format, self._handles.heap + layout.gc_state)
+        )
         if epoch.state > _LAST_STATE or epoch.full_collections > epoch.collections:
             raise Unreadable("its count of collections makes no sense")
         return epoch
@@ -174,7 +176,9 @@ class Capture:
 
     def _words(self, pages: Sequence[Page]) -> I64:
         if pages[0].large:
-            return self._memory.array(pages[0].start, (pages[0].end - pages[0].start) // 8, np.int64)
+            return self._memory.array(
+                pages[0].start, (pages[0].end - pages[0].start) // 8, np.int64
+            )
         words = np.zeros((len(pages), PAGE_WORDS), np.int64)
         for row, page in zip(words, pages, strict=True):
             area = slice((page.start - page.address) // 8, (page.end - page.address) // 8)
@@ -189,7 +193,9 @@ class Capture:
             return self.walker.small(pages, words)
         if words is not None:
             return [self.walker.large(page, int(words[0]), [words])]
-        pieces = (each for _, each in memory.pieces(Spans.of([(page.start, page.end)]), PIECE_BYTES))
+        pieces = (
+            each for _, each in memory.pieces(Spans.of([(page.start, page.end)]), PIECE_BYTES)
+        )
         return [self.walker.large(page, memory.word(page.start), pieces)]
 
 

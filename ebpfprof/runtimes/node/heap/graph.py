@@ -114,7 +114,7 @@ class ObjectGraph:
 
     def _mend_trimmed_arrays(self, contents: list[Contents]) -> None:
         """`shift` moves the start of an array's elements, also between two reads."""
-        edges = np.flatnonzero((self.children == NOWHERE))
+        edges = np.flatnonzero(self.children == NOWHERE)
         edges = edges[self.slots[edges] == self.layout.slot("JSObject.elements")]
         parents = self.firsts.searchsorted(edges, "right") - 1
         edges = edges[self.kinds[parents] == self.layout.type("JS_ARRAY")]

@@ -148,7 +148,7 @@ def _constants(binary: Binary) -> Iterator[tuple[str, int]]:
     table = next(binary.sources.tables())
     for anchor, in_file in (("SmiTag", False), ("HeapObjectTag", True)):
         if found := table.find(_PREFIX + anchor):
-            addresses = np.arange(found.address - 4096, found.address + 4096, 4, np.uint64)
+            addresses = np.arange(found.address - 4096, found.address + 4096, 4, dtype=np.uint64)
             names, numbers = table.variables_at(addresses)
             for address, number in zip(addresses.tolist(), numbers.tolist(), strict=True):
                 if names[number].startswith(_PREFIX):

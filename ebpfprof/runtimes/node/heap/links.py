@@ -54,7 +54,9 @@ class Links:
             return
         count = _bits(bits, layout, "bit_field3_number_of_own_descriptors")
         start = descriptors - TAG + 8 * layout.slot("DescriptorArray.header_size")
-        for key, details, _ in self._memory.array(start, 3 * count, np.int64).reshape(-1, 3).tolist():
+        for key, details, _ in (
+            self._memory.array(start, 3 * count, np.int64).reshape(-1, 3).tolist()
+        ):
             details >>= SMI_SHIFT
             if _bits(details, layout, "prop_location") == layout["prop_location_Field"]:
                 yield _bits(details, layout, "prop_index"), key

@@ -89,7 +89,8 @@ class PageFinder:
                 break
         else:
             return []
-        pages, rest = [], set() if large else set(words[index + 2 :].tolist())
+        pages: list[Page] = []
+        rest = set() if large else set(words[index + 2 :].tolist())
         while page and len(pages) < _MOST_YOUNG_PAGES:
             pages.append(page)
             page = None if page.header in rest else self._described(page.next, known)

@@ -147,11 +147,15 @@ class Variables:
                 files, values = (links.values(own, fields[key]) for key in ("filename", "exports"))
                 for file, value in zip(files.tolist(), values.tolist(), strict=True):
                     if file != NOWHERE:
-                        found.append((*script_named(text.string(int(graph.addresses[file]))), value))
+                        found.append(
+                            (*script_named(text.string(int(graph.addresses[file]))), value)
+                        )
         for origin in (APPLICATION, PACKAGE):
             chosen = sorted(each for each in found if each[0] == origin)
             names = [f"{name}:exports" for _, name, _ in chosen]
-            yield _Group(origin, np.array([each[2] for each in chosen], np.int64), names.__getitem__)
+            yield _Group(
+                origin, np.array([each[2] for each in chosen], np.int64), names.__getitem__
+            )
 
     def _globals(self, global_objects: np.ndarray) -> _Group:
         graph, text = self._graph, self._text

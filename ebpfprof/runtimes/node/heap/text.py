@@ -78,7 +78,7 @@ class Text:
     def script_ids(self, scripts: np.ndarray) -> np.ndarray:
         """They count up in the order of loading."""
         ids = self._memory.gather(self._graph.addresses[scripts] - TAG + 8 * _SCRIPT_ID)
-        return ids >> SMI_SHIFT
+        return np.asarray(ids >> SMI_SHIFT)
 
     def function_name(self, shared: int) -> str:
         """Of a SharedFunctionInfo of the graph."""
@@ -125,7 +125,9 @@ class Text:
     def _is_plain_function(self, context: int, scope: int) -> bool:
         flags = self.slot(scope, 1)
         calls_eval = (flags | flags >> SMI_SHIFT) & 1 << 4
-        return self._graph.kinds[context] == self._layout.type("FUNCTION_CONTEXT") and not calls_eval
+        return (
+            self._graph.kinds[context] == self._layout.type("FUNCTION_CONTEXT") and not calls_eval
+        )
 
     def _locals(self, scope: int) -> tuple[int, int] | None:
         """The slot of the first name in a ScopeInfo, and the number of variables in the context."""
@@ -146,7 +148,10 @@ class Text:
             if not 0 <= (kind := self.kind(pointer)) < layout["FirstNonstringType"]:
                 continue
             length, first, second = memory.unpack("<12xiqq", pointer - TAG)
-            length, form = max(0, min(length - skipped, most)), kind & layout["StringRepresentationMask"]
+            length, form = (
+                max(0, min(length - skipped, most)),
+                kind & layout["StringRepresentationMask"],
+            )
             if form == layout["ConsStringTag"]:
                 waiting += [(second, 0, length), (first, skipped, length)]
             elif form == layout["SlicedStringTag"]:

@@ -32,8 +32,12 @@ def types_of_maps(graph: ObjectGraph, text: Text) -> list[ObjectType]:
     for number, kind in zip(used.tolist(), kinds.tolist(), strict=True):
         table[number] = by_kind[kind]
 
-    of_prototype = fields["bit_field3"][used] >> layout["bit_field3_is_dictionary_map_shift"] - 1 & 1
-    used = used[(kinds > layout.type("JS_PROXY")) & ~layout.is_function(kinds) & (of_prototype == 0)]
+    of_prototype = (
+        fields["bit_field3"][used] >> layout["bit_field3_is_dictionary_map_shift"] - 1 & 1
+    )
+    used = used[
+        (kinds > layout.type("JS_PROXY")) & ~layout.is_function(kinds) & (of_prototype == 0)
+    ]
     functions = _constructors(graph, graph.find(graph.map_table.addresses[used]))
     shared = graph.field(functions, layout.slot("JSFunction.shared"))
     shared, places = np.unique(graph.only(shared, "SHARED_FUNCTION_INFO"), return_inverse=True)

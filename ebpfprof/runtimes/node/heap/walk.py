@@ -61,7 +61,7 @@ class Walker:
 
         owners, slots, own = self._owners(places, starts, ends, maps)
         own &= self._matter(pointers)
-        places, pointers, slots = places[own], pointers[own], slots[own].astype(np.uint16)
+        places, pointers, narrow = places[own], pointers[own], slots[own].astype(np.uint16)
         counts = np.bincount(owners[own], minlength=len(starts)).astype(np.int32)
         offsets = (starts % PAGE_WORDS * 8).astype(np.int32)
         sizes = (8 * (ends - starts)).astype(np.int32)
@@ -69,7 +69,7 @@ class Walker:
         for row, (page, (a, b), (c, d)) in enumerate(zip(pages, *borders, strict=True)):
             unexplained = page.end - page.start - 8 * int(explained[row])
             objects = offsets[a:b], sizes[a:b], maps[a:b], counts[a:b]
-            contents = Contents(page, *objects, slots[c:d], pointers[c:d], unexplained)
+            contents = Contents(page, *objects, narrow[c:d], pointers[c:d], unexplained)
             yield contents, places[c:d] * 8 + (page.address - row * PAGE_BYTES)
 
     def large(self, page: Page, head: int, pieces: Iterable[I64]) -> tuple[Contents, I64]:
@@ -84,13 +84,19 @@ class Walker:
             found.append(done + np.flatnonzero(own))
             values.append(words[found[-1] - done])
             done += len(words)
-        places, pointers, size = np.concatenate(found), np.concatenate(values), page.end - page.start
+        places, pointers, size = (
+            np.concatenate(found),
+            np.concatenate(values),
+            page.end - page.start,
+        )
         offsets, counts = (
             np.full(len(maps), n, np.int32) for n in (page.start - page.address, len(places))
         )
         slots = np.where(places < _HALF, places, places % _HALF + _HALF).astype(np.uint16)
         sizes = np.full(len(maps), size, np.min_scalar_type(-size))
-        contents = Contents(page, offsets, sizes, maps, counts, slots, pointers, size * (not len(maps)))
+        contents = Contents(
+            page, offsets, sizes, maps, counts, slots, pointers, size * (not len(maps))
+        )
         return contents, page.start + 8 * places
 
     def _matter(self, pointers: I64) -> Bools:
