@@ -207,6 +207,15 @@ enum cgroup_subsys_id {
 
 #define PF_EXITING 4
 
+struct signal_struct {
+    struct {
+        int counter;
+    } RELOCATED live; /* the threads that have not begun to exit */
+    int group_exit_code;
+    unsigned long maxrss;
+    struct mm_struct *oom_mm;
+} RELOCATED;
+
 struct task_struct {
     unsigned int __state;
     unsigned int flags;
@@ -224,6 +233,8 @@ struct task_struct {
     int tgid;
     struct task_struct *group_leader;
     struct pid *thread_pid;
+    struct signal_struct *signal;
+    char comm[16];
     struct mm_struct *mm;
     struct completion *vfork_done;
     struct css_set *cgroups;

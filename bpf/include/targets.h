@@ -10,7 +10,8 @@ struct process {
     /* The low halves of the ids of its cgroup2 and of its cgroup of the pids controller, when it
      * was last sampled, if `system_wide`. */
     u32 cgroups[2];
-    u64 copies; /* its forks since `born`, but for those that share its memory */
+    u32 peak_at_exec; /* in pages. The kernel keeps a peak of RSS through an exec. */
+    u64 copies;       /* its forks since `born`, but for those that share its memory */
 };
 
 /* By PID in the profiler's namespace. */

@@ -1,7 +1,8 @@
-/* Follows targets through fork and exec, and holds the programs that the collector runs by hand.
- * This object is loaded first. The others share its maps. */
+/* Follows targets through fork, exec and exit, and holds the programs that the collector runs by
+ * hand. This object is loaded first. The others share its maps. */
 #include "include/alerts.h"
 #include "include/allocated.h"
+#include "include/exits.h"
 #include "include/fault_counts.h"
 #include "include/held_locks.h"
 #include "unwind/running_thread.h"
@@ -52,12 +53,43 @@ int follow_fork(struct raw_arguments *arguments)
 SEC("raw_tp/sched_process_exec")
 int follow_exec(struct raw_arguments *arguments)
 {
-    u32 pid = process_id(bpf_get_current_task_btf());
+    struct task_struct *task = bpf_get_current_task_btf();
+    u32 pid = process_id(task);
     struct process *process = bpf_map_lookup_elem(&processes, &pid);
     if (process) {
         process->born = bpf_ktime_get_ns();
         process->copies = 0;
+        process->peak_at_exec = task->signal->maxrss;
         ring_doorbell();
+    }
+    return 0;
+}
+
+/* Every exit on the host runs it. A stranger's reads only what the kernel has just written, and
+ * its last thread makes one lookup. */
+SEC("raw_tp/sched_process_exit")
+int follow_exit(struct raw_arguments *arguments)
+{
+    struct task_struct *task = bpf_get_current_task_btf();
+    if (task->signal->live.counter)
+        return 0;
+    u32 pid = in_pid_namespace ? process_id(task) : task->tgid;
+    /* One that has never been sampled matters if a signal ended it. */
+    if (!system_wide || !(task->signal->group_exit_code & 0x7f) || admit(pid))
+        report_exit(task, pid);
+    return 0;
+}
+
+/* The OOM killer marks its victim after it has sent the signal, so the exit may have been reported
+ * by now. A kernel that passes a PID here holds the victim back until it is marked. */
+SEC("raw_tp/mark_victim")
+int follow_oom_kill(struct raw_arguments *arguments)
+{
+    struct task_struct *task = (void *)arguments->values[0];
+    if (arguments->values[0] >> 32) {
+        struct signal_struct *group = KERNEL_READ(task->signal);
+        if (!KERNEL_READ(group->live.counter))
+            report_exit(task, process_id(task));
     }
     return 0;
 }

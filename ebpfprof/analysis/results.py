@@ -9,6 +9,7 @@ import msgspec
 
 from ebpfprof.analysis.calls import Calls
 from ebpfprof.analysis.cpu import Cpu
+from ebpfprof.analysis.exits import Exit, exits
 from ebpfprof.analysis.faults import PageFaults
 from ebpfprof.analysis.gc import Gc
 from ebpfprof.analysis.heap.leaks import Leak
@@ -49,6 +50,10 @@ class Results:
     @cached_property
     def leaks(self) -> list[Leak]:
         return find_leaks(self.heap, self.snapshots)
+
+    @cached_property
+    def exits(self) -> list[Exit]:
+        return exits(self.recording)
 
     @cached_property
     def pools(self) -> list[Pool]:

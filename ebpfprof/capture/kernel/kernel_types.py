@@ -20,7 +20,7 @@ from ebpfprof.common import cache
 # The RELOCATED structs of bpf/, but for those that one of these embeds.
 _ROOTS = (
     *(b"task_struct", b"mm_struct", b"pid", b"xol_area", b"uprobe_task", b"return_instance"),
-    *(b"vm_area_struct", b"file", b"cfs_rq", b"rq"),
+    *(b"vm_area_struct", b"file", b"cfs_rq", b"rq", b"signal_struct"),
     *(b"css_set", b"cgroup_subsys_state", b"cgroup", b"kernfs_node"),
 )
 _ENUMS = (b"cgroup_subsys_id",)

@@ -8,11 +8,17 @@ from ebpfprof.capture.kernel.sideband import Sideband
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.capture.process.deferred import DeferredProcesses
+from ebpfprof.capture.process.exits import ExitRecorder
 from ebpfprof.capture.process.images import Image, Images
 from ebpfprof.capture.sink import RecordSink
 from ebpfprof.common.units import SECOND
 
-_HOOKS = {"follow_fork": "sched_process_fork", "follow_exec": "sched_process_exec"}
+_HOOKS = {
+    "follow_fork": "sched_process_fork",
+    "follow_exec": "sched_process_exec",
+    "follow_exit": "sched_process_exit",
+    "follow_oom_kill": "mark_victim",
+}
 _MISSED_AFTER_NS = SECOND // 10
 """The fork record of a younger process may still be on its way."""
 
@@ -30,6 +36,7 @@ class ProcessTracker:
         self.binaries = Binaries()
         deferred = DeferredProcesses(system_wide=system_wide, in_storms=budgeted)
         self.images = Images(self.sideband, self.binaries, deferred)
+        self.exits = ExitRecorder(core, self.images, sink)
         self._attached: set[Image] = set()
         self._commands: set[int] = set()
 

@@ -28,7 +28,8 @@ class HealthMonitor:
     def record(self, now: int) -> None:
         context, sink = self._context, self._context.sink
         context.budget.advance(0)  # for what was charged since the CPU time was read
-        pids = [pid for pid in (os.getpid(), self._server_pid, context.worker.pid) if pid]
+        workers = context.worker.pid, context.snapshots.worker_pid
+        pids = [pid for pid in (os.getpid(), self._server_pid, *workers) if pid]
         due = now - self._memory_read_at > _MEMORY_INTERVAL_NS or now - self._began < 3 * SECOND
         if due and now > self._memory_read_at:
             self._memory_read_at = now
@@ -51,7 +52,7 @@ class HealthMonitor:
         self._report_idle_share()
 
         if due or not context.system_wide:
-            self._record_sizes(now)
+            self.record_sizes(now)
 
     def _report_idle_share(self) -> None:
         budget, sink = self._context.budget, self._context.sink
@@ -65,7 +66,7 @@ class HealthMonitor:
                 "of the target's own time.",
             )
 
-    def _record_sizes(self, now: int) -> None:
+    def record_sizes(self, now: int) -> None:
         context, sink = self._context, self._context.sink
         known, self._sizes = self._sizes, {}
         for image in context.images:

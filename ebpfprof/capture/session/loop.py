@@ -36,7 +36,7 @@ class Loop:
     ) -> None:
         self._context = context
         self._server, self._signals = server, signals
-        self._unwinder = context.unwinder
+        self._unwinder, self._exits = context.unwinder, context.processes.exits
         self._health = HealthMonitor(context, server.pid)
         self._pacer = SidebandPacer(context, targets.in_cgroup)
         self._status = StatusLine()
@@ -44,11 +44,12 @@ class Loop:
         self._turn_wanted = context.bpf.core.maps["turn_wanted"].view()
         self._running = set(targets.exit_fds)
         self._was_prepared = False
-        self._has_exits = bool(targets.exit_fds)
+        self._has_exits, self._targets_wait = bool(targets.exit_fds), targets.can_wait
         self._epoll = select.epoll()
         self._collectors = CollectorSet(context, collectors, self._epoll)
         self._startup = Startup(context.tables, self._collectors, targets.can_wait)
-        for fd in (*self._unwinder.fds, *targets.exit_fds, server.fileno(), signals.fd):
+        sources = *self._unwinder.fds, self._exits.fileno(), server.fileno(), signals.fd
+        for fd in (*sources, *targets.exit_fds):
             self._epoll.register(fd, select.EPOLLIN)
 
     @property
@@ -68,6 +69,8 @@ class Loop:
         start = self._context.sink.start
         end = start + resumed_ns + (duration_ns or 2**63)
         self._pacer.start()
+        if self._has_exits and not self._targets_wait:
+            self._health.record_sizes(time.monotonic_ns())
         if not self._was_prepared:
             self._run_until(end, lambda: self.over or self._startup.complete)
         while not (self.over or self._server.has_run):
@@ -171,6 +174,7 @@ class Loop:
         self._turn_wanted[0] = False
         self._collectors.poll(now)
         self._pacer.request_wakeup(now)
+        self._exits.poll()
         changed = self._unwinder.poll()
         self._pacer.pay()
         self._collectors.images_changed(changed, self._startup.after_tables(changed, now))
@@ -180,4 +184,5 @@ class Loop:
         self._collectors.tick(now)
         self._poll()
         self._unwinder.flush(now)
+        self._exits.record(now)
         self._health.record(now)

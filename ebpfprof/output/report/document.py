@@ -4,6 +4,7 @@ import msgspec
 
 from ebpfprof.analysis.calls import CallFigures
 from ebpfprof.analysis.cpu import CpuSummary, ProcessTime
+from ebpfprof.analysis.exits import Exit
 from ebpfprof.analysis.faults import FaultSummary
 from ebpfprof.analysis.gc import GenerationFigures, ManagedHeap, Survival
 from ebpfprof.analysis.heap.leaks import LeakVerdict, verdicts
@@ -37,6 +38,7 @@ class ReportDocument(msgspec.Struct):
     heap: HeapMode
     leaks: list[LeakVerdict]
     memory: list[MemoryContents]
+    exits: list[Exit]
     runtimes: list[RuntimeStatus]
     gc: list[GenerationFigures]
     cpu: CpuSummary
@@ -70,6 +72,7 @@ def report_document(
         heap=results.heap_lines.summary() if results.heap.collected else HeapMode(),
         leaks=verdicts(results.leaks),
         memory=results.snapshots.contents,
+        exits=results.exits,
         runtimes=results.runtimes,
         gc=results.gc.generations(),
         cpu=results.cpu.summary(),

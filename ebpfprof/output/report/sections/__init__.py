@@ -3,6 +3,7 @@
 from ebpfprof.common.runtimes import all_parts
 from ebpfprof.output.report.sections.calls import CallSection
 from ebpfprof.output.report.sections.cpu import CpuSection
+from ebpfprof.output.report.sections.exits import ExitSection
 from ebpfprof.output.report.sections.faults import FaultSection
 from ebpfprof.output.report.sections.gc import GcSection
 from ebpfprof.output.report.sections.heap import HeapSection
@@ -24,4 +25,4 @@ _MEMORY = [
     PoolSection,
     FaultSection,
 ]
-SECTIONS = [*_TIME, *_MEMORY, CallSection]
+SECTIONS = [*_TIME, *_MEMORY, CallSection, ExitSection]
