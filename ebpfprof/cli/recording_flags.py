@@ -18,6 +18,7 @@ from ebpfprof.common.text import parse_duration
 from ebpfprof.server.settings import WebSettings, bind
 
 if TYPE_CHECKING:
+    from ebpfprof.capture.session.record import Outcome
     from ebpfprof.capture.session.targets import Targets
 
 MAX_HZ = 20_000
@@ -34,7 +35,7 @@ class RunOptions(NamedTuple):
 
     def record(
         self, targets: "Targets", name: str, report_to: TextIO, *, as_json: bool = False
-    ) -> None:
+    ) -> "Outcome":
         from ebpfprof.capture.session.record import default_path, record
         from ebpfprof.server.process import Output
         from ebpfprof.worker.client import Worker
@@ -44,7 +45,7 @@ class RunOptions(NamedTuple):
             listener = bind(self.web) if self.web else None
             path = self.path or default_path(name)
             output = Output(path, self.force, listener, report_to, as_json)
-            record(targets, self.settings, output, worker, self.duration_s)
+            return record(targets, self.settings, output, worker, self.duration_s)
 
 
 def require_recording_host() -> None:

@@ -9,14 +9,16 @@ from ebpfprof.cli.main import caller_environment, complain
 from ebpfprof.cli.recording_flags import RunOptions, recording_flags, require_recording_host
 from ebpfprof.common.errors import UserError
 
-
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@click.argument("arguments", metavar="-- CMD...", nargs=-1, required=True)
-@click.option(
+jit_flags_flag = click.option(
     "--jit-flags/--no-jit-flags",
     default=True,
     help="Give runtimes with a JIT compiler the flags that their frames need (the default).",
 )
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("arguments", metavar="-- CMD...", nargs=-1, required=True)
+@jit_flags_flag
 @recording_flags
 def command(arguments: tuple[str, ...], jit_flags: bool, options: RunOptions) -> None:
     """Profile a command from its first instruction.

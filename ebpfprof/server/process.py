@@ -50,6 +50,8 @@ class ServerMessage(msgspec.Struct):
     renew: bool = False
     has_run: bool = False
     """The file holds a run, so other commands can read it."""
+    growing: bool = False
+    """The report of `leaks` has a verdict of `growing`."""
 
 
 def run_server(channel: socket.socket, output: Output) -> NoReturn:
@@ -121,10 +123,13 @@ def _serve(channel: socket.socket, output: Output) -> None:
         return
     try:
         with Recording.open(writer.ended_at) as recording:
+            report = Report(recording)
+            if recording.run.command == "leaks":
+                send(ServerMessage(growing=report.is_growing()))
             if output.as_json:
-                print(json.dumps(Report(recording).document(), indent=2), file=output.report_to)
+                print(json.dumps(report.document(), indent=2), file=output.report_to)
             else:
-                Report(recording).show(output.report_to)
+                report.show(output.report_to)
         output.report_to.flush()
     except BrokenPipeError:
         pass  # nobody reads it

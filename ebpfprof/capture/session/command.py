@@ -35,14 +35,21 @@ class Command(Targets):
     command = "run"
     can_wait = True
 
-    def __init__(self, arguments: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[bytes, bytes],
+        *,
+        stdout_to_stderr: bool = False,
+    ) -> None:
         """Forks. Call it before anything is opened or changed that the command must not get."""
         self._arguments, self._environment = list(arguments), environment
+        self._stdout_to_stderr = stdout_to_stderr
         self._program = _find(arguments[0])
         procfs.require_64_bit(self._program, printable(arguments[0]))
         held, self._release = os.pipe()
         self._failure, failure = os.pipe()
-        self.pid = os.fork()
+        self.pid = self._fork()
         if not self.pid:
             os.close(self._release)
             self._start(held, failure, dict(environment))
@@ -80,8 +87,10 @@ class Command(Targets):
             self.interrupt(signal.SIGKILL)
         elif os.isatty(2) and not has_exited(self.exit_fds[0]):
             say(f"{self.description} runs on; waiting for it.")
-        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return 128 - status if status < 0 else status
+        return shell_status(os.waitpid(self.pid, 0)[1])
+
+    def _fork(self) -> int:
+        return os.fork()
 
     def _start(self, held: int, failure: int, environment: dict[bytes, bytes]) -> NoReturn:
         try:
@@ -89,6 +98,8 @@ class Command(Targets):
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             use_callers_clock()
+            if self._stdout_to_stderr:
+                os.dup2(2, 1)
             if account := privileges.sudo_caller():
                 os.setgroups(account.groups)
                 os.setgid(account.gid)
@@ -101,6 +112,11 @@ class Command(Targets):
             os.write(failure, b"%d" % (error.errno or 0))
         finally:
             os._exit(OUR_FAILURE)
+
+
+def shell_status(wait_status: int) -> int:
+    status = os.waitstatus_to_exitcode(wait_status)
+    return 128 - status if status < 0 else status
 
 
 def _execute(program: str, arguments: list[str], environment: dict[bytes, bytes]) -> None:

@@ -66,7 +66,7 @@ def run_daemon(
         if listener:
             listening = os.dup(listener.socket.fileno()), listener.host, listener.token
         output = dataclasses.replace(output, listener=listener)
-        renew = record(system, settings, output, worker, duration_s)
+        renew = record(system, settings, output, worker, duration_s).renew
     # A signal from here on waits, through the exec, until the next run has its handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     if renew and not system.interrupted:

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy.ma  # noqa: F401  # numpy.unique needs it in all three processes, so they share it.
 
@@ -36,13 +37,17 @@ _EXACT_STACKS_BYTES = 16 << 20
 _EXACT_WALKS_BYTES = 32 << 20
 
 
+class Outcome(NamedTuple):
+    renew: bool
+    """The run ended because the store asked for a new one."""
+    growing: bool
+    """The report of `leaks` has a verdict of `growing`."""
+
+
 def record(
     targets: Targets, settings: Settings, output: Output, worker: Worker, duration_s: float | None
-) -> bool:
-    """Profiles until the time is up, a signal comes or the targets exit; then prints the report.
-
-    Returns True if the run ended instead because the store asked for a new one.
-    """
+) -> Outcome:
+    """Profiles until the time is up, a signal comes or the targets exit; then prints the report."""
     where = f"dashboard {output.listener.url}, " if output.listener else ""
     banner = f"Profiling {targets.description}: {where}recording {output.path}"
 
@@ -95,7 +100,8 @@ def record(
         duration_ns = None if duration_s is None else round(duration_s * SECOND)
         loop.run(duration_ns, announce, resume.time_ns)
         loop.finish()
-    return server.renew
+        targets.end()
+    return Outcome(server.renew, server.growing)
 
 
 def load_bpf(

@@ -33,6 +33,7 @@ class ServerLink:
         """The file holds a run, so other commands can read it."""
         self.renew = False
         """The store needs a new run, to let go of old stacks."""
+        self.growing = False
         self.switches: deque[Switch] = deque()
         """What the user has asked for over HTTP, until `CollectorPolicy` takes it."""
 
@@ -115,6 +116,7 @@ class ServerLink:
             self._resume = self._resume or answer.resume
             self.has_run |= answer.has_run
             self.renew |= answer.renew
+            self.growing |= answer.growing
             if answer.switch:
                 self.switches.append(answer.switch)
         return bool(data)

@@ -27,6 +27,9 @@ class Targets:
     def interrupt(self, signal_number: int) -> None:
         """We got a signal that ends the run."""
 
+    def end(self) -> None:
+        """All is recorded, and the report is about to be printed."""
+
 
 class RunningProcesses(Targets):
     def __init__(self, pids: Sequence[int], command: str = "attach") -> None:
