@@ -1,8 +1,11 @@
 """Go. Its names and unwind rows come from the function table in each binary."""
 
+import re
+
 from ebpfprof.common.runtimes import CodeMoving, FrameNames, Runtime, Signature
 
 TOTAL_ALLOCATED = "runtime.gcController.totalAlloc"
+_BUILD_INFO = re.compile(rb"\xff Go buildinf:.{19}(?:devel )?go(1\.\d+(?:\.\d+)?)", re.DOTALL)
 
 RUNTIME = Runtime(
     name="go",
@@ -17,3 +20,9 @@ RUNTIME = Runtime(
     ),
     code_moving=CodeMoving(program_mark=".go.buildinfo"),
 )
+
+
+def version_in(build_info: bytes) -> str | None:
+    """The section has had the version since Go 1.18, which also reshaped the function table."""
+    match = _BUILD_INFO.match(build_info)
+    return match[1].decode() if match else None

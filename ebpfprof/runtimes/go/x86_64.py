@@ -13,9 +13,10 @@ from ebpfprof.arch.x86_64.unwind.frame import pushed
 from ebpfprof.common.arrays import I64, U8
 from ebpfprof.common.unwind_rules import Rule, RuleKind, Saved
 from ebpfprof.runtimes.go import TOTAL_ALLOCATED
-from ebpfprof.runtimes.go.worker import GoHooks
+from ebpfprof.runtimes.go.worker import CodeReferences, GoHooks, References
 from ebpfprof.runtimes.go.worker.functions import STACK_DEPTHS, GoFunctions
 from ebpfprof.runtimes.go.worker.module import is_go
+from ebpfprof.worker.elf.encoding import integers
 from ebpfprof.worker.elf.file import ElfFile, unless_corrupt
 from ebpfprof.worker.jobs.sites import FindSites, Sites
 from ebpfprof.worker.symbolize.sources import SymbolSources
@@ -28,6 +29,9 @@ MAX_SPECIAL_FUNCTIONS = 256
 MAX_SPECIAL_BYTES = 4096
 
 _ARGUMENT_REGISTERS = ("rax", "rbx", "rcx", "rdi", "rsi", "r8", "r9", "r10", "r11")
+_CODE_CHUNK = 1 << 20
+_STORE, _LOAD, _LEA, _CALL = 0x89, 0x8B, 0x8D, 0xE8
+_FARTHEST_ARGUMENT = 64
 _TOP_FRAME, _WRITES_SP = 1, 2  # FuncFlag in internal/abi/symtab.go
 _FRAMELESS = pushed(0)._replace(base_saved=Saved.UNKNOWN)
 _FRAMED = _FRAMELESS._replace(fp_saved=Saved.AT_CFA, fp_offset=-2 * WORD)
@@ -62,8 +66,33 @@ class GoOnX86(GoHooks):
                 sites.symbols[TOTAL_ALLOCATED] = counters[0]
         return sites
 
+    def references(self, elf: ElfFile, functions: GoFunctions) -> CodeReferences:
+        """Goes by patterns of bytes: decoding a large program would take many seconds."""
+        chunks = range(int(functions.starts[0]), int(functions.ends[-1]), _CODE_CHUNK)
+        found = [_references(elf.read(at, _CODE_CHUNK + 6), at, functions) for at in chunks]
+        places, targets, to_rax, returns, callees = map(np.concatenate, zip(*found, strict=True))
+        loads, values = np.append(0, places[to_rax]), np.append(0, targets[to_rax])
+        last = loads.searchsorted(returns) - 1
+        fresh = loads[last] >= np.maximum(np.append(0, returns[:-1]), returns - _FARTHEST_ARGUMENT)
+        calls = References(returns, callees)
+        return CodeReferences(References(places, targets), calls, values[last] * fresh)
+
 
 HOOKS = GoOnX86()
+
+
+def _references(data: bytes, address: int, functions: GoFunctions) -> tuple[np.ndarray, ...]:
+    """The 64-bit moves and `lea`s that count from rip, and which are `lea` to rax; the calls."""
+    code = np.frombuffer(data + bytes(16), np.uint8)
+    firsts = code[:_CODE_CHUNK]
+    at = np.flatnonzero(firsts & 0xFB == 0x48)
+    at = at[(code[at + 2] & 0xC7 == 5) & np.isin(code[at + 1], (_STORE, _LOAD, _LEA))]
+    targets = address + at + 7 + integers(code, at + 3, "<i4")
+    to_rax = (code[at] == 0x48) & (code[at + 1] == _LEA) & (code[at + 2] == 5)
+    calls = np.flatnonzero(firsts == _CALL)
+    callees = address + calls + 5 + integers(code, calls + 1, "<i4")
+    real = functions.starts[functions.at(callees)] == callees
+    return address + at, targets, to_rax, address + calls[real] + 5, callees[real]
 
 
 def _add_depths(builder: TableBuilder, functions: GoFunctions) -> None:

@@ -1,5 +1,8 @@
 """Go's own table of functions, which stripping leaves in place."""
 
+from typing import NamedTuple
+
+from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.go.worker.functions import GoFunctions
 from ebpfprof.runtimes.go.worker.module import is_go
 from ebpfprof.worker.elf.file import ElfFile
@@ -7,7 +10,27 @@ from ebpfprof.worker.hooks import Hooks
 from ebpfprof.worker.symbolize.sources import SymbolSources
 
 
+class References(NamedTuple):
+    """Instructions, in the order of their addresses, and the address that each names."""
+
+    places: I64
+    targets: I64
+
+
+class CodeReferences(NamedTuple):
+    operands: References
+    """What the code loads, stores or takes the address of."""
+    calls: References
+    """By the addresses that they return to."""
+    first_arguments: I64
+    """Of each call, if it is a constant address; else 0."""
+
+
 class GoHooks(Hooks):
+    def references(self, elf: ElfFile, functions: GoFunctions) -> CodeReferences | None:
+        """None if this processor's code is not understood."""
+        return None
+
     def function_table(self, elf: ElfFile) -> GoFunctions | None:
         return GoFunctions.of(elf)
 

@@ -34,7 +34,7 @@ class GoFunctions:
     """Functions go by their numbers, in the order of their addresses."""
 
     def __init__(self, elf: ElfFile, module: GoModule) -> None:
-        self._elf, self._module, self.data = elf, module, module.table
+        self._elf, self.module, self.data = elf, module, module.table
         self.nbytes = len(self.data)
         magic, count, *parts = self._unpack("<I4xQ16x5Q", 0)
         self._names, self._units, self._files, self.pc_tables, functions = parts
@@ -74,7 +74,7 @@ class GoFunctions:
     def function_data(self) -> int | None:
         """The address that inlining trees count from: the one at which most of a few make sense."""
         trials = list(islice(self._last_inlined_calls(), TREES_TRIED))
-        for anchor in self._module.anchors:
+        for anchor in self.module.anchors:
             sound = sum(bool(self._read_call(anchor, *trial)[0]) for trial in trials)
             if 4 * sound >= 3 * len(trials):
                 return anchor
@@ -98,14 +98,22 @@ class GoFunctions:
         start, end = int(self.starts[function]), int(self.ends[function])
         return Definition(start, end - start, SymbolKind.FUNCTION)
 
+    def at(self, addresses: I64) -> I64:
+        """The function that each address lies in, or -1."""
+        functions = self.starts.searchsorted(addresses, "right") - 1
+        return np.where(addresses < self.ends[functions], functions, -1)
+
+    def stack_depth(self, function: int, address: int) -> int:
+        """The bytes between the stack pointer and the return address, or -1."""
+        return self._value(self._word(function, STACK_DEPTHS), address - int(self.starts[function]))
+
     def symbols(self, addresses: U64) -> Iterator[tuple[int, list[Symbol]]]:
         """For each address in Go code: its index, and its function with those inlined into it."""
         order = np.argsort(addresses)
         pcs = addresses[order].astype(np.int64)
-        functions = self.starts.searchsorted(pcs, "right") - 1
+        functions = self.at(pcs)
         # The table also lists C functions that Go's own linker took in, with nothing but a name.
-        inside = (functions >= 0) & (pcs < self.ends[functions])
-        inside &= self.column(STACK_DEPTHS)[functions] != 0
+        inside = (functions >= 0) & (self.column(STACK_DEPTHS)[functions] != 0)
         columns = (order, functions, pcs - self.starts[functions])
         for n, function, offset in zip(*(c[inside].tolist() for c in columns), strict=True):
             if chain := self._chain(function, offset):

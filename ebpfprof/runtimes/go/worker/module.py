@@ -30,7 +30,9 @@ class GoModule(NamedTuple):
     text: int
     """The address that functions' entries count from."""
     anchors: Sequence[int]
-    """One of these is the address that their inlining trees count from."""
+    """One of these is the address that their inlining trees count from. So is that of types."""
+    address: int = 0
+    """Of `moduledata`."""
 
 
 def is_go(elf: ElfFile) -> bool:
@@ -41,9 +43,9 @@ def is_go(elf: ElfFile) -> bool:
 def find_module(elf: ElfFile) -> GoModule:
     for address, table in islice(_tables(elf), MAX_CANDIDATES):
         (names,) = struct.unpack_from("<32xQ", table.ljust(40, b"\0"))
-        for words in _structures_pointing_at(elf, address):
+        for place, words in _structures_pointing_at(elf, address):
             if len(words) > _FIRST_ANCHOR and words[_NAMES] == address + names and _has_text(words):
-                return GoModule(table, words[_TEXT], words[_FIRST_ANCHOR:])
+                return GoModule(table, words[_TEXT], words[_FIRST_ANCHOR:], place)
     raise BadBinary("it has no function table of Go 1.18 or later")
 
 
@@ -70,7 +72,7 @@ def _data(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
             yield segment.address, elf.read(segment.address, min(segment.size, MAX_BYTES))
 
 
-def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[list[int]]:
+def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[tuple[int, list[int]]]:
     # lld leaves the pointers of a position-independent program to the loader.
     relocations = own_relocations(elf, ABI.relative_relocation, MAX_BYTES)
     places, values = relocations["slot"], relocations["addend"]
@@ -78,9 +80,9 @@ def _structures_pointing_at(elf: ElfFile, address: int) -> Iterator[list[int]]:
         inside = places - place < 8 * _WORDS
         words = np.zeros(_WORDS, np.uint64)
         words[(places[inside] - place) // 8] = values[inside]
-        yield words.tolist()
+        yield int(place), words.tolist()
     pointer = re.compile(re.escape(struct.pack("<Q", address % 2**64)))
-    for _, data in _data(elf):
+    for start, data in _data(elf):
         for match in islice(pointer.finditer(data), MAX_CANDIDATES):
             count = min(_WORDS, (len(data) - match.start()) // 8)
-            yield list(struct.unpack_from(f"<{count}Q", data, match.start()))
+            yield start + match.start(), list(struct.unpack_from(f"<{count}Q", data, match.start()))

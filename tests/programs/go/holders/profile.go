@@ -1,0 +1,10 @@
+//go:build profile
+
+package main
+
+import "runtime"
+
+// The linker turns the runtime's profile off unless the program can read it.
+func init() {
+	runtime.MemProfile(nil, false)
+}
