@@ -1,0 +1,74 @@
+"""Reads the heap of CRuby 3.1 and 3.4."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebpfprof.common.text import c_string
+from ebpfprof.runtimes.ruby.heap.blocks import Blocks
+from ebpfprof.runtimes.ruby.heap.classes import Classes
+from ebpfprof.runtimes.ruby.heap.edges import drained
+from ebpfprof.runtimes.ruby.heap.frames import Threads
+from ebpfprof.runtimes.ruby.heap.layout import LAYOUTS
+from ebpfprof.runtimes.ruby.heap.links import Links
+from ebpfprof.runtimes.ruby.heap.machine import Machine
+from ebpfprof.runtimes.ruby.heap.roots import (
+    ProgramRoots,
+    interpreter_roots,
+    outermost,
+    thread_roots,
+)
+from ebpfprof.runtimes.ruby.heap.walk import Walk
+from ebpfprof.worker.snapshot.heap import Heap, Rank, Unreadable
+from ebpfprof.worker.snapshot.target import Module, Target
+
+
+@dataclass(kw_only=True)
+class RubyHeap(Heap):
+    read_link: Callable[[int, int], str | None]
+
+    def link(self, parent: int, child: int) -> str | None:
+        return self.read_link(parent, child)
+
+
+def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[Heap]:
+    version = c_string(module.binary.runtimes["ruby"].found["ruby_version"].head[:16])
+    if not (layout := LAYOUTS.get(version.rpartition(".")[0])):
+        raise Unreadable(f"it is Ruby {version}, and ebpfprof knows {' and '.join(LAYOUTS)}")
+    machine, blocks = Machine(target, module, layout), Blocks(native)
+    classes, threads = Classes(machine), Threads(machine)
+    program = ProgramRoots(machine, classes)
+    named, frames = program.named(), program.of_locals(Rank.THREAD, threads.locals())
+    of_threads = thread_roots(machine, threads)
+    walk = Walk(machine, classes, blocks)
+    top = walk.from_roots([*named, frames, of_threads[0]])
+    addresses, sizes, types = walk.through_pages()
+    blocks.claim(threads.stacks)
+    roots = [*named, outermost(frames, *top), *of_threads]
+    roots += interpreter_roots(machine, classes, blocks)
+    if machine.pages.unread > 0:
+        target.problems.append(
+            f"{machine.pages.unread} of Ruby's pages of objects were damaged or had just been "
+            "freed, and were not read."
+        )
+    if machine.reader.exhausted:
+        target.problems.append("Some of Ruby's objects have impossible lengths, and were not read.")
+    spans = machine.pages.spans
+    return [
+        RubyHeap(
+            name=f"Ruby {version}",
+            managed=True,
+            spans=spans if layout.variable_width else spans | blocks.transient_heap(target.memory),
+            addresses=addresses,
+            sizes=sizes,
+            types=types,
+            type_table=walk.types.table,
+            interior=False,
+            edges=drained(walk.batches),
+            roots=roots,
+            hidden=threads.unused_stacks(),
+            deferred=np.concatenate([threads.structures, *walk.references.deferred]),
+            read_link=Links(machine, classes).link,
+        )
+    ]

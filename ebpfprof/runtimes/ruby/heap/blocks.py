@@ -1,0 +1,56 @@
+"""The malloc blocks whose contents the reader knows better than a search for pointers would.
+
+A buffer's spare room holds stale words, and a weak table must hold nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ebpfprof.common.arrays import I64
+from ebpfprof.common.snapshots import Role
+from ebpfprof.worker.snapshot.heap import Heap, ObjectType
+from ebpfprof.worker.snapshot.memory import Memory
+from ebpfprof.worker.snapshot.spans import Spans
+
+_TRANSIENT_BYTES, _TRANSIENT_BLOCK = 32 << 20, 32 << 10
+_TRANSIENT_MAGIC = 0xFEAB
+
+
+class Blocks:
+    def __init__(self, native: Sequence[Heap]) -> None:
+        self._heaps = [heap for heap in native if len(heap.addresses)]
+        self._tables = [list(heap.type_table) for heap in self._heaps]
+        self._numbers: dict[tuple[int, str], int] = {}
+        for heap, table in zip(self._heaps, self._tables, strict=True):
+            heap.type_table = table
+            heap.types = heap.types.astype(np.promote_types(heap.types.dtype, np.uint16))
+            heap.scanned = None if heap.scanned is None else heap.scanned.copy()
+
+    def claim(self, addresses: I64, name: str | None = None) -> None:
+        """Keeps the blocks at these addresses from being searched, and may give them a type."""
+        addresses = np.sort(addresses)
+        for number, heap in enumerate(self._heaps):
+            found = heap.addresses.searchsorted(addresses, "right") - 1
+            found = found[heap.addresses[found] == addresses]
+            if heap.scanned is not None:
+                heap.scanned[found] = 0
+            if name and len(found):
+                heap.types[found] = self._type(number, name)
+
+    def transient_heap(self, memory: Memory) -> Spans:
+        """The arena from which Ruby 3.1 gives young objects their buffers, until a collection."""
+        found = []
+        for heap in self._heaps:
+            spare = heap.sizes.astype(np.int64) - _TRANSIENT_BYTES
+            for address in heap.addresses[(spare >= 0) & (spare < 4 * _TRANSIENT_BLOCK)].tolist():
+                start = address + -address % _TRANSIENT_BLOCK
+                if memory.unpack("H", start + 16) == (_TRANSIENT_MAGIC,):
+                    found.append((start, start + _TRANSIENT_BYTES))
+        return Spans.of(found)
+
+    def _type(self, heap: int, name: str) -> int:
+        if (heap, name) not in self._numbers:
+            self._numbers[heap, name] = len(self._tables[heap])
+            self._tables[heap].append(ObjectType(name, Role.PLUMBING))
+        return self._numbers[heap, name]

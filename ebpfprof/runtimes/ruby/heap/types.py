@@ -1,0 +1,87 @@
+"""Names objects by their classes."""
+
+import numpy as np
+
+from ebpfprof.common.arrays import I32, I64
+from ebpfprof.common.snapshots import Role
+from ebpfprof.runtimes.ruby.heap.classes import Classes
+from ebpfprof.runtimes.ruby.heap.layout import KIND_MASK, Imemo, Kind
+from ebpfprof.runtimes.ruby.heap.machine import Machine
+from ebpfprof.runtimes.ruby.heap.pages import Slots
+from ebpfprof.worker.snapshot.heap import ObjectType
+
+_IMEMOS: dict[int, str] = {
+    Imemo.ENV: "captured variables",
+    Imemo.METHOD_ENTRY: "method entry",
+    Imemo.ISEQ: "instruction sequence",
+    Imemo.CALL_CACHE: "call cache",
+    Imemo.CONSTANT_CACHE: "constant cache",
+}
+_KINDS = {kind.value: kind.name.capitalize() for kind in Kind} | {Kind.ICLASS: "included module"}
+_FIRST_IMEMO = KIND_MASK + 1
+_MOST_ANCESTORS = 256
+_MOST_TYPES = 1 << 15
+
+
+class Types:
+    """An object that has no class, or one that cannot be read, goes by its kind."""
+
+    def __init__(self, machine: Machine, classes: Classes) -> None:
+        self._machine, self._classes = machine, classes
+        names = [f"internal {_KINDS.get(kind, 'object')}" for kind in range(_FIRST_IMEMO)]
+        names += [_IMEMOS.get(kind, "internal object") for kind in range(16)]
+        self.table = [ObjectType(name, Role.PLUMBING) for name in names]
+        self._numbers: dict[tuple[int, bool], int] = {}
+        self._of_classes: dict[int, int] = {0: 0}
+
+    def of(self, slots: Slots) -> I32:
+        """Indexes of `table`."""
+        kinds, imemo = slots.kinds, slots.kinds == Kind.IMEMO
+        internal = imemo | (kinds == Kind.ICLASS) | (kinds == Kind.ZOMBIE)
+        classes = np.where(internal, 0, slots.word(1))
+        distinct = np.unique(classes)
+        known = self._of_classes
+        if new := [each for each in distinct.tolist() if each not in known]:
+            known |= zip(new, self._resolve(np.array(new)).tolist(), strict=True)
+        numbers = np.array([known[each] for each in distinct.tolist()], np.int32)
+        types = numbers[distinct.searchsorted(classes)]
+        if len(known) > _MOST_TYPES:
+            self._of_classes = {0: 0}
+        by_kind = np.where(imemo, _FIRST_IMEMO + slots.imemo_kinds, kinds)
+        return np.where(types > 0, types, by_kind).astype(np.int32)
+
+    def _resolve(self, classes: I64) -> I32:
+        """Goes up to the first real class that has a name."""
+        machine, types = self._machine, np.zeros(len(classes), np.int32)
+        waiting, anonymous = np.arange(len(classes)), np.zeros(len(classes), np.bool_)
+        for _ in range(_MOST_ANCESTORS):
+            slots = machine.pages.are_slots(classes)
+            if not len(waiting := waiting[slots]):
+                break
+            distinct, places = np.unique(classes[slots], return_inverse=True)
+            flags, _, parents = machine.reader.structs(distinct, 3).T
+            is_class = flags & KIND_MASK == Kind.CLASS
+            real = is_class & (flags & machine.layout.singleton == 0)
+            paths = np.zeros(len(distinct), np.int64)
+            paths[real] = self._classes.paths(distinct[real])
+            named = paths[places] != 0
+            keys, of_keys = np.unique(
+                2 * places[named] + anonymous[waiting[named]], return_inverse=True
+            )
+            found = [self._number(distinct[k // 2], paths[k // 2], k % 2) for k in keys.tolist()]
+            types[waiting[named]] = np.array(found, np.int32)[of_keys]
+            anonymous[waiting] |= real[places]
+            parents[(paths != 0) | ~(is_class | (flags & KIND_MASK == Kind.ICLASS))] = 0
+            classes = parents[places]
+        return types
+
+    def _number(self, of: int, path: int, anonymous: bool) -> int:
+        if (key := (int(of), bool(anonymous))) not in self._numbers:
+            name = self._machine.symbols.text(path)
+            if not name or len(self.table) >= _MOST_TYPES:
+                return 0
+            standard = not anonymous and self._classes.is_standard(key[0])
+            self._numbers[key] = len(self.table)
+            name = f"anonymous {name}" if anonymous else name
+            self.table.append(ObjectType(name, Role.BUILTIN if standard else Role.OWN))
+        return self._numbers[key]
