@@ -94,6 +94,7 @@ format: .venv/.dev node_modules/.package-lock.json ## Format the Python, the C a
 
 bench: test-tools bpf ## Run the benchmarks; ARGS go to `python -m bench`
 	@scripts/apt-install apache2-utils bpfcc-tools heaptrack linux-perf
+	@$(BIN)/python $(PIP_INSTALL) memray
 	@$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 
 clean: ## Remove what was built in the checkout
