@@ -20,7 +20,7 @@ _MOST_BYTES = 64 << 20
 _MOST_ENTRIES = 1 << 13
 _MOST_RANGES = 512
 _MOST_ATTRIBUTES = 32
-_GLOBAL = re.compile(rb"\0\x09\x03(.{8})(.{4})\x01", re.DOTALL)
+_GLOBAL = re.compile(rb"\0\x09\x03(?<=\w...)(.{5})\0\0\0(.{4})\x01", re.DOTALL)
 """The end of a name, `DW_OP_addr`, the type, and `DW_AT_external`."""
 _PARAMETER, _MEMBER, _POINTER, _TYPEDEF, _SUBPROGRAM, _VARIABLE = 5, 0x0D, 0x0F, 0x16, 0x2E, 0x34
 _LOCATION, _NAME, _SIZE, _OFFSET, _TYPE = 0x02, 0x03, 0x0B, 0x38, 0x49
@@ -83,8 +83,8 @@ class Dwarf:
 
     @cached_property
     def _abbreviations(self) -> dict[int, tuple[int, bool, list[tuple[int, int]]]]:
-        """All of Go's units share one table. That of the unit which holds the first variable."""
-        first, unit = next(iter(self._globals.values()), 0), Cursor(self._info)
+        """All of Go's units share one table. Units of C may come before them."""
+        first, unit = self._info.find(b"runtime.allgs\0"), Cursor(self._info)
         while (end := unit.integer(4) + unit.at) <= first:
             unit.at = end
         if unit.integer(2) >= 5:
