@@ -1,5 +1,5 @@
 // Brings the heap into the state that the arguments name, prints the allocator's own figures as
-// JSON, and waits. For each byte that it is given, it trims the heap and prints them again.
+// JSON, and waits. It does the same for each name that it reads.
 #define _GNU_SOURCE
 #include <malloc.h>
 #include <pthread.h>
@@ -82,6 +82,24 @@ static void held(void)
 {
     for (int n = 0; n < 40000; n++)
         push(&sessions, 104);
+}
+
+static void dropped(void)
+{
+    release(&sessions);
+}
+
+static void blobs(void)
+{
+    for (int n = 0; n < 100; n++)
+        push(&pinned[THREADS], 50000);
+}
+
+static void trim(void)
+{
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 static void holes(void)
@@ -217,7 +235,8 @@ static const struct {
 } steps[] = {
     STEP(held),     STEP(holes),       STEP(crumbs),  STEP(fast_bins), STEP(untrimmed),
     STEP(mapped),   STEP(lost),        STEP(threads), STEP(sub_heaps), STEP(caches),
-    STEP(own_sbrk), STEP(blocked_brk), STEP(damaged), STEP(forked),
+    STEP(own_sbrk), STEP(blocked_brk), STEP(damaged), STEP(forked),    STEP(trim),
+    STEP(dropped),  STEP(blobs),
 };
 
 static __attribute__((noinline)) void wipe_stack(void)
@@ -248,19 +267,23 @@ static void print_figures(void)
     printf("{\"pid\": %d, \"allocated\": %zu, \"free\": %zu}\n", getpid(), allocated, unused);
 }
 
+static void run(const char *name)
+{
+    for (size_t n = 0; n < sizeof steps / sizeof *steps; n++)
+        if (!strcmp(name, steps[n].name))
+            steps[n].run();
+    wipe_stack();
+}
+
 int main(int count, char **arguments)
 {
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+    setvbuf(stdin, NULL, _IONBF, 0);
     setvbuf(stdout, NULL, _IONBF, 0);
     for (int n = 1; n < count; n++)
-        for (size_t step = 0; step < sizeof steps / sizeof *steps; step++)
-            if (!strcmp(arguments[n], steps[step].name))
-                steps[step].run();
-    wipe_stack();
+        run(arguments[n]);
     if (__lsan_do_recoverable_leak_check)
         _exit(!__lsan_do_recoverable_leak_check());
-    for (char line; print_figures(), read(0, &line, 1) == 1;) {
-#ifdef __GLIBC__
-        malloc_trim(0);
-#endif
-    }
+    for (char name[32]; print_figures(), scanf("%31s", name) == 1;)
+        run(name);
 }

@@ -18,6 +18,10 @@ _LARGEST_EXACT = 1024
 _FIRST_RANGE = _LARGEST_EXACT // _STEP + 1
 _MOST_LOOKUPS = 1 << 14
 _MANGLED_TYPE = re.compile(r"\*?([\dNSZ][\w$.]+)", re.ASCII)
+_MADE_SHARED = re.compile(
+    r"std::(?:_Sp_counted_ptr_inplace|\w+::__shared_ptr_emplace)"
+    r"<(.+), std::(?:\w+::)?allocator<(?:void|\1 ?)>.*"
+)
 _STANDARD = ("std::", "__gnu_cxx::", "__cxxabiv1::")
 
 
@@ -79,8 +83,7 @@ class BlockTable:
             self._numbers[word] = 0
             if (module := self._target.module_at(word)) and (name := self._class(module, word)):
                 self._numbers[word] = len(self.types)
-                role = Role.BUILTIN if name.startswith(_STANDARD) else Role.OWN
-                self.types.append(ObjectType(name, role))
+                self.types.append(_class_type(name))
         return self._numbers.get(word, 0)
 
     def _class(self, module: Module, vtable: int) -> str | None:
@@ -106,6 +109,13 @@ class BlockTable:
             return None
         found = _MANGLED_TYPE.fullmatch(memory.text(name, 2048))
         return found[1] if found else None
+
+
+def _class_type(name: str) -> ObjectType:
+    """`make_shared` puts the object into the block that counts its references."""
+    if shared := _MADE_SHARED.fullmatch(name):
+        return ObjectType(f"std::shared_ptr<{shared[1]}>", _class_type(shared[1]).role)
+    return ObjectType(name, Role.BUILTIN if name.startswith(_STANDARD) else Role.OWN)
 
 
 def _demangled_type(mangled: str) -> str:

@@ -11,8 +11,8 @@ from ebpfprof.worker.snapshot.objects import slices, union
 from ebpfprof.worker.snapshot.spans import Spans
 
 SMALLER_TCACHES = (
-    "Most of it is in the threads' own caches. Use fewer threads, or set "
-    "GLIBC_TUNABLES=glibc.malloc.tcache_count=1 at the cost of a slower malloc."
+    "Most of it is in the threads' own caches, which malloc_trim(0) reaches only if they are made "
+    "smaller, as by GLIBC_TUNABLES=glibc.malloc.tcache_count=1. Or use fewer threads."
 )
 _DEFAULT_TRIM_THRESHOLD = 128 << 10
 _FEW_ARENAS = 2
