@@ -9,9 +9,10 @@ from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.common.snapshots import Role
 from ebpfprof.runtimes.cpython.heap.frames import Frames
 from ebpfprof.runtimes.cpython.heap.interpreter import GENERATION_BYTES, GENERATIONS, Interpreter
-from ebpfprof.runtimes.cpython.heap.inventory import MISSING, Inventory
+from ebpfprof.runtimes.cpython.heap.inventory import Inventory
 from ebpfprof.runtimes.cpython.heap.layout import TYPE_DICT
 from ebpfprof.runtimes.cpython.heap.links import Links
+from ebpfprof.runtimes.cpython.heap.listing import MISSING
 from ebpfprof.runtimes.cpython.heap.lost import find_leaked
 from ebpfprof.runtimes.cpython.heap.references import References
 from ebpfprof.runtimes.cpython.heap.roots import Globals, Locals
@@ -43,15 +44,17 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     _check(python, inventory)
     modules = Globals(python)
     variables = Locals(python, inventory, modules)
-    references = References(python, inventory, modules.classes, variables.coroutines)
+    links = Links(python, inventory)
+    heavy = np.array(sorted(links.heavy), np.int64)
+    references = References(python, inventory, modules.classes, variables.rooted, heavy)
     list_heads = python.generations, python.generations + GENERATIONS * GENERATION_BYTES
     heap = PythonHeap(
         name=f"CPython 3.{python.minor}",
         managed=True,
         spans=inventory.spans,
-        addresses=inventory.addresses,
-        sizes=inventory.sizes,
-        types=inventory.types,
+        addresses=inventory.blocks.addresses,
+        sizes=inventory.blocks.sizes,
+        types=inventory.blocks.types,
         roots=[modules.roots(), *variables.roots()],
         type_table=_type_table(python),
         edges=references.edges(),
@@ -59,15 +62,15 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         python=python,
         inventory=inventory,
         references=references,
-        links=Links(python, inventory),
+        links=links,
     )
     return [heap]
 
 
 def _check(python: Interpreter, inventory: Inventory) -> None:
     """`sys.modules` must be among the objects."""
-    found = inventory.find(np.array([python.modules]))
-    if found[0] == MISSING or python.types.all[inventory.types[found[0]]].kind != Kind.DICT:
+    found = inventory.blocks.find(np.array([python.modules]))
+    if found[0] == MISSING or python.types.all[inventory.blocks.types[found[0]]].kind != Kind.DICT:
         raise Unreadable("it uses an allocator that ebpfprof does not know, such as that of -X dev")
 
 

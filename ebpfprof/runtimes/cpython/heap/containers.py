@@ -1,6 +1,6 @@
 """Finds the words of containers' tables that are in use. The others may be stale."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -80,25 +80,27 @@ class Containers:
             Tables(split, values[split], firsts, counts[split]),
         ]
 
-    def of_instances(self, instances: I64, types: I64) -> list[Tables]:
-        """The attributes that are in no dict. `types` are addresses."""
+    def of_instances(self, instances: I64) -> list[Tables]:
+        """The attributes that are in no dict."""
         memory, layout = self._memory, self._layout
+        types = read_words(memory, instances + at.TYPE)
         if layout.minor >= 13:
-            starts = instances + read_words(memory, types + 32) + 8
-            head = read_words(memory, starts - 8)
-            counts = (head & 0xFF) * (head >> 24 & 1)  # The capacity, if they are valid.
-            return [Tables(np.arange(len(instances)), 0 * starts, starts, counts)]
-        starts = self.values_of(instances)
-        distinct, places = np.unique(types, return_inverse=True)
-        counts = self._keys(read_words(memory, distinct + layout.at["shared_keys"]))[1]
-        counts = counts.clip(0, _MOST_SHARED_KEYS)[places]
+            starts = instances + read_words(memory, types + at.TYPE_SIZE) + 8
+            counts = at.inline_values(read_words(memory, starts - 8))
+        else:
+            starts = self.untagged(read_words(memory, instances + layout.at["managed_values"]))
+            counts = self.shared_counts(read_words(memory, types + layout.at["shared_keys"]))
         return [Tables(np.arange(len(instances)), starts, starts, counts)]
 
-    def values_of(self, instances: I64) -> I64:
-        """Before 3.13 an instance's values have a block of their own."""
-        pointers = read_words(self._memory, instances + self._layout.at["managed_values"])
-        # In 3.12 the word is shared with the dict, and is odd if it points to values.
-        return pointers if self._layout.minor == 11 else (pointers + 1) * (pointers & 1)
+    def untagged(self, words: I64) -> I64:
+        """In 3.12 one word points to an instance's dict or, if it is odd, to its values."""
+        return words if self._layout.minor == 11 else (words + 1) * (words & 1)
+
+    def shared_counts(self, keys: I64) -> I64:
+        """How many values go with each of these tables of keys."""
+        distinct, places = np.unique(keys, return_inverse=True)
+        counts: I64 = self._keys(distinct)[1].clip(0, _MOST_SHARED_KEYS)[places]
+        return counts
 
     def of_deques(self, deques: I64) -> list[Tables]:
         rows = read_rows(self._memory, deques + at.LENGTH, 8 + _MOST_SPARE_BLOCKS)
@@ -148,15 +150,20 @@ class Containers:
 
     def _keys(self, keys: I64) -> tuple[I64, I64, I64]:
         """Where the entries start, how many there are, and how many words each has."""
-        rows = read_rows(self._memory, keys, 5 if self._layout.minor == 10 else 4)
-        counts = _sane(rows[:, -1])
-        if self._layout.minor == 10:
-            slots = _sane(rows[:, 1])
-            indexes = slots << (slots > 0xFF).astype(np.int64) + (slots > 0xFFFF)
-            return keys + 40 + indexes, counts * (counts <= slots), np.full(len(keys), 3)
-        slots, indexes = (1 << (rows[:, 1] >> shift & 0xFF).clip(0, 40) for shift in (0, 8))
-        widths = np.where(rows[:, 1] >> 16 & 0xFF, 2, 3)
-        return keys + 32 + indexes, counts * (counts <= slots), widths
+        rows = read_rows(self._memory, keys, 5)
+        offsets, counts, widths = key_entries(self._layout.minor, rows.T.__getitem__)
+        return keys + offsets, counts, widths
+
+
+def key_entries(minor: int, word: Callable[[int], I64]) -> tuple[I64, I64, I64]:
+    """From the words of tables of keys: the offset, the number and the width of their entries."""
+    if minor == 10:
+        slots, counts = _sane(word(1)), _sane(word(4))
+        indexes = slots << (slots > 0xFF).astype(np.int64) + (slots > 0xFFFF)
+        return 40 + indexes, counts * (counts <= slots), np.full(len(slots), 3)
+    shape, counts = word(1), _sane(word(3))
+    slots, indexes = (1 << np.minimum(shape >> shift & 0xFF, 40) for shift in (0, 8))
+    return 32 + indexes, counts * (counts <= slots), np.where(shape >> 16 & 0xFF, 2, 3)
 
 
 def _sane(counts: I64) -> I64:

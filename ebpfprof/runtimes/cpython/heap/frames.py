@@ -1,6 +1,5 @@
 """Reads the frames of threads, generators and coroutines."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +38,9 @@ class Frames:
         variables = {n: value & ~_TAGS for n, value in zip(names, values, strict=True) if value}
         return Frame(code, memory.word(frame + at["frame_globals"]), variables)
 
-    def stacks(self) -> Iterator[list[int]]:
+    def stacks(self) -> list[list[int]]:
         """The frames of each thread, the outermost first."""
-        memory, at, left = self._memory, self._at, _MOST_FRAMES
+        memory, at, left, stacks = self._memory, self._at, _MOST_FRAMES, []
         for thread in self._threads():
             if "thread_frame" in at:
                 first = memory.word(thread + at["thread_frame"])
@@ -49,7 +48,8 @@ class Frames:
                 first = memory.word(memory.word(thread + at["thread_cframe"]) + at["cframe_frame"])
             frames = self._chain(first, at["frame_previous"], left)
             left -= len(frames)
-            yield frames[::-1]
+            stacks.append(frames[::-1])
+        return stacks
 
     def unused_stacks(self) -> Spans:
         """What the frames that have returned left behind."""
@@ -67,12 +67,12 @@ class Frames:
             return read_words(self._memory, frames)
         return frames * (self._states(generators) <= 0)
 
-    def of_objects(self, objects: I64, sizes: np.ndarray) -> I64:
+    def of_objects(self, objects: I64, limits: I64) -> I64:
         """Zero for the frame objects whose frames still belong to a thread or a generator."""
         if self._python.minor == 10:
             return objects
         frames = read_words(self._memory, objects + _FRAME_OF_OBJECT)
-        return np.where((frames > objects) & (frames < objects + sizes), frames, 0)
+        return np.where((frames > objects) & (frames < limits), frames, 0)
 
     def running(self, generators: I64) -> Bools:
         flags: Bools = self._states(generators) == 0

@@ -40,5 +40,9 @@ class Interpreter:
             words = words & (1 << 48) - 1  # The rest are flags.
         flags: Bools = (words - 1).view(np.uint64) < 1 << 32
         # An executable that is not position-independent has None and the like at low addresses.
-        low, high = self.module.spans.starts[0], self.module.spans.ends[-1]
-        return flags & ((words < low) | (words >= high)) if low < 1 << 32 else flags
+        return flags & ~self.is_static(words) if self.module.spans.starts[0] < 1 << 32 else flags
+
+    def is_static(self, addresses: I64) -> Bools:
+        spans = self.module.spans
+        flags: Bools = (addresses >= spans.starts[0]) & (addresses < spans.ends[-1])
+        return flags

@@ -1,241 +1,193 @@
 """Lists the objects in pymalloc's pools and in native blocks, and the tables that they own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.cpython.heap import layout as at
 from ebpfprof.runtimes.cpython.heap import types
-from ebpfprof.runtimes.cpython.heap.containers import Tables
 from ebpfprof.runtimes.cpython.heap.interpreter import GENERATION_BYTES, GENERATIONS, Interpreter
-from ebpfprof.runtimes.cpython.heap.pools import Blocks, Pools
-from ebpfprof.runtimes.cpython.heap.types import BLOCK, NAMESPACE, Kind
+from ebpfprof.runtimes.cpython.heap.listing import MISSING, Listing, classify
+from ebpfprof.runtimes.cpython.heap.owners import owned_by, read_tables
+from ebpfprof.runtimes.cpython.heap.pools import Pools
+from ebpfprof.runtimes.cpython.heap.types import BLOCK, DEAD, NAMESPACE, Kind
 from ebpfprof.runtimes.cpython.heap.words import (
-    could_point,
+    NOTHING,
+    Blocks,
+    load,
     mapped_words,
     read_rows,
-    read_runs,
     read_words,
 )
 from ebpfprof.worker.snapshot.heap import Heap
 from ebpfprof.worker.snapshot.objects import slices, union
 from ebpfprof.worker.snapshot.spans import Spans
 
-MISSING = -1
-_DEAD = -1
-_BATCH = 1 << 17
-_HEAD_WORDS = 6
+_HEAD_BYTES = 512
 _MOST_LINKED = 1 << 21
 _BUFFERS = {Kind.BUFFER: 24, Kind.STREAM: 56}
+_LOCAL_DICTS = 40
+_MODULE_DEFINITION, _STATE_SIZE = 24, 56
 
 
 class Inventory:
-    """Blocks in ascending order. An object starts `header` bytes into its block."""
-
     def __init__(self, python: Interpreter, native: Sequence[Heap]) -> None:
-        self._python, self._memory, self._types = python, python.memory, python.types
+        self._python, self._memory, self._column = python, python.memory, python.types.column
         pools = Pools(python.target, python.module)
         self.pools = pools.spans
-        self.addresses: I64 = np.zeros(0, np.int64)
-        self.sizes, self.types = np.zeros(0, np.int32), np.zeros(0, np.int32)
-        self._add([self._classified(blocks) for blocks in pools.blocks()])
-        self._add([part for heap in native for part in self._native_blocks(heap)])
-        if not native:
-            self._add([self._linked_objects()])
-        self._claim_tables()
-        foreign = ~self.pools.holds(self.addresses)
-        kept = (self.types != _DEAD) & ~(foreign & (self.types == BLOCK))
-        foreign &= self.types != BLOCK
-        starts = self.addresses[foreign]
-        self.spans = self.pools | Spans(starts, starts + self.sizes[foreign])
-        self.addresses, self.sizes = self.addresses[kept], self.sizes[kept]
-        self.types = self.types[kept].astype(np.min_scalar_type(len(self._types.all)))
+        self._small: list[tuple[int, I64, np.ndarray]] = []
+        """The tables in the pools: their type, the pointers to them, and their words in use."""
+        self._owners: defaultdict[int, list[I64]] = defaultdict(list)
+        """Of the other tables, by their type."""
+        self._namespaces, self._links = [NOTHING], None if native else [NOTHING]
+        self.blocks = Listing.joined([self._listed(blocks) for blocks in pools.blocks()])
+        foreign = Listing.of()
+        for heap in native:
+            foreign.insert(self._native_blocks(heap))
+        if self._links is not None:
+            foreign = self._linked_objects(np.concatenate(self._links))
+        self._claim_small_tables()
+        self._claim_large_tables(foreign)
+        self._claim_buffers(foreign)
+        foreign.keep(foreign.types != BLOCK)
+        self.spans = self.pools | Spans(foreign.addresses, foreign.addresses + foreign.sizes)
+        self.blocks.insert(foreign)
+        self.blocks.keep(self.blocks.types != DEAD)
+        self._mark_namespaces()
 
-    def find(self, pointers: I64) -> I64:
-        """The index of the block that each points into, or `MISSING`."""
-        if not len(self.addresses):
-            return np.full(len(pointers), MISSING)
-        nearest = self.addresses.searchsorted(pointers, "right") - 1
-        inside = pointers - self.addresses[nearest] < self.sizes[nearest]
-        return np.where(inside, nearest, MISSING)
-
-    def objects(self, indexes: I64) -> I64:
+    def objects(self, indexes: I64, among: Listing | None = None) -> I64:
         """The addresses that references to them hold."""
-        objects: I64 = self.addresses[indexes] + self._types.column("header")[self.types[indexes]]
+        blocks = among or self.blocks
+        objects: I64 = blocks.addresses[indexes] + self._column("header")[blocks.types[indexes]]
         return objects
 
-    def having(self, flags: Bools) -> Iterator[I64]:
-        """Batches of the indexes of the blocks whose types have the flag."""
-        flags, waiting = np.append(flags, False), []  # The last is for those that are dead.
-        for part in slices(len(self.types)):
-            waiting.append(part.start + np.flatnonzero(flags[self.types[part]]))
-            if sum(map(len, waiting)) >= _BATCH or part.stop >= len(self.types):
-                if len(batch := np.concatenate(waiting)):
-                    yield batch
-                waiting = []
+    def of_kind(self, kind: Kind, among: Listing | None = None) -> I64:
+        numbers, flags = (among or self.blocks).types, self._column("kind") == kind
+        found = (
+            part.start + flags.take(numbers[part]).nonzero()[0] for part in slices(len(numbers))
+        )
+        return np.concatenate([NOTHING, *found])
 
-    def of_kind(self, *kinds: Kind) -> Iterator[I64]:
-        return self.having(np.isin(self._types.column("kind"), kinds))
+    def _listed(self, blocks: Blocks) -> Listing:
+        """Also notes what the objects own, while their words are at hand."""
+        numbers = classify(self._python, blocks)
+        for number, owners, pointers, counts in owned_by(self._python, blocks, numbers):
+            small = self.pools.holds(pointers)
+            self._small.append((number, pointers[small], counts[small].astype(np.uint8)))
+            self._owners[number].append(owners[~small])
+        chosen = self._column("dict_at")[numbers].nonzero()[0]
+        offsets = (self._column("header") + self._column("dict_at"))[numbers[chosen]]
+        dicts = blocks.field(chosen, offsets)
+        self._namespaces.append(dicts[(dicts != 0) & (dicts & 7 == 0)])
+        if self._links is not None:
+            chosen = self._column("header")[numbers].nonzero()[0]
+            links = blocks.field(chosen, self._column("header")[numbers[chosen]] - at.GC_HEADER)
+            self._links.append(links[(links != 0) & ~self.pools.holds(links)])
+        return Listing.of(blocks.addresses, blocks.sizes, numbers)
 
-    def tables(self, indexes: I64, kind: Kind | None) -> list[Tables]:
-        """Of containers of one kind. Without a kind, those of the instances' attributes."""
-        containers, objects = self._python.containers, self.objects(indexes)
-        if kind is None:
-            return containers.of_instances(
-                objects, self._types.column("address")[self.types[indexes]]
-            )
-        readers: dict[Kind, Callable[[I64], list[Tables]]] = {
-            Kind.LIST: containers.of_lists,
-            Kind.DICT: containers.of_dicts,
-            Kind.SET: containers.of_sets,
-            Kind.DEQUE: containers.of_deques,
-        }
-        return readers[kind](objects)
-
-    def _add(self, parts: list[tuple[I64, np.ndarray, np.ndarray]]) -> None:
-        if not any(len(addresses) for addresses, _, _ in parts):
-            return
-        columns = zip((self.addresses, self.sizes, self.types), *parts, strict=True)
-        self.addresses, self.sizes, self.types = map(np.concatenate, columns)
-        parts.clear()
-        if (self.addresses[1:] <= self.addresses[:-1]).any():
-            order = self.addresses.argsort(kind="stable")
-            self.addresses = self.addresses[order]
-            self.sizes, self.types = self.sizes[order], self.types[order]
-
-    def _classified(self, blocks: Blocks) -> tuple[I64, np.ndarray, np.ndarray]:
-        """An object is a reference count and a type, after the header that the type asks for."""
-        found, left = np.zeros(len(blocks.places), np.int32), np.arange(len(blocks.places))
-        for header in (0, at.GC_HEADER, 2 * at.GC_HEADER):
-            places = blocks.places[left] + header // 8
-            counts, pointers = blocks.words[places], blocks.words[places + 1]
-            alive = self._python.is_count(counts)
-            # From 3.14 the count of an object on a free list links it to the next.
-            dead = counts == 0
-            if self._python.minor >= 14:
-                untracked = blocks.words[places - 2] == 0 if header else blocks.sizes[left] <= 64
-                dead |= ~alive & untracked
-            likely = np.flatnonzero((alive | dead) & could_point(pointers) & (pointers & 7 == 0))
-            likely = likely[blocks.sizes[left[likely]] >= header + at.BODY]
-            numbers = self._types.numbers(pointers[likely])
-            numbers[self._types.column("header")[numbers] != header] = BLOCK
-            listed = self._types.column("free_listed")[numbers]
-            found[left[likely]] = np.where(alive[likely], numbers, _DEAD * listed)
-            left = left[found[left] == BLOCK]
-        return blocks.addresses, _narrow(blocks.sizes), found
-
-    def _native_blocks(self, heap: Heap) -> Iterator[tuple[I64, np.ndarray, np.ndarray]]:
+    def _native_blocks(self, heap: Heap) -> Listing:
+        parts = []
         for part in slices(len(heap.addresses)):
             addresses, sizes = heap.addresses[part], heap.sizes[part].astype(np.int64)
             apart = self.pools.covered(addresses, addresses + sizes - at.BODY) == 0
-            yield self._classified(self._blocks_at(addresses[apart], sizes[apart]))
+            parts += self._heads(addresses[apart], sizes[apart])
+        return Listing.joined(parts)
 
-    def _blocks_at(self, addresses: I64, sizes: I64) -> Blocks:
-        words = read_rows(self._memory, addresses, _HEAD_WORDS).ravel()
-        return Blocks(addresses, sizes, words, _HEAD_WORDS * np.arange(len(addresses)))
+    def _heads(self, addresses: I64, sizes: I64) -> list[Listing]:
+        loaded = load(self._memory, addresses, sizes.clip(0, _HEAD_BYTES))
+        return [self._listed(blocks._replace(sizes=sizes[part])) for part, blocks in loaded]
 
-    def _linked_objects(self) -> tuple[I64, np.ndarray, np.ndarray]:
+    def _linked_objects(self, links: I64) -> Listing:
         """The containers outside the pools, which only the collector's lists lead to."""
-        memory, column = self._memory, self._types.column
+        memory, column = self._memory, self._column
         heads = self._python.generations + GENERATION_BYTES * np.arange(GENERATIONS)
-        waiting, seen = read_words(memory, heads).tolist(), set(heads.tolist())
-        for indexes in self.having(column("header") > 0):
-            links = read_words(memory, self.objects(indexes) - at.GC_HEADER)
-            waiting += links[~self.pools.holds(links)].tolist()
-        for link in waiting:
-            while (link := link & ~7) not in seen and len(seen) < _MOST_LINKED:
-                if link <= 0 or self.pools.holds(np.array(link)):
+        seen = set(heads.tolist())
+        for link in np.append(read_words(memory, heads), links).tolist():
+            while (link := link & ~7) > 0 and link not in seen and len(seen) < _MOST_LINKED:
+                if self.pools.holds(np.array(link)):
                     break
                 seen.add(link)
                 link = memory.word(link)
         objects = np.array(sorted(seen - set(heads.tolist())), np.int64) + at.GC_HEADER
-        numbers = self._types.of_objects(objects)
-        objects, numbers = (each[column("header")[numbers] > 0] for each in (objects, numbers))
+        numbers = self._python.types.of_objects(objects)
         items = read_words(memory, objects + at.LENGTH).clip(0, 1 << 32)
-        sizes = (column("header") + column("size"))[numbers] + items * column("item_size")[numbers]
-        starts = objects - column("header")[numbers]
-        return self._unlisted(starts, sizes, numbers)
+        headers = column("header")[numbers]
+        sizes = headers + column("size")[numbers] + items * column("item_size")[numbers]
+        found = self._unlisted(objects - headers, sizes * (headers > 0), BLOCK, Listing.of())
+        return Listing.joined(self._heads(found.addresses, found.sizes.astype(np.int64)))
 
-    def _unlisted(self, starts: I64, sizes: I64, numbers: I64) -> tuple[I64, np.ndarray, I64]:
+    def _unlisted(self, starts: I64, sizes: I64, number: int, listed: Listing) -> Listing:
         """Those of these blocks, which no allocator has listed, that overlap nothing known."""
         starts, order = np.unique(starts, return_index=True)
-        sizes, numbers = sizes[order], numbers[order]
-        ends = starts + sizes
+        ends = starts + (sizes := sizes[order])
         taken = union([self.pools, *(module.spans for module in self._python.target.modules)])
         free = (sizes > 0) & (sizes <= 8 * mapped_words(self._memory, starts))
         free &= (taken.covered(starts, ends) == 0) & (ends <= np.append(starts[1:], 1 << 62))
-        free &= self.addresses.searchsorted(starts) == self.addresses.searchsorted(ends)
-        return starts[free], _narrow(sizes[free]), numbers[free].astype(np.int32)
+        free &= listed.addresses.searchsorted(starts) == listed.addresses.searchsorted(ends)
+        return Listing.of(starts[free], sizes[free], np.full(free.sum(), number))
 
-    def _claim_tables(self) -> None:
-        """A table is known only by its owner. What it holds may look like an object's head."""
-        memory, column, unlisted = self._memory, self._types.column, []
+    def _claim_small_tables(self) -> None:
+        """The owner decides, since what a table holds may look like the head of an object."""
+        blocks, minor = self.blocks, self._python.minor
+        while self._small:
+            number, pointers, counts = self._small.pop()
+            found = blocks.find(pointers)
+            firsts = pointers - blocks.addresses[found] >> 3
+            own = found != MISSING
+            # Values come after a prefix. From 3.13 they may also lie inside their instance.
+            if minor >= 13 or number not in (types.VALUES, types.DICT_VALUES):
+                own &= firsts == (number == types.DICT_VALUES)
+            blocks.types[found[own]] = number
+            blocks.extents[found[own]] = firsts[own] << 8 | counts[own]
 
-        def claim(indexes: I64, kind: Kind | None, pointers: I64, number: int) -> None:
-            found = self._retype(indexes, pointers, number)
-            missed = indexes[(found == MISSING) & (pointers != 0)]
-            for tables in self.tables(missed, kind) if len(missed) else ():
-                sizes = tables.starts + 8 * tables.counts - tables.blocks
-                unlisted.append((tables.blocks, sizes, np.full(len(sizes), number)))
+    def _claim_large_tables(self, foreign: Listing) -> None:
+        for number, batches in self._owners.items():
+            owners, starts, sizes = np.concatenate(batches), [NOTHING], [NOTHING]
+            for part in slices(len(owners)):
+                for tables in read_tables(self._python, number, owners[part]):
+                    found = foreign.find(tables.blocks)
+                    own = found[found != MISSING]
+                    if number == types.DICT_VALUES and self._python.minor >= 13:
+                        own = own[foreign.addresses[own] == tables.blocks[found != MISSING]]
+                    foreign.types[own] = number
+                    starts.append(tables.blocks[found == MISSING])
+                    sizes.append(
+                        (tables.starts + 8 * tables.counts - tables.blocks)[found == MISSING]
+                    )
+            if len(missed := np.concatenate(starts)):
+                foreign.insert(self._unlisted(missed, np.concatenate(sizes), number, foreign))
+        self._owners.clear()
 
-        for kind, field, number in (
-            (Kind.LIST, at.LIST_ITEMS, types.LIST_ITEMS),
-            (Kind.SET, at.SET_TABLE, types.SET_TABLE),
-        ):
-            for indexes in self.of_kind(kind):
-                claim(indexes, kind, read_words(memory, self.objects(indexes) + field), number)
-        for indexes in self.of_kind(Kind.DICT):
-            keys, values = read_rows(memory, self.objects(indexes) + at.DICT_KEYS, 2).T
-            claim(indexes, Kind.DICT, keys * (values == 0), types.DICT_KEYS)
-            claim(indexes, Kind.DICT, values, types.VALUES)
-        for indexes in self.of_kind(Kind.DEQUE):
-            for owners, blocks, starts, counts, _ in self.tables(indexes, Kind.DEQUE):
-                missed = self._retype(indexes[owners], blocks, types.DEQUE_BLOCK) == MISSING
-                sizes = (starts + 8 * counts + 8 - blocks)[missed]
-                unlisted.append((blocks[missed], sizes, np.full(len(sizes), types.DEQUE_BLOCK)))
-        for kind, field in _BUFFERS.items():
-            for indexes in self.of_kind(kind):
-                pointers = read_words(memory, self.objects(indexes) + field)
-                self._retype(indexes, pointers, types.BUFFER)
-        if "managed_values" in self._python.at:
-            for indexes in self.having(column("managed_dict") > 0):
-                values = self._python.containers.values_of(self.objects(indexes))
-                claim(indexes, None, values, types.VALUES)
-        self._mark_namespaces()
-        if unlisted:
-            self._add([self._unlisted(*map(np.concatenate, zip(*unlisted, strict=True)))])
+    def _claim_buffers(self, foreign: Listing) -> None:
+        """They hold no references, but may hold what was in their memory before."""
+        memory, listings = self._memory, (self.blocks, foreign)
 
-    def _retype(self, owners: I64, pointers: I64, number: int) -> I64:
-        """Returns the blocks that the pointers lead to."""
-        found = self.find(pointers)
-        # Small sets and inline values lie inside an object.
-        apart = (found != MISSING) & (found != owners)
-        if number == types.VALUES and self._python.minor >= 13:
-            apart &= pointers == self.addresses[found]
-        self.types[found[apart]] = number
-        return found
+        def objects(kind: Kind) -> I64:
+            return np.concatenate(
+                [self.objects(self.of_kind(kind, each), each) for each in listings]
+            )
+
+        pointers = [read_words(memory, objects(kind) + field) for kind, field in _BUFFERS.items()]
+        definitions, states = read_rows(memory, objects(Kind.MODULE) + _MODULE_DEFINITION, 2).T
+        pointers.append(states[read_words(memory, definitions + _STATE_SIZE) == 0])
+        for listing in listings:
+            found = listing.find(buffers := np.concatenate(pointers))
+            if len(listing.addresses):
+                listing.types[found[listing.addresses[found] == buffers]] = types.BUFFER
 
     def _mark_namespaces(self) -> None:
         """The keys of these dicts are names, and those of all others are data."""
-        memory, column = self._memory, self._types.column
-        for indexes in self.having(column("dict_at") != 0):
-            slots = self.objects(indexes) + column("dict_at")[self.types[indexes]]
-            self.types[self._plain_dicts(read_words(memory, slots))] = NAMESPACE
-        for indexes in self.of_kind(Kind.THREAD_LOCAL):
-            # It has a dict with a dict for each thread. Its fourth word is its keyword arguments.
-            for run in read_runs(memory, self.objects(indexes) + 40, np.full(len(indexes), 2)):
-                dicts = self.objects(self._plain_dicts(run.words))
-                values = self._python.containers.entries(dicts).values
-                self.types[self._plain_dicts(values)] = NAMESPACE
+        # A thread-local object has a dict with a dict for each thread.
+        locals_ = self.objects(self.of_kind(Kind.THREAD_LOCAL))
+        dicts = self._plain_dicts(read_rows(self._memory, locals_ + _LOCAL_DICTS, 2).ravel())
+        self._namespaces.append(self._python.containers.entries(self.objects(dicts)).values)
+        while self._namespaces:
+            self.blocks.types[self._plain_dicts(self._namespaces.pop())] = NAMESPACE
 
     def _plain_dicts(self, pointers: I64) -> I64:
-        found = self.find(pointers[(pointers != 0) & (pointers & 7 == 0)])
-        found = found[(found != MISSING) & (self.types[found] != _DEAD)]
-        numbers, column = self.types[found], self._types.column
-        plain = (column("kind") == Kind.DICT) & (column("free_listed") > 0)
-        return np.extract(plain[numbers], found)
-
-
-def _narrow(sizes: I64) -> np.ndarray:
-    return sizes.astype(np.int32) if sizes.max(initial=0) < 1 << 31 else sizes
+        found = self.blocks.find(pointers)
+        found = found[found != MISSING]
+        plain = (self._column("kind") == Kind.DICT) & (self._column("free_listed") > 0)
+        return np.extract(plain[self.blocks.types[found]], found)

@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.cpython.offsets import CONFIRMED, DESCRIBED, OFFSETS
 from ebpfprof.worker.jobs.detect_runtimes import Evidence
 from ebpfprof.worker.snapshot.heap import Unreadable
@@ -14,12 +15,12 @@ GC_HEADER = 16
 MANAGED_DICT = -24
 LIST_ITEMS = 24
 DICT_KEYS, DICT_VALUES = 32, 40
-SET_MASK, SET_TABLE = 32, 40
+SET_MASK, SET_TABLE, SET_SMALL_TABLE, SMALL_TABLE_WORDS = 32, 40, 64, 16
 MODULE_DICT, MODULE_NAME = 16, 48
 FUNCTION_GLOBALS, FUNCTION_CODE = 16, 48
 FUNCTION_DEFAULTS, FUNCTION_KEYWORD_DEFAULTS, FUNCTION_CLOSURE = 56, 64, 72
 STRING_STATE = 32
-TYPE_DICT = 264
+TYPE_SIZE, TYPE_DICT = 32, 264
 
 _MINORS = (10, 11, 12, 13, 14)
 # A column for each of those. None where the version lacks the member, or describes it itself.
@@ -39,7 +40,6 @@ _TABLE: dict[str, tuple[int | None, ...]] = {
 }
 # The words of `_Py_DebugOffsets`.
 _DESCRIBED = {13: {"gc": 10, "modules": 11}, 14: {"gc": 11, "modules": 12}}
-_BASIC_SIZE = 32
 _FINAL_RELEASE = 0xF0
 
 
@@ -51,6 +51,12 @@ class Layout(NamedTuple):
     """The address of `_PyRuntime`."""
     code_type: int
     string_type: int
+
+
+def inline_values(heads: I64) -> I64:
+    """From the word before an instance's own values: their number, if they are still valid."""
+    counts: I64 = (heads & 0xFF) * (heads >> 24 & 1)
+    return counts
 
 
 def layout_of(module: Module) -> Layout:
@@ -67,8 +73,8 @@ def layout_of(module: Module) -> Layout:
     at = OFFSETS[minor] | {
         n: each for n, row in _TABLE.items() if (each := row[column]) is not None
     }
-    known = [(word("PyCode_Type", _BASIC_SIZE), at["code_size"])]
-    known.append((word("PyUnicode_Type", _BASIC_SIZE), at["wide_text"] + 8))
+    known = [(word("PyCode_Type", TYPE_SIZE), at["code_size"])]
+    known.append((word("PyUnicode_Type", TYPE_SIZE), at["wide_text"] + 8))
     if minor in _DESCRIBED:
         at |= {n: word("_PyRuntime", 8 * i) for n, i in (DESCRIBED | _DESCRIBED[minor]).items()}
         known += [(word("_PyRuntime", 8 * i), at[n]) for n, i in CONFIRMED[minor].items()]

@@ -8,12 +8,14 @@ from ebpfprof.runtimes.cpython.heap import layout as at
 from ebpfprof.runtimes.cpython.heap.frames import Frames
 from ebpfprof.runtimes.cpython.heap.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.heap.inventory import Inventory
+from ebpfprof.runtimes.cpython.heap.listing import MISSING
 from ebpfprof.runtimes.cpython.heap.types import NAMESPACE, Kind, Type
 from ebpfprof.worker.snapshot.heap import ELEMENT, INNER
 
 _MEMBER = "<qi4xq16x"
 _MEMBER_BYTES, _MOST_MEMBERS = 40, 1024
 _OBJECT_MEMBERS = 6, 16
+_MOST_HEAVY = 1 << 12
 _LONGEST_BODY = 1 << 14
 _CONTAINERS = Kind.TUPLE, Kind.LIST, Kind.DICT, Kind.SET, Kind.DEQUE
 _HOLD_NOTHING_NAMED = Kind.BLOCK, Kind.TABLE
@@ -24,19 +26,25 @@ class Links:
         self._python, self._memory, self._inventory = python, python.memory, inventory
         self._attributes: dict[int, dict[int, int]] = {}
         """By object: the name of each of its values."""
+        self.heavy: dict[int, None] = python.target.kept.setdefault(__name__, {})
+        """The objects that links were asked of, in this snapshot and those before."""
+        self._owners: dict[int, int] = {}
+        """By the block of a table."""
         self._members: dict[int, dict[int, int]] = {}
         self._labelled: dict[int, tuple[str, dict[int, int]]] = {}
         """The tuples of closures and of default arguments, with the name of each item."""
 
     def link(self, parent_block: int, child_block: int) -> str | None:
         inventory, types = self._inventory, self._python.types.all
-        indexes = inventory.find(np.array([parent_block, child_block]))
-        (parent, child), (number, inner) = (
-            inventory.objects(indexes).tolist(),
-            inventory.types[indexes],
-        )
+        parent_block = self._owners.get(parent_block, parent_block)
+        indexes = inventory.blocks.find(np.array([parent_block, child_block]))
+        parent, child = inventory.objects(indexes).tolist()
+        number, inner = inventory.blocks.types[indexes].tolist()
         own = types[number]
-        if indexes[1] < 0 or types[inner].kind in _HOLD_NOTHING_NAMED:
+        self._note_heavy(parent)
+        if indexes[1] == MISSING or types[inner].kind in _HOLD_NOTHING_NAMED:
+            if indexes[1] != MISSING and types[inner].kind == Kind.TABLE:
+                self._owners[child_block] = parent_block
             return INNER
         if own.kind in _HOLD_NOTHING_NAMED:
             return ELEMENT
@@ -51,7 +59,7 @@ class Links:
         if parent in self._labelled:
             label, names = self._labelled[parent]
             return self._attribute(names.get(child), label)
-        if name := self._in_values(indexes[:1], own).get(child):
+        if name := self._in_values(parent, own).get(child):
             return self._attribute(name)
         if own.kind in (Kind.FRAME, Kind.GENERATOR, Kind.COROUTINE):
             if name := self._variable(indexes[:1], own, child):
@@ -80,22 +88,29 @@ class Links:
             self._attributes[namespace] = _first_names(keys.tolist(), values.tolist())
         return self._attributes[namespace]
 
-    def _in_values(self, index: I64, own: Type) -> dict[int, int]:
-        python, block = self._python, int(self._inventory.addresses[index[0]])
+    def _note_heavy(self, parent: int) -> None:
+        self.heavy.pop(parent, None)
+        self.heavy[parent] = None
+        if len(self.heavy) > _MOST_HEAVY:
+            del self.heavy[next(iter(self.heavy))]
+
+    def _in_values(self, instance: int, own: Type) -> dict[int, int]:
+        python = self._python
         if not (own.inline_values if python.minor >= 13 else own.managed_dict):
             return {}
-        if block not in self._attributes:
-            (tables,) = self._inventory.tables(index, None)
+        if instance not in self._attributes:
+            (tables,) = python.containers.of_instances(np.array([instance]))
             values = self._memory.unpack(f"<{tables.counts[0]}q", tables.starts[0])
             shared = self._memory.word(own.address + python.at["shared_keys"])
             keys = python.containers.entries_of_keys(np.array([shared])).keys
-            self._attributes[block] = _first_names(keys.tolist(), list(values))
-        return self._attributes[block]
+            self._attributes[instance] = _first_names(keys.tolist(), list(values))
+        return self._attributes[instance]
 
     def _variable(self, index: I64, own: Type, child: int) -> int | None:
         frames, objects = Frames(self._python), self._inventory.objects(index)
         if own.kind == Kind.FRAME:
-            found = frames.of_objects(objects, self._inventory.sizes[index])
+            blocks = self._inventory.blocks
+            found = frames.of_objects(objects, blocks.addresses[index] + blocks.sizes[index])
         else:
             found = frames.of_generators(objects)
         frame = frames.read(int(found[0]))

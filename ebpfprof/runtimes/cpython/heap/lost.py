@@ -13,7 +13,7 @@ from ebpfprof.common.snapshots import Role
 from ebpfprof.runtimes.cpython.heap.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.heap.inventory import Inventory
 from ebpfprof.runtimes.cpython.heap.types import BLOCK
-from ebpfprof.runtimes.cpython.heap.words import NOTHING, read_rows
+from ebpfprof.runtimes.cpython.heap.words import NOTHING, among, read_rows
 from ebpfprof.worker.snapshot.objects import slices
 
 _IMMORTAL = 1 << 29
@@ -32,12 +32,13 @@ def find_leaked(
     column, kept = python.types.column, python.target.kept
     before, suspects = kept.get(__name__, NOTHING), [NOTHING]
     selves, counted = np.array(sorted(own.items()), np.int64).reshape(-1, 2).T
-    among = np.isin(selves, blocks)
-    pointers[blocks.searchsorted(selves[among])] += counted[among]
+    selves = inventory.blocks.addresses[inventory.blocks.find(selves)]
+    found = among(selves, blocks)
+    pointers[blocks.searchsorted(selves[found])] += counted[found]
     leaked = np.zeros(len(blocks), np.bool_)
     for part in slices(len(blocks)):
-        indexes = inventory.find(blocks[part])
-        numbers, objects = inventory.types[indexes], inventory.objects(indexes)
+        indexes = inventory.blocks.find(blocks[part])
+        numbers, objects = inventory.blocks.types[indexes], inventory.objects(indexes)
         rows = read_rows(python.memory, objects, _COMPARED_WORDS)
         counts = rows[:, 0] & 0xFFFFFFFF
         suspect = python.is_count(rows[:, 0].copy()) & (rows[:, 1] == column("address")[numbers])
@@ -45,12 +46,15 @@ def find_leaked(
         suspect &= column("role")[numbers] != Role.PLUMBING
         suspect |= (numbers == BLOCK) & (pointers[part] == 0)
         room = (
-            blocks[part] + inventory.sizes[indexes] - objects - 8 * ~inventory.pools.holds(objects)
+            blocks[part]
+            + inventory.blocks.sizes[indexes]
+            - objects
+            - 8 * ~inventory.pools.holds(objects)
         )
         marks = blocks[part].copy()
         for word in range(_COMPARED_WORDS):
             marks = marks * _MIXER + rows[:, word] * (8 * word < room)
         suspects.append(marks[suspect])
-        leaked[part] = suspect & (np.append(before, 0)[before.searchsorted(marks)] == marks)
+        leaked[part] = suspect & among(marks, before)
     kept[__name__] = np.sort(np.concatenate(suspects))
     return leaked

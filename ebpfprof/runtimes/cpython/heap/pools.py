@@ -1,12 +1,11 @@
 """Lists the blocks that pymalloc has handed out. Objects/obmalloc.c describes its structures."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools, Rows, ranges
-from ebpfprof.runtimes.cpython.heap.words import NOTHING, could_point
+from ebpfprof.runtimes.cpython.heap.words import NOTHING, Blocks, could_point
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 
@@ -28,15 +27,6 @@ _POOL = np.dtype(
         *(("unused_from", "u4"), ("last_offset", "u4")),
     ]
 )
-_HEAD_WORDS = 6
-
-
-class Blocks(NamedTuple):
-    addresses: I64
-    sizes: I64
-    words: I64
-    places: I64
-    """Where each block starts among the words, of which at least six follow."""
 
 
 class Pools:
@@ -113,7 +103,7 @@ class Pools:
 
     def _read_pools(self, starts: I64, counts: I64) -> tuple[Blocks, I64]:
         """Reads runs of pools. Also returns the addresses of those that make no sense."""
-        words = np.zeros(int(counts.sum()) * _POOL_WORDS + _HEAD_WORDS, np.int64)
+        words = np.zeros(int(counts.sum()) * _POOL_WORDS, np.int64)
         for start, count, after in zip(starts, counts, counts.cumsum(), strict=True):
             self._memory.read_into(
                 words[(after - count) * _POOL_WORDS : after * _POOL_WORDS], start

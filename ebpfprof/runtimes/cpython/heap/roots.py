@@ -1,5 +1,6 @@
 """Names the modules' globals, their classes' attributes, and the variables of frames."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -12,13 +13,14 @@ from ebpfprof.runtimes.cpython.heap.frames import Frame, Frames
 from ebpfprof.runtimes.cpython.heap.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.heap.inventory import Inventory
 from ebpfprof.runtimes.cpython.heap.types import Kind, role_in
-from ebpfprof.runtimes.cpython.heap.words import NOTHING, read_words
+from ebpfprof.runtimes.cpython.heap.words import read_words
 from ebpfprof.worker.snapshot.heap import Rank, Roots
 
 _FEW_COROUTINES = 8
 """With more calls than this of one function under way, the question is who holds the calls."""
 _MOST_COROUTINES = 1024
 _MOST_TIERS = 32
+_GENERATOR_310 = 88
 
 
 class Globals:
@@ -111,13 +113,19 @@ class Locals:
 
     def __init__(self, python: Interpreter, inventory: Inventory, modules: Globals) -> None:
         self._python, self._modules, self._frames = python, modules, Frames(python)
-        self.coroutines = self._rare_coroutines(inventory)
-        """Their frames. The way from the event loop to a task changes at each of its steps."""
+        self._coroutines, self._stacks = self._rare_coroutines(inventory), self._frames.stacks()
+        self.rooted = self._coroutines
+        """The frames whose variables are held by their roots alone. The way from an event loop to
+        a task changes at each of the task's steps."""
+        if python.minor == 10:
+            running = np.array(list(itertools.chain(*self._stacks)), np.int64)
+            plain = read_words(python.memory, running + _GENERATOR_310) == 0
+            self.rooted = np.append(self.rooted, running[plain])
 
     def roots(self) -> list[Roots]:
         read, kept = self._frames.read, self._python.target.kept
-        stacks = [list(filter(None, map(read, stack))) for stack in self._frames.stacks()]
-        waiting = list(filter(None, map(read, self.coroutines.tolist())))
+        stacks = [list(filter(None, map(read, stack))) for stack in self._stacks]
+        waiting = list(filter(None, map(read, self._coroutines.tolist())))
         codes = {frame.code for frames in (waiting, *stacks) for frame in frames}
         lasting = kept[__name__, "lasting"] = codes & kept.get((__name__, "lasting"), codes)
         tiers: defaultdict[int, list[Frame]] = defaultdict(list)
@@ -148,8 +156,7 @@ class Locals:
         return Roots(Rank.THREAD, name, *np.array(pairs, np.int64).reshape(-1, 2).T)
 
     def _rare_coroutines(self, inventory: Inventory) -> I64:
-        batches = map(inventory.objects, inventory.of_kind(Kind.COROUTINE))
-        frames = np.concatenate([NOTHING, *map(self._frames.of_generators, batches)])
+        frames = self._frames.of_generators(inventory.objects(inventory.of_kind(Kind.COROUTINE)))
         frames = frames[frames != 0]
         codes = read_words(self._python.memory, frames + self._python.at["frame_code"])
         _, places, counts = np.unique(codes, return_inverse=True, return_counts=True)

@@ -41,9 +41,14 @@ class Kind(IntEnum):
     THREAD_LOCAL = auto()
 
 
-BLOCK, LIST_ITEMS, DICT_KEYS, VALUES, SET_TABLE, DEQUE_BLOCK, BUFFER, NAMESPACE = range(8)
-"""Numbers of types that are not the interpreter's. The last is a dict that holds attributes."""
-_TABLES = ("list items", "dict keys", "attribute values", "set table", "deque block", "buffer")
+BLOCK, LIST_ITEMS, DICT_KEYS, DICT_VALUES, VALUES, SET_TABLE, DEQUE_BLOCK, BUFFER = range(8)
+"""The numbers of the types of blocks that are no objects."""
+DEAD, NAMESPACE = 8, 9
+"""Those of an object on a free list, and of a dict that holds attributes."""
+_TABLES = (
+    *("list items", "dict keys", "attribute values", "attribute values", "set table"),
+    *("deque block", "buffer", "free"),
+)
 
 # By the name of a type in C: its kind, and the offsets of the words that are no references.
 _KNOWN: dict[str, tuple[Kind, Any]] = {
@@ -52,7 +57,7 @@ _KNOWN: dict[str, tuple[Kind, Any]] = {
     "tuple": (Kind.TUPLE, ()),
     "list": (Kind.LIST, ()),
     "dict": (Kind.DICT, ()),
-    **dict.fromkeys(("set", "frozenset"), (Kind.SET, range(48, 192, 8))),
+    **dict.fromkeys(("set", "frozenset"), (Kind.SET, (48, 56))),
     "collections.deque": (Kind.DEQUE, ()),
     **dict.fromkeys(("bytearray", "array.array"), (Kind.BUFFER, ())),
     **{f"_io.Buffered{each}": (Kind.STREAM, ()) for each in ("Reader", "Writer", "Random")},
@@ -99,6 +104,7 @@ _TYPE = np.dtype(
 )
 _LARGEST_INSTANCE = 1 << 24
 _MOST_BASES = 100
+_KEY_COUNT = 24
 _NAME = "S120"
 MASKED_WORDS = 63
 
@@ -122,6 +128,8 @@ class Type:
     """The offset of the pointer to the instance's dict, if it has a fixed one."""
     managed_dict: bool = False
     inline_values: bool = False
+    attributes: int = 0
+    """How many names its instances share."""
     members: int = 0
     on_heap: bool = False
     free_listed: bool = False
@@ -134,7 +142,8 @@ class Types:
     def __init__(self, memory: Memory, layout: Layout) -> None:
         self._memory, self._layout = memory, layout
         self._metatype = memory.word(layout.code_type + TYPE)
-        self.all = [Type("PyMem block", Kind.BLOCK), *(Type(name, Kind.TABLE) for name in _TABLES)]
+        self.all = [Type("PyMem block", Kind.BLOCK, fills_block=True)]
+        self.all += [Type(name, Kind.TABLE) for name in _TABLES]
         self.all.append(Type("dict", Kind.DICT, Role.BUILTIN, header=GC_HEADER, size=48))
         self._numbers = {1 << 62: BLOCK}
         self._sorted = np.array([[1 << 62], [BLOCK]])
@@ -182,11 +191,16 @@ class Types:
         if depth and (bases := set(rows["base"].tolist()) - self._numbers.keys() - {0}):
             self._add(np.array(sorted(bases)), depth - 1)
         names = memory.gather(rows["name"], _NAME).tolist()
-        for address, row, name in zip(addresses.tolist(), rows.tolist(), names, strict=True):
+        shared = memory.gather(addresses + self._layout.at["shared_keys"])
+        counts = memory.gather((shared + _KEY_COUNT) * (rows["flags"] & _MANAGED_DICT > 0)).tolist()
+        for address, row, name, count in zip(
+            addresses.tolist(), rows.tolist(), names, counts, strict=True
+        ):
             if address not in self._numbers:
                 self._numbers[address] = len(self.all)
                 text = name.partition(b"\0")[0].decode(errors="replace")
                 self.all.append(self._describe(address, text, dict(zip(_FIELDS, row, strict=True))))
+                self.all[-1].attributes = count
 
     def _describe(self, address: int, name: str, fields: dict[str, int]) -> Type:
         minor, flags, size = self._layout.minor, fields["flags"], fields["size"]
