@@ -10,7 +10,7 @@ from ebpfprof.runtimes.cpython.heap import layout as at
 from ebpfprof.runtimes.cpython.heap import types
 from ebpfprof.runtimes.cpython.heap.interpreter import GENERATION_BYTES, GENERATIONS, Interpreter
 from ebpfprof.runtimes.cpython.heap.listing import MISSING, Listing, classify
-from ebpfprof.runtimes.cpython.heap.owners import owned_by, read_tables
+from ebpfprof.runtimes.cpython.heap.owners import POOLED_WORDS, owned_by, read_tables
 from ebpfprof.runtimes.cpython.heap.pools import Pools
 from ebpfprof.runtimes.cpython.heap.types import BLOCK, DEAD, NAMESPACE, Kind
 from ebpfprof.runtimes.cpython.heap.words import (
@@ -48,6 +48,9 @@ class Inventory:
             foreign.insert(self._native_blocks(heap))
         if self._links is not None:
             foreign = self._linked_objects(np.concatenate(self._links))
+        classes = self.objects(self.of_kind(Kind.TYPE, foreign), foreign)
+        shared = read_words(self._memory, classes + python.at["shared_keys"])
+        self._small.append((types.DICT_KEYS, shared, np.full(len(shared), POOLED_WORDS)))
         self._claim_small_tables()
         self._claim_large_tables(foreign)
         self._claim_buffers(foreign)

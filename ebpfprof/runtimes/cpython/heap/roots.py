@@ -153,7 +153,8 @@ class Locals:
             steps = self._modules.title_of(globals_), function, "<locals>"
             return ".".join(filter(None, (*steps, python.names.identifier(variable))))
 
-        return Roots(Rank.THREAD, name, *np.array(pairs, np.int64).reshape(-1, 2).T)
+        roots, values = np.array(pairs, np.int64).reshape(-1, 2).T
+        return Roots(Rank.THREAD, name, roots, values, tier)
 
     def _rare_coroutines(self, inventory: Inventory) -> I64:
         frames = self._frames.of_generators(inventory.objects(inventory.of_kind(Kind.COROUTINE)))

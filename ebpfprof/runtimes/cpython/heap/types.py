@@ -122,8 +122,10 @@ class Type:
     item_size: int = 0
     fills_block: bool = False
     """It has references after its items."""
+    not_owned: int = 0
+    """A bit for each of the first words that is no reference, here and in subclasses."""
     ignored: int = 0
-    """A bit for each of the first words that is no reference."""
+    """With the list of weak references, which a subclass in C may have in another place."""
     dict_at: int = 0
     """The offset of the pointer to the instance's dict, if it has a fixed one."""
     managed_dict: bool = False
@@ -209,14 +211,14 @@ class Types:
         # A class of the program may have the name of a built-in type, but has no dot in it.
         own_name = name if "." in name or not on_heap else ""
         kind, ignored = _KNOWN.get(own_name, (base.kind if base else Kind.OTHER, ()))
-        ignored = [*ignored, fields["weak_list"]]
+        ignored = list(ignored)
         if own_name == "collections.deque":
             ignored += range(24, size, 8)
         elif own_name == "_asyncio.Task" and minor >= 14:
             ignored += size - 16, size - 8  # The list of all tasks does not own them.
         elif own_name == "tuple" and minor >= 14:
             ignored.append(24)
-        mask = sum({1 << at // 8 for at in ignored if 0 < at < 8 * MASKED_WORDS})
+        not_owned = _mask(ignored) | (base.not_owned if base else 0)
         managed_dict = minor >= 11 and bool(flags & _MANAGED_DICT)
         preheader = managed_dict or (minor >= 12 and bool(flags & _MANAGED_WEAKREF))
         has_hidden_items = kind == Kind.TUPLE and not flags & _BASE_TYPE
@@ -230,7 +232,8 @@ class Types:
             size=size,
             item_size=0 if kind in (Kind.TYPE, Kind.LEAF) else fields["item_size"],
             fills_block=has_hidden_items or (fields["dict"] < 0 and not managed_dict),
-            ignored=mask | (base.ignored if base else 0),
+            not_owned=not_owned,
+            ignored=not_owned | _mask([fields["weak_list"]]),
             dict_at=MANAGED_DICT if managed_dict else fields["dict"] * (0 < fields["dict"] < size),
             managed_dict=managed_dict,
             inline_values=minor >= 13 and bool(flags & _INLINE_VALUES),
@@ -238,6 +241,10 @@ class Types:
             on_heap=on_heap,
             free_listed=own_name in _FREE_LISTED,
         )
+
+
+def _mask(offsets: list[int]) -> int:
+    return sum({1 << offset // 8 for offset in offsets if 0 < offset < 8 * MASKED_WORDS})
 
 
 def role_in(module: str) -> Role:

@@ -120,4 +120,5 @@ def read_words(memory: Memory, addresses: I64) -> I64:
 
 def _in_order(starts: I64, wanted: Bools | bool) -> I64:
     numbers = (wanted & could_point(starts) & (starts & 7 == 0)).nonzero()[0]
-    return numbers[starts[numbers].argsort(kind="stable")]
+    ordered: I64 = numbers[starts[numbers].argsort(kind="stable")]
+    return ordered
