@@ -40,6 +40,8 @@ def main(settings: Settings) -> NoReturn:
         _libc.mallopt(_M_ARENA_MAX, 1)  # An arena for each lane would keep twice the memory.
     privileges.die_with_parent(settings.parent)
     _preload(settings.job_files, settings.snapshots)
+    if settings.snapshots:
+        os.nice(max(-os.nice(0), 0))  # Long jobs must not outrank the targets.
     _confine(settings.memory_bytes)
     gc.freeze()
     gc.set_threshold(50_000)  # Replies are many small lists, with no cycles to find.

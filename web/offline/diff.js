@@ -75,6 +75,13 @@ export function compareRanges(events, { stacks, node, matched }, ranges) {
   const pools = ranges.map((r) => new SamplePool(tree, summedRows(events, r, nodeOf), isInterrupt));
   const found = new Search(pools, events.level ? null : [a.seconds, b.seconds]).run();
   const { profile, unit, level, caveats } = events;
-  const verdict = { ...found, profile, unit, per: level ? null : "second", caveats };
+  const verdict = {
+    ...found,
+    profile,
+    unit,
+    per: level ? null : "second",
+    caveats,
+    counted: false,
+  };
   return { a, b, verdict, remarks: [...remarksOn(verdict)] };
 }

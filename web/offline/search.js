@@ -40,7 +40,7 @@ export class Search {
     this.#limit = noise.threshold(this.#countTests());
   }
 
-  /** @returns {Omit<Api.Comparison, "profile" | "unit" | "per" | "caveats">} */
+  /** @returns {Omit<Api.Comparison, "profile" | "unit" | "per" | "caveats" | "counted">} */
   run() {
     const [a, b] = this.#pools;
     const everything = this.#rest();

@@ -1,4 +1,4 @@
-// The native heap: which lines leak, what their blocks are like, and who allocates and frees.
+// What leaks, who holds the memory, what the blocks are like, and who allocates and frees.
 
 import { choices } from "#web/controls.js";
 import { div, emptyState, fill, h, span } from "#web/dom.js";
@@ -6,14 +6,25 @@ import { collectorOff } from "#web/empty.js";
 import { chosen } from "#web/state.js";
 import { Table, aboutFunction, link, numberColumn } from "#web/table.js";
 import { capitalized, count, covered, percent, place, quantity, sum } from "#web/units.js";
+import { holdersOf } from "#web/views/holders.js";
 
 /** @typedef {Api.Table["rows"][number]} Row */
 
 const MOST_CALLERS = 4;
+const HOLDERS = "Holders";
 const NO_VERDICTS = "This export holds no leak verdicts for these filters.";
 
 /** @type {(site: Api.HeapSite | Api.LeakVerdict) => string} */
 const keyOf = (site) => `${site.pid} ${place(site)}`;
+
+/** @type {(leak: Api.LeakVerdict) => string} */
+const holderOf = (leak) => leak.held_by ?? (leak.reachable === false ? "nothing: it is lost" : "");
+
+/** @type {(leak: Api.LeakVerdict) => string} A line may allocate for several holders. */
+const leakKey = (leak) => `${keyOf(leak)} ${holderOf(leak)}`.trimEnd();
+
+/** @type {(leak: Api.LeakVerdict) => string} */
+const siteText = (leak) => (leak.function ? place(leak) : (leak.type ?? `The ${leak.heap} heap`));
 
 /** @type {(text: string, profile: string) => Changes} From such as `check_auth svc.c:14`. */
 function aboutSite(text, profile) {
@@ -29,8 +40,11 @@ const worstFirst = (one, other) =>
 /** @param {number} rate */
 const growthText = (rate) => (rate ? `+${quantity(rate, "bytes")}/s` : "");
 
-/** @type {(sign: string, several: boolean) => Column<Api.LeakVerdict>[]} */
-const leakColumns = (sign, several) => [
+/** @type {Column<Api.LeakVerdict>} */
+const HELD_BY = { title: "Held by", style: "name", value: holderOf };
+
+/** @type {(sign: string, several: boolean, held: boolean) => Column<Api.LeakVerdict>[]} */
+const leakColumns = (sign, several, held) => [
   {
     title: "Verdict",
     style: "text",
@@ -41,14 +55,15 @@ const leakColumns = (sign, several) => [
   numberColumn(
     "Live",
     (leak) => leak.live_bytes,
-    (size) => (size ? sign : "") + quantity(size, "bytes"),
+    (size) => (size && !held ? sign : "") + quantity(size, "bytes"),
   ),
   {
     title: "Site",
     style: "name",
-    value: place,
-    cell: (leak) => link(place(leak), { site: keyOf(leak), caller: null }),
+    value: siteText,
+    cell: (leak) => link(siteText(leak), { site: leakKey(leak), caller: null }),
   },
+  ...(held ? [HELD_BY] : []),
   ...(several ? [numberColumn("PID", (/** @type {Api.LeakVerdict} */ leak) => leak.pid)] : []),
 ];
 
@@ -72,20 +87,29 @@ function histogram(title, buckets, unit) {
   return div("histogram", h("h3", {}, title), body);
 }
 
-/** @type {(leak: Api.LeakVerdict, site: Api.HeapSite | undefined, windowed: boolean) => HTMLElement[]} */
+/** @type {(leak: Api.LeakVerdict, site: Api.HeapSite | undefined, windowed: boolean) => Child[]} */
 function siteDetail(leak, site, windowed) {
   const path = [leak.method, ...[...leak.wrappers].reverse(), leak.function];
-  const caveat = leak.verdict === "growing" ? " A cache that is still filling looks the same." : "";
+  const unknown = leak.verdict === "growing" && leak.reachable === null;
+  const caveat = unknown ? " A cache that is still filling looks the same." : "";
   // Blocks that were left unwatched are no longer in the profile of live bytes.
   const profile = leak.live_bytes && !site?.left_bytes ? "inuse_space" : "alloc_space";
   const more = link("Lines and callers", { ...aboutSite(place(leak), profile), pid: leak.pid });
   const title = windowed ? "Lifetimes within a window" : "Lifetimes of freed blocks";
   const lifetimes = histogram(title, site?.lifetimes_ns ?? [], "nanoseconds");
+  const sentences = [
+    holderOf(leak) && `${leak.type ?? "It"} is held by ${holderOf(leak)}.`,
+    leak.stored_in.length > 0 && `Stored in ${leak.stored_in.slice(0, MOST_CALLERS).join(" ← ")}.`,
+    leak.candidates.length > 0 && `Perhaps allocated in ${leak.candidates.join(" or ")}.`,
+  ];
+  const chain = [...path, ...leak.callers.slice(0, MOST_CALLERS)].filter(Boolean).join(" ← ");
+  const sizes = histogram("Sizes", site?.sizes ?? [], "bytes");
   return [
-    div("detail", span("name", place(leak)), span("figures"), more),
+    div("detail", span("name", siteText(leak)), span("figures"), leak.method && more),
     h("p", {}, span(`verdict ${leak.verdict}`, leak.verdict), ` ${leak.evidence}.${caveat}`),
-    h("p", { className: "muted" }, [...path, ...leak.callers.slice(0, MOST_CALLERS)].join(" ← ")),
-    div("histograms", histogram("Sizes", site?.sizes ?? [], "bytes"), lifetimes),
+    ...sentences.map((sentence) => sentence && h("p", {}, sentence)),
+    h("p", { className: "muted" }, chain),
+    leak.method && div("histograms", sizes, lifetimes),
   ];
 }
 
@@ -147,26 +171,36 @@ export async function load(context) {
   const growth = selected ?? (answer ? null : await context.get("growth", { pid }));
   return () => {
     const profile = context.summary.profiles.find(({ name }) => name === "inuse_space");
-    if (profile && !profile.collected) return collectorOff(profile);
-    const { heap, leaks = [], tables = [], nothing } = answer ?? {};
+    const { heap, leaks = [], tables = [], held = [], nothing } = answer ?? {};
+    if (profile && !profile.collected && !held.length) return collectorOff(profile);
     const extent = answer ?? context.summary;
     if (nothing) return emptyState(...nothing);
     const rows = [...leaks].sort(worstFirst);
     const caller = chosen("caller");
     const leak =
-      rows.find((row) => keyOf(row) === chosen("site") || place(row) === caller) ?? rows[0];
+      rows.find((row) => [leakKey(row), keyOf(row)].includes(chosen("site"))) ??
+      rows.find((row) => place(row) === caller) ??
+      rows[0];
     const several = rows.some((row) => row.pid !== leak.pid);
     const sign = heap?.lower_bound ? "≥ " : heap?.estimate ? "≈ " : "";
     fill(leaksTitle, `Leak verdicts, for the ${covered(extent)}`);
-    verdicts.show(leakColumns(sign, several), rows, (row) => row === leak);
+    verdicts.show(leakColumns(sign, several, rows.some(holderOf)), rows, (row) => row === leak);
     const site = leak && heap?.sites.find((other) => keyOf(other) === keyOf(leak));
     if (leak) fill(detail, ...siteDetail(leak, site, heap?.mode === "windowed"));
-    else fill(detail, span("muted", answer ? "No allocation has a known site." : NO_VERDICTS));
+    else fill(detail, span("muted", answer ? "There is no verdict." : NO_VERDICTS));
 
-    const offered = growth ? [growth, ...tables] : tables;
-    const table = offered.find(({ title }) => title === chosen("table")) ?? offered[0];
+    const offered = growth && tables.length + Number(!answer) ? [growth, ...tables] : tables;
     const titles = offered.map(({ title }) => title);
-    const switches = choices(titles, table.title, (to) => ({ table: to, heap_sort: null }));
+    if (held.length) titles.splice(offered[0] === growth || caller ? 1 : 0, 0, HOLDERS);
+    const current = titles.includes(chosen("table")) ? chosen("table") : titles[0];
+    const switches = choices(titles, current, (to) => ({ table: to, heap_sort: null }));
+    const table = offered.find(({ title }) => title === current);
+    if (!table) {
+      fill(toolbar, switches, span("muted", "In the last snapshot"));
+      fill(tablesCard, toolbar, div("table", ...held.map(holdersOf)));
+      return;
+    }
+    if (!tablesCard.contains(note)) fill(tablesCard, toolbar, share, figures.element, note);
     const columns = tableColumns(table);
     const total = table.total ?? [];
     const totals = columns

@@ -96,7 +96,9 @@ class _Judge:
         assert leak.site
         in_heap = self._has_native and not leak.site.method.startswith(("mmap", "mremap"))
         if leak.judgement.verdict != Verdict.GROWING:
-            return leak
+            # What snapshots have seen all of needs no row for a doubt of the probes.
+            seen = in_heap or self._has_managed
+            return leak._replace(judgement=leak.judgement._replace(blocks=0)) if seen else leak
         own = [each for each in self._evidence if each.site.caller == leak.site.caller]
         if not in_heap and (not self._has_managed or unexplained(self._history)):
             return leak._replace(holding=_of_strays(own))

@@ -17,6 +17,8 @@ def evidence(results: Results, finding: Finding) -> State:
     match finding.profile:
         case "inuse_space":
             return state | {"view": "memory", "pid": None, "site": f"{finding.pid} {site}"}
+        case "held_space":
+            return {"view": "memory", "site": f"{finding.pid} {site}"}
         case "alloc_space":
             return state | {"view": "memory", "caller": site}
         case "gc_pause":

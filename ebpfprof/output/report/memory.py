@@ -9,7 +9,7 @@ from ebpfprof.common import text
 from ebpfprof.common.snapshots import Fate
 from ebpfprof.output.report.layout import Line, Span, Style, named_row, paragraph
 
-PART_TITLES = {
+_PART_TITLES = {
     "files": "code and mapped files",
     "shared": "shared memory",
     "stacks": "stacks",
@@ -23,13 +23,14 @@ _LEAST_SHARE = 0.005
 _WORTH_A_REMEDY = 0.2, 8 << 20
 
 
-def part_lines(memory: MemoryContents, width: int) -> list[Line]:
+def titled_parts(memory: MemoryContents) -> list[tuple[str, int]]:
+    """The largest first."""
     parts = sorted(asdict(memory.parts).items(), key=lambda part: -part[1])
-    return [
-        named_row(_figures(size, memory), PART_TITLES[name], width, _heaps_of(name, memory))
-        for name, size in parts
-        if size
-    ]
+    return [(_PART_TITLES[name] + _heaps_of(name, memory), size) for name, size in parts if size]
+
+
+def part_lines(memory: MemoryContents, width: int) -> list[Line]:
+    return [named_row(_figures(size, memory), title, width) for title, size in titled_parts(memory)]
 
 
 def holder_lines(memory: MemoryContents, width: int, most: int) -> list[Line]:
@@ -91,4 +92,4 @@ def _objects(count: int, mostly: str | None = None) -> str:
 def _heaps_of(part: str, memory: MemoryContents) -> str:
     kind = part.partition("_")[0]
     own = (h.name for h in memory.heaps if kind == ("managed" if h.managed else "native"))
-    return f"  {names}" if (names := ", ".join(dict.fromkeys(own))) else ""
+    return f" ({names})" if (names := ", ".join(dict.fromkeys(own))) else ""

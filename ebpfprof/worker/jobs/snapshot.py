@@ -1,5 +1,6 @@
 """The job that reads a process's heaps."""
 
+import gc
 import time
 from collections.abc import Sequence
 
@@ -54,6 +55,12 @@ class TakeSnapshot(Job[Taken | None]):
     """0 where it is not known."""
 
     def run(self, files: Sequence[int]) -> Taken | None:
+        try:
+            return self._take(files)
+        finally:
+            gc.collect()  # A few objects in cycles hold all of the arrays.
+
+    def _take(self, files: Sequence[int]) -> Taken | None:
         from ebpfprof.worker.snapshot.census import Census
         from ebpfprof.worker.snapshot.memory import Gone
         from ebpfprof.worker.snapshot.targets import open_target

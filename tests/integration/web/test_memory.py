@@ -51,3 +51,19 @@ def test_the_memory_view_served_and_exported(page, tmp_path):
             page.get_by_role("button", name="Live bytes").click()
             first = "2,900 0 186 KB 0 2,900 186 KB check_auth svc.c:14 malloc"
             expect_table(page, [first], within=".memory > .stack")
+
+
+def test_the_holders_are_a_tree_and_a_leak_needs_no_line(page, tmp_path):
+    path = made_up.write_snapshots(tmp_path / "held.ebpfprof")
+    with served_and_exported(path) as urls:
+        for url in urls:
+            visit(page, url)
+            page.locator(".findings .problem a", has_text="held by shop.<b>.pending").click()
+            settle(page)
+            expect_table(page, ["growing +100 KB/s 2.9 MB Order shop.<b>.pending"])
+            expect(page.locator(".holders")).to_contain_text("managed objects")
+            field = page.locator(".holder", has_text="shop.<b>.pending")
+            expect(field).to_be_hidden()
+            page.locator("summary.holder", has_text="shop.<b>").click()
+            expect(field).to_be_visible()
+            expect(field).to_contain_text("29,000 objects, such as Order")

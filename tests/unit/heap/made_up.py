@@ -2,7 +2,10 @@
 
 import msgspec
 
+from ebpfprof.capture.collectors.snapshots.series import Series
+from ebpfprof.common.snapshots import NO_HOLDER, Fate, Holder, Parts, Role, Snapshot, TypeTotal
 from ebpfprof.recording import heap_facts
+from ebpfprof.recording.memory_facts import LatestSnapshot
 from ebpfprof.recording.model import Readings, Stacks
 from tests import synthetic
 from tests.synthetic import SECOND, Frame, Sample
@@ -46,3 +49,20 @@ def _write(path, summary, readings, **evidence):
     )
     extra = [summary.record(1), details.record(1, stack_keys=keys), *readings]
     return synthetic.write(path, samples, duration=30, extra=extra)
+
+
+def write_snapshots(path):
+    """With no probe at all: `shop.<b>.pending` gains 100 KB of `Order` a second."""
+    series = Series()
+    for second in range(1, 30, 2):
+        size = 100_000 * second
+        orders = [TypeTotal("Order", Role.OWN, True, size // 100, size)]
+        holders = [
+            Holder("shop.<b>", NO_HOLDER, Fate.HELD, size // 100 + 1, size + 64, 0, orders),
+            Holder("shop.<b>.pending", 0, Fate.HELD, size // 100, size, 0, orders),
+        ]
+        snapshot = Snapshot(size + 64, Parts(managed_live=size + 64), [], holders, orders)
+        series.add(second * SECOND, snapshot)
+    facts = [LatestSnapshot(1, 29 * SECOND, snapshot), series.history(1)]
+    samples = [Sample(CHURN, SECOND, time=second) for second in range(1, 30)]
+    return synthetic.write(path, samples, duration=30, extra=[fact.record(1) for fact in facts])

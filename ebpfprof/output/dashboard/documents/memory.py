@@ -1,8 +1,8 @@
-"""The native heap: leak verdicts, its tables, and each line's growth in a range of time."""
+"""Leak verdicts, holders, the native heap's tables, and each line's growth in a range of time."""
 
 from collections import defaultdict
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from ebpfprof.analysis.coverage import SwitchTimes, armed_intervals, armed_within
@@ -10,12 +10,14 @@ from ebpfprof.analysis.heap.leaks import LeakVerdict, verdicts
 from ebpfprof.analysis.heap.lines import HeapLines, HeapSummary
 from ebpfprof.analysis.heap.sites import sites_of
 from ebpfprof.analysis.heap.usage import Heap
+from ebpfprof.analysis.memory.contents import MemoryContents
 from ebpfprof.analysis.memory.leaks import find_leaks
 from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.pools import pools
 from ebpfprof.common import text
 from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_filtered
 from ebpfprof.output.dashboard.parameters import Parameters
+from ebpfprof.output.report.memory import remedies, titled_parts
 from ebpfprof.output.report.sections.pools import pool_table
 from ebpfprof.output.report.table import Column, Table, Value
 from ebpfprof.output.report.tables.heap import HEAP_TABLES
@@ -25,6 +27,7 @@ from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.selection import Selection
 
 _MOST_EXPORTED = 20
+_MOST_HELD = 8
 _MOST_ROWS = 500
 _FULL_COVERAGE = 0.98
 GROWTH_COLUMNS = [
@@ -36,12 +39,20 @@ GROWTH_COLUMNS = [
 ]
 
 
+class HeldMemory(Struct):
+    contents: MemoryContents
+    parts: list[tuple[str, int]]
+    """Titles and sizes, the largest first."""
+    advice: list[str]
+
+
 class Memory(Extent):
     leaks: list[LeakVerdict]
     tables: list[Table]
     nothing: tuple[str, str] | None
     """A title and a sentence that say why there is nothing to show."""
     heap: HeapSummary | UnsetType
+    held: list[HeldMemory]
 
 
 def memory(recording: Recording, selection: Selection, _: Parameters) -> Memory:
@@ -51,10 +62,13 @@ def memory(recording: Recording, selection: Selection, _: Parameters) -> Memory:
     tables = [replace(build(heap), title=name.title()) for name, build in builders.items()]
     if chosen_pools := [pool for pool in pools(recording) if not pids or pool.pid in pids]:
         tables.append(replace(pool_table(chosen_pools), title="Pools"))
-    nothing = None if heap.usage or chosen_pools else _why_nothing(heap, pids)
+    snapshots = Snapshots(recording, pids)
+    largest = snapshots.contents[:_MOST_HELD]
+    held = [HeldMemory(each, titled_parts(each), list(remedies(each))) for each in largest]
+    nothing = None if heap.usage or chosen_pools or held else _why_nothing(heap, pids)
     summary = HeapLines(heap).summary() if heap.collected else UNSET
-    found = find_leaks(heap, Snapshots(recording, pids))
-    return Memory(*extent(recording), verdicts(found), tables, nothing, summary)
+    found = find_leaks(heap, snapshots)
+    return Memory(*extent(recording), verdicts(found), tables, nothing, summary, held)
 
 
 def _why_nothing(heap: Heap, pids: tuple[int, ...]) -> tuple[str, str]:

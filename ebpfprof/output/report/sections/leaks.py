@@ -64,7 +64,7 @@ class LeakSection(Section):
         for leak in self.results.leaks[:3]:
             if leak.judgement.verdict == Verdict.GROWING:
                 function, file, line = leak.site.caller.source if leak.site else (None,) * 3
-                where = "inuse_space", function, file, line
+                where = "held_space" if leak.holding else "inuse_space", function, file, line
                 yield Finding(
                     _sentence(leak), *where, severity=Severity.PROBLEM, pid=leak.process.pid
                 )

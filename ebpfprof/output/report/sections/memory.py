@@ -36,7 +36,7 @@ class MemorySection(Section):
             if (each.lost_bytes or 0) >= _LEAST_LOST:
                 sentences.insert(0, memory.lost_sentence(each))
             for sentence in sentences:
-                yield Finding(sentence, "inuse_space", severity=Severity.WARNING, pid=each.pid)
+                yield Finding(sentence, "held_space", severity=Severity.WARNING, pid=each.pid)
 
     def notices(self) -> list[str]:
         return [problem for each in self.results.snapshots.contents for problem in each.problems]
