@@ -150,6 +150,14 @@ COLLECTORS = [
         auxiliary=(Profile("held_left", "bytes", "Bytes still held when a run ended"),),
         adds_profiles=True,
     ),
+    CollectorSpec(
+        "lines",
+        "lines.collector:LineCollector",
+        SNAPSHOTS,
+        priority=25,
+        greedy=True,
+        earns_when_idle=True,
+    ),
     CollectorSpec("expected_code", "expected_code:ExpectedCodeCollector"),
     CollectorSpec("runtimes", "runtimes:RuntimeCollector"),
 ]

@@ -108,10 +108,13 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
         """The name of the frame that stands for a wait for the global lock."""
         return f"[{self.global_lock}]"
 
+    def has_part(self, name: str) -> bool:
+        return importlib.util.find_spec(f"{_PACKAGE}.{self.name}.{name}") is not None
+
     def part(self, name: str) -> ModuleType | None:
         """Imports one module of its package. None if the package has no such module."""
         module = f"{_PACKAGE}.{self.name}.{name}"
-        return importlib.import_module(module) if importlib.util.find_spec(module) else None
+        return importlib.import_module(module) if self.has_part(name) else None
 
 
 @functools.cache

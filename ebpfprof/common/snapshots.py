@@ -1,5 +1,6 @@
 """What a snapshot says of one process's memory. It holds names from the program, and no data."""
 
+from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 
 import msgspec
@@ -14,6 +15,8 @@ LOST = "lost"
 MAPPINGS = "anonymous mappings"
 SMALL_ROOTS = "smaller holders"
 """The path that stands for all roots that hold too little to be named."""
+_OWN_TYPE = 0.02
+"""A type of the program's own with this share of a holder's bytes is taken for its contents."""
 
 
 class Role(IntEnum):
@@ -42,6 +45,13 @@ class TypeTotal(msgspec.Struct, array_like=True):
     managed: bool
     objects: int
     bytes: int
+
+
+def main_type(types: Iterable[TypeTotal]) -> TypeTotal | None:
+    """The type that tells a user most about what these objects are."""
+    some = [each for each in types if each.bytes > 0]
+    least = _OWN_TYPE * sum(each.bytes for each in some)
+    return max(some, key=lambda t: (t.role * (t.bytes >= least), t.bytes), default=None)
 
 
 class Origin(msgspec.Struct, array_like=True):

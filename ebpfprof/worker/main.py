@@ -94,7 +94,7 @@ def _detach(lanes: list[int]) -> None:
 def _preload(job_files: Sequence[str], snapshots: bool) -> None:
     all_parts("jobs")
     all_parts(arch.NAME)
-    parts = all_parts("worker") + (all_parts("heap") if snapshots else [])
+    parts = all_parts("worker") + (all_parts("heap") + all_parts("watch") if snapshots else [])
     for parent in [*map(importlib.import_module, _PACKAGES), *parts]:
         for module in pkgutil.walk_packages(getattr(parent, "__path__", []), f"{parent.__name__}."):
             if snapshots or not module.name.startswith(_SNAPSHOTS):

@@ -14,13 +14,12 @@ from ebpfprof.common.snapshots import (
     Role,
     Snapshot,
     TypeTotal,
+    main_type,
 )
 
 _MOST_ROWS = 100
 _OWN_ROW = 0.1
 """A field with this share of what its root holds is listed apart from it."""
-_OWN_TYPE = 0.02
-"""A type of the program's own with this share of a holder's bytes is taken for its contents."""
 
 
 class HolderRow(msgspec.Struct):
@@ -60,13 +59,6 @@ class MemoryContents(msgspec.Struct):
 
 def heap_kind(managed: bool) -> str:
     return "managed" if managed else "native"
-
-
-def main_type(types: Iterable[TypeTotal]) -> TypeTotal | None:
-    """The type that tells a user most about what these objects are."""
-    some = [each for each in types if each.bytes > 0]
-    least = _OWN_TYPE * sum(each.bytes for each in some)
-    return max(some, key=lambda t: (t.role * (t.bytes >= least), t.bytes), default=None)
 
 
 def types_without(holder: Holder, others: Iterable[Holder]) -> list[TypeTotal]:

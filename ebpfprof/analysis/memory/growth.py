@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ebpfprof.analysis.memory.contents import main_type
 from ebpfprof.analysis.memory.trend import Shape, Trend, trend
-from ebpfprof.common.snapshots import Fate, TypeTotal
+from ebpfprof.common.snapshots import Fate, TypeTotal, main_type
 from ebpfprof.common.units import SECOND
 from ebpfprof.recording.memory_facts import HolderHistory, MemoryHistory
 

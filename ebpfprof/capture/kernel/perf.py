@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # The sweeper's child needs no numpy.
 
 SOFTWARE = 1
 TRACEPOINT = 2
+BREAKPOINT = 5
 CPU_CLOCK = 0
 CONTEXT_SWITCHES = 3
 MINOR_FAULTS, MAJOR_FAULTS = 5, 6
@@ -27,9 +28,11 @@ DUMMY = 9
 EVERY_PROCESS = EVERY_CPU = -1
 
 _ENABLE, _DISABLE = 0x2400, 0x2401
+_REFRESH = 0x2402
 _SET_OUTPUT = 0x2405
 _SET_BPF = 0x40042408
 _CLOSE_ON_EXEC = 8
+_ON_WRITES, _ON_READS_AND_WRITES = 2, 3
 # struct perf_event_attr: type, size, config, sample_period, sample_type, read_format, flags,
 # wakeup_watermark, bp_type, config1, config2, then unused fields around clockid.
 _ATTRIBUTES = struct.Struct("<2I5Q2I2Q20xi16x")
@@ -39,6 +42,7 @@ class Flag(enum.IntFlag):
     NONE = 0
     DISABLED = 1
     INHERIT = 1 << 1
+    EXCLUDE_KERNEL = 1 << 5
     EXCLUDE_IDLE = 1 << 7
     MMAP = 1 << 8
     COMM = 1 << 9
@@ -49,6 +53,7 @@ class Flag(enum.IntFlag):
     COMM_EXEC = 1 << 24
     USE_CLOCKID = 1 << 25
     INHERIT_THREAD = 1 << 35
+    REMOVE_ON_EXEC = 1 << 36
 
 
 def open_event(
@@ -63,14 +68,23 @@ def open_event(
     config1: int = 0,
     config2: int = 0,
     wakeup: int = 1,
+    access: int = 0,
 ) -> int:
     """An enabled event, on the clock that BPF programs read."""
     head = (event_type, _ATTRIBUTES.size, config, period, sample_type, 0, flags | Flag.USE_CLOCKID)
-    packed = _ATTRIBUTES.pack(*head, wakeup, 0, config1, config2, time.CLOCK_MONOTONIC)
+    packed = _ATTRIBUTES.pack(*head, wakeup, access, config1, config2, time.CLOCK_MONOTONIC)
     numbers = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
     return checked(
         libc.syscall(ABI.sys_perf_event_open, ctypes.create_string_buffer(packed), *numbers)
     )
+
+
+def open_watchpoint(tid: int, address: int, size: int, on_reads: bool) -> int:
+    """A disabled event for one thread's accesses, in one of the processor's debug registers."""
+    flags = Flag.DISABLED | Flag.EXCLUDE_KERNEL | Flag.REMOVE_ON_EXEC
+    access = _ON_READS_AND_WRITES if on_reads else _ON_WRITES
+    where = {"tid": tid, "cpu": EVERY_CPU, "config1": address, "config2": size}
+    return open_event(BREAKPOINT, 0, flags=flags, period=1, access=access, **where)
 
 
 def attach(fd: int, program: "Program") -> None:
@@ -80,6 +94,11 @@ def attach(fd: int, program: "Program") -> None:
 def enable(fd: int, on: bool) -> None:
     """With the events inherited from it."""
     fcntl.ioctl(fd, _ENABLE if on else _DISABLE, 0)
+
+
+def enable_for(fd: int, samples: int) -> None:
+    """The kernel disables the event again after so many samples. It must not be inherited."""
+    fcntl.ioctl(fd, _REFRESH, samples)
 
 
 def count(fd: int) -> int:

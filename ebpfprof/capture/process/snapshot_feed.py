@@ -4,6 +4,7 @@ import numpy as np
 
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import I64
+from ebpfprof.common.watchpoints import Inquiry
 from ebpfprof.worker.jobs.snapshot import Placed, Taken
 
 
@@ -17,6 +18,10 @@ class SnapshotWatcher:
     def sizes(self) -> I64 | int:
         """Of the blocks at the last `addresses`, if they are known."""
         return 0
+
+    def inquiries(self, image: Image) -> list[Inquiry]:
+        """For the snapshot that begins now. Only one watcher may have any."""
+        return []
 
     def taken(
         self, image: Image, taken: Taken, placed: list[Placed | None], rising: list[int]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.snapshots import Parts, Snapshot
+from ebpfprof.common.watchpoints import Finding, Inquiry
 from ebpfprof.worker.job import Job
 
 
@@ -37,6 +38,8 @@ class Taken(msgspec.Struct):
     """For each watched address."""
     entries: dict[int, int] = {}
     """By holder: the address of the object that its path leads to."""
+    findings: list[Finding | None] = []
+    """For each inquiry."""
 
 
 class TakeSnapshot(Job[Taken | None]):
@@ -53,6 +56,7 @@ class TakeSnapshot(Job[Taken | None]):
     watched: I64 = msgspec.field(default_factory=lambda: np.zeros(0, np.int64))
     watched_sizes: I64 = msgspec.field(default_factory=lambda: np.zeros(0, np.int64))
     """0 where it is not known."""
+    inquiries: list[Inquiry] = msgspec.field(default_factory=list)
 
     def run(self, files: Sequence[int]) -> Taken | None:
         try:
@@ -62,12 +66,14 @@ class TakeSnapshot(Job[Taken | None]):
 
     def _take(self, files: Sequence[int]) -> Taken | None:
         from ebpfprof.worker.snapshot.census import Census
+        from ebpfprof.worker.snapshot.inquiries import answer
         from ebpfprof.worker.snapshot.memory import Gone
         from ebpfprof.worker.snapshot.targets import open_target
 
         began = time.thread_time_ns()
         try:
-            census = Census(open_target(self, files))
+            census = Census(target := open_target(self, files))
+            findings = answer(target, census, self.inquiries)
             snapshot = census.snapshot(self.rss)
             placed = census.place(self.watched, self.watched_sizes, snapshot)
         except Gone:
@@ -75,4 +81,4 @@ class TakeSnapshot(Job[Taken | None]):
         objects, tree = census.objects, census.tree
         entries = {holder: int(objects.addresses[index]) for holder, index in tree.entries.items()}
         snapshot.cpu_ns = time.thread_time_ns() - began
-        return Taken(snapshot, census.read_at_ns, placed, entries)
+        return Taken(snapshot, census.read_at_ns, placed, entries, findings)

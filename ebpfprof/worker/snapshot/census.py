@@ -47,7 +47,7 @@ class Census:
         builder.add_edges()
         pointed = [self._pointed_to(group, builder) for group in self._groups]
         graph = builder.finish()
-        forest = Forest(graph)
+        self.forest = forest = Forest(graph)
         self._grow(forest, pointed)
         self._place_unreached(forest, graph)
         del graph

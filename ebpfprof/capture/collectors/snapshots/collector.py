@@ -134,6 +134,7 @@ class SnapshotCollector(Collector):
                 job.watched = np.concatenate([job.watched, *offered])
                 sizes = (w.sizes() + 0 * own for w, own in zip(watchers, offered, strict=True))
                 job.watched_sizes = np.concatenate([job.watched_sizes, *sizes])
+                job.inquiries = [each for own in watchers for each in own.inquiries(image)]
 
                 def done(taken: Taken | Failure | None) -> None:
                     whole = isinstance(taken, Taken) and taken.snapshot.cpu_ns

@@ -1,0 +1,109 @@
+"""One time for which a process's watchpoints are set."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from ebpfprof.capture.kernel import perf, prices
+from ebpfprof.capture.kernel.bpf import BpfObject
+from ebpfprof.capture.process import procfs
+from ebpfprof.capture.process.images import Image
+from ebpfprof.common.arrays import Rows
+from ebpfprof.common.watchpoints import Tail, Trigger, Watchpoint
+
+_NUMBERS = itertools.count(1)
+
+
+class Window:
+    """The kernel itself ends each thread's events after `most_hits`, so a profiler that is stopped
+    or starved cannot hold the target up. It does that only for events that are not inherited."""
+
+    def __init__(
+        self,
+        bpf: BpfObject,
+        image: Image,
+        tids: Sequence[int],
+        points: Sequence[Watchpoint],
+        tail: Tail | None,
+        most_hits: int,
+    ) -> None:
+        """Raises OSError if a thread has gone or has no debug register to spare."""
+        self.number, self.image, self.watches_length = next(_NUMBERS), image, tail is None
+        self._tids, self._most_hits = frozenset(tids), most_hits
+        self._watches, self._fds = bpf.maps["watches"], list[int]()
+        self._hits: Rows = np.zeros(0, bpf.types.struct("watch_hit"))
+        self.traps = self._switches = self.closed_at = 0
+        watch = np.zeros(1, self._watches.value)
+        watch["window"], watch["hits_left"] = self.number, most_hits
+        for slot, point in enumerate(points):
+            watch["points"][0, slot] = msgspec.structs.astuple(point)
+        if tail:
+            watch["tail"] = msgspec.structs.astuple(tail)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._release)
+            self._watches.put(image.pid, watch.tobytes())
+            for tid, point in itertools.product(tids, points):
+                size = 4 if point.trigger == Trigger.ARRAY else 8
+                self._fds.append(
+                    perf.open_watchpoint(tid, point.address, size, point.trigger.on_reads)
+                )
+                perf.attach(self._fds[-1], bpf.programs["on_watchpoint"])
+            self._switches_before = self._count_switches()
+            for fd in self._fds:
+                perf.enable_for(fd, most_hits)
+            self.opened_at = time.monotonic_ns()
+            undo.pop_all()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._hits) >= self._most_hits
+
+    @property
+    def switches_ns(self) -> int:
+        """What it has cost to load the debug registers whenever a thread got a CPU."""
+        return self._switches * prices.SWITCH_NS
+
+    @property
+    def hits_ns(self) -> int:
+        return self.traps * prices.WATCHPOINT_NS + int(self._hits["cost"].sum())
+
+    @property
+    def hits(self) -> Rows:
+        """Those of the time in which every event was enabled."""
+        times = self._hits["time"]
+        own: Rows = self._hits[(times >= self.opened_at) & (times <= self.closed_at)]
+        return own
+
+    def receive(self, hits: Rows) -> None:
+        own = hits[hits["window"] == self.number]
+        self._hits = np.concatenate([self._hits, own], dtype=own.dtype)
+
+    def close(self) -> None:
+        self.closed_at = time.monotonic_ns()
+        try:
+            self.traps = sum(map(perf.count, self._fds))
+        finally:
+            self._release()
+        self._switches = max(0, self._count_switches() - self._switches_before)
+
+    def saw_everything(self) -> bool:
+        """False if a hit was lost, or a thread ran that was not watched."""
+        image = self.image
+        exited = (tid for when, tid in image.exited_threads if when > self.opened_at)
+        all_arrived = len(self._hits) >= min(self.traps, self._most_hits)
+        return all_arrived and self._tids.issuperset([*image.live_threads, *exited])
+
+    def _count_switches(self) -> int:
+        statuses = (procfs.status(tid) for tid in self._tids)
+        labels = "voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"
+        return sum(int(own[label][0]) for own in statuses for label in labels if label in own)
+
+    def _release(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+        self._watches.delete(self.image.pid)

@@ -1,0 +1,119 @@
+"""The words that show CPython making an object, or a container taking one.
+
+Optimized builds inline their allocators and reuse objects from free lists, so no function sees
+every birth. The allocators' data does. The layouts are those of Objects/obmalloc.c,
+Include/internal/pycore_dict.h and Modules/_collectionsmodule.c.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebpfprof.common.watchpoints import Container, Tag, Tail, Trigger, Watchpoint
+from ebpfprof.runtimes.cpython.heap import PythonHeap
+from ebpfprof.runtimes.cpython.heap.layout import DICT_KEYS, LENGTH, LIST_ITEMS
+from ebpfprof.runtimes.cpython.heap.types import Kind, Type
+from ebpfprof.runtimes.cpython.offsets import FREE_LISTS
+from ebpfprof.worker.snapshot.heap import Heap
+from ebpfprof.worker.snapshot.inquiries import only_table
+from ebpfprof.worker.snapshot.target import Module, Target
+
+_SET_LENGTH = 24
+_BASIC_SIZE, _FLAGS = 32, 168
+_IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
+_RIGHT_BLOCK, _RIGHT_INDEX, _BLOCK_ITEMS, _MOST_BLOCKS = 32, 48, 64, 1024
+_SECOND_ITEM = 16
+"""Of a deque's block. The index of its last item is the count of those from the second on."""
+_POOL_BYTES, _PREVIOUS_POOL, _NEXT_POOL, _ALIGNMENT = 1 << 14, 24, 16, 16
+_SIZED_BY_CONTENTS = {"str", "bytes"}
+# These have no free list, and their allocation reads the type's size.
+_PLAIN_TYPES = {
+    *("set", "frozenset", "bytearray", "function", "cell", "object", "types.SimpleNamespace"),
+    *("collections.deque", "collections.OrderedDict", "collections.defaultdict"),
+}
+
+
+def watchable(target: Target, module: Module, heap: Heap) -> "PythonWatchable | None":
+    return PythonWatchable(heap) if isinstance(heap, PythonHeap) else None
+
+
+class PythonWatchable:
+    def __init__(self, heap: PythonHeap) -> None:
+        self._python, self._inventory = heap.python, heap.inventory
+        self._memory, self._minor = heap.python.memory, heap.python.minor
+
+    def container(self, address: int) -> Container | None:
+        if (kind := self._type_at(address)) is None:
+            return None
+        address += kind.header
+        length_at, tail = address + LENGTH, None
+        match kind.kind:
+            case Kind.LIST:
+                tail = Tail(address + LIST_ITEMS, length_at)
+            case Kind.DICT:
+                tail = self._dict_tail(address)
+            case Kind.DEQUE:
+                tail = Tail(address + _RIGHT_BLOCK, address + _RIGHT_INDEX, first=_SECOND_ITEM)
+            case Kind.SET:
+                length_at = address + _SET_LENGTH
+            case _:
+                return None
+        return Container(self._memory.word(length_at), length_at, tail)
+
+    def tables(self, tail: Tail) -> Iterator[tuple[int, int]]:
+        table, count = only_table(self._memory, tail)
+        if count > 0:
+            yield table, count
+        for _ in range(_MOST_BLOCKS if tail.first == _SECOND_ITEM else 0):
+            if not (table := self._memory.word(table)):
+                return
+            yield table, _BLOCK_ITEMS - 1
+
+    def watchpoints(self, examples: list[int]) -> list[Watchpoint]:
+        kind = self._type_at(examples[0])
+        if not (kind and (pools := next(filter(None, map(self._pools_of, examples)), 0))):
+            return []
+        by_type = Watchpoint(Trigger.POOL, kind.address + _BASIC_SIZE, pools)
+        # A type of an extension may have a free list of its own.
+        is_class = (
+            self._memory.word(kind.address + _FLAGS) & (_HEAP_TYPE | _IMMUTABLE) == _HEAP_TYPE
+        )
+        if is_class or kind.name in _PLAIN_TYPES:
+            return [by_type]
+        if kind.name in _SIZED_BY_CONTENTS:
+            return [Watchpoint(Trigger.POOL, pools, pools)]
+        if kind.name not in FREE_LISTS:
+            return []
+        watched, *items = (self._python.state + at for at in FREE_LISTS[kind.name][self._minor])
+        trigger = Trigger.ARRAY if items else Trigger.LINKED_LIST
+        return [by_type, Watchpoint(trigger, watched, items[0] if items else watched)]
+
+    def _type_at(self, block: int) -> Type | None:
+        (index,) = self._inventory.find(np.array([block])).tolist()
+        return self._python.types.all[int(self._inventory.types[index])] if index >= 0 else None
+
+    def _dict_tail(self, address: int) -> Tail | None:
+        """It holds until the table changes its size. A dict of split tables has none."""
+        keys, values = self._memory.unpack("<2q", address + DICT_KEYS)
+        if self._minor == 10:
+            slots = self._memory.word(keys + 8)
+            width = 1 if slots <= 0xFF else 2 if slots <= 0xFFFF else 4
+            count, first, has_hashes = 32, 40 + slots * width, True
+        else:
+            log_index_bytes, kind = self._memory.unpack("<2B", keys + 9)
+            count, first, has_hashes = 24, 32 + (1 << log_index_bytes), kind == 0
+        if values or not 0 < first < 1 << 40:
+            return None
+        stride, tag = (24, Tag.HASH) if has_hashes else (16, Tag.STRING_HASH)
+        return Tail(address + DICT_KEYS, count, True, first, stride, stride - 8, tag)
+
+    def _pools_of(self, block: int) -> int:
+        """The address of the head of the list of pools for the block's size, or 0.
+
+        A pool fills up only while it is first on that list, and then keeps its link to the head.
+        """
+        pool = block - block % _POOL_BYTES
+        before, size_class, last_offset = self._memory.unpack("<q4xI4xI", pool + _PREVIOUS_POOL)
+        is_pool = last_offset == _POOL_BYTES - (size_class + 1) * _ALIGNMENT
+        is_first = self._python.module.spans.holds(np.array(before))
+        return int(before) + _NEXT_POOL if is_pool and is_first else 0
