@@ -71,6 +71,8 @@ class HolderSite(msgspec.Struct, array_like=True):
     """In proportion to the bytes that the samples stand for."""
     stored: bool = False
     """The stack put the objects into the holder. It may not have allocated them."""
+    largest: int = 0
+    """The size of the largest sample, if that is known."""
 
 
 class HolderSites(Fact):
@@ -80,6 +82,8 @@ class HolderSites(Fact):
     process: int
     sites: list[HolderSite]
     stacks: list[int] = msgspec.field(default_factory=list)
+    by_address: bool = False
+    """The samples were found by their addresses, which other objects may have taken since."""
 
     def is_valid(self, processes: Container[int], stack_count: int) -> bool:
         return (

@@ -21,6 +21,8 @@ _DEEPEST = 512
 _MOST_CALLERS = 64
 _DOMINANT = 0.75
 _MOST_CANDIDATES = 4
+_FEWEST_SAMPLES = 2
+_LARGE = 1 << 16
 
 
 class Evidence(NamedTuple):
@@ -30,6 +32,8 @@ class Evidence(NamedTuple):
     samples: int
     weight: float
     stored: bool
+    by_address: bool = False
+    largest: int = 0
 
 
 class Attribution(NamedTuple):
@@ -48,7 +52,16 @@ def evidence_of(
         native = sites_of(recording, fact.stacks)
         sites = [_managed_site(recording, stack) or native.get(stack) for stack in fact.stacks]
         found += [
-            Evidence(site, row.path, row.type, row.samples, row.weight, row.stored)
+            Evidence(
+                site,
+                row.path,
+                row.type,
+                row.samples,
+                row.weight,
+                row.stored,
+                fact.by_address,
+                row.largest,
+            )
             for row in fact.sites
             if (site := sites[row.stack]) and site.caller.is_code
         ]
@@ -78,16 +91,15 @@ def attribute(
         and not any(is_within(each.path, other) for other in growth.apart)
         and (each.type in types or (each.type is None and each.site.method == ""))
     ]
-    # A container's own table is allocated by the line that adds to it.
     main = growth.type
     plumbing = {name for name, each in types.items() if each.role == Role.PLUMBING}
     plumbing -= {main.name} if main else set()
-    stores = [each for each in own if each.stored or each.type in plumbing]
+    stores = [each for each in own if each.stored]
     best = max(stores, key=lambda each: each.weight, default=None)
     stored_in = (best.site.caller, *best.site.above) if best else ()
-    made = [each for each in own if each not in stores]
+    made = [each for each in own if not each.stored and each.type not in plumbing]
     if main and main.managed:
-        made = [each for each in made if each.type in (None, main.name)] or made
+        made = [each for each in made if each.type in (None, main.name)]
         groups = [(made, main.bytes)]
     else:
         groups = [([e for e in made if e.type == t.name], t.bytes) for t in types.values()]
@@ -114,7 +126,16 @@ def _proven(evidence: list[Evidence], probed: Mapping[Label, Verdict]) -> dict[L
             cleared = Verdict.CHURN, Verdict.PLATEAU
             weights = {c: weight for c, weight in weights.items() if probed.get(c) not in cleared}
         chosen = [c for c in weights if weights[c] >= _DOMINANT * sum(weights.values())]
+        own = [each for each in evidence if each.site.caller in chosen]
+        if all(each.by_address for each in own) and not _tells(own):
+            return {}
     return {caller: weights[caller] / sum(map(weights.__getitem__, chosen)) for caller in chosen}
+
+
+def _tells(found: list[Evidence]) -> bool:
+    """One small block may have been freed unseen, and its address taken by a leak that is alike."""
+    samples = sum(each.samples for each in found)
+    return samples >= _FEWEST_SAMPLES or any(each.largest >= _LARGE for each in found)
 
 
 def _managed_site(recording: Recording, stack: int) -> AllocationSite | None:

@@ -36,8 +36,6 @@ class Taken(msgspec.Struct):
     """The monotonic time at which the heaps' objects were listed."""
     placed: list[Placed | None] = []
     """For each watched address."""
-    entries: dict[int, int] = {}
-    """By holder: the address of the object that its path leads to."""
     findings: list[Finding | None] = []
     """For each inquiry."""
 
@@ -78,7 +76,5 @@ class TakeSnapshot(Job[Taken | None]):
             placed = census.place(self.watched, self.watched_sizes, snapshot)
         except Gone:
             return None
-        objects, tree = census.objects, census.tree
-        entries = {holder: int(objects.addresses[index]) for holder, index in tree.entries.items()}
         snapshot.cpu_ns = time.thread_time_ns() - began
-        return Taken(snapshot, census.read_at_ns, placed, entries, findings)
+        return Taken(snapshot, census.read_at_ns, placed, findings)

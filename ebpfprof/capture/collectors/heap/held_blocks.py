@@ -52,23 +52,30 @@ class HeldBlocks(SnapshotWatcher):
         offered, holders = self._offered, taken.snapshot.holders
         # A large block may have been reallocated meanwhile, which leaves it the same block.
         kept = np.isin(offered["born"], still["born"]) | (offered["size"] >= _LARGE)
-        samples, weights = Counter[_Key](), Counter[_Key]()
+        samples, weights, largest = (Counter[_Key]() for _ in range(3))
         rows = offered[["stack", "size", "weight"]].tolist()
         for (stack, size, weight), found, is_kept in zip(rows, placed, kept.tolist(), strict=True):
             if found and is_kept and size <= found.size <= 2 * size + 64:
                 key = stack, holders[found.holder].path, found.type
                 samples[key] += 1
+                largest[key] = max(largest[key], size)
                 weights[key] += round(weight * size)
         if not samples:
             return
         numbers: dict[int, int] = {}
         sites = [
-            HolderSite(numbers.setdefault(key[0], len(numbers)), *key[1:], samples[key], weight)
+            HolderSite(
+                numbers.setdefault(key[0], len(numbers)),
+                *key[1:],
+                samples[key],
+                weight,
+                largest=largest[key],
+            )
             for key, weight in weights.most_common(_MOST_SITES)
         ]
         process = self._context.sink.process_id(image)
         self._context.stacks.flush()
-        fact = HolderSites(process, sites)
+        fact = HolderSites(process, sites, by_address=True)
         self._context.sink.emit(fact.record(process, "heap", stack_keys=list(numbers)))
 
 
