@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ebpfprof import arch
@@ -68,6 +68,24 @@ class MemoryCall(NamedTuple):
     """Five of them, where they are constant. For `flags | constant`, the constant."""
 
 
+Fate = enum.Enum("Fate", "RETURNED KEPT UNCLEAR")
+"""Of a block on one path through a function. It is KEPT if it is filled or its address stored."""
+SizeSource = enum.Enum("SizeSource", "GIVEN CONSTANT OTHER")
+"""A size is GIVEN if it is computed from the function's arguments."""
+CalleeOf = Callable[[Instruction], tuple[int, str]]
+"""A callee's address if it is in the same file, and its name if the loader binds it."""
+
+
+class BlockFlow(NamedTuple):
+    """What a function does with the result of a call, if that is a block of memory."""
+
+    fates: set[Fate]
+    uses: set[int]
+    """The instructions that write to the block, store its address or pass that to a callee."""
+    checks: set[int]
+    """The branches that are taken if the allocation has failed."""
+
+
 class MachineCode(NamedTuple):
     decode: Callable[[bytes, int], list[Instruction]]
     """The instructions in some code, which lies at the given address."""
@@ -75,6 +93,14 @@ class MachineCode(NamedTuple):
     """The addresses and targets of whatever looks like a relative call in a chunk of code."""
     memory_calls: Callable[[ElfFile], list[MemoryCall]]
     """A binary's calls of mmap, mremap, mprotect and madvise, in order."""
+    call_before: Callable[[ElfFile, int], Instruction | None]
+    """What looks like a call that returns to this address."""
+    transfers: Callable[[ElfFile, range], Iterator[Instruction]]
+    """A function's calls, and its jumps that may leave it."""
+    follow_result: Callable[[ElfFile, range, Instruction, CalleeOf, bool], BlockFlow]
+    """For a call in a function. The flag says that the block comes in a variable on the stack."""
+    size_sources: Callable[[ElfFile, range, Instruction, Sequence[int]], Iterator[SizeSource]]
+    """For each path to a call. The numbers tell which arguments are sizes, if that is known."""
     used_fields: Callable[[ElfFile, int, int], set[int]]
     """The offsets from registers that the function with this start and size uses."""
     checks_syscall_result: Callable[[bytes], object]

@@ -158,6 +158,7 @@ def _write_frames(database: sqlite3.Connection, table: FrameTable, frames: I64) 
             table.named[symbols].astype(np.int64),
             table.start_line[symbols].astype(np.int64),
             renumber(table.full_name[symbols]),
+            table.block_use[symbols].astype(np.int64),
         )
         database.execute(*insert_block("strings", pack_strings(strings.take_new())))
         database.execute(*insert_block("names", pack_columns(*names)))

@@ -26,6 +26,7 @@ class NameColumns(NamedTuple):
     named: I64
     start_lines: I64
     full_names: I64
+    block_uses: I64
 
 
 _REQUIRED_COLUMNS = NameColumns._fields.index("start_lines")
@@ -73,4 +74,5 @@ def to_columns(records: Sequence[Names], strings: StringNumbers) -> NameColumns:
         named=np.fromiter(map(attrgetter("named"), symbols), np.int64, len(symbols)),
         start_lines=np.array([(s.start_line or 0) & 0xFFFFFFFF for s in symbols], np.int64),
         full_names=strings.number(list(map(attrgetter("full_name"), symbols))),
+        block_uses=np.fromiter(map(attrgetter("block_use"), symbols), np.int64, len(symbols)),
     )

@@ -93,6 +93,7 @@ class FrameTable:
         self.named: Bools = np.zeros(1, np.bool_)
         self.start_line: U32 = np.zeros(1, np.uint32)
         self.full_name: U32 = np.zeros(1, np.uint32)
+        self.block_use: U8 = np.zeros(1, np.uint8)
         self._symbols = 1
 
         self.strings = [""]
@@ -118,6 +119,7 @@ class FrameTable:
             len(names.modules) == len(names.sources)
             and len(names.frames) == len(names.lengths)
             and all(len(c) == count for c in (*texts, names.lines, names.named, names.start_lines))
+            and len(names.block_uses) == count
             and within(names.sources, len(NameSource))
             and within(names.frames, MAX_ID)
             and within(names.lengths, count + 1)
@@ -132,6 +134,7 @@ class FrameTable:
         self.named = extended(self.named, start, names.named)
         self.start_line = extended(self.start_line, start, names.start_lines)
         self.full_name = extended(self.full_name, start, strings[names.full_names])
+        self.block_use = extended(self.block_use, start, names.block_uses)
 
         self.reserve(int(names.frames.max(initial=0)))
         firsts = start + names.lengths.cumsum() - names.lengths

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.runtimes import any_runtime
+from ebpfprof.analysis.heap.wrappers import Caller, count_wrappers
+from ebpfprof.common.arrays import I64
 from ebpfprof.recording.labels import TRUNCATED, Label, label_frames, root_label
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.schema import ROOTS
@@ -19,21 +20,7 @@ _GOOGLES_PREFIX = "TCMallocInternal"
 _OPERATOR = re.compile(r"(?:tc|mi)_(?:size_returning_)?(new|delete)(_?array)?(?:_\w+)?")
 # Parts of the allocator's interface that are built on another part.
 _BUILT_ON_MALLOC = re.compile(r"strn?dup|operator (new|delete)(\[\])?")
-_WRAPPER = re.compile(
-    r"""
-      \w*(malloc|[^a-z]calloc|realloc|memalign|zalloc|strn?dup|memdup)
-         (array|0|_n|0_n|_usable|_usable_internal|_internal|_impl|_or_die|_safe|_checked|_wrapper)?
-    | (x|z|ztry|k|my|sqlite3)?calloc(_usable|_usable_internal)?
-    | (x|l_|ngx_|mem_|my_|safe_|checked_)?alloc
-    | (x|z|g_|my_?|safe_|crypto_|sqlite3_)?free(_usable)?
-    | pool_(get_from_os|put_to_os|alloc_nocache|free_nocache) | __pool_(alloc|free)
-    | operator\ (new|delete).*
-    | <?(std|__gnu_cxx|alloc|core|hashbrown)::.*
-    | (__rustc::)?__r(ust|dl|g)_\w*alloc\w*
-    | """
-    + any_runtime(lambda each: each.frames.allocator_wrappers).pattern,
-    re.VERBOSE | re.IGNORECASE,
-)
+_FREES = re.compile(r"free.*|s?dallocx|munmap|operator delete.*")
 
 
 class AllocationSite(NamedTuple):
@@ -43,10 +30,32 @@ class AllocationSite(NamedTuple):
     """The first frame above the wrappers."""
     wrappers: tuple[str, ...]
     """Outermost first."""
-    above: tuple[Label, ...]
-    """Innermost first."""
+    above: Sequence[Label]
+    """Innermost first, and up to the stack's root."""
     library: str
     """The caller's module."""
+
+
+class _DeepCallers(Sequence[Label]):
+    """Few sites are asked for their callers, so the outer frames are labelled only then."""
+
+    def __init__(self, recording: Recording, inner: Sequence[Label], outer_node: int) -> None:
+        self._recording, self._inner, self._node = recording, inner, outer_node
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._labels[index]
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    @functools.cached_property
+    def _labels(self) -> tuple[Label, ...]:
+        tree, node, frames = self._recording.stacks, self._node, []
+        while node >= ROOTS:
+            frames.append(int(tree.frame[node]))
+            node = int(tree.parent[node])
+        callers = _callers_by_frame(self._recording, np.unique(frames))
+        return *self._inner, *(each.label for frame in frames for each in callers[frame])
 
 
 def sites_of(
@@ -60,33 +69,42 @@ def sites_of(
         columns.append(np.where(nodes >= ROOTS, tree.frame[nodes].astype(np.int64), 0))
         nodes = tree.parent[nodes].astype(np.int64)
     rows = np.stack(columns, 1)
-    used = np.unique(rows[rows > 0])
-    named = label_frames(recording, used, lines=True)
-    spelled = [named.labels[index] for index in named.indexes.tolist()]
-    stretches = zip(used.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True)
-    labels = {frame: spelled[start : start + length][::-1] for frame, start, length in stretches}
+    by_frame = _callers_by_frame(recording, np.unique(rows[rows > 0]))
     sites, deeper = {}, []
-    for stack, (leaf, *rest) in zip(known, rows.tolist(), strict=True):
-        if leaf:
-            callers = [label for frame in rest if frame for label in labels[frame]]
-            sites[stack] = _site(_method(labels[leaf][-1].function), callers)
-            if rest[-1] and depth < _MOST_DEPTH and _is_wrapper(sites[stack].caller.function):
-                deeper.append(stack)
-        else:
+    for stack, (leaf, *rest), outer in zip(known, rows.tolist(), nodes.tolist(), strict=True):
+        if not leaf:
             mark = root_label(int(tree.root[stack])) or TRUNCATED
             sites[stack] = AllocationSite("", mark, (), (), mark.function)
+            continue
+        callers = [each for frame in rest if frame for each in by_frame[frame]]
+        site, is_wrapper = _site(_method(by_frame[leaf][-1].label.function), callers)
+        if outer >= ROOTS:
+            site = site._replace(above=_DeepCallers(recording, site.above, outer))
+            deeper += [stack] if is_wrapper and depth < _MOST_DEPTH else []
+        sites[stack] = site
     return sites | sites_of(recording, deeper, depth * 4) if deeper else sites
 
 
-def _site(method: str, callers: list[Label]) -> AllocationSite:
-    while callers and _BUILT_ON_MALLOC.fullmatch(name := _method(callers[0].function)):
+def _callers_by_frame(recording: Recording, frames: I64) -> dict[int, list[Caller]]:
+    """Each frame's functions, innermost first."""
+    named = label_frames(recording, frames, lines=True)
+    labels = (named.labels[index] for index in named.indexes.tolist())
+    spelled = list(map(Caller, labels, recording.frames.block_use[named.symbols].tolist()))
+    stretches = zip(frames.tolist(), named.starts.tolist(), named.lengths.tolist(), strict=True)
+    return {frame: spelled[start : start + length][::-1] for frame, start, length in stretches}
+
+
+def _site(method: str, callers: list[Caller]) -> tuple[AllocationSite, bool]:
+    """Also whether all the callers are wrappers. The innermost is then the site."""
+    while callers and _BUILT_ON_MALLOC.fullmatch(name := _method(callers[0].label.function)):
         method, callers = name, callers[1:]
     if not callers:
-        return AllocationSite(method, TRUNCATED, (), (), TRUNCATED.function)
-    first = next((i for i, label in enumerate(callers) if not _is_wrapper(label.function)), 0)
-    wrappers = tuple(label.function for label in callers[:first])[::-1]
-    caller = callers[first]
-    return AllocationSite(method, caller, wrappers, tuple(callers[first + 1 :]), caller.module)
+        return AllocationSite(method, TRUNCATED, (), (), TRUNCATED.function), False
+    count = count_wrappers(callers, allocates=not _FREES.fullmatch(method))
+    labels, first = tuple(each.label for each in callers), count % len(callers)
+    wrappers, caller = tuple(label.function for label in labels[:first])[::-1], labels[first]
+    site = AllocationSite(method, caller, wrappers, labels[first + 1 :], caller.module)
+    return site, count == len(callers)
 
 
 @functools.lru_cache(4096)
@@ -97,8 +115,3 @@ def _method(function: str) -> str:
         return f"operator {operator[1]}{'[]' if operator[2] else ''}"
     name = _ALLOCATORS_PREFIX.sub("", function)
     return _OTHER_NAMES.get(name, name)
-
-
-@functools.lru_cache(4096)
-def _is_wrapper(function: str) -> bool:
-    return bool(_WRAPPER.fullmatch(function))

@@ -51,14 +51,18 @@ class SymbolizeAddresses(Job[Symbolized]):
     """The build id and debug link's CRC of a binary that may be gone: all files are candidates."""
 
     def run(self, files: Sequence[int]) -> Symbolized:
+        from ebpfprof.worker.sites.wrappers import with_block_uses
         from ebpfprof.worker.symbolize import cache
 
         own = len(files) - self.offered_files
         with cache.symbolizer_for(files[:own], self.recorded, self.dwarf) as symbolizer:
             units = self._load(symbolizer.split, files[own:]) if symbolizer.split else {}
+            chains = symbolizer.symbols(self.module_name, self.addresses)
+            if self.dwarf:  # Else this is the second try, which leaves out all that it can.
+                chains = with_block_uses(symbolizer, self.module_name, self.addresses, chains)
             return Symbolized(
                 symbolizer.source,
-                symbolizer.symbols(self.module_name, self.addresses),
+                chains,
                 wanted=[unit for unit, found in units.items() if found is None],
                 missing=[unit for unit, found in units.items() if found is False],
                 problem=symbolizer.sources.problem,

@@ -20,3 +20,9 @@ def test_the_site_lies_above_many_wrappers(tmp_path, wrappers):
 
 def test_a_stack_of_wrappers_alone_has_the_innermost_as_its_site(tmp_path):
     assert site_of(tmp_path, [*["xmalloc"] * 40, "zmalloc", "malloc"]).caller.function == "zmalloc"
+
+
+@pytest.mark.parametrize("depth", [3, 14, 15, 1000])
+def test_callers_reach_the_root(tmp_path, depth):
+    site = site_of(tmp_path, ["main", "load", *["parse"] * depth, "token", "malloc"])
+    assert [label.function for label in site.above] == [*["parse"] * depth, "load", "main"]
