@@ -41,6 +41,8 @@ class HolderTree:
         self._steps: list[tuple[str, ...]] = [()]
         self.of_objects = np.full(len(objects), NO_HOLDER, np.int16)
         """The deepest holder of each."""
+        self.entries: dict[int, int] = {}
+        """By holder: the object that its path leads to, or the one of them that holds the most."""
         self.types: list[TypeTotal] = []
         """Of all holders but the garbage."""
         self._name_largest()
@@ -109,6 +111,7 @@ class HolderTree:
                 return
             _, child = heapq.heappop(queue)
             if self._forest.parents[child] < 0 or self._step(child):
+                self.entries.setdefault(int(self.of_objects[child]), child)
                 push(heavy[slice(*parents.searchsorted([child, child + 1]))])
 
     def _step(self, child: int) -> bool:
