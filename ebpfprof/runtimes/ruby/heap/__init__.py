@@ -13,14 +13,9 @@ from ebpfprof.runtimes.ruby.heap.frames import Threads
 from ebpfprof.runtimes.ruby.heap.layout import LAYOUTS
 from ebpfprof.runtimes.ruby.heap.links import Links
 from ebpfprof.runtimes.ruby.heap.machine import Machine
-from ebpfprof.runtimes.ruby.heap.roots import (
-    ProgramRoots,
-    interpreter_roots,
-    outermost,
-    thread_roots,
-)
+from ebpfprof.runtimes.ruby.heap.roots import ProgramRoots, interpreter_roots
 from ebpfprof.runtimes.ruby.heap.walk import Walk
-from ebpfprof.worker.snapshot.heap import Heap, Rank, Unreadable
+from ebpfprof.worker.snapshot.heap import Heap, Unreadable
 from ebpfprof.worker.snapshot.target import Module, Target
 
 
@@ -39,14 +34,11 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     machine, blocks = Machine(target, module, layout), Blocks(native)
     classes, threads = Classes(machine), Threads(machine)
     program = ProgramRoots(machine, classes)
-    named, frames = program.named(), program.of_locals(Rank.THREAD, threads.locals())
-    of_threads = thread_roots(machine, threads)
+    roots = program.named() + program.of_threads(threads)
     walk = Walk(machine, classes, blocks)
-    top = walk.from_roots([*named, frames, of_threads[0]])
+    walk.from_roots(roots)
     addresses, sizes, types = walk.through_pages()
-    blocks.claim(threads.stacks)
-    roots = [*named, outermost(frames, *top), *of_threads]
-    roots += interpreter_roots(machine, classes, blocks)
+    roots += interpreter_roots(machine, classes, threads, blocks)
     if machine.pages.unread > 0:
         target.problems.append(
             f"{machine.pages.unread} of Ruby's pages of objects were damaged or had just been "

@@ -9,7 +9,7 @@ from ebpfprof.arch import ABI, PAGE_SIZE
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.machine import Machine
-from ebpfprof.runtimes.ruby.heap.reading import DELETED_HASH, NOTHING
+from ebpfprof.runtimes.ruby.heap.reading import DELETED_HASH
 
 _MOST_WAITING = 1 << 17
 
@@ -72,11 +72,6 @@ class Edges:
                 for which, rows in self._machine.reader.row_batches(starts, counts, row):
                     self.rows(row, owners[which], rows)
         self._waiting_count = 0
-
-
-def joined(batches: list[tuple[I64, I64]]) -> tuple[I64, I64]:
-    parents, children = zip((NOTHING, NOTHING), *batches, strict=True)
-    return np.concatenate(parents), np.concatenate(children)
 
 
 def drained(batches: list[tuple[I64, I64]]) -> Iterator[tuple[I64, I64]]:

@@ -7,9 +7,11 @@ import numpy as np
 from ebpfprof.common.arrays import I64, ranges
 from ebpfprof.runtimes.ruby.heap.layout import IMEMO_SHIFT, KIND_MASK, Imemo, Kind
 from ebpfprof.runtimes.ruby.heap.machine import Machine
-from ebpfprof.runtimes.ruby.heap.reading import Reader, low_half
+from ebpfprof.runtimes.ruby.heap.reading import NOTHING, Reader, low_half
 from ebpfprof.worker.snapshot.spans import Spans
 
+SELF = -1
+"""The place of a frame's receiver among its locals."""
 _ENV_IS_LOCAL, _ENV_HAS_ESCAPED, _FRAME_OF_C = 0x2, 0x4, 0x80
 _ENV_HEADER_WORDS = 2
 _ISEQ_BODY, _BODY_BASE_LABEL = 16, 72
@@ -58,17 +60,19 @@ def locals_in(machine: Machine, code: I64, pointers: I64) -> tuple[I64, Locals]:
     return which, Locals(code[which], places, values)
 
 
-def captured_locals(machine: Machine, environments: I64) -> Locals:
-    """Of environment objects and of those around them, the outermost first."""
-    code, pointers = [environments[:0]], [environments[:0]]
+def captured_locals(machine: Machine, environments: I64) -> tuple[I64, Locals]:
+    """Of environment objects and those around them, the outermost first. Each has the index of the
+    environment that it was reached from."""
+    found, sources = [(NOTHING, NOTHING, NOTHING)], np.arange(len(environments))
     for _ in range(_DEEPEST_BLOCK):
-        if not len(environments := environments[machine.pages.are_slots(environments)]):
+        if not (own := machine.pages.are_slots(environments)).any():
             break
-        _, own_code, own_pointers = machine.reader.structs(environments, 3).T
-        code.insert(0, own_code)
-        pointers.insert(0, own_pointers)
-        environments = outer_environments(machine.reader, own_pointers)
-    return locals_in(machine, np.concatenate(code), np.concatenate(pointers))[1]
+        _, code, pointers = machine.reader.structs(environments[own], 3).T
+        found.insert(0, (sources := sources[own], code, pointers))
+        environments = outer_environments(machine.reader, pointers)
+    sources, code, pointers = map(np.concatenate, zip(*found, strict=True))
+    which, variables = locals_in(machine, code, pointers)
+    return sources[which], variables
 
 
 def local_name(machine: Machine, code: int, place: int) -> str | None:
@@ -115,18 +119,19 @@ class Threads:
         starts, ends = np.append(self.stacks, self._frames), np.append(self._tops, self._ends)
         return self._machine.reader.rows(starts, (ends - starts) // 8, 1)[1]
 
-    def locals(self) -> Locals:
-        """The outermost frames come first. A frame's `self` has the place -1."""
+    def locals(self) -> tuple[I64, Locals]:
+        """Of all frames, with those that their blocks capture. Each has its frame's depth."""
         machine, width = self._machine, self._machine.layout.frame_words
         counts = np.minimum((self._ends - self._frames) // (8 * width), _MOST_FRAMES)
         depths = ranges(np.ones_like(counts), counts)
-        addresses = (self._ends.repeat(counts) - 8 * width * depths)[depths.argsort(kind="stable")]
+        addresses = self._ends.repeat(counts) - 8 * width * depths
         _, _, code, receivers, pointers = machine.reader.structs(addresses, 5).T
         own = (code != 0) & (machine.memory.gather(pointers) & _FRAME_OF_C == 0)
-        code, receivers, pointers = code[own], receivers[own], pointers[own]
+        code, pointers, depths = code[own], pointers[own], depths[own]
         frames, inner = locals_in(machine, code, pointers)
-        order = np.append(frames, np.arange(len(code))).argsort(kind="stable")
-        pairs = zip(inner, (code, np.full(len(code), -1), receivers), strict=True)
-        around = captured_locals(machine, outer_environments(machine.reader, pointers))
-        own_columns = (np.append(*pair)[order] for pair in pairs)
-        return Locals(*map(np.append, around, own_columns))
+        selves = Locals(code, np.full(len(code), SELF), receivers[own])
+        captured = captured_locals(machine, outer_environments(machine.reader, pointers))
+        return (
+            np.concatenate([depths[captured[0]], depths[frames], depths]),
+            Locals(*map(np.concatenate, zip(captured[1], inner, selves, strict=True))),
+        )

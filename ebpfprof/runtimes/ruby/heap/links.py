@@ -7,7 +7,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes
-from ebpfprof.runtimes.ruby.heap.edges import Edges, joined
+from ebpfprof.runtimes.ruby.heap.edges import Edges
 from ebpfprof.runtimes.ruby.heap.frames import block_parts, local_name, locals_in
 from ebpfprof.runtimes.ruby.heap.layout import (
     HAS_GENERIC_IVARS,
@@ -20,7 +20,7 @@ from ebpfprof.runtimes.ruby.heap.layout import (
     Kind,
 )
 from ebpfprof.runtimes.ruby.heap.machine import Machine
-from ebpfprof.runtimes.ruby.heap.reading import one
+from ebpfprof.runtimes.ruby.heap.reading import NOTHING, one
 from ebpfprof.runtimes.ruby.heap.references import References
 from ebpfprof.runtimes.ruby.heap.symbols import SCOPE_BITS
 from ebpfprof.worker.snapshot.heap import ELEMENT, INNER
@@ -55,7 +55,7 @@ class Links:
     def _read_children(self, parent: int) -> I64:
         for slots in self._machine.pages.objects_at(one(parent)):
             self._references.add(slots)
-        return joined(self._edges.take())[1]
+        return np.concatenate([NOTHING, *(children for _, children in self._edges.take())])
 
     def _field(self, parent: int, flags: int, child: int) -> str | None:
         kind, memory = flags & KIND_MASK, self._memory

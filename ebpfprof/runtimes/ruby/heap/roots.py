@@ -1,6 +1,5 @@
 """The roots: what has a name in the program, and what the interpreter holds."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,6 +8,7 @@ from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes, Variables
 from ebpfprof.runtimes.ruby.heap.frames import (
+    SELF,
     Locals,
     Threads,
     block_parts,
@@ -25,6 +25,7 @@ VM = "the Ruby VM"
 SYMBOLS = "Ruby's symbols"
 THREADS = "Ruby's threads"
 FIBER_LOCALS = "Thread.current[]"
+_MOST_TIERS = 48
 _METHOD_FROM_BLOCK = 4
 _MARK_CHUNK_NEXT = 4000
 _MOST_MARK_CHUNKS = 1 << 14
@@ -53,10 +54,21 @@ class ProgramRoots:
             self._methods_from_blocks(),
         ]
 
-    def of_locals(self, rank: Rank, found: Locals) -> Roots:
+    def of_threads(self, threads: Threads) -> list[Roots]:
+        """Outer frames come first, or a structure would change its holder whenever a method has
+        it as an argument."""
+        depths, found = threads.locals()
+        roots, tiers = self._of_locals(Rank.THREAD, found), np.minimum(depths, _MOST_TIERS) + 1
+        own = {tier: np.flatnonzero(tiers == tier) for tier in np.unique(tiers).tolist()}
+        return [
+            _single(Rank.THREAD, FIBER_LOCALS, self._machine.reader.items(threads.fiber_locals)[2]),
+            *(roots._replace(numbers=n, objects=roots.objects[n], tier=t) for t, n in own.items()),
+        ]
+
+    def _of_locals(self, rank: Rank, found: Locals) -> Roots:
         def name(number: int) -> str:
             code, place = int(found.code[number]), int(found.places[number])
-            own = "self" if place < 0 else local_name(self._machine, code, place)
+            own = "self" if place == SELF else local_name(self._machine, code, place)
             return f"{code_name(self._machine, code)}.{own or '?'}"
 
         return _group(rank, name, np.where(self._are_plain(found.values), found.values, 0))
@@ -104,7 +116,7 @@ class ProgramRoots:
         if (place := next(named, None)) is not None:
             data = self._memory.word(values[place] + 32)
             main, environment = block_parts(self._machine.reader, one(data))
-            yield self.of_locals(Rank.NAMED, captured_locals(self._machine, environment))
+            yield self._of_locals(Rank.NAMED, captured_locals(self._machine, environment)[1])
             yield _single(Rank.NAMED, "main", main)
 
     def _methods_from_blocks(self) -> Roots:
@@ -126,33 +138,9 @@ class ProgramRoots:
         return _group(Rank.NAMED, name, blocks[order])
 
 
-def outermost(frames: Roots, parents: I64, children: I64) -> Roots:
-    """Drops the locals that an outer frame reaches too, by the given edges.
-
-    Otherwise a structure would change its holder whenever a method has it as an argument.
-    """
-    below = defaultdict(list)
-    for parent, child in zip(parents.tolist(), children.tolist(), strict=True):
-        below[parent].append(child)
-    seen, kept = {0}, []
-    for number, root in enumerate(frames.objects.tolist()):
-        kept += [] if root in seen else [number]
-        waiting = [root]
-        while waiting:
-            if (each := waiting.pop()) not in seen:
-                seen.add(each)
-                waiting += below[each]
-    return frames._replace(numbers=frames.numbers[kept], objects=frames.objects[kept])
-
-
-def thread_roots(machine: Machine, threads: Threads) -> list[Roots]:
-    return [
-        _single(Rank.THREAD, FIBER_LOCALS, machine.reader.items(threads.fiber_locals)[2]),
-        _single(Rank.RUNTIME, THREADS, threads.structures, threads.stack_words()),
-    ]
-
-
-def interpreter_roots(machine: Machine, classes: Classes, blocks: Blocks) -> list[Roots]:
+def interpreter_roots(
+    machine: Machine, classes: Classes, threads: Threads, blocks: Blocks
+) -> list[Roots]:
     """Claims the blocks that point to objects and do not hold them."""
     memory, reader, layout = machine.memory, machine.reader, machine.layout
     space = memory.array(machine.objspace, layout.objspace_words, np.int64)
@@ -175,11 +163,12 @@ def interpreter_roots(machine: Machine, classes: Classes, blocks: Blocks) -> lis
     lists += [space[each] for each in layout.weak_lists]
     buffers = reader.structs(tables, TABLE_WORDS)[:, TABLE_BUFFERS].reshape(-1)
     claimed = np.concatenate([lists, buffers, machine.pages.descriptions])
-    blocks.claim(claimed)
+    blocks.claim(np.append(claimed, threads.stacks))
     held = memory.array(machine.vm, layout.vm_words, np.int64), reader.entries(one(finalizers))[2]
     slots = reader.structs(classes.permanent, 20 if layout.variable_width else 5)[:, 1:]
     return [
         _single(Rank.NATIVE_GLOBAL, SYMBOLS, memory.array(machine.symbol_table + 8, 3, np.int64)),
+        _single(Rank.RUNTIME, THREADS, threads.structures, threads.stack_words()),
         _single(Rank.RUNTIME, CODE, classes.permanent, slots),
         _single(Rank.RUNTIME, VM, claimed, tables, space[~machine.pages.are_slots(space)], *held),
     ]

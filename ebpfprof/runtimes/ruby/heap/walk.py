@@ -11,7 +11,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes
-from ebpfprof.runtimes.ruby.heap.edges import Edges, joined
+from ebpfprof.runtimes.ruby.heap.edges import Edges
 from ebpfprof.runtimes.ruby.heap.machine import Machine
 from ebpfprof.runtimes.ruby.heap.pages import Slots
 from ebpfprof.runtimes.ruby.heap.reading import NOTHING
@@ -32,9 +32,8 @@ class Walk:
         self.batches: list[tuple[I64, I64]] = []
         self._parts = [(NOTHING, NOTHING.astype(np.uint16), NOTHING.astype(np.uint16))]
 
-    def from_roots(self, roots: Sequence[Roots]) -> tuple[I64, I64]:
-        """Returns the edges that it has followed."""
-        level, seen, followed = np.concatenate([each.objects for each in roots]), NOTHING, []
+    def from_roots(self, roots: Sequence[Roots]) -> None:
+        level, seen = np.concatenate([each.objects for each in roots]), NOTHING
         for _ in range(_TOP_DEPTH):
             level = np.setdiff1d(level, seen)[: _TOP_OBJECTS - len(seen)]
             if not len(level):
@@ -44,10 +43,8 @@ class Walk:
                 self._add(slots)
             batches = self._edges.take()
             self.batches += batches
-            parents, children = joined([_of_small(*batch) for batch in batches])
-            objects = self._pages.are_slots(children)
-            followed.append((parents[objects], level := children[objects]))
-        return joined(followed)
+            level = np.concatenate([NOTHING, *(_of_small(*batch) for batch in batches)])
+            level = level[self._pages.are_slots(level)]
 
     def through_pages(self) -> tuple[I64, np.ndarray, np.ndarray]:
         """The addresses, sizes and types of all objects."""
@@ -75,9 +72,8 @@ class Walk:
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _of_small(parents: I64, children: I64) -> tuple[I64, I64]:
-    """Without the edges of large containers. A parent's edges are next to each other."""
+def _of_small(parents: I64, children: I64) -> I64:
+    """The children, but for those of large containers. A parent's edges are next to each other."""
     starts = np.flatnonzero(np.diff(parents, prepend=0))
     counts = np.diff(starts, append=len(parents))
-    small = (counts <= _MOST_BRANCHES).repeat(counts)
-    return parents[small], children[small]
+    return children[(counts <= _MOST_BRANCHES).repeat(counts)]
