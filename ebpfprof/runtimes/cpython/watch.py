@@ -39,7 +39,7 @@ def watchable(target: Target, module: Module, heap: Heap) -> "PythonWatchable | 
 
 class PythonWatchable:
     def __init__(self, heap: PythonHeap) -> None:
-        self._python, self._inventory = heap.python, heap.inventory
+        self._heap, self._python = heap, heap.python
         self._memory, self._minor = heap.python.memory, heap.python.minor
 
     def container(self, address: int) -> Container | None:
@@ -89,8 +89,9 @@ class PythonWatchable:
         return [by_type, Watchpoint(trigger, watched, items[0] if items else watched)]
 
     def _type_at(self, block: int) -> Type | None:
-        (index,) = self._inventory.find(np.array([block])).tolist()
-        return self._python.types.all[int(self._inventory.types[index])] if index >= 0 else None
+        index = int(self._heap.addresses.searchsorted(block))
+        is_listed = self._heap.addresses[index : index + 1].tolist() == [block]
+        return self._python.types.all[int(self._heap.types[index])] if is_listed else None
 
     def _dict_tail(self, address: int) -> Tail | None:
         """It holds until the table changes its size. A dict of split tables has none."""
