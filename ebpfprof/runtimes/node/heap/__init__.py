@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.node.heap.capture import Capture, Moved
 from ebpfprof.runtimes.node.heap.graph import ObjectGraph
 from ebpfprof.runtimes.node.heap.handles import Handles
@@ -24,7 +24,7 @@ from ebpfprof.worker.snapshot.readers import isolated
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 _UNFORMATTED_BYTES = 3 << 19
 """The areas that V8 is allocating from hold no objects yet."""
 _RUNTIME_ROOTS = ("V8's code and hidden classes", "Node's handles", "V8's own objects")
@@ -75,21 +75,18 @@ def _read_isolate(
     memory = target.memory
     handles = Handles(memory, address)
     for _ in range(_ATTEMPTS):
+        capture = Capture(memory, layout, Maps(memory, layout, shapes), handles)
         try:
-            capture = Capture(memory, layout, Maps(memory, layout, shapes), handles)
             capture.read(pages)
-            unexplained = _unexplained(capture)
-            heap = _heap(target, capture, ObjectGraph(capture, layout))
-            capture.check()
         except Moved:
             pages = PageFinder(memory, layout).all()
             continue
-        if unexplained:
+        if unexplained := _unexplained(capture):
             target.problems.append(
-                f"{unexplained:.0%} of the pages of Node's heap is damaged and was not read, so "
-                "what it holds counts as garbage."
+                f"{unexplained:.0%} of Node's heap is damaged and was not read, so what that part "
+                "holds counts as garbage."
             )
-        return heap
+        return _heap(target, capture, ObjectGraph(capture, layout))
     raise Unreadable("a full collection moved its objects during every attempt to read them")
 
 
@@ -144,7 +141,7 @@ def _heap(target: Target, capture: Capture, graph: ObjectGraph) -> Heap:
         type_table=types,
         interior=False,
         moves=True,
-        edges=chain(graph.edges(alive, owned), [_buffers(target, graph, alive)]),
+        edges=chain(graph.edges(alive, owned), [_buffers(target, graph)]),
         roots=[*named, Roots(Rank.RUNTIME, _RUNTIME_ROOTS.__getitem__, numbers, objects)],
         links=links,
         young=graph.young & memory.residency.anonymous,
@@ -157,7 +154,7 @@ def _on_stacks(target: Target) -> Iterator[I64]:
         yield words[is_pointer(words)]
 
 
-def _buffers(target: Target, graph: ObjectGraph, alive: Bools) -> tuple[I64, I64]:
+def _buffers(target: Target, graph: ObjectGraph) -> tuple[I64, I64]:
     """ArrayBuffers, and the native blocks that have their contents."""
     buffers = graph.of_kind("JS_ARRAY_BUFFER")
     buffers = graph.addresses[buffers]

@@ -5,8 +5,10 @@ milliseconds. They are copied between two collections, with the old objects' poi
 the old pages that have filled meanwhile. Old pages that turn out to hold news are read again.
 """
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from ebpfprof.runtimes.node.heap.handles import Handles
 from ebpfprof.runtimes.node.heap.layout import TAG, Layout
 from ebpfprof.runtimes.node.heap.maps import Maps
 from ebpfprof.runtimes.node.heap.pages import PAGE_BYTES, Page, PageFinder
-from ebpfprof.runtimes.node.heap.walk import PAGE_WORDS, Contents, Walker
+from ebpfprof.runtimes.node.heap.walk import PAGE_WORDS, Contents, Walker, with_new_objects
 from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.memory import PIECE_BYTES, Memory
 from ebpfprof.worker.snapshot.spans import Spans
@@ -26,6 +28,10 @@ _MOST_COPIED = 1 << 23
 """Of old pages. More would make it unlikely that the copy fits between two collections."""
 _LARGEST_COPIED = 1 << 24
 _YOUNG_ATTEMPTS = 50
+_ATTEMPTS_WITH_LIST = 6
+_MOST_PROBED = 256
+_PASSES = 2
+"""The second gets the young pages that have been filled during the first."""
 _LONGEST_WAIT_S = 5.0
 _POLL_S = 0.0005
 _LAST_STATE = 5
@@ -42,15 +48,11 @@ class Epoch(NamedTuple):
     collections: int
 
 
-class _Copy(NamedTuple):
-    pages: list[Page]
-    words: I64
-
-
 class Capture:
     def __init__(self, memory: Memory, layout: Layout, maps: Maps, handles: Handles) -> None:
         self._memory, self._layout, self._handles = memory, layout, handles
         self._finder = PageFinder(memory, layout)
+        self._spaces = self._finder.spaces(handles.heap)
         self.maps, self.walker = maps, Walker(layout, maps, handles.constants())
         self.contents: dict[int, Contents] = {}
         """By the page's address."""
@@ -62,50 +64,58 @@ class Capture:
         self._fixed = self._young = Spans.of()
         self._read_only = Spans.of(r[:2] for r in memory.regions if r.permissions[:2] == "r-")
         self._deadline = time.monotonic() + _LONGEST_WAIT_S
-        self._first = self._next_calm()
+        self._first = self._copied = self._next_calm()
 
     def read(self, pages: list[Page]) -> None:
         """`pages` may be out of date."""
         self._list(pages)
         self._read_old(self._changed())
-        self._list(self._finder.all())
-        if sum(page.size for page in self._changed()) > _MOST_COPIED:
-            self._read_old(self._changed())
-            self._list(self._finder.all())
         self._deadline = time.monotonic() + _LONGEST_WAIT_S
-        for _ in range(_YOUNG_ATTEMPTS):
+        for attempt in range(_YOUNG_ATTEMPTS):
             epoch = self._next_calm()
-            self.check()
-            try:
-                copies = self._copy_young(epoch)
-            except Moved:
-                continue
-            for pages, words in copies:
-                for contents, _ in self._walk(pages, words):
-                    self.contents[contents.page.address] = contents
-            return
+            if epoch.full_collections != self._first.full_collections:
+                raise Moved
+            # An attempt starts just after a collection. In a large heap, the list takes too long.
+            if attempt < _ATTEMPTS_WITH_LIST:
+                self._list(self._finder.all())
+                if sum(page.size for page in self._changed()) > _MOST_COPIED:
+                    self._read_old(self._changed())
+            with contextlib.suppress(Moved):
+                self._read_young(epoch)
+                return
         raise Unreadable("its young objects were moved during every attempt to read them")
 
-    def read_again(self, pointers: I64) -> bool:
-        """Reads the old pages in which the pointers found no object. False if there are none."""
+    def read_again(self, pointers: I64) -> list[int]:
+        """Adds the old objects that have come since, where pointers have found none.
+
+        Returns the addresses of the pages that have gained any.
+        """
         pointers = pointers[~self._young.holds(pointers) & ~self._read_only.holds(pointers)]
         if not len(pointers):
-            return False
-        self._memory.refresh()
-        self.maps.learn(self._memory.gather(np.unique(pointers)[:256] - TAG))
+            return []
+        self.maps.learn(self._memory.gather(np.unique(pointers)[:_MOST_PROBED] - TAG))
         found = self._finder.at(np.unique(pointers & -PAGE_BYTES))
         pages = [p for p in found if p.heap == self._handles.heap and (p.large or not p.young)]
-        self._read_old(pages)
         self.pages += pages
-        for page in pages:
-            indexes, _ = self._young_slots[page.address]
-            stale = self.contents[page.address].pointers
-            if self._epoch() != self._copied:
-                stale[indexes[self._young.holds(stale[indexes])]] = 0
-        return bool(pages)
+        gained: list[int] = []
+        for batch in _batches(pages):
+            for contents, _ in self._walk(batch, None):
+                if self._compacted():
+                    return gained
+                if self._epoch() != self._copied:
+                    contents.pointers[self._young.holds(contents.pointers)] = 0
+                before = self.contents.get(address := contents.page.address)
+                if merged := with_new_objects(before, contents) if before else contents:
+                    self.contents[address] = merged
+                    gained.append(address)
+        return gained
 
-    def check(self) -> None:
-        if self._epoch().full_collections != self._first.full_collections:
+    def _compacted(self) -> bool:
+        """Whether old objects may have moved since the start."""
+        return self._epoch().full_collections != self._first.full_collections
+
+    def _expect(self, epoch: Epoch) -> None:
+        if self._epoch() != epoch:
             raise Moved
 
     def _epoch(self) -> Epoch:
@@ -148,31 +158,46 @@ class Capture:
                 loose = np.flatnonzero(~self._fixed.holds(pointers))
                 self.contents[contents.page.address] = contents
                 self._young_slots[contents.page.address] = loose, addresses[loose]
-            self.check()
-
-    def _copy_young(self, epoch: Epoch) -> list[_Copy]:
-        known = {page.header: page for page in self.pages}
-        spaces = {(page.owner, page.large) for page in self.pages if page.in_to_space}
-        changed = [page for page in self._changed() if not page.large]
-        indexes, addresses = zip(*self._young_slots.values(), strict=True)
-        values = self._memory.gather(np.concatenate(addresses))
-        roots = self._handles.read()
-        young = [page for space in spaces for page in self._finder.in_use(*space, known)]
-        copies = []
-        for batch in _batches([*young, *changed[: _MOST_COPIED // PAGE_BYTES]]):
-            if batch[0].size <= _LARGEST_COPIED:
-                copies.append(_Copy(batch, self._words(batch)))
-            if self._epoch() != epoch:
+            if self._compacted():
                 raise Moved
-        if self._epoch() != epoch:
-            raise Moved
-        parts = np.split(values, np.cumsum([len(each) for each in indexes])[:-1])
-        for address, own, part in zip(self._young_slots, indexes, parts, strict=True):
-            self.contents[address].pointers[own] = part
-        self.pages += young
+
+    def _read_young(self, epoch: Epoch) -> None:
+        """Raises `Moved` if the epoch ends before all has been copied.
+
+        The program allocates meanwhile, so pointers are read before what they point to.
+        """
+        copies: list[tuple[list[Page], I64]] = []
+
+        def copy(pages: Iterable[Page]) -> None:
+            for batch in _batches([page for page in pages if page.size <= _LARGEST_COPIED]):
+                copies.append((batch, self._words(batch)))
+                self._expect(epoch)
+
+        self._expect(epoch)
+        slots = [addresses for _, addresses in self._young_slots.values()]
+        values = self._memory.gather(np.concatenate([np.zeros(0, np.int64), *slots]))
+        roots = self._handles.read()
+        filling = (each.page for each in self.contents.values() if each.unexplained)
+        changed = {p.address: p for p in (*self._changed(), *filling) if not p.large}
+        copy(islice(changed.values(), _MOST_COPIED // PAGE_BYTES))
+        known = {page.header: page for page in self.pages}
+        spaces = self._spaces | {page.owner for page in self.pages if page.in_to_space}
+        spaces -= {page.owner for page in self.pages if not page.young}
+        young: dict[int, Page] = {}
+        for _ in range(_PASSES):
+            pages = (page for space in spaces for page in self._finder.in_use(space, known))
+            new = {page.address: page for page in pages if page.address not in young}
+            copy(new.values())
+            young |= new
+        self._expect(epoch)
+
+        for address, (indexes, _) in self._young_slots.items():
+            self.contents[address].pointers[indexes], values = np.split(values, [len(indexes)])
+        while copies:
+            self.contents |= {each.page.address: each for each, _ in self._walk(*copies.pop())}
+        self.pages += young.values()
         self._young = Spans.of((p.start, p.end) for p in self.pages if p.young and not p.large)
         self.roots, self._copied = roots, epoch
-        return copies
 
     def _words(self, pages: Sequence[Page]) -> I64:
         if pages[0].large:

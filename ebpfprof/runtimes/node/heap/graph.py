@@ -6,9 +6,9 @@ import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, U16, Bools, batches, ranges
 from ebpfprof.runtimes.node.heap.capture import Capture
-from ebpfprof.runtimes.node.heap.layout import Layout
+from ebpfprof.runtimes.node.heap.layout import TAG, Layout
 from ebpfprof.runtimes.node.heap.pages import PAGE_BYTES
-from ebpfprof.runtimes.node.heap.walk import Contents, tagged_addresses
+from ebpfprof.runtimes.node.heap.walk import Contents
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.objects import NOWHERE, slices
 from ebpfprof.worker.snapshot.pointers import Graph
@@ -24,16 +24,17 @@ class ObjectGraph:
 
     def __init__(self, capture: Capture, layout: Layout) -> None:
         self.layout, self.map_table = layout, capture.maps
-        self._resolve(capture)
-        contents = _in_order(capture)
+        self.addresses: I64
+        """Tagged."""
+        contents, found = self._resolve(capture)
         self.sizes = np.concatenate([each.sizes for each in contents])
-        self.maps: I32 = np.concatenate([each.maps for each in contents])
+        self.maps = np.concatenate([each.maps for each in contents])
         self.kinds: U16 = np.append(self.map_table.fields["kind"][self.maps], np.uint16(0xFFFF))
         """The instance type of each, and one of no object at the end."""
         self.firsts: I32 = np.zeros(len(self) + 2, np.int32)
-        np.concatenate([*(each.counts for each in contents), np.zeros(1, np.int32)]).cumsum(
-            out=self.firsts[1:]
-        )
+        np.concatenate([each.counts for each in contents], out=self.firsts[1:-1])
+        self.firsts.cumsum(out=self.firsts)
+        self.children: I32 = np.concatenate(found)
         self.slots: U16 = np.concatenate([each.slots for each in contents])
         """For each edge, as `children`."""
         self.young = Spans.of((p.start, p.end) for p in capture.pages if p.young)
@@ -78,11 +79,11 @@ class ObjectGraph:
 
     def reached_from(self, roots: np.ndarray) -> Bools:
         """It also has a false value at the end, for `NOWHERE`."""
-        # `NOWHERE` becomes one more object, which has no edges.
-        forest = Forest(Graph(self.firsts, self.children % (len(self) + 1)))
+        forest = Forest(Graph(self.firsts, self.children))
+        forest.parents[NOWHERE] = ~0  # It counts as reached, and so is not followed.
         keys, values = self._values_of_keys
         for _ in range(_MOST_REREADS):
-            forest.grow(np.zeros(len(roots), np.int64), roots.astype(np.int32) % (len(self) + 1))
+            forest.grow(np.zeros(len(roots), np.int64), roots.astype(np.int32))
             reached = ~forest.unreached
             reached[NOWHERE] = False
             if not len(roots := values[reached[keys] & ~reached[values]]):
@@ -101,16 +102,37 @@ class ObjectGraph:
         own = parents[keys] & children[values]
         yield self.addresses[keys[own]], self.addresses[values[own]]
 
-    def _resolve(self, capture: Capture) -> None:
-        for left in reversed(range(_MOST_REREADS)):
-            contents = _in_order(capture)
-            self.addresses: I64 = np.concatenate([tagged_addresses(each) for each in contents])
-            """Tagged."""
-            found = [self.find(each.pointers) for each in contents]
-            dangling = (c.pointers[own == NOWHERE] for c, own in zip(contents, found, strict=True))
-            if not left or not capture.read_again(np.concatenate(list(dangling))):
-                self.children: I32 = np.concatenate(found)
-                return
+    def _resolve(self, capture: Capture) -> tuple[list[Contents], list[I32]]:
+        """Returns each page's contents, and the objects that its pointers lead to."""
+        contents = self._list(capture)
+        found = [self.find(each.pointers) for each in contents]
+        news = (each.pointers[own == NOWHERE] for each, own in zip(contents, found, strict=True))
+        pointers, before = np.concatenate(list(news)), self.addresses
+        known = {each.page.address: own for each, own in zip(contents, found, strict=True)}
+        for _ in range(_MOST_REREADS):
+            if not (gained := capture.read_again(pointers)):
+                break
+            contents = self._list(capture)
+            known = {address: own for address, own in known.items() if address not in gained}
+            pointers = np.concatenate([capture.contents[address].pointers for address in gained])
+            pointers = pointers[self.find(pointers) == NOWHERE]
+        if self.addresses is before:
+            return contents, found
+        found, renumbered = [], np.append(self.find(before), np.int32(NOWHERE))
+        for each in contents:
+            own = renumbered[known.pop(each.page.address, np.full(len(each.pointers), NOWHERE))]
+            own[own == NOWHERE] = self.find(each.pointers[own == NOWHERE])
+            found.append(own)
+        return contents, found
+
+    def _list(self, capture: Capture) -> list[Contents]:
+        contents = [capture.contents[address] for address in sorted(capture.contents)]
+        self.addresses = np.zeros(sum(len(each.offsets) for each in contents), np.int64)
+        done = 0
+        for each in contents:
+            own = self.addresses[done : (done := done + len(each.offsets))]
+            np.add(each.offsets, np.int64(each.page.address + TAG), out=own)
+        return contents
 
     def _mend_trimmed_arrays(self, contents: list[Contents]) -> None:
         """`shift` moves the start of an array's elements, also between two reads."""
@@ -140,7 +162,3 @@ class ObjectGraph:
         keys, values = self.children[edges[pairs]], self.children[edges[pairs + 1]]
         self.children[edges] = NOWHERE
         return keys[values != NOWHERE], values[values != NOWHERE]
-
-
-def _in_order(capture: Capture) -> list[Contents]:
-    return [capture.contents[address] for address in sorted(capture.contents)]

@@ -38,6 +38,8 @@ class PageHeader(NamedTuple):
     has_metadata: bool
     """The page starts with its flags and a pointer to the rest. Otherwise the flags are second."""
     large_flag: int
+    list_in_space: int
+    """The word of a Space that points to its first page."""
 
 
 class _Release(NamedTuple):
@@ -47,10 +49,10 @@ class _Release(NamedTuple):
 
 
 _RELEASES = {
-    (10, 2): _Release(PageHeader(0, 2, 3, 4, 5, 8, 29, False, 0x20), 0x28),  # Node 18
-    (11, 3): _Release(PageHeader(0, 2, 3, 4, 5, 8, 33, False, 0x80), 0x18),  # Node 20
-    (12, 4): _Release(PageHeader(2, 3, 4, 5, 6, 9, 33, True, 0x80), 0x18),  # Node 22
-    (13, 6): _Release(PageHeader(6, 8, 9, 7, 3, 10, 33, True, 0x400), 0x18),  # Node 24
+    (10, 2): _Release(PageHeader(0, 2, 3, 4, 5, 8, 29, False, 0x20, 21), 0x28),  # Node 18
+    (11, 3): _Release(PageHeader(0, 2, 3, 4, 5, 8, 33, False, 0x80, 5), 0x18),  # Node 20
+    (12, 4): _Release(PageHeader(2, 3, 4, 5, 6, 9, 33, True, 0x80, 5), 0x18),  # Node 22
+    (13, 6): _Release(PageHeader(6, 8, 9, 7, 3, 10, 33, True, 0x400, 5), 0x18),  # Node 24
 }
 
 

@@ -68,6 +68,8 @@ def shapes_by_kind(layout: Layout) -> np.ndarray:
     shapes["scanned"][kind("INSTRUCTION_STREAM")] = 5
     shapes["scanned"][kind("BYTECODE_ARRAY")] = layout.slot("BytecodeArray.data")
     shapes["weak"][kind("ALLOCATION_SITE")] = 1 << layout.slot("AllocationSite.weak_next")
+    # A Map's former table points to the next one. It still has the entries that it had.
+    shapes["weak"][kind("FIXED_ARRAY") + 1 : kind("BYTE_ARRAY")] = 1 << 2
     shapes["weak"][kind("JS_WEAK_REF")] = 1 << 3  # The target.
     shapes["weak"][kind("WEAK_CELL")] = 1 << 2 | 1 << 3  # The target and the token.
     return shapes

@@ -12,7 +12,7 @@ PAGE_BYTES = 1 << 18
 _FROM_SPACE, _TO_SPACE = 1 << 3, 1 << 4
 _LARGEST_HEADER = 1 << 16
 _LARGEST_PAGE = 1 << 34
-_SPACE_WORDS = 40
+_SPACE_WORDS, _HEAP_WORDS = 20, 96
 _MOST_YOUNG_PAGES = 1 << 13
 
 
@@ -71,36 +71,36 @@ class PageFinder:
         valid &= ((start | end) % 8 == 0) & (rows[:, fields.heap] > 0) & (rows[:, fields.owner] > 0)
         # A page that was given back to the pool keeps its header, but is on no space's list.
         alone = np.flatnonzero(valid & ~rows[:, fields.next :].any(axis=1))
-        spaces = self._rows(rows[alone, fields.owner], _SPACE_WORDS)
-        valid[alone] = (spaces == headers[alone, None]).any(axis=1)
+        valid[alone] = self._lists(rows[alone, fields.owner])[:, 0] == headers[alone]
         counted = rows[:, [fields.allocated, fields.heap, fields.owner]].T
         columns = addresses, size, start, end, *counted, headers, rows[:, fields.next], flags, large
         return list(map(Page._make, zip(*(each[valid].tolist() for each in columns), strict=True)))
 
-    def in_use(self, space: int, large: bool, known: dict[int, Page]) -> list[Page]:
-        """The pages of a young space that hold objects now. `known` has pages by their headers.
+    def spaces(self, heap: int) -> set[int]:
+        """Those of a Heap, also the empty ones. Each points back to it after its vtable."""
+        members = self._memory.array(heap, _HEAP_WORDS, np.int64)
+        return set(members[self._memory.gather(members + 8) == heap].tolist())
 
-        A space points to its first page, its last and, if it is a semispace, its current one.
-        """
-        words = self._memory.array(space, _SPACE_WORDS, np.int64)
-        pairs = np.flatnonzero(words[:-1] * (words[1:] > 0) > PAGE_BYTES).tolist()
-        for index in pairs:
-            if (page := self._described(int(words[index]), known)) and page.owner == space:
-                break
-        else:
-            return []
+    def in_use(self, space: int, known: dict[int, Page]) -> list[Page]:
+        """The pages of a young space that hold objects now. `known` has pages by their headers."""
+        first, _, *rest = self._lists(np.array([space]))[0].tolist()
         pages: list[Page] = []
-        rest = set() if large else set(words[index + 2 :].tolist())
-        while page and len(pages) < _MOST_YOUNG_PAGES:
+        page = self._described(first, known)
+        while page and page.owner == space and len(pages) < _MOST_YOUNG_PAGES:
             pages.append(page)
-            page = None if page.header in rest else self._described(page.next, known)
+            is_current = not page.large and page.header in rest
+            page = None if is_current else self._described(page.next, known)
         return pages
+
+    def _lists(self, spaces: I64) -> I64:
+        """The first and the last page of each. A semispace has its current one further on."""
+        return self._rows(spaces + 8 * self._fields.list_in_space, _SPACE_WORDS)
 
     def _described(self, header: int, known: dict[int, Page]) -> Page | None:
         fields, memory = self._fields, self._memory
-        if not fields.has_metadata and (header % PAGE_BYTES or header <= 0):
+        if header <= 0:
             return None
-        if header % PAGE_BYTES == 0 and header > 0 and not memory.region_at(header):
+        if not memory.region_at(header):
             memory.refresh()
         words = memory.array(header, self._header_words, np.int64).tolist()
         start, end = words[fields.start], words[fields.end]

@@ -70,11 +70,13 @@ class Variables:
         scripts = self._scripts_of(contexts)
         above = graph.kinds[graph.field(contexts, PREVIOUS_SLOT)]
         outermost = np.isin(above, [layout.type("NATIVE_CONTEXT"), layout.type("SCRIPT_CONTEXT")])
-        origins = np.array([text.script(each).origin for each in scripts.tolist()], np.int64)
+        described = [text.script(each) for each in scripts.tolist()]
+        origins = np.array([each.origin for each in described], np.int64)
+        named = np.array([bool(each.name) for each in described], np.bool_)
         # A young context is most likely that of a call which is about to end.
         lasting = (origins == APPLICATION) & ~graph.young.holds(graph.addresses[contexts])
         order = np.lexsort((~outermost, -text.script_ids(scripts)))
-        order = order[((outermost | lasting) & (scripts != NOWHERE))[order]]
+        order = order[((outermost | lasting) & named)[order]]
         return contexts[order], scripts[order], outermost[order]
 
     def _scripts_of(self, contexts: I64) -> I64:

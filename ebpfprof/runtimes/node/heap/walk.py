@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I32, I64, U16, Bools
-from ebpfprof.runtimes.node.heap.layout import TAG, Layout, is_pointer
+from ebpfprof.common.arrays import I32, I64, U16, Bools, ranges
+from ebpfprof.runtimes.node.heap.layout import Layout, is_pointer
 from ebpfprof.runtimes.node.heap.maps import UNKNOWN, Maps
 from ebpfprof.runtimes.node.heap.pages import PAGE_BYTES, Page
+from ebpfprof.worker.snapshot.spans import Spans
 
 PAGE_WORDS = PAGE_BYTES // 8
 _HALF = 1 << 15
@@ -29,8 +30,8 @@ class Contents(NamedTuple):
     page: Page
     offsets: I32
     sizes: np.ndarray
-    maps: I32
-    counts: I32
+    maps: np.ndarray
+    counts: np.ndarray
     """How many pointers each has."""
     slots: U16
     pointers: I64
@@ -62,13 +63,14 @@ class Walker:
         owners, slots, own = self._owners(places, starts, ends, maps)
         own &= self._matter(pointers)
         places, pointers, narrow = places[own], pointers[own], slots[own].astype(np.uint16)
-        counts = np.bincount(owners[own], minlength=len(starts)).astype(np.int32)
+        counts = np.bincount(owners[own], minlength=len(starts)).astype(np.uint16)
+        numbers = maps.astype(np.min_scalar_type(len(kinds)))
         offsets = (starts % PAGE_WORDS * 8).astype(np.int32)
         sizes = (8 * (ends - starts)).astype(np.int32)
         borders = (pairwise(each.searchsorted(rows).tolist()) for each in (starts, places))
         for row, (page, (a, b), (c, d)) in enumerate(zip(pages, *borders, strict=True)):
             unexplained = page.end - page.start - 8 * int(explained[row])
-            objects = offsets[a:b], sizes[a:b], maps[a:b], counts[a:b]
+            objects = offsets[a:b], sizes[a:b], numbers[a:b], counts[a:b]
             contents = Contents(page, *objects, narrow[c:d], pointers[c:d], unexplained)
             yield contents, places[c:d] * 8 + (page.address - row * PAGE_BYTES)
 
@@ -78,10 +80,11 @@ class Walker:
         maps = self._maps.find(np.array([head]))
         maps = maps[maps != UNKNOWN]
         found, values, done = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], 0
-        scanned = int(self._maps.shapes["scanned"][maps].sum())
+        scanned, weak = (int(self._maps.shapes[key][maps].sum()) for key in ("scanned", "weak"))
         for words in pieces if scanned else ():
             own = (is_pointer(words) & self._matter(words))[: max(scanned - done, 0)]
-            found.append(done + np.flatnonzero(own))
+            places = done + np.flatnonzero(own)
+            found.append(places[weak >> places & 1 == 0])
             values.append(words[found[-1] - done])
             done += len(words)
         places, pointers, size = (
@@ -94,6 +97,7 @@ class Walker:
         )
         slots = np.where(places < _HALF, places, places % _HALF + _HALF).astype(np.uint16)
         sizes = np.full(len(maps), size, np.min_scalar_type(-size))
+        maps = maps.astype(np.min_scalar_type(len(self._maps.addresses)))
         contents = Contents(
             page, offsets, sizes, maps, counts, slots, pointers, size * (not len(maps))
         )
@@ -155,9 +159,24 @@ class Walker:
         return owners, slots, own
 
 
-def tagged_addresses(contents: Contents) -> I64:
-    addresses: I64 = contents.offsets + np.int64(contents.page.address + TAG)
-    return addresses
+def with_new_objects(before: Contents, now: Contents) -> Contents | None:
+    """The objects that were there before keep the pointers that they had. None if none is new."""
+
+    offsets, sizes, maps, counts, slots, pointers = (
+        np.append(getattr(before, name), getattr(now, name)) for name in Contents._fields[1:-1]
+    )
+    starts, known = offsets.astype(np.int64), len(before.offsets)
+    keys, ends = starts << 32 | maps, starts + sizes
+    new = ~np.isin(keys[known:], keys[:known])
+    if not new.any():
+        return None
+    stays = Spans(starts[known:][new], ends[known:][new]).covered(starts[:known], ends[:known]) == 0
+    counts = counts.astype(np.int32)
+    chosen = np.flatnonzero(np.append(stays, new))
+    chosen = chosen[offsets[chosen].argsort()]
+    edges = ranges((counts.cumsum() - counts)[chosen], counts[chosen])
+    objects = offsets[chosen], sizes[chosen], maps[chosen], counts[chosen]
+    return Contents(now.page, *objects, slots[edges], pointers[edges], now.unexplained)
 
 
 def _uncovered(starts: I64, ends: I64, odd: I64) -> Bools:
