@@ -33,7 +33,7 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
     fixed = union([s for s, heap in zip(objects.spans, heaps, strict=True) if not heap.moves])
     variables = [(module, rest & module.spans) for module in target.modules]
     others = rest - union([target.stacks, *(module.spans for module in target.modules)])
-    roots = [_variables(memory, module, own, fixed) for module, own in variables if len(own)]
+    roots = [each for module, own in variables for each in _variables(target, module, own, fixed)]
     for rank, name, spans, into in (
         (Rank.STACK, STACKS, rest & target.stacks_in_use, union(objects.spans)),
         (Rank.MAPPING, MAPPINGS, others, fixed),
@@ -44,12 +44,29 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
     return roots
 
 
-def _variables(memory: Memory, module: Module, spans: Spans, into: Spans) -> Roots:
-    nothing = np.zeros(0, np.int64)
+def _variables(target: Target, module: Module, spans: Spans, into: Spans) -> Iterator[Roots]:
+    """A variable that keeps changing holds only what the others do not.
+
+    It may be a stale pointer to a freed block, whose address the head of a list has taken.
+    """
+    memory, nothing = target.memory, np.zeros(0, np.int64)
     found = [(nothing, nothing), *find_pointers(memory, spans, into)]
     slots, values = map(np.concatenate, zip(*found, strict=True))
-    names, numbers = module.variables_at(slots) if len(slots) else ([], nothing)
-    return Roots(Rank.NATIVE_GLOBAL, lambda n: variable_name(module, names[n]), numbers, values)
+    if not len(slots):
+        return
+    before, held, changing = target.kept.get(("variables", module.bias), (nothing,) * 3)
+    changing = np.union1d(changing, before[memory.gather(before) != held])
+    target.kept["variables", module.bias] = slots, values, changing
+    names, numbers = module.variables_at(slots)
+    for tier in (0, 1):
+        own = np.isin(slots, changing) == tier
+        yield Roots(
+            Rank.NATIVE_GLOBAL,
+            lambda n: variable_name(module, names[n]),
+            numbers[own],
+            values[own],
+            tier,
+        )
 
 
 def variable_name(module: Module, symbol: str) -> str:
