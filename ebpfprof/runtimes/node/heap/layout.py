@@ -46,13 +46,15 @@ class _Release(NamedTuple):
     page: PageHeader
     state_distance: int
     """From `gc_state_` to `ms_count_`, in src/heap/heap.h."""
+    free_unit: int = 1
+    """The bytes in which a FreeSpace gives its size."""
 
 
 _RELEASES = {
     (10, 2): _Release(PageHeader(0, 2, 3, 4, 5, 8, 29, False, 0x20, 21), 0x28),  # Node 18
     (11, 3): _Release(PageHeader(0, 2, 3, 4, 5, 8, 33, False, 0x80, 5), 0x18),  # Node 20
     (12, 4): _Release(PageHeader(2, 3, 4, 5, 6, 9, 33, True, 0x80, 5), 0x18),  # Node 22
-    (13, 6): _Release(PageHeader(6, 8, 9, 7, 3, 10, 33, True, 0x400, 5), 0x18),  # Node 24
+    (13, 6): _Release(PageHeader(6, 8, 9, 7, 3, 10, 33, True, 0x400, 5), 0x18, 8),  # Node 24
 }
 
 
@@ -68,7 +70,7 @@ class Layout:
         self.name = "V8 {}.{}".format(*version)
         if version not in _RELEASES:
             raise Unreadable(f"{self.name} is not supported, only that of Node 18, 20, 22 and 24")
-        self.page, distance = _RELEASES[version[0], version[1]]
+        self.page, distance, self.free_unit = _RELEASES[version[0], version[1]]
 
         self._constants = dict(_constants(binary))
         if self._constants.get("TaggedSize") != 8 or self["SmiShiftSize"] != SMI_SHIFT - 1:

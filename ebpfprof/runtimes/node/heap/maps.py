@@ -59,7 +59,7 @@ def shapes_by_kind(layout: Layout) -> np.ndarray:
     array(kind("PROPERTY_ARRAY"), 8, mask=1023)
     array(kind("BYTE_ARRAY"), 1)
     array(kind("FIXED_DOUBLE_ARRAY"), 8)
-    array(kind("FREE_SPACE"), 1, header=0)
+    array(kind("FREE_SPACE"), layout.free_unit, header=0)
     array(kind("DESCRIPTOR_ARRAY"), 24, header=24, mask=0xFFFF)
     shapes["shift"][kind("DESCRIPTOR_ARRAY")] = 0
 
