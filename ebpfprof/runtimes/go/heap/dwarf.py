@@ -11,6 +11,9 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.go.heap.program import Program
 from ebpfprof.runtimes.go.heap.types import UNKNOWN, Field, Kind, Type, is_own, package_of
 from ebpfprof.worker.elf.encoding import Cursor, Malformed
@@ -58,8 +61,9 @@ class Dwarf:
         return self._type(offset) if offset else UNKNOWN
 
     @cached_property
-    def addresses_of_globals(self) -> list[int]:
-        return sorted(address + self._program.bias for address in self._globals)
+    def addresses(self) -> I64:
+        """Of the package variables, in order."""
+        return np.array(sorted(self._globals), np.int64) + self._program.bias
 
     def locals(self, function: str) -> list[Local]:
         """Those of its outermost block, with every place on the stack that is theirs alone."""

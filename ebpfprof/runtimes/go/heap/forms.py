@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64
+from ebpfprof.common.arrays import Rows
 from ebpfprof.common.snapshots import Role
 from ebpfprof.runtimes.go.heap.code import Code
 from ebpfprof.runtimes.go.heap.program import Program
@@ -21,14 +21,24 @@ from ebpfprof.worker.snapshot.heap import ELEMENT, INNER
 UNTYPED, NO_POINTER, INTERFACE, CLOSURE = 0, -1, -2, -3
 MOST_WORDS = 1 << 12
 """Nothing is known of the words of a type beyond these."""
+_NEVER = (1 << 32) - 1
 _MOST_FORMS = 1 << 15
 _MAP, _CHAN = Type("map", Kind.MAP, 8), Type("chan", Kind.CHAN, 8)
-_OF_UNKNOWN_ELEMENTS = {
+CONTAINER_PARTS = {
     "runtime.hmap": _MAP,
     "maps.Map": _MAP,
     "maps.table": _MAP,
     "runtime.hchan": _CHAN,
 }
+_COLUMNS = np.dtype(
+    [
+        ("size", "<i8"),
+        ("descriptor", "<i8"),
+        ("otherwise", "<i2"),
+        ("repeats", "?"),
+        ("stretches", "?"),
+    ]
+)
 _COMPOSITE = (Kind.STRUCT, Kind.ARRAY)
 
 
@@ -62,8 +72,10 @@ class Form:
         claims[-1] = UNTYPED
         return claims
 
-    def word_in_element(self, words: I64) -> I64:
-        return words % max(self.type.size // 8, 1) if self.repeats else words
+    @property
+    def period(self) -> int:
+        """The number of words after which its claims come again."""
+        return min(max(self.type.size // 8, 1), _NEVER) if self.repeats else _NEVER
 
 
 class Forms:
@@ -72,12 +84,52 @@ class Forms:
         self.all = [Form("", Role.BUILTIN, UNKNOWN, dict)]
         self._numbers: dict[Hashable, int] = {}
         self._dynamic: dict[int, int] = {}
+        self._columns = np.zeros(0, _COLUMNS)
+
+    @property
+    def columns(self) -> Rows:
+        """A row for each form. One that `stretches` may be larger than its type."""
+        if new := self.all[len(self._columns) :]:
+            # A channel's buffer is a part of it, unless the elements hold pointers.
+            channel = self._program.structures.get("runtime.hchan")
+            rows = [
+                (
+                    f.type.size,
+                    f.type.descriptor,
+                    f.otherwise,
+                    f.repeats,
+                    f.repeats or f.type is channel,
+                )
+                for f in new
+            ]
+            self._columns = np.append(self._columns, np.array(rows, _COLUMNS))
+        return self._columns
+
+    def claims_at(self, numbers: np.ndarray, words: np.ndarray) -> np.ndarray:
+        """For some words of objects with these forms."""
+        present = np.flatnonzero(np.bincount(numbers, minlength=1))
+        forms = [self.all[number] for number in present.tolist()]
+        lengths = np.array([len(form.claims) for form in forms], np.int64)
+        firsts, lasts, periods = np.zeros((3, len(self.all)), np.uint32)
+        firsts[present], lasts[present] = lengths.cumsum() - lengths, lengths - 1
+        periods[present] = [form.period for form in forms]
+        places = firsts[numbers] + np.minimum(words % periods[numbers], lasts[numbers])
+        claims: np.ndarray = np.concatenate([self.all[0].claims[:0], *(f.claims for f in forms)])[
+            places
+        ]
+        return claims
+
+    def links_to_itself(self, number: int) -> set[int]:
+        form = self.all[number]
+        return (
+            set() if form.repeats else {n for n, slot in form.slots.items() if slot.claim == number}
+        )
 
     def value(self, of: Type) -> int:
         if of.kind == Kind.ARRAY and not of.own:
             return self.array(of.element)
-        if of.name in _OF_UNKNOWN_ELEMENTS and not of.own:
-            return self._part(_OF_UNKNOWN_ELEMENTS[of.name], of.name)
+        if of.name in CONTAINER_PARTS and not of.own:
+            return self._part(CONTAINER_PARTS[of.name], of.name)
         role = Role.OWN if of.own else Role.BUILTIN
         if of in self._program.structures.values() or _is_group(of) or _is_node(of):
             role = Role.PLUMBING

@@ -1,11 +1,8 @@
 """The goroutines, with their stacks and the `go` statements that started them."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.runtimes.go.heap.graph import pointing_into, read_pieces
 from ebpfprof.runtimes.go.heap.program import Program
 from ebpfprof.runtimes.go.heap.spans import SpanTable
 from ebpfprof.worker.snapshot.heap import Unreadable
@@ -19,6 +16,8 @@ _FIELDS = (
     *("atomicstatus", "goid", "gopc"),
 )
 _MOST_GOROUTINES = 1 << 24
+_FEW = 8
+_MOST_LASTING = 64
 _MOST_STACK_BYTES = 1 << 30
 
 
@@ -26,7 +25,6 @@ class Goroutines:
     """Those that have not ended, in the order of their stacks."""
 
     def __init__(self, program: Program, table: SpanTable) -> None:
-        self._program = program
         layout = program.layout("runtime.g", *_FIELDS)
         everyone = _all(program, layout, table)
         rows = program.memory.gather(everyone, layout)
@@ -36,10 +34,13 @@ class Goroutines:
         states = rows["atomicstatus"] & (_BEING_SCANNED - 1)
         lows, highs = rows["stack.lo"], rows["stack.hi"]
         live = own & ~np.isin(states, (_IDLE, _DEAD, _DEAD_EXTRA))
+        started = live.sum()
         live &= (lows < highs) & (highs - lows <= _MOST_STACK_BYTES) & ((lows | highs) % 8 == 0)
         chosen = np.flatnonzero(live & (table.arenas.covered(lows, highs) == highs - lows))
         chosen = chosen[lows[chosen].argsort()]
         chosen = chosen[np.append(highs[chosen[:-1]] <= lows[chosen[1:]], True)[: len(chosen)]]
+        self.unsound = int((~own).sum() + started - len(chosen))
+        """Those that are corrupt, or that changed as they were read."""
         rows = rows[chosen]
         self.structures: I64 = everyone[chosen]
         self.lows: I64 = lows[chosen]
@@ -63,14 +64,16 @@ class Goroutines:
             return f"goroutines started by {frames[0].function} {file}:{frames[0].line}"
         return MAIN if statement == 0 and self._has_main else "goroutines started outside Go"
 
-    def read_stacks(self, into: Spans) -> Iterator[tuple[I64, I64]]:
-        """Batches of goroutines, and of the words on their stacks that point into a heap."""
-        for start, words in read_pieces(self._program.memory, Spans(self.pointers, self.highs)):
-            found = pointing_into(words, into)
-            slots = start + 8 * found
-            owners = np.maximum(self.pointers.searchsorted(slots, "right") - 1, 0)
-            own = slots < self.highs[owners]
-            yield owners[own], words[found[own]]
+    def lasting(self) -> I64:
+        """The oldest of the program's own, from statements that have started only a few."""
+        few = np.bincount(self.statement_of, minlength=len(self.statements)) <= _FEW
+        for number, frames in enumerate(self.statements):
+            few[number] &= not (frames and frames[0].function.startswith("runtime."))
+        chosen = np.flatnonzero(few[self.statement_of])
+        return chosen[self.ids[chosen].argsort()][:_MOST_LASTING]
+
+    def stack(self, number: int) -> Spans:
+        return Spans.of([(self.lows[number], self.highs[number])])
 
 
 def _all(program: Program, layout: np.dtype, table: SpanTable) -> I64:

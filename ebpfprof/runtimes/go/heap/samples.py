@@ -1,5 +1,6 @@
 """The lines that allocated objects: from the runtime's own profile, or else from the code."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, dropwhile
 from math import expm1
@@ -40,7 +41,7 @@ _MEMORY_PROFILE = 1
 _RUNTIME = ("runtime.", "internal/runtime/")
 
 
-def profiled(program: Program, table: SpanTable) -> Iterator[Sample]:
+def _profiled(program: Program, table: SpanTable) -> Iterator[Sample]:
     """A sampled object has a special record in its span's list, which points to a stack."""
     addresses, buckets, sizes = _profile_records(program, table)
     step = 1 + len(addresses) // _MOST_SAMPLES
@@ -66,24 +67,31 @@ def profiled(program: Program, table: SpanTable) -> Iterator[Sample]:
             yield Sample(address, stacks[bucket], int(step * size / -expm1(-size / rate)))
 
 
-def only_sites(
-    code: Code, forms: Forms, graph: Graph, of_objects: np.ndarray, weighed: bool
-) -> Iterator[Sample]:
-    """Some objects of each type that only one line allocates.
+def of_objects(
+    program: Program, code: Code, forms: Forms, graph: Graph, numbers: np.ndarray
+) -> list[Sample]:
+    """The profile's, and some objects of each type that only one line allocates.
 
-    Unless they are `weighed`, each stands only for itself, and leaves the rest to the profile.
+    `numbers` has each object's form. Reflection allocates with no line of its own, so the profile
+    may contradict that line.
     """
-    counts = np.bincount(of_objects)
+    found = list(_profiled(program, graph.table))
+    objects, _ = graph.find(np.array([sample.address for sample in found], np.int64))
+    lines: defaultdict[int, set[Symbol]] = defaultdict(set)
+    for sample, number in zip(found, numbers[objects].tolist(), strict=True):
+        lines[number].add(sample.frames[0])
+    counts = np.bincount(numbers)
     known = [(n, forms.all[n]) for n in np.flatnonzero(counts).tolist()]
     known = [(n, form) for n, form in known if form.role != Role.PLUMBING and not form.repeats]
     known.sort(key=lambda each: -counts[each[0]] * each[1].type.size)
     for number, form in known[:_MOST_TYPES]:
         frames = code.only_site(form.type)
-        if frames and not frames[0].function.startswith(_RUNTIME):
-            chosen, weight = _some(np.flatnonzero(of_objects == number))
-            size = int(graph.sizes[chosen[0]] * (weight if weighed else 1))
-            for address in graph.table.addresses[chosen].tolist():
-                yield Sample(address, frames, size)
+        if frames and lines[number] <= {frames[0]} and not frames[0].function.startswith(_RUNTIME):
+            chosen, weight = _some(np.flatnonzero(numbers == number))
+            # If the profile stands for the type, each of these stands only for itself.
+            size = int(int(graph.sizes[chosen[0]]) * (1 if lines[number] else weight))
+            found += [Sample(each, frames, size) for each in graph.table.addresses[chosen].tolist()]
+    return found
 
 
 def go_statements(goroutines: Goroutines) -> Iterator[Sample]:

@@ -88,6 +88,7 @@ class SpanTable:
         self.scanned: Bools = rows["spanclass"] & 1 == 0
         self.large: Bools = rows["spanclass"] < 2
         self.large_types = self._column("largeType") if typed else np.zeros_like(self.starts)
+        self.large_types *= self.large & self.scanned  # Others keep that of an earlier span.
         self._first_bytes = np.append(0, ((self.slots + 7) // 8).cumsum())
         self._allocated, self._recent = self._read_bitmaps()
 

@@ -107,6 +107,18 @@ class GoFunctions:
         """The bytes between the stack pointer and the return address, or -1."""
         return self._value(self._word(function, STACK_DEPTHS), address - int(self.starts[function]))
 
+    def value(self, function: int, table: int, address: int) -> int:
+        """In one of the function's `PCDATA` tables, or -1."""
+        return self._value(self._table(function, table), address - int(self.starts[function]))
+
+    def datum(self, function: int, number: int) -> int | None:
+        """The offset of one of its `FUNCDATA` from `function_data`."""
+        tables, first = self._word(function, _TABLE_COUNT), self._record_words
+        if number >= self._word(function, first - 1) >> 24:
+            return None
+        offset = self._word(function, first + tables + number)
+        return None if offset == _ABSENT else offset
+
     def symbols(self, addresses: U64) -> Iterator[tuple[int, list[Symbol]]]:
         """For each address in Go code: its index, and its function with those inlined into it."""
         order = np.argsort(addresses)
@@ -147,12 +159,13 @@ class GoFunctions:
 
     def _inlining(self, function: int) -> tuple[int, int]:
         """The table of each address's place in the function's tree, or 0; and the tree's offset."""
-        tables, first = self._word(function, _TABLE_COUNT), self._record_words
-        data_count = self._word(function, first - 1) >> 24
-        if tables <= _INLINE_INDEX_TABLE or data_count <= _INLINE_TREE_DATA:
-            return 0, 0
-        tree = self._word(function, first + tables + _INLINE_TREE_DATA)
-        return 0 if tree == _ABSENT else self._word(function, first + _INLINE_INDEX_TABLE), tree
+        tree = self.datum(function, _INLINE_TREE_DATA)
+        return (0, 0) if tree is None else (self._table(function, _INLINE_INDEX_TABLE), tree)
+
+    def _table(self, function: int, number: int) -> int:
+        if number >= self._word(function, _TABLE_COUNT):
+            return 0
+        return self._word(function, self._record_words + number)
 
     def _last_inlined_calls(self) -> Iterator[tuple[int, int, int]]:
         """A function, its tree and its last place there, which depends on the size of an entry."""

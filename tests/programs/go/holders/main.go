@@ -46,7 +46,9 @@ var (
 		address uintptr
 		pointer *int
 	}, 1)
-	never = make(chan int)
+	never          = make(chan int)
+	byID           = map[int]*Order{}
+	untilCollected []byte
 )
 
 //go:noinline
@@ -80,13 +82,17 @@ func capture(kept []*Order) func() int {
 	return func() int { return len(kept) }
 }
 
-//go:noinline
-func hide() {
-	lost := make([]byte, 4<<20)
-	for at := range lost {
-		lost[at] = 1
+// The block's address stays behind in an integer, and in a dead slot of this goroutine's frame.
+func hide(done chan bool) {
+	block := make([]byte, 4<<20)
+	for at := range block {
+		block[at] = 1
 	}
-	hidden[0].address = uintptr(unsafe.Pointer(&lost[0]))
+	untilCollected = block
+	runtime.Gosched()
+	hidden[0].address = uintptr(unsafe.Pointer(&block[0]))
+	done <- true
+	<-never
 }
 
 func wait(order *Order, started chan bool) {
@@ -116,12 +122,20 @@ func (s *Session) fill() {
 }
 
 func main() {
+	// With one processor, the other goroutines are parked by the time that a collection has ended.
+	runtime.GOMAXPROCS(1)
+	done := make(chan bool)
+	go hide(done)
+	<-done
 	fill(server, 10000)
 	other = new(Server)
 	fill(other, 3000)
 	for id := 0; id < 30000; id++ {
 		order := newOrder(id)
 		order.next, chain = chain, order
+		if id%100 == 0 {
+			byID[id] = order
+		}
 	}
 	for id := 0; id < 4000; id++ {
 		recent.PushBack(newOrder(id))
@@ -133,9 +147,7 @@ func main() {
 	start(2000)
 	runtime.GC()
 	debug.SetGCPercent(-1)
-	done := make(chan bool)
-	go func() { hide(); done <- true }()
-	<-done
+	untilCollected = nil
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	fmt.Println(stats.HeapAlloc, stats.HeapObjects)
