@@ -1,0 +1,69 @@
+"""A busy service with a full cache. It prints what its leak costs a second.
+
+One order in 300 is kept: by a global, by a local variable, by a reference count, or not at all.
+"""
+
+import collections
+import ctypes
+import itertools
+import sys
+import time
+
+ORDERS_A_SECOND, BATCH, ONE_IN, CACHED = 15_000, 300, 300, 5000
+PENDING = []
+CACHE = collections.OrderedDict()
+
+
+class Order:
+    __slots__ = ("note", "number", "reply")
+
+    def __init__(self, number):
+        self.number, self.note = number + 1000, str(number).ljust(400)
+
+
+class Request:
+    def __init__(self, order):
+        self.order, self.context = order, {"request": self, "headers": [str(order.number)]}
+
+
+class Store:
+    def __init__(self):
+        self.unsent = {}
+
+    def handle(self, number, keep):
+        order = Request(Order(number)).order
+        CACHE[number] = order
+        if len(CACHE) > CACHED:
+            CACHE.popitem(last=False)
+        if number % ONE_IN == 0:
+            keep(self, Order(number))
+
+
+class Server:
+    def __init__(self):
+        self.store = Store()
+
+
+KEEPERS = {
+    "nothing": lambda store, order: None,
+    "global": lambda store, order: PENDING.append(order),
+    "local": lambda store, order: store.unsent.update({order.number: order}),
+    "count": lambda store, order: ctypes.pythonapi.Py_IncRef(ctypes.py_object(order)),
+}
+
+
+def main(keep):
+    server, numbers = Server(), itertools.count()
+    for number in itertools.islice(numbers, 10 * CACHED):
+        server.store.handle(number, keep)
+    order = Order(0)
+    size = sum(-(-sys.getsizeof(each) // 16) * 16 for each in (order, order.note, order.number))
+    print(size * ORDERS_A_SECOND / ONE_IN, flush=True)
+    began = time.monotonic()
+    for batch in itertools.count(1):
+        for number in itertools.islice(numbers, BATCH):
+            server.store.handle(number, keep)
+        time.sleep(max(began + batch * BATCH / ORDERS_A_SECOND - time.monotonic(), 0))
+
+
+main(KEEPERS[sys.argv[1]])
