@@ -90,9 +90,10 @@ def work(started):
     LOOP.run_until_complete(consume(started))
 
 
-module("shop", "")
+SHOP = module("shop", "SETTINGS = make('InPackage')")
 PENDING = module("shop.orders", "PENDING = make('InGlobal')").PENDING
-module("shop.views", "from shop.orders import PENDING as IMPORTED")
+SHOP.views = module("shop.views", "from shop import SETTINGS; from shop.orders import PENDING")
+sys.modules["shop"] = sys.modules.pop("shop")
 server, materialised, slotted = Server(), Materialised(), Slotted()
 slotted.second = make("InSlot")
 closure = remembering()

@@ -1,4 +1,4 @@
-"""A busy service with a full cache. It prints what its leak costs a second.
+"""A busy service with a full cache. It answers each line with the time and the bytes leaked.
 
 One order in 300 is kept: by a global, by a local variable, by a reference count, or not at all.
 """
@@ -7,6 +7,7 @@ import collections
 import ctypes
 import itertools
 import sys
+import threading
 import time
 
 ORDERS_A_SECOND, BATCH, ONE_IN, CACHED = 15_000, 300, 300, 5000
@@ -52,18 +53,25 @@ KEEPERS = {
 }
 
 
-def main(keep):
-    server, numbers = Server(), itertools.count()
-    for number in itertools.islice(numbers, 10 * CACHED):
-        server.store.handle(number, keep)
+def report(progress):
     order = Order(0)
     size = sum(-(-sys.getsizeof(each) // 16) * 16 for each in (order, order.note, order.number))
-    print(size * ORDERS_A_SECOND / ONE_IN, flush=True)
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        print(time.monotonic(), progress[0] * BATCH // ONE_IN * size, flush=True)
+
+
+def main(keep):
+    server, numbers, progress = Server(), itertools.count(), [0]
+    for number in itertools.islice(numbers, 10 * CACHED):
+        server.store.handle(number, keep)
+    threading.Thread(target=report, args=(progress,), daemon=True).start()
     began = time.monotonic()
-    for batch in itertools.count(1):
+    while True:
         for number in itertools.islice(numbers, BATCH):
             server.store.handle(number, keep)
-        time.sleep(max(began + batch * BATCH / ORDERS_A_SECOND - time.monotonic(), 0))
+        progress[0] += 1
+        time.sleep(max(began + progress[0] * BATCH / ORDERS_A_SECOND - time.monotonic(), 0))
 
 
 main(KEEPERS[sys.argv[1]])

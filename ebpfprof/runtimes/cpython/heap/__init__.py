@@ -16,7 +16,7 @@ from ebpfprof.runtimes.cpython.heap.listing import MISSING
 from ebpfprof.runtimes.cpython.heap.lost import find_leaked
 from ebpfprof.runtimes.cpython.heap.references import References
 from ebpfprof.runtimes.cpython.heap.roots import Globals, Locals
-from ebpfprof.runtimes.cpython.heap.types import Kind, role_in
+from ebpfprof.runtimes.cpython.heap.types import Kind, Types, role_in
 from ebpfprof.runtimes.cpython.heap.words import read_words
 from ebpfprof.worker.snapshot.heap import Heap, ObjectType, Unreadable
 from ebpfprof.worker.snapshot.spans import Spans
@@ -55,7 +55,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         addresses=inventory.blocks.addresses,
         sizes=inventory.blocks.sizes,
         types=inventory.blocks.types,
-        roots=[modules.roots(), *variables.roots()],
+        roots=[modules.roots(), modules.code(), *variables.roots()],
         type_table=_type_table(python),
         edges=references.edges(),
         hidden=Frames(python).unused_stacks() | Spans.of([list_heads]),
@@ -64,6 +64,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         references=references,
         links=links,
     )
+    target.kept[Types] = python.types.column("address")
     return [heap]
 
 

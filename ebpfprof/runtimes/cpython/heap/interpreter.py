@@ -7,6 +7,7 @@ from ebpfprof.runtimes.cpython.heap.containers import Containers
 from ebpfprof.runtimes.cpython.heap.layout import layout_of
 from ebpfprof.runtimes.cpython.heap.names import Names
 from ebpfprof.runtimes.cpython.heap.types import Types
+from ebpfprof.runtimes.cpython.heap.words import NOTHING
 from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.target import Module, Target
 
@@ -30,9 +31,9 @@ class Interpreter:
         if newest != self.state:
             target.problems.append("Only the main one of CPython's interpreters was read in full.")
         self.generations = self.state + self.at["gc"] + _FIRST_GENERATION
-        self.types = Types(self.memory, layout)
+        self.types = Types(self.memory, layout, target.kept.get(Types, NOTHING))
         self.containers = Containers(self.memory, layout)
-        self.names = Names(self.memory, layout)
+        self.names = Names(self.memory, layout, target.kept.setdefault(Names, {}))
 
     def is_count(self, words: I64) -> Bools:
         """Whether each could be the first word of a living object."""

@@ -53,7 +53,7 @@ class Inventory:
         self._small.append((types.DICT_KEYS, shared, np.full(len(shared), POOLED_WORDS)))
         self._claim_small_tables()
         self._claim_large_tables(foreign)
-        self._claim_buffers(foreign)
+        self._claim_buffers(foreign, pools.table)
         foreign.keep(foreign.types != BLOCK)
         self.spans = self.pools | Spans(foreign.addresses, foreign.addresses + foreign.sizes)
         self.blocks.insert(foreign)
@@ -134,7 +134,7 @@ class Inventory:
     def _claim_small_tables(self) -> None:
         """The owner decides, since what a table holds may look like the head of an object."""
         blocks, minor = self.blocks, self._python.minor
-        while self._small:
+        while self._small and len(blocks.addresses):
             number, pointers, counts = self._small.pop()
             found = blocks.find(pointers)
             firsts = pointers - blocks.addresses[found] >> 3
@@ -163,7 +163,7 @@ class Inventory:
                 foreign.insert(self._unlisted(missed, np.concatenate(sizes), number, foreign))
         self._owners.clear()
 
-    def _claim_buffers(self, foreign: Listing) -> None:
+    def _claim_buffers(self, foreign: Listing, arenas: int) -> None:
         """They hold no references, but may hold what was in their memory before."""
         memory, listings = self._memory, (self.blocks, foreign)
 
@@ -175,6 +175,7 @@ class Inventory:
         pointers = [read_words(memory, objects(kind) + field) for kind, field in _BUFFERS.items()]
         definitions, states = read_rows(memory, objects(Kind.MODULE) + _MODULE_DEFINITION, 2).T
         pointers.append(states[read_words(memory, definitions + _STATE_SIZE) == 0])
+        pointers.append(np.array([arenas]))
         for listing in listings:
             found = listing.find(buffers := np.concatenate(pointers))
             if len(listing.addresses):

@@ -10,13 +10,15 @@ from ebpfprof.worker.snapshot.memory import Memory
 _INTERNED, _COMPACT, _ASCII = 3, 1 << 5, 1 << 6
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _LONGEST = 200
+_COMMON_KEYS = 256
 _MOST_VARIABLES = 1 << 12
 _CELLS_310, _FREE_310 = 88, 80
 
 
 class Names:
-    def __init__(self, memory: Memory, layout: Layout) -> None:
-        self._memory, self._layout = memory, layout
+    def __init__(self, memory: Memory, layout: Layout, interned: dict[str, int]) -> None:
+        """`interned` remembers where the strings that have been looked up are."""
+        self._memory, self._layout, self._interned = memory, layout, interned
         self._variables: dict[int, list[int]] = {}
 
     def text(self, string: int) -> str:
@@ -38,10 +40,12 @@ class Names:
 
     def look_up(self, entries: Entries, count: int, name: str) -> I64:
         """The value that each of `count` dicts has for the name, or zero."""
-        keys = np.unique(entries.keys)
-        keys = keys[self._memory.gather(keys + LENGTH) == len(name)]
-        texts = self._memory.gather(keys + self._layout.at["ascii_text"], f"S{len(name)}")
-        named = np.isin(entries.keys, keys[texts == name.encode()])
+        if self.identifier(self._interned.get(name, 0)) != name:
+            # Nearly all of the dicts have it, so it is among the commonest keys.
+            keys, counts = np.unique(entries.keys, return_counts=True)
+            commonest = keys[(-counts).argsort()[:_COMMON_KEYS]].tolist()
+            self._interned[name] = next((k for k in commonest if self.identifier(k) == name), 0)
+        named = entries.keys == self._interned[name]
         values = np.zeros(count, np.int64)
         values[entries.owners[named]] = entries.values[named]
         return values

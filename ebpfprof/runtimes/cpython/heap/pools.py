@@ -32,8 +32,9 @@ _POOL = np.dtype(
 class Pools:
     def __init__(self, target: Target, module: Module) -> None:
         self._target, self._memory = target, target.memory
-        arenas = self._read_arenas(self._find_table(module))
-        self._arenas = arenas[arenas["address"].argsort()]
+        self.table = self._find_table(module)
+        arenas = self._read_arenas(self.table)
+        self._arenas = arenas
         self.spans = Spans(arenas["address"], arenas["address"] + _ARENA_BYTES)
 
     def blocks(self) -> Iterator[Blocks]:

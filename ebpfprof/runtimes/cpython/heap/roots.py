@@ -13,7 +13,7 @@ from ebpfprof.runtimes.cpython.heap.frames import Frame, Frames
 from ebpfprof.runtimes.cpython.heap.interpreter import Interpreter
 from ebpfprof.runtimes.cpython.heap.inventory import Inventory
 from ebpfprof.runtimes.cpython.heap.types import Kind, role_in
-from ebpfprof.runtimes.cpython.heap.words import read_words
+from ebpfprof.runtimes.cpython.heap.words import among, read_words
 from ebpfprof.worker.snapshot.heap import Rank, Roots
 
 _FEW_COROUTINES = 8
@@ -29,17 +29,14 @@ class Globals:
     def __init__(self, python: Interpreter) -> None:
         self._python = python
         memory, names = python.memory, python.names
-        # An import moves its module to the end when it finishes, so importers come later.
         modules = python.containers.entries(np.array([python.modules])).values
         modules = modules[np.sort(np.unique(modules, return_index=True)[1])]
         self._modules = modules = modules[self._kinds(modules) == Kind.MODULE]
         self._dicts = read_words(memory, modules + at.MODULE_DICT)
-        entries = python.containers.entries(self._dicts)
-        self._titles = read_words(memory, modules + at.MODULE_NAME)
-        self._titles = np.where(
-            self._titles, self._titles, names.look_up(entries, len(modules), "__name__")
-        )
-        self._standing = self._standings(names.look_up(entries, len(modules), "__file__"))
+        entries, count = python.containers.entries(self._dicts), len(modules)
+        strings = read_words(memory, modules + at.MODULE_NAME)
+        self._name_strings = np.where(strings, strings, names.look_up(entries, count, "__name__"))
+        self._titles, self._standing = self._described(names.look_up(entries, count, "__file__"))
         kinds = self._kinds(entries.values)
         self.classes = np.unique(entries.values[kinds == Kind.TYPE])
         self._attributes = python.containers.entries(
@@ -63,34 +60,58 @@ class Globals:
         def name(number: int) -> str:
             index, names = chosen[number], self._python.names
             steps = [names.identifier(int(each[index])) for each in (keys, members) if each[index]]
-            title = names.text(int(self._titles[owners[index]])) or "<module>"
+            title = self._titles[owners[index]] or "<module>"
             return title + "".join(f".{step}" if step else "[]" for step in steps)
 
         return Roots(Rank.NAMED, name, np.arange(len(chosen)), values[chosen])
 
+    def code(self) -> Roots:
+        """That of the functions and methods. It is much of a small heap, in very many pieces."""
+        values = np.append(self._globals.values, self._attributes.values)
+        functions = values[self._kinds(values) == Kind.FUNCTION]
+        codes = read_words(self._python.memory, functions + at.FUNCTION_CODE)
+        return Roots(Rank.NAMED, ["the modules' code"].__getitem__, 0 * codes, codes)
+
     def title_of(self, globals_: int) -> str:
         """The name of the module that has this dict."""
-        titles = self._titles[self._dicts == globals_]
-        return self._python.names.text(int(titles[0])) if len(titles) else ""
+        found = np.flatnonzero(self._dicts == globals_)
+        return self._titles[found[0]] if len(found) else ""
 
     def _kinds(self, objects: I64) -> I64:
         numbers = self._python.types.of_objects(objects)
         return self._python.types.column("kind")[numbers]
 
-    def _standings(self, files: I64) -> I64:
-        """0 for the application's modules, 1 for installed ones, 2 for the standard library's."""
-        text = self._python.names.text
-        before = self._python.target.kept.get(__name__, {})
-        known = self._python.target.kept[__name__] = {}
-        for pair in zip(self._titles.tolist(), files.tolist(), strict=True):
-            if (standing := before.get(pair)) is None:
-                title = text(pair[0])
-                standard = role_in(title) == Role.BUILTIN
-                standing = 2 if standard else int("-packages/" in text(pair[1])), title
-            known[pair] = standing
-        pairs = [known[pair] for pair in zip(self._titles.tolist(), files.tolist(), strict=True)]
-        self._is_main = np.array([title == "__main__" for _, title in pairs], np.bool_)
-        return np.array([standing for standing, _ in pairs], np.int64)
+    def _described(self, files: I64) -> tuple[list[str], I64]:
+        """Each module's name, and 0 if it is the application's, 1 if installed, 2 if standard."""
+        text, kept = self._python.names.text, self._python.target.kept
+        keys = list(zip(self._name_strings.tolist(), files.tolist(), strict=True))
+
+        def describe(name: int, file: int) -> tuple[str, int]:
+            title = text(name)
+            return title, 2 if role_in(title) == Role.BUILTIN else "-packages/" in text(file)
+
+        before = kept.get(Globals, {})
+        known = kept[Globals] = {key: before.get(key) or describe(*key) for key in keys}
+        return [known[key][0] for key in keys], np.array([known[key][1] for key in keys], np.int64)
+
+    def _ages(self, entries: Entries) -> I64:
+        """The order in which the globals were set, as far as that can be told.
+
+        An import moves its module to the end of `sys.modules` when it finishes, so importers come
+        later. But what a package had before it got a submodule is older than all of that one.
+        """
+        numbers = {title: number for number, title in enumerate(self._titles)}
+        parents = np.array([numbers.get(title.rpartition(".")[0], -1) for title in self._titles])
+        ages = 2 * entries.owners + 1
+        ages[entries.owners == numbers.get("__main__")] = 2 * len(self._titles) + 1
+        order = self._modules.argsort()
+        places = np.flatnonzero(among(entries.values, self._modules[order]))
+        children = order[self._modules[order].searchsorted(entries.values[places])]
+        own = parents[children] == entries.owners[places]
+        firsts = entries.owners.searchsorted(entries.owners[places[own]])
+        for first, place, child in zip(firsts, places[own], children[own], strict=True):
+            ages[first:place] = np.minimum(ages[first:place], 2 * child)
+        return ages
 
     def _defined(self, entries: Entries, kinds: I64) -> Entries:
         """One entry for each value, in the order of the values."""
@@ -102,8 +123,8 @@ class Globals:
         chosen = kinds == Kind.TYPE
         homes = self._python.names.look_up(self._attributes, len(self.classes), "__module__")
         homes = homes[self.classes.searchsorted(values[chosen])]
-        at_home[chosen] = homes == self._titles[owners[chosen]]
-        order = np.lexsort((self._is_main[owners], ~at_home, values))
+        at_home[chosen] = homes == self._name_strings[owners[chosen]]
+        order = np.lexsort((self._ages(entries), ~at_home, values))
         order = order[np.diff(values[order], prepend=0) != 0]
         return Entries(*(column[order] for column in entries))
 

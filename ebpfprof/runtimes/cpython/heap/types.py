@@ -10,7 +10,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.snapshots import Role
 from ebpfprof.runtimes.cpython.heap.layout import GC_HEADER, MANAGED_DICT, TYPE, Layout
-from ebpfprof.runtimes.cpython.heap.words import read_words
+from ebpfprof.runtimes.cpython.heap.words import read_rows, read_words
 from ebpfprof.worker.snapshot.memory import Memory
 
 
@@ -141,7 +141,8 @@ class Type:
 class Types:
     """Those that have been met so far. Each has a number, which is its index in `all`."""
 
-    def __init__(self, memory: Memory, layout: Layout) -> None:
+    def __init__(self, memory: Memory, layout: Layout, likely: I64) -> None:
+        """Those of the last snapshot are `likely`. Reading them all at once is cheaper."""
         self._memory, self._layout = memory, layout
         self._metatype = memory.word(layout.code_type + TYPE)
         self.all = [Type("PyMem block", Kind.BLOCK, fills_block=True)]
@@ -150,6 +151,7 @@ class Types:
         self._numbers = {1 << 62: BLOCK}
         self._sorted = np.array([[1 << 62], [BLOCK]])
         self._columns: dict[str, I64] = {}
+        self.numbers(likely)
 
     def column(self, name: str) -> I64:
         """One attribute of all the types."""
@@ -181,20 +183,27 @@ class Types:
 
     def _add(self, addresses: I64, depth: int) -> None:
         memory = self._memory
-        rows = memory.gather(addresses, _TYPE)
+        rows = read_rows(memory, addresses, _TYPE.itemsize // 8).view(_TYPE)[:, 0]
         sane = (rows["flags"] & _READY > 0) & (rows["flags"] >> 32 == 0)
         for size in ("size", "item_size"):
             sane &= (rows[size] >= 0) & (rows[size] < _LARGEST_INSTANCE)
         addresses, rows = addresses[sane], rows[sane]
-        metatypes = memory.gather(rows["type"], _TYPE)
+        if not len(addresses):
+            return
+        distinct, places = np.unique(rows["type"], return_inverse=True)
+        metatypes = memory.gather(distinct, _TYPE)
         above = memory.gather(metatypes["type"] + TYPE)
-        real = (metatypes["flags"] & _METATYPE > 0) & (above == self._metatype)
+        real = ((metatypes["flags"] & _METATYPE > 0) & (above == self._metatype))[places]
         addresses, rows = addresses[real], rows[real]
+        # A base must be described before its subclasses.
         if depth and (bases := set(rows["base"].tolist()) - self._numbers.keys() - {0}):
             self._add(np.array(sorted(bases)), depth - 1)
+            new = ~np.isin(addresses, list(bases))
+            addresses, rows = addresses[new], rows[new]
         names = memory.gather(rows["name"], _NAME).tolist()
-        shared = memory.gather(addresses + self._layout.at["shared_keys"])
-        counts = memory.gather((shared + _KEY_COUNT) * (rows["flags"] & _MANAGED_DICT > 0)).tolist()
+        managed = rows["flags"] & _MANAGED_DICT > 0
+        shared = read_words(memory, (addresses + self._layout.at["shared_keys"]) * managed)
+        counts = read_words(memory, shared + _KEY_COUNT).tolist()
         for address, row, name, count in zip(
             addresses.tolist(), rows.tolist(), names, counts, strict=True
         ):
