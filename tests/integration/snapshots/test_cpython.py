@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 
 import numpy as np
 import pytest
@@ -45,7 +44,7 @@ def holding(minor, **environment):
     """Yields the program's own figures, and a function that takes a snapshot."""
     command = [interpreters.python(minor), "-S", taking.PROGRAMS / "python_holders.py"]
     with (
-        taking.ready(command, env=os.environ | environment) as process,
+        taking.ready(command, env={"PYTHONHASHSEED": "0", **environment}) as process,
         taking.in_process(process.pid) as (job, files),
     ):
         yield json.loads(process.first_line), lambda: job.run(files).snapshot

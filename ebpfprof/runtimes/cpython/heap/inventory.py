@@ -27,7 +27,8 @@ from ebpfprof.worker.snapshot.spans import Spans
 
 _HEAD_BYTES = 512
 _MOST_LINKED = 1 << 21
-_BUFFERS = {Kind.BUFFER: 24, Kind.STREAM: 56}
+_BUFFERS = {Kind.BUFFER: 24, Kind.STREAM: 56, Kind.TYPE: 176}
+"""The offsets of the pointers to data, or to a docstring."""
 _LOCAL_DICTS = 40
 _MODULE_DEFINITION, _STATE_SIZE = 24, 56
 
