@@ -11,9 +11,10 @@ from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.node.heap.capture import Capture, Moved
 from ebpfprof.runtimes.node.heap.graph import ObjectGraph
 from ebpfprof.runtimes.node.heap.handles import Handles
-from ebpfprof.runtimes.node.heap.layout import TAG, Layout, is_pointer
+from ebpfprof.runtimes.node.heap.layout import Layout, is_pointer
 from ebpfprof.runtimes.node.heap.links import Links
-from ebpfprof.runtimes.node.heap.maps import Maps, shapes_by_kind
+from ebpfprof.runtimes.node.heap.maps import Maps
+from ebpfprof.runtimes.node.heap.native import native_edges
 from ebpfprof.runtimes.node.heap.pages import Page, PageFinder
 from ebpfprof.runtimes.node.heap.roots import Variables
 from ebpfprof.runtimes.node.heap.text import Text
@@ -54,28 +55,27 @@ class V8Heap(Heap):
 
 def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[Heap]:
     layout = module.binary.remember(Layout, partial(Layout, module.binary))
-    shapes = module.binary.remember(shapes_by_kind, partial(shapes_by_kind, layout))
     pages = PageFinder(target.memory, layout).all()
     if not (isolates := sorted({page.heap for page in pages})):
         raise Unreadable("none of its pages was found")
     if len(isolates) == 1:
-        return [_read_isolate(target, layout, shapes, isolates[0], pages)]
+        return [_read_isolate(target, layout, native, isolates[0], pages)]
     heaps: list[Heap] = []
     for isolate in isolates:
         with isolated(target, "The heap of one of Node's threads was not read"):
-            heaps.append(_read_isolate(target, layout, shapes, isolate, pages))
+            heaps.append(_read_isolate(target, layout, native, isolate, pages))
     if not heaps:
         raise Unreadable("no thread's could be read")
     return heaps
 
 
 def _read_isolate(
-    target: Target, layout: Layout, shapes: np.ndarray, address: int, pages: list[Page]
+    target: Target, layout: Layout, native: Sequence[Heap], address: int, pages: list[Page]
 ) -> Heap:
     memory = target.memory
     handles = Handles(memory, address)
     for _ in range(_ATTEMPTS):
-        capture = Capture(memory, layout, Maps(memory, layout, shapes), handles)
+        capture = Capture(memory, layout, Maps(memory, layout), handles)
         try:
             capture.read(pages)
         except Moved:
@@ -86,7 +86,7 @@ def _read_isolate(
                 f"{unexplained:.0%} of Node's heap is damaged and was not read, so what that part "
                 "holds counts as garbage."
             )
-        return _heap(target, capture, ObjectGraph(capture, layout))
+        return _heap(target, capture, ObjectGraph(capture, layout), native)
     raise Unreadable("a full collection moved its objects during every attempt to read them")
 
 
@@ -99,7 +99,7 @@ def _unexplained(capture: Capture) -> float:
     return unexplained / size if unexplained > _UNFORMATTED_BYTES + size // 100 else 0
 
 
-def _heap(target: Target, capture: Capture, graph: ObjectGraph) -> Heap:
+def _heap(target: Target, capture: Capture, graph: ObjectGraph, native: Sequence[Heap]) -> Heap:
     memory, layout = target.memory, graph.layout
     text = Text(memory, graph, target.kept.setdefault(Text, {}))
     links, types = Links(memory, graph, text), types_of_maps(graph, text)
@@ -131,6 +131,7 @@ def _heap(target: Target, capture: Capture, graph: ObjectGraph) -> Heap:
     groups = [each[each != NOWHERE] for each in (code, handles, np.append(table, shared))]
     numbers = np.arange(len(groups)).repeat(list(map(len, groups)))
     objects = graph.addresses[np.concatenate(groups)]
+    externals = np.concatenate(capture.walker.externals)
     return V8Heap(
         name=layout.name,
         managed=True,
@@ -141,7 +142,7 @@ def _heap(target: Target, capture: Capture, graph: ObjectGraph) -> Heap:
         type_table=types,
         interior=False,
         moves=True,
-        edges=chain(graph.edges(alive, owned), [_buffers(target, graph)]),
+        edges=chain(graph.edges(alive, owned), [native_edges(memory, graph, externals, native)]),
         roots=[*named, Roots(Rank.RUNTIME, _RUNTIME_ROOTS.__getitem__, numbers, objects)],
         links=links,
         young=graph.young & memory.residency.anonymous,
@@ -152,11 +153,3 @@ def _on_stacks(target: Target) -> Iterator[I64]:
     memory = target.memory
     for _, words in memory.pieces(target.stacks_in_use & memory.residency.anonymous):
         yield words[is_pointer(words)]
-
-
-def _buffers(target: Target, graph: ObjectGraph) -> tuple[I64, I64]:
-    """ArrayBuffers, and the native blocks that have their contents."""
-    buffers = graph.of_kind("JS_ARRAY_BUFFER")
-    buffers = graph.addresses[buffers]
-    slot = graph.layout.slot("JSArrayBuffer.backing_store")
-    return buffers, target.memory.gather(buffers - TAG + 8 * slot)

@@ -114,6 +114,11 @@ class Layout:
         flags: Bools = (kinds >= self.type("JS_FUNCTION")) & (kinds <= self.type("LAST_FUNCTION"))
         return flags
 
+    def is_external_string(self, kinds: np.ndarray) -> Bools:
+        form = kinds & self["StringRepresentationMask"]
+        flags: Bools = (kinds < self["FirstNonstringType"]) & (form == self["ExternalStringTag"])
+        return flags
+
     def _add_unlisted(self) -> None:
         """Types that have no symbol. Torque numbers a class's subclasses in a fixed order."""
         arrays, contexts = self.type("FIXED_ARRAY"), self["FirstContextType"]

@@ -10,6 +10,7 @@ from ebpfprof.worker.snapshot.memory import Memory
 UNKNOWN = -1
 _COLLISION = -2
 _BUCKETS = 1 << 20
+_KINDS = 1 << 12
 _MOST_TESTED = 1 << 12
 ALL_SLOTS = (1 << 31) - 1
 
@@ -34,15 +35,17 @@ SHAPE = np.dtype(
         ("mask", "i4"),
         ("scanned", "i4"),
         ("weak", "i4"),
+        ("external", "i4"),
     ]
 )
 """The size is `header + item * (slot 1 >> shift & mask)`; 0 means that the object reaches to the
-next one. Only the first `scanned` slots hold pointers. `weak` has a bit for each weak slot."""
+next one. Only the first `scanned` slots hold pointers. `weak` has a bit for each weak slot.
+`external`, unless it is 0, is the first of two slots that point to native blocks."""
 
 
-def shapes_by_kind(layout: Layout) -> np.ndarray:
+def _shapes_by_kind(layout: Layout) -> np.ndarray:
     """For each instance type. From HeapObject::SizeFromMap and the classes' body descriptors."""
-    kind, shapes = layout.type, np.zeros(1 << 16, SHAPE)
+    kind, shapes = layout.type, np.zeros(_KINDS, SHAPE)
     shapes["scanned"] = ALL_SLOTS
 
     def array(kinds: int | np.ndarray, item: int, header: int = 16, mask: int = ALL_SLOTS) -> None:
@@ -72,14 +75,18 @@ def shapes_by_kind(layout: Layout) -> np.ndarray:
     shapes["weak"][kind("FIXED_ARRAY") + 1 : kind("BYTE_ARRAY")] = 1 << 2
     shapes["weak"][kind("JS_WEAK_REF")] = 1 << 3  # The target.
     shapes["weak"][kind("WEAK_CELL")] = 1 << 2 | 1 << 3  # The target and the token.
+    shapes["external"][kind("JS_ARRAY_BUFFER")] = layout.slot("JSArrayBuffer.backing_store")
+    external = strings[layout.is_external_string(strings)]
+    shapes["external"][external] = layout.slot("ExternalString.resource")
     return shapes
 
 
 class Maps:
     """A map is an object whose own map is a meta map, and a meta map is its own map."""
 
-    def __init__(self, memory: Memory, layout: Layout, shapes: np.ndarray) -> None:
-        self._memory, self._layout, self._shapes_by_kind = memory, layout, shapes
+    def __init__(self, memory: Memory, layout: Layout) -> None:
+        self._memory, self._layout = memory, layout
+        self._shapes_by_kind = _shapes_by_kind(layout)
         self.addresses: I64 = np.zeros(0, np.int64)
         """Tagged. A map goes by its index here."""
         self.fields = np.zeros(0, _FIELDS)
@@ -119,7 +126,7 @@ class Maps:
         return len(self.addresses) > before
 
     def _add(self, addresses: I64, fields: np.ndarray) -> None:
-        shapes, fixed = self._shapes_by_kind[fields["kind"]], fields["words"] > 0
+        shapes, fixed = self._shapes_by_kind.take(fields["kind"], mode="clip"), fields["words"] > 0
         shapes["header"][fixed], shapes["item"][fixed] = 8 * fields["words"][fixed].astype(int), 0
         buckets = addresses >> 3 & _BUCKETS - 1
         numbers = len(self.addresses) + np.arange(len(addresses))

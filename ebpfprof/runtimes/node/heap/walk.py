@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, U16, Bools, ranges
-from ebpfprof.runtimes.node.heap.layout import Layout, is_pointer
+from ebpfprof.runtimes.node.heap.layout import TAG, Layout, is_pointer
 from ebpfprof.runtimes.node.heap.maps import UNKNOWN, Maps
 from ebpfprof.runtimes.node.heap.pages import PAGE_BYTES, Page
 from ebpfprof.worker.snapshot.spans import Spans
@@ -45,6 +45,8 @@ class Walker:
         self._maps, self._constants = maps, constants
         self._free_kinds = layout.type("FILLER"), layout.type("FREE_SPACE")
         self.common_maps: set[int] = set()
+        self.externals: list[I64] = [np.zeros((0, 3), np.int64)]
+        """Rows of an object's tagged address and its two pointers to native blocks."""
 
     def small(self, pages: Sequence[Page], words: I64) -> Iterator[tuple[Contents, I64]]:
         """Also yields the address of each pointer. `words` has a row for each page, which is zero
@@ -60,6 +62,7 @@ class Walker:
         used = ((kinds != self._free_kinds[0]) & (kinds != self._free_kinds[1]))[maps]
         starts, ends, maps = starts[used], ends[used], maps[used]
 
+        self._note_externals(pages, words, starts, maps)
         owners, slots, own = self._owners(places, starts, ends, maps)
         own &= self._matter(pointers)
         places, pointers, narrow = places[own], pointers[own], slots[own].astype(np.uint16)
@@ -102,6 +105,14 @@ class Walker:
             page, offsets, sizes, maps, counts, slots, pointers, size * (not len(maps))
         )
         return contents, page.start + 8 * places
+
+    def _note_externals(self, pages: Sequence[Page], words: I64, starts: I64, maps: I32) -> None:
+        slots = self._maps.shapes["external"]
+        some = np.flatnonzero((slots > 0)[maps])
+        rows, offsets = np.divmod(starts[some], PAGE_WORDS)
+        objects = np.array([page.address for page in pages])[rows] + 8 * offsets + TAG
+        pointers = words.take((starts[some] + slots[maps[some]])[:, None] + [0, 1], mode="clip")
+        self.externals.append(np.column_stack([objects, pointers]))
 
     def _matter(self, pointers: I64) -> Bools:
         flags: Bools = (pointers < self._constants[0]) | (pointers >= self._constants[1])
