@@ -7,6 +7,9 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.worker.snapshot.memory import Memory
 
+_LONGEST_HEADER = 256
+"""An object's class and length lie within this."""
+
 
 class Copy:
     def __init__(self, memory: Memory, spans: list[tuple[int, int]]) -> None:
@@ -36,3 +39,8 @@ class Copy:
 
 
 Source = Memory | Copy
+
+
+def copy_of(source: Source, start: int, end: int) -> Copy:
+    """It holds at least the range, and the headers of the objects that start in it."""
+    return source if isinstance(source, Copy) else Copy(source, [(start, end + _LONGEST_HEADER)])

@@ -7,13 +7,11 @@ import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, Bools, batches, ranges
 from ebpfprof.runtimes.hotspot.heap.classes import NO_CLASS, Classes
-from ebpfprof.runtimes.hotspot.heap.copy import Copy, Source
+from ebpfprof.runtimes.hotspot.heap.copy import Copy, Source, copy_of
 from ebpfprof.worker.snapshot.memory import PIECE_BYTES
 
 _COMPACT_CLASS_SHIFT = 42
 _FORWARDED = 3
-_LONGEST_HEADER = 256
-"""An object's class and length lie within this."""
 _ELEMENTS = 1 << 16
 
 
@@ -61,24 +59,23 @@ def objects_at(classes: Classes, source: Source, addresses: I64, limits: I64 | i
     return Found(addresses, types, sizes).only(np.flatnonzero(valid))
 
 
-def candidates(classes: Classes, source: Source, start: int, limit: int) -> tuple[Found, Source]:
-    """All that looks like an object in one piece, and a source for that piece."""
-    size = min(PIECE_BYTES, limit - start)
-    if not isinstance(source, Copy):
-        source = Copy(source, [(start, start + size + _LONGEST_HEADER)])
-    halves = source.array(start, size // 4 + 2, np.uint32)
+def candidates(classes: Classes, piece: Copy, start: int, end: int, limit: int) -> Found:
+    """All that looks like an object, starts in a range, and ends within the limit."""
+    size = end - start
+    halves = piece.array(start, size // 4 + 2, np.uint32)
     keys = halves[1::2] >> _COMPACT_CLASS_SHIFT - 32 if classes.vm.compact_headers else halves[2::2]
     lowest, highest = classes.key_range
     near = np.flatnonzero(keys[: size // 8] - np.uint32(lowest) <= highest - lowest)
-    return objects_at(classes, source, start + 8 * near, limit), source
+    return objects_at(classes, piece, start + 8 * near, limit)
 
 
 def walk(
     classes: Classes, source: Source, start: int, limit: int
 ) -> tuple[Found, Iterator[References], int]:
     """The objects of one piece of a space that has no gaps, and where the next piece starts."""
-    found, piece = candidates(classes, source, start, limit)
-    found, end = _chain(found), min(start + PIECE_BYTES, limit)
+    end = min(start + PIECE_BYTES, limit)
+    piece = copy_of(source, start, end)
+    found = _chain(candidates(classes, piece, start, end, limit))
     if len(found.addresses) and (last := int(found.addresses[-1] + found.sizes[-1])) > end:
         if found.addresses[-1] == start:
             return found, references(classes, source, found), last

@@ -1,13 +1,14 @@
 """Reads the young generation. Eden is mostly garbage, so only what is pointed to is listed."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I64, Bools, runs
 from ebpfprof.runtimes.hotspot.heap.batch import Batch, Edges
 from ebpfprof.runtimes.hotspot.heap.classes import Classes
-from ebpfprof.runtimes.hotspot.heap.copy import Source
+from ebpfprof.runtimes.hotspot.heap.copy import Source, copy_of
 from ebpfprof.runtimes.hotspot.heap.objects import (
     Found,
     References,
@@ -21,7 +22,10 @@ from ebpfprof.worker.snapshot.memory import PIECE_BYTES
 from ebpfprof.worker.snapshot.pointers import Graph
 from ebpfprof.worker.snapshot.spans import Spans
 
-_DEEPEST_TRACE = 100
+_WINDOW_BYTES = 1 << 23
+_WORTH_A_COPY = 64
+"""So many scattered objects take as long to read as a whole window."""
+_LEVELS, _LEVELS_A_WINDOW = 100, 20
 
 
 class Moved(Exception):
@@ -29,49 +33,77 @@ class Moved(Exception):
 
 
 class YoungGeneration:
-    def __init__(self, classes: Classes, source: Source, unmoved: Callable[[], bool]) -> None:
-        self._classes, self._source, self._unmoved = classes, source, unmoved
+    def __init__(
+        self, classes: Classes, source: Source, eden: Spans, unmoved: Callable[[], bool]
+    ) -> None:
+        self._classes, self._source, self._eden, self._unmoved = classes, source, eden, unmoved
         self.batches: list[Batch] = []
+        self._seen = defaultdict[int, I64](lambda: np.zeros(0, np.int64))
+        """By the start of their window: the addresses in eden that have been looked at."""
+        self._levels_left = _LEVELS + _LEVELS_A_WINDOW * (eden.size // _WINDOW_BYTES)
 
-    def read(self, survivors: Spans, eden: Spans, pointers: I64) -> None:
+    def read(self, survivors: Spans, pointers: I64) -> None:
         """`pointers` are those from the roots and the old generation."""
-        waiting = [pointers[eden.holds(pointers)]]
+        waiting = [pointers[self._eden.holds(pointers)]]
         for start, end in survivors:
             while start < end:
                 found, held, start = walk(self._classes, self._source, start, end)
-                waiting += self._add(found, held, eden)
-        seen = np.zeros(0, np.int64)
-        for _ in range(_DEEPEST_TRACE):
-            level = _distinct(np.concatenate(waiting))
-            level = level[np.append(seen, 0)[seen.searchsorted(level)] != level]
-            if not len(level):
-                return
-            seen = np.insert(seen, seen.searchsorted(level), level)
-            limits = eden.ends[eden.ends.searchsorted(level)]
-            found = objects_at(self._classes, self._source, level, limits)
-            held = references(self._classes, self._source, found)
-            waiting = [level[:0], *self._add(found, held, eden)]
-        self._sweep(eden, np.concatenate(waiting), seen)
+                waiting.append(self._add(found, held))
+        while len(pointers := _distinct(np.concatenate(waiting))) and self._levels_left:
+            waiting = [self._trace(pointers[part]) for part in runs(pointers & -_WINDOW_BYTES)]
+        if len(pointers):
+            self._sweep(pointers)
 
-    def _add(self, found: Found, held: Iterable[References], eden: Spans) -> list[I64]:
+    def _trace(self, level: I64) -> I64:
+        """Follows pointers into one window as far as they stay in it. Returns the others."""
+        start, source, others = int(level[0]) & -_WINDOW_BYTES, self._source, [level[:0]]
+        end = start + _WINDOW_BYTES
+        while len(level := level[self._are_new(level, start)]) and self._levels_left:
+            self._levels_left -= 1
+            seen = self._seen[start]
+            self._seen[start] = np.insert(seen, seen.searchsorted(level), level)
+            if len(level) > _WORTH_A_COPY:
+                source = copy_of(source, start, end)
+            limits = self._eden.ends[self._eden.ends.searchsorted(level)]
+            found = objects_at(self._classes, source, level, limits)
+            pointers = self._add(found, self._references(found, source, end))
+            within = (pointers >= start) & (pointers < end)
+            level = _distinct(pointers[within])
+            others.append(pointers[~within])
+        return np.concatenate([level, *others])
+
+    def _are_new(self, addresses: I64, near: int) -> Bools:
+        seen = self._seen[near & -_WINDOW_BYTES]
+        new: Bools = np.append(seen, 0)[seen.searchsorted(addresses)] != addresses
+        return new
+
+    def _references(self, found: Found, part: Source, end: int) -> Iterator[References]:
+        """`part` holds the memory up to `end`."""
+        crossing = found.addresses + found.sizes > end
+        if crossing.any():
+            yield from references(self._classes, self._source, found.only(crossing))
+        yield from references(self._classes, part, found.only(~crossing))
+
+    def _add(self, found: Found, held: Iterable[References]) -> I64:
         """Returns the objects' pointers into eden."""
         held = list(held)
         self.batches.append(Batch.of(self._classes.vm, found, held))
         if not self._unmoved():
             raise Moved
-        return [each.targets[eden.holds(each.targets)] for each in held]
+        pointers = np.concatenate([found.addresses[:0], *(each.targets for each in held)])
+        return pointers.compress(self._eden.holds(pointers))
 
-    def _sweep(self, eden: Spans, pointers: I64, seen: I64) -> None:
+    def _sweep(self, pointers: I64) -> None:
         """For a long linked list it is faster to read all of eden than to take a link at a time."""
-        classes, vm, first = self._classes, self._classes.vm, len(self.batches)
-        for start, end in eden:
-            for at in range(start, end, PIECE_BYTES):
-                found, piece = candidates(classes, self._source, at, end)
-                new = np.append(seen, 0)[seen.searchsorted(found.addresses)] != found.addresses
-                within = found.addresses + found.sizes <= at + PIECE_BYTES
-                found, crossing = found.only(new), found.only(new & ~within)
-                held = [*references(classes, piece, found.only(within[new]))]
-                self._add(found, [*held, *references(classes, self._source, crossing)], Spans.of())
+        vm, first = self._classes.vm, len(self.batches)
+        for start, limit in self._eden:
+            while start < limit:
+                end = min((start | PIECE_BYTES - 1) + 1, limit)
+                piece = copy_of(self._source, start, end)
+                found = candidates(self._classes, piece, start, end, limit)
+                found = found.only(self._are_new(found.addresses, start))
+                self._add(found, self._references(found, piece, end))
+                start = end
         swept = self.batches[first:]
         addresses = np.concatenate([batch.addresses for batch in swept])
         if not len(addresses):
