@@ -35,12 +35,13 @@ def name_roots(classes: Classes, values: RootValues, types_of: Callable[[I64], I
     return [
         statics(Rank.NAMED, own_statics),
         by_type(Rank.THREAD, "thread", values.threads),
-        statics(Rank.NATIVE_GLOBAL, ~own_statics),
+        statics(Rank.THREAD, ~own_statics)._replace(tier=1),
         by_type(Rank.RUNTIME, "loader", values.loaders),
         together("the loaded classes", np.append(values.mirrors, values.constants)),
         together("JNI global references", values.jni_handles),
         together("the JVM's handles", values.vm_handles),
         # What a thread is working on just now must not take a structure from its lasting holder.
-        by_type(Rank.RUNTIME, "local", values.locals[local_roles == Role.OWN]),
-        by_type(Rank.STACK, "local", values.locals[local_roles != Role.OWN]),
+        by_type(Rank.RUNTIME, "local", values.locals[local_roles == Role.OWN])._replace(tier=1),
+        by_type(Rank.RUNTIME, "local", values.locals[local_roles == Role.BUILTIN])._replace(tier=2),
+        by_type(Rank.STACK, "local", values.locals[local_roles == Role.PLUMBING]),
     ]
