@@ -2,6 +2,7 @@ package shop;
 
 import java.lang.ref.SoftReference;
 import java.lang.ref.WeakReference;
+import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.Collections;
 import java.util.HashMap;
@@ -39,6 +40,7 @@ public class Holders {
     static final Server SERVER = new Server();
     static final Object[] TABLE = new Object[700_000];
     static final byte[] IMAGE = new byte[5 << 20];
+    static final List<ByteBuffer> BUFFERS = new ArrayList<>();
     static SoftReference<List<Order>> soft;
     static WeakReference<Forgotten> weak;
     static Object sink;
@@ -51,6 +53,7 @@ public class Holders {
     static void fill() {
         orders(PENDING, 30_000);
         orders(QUEUE, 2000);
+        for (int i = 0; i < 20; i++) BUFFERS.add(ByteBuffer.allocateDirect(50_000));
         for (int i = 0; i < 4000; i++) SERVER.sessions.put(1000 + SERVER.sessions.size(), new Order());
         orders(SERVER.byCountry.computeIfAbsent("se", country -> new ArrayList<>()), 2500);
     }

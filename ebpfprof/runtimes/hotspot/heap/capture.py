@@ -81,7 +81,9 @@ class Capture:
         survivors = (now.survivors | now.old) - before.old
         eden, humongous = now.eden - before.old, now.humongous[~before.old.holds(now.humongous)]
         if survivors.size + eden.size <= _LARGEST_COPY:
-            young = YoungGeneration(classes, Copy(vm.memory, [*survivors, *eden]), eden, lambda: True)
+            young = YoungGeneration(
+                classes, Copy(vm.memory, [*survivors, *eden]), eden, lambda: True
+            )
         else:
             young = YoungGeneration(classes, vm.memory, eden, unmoved)
         large = objects_at(classes, vm.memory, humongous, vm.end)
@@ -89,4 +91,4 @@ class Capture:
             raise Moved
         young.read(survivors, np.append(from_old.targets, roots.all_objects()))
         old = [piece.batch for piece in self._old.pieces]
-        return [*old, *young.batches, Batch.of(vm, large, [from_old])], roots
+        return [*old, *young.batches, Batch.of(classes, vm.memory, large, [from_old])], roots

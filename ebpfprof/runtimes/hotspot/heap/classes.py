@@ -20,6 +20,7 @@ CONTAINER = re.compile(
     r"java\.util\.(concurrent\.)?[\w$]*(List|Map|Set|Queue|Deque|Vector|Hashtable|Properties)\b"
     r"|java\.util\.(Immutable)?Collections\$|java\.lang\.ThreadLocal\$ThreadLocalMap"
 )
+_STACK_CHUNK = "jdk.internal.vm.StackChunk"
 _NODE = re.compile(r"\$(\w*Node|\w*Entry|TreeBin|Index|ThreadLocalMap)(\[\])?$")
 _JDK = re.compile(r"(javax?|jdk|sun|com\.sun)\.|(boolean|byte|char|short|int|long|float|double)\[")
 _KLASS = {
@@ -47,6 +48,8 @@ _LARGEST_INSTANCE = 1 << 18
 _KLASS_BITS = 7
 """No two classes start within this many bits of address."""
 
+_Fields = dict[tuple[int, str], list[Field]]
+
 
 class Classes:
     def __init__(self, vm: Vm) -> None:
@@ -59,7 +62,9 @@ class Classes:
         names = map(class_name, symbols(vm, self.records["name"]))
         self.types = [ObjectType(name, _role(name)) for name in names]
         self._numbers = {each.name: number for number, each in enumerate(self.types)}
-        self._fields: dict[int, list[Field]] = {}
+        self._earlier_fields: _Fields = vm.target.kept.get(Field, {})
+        self._fields: _Fields = {}
+        vm.target.kept[Field] = self._fields
         if not self.named("java.lang.Object") or not self.named("java.lang.Class"):
             raise Unreadable("its list of classes cannot be read")
 
@@ -70,6 +75,8 @@ class Classes:
         self._by_key[self._keys >> self._key_shift] = np.arange(len(self._keys))
         self._read_sizes()
         self._read_oop_maps()
+        self.direct_buffer = self.named("java.nio.DirectByteBuffer")
+        self.address_offset = self.offset_of("java.nio.Buffer", "address")
 
     def named(self, name: str) -> int:
         return self._numbers.get(name, NO_CLASS)
@@ -81,10 +88,13 @@ class Classes:
         return found
 
     def own_fields(self, number: int) -> list[Field]:
-        if number not in self._fields:
-            address = int(self.addresses[number])
-            self._fields[number] = read_fields(self.vm, address) if self.is_instance[number] else []
-        return self._fields[number]
+        if not self.is_instance[number]:
+            return []
+        # Another class may take the address of one that has been unloaded.
+        key = int(self.addresses[number]), self.types[number].name
+        if key not in self._fields:
+            self._fields[key] = self._earlier_fields.get(key) or read_fields(self.vm, key[0])
+        return self._fields[key]
 
     def offset_of(self, owner: str, name: str) -> int:
         """Of a field that the class itself declares, or 0."""
@@ -126,6 +136,11 @@ class Classes:
         self.statics_offset = int(self.base_sizes[mirror])
         self.base_sizes[mirror] = 0
         self.length_offsets[mirror] = vm.member(0, "java_lang_Class._oop_size_offset", size=4)
+        # A virtual thread's frames are taken for an array of references.
+        self.stack_chunk = self.named(_STACK_CHUNK)
+        if self.stack_chunk:
+            self.length_offsets[self.stack_chunk] = self.offset_of(_STACK_CHUNK, "size")
+            self.has_elements[self.stack_chunk] = True
 
     def _read_oop_maps(self) -> None:
         """They follow the class's two tables of methods."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.common.snapshots import Role
-from ebpfprof.runtimes.hotspot.heap.batch import Batch
+from ebpfprof.runtimes.hotspot.heap.batch import Batch, merged
 from ebpfprof.runtimes.hotspot.heap.classes import CONTAINER, THREAD_LOCAL_ENTRY, Classes
 from ebpfprof.runtimes.hotspot.heap.holders import name_roots
 from ebpfprof.runtimes.hotspot.heap.roots import RootValues
@@ -29,23 +29,22 @@ class JavaHeap(Heap):
         self._edges = [each for batch in batches for each in batch.edges]
         self._lowest = np.array([each.owners.min() for each in self._edges], np.int64)
         self._highest = np.array([each.owners.max() for each in self._edges], np.int64)
+        self._buffers = np.concatenate([batch.buffers for batch in batches])
         self._thread_locals = set[tuple[int, int]]()
-        packed, types, sizes = (np.concatenate([b[n] for b in batches]) for n in range(3))
-        batches.clear()
-        order = packed.argsort(kind="stable")
+        addresses, types, sizes = merged(vm, batches)
         super().__init__(
             name=f"HotSpot {vm.version} ({vm.collector})",
             managed=True,
             spans=Spans.of([(vm.start, vm.end)]),
-            addresses=vm.unpack(packed[order]),
-            sizes=sizes[order],
-            types=types[order],
+            addresses=addresses,
+            sizes=sizes,
+            types=types,
             type_table=classes.types,
             interior=False,
             moves=True,
             edges=self._holding_edges(values),
         )
-        self.roots = name_roots(classes, values, self._types_of) if len(order) else []
+        self.roots = name_roots(classes, values, self._types_of) if len(addresses) else []
 
     def link(self, parent: int, child: int) -> str | None:
         if (parent, child) in self._thread_locals:
@@ -104,6 +103,7 @@ class JavaHeap(Heap):
         self._thread_locals = {(keys[entry], held[entry]) for entry in keys.keys() & held}
         pairs = np.array(sorted(self._thread_locals), np.int64).reshape(-1, 2)
         yield pairs[:, 0], pairs[:, 1]
+        yield self._buffers[:, 0], self._buffers[:, 1]
 
 
 class _Members:

@@ -31,11 +31,13 @@ def name_roots(classes: Classes, values: RootValues, types_of: Callable[[I64], I
         return Roots(Rank.RUNTIME, lambda _: name, np.zeros(len(objects), np.int64), objects)
 
     own_statics = roles[values.static_classes] == Role.OWN
+    # A field that names a class or a loader is not what keeps it loaded.
+    holding = ~np.isin(values.statics, np.append(values.mirrors, values.loaders))
     local_roles = roles[types_of(values.locals)]
     return [
-        statics(Rank.NAMED, own_statics),
+        statics(Rank.NAMED, holding & own_statics),
         by_type(Rank.THREAD, "thread", values.threads),
-        statics(Rank.THREAD, ~own_statics)._replace(tier=1),
+        statics(Rank.THREAD, holding & ~own_statics)._replace(tier=1),
         by_type(Rank.RUNTIME, "loader", values.loaders),
         together("the loaded classes", np.append(values.mirrors, values.constants)),
         together("JNI global references", values.jni_handles),

@@ -8,6 +8,7 @@ import numpy as np
 from ebpfprof.common.arrays import I32, I64, Bools, batches, ranges
 from ebpfprof.runtimes.hotspot.heap.classes import NO_CLASS, Classes
 from ebpfprof.runtimes.hotspot.heap.copy import Copy, Source, copy_of
+from ebpfprof.runtimes.hotspot.heap.vm import Vm
 from ebpfprof.worker.snapshot.memory import PIECE_BYTES
 
 _COMPACT_CLASS_SHIFT = 42
@@ -104,34 +105,40 @@ def _chain(found: Found) -> Found:
 
 def references(classes: Classes, source: Source, found: Found) -> Iterator[References]:
     """In batches, without the null ones and the static fields."""
-    vm, width = classes.vm, classes.vm.oop.itemsize
-
-    def present(owners: I64, offsets: I64, oops: np.ndarray) -> References:
-        targets = vm.decode(oops)
-        return References(owners, offsets, targets).only(np.flatnonzero(vm.in_heap(targets)))
-
-    counts = classes.slot_counts.take(found.types)
+    vm, counts = classes.vm, classes.slot_counts.take(found.types)
     for part in batches(counts):
         owners = found.addresses[part].repeat(counts[part])
         slots = ranges(classes.first_slots.take(found.types[part]), counts[part])
         offsets = classes.slot_offsets.take(slots)
-        yield present(owners, offsets, source.gather(owners + offsets, vm.oop))
+        yield present(vm, owners, offsets, source.gather(owners + offsets, vm.oop))
+    if len(arrays := np.flatnonzero(classes.has_elements.take(found.types))):
+        yield from _elements(classes, source, found.only(arrays), vm.oop)
+        # A collection compresses the references in a virtual thread's frames.
+        if vm.compressed_oops and len(chunks := arrays[found.types[arrays] == classes.stack_chunk]):
+            yield from _elements(classes, source, found.only(chunks), np.dtype(np.int64))
 
-    arrays = found.only(np.flatnonzero(classes.has_elements.take(found.types)))
-    firsts = classes.base_sizes[arrays.types]
+
+def present(vm: Vm, owners: I64, offsets: I64, oops: np.ndarray) -> References:
+    targets = vm.decode(oops)
+    return References(owners, offsets, targets).only(np.flatnonzero(vm.in_heap(targets)))
+
+
+def _elements(
+    classes: Classes, source: Source, arrays: Found, oop: np.dtype
+) -> Iterator[References]:
+    vm, width, firsts = classes.vm, oop.itemsize, classes.base_sizes[arrays.types]
     lengths = source.gather(arrays.addresses + classes.length_offsets[arrays.types], np.uint32)
-    counts = np.minimum(
-        lengths.astype(np.int64) << classes.shifts[arrays.types], arrays.sizes - firsts
-    )
-    counts //= width
+    sizes = lengths.astype(np.int64) << classes.shifts[arrays.types]
+    counts = np.minimum(sizes, arrays.sizes - firsts) // width
     short = counts * (counts <= _ELEMENTS)
     for part in batches(short, _ELEMENTS):
         owners = arrays.addresses[part].repeat(short[part])
         offsets = ranges(firsts[part] // width, short[part]) * width
-        yield present(owners, offsets, source.gather(owners + offsets, vm.oop))
+        yield present(vm, owners, offsets, source.gather(owners + offsets, oop))
     for index in np.flatnonzero(counts > _ELEMENTS).tolist():
         address, first, count = (int(each[index]) for each in (arrays.addresses, firsts, counts))
         for done in range(0, count, _ELEMENTS):
             offset = first + done * width
-            oops = source.array(address + offset, min(_ELEMENTS, count - done), vm.oop)
-            yield present(np.full(len(oops), address), offset + width * np.arange(len(oops)), oops)
+            oops = source.array(address + offset, min(_ELEMENTS, count - done), oop)
+            offsets = offset + width * np.arange(len(oops))
+            yield present(vm, np.full(len(oops), address), offsets, oops)

@@ -8,7 +8,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.hotspot.heap.batch import Batch
 from ebpfprof.runtimes.hotspot.heap.classes import Classes
-from ebpfprof.runtimes.hotspot.heap.objects import References, classes_at, walk
+from ebpfprof.runtimes.hotspot.heap.objects import References, classes_at, present, walk
 from ebpfprof.runtimes.hotspot.heap.spaces import Counts, read_counts
 from ebpfprof.worker.snapshot.spans import Spans
 
@@ -49,8 +49,7 @@ class OldGeneration:
         vm, nothing = self._vm, np.zeros(0, np.int64)
         owners = np.concatenate([nothing, *(piece.owners for piece in self.pieces)])
         offsets = np.concatenate([nothing, *(piece.offsets for piece in self.pieces)])
-        targets = vm.decode(vm.memory.gather(owners + offsets, vm.oop))
-        return References(owners, offsets, targets).only(vm.in_heap(targets))
+        return present(vm, owners, offsets, vm.memory.gather(owners + offsets, vm.oop))
 
     def _read_piece(self, start: int, limit: int) -> Piece:
         found, references, end = walk(self._classes, self._vm.memory, start, limit)
@@ -65,7 +64,7 @@ class OldGeneration:
                 offsets.append(each.offsets[young])
                 yield References(*(np.delete(c, young) for c in each)) if len(young) else each
 
-        batch = Batch.of(self._vm, found, lasting())
+        batch = Batch.of(self._classes, self._vm.memory, found, lasting())
         return Piece(start, end, batch, np.concatenate(owners), np.concatenate(offsets))
 
     def _forget_moved(self, spans: Spans, counts: Counts) -> None:

@@ -67,7 +67,7 @@ class Vm:
 
     def decode(self, oops: np.ndarray) -> I64:
         """The addresses in fields of the heap. Null gives one that is outside the heap."""
-        if not self.compressed_oops:
+        if oops.itemsize == 8:
             return oops
         addresses: I64 = (oops.astype(np.int64) << self._oop_shift) + self._oop_base
         return addresses

@@ -87,7 +87,7 @@ class YoungGeneration:
     def _add(self, found: Found, held: Iterable[References]) -> I64:
         """Returns the objects' pointers into eden."""
         held = list(held)
-        self.batches.append(Batch.of(self._classes.vm, found, held))
+        self.batches.append(Batch.of(self._classes, self._source, found, held))
         if not self._unmoved():
             raise Moved
         pointers = np.concatenate([found.addresses[:0], *(each.targets for each in held)])
@@ -117,7 +117,7 @@ class YoungGeneration:
                 if (chosen := kept[batch.addresses.searchsorted(each.owners)]).any()
             ]
             columns = batch.addresses[kept], batch.types[kept], batch.sizes[kept]
-            self.batches[index] = Batch(*columns, edges)
+            self.batches[index] = Batch(*columns, edges, batch.buffers)
 
 
 def _distinct(values: I64) -> I64:
