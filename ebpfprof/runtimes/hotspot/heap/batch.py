@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.runtimes.hotspot.heap.classes import Classes
 from ebpfprof.runtimes.hotspot.heap.copy import Source
 from ebpfprof.runtimes.hotspot.heap.objects import Found, References
@@ -17,13 +17,15 @@ class Edges(NamedTuple):
 
     owners: np.ndarray
     slots: np.ndarray
-    """The offset in units of four bytes. It is exact for a field, but not for an element."""
+    """The offset in units of four bytes."""
     targets: np.ndarray
 
     @classmethod
     def of(cls, vm: Vm, found: References) -> Self:
-        slots = (found.offsets >> 2).astype(np.uint16)
-        return cls(vm.pack(found.owners), slots, vm.pack(found.targets))
+        return cls(vm.pack(found.owners), _narrow(found.offsets >> 2), vm.pack(found.targets))
+
+    def only(self, chosen: Bools) -> "Edges":
+        return Edges(self.owners[chosen], self.slots[chosen], self.targets[chosen])
 
 
 class Batch(NamedTuple):

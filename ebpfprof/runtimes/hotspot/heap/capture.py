@@ -37,19 +37,19 @@ class Capture:
         self._polls = 0
 
     def take(self) -> tuple[list[Batch], RootValues]:
-        setbacks = most_pieces = 0
+        setbacks = 0
         while setbacks < _MOST_SETBACKS:
             counts = self._between_collections()
             spaces = self._spaces()
-            if read_counts(self._vm) == counts:
+            if read_counts(self._vm) != counts:
+                setbacks += 1
+            elif self._old.read(spaces.old, counts):
                 with contextlib.suppress(Moved):
-                    if self._old.read(spaces.old, counts):
-                        return self._finish(counts, spaces)
-                pieces = spaces.old.size // PIECE_BYTES + len(spaces.old) + _MOST_SETBACKS
-                if self._old.pieces_read > _MOST_READINGS * pieces:
-                    break
-            setbacks += len(self._old.pieces) <= most_pieces + 1
-            most_pieces = max(most_pieces, len(self._old.pieces))
+                    return self._finish(counts, spaces)
+                setbacks += 1
+            pieces = spaces.old.size // PIECE_BYTES + len(spaces.old) + _MOST_SETBACKS
+            if self._old.pieces_read > _MOST_READINGS * pieces:
+                break
         raise Unreadable("its collector moved the objects again and again while they were read")
 
     def _between_collections(self) -> Counts:

@@ -26,7 +26,7 @@ class JavaHeap(Heap):
     def __init__(self, classes: Classes, batches: list[Batch], values: RootValues) -> None:
         vm = self._vm = classes.vm
         self._classes = classes
-        self._edges = [each for batch in batches for each in batch.edges]
+        self._edges = [each for batch in batches for each in batch.edges if len(each.owners)]
         self._lowest = np.array([each.owners.min() for each in self._edges], np.int64)
         self._highest = np.array([each.owners.max() for each in self._edges], np.int64)
         self._buffers = np.concatenate([batch.buffers for batch in batches])

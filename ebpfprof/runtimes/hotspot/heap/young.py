@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools, runs
-from ebpfprof.runtimes.hotspot.heap.batch import Batch, Edges
+from ebpfprof.runtimes.hotspot.heap.batch import Batch
 from ebpfprof.runtimes.hotspot.heap.classes import Classes
 from ebpfprof.runtimes.hotspot.heap.copy import Source, copy_of
 from ebpfprof.runtimes.hotspot.heap.objects import (
@@ -112,7 +112,7 @@ class YoungGeneration:
         for index, batch in enumerate(swept, first):
             kept, reached = np.split(reached, [len(batch.addresses)])
             edges = [
-                Edges(*(column[chosen] for column in each))
+                each.only(chosen)
                 for each in batch.edges
                 if (chosen := kept[batch.addresses.searchsorted(each.owners)]).any()
             ]
