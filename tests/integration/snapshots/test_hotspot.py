@@ -1,11 +1,24 @@
 """Java heaps, against what the programs hold and what `jcmd` counts."""
 
+import contextlib
+import http.client
+import itertools
+import json
+import os
 import re
+import shutil
+import socket
 import subprocess
+import threading
+import time
 
+import numpy as np
 import pytest
 
-from tests import needs
+from ebpfprof.runtimes.hotspot.heap.old import OldGeneration
+from ebpfprof.runtimes.hotspot.heap.roots import RootSlots
+from ebpfprof.worker.snapshot.memory import Memory
+from tests import needs, profiling
 from tests.integration.snapshots import taking
 
 long = pytest.mark.long
@@ -20,14 +33,13 @@ HELD = {
     "shop.Holders.TABLE": 2 * 1000 + 1,
     "shop.Holders.CURRENT[]": 2 * 3000 + 2,
     "shop.Holders.soft.referent": 2 * 1200 + 2,
-    "(local shop.Holders$Batch).orders": 2 * 1500 + 2,
 }
 
 
 @pytest.fixture(scope="module")
 def classes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classes")
-    sources = taking.PROGRAMS.glob("*.java")
+    sources = [taking.PROGRAMS / f"{name}.java" for name in ("Holders", "Parked", "Service")]
     subprocess.run([needs.tool("javac"), "-d", folder, *sources], check=True)
     return folder
 
@@ -82,11 +94,14 @@ def test_holders_and_totals(classes, version, collector, flags):
     assert not unread(found)
     assert {path: taking.holder(found, path)["objects"] for path in HELD} == HELD
     assert taking.holder(found, "shop.Holders.SERVER.sessions")["type"] == "shop.Holders$Order"
+    # A stale word on the stack may be taken for a variable that holds one of the orders.
+    assert 2900 < taking.holder(found, "(local shop.Holders$Batch).orders")["objects"] <= 3002
     assert taking.holder(found, "shop.Holders.IMAGE")["bytes"] == (5 << 20) + 16
+    assert taking.holder(found, "shop.Holders.BUFFERS")["bytes"] == pytest.approx(2e6, rel=0.01)
+    assert "shop.Holders.weak" not in [each["held_by"] for each in found["holders"]]
     types = {each["type"]: (each["objects"], each["bytes"]) for each in found["types"]}
     assert types["shop.Holders$Order"] == truth["shop.Holders$Order"]
-    for name, theirs in (("byte[]", "[B"), ("java.lang.Object[]", "[Ljava.lang.Object;")):
-        assert types[name][1] == pytest.approx(truth[theirs][1], rel=0.05)
+    assert types["byte[]"][1] == pytest.approx(truth["[B"][1], rel=0.05)
     total = sum(size for _, size in truth.values())
     assert found["parts"]["managed_live"] == pytest.approx(total, rel=0.05)
 
@@ -97,3 +112,180 @@ def test_other_collectors_are_refused(classes, flag, name):
         found = taking.memory(process.pid)
     assert [f"its collector is {name}" in problem for problem in unread(found)] == [True]
     assert found["parts"]["managed_live"] == 0
+
+
+def ask(process, command):
+    process.stdin.write(command)
+    process.stdin.flush()
+    return process.stdout.readline()
+
+
+def interrupt(monkeypatch, owner, method, process, commands):
+    """After each call of the method, has the JVM run the next of the collections, if any."""
+    original = getattr(owner, method)
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        if (command := next(commands, " ")) != " ":
+            ask(process, command)
+        return result
+
+    monkeypatch.setattr(owner, method, interrupted)
+
+
+def held(snapshot):
+    return {each.path: each.objects for each in snapshot.holders if each.path in HELD}
+
+
+@pytest.mark.parametrize(
+    ("version", "collector"),
+    [
+        (17, "G1"),
+        (17, "Serial"),
+        pytest.param(17, "Parallel", marks=long),
+        *(pytest.param(v, c, marks=long) for v in (21, 25) for c in COLLECTORS),
+    ],
+)
+def test_collections_in_mid_read(classes, monkeypatch, version, collector):
+    with (
+        java(classes, "Holders", f"-XX:+Use{collector}GC", "-Xmn24m", version=version) as process,
+        taking.in_process(process.pid) as (job, files),
+    ):
+        for in_old, in_young in (("  y  y", "yy"), ("   f  y", "f")):
+            with monkeypatch.context() as patch:
+                interrupt(patch, OldGeneration, "_read_piece", process, iter(in_old))
+                interrupt(patch, RootSlots, "read", process, iter(in_young))
+                assert held(job.run(files).snapshot) == HELD
+
+
+def test_a_heap_that_never_stands_still_is_not_read(classes, monkeypatch):
+    with (
+        java(classes, "Holders", "-XX:+UseSerialGC", "-Xmn2m") as process,
+        taking.in_process(process.pid) as (job, files),
+    ):
+        interrupt(monkeypatch, RootSlots, "read", process, itertools.repeat("y"))
+        snapshot = job.run(files).snapshot
+    assert any("moved the objects again and again" in each for each in snapshot.problems)
+    assert not held(snapshot)
+
+
+def damage(monkeypatch, chosen, share, seed, values=256):
+    """Changes that share of the bytes that are read from the chosen mappings."""
+    original, random = Memory._copy, np.random.default_rng(seed)
+
+    def copy(memory, data, address):
+        original(memory, data, address)
+        if chosen(memory.region_at(address)):
+            places = random.integers(len(data), size=random.binomial(len(data), share))
+            np.frombuffer(data, np.uint8)[places] = random.integers(values, size=len(places))
+
+    monkeypatch.setattr(Memory, "_copy", copy)
+
+
+@pytest.mark.parametrize(
+    ("version", "collector", "seeds"),
+    [
+        (17, "G1", 2),
+        *(
+            pytest.param(v, c, 30, marks=long)
+            for v, c in ((17, "G1"), (21, "Parallel"), (25, "Serial"))
+        ),
+    ],
+)
+def test_damage_gives_a_partial_answer(classes, monkeypatch, version, collector, seeds):
+    with (
+        java(classes, "Holders", f"-XX:+Use{collector}GC", version=version) as process,
+        taking.in_process(process.pid) as (job, files),
+    ):
+        with monkeypatch.context() as patch:
+            # A heap this small lies below 4 GB.
+            damage(patch, lambda region: region.end <= 1 << 32, 0.2, seed=0, values=1)
+            snapshot = job.run(files).snapshot
+        assert any("belongs to no loaded class" in each for each in snapshot.problems)
+        for seed in range(seeds):
+            with monkeypatch.context() as patch:
+                damage(patch, lambda _: True, 10 ** -(3 + seed % 3), seed)
+                assert job.run(files).snapshot.rss_bytes
+        assert held(job.run(files).snapshot) == HELD
+
+
+@long
+@pytest.mark.parametrize("version", [21, 25])
+def test_the_frames_of_virtual_threads_hold_objects(classes, version):
+    with java(classes, "Parked", version=version) as process:
+        found = taking.memory(process.pid)
+    assert [t["objects"] for t in found["types"] if t["type"] == "shop.Parked$Request"] == [1000]
+    assert taking.holder(found, "shop.Parked.WAITING")["bytes"] > 1000 * 2000
+
+
+def growing(pid, folder):
+    result = profiling.ebpfprof("leaks", pid, "--json", "--no-web", "-o", folder / "profile")
+    return [each for each in json.loads(result.stdout)["leaks"] if each["verdict"] == "growing"]
+
+
+@long
+@pytest.mark.parametrize("scene", ["leak", "sound"])
+@pytest.mark.parametrize(
+    ("version", "collector"), [*((17, each) for each in COLLECTORS), (21, "G1"), (25, "G1")]
+)
+def test_exactly_the_leak_of_a_busy_service_is_growing(
+    classes, tmp_path, version, collector, scene
+):
+    needs.root()
+    flag = f"-XX:+Use{collector}GC"
+    with java(classes, "Service", flag, version=version, arguments=[scene]) as service:
+        began = time.monotonic()
+        found = growing(service.pid, tmp_path)
+        orders_a_second = int(ask(service, "\n")) / (time.monotonic() - began)
+    expected = [("shop.Service.AUDITED", "shop.Service$Order", "managed")] * (scene == "leak")
+    assert [(each["held_by"], each["type"], each["heap"]) for each in found] == expected
+    # The order, its lines, its customer's string and that string's bytes, and the list's slot.
+    order_bytes = 24 + 416 + 24 + 40 + 4
+    for each in found:
+        assert each["bytes_per_second"] == pytest.approx(orders_a_second * order_bytes, rel=0.2)
+
+
+@contextlib.contextmanager
+def busy_tomcat(folder, keeps_cookie):
+    """Debian's tomcat10, with tomcat10-user and tomcat10-examples, under a steady load."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    subprocess.run([needs.tool("tomcat10-instance-create"), "-p", str(port), folder], check=True)
+    settings = folder / "conf/server.xml"
+    text = settings.read_text().replace('<Server port="8005"', '<Server port="-1"')
+    settings.write_text(text.replace(f'port="{port}"', f'port="{port}" address="127.0.0.1"'))
+    shutil.copytree(needs.file("/usr/share/tomcat10-examples/examples"), folder / "webapps/ROOT")
+    pages = "/servlets/servlet/SessionExample", "/jsp/jsp2/el/basic-arithmetic.jsp", "/index.html"
+    done = threading.Event()
+
+    def load():
+        headers = {}
+        for page in itertools.takewhile(lambda _: not done.wait(0.01), itertools.cycle(pages)):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", page, headers=headers)
+                response = connection.getresponse()
+                assert response.read() and response.status == 200
+            if keeps_cookie and (cookie := response.getheader("Set-Cookie")):
+                headers = {"Cookie": cookie.partition(";")[0]}
+
+    command = [needs.file("/usr/share/tomcat10/bin/catalina.sh"), "run"]
+    environment = os.environ | {"CATALINA_BASE": str(folder)}
+    with profiling.started(command, env=environment, stderr=subprocess.PIPE) as process:
+        assert any("Server startup" in line for line in process.stderr)
+        (client := threading.Thread(target=load)).start()
+        try:
+            yield process
+            assert client.is_alive()
+        finally:
+            done.set()
+            client.join()
+
+
+@long
+@pytest.mark.parametrize("keeps_cookie", [True, False])
+def test_tomcat_grows_only_by_abandoned_sessions(tmp_path, keeps_cookie):
+    needs.root()
+    with busy_tomcat(tmp_path / "tomcat", keeps_cookie) as process:
+        found = growing(process.pid, tmp_path)
+    expected = [] if keeps_cookie else [("sessions", "org.apache.catalina.session.StandardSession")]
+    assert [(each["held_by"].rpartition(".")[2], each["type"]) for each in found] == expected

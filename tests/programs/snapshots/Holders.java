@@ -31,7 +31,7 @@ public class Holders {
     }
 
     static final class Forgotten {
-        final byte[] data = new byte[3 << 20];
+        final byte[] data = new byte[100_000];
     }
 
     static final List<Order> PENDING = Collections.synchronizedList(new ArrayList<>());

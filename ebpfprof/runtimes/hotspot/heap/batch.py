@@ -43,7 +43,7 @@ class Batch(NamedTuple):
         cls, classes: Classes, source: Source, found: Found, references: Iterable[References]
     ) -> Self:
         vm, buffers = classes.vm, found.addresses[found.types == classes.direct_buffer]
-        native = source.gather(buffers + classes.address_offset, np.int64) if len(buffers) else []
+        native = source.gather(buffers + classes.address_offset, np.int64)
         edges = [Edges.of(vm, each) for each in references if len(each.owners)]
         columns = vm.pack(found.addresses), _narrow(found.types), _narrow(found.sizes)
         return cls(*columns, edges, np.array([buffers, native], np.int64).T)

@@ -26,6 +26,8 @@ _LARGEST_COPY = 32 << 20
 _MOST_SETBACKS = 40
 _MOST_READINGS = 4
 """How often the old generation may be read in all."""
+_USUAL_UNKNOWN = 0.02
+"""Dead objects may outlast their class."""
 _POLL_SECONDS = 0.002
 _MOST_POLLS = 5000
 
@@ -91,4 +93,10 @@ class Capture:
             raise Moved
         young.read(survivors, np.append(from_old.targets, roots.all_objects()))
         old = [piece.batch for piece in self._old.pieces]
+        unknown = before.old.size - sum(int(batch.sizes.sum(dtype=np.int64)) for batch in old)
+        if unknown > _USUAL_UNKNOWN * now.used.size:
+            vm.target.problems.append(
+                f"{unknown / now.used.size:.0%} of the heap of HotSpot belongs to no loaded class, "
+                "so some objects may be missing, or may seem to be garbage."
+            )
         return [*old, *young.batches, Batch.of(classes, vm.memory, large, [from_old])], roots

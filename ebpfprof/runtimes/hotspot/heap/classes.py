@@ -71,8 +71,9 @@ class Classes:
         self._keys = np.append(0, keys[known]).astype(np.uint32)
         self.key_range = int(self._keys[1]), int(self._keys[-1])
         self._key_shift = max(_KLASS_BITS - vm.class_shift, 0)
-        self._by_key = np.zeros((self.key_range[1] >> self._key_shift) + 1, np.int32)
-        self._by_key[self._keys >> self._key_shift] = np.arange(len(self._keys))
+        places = self._places(self._keys[1:])
+        self._by_key = np.zeros(places[-1] + 1, np.int32)
+        self._by_key[places] = np.arange(1, len(self._keys))
         self._read_sizes()
         self._read_oop_maps()
         self.direct_buffer = self.named("java.nio.DirectByteBuffer")
@@ -83,7 +84,7 @@ class Classes:
 
     def of_keys(self, keys: np.ndarray) -> I32:
         """The class for each compressed class pointer, or `NO_CLASS`."""
-        found: I32 = self._by_key.take(keys >> self._key_shift, mode="clip")
+        found: I32 = self._by_key.take(self._places(keys), mode="clip")
         found *= self._keys.take(found) == keys
         return found
 
@@ -117,6 +118,10 @@ class Classes:
                 break
             flags |= more
         return flags
+
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        places: np.ndarray = keys - self._keys[1] >> self._key_shift
+        return places
 
     def _read_sizes(self) -> None:
         """An object has its base size, and `1 << shift` bytes for each unit of its length."""

@@ -32,7 +32,7 @@ def read_fields(vm: Vm, klass: int) -> list[Field]:
     """Those that the class declares in its source."""
     read = _from_array if "InstanceKlass._fields" in vm.tables.fields else _from_stream
     indexes, offsets, flags = np.array(list(read(vm, klass)), np.int64).reshape(-1, 3).T
-    pool = vm.memory.word(klass + vm.field("InstanceKlass._constants"))
+    pool = vm.members(np.array([klass]), "InstanceKlass._constants")
     entries = vm.memory.gather(pool + vm.tables.sizes["ConstantPool"] + 8 * indexes)
     static = (flags & _ACC_STATIC > 0).tolist()
     return list(map(Field, symbols(vm, entries), offsets.tolist(), static))

@@ -46,4 +46,6 @@ def name_roots(classes: Classes, values: RootValues, types_of: Callable[[I64], I
         by_type(Rank.RUNTIME, "local", values.locals[local_roles == Role.OWN])._replace(tier=1),
         by_type(Rank.RUNTIME, "local", values.locals[local_roles == Role.BUILTIN])._replace(tier=2),
         by_type(Rank.STACK, "local", values.locals[local_roles == Role.PLUMBING]),
+        # Half of a native pointer may look like one of these.
+        by_type(Rank.STACK, "local", values.compressed_locals)._replace(tier=1),
     ]

@@ -20,6 +20,7 @@ _THREAD = {
     "handle": ("JavaThread._threadObj", np.int64),
     "base": ("JavaThread._stack_base", np.int64),
     "size": ("JavaThread._stack_size", np.int64),
+    "state": ("JavaThread._thread_state", np.int32),
 }
 
 
@@ -35,6 +36,7 @@ class RootValues(NamedTuple):
     """For each class, the array of the strings and call sites that its code has used."""
     threads: I64
     locals: I64
+    compressed_locals: I64
     jni_handles: I64
     vm_handles: I64
 
@@ -81,25 +83,21 @@ def _stored(vm: Vm, storage: int) -> I64:
     return oops.compress(oops != 0)
 
 
-def _threads(vm: Vm) -> tuple[I64, I64]:
-    """The threads' objects, and all on their stacks that could be a reference."""
+def _threads(vm: Vm) -> tuple[I64, I64, I64]:
+    """The threads' objects, and the words and half words on their stacks that may be oops."""
     memory = vm.memory
     listed = memory.word(vm.field("ThreadsSMRSupport._java_thread_list"))
     count = min(vm.member(listed, "ThreadsList._length", size=4), _MOST_THREADS)
     addresses = memory.array(vm.member(listed, "ThreadsList._threads"), count, np.int64)
     threads = memory.gather(addresses, vm.record(_THREAD))
-    anchors = addresses + vm.field("JavaThread._anchor")
-    # A thread that is running Java code has no last frame, so all of its stack is searched.
-    lasts, ends = vm.members(anchors, "JavaFrameAnchor._last_Java_sp"), threads["base"]
-    starts = np.where((lasts > 0) & (lasts <= ends), lasts, ends - threads["size"].clip(0))
-    found = [np.zeros(0, np.int64)]
-    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-        size = min(end - start, _DEEPEST_STACK) // 8
-        if size > 0 and end > 8 * size:
-            words = memory.array(end - 8 * size, size, np.int64)
-            words = words[words != 0]
-            found.append(words[vm.in_heap(words)])
-            if vm.compressed_oops:
-                narrow = vm.decode(words.view(np.uint32))
-                found.append(narrow[vm.in_heap(narrow)])
-    return memory.gather(threads["handle"]), np.concatenate(found)
+    lasts = vm.members(addresses + vm.field("JavaThread._anchor"), "JavaFrameAnchor._last_Java_sp")
+    stacks = [np.zeros(0, np.int64)]
+    for last, (_, end, size, state) in zip(lasts.tolist(), threads.tolist(), strict=True):
+        # A thread that is running Java code has no last frame, so all of its stack is searched.
+        if last or state == vm.constants["_thread_in_Java"]:
+            size = min(end - last if last else size, _DEEPEST_STACK, end)
+            words = memory.array(end - size, max(size, 0) // 8, np.int64)
+            stacks.append(words[words != 0])
+    words = np.concatenate(stacks)
+    halves = vm.decode(words.view(np.uint32)) if vm.compressed_oops else words[:0]
+    return memory.gather(threads["handle"]), words[vm.in_heap(words)], halves[vm.in_heap(halves)]
