@@ -17,6 +17,8 @@ SMALL_ROOTS = "smaller holders"
 """The path that stands for all roots that hold too little to be named."""
 _OWN_TYPE = 0.02
 """A type of the program's own with this share of a holder's bytes is taken for its contents."""
+_MANY = 0.1
+"""So is one with this share of its objects."""
 
 
 class Role(IntEnum):
@@ -51,7 +53,9 @@ def main_type(types: Iterable[TypeTotal]) -> TypeTotal | None:
     """The type that tells a user most about what these objects are."""
     some = [each for each in types if each.bytes > 0]
     least = _OWN_TYPE * sum(each.bytes for each in some)
-    return max(some, key=lambda t: (t.role * (t.bytes >= least), t.bytes), default=None)
+    many = max(_MANY * sum(each.objects for each in some), 2)
+    counts = [each for each in some if each.bytes >= least or each.objects >= many]
+    return max(counts or some, key=lambda each: (each.role, each.bytes), default=None)
 
 
 class Origin(msgspec.Struct, array_like=True):

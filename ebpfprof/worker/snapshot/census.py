@@ -168,11 +168,13 @@ class Census:
         owned = (objects.spans[number] & self._resident).size
         tops = [holder for holder in heap.holders if holder.parent == NO_HOLDER]
         given = sum(holder.bytes for holder in tops)
-        live = min(owned, self._resident_bytes(own & ~(garbage & heap.managed)) + given)
+        live = min(owned, self._resident_bytes(own & ~(garbage & heap.managed)))
+        live += given - sum(holder.untouched_bytes for holder in tops)
+        free = max(owned - live, 0)
         count = len(heap.addresses) + sum(holder.objects for holder in tops)
         size = int(heap.sizes.sum(dtype=np.int64)) + given
-        remedy = heap.remedy(owned - live)
-        return HeapTotals(heap.name, heap.managed, count, size, live, owned - live, remedy)
+        remedy = heap.remedy(free)
+        return HeapTotals(heap.name, heap.managed, count, size, live, free, remedy)
 
     def _lost(self) -> int | None:
         """A block that was made while the memory was read has no holder only in one snapshot."""

@@ -91,6 +91,8 @@ class Heap:
     """A pointer to any byte of an object holds it, and so does a tagged one."""
     moves: bool = False
     """Its objects may have moved by now, so only the stacks are searched for pointers to them."""
+    stacks_searched: bool = False
+    """Its roots include what the stacks hold, so they are not searched for it again."""
     edges: Iterable[tuple[I64, I64]] = ()
     """Batches of objects, and of what each points to, besides what the search finds."""
     roots: Sequence[Roots] = ()

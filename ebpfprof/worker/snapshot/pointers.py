@@ -15,6 +15,8 @@ from ebpfprof.worker.snapshot.target import Module, Target
 from ebpfprof.worker.symbolize.demangle import function_name
 
 STACKS = "the threads' stacks"
+_NEAR = 1 << 14
+"""A gap that is cheaper to search than to skip."""
 _MOST_DANGLING = 1 << 12
 _MOST_FOLLOWED = 1 << 16
 _LONGEST_FOLLOWED = 1 << 24
@@ -31,11 +33,14 @@ def search_roots(target: Target, objects: Objects) -> list[Roots]:
     heaps, memory = objects.heaps, target.memory
     rest = memory.residency.anonymous - union([*objects.spans, *(heap.hidden for heap in heaps)])
     fixed = union([s for s, heap in zip(objects.spans, heaps, strict=True) if not heap.moves])
+    on_stacks = union(
+        [s for s, h in zip(objects.spans, heaps, strict=True) if not h.stacks_searched]
+    )
     variables = [(module, rest & module.spans) for module in target.modules]
     others = rest - union([target.stacks, *(module.spans for module in target.modules)])
     roots = [each for module, own in variables for each in _variables(target, module, own, fixed)]
     for rank, name, spans, into in (
-        (Rank.STACK, STACKS, rest & target.stacks_in_use, union(objects.spans)),
+        (Rank.STACK, STACKS, rest & target.stacks_in_use, on_stacks),
         (Rank.MAPPING, MAPPINGS, others, fixed),
     ):
         found = [np.unique(values) for _, values in find_pointers(memory, spans, into)]
@@ -101,8 +106,8 @@ class GraphBuilder:
                 self._add(objects.find(parents), objects.find(children))
         pairs = zip(objects.spans, objects.heaps, strict=True)
         searched = union([spans for spans, heap in pairs if heap.scanned is not None])
-        searched &= self._memory.residency.anonymous
-        for slots, values in find_pointers(self._memory, searched - self._leaves(), self._fixed):
+        searched = ((searched & self._memory.residency.anonymous) - self._leaves()).bridged(_NEAR)
+        for slots, values in find_pointers(self._memory, searched, self._fixed):
             self._add_found(slots, values)
         self._memory.refresh()
         for parent, pointer in self._dangling:

@@ -51,6 +51,11 @@ class Spans:
     def size(self) -> int:
         return int(self._before[-1])
 
+    def bridged(self, gap: int) -> "Spans":
+        """With the gaps of up to this size filled."""
+        wider = Spans(self.starts, self.ends + gap)
+        return Spans(wider.starts, wider.ends - gap)
+
     def holds(self, addresses: I64) -> Bools:
         inside: Bools = self._borders.searchsorted(addresses, "right") & 1 == 1
         return inside

@@ -133,9 +133,13 @@ def test_it_dies_with_its_parent_even_when_busy():
 
 
 def test_what_a_parser_imports_inside_a_function_is_loaded_beforehand(worker):
-    loaded = set(worker.call(odd_jobs.Status(), [])["modules"].split())
+    plain = set(worker.call(odd_jobs.Status(), [])["modules"].split())
+    with Worker(job_files=[Path(odd_jobs.__file__)], snapshots=True) as other:
+        for_snapshots = set(other.call(odd_jobs.Status(), [])["modules"].split())
+    assert "ebpfprof.worker.snapshot.census" not in plain
     for folder in ("ebpfprof/arch", "ebpfprof/worker/jobs", "ebpfprof/worker/elf"):
         for path in (needs.REPOSITORY / folder).rglob("*.py"):
+            loaded = for_snapshots if path.name == "snapshot.py" else plain
             functions = [
                 n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.FunctionDef
             ]

@@ -42,6 +42,7 @@ class JavaHeap(Heap):
             type_table=classes.types,
             interior=False,
             moves=True,
+            stacks_searched=True,
             edges=self._holding_edges(values),
         )
         self.roots = name_roots(classes, values, self._types_of) if len(addresses) else []
