@@ -47,13 +47,16 @@ def held(snapshot, path):
 
 
 def scramble(memory, seed, share):
-    """Makes a share of the words that are read in bulk or one by one come out wrong."""
-    random, copy = np.random.default_rng(seed), memory._copy
+    """Flips a bit in a share of the words that are not zero, the same way at each read."""
+    copy = memory._copy
 
     def scrambled(data, address):
         copy(data, address)
-        words = np.frombuffer(data[: len(data) // 8 * 8], np.int64)
-        places = random.integers(0, max(len(words), 1), random.binomial(len(words), share))
-        words[places] ^= np.int64(1) << random.integers(0, 64, len(places))
+        words = np.frombuffer(data[: len(data) // 8 * 8], np.uint64)
+        mixed = np.arange(len(words), dtype=np.uint64) + (address // 8 + (seed << 48))
+        mixed *= 0x9E3779B97F4A7C15
+        mixed = (mixed ^ mixed >> 32) * 0x9E3779B97F4A7C15
+        chosen = (mixed < share * 2.0**64) & (words != 0)
+        words[chosen] ^= np.uint64(1) << mixed[chosen] % 64
 
     memory._copy = scrambled

@@ -60,6 +60,11 @@ def test_a_main_arena_in_several_parts_is_read(program, obstacle):
     assert (snapshot.lost_bytes, snapshot.problems) == (0, [])
 
 
+def test_a_buffer_of_stdio_holds_nothing(program):
+    with running(program, "held stale_buffer") as process:
+        assert held(process.snapshot(), "sessions").objects == SESSIONS
+
+
 def test_cached_chunks_are_free(program):
     with running(program, "caches") as process:
         snapshot = process.snapshot()
@@ -190,6 +195,23 @@ def test_no_page_of_a_forked_process_is_unshared_or_brought_in(program):
         before = pages(process.pid)
         assert taking.holder(taking.memory(process.pid), "sessions")["objects"] == SESSIONS
         assert pages(process.pid) == before
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flag", "name"),
+    [
+        ("musl-gcc", "-pthread", "musl's malloc"),
+        ("musl-gcc", "-static", "musl's malloc"),
+        ("gcc", "-lmimalloc", "mimalloc"),
+        ("gcc", "-ltcmalloc_minimal", "tcmalloc"),
+    ],
+)
+def test_an_allocator_that_is_not_read_is_named(build, compiler, flag, name):
+    with running(build(SOURCE, flag, compiler=compiler), "held") as process:
+        snapshot = process.snapshot()
+    assert snapshot.problems == [f"The heap of {name} is not read, and is counted under other."]
+    assert snapshot.parts.other > 4 * MB
+    assert not snapshot.lost_bytes
 
 
 @pytest.mark.long

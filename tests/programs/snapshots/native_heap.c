@@ -95,6 +95,16 @@ static void blobs(void)
         push(&pinned[THREADS], 50000);
 }
 
+// The buffer gets memory that has held pointers, and keeps them.
+static void stale_buffer(void)
+{
+    struct node **copies = malloc(16384), *node = sessions;
+    for (int n = 0; n < 16384 / 8; n++, node = node->next)
+        ((struct node *volatile *)copies)[n] = node;
+    free(copies);
+    fputc('x', sink = fopen("/dev/null", "w"));
+}
+
 static void trim(void)
 {
 #ifdef __GLIBC__
@@ -233,10 +243,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } steps[] = {
-    STEP(held),     STEP(holes),       STEP(crumbs),  STEP(fast_bins), STEP(untrimmed),
-    STEP(mapped),   STEP(lost),        STEP(threads), STEP(sub_heaps), STEP(caches),
-    STEP(own_sbrk), STEP(blocked_brk), STEP(damaged), STEP(forked),    STEP(trim),
-    STEP(dropped),  STEP(blobs),
+    STEP(held),         STEP(holes),       STEP(crumbs),  STEP(fast_bins), STEP(untrimmed),
+    STEP(mapped),       STEP(lost),        STEP(threads), STEP(sub_heaps), STEP(caches),
+    STEP(own_sbrk),     STEP(blocked_brk), STEP(damaged), STEP(forked),    STEP(trim),
+    STEP(stale_buffer), STEP(dropped),     STEP(blobs),
 };
 
 static __attribute__((noinline)) void wipe_stack(void)

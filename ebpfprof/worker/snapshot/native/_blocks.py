@@ -16,6 +16,7 @@ from ebpfprof.worker.symbolize.demangle import function_name
 _STEP = 8
 _LARGEST_EXACT = 1024
 _FIRST_RANGE = _LARGEST_EXACT // _STEP + 1
+_SIEVE_SHIFT = 20
 _MOST_LOOKUPS = 1 << 14
 _MANGLED_TYPE = re.compile(r"\*?([\dNSZ][\w$.]+)", re.ASCII)
 _MADE_SHARED = re.compile(
@@ -46,6 +47,10 @@ class BlockTable:
         self._parts = [(np.zeros(0, np.int64), np.zeros(0, np.uint8), np.zeros(0, np.uint16))]
         constant = Spans.of(r[:2] for r in target.memory.regions if r.permissions == "r--p")
         self._constants = constant & union([module.spans for module in target.modules])
+        self._sieve = np.zeros(1 << 16, np.bool_)
+        """By some bits of an address: whether it may be that of a constant."""
+        for start, end in self._constants:
+            self._sieve[np.arange(start >> _SIEVE_SHIFT, (end >> _SIEVE_SHIFT) + 1) & 0xFFFF] = True
         self._numbers: dict[int, int] = {}
         """By a block's first word: its class's place in the table, or 0."""
 
@@ -69,10 +74,8 @@ class BlockTable:
         types = (sizes // _STEP).astype(np.uint16)
         large = np.flatnonzero(sizes > _LARGEST_EXACT)
         types[large] = _FIRST_RANGE + np.frexp((sizes[large] - 1) // _LARGEST_EXACT)[1] - 1
-        if len(self._constants):
-            low, high = self._constants.starts[0], self._constants.ends[-1]
-            near = np.flatnonzero((first_words >= low) & (first_words < high))
-            near = near[self._constants.holds(first_words[near])]
+        near = np.flatnonzero(self._sieve[(first_words >> _SIEVE_SHIFT).astype(np.uint16)])
+        if len(near := near[self._constants.holds(first_words[near])]):
             words, places = np.unique(first_words[near], return_inverse=True)
             classes = np.array(list(map(self._number, words.tolist())), np.uint16)[places]
             types[near[classes > 0]] = classes[classes > 0]

@@ -18,5 +18,6 @@ def read_heaps(target: Target) -> list[Heap]:
     for module in libraries or target.modules[:1]:
         layout = module.binary.remember(__name__, partial(find_layout, module.binary.elf))
         if layout and (arenas := find_arenas(target.memory, layout, module.bias)):
-            return [Reader(target, layout, module.bias, arenas).read()]
+            heap = Reader(target, layout, module, arenas).read()
+            return [heap] if len(heap.spans) else []
     return []

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.native.glibc.layout import HEADER, SMALLEST_CHUNK, Layout
@@ -72,8 +73,10 @@ def read_parameters(memory: Memory, layout: Layout, bias: int) -> Parameters:
     mapped, rest = memory.u32(layout.mmap_counters + bias), layout.mmap_counters + bias + 32
     base, old_base, _, tcache_count = memory.unpack("4q", rest + -rest % 8)
     # In versions that have no tcache, a counter that stays zero comes before `sbrk_base`.
+    if not base and old_base > PAGE_SIZE:
+        base, tcache_count = old_base, 0
     threshold = memory.word(layout.parameters + bias)
-    return Parameters(threshold, mapped, base or old_base, tcache_count if base else 0)
+    return Parameters(threshold, mapped, base, tcache_count & 0xFFFF)
 
 
 def find_arenas(memory: Memory, layout: Layout, bias: int) -> list[Arena]:

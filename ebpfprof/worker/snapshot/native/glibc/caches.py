@@ -8,6 +8,8 @@ import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, Bools
 from ebpfprof.worker.snapshot.memory import Memory
+from ebpfprof.worker.snapshot.native._blocks import Blocks
+from ebpfprof.worker.snapshot.native._shared import places
 from ebpfprof.worker.snapshot.native.glibc.arenas import Arena
 from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, SMALLEST_CHUNK
 from ebpfprof.worker.snapshot.objects import slices
@@ -27,6 +29,17 @@ _LONGEST_FOLLOWED = 128
 _TCACHES_AT_ONCE = 1024
 
 
+def possible_tcaches(blocks: Blocks, most: int) -> I64:
+    """The addresses of those that have a tcache's size, and start with small counts."""
+    too_high = (0xFFFF << most.bit_length() & 0xFFFF) * 0x0001_0001_0001_0001
+    sized = np.flatnonzero((blocks.sizes >= min(_TCACHES)) & (blocks.sizes <= max(_TCACHES)))
+    words, sizes = blocks.first_words[sized].view(np.uint64), blocks.sizes[sized]
+    # The oldest layout has a byte for each count.
+    words = np.where(sizes == min(_TCACHES), (words | words >> 8) & 0x00FF_00FF_00FF_00FF, words)
+    fitting: Bools = np.isin(sizes, list(_TCACHES)) & (words & too_high == 0)
+    return blocks.addresses[sized[fitting]]
+
+
 class Caches:
     def __init__(self, memory: Memory, masked: bool, addresses: I64, sizes: np.ndarray) -> None:
         """Of the chunks that are marked as in use."""
@@ -38,8 +51,10 @@ class Caches:
         self.in_tcaches = Spans.of()
         self._second_words: Counter[int] = Counter()
 
-    def find(self, arenas: list[Arena], tcache_count: int) -> None:
-        lists = [*self._tcache_lists(tcache_count), *self._fast_lists(arenas)]
+    def find(self, arenas: list[Arena], tcaches: I64, tcache_count: int) -> None:
+        """`tcaches` is the addresses of the blocks that may be one."""
+        candidates = places(self._addresses, np.sort(tcaches))
+        lists = [*self._tcache_lists(candidates, tcache_count), *self._fast_lists(arenas)]
         found = [self._follow(*each) for each in lists]
         pairs = zip(lists, found, strict=True)
         self.in_tcaches = Spans.of(
@@ -59,10 +74,10 @@ class Caches:
         common = (word for word, _ in self._second_words.most_common(1) if word >> 48)
         return {*self._addresses[self.tcaches].tolist(), *(common if self._masked else ())}
 
-    def _tcache_lists(self, most: int) -> Iterator[tuple[int, int, int]]:
+    def _tcache_lists(self, candidates: I64, most: int) -> Iterator[tuple[int, int, int]]:
         """Where each list's head is, what to add to its links, and the size of its chunks."""
         for size, layout in _TCACHES.items():
-            indexes = np.flatnonzero(self._sizes == size)
+            indexes = candidates[self._sizes[candidates] == size]
             for first in range(0, len(indexes), _TCACHES_AT_ONCE):
                 some = indexes[first : first + _TCACHES_AT_ONCE]
                 rows = self._memory.gather(self._addresses[some], layout)
@@ -101,7 +116,7 @@ class Caches:
         return blocks
 
     def _mark(self, blocks: list[int]) -> None:
-        indexes = _places(self._addresses, np.array(blocks, np.int64))
+        indexes = places(self._addresses, np.array(blocks, np.int64))
         self.free[indexes[indexes >= 0]] = True
 
     def _successors(self, chosen: I64) -> I32:
@@ -111,18 +126,10 @@ class Caches:
             links = self._memory.gather(addresses[part])
             links = links ^ addresses[part] >> 12 if self._masked else links
             # A fast bin links to headers, and a tcache to blocks.
-            found = np.maximum(_places(addresses, links + HEADER), _places(addresses, links))
+            found = np.maximum(places(addresses, links + HEADER), places(addresses, links))
             same = self._sizes[chosen[found]] == self._sizes[chosen[part]]
             successors[part] = np.where(same, found, -1)
         return successors
-
-
-def _places(ordered: I64, wanted: I64) -> I64:
-    """-1 for those that are missing."""
-    if not len(ordered):
-        return np.full(len(wanted), -1)
-    places = ordered.searchsorted(wanted).clip(max=len(ordered) - 1)
-    return np.where(ordered[places] == wanted, places, -1)
 
 
 def _reached(successors: I32, seeds: Bools) -> Bools:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ebpfprof.worker.elf.file import ElfFile
 from ebpfprof.worker.snapshot.heap import Unreadable
+from ebpfprof.worker.snapshot.native._shared import LARGEST_SEARCHED, constants
 
 # From malloc/malloc.c. A chunk starts with the size of a free predecessor, and then its own.
 HEADER = 16
@@ -19,7 +20,6 @@ _VERSION = re.compile(rb"\0glibc 2\.(\d+)[.\d]*\0")
 _PARAMETERS = re.compile(
     re.escape(struct.pack("4q", 1 << 17, 1 << 17, 1 << 17, 8)) + rb"[\0-\x03]{12,48}?\0\0\x01\0"
 )
-_LARGEST_SEARCHED = 1 << 26
 
 
 class Layout(NamedTuple):
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 def find_layout(elf: ElfFile) -> Layout | None:
     for segment in elf.segments[:0:-1]:
-        if segment.executable or segment.size > _LARGEST_SEARCHED:
+        if segment.executable or segment.size > LARGEST_SEARCHED:
             continue
         if found := _PARAMETERS.search(elf.read(segment.address, segment.size)):
             return _variant(elf, (segment.address, segment.size), found)
@@ -47,9 +47,7 @@ def find_layout(elf: ElfFile) -> Layout | None:
 
 def _variant(elf: ElfFile, data: tuple[int, int], parameters: re.Match[bytes]) -> Layout | None:
     """A static program does not say its version, but malloc's messages tell what it has."""
-    section = elf.section_header(".rodata")
-    parts = [section] if section else elf.segments[:4]
-    text = b"".join(elf.read(part.address, min(part.size, _LARGEST_SEARCHED)) for part in parts)
+    text = constants(elf)
     if b"free(): invalid pointer" not in text:
         return None
     version = _VERSION.search(text)

@@ -1,36 +1,43 @@
 """Puts the arenas, the mapped chunks and the caches together into one heap."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ebpfprof.common import text
+from ebpfprof.common.arrays import runs
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
 from ebpfprof.worker.snapshot.native._blocks import Blocks, BlockTable
+from ebpfprof.worker.snapshot.native._shared import not_read, places
 from ebpfprof.worker.snapshot.native.glibc.arenas import (
     Arena,
     Segment,
     read_parameters,
     thread_segments,
 )
-from ebpfprof.worker.snapshot.native.glibc.caches import Caches
+from ebpfprof.worker.snapshot.native.glibc.caches import Caches, possible_tcaches
 from ebpfprof.worker.snapshot.native.glibc.chunks import Walk
 from ebpfprof.worker.snapshot.native.glibc.heap import GlibcHeap
 from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, PREV_INUSE, Layout
 from ebpfprof.worker.snapshot.native.glibc.mapped import MappedChunks, first_headers
 from ebpfprof.worker.snapshot.objects import union
 from ebpfprof.worker.snapshot.spans import Spans
-from ebpfprof.worker.snapshot.target import Target
+from ebpfprof.worker.snapshot.target import Module, Target
 
 DAMAGED = "damaged parts of the heap"
 _ROOM_TO_GROW = 1 << 30
-_MOST_FOREIGN_BREAKS = 1 << 12
+_MOST_FOREIGN_BREAKS = _MOST_STREAMS = 1 << 12
+_STREAM = "56xq40xq"
+"""`_IO_buf_base` and `_chain` of a `FILE`."""
 
 
 class Reader:
-    def __init__(self, target: Target, layout: Layout, bias: int, arenas: list[Arena]) -> None:
+    def __init__(self, target: Target, layout: Layout, module: Module, arenas: list[Arena]) -> None:
         self._target, self._memory = target, target.memory
-        self._layout, self._bias, self._arenas = layout, bias, arenas
-        self._parameters = read_parameters(target.memory, layout, bias)
+        self._layout, self._module, self._arenas = layout, module, arenas
+        self._parameters = read_parameters(target.memory, layout, module.bias)
         self._table = BlockTable(target)
+        self._tcaches = [np.zeros(0, np.int64)]
         self._gaps: list[tuple[int, int]] = []
 
     def read(self) -> Heap:
@@ -42,14 +49,15 @@ class Reader:
         if not main.contiguous(memory):
             owned[0] |= self._read_fallback_mappings(rest - mapped)
         if gaps := Spans.of(self._gaps):
-            self._not_read(f"{text.size(gaps.size)} of its arenas")
+            not_read(self._target, self._layout.name, f"{text.size(gaps.size)} of its arenas")
 
         addresses, sizes, types = self._table.columns()
         caches = Caches(memory, self._layout.masked_links, addresses, sizes)
-        caches.find(self._arenas, parameters.tcache_count)
+        caches.find(self._arenas, np.concatenate(self._tcaches), parameters.tcache_count)
         # A block's last word is the first of the next chunk's header.
         scanned = sizes - sizes.dtype.type(8)
-        scanned[caches.tcaches] = 0
+        buffers = places(addresses, np.fromiter(self._stdio_buffers(), np.int64))
+        scanned[caches.tcaches] = scanned[buffers[buffers >= 0]] = 0
         used, spans = ~caches.free, union([*owned, mapped]) - gaps
         return GlibcHeap(
             name=self._layout.name,
@@ -75,11 +83,13 @@ class Reader:
         regions = self._memory.regions
         return Spans.of(r[:2] for r in regions if r.anonymous and r.writable and r.private)
 
-    def _not_read(self, what: str) -> None:
-        self._target.problems.append(
-            f"The heap of {self._layout.name} is damaged or changed too fast: {what} could not be "
-            "read. That memory is counted under other."
-        )
+    def _stdio_buffers(self) -> Iterator[int]:
+        """Their unused parts keep old pointers, by which `stdout` would seem to hold things."""
+        stream = self._memory.word(self._module.address_of("_IO_list_all") or 0)
+        for _ in range(_MOST_STREAMS):
+            if stream > 0:
+                buffer, stream = self._memory.unpack(_STREAM, stream)
+                yield buffer
 
     def _pointers_in(self, gaps: Spans, heap: Spans) -> Roots:
         pieces = self._memory.pieces(gaps & self._memory.residency.anonymous)
@@ -91,6 +101,7 @@ class Reader:
         walk = Walk(self._memory, segment)
         for blocks in walk.blocks():
             self._table.add(blocks)
+            self._tcaches.append(possible_tcaches(blocks, self._parameters.tcache_count))
         self._gaps += walk.gaps
         return walk
 
@@ -100,7 +111,7 @@ class Reader:
             self._walk(segment)
         owned = Spans.of(segment.owned for segment in segments)
         if not owned.holds(np.array([arena.address]))[0]:
-            self._not_read("a part of a thread's arena")
+            not_read(self._target, self._layout.name, "a part of a thread's arena")
         return owned
 
     def _read_brk(self) -> Spans:
@@ -108,6 +119,8 @@ class Reader:
         memory, main, start = self._memory, self._arenas[0], self._parameters.sbrk_base
         top = main.top(memory)
         end = next((high for low, high in self._private() if low <= start < high), 0)
+        if start and not end and main.contiguous(memory):
+            not_read(self._target, self._layout.name, "its main arena")
         if not end or not (main.contiguous(memory) or self._in_brk(start)):
             return Spans.of()
         stop = top if start <= top < end else end
@@ -142,12 +155,13 @@ class Reader:
 
     def _read_mapped(self, rest: Spans) -> Spans:
         def expected() -> int:
-            return read_parameters(self._memory, self._layout, self._bias).mapped_chunks
+            return read_parameters(self._memory, self._layout, self._module.bias).mapped_chunks
 
         mapped = MappedChunks(self._memory, rest, before := expected())
         if mapped.missing > 0 and before == self._parameters.mapped_chunks == expected():
-            self._not_read(f"{mapped.missing} of its mapped blocks")
+            not_read(self._target, self._layout.name, f"{mapped.missing} of its mapped blocks")
         addresses, ends = np.array(sorted(mapped.found.values()), np.int64).reshape(-1, 2).T
         blocks = Blocks(addresses, ends - addresses + HEADER, self._memory.gather(addresses))
-        self._table.add(blocks)
+        for between_arenas in runs(rest.ends.searchsorted(addresses)):
+            self._table.add(Blocks(*(column[between_arenas] for column in blocks)))
         return mapped.spans

@@ -7,6 +7,7 @@ import numpy as np
 from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.common import text
 from ebpfprof.common.arrays import I64
+from ebpfprof.worker.snapshot.native._shared import FRAGMENTED
 from ebpfprof.worker.snapshot.objects import slices, union
 from ebpfprof.worker.snapshot.spans import Spans
 
@@ -41,10 +42,7 @@ def remedy(
     in_arenas = sorted((idle & arena).size for arena in arenas)
     trimmed = text.size((idle - (tops - arenas[0])).size)
     if 2 * idle.size < free_bytes:
-        return (
-            "Most of it shares pages with blocks in use, so no setting gives it back, though malloc"
-            " will reuse it. Keep long-lived blocks apart from short-lived ones, as in a pool."
-        )
+        return FRAGMENTED
     if 2 * (idle & tops).size > idle.size and trim_threshold > _DEFAULT_TRIM_THRESHOLD:
         return (
             "Most of it is at the ends of the heaps, which are trimmed only beyond "
