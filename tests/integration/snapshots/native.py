@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 
+from ebpfprof.worker.snapshot import readers
 from ebpfprof.worker.snapshot.targets import open_target
 from tests.integration.snapshots.taking import in_process, ready
 
@@ -44,6 +45,14 @@ def running(executable, steps, **how):
 def held(snapshot, path):
     (found,) = (holder for holder in snapshot.holders if holder.path == path)
     return found
+
+
+def read_scrambled(program):
+    for seed, share in enumerate([1e-4, 0.01]):
+        with program.target() as target:
+            scramble(target.memory, seed, share)
+            for heap in readers.read_heaps(target)[0]:
+                assert (heap.addresses[1:] >= heap.addresses[:-1]).all()
 
 
 def scramble(memory, seed, share):

@@ -1,6 +1,5 @@
 """The heap of glibc's malloc, against its own figures and LeakSanitizer's."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -10,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from ebpfprof.common.snapshots import Role
-from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.native import glibc
 from ebpfprof.worker.snapshot.native.glibc.reader import DAMAGED
 from tests import needs
 from tests.integration.snapshots import taking
-from tests.integration.snapshots.native import MB, SESSIONS, SOURCE, held, running, scramble
+from tests.integration.snapshots.native import MB, SESSIONS, SOURCE, held, read_scrambled, running
 
 EVERYTHING = "lost held fast_bins mapped threads"
 
@@ -162,6 +160,21 @@ def test_the_walk_goes_on_after_the_header_that_it_stands_on_has_gone(program):
     assert (heap.sizes == 4016).sum() == 16 * MB // 4000 // 50
 
 
+def test_a_mapped_block_that_realloc_has_just_moved_is_found(program):
+    with running(program, "mapped") as process, process.target() as target:
+        refresh, steps = target.memory.refresh, ["regrown"]
+
+        def refresh_and_change():
+            refresh()
+            while steps:
+                process.do(steps.pop())
+
+        target.memory.refresh = refresh_and_change
+        (heap,) = glibc.read_heaps(target)
+    assert target.problems == []
+    assert ((heap.sizes >= MB).sum(), (heap.sizes >= 5 * MB).sum()) == (10, 1)
+
+
 def test_a_damaged_header_costs_only_its_neighbourhood(program):
     with running(program, "held damaged") as process:
         snapshot = process.snapshot()
@@ -173,12 +186,8 @@ def test_a_damaged_header_costs_only_its_neighbourhood(program):
 
 
 def test_scrambled_memory_gives_a_partial_answer(program):
-    with running(program, "held fast_bins mapped caches") as process:
-        for seed, share in enumerate([1e-4, 1e-3, 1e-2, 0.1]):
-            with process.target() as target, contextlib.suppress(Unreadable):
-                scramble(target.memory, seed, share)
-                for heap in glibc.read_heaps(target):
-                    assert (heap.addresses[1:] >= heap.addresses[:-1]).all()
+    with running(program, "fast_bins mapped caches") as process:
+        read_scrambled(process)
 
 
 def test_no_page_of_a_forked_process_is_unshared_or_brought_in(program):

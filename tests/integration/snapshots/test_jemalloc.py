@@ -1,16 +1,14 @@
 """The heap of jemalloc, against its own figures."""
 
-import contextlib
 import os
 import subprocess
 
 import pytest
 
-from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.native import jemalloc
 from tests import needs, profiling
 from tests.integration.snapshots import taking
-from tests.integration.snapshots.native import MB, SESSIONS, SOURCE, held, running, scramble
+from tests.integration.snapshots.native import MB, SESSIONS, SOURCE, held, read_scrambled, running
 
 LIBRARY = needs.LIBRARIES / "libjemalloc.so.2"
 LOST_BYTES = 3000 * 1024 + 2000 * 512 + MB
@@ -90,11 +88,7 @@ def test_an_unknown_version_is_refused(preloaded, tmp_path):
 
 def test_scrambled_memory_gives_a_partial_answer(preloaded):
     with preloaded("held mapped caches") as process:
-        for seed, share in enumerate([1e-4, 1e-3, 1e-2, 0.1]):
-            with process.target() as target, contextlib.suppress(Unreadable):
-                scramble(target.memory, seed, share)
-                for heap in jemalloc.read_heaps(target):
-                    assert (heap.addresses[1:] >= heap.addresses[:-1]).all()
+        read_scrambled(process)
 
 
 def test_redis_has_lost_nothing(tmp_path):

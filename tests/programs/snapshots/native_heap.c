@@ -98,11 +98,12 @@ static void blobs(void)
 // The buffer gets memory that has held pointers, and keeps them.
 static void stale_buffer(void)
 {
+    FILE *file = fopen("/dev/null", "w");
     struct node **copies = malloc(16384), *node = sessions;
     for (int n = 0; n < 16384 / 8; n++, node = node->next)
         ((struct node *volatile *)copies)[n] = node;
     free(copies);
-    fputc('x', sink = fopen("/dev/null", "w"));
+    fputc('x', sink = file);
 }
 
 static void trim(void)
@@ -148,6 +149,11 @@ static void mapped(void)
     for (int n = 0; n < 4; n++)
         buffers[6 + n] = memset(memalign(32 << 4 * n, MB), 0x5a, MB);
     buffers[7] = memset(realloc(buffers[7], 3 * MB), 0x5a, 3 * MB);
+}
+
+static void regrown(void)
+{
+    buffers[0] = realloc(buffers[0], 5 * MB);
 }
 
 static void lost(void)
@@ -243,10 +249,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } steps[] = {
-    STEP(held),         STEP(holes),       STEP(crumbs),  STEP(fast_bins), STEP(untrimmed),
-    STEP(mapped),       STEP(lost),        STEP(threads), STEP(sub_heaps), STEP(caches),
-    STEP(own_sbrk),     STEP(blocked_brk), STEP(damaged), STEP(forked),    STEP(trim),
-    STEP(stale_buffer), STEP(dropped),     STEP(blobs),
+    STEP(held),     STEP(holes),        STEP(crumbs),  STEP(fast_bins), STEP(untrimmed),
+    STEP(mapped),   STEP(lost),         STEP(threads), STEP(sub_heaps), STEP(caches),
+    STEP(own_sbrk), STEP(blocked_brk),  STEP(damaged), STEP(forked),    STEP(trim),
+    STEP(regrown),  STEP(stale_buffer), STEP(dropped), STEP(blobs),
 };
 
 static __attribute__((noinline)) void wipe_stack(void)

@@ -19,7 +19,11 @@ from ebpfprof.worker.snapshot.native.glibc.caches import Caches, possible_tcache
 from ebpfprof.worker.snapshot.native.glibc.chunks import Walk
 from ebpfprof.worker.snapshot.native.glibc.heap import GlibcHeap
 from ebpfprof.worker.snapshot.native.glibc.layout import FLAGS, HEADER, PREV_INUSE, Layout
-from ebpfprof.worker.snapshot.native.glibc.mapped import MappedChunks, first_headers
+from ebpfprof.worker.snapshot.native.glibc.mapped import (
+    MappedChunks,
+    first_headers,
+    private_mappings,
+)
 from ebpfprof.worker.snapshot.objects import union
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
@@ -43,11 +47,10 @@ class Reader:
     def read(self) -> Heap:
         memory, main, parameters = self._memory, self._arenas[0], self._parameters
         owned = [self._read_brk(), *map(self._read_thread_arena, self._arenas[1:])]
-        memory.refresh()
-        rest = self._private() - union(owned)
-        mapped = self._read_mapped(rest)
+        mapped = self._read_mapped(union(owned))
         if not main.contiguous(memory):
-            owned[0] |= self._read_fallback_mappings(rest - mapped)
+            rest = private_mappings(memory) - union([*owned, mapped])
+            owned[0] |= self._read_fallback_mappings(rest)
         if gaps := Spans.of(self._gaps):
             not_read(self._target, self._layout.name, f"{text.size(gaps.size)} of its arenas")
 
@@ -78,10 +81,6 @@ class Reader:
             arenas=self._arenas,
             arena_spans=owned,
         )
-
-    def _private(self) -> Spans:
-        regions = self._memory.regions
-        return Spans.of(r[:2] for r in regions if r.anonymous and r.writable and r.private)
 
     def _stdio_buffers(self) -> Iterator[int]:
         """Their unused parts keep old pointers, by which `stdout` would seem to hold things."""
@@ -118,7 +117,7 @@ class Reader:
         """A program's own calls of `sbrk` leave memory between the main arena's rows of chunks."""
         memory, main, start = self._memory, self._arenas[0], self._parameters.sbrk_base
         top = main.top(memory)
-        end = next((high for low, high in self._private() if low <= start < high), 0)
+        end = next((high for low, high in private_mappings(memory) if low <= start < high), 0)
         if start and not end and main.contiguous(memory):
             not_read(self._target, self._layout.name, "its main arena")
         if not end or not (main.contiguous(memory) or self._in_brk(start)):
@@ -142,8 +141,11 @@ class Reader:
         memory, owned = self._memory, [(0, 0)]
         top = self._arenas[0].top(memory)
         top_end = top + (memory.word(top + 8) & ~FLAGS)
-        for pages, heads in first_headers(memory, rest):
-            for start in pages[(heads & FLAGS == PREV_INUSE) & (heads < rest.size)].tolist():
+        for pages, heads in first_headers(memory, rest & memory.residency.anonymous):
+            first = (heads & FLAGS == PREV_INUSE) & (heads < rest.size)
+            seconds = memory.gather((pages + heads - PREV_INUSE + 8)[first]) & ~PREV_INUSE
+            followed = (seconds > 0) & (seconds < rest.size) & (seconds & FLAGS == 0)
+            for start in pages[first][followed].tolist():
                 end = stop = int(rest.ends[rest.ends.searchsorted(start, "right")])
                 if start <= top < top_end <= end:
                     stop, end = top, top_end
@@ -153,15 +155,16 @@ class Reader:
                     owned.append((start, self._walk(segment).fence or end))
         return Spans.of(owned)
 
-    def _read_mapped(self, rest: Spans) -> Spans:
-        def expected() -> int:
+    def _read_mapped(self, arenas: Spans) -> Spans:
+        def count() -> int:
             return read_parameters(self._memory, self._layout, self._module.bias).mapped_chunks
 
-        mapped = MappedChunks(self._memory, rest, before := expected())
-        if mapped.missing > 0 and before == self._parameters.mapped_chunks == expected():
-            not_read(self._target, self._layout.name, f"{mapped.missing} of its mapped blocks")
+        mapped, kept = MappedChunks(self._memory, arenas, count), self._target.kept
+        if missing := mapped.search(kept.get(__name__, ())):
+            not_read(self._target, self._layout.name, f"{missing} of its mapped blocks")
+        kept[__name__] = list(mapped.found)
         addresses, ends = np.array(sorted(mapped.found.values()), np.int64).reshape(-1, 2).T
         blocks = Blocks(addresses, ends - addresses + HEADER, self._memory.gather(addresses))
-        for between_arenas in runs(rest.ends.searchsorted(addresses)):
+        for between_arenas in runs(arenas.ends.searchsorted(addresses)):
             self._table.add(Blocks(*(column[between_arenas] for column in blocks)))
         return mapped.spans
