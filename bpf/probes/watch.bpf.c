@@ -4,6 +4,7 @@
 #include "unwind/unwinder.h"
 
 #define MAX_WATCHPOINTS 2
+#define MAX_ORIGINS 4
 
 /* Equal to `Trigger` in ebpfprof/common/watchpoints.py, which describes them. */
 enum trigger {
@@ -31,6 +32,7 @@ struct watchpoint {
     u64 trigger;
     u64 address;
     u64 source;
+    u64 late_position;
 };
 
 struct tail {
@@ -52,6 +54,8 @@ enum tag {
 struct watch {
     u64 window;
     s64 hits_left;
+    s64 walk_ns_left;
+    u64 origins[MAX_ORIGINS]; /* only their hits get a stack, unless the first is 0 */
     struct watchpoint points[MAX_WATCHPOINTS];
     struct tail tail;
     u64 previous[MAX_WATCHPOINTS]; /* the watched words, as the last hits left them */
@@ -63,7 +67,8 @@ struct watch_hit {
     u64 time;
     u64 cost;
     u64 stack;
-    s64 word; /* the new object's address, an `enum birth`, or the container's length */
+    u64 origin; /* the instruction and the depth of the stack, which are alike for one line */
+    s64 word;   /* the new object's address, an `enum birth`, or the container's length */
     s64 tag;
     s64 value;
     s64 key;
@@ -75,6 +80,7 @@ RING(watch_hits, 1 << 19);
 struct watch_scratch {
     struct target target;
     struct watch_hit hit;
+    bool late_position;
     struct walk walk;
 };
 MAP(watch_scratch, MAP_PERCPU_ARRAY, u32, struct watch_scratch, 1, 0);
@@ -83,9 +89,11 @@ BODY_SLOT(walk_watch);
 /* The kernel counts a hit against the event's limit only if the program returns this. */
 #define COUNTED 1
 
+/* A watchpoint for reads is on its word's top byte, so that reading the others does not trap. */
 INLINE u64 word_of_hit(const struct watchpoint *point, u64 *previous)
 {
-    u64 before = *previous, word = word_at(point->source), block;
+    u64 before = *previous, word = 0, block;
+    read_memory(&word, ADDRESS_BITS / 8, point->source);
     switch (point->trigger) {
     case TRIGGER_POOL:
         /* An empty list of pools points to itself. */
@@ -117,6 +125,14 @@ INLINE void read_newest_entry(const struct tail *tail, struct watch_hit *hit)
                                        : word_at(hit->key + STRING_HASH);
 }
 
+INLINE bool wants_stack(const struct watch *watch, const struct watch_hit *hit)
+{
+    bool wanted = !watch->origins[0];
+    for (int i = 0; i < MAX_ORIGINS; i++)
+        wanted |= watch->origins[i] == hit->origin;
+    return wanted && hit->word > UNKNOWN_BIRTH && watch->walk_ns_left > 0;
+}
+
 INLINE int send_hit(struct watch_hit *hit)
 {
     hit->cost = bpf_ktime_get_ns() - hit->time;
@@ -138,15 +154,61 @@ int on_watchpoint(struct bpf_perf_event_data *context)
 
     struct watch_hit *hit = &scratch->hit;
     *hit = (struct watch_hit){watch->window, scratch->target.time, .stack = STACK_LOST};
-    if (context->address == watch->points[0].address)
+    /* The stacks of different threads begin at the same offset in a page. */
+    hit->origin = PROGRAM_COUNTER(&context->registers) * PAGE_SIZE +
+                  STACK_POINTER(&context->registers) % PAGE_SIZE;
+    if (context->address - watch->points[0].address < sizeof(u64))
         hit->word = word_of_hit(&watch->points[0], &watch->previous[0]);
     else
         hit->word = word_of_hit(&watch->points[1], &watch->previous[1]);
+    scratch->late_position = watch->points[0].late_position;
     if (watch->tail.stride)
         read_newest_entry(&watch->tail, hit);
-    if (hit->word > UNKNOWN_BIRTH)
+    if (wants_stack(watch, hit))
         bpf_tail_call(context, &walk_watch_slot, 0);
     return send_hit(hit);
+}
+
+/* The code of an instruction makes its first call within this many bytes. */
+#define INSTRUCTION_REACH 128
+
+struct ruby_position {
+    struct walk *walk;
+    u64 instruction; /* the ELF address of the code for the one that the frame's pc points at */
+    u32 innermost;   /* one more than the index of the innermost Ruby frame */
+    bool running;
+};
+
+CALLBACK long find_running_instruction(u32 index, struct ruby_position *of)
+{
+    u64 depth = index;
+    OPAQUE(depth);
+    if (depth >= MAX_FRAMES)
+        return 1;
+    u64 frame = of->walk->stack.frames[depth];
+    if (frame >> 62 == FRAME_INTERPRETED >> 6 && !of->innermost)
+        of->innermost = index + 1;
+    else if (frame >> FRAME_ADDRESS_BITS == of->walk->states[RUBY_WALKER].binary.module)
+        of->running |= frame % (1ull << FRAME_ADDRESS_BITS) - of->instruction < INSTRUCTION_REACH;
+    return 0;
+}
+
+/* Ruby 3.1 moves the pc past an instruction that calls no method only after it has run, so a
+ * literal at the start of a line would get the line before. Returns the corrected stack's key. */
+VERIFIED_ONCE u64 advance_ruby_position(struct walk *walk, u64 key)
+{
+    if (!walk || awaits_table(&walk->stack))
+        return STACK_LOST;
+    u64 frame = word_at(walk->interpreted.context + __builtin_offsetof(struct ruby_context, frame));
+    u64 instruction = word_at(word_at(frame)) - walk->states[RUBY_WALKER].binary.bias;
+    struct ruby_position of = {walk, instruction};
+    bpf_loop(walk->stack.depth, find_running_instruction, &of, 0);
+    u64 innermost = of.innermost - 1;
+    OPAQUE(innermost);
+    if (!of.running || innermost >= MAX_FRAMES)
+        return key;
+    walk->hash = mix(walk->hash, ++walk->stack.frames[innermost]);
+    return send_stack(walk);
 }
 
 SEC("perf_event")
@@ -156,5 +218,10 @@ int walk_watch_body(struct bpf_perf_event_data *context)
     if (!scratch)
         return COUNTED;
     scratch->hit.stack = capture_stack(&scratch->walk, &scratch->target, 0);
+    if (scratch->late_position)
+        scratch->hit.stack = advance_ruby_position(&scratch->walk, scratch->hit.stack);
+    struct watch *watch = bpf_map_lookup_elem(&watches, &scratch->target.pid);
+    if (watch)
+        watch->walk_ns_left -= bpf_ktime_get_ns() - scratch->hit.time;
     return send_hit(&scratch->hit);
 }

@@ -34,6 +34,8 @@ class Watchpoint(msgspec.Struct, array_like=True):
     trigger: Trigger
     address: int
     source: int
+    late_position: bool = False
+    """The innermost Ruby frame may still point before the instruction that allocates."""
 
 
 class Tag(IntEnum):

@@ -79,11 +79,11 @@ def open_event(
     )
 
 
-def open_watchpoint(tid: int, address: int, size: int, on_reads: bool) -> int:
-    """A disabled event for one thread's accesses, in one of the processor's debug registers."""
+def open_watchpoint(tid: int, address: int, on_reads: bool) -> int:
+    """A disabled event for one thread's accesses to one byte. It takes a debug register."""
     flags = Flag.DISABLED | Flag.EXCLUDE_KERNEL | Flag.REMOVE_ON_EXEC
     access = _ON_READS_AND_WRITES if on_reads else _ON_WRITES
-    where = {"tid": tid, "cpu": EVERY_CPU, "config1": address, "config2": size}
+    where = {"tid": tid, "cpu": EVERY_CPU, "config1": address, "config2": 1}
     return open_event(BREAKPOINT, 0, flags=flags, period=1, access=access, **where)
 
 

@@ -23,10 +23,11 @@ class _Layout(NamedTuple):
     """From a class to the pointer to its allocating function."""
     free_list: tuple[int, ...]
     """From a Ractor to the head of its list of the smallest free slots."""
+    late_position: bool = False
 
 
 _LAYOUTS = {
-    "3.1": _Layout((16, 0), (24, 96), (640,)),
+    "3.1": _Layout((16, 0), (24, 96), (640,), late_position=True),
     "3.4": _Layout((24,), (128,), (512, 8)),
 }
 _MAIN_RACTOR = 32
@@ -72,7 +73,9 @@ class RubyWatchable:
                 return []
             free_list += _SLOT_SIZES.index(size) * _FREE_LIST_BYTES
         if self._memory.word(example) & KIND_MASK not in (Kind.OBJECT, Kind.STRUCT):
-            return [Watchpoint(Trigger.LINKED_LIST, free_list, free_list)]
+            return [
+                Watchpoint(Trigger.LINKED_LIST, free_list, free_list, self._layout.late_position)
+            ]
         allocator = self._follow(self._memory.word(example + _CLASS), self._layout.allocator)
         return [Watchpoint(Trigger.NEXT_FREE, allocator, free_list)]
 

@@ -84,12 +84,9 @@ class _Search:
 
     def finding(self) -> Finding | None:
         paths = {self._tree.holders[number].path: number for number in self._tree.entries}
-        if (holder := paths.get(self._inquiry.path)) is None:
+        holder = paths.get(self._inquiry.path)
+        if holder is None or (container := self._container(holder)) is None:
             return None
-        found = list(self._containers(holder))
-        if not found:
-            return None
-        container = max(found, key=lambda each: each.length)
         runs = self._inquiry.births
         if container.tail is None:
             return Finding(container, [], [[] for _ in runs])
@@ -98,17 +95,20 @@ class _Search:
         entries = self._entries(container.tail)
         return Finding(container, watchpoints, [self._kept(run, entries) for run in runs])
 
-    def _containers(self, holder: int) -> Iterator[Container]:
-        """The holder's own object may only wrap the container, as a cached function does."""
-        level = np.array([self._tree.entries[holder]])
+    def _container(self, holder: int) -> Container | None:
+        """The holder's own object may only wrap it, as a cached function does."""
+        level, found = np.array([self._tree.entries[holder]]), list[Container]()
         for _ in range(_CONTAINER_DEPTH):
             managed = (n for n in level.tolist() if self._objects.heap_of(n).managed)
             addresses = (int(self._objects.addresses[index]) for index in managed)
-            yield from filter(None, map(self._runtime.container, addresses))
+            found += filter(None, map(self._runtime.container, addresses))
+            if any(each.length > _MOST_NEIGHBORS for each in found):
+                break
             level = np.flatnonzero(np.isin(self._parents, level, kind="table"))
             level = level[self._tree.of_objects[level] == holder]
             if not 0 < len(level) <= _MOST_NEIGHBORS:
-                return
+                break
+        return max(found, key=lambda each: each.length, default=None)
 
     def _examples(self, holder: int) -> list[int]:
         """Objects of the wanted type, of the size that takes up the most."""

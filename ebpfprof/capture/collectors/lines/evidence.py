@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.capture.collectors.lines.window import Plan
+from ebpfprof.capture.kernel.prices import WATCHPOINT_NS
 from ebpfprof.common.arrays import U64, Rows
 from ebpfprof.common.units import SECOND
-from ebpfprof.common.watchpoints import Births, Finding, Inquiry, Tail, Trigger, Watchpoint
+from ebpfprof.common.watchpoints import Births, Finding, Inquiry, Trigger, Watchpoint
 from ebpfprof.recording.model import Unmeasured
 
 _UNKNOWN_BIRTH = 1  # See bpf/probes/watch.bpf.c.
 _ENOUGH_BIRTHS, _ENOUGH_STORES = 12, 3
 _FEWEST_BIRTHS = 2
 """One sample could be a rare coincidence."""
-_STORE_TURN = 4
+_STORE_TURN, _STORE_HITS = 5, 16
+_MOST_ORIGINS = 4
 _MOST_COST_NS = SECOND
 _MOST_RUNS = 256
 _SETTLED_NS = SECOND // 2
@@ -26,21 +29,28 @@ class Run(NamedTuple):
     time: int
     births: Births
     stacks: U64
-    """Of each hit."""
+    origins: U64
+    """Both are by hit."""
 
 
 class Suspect:
     def __init__(self, path: str, type_name: str) -> None:
         self.path, self.type = path, type_name
-        self.watched_at = self.cost_ns = 0
+        self.watched_at = 0
         self._births, self._stores = Counter[int](), Counter[int]()
         """By stack. Each window counts once."""
+        self._origins = Counter[int]()
+        """Of the kept objects. A deep stack costs ten times as much as a hit without one."""
         self._finding: Finding | None = None
         self._longest: int | None = None
         self._grows = self._shrinks = False
         self._waiting: deque[Run] = deque(maxlen=_MOST_RUNS)
         self._asked: list[Run] = []
-        self._turn = self._born = self._stored = self._began = 0
+        self._turn = self._born = self._stored = self._began = self._cost_ns = self._walks_ns = 0
+
+    @property
+    def is_promising(self) -> bool:
+        return self._grows or bool(self._births or self._stores)
 
     @property
     def proven_births(self) -> Counter[int]:
@@ -51,21 +61,34 @@ class Suspect:
         """If entries also leave, the lines that add most may not be those whose entries stay."""
         return Counter() if self._shrinks else self._stores
 
-    def wants_window(self, now: int) -> bool:
-        """When it has enough samples, or has cost enough, it rests for some minutes."""
+    def is_resting(self, now: int) -> bool:
+        """It does for some minutes, when it has enough samples or has cost enough."""
         if now > self._began + _REST_NS:
-            self._began, self._born, self._stored, self.cost_ns = now, 0, 0, 0
-        wants = self._wants_births or self._wants_stores
-        return self._grows and self.cost_ns < _MOST_COST_NS and wants
+            self._began, self._born, self._stored, self._cost_ns = now, 0, 0, 0
+        return self._cost_ns > _MOST_COST_NS or not (self._wants_births or self._wants_stores)
 
-    def take_turn(self, now: int) -> tuple[list[Watchpoint], Tail | None]:
-        """What its next window watches: births with the container's tail, or else the length."""
+    def wants_window(self, now: int) -> bool:
+        return self._grows and not self.is_resting(now)
+
+    def take_turn(self, now: int, cost_ns: int) -> Plan:
+        """For its next window, which should cost about this much."""
         assert self._finding
-        container, turn = self._finding.container, self._turn
-        self.watched_at, self._turn = now, turn + 1
-        if self._wants_births and (turn % _STORE_TURN or not self._wants_stores):
-            return self._finding.watchpoints, container.tail
-        return [Watchpoint(Trigger.LENGTH, container.length_at, container.length_at)], None
+        container, points = self._finding.container, self._finding.watchpoints
+        self.watched_at, self._turn = now, self._turn + 1
+        if self._wants_stores and not (self._wants_births and self._turn % _STORE_TURN != 2):
+            length = Watchpoint(Trigger.LENGTH, container.length_at, container.length_at)
+            return Plan([length], None, _STORE_HITS, cost_ns)
+        origins = [origin for origin, _ in self._origins.most_common(_MOST_ORIGINS)]
+        # Without stacks a window sees more, and so finds the origins sooner.
+        if not origins and self._turn % 2:
+            return Plan(points, container.tail, cost_ns // WATCHPOINT_NS, 0)
+        walks_ns = cost_ns * 2 // 3
+        hits = (cost_ns - (min(self._walks_ns, walks_ns) if origins else walks_ns)) // WATCHPOINT_NS
+        return Plan(points, container.tail, hits, walks_ns, origins)
+
+    def pay(self, cost_ns: int, walks_ns: int) -> None:
+        """For a window that has closed."""
+        self._cost_ns, self._walks_ns = self._cost_ns + cost_ns, walks_ns
 
     def add_stores(self, hits: Rows) -> None:
         changes = np.diff(hits["word"])
@@ -77,7 +100,9 @@ class Suspect:
     def add_births(self, hits: Rows) -> None:
         for run in np.split(hits, np.flatnonzero(hits["word"] == _UNKNOWN_BIRTH)):
             if births := _births(run):
-                self._waiting.append(Run(int(run["time"][-1]), births, run["stack"].copy()))
+                self._waiting.append(
+                    Run(int(run["time"][-1]), births, run["stack"].copy(), run["origin"].copy())
+                )
 
     def inquiry(self, now: int) -> Inquiry:
         self._asked = [run for run in self._waiting if run.time < now - _SETTLED_NS]
@@ -85,22 +110,24 @@ class Suspect:
             self._waiting.popleft()
         return Inquiry(self.path, self.type, [run.births for run in self._asked])
 
-    def answered(self, finding: Finding | None) -> None:
+    def answered(self, finding: Finding | None, is_rising: bool) -> None:
         self._finding, asked, self._asked = finding, self._asked, []
         if finding is None:
             self._grows = False
             return
         length = finding.container.length
-        self._grows = self._longest is not None and length > self._longest
+        self._grows = is_rising if self._longest is None else length > self._longest
         self._longest = max(length, self._longest or 0)
         for run, kept in zip(asked, finding.kept, strict=True):
+            self._origins.update(set(run.origins[kept].tolist()))
             if stacks := _measured(run.stacks[kept]):
                 self._births.update(stacks)
                 self._born += 1
 
     @property
     def _wants_births(self) -> bool:
-        return bool(self._finding and self._finding.watchpoints) and self._born < _ENOUGH_BIRTHS
+        is_able = self._finding is None or bool(self._finding.watchpoints)
+        return is_able and self._born < _ENOUGH_BIRTHS
 
     @property
     def _wants_stores(self) -> bool:

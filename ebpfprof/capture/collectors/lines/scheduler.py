@@ -21,7 +21,6 @@ from ebpfprof.common.units import MILLISECOND, SECOND
 _MOST_THREADS = 64
 _HUNT_DELAY_NS, _DELAY_NS = 5 * MILLISECOND, MILLISECOND
 """What the hits of one window may take from the target, under `leaks` and otherwise."""
-_FEWEST_HITS = 32
 _SHORTEST_NS, _LONGEST_NS = 5 * MILLISECOND, 2 * SECOND
 _PAUSE_NS = 30 * MILLISECOND
 _OWN_SHARE = 0.01
@@ -37,7 +36,6 @@ class _Pace:
 
     lasts_ns: int = 4 * _SHORTEST_NS
     """For how long a window may stay open. Each context switch costs more meanwhile."""
-    hit_ns: float = 3 * prices.WATCHPOINT_NS
     spoiled: int = 0
     """The windows in a row that could not be used."""
     refused: bool = False
@@ -98,9 +96,8 @@ class Scheduler:
         shortfall = (len(self._open) + 1) * self._delay_ns - self._allowance.credit
         if self._context.budget.limit is not None and shortfall > 0:
             return shortfall / max(self._allowance.income, shortfall / SECOND)
-        began, pace, tids = time.thread_time_ns(), self._pace(image), procfs.live_threads(image.pid)
-        points, tail = suspect.take_turn(time.monotonic_ns())
-        hits = max(int(self._delay_ns / pace.hit_ns) if tail else 0, _FEWEST_HITS)
+        began, tids = time.thread_time_ns(), procfs.live_threads(image.pid)
+        plan = suspect.take_turn(time.monotonic_ns(), self._delay_ns)
         # A debugger may want all of the debug registers.
         if procfs.status(image.any_thread).get("TracerPid") != ["0"] or not tids:
             return SECOND
@@ -108,7 +105,7 @@ class Scheduler:
             self._give_up(image, f"it has more than {_MOST_THREADS} threads")
             return 0
         try:
-            self._open[image] = Window(self._bpf, image, tids, points, tail, hits), suspect
+            self._open[image] = Window(self._bpf, image, tids, plan), suspect
         except OSError as error:
             if error.errno != errno.ESRCH:
                 self._give_up(image, f"the kernel refused a watchpoint: {error.strerror}")
@@ -128,9 +125,7 @@ class Scheduler:
         self._allowance.charge(cost)
         if not self._context.settings.leak_hunt:
             self._allowance.slow_down_after(window.hits_ns)
-        suspect.cost_ns += cost
-        if window.traps:
-            pace.hit_ns += (window.hits_ns / window.traps - pace.hit_ns) / 2
+        suspect.pay(cost, window.walks_ns)
         lasted_ns = window.closed_at - window.opened_at
         affordable_ns = lasted_ns * self._delay_ns // max(window.switches_ns, 1)
         pace.lasts_ns = max(min(affordable_ns, 4 * pace.lasts_ns, _LONGEST_NS), _SHORTEST_NS)

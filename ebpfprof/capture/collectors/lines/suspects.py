@@ -1,5 +1,6 @@
-"""The holders of one process that seem to grow."""
+"""The holders of one process that seem to grow, each with the types that it gains."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ebpfprof.capture.collectors.lines.evidence import Suspect
@@ -7,60 +8,73 @@ from ebpfprof.common.snapshots import Fate, Holder, TypeTotal, main_type
 from ebpfprof.common.watchpoints import Inquiry
 from ebpfprof.worker.jobs.snapshot import Taken
 
-_MOST_SUSPECTS = 8
+_MOST_SUSPECTS, _MOST_GUESSES = 12, 8
 _MOST_QUIET_SNAPSHOTS = 4
+_CLOSE_SECOND = 1.5
+"""A type that would be the main one with this many times its gain may yet be the verdict's."""
 
 
 class Suspects:
     def __init__(self) -> None:
-        self._by_path: dict[str, Suspect] = {}
+        self._quiet: dict[Suspect, int] = {}
+        """The snapshots in a row in which each has not risen."""
         self._asked: list[Suspect] = []
-        self._quiet: dict[str, int] = {}
-        """By path: the snapshots in a row in which a suspect has not risen."""
+        self._snapshots = 0
         self._baselines: dict[str, Holder] = {}
-        """Each suspect before it rose, and the other holders as they last were."""
+        """Each suspect's holder before it rose, and the other holders as they last were."""
 
     def __iter__(self) -> Iterator[Suspect]:
-        return iter(self._by_path.values())
+        return iter(self._quiet)
 
     def inquiries(self, now: int) -> list[Inquiry]:
-        self._asked = [each for each in self if self._quiet[each.path] < _MOST_QUIET_SNAPSHOTS]
+        active = (each for each in self if self._quiet[each] < _MOST_QUIET_SNAPSHOTS)
+        self._asked = [each for each in active if not each.is_resting(now)]
         return [suspect.inquiry(now) for suspect in self._asked]
 
     def update(self, taken: Taken, rising: list[int]) -> None:
-        findings, holders = (
-            dict(zip(self._asked, taken.findings, strict=False)),
-            taken.snapshot.holders,
-        )
+        findings = dict(zip(self._asked, taken.findings, strict=False))
+        holders, self._snapshots = taken.snapshot.holders, self._snapshots + 1
+        risen = {holders[number].path for number in rising}
         for suspect in self:
-            suspect.answered(findings.get(suspect))
-            self._quiet[suspect.path] += 1
+            suspect.answered(findings.get(suspect), suspect.path in risen)
+            self._quiet[suspect] += 1
+        if self._snapshots == 2:
+            rising = self._likely_to_rise(holders)
         # An element may be the container that grows, or only one of its large objects.
         outer = {holders[n].parent for n in rising if not holders[n].path.endswith("[]")}
         for holder in (holders[number] for number in rising if number not in outer):
             if holder.fate == Fate.HELD:
-                self._suspect(holder)
-        kept = {path: own for path, own in self._baselines.items() if path in self._by_path}
+                for name in _rising_types(holder, self._baselines.get(holder.path)):
+                    self._suspect(holder.path, name)
+        paths = {suspect.path for suspect in self}
+        kept = {path: own for path, own in self._baselines.items() if path in paths}
         self._baselines = {holder.path: holder for holder in holders} | kept
 
-    def _suspect(self, holder: Holder) -> None:
-        path, known = holder.path, self._by_path.get(holder.path)
-        if not (kind := _rising_type(holder, self._baselines.get(path))):
-            return
-        if not known and len(self._by_path) >= _MOST_SUSPECTS:
-            quietest = max(self._quiet, key=self._quiet.__getitem__)
-            if self._quiet[quietest] < _MOST_QUIET_SNAPSHOTS:
+    def _likely_to_rise(self, holders: list[Holder]) -> list[int]:
+        """Asking about them now lets their windows open one snapshot sooner."""
+        known = ((n, self._baselines.get(each.path)) for n, each in enumerate(holders))
+        gains = Counter({n: holders[n].bytes - before.bytes for n, before in known if before})
+        return [number for number, gain in gains.most_common(_MOST_GUESSES) if gain > 0]
+
+    def _suspect(self, path: str, type_name: str) -> None:
+        known = next((each for each in self if (each.path, each.type) == (path, type_name)), None)
+        if not known and len(self._quiet) >= _MOST_SUSPECTS:
+            spare = min(self, key=lambda each: (each.is_promising, -self._quiet[each]))
+            if self._quiet[spare] < (_MOST_QUIET_SNAPSHOTS if spare.is_promising else 2):
                 return
-            del self._by_path[quietest], self._quiet[quietest]
-        if not known or (known.type != kind.name and not known.proven_births):
-            self._by_path[path] = Suspect(path, kind.name)
-        self._quiet[path] = 0
+            del self._quiet[spare]
+        self._quiet[known or Suspect(path, type_name)] = 0
 
 
-def _rising_type(holder: Holder, before: Holder | None) -> TypeTotal | None:
+def _rising_types(holder: Holder, before: Holder | None) -> Iterator[str]:
     sizes = {each.name: each.bytes for each in before.types} if before else {}
-    return main_type(
-        TypeTotal(t.name, t.role, t.managed, 0, t.bytes - sizes.get(t.name, 0))
-        for t in holder.types
-        if t.managed
-    )
+    gains = [
+        TypeTotal(each.name, each.role, True, 0, each.bytes - sizes.get(each.name, 0))
+        for each in holder.types
+        if each.managed
+    ]
+    if first := main_type(gains):
+        yield first.name
+        first.bytes = round(first.bytes / _CLOSE_SECOND)
+        if (second := main_type(gains)) and second is not first:
+            yield second.name

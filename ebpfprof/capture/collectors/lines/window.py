@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,43 +20,37 @@ from ebpfprof.common.watchpoints import Tail, Trigger, Watchpoint
 _NUMBERS = itertools.count(1)
 
 
+class Plan(NamedTuple):
+    points: Sequence[Watchpoint]
+    tail: Tail | None
+    """None if the container's length is watched, and not births."""
+    most_hits: int
+    walks_ns: int
+    """When stacks have taken this long, the remaining hits get none."""
+    origins: Sequence[int] = ()
+    """If there are any, only their hits get stacks."""
+
+
 class Window:
     """The kernel itself ends each thread's events after `most_hits`, so a profiler that is stopped
     or starved cannot hold the target up. It does that only for events that are not inherited."""
 
-    def __init__(
-        self,
-        bpf: BpfObject,
-        image: Image,
-        tids: Sequence[int],
-        points: Sequence[Watchpoint],
-        tail: Tail | None,
-        most_hits: int,
-    ) -> None:
+    def __init__(self, bpf: BpfObject, image: Image, tids: Sequence[int], plan: Plan) -> None:
         """Raises OSError if a thread has gone or has no debug register to spare."""
-        self.number, self.image, self.watches_length = next(_NUMBERS), image, tail is None
-        self._tids, self._most_hits = frozenset(tids), most_hits
+        self.number, self.image, self.watches_length = next(_NUMBERS), image, plan.tail is None
+        self._tids, self._most_hits = frozenset(tids), plan.most_hits
         self._watches, self._fds = bpf.maps["watches"], list[int]()
         self._hits: Rows = np.zeros(0, bpf.types.struct("watch_hit"))
-        self.traps = self._switches = self.closed_at = 0
-        watch = np.zeros(1, self._watches.value)
-        watch["window"], watch["hits_left"] = self.number, most_hits
-        for slot, point in enumerate(points):
-            watch["points"][0, slot] = msgspec.structs.astuple(point)
-        if tail:
-            watch["tail"] = msgspec.structs.astuple(tail)
+        self._traps = self._switches = self.closed_at = 0
         with contextlib.ExitStack() as undo:
             undo.callback(self._release)
-            self._watches.put(image.pid, watch.tobytes())
-            for tid, point in itertools.product(tids, points):
-                size = 4 if point.trigger == Trigger.ARRAY else 8
-                self._fds.append(
-                    perf.open_watchpoint(tid, point.address, size, point.trigger.on_reads)
-                )
+            self._watches.put(image.pid, _packed(plan, self.number, self._watches.value))
+            for tid, point in itertools.product(tids, plan.points):
+                self._fds.append(_open(tid, point))
                 perf.attach(self._fds[-1], bpf.programs["on_watchpoint"])
             self._switches_before = self._count_switches()
             for fd in self._fds:
-                perf.enable_for(fd, most_hits)
+                perf.enable_for(fd, plan.most_hits)
             self.opened_at = time.monotonic_ns()
             undo.pop_all()
 
@@ -69,8 +64,12 @@ class Window:
         return self._switches * prices.SWITCH_NS
 
     @property
+    def walks_ns(self) -> int:
+        return int(self._hits["cost"].sum())
+
+    @property
     def hits_ns(self) -> int:
-        return self.traps * prices.WATCHPOINT_NS + int(self._hits["cost"].sum())
+        return self._traps * prices.WATCHPOINT_NS + self.walks_ns
 
     @property
     def hits(self) -> Rows:
@@ -86,7 +85,7 @@ class Window:
     def close(self) -> None:
         self.closed_at = time.monotonic_ns()
         try:
-            self.traps = sum(map(perf.count, self._fds))
+            self._traps = sum(map(perf.count, self._fds))
         finally:
             self._release()
         self._switches = max(0, self._count_switches() - self._switches_before)
@@ -95,7 +94,7 @@ class Window:
         """False if a hit was lost, or a thread ran that was not watched."""
         image = self.image
         exited = (tid for when, tid in image.exited_threads if when > self.opened_at)
-        all_arrived = len(self._hits) >= min(self.traps, self._most_hits)
+        all_arrived = len(self._hits) >= min(self._traps, self._most_hits)
         return all_arrived and self._tids.issuperset([*image.live_threads, *exited])
 
     def _count_switches(self) -> int:
@@ -107,3 +106,24 @@ class Window:
         while self._fds:
             os.close(self._fds.pop())
         self._watches.delete(self.image.pid)
+
+
+def _open(tid: int, point: Watchpoint) -> int:
+    if point.trigger.on_reads:  # The BPF program reads the rest of the word.
+        return perf.open_watchpoint(tid, point.address + 7, on_reads=True)
+    return perf.open_watchpoint(tid, point.address, on_reads=False)
+
+
+def _packed(plan: Plan, number: int, struct: np.dtype[Any]) -> bytes:
+    watch = np.zeros(1, struct)
+    watch["window"], watch["hits_left"], watch["walk_ns_left"] = (
+        number,
+        plan.most_hits,
+        plan.walks_ns,
+    )
+    for slot, point in enumerate(plan.points):
+        watch["points"][0, slot] = msgspec.structs.astuple(point)
+    watch["origins"][0, : len(plan.origins)] = plan.origins
+    if plan.tail:
+        watch["tail"] = msgspec.structs.astuple(plan.tail)
+    return watch.tobytes()
