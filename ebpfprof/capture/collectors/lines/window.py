@@ -15,7 +15,7 @@ from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
 from ebpfprof.common.arrays import Rows
-from ebpfprof.common.watchpoints import Tail, Trigger, Watchpoint
+from ebpfprof.common.watchpoints import Tail, Watchpoint
 
 _NUMBERS = itertools.count(1)
 
