@@ -83,6 +83,8 @@ class Holder(msgspec.Struct, array_like=True):
     types: list[TypeTotal]
     """The largest."""
     origins: list[Origin] = []
+    internal: bool = False
+    """It is one of the runtime's own tables."""
 
 
 class HeapTotals(msgspec.Struct):

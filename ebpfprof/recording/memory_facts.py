@@ -37,6 +37,7 @@ class HolderHistory(msgspec.Struct, array_like=True):
     bytes: list[int | None]
     resident_bytes: list[int | None]
     types: list[TypeHistory]
+    internal: bool = False
 
 
 class MemoryHistory(Fact):

@@ -14,7 +14,7 @@ _LEAST_LOST = 12 << 10
 _LEAST_HELD = 48 << 10
 _LEAST_OF_RSS = 0.0005
 _LEAST_OF_RSS_IN_RUNTIME = 0.02
-"""A runtime's own native tables grow for minutes, as its compiler warms up."""
+"""A runtime's own tables grow for minutes, as its compiler warms up."""
 _NEARLY_ALL = 0.85
 
 Sizes = Sequence[int | None]
@@ -116,7 +116,8 @@ class GrowthFinder:
     def _least_gain(self, holder: HolderHistory) -> float:
         if holder.fate == Fate.LOST:
             return _LEAST_LOST
-        internal = self._has_runtime and not any(each.managed for each in holder.types)
+        native = not any(each.managed for each in holder.types)
+        internal = holder.internal or (self._has_runtime and native)
         return max(
             _LEAST_HELD, self._rss * (_LEAST_OF_RSS_IN_RUNTIME if internal else _LEAST_OF_RSS)
         )

@@ -145,7 +145,8 @@ class Census:
         group = bisect.bisect_right(self._first_roots, number) - 1
         number -= self._first_roots[group]
         if group < len(self._groups):
-            return Root(partial(self._groups[group].name, number))
+            roots = self._groups[group]
+            return Root(partial(roots.name, number), internal=roots.rank == Rank.RUNTIME)
         fate = list(Fate)[number]
         return Root(partial(_UNHELD.__getitem__, fate), fate)
 

@@ -31,6 +31,7 @@ _LONGEST_NAME = 200
 class Root(NamedTuple):
     name: Callable[[], str]
     fate: Fate = Fate.HELD
+    internal: bool = False
 
 
 class HolderTree:
@@ -81,6 +82,7 @@ class HolderTree:
             root = self._root(int(roots[place]))
             if root.fate != Fate.HELD or (rank < _MOST_HOLDERS / 2 and held[place] >= _LEAST_BYTES):
                 of_roots[place] = self._holder(NO_HOLDER, root.name(), root.fate)
+                self.holders[of_roots[place]].internal = root.internal
             elif rank > _MOST_HOLDERS:
                 break
         for place in range(max(len(roots) - len(Fate), 0), len(roots)):
@@ -134,6 +136,7 @@ class HolderTree:
             self._numbers[parent, name] = len(self.holders)
             self._steps.append((*(self._steps[parent] if parent != NO_HOLDER else ()), name))
             self.holders.append(Holder("".join(self._steps[-1]), parent, fate, 0, 0, 0, []))
+            self.holders[-1].internal = parent != NO_HOLDER and self.holders[parent].internal
         return self._numbers[parent, name]
 
     def _census(self) -> Iterator[tuple[int, int, I64]]:

@@ -4,10 +4,12 @@ import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ebpfprof.worker.client import Worker
 from ebpfprof.worker.job import Failure
 from tests import descriptors, needs
 from tests.unit.worker import odd_jobs

@@ -62,7 +62,7 @@ def _history(path: str, parent: str | None, seen: list[Holder | None]) -> Holder
     types = [
         _type_history(total, [own.get(total.name) for own in by_name]) for total in latest.types
     ]
-    return HolderHistory(path, parent, latest.fate, sizes, resident, types)
+    return HolderHistory(path, parent, latest.fate, sizes, resident, types, latest.internal)
 
 
 def _type_history(latest: TypeTotal, seen: list[TypeTotal | None]) -> TypeHistory:
