@@ -143,6 +143,16 @@ def test_the_contents_of_buffers_count_for_their_holder(holders):
     assert holder(holders[0], "holders.cjs:buffers").bytes == pytest.approx(4e6, rel=0.01)
 
 
+def test_the_contents_of_dead_buffers_are_garbage(holders):
+    types = holder(holders[0], "garbage").types
+    assert sum(each.bytes for each in types if not each.managed) == pytest.approx(4e6, rel=0.25)
+
+
+def test_the_ring_of_timers_is_one_holder(holders):
+    paths = [each.path for each in holders[0].holders if any(t.name == "Job" for t in each.types)]
+    assert [path.rpartition(":")[2] for path in paths] == ["timerListMap", "timerListMap[]"]
+
+
 def test_the_variables_of_an_es_module_are_named(node):
     with taking.ready([node, "--expose-gc", PROGRAMS / "module.mjs"]) as process:
         found = taking.memory(process.pid)

@@ -36,9 +36,9 @@ class Links:
             return f".{name}" if name and not name.startswith(".") else INNER
         if kind == layout.type("PROPERTY_ARRAY") and parent in self._owners:
             owner = self._owners[parent]
-            return self._property(owner, len(self._own_slots(owner)) + slot - _FIRST_ITEM)
+            return self._property(owner, len(self._own_slots(owner)) + slot - _FIRST_ITEM, child)
         if kind > layout.type("JS_PROXY") and slot in (own := self._own_slots(parent)):
-            return self._property(parent, slot - own.start)
+            return self._property(parent, slot - own.start, child)
         if graph.kinds[child] == layout.type("PROPERTY_ARRAY"):
             self._owners[child] = parent
         if kind < layout["FirstNonstringType"]:
@@ -74,10 +74,20 @@ class Links:
         fields = self._graph.map_table.fields[self._graph.maps[owner]]
         return range(int(fields["first_property"]), int(fields["words"]))
 
-    def _property(self, owner: int, index: int) -> str | None:
-        if not (key := dict(self.properties(int(self._graph.maps[owner]))).get(index)):
+    def _property(self, owner: int, index: int, child: int) -> str | None:
+        key = dict(self.properties(int(self._graph.maps[owner]))).get(index)
+        if not key or self._continues_list(child, key):
             return None
         return f".{name}" if (name := self._text.property_name(key)) else ELEMENT
+
+    def _continues_list(self, child: int, key: int) -> bool:
+        """A ring, such as that of Node's timers, would otherwise be split between its two ends."""
+        graph, number = self._graph, int(self._graph.maps[child])
+        if graph.kinds[child] != self._layout.type("JS_OBJECT"):
+            return False
+        indexes = (index for index, own in self.properties(number) if own == key)
+        following = (int(self.values(np.array([child]), index)[0]) for index in indexes)
+        return any(each != NOWHERE and graph.maps[each] == number for each in following)
 
 
 def _bits(value: int, layout: Layout, field: str) -> int:

@@ -49,6 +49,7 @@ const details = new WeakMap();
 const watched = [];
 const byToken = {};
 const bus = new EventEmitter();
+const scratch = { buffers: null };
 let shop, first, second, lastCall;
 
 function fill() {
@@ -61,9 +62,11 @@ function fill() {
   held.keys.forEach((key) => details.set(key, new Detail(key.id)));
   byToken[["secret", "Token"].join("")] = many(Order, 2500);
   for (let i = 0; i < 40; i++) buffers.push(Buffer.alloc(100000, 1));
+  scratch.buffers = Array.from({ length: 40 }, () => Buffer.alloc(100000, 1));
   bus.setMaxListeners(0);
   many(Session, 3500).forEach((session) => bus.on("tick", () => session));
   start();
+  many(Job, 1200).forEach((job) => setInterval(() => job, 1e8));
   lastCall = finished();
   watched.push(...lastCall().map((each) => new WeakRef(each)));
   lastCall().forEach((key) => details.set(key, new Forgotten(key.id)));
@@ -73,7 +76,7 @@ function report() {
   gc();
   gc();
   const used = v8.getHeapStatistics().used_heap_size;
-  lastCall = null;
+  lastCall = scratch.buffers = null;
   fs.writeSync(1, `${JSON.stringify({ used })}\n`);
   const line = Buffer.alloc(4096);
   for (let size; (size = fs.readSync(0, line)); ) {
