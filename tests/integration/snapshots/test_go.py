@@ -177,8 +177,8 @@ def growing_in_shop(release, flags, leak, folder):
 @pytest.mark.parametrize(
     ("release", "flags", "leak", "path"),
     [
-        ("current", (), "slice", "main.main.server.pending"),
-        ("debian", (), "list", "main.main.server.latest"),
+        ("current", (), "slice", "main.Server.pending"),
+        ("debian", (), "list", "main.Server.latest"),
         ("debian", STRIPPED, "slice", "main.Server.pending"),
         ("current", STRIPPED, "list", "main.Server.latest"),
     ],

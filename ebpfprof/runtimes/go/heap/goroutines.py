@@ -4,7 +4,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.go.heap.program import Program
-from ebpfprof.runtimes.go.heap.spans import SpanTable
+from ebpfprof.runtimes.go.heap.spans import SpanTable, rounded
 from ebpfprof.worker.snapshot.heap import Unreadable
 from ebpfprof.worker.snapshot.spans import Spans
 
@@ -16,6 +16,7 @@ _FIELDS = (
     *("atomicstatus", "goid", "gopc"),
 )
 _MOST_GOROUTINES = 1 << 24
+_MOST_PROCESSORS = 1 << 12
 _FEW = 8
 _MOST_LASTING = 64
 _MOST_STACK_BYTES = 1 << 30
@@ -26,7 +27,14 @@ class Goroutines:
 
     def __init__(self, program: Program, table: SpanTable) -> None:
         layout = program.layout("runtime.g", *_FIELDS)
-        everyone = _all(program, layout, table)
+        _, arrays, lengths, room = program.slices()
+        likely = (
+            table.arenas.holds(arrays) & (room <= 2 * lengths + 64) & (lengths < _MOST_GOROUTINES)
+        )
+        slices = arrays[likely], lengths[likely], program.memory.gather(arrays[likely])
+        self.processors = _processors(program, table, *slices)
+        """The addresses of the `p` structures, which hold the timers."""
+        everyone = _all(program, layout, *slices)
         rows = program.memory.gather(everyone, layout)
         own = rows["sched.g"] == everyone
         self.everyone: I64 = everyone[own]
@@ -76,15 +84,23 @@ class Goroutines:
         return Spans.of([(self.lows[number], self.highs[number])])
 
 
-def _all(program: Program, layout: np.dtype, table: SpanTable) -> I64:
+def _all(program: Program, layout: np.dtype, arrays: I64, lengths: I64, firsts: I64) -> I64:
     """`allgs` is the longest slice whose first element points to a `g`, which points to itself."""
     memory = program.memory
-    _, arrays, lengths, room = program.slices()
-    likely = table.arenas.holds(arrays) & (room <= 2 * lengths + 64) & (lengths < _MOST_GOROUTINES)
-    arrays, lengths = arrays[likely], lengths[likely]
-    firsts = memory.gather(arrays)
     found = np.flatnonzero((memory.gather(firsts, layout)["sched.g"] == firsts) & (firsts > 0))
     if not len(found):
         raise Unreadable("its list of goroutines was not found")
     longest = found[lengths[found].argmax()]
     return np.unique(memory.array(arrays[longest], lengths[longest], np.int64))
+
+
+def _processors(program: Program, table: SpanTable, arrays: I64, lengths: I64, firsts: I64) -> I64:
+    """`allp` is the slice whose elements have the size of a `p`, and their indexes for ids."""
+    memory, layout = program.memory, program.layout("runtime.p", "id")
+    sizes = rounded(program.structures["runtime.p"].size + np.array([0, 8]))
+    likely = np.isin(table.sizes[table.span_at(firsts)], sizes) & table.arenas.holds(firsts)
+    for n in np.flatnonzero(likely & (lengths <= _MOST_PROCESSORS)).tolist():
+        found = memory.array(arrays[n], lengths[n], np.int64)
+        if (memory.gather(found, layout)["id"] == np.arange(len(found))).all():
+            return found
+    return np.zeros(0, np.int64)

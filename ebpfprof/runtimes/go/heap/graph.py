@@ -128,12 +128,17 @@ class Graph:
             yield _Piece(start, places, words[found], tagged.astype(np.int32), tags[tagged])
 
     def _add(self, piece: _Piece, wanted: Bools) -> None:
-        sources, offsets = self.table.find(piece.start + 8 * piece.words.astype(np.int64))
+        slots = piece.start + 8 * piece.words.astype(np.int64)
+        sources, offsets = self.table.find(slots)
         targets, to_start = self.find(piece.values)
         offsets -= 8 * self.headers[sources]
         own = (sources != NOWHERE) & wanted[sources] & (offsets >= 0)
         if len(self._native) and (foreign := own & self._native.holds(piece.values)).any():
             self.to_native.append((self.table.addresses[sources[foreign]], piece.values[foreign]))
+        # What has been freed since, such as a slice's old array, may have been replaced.
+        freed = np.flatnonzero(own & (targets == NOWHERE))
+        if len(freed := freed[self.table.arenas.holds(piece.values[freed])]):
+            targets[freed], to_start[freed] = self.find(self._memory.gather(slots[freed]))
         kept = own & (targets != NOWHERE)
         tagged = kept[piece.tagged]
         places = kept.cumsum(dtype=np.int32)[piece.tagged[tagged]] + (self._count - 1)

@@ -46,26 +46,28 @@ class Inference:
             level = self._with_lists(level)
             level = np.concatenate([self._below(level[part]) for part in slices(len(level))])
 
-    def from_headers(self, objects: I32) -> None:
-        objects = objects[(objects != NOWHERE) & self._described[objects]]
-        objects = objects[self.forms[objects] == UNTYPED]
-        addresses, which = np.unique(self._descriptors_of(objects), return_inverse=True)
-        found = [self._program.descriptors.at(address) for address in addresses.tolist()]
-        for form_of in (self._forms.value, self._forms.array):
-            self.spread(objects, np.array([form_of(each) for each in found], np.int16)[which])
+    def from_themselves(self, objects: I32, shapes: Shapes) -> None:
+        """Spreads from those of the objects whose headers or shapes tell their types."""
+        objects = objects[(objects != NOWHERE) & (self.forms[objects] == UNTYPED)]
+        described = objects[self._described[objects]]
+        addresses, which = np.unique(self._descriptors_of(described), return_inverse=True)
+        types = [self._program.descriptors.at(address) for address in addresses.tolist()]
+        self.spread(described, np.array(list(map(self._forms.value, types)), np.int16)[which])
+        for part in slices(len(objects)):
+            small = objects[part][self.lack_shapes(objects[part])]
+            sizes, masks = self.shapes_of(small)
+            keys = masks * _SCATTER + sizes.astype(np.uint64)
+            _, firsts, shape = np.unique(keys, return_index=True, return_inverse=True)
+            found = map(shapes.only, sizes[firsts].tolist(), masks[firsts].tolist())
+            self.spread(small, np.array(list(map(self._forms.value, found)), np.int16)[shape])
+        self.spread(described, np.array(list(map(self._forms.array, types)), np.int16)[which])
 
     def from_the_rest(self, shapes: Shapes) -> None:
-        """Starts from every object that tells its own type, which may be garbage."""
+        """Starts from all objects that are left, some of which are garbage."""
         self._from_roots = False
-        self.from_headers(self._with_descriptors.astype(np.int32))
-        left = np.flatnonzero((self.forms == UNTYPED) & self._graph.scanned).astype(np.int32)
-        for part in slices(len(left)):
-            objects = left[part][self.lack_shapes(left[part])]
-            sizes, masks = self.shapes_of(objects)
-            keys = masks * _SCATTER + sizes.astype(np.uint64)
-            _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
-            found = map(shapes.only, sizes[firsts].tolist(), masks[firsts].tolist())
-            self.spread(objects, np.array(list(map(self._forms.value, found)), np.int16)[which])
+        for wanted in (self._described, self._graph.scanned):
+            left = np.flatnonzero((self.forms == UNTYPED) & wanted)
+            self.from_themselves(left.astype(np.int32), shapes)
 
     def lack_shapes(self, objects: I32) -> Bools:
         """Those that have no form, and are small enough for their shapes to tell one."""
@@ -85,9 +87,11 @@ class Inference:
         graph, found = self._graph, [np.zeros(0, np.int32)]
         for sources, edges in graph.edges_of(level):
             claims = self._forms.claims_at(self.forms[sources], graph.words[edges])
-            # A pointer where the form has none shows that the form is wrong.
-            if len(wrong := sources[claims == NO_POINTER]):
-                self.forms[wrong[~self._described[wrong]]] = UNTYPED
+            if len(wrong := np.flatnonzero(claims == NO_POINTER)):
+                # Either a bitmap shows that the form is wrong, or a header that this is no pointer.
+                described = self._described[sources[wrong]]
+                graph.targets[edges[wrong[described]]] = sources[wrong[described]]
+                self.forms[sources[wrong[~described]]] = UNTYPED
                 claims[self.forms[sources] == UNTYPED] = UNTYPED
             if len(boxed := np.flatnonzero(claims == INTERFACE)):
                 tags, which = np.unique(graph.tags(edges[boxed]), return_inverse=True)

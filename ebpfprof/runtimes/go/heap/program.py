@@ -21,7 +21,7 @@ _FIRST_WITH_COVERAGE = 20
 """It put two words before `types` in `moduledata`."""
 _STRUCTURES = (
     *("runtime.moduledata", "runtime.mspan", "runtime.special", "runtime.g", "runtime.sudog"),
-    *("runtime.hchan", "runtime.hmap", "maps.Map", "maps.table"),
+    *("runtime.p", "runtime.hchan", "runtime.hmap", "maps.Map", "maps.table"),
 )
 _MOST_TYPE_BYTES = 1 << 29
 _MOST_REMEMBERED = 1 << 15

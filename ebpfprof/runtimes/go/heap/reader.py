@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I32, I64, Bools
 from ebpfprof.runtimes.go.heap import roots, samples
 from ebpfprof.runtimes.go.heap.bitmaps import Bitmaps, find_arenas
 from ebpfprof.runtimes.go.heap.code import Code
@@ -21,7 +21,6 @@ from ebpfprof.runtimes.go.heap.spans import SpanTable, find_all_spans
 from ebpfprof.runtimes.go.heap.variables import Variables
 from ebpfprof.worker.snapshot.heap import Heap
 from ebpfprof.worker.snapshot.memory import Memory
-from ebpfprof.worker.snapshot.objects import NOWHERE
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 
@@ -48,7 +47,11 @@ class Reader:
         program.descriptors.memory = memory = target.memory
         table = self._read_table()
         goroutines = Goroutines(program, table)
-        into = (table.arenas - table.manual) | native
+        # A stack may point to a processor at any time, but that does not make the timers its own.
+        processors = Spans(
+            goroutines.processors, goroutines.processors + program.structures["runtime.p"].size
+        )
+        into = (table.arenas - table.manual - processors) | native
         variables = self._variables.read(module, goroutines, into)
         stacks = list(self._frames.pointers(goroutines, into))
         bitmaps = Bitmaps(memory, *self._arenas, table)
@@ -56,13 +59,13 @@ class Reader:
         table = graph.table
         self._note_problems(target, table, goroutines)
 
+        on_stacks = np.concatenate([np.zeros(0, np.int32), *(graph.find(v)[0] for _, v in stacks)])
         inference = Inference(program, self._forms, graph, bitmaps)
-        reached = self._infer(inference, graph, variables, goroutines)
-        for _, values in stacks:
-            found, _ = graph.find(values)
-            reached[found[found != NOWHERE]] = True
+        reached = self._infer(inference, graph, variables, goroutines, on_stacks)
         waiters, waiting = roots.waiters(graph, goroutines, program.structures["runtime.sudog"])
-        of_goroutines = np.append(graph.find(goroutines.everyone)[0], waiters)
+        of_goroutines = np.append(
+            graph.find(np.append(goroutines.everyone, goroutines.processors))[0], waiters
+        )
         types, type_table = name_types(graph, self._forms, inference.forms)
         stack_spans = table.manual | Spans(goroutines.lows, goroutines.highs)
         heap = GoHeap(
@@ -106,22 +109,27 @@ class Reader:
             )
 
     def _infer(
-        self, inference: Inference, graph: Graph, variables: Pointers, goroutines: Goroutines
+        self,
+        inference: Inference,
+        graph: Graph,
+        variables: Pointers,
+        goroutines: Goroutines,
+        on_stacks: I32,
     ) -> Bools:
         """The surest sources of types come first. Returns the objects that roots gave a type."""
         objects, to_start = graph.find(variables.values)
         claims, lasting = variables.claims, variables.tiers < Tier.GOROUTINES
         for chosen in (lasting, ~lasting):
             inference.spread(objects[chosen], claims[chosen], to_start[chosen])
-        claim = self._forms.value(self._program.structures["runtime.g"])
-        structures, _ = graph.find(goroutines.everyone)
-        inference.spread(structures, np.full(len(structures), claim))
-        inference.from_headers(objects)
+        for name, addresses in (("g", goroutines.everyone), ("p", goroutines.processors)):
+            claim = self._forms.value(self._program.structures[f"runtime.{name}"])
+            inference.spread(graph.find(addresses)[0], np.full(len(addresses), claim))
         left: I64 = np.flatnonzero(to_start & inference.lack_shapes(objects))[:_MOST_GUESSED]
         sizes, masks = (each.tolist() for each in inference.shapes_of(objects[left]))
         users = (variables.variables[number].users for number in variables.which[left].tolist())
         guessed = map(self._forms.value, map(self._shapes.used_by, users, sizes, masks))
         inference.spread(objects[left], np.array(list(guessed), np.int16))
+        inference.from_themselves(np.unique(np.append(objects, on_stacks)), self._shapes)
         reached: Bools = inference.forms != UNTYPED
         inference.from_the_rest(self._shapes)
         return reached

@@ -111,4 +111,5 @@ def of_goroutines(goroutines: Goroutines, sudogs: I64, waiting: I64) -> Iterator
     numbers = np.concatenate([statements, statements, statements[waiting]])
     objects = np.concatenate([goroutines.lows, goroutines.structures, sudogs])
     yield Tier.GOROUTINES.roots(goroutines.holder, numbers, objects)
-    yield Tier.RUNTIME_GLOBALS.roots([ENDED].__getitem__, np.zeros_like(everyone), everyone)
+    for name, held in (("runtime.allp", goroutines.processors), (ENDED, everyone)):
+        yield Tier.RUNTIME_GLOBALS.roots([name].__getitem__, np.zeros_like(held), held)

@@ -12,7 +12,7 @@ from ebpfprof.worker.snapshot.heap import ELEMENT
 from ebpfprof.worker.snapshot.memory import Memory
 
 _MOST_TYPES = 1 << 16
-_MOST_FIELDS = 1024
+_MOST_FIELDS = 4096
 _MOST_NESTING = 16
 _LONGEST_NAME = 200
 _STANDARD = re.compile(

@@ -11,6 +11,8 @@ const (
 	perSecond = 100000
 	oneIn     = 200
 	cached    = 20000
+	// A map's tables grow for a while after it is full, as deleted keys leave their marks.
+	warmUp = 250 * cached
 )
 
 type Order struct {
@@ -33,7 +35,7 @@ func (s *Server) handle(id int) {
 	order := &Order{id: id} // line: order
 	delete(s.cache, id-cached)
 	s.cache[id] = order
-	if id%oneIn != 0 {
+	if id%oneIn != 0 || id < warmUp {
 		return
 	}
 	switch s.leak {
@@ -43,6 +45,8 @@ func (s *Server) handle(id int) {
 		order.next, s.latest = s.latest, order
 	case "goroutines":
 		go func() { <-never }() // line: go
+	case "timers":
+		time.AfterFunc(time.Hour, func() { never <- order.id })
 	default:
 		go time.Sleep(10 * time.Millisecond)
 	}
@@ -59,7 +63,7 @@ func main() {
 	requests := make(chan int, 4096)
 	go server.serve(requests)
 	id := 0
-	for ; id < 20*cached; id++ {
+	for ; id < warmUp; id++ {
 		requests <- id
 	}
 	fmt.Println(perSecond / oneIn)
