@@ -8,7 +8,6 @@ import numpy as np
 from ebpfprof.common.text import c_string
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes
-from ebpfprof.runtimes.ruby.heap.edges import drained
 from ebpfprof.runtimes.ruby.heap.frames import Threads
 from ebpfprof.runtimes.ruby.heap.layout import LAYOUTS
 from ebpfprof.runtimes.ruby.heap.links import Links
@@ -39,14 +38,13 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     walk.from_roots(roots)
     addresses, sizes, types = walk.through_pages()
     roots += interpreter_roots(machine, classes, threads, blocks)
-    if machine.pages.unread > 0:
+    spans, damaged = machine.pages.confirm()
+    if damaged:
         target.problems.append(
-            f"{machine.pages.unread} of Ruby's pages of objects were damaged or had just been "
-            "freed, and were not read."
+            f"{damaged} of Ruby's pages of objects are damaged, and were not read."
         )
     if machine.reader.exhausted:
         target.problems.append("Some of Ruby's objects have impossible lengths, and were not read.")
-    spans = machine.pages.spans
     return [
         RubyHeap(
             name=f"Ruby {version}",
@@ -57,7 +55,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
             types=types,
             type_table=walk.types.table,
             interior=False,
-            edges=drained(walk.batches),
+            edges=walk.found,
             roots=roots,
             hidden=threads.unused_stacks(),
             deferred=np.concatenate([threads.structures, *walk.references.deferred]),

@@ -57,6 +57,10 @@ class Classes:
         """The named ones and their singleton classes, in ascending order."""
         return np.union1d(self.named, self._memory.gather(self.named + 8))
 
+    @cached_property
+    def of_named(self) -> Variables:
+        return self.variables(self.named)
+
     def variables(self, classes: I64) -> Variables:
         """Their instance variables and class variables, and the interpreter's hidden ones."""
         reader = self._machine.reader
@@ -82,9 +86,11 @@ class Classes:
         if self._layout.variable_width:
             paths = self._memory.gather(classes + _CLASSPATH)
             return np.where(self._machine.pages.are_slots(paths), paths, 0)
-        paths, found = np.zeros(len(classes), np.int64), self.variables(classes)
-        own = found.serials == self._classpath_serial
-        paths[classes.searchsorted(found.owners[own])] = found.values[own]
+        paths, others = np.zeros(len(classes), np.int64), np.setdiff1d(classes, self.named)
+        for found in [self.of_named, *([self.variables(others)] if len(others) else [])]:
+            own = np.flatnonzero(found.serials == self._classpath_serial)
+            own = own[np.isin(found.owners[own], classes)]
+            paths[classes.searchsorted(found.owners[own])] = found.values[own]
         return paths
 
     def name(self, of: int) -> str | None:
@@ -100,7 +106,7 @@ class Classes:
 
     @cached_property
     def _classpath_serial(self) -> int:
-        serials = self.variables(one(self._machine.object_class)).serials.tolist()
+        serials = np.unique(self.of_named.serials).tolist()
         return next((n for n in serials if self._machine.symbols.numbered(n) == "__classpath__"), 0)
 
     def _walk(self) -> Variables:

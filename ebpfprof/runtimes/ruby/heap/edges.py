@@ -58,9 +58,10 @@ class Edges:
         if self._waiting_count > _MOST_WAITING:
             self._read_waiting()
 
-    def take(self) -> list[tuple[I64, I64]]:
-        """The batches since the last call."""
-        self._read_waiting()
+    def take(self, finish: bool = True) -> list[tuple[I64, I64]]:
+        """The batches since the last call. Unless it is to finish, some arrays go on waiting."""
+        if finish:
+            self._read_waiting()
         batches, self._batches = self._batches, []
         return batches
 
@@ -74,7 +75,24 @@ class Edges:
         self._waiting_count = 0
 
 
-def drained(batches: list[tuple[I64, I64]]) -> Iterator[tuple[I64, I64]]:
-    """Gives each batch's memory up as soon as it has been used."""
-    while batches:
-        yield batches.pop()
+class EdgeStore:
+    """Keeps edges in half the space, and gives each batch up as soon as it has been used."""
+
+    def __init__(self) -> None:
+        self._batches: list[list[tuple[int, np.ndarray]]] = []
+
+    def extend(self, batches: list[tuple[I64, I64]]) -> None:
+        self._batches += [[_packed(column) for column in batch] for batch in batches]
+
+    def __iter__(self) -> Iterator[tuple[I64, I64]]:
+        while self._batches:
+            parents, children = (
+                base + (words.astype(np.int64) << 3) for base, words in self._batches.pop()
+            )
+            yield parents, children
+
+
+def _packed(addresses: I64) -> tuple[int, np.ndarray]:
+    base = int(addresses.min())
+    words = addresses - base >> 3
+    return base, words.astype(np.min_scalar_type(words.max()))

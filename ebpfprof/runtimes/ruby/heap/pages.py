@@ -13,7 +13,9 @@ from ebpfprof.worker.snapshot.spans import Spans
 
 _MOST_PAGES = 1 << 24
 _LARGEST_SLOT = 640
+_HAS_CLASS = ~np.isin(np.arange(KIND_MASK + 1), [Kind.IMEMO, Kind.ICLASS, Kind.ZOMBIE])
 _TRIES = 3
+_BATCH_WORDS = 1 << 19
 
 
 class Slots:
@@ -43,6 +45,14 @@ class Slots:
     def kinds(self) -> I64:
         return self.flags & KIND_MASK
 
+    @cached_property
+    def classes(self) -> tuple[I64, I64]:
+        """The distinct classes, with zero for none, and each object's index among them."""
+        classes = self.word(1) * _HAS_CLASS[self.kinds]
+        ordered = np.sort(classes)
+        distinct = ordered[np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))]
+        return distinct, distinct.searchsorted(classes)
+
     @property
     def imemo_kinds(self) -> I64:
         return self.flags >> IMEMO_SHIFT & 0xF
@@ -63,28 +73,18 @@ def bodies_of(descriptions: I64, layout: Layout) -> I64:
 
 class Pages:
     def __init__(self, reader: Reader, layout: Layout, objspace: int) -> None:
-        self._reader, self._layout = reader, layout
-        for _ in range(_TRIES):
-            address, count = before = page_list(reader.memory, layout, objspace)
-            listed = reader.memory.array(address, min(max(count, 0), _MOST_PAGES), np.int64)
-            if page_list(reader.memory, layout, objspace) == before:
-                break
-        listed = np.unique(listed)
+        self._reader, self._layout, self._objspace = reader, layout, objspace
+        listed = self._listed()
         rows = reader.structs(listed, 6)
         bodies, starts = bodies_of(rows, layout), rows[:, layout.page_start]
-        sizes, counts = rows[:, 0] & 0xFFFF, rows[:, 0] >> 16 & 0xFFFF
-        sane = (sizes >= SMALLEST_SLOT) & (sizes <= _LARGEST_SLOT) & (sizes % SMALLEST_SLOT == 0)
-        sane &= (starts > bodies) & (starts % 8 == 0)
-        sane &= starts + sizes * counts <= bodies + layout.page_bytes
-        # A page's body starts with a pointer to its description.
-        own = reader.memory.gather(bodies) == listed
-        self.unread = count - int((own & (sane | (counts == 0))).sum())
-        """Pages that are damaged, or were freed just now."""
-        self.descriptions = listed[own]
-        self.spans = Spans(bodies[own], bodies[own] + layout.page_bytes)
-        used = np.flatnonzero(own & sane & (counts > 0))
-        used = used[starts[used].argsort()]
+        sizes, counts = rows[:, 0] & 0xFFFF, _slot_counts(rows)
+        self.descriptions = listed
+        self._empty = bodies[(counts == 0) & (bodies > 0)]
+        used = np.flatnonzero(self._are_sane(rows) & (counts > 0))
+        used = used[np.unique(bodies[used], return_index=True)[1]]
         self._starts, self._sizes, self._counts = starts[used], sizes[used], counts[used]
+        self._described, self._bodies = listed[used], bodies[used]
+        self._confirmed = np.zeros(len(used), np.bool_)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -108,10 +108,47 @@ class Pages:
 
     def objects(self) -> Iterator[Slots]:
         """All, in the order of their addresses."""
-        lengths = self._sizes * self._counts // 8
-        for pages, words, at in self._reader.copies(self._starts, lengths):
+        lengths = np.full(len(self), self._layout.page_bytes // 8)
+        for pages, words, at in self._reader.copies(self._bodies, lengths, _BATCH_WORDS):
+            # A page's body starts with a pointer to its description.
+            self._confirmed[pages] = own = words[at] == self._described[pages]
+            pages, at = pages[own], at[own]
             counts = self._counts[pages]
             sizes = self._sizes[pages].repeat(counts)
             offsets = ranges(np.zeros_like(counts), counts) * sizes
-            addresses = self._starts[pages].repeat(counts) + offsets
+            offsets += (self._starts[pages] - self._bodies[pages]).repeat(counts)
+            addresses = self._bodies[pages].repeat(counts) + offsets
             yield Slots(addresses, sizes, words, at.repeat(counts) + (offsets >> 3)).in_use()
+
+    def confirm(self) -> tuple[Spans, int]:
+        """After `objects`: the pages' memory, and how many that are still listed were not read."""
+        reader = self._reader
+        empty = self._empty[np.isin(reader.memory.gather(self._empty), self.descriptions)]
+        bodies = np.append(self._bodies[self._confirmed], empty)
+        known = np.append(self._described[self._confirmed], reader.memory.gather(empty))
+        missed = np.intersect1d(np.setdiff1d(self.descriptions, known), self._listed())
+        # A page that was changing hands makes sense by now, and has only new objects.
+        rows = reader.structs(missed, 6)
+        sound = reader.memory.gather(bodies_of(rows, self._layout)) == missed
+        damaged = int((~(sound & (self._are_sane(rows) | (_slot_counts(rows) == 0)))).sum())
+        return Spans(bodies, bodies + self._layout.page_bytes), damaged
+
+    def _listed(self) -> I64:
+        memory = self._reader.memory
+        for _ in range(_TRIES):
+            address, count = before = page_list(memory, self._layout, self._objspace)
+            listed = memory.array(address, min(max(count, 0), _MOST_PAGES), np.int64)
+            if page_list(memory, self._layout, self._objspace) == before:
+                break
+        return np.unique(listed)
+
+    def _are_sane(self, descriptions: I64) -> Bools:
+        layout, sizes = self._layout, descriptions[:, 0] & 0xFFFF
+        bodies, starts = bodies_of(descriptions, layout), descriptions[:, layout.page_start]
+        sane: Bools = (sizes > 0) & (sizes <= _LARGEST_SLOT) & (sizes % SMALLEST_SLOT == 0)
+        sane &= (bodies > 0) & (starts > bodies) & (starts % 8 == 0)
+        return sane & (starts + sizes * _slot_counts(descriptions) <= bodies + layout.page_bytes)
+
+
+def _slot_counts(descriptions: I64) -> I64:
+    return descriptions[:, 0] >> 16 & 0xFFFF

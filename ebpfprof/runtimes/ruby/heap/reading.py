@@ -37,7 +37,9 @@ class Reader:
         """A row for each address, of zeros if it cannot be read."""
         return self.memory.gather(addresses, (np.int64, (words,)))
 
-    def copies(self, starts: I64, lengths: I64) -> Iterator[tuple[I64, I64, I64]]:
+    def copies(
+        self, starts: I64, lengths: I64, batch: int = _BATCH_WORDS
+    ) -> Iterator[tuple[I64, I64, I64]]:
         """Copies short ranges of words, a batch at a time. Yields the indexes of the ranges, the
         copy, and where each range starts in it."""
         order = starts.argsort()
@@ -48,12 +50,15 @@ class Reader:
         groups, borders = first.cumsum() - 1, np.append(np.flatnonzero(first), len(starts))
         lows = starts[first]
         sizes = (ends[borders[1:] - 1] - lows) // 8
-        for some in batches(sizes, _BATCH_WORDS):
+        for some in batches(sizes, batch):
             places = sizes[some].cumsum() - sizes[some]
             words = np.zeros(sizes[some].sum() + _SPARE_WORDS, np.int64)
             data = words.view(np.uint8).data
             for low, size, place in np.column_stack([lows[some], sizes[some], places]).tolist():
-                data[8 * place : 8 * (place + size)] = self.memory.read(low, 8 * size)
+                if size < _LARGE_WORDS:
+                    data[8 * place : 8 * (place + size)] = self.memory.read(low, 8 * size)
+                else:
+                    self.memory.read_into(words[place : place + size], low)
             own = slice(borders[some.start], borders[some.stop])
             group = groups[own]
             yield order[own], words, places[group - some.start] + (starts[own] - lows[group]) // 8

@@ -59,10 +59,10 @@ class References:
         for kind in np.flatnonzero(np.bincount(slots.kinds)).tolist():
             own = slots[np.flatnonzero(slots.kinds == kind)]
             self._by_kind.get(kind, self._any_word)(own)
-            if kind not in (Kind.IMEMO, Kind.CLASS, Kind.MODULE):
-                classes = own.word(1)
-                anonymous = ~self._are_permanent(classes)
-                self._edges.add(own.addresses[anonymous], classes[anonymous])
+        classes, places = slots.classes
+        if (anonymous := ~self._are_permanent(classes) & (classes != 0)).any():
+            chosen = np.flatnonzero(anonymous[places])
+            self._edges.add(slots.addresses[chosen], classes[places[chosen]])
 
     def add_generic_ivars(self) -> None:
         """Of the objects that have no room for instance variables, such as Strings and Threads."""
@@ -77,6 +77,8 @@ class References:
         self._inline(slots, first, slots.sizes // 8 - first)
 
     def _inline(self, slots: Slots, first: int, counts: I64, row: Row = Row.VALUE) -> None:
+        if not len(slots):
+            return
         counts = np.clip(counts, 0, (slots.sizes // 8 - first) // row)
         rows = slots.words[ranges(slots.at + first, counts * row)].reshape(-1, row)
         self._edges.rows(row, slots.addresses.repeat(counts), rows)

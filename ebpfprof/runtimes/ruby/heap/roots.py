@@ -89,7 +89,7 @@ class ProgramRoots:
         return _group(Rank.NAMED, name, found.values)
 
     def _class_variables(self) -> Roots:
-        found = self._classes.variables(self._classes.named)
+        found = self._classes.of_named
         serials = np.unique(found.serials).tolist()
         own = [each for each in serials if (self._symbols.numbered(each) or "").startswith("@")]
         order = np.flatnonzero(np.isin(found.serials, own))

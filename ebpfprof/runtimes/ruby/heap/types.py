@@ -36,19 +36,16 @@ class Types:
 
     def of(self, slots: Slots) -> I32:
         """Indexes of `table`."""
-        kinds, imemo = slots.kinds, slots.kinds == Kind.IMEMO
-        internal = imemo | (kinds == Kind.ICLASS) | (kinds == Kind.ZOMBIE)
-        classes = np.where(internal, 0, slots.word(1))
-        distinct = np.unique(classes)
-        known = self._of_classes
+        (distinct, places), known = slots.classes, self._of_classes
         if new := [each for each in distinct.tolist() if each not in known]:
             known |= zip(new, self._resolve(np.array(new)).tolist(), strict=True)
-        numbers = np.array([known[each] for each in distinct.tolist()], np.int32)
-        types = numbers[distinct.searchsorted(classes)]
+        types = np.array([known[each] for each in distinct.tolist()], np.int32)[places]
         if len(known) > _MOST_TYPES:
             self._of_classes = {0: 0}
-        by_kind = np.where(imemo, _FIRST_IMEMO + slots.imemo_kinds, kinds)
-        return np.where(types > 0, types, by_kind).astype(np.int32)
+        rest = slots[without := np.flatnonzero(types == 0)]
+        imemo = rest.kinds == Kind.IMEMO
+        types[without] = np.where(imemo, _FIRST_IMEMO + rest.imemo_kinds, rest.kinds)
+        return types
 
     def _resolve(self, classes: I64) -> I32:
         """Goes up to the first real class that has a name."""

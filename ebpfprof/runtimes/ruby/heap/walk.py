@@ -11,7 +11,7 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes
-from ebpfprof.runtimes.ruby.heap.edges import Edges
+from ebpfprof.runtimes.ruby.heap.edges import Edges, EdgeStore
 from ebpfprof.runtimes.ruby.heap.machine import Machine
 from ebpfprof.runtimes.ruby.heap.pages import Slots
 from ebpfprof.runtimes.ruby.heap.reading import NOTHING
@@ -20,7 +20,7 @@ from ebpfprof.runtimes.ruby.heap.types import Types
 from ebpfprof.worker.snapshot.heap import Roots
 
 _TOP_DEPTH = 12
-_TOP_OBJECTS = 1 << 15
+_TOP_OBJECTS = 1 << 14
 _MOST_BRANCHES = 64
 
 
@@ -29,7 +29,7 @@ class Walk:
         self._pages, self._edges = machine.pages, Edges(machine, blocks)
         self.references = References(machine, classes, self._edges)
         self.types = Types(machine, classes)
-        self.batches: list[tuple[I64, I64]] = []
+        self.found = EdgeStore()
         self._parts = [(NOTHING, NOTHING.astype(np.uint16), NOTHING.astype(np.uint16))]
 
     def from_roots(self, roots: Sequence[Roots]) -> None:
@@ -42,7 +42,7 @@ class Walk:
             for slots in self._pages.objects_at(level):
                 self._add(slots)
             batches = self._edges.take()
-            self.batches += batches
+            self.found.extend(batches)
             level = np.concatenate([NOTHING, *(_of_small(*batch) for batch in batches)])
             level = level[self._pages.are_slots(level)]
 
@@ -54,9 +54,13 @@ class Walk:
         for slots in self._pages.objects():
             if len(slots):
                 borders = top[0].searchsorted([slots.addresses[0], slots.addresses[-1] + 1])
-                self._add(slots[~np.isin(slots.addresses, top[0][slice(*borders)])])
+                done = top[0][slice(*borders)]
+                places = slots.addresses.searchsorted(done)
+                own = np.delete(np.arange(len(slots)), places[slots.addresses[places] == done])
+                self._add(slots[own] if len(done) else slots)
+                self.found.extend(self._edges.take(finish=False))
         self.references.add_generic_ivars()
-        self.batches += self._edges.take()
+        self.found.extend(self._edges.take())
         rest = self._take_parts()
         places = rest[0].searchsorted(top[0])
         addresses, sizes, types = (np.insert(a, places, b) for a, b in zip(rest, top, strict=True))
