@@ -49,7 +49,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         RubyHeap(
             name=f"Ruby {version}",
             managed=True,
-            spans=spans if layout.variable_width else spans | blocks.transient_heap(target.memory),
+            spans=spans | machine.transient_heap()[0],
             addresses=addresses,
             sizes=sizes,
             types=types,

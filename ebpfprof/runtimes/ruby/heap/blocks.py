@@ -10,11 +10,6 @@ import numpy as np
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.snapshots import Role
 from ebpfprof.worker.snapshot.heap import Heap, ObjectType
-from ebpfprof.worker.snapshot.memory import Memory
-from ebpfprof.worker.snapshot.spans import Spans
-
-_TRANSIENT_BYTES, _TRANSIENT_BLOCK = 32 << 20, 32 << 10
-_TRANSIENT_MAGIC = 0xFEAB
 
 
 class Blocks:
@@ -37,17 +32,6 @@ class Blocks:
                 heap.scanned[found] = 0
             if name and len(found):
                 heap.types[found] = self._type(number, name)
-
-    def transient_heap(self, memory: Memory) -> Spans:
-        """The arena from which Ruby 3.1 gives young objects their buffers, until a collection."""
-        found = []
-        for heap in self._heaps:
-            spare = heap.sizes.astype(np.int64) - _TRANSIENT_BYTES
-            for address in heap.addresses[(spare >= 0) & (spare < 4 * _TRANSIENT_BLOCK)].tolist():
-                start = address + -address % _TRANSIENT_BLOCK
-                if memory.unpack("H", start + 16) == (_TRANSIENT_MAGIC,):
-                    found.append((start, start + _TRANSIENT_BYTES))
-        return Spans.of(found)
 
     def _type(self, heap: int, name: str) -> int:
         if (heap, name) not in self._numbers:

@@ -1,13 +1,11 @@
-"""Says how one object holds another, by reading it again."""
+"""Says how one object holds another. A field is read again, to find its name."""
 
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.runtimes.ruby.heap.blocks import Blocks
 from ebpfprof.runtimes.ruby.heap.classes import Classes
-from ebpfprof.runtimes.ruby.heap.edges import Edges
 from ebpfprof.runtimes.ruby.heap.frames import block_parts, local_name, locals_in
 from ebpfprof.runtimes.ruby.heap.layout import (
     HAS_GENERIC_IVARS,
@@ -20,8 +18,7 @@ from ebpfprof.runtimes.ruby.heap.layout import (
     Kind,
 )
 from ebpfprof.runtimes.ruby.heap.machine import Machine
-from ebpfprof.runtimes.ruby.heap.reading import NOTHING, one
-from ebpfprof.runtimes.ruby.heap.references import References
+from ebpfprof.runtimes.ruby.heap.reading import one
 from ebpfprof.runtimes.ruby.heap.symbols import SCOPE_BITS
 from ebpfprof.worker.snapshot.heap import ELEMENT, INNER
 
@@ -35,10 +32,8 @@ class Links:
     def __init__(self, machine: Machine, classes: Classes) -> None:
         self._machine, self._classes = machine, classes
         self._memory, self._symbols = machine.memory, machine.symbols
-        self._edges = Edges(machine, Blocks([]))
-        self._references = References(machine, classes, self._edges)
-        self._children = lru_cache(8)(self._read_children)
-        self._generic_ivars = lru_cache(1)(self._read_generic_ivars)
+        self._generic_ivars = cache(self._read_generic_ivars)
+        self._ivar_places = cache(self._read_ivar_places)
 
     def link(self, parent: int, child: int) -> str | None:
         if not self._machine.pages.are_slots(one(child))[0]:
@@ -47,15 +42,10 @@ class Links:
         kind = flags & KIND_MASK
         if name := self._field(parent, flags, child):
             return f".{name}"
-        if kind not in _CONTAINERS or child not in self._children(parent):
+        if kind not in _CONTAINERS:
             return None
         shared = not flags & USER1 and flags & self._machine.layout.shared_array
         return ELEMENT if kind == Kind.HASH or (kind == Kind.ARRAY and not shared) else INNER
-
-    def _read_children(self, parent: int) -> I64:
-        for slots in self._machine.pages.objects_at(one(parent)):
-            self._references.add(slots)
-        return np.concatenate([NOTHING, *(children for _, children in self._edges.take())])
 
     def _field(self, parent: int, flags: int, child: int) -> str | None:
         kind, memory = flags & KIND_MASK, self._memory
@@ -84,16 +74,21 @@ class Links:
         """The values are in an array, unless the object's shape says that they are in a table."""
         machine = self._machine
         if not machine.layout.variable_width:
-            index = self._memory.word(self._memory.word(self._real_class(owner) + 24))
-            _, keys, entries = machine.reader.entries(one(index))
-            places = self._memory.gather(entries, np.uint32).astype(np.int64)
-            own = self._memory.gather(values + 8 * places) == child
-            return self._named(keys[own] >> SCOPE_BITS)
+            serials, places = self._ivar_places(self._real_class(owner))
+            found = self._memory.array(values, places.max(initial=0) + 1, np.int64)
+            return self._named(serials[found[places] == child])
         if flags >> SHAPE_SHIFT == TOO_COMPLEX:
             _, keys, found = machine.reader.entries(one(table))
             return self._named(keys[found == child] >> SCOPE_BITS)
         serials = self._classes.shape_ivars(flags >> SHAPE_SHIFT)
         return self._named(serials[self._memory.array(values, len(serials), np.int64) == child])
+
+    def _read_ivar_places(self, of: int) -> tuple[I64, I64]:
+        """Before shapes, a class had a table of its instances' variables."""
+        table = self._memory.word(self._memory.word(of + 24))
+        _, keys, entries = self._machine.reader.entries(one(table))
+        places = self._memory.gather(entries, np.uint32).astype(np.int64)
+        return keys[places < _MOST_FIELDS] >> SCOPE_BITS, places[places < _MOST_FIELDS]
 
     def _named(self, serials: I64) -> str | None:
         return self._symbols.numbered(int(serials[0])) if len(serials) else None

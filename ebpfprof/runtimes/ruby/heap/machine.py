@@ -17,6 +17,7 @@ from ebpfprof.worker.snapshot.target import Module, Target
 _VM_MAIN_THREAD, _THREAD_VM = 40, 32
 _SEARCHED_VM_WORDS = 256
 _MOST_CANDIDATES = 256
+_ARENA, _ARENA_BYTES, _ARENA_BLOCK = 7, 32 << 20, 32 << 10
 _NO_PARENT = 0xFFFFFFFF
 _LEAST_GLOBALS, _MOST_GLOBALS = 16, 1 << 20
 
@@ -25,7 +26,7 @@ class Machine:
     """One running interpreter."""
 
     def __init__(self, target: Target, module: Module, layout: Layout) -> None:
-        self._module, self._kept = module, target.kept
+        self._module, self.kept = module, target.kept
         self.layout, self.memory = layout, target.memory
         self.reader = Reader(target.memory)
         self.vm = self.memory.word(self._require("its VM", self._find_vm))
@@ -45,10 +46,18 @@ class Machine:
             self.shapes = self.memory.word(tree)
         self.object_class = self.memory.word(module.address_of("rb_cObject") or 0)
 
+    def transient_heap(self) -> tuple[Spans, int]:
+        """The arena from which Ruby 3.1 gives young objects their buffers, and its list of the
+        objects that have to leave it."""
+        if self.layout.variable_width or not (at := self._variable("arena", self._find_arena)):
+            return Spans.of(), 0
+        promoted, _, arena = self.memory.unpack("3q", at + 8 * (_ARENA - 2))
+        return Spans.of([(arena, arena + _ARENA_BYTES)]), promoted
+
     def _variable(self, name: str, find: Callable[[], int]) -> int:
         key = (__name__, self._module.bias, name)
-        address: int = self._kept.get(key) or find()
-        self._kept[key] = address
+        address: int = self.kept.get(key) or find()
+        self.kept[key] = address
         return address
 
     def _require(self, name: str, find: Callable[[], int]) -> int:
@@ -124,6 +133,14 @@ class Machine:
             return 2 * int(own.sum()) > len(keys)
 
         return _first(addresses[shaped & (tables[:, 2] <= counts)], has_ivars)
+
+    def _find_arena(self) -> int:
+        """Its structure starts with the block in use, and has the count of all after the arena."""
+        addresses, words = self._data
+        block, arena, count = words[: -_ARENA - 1], words[_ARENA:-1], low_half(words[_ARENA + 1 :])
+        shaped = (arena > 0) & ((arena | block) % _ARENA_BLOCK == 0) & (block >= arena)
+        shaped &= (block < arena + _ARENA_BLOCK * count) & (_ARENA_BLOCK * count <= _ARENA_BYTES)
+        return _first(addresses[: -_ARENA - 1][shaped], bool)
 
     def _find_shapes(self) -> int:
         """The tree starts with its list and its root, which is the first on the list."""

@@ -13,7 +13,8 @@ from ebpfprof.worker.snapshot.spans import Spans
 
 _MOST_PAGES = 1 << 24
 _LARGEST_SLOT = 640
-_HAS_CLASS = ~np.isin(np.arange(KIND_MASK + 1), [Kind.IMEMO, Kind.ICLASS, Kind.ZOMBIE])
+_NO_INSTANCES = [Kind.IMEMO, Kind.ICLASS, Kind.ZOMBIE, Kind.CLASS, Kind.MODULE]
+_HAS_CLASS = ~np.isin(np.arange(KIND_MASK + 1), _NO_INSTANCES)
 _TRIES = 3
 _BATCH_WORDS = 1 << 19
 
@@ -47,7 +48,8 @@ class Slots:
 
     @cached_property
     def classes(self) -> tuple[I64, I64]:
-        """The distinct classes, with zero for none, and each object's index among them."""
+        """The distinct classes, and each object's index among them. Zero stands for none, and
+        for the singleton class that each class has."""
         classes = self.word(1) * _HAS_CLASS[self.kinds]
         ordered = np.sort(classes)
         distinct = ordered[np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))]

@@ -36,7 +36,8 @@ def _group(rank: Rank, name: Callable[[int], str], values: I64) -> Roots:
 
 
 def _single(rank: Rank, name: str, *values: I64) -> Roots:
-    found = np.unique(np.concatenate([each.reshape(-1) for each in values]))
+    found = np.concatenate([each.reshape(-1) for each in values])
+    found = found[(found > 0) & (found % 8 == 0)]
     return Roots(rank, lambda _: name, np.zeros(len(found), np.int64), found)
 
 
@@ -160,6 +161,7 @@ def interpreter_roots(
             chunks.add(chunk)
             chunk = memory.word(chunk + _MARK_CHUNK_NEXT)
     lists = [machine.vm, machine.objspace, space[layout.pages], *chunks]
+    lists.append(machine.transient_heap()[1])
     lists += [space[each] for each in layout.weak_lists]
     buffers = reader.structs(tables, TABLE_WORDS)[:, TABLE_BUFFERS].reshape(-1)
     claimed = np.concatenate([lists, buffers, machine.pages.descriptions])
@@ -167,8 +169,11 @@ def interpreter_roots(
     held = memory.array(machine.vm, layout.vm_words, np.int64), reader.entries(one(finalizers))[2]
     slots = reader.structs(classes.permanent, 20 if layout.variable_width else 5)[:, 1:]
     return [
+        # These blocks hold nothing now, so they can come before any stale word finds them.
+        _single(Rank.NAMED, VM, claimed),
+        _single(Rank.NAMED, THREADS, threads.stacks),
         _single(Rank.NATIVE_GLOBAL, SYMBOLS, memory.array(machine.symbol_table + 8, 3, np.int64)),
         _single(Rank.RUNTIME, THREADS, threads.structures, threads.stack_words()),
         _single(Rank.RUNTIME, CODE, classes.permanent, slots),
-        _single(Rank.RUNTIME, VM, claimed, tables, space[~machine.pages.are_slots(space)], *held),
+        _single(Rank.RUNTIME, VM, tables, space[~machine.pages.are_slots(space)], *held),
     ]

@@ -31,8 +31,12 @@ class Types:
         names = [f"internal {_KINDS.get(kind, 'object')}" for kind in range(_FIRST_IMEMO)]
         names += [_IMEMOS.get(kind, "internal object") for kind in range(16)]
         self.table = [ObjectType(name, Role.PLUMBING) for name in names]
+        for kind in (Kind.CLASS, Kind.MODULE):
+            self.table[kind] = ObjectType(_KINDS[kind])
         self._numbers: dict[tuple[int, bool], int] = {}
         self._of_classes: dict[int, int] = {0: 0}
+        self._earlier: dict[tuple[int, int], ObjectType] = machine.kept.get(__name__, {})
+        self._remembered = machine.kept[__name__] = dict[tuple[int, int], ObjectType]()
 
     def of(self, slots: Slots) -> I32:
         """Indexes of `table`."""
@@ -65,7 +69,8 @@ class Types:
             keys, of_keys = np.unique(
                 2 * places[named] + anonymous[waiting[named]], return_inverse=True
             )
-            found = [self._number(distinct[k // 2], paths[k // 2], k % 2) for k in keys.tolist()]
+            rows = np.column_stack([distinct[keys // 2], paths[keys // 2], keys % 2]).tolist()
+            found = [self._number(of, path, bool(flag)) for of, path, flag in rows]
             types[waiting[named]] = np.array(found, np.int32)[of_keys]
             anonymous[waiting] |= real[places]
             parents[(paths != 0) | ~(is_class | (flags & KIND_MASK == Kind.ICLASS))] = 0
@@ -73,12 +78,19 @@ class Types:
         return types
 
     def _number(self, of: int, path: int, anonymous: bool) -> int:
-        if (key := (int(of), bool(anonymous))) not in self._numbers:
-            name = self._machine.symbols.text(path)
-            if not name or len(self.table) >= _MOST_TYPES:
+        if (key := (of, anonymous)) not in self._numbers:
+            if not (found := self._named(of, path)).name or len(self.table) >= _MOST_TYPES:
                 return 0
-            standard = not anonymous and self._classes.is_standard(key[0])
             self._numbers[key] = len(self.table)
-            name = f"anonymous {name}" if anonymous else name
-            self.table.append(ObjectType(name, Role.BUILTIN if standard else Role.OWN))
+            self.table.append(
+                ObjectType(f"anonymous {found.name}", Role.OWN) if anonymous else found
+            )
         return self._numbers[key]
+
+    def _named(self, of: int, path: int) -> ObjectType:
+        """A class that is still at the same address with the same String has kept its name."""
+        if not (found := self._earlier.get((of, path))):
+            role = Role.BUILTIN if self._classes.is_standard(of) else Role.OWN
+            found = ObjectType(self._machine.symbols.text(path) or "", role)
+        self._remembered[of, path] = found
+        return found
