@@ -1,6 +1,8 @@
 """Keeps one object in EVERY, beside churn and a full cache of the same type.
 
-Usage: lines.py KIND CONTAINER EVERY [same]. With `same`, one line makes all the objects.
+Usage: lines.py KIND CONTAINER EVERY [same] [steps]. With `same`, one line makes all the objects.
+With `steps` it handles as many requests as each line of input says, and prints the times between
+which the objects that it has kept were made.
 """
 
 import collections
@@ -51,11 +53,23 @@ def handle(number):
         PENDING[f"order {-number}"] = churn(number)
         PENDING.pop(f"order {20 - number}", None)
     if number % EVERY == 0:
-        keep(number, accept(number))
+        before = time.monotonic_ns()
+        made = accept(number)
+        TIMES.append((before, time.monotonic_ns()))
+        keep(number, made)
 
 
-print("ready", flush=True)
-for number in itertools.count(1):
-    handle(number)
-    if number % 97 == 0:
-        time.sleep(0.001)
+TIMES = collections.deque(maxlen=100)
+numbers = itertools.count(1)
+if "steps" in sys.argv:
+    for line in itertools.chain([3000 * EVERY], sys.stdin):
+        TIMES.clear()
+        for number in itertools.islice(numbers, int(line)):
+            handle(number)
+        print(*itertools.chain(*TIMES), flush=True)
+else:
+    print("ready", flush=True)
+    for number in numbers:
+        handle(number)
+        if number % 97 == 0:
+            time.sleep(0.001)

@@ -1,5 +1,5 @@
 # Keeps one object in EVERY, beside churn and a full cache of the same type.
-# Usage: lines.rb KIND CONTAINER EVERY [same]. With `same`, one line makes all the objects.
+# It takes the same arguments as lines.py.
 
 KIND, CONTAINER, EVERY = ARGV[0], ARGV[1], Integer(ARGV[2])
 
@@ -41,12 +41,30 @@ def handle(number)
     PENDING[-number] = churn(number)
     PENDING.delete(20 - number)
   end
-  keep(number, accept(number)) if number % EVERY == 0
+  return unless number % EVERY == 0
+
+  before = now
+  made = accept(number)
+  TIMES.push(before, now) if STEPS
+  keep(number, made)
 end
 
-puts "ready"
-$stdout.flush
-(1..).each do |number|
-  handle(number)
-  sleep 0.001 if number % 97 == 0
+def now = Process.clock_gettime(Process::CLOCK_MONOTONIC, :nanosecond)
+
+TIMES, STEPS = [], ARGV.include?("steps")
+$stdout.sync = true
+if STEPS
+  number, count = 0, 3000 * EVERY
+  while count
+    TIMES.clear
+    Integer(count).times { handle(number += 1) }
+    puts TIMES.last(200).join(" ")
+    count = $stdin.gets
+  end
+else
+  puts "ready"
+  (1..).each do |number|
+    handle(number)
+    sleep 0.001 if number % 97 == 0
+  end
 end

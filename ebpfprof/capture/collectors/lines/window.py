@@ -41,7 +41,7 @@ class Window:
         self._tids, self._most_hits = frozenset(tids), plan.most_hits
         self._watches, self._fds = bpf.maps["watches"], list[int]()
         self._hits: Rows = np.zeros(0, bpf.types.struct("watch_hit"))
-        self._traps = self._switches = self.closed_at = 0
+        self.traps = self._switches = self.closed_at = 0
         with contextlib.ExitStack() as undo:
             undo.callback(self._release)
             self._watches.put(image.pid, _packed(plan, self.number, self._watches.value))
@@ -69,7 +69,7 @@ class Window:
 
     @property
     def hits_ns(self) -> int:
-        return self._traps * prices.WATCHPOINT_NS + self.walks_ns
+        return self.traps * prices.WATCHPOINT_NS + self.walks_ns
 
     @property
     def hits(self) -> Rows:
@@ -85,7 +85,7 @@ class Window:
     def close(self) -> None:
         self.closed_at = time.monotonic_ns()
         try:
-            self._traps = sum(map(perf.count, self._fds))
+            self.traps = sum(map(perf.count, self._fds))
         finally:
             self._release()
         self._switches = max(0, self._count_switches() - self._switches_before)
@@ -94,7 +94,7 @@ class Window:
         """False if a hit was lost, or a thread ran that was not watched."""
         image = self.image
         exited = (tid for when, tid in image.exited_threads if when > self.opened_at)
-        all_arrived = len(self._hits) >= min(self._traps, self._most_hits)
+        all_arrived = len(self._hits) >= min(self.traps, self._most_hits)
         return all_arrived and self._tids.issuperset([*image.live_threads, *exited])
 
     def _count_switches(self) -> int:
