@@ -17,8 +17,8 @@ _FLAGS = 4
 _LAST_BIN, _NEXT, _END = 2032, 2064, 2104
 _FAST_BINS = 10
 _NONCONTIGUOUS = 2
-_HEAP_ALIGNMENTS = 64 << 20, 8 << 20, 4 << 30
-"""The usual one, and those with huge pages of 2 MB and 1 GB."""
+_HEAP_BYTES, _SMALLEST_HEAP = 64 << 20, 8 << 20
+"""What is reserved for a heap, at a multiple of it. With huge pages it is four of them."""
 _HEAP_INFO_SIZES = 32, 48
 _MOST_ARENAS = 1 << 13
 
@@ -30,6 +30,7 @@ class Parameters(NamedTuple):
     mapped_chunks: int
     sbrk_base: int
     tcache_count: int
+    heap_bytes: int
 
 
 class Segment(NamedTuple):
@@ -76,7 +77,10 @@ def read_parameters(memory: Memory, layout: Layout, bias: int) -> Parameters:
     if not base and old_base > PAGE_SIZE:
         base, tcache_count = old_base, 0
     threshold = memory.word(layout.parameters + bias)
-    return Parameters(threshold, mapped, base, tcache_count & 0xFFFF)
+    # From 2.35 the size of huge pages and an int come before the counters.
+    huge = memory.word(layout.mmap_counters + bias - 12) if layout.mmap_counters % 8 else 0
+    heap_bytes = 4 * huge if huge > PAGE_SIZE else _HEAP_BYTES
+    return Parameters(threshold, mapped, base, tcache_count & 0xFFFF, heap_bytes)
 
 
 def find_arenas(memory: Memory, layout: Layout, bias: int) -> list[Arena]:
@@ -106,11 +110,9 @@ def _ring(memory: Memory, main: int, top_offset: int) -> list[Arena]:
     return list(arenas.values()) if address == main else []
 
 
-def thread_segments(memory: Memory, arena: Arena) -> Iterator[Segment]:
+def thread_segments(memory: Memory, arena: Arena, alignment: int) -> Iterator[Segment]:
     """The arena's heaps, the newest first. Each starts with a `heap_info`."""
     first, top = _first_heap(memory, arena.address), arena.top(memory)
-    fitting = (n for n in _HEAP_ALIGNMENTS if memory.word(top & -n) == arena.address)
-    alignment = next(fitting, 0)
     heap, seen = top & -alignment, set()
     while heap and heap % alignment == 0 and heap not in seen:
         seen.add(heap)
@@ -125,7 +127,7 @@ def thread_segments(memory: Memory, arena: Arena) -> Iterator[Segment]:
 
 def _first_heap(memory: Memory, arena: int) -> int:
     """A thread's arena follows the header of its first heap. 0 if this is no arena."""
-    heap = arena & -min(_HEAP_ALIGNMENTS)
+    heap = arena & -_SMALLEST_HEAP
     if arena - heap not in _HEAP_INFO_SIZES:
         return 0
     if not memory.region_at(heap):

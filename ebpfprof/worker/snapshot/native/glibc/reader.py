@@ -105,7 +105,7 @@ class Reader:
         return walk
 
     def _read_thread_arena(self, arena: Arena) -> Spans:
-        segments = list(thread_segments(self._memory, arena))
+        segments = list(thread_segments(self._memory, arena, self._parameters.heap_bytes))
         for segment in segments:
             self._walk(segment)
         owned = Spans.of(segment.owned for segment in segments)
