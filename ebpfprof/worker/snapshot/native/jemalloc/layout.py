@@ -17,7 +17,7 @@ MOST_REGIONS = PAGE // 8
 NODE_BYTES = 8 << 18
 """Of the root of the radix tree from pages to extents, which is a variable, and of each leaf."""
 
-_VERSION = re.compile(rb"\0((\d+)\.(\d+)\.\d+)-\d+-g\w+\0")
+_VERSION = re.compile(rb"((\d)\.(\d\d?)\.\d\d?)-\d+-g\w+\0")
 _BIN_INFO = np.dtype([("size", "i8"), ("slab", "i8"), ("regions", "i4"), ("rest", "V20")])
 _MOST_BINS = 64
 
