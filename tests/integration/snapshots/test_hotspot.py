@@ -39,7 +39,9 @@ HELD = {
 @pytest.fixture(scope="module")
 def classes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classes")
-    sources = [taking.PROGRAMS / f"{name}.java" for name in ("Holders", "Parked", "Service")]
+    sources = [
+        taking.PROGRAMS / f"{name}.java" for name in ("Dying", "Holders", "Parked", "Service")
+    ]
     subprocess.run([needs.tool("javac"), "-d", folder, *sources], check=True)
     return folder
 
@@ -52,7 +54,8 @@ def tool(version, name):
 
 
 def java(classes, program, *flags, version=17, arguments=()):
-    command = [tool(version, "java"), "-Xmx256m", *flags, "-cp", classes, f"shop.{program}"]
+    flags = "-Xmx256m", "-Xlog:disable", *flags  # A warning would pass for the first line.
+    command = [tool(version, "java"), *flags, "-cp", classes, f"shop.{program}"]
     return taking.ready([*command, *arguments])
 
 
@@ -112,6 +115,18 @@ def test_other_collectors_are_refused(classes, flag, name):
         found = taking.memory(process.pid)
     assert [f"its collector is {name}" in problem for problem in unread(found)] == [True]
     assert found["parts"]["managed_live"] == 0
+
+
+@pytest.mark.parametrize(
+    "version", [17, pytest.param(21, marks=long), pytest.param(25, marks=long)]
+)
+def test_what_only_waits_for_a_collection_is_not_held(classes, version):
+    with java(classes, "Dying", "-XX:+UseSerialGC", "-Xmn200m", version=version) as process:
+        found = taking.memory(process.pid)
+    types = {each["type"]: each["objects"] for each in found["types"]}
+    # A stale word on the stack may hold a few more.
+    assert 1000 <= types["shop.Dying$Payload"] < 1050
+    assert taking.holder(found, "shop.Dying.NOTES")["bytes"] == pytest.approx(1.15e6, rel=0.1)
 
 
 def ask(process, command):

@@ -15,11 +15,8 @@ from ebpfprof.worker.snapshot.spans import Spans
 
 _ELEMENT_FIELDS = {"key", "value", "val", "item", "element", "e0", "e1", "k0", "v0", "k", "v"}
 _FILTER_SIZE = 1 << 20
-_REMEDIES = {
-    "G1": "G1 keeps free memory for new objects. Lower -Xmx and -Xms, or set "
-    "-XX:G1PeriodicGCInterval=60000 to have it give memory back while the JVM is idle.",
-    "Parallel": "The collector keeps free memory for new objects. Lower -Xmx and -Xms, or -Xmn.",
-}
+_REMEDY = "It is room for new objects, which a lower -Xmx and -Xms would limit."
+_G1_REMEDY = "With -XX:G1PeriodicGCInterval=60000, an idle JVM gives back what exceeds -Xms."
 
 
 class JavaHeap(Heap):
@@ -70,7 +67,7 @@ class JavaHeap(Heap):
         return f".{field[1]}"
 
     def remedy(self, free_bytes: int) -> str | None:
-        return _REMEDIES.get(self._vm.collector, _REMEDIES["Parallel"])
+        return f"{_REMEDY} {_G1_REMEDY}" if self._vm.collector == "G1" else _REMEDY
 
     def _types_of(self, addresses: I64) -> I64:
         places = self.addresses.searchsorted(addresses).clip(max=len(self.addresses) - 1)

@@ -9,6 +9,7 @@ from ebpfprof.common.arrays import I64, Bools, runs
 from ebpfprof.runtimes.hotspot.heap.batch import Batch
 from ebpfprof.runtimes.hotspot.heap.classes import Classes
 from ebpfprof.runtimes.hotspot.heap.copy import Source, copy_of
+from ebpfprof.runtimes.hotspot.heap.dying import FINALIZER, discount_dying
 from ebpfprof.runtimes.hotspot.heap.objects import (
     Found,
     References,
@@ -53,6 +54,9 @@ class YoungGeneration:
             waiting = [self._trace(pointers[part]) for part in runs(pointers & -_WINDOW_BYTES)]
         if len(pointers):
             self._sweep(pointers)
+        discount_dying(self._classes, self._source, self._eden, self.batches)
+        if not self._unmoved():
+            raise Moved
 
     def _trace(self, level: I64) -> I64:
         """Follows pointers into one window as far as they stay in it. Returns the others."""
@@ -82,7 +86,11 @@ class YoungGeneration:
         crossing = found.addresses + found.sizes > end
         if crossing.any():
             yield from references(self._classes, self._source, found.only(crossing))
-        yield from references(self._classes, part, found.only(~crossing))
+        # A finalizer's reference holds its object only once a collection has found that dead.
+        finalizers = found.addresses[found.types == self._classes.named(FINALIZER)]
+        for each in references(self._classes, part, found.only(~crossing)):
+            weak = each.offsets == self._classes.referent_offset
+            yield each.only(~(weak & np.isin(each.owners, finalizers))) if len(finalizers) else each
 
     def _add(self, found: Found, held: Iterable[References]) -> I64:
         """Returns the objects' pointers into eden."""
