@@ -50,7 +50,7 @@ class JemallocHeap(Heap):
 def read_heap(target: Target, module: Module, layout: Layout) -> Heap | None:
     memory, resident = target.memory, target.memory.residency.anonymous
     variables = module.spans & resident
-    if not (tree := _find_tree(memory, layout, variables)):
+    if not (tree := _find_tree(memory, module, layout, variables)):
         return None
     extents, table = tree.extents(), BlockTable(target)
     for addresses, sizes in tree.blocks(extents):
@@ -92,7 +92,7 @@ def read_heap(target: Target, module: Module, layout: Layout) -> Heap | None:
     )
 
 
-def _find_tree(memory: Memory, layout: Layout, variables: Spans) -> Tree | None:
+def _find_tree(memory: Memory, module: Module, layout: Layout, variables: Spans) -> Tree | None:
     """None if jemalloc has not been used."""
     bins, last, slots = None, 0, []
     for address, words in memory.pieces(variables):
@@ -101,6 +101,10 @@ def _find_tree(memory: Memory, layout: Layout, variables: Spans) -> Tree | None:
             slots += used[np.diff(used, prepend=last) > _EMPTY_BEFORE_A_LEAF].tolist()
             last = int(used[-1])
     root = next(filter(None, (find_root(memory, slot) for slot in slots[:_MOST_CANDIDATES])), None)
+    if root and not bins:
+        # Before 5.2 the table is a constant.
+        constant = Spans.of(r[:2] for r in memory.regions if not r.writable) & module.spans
+        bins = next(filter(None, (find_bins(memory, *n) for n in memory.pieces(constant))), None)
     if root and not bins:
         raise Unreadable("it was built with size classes that are not known")
     if bins and not root:
