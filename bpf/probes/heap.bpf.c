@@ -1,10 +1,13 @@
 /* The native heap: one program for the start of every allocator function, and one for its end. */
+#include "probes/heap_release.h"
 #include "probes/heap_timing.h"
 #include "include/held_locks.h"
 
 /* One sample stands for at most this many blocks. The rest of its weight is [skipped]. */
 #define MAX_WEIGHT 1024
 #define FREE_CALLS_PER_SAMPLE 32
+/* A smaller block that is resized may come from an allocation that was not sampled. */
+#define LEAST_CONTINUED (1 << 16)
 #define ALL_HOLDS (1ll << 40)
 
 SETTING bool count_allocated_bytes = true;
@@ -64,14 +67,6 @@ INLINE void end_hit(const struct hit *hit, struct heap_thread *thread)
         note_timing(thread);
 }
 
-/* Takes a block that is being freed into `release`. False if it was not tracked. */
-INLINE bool take_released(struct heap_thread *thread, u64 address)
-{
-    enum block_map place = take_block(thread->pid, thread->window, address, &thread->release.block);
-    thread->holds -= place == IN_RECENT_MAP;
-    return place;
-}
-
 /* Knuth's MMIX generator. With the kernel's mitigations, any helper costs tens of nanoseconds. */
 INLINE u32 one_in(struct heap_thread *thread, u64 count)
 {
@@ -85,13 +80,13 @@ VERIFIED_ONCE int tally_release(struct heap_thread *thread)
     struct heap_process *process = thread ? heap_process(thread->pid) : NULL;
     if (!process)
         return 0;
-    /* A block of an earlier window may have been freed long ago, unseen. */
     const struct block *block = &thread->release.block;
-    if (block->time < thread->born || (windows_possible && block->window != thread->window))
+    if (!is_current(thread, block))
         return 0;
     struct tally_key key = {block->stack, thread->born, thread->window, block->tid, TALLY_RELEASED};
     key.bucket = bit_length(thread->time > block->time ? thread->time - block->time : 0);
-    struct tally released = {1, block_weight(block), block_weight(block) * block_size(block)};
+    u64 whole = !thread->release.partial, weight = block_weight(block);
+    struct tally released = {whole, whole * weight, weight * block_size(block)};
     if (!add_tally(&key, &released, true))
         __sync_fetch_and_add(&process->lost_frees, 1);
     return 0;
@@ -102,7 +97,7 @@ INLINE void begin_release(struct heap_thread *thread, const struct heap_process 
 {
     struct release *release = &thread->release;
     release->address = thread->arguments[0];
-    release->tracked = release->address && take_released(thread, release->address);
+    release->tracked = release->address && take_argument(thread);
     release->weight = 0;
     if (allocator_of(thread->hit_tag) == ALLOCATOR_MMAP)
         release->weight = release->tracked; /* any other mapping may be a file's */
@@ -155,13 +150,13 @@ VERIFIED_ONCE int tally_allocation(struct heap_thread *thread, u64 address)
         note_locks_held(thread->pid, thread->tid, key.stack, weight);
     block->stack = key.stack;
     block->time = thread->time;
-    block->shape = size << BLOCK_SIZE_SHIFT | thread->server << BLOCK_WEIGHT_BITS | weight;
+    block->shape =
+        size << BLOCK_SIZE_SHIFT | thread->continued | thread->server << BLOCK_WEIGHT_BITS | weight;
     block->tid = thread->tid;
     block->window = thread->window;
-    bool recent = thread->time - thread->window_start < RECENT_NANOSECONDS;
-    enum block_map place = address ? keep_block(thread->pid, address, block, recent) : IN_NO_MAP;
-    thread->holds += place == IN_RECENT_MAP;
-    if (place)
+    if (address && thread->server == ALLOCATOR_MMAP)
+        note_mapping(thread, address, size);
+    if (address && keep_own_block(thread, address))
         return 0;
     /* Its free will not be recognised, so it must not count as live. */
     key.kind = TALLY_UNTRACKED;
@@ -256,8 +251,14 @@ VERIFIED_ONCE int end_call(struct heap_thread *thread, u64 address)
         }
         return 0;
     }
-    if (release->address)
+    thread->continued = 0;
+    if (release->address) {
+        if (release->tracked && is_current(thread, &release->block))
+            thread->continued = release->block.shape & BLOCK_CONTINUED;
+        else if (thread->size >= LEAST_CONTINUED)
+            thread->continued = BLOCK_CONTINUED;
         finish_release(thread);
+    }
     if (!mapped)
         __sync_fetch_and_add(&process->net_blocks, 1);
     /* It exists for the threads whose calls are being timed. */
@@ -281,7 +282,11 @@ VERIFIED_ONCE int linger(struct heap_thread *thread)
     if (!thread)
         return 0;
     thread->frame = 0;
-    if (frees(signature_of(thread->hit_tag)) && take_released(thread, thread->arguments[0]))
+    enum signature signature = signature_of(thread->hit_tag);
+    /* A large block lives through a resize. If it moves, the checks of survivors will notice. */
+    if (!frees(signature) || (!frees_only(signature) && requested_size(thread) >= LEAST_CONTINUED))
+        return 0;
+    if (take_argument(thread))
         tally_release(thread);
     return 0;
 }

@@ -14,6 +14,7 @@ enum block_packing {
     BLOCK_ALIGNMENT_BITS = 3,
     BLOCK_PID_SHIFT = 42,
     BLOCK_WEIGHT_BITS = 12,
+    BLOCK_CONTINUED = 1 << 15, /* a resize has made it from a block that is older than the window */
     BLOCK_SIZE_SHIFT = 16,
 };
 
@@ -31,7 +32,7 @@ enum allocator {
 struct block {
     u64 stack;
     u64 time;
-    u64 shape; /* size (48 bits), enum allocator (4), the blocks that it stands for (12) */
+    u64 shape; /* size (48 bits), continued (1), enum allocator (3), blocks it stands for (12) */
     u32 tid;
     u32 window;
 };
@@ -47,6 +48,8 @@ struct survivor {
 MAP(heap_blocks, MAP_HASH, u64, struct block, 131072, NO_PREALLOC);
 MAP(heap_recent, MAP_HASH, u64, struct survivor, 16384, NO_PREALLOC);
 MAP(heap_survivors, MAP_HASH, u64, struct survivor, 65536, NO_PREALLOC);
+/* The start of a mapping by the key of its end, for a munmap of its tail. Only a hint. */
+MAP(heap_mapping_starts, MAP_LRU_HASH, u64, u64, 4096, 0);
 
 SETTING bool windows_possible = true;
 SETTING u64 fingerprint_factor = 1;
@@ -63,6 +66,11 @@ INLINE u64 block_size(const struct block *block)
     return block->shape >> BLOCK_SIZE_SHIFT;
 }
 
+INLINE void set_block_size(struct block *block, u64 size)
+{
+    block->shape = size << BLOCK_SIZE_SHIFT | (block->shape & ((1 << BLOCK_SIZE_SHIFT) - 1));
+}
+
 INLINE u64 block_weight(const struct block *block)
 {
     return block->shape & ((1 << BLOCK_WEIGHT_BITS) - 1);
@@ -70,7 +78,7 @@ INLINE u64 block_weight(const struct block *block)
 
 INLINE enum allocator block_allocator(const struct block *block)
 {
-    return block->shape >> BLOCK_WEIGHT_BITS & 15;
+    return block->shape >> BLOCK_WEIGHT_BITS & 7;
 }
 
 /* A page that was never touched cannot be read from here. It holds zeros, as a failed read does. */

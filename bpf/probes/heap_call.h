@@ -25,7 +25,7 @@ enum signature {
     SIGNATURE_FREE,           /* (block) */
     SIGNATURE_MMAP,           /* (address, size, protection, flags) */
     SIGNATURE_MREMAP,         /* (mapping, old size, size) */
-    SIGNATURE_MUNMAP,         /* (mapping) */
+    SIGNATURE_MUNMAP,         /* (address, size) */
 };
 
 /* No allocation of this size can succeed. */
@@ -46,7 +46,8 @@ struct release {
     struct block block;
     u64 caller; /* a stack key */
     u32 weight; /* the calls that this one stands for; 0 if it was not sampled */
-    u32 tracked;
+    u16 tracked;
+    u16 partial; /* `block` has the size of the part that is freed, and the rest lives on */
 };
 
 /* Times a thread from one hit to the next. */
@@ -85,6 +86,9 @@ struct heap_thread {
     u64 out;    /* where posix_memalign puts the block */
     struct release release;
     struct block block;
+    u64 continued;    /* BLOCK_CONTINUED or 0 */
+    u64 last_mapping; /* and its end, for a munmap of its middle */
+    u64 last_mapping_end;
 
     u64 freed; /* by the latest call, if that was a free */
     u64 freed_tag;

@@ -32,7 +32,7 @@ def _table(**names: str) -> dict[str, Prototype]:
     return {name: Prototype[prototype] for prototype in names for name in names[prototype].split()}
 
 
-_ARGUMENTS = {"MALLOC": 1, "STRDUP": 1, "FREE": 1, "MUNMAP": 1, "MMAP": 4}
+_ARGUMENTS = {"MALLOC": 1, "STRDUP": 1, "FREE": 1, "MUNMAP": 2, "MMAP": 4}
 _ARGUMENTS |= dict.fromkeys(("CALLOC", "MEMALIGN", "REALLOC", "STRNDUP"), 2)
 _ARGUMENTS |= dict.fromkeys(("POSIX_MEMALIGN", "REALLOCARRAY", "MREMAP"), 3)
 _FREEING = (Prototype.FREE, Prototype.MUNMAP)

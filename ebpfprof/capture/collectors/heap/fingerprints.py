@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ebpfprof.arch import PAGE_SIZE
 from ebpfprof.capture.collectors.heap.allocators import Allocator
 from ebpfprof.capture.collectors.heap.survivors import WORDS, Inspection
 from ebpfprof.capture.process.resident import ResidentMemory, resident_memory
@@ -30,11 +31,20 @@ def inspect(tid: int, blocks: Rows, factor: int) -> Inspection:
 
         expected = np.where(blocks["fingerprinted"], blocks["header"], header)
         mask = np.where(glibc, ~_PREV_INUSE, np.where(musl, _MUSL_HEADER, np.uint64(0)))
+        # A continued chunk may have grown in place. The checks of its end then vouch for its size.
+        grown = glibc & blocks["continued"] & (header & _SIZE > expected & _SIZE)
+        mask[grown] &= ~_SIZE
         freed = found.unmapped.any(axis=1) | ((header ^ expected) & mask != 0)
+        mapped = grown & ~freed & (header & _IS_MMAPPED != 0)
+        ends = addresses[mapped] - _HEADER_WORDS * _WORD + (header[mapped] & _SIZE)
+        freed[mapped] = memory.read(ends - _WORD).unmapped | (ends % np.uint64(PAGE_SIZE) != 0)
         chunks = glibc & ~freed & ~paged_out & (header & _IS_MMAPPED == 0)
         freed[chunks], paged_out[chunks] = _merged(
             memory, addresses[chunks] - _WORD, header[chunks], previous_size[chunks]
         )
+        # Or it has grown again since its header was read, and its old end now holds data.
+        doubt = chunks & freed & blocks["continued"]
+        freed[doubt] = memory.read(addresses[doubt] - _WORD).values <= header[doubt] | _PREV_INUSE
 
     hashes = (words ^ words >> np.uint64(29)) * np.uint64(factor) >> np.uint64(32)
     return Inspection(hashes.astype(np.uint32), header.copy(), freed & ~paged_out, paged_out)

@@ -58,6 +58,8 @@ class SurvivorMaps:
                 new[at[same]] = False
             else:
                 blocks["came_back"] = True
+            if tracker.continuous is not None:  # Then the tallies have their successors.
+                self.forget(tracker.survivors.drop_resized())
         keys, values = keys[new], values[new]
 
         arrivals: dict[HeapTracker, list[Rows]] = {}
@@ -67,11 +69,12 @@ class SurvivorMaps:
             elif not window.open:
                 watched = _unpacked(keys[own], values[own], window)
                 watched["fingerprinted"] = True
-                watched["weight"] *= exposure.weights(
+                factors = exposure.weights(
                     exposure.exposures(values["block"][own], self._maps.timings_of(window.number)),
                     exposure.usual_lifetimes(watched["stack"], window.tracker.lifetimes),
                     window.end - window.start,
                 )
+                watched["weight"] *= np.where(watched["continued"], 1, factors)
                 telling = watched["weight"] > 0
                 self.forget(watched["key"][~telling])
                 arrivals.setdefault(window.tracker, []).append(watched[telling])
@@ -144,9 +147,10 @@ def _unpacked(keys: U64, survivors: Rows, window: ScaledWindow) -> Rows:
     pid = window.tracker.image.pid
     watched["address"] = (keys ^ pid << int(_PACKING.PID_SHIFT)) << int(_PACKING.ALIGNMENT_BITS)
     watched["size"], rest = divmod(blocks["shape"], 1 << _PACKING.SIZE_SHIFT)
+    watched["continued"], rest = divmod(rest, int(_PACKING.CONTINUED))
     watched["allocator"], weights = divmod(rest, 1 << _PACKING.WEIGHT_BITS)
     watched["frees_silently"] = np.isin(watched["allocator"], _FREE_SILENTLY)
-    watched["weight"] = weights * window.scales(blocks["tid"])[1]
+    watched["weight"] = weights * np.where(watched["continued"], 1, window.scales(blocks["tid"])[1])
     watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
     watched["window"] = 0 if window.continuous else window.number
     watched["born"] = blocks["time"]

@@ -1,10 +1,16 @@
-"""Follows one process's blocks that outlived their windows, whose frees the probes mostly miss."""
+"""Follows one process's blocks that outlived their windows, whose frees the probes mostly miss.
+
+A survivor stands for the many like it that were allocated between windows. One that is `continued`
+does not: it is a large block, older than its window, that a resize has brought to light. Each
+window may meet it again, and it may grow in between.
+"""
 
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
+from ebpfprof.capture.collectors.heap.allocators import Allocator
 from ebpfprof.capture.collectors.heap.sums import Sums
 from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.common.arrays import I64, U32, U64, Bools, Rows
@@ -28,6 +34,8 @@ SURVIVOR = np.dtype(
         ("written", np.uint8),
         ("frees_silently", np.bool_),  # its allocator leaves no mark on a freed block
         ("fingerprinted", np.bool_),
+        ("continued", np.bool_),
+        ("awaited", np.bool_),  # it is continued, and its successor's window may still be open
         ("came_back", np.bool_),
         ("doubted", np.bool_),
     ],
@@ -68,14 +76,19 @@ class SurvivorSet:
     def admit(self, new: Rows, room: int) -> U64:
         """Returns the keys of the blocks that are not watched after all."""
         new, refused = self._thinned(new, _MOST_NEW)
+        new["passed"][new["continued"]] = new["born"][new["continued"]]
         self.blocks, dropped = self._thinned(np.append(self.blocks, new), room)
-        return np.append(refused, dropped)
+        return np.concatenate([refused, dropped, self._drop_superseded()])
+
+    def drop_resized(self) -> U64:
+        """Removes the continued blocks that a later window has met, and returns their keys."""
+        return self._drop(self.blocks["continued"] & self.blocks["came_back"])
 
     def due(self, now: int, span_ns: int) -> I64:
         """A block is checked whenever its age has doubled, and eight times in the period."""
         born, passed = self.blocks["born"], self.blocks["passed"]
         wait = np.where(passed > 0, np.minimum(passed - born, span_ns // 8), _FIRST_CHECK_NS)
-        urgent = self.blocks["came_back"] | self.blocks["doubted"]
+        urgent = self.blocks["came_back"] | self.blocks["doubted"] | self.blocks["continued"]
         due = np.flatnonzero(urgent | (now >= np.maximum(passed, born) + wait))
         return due[self.blocks["looked"][due].argsort()[:_MOST_CHECKS]]
 
@@ -89,6 +102,9 @@ class SurvivorSet:
         late = ~blocks["fingerprinted"]
         blocks["first"][late] = blocks["latest"][late] = seen.words[late]
         blocks["header"][late], blocks["fingerprinted"] = seen.header[late], True
+        grown = blocks["continued"] & (blocks["allocator"] == Allocator.GLIBC) & ~seen.freed
+        blocks["size"][grown] += (seen.header[grown] >> 3) - (blocks["header"][grown] >> 3) << 3
+        blocks["header"][grown] = seen.header[grown]
 
         changed = seen.words != blocks["first"]
         # A live block may be written to. It is still itself while it keeps a word that is its own.
@@ -102,8 +118,10 @@ class SurvivorSet:
         blocks["doubted"] = (links & (blocks["latest"] == blocks["first"])[:, :2]).any(axis=1)
         blocks["latest"] = seen.words
 
-        dead = ~looks_live | blocks["came_back"]
-        self._record_deaths(blocks[dead], (looks_live & ~blocks["doubted"])[dead], now)
+        awaited = blocks["continued"] & blocks["came_back"] & ~blocks["awaited"]
+        dead, blocks["awaited"] = (~looks_live | blocks["came_back"]) & ~awaited, awaited
+        ended = dead & ~blocks["continued"]
+        self._record_deaths(blocks[ended], (looks_live & ~blocks["doubted"])[ended], now)
         first = (blocks["passed"] == 0) & (dead | ~blocks["doubted"])
         self._checked.update(blocks["stack"][first].tolist())
         self._passed.update(blocks["stack"][first & ~dead].tolist())
@@ -116,20 +134,25 @@ class SurvivorSet:
     def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
         """The blocks and bytes that the survivors stand for, by stack and thread."""
         recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
-        live = self.blocks[self.blocks["passed"] > 0]
+        continued = self.blocks[self.blocks["continued"]]
+        live = self.blocks[(self.blocks["passed"] > 0) & ~self.blocks["continued"]]
         live = live[~np.isin(live["stack"], recycled) & ~self._maybe_taken_over(live)]
         # One window may merely have cut off blocks that come back alike. A second would see that.
         pairs = np.unique(live[["stack", "window"]][live["window"] > 0])
         stacks, windows = np.unique(pairs["stack"], return_counts=True)
         live = live[(live["window"] == 0) | np.isin(live["stack"], stacks[windows > 1])]
         estimate = live["weight"] @ live["size"]
-        weights = np.rint(live["weight"] * min(1, most_bytes / max(estimate, 1)))
+        room = max(most_bytes - continued["weight"] @ continued["size"], 0)
+        live["weight"] *= min(1, room / max(estimate, 1))
+        live = np.append(live, continued)
+        weights = np.rint(live["weight"])
         return Sums.of(live["stack"], live["tid"], weights, weights * live["size"]).plus()
 
     def evidence(self, start: int, end: int) -> dict[int, Survivors]:
         """By stack key. `Survivors.stack` is 0, as the stacks have no indexes yet."""
         span = max(end - start, 1)
         live = self.blocks[(self.blocks["passed"] > 0) & (self.blocks["born"] >= start)]
+        live = live[~live["continued"]]
         deaths = self._deaths[self._deaths["born"] >= start]
         stacks, owners = np.unique(np.append(live["stack"], deaths["stack"]), return_inverse=True)
         of_live, of_dead = owners[: len(live)], owners[len(live) :]
@@ -149,6 +172,26 @@ class SurvivorSet:
         rest = *fates, verifiable.tolist(), alike.tolist(), plain
         columns = zip(intact.tolist(), sizes.tolist(), *rest, strict=True)
         return {key: Survivors(0, *row) for key, row in zip(stacks.tolist(), columns, strict=True)}
+
+    def _drop_superseded(self) -> U64:
+        """Removes the continued blocks that one from a later window of their stack stands for.
+
+        Only glibc's headers show whether a block has moved unseen. Elsewhere that is assumed.
+        """
+        chosen = self.blocks["continued"].copy()
+        own = self.blocks[chosen]
+        stacks, owners = np.unique(own["stack"], return_inverse=True)
+        latest = np.zeros(len(stacks), np.uint32)
+        np.maximum.at(latest, owners, own["window"])
+        moved = own["came_back"] | (own["allocator"] != Allocator.GLIBC)
+        chosen[self.blocks["continued"]] = moved & (own["window"] < latest[owners])
+        return self._drop(chosen)
+
+    def _drop(self, chosen: Bools) -> U64:
+        keys: U64 = self.blocks["key"][chosen]
+        if len(keys):
+            self.blocks = self.blocks[~chosen]
+        return keys
 
     def _maybe_taken_over(self, live: Rows) -> Bools:
         """Those that look like the blocks of a stack that keeps far more of its survivors.
