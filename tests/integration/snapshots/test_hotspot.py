@@ -11,6 +11,7 @@ import socket
 import subprocess
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -184,44 +185,53 @@ def test_a_heap_that_never_stands_still_is_not_read(classes, monkeypatch):
     assert not held(snapshot)
 
 
-def damage(monkeypatch, chosen, share, seed, values=256):
-    """Changes that share of the bytes that are read from the chosen mappings."""
-    original, random = Memory._copy, np.random.default_rng(seed)
+def damage(monkeypatch, change):
+    """Calls `change(address, data)` for all that is read."""
+    original = Memory._copy
 
     def copy(memory, data, address):
         original(memory, data, address)
-        if chosen(memory.region_at(address)):
-            places = random.integers(len(data), size=random.binomial(len(data), share))
-            np.frombuffer(data, np.uint8)[places] = random.integers(values, size=len(places))
+        change(address, np.frombuffer(data, np.uint8))
 
     monkeypatch.setattr(Memory, "_copy", copy)
 
 
-@pytest.mark.parametrize(
-    ("version", "collector", "seeds"),
-    [
-        (17, "G1", 2),
-        *(
-            pytest.param(v, c, 30, marks=long)
-            for v, c in ((17, "G1"), (21, "Parallel"), (25, "Serial"))
-        ),
-    ],
-)
-def test_damage_gives_a_partial_answer(classes, monkeypatch, version, collector, seeds):
+def test_a_damaged_heap_gives_a_partial_answer(classes, monkeypatch):
+    def blank_every_fourth_page(address, data):
+        if 0xF000_0000 <= address < 1 << 32:  # A heap of 256 MB lies there.
+            data[(address + np.arange(len(data))) >> 12 & 3 == 3] = 0
+
+    with (
+        java(classes, "Holders", "-XX:+UseSerialGC") as process,
+        taking.in_process(process.pid) as (job, files),
+    ):
+        damage(monkeypatch, blank_every_fourth_page)
+        snapshot = job.run(files).snapshot
+    assert any("belongs to no loaded class" in each for each in snapshot.problems)
+    assert all(objects <= HELD[path] for path, objects in held(snapshot).items())
+    assert any(
+        each.name.startswith("HotSpot") and each.allocated_objects for each in snapshot.heaps
+    )
+
+
+@long
+@pytest.mark.parametrize(("version", "collector"), [(17, "G1"), (21, "Parallel"), (25, "Serial")])
+def test_random_damage_causes_no_crash(classes, monkeypatch, version, collector):
+    random = np.random.default_rng(0)
+
+    def scramble(share, _, data):
+        places = random.integers(len(data), size=random.binomial(len(data), share))
+        data[places] = random.integers(256, size=len(places))
+
     with (
         java(classes, "Holders", f"-XX:+Use{collector}GC", version=version) as process,
         taking.in_process(process.pid) as (job, files),
     ):
-        with monkeypatch.context() as patch:
-            # A heap this small lies below 4 GB.
-            damage(patch, lambda region: region.end <= 1 << 32, 0.2, seed=0, values=1)
-            snapshot = job.run(files).snapshot
-        assert any("belongs to no loaded class" in each for each in snapshot.problems)
-        for seed in range(seeds):
-            with monkeypatch.context() as patch:
-                damage(patch, lambda _: True, 10 ** -(3 + seed % 3), seed)
-                assert job.run(files).snapshot.rss_bytes
         assert held(job.run(files).snapshot) == HELD
+        for share in [1e-3, 1e-4, 1e-5] * 10:
+            with monkeypatch.context() as patch:
+                damage(patch, partial(scramble, share))
+                assert job.run(files).snapshot.rss_bytes
 
 
 @long
