@@ -17,7 +17,7 @@ _ENOUGH_BIRTHS, _ENOUGH_STORES = 12, 3
 _FEWEST_BIRTHS = 2
 """One sample could be a rare coincidence."""
 _STORE_TURN, _STORE_HITS = 5, 16
-_MOST_ORIGINS = 4
+_MOST_ORIGINS, _GUESS_TURN, _SHORTLY = 4, 4, 48
 _MOST_COST_NS = SECOND
 _MOST_RUNS = 256
 _SETTLED_NS = SECOND // 2
@@ -41,9 +41,11 @@ class Suspect:
         """By stack. Each window counts once."""
         self._origins = Counter[int]()
         """Of the kept objects. A deep stack costs ten times as much as a hit without one."""
+        self._guesses = Counter[int]()
+        """The origins of objects that were made shortly before an entry, until one is proven."""
         self._finding: Finding | None = None
         self._longest: int | None = None
-        self._grows = self._shrinks = False
+        self._grows = self._shrinks = self._saw_no_entry = False
         self._waiting: deque[Run] = deque(maxlen=_MOST_RUNS)
         self._asked: list[Run] = []
         self._turn = self._born = self._stored = self._began = self._cost_ns = self._walks_ns = 0
@@ -61,10 +63,16 @@ class Suspect:
         """If entries also leave, the lines that add most may not be those whose entries stay."""
         return Counter() if self._shrinks else self._stores
 
+    @property
+    def wants_late_start(self) -> bool:
+        """A window that opens while the target sleeps sees only the start of a long request."""
+        return self._saw_no_entry and self._turn % 3 > 0
+
     def is_resting(self, now: int) -> bool:
         """It does for some minutes, when it has enough samples or has cost enough."""
         if now > self._began + _REST_NS:
             self._began, self._born, self._stored, self._cost_ns = now, 0, 0, 0
+            self._guesses.clear()
         return self._cost_ns > _MOST_COST_NS or not (self._wants_births or self._wants_stores)
 
     def wants_window(self, now: int) -> bool:
@@ -78,7 +86,8 @@ class Suspect:
         if self._wants_stores and not (self._wants_births and self._turn % _STORE_TURN != 2):
             length = Watchpoint(Trigger.LENGTH, container.length_at, container.length_at)
             return Plan([length], None, _STORE_HITS, cost_ns)
-        origins = [origin for origin, _ in self._origins.most_common(_MOST_ORIGINS)]
+        known = self._origins or (self._guesses if self._turn % _GUESS_TURN else Counter())
+        origins = [origin for origin, _ in known.most_common(_MOST_ORIGINS)]
         # Without stacks a window sees more, and so finds the origins sooner.
         if not origins and self._turn % 2:
             return Plan(points, container.tail, cost_ns // WATCHPOINT_NS, 0)
@@ -86,9 +95,11 @@ class Suspect:
         hits = (cost_ns - (min(self._walks_ns, walks_ns) if origins else walks_ns)) // WATCHPOINT_NS
         return Plan(points, container.tail, hits, walks_ns, origins)
 
-    def pay(self, cost_ns: int, walks_ns: int) -> None:
+    def pay(self, cost_ns: int, plan: Plan, walks_ns: int) -> None:
         """For a window that has closed."""
-        self._cost_ns, self._walks_ns = self._cost_ns + cost_ns, walks_ns
+        self._cost_ns += cost_ns
+        if plan.origins:
+            self._walks_ns = walks_ns
 
     def add_stores(self, hits: Rows) -> None:
         changes = np.diff(hits["word"])
@@ -98,11 +109,15 @@ class Suspect:
             self._stored += 1
 
     def add_births(self, hits: Rows) -> None:
+        self._saw_no_entry = True
         for run in np.split(hits, np.flatnonzero(hits["word"] == _UNKNOWN_BIRTH)):
             if births := _births(run):
-                self._waiting.append(
-                    Run(int(run["time"][-1]), births, run["stack"].copy(), run["origin"].copy())
-                )
+                self._saw_no_entry = False
+                stacks, origins = run["stack"].copy(), run["origin"].copy()
+                self._waiting.append(Run(int(run["time"][-1]), births, stacks, origins))
+                leads = births.entered[:, None] - births.born
+                near = ((leads > 0) & (leads <= _SHORTLY)).any(axis=0)
+                self._guesses.update(origins[births.born[near]].tolist())
 
     def inquiry(self, now: int) -> Inquiry:
         self._asked = [run for run in self._waiting if run.time < now - _SETTLED_NS]
@@ -114,6 +129,7 @@ class Suspect:
         self._finding, asked, self._asked = finding, self._asked, []
         if finding is None:
             self._grows = False
+            self._waiting.extendleft(reversed(asked))  # The snapshot may have been torn.
             return
         length = finding.container.length
         self._grows = is_rising if self._longest is None else length > self._longest

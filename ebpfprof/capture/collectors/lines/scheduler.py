@@ -23,6 +23,8 @@ _HUNT_DELAY_NS, _DELAY_NS = 5 * MILLISECOND, MILLISECOND
 """What the hits of one window may take from the target, under `leaks` and otherwise."""
 _SHORTEST_NS, _LONGEST_NS = 5 * MILLISECOND, 2 * SECOND
 _PAUSE_NS = 30 * MILLISECOND
+_LOOK_NS, _MOST_LOOKS = 4 * MILLISECOND, 20
+"""While a window waits for the target to run."""
 _OWN_SHARE = 0.01
 """Of a core, for opening windows."""
 _REPORTED_NS = 300 * MILLISECOND
@@ -52,7 +54,7 @@ class Scheduler:
         self._paces: weakref.WeakKeyDictionary[Image, _Pace] = weakref.WeakKeyDictionary()
         self._open: dict[Image, tuple[Window, Suspect]] = {}
         self._closed: list[tuple[Window, Suspect]] = []
-        self._due = 0
+        self._due = self._looks = 0
         watch(self._ring.fd)
         watch(self._timer.fd)
 
@@ -66,7 +68,7 @@ class Scheduler:
         able = [(i, own) for i, own in wanting if i not in self._open and not self._pace(i).refused]
         if able and now >= self._due:
             pause_ns = self._try_to_open(*min(able, key=lambda each: each[1].watched_at))
-            self._due = now + round(max(pause_ns, _PAUSE_NS) * random.uniform(0.5, 1.5))
+            self._due = now + round(pause_ns * random.uniform(0.5, 1.5))
         if not (able or self._open):
             self._bucket = None  # While it exists, the heap's probes earn less on an idle target.
         times = [self._end_of(window) for window, _ in self._open.values()]
@@ -95,21 +97,26 @@ class Scheduler:
         self._allowance.refill()
         shortfall = (len(self._open) + 1) * self._delay_ns - self._allowance.credit
         if self._context.budget.limit is not None and shortfall > 0:
-            return shortfall / max(self._allowance.income, shortfall / SECOND)
+            return max(shortfall / max(self._allowance.income, shortfall / SECOND), _PAUSE_NS)
         began, tids = time.thread_time_ns(), procfs.live_threads(image.pid)
+        if suspect.wants_late_start and self._looks < _MOST_LOOKS:
+            self._looks += 1
+            if not any(procfs.stat(tid).state == "R" for tid in tids[:_MOST_THREADS]):
+                return _LOOK_NS
+        self._looks = 0
         plan = suspect.take_turn(time.monotonic_ns(), self._delay_ns)
         # A debugger may want all of the debug registers.
         if procfs.status(image.any_thread).get("TracerPid") != ["0"] or not tids:
             return SECOND
         if len(tids) > _MOST_THREADS:
             self._give_up(image, f"it has more than {_MOST_THREADS} threads")
-            return 0
+            return _PAUSE_NS
         try:
             self._open[image] = Window(self._bpf, image, tids, plan), suspect
         except OSError as error:
             if error.errno != errno.ESRCH:
                 self._give_up(image, f"the kernel refused a watchpoint: {error.strerror}")
-        return (time.thread_time_ns() - began) / _OWN_SHARE
+        return max((time.thread_time_ns() - began) / _OWN_SHARE, _PAUSE_NS)
 
     def _receive(self) -> None:
         if len(hits := self._ring.take()):
@@ -125,14 +132,14 @@ class Scheduler:
         self._allowance.charge(cost)
         if not self._context.settings.leak_hunt:
             self._allowance.slow_down_after(window.hits_ns)
-        suspect.pay(cost, window.walks_ns)
+        suspect.pay(cost, window.plan, window.walks_ns)
         lasted_ns = window.closed_at - window.opened_at
         affordable_ns = lasted_ns * self._delay_ns // max(window.switches_ns, 1)
         pace.lasts_ns = max(min(affordable_ns, 4 * pace.lasts_ns, _LONGEST_NS), _SHORTEST_NS)
 
     def _use(self, window: Window, suspect: Suspect) -> None:
         pace = self._pace(window.image)
-        if window.watches_length:
+        if window.plan.tail is None:
             suspect.add_stores(window.hits)
         elif window.saw_everything():
             suspect.add_births(window.hits)

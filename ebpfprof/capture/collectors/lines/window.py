@@ -37,8 +37,8 @@ class Window:
 
     def __init__(self, bpf: BpfObject, image: Image, tids: Sequence[int], plan: Plan) -> None:
         """Raises OSError if a thread has gone or has no debug register to spare."""
-        self.number, self.image, self.watches_length = next(_NUMBERS), image, plan.tail is None
-        self._tids, self._most_hits = frozenset(tids), plan.most_hits
+        self.number, self.image, self.plan = next(_NUMBERS), image, plan
+        self._tids = frozenset(tids)
         self._watches, self._fds = bpf.maps["watches"], list[int]()
         self._hits: Rows = np.zeros(0, bpf.types.struct("watch_hit"))
         self.traps = self._switches = self.closed_at = 0
@@ -56,7 +56,7 @@ class Window:
 
     @property
     def is_full(self) -> bool:
-        return len(self._hits) >= self._most_hits
+        return len(self._hits) >= self.plan.most_hits
 
     @property
     def switches_ns(self) -> int:
@@ -94,7 +94,7 @@ class Window:
         """False if a hit was lost, or a thread ran that was not watched."""
         image = self.image
         exited = (tid for when, tid in image.exited_threads if when > self.opened_at)
-        all_arrived = len(self._hits) >= min(self.traps, self._most_hits)
+        all_arrived = len(self._hits) >= min(self.traps, self.plan.most_hits)
         return all_arrived and self._tids.issuperset([*image.live_threads, *exited])
 
     def _count_switches(self) -> int:
