@@ -26,5 +26,5 @@ SAMPLE_NS = 600
 """It goes on to take a stack. This is what comes before the part that it times itself."""
 WINDOW_NS = 50_000
 """The interrupts that a running thread takes while events are opened, read and closed."""
-WATCHPOINT_NS = 5000
+WATCHPOINT_NS = 6000
 """A thread traps at a hardware watchpoint, and a BPF program is run."""
