@@ -195,6 +195,17 @@ def test_a_heap_that_never_stands_still_is_not_guessed_at(node, kind):
     assert any("during every attempt" in each for each in found.problems)
 
 
+@pytest.mark.long
+def test_a_running_program_is_read_right_or_not_at_all(node):
+    with taking.ready([node, "--expose-gc", PROGRAMS / "moving.cjs", "busy"]) as process:
+        read = [found for _ in range(10) if not (found := snapshot(process)).problems]
+    assert read
+    for found in read:
+        assert {key: own_objects(found).get(key) for key in MOVING} == pytest.approx(
+            MOVING, rel=0.05
+        )
+
+
 def test_damaged_pages_give_a_partial_answer_that_says_so(node):
     damaged, random = set(), np.random.default_rng(0)
 

@@ -15,7 +15,7 @@ from ebpfprof.runtimes.node.heap.layout import Layout, is_pointer
 from ebpfprof.runtimes.node.heap.links import Links
 from ebpfprof.runtimes.node.heap.maps import Maps
 from ebpfprof.runtimes.node.heap.native import native_edges
-from ebpfprof.runtimes.node.heap.pages import Page, PageFinder
+from ebpfprof.runtimes.node.heap.pages import PAGE_BYTES, Page, PageFinder
 from ebpfprof.runtimes.node.heap.roots import Variables
 from ebpfprof.runtimes.node.heap.text import Text
 from ebpfprof.runtimes.node.heap.types import types_of_maps
@@ -25,9 +25,10 @@ from ebpfprof.worker.snapshot.readers import isolated
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 
-_ATTEMPTS = 4
-_UNFORMATTED_BYTES = 3 << 19
-"""The areas that V8 is allocating from hold no objects yet."""
+_ATTEMPTS = 5
+_FILLING_PAGES = 4
+"""Each space has an area that it is allocating from, which holds no objects yet."""
+_LEAST_DAMAGE = 0.01
 _RUNTIME_ROOTS = ("V8's code and hidden classes", "Node's handles", "V8's own objects")
 _CODE = ("MAP", "SHARED_FUNCTION_INFO", "FEEDBACK_CELL", "CODE", "SCOPE_INFO")
 
@@ -78,25 +79,30 @@ def _read_isolate(
         capture = Capture(memory, layout, Maps(memory, layout), handles)
         try:
             capture.read(pages)
+            damaged, graph = _damaged(capture), ObjectGraph(capture, layout)
         except Moved:
             pages = PageFinder(memory, layout).all()
             continue
-        if unexplained := _unexplained(capture):
+        if damaged:
             target.problems.append(
-                f"{unexplained:.0%} of Node's heap is damaged and was not read, so what that part "
+                f"{damaged:.0%} of Node's heap is damaged and was not read, so what that part "
                 "holds counts as garbage."
             )
-        return _heap(target, capture, ObjectGraph(capture, layout), native)
+        return _heap(target, capture, graph, native)
     raise Unreadable("a full collection moved its objects during every attempt to read them")
 
 
-def _unexplained(capture: Capture) -> float:
-    """The share of the old pages that made no sense, if it is more than a sound heap has."""
+def _damaged(capture: Capture) -> float:
+    """The share of the old pages that V8 counts as allocated, but that holds no objects."""
     old = [each for each in capture.contents.values() if not each.page.young]
-    size, unexplained = sum(each.page.size for each in old), sum(each.unexplained for each in old)
-    if 2 * unexplained >= size + _UNFORMATTED_BYTES or not any(len(each.maps) for each in old):
+    missing = sorted(
+        max(0, min(each.unexplained, each.page.allocated - int(each.sizes.sum()))) for each in old
+    )
+    size = sum(each.page.size for each in old)
+    beyond = sum(missing) - sum(min(each, PAGE_BYTES) for each in missing[-_FILLING_PAGES:])
+    if 2 * beyond >= size or not any(len(each.maps) for each in old):
         raise Unreadable("most of its pages do not hold objects as this version lays them out")
-    return unexplained / size if unexplained > _UNFORMATTED_BYTES + size // 100 else 0
+    return sum(missing) / size if beyond > _LEAST_DAMAGE * size else 0
 
 
 def _heap(target: Target, capture: Capture, graph: ObjectGraph, native: Sequence[Heap]) -> Heap:

@@ -73,8 +73,7 @@ class Capture:
         self._deadline = time.monotonic() + _LONGEST_WAIT_S
         for attempt in range(_YOUNG_ATTEMPTS):
             epoch = self._next_calm()
-            if epoch.full_collections != self._first.full_collections:
-                raise Moved
+            self._check_old()
             # An attempt starts just after a collection. In a large heap, the list takes too long.
             if attempt < _ATTEMPTS_WITH_LIST:
                 self._list(self._finder.all())
@@ -100,19 +99,19 @@ class Capture:
         gained: list[int] = []
         for batch in _batches(pages):
             for contents, _ in self._walk(batch, None):
-                if self._compacted():
-                    return gained
                 if self._epoch() != self._copied:
                     contents.pointers[self._young.holds(contents.pointers)] = 0
                 before = self.contents.get(address := contents.page.address)
                 if merged := with_new_objects(before, contents) if before else contents:
                     self.contents[address] = merged
                     gained.append(address)
+        if pages or self._fixed.holds(pointers).any():
+            self._check_old()
         return gained
 
-    def _compacted(self) -> bool:
-        """Whether old objects may have moved since the start."""
-        return self._epoch().full_collections != self._first.full_collections
+    def _check_old(self) -> None:
+        if self._epoch().full_collections != self._first.full_collections:
+            raise Moved
 
     def _expect(self, epoch: Epoch) -> None:
         if self._epoch() != epoch:
@@ -158,8 +157,7 @@ class Capture:
                 loose = np.flatnonzero(~self._fixed.holds(pointers))
                 self.contents[contents.page.address] = contents
                 self._young_slots[contents.page.address] = loose, addresses[loose]
-            if self._compacted():
-                raise Moved
+            self._check_old()
 
     def _read_young(self, epoch: Epoch) -> None:
         """Raises `Moved` if the epoch ends before all has been copied.
@@ -181,8 +179,8 @@ class Capture:
         changed = {p.address: p for p in (*self._changed(), *filling) if not p.large}
         copy(islice(changed.values(), _MOST_COPIED // PAGE_BYTES))
         known = {page.header: page for page in self.pages}
-        spaces = self._spaces | {page.owner for page in self.pages if page.in_to_space}
-        spaces -= {page.owner for page in self.pages if not page.young}
+        spaces = self._spaces - {page.owner for page in self.pages if not page.young}
+        spaces |= {page.owner for page in self.pages if page.in_to_space}
         young: dict[int, Page] = {}
         for _ in range(_PASSES):
             pages = (page for space in spaces for page in self._finder.in_use(space, known))
