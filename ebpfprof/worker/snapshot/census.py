@@ -16,6 +16,7 @@ from ebpfprof.worker.jobs.snapshot import Placed
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
 from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, HolderTree, Root
+from ebpfprof.worker.snapshot.live import Live
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices, union
 from ebpfprof.worker.snapshot.pointers import Graph, GraphBuilder, search_roots
 from ebpfprof.worker.snapshot.readers import read_heaps
@@ -45,7 +46,8 @@ class Census:
 
         builder = GraphBuilder(target, self.objects)
         builder.add_edges()
-        pointed = [self._pointed_to(group, builder) for group in self._groups]
+        live = Live(target, self.objects)
+        pointed = [self._pointed_to(group, live) for group in self._groups]
         graph = builder.finish()
         self.forest = forest = Forest(graph)
         self._grow(forest, pointed)
@@ -93,12 +95,13 @@ class Census:
                 placed[stray] = Placed(numbers[each.path], None, int(sizes[stray]))
         return placed
 
-    def _pointed_to(self, group: Roots, builder: GraphBuilder) -> tuple[I64, I32]:
+    def _pointed_to(self, group: Roots, live: Live) -> tuple[I64, I32]:
         """The numbers of the roots, in order, and their objects."""
         numbers, pointers = np.asarray(group.numbers, np.int64), np.asarray(group.objects, np.int64)
         found = self.objects.find(pointers)
-        dangling = np.flatnonzero((found == NOWHERE) & (pointers % 8 == 0))[:_MOST_DANGLING_ROOTS]
-        beyond = [builder.follow(pointer) for pointer in pointers[dangling].tolist()]
+        dangling = np.flatnonzero(found == NOWHERE)
+        dangling = dangling[live.may_be_new(pointers[dangling])][:_MOST_DANGLING_ROOTS]
+        beyond = [live.follow(pointer) for pointer in pointers[dangling].tolist()]
         numbers = np.append(numbers, numbers[dangling].repeat(list(map(len, beyond))))
         found = np.append(found, np.fromiter(itertools.chain(*beyond), np.int32))
         order = np.flatnonzero(found != NOWHERE)

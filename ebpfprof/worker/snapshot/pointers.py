@@ -8,6 +8,7 @@ import numpy as np
 from ebpfprof.common.arrays import I32, I64
 from ebpfprof.common.snapshots import MAPPINGS
 from ebpfprof.worker.snapshot.heap import Rank, Roots
+from ebpfprof.worker.snapshot.live import Live
 from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, union
 from ebpfprof.worker.snapshot.spans import Spans
@@ -18,8 +19,6 @@ STACKS = "the threads' stacks"
 _NEAR = 1 << 14
 """A gap that is cheaper to search than to skip."""
 _MOST_DANGLING = 1 << 12
-_MOST_FOLLOWED = 1 << 16
-_LONGEST_FOLLOWED = 1 << 24
 
 
 class Graph(NamedTuple):
@@ -97,7 +96,7 @@ class GraphBuilder:
         self._batches: list[tuple[I32, I32]] = []
         self._dangling: list[tuple[int, int]] = []
         """Objects, and their pointers to a heap's memory that was free when it was read."""
-        self._followed = 0
+        self._live = Live(target, objects)
 
     def add_edges(self) -> None:
         objects = self._objects
@@ -111,25 +110,8 @@ class GraphBuilder:
             self._add_found(slots, values)
         self._memory.refresh()
         for parent, pointer in self._dangling:
-            if beyond := self.follow(pointer):
+            if beyond := self._live.follow(pointer):
                 self._add(np.full(len(beyond), parent, np.int32), np.array(beyond, np.int32))
-
-    def follow(self, pointer: int) -> list[int]:
-        """The objects that are reached through a newer one, and through the new ones after it."""
-        objects, waiting, seen, found = self._objects, [pointer], {pointer}, []
-        fixed = [heap for heap in objects.heaps if not heap.moves]
-        while waiting and self._followed < _MOST_FOLLOWED:
-            self._followed += 1
-            address = waiting.pop()
-            if size := max((heap.size_now(address) for heap in fixed), default=0):
-                words = self._memory.array(address, min(size, _LONGEST_FOLLOWED) // 8, np.int64)
-                words = words[(words > 0) & (words % 8 == 0)]
-                children = objects.find(words)
-                found += children[children != NOWHERE].tolist()
-                new = set(words[children == NOWHERE].tolist()) - seen
-                seen |= new
-                waiting += filter(self._memory.region_at, new)
-        return found
 
     def finish(self) -> Graph:
         """Sorts the edges by their sources, a batch at a time."""
@@ -168,7 +150,8 @@ class GraphBuilder:
         children = objects.find(values)
         self._add(sources.astype(np.int32), children)
         room = _MOST_DANGLING - len(self._dangling)
-        dangling = np.flatnonzero((children == NOWHERE) & (values % 8 == 0))[: min(room, 64)]
+        dangling = np.flatnonzero(children == NOWHERE)
+        dangling = dangling[self._live.may_be_new(values[dangling])][: min(room, 64)]
         self._dangling += zip(sources[dangling].tolist(), values[dangling].tolist(), strict=True)
 
     def _add(self, sources: I32, children: I32) -> None:

@@ -7,12 +7,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.snapshot import native
 from ebpfprof.worker.snapshot.heap import Heap, Unreadable
 from ebpfprof.worker.snapshot.memory import Gone
 from ebpfprof.worker.snapshot.target import Target
+
+T = TypeVar("T")
 
 
 def read_heaps(target: Target) -> tuple[list[Heap], bool]:
@@ -33,8 +36,13 @@ def read_heaps(target: Target) -> tuple[list[Heap], bool]:
 
 
 def _read(target: Target, title: str, reader: Callable[[], list[Heap]]) -> list[Heap] | None:
-    with isolated(target, f"The heap of {title} was not read"):
-        return reader()
+    return attempt(target, f"The heap of {title} was not read", reader)
+
+
+def attempt(target: Target, what: str, function: Callable[..., T], *arguments: Any) -> T | None:
+    """Calls a reader's function. None if it fails."""
+    with isolated(target, what):
+        return function(*arguments)
     return None
 
 
@@ -46,8 +54,13 @@ def isolated(target: Target, what: str) -> Iterator[None]:
     except (Gone, MemoryError):
         raise
     except Unreadable as why:
-        target.problems.append(f"{what}: {why}.")
+        _note(target, what, str(why))
     except Exception as error:
         if os.environ.get("EBPFPROF_DEBUG"):
             traceback.print_exception(error)
-        target.problems.append(f"{what}: it is corrupt, or changed too much ({error!r:.100}).")
+        _note(target, what, f"it is corrupt, or changed too much ({error!r:.100})")
+
+
+def _note(target: Target, what: str, why: str) -> None:
+    if not any(problem.startswith(f"{what}: ") for problem in target.problems):
+        target.problems.append(f"{what}: {why}.")
