@@ -63,20 +63,20 @@ CONFIRMED = {
 JIT_ENTRY_BYTES = {13: 64, 14: 48}
 
 # In the interpreter's state: a free list's count and its array, or since 3.14 the head of a linked
-# list. In a build with other offsets the list's objects are never seen, and so get no line.
+# list. Patch releases may move them, so the code is searched for a pair that lies near these.
 FREE_LISTS = {
     "dict": {
         10: (11328, 10688),
         11: (5160, 4520),
         12: (272016, 270736),
         13: (12496, 11856),
-        14: (11520,),
+        14: (11528, 11520),
     },
     "list": {
         10: (10680, 10040),
         11: (4512, 3872),
         12: (270712, 270072),
         13: (11848, 11208),
-        14: (11472,),
+        14: (11480, 11472),
     },
 }

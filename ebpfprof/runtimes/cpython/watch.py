@@ -25,6 +25,7 @@ _RIGHT_BLOCK, _RIGHT_INDEX, _BLOCK_ITEMS, _MOST_BLOCKS = 32, 48, 64, 1024
 _SECOND_ITEM = 16
 """Of a deque's block. The index of its last item is the count of those from the second on."""
 _POOL_BYTES, _PREVIOUS_POOL, _NEXT_POOL, _ALIGNMENT = 1 << 14, 24, 16, 16
+_CONSTRUCTOR_BYTES, _SHIFTS = 256, range(-2048, 2048, 8)
 _SIZED_BY_CONTENTS = {"str", "bytes"}
 # These have no free list, and their allocation reads the type's size.
 _PLAIN_TYPES = {
@@ -82,11 +83,23 @@ class PythonWatchable:
             return [by_type]
         if kind.name in _SIZED_BY_CONTENTS:
             return [Watchpoint(Trigger.POOL, pools, pools)]
-        if kind.name not in FREE_LISTS:
-            return []
-        watched, *items = (self._python.state + at for at in FREE_LISTS[kind.name][self._minor])
-        trigger = Trigger.ARRAY if items else Trigger.LINKED_LIST
-        return [by_type, Watchpoint(trigger, watched, items[0] if items else watched)]
+        free_list = self._free_list(kind.name) if kind.name in FREE_LISTS else None
+        return [by_type, free_list] if free_list else []
+
+    def _free_list(self, name: str) -> Watchpoint | None:
+        """None unless the type's constructor shows where it is. If reuse went unseen, an object
+        would get the line of an earlier one."""
+        count, items = FREE_LISTS[name][self._minor]
+        constructor = self._python.module.address_of(f"Py{name.title()}_New") or 0
+        code = self._memory.read(constructor, _CONSTRUCTOR_BYTES)
+        numbers = set(np.ndarray(len(code) - 3, "<u4", code, strides=(1,)).tolist())
+        shifts = [by for by in _SHIFTS if count + by in numbers and items + by in numbers]
+        if len(shifts) != 1:
+            return None
+        base = self._python.state + shifts[0]
+        if self._minor >= 14:
+            return Watchpoint(Trigger.LINKED_LIST, base + items, base + items)
+        return Watchpoint(Trigger.ARRAY, base + count, base + items)
 
     def _type_at(self, block: int) -> Type | None:
         index = int(self._heap.addresses.searchsorted(block))
