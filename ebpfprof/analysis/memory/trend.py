@@ -60,7 +60,7 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
     known = [(t, size) for t, size in list(zip(times_ns, sizes, strict=True))[start:] if size]
     if len(known) < FEWEST_POINTS or not any(sizes[-2:]):
         return Trend(Shape.FLAT)
-    seconds, values = _without_outlier(*(np.array(known, np.float64) / [SECOND, 1]).T)
+    seconds, values = _without_outliers(*(np.array(known, np.float64) / [SECOND, 1]).T)
     span = seconds[-1] - seconds[0]
     rate = _slope(seconds, values)
     found = Trend(
@@ -126,11 +126,11 @@ def _rises_through_noise(seconds: F64, values: F64, rate: float) -> bool:
     )
 
 
-def _without_outlier(seconds: F64, values: F64) -> tuple[F64, F64]:
-    """A snapshot may be torn. It is left out if it is far from the line of all the others."""
+def _without_outliers(seconds: F64, values: F64) -> tuple[F64, F64]:
+    """One snapshot in five may be torn. It is left out if it is far from the line of the others."""
     residues = values - _slope(seconds, values) * seconds
     distances = abs(residues - np.median(residues))
-    *_, second, worst = distances.argsort()
-    if len(values) > FEWEST_POINTS + 1 and distances[worst] > 5 * distances[second]:
-        return np.delete(seconds, worst), np.delete(values, worst)
-    return seconds, values
+    most = len(values) // 5 if len(values) > FEWEST_POINTS + 1 else 0
+    kept = distances <= 5 * np.sort(distances)[-1 - most] + 1
+    # If the last two agree, the size has really changed.
+    return (seconds[kept], values[kept]) if kept[-2:].any() else (seconds, values)

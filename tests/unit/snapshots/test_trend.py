@@ -19,6 +19,7 @@ GROWING = {
     "steady": MB * SECONDS + 1,
     "small beside a large holder": 5000 * MB + MB * SECONDS,
     "one torn snapshot": np.where(np.arange(len(SECONDS)) == 12, 100, MB * SECONDS + 1),
+    "two torn snapshots": np.where(np.isin(range(len(SECONDS)), (9, 14)), 100, MB * SECONDS + 1),
     "the last snapshot torn": np.where(SECONDS[-1] == SECONDS, 100, MB * SECONDS + 1),
     "one snapshot lacks it": np.where(np.arange(len(SECONDS)) == 12, np.nan, MB * SECONDS + 1),
     "its table doubles": MB * SECONDS + np.where(SECONDS > 19, 40 * MB, 1),
@@ -34,6 +35,7 @@ NOT_GROWING = {
     "full late": MB * np.minimum(SECONDS, 23) + 1,
     "filling ever more slowly": 50 * MB * (1 - np.exp(-SECONDS / 8)) + 1,
     "a sawtooth": MB * (SECONDS % 7) + 1,
+    "emptied at the end": np.where(SECONDS > 27, 100, MB * SECONDS + 1),
     "shrinking": MB * (40 - SECONDS),
     "too little": MB + 100 * SECONDS,
 }
