@@ -122,7 +122,9 @@ def test_exactly_the_leak_of_a_busy_service_is_growing(tmp_path, release, where,
     command = erlang(tmp_path, release, "main", where, source=taking.PROGRAMS / "busy.erl")
     with taking.ready(command) as service:
         before = leaked(service)
-        report = json.loads(profiling.ebpfprof("leaks", service.pid, "--json").stdout)
+        report = json.loads(
+            profiling.ebpfprof("leaks", service.pid, "--json", "-o", tmp_path / "profile").stdout
+        )
         seconds, size = leaked(service) - before
     growing = [each for each in report["leaks"] if each["verdict"] == "growing"]
     expected = [(holder, kind)] if holder else []

@@ -148,7 +148,7 @@ def test_other_damage_does_no_harm(census, job_and_files, monkeypatch, seed):
 @pytest.mark.long
 @pytest.mark.parametrize("leaks", [True, False])
 @pytest.mark.parametrize("version", RUBIES)
-def test_exactly_the_leak_of_a_busy_service_is_growing(version, leaks):
+def test_exactly_the_leak_of_a_busy_service_is_growing(tmp_path, version, leaks):
     def leaked():
         service.stdin.write("\n")
         service.stdin.flush()
@@ -157,7 +157,9 @@ def test_exactly_the_leak_of_a_busy_service_is_growing(version, leaks):
     command = [ruby(version), taking.PROGRAMS / "service.rb", "leak" if leaks else "sound"]
     with taking.ready(command) as service:
         before = leaked()
-        report = json.loads(profiling.ebpfprof("leaks", service.pid, "--json").stdout)
+        report = json.loads(
+            profiling.ebpfprof("leaks", service.pid, "--json", "-o", tmp_path / "profile").stdout
+        )
         seconds, size = leaked() - before
     growing = [each for each in report["leaks"] if each["verdict"] == "growing"]
     expected = [("<main>.server.@pending", "Shop::Order", "managed")] if leaks else []
