@@ -1,6 +1,7 @@
 """Snapshots of the BEAM, against what erlang:memory, process_info and ets:info say."""
 
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -120,7 +121,7 @@ def test_damaged_memory_gives_a_partial_answer(take, monkeypatch, seed):
 @pytest.mark.parametrize("release", RELEASES)
 def test_exactly_the_leak_of_a_busy_service_is_growing(tmp_path, release, where, holder, kind):
     command = erlang(tmp_path, release, "main", where, source=taking.PROGRAMS / "busy.erl")
-    with taking.ready(command) as service:
+    with taking.ready(command, env=os.environ | {"ERL_FLAGS": "+S 1 +sbwt none"}) as service:
         before = leaked(service)
         report = json.loads(
             profiling.ebpfprof("leaks", service.pid, "--json", "-o", tmp_path / "profile").stdout

@@ -30,6 +30,7 @@ class Edges:
         self._batches: list[tuple[I64, I64]] = []
         self._waiting: dict[Row, list[tuple[I64, I64, I64]]] = {row: [] for row in Row}
         self._waiting_count = 0
+        self._transient, _ = machine.transient_heap()
 
     def add(self, parents: I64, children: I64) -> None:
         """Leaves out the values that are no pointers, such as nil and small Integers."""
@@ -47,11 +48,14 @@ class Edges:
     def buffers(self, owners: I64, addresses: I64, name: str | None) -> None:
         """Blocks that hold only what the reader says they do."""
         if len(owners):
-            self.add(owners, addresses)
-            self._blocks.claim(addresses, name)
+            known = self._blocks.claim(addresses, name)
+            self.add(owners[known], addresses[known])
 
     def later(self, row: Row, owners: I64, starts: I64, counts: I64) -> None:
         """Arrays outside the slots. The more are read at once, the fewer reads that takes."""
+        if len(self._transient) and (young := self._transient.holds(starts)).any():
+            self._read_transient(row, owners[young], starts[young], counts[young])
+            owners, starts, counts = owners[~young], starts[~young], counts[~young]
         if len(owners):
             self._waiting[row].append((owners, starts, counts))
             self._waiting_count += len(owners)
@@ -64,6 +68,13 @@ class Edges:
             self._read_waiting()
         batches, self._batches = self._batches, []
         return batches
+
+    def _read_transient(self, row: Row, owners: I64, starts: I64, counts: I64) -> None:
+        """These cannot wait, as the next collection gives their memory to others. The word before
+        each says whose it is."""
+        which, rows = self._machine.reader.rows(starts, counts, row)
+        own = (self._machine.memory.gather(starts - 8) == owners)[which]
+        self.rows(row, owners[which[own]], rows[own])
 
     def _read_waiting(self) -> None:
         for row, waiting in self._waiting.items():

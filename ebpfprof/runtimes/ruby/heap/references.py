@@ -73,6 +73,17 @@ class References:
         edges.later(Row.VALUE, owners[~complex_], blocks[~complex_] + 8, low_half(heads[~complex_]))
         self._tables_at(owners[complex_], heads[complex_], "instance variables")
 
+    def storage(self, slots: Slots) -> I64:
+        """Where each Array or large Hash keeps its elements, which changes when it grows."""
+        found = slots.word(4) * ((slots.kinds == Kind.ARRAY) & ~slots.has(USER1))
+        large = slots[hashes := (slots.kinds == Kind.HASH) & slots.has(USER3)]
+        entries = TABLE_BUFFERS[-1]
+        if self._wide:
+            found[hashes] = large.word(3 + entries)
+        else:
+            found[hashes] = self._machine.memory.gather(large.word(2) + 8 * entries)
+        return found
+
     def _any_word(self, slots: Slots, first: int = 2) -> None:
         self._inline(slots, first, slots.sizes // 8 - first)
 
@@ -229,11 +240,13 @@ class References:
             self._weak_tables(owners.repeat(tables.shape[1]), tables.reshape(-1), name)
 
     def _weak_tables(self, owners: I64, tables: I64, kind: str) -> None:
-        edges, are_slots, name = self._edges, self._machine.pages.are_slots, "weak table"
+        edges, name = self._edges, "weak table"
         buffers = self._reader.structs(tables, TABLE_WORDS)[:, TABLE_BUFFERS]
         edges.buffers(owners.repeat(2), buffers.reshape(-1), name)
         edges.add(owners, tables)
         which, keys, values = self._reader.entries(tables)
-        for found, strong in ((keys, False), (values, kind == "weakkeymap")):
-            kept = strong | ~are_slots(found)
-            edges.buffers(owners[which[kept]], found[kept], name)
+        edges.buffers(owners[which], keys, name)
+        if kind == "weakkeymap":
+            edges.add(owners[which], values)
+        else:
+            edges.buffers(owners[which], values, name)

@@ -165,13 +165,13 @@ def interpreter_roots(
     lists += [space[each] for each in layout.weak_lists]
     buffers = reader.structs(tables, TABLE_WORDS)[:, TABLE_BUFFERS].reshape(-1)
     claimed = np.concatenate([lists, buffers, machine.pages.descriptions])
-    blocks.claim(np.append(claimed, threads.stacks))
+    claimed, stacks = (each[blocks.claim(each)] for each in (claimed, threads.stacks))
     held = memory.array(machine.vm, layout.vm_words, np.int64), reader.entries(one(finalizers))[2]
     slots = reader.structs(classes.permanent, 20 if layout.variable_width else 5)[:, 1:]
     return [
         # These blocks hold nothing now, so they can come before any stale word finds them.
         _single(Rank.NAMED, VM, claimed),
-        _single(Rank.NAMED, THREADS, threads.stacks),
+        _single(Rank.NAMED, THREADS, stacks),
         _single(Rank.NATIVE_GLOBAL, SYMBOLS, memory.array(machine.symbol_table + 8, 3, np.int64)),
         _single(Rank.RUNTIME, THREADS, threads.structures, threads.stack_words()),
         _single(Rank.RUNTIME, CODE, classes.permanent, slots),

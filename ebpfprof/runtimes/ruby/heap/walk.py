@@ -4,7 +4,7 @@ What lies near the roots is read first and from the top down, each object soon a
 a container that is replaced meanwhile, or a list that gets a new head, keeps its holder.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ebpfprof.runtimes.ruby.heap.references import References
 from ebpfprof.runtimes.ruby.heap.types import Types
 from ebpfprof.worker.snapshot.heap import Roots
 
+_TRIES = 3
 _TOP_DEPTH = 12
 _TOP_OBJECTS = 1 << 14
 _MOST_BRANCHES = 64
@@ -39,9 +40,9 @@ class Walk:
             if not len(level):
                 break
             seen = np.append(seen, level)
-            for slots in self._pages.objects_at(level):
-                self._add(slots)
-            batches = self._edges.take()
+            batches = [
+                each for slots in self._pages.objects_at(level) for each in self._settle(slots)
+            ]
             self.found.extend(batches)
             level = np.concatenate([NOTHING, *(_of_small(*batch) for batch in batches)])
             level = level[self._pages.are_slots(level)]
@@ -57,7 +58,8 @@ class Walk:
                 done = top[0][slice(*borders)]
                 places = slots.addresses.searchsorted(done)
                 own = np.delete(np.arange(len(slots)), places[slots.addresses[places] == done])
-                self._add(slots[own] if len(done) else slots)
+                self.references.add(slots := slots[own] if len(done) else slots)
+                self._note(slots)
                 self.found.extend(self._edges.take(finish=False))
         self.references.add_generic_ivars()
         self.found.extend(self._edges.take())
@@ -66,8 +68,30 @@ class Walk:
         addresses, sizes, types = (np.insert(a, places, b) for a, b in zip(rest, top, strict=True))
         return addresses, sizes, types
 
-    def _add(self, slots: Slots) -> None:
-        self.references.add(slots)
+    def _settle(self, slots: Slots) -> list[tuple[I64, I64]]:
+        """The edges of these objects. Containers that move their elements are read again."""
+        read, batches = [slots], list[tuple[I64, I64]]()
+        for _ in range(_TRIES):
+            if not read:
+                break
+            stored = [self.references.storage(each) for each in read]
+            for each in read:
+                self.references.add(each)
+            batches += self._edges.take()
+            owners = np.concatenate([each.addresses for each in read])
+            read = list(self._moved(owners, np.concatenate(stored)))
+        self._note(slots)
+        return batches
+
+    def _moved(self, owners: I64, stored: I64) -> Iterator[Slots]:
+        order = np.flatnonzero(stored)
+        order = order[owners[order].argsort()]
+        for now in self._pages.objects_at(owners[order]):
+            before = stored[order[owners[order].searchsorted(now.addresses)]]
+            if len(moved := now[self.references.storage(now) != before]):
+                yield moved
+
+    def _note(self, slots: Slots) -> None:
         types = self.types.of(slots).astype(np.uint16)
         self._parts.append((slots.addresses, slots.sizes.astype(np.uint16), types))
 
