@@ -47,6 +47,8 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     links = Links(python, inventory)
     heavy = np.array(sorted(links.heavy), np.int64)
     references = References(python, inventory, modules.classes, variables.rooted, heavy)
+    # These are searched without knowing which of their words are stale.
+    frames, unknown = Frames(python), inventory.objects(inventory.of_kind(Kind.BLOCK))
     list_heads = python.generations, python.generations + GENERATIONS * GENERATION_BYTES
     heap = PythonHeap(
         name=f"CPython 3.{python.minor}",
@@ -58,7 +60,8 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         roots=[modules.roots(), modules.code(), *variables.roots()],
         type_table=_type_table(python),
         edges=references.edges(),
-        hidden=Frames(python).unused_stacks() | Spans.of([list_heads]),
+        hidden=frames.unused_stacks() | Spans.of([list_heads]),
+        deferred=np.concatenate([unknown, [python.state, *frames.threads()]]),
         python=python,
         inventory=inventory,
         references=references,

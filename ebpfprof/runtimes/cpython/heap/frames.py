@@ -38,10 +38,14 @@ class Frames:
         variables = {n: value & ~_TAGS for n, value in zip(names, values, strict=True) if value}
         return Frame(code, memory.word(frame + at["frame_globals"]), variables)
 
+    def threads(self) -> list[int]:
+        first = self._memory.word(self._python.state + self._at["first_thread"])
+        return self._chain(first, self._at["next_thread"], _MOST_THREADS)
+
     def stacks(self) -> list[list[int]]:
         """The frames of each thread, the outermost first."""
         memory, at, left, stacks = self._memory, self._at, _MOST_FRAMES, []
-        for thread in self._threads():
+        for thread in self.threads():
             if "thread_frame" in at:
                 first = memory.word(thread + at["thread_frame"])
             else:
@@ -55,7 +59,7 @@ class Frames:
         """What the frames that have returned left behind."""
         if "thread_stack_top" not in self._at:
             return Spans.of()
-        threads = np.array(self._threads(), np.int64)
+        threads = np.array(self.threads(), np.int64)
         top, limit = read_rows(self._memory, threads + self._at["thread_stack_top"], 2).T
         sane = (top > 0) & (limit > top) & (limit - top < _LARGEST_CHUNK)
         return Spans(top[sane], limit[sane])
@@ -90,10 +94,6 @@ class Frames:
 
     def _states(self, generators: I64) -> np.ndarray:
         return self._memory.gather(generators + self._at["generator_state"], np.int8)
-
-    def _threads(self) -> list[int]:
-        first = self._memory.word(self._python.state + self._at["first_thread"])
-        return self._chain(first, self._at["next_thread"], _MOST_THREADS)
 
     def _chain(self, node: int, link: int, most: int) -> list[int]:
         found: dict[int, None] = {}
