@@ -61,6 +61,10 @@ class Code:
 
     def only_site(self, allocated: Type) -> tuple[Symbol, ...]:
         """The line that allocates a type, if there is only one. It may have been inlined often."""
+        # The code names no descriptor to box a simple value, or to make a generic one.
+        simple = allocated.kind != Kind.STRUCT or allocated.size <= 8 or len(allocated.fields) < 2
+        if simple or "[" in allocated.name.partition(" ")[0]:
+            return ()
         returns = self._allocations.places[self._allocations.targets == allocated.descriptor]
         if not allocated.descriptor or not 0 < len(returns) <= _MOST_SITES:
             return ()

@@ -20,6 +20,7 @@ _MOST_BYTES = 1 << 16
 _MOST_RETURNS = 256
 _MOST_REMEMBERED = 1 << 14
 _MOST_WORDS = 1 << 13
+_MOST_OBJECTS = 1024
 _TOP = "runtime.goexit"
 _WITHOUT_MAPS = (
     *("runtime.asyncPreempt", "runtime.sigpanic", "runtime.cgocallback"),
@@ -156,11 +157,14 @@ class Frames:
             bitmap = memory.array(address + 8 + index * -(-width // 8), -(-width // 8))
             bits = np.flatnonzero(np.unpackbits(bitmap, bitorder="little"))
             found.append(bits + (depth - 1 - width if is_locals else depth + 1))
-        if objects:
-            # Variables whose addresses are taken count as live.
-            rows = memory.read(objects + 8, 16 * min(max(memory.word(objects), 0), _MOST_WORDS))
-            for offset, size in struct.iter_unpack("<2i8x", rows):
-                first = offset // 8 + (depth - 1 if offset < 0 else depth + 1)
-                found.append(np.arange(first, first + min(size // 8, _MOST_WORDS)))
-        words = np.unique(np.concatenate(found))
-        return words[(words >= 0) & (words < 2 * _MOST_WORDS)]
+        live, words = np.zeros(2 * _MOST_WORDS, np.bool_), np.concatenate(found)
+        live[words[(words >= 0) & (words < len(live))]] = True
+        if not 0 <= (count := memory.word(objects)) <= _MOST_OBJECTS:
+            return None
+        # Variables whose addresses are taken count as live.
+        for offset, size in struct.iter_unpack("<2i8x", memory.read(objects + 8, 16 * count)):
+            first = offset // 8 + (depth - 1 if offset < 0 else depth + 1)
+            if not 0 <= first <= first + size // 8 <= len(live):
+                return None
+            live[first : first + size // 8] = True
+        return np.flatnonzero(live)

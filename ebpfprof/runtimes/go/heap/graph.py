@@ -17,6 +17,7 @@ from ebpfprof.worker.snapshot.objects import NOWHERE
 from ebpfprof.worker.snapshot.spans import Spans
 
 PIECE = 1 << 20
+_BATCH = 1 << 16
 _GAP = 8 * PAGE
 """What is cheaper to read than to skip."""
 
@@ -96,8 +97,15 @@ class Graph:
 
     def edges_of(self, objects: np.ndarray) -> Iterator[tuple[I32, I64]]:
         """Batches of sources and edges."""
+        large = self.counts[objects] > _BATCH
+        for source in objects[large].tolist():
+            end = int(self.firsts[source] + self.counts[source])
+            for first in range(self.firsts[source], end, _BATCH):
+                edges = np.arange(first, min(first + _BATCH, end))
+                yield np.full(len(edges), source, np.int32), edges
+        objects = objects[~large]
         counts = self.counts[objects].astype(np.int64)
-        for part in batches(counts):
+        for part in batches(counts, _BATCH):
             edges = ranges(self.firsts[objects[part]].astype(np.int64), counts[part])
             yield objects[part].repeat(counts[part]), edges
 

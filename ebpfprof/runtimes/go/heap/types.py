@@ -169,10 +169,11 @@ class Descriptors:
         return Type(name, kind, size, is_own(package), address, partial(self._load, address, kind))
 
     def _load(self, address: int, kind: Kind) -> list[Field]:
-        first, second, third = self.memory.unpack("<3q", address + DESCRIPTOR.size)
+        first, second, third, capacity = self.memory.unpack("<4q", address + DESCRIPTOR.size)
         if kind != Kind.STRUCT:
             return [Field("", 0, self.at(third if kind == Kind.MAP else first))]
-        rows = self.memory.read(second, 24 * min(max(third, 0), _MOST_FIELDS))
+        count = third if third == capacity and third > 0 else 0
+        rows = self.memory.read(second, 24 * min(count, _MOST_FIELDS))
         return [
             Field(self._name(name), offset >> self._offset_shift, self.at(member))
             for name, member, offset in struct.iter_unpack("<3q", rows)
