@@ -18,7 +18,7 @@ from ebpfprof.runtimes.cpython.heap.references import References
 from ebpfprof.runtimes.cpython.heap.roots import Globals, Locals
 from ebpfprof.runtimes.cpython.heap.types import Kind, Types, role_in
 from ebpfprof.runtimes.cpython.heap.words import read_words
-from ebpfprof.worker.snapshot.heap import Heap, ObjectType, Unreadable
+from ebpfprof.worker.snapshot.heap import Heap, ObjectType, Roots, Unreadable
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 
@@ -49,6 +49,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     references = References(python, inventory, modules.classes, variables.rooted, heavy)
     # These are searched without knowing which of their words are stale.
     frames, unknown = Frames(python), inventory.objects(inventory.of_kind(Kind.BLOCK))
+    roots = modules.roots(), modules.code(), *variables.roots()
     list_heads = python.generations, python.generations + GENERATIONS * GENERATION_BYTES
     heap = PythonHeap(
         name=f"CPython 3.{python.minor}",
@@ -57,7 +58,7 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
         addresses=inventory.blocks.addresses,
         sizes=inventory.blocks.sizes,
         types=inventory.blocks.types,
-        roots=[modules.roots(), modules.code(), *variables.roots()],
+        roots=[_without_static(python, each) for each in roots],
         type_table=_type_table(python),
         edges=references.edges(),
         hidden=frames.unused_stacks() | Spans.of([list_heads]),
@@ -69,6 +70,12 @@ def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[H
     )
     target.kept[Types] = python.types.column("address")
     return [heap]
+
+
+def _without_static(python: Interpreter, roots: Roots) -> Roots:
+    """Built-in types and frozen code lie in the binary, and must not be taken for new blocks."""
+    kept = ~python.is_static(roots.objects)
+    return roots._replace(numbers=roots.numbers[kept], objects=roots.objects[kept])
 
 
 def _check(python: Interpreter, inventory: Inventory) -> None:
