@@ -35,9 +35,9 @@ class References:
         self._machine, self._classes, self._edges = machine, classes, edges
         self._reader, self._layout = machine.reader, machine.layout
         self._wide = machine.layout.variable_width
-        self._data_type = cache(self._read_data_type)
+        self._type_name = cache(lambda address: machine.memory.text(machine.memory.word(address)))
         self.deferred: list[I64] = []
-        """Code and threads. Their malloc blocks have stale words, and lead to everything."""
+        """Code and C structures. Their malloc blocks have stale words, and lead to everything."""
         self._by_kind: dict[int, Callable[[Slots], None]] = {
             Kind.OBJECT: self._objects,
             Kind.CLASS: self._modules,
@@ -75,7 +75,7 @@ class References:
 
     def storage(self, slots: Slots) -> I64:
         """Where each Array or large Hash keeps its elements, which changes when it grows."""
-        found = slots.word(4) * ((slots.kinds == Kind.ARRAY) & ~slots.has(USER1))
+        found: I64 = slots.word(4) * ((slots.kinds == Kind.ARRAY) & ~slots.has(USER1))
         large = slots[hashes := (slots.kinds == Kind.HASH) & slots.has(USER3)]
         entries = TABLE_BUFFERS[-1]
         if self._wide:
@@ -211,24 +211,17 @@ class References:
             self._edges.add(envs.addresses, outer_environments(self._reader, envs.word(2)))
 
     def _data(self, slots: Slots) -> None:
-        """Objects that wrap a C structure. That is searched for pointers, unless it is known."""
+        """Objects that wrap a C structure. An unknown one is searched for pointers, but last."""
         self._any_word(slots, first=4)
-        self.deferred.append(slots.addresses[slots.word(2) == 0])
-        typed = slots[(slots.word(3) >= 1) & (slots.word(3) <= 3)]
-        types = typed.word(2)
+        typed = (slots.word(3) >= 1) & (slots.word(3) <= 3)
+        embedded = typed & (slots.word(3) & 2 != 0)
+        data, types = np.where(embedded, slots.addresses + 32, slots.word(4)), slots.word(2) * typed
         for address in np.unique(types).tolist():
-            name, marks = self._data_type(address)
-            if name in ("VM", "VM/thread", "ractor") or not marks:
-                self.deferred.append(typed.addresses[types == address])
-            elif name in ("proc", "binding", "weakmap", "weakkeymap"):
-                own = typed[types == address]
-                data = np.where(own.word(3) & 2, own.addresses + 32, own.word(4))
-                self._known_data(name, own.addresses, data)
-
-    def _read_data_type(self, address: int) -> tuple[str, bool]:
-        """Its name, and whether it has a function that marks objects."""
-        name, mark = self._machine.memory.unpack("2q", address)
-        return self._machine.memory.text(name), bool(mark)
+            own, name = types == address, self._type_name(address)
+            if name in ("proc", "binding", "weakmap", "weakkeymap"):
+                self._known_data(name, slots.addresses[own], data[own])
+            elif name not in ("queue", "sized_queue"):
+                self.deferred.append(np.where(embedded, slots.addresses, data)[own])
 
     def _known_data(self, name: str, owners: I64, data: I64) -> None:
         edges = self._edges
