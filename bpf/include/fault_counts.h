@@ -88,6 +88,37 @@ INLINE void notice_spawn(void)
         thread->spawned = true;
 }
 
+/* Takes up to `most` of the faults before `count` that are not yet recorded. */
+INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
+{
+    u64 recorded = thread->recorded;
+    if (count <= recorded)
+        return 0;
+    u64 taken = count - recorded < most ? count - recorded : most;
+    bool ours =
+        __sync_val_compare_and_swap(&thread->recorded, recorded, recorded + taken) == recorded;
+    return ours ? taken : 0;
+}
+
+/* For the hook on exit. Records the thread's remaining faults as skipped. */
+INLINE void settle_faults(struct target target)
+{
+    __sync_fetch_and_add(&fault_control.exits, 1);
+    struct task_struct *task = target.task;
+    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
+    u64 started = task->start_time, left = fault_count(task);
+    if (thread)
+        left = take_faults(thread, left, -1);
+    else if (started < fault_control.since)
+        return;
+    if (target.time - task->group_leader->start_time < fault_control.brief)
+        target.pid = target.tid = 0;
+    else if (started > fault_control.opened_at)
+        burn_fuse(fault_control.exit_price);
+    if (left)
+        emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, left);
+}
+
 /* For the CPU sampler. */
 VERIFIED_ONCE int notice_faults(u64 now)
 {

@@ -65,11 +65,17 @@ int follow_exec(struct raw_arguments *arguments)
     return 0;
 }
 
-/* Every exit on the host runs it. A stranger's reads only what the kernel has just written, and
- * its last thread makes one lookup. */
+/* Every exit on the host runs it. So all that want exits share it, and a stranger's makes at most
+ * one lookup. */
 SEC("raw_tp/sched_process_exit")
 int follow_exit(struct raw_arguments *arguments)
 {
+    if (fault_control.since) {
+        struct target target;
+        if (!find_target(&target))
+            return 0;
+        settle_faults(target);
+    }
     struct task_struct *task = bpf_get_current_task_btf();
     if (task->signal->live.counter)
         return 0;

@@ -1,5 +1,6 @@
 /* Page faults. Perf events on some threads, for some of the time, give the stacks. A census of the
- * threads and a hook on their exit record as skipped whatever else the kernel has counted. */
+ * threads and the core's hook on their exit record as skipped whatever else the kernel has counted.
+ */
 #include "include/fault_counts.h"
 #include "include/samples.h"
 
@@ -17,18 +18,6 @@ struct candidate {
     u32 faults; /* since the last census */
 };
 MAP(fault_candidates, MAP_ARRAY, u32, struct candidate, 8192, MMAPABLE);
-
-/* Takes up to `most` of the faults before `count` that are not yet recorded. */
-INLINE u64 take_faults(struct thread_faults *thread, u64 count, u64 most)
-{
-    u64 recorded = thread->recorded;
-    if (count <= recorded)
-        return 0;
-    u64 taken = count - recorded < most ? count - recorded : most;
-    bool ours =
-        __sync_val_compare_and_swap(&thread->recorded, recorded, recorded + taken) == recorded;
-    return ours ? taken : 0;
-}
 
 /* The faults that the stack of this one is to stand for; 0 if no stack is to be taken. */
 VERIFIED_ONCE u64 weigh_fault(struct target *target)
@@ -66,29 +55,6 @@ SEC("perf_event")
 int count_switches(struct bpf_perf_event_data *sample)
 {
     burn_fuse(fault_control.switch_price);
-    return 0;
-}
-
-SEC("raw_tp/sched_process_exit")
-int settle_faults(struct raw_arguments *arguments)
-{
-    struct target target;
-    if (!find_target(&target))
-        return 0;
-    __sync_fetch_and_add(&fault_control.exits, 1);
-    struct task_struct *task = target.task;
-    struct thread_faults *thread = bpf_task_storage_get(&thread_faults, task, NULL, 0);
-    u64 started = task->start_time, left = fault_count(task);
-    if (thread)
-        left = take_faults(thread, left, -1);
-    else if (started < fault_control.since)
-        return 0;
-    if (target.time - task->group_leader->start_time < fault_control.brief)
-        target.pid = target.tid = 0;
-    else if (started > fault_control.opened_at)
-        burn_fuse(fault_control.exit_price);
-    if (left)
-        emit_event(&target, PROFILE_PAGE_FAULTS, STACK_SKIPPED, left);
     return 0;
 }
 

@@ -9,7 +9,6 @@ taking stacks and wakes us.
 """
 
 import contextlib
-import os
 import random
 import resource
 import time
@@ -65,7 +64,7 @@ class FaultCollector(Collector):
         self._in_fork_storm = context.images.deferred.in_fork_storm
         self._timer = Timer()
         self.watch(self._timer.fd)
-        self._exit_hook: int | None = None
+        self._running = False
         self._events: FaultEvents | None = None
         self._host = HostFaults()
         self._listening = False
@@ -89,15 +88,14 @@ class FaultCollector(Collector):
         self._paid_at = now
         if self._limited:
             self.context.arming.on_suspension(self._paused)
-        settle = self._bpf.programs["settle_faults"]
-        self._exit_hook = settle.attach_to_tracepoint("sched_process_exit")
+        self._running = True
         control["first_census"] = True
         self._review(now, choose=True)
         control["first_census"], self._earliest = False, 0
         self._listen()
 
     def poll(self, now: int) -> None:
-        if self._exit_hook is None:
+        if not self._running:
             return
         self._control["brief"] = DEFERRAL_NS if self._in_fork_storm(now) else 0
         if self._listening and not self._control["listening"]:
@@ -110,20 +108,19 @@ class FaultCollector(Collector):
         self._timer.set(min(filter(None, (self._due, self._window_end)), default=None))
 
     def tick(self, now: int) -> None:
-        if self._exit_hook is None:
+        if not self._running:
             return
         if self._due is None and now >= self._earliest:
             self._review(now, choose=True)
         self._listen()
 
     def stop(self) -> None:
-        if self._exit_hook is not None:
+        if self._running:
             self._pay(now := time.monotonic_ns())
             self._close(now)
             self._control["last_census"] = True
             self._take_census()
-            os.close(self._exit_hook)
-            self._exit_hook, self._control["since"] = None, 0
+            self._running, self._control["since"] = False, 0
             self._timer.set(None)
 
     @contextlib.contextmanager
