@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.capture.collectors.lines.window import Plan
+from ebpfprof.capture.collectors.lines.window import Plan, Window
 from ebpfprof.capture.kernel.prices import WATCHPOINT_NS
 from ebpfprof.common.arrays import U64, Rows
 from ebpfprof.common.units import SECOND
@@ -17,8 +17,9 @@ _ENOUGH_BIRTHS, _ENOUGH_STORES = 12, 3
 _FEWEST_BIRTHS = 2
 """One sample could be a rare coincidence."""
 _STORE_TURN, _STORE_HITS = 5, 16
-_MOST_ORIGINS, _GUESS_TURN, _SHORTLY = 4, 4, 48
+_MOST_ORIGINS, _SHORTLY = 4, 48
 _MOST_COST_NS = SECOND
+_YIELD = 3
 _MOST_RUNS = 256
 _SETTLED_NS = SECOND // 2
 """An entry that is younger may only be passing through the container."""
@@ -36,7 +37,8 @@ class Run(NamedTuple):
 class Suspect:
     def __init__(self, path: str, type_name: str) -> None:
         self.path, self.type = path, type_name
-        self.watched_at = 0
+        self.queued_at = 0
+        """The suspect with the earliest gets the next window."""
         self._births, self._stores = Counter[int](), Counter[int]()
         """By stack. Each window counts once."""
         self._origins = Counter[int]()
@@ -82,24 +84,22 @@ class Suspect:
         """For its next window, which should cost about this much."""
         assert self._finding
         container, points = self._finding.container, self._finding.watchpoints
-        self.watched_at, self._turn = now, self._turn + 1
+        self.queued_at, self._turn = now, self._turn + 1
         if self._wants_stores and not (self._wants_births and self._turn % _STORE_TURN != 2):
             length = Watchpoint(Trigger.LENGTH, container.length_at, container.length_at)
             return Plan([length], None, _STORE_HITS, cost_ns)
-        known = self._origins or (self._guesses if self._turn % _GUESS_TURN else Counter())
-        origins = [origin for origin, _ in known.most_common(_MOST_ORIGINS)]
+        origins = [at for at, _ in (self._origins or self._guesses).most_common(_MOST_ORIGINS)]
         # Without stacks a window sees more, and so finds the origins sooner.
-        if not origins and self._turn % 2:
-            return Plan(points, container.tail, cost_ns // WATCHPOINT_NS, 0)
-        walks_ns = cost_ns * 2 // 3
-        hits = (cost_ns - (min(self._walks_ns, walks_ns) if origins else walks_ns)) // WATCHPOINT_NS
+        walks_ns = cost_ns * 2 // 3 if origins else 0
+        hits = (cost_ns - min(self._walks_ns, walks_ns)) // WATCHPOINT_NS
         return Plan(points, container.tail, hits, walks_ns, origins)
 
-    def pay(self, cost_ns: int, plan: Plan, walks_ns: int) -> None:
-        """For a window that has closed."""
-        self._cost_ns += cost_ns
-        if plan.origins:
-            self._walks_ns = walks_ns
+    def pay(self, window: Window) -> None:
+        """For one that has closed. A long one has kept the process's other suspects waiting."""
+        self._cost_ns += window.cost_ns
+        self.queued_at = window.closed_at + _YIELD * (window.closed_at - window.opened_at)
+        if window.plan.origins:
+            self._walks_ns = window.walks_ns
 
     def add_stores(self, hits: Rows) -> None:
         changes = np.diff(hits["word"])

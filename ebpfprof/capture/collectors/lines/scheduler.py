@@ -12,7 +12,6 @@ from ebpfprof.capture.collectors.lines.evidence import Suspect
 from ebpfprof.capture.collectors.lines.window import Window
 from ebpfprof.capture.collectors.records import RingReader
 from ebpfprof.capture.context import Context
-from ebpfprof.capture.kernel import prices
 from ebpfprof.capture.kernel.timer import Timer
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
@@ -67,7 +66,7 @@ class Scheduler:
             self._use(*self._closed.pop(0))
         able = [(i, own) for i, own in wanting if i not in self._open and not self._pace(i).refused]
         if able and now >= self._due:
-            pause_ns = self._try_to_open(*min(able, key=lambda each: each[1].watched_at))
+            pause_ns = self._try_to_open(*min(able, key=lambda each: each[1].queued_at))
             self._due = now + round(pause_ns * random.uniform(0.5, 1.5))
         if not (able or self._open):
             self._bucket = None  # While it exists, the heap's probes earn less on an idle target.
@@ -128,11 +127,10 @@ class Scheduler:
         window.close()
         self._receive()
         self._closed.append(self._open.pop(image))
-        cost = window.hits_ns + window.switches_ns + prices.WINDOW_NS
-        self._allowance.charge(cost)
+        self._allowance.charge(window.cost_ns)
         if not self._context.settings.leak_hunt:
             self._allowance.slow_down_after(window.hits_ns)
-        suspect.pay(cost, window.plan, window.walks_ns)
+        suspect.pay(window)
         lasted_ns = window.closed_at - window.opened_at
         affordable_ns = lasted_ns * self._delay_ns // max(window.switches_ns, 1)
         pace.lasts_ns = max(min(affordable_ns, 4 * pace.lasts_ns, _LONGEST_NS), _SHORTEST_NS)

@@ -72,6 +72,10 @@ class Window:
         return self.traps * prices.WATCHPOINT_NS + self.walks_ns
 
     @property
+    def cost_ns(self) -> int:
+        return self.hits_ns + self.switches_ns + prices.WINDOW_NS
+
+    @property
     def hits(self) -> Rows:
         """Those of the time in which every event was enabled."""
         times = self._hits["time"]
