@@ -42,7 +42,8 @@ class GrowthFinder:
         self._rss = last.other + last.native_live + last.native_free + last.managed_live
         self._rss += last.managed_free
         self._holders = history.holders
-        self._has_runtime = bool(last.managed_live)
+        unread = any(holder.fate == Fate.UNKNOWN for holder in history.holders)
+        self._has_runtime = unread or any(parts.managed_live for parts in history.parts)
         paths = {holder.path for holder in history.holders}
         self._below: defaultdict[str | None, list[HolderHistory]] = defaultdict(list)
         for holder in history.holders:

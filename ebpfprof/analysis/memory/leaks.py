@@ -28,15 +28,27 @@ _SLICES = 12
 
 
 def find_leaks(heap: Heap, snapshots: Snapshots) -> list[Leak]:
-    """Worst first. A process with too few snapshots keeps the verdicts of the probes."""
+    """Worst first. A native process with too few snapshots keeps the verdicts of the probes."""
     found, lineage = leaks(heap), heap.recording.lineage
     judged = (h for _, h in sorted(snapshots.histories.items()) if can_judge(h.times_ns))
     # A daemon's run begins its snapshots afresh. Until they tell, the last verdict stands.
-    for process, history in {lineage.latest(h.process): h for h in judged}.items():
+    latest = {lineage.latest(history.process): history for history in judged}
+    for process, history in latest.items():
         own = [leak for leak in found if lineage.latest(leak.process.id) == process]
         found = [leak for leak in found if lineage.latest(leak.process.id) != process]
         found += _Judge(snapshots, history, own).leaks()
+    few = (h for h in snapshots.histories.values() if any(p.managed_live for p in h.parts))
+    unjudged = {lineage.latest(history.process) for history in few} - latest.keys()
+    found = [_doubted(k) if lineage.latest(k.process.id) in unjudged else k for k in found]
     return sorted(found, key=rank)
+
+
+def _doubted(leak: Leak) -> Leak:
+    """The probes alone take a runtime's warm-up for a leak."""
+    if leak.judgement.verdict != Verdict.GROWING:
+        return leak
+    doubt = "its sampled blocks stayed, but there are too few snapshots; watch for longer"
+    return leak._replace(judgement=Judgement(Verdict.INCONCLUSIVE, doubt))
 
 
 def unexplained(history: MemoryHistory) -> Trend | None:
