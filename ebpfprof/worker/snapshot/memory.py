@@ -32,6 +32,7 @@ _LARGEST_SURVEYED = 1 << 40
 """Larger mappings, such as a sanitizer's shadow, would take seconds to look through."""
 _REFRESH_PAUSE = 20
 """In proportion to the time that it takes."""
+_MIGRATION_PAUSES, _MIGRATION_PAUSE_SECONDS = 100, 0.004
 _SURVEY_PAGES = 1 << 16
 _NEAR_BYTES = 2 * PAGE_SIZE
 """A gap that is cheaper to read than to skip."""
@@ -84,6 +85,7 @@ class Memory:
     ) -> None:
         """Descriptors from /proc/PID, and of mapped files by device and inode."""
         self._mem, self._pagemap, self._maps, self._files = mem, pagemap, maps, files
+        self._swaps = False
         self.refresh()
 
     def refresh(self) -> None:
@@ -194,6 +196,17 @@ class Memory:
         return Residency(*(Spans(*np.concatenate(each).reshape(-1, 2).T) for each in found))
 
     def _entries(self, start: int, end: int) -> np.ndarray:
+        """A page that the kernel is moving within RAM seems to be in swap, but only briefly."""
+        for _ in range(_MIGRATION_PAUSES):
+            entries = self._read_entries(start, end)
+            swapped = entries & np.uint64(_SWAPPED | _GUARD) == np.uint64(_SWAPPED)
+            if self._swaps or not swapped.any():
+                return entries
+            time.sleep(_MIGRATION_PAUSE_SECONDS)
+        self._swaps = True
+        return entries
+
+    def _read_entries(self, start: int, end: int) -> np.ndarray:
         first, last = start // PAGE_SIZE, (end - 1) // PAGE_SIZE
         data = os.pread(self._pagemap, size := (last + 1 - first) * 8, first * 8)
         if len(data) < size:
