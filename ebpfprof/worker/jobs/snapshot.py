@@ -12,6 +12,9 @@ from ebpfprof.common.snapshots import Parts, Snapshot
 from ebpfprof.common.watchpoints import Finding, Inquiry
 from ebpfprof.worker.job import Job
 
+_NO_HOLDERS = "No holders were found"
+_TAKEN_IN_FULL = "taken in full"
+
 
 class MappedFile(msgspec.Struct, array_like=True):
     id: tuple[int, int]
@@ -66,15 +69,41 @@ class TakeSnapshot(Job[Taken | None]):
         from ebpfprof.worker.snapshot.census import Census
         from ebpfprof.worker.snapshot.inquiries import answer
         from ebpfprof.worker.snapshot.memory import Gone
+        from ebpfprof.worker.snapshot.outline import outline
+        from ebpfprof.worker.snapshot.readers import isolated, read_heaps
         from ebpfprof.worker.snapshot.targets import open_target
 
-        began = time.thread_time_ns()
+        began, taken = time.thread_time_ns(), None
         try:
-            census = Census(target := open_target(self, files))
+            listing = read_heaps(target := open_target(self, files))
+        except Gone:
+            return None
+
+        def in_full() -> Taken:
+            census = Census(target, listing)
             findings = answer(target, census, self.inquiries)
             snapshot = census.snapshot(self.rss)
             placed = census.place(self.watched, self.watched_sizes, snapshot)
+            target.kept[_TAKEN_IN_FULL] = True
+            return Taken(snapshot, listing.read_at_ns, placed, findings)
+
+        try:
+            with isolated(target, _NO_HOLDERS):
+                taken = in_full()
+        except MemoryError:
+            target.problems.append(f"{_NO_HOLDERS}: the profiler has too little memory for that.")
         except Gone:
-            return None
-        snapshot.cpu_ns = time.thread_time_ns() - began
-        return Taken(snapshot, census.read_at_ns, placed, findings)
+            if _TAKEN_IN_FULL in target.kept:
+                return None  # The earlier snapshot says more.
+            target.problems.append(f"{_NO_HOLDERS}: the process exited or called exec meanwhile.")
+        if taken is None:
+            gc.collect()
+            snapshot = outline(target, listing.heaps, self.rss)
+            taken = Taken(
+                snapshot,
+                listing.read_at_ns,
+                [None] * len(self.watched),
+                [None] * len(self.inquiries),
+            )
+        taken.snapshot.cpu_ns = time.thread_time_ns() - began
+        return taken

@@ -2,9 +2,7 @@
 
 import bisect
 import itertools
-import time
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,46 +13,67 @@ from ebpfprof.common.snapshots import LOST, NO_HOLDER, Fate, HeapTotals, Parts, 
 from ebpfprof.worker.jobs.snapshot import Placed
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
-from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, HolderTree, Root
+from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, NO_KNOWN_HOLDER, HolderTree, Root
 from ebpfprof.worker.snapshot.live import Live
-from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices, union
-from ebpfprof.worker.snapshot.pointers import Graph, GraphBuilder, search_roots
-from ebpfprof.worker.snapshot.readers import read_heaps
+from ebpfprof.worker.snapshot.lost import LostBlocks
+from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, union
+from ebpfprof.worker.snapshot.outline import heap_totals, split
+from ebpfprof.worker.snapshot.pointers import (
+    Graph,
+    GraphBuilder,
+    fixed_spans,
+    root_spans,
+    unnamed_roots,
+)
+from ebpfprof.worker.snapshot.readers import Listing, attempt, read_heaps
+from ebpfprof.worker.snapshot.recheck import Recheck
 from ebpfprof.worker.snapshot.strays import holders_of
 from ebpfprof.worker.snapshot.target import Target
+from ebpfprof.worker.snapshot.variables import Tier, Variables
 
-_UNHELD = {Fate.LOST: LOST, Fate.GARBAGE: "garbage", Fate.UNKNOWN: "no known holder"}
+_UNHELD = {Fate.LOST: LOST, Fate.GARBAGE: "garbage", Fate.UNKNOWN: NO_KNOWN_HOLDER}
 _MOST_DANGLING_ROOTS = 1024
 
 
 class Census:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        began = time.monotonic_ns()
-        heaps, failed = read_heaps(target)
-        self.read_at_ns = (began + time.monotonic_ns()) // 2
-        self._resident, unread, _ = target.memory.residency
-        if unread.size:
-            target.problems.append("Some memory is in swap or in a vast mapping, and was not read.")
-        self._searched_all = not (failed or unread.size or any(heap.moves for heap in heaps))
+    def __init__(self, target: Target, listing: Listing | None = None) -> None:
+        heaps, failed, _ = listing or read_heaps(target)
+        self._target, self._resident = target, target.memory.residency.anonymous
+        self._searched_all = not (failed or any(heap.moves for heap in heaps))
         self.objects = Objects(heaps)
+        self._managed = self.objects.by_type([heap.managed for heap in heaps])
         self._groups = [group for heap in heaps for group in heap.roots]
-        self._groups += search_roots(target, self.objects)
+        self._lost_blocks: LostBlocks | None = None
+        self._find_holders()
+
+    def _find_holders(self) -> None:
+        target, objects = self._target, self.objects
+        rest, fixed = root_spans(target, objects), fixed_spans(objects)
+        variables = [Variables(target, each, rest & each.spans, fixed) for each in target.modules]
+        self._groups += unnamed_roots(target, objects, rest)
+        builder, live = GraphBuilder(target, objects), Live(target, objects)
+        builder.add_edges()
+        self._all_edges = builder.complete
+        self._searched_all &= builder.complete
+        self._groups += [group for each in variables for group in each.roots(live)]
         counts = (int(np.max(group.numbers, initial=0)) + 1 for group in self._groups)
         self._first_roots = [0, *itertools.accumulate(counts)]
-        self._managed = self.objects.by_type([heap.managed for heap in heaps])
-
-        builder = GraphBuilder(target, self.objects)
-        builder.add_edges()
-        live = Live(target, self.objects)
         pointed = [self._pointed_to(group, live) for group in self._groups]
+
         graph = builder.finish()
         self.forest = forest = Forest(graph)
         self._grow(forest, pointed)
         self._place_unreached(forest, graph)
-        del graph
+        del graph, pointed
         forest.finish()
-        self.tree = HolderTree(self.objects, forest, self._root)
+        totals = forest.totals(objects.sizes)
+        for top in list(
+            Recheck(target, objects, forest, builder.fresh).broken(totals, self._group)
+        ):
+            forest.move(top, self._number_of(Fate.UNKNOWN), totals)
+        self.tree = HolderTree(target, objects, forest, self._root)
+        self.tree.name_largest(totals)
+        del totals
         self.tree.add_up(self._resident)
 
     def snapshot(self, rss: Parts) -> Snapshot:
@@ -120,38 +139,59 @@ class Census:
         for rank in Rank:
             waiting = forest.open() if rank == Rank.RUNTIME else np.zeros(0, np.int32)
             for turn in sorted(turn for turn in turns if turn[0] == rank):
+                if turn == (Rank.NATIVE_GLOBAL, Tier.PASSING):
+                    forest.follow_weak()
                 forest.grow(*map(np.concatenate, zip(*turns[turn], strict=True)))
             forest.resume(waiting)
+            forest.follow_weak()
 
     def _place_unreached(self, forest: Forest, graph: Graph) -> None:
         objects = self.objects
         unheld = Fate.LOST if self._searched_all else Fate.UNKNOWN
 
         def give(fate: Fate, chosen: I64) -> None:
-            number = self._first_roots[-1] + list(Fate).index(fate)
-            forest.grow(np.full(len(chosen), number, np.int32), chosen.astype(np.int32))
+            roots = np.full(len(chosen), self._number_of(fate), np.int32)
+            forest.grow(roots, chosen.astype(np.int32))
+            forest.follow_weak()
 
-        for number, heap in enumerate(objects.heaps):
+        for number, heap in enumerate(objects.heaps if self._all_edges else ()):
             if type(heap).leaked is not Heap.leaked:
-                own = np.flatnonzero(
-                    forest.unreached & (objects.heap_of_type == number)[objects.types]
-                )
-                pointers = np.zeros(len(objects), np.int32)
-                np.add.at(pointers, graph.targets, np.int32(1))
-                give(
-                    unheld, own[heap.leaked(objects.addresses[own], pointers[own].astype(np.int64))]
-                )
-        give(Fate.GARBAGE, np.flatnonzero(forest.unreached & self._managed[objects.types]))
+                what = f"Lost objects of {heap.name} were not looked for"
+                leaked = attempt(self._target, what, self._leaked, number, graph)
+                give(unheld, np.zeros(0, np.int64) if leaked is None else leaked)
+        unused = Fate.GARBAGE if self._all_edges else Fate.UNKNOWN
+        give(unused, np.flatnonzero(forest.unreached & self._managed[objects.types]))
+        if self._searched_all and not self._managed.all():
+            self._lost_blocks = LostBlocks(self._target, objects, np.flatnonzero(forest.unreached))
+            give(Fate.UNKNOWN, self._lost_blocks.doubtful())
         give(unheld, np.flatnonzero(forest.unreached))
 
-    def _root(self, number: int) -> Root:
+    def _leaked(self, number: int, graph: Graph) -> I64:
+        objects = self.objects
+        own = np.flatnonzero(
+            self.forest.unreached & (objects.heap_of_type == number)[objects.types]
+        )
+        pointers = np.zeros(len(objects), np.int32)
+        np.add.at(pointers, graph.targets, np.int32(1))
+        counts = pointers[own].astype(np.int64)
+        return own[objects.heaps[number].leaked(objects.addresses[own], counts)]
+
+    def _number_of(self, fate: Fate) -> int:
+        """The number of the root that stands for it."""
+        return self._first_roots[-1] + list(Fate).index(fate)
+
+    def _group(self, number: int) -> Roots | None:
         group = bisect.bisect_right(self._first_roots, number) - 1
-        number -= self._first_roots[group]
-        if group < len(self._groups):
-            roots = self._groups[group]
-            return Root(partial(roots.name, number), internal=roots.rank == Rank.RUNTIME)
-        fate = list(Fate)[number]
-        return Root(partial(_UNHELD.__getitem__, fate), fate)
+        return self._groups[group] if group < len(self._groups) else None
+
+    def _root(self, number: int) -> Root:
+        roots = self._group(number)
+        number -= self._first_roots[bisect.bisect_right(self._first_roots, number) - 1]
+        if roots is None:
+            fate = list(Fate)[number]
+            return Root(partial(_UNHELD.__getitem__, fate), fate)
+        name = partial(attempt, self._target, "Some roots were not named", roots.name, number)
+        return Root(name, internal=roots.rank == Rank.RUNTIME)
 
     def _with_fate(self, fate: Fate) -> Bools:
         flags = np.array([holder.fate == fate for holder in self.tree.holders])
@@ -170,43 +210,15 @@ class Census:
         objects = self.objects
         own = (objects.heap_of_type == number)[objects.types]
         owned = (objects.spans[number] & self._resident).size
-        tops = [holder for holder in heap.holders if holder.parent == NO_HOLDER]
-        given = sum(holder.bytes for holder in tops)
-        live = min(owned, self._resident_bytes(own & ~(garbage & heap.managed)))
-        live += given - sum(holder.untouched_bytes for holder in tops)
-        free = max(owned - live, 0)
-        count = len(heap.addresses) + sum(holder.objects for holder in tops)
-        size = int(heap.sizes.sum(dtype=np.int64)) + given
-        remedy = heap.remedy(free)
-        return HeapTotals(heap.name, heap.managed, count, size, live, free, remedy)
+        totals = heap_totals(heap, owned, self._resident_bytes(own & ~(garbage & heap.managed)))
+        what = f"No remedy was found for {heap.name}"
+        totals.remedy = attempt(self._target, what, heap.remedy, totals.free_bytes)
+        return totals
 
     def _lost(self) -> int | None:
-        """A block that was made while the memory was read has no holder only in one snapshot."""
-        objects, kept = self.objects, self._target.kept
-        before = kept.pop(_UNHELD[Fate.LOST], None)
-        if not self._searched_all or all(heap.managed for heap in objects.heaps):
+        blocks = self._lost_blocks
+        if blocks is None or (again := blocks.confirm(self._with_fate(Fate.LOST))) is None:
             return None
-        lost = self._with_fate(Fate.LOST) & ~self._managed[objects.types]
-        indexes = np.flatnonzero(lost)
-        keys = objects.addresses[indexes] << 12 | objects.sizes[indexes].astype(np.int64) % 4093
-        kept[_UNHELD[Fate.LOST]] = keys
-        if before is None:
-            return None if len(keys) else 0
-        for part in slices(len(keys)):
-            again = np.append(before, 0)[before.searchsorted(keys[part])] == keys[part]
-            lost[indexes[part]] = again
-        return self._resident_bytes(lost)
-
-
-def split(rss: Parts, heaps: Sequence[HeapTotals], stacks: int) -> Parts:
-    """Takes what is known out of `other`. The process runs on, so the sum may be too high."""
-    known = {"stacks": stacks}
-    for figure in ("live", "free"):
-        for kind, managed in (("managed", True), ("native", False)):
-            own = (heap for heap in heaps if heap.managed == managed)
-            known[f"{kind}_{figure}"] = sum(getattr(heap, f"{figure}_bytes") for heap in own)
-    left = rss.other
-    for name, size in known.items():
-        known[name] = min(size, left)
-        left -= known[name]
-    return replace(rss, **known, other=left)
+        chosen = np.zeros(len(self.objects), np.bool_)
+        chosen[again] = True
+        return self._resident_bytes(chosen)

@@ -14,8 +14,11 @@ from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import ELEMENT
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, slices
+from ebpfprof.worker.snapshot.readers import attempt
 from ebpfprof.worker.snapshot.spans import Spans
+from ebpfprof.worker.snapshot.target import Target
 
+NO_KNOWN_HOLDER = "no known holder"
 LARGE_OBJECT = 1 << 14
 _LEAST_BYTES = 4096
 _MOST_HOLDERS = 600
@@ -29,13 +32,16 @@ _LONGEST_NAME = 200
 
 
 class Root(NamedTuple):
-    name: Callable[[], str]
+    name: Callable[[], str | None]
     fate: Fate = Fate.HELD
     internal: bool = False
 
 
 class HolderTree:
-    def __init__(self, objects: Objects, forest: Forest, root: Callable[[int], Root]) -> None:
+    def __init__(
+        self, target: Target, objects: Objects, forest: Forest, root: Callable[[int], Root]
+    ) -> None:
+        self._target = target
         self._objects, self._forest, self._root = objects, forest, root
         self.holders = [Holder(SMALL_ROOTS, NO_HOLDER, Fate.HELD, 0, 0, 0, [])]
         self._numbers: dict[tuple[int, str], int] = {}
@@ -46,7 +52,6 @@ class HolderTree:
         """By holder: the object that its path leads to, or the one of them that holds the most."""
         self.types: list[TypeTotal] = []
         """Of all holders but the garbage."""
-        self._name_largest()
 
     def add_up(self, resident: Spans) -> None:
         objects = self._objects
@@ -71,9 +76,8 @@ class HolderTree:
         self.types = self._largest(whole, 4 * _MOST_TYPES)
         self._add_origins()
 
-    def _name_largest(self) -> None:
+    def name_largest(self, totals: np.ndarray) -> None:
         forest = self._forest
-        totals = forest.totals(self._objects.sizes)
         tops = np.flatnonzero(forest.parents < 0)
         roots, of_tops = np.unique(~forest.parents[tops], return_inverse=True)
         held = np.bincount(of_tops, totals[tops], len(roots))
@@ -81,18 +85,24 @@ class HolderTree:
         for rank, place in enumerate((-held).argsort(kind="stable").tolist()):
             root = self._root(int(roots[place]))
             if root.fate != Fate.HELD or (rank < _MOST_HOLDERS / 2 and held[place] >= _LEAST_BYTES):
-                of_roots[place] = self._holder(NO_HOLDER, root.name(), root.fate)
-                self.holders[of_roots[place]].internal = root.internal
+                of_roots[place] = self._top(root)
             elif rank > _MOST_HOLDERS:
                 break
         for place in range(max(len(roots) - len(Fate), 0), len(roots)):
             if (root := self._root(int(roots[place]))).fate != Fate.HELD:
-                of_roots[place] = self._holder(NO_HOLDER, root.name(), root.fate)
+                of_roots[place] = self._top(root)
         self.of_objects[tops] = of_roots[of_tops]
         self._descend(np.flatnonzero(totals >= _LEAST_BYTES), totals)
         for level, parents in forest.by_level():
             inherits = self.of_objects[level] == NO_HOLDER
             self.of_objects[level[inherits]] = self.of_objects[parents[inherits]]
+
+    def _top(self, root: Root) -> int:
+        if (name := root.name()) is None:
+            return self._holder(NO_HOLDER, NO_KNOWN_HOLDER, Fate.UNKNOWN)
+        number = self._holder(NO_HOLDER, name, root.fate)
+        self.holders[number].internal = root.internal
+        return number
 
     def _descend(self, heavy: I64, totals: I64) -> None:
         """Follows the links to the objects that hold much, the heaviest first."""
@@ -120,7 +130,8 @@ class HolderTree:
         """Gives an object its holder, by the link from its parent. False if the path ends."""
         objects, parent = self._objects, int(self._forest.parents[child])
         above = int(self.of_objects[parent])
-        link = objects.heap_of(parent).link(*objects.addresses[[parent, child]].tolist())
+        heap, addresses = objects.heap_of(parent), objects.addresses[[parent, child]].tolist()
+        link = attempt(self._target, "Some fields were not named", heap.link, *addresses)
         steps = self._steps[above]
         # A link that repeats itself is that of a list or a tree.
         recurs = objects.types[parent] == objects.types[child] and link != ELEMENT
@@ -131,7 +142,7 @@ class HolderTree:
         return True
 
     def _holder(self, parent: int, name: str, fate: Fate) -> int:
-        name = name[:_LONGEST_NAME].encode(errors="replace").decode()
+        name = printable(name)
         if (parent, name) not in self._numbers:
             self._numbers[parent, name] = len(self.holders)
             self._steps.append((*(self._steps[parent] if parent != NO_HOLDER else ()), name))
@@ -164,7 +175,7 @@ class HolderTree:
         own = itertools.islice((each for each in ordered[most:] if each.role == Role.OWN), 4)
         chosen = [*ordered[:most], *own]
         for total in chosen:
-            total.name = total.name[:_LONGEST_NAME].encode(errors="replace").decode()
+            total.name = printable(total.name)
         return chosen
 
     def _add_origins(self) -> None:
@@ -182,6 +193,10 @@ class HolderTree:
         for each, sizes in zip(self.holders, origins, strict=True):
             largest = heapq.nlargest(_MOST_ORIGINS, sizes.items(), key=lambda item: item[1])
             each.origins = [Origin(list(frames), name, size) for (frames, name), size in largest]
+
+
+def printable(name: str) -> str:
+    return name[:_LONGEST_NAME].encode(errors="replace").decode()
 
 
 def _nothing() -> I64:

@@ -1,5 +1,7 @@
 """Looks at single blocks as they are now. The process has run on since its objects were listed."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ebpfprof.common.arrays import I64, Bools
@@ -15,6 +17,7 @@ _LIST_LENGTH = 256
 _LINK_WORDS = 16
 _MOST_LINKS = 4
 _MOST_TRIES = 4
+_MOST_HEADS = 64
 
 
 class Live:
@@ -24,7 +27,8 @@ class Live:
         self._target, self._memory, self._objects = target, target.memory, objects
         self._heaps = [heap for heap in objects.heaps if tells_sizes(heap)]
         pairs = zip(objects.spans, objects.heaps, strict=True)
-        self._foreign = union([spans for spans, heap in pairs if not tells_sizes(heap)])
+        others = [spans for spans, heap in pairs if not tells_sizes(heap)]
+        self._foreign = union([*others, *(module.spans for module in target.modules)])
         self._steps_left = _MOST_STEPS if self._heaps else 0
 
     def size_now(self, address: int) -> int:
@@ -53,15 +57,18 @@ class Live:
                 waiting += filter(self._memory.region_at, new)
         return found
 
-    def list_at(self, slot: int) -> list[int]:
-        """Known nodes near the head, if the word at this address leads to a long linked list.
+    def lists(self, slots: I64) -> Iterator[tuple[int, I64]]:
+        """The places of the slots that lead to long linked lists, and the nodes near each head."""
+        for place, slot in enumerate(slots[:_MOST_HEADS].tolist()):
+            if nodes := self._list_at(slot):
+                yield place, self._objects.addresses[nodes]
 
-        The first nodes may last only for microseconds, so nothing is checked on the way.
-        """
+    def _list_at(self, slot: int) -> list[int]:
+        """The first nodes may last only for microseconds, so nothing is checked on the way."""
         memory, objects = self._memory, self._objects
         for _ in range(_MOST_TRIES if self._steps_left > 0 else 0):
             self._steps_left -= 1
-            words = memory.unpack(f"{_LINK_WORDS}q", head := memory.word(slot))
+            words = memory.unpack(f"{_LINK_WORDS}q", memory.word(slot))
             links = [n for n, word in enumerate(words) if word % 8 == 0 and memory.region_at(word)]
             for link in links[:_MOST_LINKS]:
                 nodes = self._chain(words[link], 8 * link)
@@ -73,8 +80,6 @@ class Live:
                         if 8 * link < objects.scanned[found[-1]]:
                             known: list[int] = found[alike].tolist()
                             return known
-            if memory.word(slot) == head and not links:
-                break
         return []
 
     def _chain(self, node: int, offset: int) -> list[int]:

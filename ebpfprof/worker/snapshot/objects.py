@@ -81,20 +81,41 @@ class Objects:
             found[part][order[hit]] = nearest[hit]
         return found
 
+    def around(self, slots: I64) -> I32:
+        """The object in whose searched part each lies, or `NOWHERE`. They are in order."""
+        if not (len(self) and len(slots)):
+            return np.full(len(slots), NOWHERE, np.int32)
+        first, end = self.addresses.searchsorted(slots[[0, -1]], "right")
+        found = self.addresses[first:end].searchsorted(slots, "right") + (first - 1)
+        own = (found >= 0) & (slots - self.addresses[found] < self.scanned[found])
+        return np.where(own, found, NOWHERE).astype(np.int32)
+
     def _hand_over(self, number: int) -> Bools | slice:
         """Gives the blocks of a native heap that hold managed objects away. Returns the rest."""
         heap, kept = self.heaps[number], None
         for other, owner in enumerate(self.heaps):
             if owner.managed and not heap.managed and len(owner.spans & heap.spans):
-                ends = heap.addresses + heap.sizes
-                # A size includes the header, which lies before the address.
-                taken = owner.spans.covered(
-                    heap.addresses, np.maximum(ends - 16, heap.addresses + 1)
-                )
-                kept = (taken == 0) if kept is None else kept & (taken == 0)
-                self.spans[other] |= Spans(heap.addresses[taken > 0], ends[taken > 0])
+                taken = taken_by(owner.spans, heap.addresses, heap.sizes)
+                kept = ~taken if kept is None else kept & ~taken
+                starts = heap.addresses[taken]
+                self.spans[other] |= Spans(starts, starts + heap.sizes[taken])
                 self.spans[number] -= self.spans[other]
         return slice(None) if kept is None else kept
+
+
+def block_ends(addresses: I64, sizes: np.ndarray) -> I64:
+    """No further than they reach. A size includes the header, which lies before the address."""
+    ends: I64 = addresses + np.maximum(sizes.astype(np.int64) - 16, 1)
+    return ends
+
+
+def taken_by(spans: Spans, addresses: I64, sizes: np.ndarray) -> Bools:
+    """Which native blocks overlap the spans."""
+    taken = np.zeros(len(addresses), np.bool_)
+    for part in slices(len(addresses) if len(spans) else 0):
+        starts = addresses[part]
+        taken[part] = spans.covered(starts, block_ends(starts, sizes[part])) > 0
+    return taken
 
 
 def _scanned(heap: Heap) -> np.ndarray:

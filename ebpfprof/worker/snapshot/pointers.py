@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebpfprof.common.arrays import I32, I64
+from ebpfprof.common.arrays import I32, I64, Bools
 from ebpfprof.common.snapshots import MAPPINGS
-from ebpfprof.worker.snapshot.heap import Rank, Roots
+from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
 from ebpfprof.worker.snapshot.live import Live
 from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, union
+from ebpfprof.worker.snapshot.readers import attempt
 from ebpfprof.worker.snapshot.spans import Spans
-from ebpfprof.worker.snapshot.target import Module, Target
-from ebpfprof.worker.symbolize.demangle import function_name
+from ebpfprof.worker.snapshot.target import Target
 
 STACKS = "the threads' stacks"
 _NEAR = 1 << 14
@@ -25,56 +25,51 @@ class Graph(NamedTuple):
     firsts: I32
     targets: I32
     """Object `n` points to `targets[firsts[n]:firsts[n + 1]]`."""
+    weak: Bools | None = None
+    """By edge: whether it is of a kind that stale words often seem to be."""
 
 
-def search_roots(target: Target, objects: Objects) -> list[Roots]:
-    """The pointers in all private memory that is no heap's."""
-    heaps, memory = objects.heaps, target.memory
-    rest = memory.residency.anonymous - union([*objects.spans, *(heap.hidden for heap in heaps)])
-    fixed = union([s for s, heap in zip(objects.spans, heaps, strict=True) if not heap.moves])
-    on_stacks = union(
-        [s for s, h in zip(objects.spans, heaps, strict=True) if not h.stacks_searched]
+def fixed_spans(objects: Objects) -> Spans:
+    """Of the heaps whose objects stay in place."""
+    return union(
+        [s for s, heap in zip(objects.spans, objects.heaps, strict=True) if not heap.moves]
     )
-    variables = [(module, rest & module.spans) for module in target.modules]
+
+
+def root_spans(target: Target, objects: Objects) -> Spans:
+    """All private memory that is no heap's."""
+    taken = union([*objects.spans, *(heap.hidden for heap in objects.heaps)])
+    return target.memory.residency.anonymous - taken
+
+
+def searched_spans(target: Target, objects: Objects) -> Spans:
+    """Where objects are searched for pointers. Large ones that hold none need not be read."""
+    pairs = zip(objects.spans, objects.heaps, strict=True)
+    searched = union([spans for spans, heap in pairs if heap.scanned is not None])
+    large = np.flatnonzero(objects.sizes >= 1 << 14)
+    starts = objects.addresses[large]
+    leaves = Spans(starts + objects.scanned[large], starts + objects.sizes[large] - 64)
+    return ((searched & target.memory.residency.anonymous) - leaves).bridged(_NEAR)
+
+
+def unnamed_roots(target: Target, objects: Objects, rest: Spans) -> Iterator[Roots]:
+    """The pointers in the stacks and in unknown mappings."""
+    pairs = zip(objects.spans, objects.heaps, strict=True)
+    on_stacks = union([spans for spans, heap in pairs if not heap.stacks_searched])
     others = rest - union([target.stacks, *(module.spans for module in target.modules)])
-    roots = [each for module, own in variables for each in _variables(target, module, own, fixed)]
     for rank, name, spans, into in (
         (Rank.STACK, STACKS, rest & target.stacks_in_use, on_stacks),
-        (Rank.MAPPING, MAPPINGS, others, fixed),
+        (Rank.MAPPING, MAPPINGS, others, fixed_spans(objects)),
     ):
-        found = [np.unique(values) for _, values in find_pointers(memory, spans, into)]
+        found = [np.unique(values) for _, values in find_pointers(target.memory, spans, into)]
         values = np.concatenate([np.zeros(0, np.int64), *found])
-        roots.append(Roots(rank, [name].__getitem__, np.zeros(len(values), np.int64), values))
-    return roots
+        yield Roots(rank, [name].__getitem__, np.zeros(len(values), np.int64), values)
 
 
-def _variables(target: Target, module: Module, spans: Spans, into: Spans) -> Iterator[Roots]:
-    """A variable that keeps changing holds only what the others do not.
-
-    It may be a stale pointer to a freed block, whose address the head of a list has taken.
-    """
-    memory, nothing = target.memory, np.zeros(0, np.int64)
-    found = [(nothing, nothing), *find_pointers(memory, spans, into)]
+def all_pointers(memory: Memory, spans: Spans, into: Spans) -> tuple[I64, I64]:
+    found = [(np.zeros(0, np.int64),) * 2, *find_pointers(memory, spans, into)]
     slots, values = map(np.concatenate, zip(*found, strict=True))
-    if not len(slots):
-        return
-    before, held, changing = target.kept.get(("variables", module.bias), (nothing,) * 3)
-    changing = np.union1d(changing, before[memory.gather(before) != held])
-    target.kept["variables", module.bias] = slots, values, changing
-    names, numbers = module.variables_at(slots)
-    for tier in (0, 1):
-        own = np.isin(slots, changing) == tier
-        yield Roots(
-            Rank.NATIVE_GLOBAL,
-            lambda n: variable_name(module, names[n]),
-            numbers[own],
-            values[own],
-            tier,
-        )
-
-
-def variable_name(module: Module, symbol: str) -> str:
-    return function_name(symbol) if symbol else f"variables of {module.name}"
+    return slots, values
 
 
 def find_pointers(memory: Memory, spans: Spans, into: Spans) -> Iterator[tuple[I64, I64]]:
@@ -90,28 +85,28 @@ def find_pointers(memory: Memory, spans: Spans, into: Spans) -> Iterator[tuple[I
 
 class GraphBuilder:
     def __init__(self, target: Target, objects: Objects) -> None:
-        self._memory, self._objects = target.memory, objects
-        fixed = (s for s, heap in zip(objects.spans, objects.heaps, strict=True) if not heap.moves)
-        self._fixed = union(list(fixed))
+        self._target, self._objects = target, objects
+        self._native = objects.by_type([not heap.managed for heap in objects.heaps])
         self._batches: list[tuple[I32, I32]] = []
-        self._dangling: list[tuple[int, int]] = []
-        """Objects, and their pointers to a heap's memory that was free when it was read."""
+        """Sources and targets. That of a weak edge is inverted."""
+        self._dangling = [np.zeros((2, 0), np.int64)]
+        """Slots, and their pointers to a heap's memory that was free when it was read."""
+        self._room = _MOST_DANGLING
         self._live = Live(target, objects)
+        self.fresh: Bools = np.zeros(len(objects), np.bool_)
+        """The objects that were reached through newer ones."""
+        self.complete = True
 
     def add_edges(self) -> None:
-        objects = self._objects
+        target, objects = self._target, self._objects
         for heap in objects.heaps:
-            for parents, children in heap.edges:
-                self._add(objects.find(parents), objects.find(children))
-        pairs = zip(objects.spans, objects.heaps, strict=True)
-        searched = union([spans for spans, heap in pairs if heap.scanned is not None])
-        searched = ((searched & self._memory.residency.anonymous) - self._leaves()).bridged(_NEAR)
-        for slots, values in find_pointers(self._memory, searched, self._fixed):
+            what = f"Some references in the heap of {heap.name} were not read"
+            self.complete &= bool(attempt(target, what, self._add_given, heap))
+        searched, fixed = searched_spans(target, objects), fixed_spans(objects)
+        for slots, values in find_pointers(target.memory, searched, fixed):
             self._add_found(slots, values)
-        self._memory.refresh()
-        for parent, pointer in self._dangling:
-            if beyond := self._live.follow(pointer):
-                self._add(np.full(len(beyond), parent, np.int32), np.array(beyond, np.int32))
+        target.memory.refresh()
+        self._add_fresh()
 
     def finish(self) -> Graph:
         """Sorts the edges by their sources, a batch at a time."""
@@ -129,30 +124,50 @@ class GraphBuilder:
             places = (free[sources[starts]] - starts).repeat(counts) + np.arange(len(sources))
             targets[places] = children[order]
             free[sources[starts]] += counts.astype(np.int32)
-        return Graph(firsts[:-1], targets)
+        if not (weak := targets < 0).any():
+            return Graph(firsts[:-1], targets)
+        return Graph(firsts[:-1], np.invert(targets, out=targets, where=weak), weak)
 
-    def _leaves(self) -> Spans:
-        """The large objects that hold no pointers need not be read."""
-        objects = self._objects
-        large = np.flatnonzero(objects.sizes >= 1 << 14)
-        starts = objects.addresses[large]
-        return Spans(starts + objects.scanned[large], starts + objects.sizes[large] - 64)
+    def _add_given(self, heap: Heap) -> bool:
+        for parents, children in heap.edges:
+            self._add(self._objects.find(parents), self._objects.find(children))
+        return True
 
     def _add_found(self, slots: I64, values: I64) -> None:
         objects = self._objects
-        if not (len(objects) and len(slots)):
+        own = (sources := objects.around(slots)) != NOWHERE
+        if not own.any():
             return
-        # The slots are in order and close together, so only a few objects can hold them.
-        first, end = objects.addresses.searchsorted(slots[[0, -1]], "right")
-        sources = objects.addresses[first:end].searchsorted(slots, "right") + (first - 1)
-        own = (sources >= 0) & (slots - objects.addresses[sources] < objects.scanned[sources])
-        sources, values = sources[own], values[own]
+        slots, sources, values = slots[own], sources[own], values[own]
         children = objects.find(values)
-        self._add(sources.astype(np.int32), children)
-        room = _MOST_DANGLING - len(self._dangling)
-        dangling = np.flatnonzero(children == NOWHERE)
-        dangling = dangling[self._live.may_be_new(values[dangling])][: min(room, 64)]
-        self._dangling += zip(sources[dangling].tolist(), values[dangling].tolist(), strict=True)
+        if self._room and len(dangling := np.flatnonzero(children == NOWHERE)):
+            dangling = dangling[self._live.may_be_new(values[dangling])][: min(self._room, 64)]
+            self._dangling.append(np.array([slots[dangling], values[dangling]]))
+            self._room -= len(dangling)
+        known = (children != NOWHERE) & (sources != children)
+        sources, children, values = sources[known], children[known], values[known]
+        # An old pointer whose low bytes have been overwritten leads into the middle of some block.
+        inner = np.flatnonzero(values - objects.addresses[children] >= 8)
+        types = objects.types[children[inner]]
+        weak = inner[self._native[types] & (types != objects.types[sources[inner]])]
+        children[weak] = ~children[weak]
+        self._batches.append((sources, children))
+
+    def _add_fresh(self) -> None:
+        """Follows the pointers to blocks that are newer than the list of objects."""
+        objects, kept = self._objects, self._target.kept
+        slots, values = np.hstack(self._dangling)
+        moved = slots[self._target.memory.gather(slots) != values]
+        heads = np.append(kept.get(GraphBuilder, slots[:0]), moved)
+        heads = heads[np.sort(np.unique(heads, return_index=True)[1])]
+        lists = dict(self._live.lists(heads))
+        kept[GraphBuilder] = heads = heads[list(lists)]
+        found = [objects.find(nodes) for nodes in lists.values()]
+        found += [np.array(self._live.follow(value), np.int32) for value in values.tolist()]
+        for parent, children in zip(objects.find(np.append(heads, slots)), found, strict=True):
+            if len(children):
+                self.fresh[children] = True
+                self._add(np.full(len(children), parent, np.int32), children)
 
     def _add(self, sources: I32, children: I32) -> None:
         known = (sources != NOWHERE) & (children != NOWHERE) & (sources != children)

@@ -3,14 +3,16 @@
 import importlib
 import os
 import pkgutil
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.worker.snapshot import native
+from ebpfprof.worker.snapshot.checks import checked
 from ebpfprof.worker.snapshot.heap import Heap, Unreadable
 from ebpfprof.worker.snapshot.memory import Gone
 from ebpfprof.worker.snapshot.target import Target
@@ -18,8 +20,15 @@ from ebpfprof.worker.snapshot.target import Target
 T = TypeVar("T")
 
 
-def read_heaps(target: Target) -> tuple[list[Heap], bool]:
-    """Also returns whether the process has a runtime whose heap could not be read."""
+class Listing(NamedTuple):
+    heaps: list[Heap]
+    failed: bool
+    """Some memory, or the heap of one of the process's runtimes, could not be read."""
+    read_at_ns: int
+
+
+def read_heaps(target: Target) -> Listing:
+    began = time.monotonic_ns()
     heaps: list[Heap] = []
     for each in (m for m in pkgutil.iter_modules(native.__path__) if not m.name.startswith("_")):
         allocator = importlib.import_module(f"{native.__name__}.{each.name}")
@@ -32,11 +41,16 @@ def read_heaps(target: Target) -> tuple[list[Heap], bool]:
                 target, runtime.title, partial(part.read_heaps, target, module, allocators)
             )
             heaps, failed = heaps + (found or []), failed or found is None
-    return heaps, failed
+    if target.memory.residency.unread.size:
+        target.problems.append("Some memory is in swap or in a vast mapping, and was not read.")
+        failed = True
+    return Listing(heaps, failed, (began + time.monotonic_ns()) // 2)
 
 
 def _read(target: Target, title: str, reader: Callable[[], list[Heap]]) -> list[Heap] | None:
-    return attempt(target, f"The heap of {title} was not read", reader)
+    return attempt(
+        target, f"The heap of {title} was not read", lambda: list(map(checked, reader()))
+    )
 
 
 def attempt(target: Target, what: str, function: Callable[..., T], *arguments: Any) -> T | None:

@@ -4,9 +4,10 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.snapshots import LOST, MAPPINGS, NO_HOLDER, Fate, Holder
-from ebpfprof.worker.snapshot.pointers import find_pointers, variable_name
+from ebpfprof.worker.snapshot.pointers import find_pointers
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Target
+from ebpfprof.worker.snapshot.variables import variable_name
 
 
 def holders_of(target: Target, starts: I64, sizes: I64) -> list[Holder]:

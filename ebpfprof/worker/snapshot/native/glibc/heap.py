@@ -43,8 +43,8 @@ class GlibcHeap(Heap):
             return 0
         if self.memory.word(address + size - 8) & (PREV_INUSE | IS_MMAPPED | 8) != PREV_INUSE:
             return 0
-        free = self._in_fast_bin(address, size, first) or self._in_free_chunk(address)
-        return 0 if free else size - 8
+        cached = self._in_tcache(address, size, first) or self._in_fast_bin(address, size, first)
+        return 0 if cached or self._in_free_chunk(address) else size - 8
 
     def remedy(self, free_bytes: int) -> str | None:
         if not free_bytes or not len(self.addresses):
@@ -60,6 +60,13 @@ class GlibcHeap(Heap):
         top = self.memory.word(arena.top_field)
         size = self.memory.word(top + 8) & ~FLAGS
         return (top, top + size) if 0 < size < 1 << 47 else (0, 0)
+
+    def _in_tcache(self, address: int, size: int, first_word: int) -> bool:
+        """By its masked link, for the key is unknown if all tcaches were empty when read."""
+        if self.tcache_keys or not self.masked_links:
+            return False
+        link = first_word ^ address >> 12
+        return not link or self.memory.word(link - 8) & ~FLAGS == size
 
     def _in_fast_bin(self, address: int, size: int, first_word: int) -> bool:
         if size > _LARGEST_FAST or not self.arenas[0].fast_bins:

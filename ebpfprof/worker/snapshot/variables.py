@@ -1,0 +1,74 @@
+"""The binaries' variables as roots. They are read before and after the heaps are searched."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+import numpy as np
+
+from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.worker.snapshot.heap import Rank, Roots
+from ebpfprof.worker.snapshot.live import Live
+from ebpfprof.worker.snapshot.pointers import all_pointers
+from ebpfprof.worker.snapshot.spans import Spans
+from ebpfprof.worker.snapshot.target import Module, Target
+from ebpfprof.worker.symbolize.demangle import function_name
+
+_FEW_CHANGES = 8
+
+
+class Tier(IntEnum):
+    STEADY = 0
+    CHANGING = 1
+    """It may be a stale pointer to a freed block, whose address the head of a list has taken."""
+    PASSING = 2
+    """Another block may have been at that address when it was searched."""
+
+
+class Variables:
+    """Of one module."""
+
+    def __init__(self, target: Target, module: Module, spans: Spans, into: Spans) -> None:
+        self._target, self._module, self._spans, self._into = target, module, spans, into
+        self._before = all_pointers(target.memory, spans, into)
+
+    def roots(self, live: Live) -> Iterator[Roots]:
+        module, kept = self._module, self._target.kept
+        slots, values = now = all_pointers(self._target.memory, self._spans, self._into)
+        old_slots, old_values = self._before
+        if not len(slots) + len(old_slots):
+            return
+        last, changing = kept.get((Variables, module.bias), (now, slots[:0]))
+        moved, gone = ~_among(now, self._before), ~_among(self._before, now)
+        changed = [changing, slots[moved], last[0][~_among(last, now)]]
+        kept[Variables, module.bias] = now, (changing := np.unique(np.concatenate(changed)))
+
+        names, numbers = module.variables_at(np.append(slots, old_slots[gone]))
+        numbers, old_numbers = numbers[: len(slots)], numbers[len(slots) :]
+        tiers = np.where(np.isin(slots, changing), Tier.CHANGING, Tier.STEADY)
+        few = np.bincount(numbers, tiers == Tier.CHANGING)[numbers] <= _FEW_CHANGES
+        tiers[moved & ~few] = Tier.PASSING
+
+        def name(number: int) -> str:
+            return variable_name(module, names[number])
+
+        for tier in Tier:
+            yield Roots(
+                Rank.NATIVE_GLOBAL, name, numbers[tiers == tier], values[tiers == tier], tier
+            )
+        yield Roots(Rank.NATIVE_GLOBAL, name, old_numbers, old_values[gone], Tier.PASSING)
+        heads = np.flatnonzero(tiers == Tier.CHANGING)
+        for place, nodes in live.lists(slots[heads := heads[(~few[heads]).argsort(kind="stable")]]):
+            own = np.full(len(nodes), numbers[heads[place]])
+            yield Roots(Rank.NATIVE_GLOBAL, name, own, nodes, Tier.CHANGING)
+
+
+def variable_name(module: Module, symbol: str) -> str:
+    return function_name(symbol) if symbol else f"variables of {module.name}"
+
+
+def _among(some: tuple[I64, I64], others: tuple[I64, I64]) -> Bools:
+    """Whether each slot has the same value among the others, whose slots are in order."""
+    places = others[0].searchsorted(some[0])
+    same: Bools = np.append(others[0], 0)[places] == some[0]
+    same &= np.append(others[1], 0)[places] == some[1]
+    return same
