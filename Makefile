@@ -56,6 +56,7 @@ test-unit: .venv/.dev ## Run the tests that need no root, BPF or compiler
 	@$(BIN)/python -m pytest -n 2 --dist loadfile tests/unit tests/contract $(ARGS)
 
 test-long: test-tools bpf ## Run the tests that are too slow for CI, but for those under QEMU
+	@$(AS_ROOT) $(BIN)/python scripts/install_test_tools.py long
 	@$(AS_ROOT) $(BIN)/python -m pytest -m long --ignore tests/vm $(ARGS)
 
 test-kernels: test-tools bpf ## Test on Debian's 6.1 and 6.12 kernels under QEMU

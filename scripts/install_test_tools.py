@@ -1,4 +1,7 @@
-"""Install what test-tools.toml lists. Run as root, from the repository, with its venv."""
+"""Install what test-tools.toml lists. Run as root, from the repository, with its venv.
+
+With the argument `long`, install instead what only the long tests need.
+"""
 
 import asyncio
 import os
@@ -38,6 +41,8 @@ async def create_with_rattler(prefix: Path, specs: list[str]) -> None:
 def main() -> None:
     os.umask(0o022)  # Some tests run these tools as another user.
     wanted = tomllib.loads((SCRIPTS / "test-tools.toml").read_text())
+    if sys.argv[1:] == ["long"]:
+        wanted |= wanted["long"]
     if subprocess.call([SCRIPTS / "apt-install", *wanted["debian"]]):
         sys.exit("Debian's packages for the tests could not be installed.")
     TOOLS.mkdir(parents=True, exist_ok=True)
