@@ -105,7 +105,7 @@ def test_a_collector_goes_by_its_declared_name_and_its_profiles_have_units(spec)
 
 
 def test_locks_alone_need_the_scheduler_but_not_its_profiles():
-    settings = Settings(flags={"heap": "off", "gc": False, "locks": True})
+    settings = Settings(flags={"heap": "off", "gc": False, "snapshots": False, "locks": True})
     needed = {spec.name for spec in COLLECTORS if spec.flag and registry.is_needed(spec, settings)}
     assert needed == {"locks", "off_cpu"}
     assert registry.recorded_profiles(settings) == ["cpu", "lock_wait", "lock_held"]

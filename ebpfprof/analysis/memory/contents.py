@@ -48,6 +48,7 @@ class MemoryContents(msgspec.Struct):
     name: str
     rss_bytes: int
     lost_bytes: int | None
+    lost_managed_bytes: int
     parts: Parts
     holders: list[HolderRow]
     """No object is in two rows, and none that nothing holds is in any."""
@@ -103,6 +104,7 @@ def contents(pid: int, name: str, snapshot: Snapshot) -> MemoryContents:
         name,
         snapshot.rss_bytes,
         snapshot.lost_bytes,
+        sum(t.bytes for h in holders if h.fate == Fate.LOST for t in h.types if t.managed),
         snapshot.parts,
         sorted((row for row in rows if row.bytes), key=lambda row: -row.bytes)[:_MOST_ROWS],
         list(map(node, below[NO_HOLDER][:_MOST_ROWS])),

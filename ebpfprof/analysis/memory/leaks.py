@@ -73,7 +73,12 @@ class _Judge:
         growths = GrowthFinder(self._history).find()
         found = [leak for growth in growths for leak in self._of_holder(growth)]
         named = {leak.site.caller for leak in found if leak.site}
-        found += [self._checked(leak) for line, leak in self._probed.items() if line not in named]
+        rest = (leak for line, leak in self._probed.items() if line not in named)
+        checked = map(self._checked, rest)
+        # A managed heap's own arenas would only repeat the verdicts on its holders.
+        found += [
+            k for k in checked if k.judgement.verdict == Verdict.GROWING or not self._has_managed
+        ]
         return found + list(self._of_unread_collector())
 
     def _of_holder(self, growth: Growth) -> Iterator[Leak]:
@@ -82,7 +87,7 @@ class _Judge:
         if growth.taken_from:
             verdict, remark = Verdict.INCONCLUSIVE, f", but {growth.taken_from} shrank as fast"
         known = holder.fate == Fate.HELD and holder.path != SMALL_ROOTS
-        subject = "lost blocks" if holder.fate == Fate.LOST else "it"
+        subject = "what nothing points to" if holder.fate == Fate.LOST else "it"
         evidence = f"{subject} {_change(growth.trend)}{remark}"
         verdicts = {line: leak.judgement.verdict for line, leak in self._probed.items()}
         shares, stored_in, candidates = attribute(growth, self._evidence, verdicts)

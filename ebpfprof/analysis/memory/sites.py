@@ -149,6 +149,11 @@ def _managed_site(recording: Recording, stack: int) -> AllocationSite | None:
     named = label_frames(recording, np.array(frames[::-1]), lines=True)
     labels = (named.labels[index] for index in named.indexes[::-1].tolist())
     lines = [label for label in labels if label.kind == ModuleKind.MANAGED and label.line]
+    # A comprehension may have a frame of its own, which tells no more than its caller's.
+    while (
+        lines[1:] and lines[0].function.endswith(">") and lines[0].source[1:] == lines[1].source[1:]
+    ):
+        del lines[0]
     return _site(lines) if lines else None
 
 

@@ -53,7 +53,11 @@ def lost_sentence(memory: MemoryContents) -> str:
 
 
 def lost_lines(memory: MemoryContents, width: int) -> list[Line]:
-    return paragraph(lost_sentence(memory), width, Style.WARNING) if memory.lost_bytes else []
+    sentences = [lost_sentence(memory)] if memory.lost_bytes else []
+    if memory.lost_managed_bytes >= _LEAST_SHARE * memory.rss_bytes:
+        size = text.size(memory.lost_managed_bytes)
+        sentences.append(f"Only references that native code has leaked keep {size} of objects.")
+    return paragraph(" ".join(sentences), width, Style.WARNING)
 
 
 def remedies(memory: MemoryContents) -> Iterator[str]:

@@ -17,6 +17,8 @@ _ROWS = {Verdict.GROWING: 10, Verdict.INCONCLUSIVE: 3, Verdict.PLATEAU: 3, Verdi
 _CALLERS = 3
 _INDENT = 25
 _CAVEAT = "A cache that is still filling looks the same as a leak. If in doubt, watch for longer."
+_UNRELEASED = "native code, such as an extension, has not released its references to them"
+_NO_LINE = "the allocating line is not known; the page_faults profile has candidates"
 _UNEXPLAINED = (
     "Yet memory grew by {}/s. Watch for longer, raise --max-overhead, or see in the page_faults "
     "profile who touches new pages."
@@ -108,6 +110,10 @@ class LeakSection(Section):
             if rate and holding.stored_in and not (site and site.caller == holding.stored_in[0]):
                 first, *above = holding.stored_in
                 notes.append((f"stored in {first.location} {_chain(above)}", Style.PLAIN))
+            if rate and holding.managed and holding.reachable is False:
+                notes.append((_UNRELEASED, Style.FAINT))
+            if rate and not (site or holding.candidates or holding.stored_in):
+                notes.append((_NO_LINE, Style.FAINT))
             if rate and holding.candidates:
                 places = text.alternatives([label.location for label in holding.candidates])
                 notes.append((f"perhaps allocated in {places}", Style.FAINT))

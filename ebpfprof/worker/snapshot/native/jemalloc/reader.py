@@ -41,8 +41,8 @@ class JemallocHeap(Heap):
         if 2 * self.unused_bytes <= free_bytes:
             return FRAGMENTED
         return (
-            f"{text.size(self.unused_bytes)} of it is whole pages, which go back only while the "
-            "program keeps calling malloc. Set MALLOC_CONF=background_thread:true to have them go "
+            f"{text.size(self.unused_bytes)} of it is whole pages, which return only while the "
+            "program keeps calling malloc. Set MALLOC_CONF=background_thread:true to free them "
             "within seconds, or MALLOC_CONF=dirty_decay_ms:0 for at once, at the cost of speed."
         )
 
