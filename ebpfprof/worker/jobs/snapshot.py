@@ -70,7 +70,7 @@ class TakeSnapshot(Job[Taken | None]):
         from ebpfprof.worker.snapshot.inquiries import answer
         from ebpfprof.worker.snapshot.memory import Gone
         from ebpfprof.worker.snapshot.outline import outline
-        from ebpfprof.worker.snapshot.readers import isolated, read_heaps
+        from ebpfprof.worker.snapshot.readers import TOO_LITTLE_MEMORY, isolated, read_heaps
         from ebpfprof.worker.snapshot.targets import open_target
 
         began, taken = time.thread_time_ns(), None
@@ -91,7 +91,7 @@ class TakeSnapshot(Job[Taken | None]):
             with isolated(target, _NO_HOLDERS):
                 taken = in_full()
         except MemoryError:
-            target.problems.append(f"{_NO_HOLDERS}: the profiler has too little memory for that.")
+            target.problems.append(f"{_NO_HOLDERS}: {TOO_LITTLE_MEMORY}.")
         except Gone:
             if _TAKEN_IN_FULL in target.kept:
                 return None  # The earlier snapshot says more.

@@ -19,6 +19,8 @@ from ebpfprof.worker.snapshot.target import Target
 
 T = TypeVar("T")
 
+TOO_LITTLE_MEMORY = "the profiler has too little memory for that"
+
 
 class Listing(NamedTuple):
     heaps: list[Heap]
@@ -48,9 +50,12 @@ def read_heaps(target: Target) -> Listing:
 
 
 def _read(target: Target, title: str, reader: Callable[[], list[Heap]]) -> list[Heap] | None:
-    return attempt(
-        target, f"The heap of {title} was not read", lambda: list(map(checked, reader()))
-    )
+    what = f"The heap of {title} was not read"
+    try:
+        return attempt(target, what, lambda: list(map(checked, reader())))
+    except MemoryError:
+        _note(target, what, TOO_LITTLE_MEMORY)
+        return None
 
 
 def attempt(target: Target, what: str, function: Callable[..., T], *arguments: Any) -> T | None:
