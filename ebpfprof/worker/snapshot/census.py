@@ -52,7 +52,9 @@ class Census:
         variables = [Variables(target, each, rest & each.spans, fixed) for each in target.modules]
         self._groups += unnamed_roots(target, objects, rest)
         builder, live = GraphBuilder(target, objects), Live(target, objects)
-        builder.add_edges()
+        builder.add_edges(
+            np.concatenate([np.zeros(0, np.int64), *(v.lone_pointers() for v in variables)])
+        )
         self._all_edges = builder.complete
         self._searched_all &= builder.complete
         self._groups += [group for each in variables for group in each.roots(live)]
@@ -67,9 +69,7 @@ class Census:
         del graph, pointed
         forest.finish()
         totals = forest.totals(objects.sizes)
-        for top in list(
-            Recheck(target, objects, forest, builder.fresh).broken(totals, self._group)
-        ):
+        for top in list(Recheck(target, objects, forest, builder).broken(totals, self._group)):
             forest.move(top, self._number_of(Fate.UNKNOWN), totals)
         self.tree = HolderTree(target, objects, forest, self._root)
         self.tree.name_largest(totals)

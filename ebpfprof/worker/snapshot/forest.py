@@ -89,6 +89,7 @@ class Forest:
                 return
             self.levels.append(level)
             level = self._below(level, keep_parents=True)
+            self.levels[-1].sort()  # Later passes then go through memory in order.
         deep = []
         while len(level):
             if len(level) < _FEW:
@@ -108,7 +109,8 @@ class Forest:
         """The size of each object with all that lies below it."""
         totals = sizes.astype(np.int64 if int(sizes.sum(dtype=np.int64)) >> 32 else np.uint32)
         for level, parents in self.by_level(reverse=True):
-            np.add.at(totals, parents[parents >= 0], totals[level[parents >= 0]])
+            below = parents >= 0
+            np.add.at(totals, parents[below], totals[level[below]])
         return totals
 
     def by_level(self, reverse: bool = False) -> Iterator[tuple[I32, I32]]:
@@ -119,9 +121,10 @@ class Forest:
 
     def _below(self, level: I32, keep_parents: bool) -> I32:
         firsts, targets, _ = self._graph
-        found = []
+        found = [level[:0]]
         for part in slices(len(level)):
             sources = level[part]
+            sources = sources[firsts[sources] < firsts[sources + 1]]
             starts = firsts[sources].astype(np.int64)
             counts = (firsts[sources + 1] - starts) * ~self.closed[sources]
             parents = sources if keep_parents else self.parents[sources]

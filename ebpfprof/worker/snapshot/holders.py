@@ -157,8 +157,13 @@ class HolderTree:
         for part in slices(len(objects)):
             new = self.of_objects[part].astype(np.int64) * kinds + objects.types[part]
             sizes = objects.sizes[part]
+            if (low := new.min()) + len(new) > new.max():  # Counting is faster than sorting.
+                added = np.array([np.bincount(new - low), np.bincount(new - low, sizes)])
+                new, added = low + (used := np.flatnonzero(added[0])), added[:, used]
+            else:
+                added = np.array([np.ones(len(sizes)), sizes])
             keys, places = np.unique(np.append(keys, new), return_inverse=True)
-            weights = np.hstack([amounts, [np.ones(len(sizes)), sizes]])
+            weights = np.hstack([amounts, added])
             amounts = np.array([np.bincount(places, each) for each in weights])
         for key, pair in zip(keys.tolist(), amounts.T.astype(np.int64), strict=True):
             yield *divmod(key, kinds), pair

@@ -16,7 +16,8 @@ _LONGEST_FOLLOWED = 1 << 24
 _LIST_LENGTH = 256
 _LINK_WORDS = 16
 _MOST_LINKS = 4
-_MOST_TRIES = 4
+_AGREEING, _MOST_FAILURES = 4, 8
+_LARGEST_HEADER = 32
 _MOST_HEADS = 64
 
 
@@ -60,26 +61,47 @@ class Live:
     def lists(self, slots: I64) -> Iterator[tuple[int, I64]]:
         """The places of the slots that lead to long linked lists, and the nodes near each head."""
         for place, slot in enumerate(slots[:_MOST_HEADS].tolist()):
-            if nodes := self._list_at(slot):
+            if nodes := self._lasting_nodes(slot):
                 yield place, self._objects.addresses[nodes]
+
+    def is_unchanged(self, index: int) -> bool:
+        """Whether a block of its size is still at this object's address."""
+        objects = self._objects
+        size = self.size_now(int(objects.addresses[index]))
+        return size > 0 and 0 <= int(objects.sizes[index]) - size <= _LARGEST_HEADER
+
+    def _lasting_nodes(self, slot: int) -> list[int]:
+        """A node may pass to another list while it is read, so several readings must agree."""
+        common: list[int] = []
+        agreeing = failures = 0
+        while failures < _MOST_FAILURES and self._steps_left > 0:
+            nodes = self._list_at(slot)
+            if shared := _common_run(common, nodes):
+                common, agreeing = shared, agreeing + 1
+            elif nodes:
+                common, agreeing, failures = nodes, 1, failures + 1
+            else:
+                failures += 1 if common else 2
+            if agreeing == _AGREEING:
+                return common
+        return []
 
     def _list_at(self, slot: int) -> list[int]:
         """The first nodes may last only for microseconds, so nothing is checked on the way."""
         memory, objects = self._memory, self._objects
-        for _ in range(_MOST_TRIES if self._steps_left > 0 else 0):
-            self._steps_left -= 1
-            words = memory.unpack(f"{_LINK_WORDS}q", memory.word(slot))
-            links = [n for n, word in enumerate(words) if word % 8 == 0 and memory.region_at(word)]
-            for link in links[:_MOST_LINKS]:
-                nodes = self._chain(words[link], 8 * link)
-                if len(nodes) == _LIST_LENGTH:
-                    found = objects.find(np.array(nodes))
-                    if len(found := found[found != NOWHERE]):
-                        alike = objects.types[found] == objects.types[found[-1]]
-                        # A link beyond the head's end is that of the block next to it.
-                        if 8 * link < objects.scanned[found[-1]]:
-                            known: list[int] = found[alike].tolist()
-                            return known
+        self._steps_left -= 1
+        words = memory.unpack(f"{_LINK_WORDS}q", head := memory.word(slot))
+        links = [n for n, word in enumerate(words) if word % 8 == 0 and memory.region_at(word)]
+        for link in links[:_MOST_LINKS]:
+            if len(nodes := self._chain(words[link], 8 * link)) == _LIST_LENGTH:
+                found = objects.find(np.array([head, *nodes]))
+                found = found[found != NOWHERE]
+                # A link beyond the head's end is that of the block next to it.
+                if len(found) and 8 * link < objects.scanned[found[-1]]:
+                    alike: list[int] = found[
+                        objects.types[found] == objects.types[found[-1]]
+                    ].tolist()
+                    return alike
         return []
 
     def _chain(self, node: int, offset: int) -> list[int]:
@@ -89,6 +111,17 @@ class Live:
             node = self._memory.word(node + offset)
         self._steps_left -= len(nodes) // 4
         return list(nodes)
+
+
+def _common_run(first: list[int], second: list[int]) -> list[int]:
+    """The last nodes that follow one another in both, if they are many."""
+    places, run = {node: place for place, node in enumerate(second)}, list[int]()
+    for node in reversed(first):
+        if node in places and (not run or places[node] + 1 == places[run[-1]]):
+            run.append(node)
+        elif run:
+            break
+    return run[::-1] if len(run) >= _LIST_LENGTH // 4 else []
 
 
 def tells_sizes(heap: Heap) -> bool:

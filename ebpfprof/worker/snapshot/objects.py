@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I32, I64, Bools
 from ebpfprof.worker.snapshot.heap import Heap
+from ebpfprof.worker.snapshot.index import AddressIndex
 from ebpfprof.worker.snapshot.spans import Spans
 
 NOWHERE = -1
@@ -71,24 +72,32 @@ class Objects:
         """The object that each points to, or `NOWHERE`."""
         found = np.full(len(pointers), NOWHERE, np.int32)
         for part in slices(len(pointers) if len(self) else 0):
-            # In order, each search starts where the last one ended, in memory that is cached.
-            order = pointers[part].argsort()
-            wanted = pointers[part][order]
-            nearest = self.addresses.searchsorted(wanted, "right") - 1
-            offsets = wanted - self.addresses[nearest]
-            inside = (offsets > 0) & (offsets < self.sizes[nearest])
-            hit = (offsets == 0) | (inside & self._interior[self.types[nearest]])
-            found[part][order[hit]] = nearest[hit]
+            nearest, offsets = self._nearest(pointers[part])
+            hit = offsets == 0
+            if not hit.all():
+                inside = (offsets > 0) & (offsets < self.sizes[nearest])
+                hit |= (
+                    inside if self._interior.all() else inside & self._interior[self.types[nearest]]
+                )
+            np.copyto(found[part], nearest, "unsafe", hit)
         return found
 
     def around(self, slots: I64) -> I32:
-        """The object in whose searched part each lies, or `NOWHERE`. They are in order."""
-        if not (len(self) and len(slots)):
+        """The object in whose searched part each lies, or `NOWHERE`."""
+        if not len(self):
             return np.full(len(slots), NOWHERE, np.int32)
-        first, end = self.addresses.searchsorted(slots[[0, -1]], "right")
-        found = self.addresses[first:end].searchsorted(slots, "right") + (first - 1)
-        own = (found >= 0) & (slots - self.addresses[found] < self.scanned[found])
-        return np.where(own, found, NOWHERE).astype(np.int32)
+        nearest, offsets = self._nearest(slots)
+        own = (offsets >= 0) & (offsets < self.scanned[nearest])
+        return np.where(own, nearest, NOWHERE).astype(np.int32)
+
+    def _nearest(self, pointers: I64) -> tuple[I64, I64]:
+        """The object that each may point into, and the offset, which may be negative."""
+        nearest = self._index.nearest(pointers := np.asarray(pointers, np.int64))
+        return nearest, pointers - self.addresses[nearest]
+
+    @cached_property
+    def _index(self) -> AddressIndex:
+        return AddressIndex(self.addresses)
 
     def _hand_over(self, number: int) -> Bools | slice:
         """Gives the blocks of a native heap that hold managed objects away. Returns the rest."""

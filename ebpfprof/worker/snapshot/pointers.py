@@ -19,6 +19,7 @@ STACKS = "the threads' stacks"
 _NEAR = 1 << 14
 """A gap that is cheaper to search than to skip."""
 _MOST_DANGLING = 1 << 12
+_MOST_WATCHED, _WATCHED_BYTES = 256, 512
 
 
 class Graph(NamedTuple):
@@ -79,7 +80,7 @@ def find_pointers(memory: Memory, spans: Spans, into: Spans) -> Iterator[tuple[I
     low, width = into.starts[0], np.uint64(into.ends[-1] - into.starts[0])
     for address, words in memory.pieces(spans):
         near = np.flatnonzero((words - low).view(np.uint64) < width)
-        near = near[into.holds(words[near])]
+        near = near[into.holds(words[near])] if len(into) > 1 else near
         yield address + 8 * near, words[near]
 
 
@@ -94,11 +95,20 @@ class GraphBuilder:
         self._room = _MOST_DANGLING
         self._live = Live(target, objects)
         self.fresh: Bools = np.zeros(len(objects), np.bool_)
-        """The objects that were reached through newer ones."""
+        """The nodes that were reached from the `heads` after the search."""
+        self.heads: I64 = np.zeros(0, np.int64)
+        """The addresses of words in objects that keep changing, and lead to long lists."""
         self.complete = True
 
-    def add_edges(self) -> None:
+    def add_edges(self, watched: I64) -> None:
+        """Any word that changes in the `watched` blocks may be the head of a list."""
         target, objects = self._target, self._objects
+        watched = watched[objects.find(watched) != NOWHERE][:_MOST_WATCHED]
+        slots = (watched[:, None] + np.arange(0, _WATCHED_BYTES, 8)).ravel()
+        slots = slots[objects.around(slots) == objects.find(watched).repeat(_WATCHED_BYTES // 8)]
+        values = target.memory.gather(slots)
+        pointing = fixed_spans(objects).holds(values) & self._live.may_be_new(values)
+        watched_words = np.array([slots[pointing], values[pointing]])
         for heap in objects.heaps:
             what = f"Some references in the heap of {heap.name} were not read"
             self.complete &= bool(attempt(target, what, self._add_given, heap))
@@ -106,7 +116,7 @@ class GraphBuilder:
         for slots, values in find_pointers(target.memory, searched, fixed):
             self._add_found(slots, values)
         target.memory.refresh()
-        self._add_fresh()
+        self._add_fresh(watched_words)
 
     def finish(self) -> Graph:
         """Sorts the edges by their sources, a batch at a time."""
@@ -153,21 +163,25 @@ class GraphBuilder:
         children[weak] = ~children[weak]
         self._batches.append((sources, children))
 
-    def _add_fresh(self) -> None:
+    def _add_fresh(self, watched_words: np.ndarray) -> None:
         """Follows the pointers to blocks that are newer than the list of objects."""
         objects, kept = self._objects, self._target.kept
-        slots, values = np.hstack(self._dangling)
+        slots, values = np.hstack([watched_words, *self._dangling])
         moved = slots[self._target.memory.gather(slots) != values]
         heads = np.append(kept.get(GraphBuilder, slots[:0]), moved)
         heads = heads[np.sort(np.unique(heads, return_index=True)[1])]
-        lists = dict(self._live.lists(heads))
-        kept[GraphBuilder] = heads = heads[list(lists)]
-        found = [objects.find(nodes) for nodes in lists.values()]
-        found += [np.array(self._live.follow(value), np.int32) for value in values.tolist()]
-        for parent, children in zip(objects.find(np.append(heads, slots)), found, strict=True):
-            if len(children):
-                self.fresh[children] = True
+        heads = heads[objects.around(heads) != NOWHERE]
+        lasting = []
+        for place, nodes in self._live.lists(heads):
+            if self._live.is_unchanged(parent := int(objects.around(heads)[place])):
+                lasting.append(place)
+                self.fresh[children := objects.find(nodes)] = True
                 self._add(np.full(len(children), parent, np.int32), children)
+        kept[GraphBuilder] = self.heads = heads[lasting]
+        slots, values = np.hstack(self._dangling)
+        for parent, value in zip(objects.around(slots).tolist(), values.tolist(), strict=True):
+            if beyond := self._live.follow(value):
+                self._add(np.full(len(beyond), parent, np.int32), np.array(beyond, np.int32))
 
     def _add(self, sources: I32, children: I32) -> None:
         known = (sources != NOWHERE) & (children != NOWHERE) & (sources != children)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64, Bools
+from ebpfprof.common.arrays import I64
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import Rank, Roots
 from ebpfprof.worker.snapshot.live import Live
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects
+from ebpfprof.worker.snapshot.pointers import GraphBuilder
 from ebpfprof.worker.snapshot.target import Target
 from ebpfprof.worker.snapshot.variables import Tier
 
@@ -24,10 +25,11 @@ _MOST_FOLLOWED = 16
 
 
 class Recheck:
-    def __init__(self, target: Target, objects: Objects, forest: Forest, fresh: Bools) -> None:
-        """The `fresh` objects were reached by reading the memory as it is now."""
+    def __init__(
+        self, target: Target, objects: Objects, forest: Forest, builder: GraphBuilder
+    ) -> None:
         self._memory, self._objects, self._forest = target.memory, objects, forest
-        self._fresh, self._live = fresh, Live(target, objects)
+        self._fresh, self._heads, self._live = builder.fresh, builder.heads, Live(target, objects)
         self._bytes_left = _MOST_BYTES
         self._words: dict[int, tuple[I64, np.ndarray]] = {}
 
@@ -59,6 +61,9 @@ class Recheck:
                 return True
             self._bytes_left -= size
             words = self._memory.array(address, size // 8, np.int64)
+            # Such a list hangs from its fresh nodes. What else the head led to is another's.
+            heads = (self._heads - address) // 8
+            words[heads[(heads >= 0) & (heads < len(words))]] = 0
             self._words[parent] = words, objects.find(words)
         words, children = self._words[parent]
         if child in children:

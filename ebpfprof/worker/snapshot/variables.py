@@ -13,7 +13,7 @@ from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Module, Target
 from ebpfprof.worker.symbolize.demangle import function_name
 
-_FEW_CHANGES = 8
+_FEW = 8
 
 
 class Tier(IntEnum):
@@ -31,6 +31,15 @@ class Variables:
         self._target, self._module, self._spans, self._into = target, module, spans, into
         self._before = all_pointers(target.memory, spans, into)
 
+    def lone_pointers(self) -> I64:
+        """Without those of tables. Such a pointer often leads to a program's main structure."""
+        slots, values = self._before
+        if not len(slots):
+            return values
+        numbers = self._module.variables_at(slots)[1]
+        lone: I64 = values[np.bincount(numbers)[numbers] <= _FEW]
+        return lone
+
     def roots(self, live: Live) -> Iterator[Roots]:
         module, kept = self._module, self._target.kept
         slots, values = now = all_pointers(self._target.memory, self._spans, self._into)
@@ -45,21 +54,22 @@ class Variables:
         names, numbers = module.variables_at(np.append(slots, old_slots[gone]))
         numbers, old_numbers = numbers[: len(slots)], numbers[len(slots) :]
         tiers = np.where(np.isin(slots, changing), Tier.CHANGING, Tier.STEADY)
-        few = np.bincount(numbers, tiers == Tier.CHANGING)[numbers] <= _FEW_CHANGES
+        few = np.bincount(numbers, tiers == Tier.CHANGING)[numbers] <= _FEW
         tiers[moved & ~few] = Tier.PASSING
 
         def name(number: int) -> str:
             return variable_name(module, names[number])
 
-        for tier in Tier:
-            yield Roots(
-                Rank.NATIVE_GLOBAL, name, numbers[tiers == tier], values[tiers == tier], tier
-            )
-        yield Roots(Rank.NATIVE_GLOBAL, name, old_numbers, old_values[gone], Tier.PASSING)
         heads = np.flatnonzero(tiers == Tier.CHANGING)
-        for place, nodes in live.lists(slots[heads := heads[(~few[heads]).argsort(kind="stable")]]):
-            own = np.full(len(nodes), numbers[heads[place]])
-            yield Roots(Rank.NATIVE_GLOBAL, name, own, nodes, Tier.CHANGING)
+        heads = heads[(~few[heads]).argsort(kind="stable")]
+        for place, nodes in live.lists(slots[heads]):
+            tiers[heads[place]] = Tier.PASSING
+            repeated = np.full(len(nodes), numbers[heads[place]])
+            yield Roots(Rank.NATIVE_GLOBAL, name, repeated, nodes, Tier.CHANGING)
+        for tier in Tier:
+            own = tiers == tier
+            yield Roots(Rank.NATIVE_GLOBAL, name, numbers[own], values[own], tier)
+        yield Roots(Rank.NATIVE_GLOBAL, name, old_numbers, old_values[gone], Tier.PASSING)
 
 
 def variable_name(module: Module, symbol: str) -> str:

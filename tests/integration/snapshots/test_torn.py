@@ -28,9 +28,9 @@ class Churn:
         """`before_search` runs when the blocks are listed and the roots read."""
         add_edges = GraphBuilder.add_edges
 
-        def delayed(builder):
+        def delayed(*arguments):
             before_search()
-            add_edges(builder)
+            add_edges(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(GraphBuilder, "add_edges", delayed)

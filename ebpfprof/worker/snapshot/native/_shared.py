@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ebpfprof.common.arrays import I64
+from ebpfprof.common.arrays import I64, Bools
 from ebpfprof.worker.elf.file import ElfFile
+from ebpfprof.worker.snapshot.objects import slices
 from ebpfprof.worker.snapshot.target import Target
 
 LARGEST_SEARCHED = 1 << 26
@@ -21,9 +22,19 @@ def constants(elf: ElfFile) -> bytes:
 
 
 def not_read(target: Target, heap: str, what: str) -> None:
-    target.problems.append(
-        f"The heap of {heap} is damaged or changed too fast: {what} could not be read."
-    )
+    problem = f"The heap of {heap} is damaged or changed too fast: {what} could not be read."
+    if problem not in target.problems:
+        target.problems.append(problem)
+
+
+def compacted(column: np.ndarray, kept: Bools) -> np.ndarray:
+    """As `column[kept]`, but in the column's own memory."""
+    count = 0
+    for part in slices(len(column)):
+        values = column[part][kept[part]]
+        column[count : count + len(values)] = values
+        count += len(values)
+    return column[:count]
 
 
 def places(ordered: I64, wanted: I64) -> I64:

@@ -33,6 +33,8 @@ def possible_tcaches(blocks: Blocks, most: int) -> I64:
     """The addresses of those that have a tcache's size, and start with small counts."""
     too_high = (0xFFFF << most.bit_length() & 0xFFFF) * 0x0001_0001_0001_0001
     sized = np.flatnonzero((blocks.sizes >= min(_TCACHES)) & (blocks.sizes <= max(_TCACHES)))
+    if not len(sized):
+        return sized
     words, sizes = blocks.first_words[sized].view(np.uint64), blocks.sizes[sized]
     # The oldest layout has a byte for each count.
     words = np.where(sizes == min(_TCACHES), (words | words >> 8) & 0x00FF_00FF_00FF_00FF, words)

@@ -8,7 +8,7 @@ from ebpfprof.common import text
 from ebpfprof.common.arrays import runs
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
 from ebpfprof.worker.snapshot.native._blocks import Blocks, BlockTable
-from ebpfprof.worker.snapshot.native._shared import not_read, places
+from ebpfprof.worker.snapshot.native._shared import compacted, not_read, places
 from ebpfprof.worker.snapshot.native.glibc.arenas import (
     Arena,
     Segment,
@@ -66,10 +66,10 @@ class Reader:
             name=self._layout.name,
             managed=False,
             spans=spans,
-            addresses=addresses[used],
-            sizes=sizes[used],
-            scanned=scanned[used],
-            types=types[used],
+            addresses=compacted(addresses, used),
+            sizes=compacted(sizes, used),
+            scanned=compacted(scanned, used),
+            types=compacted(types, used),
             type_table=self._table.types,
             roots=[self._pointers_in(gaps, spans)],
             hidden=Spans.of([(main.address, main.end)]) | gaps,
