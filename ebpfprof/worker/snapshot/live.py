@@ -59,9 +59,11 @@ class Live:
         return found
 
     def lists(self, slots: I64) -> Iterator[tuple[int, I64]]:
-        """The places of the slots that lead to long linked lists, and the nodes near each head."""
-        for place, slot in enumerate(slots[:_MOST_HEADS].tolist()):
-            if nodes := self._lasting_nodes(slot):
+        """The places of the slots that lead to long native lists, and the nodes near each head."""
+        own = np.flatnonzero(~self._foreign.holds(self._memory.gather(slots)))
+        for place in own[:_MOST_HEADS].tolist():
+            nodes = self._lasting_nodes(int(slots[place]))
+            if nodes and tells_sizes(self._objects.heap_of(nodes[-1])):
                 yield place, self._objects.addresses[nodes]
 
     def is_unchanged(self, index: int) -> bool:
