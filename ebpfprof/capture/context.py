@@ -41,6 +41,8 @@ class Context:
         self.budget = Budget(settings.max_overhead, _LEAKS_IDLE_SHARE if settings.leak_hunt else 0)
         self.wants: Callable[[str, Image], bool] = lambda collector, image: True
         """Whether a collector is switched on for a target. `image_changed` follows a change."""
+        self.may_read: Callable[[Image], bool] = lambda image: True
+        """Whether a process's heaps may be read now."""
 
         budgeted = settings.max_overhead is not None
         self.processes = ProcessTracker(core, sink, system_wide, budgeted)

@@ -41,6 +41,10 @@ class Fate(StrEnum):
     """No pointer to it was found, but some memory could not be searched."""
 
 
+UNHELD = {Fate.LOST: LOST, Fate.GARBAGE: "garbage", Fate.UNKNOWN: "no known holder"}
+"""The paths that stand for what has no holder."""
+
+
 class TypeTotal(msgspec.Struct, array_like=True):
     name: str
     role: Role
@@ -128,3 +132,8 @@ class Snapshot(msgspec.Struct):
     """Sentences that say what was not read, and why."""
     cpu_ns: int = 0
     """What the profiler spent on it."""
+
+    @property
+    def awaits_second(self) -> bool:
+        """It has blocks that only another snapshot can show to be lost."""
+        return self.lost_bytes is None and any(each.fate == Fate.LOST for each in self.holders)

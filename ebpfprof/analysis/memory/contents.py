@@ -46,6 +46,8 @@ class TypeRow(msgspec.Struct):
 class MemoryContents(msgspec.Struct):
     pid: int
     name: str
+    time_s: float | None
+    """In a recording, when the snapshot was taken."""
     rss_bytes: int
     lost_bytes: int | None
     lost_managed_bytes: int
@@ -73,7 +75,9 @@ def types_without(holder: Holder, others: Iterable[Holder]) -> list[TypeTotal]:
     ]
 
 
-def contents(pid: int, name: str, snapshot: Snapshot) -> MemoryContents:
+def contents(
+    pid: int, name: str, snapshot: Snapshot, time_s: float | None = None
+) -> MemoryContents:
     holders, below = snapshot.holders, defaultdict[int, list[int]](list)
     for number in sorted(range(len(holders)), key=lambda number: -holders[number].bytes):
         if holders[number].bytes:
@@ -102,6 +106,7 @@ def contents(pid: int, name: str, snapshot: Snapshot) -> MemoryContents:
     return MemoryContents(
         pid,
         name,
+        time_s,
         snapshot.rss_bytes,
         snapshot.lost_bytes,
         sum(t.bytes for h in holders if h.fate == Fate.LOST for t in h.types if t.managed),

@@ -84,7 +84,7 @@ class GrowthFinder:
         return growing + ([rest] if rest.trend.shape == Shape.GROWING else [])
 
     def _judge(self, holder: HolderHistory, apart: list[HolderHistory]) -> Growth:
-        least = self._least_gain(holder)
+        least = _LEAST_LOST if holder.fate == Fate.LOST else _LEAST_HELD
         allocated = trend(self._times, _less(holder.bytes, [h.bytes for h in apart]), least)
         # A block that doubles now and then is filled steadily.
         resident = _less(holder.resident_bytes, [h.resident_bytes for h in apart])
@@ -100,6 +100,8 @@ class GrowthFinder:
                 if gained and whole.shape == Shape.FLAT and whole.rate > best.rate / 2
                 else whole
             )
+        if whole.shape == Shape.GROWING and whole.last - whole.first < self._least_gain(holder):
+            whole = whole._replace(shape=Shape.SLIGHT)
         types = [total for total, t in trends if t.shape != Shape.FLAT]
         largest = [TypeTotal(t.name, t.role, t.managed, 0, t.bytes[-1] or 0) for t in holder.types]
         return Growth(holder, whole, types or largest[:1], [each.path for each in apart])
@@ -118,7 +120,8 @@ class GrowthFinder:
         if holder.fate == Fate.LOST:
             return _LEAST_LOST
         native = not any(each.managed for each in holder.types)
-        internal = holder.internal or (self._has_runtime and native)
+        unnamed = holder.fate != Fate.HELD or " " in holder.path
+        internal = holder.internal or (self._has_runtime and native and unnamed)
         return max(
             _LEAST_HELD, self._rss * (_LEAST_OF_RSS_IN_RUNTIME if internal else _LEAST_OF_RSS)
         )

@@ -14,13 +14,15 @@ from ebpfprof.analysis.memory.sites import Evidence, attribute, evidence_of
 from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.memory.trend import Shape, Trend, can_judge, trend
 from ebpfprof.common import text
-from ebpfprof.common.snapshots import LOST, MAPPINGS, SMALL_ROOTS, Fate
+from ebpfprof.common.snapshots import LOST, MAPPINGS, SMALL_ROOTS, UNHELD, Fate
+from ebpfprof.recording.facts import DetectedRuntime
 from ebpfprof.recording.gc import HEAP_READINGS
 from ebpfprof.recording.memory_facts import MemoryHistory
 
 _VERDICTS = {
     Shape.GROWING: (Verdict.GROWING, ""),
     Shape.SLOWING: (Verdict.INCONCLUSIVE, ", ever more slowly"),
+    Shape.SLIGHT: (Verdict.INCONCLUSIVE, ", which is little for this process; watch for longer"),
     Shape.STOPPED: (Verdict.PLATEAU, ", and has levelled off"),
 }
 _LEAST_UNREAD = 1 << 20
@@ -37,8 +39,8 @@ def find_leaks(heap: Heap, snapshots: Snapshots) -> list[Leak]:
         own = [leak for leak in found if lineage.latest(leak.process.id) == process]
         found = [leak for leak in found if lineage.latest(leak.process.id) != process]
         found += _Judge(snapshots, history, own).leaks()
-    few = (h for h in snapshots.histories.values() if any(p.managed_live for p in h.parts))
-    unjudged = {lineage.latest(history.process) for history in few} - latest.keys()
+    runtimes = {fact.process for fact in heap.recording.facts(DetectedRuntime).values()}
+    unjudged = set(map(lineage.latest, runtimes & snapshots.latest.keys())) - latest.keys()
     found = [_doubted(k) if lineage.latest(k.process.id) in unjudged else k for k in found]
     return sorted(found, key=rank)
 
@@ -66,6 +68,8 @@ class _Judge:
         latest = snapshots.latest.get(history.process)
         holders = latest.snapshot.holders if latest else []
         self._evidence = evidence_of(recording, snapshots.sites(history.process), holders)
+        stale = self._process.end_ns is None and not snapshots.is_current(history.process)
+        self._age_ns = recording.duration_ns - history.times_ns[-1] if stale else 0
         self._has_native = any(parts.native_live for parts in history.parts)
         self._has_managed = any(parts.managed_live for parts in history.parts)
 
@@ -86,6 +90,11 @@ class _Judge:
         verdict, remark = _VERDICTS[growth.trend.shape]
         if growth.taken_from:
             verdict, remark = Verdict.INCONCLUSIVE, f", but {growth.taken_from} shrank as fast"
+        elif verdict == Verdict.GROWING and self._age_ns:
+            verdict, remark = (
+                Verdict.INCONCLUSIVE,
+                f", but that was {text.duration(self._age_ns)} ago",
+            )
         known = holder.fate == Fate.HELD and holder.path != SMALL_ROOTS
         subject = "what nothing points to" if holder.fate == Fate.LOST else "it"
         evidence = f"{subject} {_change(growth.trend)}{remark}"
@@ -153,9 +162,12 @@ def _of_strays(found: list[Evidence]) -> Holding | None:
 
 
 def _held_steadily(leak: Leak, found: Evidence) -> Leak:
-    evidence = f"its blocks stay, but {found.path} has not grown steadily"
+    evidence = "its blocks stay, but snapshots show no steady growth of them"
     judgement = Judgement(Verdict.PLATEAU, evidence, blocks=found.samples)
-    return leak._replace(judgement=judgement, holding=Holding(found.path, found.type))
+    holding = Holding(found.path, found.type, reachable=True)
+    if found.path in UNHELD.values() or found.path == SMALL_ROOTS:
+        holding = Holding(None, found.type, reachable=False if found.path == LOST else None)
+    return leak._replace(judgement=judgement, holding=holding)
 
 
 def _change(found: Trend, point: str = "snapshot") -> str:

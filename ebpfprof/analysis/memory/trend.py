@@ -12,7 +12,7 @@ from ebpfprof.common.units import SECOND
 FEWEST_POINTS = 4
 SHORTEST_NS = 5 * SECOND
 """Of the time that is judged."""
-_ENOUGH_POINTS = 8
+_ENOUGH_POINTS, _ENOUGH_RISING = 8, 6
 """Fewer may rise by chance, so they must lie close to a line."""
 _WARM_UP = 1 / 3
 _RISING_PAIRS = 0.9
@@ -25,6 +25,8 @@ _LEAST_NOISY_GAIN = 0.02
 class Shape(Enum):
     GROWING = auto()
     SLOWING = auto()
+    SLIGHT = auto()
+    """It grows steadily, but by too little to be sure of."""
     STOPPED = auto()
     """It grew, and no longer does."""
     FLAT = auto()
@@ -73,9 +75,10 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
     earlier = list(filter(None, sizes[:start]))
     if earlier and np.median(earlier) > values[0] + 0.1 * gain:
         return found  # It is only coming back to a size that it has had.
-    if len(values) < _ENOUGH_POINTS and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6:
-        return found
     steps = np.diff(values)
+    chancy = len(values) < (_ENOUGH_POINTS if steps.min() < 0 else _ENOUGH_RISING)
+    if chancy and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6:
+        return found
     if steps.min() < -0.01 * gain and not _rises_through_noise(seconds, values, rate):
         return found
     rates = steps / np.diff(seconds)

@@ -86,7 +86,9 @@ def snapshot_job(
         if (rss := resident_parts(tid)) is None:
             raise ProcessLookupError
         offered = []
-        wanted = (m for m in procfs.mappings(pid, tid, 0) if _HEAP_FILES.search(m.path))
+        some = any(map(_HEAP_FILES.search, procfs.read(tid, "maps").splitlines()))
+        mappings = procfs.mappings(pid, tid, 0) if some else []
+        wanted = (each for each in mappings if _HEAP_FILES.search(each.path))
         for file, mapped in {(m.device, m.inode): m for m in wanted}.items():
             if (descriptor := _open_local(mapped)) is not None:
                 cleanup.callback(os.close, descriptor)

@@ -49,6 +49,7 @@ class CollectorPolicy(Collector):
         """Itself, and then the others. One that is off loads nothing until a process wants it."""
         settings = self.context.settings
         context = self.context.switchable(settings.with_switches_on(), self._wants)
+        self.context.may_read = self._may_read
         made: list[Collector] = [self]
         for spec in registry.by_priority():
             if spec.flag and spec.switchable:
@@ -118,6 +119,10 @@ class CollectorPolicy(Collector):
             return chosen
         ruled = ruling(self._system.rules, switch, {**image.labels, "name": image.name})
         return self._defaults[switch] if ruled is None else ruled
+
+    def _may_read(self, image: Image) -> bool:
+        inside = not self._system.in_cgroup or image.pid in self._system.cgroups.members()
+        return inside and not self._is_ours(image.pid)
 
     def _is_ours(self, pid: int) -> bool:
         """We are sampled like anybody else, but probes must not slow what times them."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ebpfprof.capture.process import procfs, snapshots
 from ebpfprof.capture.process.binaries import Binaries, Binary
 from ebpfprof.common.errors import UserError
-from ebpfprof.common.snapshots import Fate, Snapshot
+from ebpfprof.common.snapshots import Snapshot
 from ebpfprof.worker.client import Worker, descriptors
 from ebpfprof.worker.client.debug_files import open_debug_files
 from ebpfprof.worker.job import Failure
@@ -62,7 +62,7 @@ def _snapshot(pid: int, binaries: Binaries, worker: Worker) -> Snapshot:
             why = taken.reason if taken else "the process exited or called exec meanwhile"
             return snapshot or snapshots.unread(job.rss, why)
         snapshot = taken.snapshot
-        if snapshot.lost_bytes is not None or all(h.fate != Fate.LOST for h in snapshot.holders):
+        if not snapshot.awaits_second:
             break
     assert snapshot is not None
     return snapshot

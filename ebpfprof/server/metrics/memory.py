@@ -6,6 +6,8 @@ from msgspec.structs import asdict
 
 from ebpfprof.analysis.heap.leaks import Leak
 from ebpfprof.analysis.heap.rules import Verdict
+from ebpfprof.analysis.memory.leaks import find_leaks
+from ebpfprof.analysis.memory.snapshots import Snapshots
 from ebpfprof.analysis.pools import Pool
 from ebpfprof.analysis.results import Results
 from ebpfprof.common.collectors import SNAPSHOTS
@@ -62,7 +64,7 @@ def heap_families(results: Results) -> Families:
 
 
 def leak_families(results: Results) -> Families:
-    heap, snapshots = results.heap, results.snapshots
+    heap, snapshots = results.heap, Snapshots(results.recording, running=True)
     if not (heap.collected or results.recording.run.settings.get(SNAPSHOTS.name)):
         return
     lately = results.recording.duration_ns - _STALE_NS
@@ -70,20 +72,21 @@ def leak_families(results: Results) -> Families:
     def is_current(leak: Leak) -> bool:
         summary = heap.summaries.get(leak.process.id)
         probed = summary is not None and summary.end_ns > lately
-        return snapshots.holds_until(leak.process.id) > lately if leak.holding else probed
+        return snapshots.is_current(leak.process.id) if leak.holding else probed
 
-    found = [k.judgement for k in results.leaks if k.process.end_ns is None and is_current(k)]
+    found = [
+        k.judgement
+        for k in find_leaks(heap, snapshots)
+        if k.process.end_ns is None and is_current(k)
+    ]
     meaning = "Growth of the allocation sites and holders that are judged to be growing."
     yield gauge("heap_leak_bytes_per_second", meaning, sum(j.bytes_per_second or 0 for j in found))
     counts = Counter(judgement.verdict for judgement in found)
     sites = {verdict.value: counts[verdict] for verdict in Verdict}
     yield gauge("heap_sites", "Allocation sites and holders.", sites, "verdict")
 
-    processes = results.recording.processes
     latest = [
-        fact.snapshot
-        for process, fact in snapshots.latest.items()
-        if processes[process].end_ns is None and snapshots.holds_until(process) > lately
+        fact.snapshot for process, fact in snapshots.latest.items() if snapshots.is_current(process)
     ]
     yield gauge("memory_processes", "Running processes that have a recent snapshot.", len(latest))
     if latest:

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from ebpfprof.recording.memory_facts import MemoryHistory
+from ebpfprof.recording.reader import Recording
 from tests import needs, profiling
 from tests.integration.snapshots.taking import ready
 from tests.unit.system.host import Cgroup, daemon, metrics
@@ -57,7 +59,10 @@ def test_the_holders_are_a_profile(leaking):
 
 
 def test_diff_names_the_holders_that_have_grown(leaking):
-    flags = "--profile", "held_space", "--range-a", 0, 8, "--json", "--fail-above", 10
+    with Recording.open(leaking.path) as recording:
+        (history,) = recording.facts(MemoryHistory).values()
+    early = history.times_ns[1] / 1e9 + 0.01
+    flags = "--profile", "held_space", "--range-a", 0, early, "--json", "--fail-above", 10
     result = profiling.ebpfprof("diff", leaking.path, leaking.path, *flags, check=False)
     changed = {finding["function"] for finding in json.loads(result.stdout)["findings"]}
     assert result.returncode == 3 and changed == {"images", "journal", "queue", "[lost blocks]"}

@@ -66,8 +66,8 @@ SITE void journal_append(long tick)
 /* 1 MB a second, in rare, huge blocks. */
 SITE void load_image(long tick)
 {
-    if (tick % (2 * TICKS_A_SECOND) == 0)
-        images[tick / (2 * TICKS_A_SECOND) % 1000] = filled(malloc(2000000), 2000000);
+    if (tick % TICKS_A_SECOND == 0)
+        images[tick / TICKS_A_SECOND % 1000] = filled(malloc(1000000), 1000000);
 }
 
 int main(int argc, char **argv)

@@ -78,4 +78,4 @@ def test_the_daemon_notices_growth_of_any_pace(size_at, grows):
     watch = GrowthWatch(30 * SECOND, MB)
     for second in range(0, 86_400, 15):
         watch.add(second * SECOND, size_at(second))
-    assert watch.grows == grows
+    assert bool(watch.half_ns) == grows

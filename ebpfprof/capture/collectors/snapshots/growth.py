@@ -24,15 +24,20 @@ class GrowthWatch:
             del times[closest], self._sizes[closest]
 
     @property
-    def grows(self) -> bool:
-        """It has grown in both halves of the last seconds, or minutes, or hours."""
+    def half_ns(self) -> int:
+        """It has grown in the last such time, and in the one before. 0 if there is no such time."""
         half = self._shortest_ns
         while self._times and self._times[-1] - 2 * half >= self._times[0] - half // 4:
             first, middle, last = (self._size_at(self._times[-1] - n * half) for n in (2, 1, 0))
             if min(middle - first, last - middle) >= self._least_bytes:
-                return True
+                return half
             half *= 2
-        return False
+        return 0
+
+    @property
+    def recent_gain(self) -> int:
+        """In the second half of the time for which it was watched."""
+        return self.gain_since((self._times[0] + self._times[-1]) // 2) if self._times else 0
 
     def gain_since(self, time: int) -> int:
         return self._sizes[-1] - self._size_at(time) if self._sizes else 0

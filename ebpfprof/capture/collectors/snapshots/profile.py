@@ -46,8 +46,7 @@ class HeldProfile:
         self._set_level(image, level, time_ns)
 
     def forget_ended(self) -> None:
-        """A run's last process keeps its level: what it held in the end is what a user asks."""
-        for image in list(self._levels) if self._context.system_wide else ():
+        for image in list(self._levels):
             if image.end is not None:
                 self._set_level(image, Counter(), self._context.sink.since_start(image.end))
                 del self._levels[image]

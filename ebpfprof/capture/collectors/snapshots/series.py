@@ -11,8 +11,14 @@ class Series:
     def __init__(self) -> None:
         self.times: list[int] = []
         self._snapshots: list[Snapshot] = []
+        self.has_latest = False
+        """The last that was added has been kept."""
 
     def add(self, time_ns: int, snapshot: Snapshot) -> None:
+        """One that lacks a heap or the holders is left out, as it would end their verdicts."""
+        self.has_latest = not self._snapshots or _kinds(snapshot) >= _kinds(self._snapshots[-1])
+        if not self.has_latest:
+            return
         self.times.append(time_ns)
         self._snapshots.append(snapshot)
         if len(times := self.times) > _MOST_SNAPSHOTS:
@@ -50,6 +56,12 @@ class Series:
         holders = (_history(p, parents[p], [own.get(p) for own in by_path]) for p in parents)
         parts = [each.parts for each in self._snapshots]
         return MemoryHistory(process, self.times, parts, list(filter(None, holders)))
+
+
+def _kinds(snapshot: Snapshot) -> set[bool | None]:
+    """Whether each of its heaps is managed, and None if it has holders."""
+    has_holders = any(each.fate == Fate.HELD and each.bytes for each in snapshot.holders)
+    return {heap.managed for heap in snapshot.heaps} | ({None} if has_holders else set())
 
 
 def _history(path: str, parent: str | None, seen: list[Holder | None]) -> HolderHistory | None:

@@ -11,7 +11,6 @@ from ebpfprof.common import text
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
 from ebpfprof.output.report.section import Finding, Section, Severity
 from ebpfprof.recording.labels import Label
-from ebpfprof.recording.memory_facts import MemoryHistory
 
 _ROWS = {Verdict.GROWING: 10, Verdict.INCONCLUSIVE: 3, Verdict.PLATEAU: 3, Verdict.CHURN: 0}
 _CALLERS = 3
@@ -35,22 +34,6 @@ class LeakSection(Section):
     def lines(self, width: int) -> list[Line]:
         histories = self.results.snapshots.histories.values()
         judged = [history for history in histories if can_judge(history.times_ns)]
-        lines = self._verdicts(judged, width)
-        few = next((history for history in histories if history not in judged), None)
-        asked = self.recording.run.command == "leaks" and self.recording.duration_ns >= SHORTEST_NS
-        if few and asked and self.recording.processes[few.process].end_ns is None:
-            lines += paragraph(self._too_few(few), width, Style.WARNING)
-        return lines
-
-    def _too_few(self, history: MemoryHistory) -> str:
-        process = self.recording.processes[history.process]
-        taken = text.counted(len(history.times_ns), "snapshot")
-        return (
-            f"{process.name} {process.pid} got only {taken}, too few to tell which holders grow. "
-            "Watch for longer with -d."
-        )
-
-    def _verdicts(self, judged: list[MemoryHistory], width: int) -> list[Line]:
         heap = self.results.heap
         if not (self.results.leaks or judged):
             nothing = "No allocation was seen." if heap.summaries else "No allocator was probed."
@@ -79,6 +62,21 @@ class LeakSection(Section):
             lines += paragraph(sites, width, Style.FAINT)
         unheld = any(k.judgement.bytes_per_second and not k.holding for k in self.results.leaks)
         return lines + (paragraph(_CAVEAT, width, Style.FAINT) if unheld else [])
+
+    def notices(self) -> Iterator[str]:
+        recording = self.recording
+        few = [
+            recording.processes[history.process]
+            for history in self.results.snapshots.histories.values()
+            if not can_judge(history.times_ns)
+            and recording.processes[history.process].end_ns is None
+        ]
+        if few and recording.run.command == "leaks" and recording.duration_ns >= SHORTEST_NS:
+            others = f" and {text.counted(len(few) - 1, 'other')}" if few[1:] else ""
+            yield (
+                f"{few[0].name} {few[0].pid}{others} got too few snapshots to tell which holders "
+                "grow. Watch for longer with -d."
+            )
 
     def findings(self) -> Iterator[Finding]:
         for leak in self.results.leaks[:3]:

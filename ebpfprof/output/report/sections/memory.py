@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from ebpfprof.common import text
+from ebpfprof.common.units import SECOND
 from ebpfprof.output.report import memory
-from ebpfprof.output.report.layout import Line, Style, paragraph
+from ebpfprof.output.report.layout import Line, Span, Style, paragraph
 from ebpfprof.output.report.section import Finding, Section, Severity
 
 _HOLDERS = 4
+_OLD_NS = 10 * SECOND
 _LEAST_LOST = 1 << 20
 
 
@@ -18,7 +20,14 @@ class MemorySection(Section):
         if not (found := self.results.snapshots.contents):
             return []
         largest, *others = found
-        lines = [memory.headline(largest)] if len(self.recording.processes) > 1 else []
+        age_ns = self.recording.duration_ns - (largest.time_s or 0) * SECOND
+        lines = (
+            [memory.headline(largest)]
+            if len(self.recording.processes) > 1 or age_ns > _OLD_NS
+            else []
+        )
+        if age_ns > _OLD_NS:
+            lines[0].append(Span(f"   {text.duration(age_ns)} before the end", Style.FAINT))
         lines += memory.part_lines(largest, width) + memory.lost_lines(largest, width)
         lines += [line for remedy in memory.remedies(largest) for line in paragraph(remedy, width)]
         if holders := memory.holder_lines(largest, width, _HOLDERS):
