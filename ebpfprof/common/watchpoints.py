@@ -10,6 +10,8 @@ import msgspec
 
 from ebpfprof.common.arrays import I64
 
+CONTENT_WORDS = 16
+
 
 class Trigger(IntEnum):
     """What an access to a watched word means."""
@@ -84,6 +86,9 @@ class Births(msgspec.Struct, array_like=True):
     keys: I64
     values: I64
     hits: int
+    contents: I64 | None = None
+    """Lost objects enter no container. They are known again by the `CONTENT_WORDS` that were at
+    each address before the window closed. These are never recorded."""
 
 
 class Inquiry(msgspec.Struct):
@@ -93,8 +98,11 @@ class Inquiry(msgspec.Struct):
 
 
 class Finding(msgspec.Struct):
-    container: Container
+    container: Container | None
+    """None for lost objects."""
     watchpoints: list[Watchpoint]
     """Together they see every birth of the type. None are given if that cannot be done."""
     kept: list[list[int]]
     """For each of the inquiry's runs: the hits whose objects the container still holds."""
+    lost: int = 0
+    """How many objects of the type are, if the inquiry is about those."""

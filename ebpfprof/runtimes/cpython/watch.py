@@ -26,7 +26,8 @@ _SECOND_ITEM = 16
 """Of a deque's block. The index of its last item is the count of those from the second on."""
 _POOL_BYTES, _PREVIOUS_POOL, _NEXT_POOL, _ALIGNMENT = 1 << 14, 24, 16, 16
 _CONSTRUCTOR_BYTES, _SHIFTS = 256, range(-2048, 2048, 8)
-_SIZED_BY_CONTENTS = {"str", "bytes"}
+# These have no free list, and only their pool shows that one is made.
+_POOLED_TYPES = {"str", "bytes", "PyMem block"}
 # These have no free list, and their allocation reads the type's size.
 _PLAIN_TYPES = {
     *("set", "frozenset", "bytearray", "function", "cell", "object", "types.SimpleNamespace"),
@@ -74,6 +75,8 @@ class PythonWatchable:
         kind = self._type_at(examples[0])
         if not (kind and (pools := next(filter(None, map(self._pools_of, examples)), 0))):
             return []
+        if kind.name in _POOLED_TYPES or (kind.name == "int" and self._minor < 14):
+            return [Watchpoint(Trigger.POOL, pools, pools)]
         by_type = Watchpoint(Trigger.POOL, kind.address + _BASIC_SIZE, pools)
         # A type of an extension may have a free list of its own.
         is_class = (
@@ -81,10 +84,12 @@ class PythonWatchable:
         )
         if is_class or kind.name in _PLAIN_TYPES:
             return [by_type]
-        if kind.name in _SIZED_BY_CONTENTS:
-            return [Watchpoint(Trigger.POOL, pools, pools)]
         free_list = self._free_list(kind.name) if kind.name in FREE_LISTS else None
         return [by_type, free_list] if free_list else []
+
+    def header_bytes(self, address: int) -> int:
+        kind = self._type_at(address)
+        return kind.header if kind else 0
 
     def _free_list(self, name: str) -> Watchpoint | None:
         """None unless the type's constructor shows where it is. If reuse went unseen, an object

@@ -5,17 +5,27 @@ A runtime takes part through `Watchable`, which `watchable(target, module, heap)
 
 A free slot is soon reused, so an address alone proves nothing. An object counts only if
 it was seen entering the container while all births were watched, and that entry is still there.
+A lost object counts only if it still has the contents that it had while all births were watched.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.runtimes import all_runtimes
-from ebpfprof.common.snapshots import NO_HOLDER
-from ebpfprof.common.watchpoints import Births, Container, Finding, Inquiry, Tag, Tail, Watchpoint
+from ebpfprof.common.snapshots import LOST, NO_HOLDER, Fate
+from ebpfprof.common.watchpoints import (
+    CONTENT_WORDS,
+    Births,
+    Container,
+    Finding,
+    Inquiry,
+    Tag,
+    Tail,
+    Watchpoint,
+)
 from ebpfprof.worker.snapshot.census import Census
 from ebpfprof.worker.snapshot.memory import Memory
 from ebpfprof.worker.snapshot.objects import NOWHERE
@@ -41,6 +51,14 @@ class Watchable(Protocol):
 
     def watchpoints(self, examples: list[int]) -> list[Watchpoint]:
         """For objects like these, which have one type and one size."""
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A `Watchable` whose objects have reference counts, and so can be lost."""
+
+    def header_bytes(self, address: int) -> int:
+        """How much of an object's start the collector may change, even if the object is lost."""
 
 
 class _Entry(NamedTuple):
@@ -83,6 +101,8 @@ class _Search:
         self._is_wanted = np.array([each.name == inquiry.type for each in self._objects.type_table])
 
     def finding(self) -> Finding | None:
+        if self._inquiry.path == LOST:
+            return self._of_lost()
         paths = {self._tree.holders[number].path: number for number in self._tree.entries}
         holder = paths.get(self._inquiry.path)
         if holder is None or (container := self._container(holder)) is None:
@@ -94,6 +114,33 @@ class _Search:
         watchpoints = self._runtime.watchpoints(examples) if examples else []
         entries = self._entries(container.tail)
         return Finding(container, watchpoints, [self._kept(run, entries) for run in runs])
+
+    def _of_lost(self) -> Finding | None:
+        if not isinstance(runtime := self._runtime, Counted):
+            return None
+        lost = (n for n, each in enumerate(self._tree.holders) if each.fate == Fate.LOST)
+        if (holder := next(lost, None)) is None or not (examples := self._examples(holder)):
+            return None
+        kept = [list(self._still_lost(runtime, run, holder)) for run in self._inquiry.births]
+        count = self._is_wanted[self._objects.types[self._tree.of_objects == holder]].sum()
+        return Finding(None, self._runtime.watchpoints(examples), kept, int(count))
+
+    def _still_lost(self, runtime: Counted, run: Births, holder: int) -> Iterator[int]:
+        if run.contents is None:
+            return
+        objects, order = self._objects, run.born.argsort()
+        places = dict(zip(objects.find(run.addresses[order]).tolist(), order.tolist(), strict=True))
+        places.pop(NOWHERE, None)
+        for index, place in places.items():
+            if self._tree.of_objects[index] != holder or not self._is_wanted[objects.types[index]]:
+                continue
+            block, address = int(objects.addresses[index]), int(run.addresses[place])
+            first = max(block + runtime.header_bytes(block) - address, 0) // 8
+            end = min((block + int(objects.sizes[index]) - address) // 8, CONTENT_WORDS)
+            now = self._memory.array(address, end, np.int64)[first:]
+            then = run.contents.reshape(-1, CONTENT_WORDS)[place, first:end]
+            if now.any() and np.array_equal(now, then):
+                yield int(run.born[place])
 
     def _container(self, holder: int) -> Container | None:
         """The holder's own object may only wrap it, as a cached function does."""

@@ -29,23 +29,23 @@ class Case(NamedTuple):
 
 CASES = [
     # https://github.com/aio-libs/multidict/issues/1117
-    Case("multidict_create.py", "multidict==6.3.1", "multidict==6.3.2", "dict", has_line=False),
+    Case("multidict_create.py", "multidict==6.3.1", "multidict==6.3.2", "dict"),
     # https://github.com/aio-libs/multidict/issues/1131
-    Case("multidict_items.py", "multidict==6.3.2", "multidict==6.4.3", "str", has_line=False),
+    Case("multidict_items.py", "multidict==6.3.2", "multidict==6.4.3", "str"),
     # https://github.com/aio-libs/multidict/issues/1134
-    Case("multidict_update.py", "multidict==6.3.2", "multidict==6.4.3", "int", has_line=False),
+    Case("multidict_update.py", "multidict==6.3.2", "multidict==6.4.3", "int"),
     # https://github.com/aio-libs/multidict/issues/1232
-    Case("multidict_pop.py", "multidict==6.6.3", "multidict==6.6.4", "PyMem block", has_line=False),
+    Case("multidict_pop.py", "multidict==6.6.3", "multidict==6.6.4", "PyMem block"),
     # https://github.com/aio-libs/multidict/pull/1284
-    Case("multidict_default.py", "multidict==6.7.0", "multidict==6.7.1", "str", has_line=False),
+    Case("multidict_default.py", "multidict==6.7.0", "multidict==6.7.1", "str"),
     # CVE-2026-32874, as in https://github.com/datahub-project/datahub/pull/16679
-    Case("ujson_integers.py", "ujson==5.11.0", "ujson==5.12.0", "PyMem block", has_line=False),
+    Case("ujson_integers.py", "ujson==5.11.0", "ujson==5.12.0", "PyMem block"),
     # CVE-2026-44660, as in https://github.com/datahub-project/datahub/pull/17453
     Case("ujson_dump.py", "ujson==5.12.0", "ujson==5.12.1", "str"),
     # https://github.com/ultrajson/ultrajson/issues/631
-    Case("ujson_default.py", "ujson==5.9.0", "ujson==5.12.1", "str", has_line=False),
+    Case("ujson_default.py", "ujson==5.9.0", "ujson==5.12.1", "str"),
     # https://github.com/python-pillow/Pillow/issues/7694
-    Case("pillow_text.py", "pillow==10.1.0", "pillow==10.2.0", "int", has_line=False),
+    Case("pillow_text.py", "pillow==10.1.0", "pillow==10.2.0", "int"),
     # https://github.com/debug-js/debug/issues/678
     Case("debug_instances.cjs", "debug@4.1.1", "debug@4.3.1", "Function", "debug.instances", False),
     # https://github.com/avoidwork/tiny-lru/issues/134

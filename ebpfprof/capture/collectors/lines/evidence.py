@@ -12,7 +12,7 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.common.watchpoints import Births, Finding, Inquiry, Trigger, Watchpoint
 from ebpfprof.recording.model import Unmeasured
 
-_UNKNOWN_BIRTH = 1  # See bpf/probes/watch.bpf.c.
+UNKNOWN_BIRTH = 1  # See bpf/probes/watch.bpf.c.
 _ENOUGH_BIRTHS, _ENOUGH_STORES = 12, 3
 _FEWEST_BIRTHS = 2
 """One sample could be a rare coincidence."""
@@ -85,14 +85,15 @@ class Suspect:
         assert self._finding
         container, points = self._finding.container, self._finding.watchpoints
         self.queued_at, self._turn = now, self._turn + 1
-        if self._wants_stores and not (self._wants_births and self._turn % _STORE_TURN != 2):
+        is_births_turn = self._wants_births and self._turn % _STORE_TURN != 2
+        if container and self._wants_stores and not is_births_turn:
             length = Watchpoint(Trigger.LENGTH, container.length_at, container.length_at)
             return Plan([length], None, _STORE_HITS, cost_ns)
         origins = [at for at, _ in (self._origins or self._guesses).most_common(_MOST_ORIGINS)]
         # Without stacks a window sees more, and so finds the origins sooner.
         walks_ns = cost_ns * 2 // 3 if origins else 0
         hits = (cost_ns - min(self._walks_ns, walks_ns)) // WATCHPOINT_NS
-        return Plan(points, container.tail, hits, walks_ns, origins)
+        return Plan(points, container.tail if container else None, hits, walks_ns, origins)
 
     def pay(self, window: Window) -> None:
         """For one that has closed. A long one has kept the process's other suspects waiting."""
@@ -100,6 +101,10 @@ class Suspect:
         self.queued_at = window.closed_at + _YIELD * (window.closed_at - window.opened_at)
         if window.plan.origins:
             self._walks_ns = window.walks_ns
+
+    def add(self, window: Window) -> None:
+        """One that has seen every birth."""
+        self.add_births(window.hits)
 
     def add_stores(self, hits: Rows) -> None:
         changes = np.diff(hits["word"])
@@ -110,7 +115,7 @@ class Suspect:
 
     def add_births(self, hits: Rows) -> None:
         self._saw_no_entry = True
-        for run in np.split(hits, np.flatnonzero(hits["word"] == _UNKNOWN_BIRTH)):
+        for run in np.split(hits, np.flatnonzero(hits["word"] == UNKNOWN_BIRTH)):
             if births := _births(run):
                 self._saw_no_entry = False
                 stacks, origins = run["stack"].copy(), run["origin"].copy()
@@ -120,7 +125,10 @@ class Suspect:
                 self._guesses.update(origins[births.born[near]].tolist())
 
     def inquiry(self, now: int) -> Inquiry:
-        self._asked = [run for run in self._waiting if run.time < now - _SETTLED_NS]
+        return self._inquiry_until(now - _SETTLED_NS)
+
+    def _inquiry_until(self, time: int) -> Inquiry:
+        self._asked = [run for run in self._waiting if run.time < time]
         for _ in self._asked:
             self._waiting.popleft()
         return Inquiry(self.path, self.type, [run.births for run in self._asked])
@@ -131,14 +139,21 @@ class Suspect:
             self._grows = False
             self._waiting.extendleft(reversed(asked))  # The snapshot may have been torn.
             return
-        length = finding.container.length
-        self._grows = is_rising if self._longest is None else length > self._longest
-        self._longest = max(length, self._longest or 0)
+        self._grows = self._grows_in(finding, is_rising)
         for run, kept in zip(asked, finding.kept, strict=True):
-            self._origins.update(set(run.origins[kept].tolist()))
-            if stacks := _measured(run.stacks[kept]):
-                self._births.update(stacks)
-                self._born += 1
+            self._credit(run, kept)
+
+    def _grows_in(self, finding: Finding, is_rising: bool) -> bool:
+        assert finding.container
+        length, longest = finding.container.length, self._longest
+        self._longest = max(length, longest or 0)
+        return is_rising if longest is None else length > longest
+
+    def _credit(self, run: Run, kept: list[int]) -> None:
+        self._origins.update(set(run.origins[kept].tolist()))
+        if stacks := _measured(run.stacks[kept]):
+            self._births.update(stacks)
+            self._born += 1
 
     @property
     def _wants_births(self) -> bool:

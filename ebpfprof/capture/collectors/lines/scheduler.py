@@ -88,7 +88,8 @@ class Scheduler:
         return self._paces.setdefault(image, _Pace())
 
     def _end_of(self, window: Window) -> int:
-        return window.opened_at + self._pace(window.image).lasts_ns
+        lasts_ns = self._pace(window.image).lasts_ns
+        return window.opened_at + min(lasts_ns, window.plan.longest_ns or lasts_ns)
 
     def _try_to_open(self, image: Image, suspect: Suspect) -> float:
         """Returns how long to wait before the next try."""
@@ -124,6 +125,8 @@ class Scheduler:
 
     def _close(self, image: Image) -> None:
         (window, suspect), pace = self._open[image], self._pace(image)
+        if window.plan.reads_contents and not window.is_full:
+            window.read_contents()
         window.close()
         self._receive()
         self._closed.append(self._open.pop(image))
@@ -137,10 +140,10 @@ class Scheduler:
 
     def _use(self, window: Window, suspect: Suspect) -> None:
         pace = self._pace(window.image)
-        if window.plan.tail is None:
+        if window.plan.tail is None and not window.plan.reads_contents:
             suspect.add_stores(window.hits)
         elif window.saw_everything():
-            suspect.add_births(window.hits)
+            suspect.add(window)
             pace.spoiled = 0
         else:
             pace.spoiled += 1

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ebpfprof.capture.collectors.lines.evidence import Suspect
-from ebpfprof.common.snapshots import Fate, Holder, TypeTotal, main_type
+from ebpfprof.capture.collectors.lines.lost import LostSuspect
+from ebpfprof.common.snapshots import LOST, Fate, Holder, TypeTotal, main_type
 from ebpfprof.common.watchpoints import Inquiry
 from ebpfprof.worker.jobs.snapshot import Taken
 
@@ -43,7 +44,7 @@ class Suspects:
         # An element may be the container that grows, or only one of its large objects.
         outer = {holders[n].parent for n in rising if not holders[n].path.endswith("[]")}
         for holder in (holders[number] for number in rising if number not in outer):
-            if holder.fate == Fate.HELD:
+            if holder.fate in (Fate.HELD, Fate.LOST):
                 for name in _rising_types(holder, self._baselines.get(holder.path)):
                     self._suspect(holder.path, name)
         paths = {suspect.path for suspect in self}
@@ -63,7 +64,8 @@ class Suspects:
             if self._quiet[spare] < (_MOST_QUIET_SNAPSHOTS if spare.is_promising else 2):
                 return
             del self._quiet[spare]
-        self._quiet[known or Suspect(path, type_name)] = 0
+        new = LostSuspect(type_name) if path == LOST else Suspect(path, type_name)
+        self._quiet[known or new] = 0
 
 
 def _rising_types(holder: Holder, before: Holder | None) -> Iterator[str]:

@@ -14,8 +14,9 @@ from ebpfprof.capture.kernel import perf, prices
 from ebpfprof.capture.kernel.bpf import BpfObject
 from ebpfprof.capture.process import procfs
 from ebpfprof.capture.process.images import Image
-from ebpfprof.common.arrays import Rows
-from ebpfprof.common.watchpoints import Tail, Watchpoint
+from ebpfprof.capture.process.resident import resident_memory
+from ebpfprof.common.arrays import I64, Rows
+from ebpfprof.common.watchpoints import CONTENT_WORDS, Tail, Watchpoint
 
 _NUMBERS = itertools.count(1)
 
@@ -23,12 +24,14 @@ _NUMBERS = itertools.count(1)
 class Plan(NamedTuple):
     points: Sequence[Watchpoint]
     tail: Tail | None
-    """None if the container's length is watched, and not births."""
+    """None if the container's length is watched, or the births of lost objects."""
     most_hits: int
     walks_ns: int
     """When stacks have taken this long, the remaining hits get none."""
     origins: Sequence[int] = ()
     """If there are any, only their hits get stacks."""
+    reads_contents: bool = False
+    longest_ns: int | None = None
 
 
 class Window:
@@ -42,6 +45,8 @@ class Window:
         self._watches, self._fds = bpf.maps["watches"], list[int]()
         self._hits: Rows = np.zeros(0, bpf.types.struct("watch_hit"))
         self.traps = self._switches = self.closed_at = 0
+        self.contents: dict[int, I64] = {}
+        """By the time of the last birth at each address."""
         with contextlib.ExitStack() as undo:
             undo.callback(self._release)
             self._watches.put(image.pid, _packed(plan, self.number, self._watches.value))
@@ -85,6 +90,15 @@ class Window:
     def receive(self, hits: Rows) -> None:
         own = hits[hits["window"] == self.number]
         self._hits = np.concatenate([self._hits, own], dtype=own.dtype)
+
+    def read_contents(self) -> None:
+        """While the window is open, so that it sees any object that replaces one of these."""
+        addresses = self._hits["word"][::-1]
+        addresses, newest = np.unique(addresses, return_index=True)
+        times, words = self._hits["time"][::-1][newest], addresses[:, None] & -8
+        with contextlib.suppress(OSError), resident_memory(self.image.any_thread) as memory:
+            found = memory.read((words + 8 * np.arange(CONTENT_WORDS)).astype(np.uint64))
+            self.contents = dict(zip(times.tolist(), found.values.view(np.int64), strict=True))
 
     def close(self) -> None:
         self.closed_at = time.monotonic_ns()
