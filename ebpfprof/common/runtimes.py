@@ -98,6 +98,8 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """Its own programs in the `gc` BPF object, which are loaded only if it turns up."""
     heap_files: str = ""
     """Is found in the paths of mapped files, other than binaries, that its heap's reader needs."""
+    line_remedy: str = ""
+    """A clause on how to learn the line that allocates a leak's objects."""
     dbg_packages: str = ""
     """Matches Debian's packages whose symbols are in GROUP-dbg, and not in NAME-dbgsym."""
     frames: FrameNames = FrameNames()

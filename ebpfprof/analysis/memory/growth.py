@@ -37,13 +37,12 @@ class Growth(NamedTuple):
 
 
 class GrowthFinder:
-    def __init__(self, history: MemoryHistory) -> None:
+    def __init__(self, history: MemoryHistory, has_runtime: bool = False) -> None:
         self._times, last = history.times_ns, history.parts[-1]
         self._rss = last.other + last.native_live + last.native_free + last.managed_live
         self._rss += last.managed_free
         self._holders = history.holders
-        unread = any(holder.fate == Fate.UNKNOWN for holder in history.holders)
-        self._has_runtime = unread or any(parts.managed_live for parts in history.parts)
+        self._has_runtime = has_runtime
         paths = {holder.path for holder in history.holders}
         self._below: defaultdict[str | None, list[HolderHistory]] = defaultdict(list)
         for holder in history.holders:
@@ -90,16 +89,12 @@ class GrowthFinder:
         resident = _less(holder.resident_bytes, [h.resident_bytes for h in apart])
         whole = min(allocated, trend(self._times, resident, least), key=lambda t: t.shape.value)
         trends = list(self._types(holder, apart))
-        if whole.shape != Shape.GROWING:
+        if whole.shape == Shape.FLAT:
             # Objects that come and go may hide the growth of one type.
             steady = (t for _, t in trends if t.shape == Shape.GROWING)
             best = max(steady, key=lambda t: t.rate, default=whole)
             gained = best.last - best.first >= least
-            whole = (
-                best
-                if gained and whole.shape == Shape.FLAT and whole.rate > best.rate / 2
-                else whole
-            )
+            whole = best if gained and whole.rate > best.rate / 2 else whole
         if whole.shape == Shape.GROWING and whole.last - whole.first < self._least_gain(holder):
             whole = whole._replace(shape=Shape.SLIGHT)
         types = [total for total, t in trends if t.shape != Shape.FLAT]
@@ -120,7 +115,7 @@ class GrowthFinder:
         if holder.fate == Fate.LOST:
             return _LEAST_LOST
         native = not any(each.managed for each in holder.types)
-        unnamed = holder.fate != Fate.HELD or " " in holder.path
+        unnamed = " " in holder.path  # As in "anonymous mappings".
         internal = holder.internal or (self._has_runtime and native and unnamed)
         return max(
             _LEAST_HELD, self._rss * (_LEAST_OF_RSS_IN_RUNTIME if internal else _LEAST_OF_RSS)

@@ -21,6 +21,7 @@ from ebpfprof.recording.memory_facts import MemoryHistory
 
 _VERDICTS = {
     Shape.GROWING: (Verdict.GROWING, ""),
+    Shape.UNEVEN: (Verdict.INCONCLUSIVE, ", but unevenly; watch for longer"),
     Shape.SLOWING: (Verdict.INCONCLUSIVE, ", ever more slowly"),
     Shape.SLIGHT: (Verdict.INCONCLUSIVE, ", which is little for this process; watch for longer"),
     Shape.STOPPED: (Verdict.PLATEAU, ", and has levelled off"),
@@ -35,11 +36,11 @@ def find_leaks(heap: Heap, snapshots: Snapshots) -> list[Leak]:
     judged = (h for _, h in sorted(snapshots.histories.items()) if can_judge(h.times_ns))
     # A daemon's run begins its snapshots afresh. Until they tell, the last verdict stands.
     latest = {lineage.latest(history.process): history for history in judged}
+    runtimes = {fact.process for fact in heap.recording.facts(DetectedRuntime).values()}
     for process, history in latest.items():
         own = [leak for leak in found if lineage.latest(leak.process.id) == process]
         found = [leak for leak in found if lineage.latest(leak.process.id) != process]
-        found += _Judge(snapshots, history, own).leaks()
-    runtimes = {fact.process for fact in heap.recording.facts(DetectedRuntime).values()}
+        found += _Judge(snapshots, history, own).leaks(history.process in runtimes)
     unjudged = set(map(lineage.latest, runtimes & snapshots.latest.keys())) - latest.keys()
     found = [_doubted(k) if lineage.latest(k.process.id) in unjudged else k for k in found]
     return sorted(found, key=rank)
@@ -73,8 +74,8 @@ class _Judge:
         self._has_native = any(parts.native_live for parts in history.parts)
         self._has_managed = any(parts.managed_live for parts in history.parts)
 
-    def leaks(self) -> list[Leak]:
-        growths = GrowthFinder(self._history).find()
+    def leaks(self, has_runtime: bool) -> list[Leak]:
+        growths = GrowthFinder(self._history, has_runtime).find()
         found = [leak for growth in growths for leak in self._of_holder(growth)]
         named = {leak.site.caller for leak in found if leak.site}
         rest = (leak for line, leak in self._probed.items() if line not in named)
@@ -87,7 +88,11 @@ class _Judge:
 
     def _of_holder(self, growth: Growth) -> Iterator[Leak]:
         holder, kind = growth.holder, growth.type
-        verdict, remark = _VERDICTS[growth.trend.shape]
+        verdicts = {line: leak.judgement.verdict for line, leak in self._probed.items()}
+        shares, stored_in, candidates = attribute(growth, self._evidence, verdicts)
+        shape = growth.trend.shape
+        confirmed = any(verdicts.get(site.caller) == Verdict.GROWING for site, _ in shares)
+        verdict, remark = _VERDICTS[Shape.GROWING if shape == Shape.UNEVEN and confirmed else shape]
         if growth.taken_from:
             verdict, remark = Verdict.INCONCLUSIVE, f", but {growth.taken_from} shrank as fast"
         elif verdict == Verdict.GROWING and self._age_ns:
@@ -98,8 +103,6 @@ class _Judge:
         known = holder.fate == Fate.HELD and holder.path != SMALL_ROOTS
         subject = "what nothing points to" if holder.fate == Fate.LOST else "it"
         evidence = f"{subject} {_change(growth.trend)}{remark}"
-        verdicts = {line: leak.judgement.verdict for line, leak in self._probed.items()}
-        shares, stored_in, candidates = attribute(growth, self._evidence, verdicts)
         holding = Holding(
             holder.path if known else None,
             kind.name if kind else None,

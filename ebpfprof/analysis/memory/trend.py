@@ -24,6 +24,8 @@ _LEAST_NOISY_GAIN = 0.02
 
 class Shape(Enum):
     GROWING = auto()
+    UNEVEN = auto()
+    """It rises, but so few sizes could do that by chance."""
     SLOWING = auto()
     SLIGHT = auto()
     """It grows steadily, but by too little to be sure of."""
@@ -77,7 +79,8 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
         return found  # It is only coming back to a size that it has had.
     steps = np.diff(values)
     chancy = len(values) < (_ENOUGH_POINTS if steps.min() < 0 else _ENOUGH_RISING)
-    if chancy and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6:
+    uneven = chancy and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6
+    if uneven and steps.min() < 0:
         return found
     if steps.min() < -0.01 * gain and not _rises_through_noise(seconds, values, rate):
         return found
@@ -86,7 +89,8 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
     # A table that doubles once must not set the rate of the objects in it.
     doubled = usual > 0 and steps.max() > gain / 3 and (steps > 0).all() and rate > 1.3 * usual
     found = found._replace(rate=usual if doubled else rate)
-    return found._replace(shape=_shape(seconds, values, found.rate))
+    shape = _shape(seconds, values, found.rate)
+    return found._replace(shape=Shape.UNEVEN if uneven and shape == Shape.GROWING else shape)
 
 
 def _shape(seconds: F64, values: F64, rate: float) -> Shape:

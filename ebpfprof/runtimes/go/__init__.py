@@ -11,6 +11,7 @@ RUNTIME = Runtime(
     name="go",
     title="Go",
     signature=Signature(marks=(".go.buildinfo", ".gopclntab")),
+    line_remedy='Go notes it in a program that has `import _ "runtime/pprof"`',
     frames=FrameNames(
         functions=r"runtime\.",
         waiting_functions=r"(runtime|sync|syscall|internal/[\w/]+)\..*",

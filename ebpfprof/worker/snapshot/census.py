@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from ebpfprof.common.arrays import I32, I64, Bools
-from ebpfprof.common.snapshots import LOST, NO_HOLDER, Fate, HeapTotals, Parts, Snapshot
+from ebpfprof.common.snapshots import NO_HOLDER, UNHELD, Fate, HeapTotals, Parts, Snapshot
 from ebpfprof.worker.jobs.snapshot import Placed
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import Heap, Rank, Roots
-from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, NO_KNOWN_HOLDER, HolderTree, Root
+from ebpfprof.worker.snapshot.holders import LARGE_OBJECT, HolderTree, Root
 from ebpfprof.worker.snapshot.live import Live
 from ebpfprof.worker.snapshot.lost import LostBlocks
 from ebpfprof.worker.snapshot.objects import NOWHERE, Objects, union
@@ -31,7 +31,6 @@ from ebpfprof.worker.snapshot.strays import holders_of
 from ebpfprof.worker.snapshot.target import Target
 from ebpfprof.worker.snapshot.variables import Tier, Variables
 
-_UNHELD = {Fate.LOST: LOST, Fate.GARBAGE: "garbage", Fate.UNKNOWN: NO_KNOWN_HOLDER}
 _MOST_DANGLING_ROOTS = 1024
 
 
@@ -189,9 +188,9 @@ class Census:
         number -= self._first_roots[bisect.bisect_right(self._first_roots, number) - 1]
         if roots is None:
             fate = list(Fate)[number]
-            return Root(partial(_UNHELD.__getitem__, fate), fate)
+            return Root(partial(UNHELD.__getitem__, fate), fate)
         name = partial(attempt, self._target, "Some roots were not named", roots.name, number)
-        return Root(name, internal=roots.rank == Rank.RUNTIME)
+        return Root(name, internal=roots.internal or roots.rank == Rank.RUNTIME)
 
     def _with_fate(self, fate: Fate) -> Bools:
         flags = np.array([holder.fate == fate for holder in self.tree.holders])

@@ -56,6 +56,8 @@ class Roots(NamedTuple):
     """Root `numbers[i]` points to `objects[i]`. If two are equally near, the lower number wins."""
     tier: int = 0
     """Within a rank, all that the roots of a lower tier reach is theirs."""
+    internal: bool = False
+    """They are a runtime's own, although their rank does not say so."""
 
 
 class Sample(NamedTuple):

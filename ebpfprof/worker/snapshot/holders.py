@@ -9,7 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ebpfprof.common.arrays import I64
-from ebpfprof.common.snapshots import NO_HOLDER, SMALL_ROOTS, Fate, Holder, Origin, Role, TypeTotal
+from ebpfprof.common.snapshots import (
+    NO_HOLDER,
+    SMALL_ROOTS,
+    UNHELD,
+    Fate,
+    Holder,
+    Origin,
+    Role,
+    TypeTotal,
+)
 from ebpfprof.common.symbols import Symbol
 from ebpfprof.worker.snapshot.forest import Forest
 from ebpfprof.worker.snapshot.heap import ELEMENT
@@ -18,7 +27,6 @@ from ebpfprof.worker.snapshot.readers import attempt
 from ebpfprof.worker.snapshot.spans import Spans
 from ebpfprof.worker.snapshot.target import Target
 
-NO_KNOWN_HOLDER = "no known holder"
 LARGE_OBJECT = 1 << 14
 _LEAST_BYTES = 4096
 _MOST_HOLDERS = 600
@@ -99,7 +107,7 @@ class HolderTree:
 
     def _top(self, root: Root) -> int:
         if (name := root.name()) is None:
-            return self._holder(NO_HOLDER, NO_KNOWN_HOLDER, Fate.UNKNOWN)
+            return self._holder(NO_HOLDER, UNHELD[Fate.UNKNOWN], Fate.UNKNOWN)
         number = self._holder(NO_HOLDER, name, root.fate)
         self.holders[number].internal = root.internal
         return number

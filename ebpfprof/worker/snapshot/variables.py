@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
@@ -60,16 +61,17 @@ class Variables:
         def name(number: int) -> str:
             return variable_name(module, names[number])
 
+        group = partial(Roots, Rank.NATIVE_GLOBAL, name, internal=bool(module.binary.runtimes))
         heads = np.flatnonzero(tiers == Tier.CHANGING)
         heads = heads[(~few[heads]).argsort(kind="stable")]
         for place, nodes in live.lists(slots[heads]):
             tiers[heads[place]] = Tier.PASSING
             repeated = np.full(len(nodes), numbers[heads[place]])
-            yield Roots(Rank.NATIVE_GLOBAL, name, repeated, nodes, Tier.CHANGING)
+            yield group(repeated, nodes, Tier.CHANGING)
         for tier in Tier:
             own = tiers == tier
-            yield Roots(Rank.NATIVE_GLOBAL, name, numbers[own], values[own], tier)
-        yield Roots(Rank.NATIVE_GLOBAL, name, old_numbers, old_values[gone], Tier.PASSING)
+            yield group(numbers[own], values[own], tier)
+        yield group(old_numbers, old_values[gone], Tier.PASSING)
 
 
 def variable_name(module: Module, symbol: str) -> str:

@@ -8,6 +8,7 @@ from ebpfprof.analysis.heap.rules import SHORTEST_NS, Verdict
 from ebpfprof.analysis.memory.leaks import unexplained
 from ebpfprof.analysis.memory.trend import can_judge
 from ebpfprof.common import text
+from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.output.report.layout import Line, Span, Style, fit, paragraph
 from ebpfprof.output.report.section import Finding, Section, Severity
 from ebpfprof.recording.labels import Label
@@ -17,7 +18,7 @@ _CALLERS = 3
 _INDENT = 25
 _CAVEAT = "A cache that is still filling looks the same as a leak. If in doubt, watch for longer."
 _UNRELEASED = "native code, such as an extension, has not released its references to them"
-_NO_LINE = "the allocating line is not known; the page_faults profile has candidates"
+_FAULTS = "the page_faults profile has candidates"
 _UNEXPLAINED = (
     "Yet memory grew by {}/s. Watch for longer, raise --max-overhead, or see in the page_faults "
     "profile who touches new pages."
@@ -87,6 +88,11 @@ class LeakSection(Section):
                     _sentence(leak), *where, severity=Severity.PROBLEM, pid=leak.process.pid
                 )
 
+    def _no_line(self, leak: Leak) -> str:
+        names = (each.runtime for each in self.results.runtimes if each.pid == leak.process.pid)
+        remedies = (all_runtimes()[n].line_remedy for n in names if n in all_runtimes())
+        return f"the allocating line is not known; {next(filter(None, remedies), _FAULTS)}"
+
     def _rows(self, leak: Leak, width: int) -> list[Line]:
         verdict, evidence, rate, *_ = leak.judgement
         site, holding = leak.site, leak.holding
@@ -111,7 +117,7 @@ class LeakSection(Section):
             if rate and holding.managed and holding.reachable is False:
                 notes.append((_UNRELEASED, Style.FAINT))
             if rate and not (site or holding.candidates or holding.stored_in):
-                notes.append((_NO_LINE, Style.FAINT))
+                notes.append((self._no_line(leak), Style.FAINT))
             if rate and holding.candidates:
                 places = text.alternatives([label.location for label in holding.candidates])
                 notes.append((f"perhaps allocated in {places}", Style.FAINT))
