@@ -1,5 +1,6 @@
 """A snapshot's cost is the worker's CPU time, and the growth of its peak resident memory, divided
-by the target's RSS. It is the median of three snapshots, after one that has read the binaries. The
+by the target's RSS. It is the median of three snapshots, after one that has read the binaries,
+or one alone above 2 GB. The
 C program is a hash table with two small blocks and one value for each entry. The Python and Java
 programs keep objects with a string and a list each. `jcmd GC.class_histogram` stops the JVM, and
 its figure is the JVM's CPU time.
@@ -31,6 +32,7 @@ from tests.integration.snapshots.taking import ready
 TITLE = "Snapshots"
 _SECONDS_PER_GB, _MEMORY_SHARE, _SLOWDOWN = 2, 0.1, 0.03
 _ROUNDS = 20
+_LARGE = 2 * 10**9
 _PYTHON = """
 import random, sys, time
 class Session:
@@ -104,7 +106,9 @@ def _cost(
     with ready(command) as target, _snapshots_of(target.pid) as (take, worker):
         Path(f"/proc/{worker}/clear_refs").write_text("5")
         before = _peak(worker)
-        taken = [take() for _ in range(4)][1:]
+        taken = [take()]
+        if taken[0].rss_bytes < _LARGE:
+            taken = [take() for _ in range(3)]
         rss, objects = taken[0].rss_bytes, sum(each.allocated_objects for each in taken[0].heaps)
         cpu = statistics.median(each.cpu_ns for each in taken) / rss
         share, what = (_peak(worker) - before) / rss, f"{name}, {size(rss)} in {objects:,} objects"

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ebpfprof.capture.collectors.heap.survivor_maps import unpacked_blocks
 from ebpfprof.capture.collectors.heap.survivors import SURVIVOR
 from ebpfprof.capture.collectors.heap.tracker import HeapTracker
 from ebpfprof.capture.context import Context
 from ebpfprof.capture.kernel import batches
 from ebpfprof.capture.kernel.bpf import BpfObject
-from ebpfprof.capture.kernel.btf import types_of
 from ebpfprof.capture.process.images import Image
 from ebpfprof.capture.process.snapshot_feed import SnapshotWatcher
 from ebpfprof.common.arrays import I64, Rows
@@ -20,7 +20,6 @@ from ebpfprof.common.units import SECOND
 from ebpfprof.recording.memory_facts import HolderSite, HolderSites
 from ebpfprof.worker.jobs.snapshot import Placed, Taken
 
-_PACKING = types_of("heap").enum_class("block_packing", "BLOCK_")
 _MOST_BATCHES = 2
 _MOST_SITES = 2000
 _SETTLED_NS = SECOND
@@ -81,18 +80,12 @@ class HeldBlocks(SnapshotWatcher):
 
 def live_blocks(tracker: HeapTracker, bpf: BpfObject) -> Rows:
     """Rows of `SURVIVOR`."""
-    watched = tracker.survivors.blocks[tracker.survivors.blocks["passed"] > 0]
-    found = [watched[~tracker.survivors._maybe_taken_over(watched)]]
+    found = [tracker.survivors.trusted()]
     if tracker.continuous is not None:
         for name in ("heap_blocks", "heap_recent"):
             for keys, values in itertools.islice(batches.batches(bpf.maps[name]), _MOST_BATCHES):
                 own = values if name == "heap_blocks" else values["block"]
-                rows = np.zeros(len(keys), SURVIVOR)
-                pid = tracker.image.pid << int(_PACKING.PID_SHIFT)
-                rows["address"] = (keys ^ pid) << int(_PACKING.ALIGNMENT_BITS)
-                rows["size"] = own["shape"] >> int(_PACKING.SIZE_SHIFT)
-                rows["weight"] = own["shape"] % (1 << _PACKING.WEIGHT_BITS)
-                rows["stack"], rows["born"] = own["stack"], own["time"]
+                rows = unpacked_blocks(keys, own, tracker.image.pid)
                 found.append(rows[own["window"] == tracker.continuous])
     blocks = np.concatenate(found, dtype=SURVIVOR)
     settled = blocks["born"] < time.monotonic_ns() - _SETTLED_NS

@@ -140,20 +140,23 @@ class SurvivorMaps:
         self.forget(tracker.survivors.admit(new, _MOST_WATCHED // watching))
 
 
+def unpacked_blocks(keys: U64, blocks: Rows, pid: int) -> Rows:
+    """Undoes the packing of bpf/probes/heap_blocks.h. The weights are those within a window."""
+    rows = np.zeros(len(keys), SURVIVOR)
+    rows["key"] = keys
+    rows["address"] = (keys ^ pid << int(_PACKING.PID_SHIFT)) << int(_PACKING.ALIGNMENT_BITS)
+    rows["size"], rest = divmod(blocks["shape"], 1 << _PACKING.SIZE_SHIFT)
+    rows["continued"], rest = divmod(rest, int(_PACKING.CONTINUED))
+    rows["allocator"], rows["weight"] = divmod(rest, 1 << _PACKING.WEIGHT_BITS)
+    rows["frees_silently"] = np.isin(rows["allocator"], _FREE_SILENTLY)
+    rows["stack"], rows["tid"], rows["born"] = blocks["stack"], blocks["tid"], blocks["time"]
+    return rows
+
+
 def _unpacked(keys: U64, survivors: Rows, window: ScaledWindow) -> Rows:
-    """Undoes the packing of bpf/probes/heap_blocks.h."""
-    watched, blocks = np.zeros(len(keys), SURVIVOR), survivors["block"]
-    watched["key"] = keys
-    pid = window.tracker.image.pid
-    watched["address"] = (keys ^ pid << int(_PACKING.PID_SHIFT)) << int(_PACKING.ALIGNMENT_BITS)
-    watched["size"], rest = divmod(blocks["shape"], 1 << _PACKING.SIZE_SHIFT)
-    watched["continued"], rest = divmod(rest, int(_PACKING.CONTINUED))
-    watched["allocator"], weights = divmod(rest, 1 << _PACKING.WEIGHT_BITS)
-    watched["frees_silently"] = np.isin(watched["allocator"], _FREE_SILENTLY)
-    watched["weight"] = weights * np.where(watched["continued"], 1, window.scales(blocks["tid"])[1])
-    watched["stack"], watched["tid"] = blocks["stack"], blocks["tid"]
+    watched = unpacked_blocks(keys, survivors["block"], window.tracker.image.pid)
+    watched["weight"] *= np.where(watched["continued"], 1, window.scales(watched["tid"])[1])
     watched["window"] = 0 if window.continuous else window.number
-    watched["born"] = blocks["time"]
     watched["first"] = watched["latest"] = survivors["words"]
     for name in ("header", "written", "came_back"):
         watched[name] = survivors[name]

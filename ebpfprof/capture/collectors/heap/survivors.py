@@ -131,6 +131,12 @@ class SurvivorSet:
         keys: U64 = blocks["key"][dead]
         return keys
 
+    def trusted(self) -> Rows:
+        """Those that looked allocated when they were last checked, and not like another stack's."""
+        live = self.blocks[self.blocks["passed"] > 0]
+        own: Rows = live[~self._maybe_taken_over(live)]
+        return own
+
     def level(self, evidence: dict[int, Survivors], most_bytes: float) -> Sums:
         """The blocks and bytes that the survivors stand for, by stack and thread."""
         recycled = np.array([key for key, found in evidence.items() if found.recycled], np.uint64)
