@@ -97,7 +97,7 @@ class Inquiry(msgspec.Struct):
     births: list[Births]
 
 
-class Finding(msgspec.Struct):
+class Answer(msgspec.Struct):
     container: Container | None
     """None for lost objects."""
     watchpoints: list[Watchpoint]

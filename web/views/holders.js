@@ -48,7 +48,7 @@ export function holdersOf({ contents, parts, advice }) {
     "holders",
     div("detail", span("name", title), span("figures"), roots.length > 0 && graph),
     ...parts.map(([part, size]) => div("holder", ...row(size, rss_bytes, part))),
-    ...[...advice, ...problems].map((sentence) => h("p", {}, sentence)),
+    ...[...advice, ...problems].map((sentence) => h("p", { className: "detail" }, sentence)),
     roots.length > 0 && h("h3", {}, "Held by"),
     ...roots,
   );

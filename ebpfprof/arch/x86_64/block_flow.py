@@ -96,7 +96,7 @@ class _ResultPaths(_Paths):
         taken, passed = here.near_branch_target, here.next_ip
         condition = here.condition_code if state.tests_block else None
         if condition in (iced.ConditionCode.E, iced.ConditionCode.NE):
-            self._flow.checks.add(state.returns_to - 1 if state.returns_to else here.ip)
+            self._flow.checks.add(state.returns_to - 1 if state.returns_to > 0 else here.ip)
             self._work.append((passed if condition == iced.ConditionCode.E else taken, state))
         else:
             self._work += [(taken, state.copy()), (passed, state)]

@@ -67,6 +67,12 @@ def remedies(memory: MemoryContents) -> Iterator[str]:
             yield f"{heap.name} keeps {text.size(heap.free_bytes)} that is free. {heap.remedy}"
 
 
+def advice(memory: MemoryContents, least_lost: int = 1) -> list[str]:
+    """What is lost, and what is free but kept."""
+    lost = [lost_sentence(memory)] if (memory.lost_bytes or 0) >= least_lost else []
+    return [*lost, *remedies(memory)]
+
+
 def headline(memory: MemoryContents) -> Line:
     name = Span(f"{memory.name} {memory.pid}", Style.STRONG)
     return [name, Span(f"   RSS {text.size(memory.rss_bytes)}")]

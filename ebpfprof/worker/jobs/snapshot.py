@@ -9,7 +9,7 @@ import numpy as np
 
 from ebpfprof.common.arrays import I64
 from ebpfprof.common.snapshots import Parts, Snapshot
-from ebpfprof.common.watchpoints import Finding, Inquiry
+from ebpfprof.common.watchpoints import Answer, Inquiry
 from ebpfprof.worker.job import Job
 
 _NO_HOLDERS = "No holders were found"
@@ -39,7 +39,7 @@ class Taken(msgspec.Struct):
     """The monotonic time at which the heaps' objects were listed."""
     placed: list[Placed | None] = []
     """For each watched address."""
-    findings: list[Finding | None] = []
+    findings: list[Answer | None] = []
     """For each inquiry."""
 
 

@@ -18,9 +18,9 @@ from ebpfprof.common.runtimes import all_runtimes
 from ebpfprof.common.snapshots import LOST, NO_HOLDER, Fate
 from ebpfprof.common.watchpoints import (
     CONTENT_WORDS,
+    Answer,
     Births,
     Container,
-    Finding,
     Inquiry,
     Tag,
     Tail,
@@ -66,8 +66,8 @@ class _Entry(NamedTuple):
     value: int
 
 
-def answer(target: Target, census: Census, inquiries: list[Inquiry]) -> list[Finding | None]:
-    findings: list[Finding | None] = [None] * len(inquiries)
+def answer(target: Target, census: Census, inquiries: list[Inquiry]) -> list[Answer | None]:
+    findings: list[Answer | None] = [None] * len(inquiries)
     with isolated(target, "The lines that allocate were not looked for"):
         for runtime in _runtimes(target, census) if inquiries else ():
             for number, inquiry in enumerate(inquiries):
@@ -100,7 +100,7 @@ class _Search:
         self._parents = census.forest.parents
         self._is_wanted = np.array([each.name == inquiry.type for each in self._objects.type_table])
 
-    def finding(self) -> Finding | None:
+    def finding(self) -> Answer | None:
         if self._inquiry.path == LOST:
             return self._of_lost()
         paths = {self._tree.holders[number].path: number for number in self._tree.entries}
@@ -109,13 +109,13 @@ class _Search:
             return None
         runs = self._inquiry.births
         if container.tail is None:
-            return Finding(container, [], [[] for _ in runs])
+            return Answer(container, [], [[] for _ in runs])
         examples = self._examples(holder)
         watchpoints = self._runtime.watchpoints(examples) if examples else []
         entries = self._entries(container.tail)
-        return Finding(container, watchpoints, [self._kept(run, entries) for run in runs])
+        return Answer(container, watchpoints, [self._kept(run, entries) for run in runs])
 
-    def _of_lost(self) -> Finding | None:
+    def _of_lost(self) -> Answer | None:
         if not isinstance(runtime := self._runtime, Counted):
             return None
         lost = (n for n, each in enumerate(self._tree.holders) if each.fate == Fate.LOST)
@@ -123,7 +123,7 @@ class _Search:
             return None
         kept = [list(self._still_lost(runtime, run, holder)) for run in self._inquiry.births]
         count = self._is_wanted[self._objects.types[self._tree.of_objects == holder]].sum()
-        return Finding(None, self._runtime.watchpoints(examples), kept, int(count))
+        return Answer(None, self._runtime.watchpoints(examples), kept, int(count))
 
     def _still_lost(self, runtime: Counted, run: Births, holder: int) -> Iterator[int]:
         if run.contents is None:

@@ -142,7 +142,7 @@ def test_the_forks_of_a_probed_process_are_charged_but_not_its_vforks(shell, cop
     ):
         target.stdout.readline()
         bpf.core.programs["learn_namespace"].run()
-        bpf.core.maps["processes"].put(target.pid, (time.monotonic_ns(), 0, 0, 0, 0))
+        bpf.core.maps["processes"].put(target.pid, {"born": time.monotonic_ns()})
         hook = bpf.core.programs["follow_fork"].attach_to_tracepoint("sched_process_fork")
         arming = SimpleNamespace(probed={target.pid})
         forks = ProbedForks(SimpleNamespace(bpf=bpf, budget=budget, arming=arming))

@@ -13,9 +13,12 @@ import pytest
 from playwright.sync_api import expect
 
 import ebpfprof
+from ebpfprof.common.snapshots import HeapTotals, Parts, Snapshot
 from ebpfprof.output.report import Report
 from ebpfprof.recording import heap_facts
+from ebpfprof.recording.exits import ProcessExit
 from ebpfprof.recording.gc import GcSummary, Generation, Pause
+from ebpfprof.recording.memory_facts import LatestSnapshot
 from ebpfprof.recording.model import ModuleKind
 from ebpfprof.recording.reader import Recording
 from ebpfprof.recording.waits import LongWait, Waits
@@ -23,6 +26,7 @@ from tests import synthetic
 from tests.contract.interface import RECORDING
 from tests.integration.web.browser import settle, visit
 from tests.synthetic import SECOND, Frame, Sample
+from tests.unit.heap import made_up
 from tests.unit.server.client import serving
 
 MS = 10**6
@@ -117,7 +121,24 @@ def bookshop(path):
     return RECORDING
 
 
+def killed(path):
+    report = [python("serve"), python("export_report")]
+    samples = [Sample(report, 300, 2.5, profile="page_faults"), Sample(report, 10 * MS, 2.5)]
+    samples.append(Sample([python("serve")], 100, 2.5, profile="page_faults"))
+    ended = ProcessExit(1, "app", 3 * SECOND, None, 9, True, 200_000_000)
+    return synthetic.write(path, samples, duration=4, extra=[ended.record(1)])
+
+
+def wasteful(path):
+    """It has lost blocks, and its allocator keeps much that is free."""
+    heap = HeapTotals("glibc", False, 9, 7_000_000, 7_000_000, 83_000_000, "Call malloc_trim.")
+    parts = Parts(native_live=7_000_000, native_free=83_000_000)
+    latest = LatestSnapshot(1, SECOND, Snapshot(90_000_000, parts, [heap], lost_bytes=4_800_000))
+    return synthetic.write(path, [Sample(["main"], 10 * MS)], extra=[latest.record(1)])
+
+
 RECORDINGS = [workers, waits, collections, collections_without_a_trigger, bookshop]
+RECORDINGS += [killed, wasteful, made_up.write_snapshots]
 
 
 def figures(text):

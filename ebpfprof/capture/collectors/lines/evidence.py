@@ -9,7 +9,7 @@ from ebpfprof.capture.collectors.lines.window import Plan, Window
 from ebpfprof.capture.kernel.prices import WATCHPOINT_NS
 from ebpfprof.common.arrays import U64, Rows
 from ebpfprof.common.units import SECOND
-from ebpfprof.common.watchpoints import Births, Finding, Inquiry, Trigger, Watchpoint
+from ebpfprof.common.watchpoints import Answer, Births, Inquiry, Trigger, Watchpoint
 from ebpfprof.recording.model import Unmeasured
 
 UNKNOWN_BIRTH = 1  # See bpf/probes/watch.bpf.c.
@@ -45,7 +45,7 @@ class Suspect:
         """Of the kept objects. A deep stack costs ten times as much as a hit without one."""
         self._guesses = Counter[int]()
         """The origins of objects that were made shortly before an entry, until one is proven."""
-        self._finding: Finding | None = None
+        self._finding: Answer | None = None
         self._longest: int | None = None
         self._grows = self._shrinks = self._saw_no_entry = False
         self._waiting: deque[Run] = deque(maxlen=_MOST_RUNS)
@@ -133,7 +133,7 @@ class Suspect:
             self._waiting.popleft()
         return Inquiry(self.path, self.type, [run.births for run in self._asked])
 
-    def answered(self, finding: Finding | None, is_rising: bool) -> None:
+    def answered(self, finding: Answer | None, is_rising: bool) -> None:
         self._finding, asked, self._asked = finding, self._asked, []
         if finding is None:
             self._grows = False
@@ -143,7 +143,7 @@ class Suspect:
         for run, kept in zip(asked, finding.kept, strict=True):
             self._credit(run, kept)
 
-    def _grows_in(self, finding: Finding, is_rising: bool) -> bool:
+    def _grows_in(self, finding: Answer, is_rising: bool) -> bool:
         assert finding.container
         length, longest = finding.container.length, self._longest
         self._longest = max(length, longest or 0)

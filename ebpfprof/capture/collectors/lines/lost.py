@@ -13,7 +13,7 @@ import numpy as np
 from ebpfprof.capture.collectors.lines.evidence import UNKNOWN_BIRTH, Run, Suspect
 from ebpfprof.capture.collectors.lines.window import Plan, Window
 from ebpfprof.common.snapshots import LOST
-from ebpfprof.common.watchpoints import CONTENT_WORDS, Births, Finding, Inquiry
+from ebpfprof.common.watchpoints import CONTENT_WORDS, Answer, Births, Inquiry
 
 _FEWEST_WINDOWS = 3
 _LEAST_LOST_SHARE = 0.75
@@ -62,7 +62,7 @@ class LostSuspect(Suspect):
         before, self._inquired_at = self._inquired_at, now
         return self._inquiry_until(before)
 
-    def _grows_in(self, finding: Finding, is_rising: bool) -> bool:
+    def _grows_in(self, finding: Answer, is_rising: bool) -> bool:
         now = time.monotonic_ns()
         if self._first and now > self._first[0]:
             self._lost_per_ns = (finding.lost - self._first[1]) / (now - self._first[0])

@@ -17,7 +17,7 @@ from ebpfprof.analysis.pools import pools
 from ebpfprof.common import text
 from ebpfprof.output.dashboard.documents.overview import Extent, extent, unless_filtered
 from ebpfprof.output.dashboard.parameters import Parameters
-from ebpfprof.output.report.memory import remedies, titled_parts
+from ebpfprof.output.report.memory import advice, titled_parts
 from ebpfprof.output.report.sections.pools import pool_table
 from ebpfprof.output.report.table import Column, Table, Value
 from ebpfprof.output.report.tables.heap import HEAP_TABLES
@@ -64,7 +64,7 @@ def memory(recording: Recording, selection: Selection, _: Parameters) -> Memory:
         tables.append(replace(pool_table(chosen_pools), title="Pools"))
     snapshots = Snapshots(recording, pids)
     largest = snapshots.contents[:_MOST_HELD]
-    held = [HeldMemory(each, titled_parts(each), list(remedies(each))) for each in largest]
+    held = [HeldMemory(each, titled_parts(each), advice(each)) for each in largest]
     nothing = None if heap.usage or chosen_pools or held else _why_nothing(heap, pids)
     summary = HeapLines(heap).summary() if heap.collected else UNSET
     found = find_leaks(heap, snapshots)

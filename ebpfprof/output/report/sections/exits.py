@@ -55,7 +55,7 @@ class ExitSection(Section):
         for victim in self._victims:
             growth, end = victim.grew_last, round(victim.time_s * SECOND)
             yield Finding(
-                f"{_killed(victim)} {_grew(growth)}",
+                f"{victim.name} {victim.pid} {_how(victim)}. {_grew(growth)}",
                 growth.profile if growth else "cpu",
                 *((growth.function, growth.file, growth.line) if growth else (None, None, None)),
                 start_ns=max(end - LAST_NS, 0),

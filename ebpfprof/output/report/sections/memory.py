@@ -41,10 +41,7 @@ class MemorySection(Section):
 
     def findings(self) -> Iterator[Finding]:
         for each in self.results.snapshots.contents[:3]:
-            sentences = list(memory.remedies(each))
-            if (each.lost_bytes or 0) >= _LEAST_LOST:
-                sentences.insert(0, memory.lost_sentence(each))
-            for sentence in sentences:
+            for sentence in memory.advice(each, _LEAST_LOST):
                 yield Finding(sentence, "held_space", severity=Severity.WARNING, pid=each.pid)
 
     def notices(self) -> list[str]:

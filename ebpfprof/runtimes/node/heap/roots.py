@@ -83,6 +83,9 @@ class Variables:
         """A context's script is that of the functions that were made in it, or further inside."""
         graph, layout = self._graph, self._layout
         functions = np.flatnonzero(layout.is_function(graph.kinds))
+        # A dead function that has not been swept yet may have lost its script.
+        shared = graph.field(functions, layout.slot("JSFunction.shared"))
+        functions = functions[scripts_of(graph, shared) != NOWHERE]
         inner = graph.field(functions, layout.slot("JSFunction.context"))
         found, contexts = np.full(len(contexts) + 1, NOWHERE), np.append(contexts, len(graph))
         for _ in range(_DEEPEST_SCOPE):
