@@ -83,8 +83,9 @@ class GrowthFinder:
         return growing + ([rest] if rest.trend.shape == Shape.GROWING else [])
 
     def _judge(self, holder: HolderHistory, apart: list[HolderHistory]) -> Growth:
-        least = _LEAST_LOST if holder.fate == Fate.LOST else _LEAST_HELD
-        allocated = trend(self._times, _less(holder.bytes, [h.bytes for h in apart]), least)
+        lost = holder.fate == Fate.LOST
+        least = _LEAST_LOST if lost else _LEAST_HELD
+        allocated = trend(self._times, _less(holder.bytes, [h.bytes for h in apart]), least, lost)
         # A block that doubles now and then is filled steadily.
         resident = _less(holder.resident_bytes, [h.resident_bytes for h in apart])
         whole = min(allocated, trend(self._times, resident, least), key=lambda t: t.shape.value)
@@ -106,7 +107,12 @@ class GrowthFinder:
     ) -> Iterator[tuple[TypeTotal, Trend]]:
         for own in holder.types:
             others = [t for each in apart for t in each.types if t.name == own.name]
-            sizes = trend(self._times, _less(own.bytes, [t.bytes for t in others]))
+            sizes = trend(
+                self._times,
+                _less(own.bytes, [t.bytes for t in others]),
+                1,
+                holder.fate == Fate.LOST,
+            )
             counts = trend(self._times, _less(own.objects, [t.objects for t in others]))
             gains = (round(t.rate * t.span_ns / SECOND) for t in (counts, sizes))
             yield TypeTotal(own.name, own.role, own.managed, *gains), sizes

@@ -28,6 +28,7 @@ _VERDICTS = {
 }
 _LEAST_UNREAD = 1 << 20
 _SLICES = 12
+_UNSETTLED = 0.05
 
 
 def find_leaks(heap: Heap, snapshots: Snapshots) -> list[Leak]:
@@ -132,7 +133,9 @@ class _Judge:
         if not in_heap and (not self._has_managed or unexplained(self._history)):
             return leak._replace(holding=_of_strays(own))
         if best := max(own, key=lambda each: each.weight, default=None):
-            return _held_steadily(leak, best)
+            sizes = (each.bytes for each in self._history.holders if each.path == best.path)
+            change = trend(self._history.times_ns, next(sizes, [None] * len(self._history.parts)))
+            return _not_confirmed(leak, best, change)
         doubt = "its sampled blocks stayed, but no snapshot found them under a holder that grows"
         return leak._replace(judgement=Judgement(Verdict.INCONCLUSIVE, doubt))
 
@@ -164,9 +167,13 @@ def _of_strays(found: list[Evidence]) -> Holding | None:
     return None
 
 
-def _held_steadily(leak: Leak, found: Evidence) -> Leak:
+def _not_confirmed(leak: Leak, found: Evidence, change: Trend) -> Leak:
+    """The probes say that the line's blocks stay. `change` is that of their holder."""
     evidence = "its blocks stay, but snapshots show no steady growth of them"
     judgement = Judgement(Verdict.PLATEAU, evidence, blocks=found.samples)
+    if change.rate > 0 and change.last - change.first > _UNSETTLED * change.first:
+        doubt = f"its blocks stay, and their holder {_change(change)}, but unevenly"
+        judgement = Judgement(Verdict.INCONCLUSIVE, doubt, blocks=found.samples)
     holding = Holding(found.path, found.type, reachable=True)
     if found.path in UNHELD.values() or found.path == SMALL_ROOTS:
         holding = Holding(None, found.type, reachable=False if found.path == LOST else None)

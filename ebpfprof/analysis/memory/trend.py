@@ -15,7 +15,7 @@ SHORTEST_NS = 5 * SECOND
 _ENOUGH_POINTS, _ENOUGH_RISING = 8, 6
 """Fewer may rise by chance, so they must lie close to a line."""
 _WARM_UP = 1 / 3
-_RISING_PAIRS = 0.9
+_RISING_PAIRS, _RISING_PAIRS_IF_LOST = 0.9, 0.85
 _LARGEST_SCATTER = 0.12
 """Of the gain."""
 _LEAST_NOISY_GAIN = 0.02
@@ -58,8 +58,11 @@ def can_judge(times_ns: Sequence[int]) -> bool:
     return len(judged) >= FEWEST_POINTS and judged[-1] - judged[0] >= SHORTEST_NS
 
 
-def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: float = 1) -> Trend:
-    """A size of None is unknown."""
+def trend(
+    times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: float = 1, lost: bool = False
+) -> Trend:
+    """A size of None is unknown. Stale pointers hide a changing part of what is `lost`, but the
+    true size of that cannot wander, so more noise is allowed."""
     start = judged_from(times_ns)
     known = [(t, size) for t, size in list(zip(times_ns, sizes, strict=True))[start:] if size]
     if len(known) < FEWEST_POINTS or not any(sizes[-2:]):
@@ -82,7 +85,7 @@ def trend(times_ns: Sequence[int], sizes: Sequence[int | None], least_gain: floa
     uneven = chancy and _scatter(seconds, values, rate) > _LARGEST_SCATTER * 0.6
     if uneven and steps.min() < 0:
         return found
-    if steps.min() < -0.01 * gain and not _rises_through_noise(seconds, values, rate):
+    if steps.min() < -0.01 * gain and not _rises_through_noise(seconds, values, rate, lost):
         return found
     rates = steps / np.diff(seconds)
     usual = float(np.median(rates))
@@ -123,12 +126,13 @@ def _scatter(seconds: F64, values: F64, rate: float) -> float:
     return float(np.quantile(abs(residues - np.median(residues)), 0.9) / gain)
 
 
-def _rises_through_noise(seconds: F64, values: F64, rate: float) -> bool:
+def _rises_through_noise(seconds: F64, values: F64, rate: float, lost: bool) -> bool:
     early, late = np.triu_indices(len(values), 1)
     return bool(
         len(values) > FEWEST_POINTS + 1
-        and (values[late] > values[early]).mean() >= _RISING_PAIRS
-        and _scatter(seconds, values, rate) <= _LARGEST_SCATTER
+        and (values[late] > values[early]).mean()
+        >= (_RISING_PAIRS_IF_LOST if lost else _RISING_PAIRS)
+        and _scatter(seconds, values, rate) <= _LARGEST_SCATTER * (2.5 if lost else 1)
         and values[-1] - values[0] >= _LEAST_NOISY_GAIN * values[0]
     )
 

@@ -52,6 +52,20 @@ def test_other_shapes_do_not_grow(name):
     assert judge(NOT_GROWING[name]).shape != Shape.GROWING
 
 
+def test_lost_blocks_grow_although_stale_pointers_hide_some():
+    """As seen in HAProxy, whose lost blocks point to one another."""
+    kilobytes = [1763, 3263, 3638, 3885, 4888, 6811, 7480, 6551, 7423, 8390, 9051, 10291, 9699]
+    sizes = [1000 * each for each in (*kilobytes, 10333, 10818, 11734, 11815, 12318)]
+    found = trend([int(each * SECOND) for each in SECONDS], sizes, lost=True)
+    assert found.shape == Shape.GROWING
+
+
+def test_noise_among_lost_blocks_is_no_growth():
+    random, times = np.random.default_rng(4), [int(each * SECOND) for each in SECONDS]
+    noise = random.integers(MB, 9 * MB, (2000, len(times))).tolist()
+    assert sum(trend(times, each, lost=True).shape == Shape.GROWING for each in noise) <= 1
+
+
 def test_a_cache_that_has_filled_is_told_from_one_that_never_grew():
     assert judge(NOT_GROWING["full late"]).shape == Shape.STOPPED
     assert judge(NOT_GROWING["constant"]).shape == Shape.FLAT
