@@ -203,8 +203,9 @@ def judge_levels(levels: Levels, samples: int, span_ns: int, growth: Growth) -> 
             return Judgement(Verdict.INCONCLUSIVE, doubt, blocks=live)
         return Judgement(Verdict.GROWING, f"{change}, and never fell", rate, live)
 
-    allocated = samples * weight
-    if min(blocks[-3:]) * 20 <= allocated and samples >= _FEWEST_SAMPLES and thirds[-1] <= 0:
+    # One block may be in use at the moment of the last step.
+    allocated, gaining = samples * weight, thirds[-1] > 0 and live > 1
+    if min(blocks[-3:]) * 20 <= allocated and samples >= _FEWEST_SAMPLES and not gaining:
         return Judgement(Verdict.CHURN, f"{live:,} of {samples:,} sampled blocks are live")
     if blocks[-1] and abs(thirds[-1]) * 50 <= sizes[-1] and live >= _FEWEST_BLOCKS:
         return Judgement(Verdict.PLATEAU, f"{change}, and have levelled off", blocks=live)

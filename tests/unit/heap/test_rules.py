@@ -185,3 +185,8 @@ def test_late_frees_make_a_plateau_only_of_blocks_that_can_be_told_apart(
     found = watch.evidence(0, SPAN)[1]
     assert found.freed_late == 160
     assert judge_survivors(found, 5000, SPAN, FLAT).verdict == verdict
+
+
+def test_one_block_in_use_at_the_last_step_is_still_churn():
+    levels = Levels([0] * 6 + [1], [0] * 6 + [64], 1, 0)
+    assert judge_levels(levels, 1000, SPAN, Growth(0, 0)).verdict == "churn"

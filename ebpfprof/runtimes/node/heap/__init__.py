@@ -56,8 +56,11 @@ class V8Heap(Heap):
 
 def read_heaps(target: Target, module: Module, native: Sequence[Heap]) -> list[Heap]:
     layout = module.binary.remember(Layout, partial(Layout, module.binary))
-    pages = PageFinder(target.memory, layout).all()
-    if not (isolates := sorted({page.heap for page in pages})):
+    finder = PageFinder(target.memory, layout)
+    pages = finder.all()
+    # Other memory may look like a page's header, but then no Heap has its space.
+    spaces = {heap: finder.spaces(heap) for heap in {page.heap for page in pages}}
+    if not (isolates := sorted({page.heap for page in pages if page.owner in spaces[page.heap]})):
         raise Unreadable("none of its pages was found")
     if len(isolates) == 1:
         return [_read_isolate(target, layout, native, isolates[0], pages)]
